@@ -1,0 +1,205 @@
+"""What a group may do in one state, and how rules and hooks narrow it."""
+
+import math
+from collections.abc import Collection, Iterable
+from typing import Any, NamedTuple
+
+import torch
+from tensordict import NestedKey, TensorDictBase
+from torch import Tensor
+
+from torchspecs.actions.branches import empty_branches, open_branches
+from torchspecs.actions.groups import Group
+from torchspecs.actions.rules import Bounds, Dependent, Joint, Rule, describe_rule
+from torchspecs.actions.values import as_bool, as_tensor, fit_shape, read_mask
+from torchspecs.errors import MaskValueError, NoLegalActionError
+
+
+class Limits(NamedTuple):
+    """A group's mask, joint mask and bounds. None means that nothing of that kind limits it."""
+
+    mask: Tensor | None = None
+    joint: Tensor | None = None
+    bounds: Tensor | None = None
+
+
+def limit_keys(group: Group) -> tuple[NestedKey, NestedKey, NestedKey]:
+    """The key of each field of `Limits`."""
+    return group.mask_key, group.joint_key, group.bounds_key
+
+
+def keys_written(group: Group, rules: Collection[Rule]) -> list[NestedKey]:
+    """The keys that hold a group's limits under these rules."""
+    needed = (
+        bool(group.branches),
+        any(isinstance(rule, Joint) for rule in rules),
+        any(isinstance(rule, Bounds) for rule in rules),
+    )
+    return [key for key, need in zip(limit_keys(group), needed, strict=True) if need]
+
+
+def read_limits(
+    group: Group, td: TensorDictBase, keys: Collection[NestedKey] | None = None
+) -> Limits:
+    """The limits that a root tensordict holds, from `keys` alone if given."""
+    mask, joint, bounds = (
+        td.get(key, None) if keys is None or key in keys else None for key in limit_keys(group)
+    )
+    if not group.branches:
+        return Limits(bounds=bounds)
+    if mask is not None:
+        mask = read_mask(mask, group.parts, group.axes(td), f"the entry {group.mask_key!r} has")
+    return Limits(mask, joint, bounds)
+
+
+def write_limits(group: Group, td: TensorDictBase, limits: Limits) -> None:
+    """Store limits in a root tensordict."""
+    for key, value in zip(limit_keys(group), limits, strict=True):
+        if value is not None:
+            td.set(key, value)
+
+
+def device_of(td: TensorDictBase) -> torch.device:
+    """A tensordict's device, or that of its first tensor where it has none."""
+    tensors = (value for value in td.values(True, True) if isinstance(value, Tensor))
+    return td.device or next(tensors, torch.empty(0)).device
+
+
+def all_allowed(group: Group, td: TensorDictBase) -> Tensor:
+    """A mask that forbids nothing."""
+    shape = (*group.leading_shape(td), group.spec.mask_size)
+    return torch.ones(shape, dtype=torch.bool, device=device_of(td))
+
+
+def spec_bounds(group: Group, td: TensorDictBase) -> Tensor:
+    """The action spec's own bounds, as `[*batch, n_agents, size, 2]`."""
+    pairs = list(zip(group.spec.low, group.spec.high, strict=True))
+    bounds = torch.tensor(pairs, dtype=bounds_dtype(group), device=device_of(td)).reshape(-1, 2)
+    return bounds.expand(*group.leading_shape(td), -1, -1)
+
+
+def bounds_dtype(group: Group) -> torch.dtype:
+    """The dtype that holds the bounds of every continuous part exactly."""
+    return torch.float64 if any(part.dtype == "float64" for part in group.parts) else torch.float32
+
+
+def narrow(
+    group: Group, td: TensorDictBase, limits: Limits, rules: Iterable[Rule], role: str
+) -> Limits:
+    """Intersect `limits` with what each function allows in `td`.
+
+    The result shares no memory with what a function returned. `Dependent` functions are left for
+    the moment of choice. `role` is "rule" or "hook", for messages.
+    """
+    mask, joint, bounds = limits
+    if mask is None and group.branches:
+        mask = all_allowed(group, td)
+    for rule in rules:
+        if isinstance(rule, Dependent):
+            continue
+        value, subject = rule.fn(td), describe_rule(rule, role, group)
+        if isinstance(rule, Bounds):
+            bounds = spec_bounds(group, td) if bounds is None else bounds
+            bounds = _narrowed_bounds(group, td, bounds, value, subject)
+            continue
+        assert mask is not None
+        if isinstance(rule, Joint):
+            advice = "A joint mask has one axis a branch."
+            given = as_bool(value, subject).to(mask.device)
+            given = fit_shape(given, group.axes(td), group.branches, subject, advice)
+            joint = given.clone() if joint is None else joint & given
+        else:
+            mask = mask & read_mask(value, group.parts, group.axes(td), subject).to(mask.device)
+    if joint is not None and mask is not None:
+        mask, joint = _agreeing(mask, joint, group.branches)
+    return Limits(mask, joint, bounds)
+
+
+def _narrowed_bounds(
+    group: Group, td: TensorDictBase, bounds: Tensor, value: Any, subject: str
+) -> Tensor:
+    if not isinstance(value, tuple | list) or len(value) != 2:
+        found = "None" if value is None else f"a {type(value).__name__}"
+        raise MaskValueError(f"{subject} {found}; Bounds needs the pair `(low, high)`.")
+    ends = []
+    for given in value:
+        end = as_tensor(given, subject).detach().to(bounds)
+        if end.ndim:
+            advice = "A bound is a number, or has one entry a continuous dimension."
+            end = fit_shape(end, group.axes(td), (group.spec.continuous_size,), subject, advice)
+        if can_branch_on_data() and end.isnan().any():
+            raise MaskValueError(f"{subject} a bound that is NaN. Use inf for an open end.")
+        ends.append(end)
+    low, high = torch.maximum(bounds[..., 0], ends[0]), torch.minimum(bounds[..., 1], ends[1])
+    return torch.stack([low, high], dim=-1)
+
+
+def _agreeing(mask: Tensor, joint: Tensor, branches: tuple[int, ...]) -> tuple[Tensor, Tensor]:
+    """Cut the joint mask by each branch's mask, and each branch's mask to what the joint leaves."""
+    leading = mask.shape[:-1]
+    for branch, own in enumerate(mask.split(list(branches), dim=-1)):
+        shape = [size if axis == branch else 1 for axis, size in enumerate(branches)]
+        joint = joint & own.reshape(*leading, *shape)
+    marginals = [
+        joint.reshape(*leading, math.prod(branches[:branch]), size, -1).any(-1).any(-2)
+        for branch, size in enumerate(branches)
+    ]
+    return torch.cat(marginals, dim=-1), joint
+
+
+def can_branch_on_data() -> bool:
+    """Whether Python may look at tensor values: not while torch compiles or traces."""
+    return not (torch.compiler.is_compiling() or torch.jit.is_tracing())
+
+
+def excused_rows(group: Group, td: TensorDictBase) -> Tensor:
+    """Who need not act, as `[*batch, n_agents]`: finished envs, and dead or waiting agents."""
+    leading = group.leading_shape(td)
+    excused = torch.zeros(leading, dtype=torch.bool, device=device_of(td))
+    for key in dict.fromkeys(["done", group.key("done")]):
+        done = td.get(key, None)
+        if done is not None:
+            done = done.squeeze(-1) if done.ndim > td.ndim and done.shape[-1] == 1 else done
+            excused = excused | done.reshape(done.shape + (1,) * (len(leading) - done.ndim))
+    active = td.get(group.active_key, None)
+    return excused if active is None else excused | ~active.reshape(leading)
+
+
+def settle_empty_rows(
+    group: Group, td: TensorDictBase, limits: Limits, *, validate: bool = True
+) -> Limits:
+    """Open the rows in which nothing is allowed; with `validate`, raise if one has to act."""
+    mask, joint, bounds = limits
+    validate = validate and can_branch_on_data()
+    if mask is not None:
+        empty = empty_branches(mask, group.branches)
+        if not validate or empty.any():
+            if validate and (stuck := first_stuck(group, td, empty)):
+                branch = "" if joint is not None else group.describe_branch(stuck[-1])
+                raise NoLegalActionError(
+                    f"{group.locate(stuck[:-1])} has no allowed action{branch}. The env's own"
+                    " mask, the rule and the hook must leave one between them: keep a fallback"
+                    " such as a no-op allowed, or end the episode."
+                )
+            mask = open_branches(mask, empty, group.branches)
+            if joint is not None:
+                joint = joint | empty[..., 0].reshape(empty.shape[:-1] + (1,) * empty.shape[-1])
+    if bounds is not None:
+        empty = bounds[..., 0] > bounds[..., 1]
+        if validate and (stuck := first_stuck(group, td, empty)):
+            low, high = bounds[tuple(stuck)].tolist()
+            raise NoLegalActionError(
+                f"{group.locate(stuck[:-1])} has no allowed value in continuous dimension"
+                f" {stuck[-1]}: low {low:g} is above high {high:g}. The bounds of the spec, the"
+                " rule and the hook must overlap."
+            )
+        bounds = torch.where(empty.unsqueeze(-1), spec_bounds(group, td), bounds)
+    return Limits(mask, joint, bounds)
+
+
+def first_stuck(group: Group, td: TensorDictBase, empty: Tensor) -> list[int]:
+    """The first index at which `empty`, `[*batch, n_agents, k]`, marks one who has to act."""
+    if not empty.any():
+        return []
+    stuck = (empty & ~excused_rows(group, td).unsqueeze(-1)).nonzero()
+    return stuck[0].tolist() if len(stuck) else []

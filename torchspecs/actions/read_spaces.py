@@ -1,0 +1,148 @@
+"""Reads the action spaces of other libraries as parts."""
+
+import math
+from collections.abc import Iterator, Mapping
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from torchrl import data as specs
+
+from torchspecs.actions.parts import ActionPart, Form, Path, describe_path
+from torchspecs.errors import SpecError, unknown_name
+
+MAX_DEPTH = 32
+MAX_GODOT_SIZE = 1_000_000
+
+
+def read_parts(space: Any, path: Path = ()) -> Iterator[ActionPart]:
+    """Yield the leaves of a Gymnasium space, a TorchRL spec or a Godot dict, in its own order."""
+    if len(path) > MAX_DEPTH:
+        raise SpecError(f"{describe_path(path[:3])} is nested more than {MAX_DEPTH} levels deep.")
+    if isinstance(space, specs.TensorSpec):
+        yield from _torchrl_parts(space, path)
+    elif isinstance(space, spaces.Dict | spaces.Tuple):
+        children = space.items() if isinstance(space, spaces.Dict) else enumerate(space)
+        if not len(space):
+            raise SpecError(f"{describe_path(path)} is empty; give it at least one part.")
+        for name, child in children:
+            yield from read_parts(child, (*path, name))
+    elif isinstance(space, Mapping):
+        for name, entry in space.items():
+            yield _godot_part(entry, (*path, name))
+    else:
+        yield _gymnasium_part(space, path)
+
+
+def _flat(values: Any) -> tuple[Any, ...]:
+    return tuple(np.asarray(values).ravel().tolist())
+
+
+def _gymnasium_part(space: Any, path: Path) -> ActionPart:
+    dtype = str(getattr(space, "dtype", ""))
+    if isinstance(space, spaces.Discrete):
+        return ActionPart(path, "discrete", (), dtype, _flat(space.n), _nonzero(space.start))
+    if isinstance(space, spaces.MultiDiscrete):
+        branches, start = _flat(space.nvec), _nonzero(space.start)
+        return ActionPart(path, "multi_discrete", space.shape, dtype, branches, start)
+    if isinstance(space, spaces.MultiBinary):
+        return ActionPart(path, "binary", space.shape, dtype, (2,) * math.prod(space.shape))
+    if isinstance(space, spaces.Box) and dtype.startswith("float"):
+        low, high = _flat(space.low), _flat(space.high)
+        return ActionPart(path, "box", space.shape, dtype, low=low, high=high)
+    kind = f"Box of {dtype}" if isinstance(space, spaces.Box) else type(space).__name__
+    raise SpecError(
+        f"{describe_path(path)} is a {kind}, which is not taken. Use Discrete, MultiDiscrete,"
+        " MultiBinary or a Box of floats, alone or in a Dict or Tuple."
+    )
+
+
+def _nonzero(start: Any) -> tuple[int, ...]:
+    return _flat(start) if np.any(start) else ()
+
+
+def _torchrl_parts(spec: specs.TensorSpec, path: Path) -> Iterator[ActionPart]:
+    if not isinstance(spec, specs.Composite):
+        yield torchrl_part(spec, path, leading=0)
+        return
+    for key, leaf in spec.items(include_nested=True, leaves_only=True):
+        names = (key,) if isinstance(key, str) else key
+        yield torchrl_part(leaf, (*path, *names), leading=spec.ndim)
+
+
+def torchrl_part(leaf: specs.TensorSpec, path: Path, leading: int) -> ActionPart:
+    """Read a TorchRL leaf spec whose first `leading` axes count envs and agents."""
+    if isinstance(leaf, specs.Stacked):
+        return _stacked_part(leaf, path, leading)
+    shape = tuple(leaf.shape[leading:])
+    dtype = str(leaf.dtype).removeprefix("torch.")
+    form: Form
+    if isinstance(leaf, specs.MultiOneHot):
+        branches = _flat(leaf.nvec) * math.prod(shape[:-1])
+        return ActionPart(path, "multi_one_hot", (*shape[:-1], len(leaf.nvec)), dtype, branches)
+    if isinstance(leaf, specs.OneHot):
+        return ActionPart(path, "one_hot", shape[:-1], dtype, shape[-1:] * math.prod(shape[:-1]))
+    if isinstance(leaf, specs.MultiCategorical):
+        sizes = _shared_by_all(leaf.nvec.expand(leaf.shape), path, leading)
+        return ActionPart(path, "multi_discrete", shape, dtype, sizes)
+    if isinstance(leaf, specs.Categorical):
+        form = "binary" if isinstance(leaf, specs.Binary) else "discrete"
+        return ActionPart(path, form, shape, dtype, (int(leaf.space.n),) * math.prod(shape))
+    if isinstance(leaf, specs.Bounded) and leaf.dtype.is_floating_point:
+        low = _shared_by_all(leaf.space.low.expand(leaf.shape), path, leading)
+        high = _shared_by_all(leaf.space.high.expand(leaf.shape), path, leading)
+        return ActionPart(path, "box", shape, dtype, low=low, high=high)
+    if isinstance(leaf, specs.Unbounded) and leaf.dtype.is_floating_point:
+        size = math.prod(shape)
+        return ActionPart(
+            path, "box", shape, dtype, low=(-math.inf,) * size, high=(math.inf,) * size
+        )
+    raise SpecError(
+        f"{describe_path(path)} is a {type(leaf).__name__} of {dtype}, which is not taken. Use a"
+        " categorical, one-hot or binary spec, or a Bounded or Unbounded one of floats."
+    )
+
+
+def _unequal_agents(path: Path) -> SpecError:
+    return SpecError(
+        f"{describe_path(path)} differs in size or bounds between the agents or envs of one group."
+        " Split the group, so that agents with different actions are in different groups"
+        " (the `group_map` argument of TorchRL's multi-agent wrappers)."
+    )
+
+
+def _stacked_part(leaf: specs.Stacked, path: Path, leading: int) -> ActionPart:
+    members = {torchrl_part(member, path, leading - 1) for member in leaf.unbind(leaf.stack_dim)}
+    if len(members) > 1:
+        raise _unequal_agents(path)
+    return members.pop()
+
+
+def _shared_by_all(values: torch.Tensor, path: Path, leading: int) -> tuple[Any, ...]:
+    first = values[(0,) * leading]
+    if not (values == first).all():
+        raise _unequal_agents(path)
+    return tuple(first.flatten().tolist())
+
+
+def _godot_part(entry: Any, path: Path) -> ActionPart:
+    what = describe_path(path)
+    if not isinstance(entry, Mapping) or not {"size", "action_type"} <= set(entry):
+        raise SpecError(
+            f'{what} is {entry!r:.80}; expected {{"size": n, "action_type": "discrete" or'
+            ' "continuous"}.'
+        )
+    size, kind = entry["size"], str(entry["action_type"]).strip().lower()
+    # Godot's JSON has one number type, so 3 may arrive as 3.0.
+    whole = isinstance(size, Integral) or (isinstance(size, float) and size.is_integer())
+    if not whole or not 1 <= int(size) <= MAX_GODOT_SIZE:
+        raise SpecError(f"{what} has size {size!r}; expected 1 to {MAX_GODOT_SIZE:,}.")
+    size = int(size)
+    if kind == "discrete":
+        return ActionPart(path, "discrete", (), "int64", (size,))
+    if kind == "continuous":
+        return ActionPart(path, "box", (size,), "float32", low=(-1.0,) * size, high=(1.0,) * size)
+    problem = unknown_name("action_type", entry["action_type"], ["discrete", "continuous"])
+    raise SpecError(f"{what} has an {problem}")

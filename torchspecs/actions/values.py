@@ -1,0 +1,170 @@
+"""Turns what a user's function returns into a mask, or says what is wrong with it.
+
+Each function takes `subject`, the start of its message, such as "the rule 'f' returned".
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchspecs.actions.parts import ActionPart
+from torchspecs.errors import MaskShapeError, MaskValueError, unknown_name
+
+# The axes before a mask's last, by what they count: {"envs": (64,), "agents": (4,)}.
+Axes = Mapping[str, tuple[int, ...]]
+
+_FORMS = (
+    "Give one flat mask of length {total}, a list with one mask a branch (lengths {branches},"
+    " not padded), or a dict of masks by action name."
+)
+
+
+def as_tensor(value: Any, subject: str) -> Tensor:
+    """Read a tensor, an array or nested lists. The result may share the value's memory."""
+    if isinstance(value, Tensor):
+        return value
+    if value is None:
+        raise MaskValueError(f"{subject} None. Is a `return` missing?")
+    if isinstance(value, list | tuple) and any(isinstance(item, Tensor) for item in value):
+        rows = [as_tensor(item, subject) for item in value]
+        if len({row.shape for row in rows}) == 1:
+            return torch.stack(rows)
+    try:
+        # The copy also takes read-only and reversed arrays, which torch refuses.
+        return torch.from_numpy(np.array(value))
+    except ValueError as error:
+        raise MaskShapeError(f"{subject} rows of unequal length: {value!r:.80}.") from error
+    except TypeError as error:
+        raise MaskValueError(
+            f"{subject} {value!r:.80}, a {type(value).__name__}; expected a tensor, array or list"
+            " of bools, or of 0 and 1, with one entry an action."
+        ) from error
+
+
+def as_bool(value: Any, subject: str, size: int | None = None) -> Tensor:
+    """Read bools, or 0 and 1. `size`, the number of actions, sharpens the message."""
+    mask = as_tensor(value, subject)
+    if mask.dtype == torch.bool:
+        return mask
+    allowed = mask != 0
+    stray = allowed & (mask != 1)
+    if torch.compiler.is_compiling() or not stray.any():
+        return allowed
+    found = mask[stray].double()
+    if (found <= -1e4).any():
+        cause = "This looks like an additive mask, made to be added to logits: pass `mask == 0`."
+    elif ((found == found.round()) & (found > 1) & (found < (size or math.inf))).all():
+        cause = (
+            "These look like the indices of the allowed actions: make a mask of False, and set"
+            " mask[indices] = True."
+        )
+    else:
+        cause = "Compare scores with a threshold to get bools."
+    raise MaskValueError(
+        f"{subject} values such as {found[0].item():g}; a mask holds True (allowed) and False, or"
+        f" 1 and 0. {cause}"
+    )
+
+
+def fit_shape(
+    value: Tensor, axes: Axes | None, last: tuple[int, ...], subject: str, advice: str = ""
+) -> Tensor:
+    """Expand `value` to `[*axes, *last]`, from which it may leave leading dimensions out."""
+    found = tuple(value.shape)
+    if axes is None:
+        expected = (*found[: max(len(found) - len(last), 0)], *last)
+    else:
+        expected = (*(size for sizes in axes.values() for size in sizes), *last)
+    if found == expected:
+        return value
+    if len(found) >= len(last) and found == expected[len(expected) - len(found) :]:
+        return value.expand(expected)
+    counts = [f"{math.prod(sizes)} {name}" for name, sizes in (axes or {}).items() if sizes]
+    meaning = ", ".join([*counts, f"{' x '.join(map(str, last)) or 1} actions"])
+    if len(found) > 1 and (*found[:-2], found[-1], found[-2]) == expected[-len(found) :]:
+        advice = "The last two axes look swapped."
+    elif not advice and found[-1:] != last[-1:]:
+        advice = "A mask has one entry for every action, not the indices of the allowed ones."
+    raise MaskShapeError(
+        f"{subject} shape {list(found)}; expected {list(expected)} ({meaning})."
+        f" {advice or 'Leading dimensions may be left out, but none after them.'}"
+    )
+
+
+def read_mask(value: Any, parts: Sequence[ActionPart], axes: Axes | None, subject: str) -> Tensor:
+    """Read a mask in any of its forms as `[*axes, sum(branches)]`; it may share `value`'s memory.
+
+    With `axes=None` any leading dimensions are taken.
+    """
+    if hasattr(value, "items"):
+        named = _by_name(value, [part for part in parts if part.branches], subject)
+        return _joined(
+            [
+                read_mask(mask, [part], axes, f"{subject}, for {part.name!r},")
+                for part, mask in named
+            ],
+            subject,
+        )
+    branches = [size for part in parts for size in part.branches]
+    if isinstance(value, list | tuple):
+        if _lengths(value) == branches:
+            masks = [as_bool(mask, subject, n) for mask, n in zip(value, branches, strict=True)]
+            return _joined([fit_shape(m, axes, m.shape[-1:], subject) for m in masks], subject)
+        if len(set(_lengths(value))) > 1 and len(branches) > 1:
+            forms = _FORMS.format(total=sum(branches), branches=branches)
+            raise MaskShapeError(f"{subject} masks of lengths {_lengths(value)}. {forms}")
+    total = sum(branches)
+    mask = as_bool(value, subject, total)
+    several = len(branches) > 1 and mask.shape[-1:] != (total,)
+    advice = _FORMS.format(total=total, branches=branches) if several else ""
+    return fit_shape(mask, axes, (total,), subject, advice)
+
+
+def _lengths(items: Sequence[Any]) -> list[int | None]:
+    """The size of each item's last axis; None for a scalar."""
+
+    def last_axis(item: Any) -> int | None:
+        if isinstance(item, list | tuple):
+            return (last_axis(item[0]) if item else None) or len(item)
+        shape = getattr(item, "shape", ())
+        return shape[-1] if len(shape) else None
+
+    return [last_axis(item) for item in items]
+
+
+def _joined(masks: Sequence[Tensor], subject: str) -> Tensor:
+    try:
+        leading = torch.broadcast_shapes(*(mask.shape[:-1] for mask in masks))
+    except RuntimeError as error:
+        shapes = [list(mask.shape) for mask in masks]
+        raise MaskShapeError(f"{subject} shapes {shapes}, whose leading axes differ.") from error
+    # Lists arrive on the CPU, beside tensors that may be elsewhere.
+    device = next((mask.device for mask in masks if mask.device.type != "cpu"), masks[0].device)
+    return torch.cat([mask.to(device).expand(*leading, -1) for mask in masks], dim=-1)
+
+
+def _flattened(value: Any, prefix: str = "") -> dict[str, Any]:
+    flat = {}
+    for key, item in value.items():
+        name = prefix + (".".join(map(str, key)) if isinstance(key, tuple) else str(key))
+        flat.update(_flattened(item, f"{name}.") if hasattr(item, "items") else {name: item})
+    return flat
+
+
+def _by_name(value: Any, parts: Sequence[ActionPart], subject: str) -> list[tuple[ActionPart, Any]]:
+    given, names = _flattened(value), [part.name for part in parts]
+    for name in given:
+        if name not in names:
+            problem = unknown_name("discrete action", name, names)
+            raise MaskValueError(f"{subject} a dict with an {problem}")
+    missing = [name for name in names if name not in given]
+    if missing:
+        raise MaskValueError(
+            f"{subject} a dict without {missing[0]!r}. Give a mask for each of {names}; one of all"
+            " True leaves an action free."
+        )
+    return [(part, given[part.name]) for part in parts]

@@ -1,0 +1,1 @@
+"""The set-up checker and plots."""

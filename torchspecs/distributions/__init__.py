@@ -1,0 +1,1 @@
+"""Masked distributions, in plain torch."""

@@ -1,0 +1,1 @@
+"""One adapter a simulator, each ending in a plain TorchRL env."""

@@ -1,0 +1,89 @@
+"""Finds the adapter that turns an env into a plain TorchRL env with its native mask."""
+
+import importlib
+import warnings
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from torchrl.envs import EnvBase, TransformedEnv
+from torchrl.envs.batched_envs import BatchedEnvBase
+
+from torchspecs.errors import SetupError
+
+# A class of the env, or the package that defines one, and the module whose `adapt` takes it.
+_ADAPTERS = {
+    "torchrl.envs.libs.gym.GymWrapper": "gym_wrapper",
+    "torchrl.envs.libs.pettingzoo.PettingZooWrapper": "pettingzoo",
+    "gymnasium.vector.vector_env.VectorEnv": "gym_vector",
+    "smarts": "smarts",
+    "gymnasium.core.Env": "gym_batch",
+    "pettingzoo": "pettingzoo",
+    "vmas": "vmas",
+    "mlagents_envs": "unity",
+}
+
+
+def to_torchrl(env: Any) -> EnvBase:
+    """Return `env` as a TorchRL env that has its native mask, if any, beside its action."""
+    if isinstance(env, TransformedEnv):
+        return _with_adapted_base(env)
+    if isinstance(env, BatchedEnvBase):
+        return _with_adapted_workers(env)
+    # A wrapper's own class may say nothing of the simulator inside it.
+    classes = [*type(env).__mro__, *type(getattr(env, "unwrapped", None)).__mro__]
+    if isinstance(env, EnvBase):
+        classes = [cls for cls in type(env).__mro__ if cls.__module__.startswith("torchrl.")]
+    names = {f"{cls.__module__}.{cls.__name__}" for cls in classes}
+    names |= {cls.__module__.partition(".")[0] for cls in classes}
+    for name, module in _ADAPTERS.items():
+        if name in names:
+            adapter = importlib.import_module(f"torchspecs.envs.{module}")
+            return adapter.adapt(env)  # type: ignore[no-any-return]
+    if isinstance(env, EnvBase):
+        return env
+    advice = " For a task id, use ts.make." if isinstance(env, str) else ""
+    raise SetupError(
+        f"got {env!r:.60}, a {type(env).__name__}; expected a TorchRL, Gymnasium, PettingZoo, VMAS,"
+        f" ML-Agents or SMARTS env.{advice}"
+    )
+
+
+def _with_adapted_base(env: TransformedEnv) -> EnvBase:
+    if type(env) is not TransformedEnv:
+        return env
+    base = to_torchrl(env.base_env)
+    if base is env.base_env:
+        env.empty_cache()  # The base may have gained a mask spec.
+        return env
+    return TransformedEnv(base, env.transform.clone(), auto_unwrap=False)
+
+
+def _adapted(create: Callable[..., EnvBase], **kwargs: Any) -> EnvBase:
+    return to_torchrl(create(**kwargs))
+
+
+def _with_adapted_workers(env: BatchedEnvBase) -> EnvBase:
+    """Rebuild a serial or parallel env if its workers drop a native mask."""
+    known = set(env.observation_spec.keys(True, True))
+    if any("action_mask" in (key, key[-1]) for key in known):
+        return env
+    creators = env.create_env_fn
+    probe = _adapted(creators[0], **env.create_env_kwargs[0])
+    gained = set(probe.observation_spec.keys(True, True)) - known
+    probe.close(raise_if_closed=False)
+    if not gained:
+        return env
+    if not env.is_closed:
+        warnings.warn(
+            "The workers drop their native action mask, so with_mask starts new ones. Seed the env"
+            " that it returns, or call it before the first reset.",
+            stacklevel=4,
+        )
+    adapted = {id(create): partial(_adapted, create) for create in creators}
+    return type(env)(
+        env.num_workers,
+        [adapted[id(create)] for create in creators],
+        create_env_kwargs=env.create_env_kwargs,
+        device=env.device,
+    )

@@ -1,0 +1,146 @@
+"""Moves observations and actions between Gymnasium spaces and tensordicts."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from tensordict import NestedKey, TensorDictBase
+from torchrl import data as specs
+
+from torchspecs.actions.groups import as_key
+from torchspecs.actions.parts import Path
+from torchspecs.actions.spec import ActionSpec, parts_of
+from torchspecs.actions.write_spaces import native_values, nest
+from torchspecs.errors import SpecError
+
+_RESERVED = {"action", "reward", "done", "terminated", "truncated", "next"}
+_WIDER = {"uint16": "int32", "uint32": "int64", "uint64": "int64"}
+
+
+class _Leaf(NamedTuple):
+    key: NestedKey
+    path: Path
+    spec: specs.TensorSpec
+    dtype: np.dtype[Any]
+    start: Any
+
+
+class ObservationCodec:
+    """An observation space as tensordict entries.
+
+    A dict's keys become entries of their own, less `"action_mask"`; anything else goes under
+    `"observation"`. Discrete values count from 0.
+    """
+
+    def __init__(self, space: spaces.Space[Any]) -> None:
+        self._leaves = list(_leaves(space, (), () if isinstance(space, spaces.Dict) else None))
+
+    def spec(self) -> specs.Composite:
+        """One observation's spec."""
+        return specs.Composite({leaf.key: leaf.spec.clone() for leaf in self._leaves})
+
+    def stack(self, observations: Sequence[Any]) -> dict[NestedKey, np.ndarray]:
+        """New `[len(observations), ...]` arrays from one observation an env or agent."""
+        return {
+            leaf.key: _array(leaf, [_at(one, leaf.path) for one in observations], len(observations))
+            for leaf in self._leaves
+        }
+
+    def read_batch(self, batch: Any, size: int) -> dict[NestedKey, np.ndarray]:
+        """New `[size, ...]` arrays from a vector env's batch of observations."""
+        return {leaf.key: _array(leaf, _at(batch, leaf.path), size) for leaf in self._leaves}
+
+
+def _at(value: Any, path: Path) -> Any:
+    for step in path:
+        value = value[step]
+    return value
+
+
+def _array(leaf: _Leaf, values: Any, size: int) -> np.ndarray:
+    try:
+        array = np.array(values, dtype=leaf.dtype).reshape(size, *leaf.spec.shape)
+    except (TypeError, ValueError) as error:
+        raise SpecError(
+            f"the observation {leaf.key!r} does not fit its space, of shape"
+            f" {list(leaf.spec.shape)}: {error}. Correct the env's observation_space."
+        ) from error
+    return array if leaf.start is None else array - leaf.start
+
+
+def _leaves(space: Any, path: Path, names: tuple[str, ...] | None) -> Iterator[_Leaf]:
+    names = ("observation",) if names is None else names
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        for step, child in space.items() if isinstance(space, spaces.Dict) else enumerate(space):
+            if not names and step in _RESERVED:
+                raise SpecError(
+                    f"the observation {step!r} has a name that TorchRL keeps for itself. Rename it,"
+                    " for instance with gymnasium.wrappers.TransformObservation."
+                )
+            if path or step != "action_mask":
+                yield from _leaves(child, (*path, step), (*names, str(step)))
+        return
+    spec = _leaf_spec(space, names)
+    start = space.start if np.any(getattr(space, "start", 0)) else None
+    yield _Leaf(as_key(names), path, spec, torch.empty(0, dtype=spec.dtype).numpy().dtype, start)
+
+
+def _leaf_spec(space: Any, names: tuple[str, ...]) -> specs.TensorSpec:
+    if isinstance(space, spaces.Discrete):
+        return specs.Categorical(int(space.n))
+    if isinstance(space, spaces.MultiDiscrete):
+        return specs.MultiCategorical(torch.tensor(space.nvec.tolist()), torch.Size(space.shape))
+    if isinstance(space, spaces.MultiBinary):
+        return specs.Binary(shape=torch.Size(space.shape))
+    if not isinstance(space, spaces.Box):
+        raise SpecError(
+            f"the observation {'.'.join(names)!r} is a {type(space).__name__}, which has no fixed"
+            " tensor form. Drop or encode it first, for instance with"
+            " gymnasium.wrappers.FilterObservation."
+        )
+    name, shape = _WIDER.get(str(space.dtype), str(space.dtype)), torch.Size(space.shape)
+    dtype = getattr(torch, name)
+    if dtype == torch.bool:
+        return specs.Categorical(2, shape, dtype=dtype)
+    # Half-open boxes too: TorchRL's Bounded draws NaN from them.
+    if not (np.isfinite(space.low).all() and np.isfinite(space.high).all()):
+        return specs.Unbounded(shape, dtype=dtype)
+    low, high = (torch.from_numpy(np.array(bound, name)) for bound in (space.low, space.high))
+    return specs.Bounded(low, high, shape, dtype=dtype)
+
+
+class ActionCodec:
+    """An action space under `"action"`, part by part, and the way back to native values."""
+
+    def __init__(self, space: Any) -> None:
+        self.action_spec = ActionSpec.of(space)
+        self.parts = parts_of(self.action_spec)
+        self._keys = [as_key(("action", *map(str, part.path))) for part in self.parts]
+
+    def spec(self) -> specs.Composite:
+        """One agent's spec."""
+        return specs.Composite(action=self.action_spec.to_torchrl())
+
+    def _arrays(self, td: TensorDictBase) -> list[np.ndarray]:
+        stored = (td.get(key).detach().cpu().numpy() for key in self._keys)
+        return [
+            native_values(part, values.reshape(-1, *part.shape))
+            for part, values in zip(self.parts, stored, strict=True)
+        ]
+
+    def batch(self, td: TensorDictBase) -> Any:
+        """The actions in `td` as a vector env takes them."""
+        return nest([(p.path, a) for p, a in zip(self.parts, self._arrays(td), strict=True)])
+
+    def each(self, td: TensorDictBase) -> list[Any]:
+        """One native action for each env or agent of `td`, the tensordict that holds "action"."""
+        columns = [
+            array.tolist() if part.form == "discrete" else [np.asarray(row) for row in array]
+            for part, array in zip(self.parts, self._arrays(td), strict=True)
+        ]
+        if not self.parts[0].path:
+            return columns[0]
+        paths = [part.path for part in self.parts]
+        return [nest(list(zip(paths, row, strict=True))) for row in zip(*columns, strict=True)]

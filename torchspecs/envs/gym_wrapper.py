@@ -1,0 +1,59 @@
+"""Restores the native mask that TorchRL's own Gym wrapper drops."""
+
+from typing import Any
+
+import torch
+from tensordict import TensorDictBase
+from torchrl.data import Composite
+from torchrl.envs import GymWrapper
+from torchrl.envs.gym_like import BaseInfoDictReader
+
+from torchspecs.actions.groups import Group, groups_of, mask_spec, pick_group
+from torchspecs.envs.native_masks import (
+    MaskSource,
+    find_source,
+    has_mask_method,
+    offered_mask,
+    stack_masks,
+)
+from torchspecs.errors import SetupError
+
+
+class _MaskReader(BaseInfoDictReader):
+    """Copies the mask into each tensordict; with no source, watches for one that appears late."""
+
+    def __init__(self, simulator: Any, source: MaskSource | None, group: Group) -> None:
+        self._simulator, self._source, self._group = simulator, source, group
+
+    def __call__(self, info_dict: dict[str, Any], tensordict: TensorDictBase) -> TensorDictBase:
+        done = bool(tensordict.get("done", False))
+        mask = offered_mask(self._source, self._simulator, None, info_dict, done=done)
+        if self._source:
+            stacked = stack_masks([mask], self._source, self._group.parts)
+            tensordict.set("action_mask", torch.from_numpy(stacked[0]))
+        return tensordict
+
+    @property
+    def info_spec(self) -> Composite:
+        return mask_spec([self._group] if self._source else [])
+
+
+def adapt(env: GymWrapper) -> GymWrapper:
+    """Make `env` report its native mask. It keeps its own keys and encodings."""
+    group = pick_group(groups_of(env), None)
+    adapted = any(isinstance(reader, _MaskReader) for reader in env.info_dict_reader)
+    if adapted or not group.branches or "action_mask" in env.observation_spec:
+        return env
+    simulator = env._env
+    _, info = env._reset_output_transform(simulator.reset())
+    if env.batch_size:
+        call = getattr(simulator.unwrapped, "call", None)
+        if find_source(None, info, bool(call and call("has_wrapper_attr", "action_masks")[0])):
+            raise SetupError(
+                "TorchRL's wrapper of a vector env loses the native action mask. Pass the"
+                " Gymnasium vector env itself to ts.with_mask."
+            )
+        return env
+    source = find_source(None, info, has_mask_method(simulator))
+    env.set_info_dict_reader(_MaskReader(simulator, source, group))
+    return env

@@ -1,0 +1,78 @@
+"""The three places where a Gymnasium-style env offers its own mask."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
+
+import numpy as np
+
+from torchspecs.actions.parts import ActionPart
+from torchspecs.actions.values import read_mask
+from torchspecs.errors import SetupError
+
+MaskSource = Literal["observation", "info", "method"]
+
+_DESCRIPTIONS = {
+    "observation": 'obs["action_mask"]',
+    "info": 'info["action_mask"]',
+    "method": "action_masks()",
+}
+
+
+def find_source(observation: Any, info: Any, has_method: bool) -> MaskSource | None:
+    """Where an env that was just reset offers its mask, if anywhere."""
+    if isinstance(observation, Mapping) and "action_mask" in observation:
+        return "observation"
+    if isinstance(info, Mapping) and "action_mask" in info:
+        return "info"
+    return "method" if has_method else None
+
+
+def has_mask_method(env: Any) -> bool:
+    """Whether a plain env, or a wrapper around it, has `action_masks()`."""
+    try:
+        return callable(env.get_wrapper_attr("action_masks"))
+    except AttributeError:
+        return False
+
+
+def offered_mask(
+    source: MaskSource | None, env: Any, observation: Any, info: Any, *, done: bool
+) -> Any:
+    """The mask that a plain env offers now; None if it has none, or is done and gives none."""
+    if source == "observation":
+        return observation["action_mask"]
+    if source == "method":
+        return env.get_wrapper_attr("action_masks")()
+    return mask_in_info(source, info, done=done)
+
+
+def mask_in_info(source: MaskSource | None, info: Any, *, done: bool) -> Any:
+    """`info["action_mask"]`, which must come with every live state or with none."""
+    mask = info.get("action_mask")
+    if source is None and mask is not None:
+        raise SetupError(
+            'the env gives info["action_mask"] on step but not on reset, so the first action of'
+            " each episode would be unmasked. Return it from reset() too."
+        )
+    if source is not None and mask is None and not done:
+        raise SetupError(
+            'the env gave info["action_mask"] on its first reset, and now gives none. Return it'
+            " from every reset() and step()."
+        )
+    return mask
+
+
+def stack_masks(
+    masks: Sequence[Any], source: MaskSource, parts: Sequence[ActionPart]
+) -> np.ndarray:
+    """One native mask an env or agent, in any form, as a new `[len(masks), n]` array of bools."""
+    subject = f"the env's {_DESCRIPTIONS[source]} has"
+    size = sum(sum(part.branches) for part in parts)
+    if all(isinstance(mask, np.ndarray) and mask.shape == (size,) for mask in masks):
+        return read_mask(np.array(masks), parts, None, subject).numpy()
+    return np.stack(
+        [
+            np.ones(size, bool) if mask is None else read_mask(mask, parts, {}, subject).numpy()
+            for mask in masks
+        ]
+    )

@@ -1,0 +1,70 @@
+"""The errors that torchspecs raises."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+_MOST_NAMES_LISTED = 12
+
+
+class TorchSpecsError(Exception):
+    """Base of every error that torchspecs raises."""
+
+
+class MaskShapeError(TorchSpecsError, ValueError):
+    """A mask's shape does not fit the action space."""
+
+
+class MaskValueError(TorchSpecsError, ValueError):
+    """A mask holds something other than bools, or 0 and 1."""
+
+
+class NoLegalActionError(TorchSpecsError, RuntimeError):
+    """An agent has to act, and nothing is allowed."""
+
+
+class IllegalActionError(TorchSpecsError, RuntimeError):
+    """An action is one that its mask forbids."""
+
+
+class UnknownNameError(TorchSpecsError, LookupError):
+    """A group, agent, key, mission or scenario has no such name."""
+
+
+class UnknownTaskError(UnknownNameError):
+    """No task has this id."""
+
+
+class SpecError(TorchSpecsError, ValueError):
+    """An action or observation space is malformed, or of a kind that is not taken."""
+
+
+class SetupError(TorchSpecsError, ValueError):
+    """An argument is wrong, or the parts given do not fit together."""
+
+
+class MissingExtraError(TorchSpecsError, ImportError):
+    """An optional dependency is not installed."""
+
+
+class SimulatorError(TorchSpecsError, RuntimeError):
+    """A simulator, game or worker stopped answering, or broke its protocol."""
+
+
+class ExportError(TorchSpecsError, RuntimeError):
+    """A policy cannot be exported, or the exported model disagrees with it."""
+
+
+class RunError(TorchSpecsError, RuntimeError):
+    """A run folder cannot be read, written or continued."""
+
+
+def unknown_name(kind: str, name: object, known: Iterable[str]) -> str:
+    """Word the message for a name that is not known, with the nearest one that is."""
+    names = list(known)
+    by_lower_case = {candidate.lower(): candidate for candidate in names}
+    nearest = get_close_matches(str(name).lower(), by_lower_case, n=1, cutoff=0.5)
+    hint = f" Did you mean {by_lower_case[nearest[0]]!r}?" if nearest else ""
+    listed = ", ".join(repr(candidate) for candidate in names[:_MOST_NAMES_LISTED]) or "none"
+    if len(names) > _MOST_NAMES_LISTED:
+        listed += f" and {len(names) - _MOST_NAMES_LISTED} more"
+    return f"unknown {kind} {name!r}.{hint} Known: {listed}."

@@ -1,0 +1,1 @@
+"""ONNX export, one file a target."""

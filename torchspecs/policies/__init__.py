@@ -1,0 +1,1 @@
+"""The hook, the actors and their default networks."""

@@ -1,0 +1,30 @@
+"""What a policy remembers of its env."""
+
+from typing import Any
+
+from torchrl.data import Composite
+from torchrl.envs import EnvBase
+
+
+class EnvSpecs(EnvBase):
+    """An env's specs without its simulator, from which losses and exports build what they need."""
+
+    def __init__(self, env: EnvBase) -> None:
+        super().__init__(device=env.device, batch_size=env.batch_size)
+        actions = env.full_action_spec
+        self.observation_spec = env.observation_spec.clone()
+        self.state_spec = env.full_state_spec.clone()
+        self.full_action_spec = Composite(
+            dict(actions.clone().items()), shape=actions.shape, device=actions.device
+        )
+        self.full_reward_spec = env.full_reward_spec.clone()
+        self.full_done_spec = env.full_done_spec.clone()
+
+    def _reset(self, tensordict: Any = None, **kwargs: Any) -> Any:
+        raise NotImplementedError("specs alone cannot be reset")
+
+    def _step(self, tensordict: Any) -> Any:
+        raise NotImplementedError("specs alone cannot be stepped")
+
+    def _set_seed(self, seed: int | None) -> None:
+        """There is nothing random here."""

@@ -1,0 +1,119 @@
+"""Runs a group's network, in whichever form the user gave it."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from tensordict import NestedKey, TensorDictBase
+from tensordict.nn import TensorDictModuleBase
+from torch import Tensor, nn
+from torchrl.envs import EnvBase
+
+from torchspecs.actions.groups import Group, groups_of, pick_group
+from torchspecs.actions.limits import all_allowed
+from torchspecs.actions.values import read_mask
+from torchspecs.errors import SetupError
+from torchspecs.policies.inputs import VectorFeatures, input_specs
+from torchspecs.policies.networks import DefaultNetwork
+
+Nets = nn.Module | Mapping[Any, nn.Module] | None
+
+
+def output_size(group: Group) -> int:
+    """A logit for each discrete choice, then a location and a spread for each continuous one."""
+    return group.spec.mask_size + 2 * group.spec.continuous_size
+
+
+def group_nets(env: EnvBase, net: Nets, output: str) -> list["GroupNet"]:
+    """One runner a group. A tensordict module writes the entry named `output` beside the action."""
+    groups = groups_of(env)
+    if isinstance(net, Mapping | nn.ModuleDict):
+        given = {pick_group(groups, name).name: module for name, module in net.items()}
+    elif net is None or len(groups) == 1 or isinstance(net, TensorDictModuleBase):
+        given = dict.fromkeys(groups, net)
+    else:
+        raise SetupError(
+            f"this env has several groups, {list(groups)}. Give one net a group: {{group: net}}."
+        )
+    return [GroupNet(env, group, given.get(name), output) for name, group in groups.items()]
+
+
+class GroupNet(nn.Module):
+    """A plain module, a tensordict module or the default network, behind one call."""
+
+    def __init__(self, env: EnvBase, group: Group, net: Any, output: str) -> None:
+        super().__init__()
+        if net is not None and not isinstance(net, nn.Module):
+            raise SetupError(f"net is a {type(net).__name__}; expected a torch.nn.Module.")
+        self.group, self.output_key = group, group.key(output)
+        self.net = DefaultNetwork(env, group, output_size(group)) if net is None else net
+        self.features: VectorFeatures | None = None
+        self.takes_tensordict = isinstance(self.net, TensorDictModuleBase)
+        self.extra_keys: list[NestedKey] = []
+        if self.takes_tensordict or isinstance(self.net, DefaultNetwork):
+            self.in_keys = list(self.net.in_keys)
+        else:
+            inputs = input_specs(env, group)
+            self.in_keys = list(inputs)
+            self.features = VectorFeatures(inputs) if len(inputs) > 1 else None
+        if self.takes_tensordict:
+            masks = {other.mask_key for other in groups_of(env).values()}
+            self.extra_keys = [key for key in self.net.out_keys if key not in {*masks, "_"}]
+
+    def forward(self, td: TensorDictBase, mask: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        """The `[*batch, n_agents, output_size]` output, and `mask` less what the net forbids.
+
+        A tensordict module's other outputs, such as a recurrent state, are written into `td`.
+        """
+        if not self.takes_tensordict:
+            return self._checked(td, self._run_plain(td)), mask
+        group, scratch = self.group, td.copy()
+        if group.branches:
+            mask = all_allowed(group, td) if mask is None else mask
+            # A copy, since the net may write its mask in place.
+            scratch.set(group.mask_key, mask.clone())
+        result = self.net(scratch)
+        scratch = scratch if result is None else result
+        output = scratch.get(self.output_key, None)
+        if output is None:
+            raise SetupError(
+                f"the net did not write {self.output_key!r}; its out_keys are {self.net.out_keys}."
+                " Write that entry, beside the action."
+            )
+        td.update(scratch.select(*self.extra_keys, strict=False))
+        if mask is not None:
+            subject = f"the net wrote {group.mask_key!r} with"
+            written = scratch.get(group.mask_key, mask)
+            mask = mask & read_mask(written, group.parts, group.axes(td), subject)
+        return self._checked(td, output), mask
+
+    def _run_plain(self, td: TensorDictBase) -> Any:
+        inputs = [td.get(key, None) for key in self.in_keys]
+        for key, value in zip(self.in_keys, inputs, strict=True):
+            if value is None:
+                raise SetupError(
+                    f"the tensordict has no {key!r}. Pass the root tensordict, from the env that"
+                    " the policy was built for."
+                )
+        if isinstance(self.net, DefaultNetwork):
+            return self.net(*inputs)
+        value = inputs[0] if self.features is None else self.features(*inputs)
+        weight = next(self.net.parameters(), value)
+        castable = value.is_floating_point() and weight.is_floating_point()
+        return self.net(value.to(weight.dtype) if castable else value)
+
+    def _checked(self, td: TensorDictBase, output: Any) -> Tensor:
+        group = self.group
+        expected = (*group.leading_shape(td), output_size(group))
+        if isinstance(output, Tensor) and output.shape == expected:
+            return output
+        found = (
+            f"shape {list(output.shape)}" if isinstance(output, Tensor) else type(output).__name__
+        )
+        layout = f"{group.spec.mask_size} for the discrete choices"
+        if size := group.spec.continuous_size:
+            layout += f", then {size} locations and {size} spreads for the continuous dimensions"
+        owner = f" of group {group.name!r}" if group.name else ""
+        raise SetupError(
+            f"the net{owner} gave {found}; expected shape {list(expected)}: {layout}. To write a"
+            " mask too, make it a tensordict module."
+        )

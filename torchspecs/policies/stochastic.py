@@ -1,0 +1,151 @@
+"""The stochastic actor."""
+
+from typing import Any
+
+from tensordict import NestedKey, TensorDictBase
+from torch import Tensor
+from torch.distributions import Distribution
+from torchrl.envs import EnvBase, ExplorationType, exploration_type
+
+from torchspecs.actions.groups import Group, as_path, pick_group
+from torchspecs.actions.limits import (
+    Limits,
+    all_allowed,
+    read_limits,
+    settle_empty_rows,
+    write_limits,
+)
+from torchspecs.actions.rules import Rules
+from torchspecs.distributions.dependent import DependentCategorical, Path
+from torchspecs.policies.action_distribution import ActionDistribution
+from torchspecs.policies.base import PolicyBase
+from torchspecs.policies.group_net import Nets
+
+_GREEDY = (
+    ExplorationType.DETERMINISTIC,
+    ExplorationType.MODE,
+    ExplorationType.MEAN,
+    ExplorationType.MEDIAN,
+)
+
+
+class MaskedPolicy(PolicyBase):
+    """A stochastic actor for every group of an env, which never picks a forbidden action.
+
+    It writes the action, `"action_log_prob"` and the mask that it acted under. It samples unless
+    TorchRL's exploration type is a deterministic one; then it is greedy.
+
+    Args:
+        env: The env, for its specs only.
+        net: A module from the observation to logits, a tensordict module that writes `"logits"`
+            beside the action, or `{group: net}`. By default an MLP that fits the specs. Continuous
+            dimensions take two more outputs each, after the logits: locations, then spreads. A
+            tensordict module that writes the mask key counts as a hook.
+        mask_hook: `fn(td) -> mask`, `{group: fn}` or a list of those, which narrow the env's mask.
+        validate_args: With False nothing waits on tensor values, and an agent with nothing allowed
+            counts as having everything allowed.
+    """
+
+    def __init__(
+        self, env: EnvBase, net: Nets = None, *, mask_hook: Rules = None, validate_args: bool = True
+    ) -> None:
+        super().__init__(env, net, mask_hook, "logits", validate=validate_args)
+        self._declare_keys()
+
+    def _written_keys(self, group: Group) -> list[NestedKey]:
+        is_dependent = (
+            self._dependent[group.name]
+            or group.joint_key in self._narrowing.env_keys + self._narrowing.hook_keys
+        )
+        return [group.key("action_log_prob"), *([_prior_key(group)] if is_dependent else [])]
+
+    @property
+    def log_prob_keys(self) -> list[NestedKey]:
+        """Each group's log-probability key. TorchRL's losses read this."""
+        return [group.key("action_log_prob") for group in self._groups.values()]
+
+    @property
+    def dist_sample_keys(self) -> list[Any]:
+        """Each group's action key, or its list of them. TorchRL's losses read this."""
+        return [_sample_key(group) for group in self._groups.values()]
+
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        """Choose an action for every group."""
+        greedy = exploration_type() in _GREEDY
+        for group in self._groups.values():
+            self._act(group, tensordict, greedy=greedy)
+        return tensordict
+
+    def _act(self, group: Group, td: TensorDictBase, *, greedy: bool) -> None:
+        def pick(distribution: Any) -> Any:
+            return distribution and (distribution.mode if greedy else distribution.sample())
+
+        given = self._narrowing.given(group, td)
+        if given.mask is not None and (prior := _prior_mask(group, td)) is not None:
+            given = given._replace(mask=prior)
+        output, limits = self._decide(group, td, given)
+        dependent = self._dependent[group.name]
+        # The stored log-probability is a record; gradients come from get_dist.
+        output = output.detach()
+        # The limits are settled, so only a Dependent function can still leave a row empty.
+        validate = self._validate and bool(dependent)
+        dist = ActionDistribution(group, td, output, limits, dependent, validate=validate)
+        if isinstance(dist.discrete, DependentCategorical):
+            path = dist.discrete.take(pick)
+            td.set(_prior_key(group), limits.mask)
+            discrete, limits = path.choices, limits._replace(mask=path.mask)
+        else:
+            discrete = pick(dist.discrete)
+        actions = dist.as_actions(pick(dist.continuous), discrete)
+        write_limits(group, td, limits)
+        group.write_actions(td, actions)
+        td.set(group.key("action_log_prob"), dist.flat_log_prob(actions))
+
+    def get_dist(self, tensordict: TensorDictBase, group: NestedKey | None = None) -> Distribution:
+        """A group's distribution under the masks stored in `tensordict`, which stays as it is.
+
+        No hook runs again, and a mask that the net writes again is discarded, so a stored action
+        gets the log-probability that it was sampled with. `group` is needed where there are several.
+        """
+        chosen, td = pick_group(self._groups, group), tensordict.copy()
+        limits, taken = self._stored_limits(chosen, td), None
+        if limits.mask is not None and (prior := _prior_mask(chosen, td)) is not None:
+            taken = Path(chosen.read_actions(td).discrete, limits.mask.clone())
+            limits = limits._replace(mask=prior)
+        output, _ = self._net(chosen)(td, limits.mask)
+        dependent = self._dependent[chosen.name]
+        if dependent or limits.joint is not None:
+            # These masks are read again at each call, long after the caller may have refilled them.
+            limits = limits._make(None if value is None else value.clone() for value in limits)
+        limits = settle_empty_rows(chosen, td, limits, validate=self._validate)
+        validate = self._validate and bool(dependent)
+        return ActionDistribution(
+            chosen, td, output, limits, dependent, taken, validate=validate
+        ).simplest()
+
+    def _stored_limits(self, group: Group, td: TensorDictBase) -> Limits:
+        self._narrowing.require_env_keys(group, td)
+        limits = read_limits(group, td)
+        if limits.mask is None and group.branches:
+            return limits._replace(mask=all_allowed(group, td))
+        return limits
+
+
+def _prior_key(group: Group) -> NestedKey:
+    return group.key("prior_mask")
+
+
+def _prior_mask(group: Group, td: TensorDictBase) -> Tensor | None:
+    """The mask from before a dependent action was chosen, if `td` holds such an action.
+
+    Without the action the entry is one that TorchRL carried over from the step before.
+    """
+    prior = td.get(_prior_key(group), None)
+    return prior if prior is not None and td.get(group.action_keys[0], None) is not None else None
+
+
+def _sample_key(group: Group) -> Any:
+    nested = all(as_path(key)[len(group.prefix)] == "action" for key in group.action_keys)
+    if nested:
+        return group.key("action")
+    return group.action_keys[0] if len(group.action_keys) == 1 else list(group.action_keys)

@@ -1,0 +1,201 @@
+"""Tasks by id."""
+
+import importlib
+import inspect
+import pkgutil
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from functools import partial
+from importlib.metadata import entry_points
+from types import ModuleType
+from typing import Any, Literal
+
+import gymnasium
+import torch
+from torchrl.data import Composite
+from torchrl.envs import EnvBase, SerialEnv
+
+from torchspecs.actions.groups import groups_of, mask_spec
+from torchspecs.actions.rules import Rules
+from torchspecs.envs.adapt import to_torchrl
+from torchspecs.envs.gym_batch import GymBatch
+from torchspecs.errors import MissingExtraError, SetupError, UnknownTaskError, unknown_name
+from torchspecs.tasks.task import Task
+from torchspecs.wrappers.mask import with_mask
+
+ENTRY_POINT_GROUP = "torchspecs.tasks"
+# Each prefix has a module here with `names()` and `task(name)`.
+_FAMILIES = ("gym", "vmas")
+
+_registered: dict[str, Task] = {}
+
+
+def register(
+    task_id: str,
+    factory: Callable[..., Any] | str,
+    *,
+    rule: Rules = None,
+    train_defaults: Mapping[str, Any] | None = None,
+) -> None:
+    """Add a task, or replace the one of this id.
+
+    Args:
+        task_id: Its name, by convention "project/task".
+        factory: A callable or "module:function" that returns anything `with_mask` takes. It gets
+            `make`'s extra keyword arguments, and `num_envs` too if it has that parameter.
+        rule: The task's own rule.
+        train_defaults: Options of `train` that suit the task.
+    """
+    if not isinstance(task_id, str) or not task_id.strip():
+        raise SetupError(f'a task id is a string such as "project/task"; got {task_id!r}.')
+    if not (callable(factory) or (isinstance(factory, str) and ":" in factory)):
+        raise SetupError(
+            f'the factory of {task_id!r} is {factory!r:.60}; expected a callable or "module:function".'
+            " For an env that you already have, write `lambda: env`."
+        )
+    build = partial(_build_with, factory)
+    _registered[task_id.strip()] = Task(build, lambda env: rule, dict(train_defaults or {}))
+
+
+def _build_with(factory: Callable[..., Any] | str, num_envs: int | None, **kwargs: Any) -> Any:
+    create = _resolved(factory)
+    if num_envs is None:
+        return create(**kwargs)
+    if "num_envs" in inspect.signature(create).parameters:
+        return create(num_envs=num_envs, **kwargs)
+    first = create(**kwargs)
+    if isinstance(first, gymnasium.Env):
+        return GymBatch([first, *(create(**kwargs) for _ in range(num_envs - 1))])
+    adapted = to_torchrl(first)
+    if adapted.batch_size == (num_envs,):
+        return adapted
+    adapted.close(raise_if_closed=False)
+    if adapted.batch_size:
+        raise SetupError(
+            f"the factory made a batch of {list(adapted.batch_size)} envs, not {num_envs}. Give it"
+            " a `num_envs` parameter."
+        )
+    return SerialEnv(num_envs, lambda: to_torchrl(create(**kwargs)))
+
+
+def _resolved(factory: Callable[..., Any] | str) -> Callable[..., Any]:
+    if not isinstance(factory, str):
+        return factory
+    try:
+        return pkgutil.resolve_name(factory)  # type: ignore[no-any-return]
+    except (ImportError, AttributeError, ValueError) as error:
+        raise SetupError(
+            f'cannot load {factory!r}: {error}. Expected "module:function", with the module on'
+            " Python's path."
+        ) from error
+
+
+def _family(prefix: str) -> ModuleType:
+    return importlib.import_module(f"torchspecs.tasks.{prefix}")
+
+
+def list_tasks() -> list[str]:
+    """The id of every task, less those of simulators that are not installed."""
+    ids = {*_registered, *entry_points(group=ENTRY_POINT_GROUP).names}
+    for prefix in _FAMILIES:
+        with suppress(MissingExtraError):
+            ids.update(f"{prefix}/{name}" for name in _family(prefix).names())
+    return sorted(ids)
+
+
+def find_task(task_id: str) -> tuple[str, Task]:
+    """The id as the registry spells it, and its task. Letter case counts only to tell ids apart."""
+    if not isinstance(task_id, str):
+        raise SetupError(
+            f'a task id is a string such as "gym/Taxi-v4"; got a {type(task_id).__name__}. For an'
+            " env that you already have, use ts.with_mask(env)."
+        )
+    wanted = task_id.strip()
+    if wanted in _registered:
+        return wanted, _registered[wanted]
+    prefix, _, name = wanted.partition("/")
+    if prefix.lower() in _FAMILIES and name in _family(prefix.lower()).names():
+        return f"{prefix.lower()}/{name}", _family(prefix.lower()).task(name)
+    for entry in entry_points(group=ENTRY_POINT_GROUP, name=wanted):
+        factory = entry.load()  # Importing its module may register it, with a rule.
+        return wanted, _registered.get(wanted) or Task(partial(_build_with, factory))
+    known = list_tasks()
+    alike = [candidate for candidate in known if candidate.lower() == wanted.lower()]
+    if len(alike) == 1:
+        return find_task(alike[0])
+    bare = [candidate for candidate in known if candidate.lower().endswith(f"/{wanted.lower()}")]
+    problem = unknown_name("task", task_id, bare or known).partition(" Known:")[0]
+    raise UnknownTaskError(f"{problem} `torchspecs list` shows them all.")
+
+
+def make(
+    task_id: str,
+    *,
+    num_envs: int | None = None,
+    seed: int | None = None,
+    device: torch.device | str | None = None,
+    rule: Rules = None,
+    task_rule: bool = True,
+    on_illegal: Literal["raise", "ignore"] = "raise",
+    **kwargs: Any,
+) -> EnvBase:
+    """Build a task's env, mask included.
+
+    Args:
+        task_id: "gym/<id>", "vmas/<scenario>", "pettingzoo/<name>", or a registered id.
+        num_envs: The size of the batch. By default there is no batch axis, except in VMAS.
+        seed: Seeds the env.
+        device: Where its tensors live.
+        rule: Narrows the task's own rule.
+        task_rule: False leaves the task's own rule out.
+        on_illegal: As for `with_mask`.
+        **kwargs: Go to the simulator or factory.
+    """
+    return build_env(
+        find_task(task_id)[1],
+        num_envs=num_envs,
+        seed=seed,
+        device=device,
+        rule=rule,
+        task_rule=task_rule,
+        on_illegal=on_illegal,
+        **kwargs,
+    )
+
+
+def build_env(
+    task: Task,
+    *,
+    num_envs: int | None = None,
+    seed: int | None = None,
+    device: torch.device | str | None = None,
+    rule: Rules = None,
+    task_rule: bool = True,
+    on_illegal: Literal["raise", "ignore"] = "raise",
+    **kwargs: Any,
+) -> EnvBase:
+    """`make`, for a task that is already found; it can be sent to another process."""
+    if num_envs is not None and (not hasattr(num_envs, "__index__") or num_envs < 1):
+        raise SetupError(f"num_envs is {num_envs!r}; expected a whole number of 1 or more.")
+    env = to_torchrl(task.build(num_envs, **kwargs))
+    if device is not None:
+        env = env.to(device)
+    env = with_mask(env, [task.rule_for(env) if task_rule else None, rule], on_illegal=on_illegal)
+    if seed is not None:
+        env.set_seed(seed)
+    return env
+
+
+def action_mask_spec(env_or_task_id: Any) -> Composite:
+    """The spec of each group's mask, without batch dimensions, as BenchMARL wants it.
+
+    It follows from the action spec, so the env need not have masks.
+    """
+    if not isinstance(env_or_task_id, str):
+        env = env_or_task_id if isinstance(env_or_task_id, EnvBase) else to_torchrl(env_or_task_id)
+        return mask_spec(groups_of(env).values(), env.device)
+    env = make(env_or_task_id)
+    try:
+        return action_mask_spec(env)
+    finally:
+        env.close(raise_if_closed=False)

@@ -1,0 +1,1 @@
+"""The PPO trainer and its run folders."""

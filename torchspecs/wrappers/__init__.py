@@ -1,0 +1,1 @@
+"""Masks, observations and missions as transforms."""

@@ -1,0 +1,76 @@
+"""The check that stops an illegal action before the simulator sees it."""
+
+from collections.abc import Sequence
+
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor
+
+from torchspecs.actions.branches import is_allowed
+from torchspecs.actions.dependent import NextBranchMask
+from torchspecs.actions.groups import Group
+from torchspecs.actions.limits import Limits
+from torchspecs.actions.rules import Rule
+from torchspecs.errors import IllegalActionError
+
+_MOST_ACTIONS_LISTED = 20
+_ADVICE = "Sample with ts.MaskedPolicy or env.rand_action()."
+
+
+def check_actions(
+    group: Group,
+    td: TensorDictBase,
+    state: TensorDictBase,
+    limits: Limits,
+    dependent: Sequence[Rule],
+) -> None:
+    """Raise if an action in `td` lies outside `limits`, those of the env's own `state`."""
+    if limits.mask is None and limits.bounds is None:
+        return
+    continuous, discrete = group.read_actions(td)
+    if limits.mask is not None:
+        mask = limits.mask
+        if dependent or limits.joint is not None:
+            mask = NextBranchMask(group, state, limits, dependent).along(discrete)
+        legal = is_allowed(mask, discrete, group.branches)
+        if index := _first_offence(group, td, state, legal):
+            *row, branch = index
+            options = mask[tuple(row)].split(list(group.branches))[branch]
+            raise IllegalActionError(
+                f"{group.locate(row)} took {_described(discrete[tuple(index)])}"
+                f"{group.describe_branch(branch)}; allowed: {_listed(options)}. {_ADVICE}"
+            )
+    if limits.bounds is not None:
+        low, high = limits.bounds.unbind(-1)
+        if index := _first_offence(group, td, state, (continuous >= low) & (continuous <= high)):
+            at = tuple(index)
+            raise IllegalActionError(
+                f"{group.locate(index[:-1])} took {continuous[at]:g} in continuous dimension"
+                f" {index[-1]}; allowed: {low[at]:g} to {high[at]:g}. {_ADVICE}"
+            )
+
+
+def _first_offence(
+    group: Group, td: TensorDictBase, state: TensorDictBase, legal: Tensor
+) -> list[int]:
+    """The first illegal entry among those that the simulator will act on."""
+    if legal.all():
+        return []
+    acted_on = torch.ones_like(legal[..., 0])
+    if (active := state.get(group.active_key, None)) is not None:
+        acted_on = acted_on & active.reshape(acted_on.shape)
+    if (stepped := td.get("_step", None)) is not None:
+        acted_on = acted_on & stepped.reshape(*td.batch_size, *(1,) * len(group.agent_shape))
+    offences = (~legal & acted_on.unsqueeze(-1)).nonzero()
+    return offences[0].tolist() if len(offences) else []
+
+
+def _described(choice: Tensor) -> str:
+    return f"action {choice}" if choice != -1 else "action -1, or a value that names no one action"
+
+
+def _listed(options: Tensor) -> str:
+    allowed = options.nonzero().flatten().tolist()
+    more = len(allowed) - _MOST_ACTIONS_LISTED
+    shown = ", ".join(map(str, allowed[:_MOST_ACTIONS_LISTED])) or "none"
+    return f"{shown} and {more} more" if more > 0 else shown

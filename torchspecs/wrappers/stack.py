@@ -1,0 +1,38 @@
+"""The env class that holds our transforms."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from torchrl.envs import Compose, EnvBase, Transform, TransformedEnv
+
+from torchspecs._pickling import PickledWhole
+
+
+class WrappedEnv(PickledWhole, TransformedEnv):
+    """A `TransformedEnv` that pickles with its lambdas, and always draws from its own spec."""
+
+    # An override here, even an inherited one, makes an outer TransformedEnv skip its own spec.
+    rand_action = EnvBase.rand_action
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # Cached specs lost their tie to the live state on the way; they are rebuilt on demand.
+        super().__setstate__({**state, "_input_spec": None, "_cache": {}})
+
+
+def wrap(env: EnvBase, transform: Transform) -> WrappedEnv:
+    """A new env with `transform` outermost; `env` itself keeps its own transforms."""
+    return WrappedEnv(env, Compose(transform), auto_unwrap=False)
+
+
+def layers(env: EnvBase) -> Iterator[EnvBase]:
+    """`env` and each env inside it, outermost first."""
+    yield env
+    if isinstance(env, TransformedEnv):
+        yield from layers(env.base_env)
+
+
+def transforms_in(env: EnvBase) -> Iterator[Transform]:
+    """Every transform of `env` and of the envs inside it."""
+    for layer in layers(env):
+        if isinstance(layer, TransformedEnv):
+            yield from (part for part in layer.transform.modules() if isinstance(part, Transform))
