@@ -13,7 +13,8 @@ def ring_mask(position):
 class Ring(gym.Env):
     """Counts steps, and refuses an illegal action itself. It refills one mask array in place."""
 
-    def __init__(self, source="info", length=5, terminates=False):
+    def __init__(self, source="info", length=5, terminates=False, refills=True):
+        self.refills = refills
         self.source, self.length, self.terminates = source, length, terminates
         self.action_space = spaces.Discrete(4)
         self.observation_space = spaces.Box(0, 100, (1,), np.float32)
@@ -30,6 +31,7 @@ class Ring(gym.Env):
         return self._mask
 
     def _report(self, stepped):
+        self._mask = self._mask if self.refills else self._mask.copy()
         self._mask[:] = ring_mask(self.position)
         observation = np.array([self.position], np.float32)
         if self.source == "observation":

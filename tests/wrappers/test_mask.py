@@ -33,8 +33,8 @@ def assert_masks_follow_the_ring(batch):
     assert batch["action_mask"].gather(-1, index.unsqueeze(-1)).all()
 
 
-def rings(source="info"):
-    return [partial(Ring, source, length) for length in (2, 3, 5)]
+def rings(source="info", **options):
+    return [partial(Ring, source, length, **options) for length in (2, 3, 5)]
 
 
 def torchrl_ring(source, length):
@@ -81,8 +81,10 @@ def test_taxi_keeps_its_mask(make):
 @pytest.mark.parametrize("mode", list(AutoresetMode))
 @pytest.mark.parametrize("kind", ["sync", "async", "wrapped"])
 def test_vector_envs_keep_terminal_observations_and_masks(kind, mode, source):
+    # In SAME_STEP mode Gymnasium itself lets the reset overwrite a refilled terminal mask.
+    refills = mode != AutoresetMode.SAME_STEP or kind == "sync"
     vector = (AsyncVectorEnv if kind == "async" else SyncVectorEnv)(
-        rings(source), autoreset_mode=mode
+        rings(source, refills=refills), autoreset_mode=mode
     )
     wrapped = RecordEpisodeStatistics(vector) if kind == "wrapped" else vector
     try:

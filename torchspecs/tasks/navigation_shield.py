@@ -12,7 +12,7 @@ from torchspecs.actions.rules import Joint, Rules
 # Where an agent comes to rest if it brakes after this step: seconds of velocity and of force.
 _COASTING, _PUSH = 0.3, 0.04
 # Room kept around an agent, for neighbours that move too and for gaps between lidar rays.
-_MARGIN = 0.06
+_MARGIN = 0.15
 
 
 class NavigationShield:

@@ -133,11 +133,7 @@ class MaskTransform(Transform):
         return observation_spec
 
     def transform_action_spec(self, action_spec: Composite) -> Composite:
-        masked = MaskedActions(
-            dict(action_spec.items()), shape=action_spec.shape, device=action_spec.device
-        )
-        masked.tie(self._live, self._dependent)
-        return masked
+        return MaskedActions.of(action_spec, self._live, self._dependent)
 
 
 def _limit_spec(group: Group, key: NestedKey) -> Any:

@@ -32,9 +32,7 @@ class LiveState:
 def _keeping_ties(name: str) -> Callable[..., Any]:
     def method(self: "MaskedActions", *args: Any, **kwargs: Any) -> Any:
         result = getattr(Composite, name)(self, *args, **kwargs)
-        if isinstance(result, MaskedActions) and result is not self:
-            result.tie(self.live, self.dependent_rules)
-        return result
+        return self if result is self else MaskedActions.of(result, self.live, self.dependent_rules)
 
     return method
 
@@ -50,9 +48,14 @@ class MaskedActions(Composite):
     dependent_rules: dict[str, list[Rule]] = {}  # noqa: RUF012
     _groups: dict[str, Group] | None = None
 
-    def tie(self, live: LiveState | None, dependent_rules: dict[str, list[Rule]]) -> None:
-        """Link this spec to an env's current state and its `Dependent` rules."""
-        self.live, self.dependent_rules = live, dependent_rules
+    @classmethod
+    def of(
+        cls, spec: Composite, live: LiveState | None, dependent_rules: dict[str, list[Rule]]
+    ) -> "MaskedActions":
+        """`spec`'s leaves, tied to an env's current state and its `Dependent` rules."""
+        masked = cls(dict(spec.items()), shape=spec.shape, device=spec.device)
+        masked.live, masked.dependent_rules = live, dependent_rules
+        return masked
 
     clone = _keeping_ties("clone")
     expand = _keeping_ties("expand")

@@ -1,0 +1,45 @@
+PYTHON ?= python3
+BIN := .venv/bin
+SEED ?= 0
+
+.PHONY: demo test lint test-all bench docs evidence
+
+# torch comes first and pinned: left to the resolver, it may be a CUDA build of several GB.
+.venv/installed: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install -q torch==2.13.0
+	$(BIN)/pip install -q -e .
+	touch $@
+
+.venv/installed-dev: .venv/installed
+	$(BIN)/pip install -q -e ".[dev]"
+	touch $@
+
+demo: .venv/installed
+	$(BIN)/torchspecs train gym/Taxi-v4 --seed $(SEED) --target-return 7
+
+test: .venv/installed-dev
+	$(BIN)/pytest -q -n 2 -m "not slow"
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# The slow tests, then each integration in a venv of its own, two at a time.
+test-all: test
+	$(BIN)/pytest -q -n 2 -m slow
+	$(MAKE) -j 2 $(patsubst .ci/suites/%.sh,suite-%,$(wildcard .ci/suites/*.sh))
+
+suite-%: .venv/installed-dev
+	bash .ci/suites/$*.sh
+
+docs: .venv/installed-dev
+	$(BIN)/mkdocs build --strict
+
+bench: .venv/installed-dev
+	$(BIN)/python -m benchmarks
+
+evidence: .venv/installed-dev
+	$(BIN)/python -m benchmarks.evidence

@@ -1,0 +1,51 @@
+"""Times our code beside a peer's, in turns, on one thread."""
+
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Result:
+    """One ratio a round. Above 1, we are ahead; `target` is the least that we aim for."""
+
+    name: str
+    peer: str
+    ratios: list[float]
+    target: float | None = None
+    note: str = ""
+
+    @property
+    def median(self) -> float:
+        return statistics.median(self.ratios)
+
+
+def seconds_a_call(fn: Callable[[], object], least: float) -> float:
+    """The mean time of as many calls as fill `least` seconds."""
+    calls, start = 0, time.perf_counter()
+    while (elapsed := time.perf_counter() - start) < least or not calls:
+        fn()
+        calls += 1
+    return elapsed / calls
+
+
+def compare(
+    name: str,
+    ours: Callable[[], object],
+    peers: dict[str, Callable[[], object]],
+    *,
+    target: float | None = None,
+    rounds: int = 7,
+    least: float = 0.05,
+) -> Result:
+    """How many times faster `ours` is than the fastest of `peers`."""
+    contenders = [ours, *peers.values()]
+    for fn in contenders:
+        fn()
+    times = [[seconds_a_call(fn, least) for fn in contenders] for _ in range(rounds)]
+    medians = [statistics.median(column) for column in zip(*times, strict=True)]
+    best = min(range(1, len(contenders)), key=medians.__getitem__)
+    note = f"{medians[0] * 1e3:.3g} ms against {medians[best] * 1e3:.3g} ms"
+    ratios = [row[best] / row[0] for row in times]
+    return Result(name, list(peers)[best - 1], ratios, target, note)
