@@ -1,0 +1,109 @@
+"""Generalised advantage estimates for groups whose agents may wait or end on their own."""
+
+import torch
+from tensordict import TensorDictBase
+from tensordict.nn import TensorDictModuleBase
+from torch import Tensor
+
+from torchspecs.actions.groups import Group
+from torchspecs.errors import SetupError
+
+
+def by_agent(group: Group, td: TensorDictBase, value: Tensor) -> Tensor:
+    """Expand a `[*batch, 1]` or `[*batch, n_agents, 1]` entry to `[*batch, n_agents]`."""
+    leading = group.leading_shape(td)
+    value = value.squeeze(-1) if value.ndim > td.ndim else value
+    return value.reshape(value.shape + (1,) * (len(leading) - value.ndim)).expand(leading)
+
+
+def agent_flags(group: Group, td: TensorDictBase, name: str) -> Tensor:
+    """The flag "done" or "terminated" of each agent, whether the env's flag or its own is set."""
+    flags = [td.get(key, None) for key in dict.fromkeys([name, group.key(name)])]
+    first, *others = (by_agent(group, td, flag) for flag in flags if flag is not None)
+    return first | others[0] if others else first
+
+
+def agent_rewards(group: Group, td: TensorDictBase) -> Tensor:
+    """Each agent's reward in a "next" tensordict: its own, or else the one that all share."""
+    reward = td.get(group.key("reward"), None)
+    return by_agent(group, td, td.get("reward") if reward is None else reward)
+
+
+def active_agents(group: Group, td: TensorDictBase) -> Tensor | None:
+    """Who acts, as `[*batch, n_agents]`; None where everyone always does."""
+    active = td.get(group.active_key, None)
+    return None if active is None else active.reshape(group.leading_shape(td))
+
+
+class DecisionGAE(TensorDictModuleBase):
+    """GAE over each agent's own decisions, in a batch whose last dimension is time.
+
+    Rewards that arrive while an agent waits go to its last move, and discounting counts its own
+    moves. It writes `"advantage"`, `"value_target"` and, where agents can wait, `"credited"`:
+    the moves whose outcome the batch holds.
+    """
+
+    def __init__(
+        self, group: Group, critic: TensorDictModuleBase, gamma: float, lmbda: float
+    ) -> None:
+        super().__init__()
+        self.group, self.critic, self.gamma, self.lmbda = group, critic, gamma, lmbda
+        self.in_keys = [*critic.in_keys, "next"]
+        self.out_keys = [group.key("advantage"), group.key("value_target")]
+
+    def set_keys(self, **keys: object) -> None:
+        """TorchRL's losses pass their keys on; ours follow from the group."""
+
+    @torch.no_grad()
+    def forward(self, tensordict: TensorDictBase, **_: object) -> TensorDictBase:
+        group, following = self.group, tensordict.get("next")
+        if not tensordict.ndim:
+            raise SetupError("advantages need a batch whose last dimension is time; got one step.")
+        value, next_value = (
+            by_agent(group, td, self.critic(td.copy()).get(group.key("state_value")))
+            for td in (tensordict, following)
+        )
+        acts, acts_next = active_agents(group, tensordict), active_agents(group, following)
+        everyone = torch.ones_like(value, dtype=torch.bool)
+        columns = (
+            value,
+            next_value,
+            agent_rewards(group, following),
+            agent_flags(group, following, "done"),
+            agent_flags(group, following, "terminated"),
+            everyone if acts is None else acts,
+            everyone if acts_next is None else acts_next,
+        )
+        time = tensordict.ndim - 1
+        advantage, credited = (
+            result.movedim(0, time) for result in self._scan(*(c.movedim(time, 0) for c in columns))
+        )
+        tensordict.set(group.key("advantage"), advantage.unsqueeze(-1))
+        tensordict.set(group.key("value_target"), (advantage + value).unsqueeze(-1))
+        if acts is not None:
+            tensordict.set(group.key("credited"), credited)
+        return tensordict
+
+    def _scan(
+        self,
+        value: Tensor,
+        next_value: Tensor,
+        reward: Tensor,
+        done: Tensor,
+        terminated: Tensor,
+        acts: Tensor,
+        acts_next: Tensor,
+    ) -> tuple[Tensor, Tensor]:
+        """Walk back through `[time, ...]` columns; return advantages and which moves have one."""
+        last = self.gamma * next_value.masked_fill(terminated, 0)
+        # `ahead` is what follows a move, less its own step's reward; `known` is whether the batch
+        # reaches the agent's next decision or the end of its episode.
+        ahead, known = last[-1], acts_next[-1]
+        advantages, credited = [], []
+        for t in reversed(range(len(value))):
+            ahead = torch.where(done[t], last[t], ahead) + reward[t]
+            credited.append((known | done[t]) & acts[t])
+            advantages.append(torch.where(credited[-1], ahead - value[t], 0))
+            estimate = self.gamma * (value[t] + self.lmbda * advantages[-1])
+            ahead, known = torch.where(acts[t], estimate, ahead), known | done[t] | acts[t]
+        return torch.stack(advantages[::-1]), torch.stack(credited[::-1])

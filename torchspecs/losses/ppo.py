@@ -1,0 +1,133 @@
+"""TorchRL's clipped PPO loss, wired to a group and blind to agents that sit a step out."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from tensordict import NestedKey, TensorDictBase
+from tensordict.nn import TensorDictModule, TensorDictModuleBase
+from torch import Tensor, nn
+from torchrl.objectives import ClipPPOLoss
+
+from torchspecs.actions.branches import is_allowed
+from torchspecs.actions.groups import Group, as_path, pick_group
+from torchspecs.errors import IllegalActionError, SetupError
+from torchspecs.losses.advantage import DecisionGAE, active_agents
+from torchspecs.losses.critics import state_critic
+from torchspecs.policies.inputs import input_specs
+from torchspecs.policies.networks import DEFAULT_HIDDEN
+from torchspecs.policies.stochastic import MaskedPolicy
+
+
+def ppo_loss(
+    policy: MaskedPolicy,
+    group: NestedKey | None = None,
+    *,
+    critic: nn.Module | None = None,
+    central_critic: bool = False,
+    gamma: float = 0.99,
+    lmbda: float = 0.95,
+    hidden: Sequence[int] = DEFAULT_HIDDEN,
+    **options: Any,
+) -> "GroupPPOLoss":
+    """The PPO loss of one group. `options` go to `ClipPPOLoss`."""
+    if not isinstance(policy, MaskedPolicy):
+        raise SetupError(f"PPO needs a ts.MaskedPolicy; got a {type(policy).__name__}.")
+    chosen, env = pick_group(policy._groups, group), policy._env
+    actor = policy.for_group(chosen.name)
+    if critic is None:
+        carried = {as_path(key)[1:] for key in actor.out_keys if as_path(key)[0] == "next"}
+        memory = [key for key in env.observation_spec.keys(True, True) if as_path(key) in carried]
+        critic = state_critic(env, chosen, hidden, central=central_critic, memory_keys=memory)
+    elif not isinstance(critic, TensorDictModuleBase):
+        critic = TensorDictModule(critic, list(input_specs(env, chosen)), [chosen.key("state_value")])
+    elif chosen.key("state_value") not in critic.out_keys:
+        raise SetupError(
+            f"the critic writes {critic.out_keys}; expected {chosen.key('state_value')!r}."
+        )
+    return GroupPPOLoss(actor, critic, chosen, gamma, lmbda, **options)
+
+
+class GroupPPOLoss(ClipPPOLoss):
+    """Averages over the agents that acted. Call `value_estimator` on each batch first."""
+
+    def __init__(
+        self,
+        actor: MaskedPolicy,
+        critic: TensorDictModuleBase,
+        group: Group,
+        gamma: float,
+        lmbda: float,
+        *,
+        normalize_advantage: bool = False,
+        reduction: str = "mean",
+        **options: Any,
+    ) -> None:
+        super().__init__(actor, critic, reduction="none", **{"functional": False, **options})
+        self._group, self._standardises, self._reduction = group, normalize_advantage, reduction
+        self.set_keys(
+            advantage=group.key("advantage"),
+            value_target=group.key("value_target"),
+            value=group.key("state_value"),
+        )
+        self.make_value_estimator(gamma=gamma, lmbda=lmbda)
+
+    def make_value_estimator(self, value_type: Any = None, **hyperparams: Any) -> None:
+        """Set `gamma` and `lmbda` anew. The estimator is always GAE over an agent's own moves."""
+        if getattr(value_type, "name", "GAE") != "GAE" or set(hyperparams) - {"gamma", "lmbda"}:
+            raise SetupError(
+                "this loss estimates with GAE, from `gamma` and `lmbda`. For another estimator, run"
+                " it on the batch yourself."
+            )
+        self._discounts: dict[str, float] = {**getattr(self, "_discounts", {}), **hyperparams}
+        self._value_estimator = DecisionGAE(self._group, self.critic_network, **self._discounts)
+
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        """`loss_objective`, `loss_entropy` and `loss_critic`, beside TorchRL's diagnostics."""
+        group, td = self._group, tensordict.copy()
+        if td.get(self.tensor_keys.advantage, None) is None:
+            self.value_estimator(td)
+        counted = td.get(group.key("credited"), active_agents(group, td))
+        self._refuse_forbidden_actions(td, counted)
+        advantage = td.get(self.tensor_keys.advantage)
+        if self._standardises:
+            td.set(self.tensor_keys.advantage, _standardised(advantage, counted))
+        out = super().forward(td)
+        for name in [key for key in out.keys() if key.startswith("loss_")]:
+            out.set(name, self._reduced(out.get(name).reshape(advantage.shape[:-1]), counted))
+        return out
+
+    def _refuse_forbidden_actions(self, td: TensorDictBase, counted: Tensor | None) -> None:
+        group = self._group
+        mask = td.get(group.mask_key, None)
+        if mask is None or torch.compiler.is_compiling():
+            return
+        choices = group.read_actions(td).discrete
+        forbidden = ~is_allowed(mask.bool(), choices, group.branches).all(-1)
+        if not forbidden.any():
+            return
+        offences = (forbidden if counted is None else forbidden & counted).nonzero()
+        if len(offences):
+            at = offences[0].tolist()
+            raise IllegalActionError(
+                f"the stored action {choices[tuple(at)].tolist()} at index {at} is forbidden by its"
+                f" stored mask {group.mask_key!r}. Store the mask that the action was chosen under."
+            )
+        # These rows count for nothing, but a log-probability of -inf would turn gradients NaN.
+        td.set(group.mask_key, mask.bool() | forbidden.unsqueeze(-1))
+
+    def _reduced(self, loss: Tensor, counted: Tensor | None) -> Tensor:
+        kept = loss if counted is None else torch.where(counted, loss, 0)
+        if self._reduction == "none":
+            return kept
+        if self._reduction == "sum":
+            return kept.sum()
+        return kept.mean() if counted is None else kept.sum() / counted.sum().clamp(min=1)
+
+
+def _standardised(advantage: Tensor, counted: Tensor | None) -> Tensor:
+    sample = advantage if counted is None else advantage[counted]
+    if sample.numel() < 2:
+        return advantage
+    spread, mean = torch.std_mean(sample)
+    return (advantage - mean) / (spread + 1e-8)
