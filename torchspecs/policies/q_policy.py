@@ -1,0 +1,112 @@
+"""The value-based policy."""
+
+import torch
+from tensordict import NestedKey, TensorDictBase
+from torch import Tensor
+from torchrl.envs import EnvBase, ExplorationType, exploration_type
+
+from torchspecs.actions.groups import Group, groups_of
+from torchspecs.actions.limits import write_limits
+from torchspecs.actions.rules import Rules
+from torchspecs.actions.spec import Actions
+from torchspecs.errors import SetupError, SpecError
+from torchspecs.policies.base import PolicyBase
+from torchspecs.policies.greedy import best_choices, value_of
+from torchspecs.policies.group_net import Nets
+from torchspecs.policies.stochastic import _prior_key, _prior_mask
+
+
+class MaskedQPolicy(PolicyBase):
+    """Takes the allowed action of the highest value, in every group of an env.
+
+    It writes the action, the mask that it acted under, the net's `"action_value"` and the
+    `"chosen_action_value"`. It explores unless TorchRL's exploration type is a deterministic one.
+    An action of several branches is worth the sum of its branches' values.
+
+    Args:
+        env: The env, for its specs only. Its actions must be discrete.
+        net: A module from the observation to one value for each entry of the mask, a tensordict
+            module that writes `"action_value"` beside the action, or `{group: net}`. By default an
+            MLP that fits the specs. A tensordict module that writes the mask key counts as a hook.
+        mask_hook: `fn(td) -> mask`, `{group: fn}` or a list of those, which narrow the env's mask.
+        epsilon: The chance that an exploring agent draws uniformly from its allowed actions.
+            Assign to `policy.epsilon` to anneal it.
+        validate_args: With False nothing waits on tensor values, and an agent with nothing allowed
+            counts as having everything allowed.
+    """
+
+    _epsilon: Tensor
+
+    def __init__(
+        self,
+        env: EnvBase,
+        net: Nets = None,
+        *,
+        mask_hook: Rules = None,
+        epsilon: float = 0.1,
+        validate_args: bool = True,
+    ) -> None:
+        for group in groups_of(env).values():
+            if size := group.spec.continuous_size:
+                owner = f"group {group.name!r}" if group.name else "this env"
+                raise SpecError(
+                    f"{owner} has {size} continuous action dimensions, and action values need"
+                    " discrete actions alone. Use ts.MaskedPolicy, or create the env with discrete"
+                    " actions."
+                )
+        super().__init__(env, net, mask_hook, "action_value", validate=validate_args)
+        # A buffer, so that it reaches a collector's workers together with the weights.
+        self.register_buffer("_epsilon", torch.zeros((), device=env.device))
+        self.epsilon = epsilon
+        self._declare_keys()
+
+    @property
+    def epsilon(self) -> float:
+        """The chance of a random allowed action while exploring."""
+        return round(self._epsilon.item(), 7)
+
+    @epsilon.setter
+    def epsilon(self, value: float) -> None:
+        if not isinstance(value, int | float | Tensor) or not 0 <= value <= 1:
+            raise SetupError(f"epsilon is {value!r}; expected a number from 0 to 1.")
+        self._epsilon.fill_(value)
+
+    def _is_dependent(self, group: Group) -> bool:
+        keys = self._narrowing.env_keys + self._narrowing.hook_keys
+        return bool(self._dependent[group.name]) or group.joint_key in keys
+
+    def _written_keys(self, group: Group) -> list[NestedKey]:
+        prior = [_prior_key(group)] if self._is_dependent(group) else []
+        return [group.key("action_value"), group.key("chosen_action_value"), *prior]
+
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        """Choose an action for every group."""
+        explore = exploration_type() in (None, ExplorationType.RANDOM)
+        for group in self._groups.values():
+            self._act(group, tensordict, explore=explore)
+        return tensordict
+
+    def _act(self, group: Group, td: TensorDictBase, *, explore: bool) -> None:
+        given = self._narrowing.given(group, td)
+        if given.mask is not None and (prior := _prior_mask(group, td)) is not None:
+            given = given._replace(mask=prior)
+        values, limits = self._decide(group, td, given)
+        at_random = None
+        if explore:
+            at_random = torch.rand(*values.shape[:-1], 1, device=values.device) < self._epsilon
+        choices, mask = best_choices(
+            group,
+            td,
+            values.detach(),
+            limits,
+            self._dependent[group.name],
+            at_random=at_random,
+            validate=self._validate,
+        )
+        if self._is_dependent(group):
+            td.set(_prior_key(group), limits.mask)
+        write_limits(group, td, limits._replace(mask=mask))
+        group.write_actions(td, Actions(values[..., :0], choices))
+        td.set(group.key("action_value"), values)
+        chosen_value = value_of(values, choices, group.branches)
+        td.set(group.key("chosen_action_value"), chosen_value.unsqueeze(-1))
