@@ -1,7 +1,6 @@
 """A VMAS simulator as a TorchRL env, under the same keys as in TorchRL's own wrapper."""
 
-import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -15,6 +14,7 @@ from torchrl.envs import EnvBase
 
 from torchspecs._pickling import PickledWhole
 from torchspecs.actions.spec import ActionSpec
+from torchspecs.envs.grouping import group_by_role
 
 
 class Vmas(PickledWhole, EnvBase):
@@ -37,7 +37,7 @@ class Vmas(PickledWhole, EnvBase):
             entries = self._entries(*self._sense())
         shapes = [sorted((str(key), value.shape) for key, value in e.items()) for e in entries]
         kinds = list(zip(actions, shapes, strict=True))
-        self._members = _grouped([agent.name for agent in agents], kinds)
+        self._members = group_by_role([agent.name for agent in agents], kinds)
         self.group_map = {g: [agents[i].name for i in some] for g, some in self._members.items()}
         self._make_specs(actions, entries)
         self.is_closed = False
@@ -161,22 +161,6 @@ def _action_spec(space: Any) -> ActionSpec:
     if hasattr(space, "n"):
         return ActionSpec.of(spaces.Discrete(int(space.n)))
     return ActionSpec.of(spaces.Box(np.float32(space.low), np.float32(space.high)))
-
-
-def _grouped(names: Sequence[str], kinds: Sequence[Any]) -> dict[str, list[int]]:
-    """Group "<role>_<number>" agents by role, and others as "agents"; split what is unequal."""
-    matches = [re.fullmatch(r"(.+)_\d+", name) for name in names]
-    roles = [match[1] for match in matches if match]
-    if len(roles) < len(names) or set(roles) == {"agent"}:
-        roles = ["agents"] * len(names)
-    groups: dict[str, list[int]] = {}
-    for role in dict.fromkeys(roles):
-        some = [index for index, own in enumerate(roles) if own == role]
-        if all(kinds[index] == kinds[some[0]] for index in some):
-            groups[role] = some
-        else:
-            groups.update({names[index]: [index] for index in some})
-    return groups
 
 
 def adapt(env: Any) -> Vmas:

@@ -1,0 +1,152 @@
+"""PettingZoo's two interfaces, turn-based and parallel, behind one."""
+
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from typing import Any
+
+from gymnasium.utils import EzPickle
+
+from torchspecs.errors import SimulatorError
+
+Agent = Hashable
+# Takes an agent, its observation and its info, before the simulator can refill them.
+Observer = Callable[[Agent, Any, Any], None]
+
+_CHECKING_WRAPPERS = {
+    "AssertOutOfBoundsWrapper",
+    "OrderEnforcingWrapper",
+    "TerminateIllegalWrapper",
+}
+
+
+class Game:
+    """One simulator, and how its last reset or step left it.
+
+    Attributes:
+        acting: Who acts next or, once the game is truncated, would have.
+        ended: `(terminated, truncated)` of each agent that is out.
+        flags: `(terminated, truncated)` of the game, which ends with its last agent.
+    """
+
+    def __init__(self, simulator: Any) -> None:
+        self.simulator = simulator
+        self.acting: list[Agent] = []
+        self.ended: dict[Agent, tuple[bool, bool]] = {}
+        self.flags = (False, False)
+
+    def reset(self, seed: int | None, options: Any, observe: Observer) -> None:
+        """Start a game, and report what each agent sees."""
+        raise NotImplementedError
+
+    def step(self, actions: Mapping[Agent, Any], observe: Observer) -> Mapping[Agent, float]:
+        """Play the actions of those `acting`, and return the rewards that this pays to anyone."""
+        raise NotImplementedError
+
+    def _finish(self, last: list[Agent], next_up: list[Agent]) -> None:
+        flags = [self.ended[agent] for agent in last]
+        self.flags = all(ended for ended, _ in flags), any(cut for _, cut in flags)
+        self.acting = [agent for agent in next_up if agent in last and not self.ended[agent][0]]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_position": list(_position(self.simulator.unwrapped))}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        for owner, attributes in state.pop("_position"):
+            vars(owner).update(attributes)
+        vars(self).update(state)
+
+
+def _position(owner: Any) -> Iterator[tuple[Any, dict[str, Any]]]:
+    """The state of a classic game, which itself pickles only its constructor's arguments."""
+    if isinstance(owner, EzPickle) and _module(owner).startswith(("pettingzoo.classic", "shimmy")):
+        kept = {k: v for k, v in vars(owner).items() if not _module(v).startswith("pygame")}
+        yield owner, kept
+        for value in kept.values():
+            yield from _position(getattr(value, "unwrapped", None))
+
+
+def _module(value: Any) -> str:
+    return type(value).__module__
+
+
+class TurnBasedGame(Game):
+    """An `AECEnv`. Agents are observed at the start, on their turns, and as they go out."""
+
+    def __init__(self, simulator: Any) -> None:
+        super().__init__(simulator)
+        # These wrappers only relay the game's attributes, which takes as long as playing a move.
+        self._state = simulator
+        while type(self._state).__name__ in _CHECKING_WRAPPERS:
+            self._state = self._state.env
+
+    def reset(self, seed: int | None, options: Any, observe: Observer) -> None:
+        self.simulator.reset(seed=seed, options=options)
+        self.acting, self.ended, self.flags = [self._state.agent_selection], {}, (False, False)
+        self._present = list(self._state.agents)
+        for agent in self._present:
+            self._show(agent, observe)
+
+    def step(self, actions: Mapping[Agent, Any], observe: Observer) -> Mapping[Agent, float]:
+        self.simulator.step(actions[self.acting[0]])
+        rewards = dict(self._state.rewards)
+        last: list[Agent] = []
+        # An agent that is out gets one more turn, on which it must pass None.
+        for _ in range(len(self._present) + len(self._state.agents) + 1):
+            selected = self._state.agent_selection
+            self.acting = []
+            last += self._take_out(observe)
+            if not self._present:
+                self._finish(last, [selected])
+                return rewards
+            if selected in self._present:
+                self.acting = [selected]
+                self._show(selected, observe)
+                return rewards
+            self.simulator.step(None)
+        raise SimulatorError(
+            f"the env keeps selecting {selected!r}, who is out of the game. Its step() must call"
+            " self._was_dead_step(action) for an agent that is terminated or truncated."
+        )
+
+    def _take_out(self, observe: Observer) -> list[Agent]:
+        """Bring `ended` up to date, and return who has just gone out."""
+        agents, ended, cut = self._state.agents, self._state.terminations, self._state.truncations
+        before, self._present = self._present, [a for a in agents if not (ended[a] or cut[a])]
+        gone = [agent for agent in before if agent not in self._present]
+        for agent in gone:
+            listed = agent in agents
+            self.ended[agent] = (bool(ended[agent]), bool(cut[agent])) if listed else (True, False)
+            if listed:
+                self._show(agent, observe)
+        for agent in self._present:
+            self.ended.pop(agent, None)
+        return gone
+
+    def _show(self, agent: Agent, observe: Observer) -> None:
+        observe(agent, self.simulator.observe(agent), self._state.infos.get(agent, {}))
+
+
+class ParallelGame(Game):
+    """A `ParallelEnv`, in which every live agent acts on every step."""
+
+    def reset(self, seed: int | None, options: Any, observe: Observer) -> None:
+        observations, infos = self.simulator.reset(seed=seed, options=options)
+        self.acting, self.ended, self.flags = list(self.simulator.agents), {}, (False, False)
+        for agent in self.acting:
+            observe(agent, observations[agent], infos.get(agent, {}))
+
+    def step(self, actions: Mapping[Agent, Any], observe: Observer) -> Mapping[Agent, float]:
+        before = self.acting
+        observations, rewards, ended, cut, infos = self.simulator.step(
+            {agent: actions[agent] for agent in before}
+        )
+        self.acting = [a for a in self.simulator.agents if not (ended.get(a) or cut.get(a))]
+        gone = [agent for agent in before if agent not in self.acting]
+        for agent in gone:
+            self.ended[agent] = bool(ended.get(agent) or not cut.get(agent)), bool(cut.get(agent))
+        for agent in self.acting:
+            self.ended.pop(agent, None)
+        for agent in self.acting + [agent for agent in gone if agent in observations]:
+            observe(agent, observations[agent], infos.get(agent, {}))
+        if not self.acting:
+            self._finish(gone, gone)
+        return rewards  # type: ignore[no-any-return]
