@@ -2,8 +2,8 @@
 
 from typing import Any
 
+import torch
 from tensordict import NestedKey, TensorDictBase
-from torch import Tensor
 from torch.distributions import Distribution
 from torchrl.envs import EnvBase, ExplorationType, exploration_type
 
@@ -57,7 +57,7 @@ class MaskedPolicy(PolicyBase):
             self._dependent[group.name]
             or group.joint_key in self._narrowing.env_keys + self._narrowing.hook_keys
         )
-        return [group.key("action_log_prob"), *([_prior_key(group)] if is_dependent else [])]
+        return [group.key("action_log_prob"), *([_record_key(group)] if is_dependent else [])]
 
     @property
     def log_prob_keys(self) -> list[NestedKey]:
@@ -80,10 +80,7 @@ class MaskedPolicy(PolicyBase):
         def pick(distribution: Any) -> Any:
             return distribution and (distribution.mode if greedy else distribution.sample())
 
-        given = self._narrowing.given(group, td)
-        if given.mask is not None and (prior := _prior_mask(group, td)) is not None:
-            given = given._replace(mask=prior)
-        output, limits = self._decide(group, td, given)
+        output, limits = self._decide(group, td, self._narrowing.given(group, td))
         dependent = self._dependent[group.name]
         # The stored log-probability is a record; gradients come from get_dist.
         output = output.detach()
@@ -92,7 +89,7 @@ class MaskedPolicy(PolicyBase):
         dist = ActionDistribution(group, td, output, limits, dependent, validate=validate)
         if isinstance(dist.discrete, DependentCategorical):
             path = dist.discrete.take(pick)
-            td.set(_prior_key(group), limits.mask)
+            td.set(_record_key(group), torch.stack([limits.mask, path.mask], dim=-2))
             discrete, limits = path.choices, limits._replace(mask=path.mask)
         else:
             discrete = pick(dist.discrete)
@@ -108,10 +105,7 @@ class MaskedPolicy(PolicyBase):
         gets the log-probability that it was sampled with. `group` is needed where there are several.
         """
         chosen, td = pick_group(self._groups, group), tensordict.copy()
-        limits, taken = self._stored_limits(chosen, td), None
-        if limits.mask is not None and (prior := _prior_mask(chosen, td)) is not None:
-            taken = Path(chosen.read_actions(td).discrete, limits.mask.clone())
-            limits = limits._replace(mask=prior)
+        limits, taken = _before_choosing(chosen, td, self._stored_limits(chosen, td))
         output, _ = self._net(chosen)(td, limits.mask)
         dependent = self._dependent[chosen.name]
         if dependent or limits.joint is not None:
@@ -131,17 +125,25 @@ class MaskedPolicy(PolicyBase):
         return limits
 
 
-def _prior_key(group: Group) -> NestedKey:
-    return group.key("prior_mask")
+def _record_key(group: Group) -> NestedKey:
+    """Where a dependent action keeps its mask from before the choice, and from along it."""
+    return group.key("mask_before_after")
 
 
-def _prior_mask(group: Group, td: TensorDictBase) -> Tensor | None:
-    """The mask from before a dependent action was chosen, if `td` holds such an action.
-
-    Without the action the entry is one that TorchRL carried over from the step before.
-    """
-    prior = td.get(_prior_key(group), None)
-    return prior if prior is not None and td.get(group.action_keys[0], None) is not None else None
+def _before_choosing(
+    group: Group, td: TensorDictBase, limits: Limits
+) -> tuple[Limits, Path | None]:
+    """The limits from before the stored dependent action, if there is one, and its path."""
+    record = td.get(_record_key(group), None)
+    if record is None or limits.mask is None or td.get(group.action_keys[0], None) is None:
+        return limits, None
+    before, after = record.unbind(-2)
+    # TorchRL carries the record into the next step, where it no longer matches the mask.
+    current = (after == limits.mask).all(-1, keepdim=True)
+    if not current.any():
+        return limits, None
+    taken = Path(torch.where(current, group.read_actions(td).discrete, -1), limits.mask.clone())
+    return limits._replace(mask=torch.where(current, before, limits.mask)), taken
 
 
 def _sample_key(group: Group) -> Any:

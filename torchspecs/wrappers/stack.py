@@ -14,6 +14,12 @@ class WrappedEnv(PickledWhole, TransformedEnv):
     # An override here, even an inherited one, makes an outer TransformedEnv skip its own spec.
     rand_action = EnvBase.rand_action
 
+    last_seed: int | None = None
+
+    def set_seed(self, seed: int | None = None, static_seed: bool = False) -> int | None:
+        self.last_seed = seed  # For layers that are added later and draw at random.
+        return super().set_seed(seed, static_seed=static_seed)  # type: ignore[no-any-return]
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         # Cached specs lost their tie to the live state on the way; they are rebuilt on demand.
         super().__setstate__({**state, "_input_spec": None, "_cache": {}})
