@@ -1,0 +1,77 @@
+"""Q-learning: DQN for one agent, independent Q-learning for a group."""
+
+import torch
+from tensordict import NestedKey, TensorDict, TensorDictBase, TensorDictParams
+from torch import Tensor
+
+from torchspecs.actions.limits import settle_empty_rows
+from torchspecs.errors import SetupError
+from torchspecs.losses.off_policy import OffPolicyLoss
+from torchspecs.policies.greedy import best_choices, value_of
+from torchspecs.policies.group_net import GroupNet
+from torchspecs.policies.q_policy import MaskedQPolicy
+
+
+class MaskedDQNLoss(OffPolicyLoss):
+    """Bootstraps from the best action that the policy would be allowed in the next state."""
+
+    value_network: GroupNet
+    value_network_params: TensorDictParams
+    target_value_network_params: TensorDictParams
+
+    def __init__(
+        self,
+        policy: MaskedQPolicy,
+        group: NestedKey | None = None,
+        *,
+        gamma: float = 0.99,
+        double_dqn: bool = False,
+        delay_value: bool = True,
+        loss_function: str = "l2",
+    ) -> None:
+        if not isinstance(policy, MaskedQPolicy):
+            raise SetupError(f"Q-learning needs a ts.MaskedQPolicy; got a {type(policy).__name__}.")
+        if double_dqn and not delay_value:
+            raise SetupError("double_dqn needs a target network. Leave delay_value at True.")
+        super().__init__(policy, group, gamma, loss_function)
+        self.double_dqn, self.delay_value = double_dqn, delay_value
+        net = policy._net(self._group)
+        self.convert_to_functional(net, "value_network", create_target_params=delay_value)
+        self.out_keys = ["loss"]
+
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        """The `"loss"` of a batch of steps."""
+        now, following = self._states(tensordict)
+        acting = self._acting(tensordict)
+        value, next_value = self._agent_values(now, following, acting)
+        target, counted = self._target(tensordict, next_value, acting)
+        return TensorDict(loss=self._value_loss(tensordict, [value], target, counted))
+
+    def _agent_values(
+        self, now: TensorDictBase, following: TensorDictBase, acting: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        """What each agent's stored action is worth, and its best next one by the target net."""
+        group, policy, net = self._group, self._policy, self.value_network
+        choices, stored = self._stored(now, acting)
+        given, judge = policy._narrowing.given(group, following), None
+        with self.value_network_params.to_module(net):
+            value = value_of(net(now, stored.mask)[0], choices, group.branches)
+            # A net's own mask is the one that it writes now, not the one its target copy would.
+            if self.double_dqn or net.takes_tensordict:
+                with torch.no_grad():
+                    judge, limits = policy._decide(group, following, given)
+        with torch.no_grad():
+            if judge is None:
+                limits = policy._narrowing.narrowed(group, following, given)
+                limits = settle_empty_rows(group, following, limits, validate=policy._validate)
+            with self.target_value_network_params.to_module(net):
+                next_values = net(following, limits.mask)[0]
+            best, _ = best_choices(
+                group,
+                following,
+                next_values if judge is None or not self.double_dqn else judge,
+                limits,
+                policy._dependent[group.name],
+                validate=policy._validate,
+            )
+        return value, value_of(next_values, best, group.branches)

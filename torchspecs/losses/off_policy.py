@@ -1,0 +1,195 @@
+"""What the bootstrapping losses share: reading a batch, targets, and the mean over real moves."""
+
+from typing import Any, TypeVar
+
+import torch
+from tensordict import NestedKey, TensorDictBase
+from torch import Tensor, nn
+from torchrl.objectives import LossModule, ValueEstimators, distance_loss
+
+from torchspecs.actions.branches import is_allowed
+from torchspecs.actions.groups import as_key, as_path, pick_group
+from torchspecs.actions.limits import Limits, can_branch_on_data, limit_keys, read_limits
+from torchspecs.errors import IllegalActionError, SetupError, unknown_name
+from torchspecs.losses.advantage import active_agents, agent_flags, agent_rewards, by_agent
+from torchspecs.losses.sequences import Outcome, after_waiting, continued, spread
+from torchspecs.policies.base import PolicyBase
+
+Module = TypeVar("Module", bound=nn.Module)
+
+_DISTANCES = ("l1", "l2", "smooth_l1")
+
+
+class OffPolicyLoss(LossModule):
+    """A one-step temporal-difference loss for one group.
+
+    TorchRL's own losses rerun the whole policy on stored steps, multiply forbidden values by zero
+    and know nothing of waiting agents. These keep their interface: parameter names, target
+    updaters, `"td_error"` out, and `"priority_weight"` and `"steps_to_next_obs"` in.
+    """
+
+    _policy: PolicyBase
+
+    def __init__(
+        self, policy: PolicyBase, group: NestedKey | None, gamma: float, loss_function: str
+    ) -> None:
+        super().__init__()
+        if loss_function not in _DISTANCES:
+            raise SetupError(unknown_name("loss_function", loss_function, _DISTANCES))
+        self._group = pick_group(policy._groups, group)
+        # Not a submodule: the loss trains the group's net, and never a hook.
+        self.__dict__["_policy"] = policy.for_group(self._group.name)
+        self.loss_function = loss_function
+        self.make_value_estimator(gamma=gamma)
+        net = policy._net(self._group)
+        self._materialise(net, None)
+        carried = (as_path(key) for key in net.extra_keys)
+        self._memory_keys = [as_key(path[1:]) for path in carried if path[0] == "next"]
+        # A hook narrows the limits after "next" was written, so these may differ between steps.
+        changed = {
+            "is_init",
+            *(k for g in policy._narrowing.groups.values() for k in limit_keys(g)),
+        }
+        observed = list(policy._env.observation_spec.keys(True, True))
+        self._state_keys = [key for key in observed + self._memory_keys if key not in changed]
+        self.in_keys = [*observed, *self._group.action_keys, "next"]
+
+    def make_value_estimator(self, value_type: Any = None, **hyperparams: Any) -> None:
+        """Set `gamma` anew, as on TorchRL's losses. The target is always TD(0)."""
+        if value_type not in (None, ValueEstimators.TD0) or set(hyperparams) - {"gamma", "device"}:
+            raise SetupError(
+                "this loss has a TD(0) target, whose one setting is `gamma`. For n-step targets,"
+                " pass the batches through TorchRL's MultiStep."
+            )
+        gamma = hyperparams.get("gamma", getattr(self, "gamma", None))
+        if not isinstance(gamma, int | float | Tensor) or not 0 <= gamma <= 1:
+            raise SetupError(f"gamma is {gamma!r}; expected a number from 0 to 1.")
+        self.gamma = float(gamma)
+
+    def _materialise(self, module: nn.Module, *arguments: Any) -> None:
+        """Give lazy layers their shapes, without which they cannot be copied for a target."""
+        if any(nn.parameter.is_lazy(weight) for weight in module.parameters()):
+            with torch.no_grad():
+                module(self._policy._env.observation_spec.zero(), *arguments)
+
+    def _like_the_policy(self, module: Module) -> Module:
+        """Move a default critic or mixer to the device and dtype of the policy's net."""
+        weight = next(self._policy._net(self._group).parameters(), None)
+        return module.to(self._policy._env.device) if weight is None else module.to(weight)
+
+    def _states(self, batch: TensorDictBase) -> tuple[TensorDictBase, TensorDictBase]:
+        """Copies of the states acted on and of those reached, for nets and hooks to write into."""
+        if not isinstance(batch, TensorDictBase) or batch.get("next", None) is None:
+            raise SetupError(
+                'the batch has no "next" entry. Pass steps as a rollout or a collector gives them.'
+            )
+        if not batch.ndim:
+            raise SetupError("the batch is a single step; give it an axis: batch.unsqueeze(0).")
+        now, following = batch.copy(), batch.get("next").copy()
+        if self._memory_keys:
+            # Recurrent modules start again from the stored state wherever "is_init" is set.
+            starts = ~continued(batch, self._state_keys).roll(1, -1).unsqueeze(-1)
+            now.set("is_init", starts)
+            following.set("is_init", starts)
+        return now, following
+
+    def _acting(self, batch: TensorDictBase) -> Tensor | None:
+        """Who made a move, as `[*batch, n_agents]`; None if everyone did."""
+        group = self._group
+        acting = active_agents(group, batch)
+        done, real = batch.get(group.key("done"), None), batch.get(("collector", "mask"), None)
+        for flag in (None if done is None or not group.prefix else ~done, real):
+            if flag is not None:
+                flag = by_agent(group, batch, flag)
+                acting = flag if acting is None else acting & flag
+        return acting
+
+    def _stored(self, batch: TensorDictBase, acting: Tensor | None) -> tuple[Tensor, Limits]:
+        """The stored choices and limits. An agent that did not act gets the first choice."""
+        group = self._group
+        self._policy._narrowing.require_env_keys(group, batch)
+        choices, limits = group.read_actions(batch).discrete, read_limits(group, batch)
+        if self._policy._validate and can_branch_on_data():
+            mask = limits.mask
+            if mask is None:
+                mask = choices.new_ones(*choices.shape[:-1], sum(group.branches), dtype=torch.bool)
+            legal = is_allowed(mask, choices, group.branches)
+            if acting is not None:
+                legal = legal | ~acting.unsqueeze(-1)
+            if not legal.all():
+                *at, branch = (~legal).nonzero()[0].tolist()
+                raise IllegalActionError(
+                    f"the stored action {choices[(*at, branch)]}{group.describe_branch(branch)} at"
+                    f" index {at} is forbidden by its stored mask {group.mask_key!r}. Store the"
+                    " mask that the action was chosen under, and with a hook, warm up through the"
+                    " policy."
+                )
+        return (choices if acting is None else choices * acting.unsqueeze(-1)), limits
+
+    def _step_outcome(
+        self, following: TensorDictBase, next_value: Tensor, acting: Tensor | None
+    ) -> Outcome:
+        group = self._group
+        if all(following.get(key, None) is None for key in (group.key("reward"), "reward")):
+            raise SetupError(
+                f'the batch\'s "next" has no {group.key("reward")!r}. Keep that entry.'
+            )
+        terminated = agent_flags(group, following, "terminated")
+        known = torch.ones_like(terminated) if acting is None else acting
+        return Outcome(agent_rewards(group, following), terminated, next_value, known)
+
+    def _target(
+        self, batch: TensorDictBase, next_value: Tensor, acting: Tensor | None
+    ) -> tuple[Tensor, Tensor | None]:
+        """Each agent's target, and whether it counts (None if all do), as `[*batch, n_agents]`."""
+        group, following = self._group, batch.get("next")
+        outcome = self._step_outcome(following, next_value, acting)
+        acts_next = active_agents(group, following)
+        if acts_next is None:
+            return self._discounted(batch, outcome), acting
+        outcome = self._of_moves(batch, outcome, acts_next, agent_flags(group, following, "done"))
+        return self._discounted(batch, outcome), outcome.known
+
+    def _of_moves(
+        self, batch: TensorDictBase, step: Outcome, acts_next: Tensor, done: Tensor
+    ) -> Outcome:
+        if not (step.known & ~acts_next & ~step.terminated).any():
+            return step
+        return after_waiting(batch, self._state_keys, step, acts_next, done | step.terminated)
+
+    def _discounted(self, batch: TensorDictBase, outcome: Outcome) -> Tensor:
+        future = outcome.next_value.masked_fill(outcome.terminated, 0)
+        steps = batch.get("steps_to_next_obs", None)
+        if steps is None:
+            return outcome.reward.to(future.dtype) + self.gamma * future
+        steps = spread(steps.reshape(batch.batch_size), future).to(future.dtype)
+        return outcome.reward.to(future.dtype) + self.gamma**steps * future
+
+    def _value_loss(
+        self, batch: TensorDictBase, values: list[Tensor], target: Tensor, counted: Tensor | None
+    ) -> Tensor:
+        """The summed losses of some estimates of `target`. It writes `"td_error"` into `batch`."""
+        if counted is not None:
+            # Before the distance, whose gradient would carry a NaN through a later `where`.
+            target, *values = (torch.where(counted, value, 0) for value in (target, *values))
+        error = (torch.stack(values).detach() - target).square().amax(0)
+        error = error.reshape(*batch.batch_size, -1)
+        movers = None if counted is None else counted.reshape(error.shape).sum(-1, keepdim=True)
+        if movers is None:
+            batch.set("td_error", error.mean(-1, keepdim=True))
+        else:
+            batch.set("td_error", error.sum(-1, keepdim=True) / movers.clamp(min=1))
+        first, *others = (distance_loss(value, target, self.loss_function) for value in values)
+        return self._mean(batch, sum(others, first), counted)
+
+    def _mean(self, batch: TensorDictBase, terms: Tensor, counted: Tensor | None) -> Tensor:
+        """The mean of the terms that count, under a prioritised buffer's weights."""
+        weights = batch.get("priority_weight", None)
+        if weights is not None:
+            weights = spread(weights.reshape(batch.batch_size), terms).to(terms.dtype)
+        if counted is not None:
+            terms = torch.where(counted, terms, 0)
+            weights = counted.to(terms.dtype) if weights is None else weights * counted
+        if weights is None:
+            return terms.mean()
+        return (terms * weights).sum() / weights.sum().clamp(min=torch.finfo(terms.dtype).tiny)

@@ -1,0 +1,156 @@
+"""Soft actor-critic for discrete actions."""
+
+import copy
+import math
+from collections.abc import Sequence
+
+import torch
+from tensordict import NestedKey, TensorDict, TensorDictBase, TensorDictParams
+from torch import Tensor, nn
+
+from torchspecs.actions.branches import empty_branches, open_branches
+from torchspecs.actions.limits import all_allowed
+from torchspecs.distributions.categorical import MaskedCategorical
+from torchspecs.errors import SetupError, SpecError
+from torchspecs.losses.off_policy import OffPolicyLoss
+from torchspecs.policies.greedy import value_of
+from torchspecs.policies.group_net import GroupNet
+from torchspecs.policies.stochastic import MaskedPolicy
+
+
+class MaskedSACLoss(OffPolicyLoss):
+    """Takes every expectation exactly, over the allowed actions alone."""
+
+    actor_network: GroupNet
+    actor_network_params: TensorDictParams
+    target_actor_network_params: TensorDictParams
+    qvalue_network: nn.ModuleList
+    qvalue_network_params: TensorDictParams
+    target_qvalue_network_params: TensorDictParams
+
+    def __init__(
+        self,
+        policy: MaskedPolicy,
+        group: NestedKey | None = None,
+        *,
+        critic: nn.Module | Sequence[nn.Module] | None = None,
+        gamma: float = 0.99,
+        alpha_init: float = 1.0,
+        fixed_alpha: bool = False,
+        target_entropy_weight: float = 0.98,
+        loss_function: str = "smooth_l1",
+    ) -> None:
+        if not isinstance(policy, MaskedPolicy):
+            raise SetupError(f"SAC needs a ts.MaskedPolicy; got a {type(policy).__name__}.")
+        super().__init__(policy, group, gamma, loss_function)
+        self._require_independent_branches()
+        if not isinstance(alpha_init, int | float) or not 0 < alpha_init < math.inf:
+            raise SetupError(f"alpha_init is {alpha_init!r}; expected a number above 0.")
+        weight = target_entropy_weight
+        if not isinstance(weight, int | float) or not 0 <= weight <= 1:
+            raise SetupError(
+                f"target_entropy_weight is {weight!r}; expected a number from 0 to 1: the share of"
+                " the highest entropy that a state's mask permits."
+            )
+        self.target_entropy_weight = weight
+        self.convert_to_functional(policy._net(self._group), "actor_network")
+        self.convert_to_functional(
+            self._critics(critic), "qvalue_network", create_target_params=True
+        )
+        like = next(self.qvalue_network.parameters(), torch.empty(0))
+        log_alpha = like.new_tensor(math.log(alpha_init))
+        if fixed_alpha:
+            self.register_buffer("log_alpha", log_alpha)
+        else:
+            self.log_alpha = nn.Parameter(log_alpha)
+        self.out_keys = ["loss_actor", "loss_qvalue", "loss_alpha", "alpha", "entropy"]
+        self.out_keys.append("target_entropy")
+
+    def _require_independent_branches(self) -> None:
+        group, policy = self._group, self._policy
+        if size := group.spec.continuous_size:
+            raise SpecError(
+                f"this SAC is for discrete actions, and the action has {size} continuous"
+                " dimensions. For continuous actions use torchrl.objectives.SACLoss, which runs on"
+                ' this env as it is; for a mix of both, make_loss("ppo", policy).'
+            )
+        keys = policy._narrowing.env_keys + policy._narrowing.hook_keys
+        if policy._dependent[group.name] or group.joint_key in keys:
+            raise SpecError(
+                "SAC averages over each branch on its own, and a Joint or Dependent mask ties the"
+                ' branches together. Use make_loss("ppo", policy), or "dqn" with a MaskedQPolicy.'
+            )
+
+    def _critics(self, critic: nn.Module | Sequence[nn.Module] | None) -> nn.ModuleList:
+        def runner(net: nn.Module | None) -> GroupNet:
+            made = GroupNet(self._policy._env, self._group, net, "action_value")
+            self._materialise(made, None)
+            return self._like_the_policy(made) if net is None else made
+
+        if isinstance(critic, list | tuple | nn.ModuleList):
+            if not critic:
+                raise SetupError("critic is empty; expected a module, or a list of at least one.")
+            return nn.ModuleList(runner(net) for net in critic)
+        first = runner(critic)  # type: ignore[arg-type]
+        if critic is None:
+            return nn.ModuleList([first, runner(None)])
+        twin = copy.deepcopy(first)
+        for layer in twin.modules():
+            if hasattr(layer, "reset_parameters"):
+                layer.reset_parameters()  # type: ignore[operator]
+        return nn.ModuleList([first, twin])
+
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        """`loss_actor`, `loss_qvalue` and `loss_alpha`, beside `alpha` and both entropies."""
+        group, policy = self._group, self._policy
+        now, following = self._states(tensordict)
+        acting = self._acting(tensordict)
+        choices, stored = self._stored(now, acting)
+        mask = all_allowed(group, now) if stored.mask is None else stored.mask
+        mask = open_branches(mask, empty_branches(mask, group.branches), group.branches)
+        alpha = self.log_alpha.detach().exp()
+        with self.actor_network_params.to_module(self.actor_network):
+            logits = self.actor_network(now, mask)[0]
+            with torch.no_grad():
+                given = policy._narrowing.given(group, following)
+                next_logits, limits = policy._decide(group, following, given)
+        assert limits.mask is not None
+        with torch.no_grad():
+            next_values = self._values(self.target_qvalue_network_params, following, limits.mask)
+            worth, entropy = self._expected(next_logits, limits.mask, next_values)
+        target, counted = self._target(tensordict, worth + alpha * entropy, acting)
+        values = self._values(self.qvalue_network_params, now, mask)
+        taken = [value_of(value, choices, group.branches) for value in values]
+        if acting is not None:
+            logits = torch.where(acting.unsqueeze(-1), logits, 0)
+            values = torch.where(acting.unsqueeze(-1), values, 0)
+        worth, entropy = self._expected(logits, mask, values.detach())
+        counts = torch.stack([branch.sum(-1) for branch in mask.split(list(group.branches), -1)])
+        aim = self.target_entropy_weight * counts.to(entropy.dtype).log().sum(0)
+        mean_entropy, mean_aim = (self._mean(now, x.detach(), acting) for x in (entropy, aim))
+        return TensorDict(
+            loss_actor=self._mean(now, -(worth + alpha * entropy), acting),
+            loss_qvalue=self._value_loss(tensordict, taken, target, counted),
+            loss_alpha=self.log_alpha * (mean_entropy - mean_aim),
+            alpha=alpha,
+            entropy=mean_entropy,
+            target_entropy=mean_aim,
+        )
+
+    def _values(self, params: TensorDictParams, td: TensorDictBase, mask: Tensor) -> Tensor:
+        """Each critic's values as `[critics, ..., mask_size]`, and 0 for forbidden actions."""
+        with params.to_module(self.qvalue_network):
+            values = torch.stack([critic(td, mask)[0] for critic in self.qvalue_network])
+        return torch.where(mask, values, 0)
+
+    def _expected(self, logits: Tensor, mask: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        """The policy's expected value by the most wary critic, and its entropy."""
+        sizes = list(self._group.branches)
+        pairs = zip(logits.split(sizes, -1), mask.split(sizes, -1), strict=True)
+        branches = [MaskedCategorical(*pair, validate_args=False) for pair in pairs]
+        probs = torch.cat([branch.probs for branch in branches], -1)
+        entropy = torch.stack([branch.entropy() for branch in branches]).sum(0)
+        if len(sizes) == 1:
+            return (probs * values.amin(0)).sum(-1), entropy
+        # Critics may share a value out among the branches differently, so only sums compare.
+        return (probs * values).sum(-1).amin(0), entropy

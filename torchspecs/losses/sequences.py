@@ -1,0 +1,83 @@
+"""Finds the runs of consecutive steps in a batch, and follows a move to the mover's next turn."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import torch
+from tensordict import NestedKey, TensorDictBase
+from torch import Tensor
+
+from torchspecs.errors import SetupError
+
+
+class Outcome(NamedTuple):
+    """What came of each move, as `[*batch, ...]`.
+
+    Attributes:
+        reward: All that was paid until the mover's next turn.
+        terminated: Whether nothing follows it.
+        next_value: What that turn is worth.
+        known: Whether there was a move, and the batch holds its outcome.
+    """
+
+    reward: Tensor
+    terminated: Tensor
+    next_value: Tensor
+    known: Tensor
+
+
+def spread(value: Tensor, like: Tensor) -> Tensor:
+    """Expand `value` along the trailing axes of `like`."""
+    return value.reshape(value.shape + (1,) * (like.ndim - value.ndim)).expand(like.shape)
+
+
+def continued(td: TensorDictBase, keys: Iterable[NestedKey]) -> Tensor:
+    """Whether each step is followed, along the last batch axis, by the next one of its episode.
+
+    That is so where its "next" holds what the following step starts from, under every key. So
+    rollouts, slices laid end to end and shuffled steps are told apart by their content.
+    """
+    following, time = td.get("next"), td.ndim - 1
+    ended = following.get("done").reshape(td.batch_size)
+    steps = td.batch_size[-1] - 1
+    pairs = [(following.get(key, None), td.get(key, None)) for key in keys]
+    pairs.append((td.get(("collector", "traj_ids"), None),) * 2)
+    linked = ~ended[..., :-1]
+    for left, right in pairs:
+        if isinstance(left, Tensor) and isinstance(right, Tensor):
+            left, right = left.narrow(time, 0, steps), right.narrow(time, 1, steps)
+            same = (left == right) | (left.isnan() & right.isnan())
+            linked = linked & same.unsqueeze(-1).flatten(td.ndim).all(-1)
+    return torch.cat([linked, torch.zeros_like(ended[..., :1])], -1)
+
+
+def after_waiting(
+    td: TensorDictBase, keys: Iterable[NestedKey], step: Outcome, acts_next: Tensor, done: Tensor
+) -> Outcome:
+    """Turn the outcomes of single steps into those of moves, where movers wait for their turn.
+
+    A move whose run ends before that turn comes is not `known`: nothing says what it was worth.
+    """
+    linked, time = continued(td, keys), td.ndim - 1
+    length = td.batch_size[-1]
+    steps = spread(torch.arange(length, device=done.device).expand(td.batch_size), done)
+    stops = acts_next | done | ~spread(linked, done)
+    last = torch.where(stops, steps, length).flip(time).cummin(time).values.flip(time)
+    reward = torch.zeros_like(step.reward).scatter_add(time, last, step.reward).gather(time, last)
+    terminated, turn_came, ended, next_value = (
+        column.gather(time, last) for column in (step.terminated, acts_next, done, step.next_value)
+    )
+    known = step.known & (terminated | turn_came)
+    lost = step.known & ~known
+    breaks = ~(linked | td.get(("next", "done")).reshape(td.batch_size))[..., :-1]
+    shuffled = (lost & ~ended).any() and 2 * breaks.sum() >= linked.sum()
+    if shuffled or lost.sum() > known.sum():
+        raise SetupError(
+            f"after {lost.sum()} of this batch's {step.known.sum()} moves the agent waits, and its"
+            " next turn is not in the batch. A target needs that turn, so pass runs of consecutive"
+            " steps, several turns long: whole rollouts, or samples from a buffer with"
+            ' sampler=SliceSampler(slice_len=16, traj_key=("collector", "traj_ids"),'
+            " strict_length=False). If the agent is dead, not waiting, set its own"
+            ' "terminated" flag.'
+        )
+    return Outcome(reward, terminated, next_value, known)

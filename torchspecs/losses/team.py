@@ -1,0 +1,87 @@
+"""Q-learning for a group that shares one return: VDN and QMIX."""
+
+from typing import Any
+
+import torch
+from tensordict import NestedKey, TensorDict, TensorDictBase, TensorDictParams
+from torch import Tensor, nn
+
+from torchspecs.errors import SpecError
+from torchspecs.losses.advantage import active_agents, agent_flags, by_agent
+from torchspecs.losses.dqn import MaskedDQNLoss
+from torchspecs.losses.mixers import DefaultMixing, GivenMixing, Mixing
+from torchspecs.losses.sequences import Outcome
+from torchspecs.policies.q_policy import MaskedQPolicy
+
+
+class MaskedVDNLoss(MaskedDQNLoss):
+    """The team is worth the sum of its acting agents' values, and earns its live agents' mean."""
+
+    def __init__(
+        self, policy: MaskedQPolicy, group: NestedKey | None = None, **options: Any
+    ) -> None:
+        super().__init__(policy, group, **options)
+        if len(self._group.agent_shape) != 1:
+            raise SpecError(
+                "VDN and QMIX mix the values of a group's agents, and this env's actions have no"
+                ' agent axis. For a single agent use make_loss("dqn", policy).'
+            )
+
+    def _mix(self, td: TensorDictBase, values: Tensor, acting: Tensor, *, target: bool) -> Tensor:
+        return torch.where(acting, values, 0).sum(-1)
+
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        """The `"loss"` of a batch of steps."""
+        group = self._group
+        now, following = self._states(tensordict)
+        acting = self._acting(tensordict)
+        values, next_values = self._agent_values(now, following, acting)
+        step = self._step_outcome(following, next_values, acting)
+        out = now.get(group.key("done"), None)
+        live = torch.ones_like(step.known) if out is None else ~by_agent(group, now, out)
+        acts_next = active_agents(group, following)
+        acts_next = (live if acts_next is None else acts_next) & ~step.terminated
+        with torch.no_grad():
+            team = Outcome(
+                reward=torch.where(live, step.reward, 0).sum(-1) / live.sum(-1).clamp(min=1),
+                terminated=(step.terminated | ~live).all(-1),
+                next_value=self._mix(following, next_values, acts_next, target=True),
+                known=step.known.any(-1),
+            )
+        done = agent_flags(group, following, "done").all(-1)
+        team = self._of_moves(tensordict, team, acts_next.any(-1), done)
+        value = self._mix(now, values, step.known, target=False)
+        target = self._discounted(tensordict, team)
+        return TensorDict(loss=self._value_loss(tensordict, [value], target, team.known))
+
+
+class MaskedQMixLoss(MaskedVDNLoss):
+    """As VDN, with a learned monotonic mixer in place of the sum."""
+
+    mixer_network: Mixing
+    mixer_network_params: TensorDictParams
+    target_mixer_network_params: TensorDictParams
+
+    def __init__(
+        self,
+        policy: MaskedQPolicy,
+        group: NestedKey | None = None,
+        *,
+        mixer: nn.Module | None = None,
+        **options: Any,
+    ) -> None:
+        super().__init__(policy, group, **options)
+        env, chosen = policy._env, self._group
+        if mixer is None:
+            mixing: Mixing = self._like_the_policy(DefaultMixing(env, chosen))
+        else:
+            mixing = GivenMixing(env, chosen, mixer)
+        values = torch.zeros(*env.batch_size, *chosen.agent_shape, device=env.device)
+        self._materialise(mixing, values, values == 0)
+        delayed = self.delay_value and any(True for _ in mixing.parameters())
+        self.convert_to_functional(mixing, "mixer_network", create_target_params=delayed)
+
+    def _mix(self, td: TensorDictBase, values: Tensor, acting: Tensor, *, target: bool) -> Tensor:
+        params = self.target_mixer_network_params if target else self.mixer_network_params
+        with params.to_module(self.mixer_network):
+            return self.mixer_network(td, values, acting)
