@@ -13,7 +13,6 @@ from torchspecs.errors import SetupError, SpecError
 from torchspecs.policies.base import PolicyBase
 from torchspecs.policies.greedy import best_choices, value_of
 from torchspecs.policies.group_net import Nets
-from torchspecs.policies.stochastic import _prior_key, _prior_mask
 
 
 class MaskedQPolicy(PolicyBase):
@@ -71,13 +70,8 @@ class MaskedQPolicy(PolicyBase):
             raise SetupError(f"epsilon is {value!r}; expected a number from 0 to 1.")
         self._epsilon.fill_(value)
 
-    def _is_dependent(self, group: Group) -> bool:
-        keys = self._narrowing.env_keys + self._narrowing.hook_keys
-        return bool(self._dependent[group.name]) or group.joint_key in keys
-
     def _written_keys(self, group: Group) -> list[NestedKey]:
-        prior = [_prior_key(group)] if self._is_dependent(group) else []
-        return [group.key("action_value"), group.key("chosen_action_value"), *prior]
+        return [group.key("action_value"), group.key("chosen_action_value")]
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         """Choose an action for every group."""
@@ -87,10 +81,7 @@ class MaskedQPolicy(PolicyBase):
         return tensordict
 
     def _act(self, group: Group, td: TensorDictBase, *, explore: bool) -> None:
-        given = self._narrowing.given(group, td)
-        if given.mask is not None and (prior := _prior_mask(group, td)) is not None:
-            given = given._replace(mask=prior)
-        values, limits = self._decide(group, td, given)
+        values, limits = self._decide(group, td, self._narrowing.given(group, td))
         at_random = None
         if explore:
             at_random = torch.rand(*values.shape[:-1], 1, device=values.device) < self._epsilon
@@ -103,8 +94,6 @@ class MaskedQPolicy(PolicyBase):
             at_random=at_random,
             validate=self._validate,
         )
-        if self._is_dependent(group):
-            td.set(_prior_key(group), limits.mask)
         write_limits(group, td, limits._replace(mask=mask))
         group.write_actions(td, Actions(values[..., :0], choices))
         td.set(group.key("action_value"), values)
