@@ -11,16 +11,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchspecs.actions.eager import is_eager
 from torchspecs.actions.parts import ActionPart
 from torchspecs.errors import MaskShapeError, MaskValueError, unknown_name
 
 # The axes before a mask's last, by what they count: {"envs": (64,), "agents": (4,)}.
 Axes = Mapping[str, tuple[int, ...]]
-
-_FORMS = (
-    "Give one flat mask of length {total}, a list with one mask a branch (lengths {branches},"
-    " not padded), or a dict of masks by action name."
-)
 
 
 def as_tensor(value: Any, subject: str) -> Tensor:
@@ -45,14 +41,19 @@ def as_tensor(value: Any, subject: str) -> Tensor:
         ) from error
 
 
-def as_bool(value: Any, subject: str, size: int | None = None) -> Tensor:
-    """Read bools, or 0 and 1. `size`, the number of actions, sharpens the message."""
+def as_bool(value: Any, subject: str, size: int | None = None, *, may_wait: bool = True) -> Tensor:
+    """Read bools, or 0 and 1. `size`, the number of actions, sharpens the message.
+
+    Without `may_wait`, numbers on an accelerator are taken unchecked.
+    """
     mask = as_tensor(value, subject)
     if mask.dtype == torch.bool:
         return mask
     allowed = mask != 0
+    if not is_eager() or mask.is_meta or not (may_wait or mask.is_cpu):
+        return allowed
     stray = allowed & (mask != 1)
-    if torch.compiler.is_compiling() or not stray.any():
+    if not stray.any():
         return allowed
     found = mask[stray].double()
     if (found <= -1e4).any():
@@ -109,19 +110,33 @@ def read_mask(value: Any, parts: Sequence[ActionPart], axes: Axes | None, subjec
             ],
             subject,
         )
-    branches = [size for part in parts for size in part.branches]
-    if isinstance(value, list | tuple):
-        if _lengths(value) == branches:
-            masks = [as_bool(mask, subject, n) for mask, n in zip(value, branches, strict=True)]
+    return read_branch_masks(value, [n for part in parts for n in part.branches], axes, subject)
+
+
+def read_branch_masks(
+    value: Any, branches: Sequence[int], axes: Axes | None, subject: str, *, may_wait: bool = True
+) -> Tensor:
+    """`read_mask` for branches without names: one flat mask, or a list with one mask a branch."""
+    if isinstance(value, list | tuple) and branches:
+        lengths = _lengths(value)
+        if lengths == list(branches):
+            pairs = zip(value, branches, strict=True)
+            masks = [as_bool(mask, subject, n, may_wait=may_wait) for mask, n in pairs]
             return _joined([fit_shape(m, axes, m.shape[-1:], subject) for m in masks], subject)
-        if len(set(_lengths(value))) > 1 and len(branches) > 1:
-            forms = _FORMS.format(total=sum(branches), branches=branches)
-            raise MaskShapeError(f"{subject} masks of lengths {_lengths(value)}. {forms}")
+        if len(set(lengths)) > 1 and len(branches) > 1:
+            raise MaskShapeError(f"{subject} masks of lengths {lengths!r:.80}. {_forms(branches)}")
     total = sum(branches)
-    mask = as_bool(value, subject, total)
+    mask = as_bool(value, subject, total, may_wait=may_wait)
     several = len(branches) > 1 and mask.shape[-1:] != (total,)
-    advice = _FORMS.format(total=total, branches=branches) if several else ""
-    return fit_shape(mask, axes, (total,), subject, advice)
+    return fit_shape(mask, axes, (total,), subject, _forms(branches) if several else "")
+
+
+def _forms(branches: Sequence[int]) -> str:
+    return (
+        f"Give one flat mask of length {sum(branches)}, a list with one mask a branch (lengths"
+        f" {list(branches)!r:.80}, not padded), or, where actions have names, a dict of masks by"
+        " action name."
+    )
 
 
 def _lengths(items: Sequence[Any]) -> list[int | None]:

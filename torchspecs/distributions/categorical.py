@@ -1,70 +1,114 @@
 """A categorical distribution over the allowed actions."""
 
-import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.distributions import Distribution, constraints, register_kl
 
-from torchspecs.actions.values import as_bool, as_tensor
-from torchspecs.errors import MaskShapeError, NoLegalActionError
+from torchspecs.actions.values import as_bool
+from torchspecs.distributions.shapes import check_comparable, expanded_shape
+from torchspecs.distributions.softmax import (
+    fit_mask,
+    masked_softmax,
+    read_logits,
+    read_value,
+    widened,
+)
+from torchspecs.distributions.support import AllowedActions
 
 
 class MaskedCategorical(Distribution):
     """Softmax over the allowed logits. A forbidden logit has no effect, whatever its value.
 
     Args:
-        logits: `[..., n]`.
-        mask: True where allowed; `[..., n]`, with leading dimensions left out or of size 1.
-        validate_args: With False, a row with nothing allowed counts as all allowed.
+        logits: `[..., n]`. Half-precision logits are computed in float32; results have their dtype.
+        mask: True where allowed: a tensor, array or list, of bools or of 0 and 1. It is
+            `[..., n]`, and leading dimensions may be left out or have size 1.
+        validate_args: With False nothing waits on tensor values, and a row with nothing allowed
+            counts as all allowed. The same holds under `torch.compile` and `vmap`.
+
+    Raises:
+        MaskShapeError: The mask does not fit the logits.
+        MaskValueError: The mask holds something other than bools, or 0 and 1.
+        NoLegalActionError: A row allows nothing, or only actions whose logit is -inf.
+        SetupError: An allowed logit is NaN or +inf.
     """
 
     arg_constraints: dict[str, constraints.Constraint] = {}  # noqa: RUF012
+    has_enumerate_support = True
 
     def __init__(self, logits: Tensor, mask: Any, validate_args: bool | None = None) -> None:
-        logits = as_tensor(logits, "the logits are")
-        mask = as_bool(mask, "the mask is", logits.shape[-1]).to(logits.device)
-        try:
-            if mask.shape[-1:] != logits.shape[-1:]:
-                raise RuntimeError
-            mask = mask.expand(logits.shape)
-        except RuntimeError:
-            raise MaskShapeError(
-                f"the mask has shape {list(mask.shape)}; expected {list(logits.shape)}."
-            ) from None
-        empty = ~mask.any(-1, keepdim=True)
-        if validate_args is not False and empty.any():
-            raise NoLegalActionError(f"row {empty.nonzero()[0, :-1].tolist()} allows nothing.")
-        self.mask = mask | empty
-        self._dtype = logits.dtype
-        wide = logits.to(torch.promote_types(logits.dtype, torch.float32))
-        self._log_probs = torch.where(self.mask, wide, -math.inf).log_softmax(-1)
+        logits, validate = read_logits(logits), validate_args is not False
+        self._n, self._dtype, self._device = logits.shape[-1], logits.dtype, logits.device
+        mask = as_bool(mask, "the mask is", self._n, may_wait=validate)
+        self._softmax = masked_softmax(widened(logits), fit_mask(mask, logits), validate=validate)
         super().__init__(logits.shape[:-1], validate_args=False)
+
+    def _narrowed(self, result: Tensor) -> Tensor:
+        return result if result.dtype == self._dtype else result.to(self._dtype)
+
+    @property
+    def mask(self) -> Tensor:
+        """The `[..., n]` mask in force."""
+        return self._softmax.plain().mask.clone()
+
+    @property
+    def logits(self) -> Tensor:
+        """`[..., n]` log-probabilities, -inf where forbidden."""
+        return self._narrowed(self._softmax.plain().log_probs())
 
     @property
     def probs(self) -> Tensor:
-        return self._log_probs.exp().to(self._dtype)
+        """`[..., n]` probabilities, 0 where forbidden."""
+        return self._narrowed(self._softmax.plain().log_probs().exp())
 
     @property
     def mode(self) -> Tensor:
-        return self._log_probs.argmax(-1)
+        """The allowed action with the largest logit; the first of them in a tie."""
+        return self._softmax.mode()
 
-    def sample(self, sample_shape: Any = ()) -> Tensor:
-        probs = self._log_probs.detach().exp().expand(*sample_shape, *self._log_probs.shape)
-        drawn = torch.multinomial(probs.reshape(-1, probs.shape[-1]), 1)
-        return drawn.reshape(probs.shape[:-1])
+    @property
+    def deterministic_sample(self) -> Tensor:
+        """The mode, under the name that TorchRL's actors ask for."""
+        return self.mode
+
+    @property
+    def support(self) -> constraints.Constraint:
+        """A constraint whose `check(value)` says whether each action is allowed."""
+        return AllowedActions(self.mask)
+
+    def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
+        """Draw allowed actions, as int64 of shape `[*sample_shape, ...]`."""
+        return self._softmax.sample(tuple(sample_shape))
 
     def log_prob(self, value: Tensor) -> Tensor:
-        index, table = torch.broadcast_tensors(value.long().unsqueeze(-1), self._log_probs)
-        return table.gather(-1, index[..., :1]).squeeze(-1).to(self._dtype)
+        """The log-probability of actions; -inf, with no gradient, if forbidden or out of range."""
+        value = read_value(value, self._batch_shape, self._device)
+        return self._narrowed(self._softmax.log_prob(value))
 
     def entropy(self) -> Tensor:
-        finite = torch.where(self._log_probs > -math.inf, self._log_probs, 0)
-        return -(self._log_probs.exp() * finite).sum(-1).to(self._dtype)
+        """The entropy of each row, in nats."""
+        return self._narrowed(self._softmax.entropy())
+
+    def enumerate_support(self, expand: bool = True) -> Tensor:
+        """All `n` actions along a new first axis. Rows differ, so forbidden ones are included."""
+        actions = torch.arange(self._n, device=self._device).view(-1, *[1] * len(self.batch_shape))
+        return actions.expand(-1, *self.batch_shape) if expand else actions
+
+    def expand(self, batch_shape: Sequence[int], _instance: Any = None) -> "MaskedCategorical":
+        """The same distribution over a larger batch."""
+        plain, shape = self._softmax.plain(), expanded_shape(self, batch_shape)
+        new = MaskedCategorical(plain.logits.expand(*shape, -1), plain.mask, validate_args=False)
+        new._dtype = self._dtype
+        return new
+
+    def __repr__(self) -> str:
+        return f"MaskedCategorical(batch_shape={list(self.batch_shape)}, actions={self._n})"
 
 
 @register_kl(MaskedCategorical, MaskedCategorical)
 def _kl(p: MaskedCategorical, q: MaskedCategorical) -> Tensor:
-    gap = torch.where(p._log_probs > -math.inf, p._log_probs - q._log_probs, 0)
-    return (p._log_probs.exp() * gap).sum(-1).to(p._dtype)
+    check_comparable(p, q, p._n, q._n)
+    return p._softmax.plain().kl(q._softmax.plain()).to(torch.promote_types(p._dtype, q._dtype))

@@ -1,43 +1,177 @@
 """Independent masked branches of unequal size."""
 
-from collections.abc import Sequence
+import operator
+from collections.abc import Iterable, Sequence
+from functools import partial, reduce
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributions import Distribution, constraints, kl_divergence, register_kl
+from torch.distributions import Distribution, constraints, register_kl
 
-from torchspecs.distributions.categorical import MaskedCategorical
+from torchspecs.actions.values import read_branch_masks
+from torchspecs.distributions.buckets import buckets_for
+from torchspecs.distributions.shapes import check_comparable, expanded_shape
+from torchspecs.distributions.softmax import (
+    fit_mask,
+    masked_softmax,
+    name_row,
+    read_logits,
+    read_value,
+    widened,
+)
+from torchspecs.distributions.support import AllowedActions
+from torchspecs.errors import SetupError, SpecError
+
+MAX_ENUMERATED = 1_000_000
 
 
 class MaskedMultiCategorical(Distribution):
-    """One masked categorical a branch; `log_prob` and `entropy` sum over the branches."""
+    """One masked categorical a branch; `log_prob`, `entropy` and KL sum over the branches.
+
+    A value is `[..., len(branches)]`. Errors are those of `MaskedCategorical`, and name the branch.
+
+    Args:
+        logits: `[..., sum(branches)]`, branch after branch.
+        mask: True where allowed: one mask laid out like the logits, or a list with one mask a
+            branch. Leading dimensions may be left out or have size 1.
+        branches: The number of choices in each branch.
+        validate_args: With False nothing waits on tensor values, and a branch with nothing allowed
+            counts as all allowed. The same holds under `torch.compile` and `vmap`.
+    """
 
     arg_constraints: dict[str, constraints.Constraint] = {}  # noqa: RUF012
+    has_enumerate_support = True
 
     def __init__(
         self, logits: Tensor, mask: Any, branches: Sequence[int], validate_args: bool | None = None
     ) -> None:
-        self.branches = tuple(branches)
-        pairs = zip(logits.split(list(branches), -1), mask.split(list(branches), -1), strict=True)
-        self._each = [MaskedCategorical(*pair, validate_args) for pair in pairs]
-        super().__init__(logits.shape[:-1], torch.Size([len(branches)]), validate_args=False)
+        logits, validate = read_logits(logits), validate_args is not False
+        self.branches = _read_branches(branches, logits)
+        self._dtype, self._device = logits.dtype, logits.device
+        mask = read_branch_masks(mask, self.branches, None, "the mask is", may_wait=validate)
+        self._buckets = buckets = buckets_for(self.branches, logits.device)
+        blocks = buckets.blocks(widened(logits)), buckets.blocks(fit_mask(mask, logits))
+        self._softmaxes = [
+            masked_softmax(
+                block,
+                allowed if real is None else allowed & real,
+                validate=validate,
+                name=partial(_name_branch, members),
+                real=real,
+            )
+            for block, allowed, members, real in zip(
+                *blocks, buckets.members, buckets.real, strict=True
+            )
+        ]
+        super().__init__(logits.shape[:-1], torch.Size([len(self.branches)]), validate_args=False)
+
+    def _log_probs(self) -> Tensor:
+        return self._buckets.flat([softmax.plain().log_probs() for softmax in self._softmaxes])
+
+    @property
+    def mask(self) -> Tensor:
+        """The `[..., sum(branches)]` mask in force."""
+        return self._buckets.flat([softmax.plain().mask for softmax in self._softmaxes])
+
+    @property
+    def logits(self) -> Tensor:
+        """`[..., sum(branches)]` log-probabilities within each branch, -inf where forbidden."""
+        return self._log_probs().to(self._dtype)
+
+    @property
+    def probs(self) -> Tensor:
+        """`[..., sum(branches)]` probabilities, which sum to 1 in each branch."""
+        return self._log_probs().exp().to(self._dtype)
 
     @property
     def mode(self) -> Tensor:
-        return torch.stack([branch.mode for branch in self._each], -1)
+        """Each branch's allowed choice with the largest logit; the first of them in a tie."""
+        return self._buckets.join([softmax.mode() for softmax in self._softmaxes])
 
-    def sample(self, sample_shape: Any = ()) -> Tensor:
-        return torch.stack([branch.sample(sample_shape) for branch in self._each], -1)
+    @property
+    def deterministic_sample(self) -> Tensor:
+        """The mode, under the name that TorchRL's actors ask for."""
+        return self.mode
+
+    @property
+    def support(self) -> constraints.Constraint:
+        """A constraint whose `check(value)` says whether every choice of an action is allowed."""
+        return AllowedActions(self.mask, self.branches)
+
+    def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
+        """Draw allowed actions, as int64 of shape `[*sample_shape, ..., len(branches)]`."""
+        return self._buckets.join([each.sample(tuple(sample_shape)) for each in self._softmaxes])
 
     def log_prob(self, value: Tensor) -> Tensor:
-        pairs = zip(self._each, value.unbind(-1), strict=True)
-        return torch.stack([branch.log_prob(choice) for branch, choice in pairs]).sum(0)
+        """The joint log-probability; -inf if any choice is forbidden or out of range."""
+        value = read_value(value, self._batch_shape, self._device, self._event_shape)
+        pairs = zip(self._softmaxes, self._buckets.split(value), strict=True)
+        return _total(softmax.log_prob(choices) for softmax, choices in pairs).to(self._dtype)
 
     def entropy(self) -> Tensor:
-        return torch.stack([branch.entropy() for branch in self._each]).sum(0)
+        """The joint entropy, in nats."""
+        return _total(softmax.entropy() for softmax in self._softmaxes).to(self._dtype)
+
+    def enumerate_support(self, expand: bool = True) -> Tensor:
+        """Every combination, forbidden ones included, along a new first axis; a million at most."""
+        actions = all_combinations(self.branches, self._device)
+        actions = actions.view(len(actions), *[1] * len(self.batch_shape), -1)
+        return actions.expand(-1, *self.batch_shape, -1) if expand else actions
+
+    def expand(self, batch_shape: Sequence[int], _instance: Any = None) -> "MaskedMultiCategorical":
+        """The same distribution over a larger batch."""
+        logits = self._buckets.flat([softmax.plain().logits for softmax in self._softmaxes])
+        logits = logits.expand(*expanded_shape(self, batch_shape), -1)
+        new = MaskedMultiCategorical(logits, self.mask, self.branches, validate_args=False)
+        new._dtype = self._dtype
+        return new
+
+    def __repr__(self) -> str:
+        shape = list(self.batch_shape)
+        return f"MaskedMultiCategorical(batch_shape={shape}, branches={self.branches!r:.80})"
+
+
+def all_combinations(branches: tuple[int, ...], device: torch.device) -> Tensor:
+    """`[prod(branches), len(branches)]`, with the last branch changing fastest."""
+    count = 1
+    for size in branches:
+        if (count := count * size) > MAX_ENUMERATED:
+            raise SetupError(
+                f"branches {branches!r:.80} have more than {MAX_ENUMERATED:,} combinations, too"
+                " many to list. Sample instead, or read each branch's `probs`."
+            )
+    return torch.stack(torch.unravel_index(torch.arange(count, device=device), branches), -1)
+
+
+def _read_branches(branches: Any, logits: Tensor) -> tuple[int, ...]:
+    try:
+        sizes = tuple(map(operator.index, branches))
+    except TypeError as error:
+        raise SpecError(
+            f"branches is {branches!r:.80}; expected a sequence of whole numbers, such as (4, 2)."
+        ) from error
+    if not sizes or min(sizes) < 1:
+        raise SpecError(f"branches is {sizes!r:.80}; expected one size or more, each 1 or more.")
+    if sum(sizes) != logits.shape[-1]:
+        raise SetupError(
+            f"the logits have shape {list(logits.shape)}; expected a last axis of {sum(sizes)}, the"
+            f" sum of branches {sizes!r:.80}. Join the branches' logits with torch.cat."
+        )
+    return sizes
+
+
+def _name_branch(members: list[int], index: list[int]) -> str:
+    return f"branch {members[index[-1]]} of {name_row(index[:-1])}"
+
+
+def _total(by_bucket: Iterable[Tensor]) -> Tensor:
+    return reduce(torch.add, [terms.sum(-1) for terms in by_bucket])
 
 
 @register_kl(MaskedMultiCategorical, MaskedMultiCategorical)
 def _kl(p: MaskedMultiCategorical, q: MaskedMultiCategorical) -> Tensor:
-    return torch.stack([kl_divergence(*pair) for pair in zip(p._each, q._each, strict=True)]).sum(0)
+    check_comparable(p, q, p.branches, q.branches)
+    pairs = zip(p._softmaxes, q._softmaxes, strict=True)
+    total = _total(ours.plain().kl(theirs.plain()) for ours, theirs in pairs)
+    return total.to(torch.promote_types(p._dtype, q._dtype))

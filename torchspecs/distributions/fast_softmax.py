@@ -1,0 +1,171 @@
+"""The masked softmax in NumPy, for eager mode on the CPU, with a hand-written gradient.
+
+With s = logits - row max and w = exp(s): log p = s - log(sum w), and the entropy is
+log(sum w) - sum(w s) / sum(w). Neither depends on the shift, so it counts as a constant.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from numpy import ndarray
+from torch import Tensor
+
+from torchspecs.actions.eager import is_eager
+from torchspecs.distributions.layouts import Layout, choose_layout
+from torchspecs.distributions.plain_softmax import PlainSoftmax
+
+# exp() of this is 0 in float64 too, so raising -inf to it changes no product with a weight.
+_NO_WEIGHT = -1000.0
+
+
+class FastSoftmax:
+    """What `PlainSoftmax` computes, for rows whose largest allowed logit is finite."""
+
+    def __init__(self, logits: Tensor, layout: Layout, shifted: ndarray) -> None:
+        self._layout, self._shape = layout, logits.shape
+        self._shifted, self._weights = shifted, np.exp(shifted)
+        self._total = layout.sum(self._weights)
+        self._log_total = np.log(self._total)
+        self._tracked: tuple[Tensor, Tensor, Tensor] | None = None
+        if logits.requires_grad and torch.is_grad_enabled():
+            self._tracked = _Track.apply(logits, self)
+
+    @classmethod
+    @np.errstate(all="ignore")
+    def attempt(cls, logits: Tensor, mask: Tensor) -> "FastSoftmax | None":
+        """Build one, unless a row is empty or its largest allowed logit is not finite."""
+        n = logits.shape[-1]
+        layout = choose_layout(mask.numpy().reshape(-1, n))
+        if layout is None:
+            return None
+        table = layout.pack(logits.numpy(force=True).reshape(-1, n))
+        largest = layout.max(table)
+        if np.count_nonzero(np.isfinite(largest)) < layout.rows:
+            return None
+        table -= layout.spread(largest)
+        return cls(logits, layout, table)
+
+    def plain(self) -> PlainSoftmax:
+        """The same distribution, on the same autograd graph."""
+        table = self._tracked[0] if self._tracked else torch.from_numpy(self._shifted)
+        logits = self._layout.unpack(table, -math.inf).view(self._shape)
+        return PlainSoftmax(logits, self._layout.mask().view(self._shape))
+
+    def mode(self) -> Tensor:
+        if not is_eager():
+            return self.plain().mode()
+        return torch.from_numpy(self._layout.first_zero(self._shifted).reshape(self._shape[:-1]))
+
+    def sample(self, shape: tuple[int, ...]) -> Tensor:
+        if not is_eager():
+            return self.plain().sample(shape)
+        choices = np.ascontiguousarray(self._layout.draw(self._weights, math.prod(shape)))
+        return torch.from_numpy(choices.reshape((*shape, *self._shape[:-1])))
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        places = self._locate(value) if is_eager() else None
+        if places is not None:
+            found = self._shifted.take(places)
+            if not self._tracked:
+                return torch.from_numpy((found - self._log_total).reshape(value.shape))
+            # A forbidden value must pass no gradient back, which the plain path sees to.
+            if np.count_nonzero(np.isfinite(found)) == found.size:
+                shifted, log_total, _ = self._tracked
+                return shifted.take(torch.from_numpy(places.reshape(value.shape))) - log_total
+        return self.plain().log_prob(value)
+
+    def _locate(self, value: Tensor) -> ndarray | None:
+        """Where the values lie in the table, if they are whole draws of choices that it holds."""
+        batch, layout = self._shape[:-1], self._layout
+        if value.is_floating_point() or value.shape[value.ndim - len(batch) :] != batch:
+            return None
+        choices = value.numpy().astype(np.int64, copy=False).reshape(-1, layout.rows)
+        # Read as unsigned, a negative choice is past the end too.
+        if np.count_nonzero(choices.view(np.uint64) >= layout.n):
+            return None
+        return layout.locate(choices)
+
+    def entropy(self) -> Tensor:
+        if self._tracked:
+            return self._tracked[2].clone()
+        if not is_eager():
+            return self.plain().entropy()
+        with np.errstate(all="ignore"):
+            mean = self._weighted()[1]
+        return self._by_row(self._log_total - mean)
+
+    def _weighted(self) -> tuple[ndarray, ndarray]:
+        """The table w s, and each row's mean of s."""
+        weighted = self._shifted.clip(_NO_WEIGHT, 0)
+        weighted *= self._weights
+        return weighted, self._layout.sum(weighted) / self._total
+
+    def _by_row(self, values: ndarray) -> Tensor:
+        return torch.from_numpy(values.reshape(self._shape[:-1]))
+
+
+class _Track(torch.autograd.Function):
+    """Puts s, log(sum w) and the entropy on the graph, as one node with one dense gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, softmax: FastSoftmax) -> tuple[Tensor, Tensor, Tensor]:
+        weighted, ctx.mean = softmax._weighted()
+        ctx.layout, ctx.total, ctx.shape = softmax._layout, softmax._total, logits.shape
+        shifted = torch.from_numpy(softmax._shifted)
+        # As saved tensors, the large arrays are freed by the backward pass.
+        ctx.save_for_backward(
+            shifted, torch.from_numpy(softmax._weights), torch.from_numpy(weighted)
+        )
+        ctx.set_materialize_grads(False)
+        log_total = softmax._log_total
+        return shifted, softmax._by_row(log_total), softmax._by_row(log_total - ctx.mean)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor, None]:
+        if torch.is_grad_enabled() or not is_eager() or any(map(_is_batched, grads)):
+            return _gradient_in_torch(ctx, *grads), None
+        arrays = [grad if grad is None else grad.numpy(force=True) for grad in grads]
+        return torch.from_numpy(_gradient(ctx, *arrays).reshape(ctx.shape)), None
+
+
+def _is_batched(grad: Tensor | None) -> bool:
+    """Whether this is one of `torch.autograd.grad`'s batched gradients, which have no array."""
+    return grad is not None and torch._C._functorch.is_legacy_batchedtensor(grad)
+
+
+@np.errstate(all="ignore")
+def _gradient(
+    ctx: Any, of_shifted: ndarray | None, of_log_total: ndarray | None, of_entropy: ndarray | None
+) -> ndarray:
+    layout, (_, weights, weighted) = ctx.layout, ctx.saved_tensors
+    factor: Any = 0 if of_log_total is None else of_log_total.reshape(-1)
+    if of_entropy is not None:
+        of_entropy = of_entropy.reshape(-1)
+        factor = factor + of_entropy * ctx.mean
+    table = weights.numpy() * layout.spread(factor / ctx.total)
+    if of_entropy is not None:
+        table -= weighted.numpy() * layout.spread(of_entropy / ctx.total)
+    if of_shifted is not None:
+        table += of_shifted
+    return layout.unpack_gradient(table)  # type: ignore[no-any-return]
+
+
+def _gradient_in_torch(
+    ctx: Any, of_shifted: Tensor | None, of_log_total: Tensor | None, of_entropy: Tensor | None
+) -> Tensor:
+    """The same gradient, in a form that can itself be differentiated or batched."""
+    layout = ctx.layout
+    shifted = layout.unpack(ctx.saved_tensors[0], -math.inf).reshape(ctx.shape)
+    probs = shifted.softmax(-1)
+    gradient = torch.zeros_like(probs)
+    if of_shifted is not None:
+        gradient = gradient + layout.unpack(of_shifted, 0).reshape(ctx.shape)
+    if of_log_total is not None:
+        gradient = gradient + probs * of_log_total.unsqueeze(-1)
+    if of_entropy is not None:
+        finite = shifted.clamp(min=_NO_WEIGHT)
+        centred = finite - (probs * finite).sum(-1, keepdim=True)
+        gradient = gradient - probs * centred * of_entropy.unsqueeze(-1)
+    return gradient

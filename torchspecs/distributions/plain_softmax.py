@@ -1,0 +1,70 @@
+"""The masked softmax in plain torch: for every device, compiler, tracer and transform."""
+
+import math
+
+import torch
+from torch import Tensor
+
+
+class PlainSoftmax:
+    """Softmax over the allowed entries of `[..., n]` logits. It never looks at a value.
+
+    The mask has the logits' shape, no empty row, and no other owner.
+    """
+
+    def __init__(self, logits: Tensor, mask: Tensor) -> None:
+        self.mask = mask
+        self.logits = torch.where(mask, logits, -math.inf)
+        self._log_probs = self.logits.log_softmax(-1)
+
+    def plain(self) -> "PlainSoftmax":
+        return self
+
+    def broken_rows(self) -> Tensor:
+        """Rows with NaN or +inf among their allowed logits, or only -inf: these are all NaN."""
+        return self._log_probs[..., 0].isnan()
+
+    def log_probs(self) -> Tensor:
+        """`[..., n]`. No gradient flows back from an entry of -inf."""
+        return _cut_at_infinity(self._log_probs)
+
+    def mode(self) -> Tensor:
+        return self._best(self.logits.detach())
+
+    def sample(self, shape: tuple[int, ...]) -> Tensor:
+        # Gumbel noise, as a GPU's running sum is not monotonic and could land on a weight of 0.
+        log_probs = self._log_probs.detach()
+        uniform = torch.rand_like(log_probs.expand(*shape, *log_probs.shape).contiguous())
+        return self._best(log_probs - (-uniform.clamp(1e-30, 1 - 2**-24).log()).log())
+
+    def _best(self, scores: Tensor) -> Tensor:
+        # Even in a broken row, every allowed entry ranks above every forbidden one.
+        least = torch.finfo(scores.dtype).min
+        return torch.where(self.mask, torch.where(scores > least, scores, least), -math.inf).argmax(
+            -1
+        )
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        n = self.mask.shape[-1]
+        index = value.long().clamp(0, n - 1)
+        shape = torch.broadcast_shapes(index.shape, self.mask.shape[:-1])
+        found = self._log_probs.expand(*shape, n).gather(-1, index.expand(shape).unsqueeze(-1))
+        return torch.where(index == value, _cut_at_infinity(found.squeeze(-1)), -math.inf)
+
+    def entropy(self) -> Tensor:
+        return -(self._log_probs.exp() * _zero_at_infinity(self._log_probs)).sum(-1)
+
+    def kl(self, other: "PlainSoftmax") -> Tensor:
+        ours, theirs = self._log_probs, other._log_probs
+        total = (ours.exp() * (_zero_at_infinity(ours) - _zero_at_infinity(theirs))).sum(-1)
+        uncovered = ((ours > -math.inf) & (theirs == -math.inf)).any(-1)
+        return torch.where(uncovered, math.inf, total)
+
+
+def _cut_at_infinity(log_probs: Tensor) -> Tensor:
+    return torch.where(log_probs == -math.inf, -math.inf, log_probs)
+
+
+def _zero_at_infinity(log_probs: Tensor) -> Tensor:
+    # Zero, since a large finite stand-in overflows when the loss is scaled up.
+    return torch.where(log_probs == -math.inf, 0, log_probs)

@@ -1,0 +1,25 @@
+"""The support of a masked distribution."""
+
+import torch
+from torch import Tensor
+from torch.distributions import constraints
+
+from torchspecs.actions.branches import is_allowed
+
+
+class AllowedActions(constraints.Constraint):
+    """The actions that a mask allows. With `branches`, a value has one choice a branch."""
+
+    is_discrete = True
+
+    def __init__(self, mask: Tensor, branches: tuple[int, ...] = ()) -> None:
+        self._mask, self._branches = mask, branches or (mask.shape[-1],)
+        self.event_dim = 1 if branches else 0
+
+    def check(self, value: Tensor) -> Tensor:
+        """Whether each value is an allowed action."""
+        value = value if self.event_dim else value.unsqueeze(-1)
+        shape = torch.broadcast_shapes(value.shape[:-1], self._mask.shape[:-1])
+        choices = value.long().expand(*shape, -1)
+        allowed = is_allowed(self._mask.expand(*shape, -1), choices, self._branches)
+        return (allowed & (choices == value)).all(-1)
