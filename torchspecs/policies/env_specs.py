@@ -5,6 +5,8 @@ from typing import Any
 from torchrl.data import Composite
 from torchrl.envs import EnvBase
 
+from torchspecs.wrappers.selection import SelectedObservations, selection_of
+
 
 class EnvSpecs(EnvBase):
     """An env's specs without its simulator, from which losses and exports build what they need."""
@@ -12,7 +14,10 @@ class EnvSpecs(EnvBase):
     def __init__(self, env: EnvBase) -> None:
         super().__init__(device=env.device, batch_size=env.batch_size)
         actions = env.full_action_spec
-        self.observation_spec = env.observation_spec.clone()
+        observations, selection = env.observation_spec.clone(), selection_of(env)
+        if any(selection):
+            observations = SelectedObservations.of(observations, selection)
+        self.observation_spec = observations
         self.state_spec = env.full_state_spec.clone()
         self.full_action_spec = Composite(
             dict(actions.clone().items()), shape=actions.shape, device=actions.device

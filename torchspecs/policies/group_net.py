@@ -12,8 +12,10 @@ from torchspecs.actions.groups import Group, groups_of, pick_group
 from torchspecs.actions.limits import all_allowed
 from torchspecs.actions.values import read_mask
 from torchspecs.errors import SetupError
-from torchspecs.policies.inputs import VectorFeatures, input_specs
+from torchspecs.policies.encoder import ObservationEncoder
+from torchspecs.policies.inputs import VectorFeatures, image_inputs, image_refusal, input_specs
 from torchspecs.policies.networks import DefaultNetwork
+from torchspecs.wrappers.image_layout import ImageLayout
 
 Nets = nn.Module | Mapping[Any, nn.Module] | None
 
@@ -49,10 +51,16 @@ class GroupNet(nn.Module):
         self.features: VectorFeatures | None = None
         self.takes_tensordict = isinstance(self.net, TensorDictModuleBase)
         self.extra_keys: list[NestedKey] = []
+        self._images: dict[NestedKey, ImageLayout] = {}
+        encoders = [part for part in self.net.modules() if isinstance(part, ObservationEncoder)]
+        self._has_encoder = bool(encoders)
         if self.takes_tensordict or isinstance(self.net, DefaultNetwork):
             self.in_keys = list(self.net.in_keys)
+        elif encoders:
+            self.in_keys = list(dict.fromkeys(key for part in encoders for key in part.in_keys))
         else:
-            inputs = input_specs(env, group)
+            inputs, self._images = input_specs(env, group), image_inputs(env, group)
+            _check_images_fit(self.net, self._images, len(inputs))
             self.in_keys = list(inputs)
             self.features = VectorFeatures(inputs) if len(inputs) > 1 else None
         if self.takes_tensordict:
@@ -96,10 +104,19 @@ class GroupNet(nn.Module):
                 )
         if isinstance(self.net, DefaultNetwork):
             return self.net(*inputs)
+        if self._has_encoder:
+            return self.net(td)
         value = inputs[0] if self.features is None else self.features(*inputs)
         weight = next(self.net.parameters(), value)
         castable = value.is_floating_point() and weight.is_floating_point()
-        return self.net(value.to(weight.dtype) if castable else value)
+        value = value.to(weight.dtype) if castable else value
+        if not self._images:
+            return self.net(value)
+        try:
+            return self.net(value)
+        except RuntimeError as error:
+            reason = f"the net, which gets it as {value.dtype}, failed on it: {error}"
+            raise image_refusal(self._images, reason) from error
 
     def _checked(self, td: TensorDictBase, output: Any) -> Tensor:
         group = self.group
@@ -117,3 +134,13 @@ class GroupNet(nn.Module):
             f"the net{owner} gave {found}; expected shape {list(expected)}: {layout}. To write a"
             " mask too, make it a tensordict module."
         )
+
+
+def _check_images_fit(net: nn.Module, images: Mapping[NestedKey, ImageLayout], keys: int) -> None:
+    """A plain module takes one tensor: a lone image as it is, or all inputs as one vector."""
+    if images and keys > 1:
+        raise image_refusal(images, "a plain module with several inputs takes only vectors")
+    while isinstance(net, nn.Sequential) and len(net):
+        net = next(iter(net))
+    if images and isinstance(net, nn.Linear):
+        raise image_refusal(images, "a net that starts with a Linear layer takes only vectors")

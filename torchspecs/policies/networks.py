@@ -3,13 +3,22 @@
 import math
 from collections.abc import Sequence
 from itertools import pairwise
+from typing import cast
 
 from tensordict import NestedKey
 from torch import Tensor, nn
 from torchrl.envs import EnvBase
 
 from torchspecs.actions.groups import Group
-from torchspecs.policies.inputs import VectorFeatures, input_specs
+from torchspecs.policies.encoder import ObservationEncoder
+from torchspecs.policies.inputs import (
+    CategoryLayer,
+    VectorFeatures,
+    category_sizes,
+    image_inputs,
+    input_specs,
+)
+from torchspecs.wrappers.selection import selection_of
 
 DEFAULT_HIDDEN = (64, 64)
 
@@ -31,6 +40,9 @@ def _linear(in_size: int, out_size: int, gain: float) -> nn.Linear:
 
 def default_encoder(env: EnvBase, group: Group) -> tuple[list[NestedKey], nn.Module, int]:
     """The keys that a group's network reads, a module from them to a vector, and its size."""
+    if image_inputs(env, group) or any(selection_of(env)):
+        encoder = ObservationEncoder(env, group=group.name)
+        return encoder.in_keys, encoder, encoder.out_features
     inputs = input_specs(env, group, with_mission=True)
     features = VectorFeatures(inputs)
     return list(inputs), features, features.size
@@ -50,6 +62,9 @@ class DefaultNetwork(nn.Module):
         super().__init__()
         self.in_keys, self.encoder, size = default_encoder(env, group)
         self.head = mlp(size, hidden, out_size, out_gain)
+        inputs = input_specs(env, group, with_mission=True)
+        if isinstance(self.encoder, VectorFeatures) and all(map(category_sizes, inputs.values())):
+            self.encoder = CategoryLayer(inputs, cast(nn.Linear, self.head.pop(0)))
         self.to(env.device)
 
     def forward(self, *observations: Tensor) -> Tensor:

@@ -1,0 +1,143 @@
+"""What an env offers and what its networks see, as a table and as a picture."""
+
+import os
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from matplotlib.figure import Figure
+from tensordict import NestedKey, TensorDictBase
+from torchrl.envs import EnvBase
+
+from torchspecs._files import atomic_path
+from torchspecs.actions.groups import Group, as_path, groups_of
+from torchspecs.errors import SetupError
+from torchspecs.policies.inputs import image_inputs, input_specs
+from torchspecs.wrappers.image_layout import ImageLayout
+from torchspecs.wrappers.selection import (
+    BOOKKEEPING,
+    decoded_among,
+    dotted,
+    observation_keys,
+    one_spec,
+)
+
+_FORMATS = ("png", "jpg", "jpeg", "svg", "pdf")
+_MOST_FRAMES = 8
+_MOST_ROWS = 16
+_MOST_BARS = 200
+_INCHES = 2.0
+
+
+class Seen(NamedTuple):
+    """One agent's observation. `network` is "cnn", "mlp", or None if no network gets it."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
+    network: str | None
+    decoded: bool
+
+
+def describe_observations(env: EnvBase) -> list[Seen]:
+    """A row for each observation of `env`; in each group, the network's inputs come first."""
+    groups, rows = list(groups_of(env).values()), []
+    for group in groups if any(not g.prefix for g in groups) else [*groups, None]:
+        prefix = group.prefix if group else ()
+        own = observation_keys(env, prefix)
+        offered = [key for key in own if as_path(key)[len(prefix)] not in BOOKKEEPING]
+        inputs: list[NestedKey] = []
+        images, decoded = {}, []
+        if group and offered:
+            inputs = list(input_specs(env, group, with_mission=True))
+            images = image_inputs(env, group)
+            decoded = decoded_among(env, list(input_specs(env, group)))
+        for key in dict.fromkeys([*inputs, *offered]):
+            spec = one_spec(env, key, group)
+            network = "cnn" if key in images else "mlp" if key in inputs else None
+            dtype = str(spec.dtype).removeprefix("torch.")
+            rows.append(Seen(dotted(key), tuple(spec.shape), dtype, network, key in decoded))
+    return rows
+
+
+def save_observation_picture(env: EnvBase, path: str | os.PathLike[str], *, steps: int = 8) -> Path:
+    """Reset `env`, take some random steps, and draw the inputs of each group's first agent."""
+    target = Path(path)
+    if target.suffix.lower().lstrip(".") not in _FORMATS:
+        raise SetupError(
+            f"the picture's name is {target.name!r}; expected one that ends in"
+            f" {', '.join(f'.{name}' for name in _FORMATS)}."
+        )
+    figure = draw_inputs(env, _state_after(env, steps))
+    try:
+        with atomic_path(target) as scratch:
+            figure.savefig(scratch, dpi=110)
+    except OSError as error:
+        raise SetupError(
+            f"cannot write {str(target)!r}: {error.strerror}. Pick another path."
+        ) from error
+    return target
+
+
+def _state_after(env: EnvBase, steps: int) -> TensorDictBase:
+    state = env.reset()
+    for _ in range(steps):
+        stepped, following = env.step_and_maybe_reset(env.rand_action(state.clone()))
+        if stepped["next", "done"].flatten()[0]:
+            break
+        state = following
+    return state
+
+
+def draw_inputs(env: EnvBase, state: TensorDictBase) -> Figure:
+    """A row for each input: an image's frames side by side, or a vector's values."""
+    inputs = [
+        (key, _first(state, key, group), image_inputs(env, group).get(key))
+        for group in groups_of(env).values()
+        for key in input_specs(env, group, with_mission=True)
+    ]
+    shown = inputs[:_MOST_ROWS]
+    frames = {key: _frames(value, layout) for key, value, layout in shown if layout}
+    columns = max([2, *(min(len(some), _MOST_FRAMES) for some in frames.values())])
+    figure = Figure((_INCHES * columns + 1, (_INCHES + 0.5) * len(shown)), layout="constrained")
+    rows = figure.subfigures(len(shown), squeeze=False)[:, 0]
+    for row, (key, value, _) in zip(rows, shown, strict=True):
+        title = f"{dotted(key):.60}  {tuple(value.shape)} {str(value.dtype).removeprefix('torch.')}"
+        row.suptitle(title, parse_math=False)
+        if key in frames:
+            _draw_frames(row, frames[key])
+        else:
+            _draw_vector(row.subplots(), value.flatten().float())
+    if len(inputs) > len(shown):
+        figure.supxlabel(f"and {len(inputs) - len(shown)} more inputs")
+    return figure
+
+
+def _first(state: TensorDictBase, key: NestedKey, group: Group) -> torch.Tensor:
+    return state.get(key)[(0,) * len(group.leading_shape(state))].detach().cpu()
+
+
+def _frames(image: torch.Tensor, layout: ImageLayout) -> torch.Tensor:
+    """`[n, H, W, 3]` from 0 to 1. Channels that are no colours count as gray frames."""
+    planes = (layout.planes(image).float() - layout.low) / (layout.high - layout.low)
+    frames = planes.reshape(-1, 3 if layout.colours == 3 else 1, layout.height, layout.width)
+    return frames.expand(-1, 3, -1, -1).movedim(1, -1).clamp(0, 1)
+
+
+def _draw_frames(row: Any, frames: torch.Tensor) -> None:
+    numbers = range(len(frames))[-_MOST_FRAMES:]
+    for axes, number in zip(row.subplots(1, len(numbers), squeeze=False)[0], numbers, strict=True):
+        axes.imshow(frames[number].numpy(), interpolation="nearest")
+        axes.set(xticks=[], yticks=[])
+        if len(frames) > 1:
+            axes.set_xlabel(f"frame {number + 1} of {len(frames)}")
+
+
+def _draw_vector(axes: Any, values: torch.Tensor) -> None:
+    if len(values) <= _MOST_BARS:
+        axes.bar(range(len(values)), values.numpy())
+    else:
+        axes.plot(values.numpy(), linewidth=0.5)
+    axes.axhline(0, color="black", linewidth=0.5)
+    axes.locator_params(axis="x", integer=True, min_n_ticks=1)
+    axes.set(xlabel="entry", ylabel="value")

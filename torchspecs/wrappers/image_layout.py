@@ -1,0 +1,80 @@
+"""Tells from a spec whether an observation is an image, and how it is laid out."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torchrl.data import Bounded, TensorSpec, Unbounded
+
+# Below this, an array of bytes is more likely a grid world's cells than a camera's pixels.
+_LEAST_SIDE = 8
+_MOST_CHANNELS = 16
+
+
+class ImageLayout(NamedTuple):
+    """`shape` is `[H, W]`, or `[C, H, W]` or `[H, W, C]` with an optional axis of frames before.
+
+    Values run from `low`, which is black, to `high`.
+    """
+
+    shape: tuple[int, ...]
+    channels_last: bool
+    low: float
+    high: float
+
+    @property
+    def height(self) -> int:
+        return self.shape[-3 if self.channels_last else -2]
+
+    @property
+    def width(self) -> int:
+        return self.shape[-2 if self.channels_last else -1]
+
+    @property
+    def colours(self) -> int:
+        """The channels of one frame."""
+        return 1 if len(self.shape) == 2 else self.shape[-1 if self.channels_last else -3]
+
+    @property
+    def channels(self) -> int:
+        """The channels of all frames together."""
+        return math.prod(self.shape) // (self.height * self.width)
+
+    def planes(self, images: torch.Tensor) -> torch.Tensor:
+        """`[..., *shape]` as `[n, channels, H, W]`."""
+        if self.channels_last:
+            images = images.reshape(-1, *self.shape[-3:]).permute(0, 3, 1, 2)
+        return images.reshape(-1, self.channels, self.height, self.width)
+
+
+def layout_of(spec: TensorSpec, *, channels_first: bool = False) -> ImageLayout | None:
+    """The layout that one agent's observation has if it is taken as an image, where it can be."""
+    shape = tuple(spec.shape)
+    if not 2 <= len(shape) <= 4 or 0 in shape:
+        return None
+    last = False
+    if len(shape) > 2 and not channels_first and shape[-3] not in (1, 3):
+        last = shape[-1] in (1, 3) or shape[-1] < shape[-3]
+    if spec.dtype == torch.uint8:
+        return ImageLayout(shape, last, 0.0, 255.0)
+    unit = spec.dtype.is_floating_point or spec.dtype == torch.bool
+    return ImageLayout(shape, last, *(_bounds(spec) or (0.0, 1.0 if unit else 255.0)))
+
+
+def is_picture(spec: TensorSpec) -> bool:
+    """Whether one agent's observation is surely an image, and not a board or a table."""
+    layout = layout_of(spec)
+    if layout is None or min(layout.height, layout.width) < _LEAST_SIDE:
+        return False
+    if spec.dtype == torch.uint8:
+        spans_a_byte = isinstance(spec, Unbounded) or _bounds(spec) == (0, 255)
+        return spans_a_byte and layout.colours <= _MOST_CHANNELS
+    has_colours = len(layout.shape) > 2 and layout.colours in (1, 3)
+    return spec.dtype.is_floating_point and has_colours and _bounds(spec) == (0, 1)
+
+
+def _bounds(spec: TensorSpec) -> tuple[float, float] | None:
+    if not isinstance(spec, Bounded):
+        return None
+    low, high = float(spec.space.low.min()), float(spec.space.high.max())
+    return (low, high) if low < high and math.isfinite(high - low) else None
