@@ -1,0 +1,54 @@
+"""Settings of an experiment's own actors and losses that make them exact under a mask."""
+
+import math
+from functools import partial
+from typing import Any
+
+import torch
+from benchmarl.algorithms.common import Algorithm
+from tensordict import NestedKey
+from tensordict.nn import ProbabilisticTensorDictModule
+from torch import Tensor, nn
+from torchrl import modules
+from torchrl.objectives import DiscreteSACLoss, PPOLoss
+
+from torchspecs.actions.groups import Group
+from torchspecs.distributions.categorical import MaskedCategorical
+
+
+class FiniteCategorical(MaskedCategorical):
+    """For TorchRL's SAC, which multiplies `probs` by `logits`: 0 times -inf would be NaN."""
+
+    @property
+    def logits(self) -> Tensor:
+        probs = self.probs
+        return probs.clamp(min=torch.finfo(probs.dtype).tiny).log()
+
+
+def configure_for_masks(algorithm: Algorithm, group: Group) -> None:
+    """Adjust the objects that `algorithm` built for a discrete group; no class is touched."""
+    loss = algorithm.get_loss_and_updater(group.name)[0]
+    is_sac = isinstance(loss, DiscreteSACLoss)
+    # BenchMARL's SAC fills forbidden logits with -18, which leaves them a chance.
+    for module in algorithm.get_policy_for_loss(group.name).modules():
+        if (
+            isinstance(module, ProbabilisticTensorDictModule)
+            and module.distribution_class is modules.MaskedCategorical
+        ):
+            module.distribution_class = FiniteCategorical if is_sac else MaskedCategorical
+            module.distribution_kwargs = {}
+    # Code that fills in a mask does not run under vmap, and a critic may share it with the actor.
+    if isinstance(loss, PPOLoss):
+        loss.value_estimator.deactivate_vmap = True
+    if is_sac:
+        loss.deactivate_vmap = True
+        loss._make_vmap()
+        own = getattr(algorithm, "algorithms_map", {}).get(group.name, algorithm)
+        if getattr(own, "target_entropy", None) == "auto":
+            weight = loss.target_entropy.item() / (math.log(group.branches[0]) or 1)
+            loss.register_forward_pre_hook(partial(_aim_at_allowed, group.mask_key, weight))
+
+
+def _aim_at_allowed(key: NestedKey, weight: float, loss: nn.Module, args: tuple[Any, ...]) -> None:
+    """Aim at a share of the entropy that the batch's masks leave, or alpha grows without end."""
+    loss.target_entropy = weight * args[0].get(key).sum(-1).log().mean()

@@ -1,0 +1,56 @@
+"""What BenchMARL cannot do, refused with the reason."""
+
+from collections.abc import Mapping
+
+from torchrl.envs import EnvBase
+
+from torchspecs.actions.groups import Group, groups_of
+from torchspecs.actions.rules import Bounds, Dependent, Rule
+from torchspecs.errors import SetupError
+from torchspecs.wrappers.mask import MaskTransform
+from torchspecs.wrappers.stack import transforms_in
+
+
+def checked_for_benchmarl(env: EnvBase) -> EnvBase:
+    """Return a masked env, or raise if BenchMARL cannot act in it."""
+    _check_action_spaces(list(groups_of(env).values()))
+    for transform in transforms_in(env):
+        if isinstance(transform, MaskTransform):
+            check_functions(transform.rules)
+    return env
+
+
+def _check_action_spaces(groups: list[Group]) -> None:
+    """Raise unless each group has one integer action an agent, or one continuous vector."""
+    for group in groups:
+        owner = f"group {group.name!r}" if group.name else "this env"
+        part = group.parts[0]
+        if len(group.parts) > 1 or len(group.branches) > 1:
+            kind = "hybrid" if group.spec.continuous_size else "multi-discrete"
+            raise SetupError(
+                f"{owner} has a {kind} action, {group.spec}, and BenchMARL takes one discrete or"
+                " one continuous action an agent. Merge the branches into one Discrete action, or"
+                " train with ts.train."
+            )
+        if group.prefix and group.branches and (part.shape or "one_hot" in part.form):
+            raise SetupError(
+                f"the action of {owner} is one-hot or has an axis of its own, and BenchMARL takes"
+                " one integer an agent. Create the env with `categorical_actions=True`."
+            )
+    if not any(group.branches for group in groups):
+        raise SetupError(
+            "this task has continuous actions only, so there is nothing to mask. Create it with"
+            " discrete actions, or use BenchMARL's own Experiment."
+        )
+
+
+def check_functions(by_group: Mapping[str, list[Rule]]) -> None:
+    """Raise for a rule or hook whose result BenchMARL's samplers would ignore."""
+    for rules in by_group.values():
+        for rule in rules:
+            if isinstance(rule, Bounds | Dependent):
+                raise SetupError(
+                    f"BenchMARL's samplers read nothing but a plain mask, so they would ignore"
+                    f" {type(rule).__name__}({rule.name}). Pass a function that returns a mask, or"
+                    " train with ts.train."
+                )

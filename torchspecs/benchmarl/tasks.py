@@ -1,0 +1,226 @@
+"""BenchMARL tasks whose envs have masks."""
+
+import copy
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import gymnasium
+from benchmarl.environments import Task, TaskClass
+from tensordict import TensorDictBase
+from torchrl.data import Composite
+from torchrl.envs import Compose, EnvBase, RewardSum, Transform, TransformedEnv
+
+from torchspecs._pickling import PickledWhole
+from torchspecs.actions.groups import groups_of, mask_spec
+from torchspecs.actions.limits import limit_keys
+from torchspecs.actions.rules import Rules
+from torchspecs.benchmarl.layout import in_benchmarl_layout, network_input
+from torchspecs.benchmarl.support import checked_for_benchmarl
+from torchspecs.envs.adapt import to_torchrl
+from torchspecs.errors import SetupError
+from torchspecs.tasks.registry import build_env, find_task
+from torchspecs.wrappers.mask import with_mask
+
+# The length of an evaluation rollout, for a task that states no limit of its own.
+_EVALUATION_STEPS = 1000
+
+
+def masked_task(task: TaskClass | Task | str, rule: Rules = None, **kwargs: Any) -> TaskClass:
+    """A BenchMARL task with a mask for every discrete group, and the spec that BenchMARL wants.
+
+    Its env refuses an illegal action, and the mask is no input of a network. Where the task has
+    both kinds of action, this one has the discrete kind.
+
+    Args:
+        task: A BenchMARL task, or a task id of torchspecs. A single agent becomes a group of one,
+            named "agents".
+        rule: `fn(td) -> mask`, `{group: fn}` or a list of those. It narrows the task's own mask.
+        **kwargs: With a task id, they go to `ts.make`.
+    """
+    if isinstance(task, str):
+        return RegisteredTask(task, rule, kwargs)
+    if kwargs:
+        raise SetupError(
+            f"{list(kwargs)} go with a task id. Set a BenchMARL task's options in `task.config`."
+        )
+    if isinstance(task, MaskedTask):
+        narrowed = copy.copy(task)
+        narrowed.rule = [task.rule, rule]
+        return narrowed
+    if isinstance(task, Task):
+        task = task.get_task()
+    if not isinstance(task, TaskClass):
+        raise SetupError(
+            f"got {task!r:.60}, a {type(task).__name__}; expected a BenchMARL task or a task id."
+            " For an env of your own, call ts.register and pass its id."
+        )
+    if not task.supports_discrete_actions():
+        raise SetupError(
+            f"{task.name} has continuous actions only, so there is nothing to mask. Use"
+            " BenchMARL's own Experiment."
+        )
+    return WrappedTask(task, rule)
+
+
+class MaskedTask(PickledWhole, TaskClass):
+    """What both kinds share. BenchMARL pickles its task, and a rule is often a lambda."""
+
+    rule: Rules
+
+    def __copy__(self) -> "MaskedTask":
+        twin = object.__new__(type(self))
+        twin.__dict__.update(self.__dict__)
+        return twin
+
+    def supports_continuous_actions(self) -> bool:
+        # BenchMARL prefers continuous actions where it has the choice, and would ignore the mask.
+        return False
+
+    def supports_discrete_actions(self) -> bool:
+        return True
+
+    def action_mask_spec(self, env: EnvBase) -> Composite:
+        return mask_spec(groups_of(env).values(), env.device)
+
+
+class WrappedTask(MaskedTask):
+    """One of BenchMARL's tasks, or a user's subclass of `TaskClass`."""
+
+    def __init__(self, task: TaskClass, rule: Rules) -> None:
+        self.task, self.rule, self.name = task, rule, task.name
+
+    @property
+    def config(self) -> dict[str, Any]:
+        return self.task.config
+
+    @config.setter
+    def config(self, config: dict[str, Any]) -> None:
+        self.task.config = config
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "task" or name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self.task, name)
+
+    def get_env_fun(
+        self, num_envs: int, continuous_actions: bool, seed: int | None, device: Any
+    ) -> Callable[[], EnvBase]:
+        return partial(self._build, self.task.get_env_fun(num_envs, False, seed, device))
+
+    def _build(self, create: Callable[[], EnvBase]) -> EnvBase:
+        env = to_torchrl(create())
+        # The task's transforms go below the mask: one of them may write a mask of its own.
+        if transforms := self.task.get_env_transforms(env):
+            env = TransformedEnv(env, Compose(*transforms).clone(), auto_unwrap=False)
+        return checked_for_benchmarl(with_mask(env, self.rule))
+
+    def observation_spec(self, env: EnvBase) -> Composite:
+        return _without_masks(self.task.observation_spec(env), env)
+
+    def info_spec(self, env: EnvBase) -> Composite | None:
+        return _without_masks(self.task.info_spec(env), env)
+
+    def state_spec(self, env: EnvBase) -> Composite | None:
+        return self.task.state_spec(env)
+
+    def action_spec(self, env: EnvBase) -> Composite:
+        return _plain(self.task.action_spec(env))
+
+    def group_map(self, env: EnvBase) -> dict[str, list[str]]:
+        return self.task.group_map(env)
+
+    def max_steps(self, env: EnvBase) -> int:
+        return self.task.max_steps(env)
+
+    def has_render(self, env: EnvBase) -> bool:
+        return self.task.has_render(env)
+
+    def env_name(self) -> str:
+        return self.task.env_name()
+
+    def log_info(self, batch: TensorDictBase) -> dict[str, float]:
+        return self.task.log_info(batch)
+
+    def get_reward_sum_transform(self, env: EnvBase) -> Transform:
+        return self.task.get_reward_sum_transform(env)
+
+    def get_replay_buffer_transforms(self, env: EnvBase, group: str) -> list[Transform]:
+        return self.task.get_replay_buffer_transforms(env, group)
+
+    @staticmethod
+    def render_callback(experiment: Any, env: EnvBase, data: TensorDictBase) -> Any:
+        return type(experiment.task.task).render_callback(experiment, env, data)
+
+
+class RegisteredTask(MaskedTask):
+    """One of our tasks. It holds the task itself, so a reload needs no `ts.register`."""
+
+    def __init__(self, task_id: str, rule: Rules, config: dict[str, Any]) -> None:
+        task_id, self.task = find_task(task_id)
+        self.family, _, name = task_id.rpartition("/")
+        self.rule = rule
+        super().__init__(name, config)
+
+    def get_env_fun(
+        self, num_envs: int, continuous_actions: bool, seed: int | None, device: Any
+    ) -> Callable[[], EnvBase]:
+        return partial(self._build, num_envs=num_envs, seed=seed, device=device)
+
+    def _build(self, **options: Any) -> EnvBase:
+        env = build_env(self.task, rule=self.rule, **options, **self.config)
+        return in_benchmarl_layout(checked_for_benchmarl(env))
+
+    def observation_spec(self, env: EnvBase) -> Composite:
+        observations, spec = env.full_observation_spec_unbatched, Composite(device=env.device)
+        for name, group in groups_of(env).items():
+            key = network_input(env, group)
+            spec[name] = Composite(shape=group.agent_shape, device=env.device)
+            spec[key] = observations[key].clone()
+        return spec
+
+    def info_spec(self, env: EnvBase) -> None:
+        return None
+
+    def state_spec(self, env: EnvBase) -> None:
+        return None
+
+    def action_spec(self, env: EnvBase) -> Composite:
+        return _plain(env.full_action_spec_unbatched)
+
+    def group_map(self, env: EnvBase) -> dict[str, list[str]]:
+        return getattr(env, "group_map", None) or {
+            name: [f"{name}_{index}" for index in range(group.agent_shape[0])]
+            for name, group in groups_of(env).items()
+        }
+
+    def max_steps(self, env: EnvBase) -> int:
+        limit = getattr(getattr(env, "simulator", None), "max_steps", None)
+        if limit is None and self.family == "gym":
+            limit = gymnasium.spec(self.name).max_episode_steps
+        return self.config.get("max_episode_steps") or limit or _EVALUATION_STEPS
+
+    def has_render(self, env: EnvBase) -> bool:
+        return self.family == "vmas"
+
+    def env_name(self) -> str:
+        return self.family or "torchspecs"
+
+    def get_reward_sum_transform(self, env: EnvBase) -> Transform:
+        return RewardSum(env.reward_keys, reset_keys=["_reset"] * len(env.reward_keys))
+
+
+def _plain(spec: Composite) -> Composite:
+    """A copy with no tie to the env: TorchRL's epsilon-greedy writes masks into its spec."""
+    return Composite(dict(spec.clone().items()), shape=spec.shape, device=spec.device)
+
+
+def _without_masks(spec: Composite | None, env: EnvBase) -> Any:
+    if spec is None:
+        return None
+    spec = spec.clone()
+    for group in groups_of(env).values():
+        for key in (*limit_keys(group), group.active_key):
+            if key in spec.keys(True):
+                del spec[key]
+    return spec
