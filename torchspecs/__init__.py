@@ -15,6 +15,7 @@ if TYPE_CHECKING:
         MaskedMultiCategorical as MaskedMultiCategorical,
     )
     from torchspecs.envs.godot import GodotEnv as GodotEnv
+    from torchspecs.envs.unity import UnityEnv as UnityEnv
     from torchspecs.errors import ExportError as ExportError
     from torchspecs.errors import IllegalActionError as IllegalActionError
     from torchspecs.errors import MaskShapeError as MaskShapeError
@@ -41,6 +42,7 @@ if TYPE_CHECKING:
     from torchspecs.tasks.registry import make as make
     from torchspecs.tasks.registry import register as register
     from torchspecs.training.loading import load as load
+    from torchspecs.training.loading import load_env as load_env
     from torchspecs.training.trainer import train as train
     from torchspecs.wrappers.mask import with_mask as with_mask
     from torchspecs.wrappers.missions import with_missions as with_missions
@@ -58,6 +60,7 @@ _HOMES = {
     "MaskedCategorical": "distributions.categorical",
     "MaskedMultiCategorical": "distributions.multi_categorical",
     "GodotEnv": "envs.godot",
+    "UnityEnv": "envs.unity",
     "ExportError": "errors",
     "IllegalActionError": "errors",
     "MaskShapeError": "errors",
@@ -84,6 +87,7 @@ _HOMES = {
     "make": "tasks.registry",
     "register": "tasks.registry",
     "load": "training.loading",
+    "load_env": "training.loading",
     "train": "training.trainer",
     "with_mask": "wrappers.mask",
     "with_missions": "wrappers.missions",

@@ -5,18 +5,13 @@ from collections.abc import Sequence
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor
-from torchrl.data import Composite
 
+from torchspecs.actions.eager import is_eager
 from torchspecs.actions.groups import Group
-from torchspecs.actions.limits import Limits, can_branch_on_data, first_stuck
+from torchspecs.actions.limits import Limits, first_stuck
 from torchspecs.actions.rules import Rule, describe_rule
 from torchspecs.actions.values import as_bool, fit_shape
 from torchspecs.errors import NoLegalActionError
-
-
-def dependent_rules_in(actions: Composite) -> dict[str, list[Rule]]:
-    """The `Dependent` rules, by group, that a masked env's full action spec carries."""
-    return getattr(actions, "dependent_rules", {})
 
 
 class NextBranchMask:
@@ -56,7 +51,7 @@ class NextBranchMask:
         if not strict:
             return mask
         empty = ~mask.any(-1, keepdim=True)
-        checked = self._validate and can_branch_on_data()
+        checked = self._validate and is_eager()
         if checked and (stuck := first_stuck(group, self._td, empty)):
             earlier = [int(choice[tuple(stuck[:-1])]) for choice in chosen]
             names = ", ".join(repr(rule.name) for rule in self._functions)
@@ -81,3 +76,7 @@ class NextBranchMask:
         branches = self._group.branches
         chosen = [c.clamp(0, n - 1) for c, n in zip(choices.unbind(-1), branches, strict=True)]
         return torch.cat([self(chosen[:k], strict=False) for k in range(len(branches))], dim=-1)
+
+
+def dependent_rules_in(actions):
+    return getattr(getattr(actions, "notes", None), "dependent", {})

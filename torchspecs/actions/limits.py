@@ -9,6 +9,7 @@ from tensordict import NestedKey, TensorDictBase
 from torch import Tensor
 
 from torchspecs.actions.branches import empty_branches, open_branches
+from torchspecs.actions.eager import is_eager
 from torchspecs.actions.groups import Group
 from torchspecs.actions.rules import Bounds, Dependent, Joint, Rule, describe_rule
 from torchspecs.actions.values import as_bool, as_tensor, fit_shape, read_mask
@@ -127,7 +128,7 @@ def _narrowed_bounds(
         if end.ndim:
             advice = "A bound is a number, or has one entry a continuous dimension."
             end = fit_shape(end, group.axes(td), (group.spec.continuous_size,), subject, advice)
-        if can_branch_on_data() and end.isnan().any():
+        if is_eager() and end.isnan().any():
             raise MaskValueError(f"{subject} a bound that is NaN. Use inf for an open end.")
         ends.append(end)
     low, high = torch.maximum(bounds[..., 0], ends[0]), torch.minimum(bounds[..., 1], ends[1])
@@ -145,11 +146,6 @@ def _agreeing(mask: Tensor, joint: Tensor, branches: tuple[int, ...]) -> tuple[T
         for branch, size in enumerate(branches)
     ]
     return torch.cat(marginals, dim=-1), joint
-
-
-def can_branch_on_data() -> bool:
-    """Whether Python may look at tensor values: not while torch compiles or traces."""
-    return not (torch.compiler.is_compiling() or torch.jit.is_tracing())
 
 
 def excused_rows(group: Group, td: TensorDictBase) -> Tensor:
@@ -170,7 +166,7 @@ def settle_empty_rows(
 ) -> Limits:
     """Open the rows in which nothing is allowed; with `validate`, raise if one has to act."""
     mask, joint, bounds = limits
-    validate = validate and can_branch_on_data()
+    validate = validate and is_eager()
     if mask is not None:
         empty = empty_branches(mask, group.branches)
         if not validate or empty.any():
@@ -203,3 +199,6 @@ def first_stuck(group: Group, td: TensorDictBase, empty: Tensor) -> list[int]:
         return []
     stuck = (empty & ~excused_rows(group, td).unsqueeze(-1)).nonzero()
     return stuck[0].tolist() if len(stuck) else []
+
+
+can_branch_on_data = is_eager

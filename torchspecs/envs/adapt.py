@@ -9,12 +9,14 @@ from typing import Any
 from torchrl.envs import EnvBase, TransformedEnv
 from torchrl.envs.batched_envs import BatchedEnvBase
 
+from torchspecs.actions.groups import as_path
 from torchspecs.errors import SetupError
 
 # A class of the env, or the package that defines one, and the module whose `adapt` takes it.
 _ADAPTERS = {
     "torchrl.envs.libs.gym.GymWrapper": "gym_wrapper",
     "torchrl.envs.libs.pettingzoo.PettingZooWrapper": "pettingzoo",
+    "torchrl.envs.libs.unity_mlagents.UnityMLAgentsWrapper": "unity",
     "gymnasium.vector.vector_env.VectorEnv": "gym_vector",
     "smarts": "smarts",
     "gymnasium.core.Env": "gym_batch",
@@ -66,7 +68,9 @@ def _adapted(create: Callable[..., EnvBase], **kwargs: Any) -> EnvBase:
 def _with_adapted_workers(env: BatchedEnvBase) -> EnvBase:
     """Rebuild a serial or parallel env if its workers drop a native mask."""
     known = set(env.observation_spec.keys(True, True))
-    if any("action_mask" in (key, key[-1]) for key in known):
+    names = {as_path(key)[-1] for key in known}
+    # "mask" is how TorchRL's PettingZoo wrapper says who acts; its adapter adds "active".
+    if "action_mask" in names and ("active" in names or "mask" not in names):
         return env
     creators = env.create_env_fn
     probe = _adapted(creators[0], **env.create_env_kwargs[0])

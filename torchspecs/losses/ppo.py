@@ -40,7 +40,9 @@ def ppo_loss(
         memory = [key for key in env.observation_spec.keys(True, True) if as_path(key) in carried]
         critic = state_critic(env, chosen, hidden, central=central_critic, memory_keys=memory)
     elif not isinstance(critic, TensorDictModuleBase):
-        critic = TensorDictModule(critic, list(input_specs(env, chosen)), [chosen.key("state_value")])
+        critic = TensorDictModule(
+            critic, list(input_specs(env, chosen)), [chosen.key("state_value")]
+        )
     elif chosen.key("state_value") not in critic.out_keys:
         raise SetupError(
             f"the critic writes {critic.out_keys}; expected {chosen.key('state_value')!r}."

@@ -8,13 +8,13 @@ from tensordict.nn import TensorDictModuleBase
 from torch import Tensor, nn
 from torchrl.envs import EnvBase
 
-from torchspecs.actions.dependent import dependent_rules_in
 from torchspecs.actions.groups import Group, pick_group
 from torchspecs.actions.limits import Limits, narrow, settle_empty_rows
 from torchspecs.actions.rules import Dependent, Rule, Rules
 from torchspecs.policies.env_specs import EnvSpecs
 from torchspecs.policies.group_net import GroupNet, Nets, group_nets
 from torchspecs.policies.hook import Narrowing
+from torchspecs.wrappers.random_actions import mask_notes
 
 
 class PolicyBase(TensorDictModuleBase):
@@ -32,7 +32,7 @@ class PolicyBase(TensorDictModuleBase):
         self._groups = dict(self._narrowing.groups)
         self._nets = nn.ModuleList(group_nets(env, net, output))
         self._validate = validate
-        of_env = dependent_rules_in(env.full_action_spec)
+        of_env, self._unmasked = mask_notes(env).dependent, mask_notes(env).unmasked
         self._dependent: dict[str, list[Rule]] = {
             name: [*of_env.get(name, []), *(hook for hook in hooks if isinstance(hook, Dependent))]
             for name, hooks in self._narrowing.hooks.items()

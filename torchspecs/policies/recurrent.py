@@ -7,7 +7,7 @@ from tensordict import TensorDict, TensorDictBase
 from tensordict.nn import TensorDictModuleBase
 from torch import Tensor, nn
 from torchrl.data import Composite, Unbounded
-from torchrl.envs import Compose, EnvBase, InitTracker, TensorDictPrimer
+from torchrl.envs import EnvBase, InitTracker, TensorDictPrimer
 from torchrl.modules import GRUModule, LSTMModule, recurrent_mode
 
 from torchspecs.actions.groups import Group, as_path
@@ -89,4 +89,4 @@ def with_memory(env: EnvBase, groups: Iterable[Group], cell: str, size: int) -> 
             shape = torch.Size([*group.agent_shape, 1, size])
             states[group.key(name)] = Unbounded(shape, device=env.device)
     primer = TensorDictPrimer(states.expand(env.batch_size), expand_specs=False, reset_key="_reset")
-    return wrap(env, Compose(InitTracker(), primer))
+    return wrap(wrap(env, InitTracker()), primer)

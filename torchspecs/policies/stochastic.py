@@ -84,9 +84,7 @@ class MaskedPolicy(PolicyBase):
         dependent = self._dependent[group.name]
         # The stored log-probability is a record; gradients come from get_dist.
         output = output.detach()
-        # The limits are settled, so only a Dependent function can still leave a row empty.
-        validate = self._validate and bool(dependent)
-        dist = ActionDistribution(group, td, output, limits, dependent, validate=validate)
+        dist = ActionDistribution(group, td, output, limits, dependent, validate=self._validate)
         if isinstance(dist.discrete, DependentCategorical):
             path = dist.discrete.take(pick)
             td.set(_record_key(group), torch.stack([limits.mask, path.mask], dim=-2))
@@ -112,9 +110,8 @@ class MaskedPolicy(PolicyBase):
             # These masks are read again at each call, long after the caller may have refilled them.
             limits = limits._make(None if value is None else value.clone() for value in limits)
         limits = settle_empty_rows(chosen, td, limits, validate=self._validate)
-        validate = self._validate and bool(dependent)
         return ActionDistribution(
-            chosen, td, output, limits, dependent, taken, validate=validate
+            chosen, td, output, limits, dependent, taken, validate=self._validate
         ).simplest()
 
     def _stored_limits(self, group: Group, td: TensorDictBase) -> Limits:

@@ -4,6 +4,7 @@ from functools import partial
 from typing import Any
 
 import gymnasium
+from gymnasium.envs.registration import EnvSpec
 
 from torchspecs.envs.gym_batch import GymBatch
 from torchspecs.errors import MissingExtraError
@@ -21,17 +22,18 @@ def names() -> list[str]:
 
 def task(name: str) -> Task:
     """The task for one of `names()`."""
-    defaults = _TRAIN_DEFAULTS.get(gymnasium.registry[name].name, {})
-    return Task(partial(_build, name), train_defaults=defaults)
+    # The spec, not the name: a worker process has not seen the user's own registrations.
+    spec = gymnasium.registry[name]
+    return Task(partial(_build, spec), train_defaults=_TRAIN_DEFAULTS.get(spec.name, {}))
 
 
-def _build(name: str, num_envs: int | None, **kwargs: Any) -> GymBatch:
+def _build(spec: EnvSpec, num_envs: int | None, **kwargs: Any) -> GymBatch:
     try:
-        envs = [gymnasium.make(name, **kwargs) for _ in range(num_envs or 1)]
+        envs = [gymnasium.make(spec, **kwargs) for _ in range(num_envs or 1)]
     except (gymnasium.error.DependencyNotInstalled, ImportError) as error:
-        family = str(gymnasium.registry[name].entry_point).split(".")[2:3]
+        family = str(spec.entry_point).split(".")[2:3]
         extra = {"phys2d": "jax", "tabular": "jax"}.get("".join(family), "".join(family))
         known = extra in ("box2d", "mujoco", "jax")
         advice = f' Install it with: pip install "gymnasium[{extra}]"' if known else ""
-        raise MissingExtraError(f"gym/{name} needs another package: {error}.{advice}") from error
+        raise MissingExtraError(f"gym/{spec.id} needs another package: {error}.{advice}") from error
     return GymBatch(envs, batched=num_envs is not None)

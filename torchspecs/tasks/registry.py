@@ -19,13 +19,14 @@ from torchspecs.actions.groups import groups_of, mask_spec
 from torchspecs.actions.rules import Rules
 from torchspecs.envs.adapt import to_torchrl
 from torchspecs.envs.gym_batch import GymBatch
+from torchspecs.envs.pettingzoo_batch import PettingZooBatch
 from torchspecs.errors import MissingExtraError, SetupError, UnknownTaskError, unknown_name
 from torchspecs.tasks.task import Task
 from torchspecs.wrappers.mask import with_mask
 
 ENTRY_POINT_GROUP = "torchspecs.tasks"
 # Each prefix has a module here with `names()` and `task(name)`.
-_FAMILIES = ("gym", "vmas")
+_FAMILIES = ("gym", "vmas", "pettingzoo")
 
 _registered: dict[str, Task] = {}
 
@@ -58,7 +59,7 @@ def register(
 
 
 def _build_with(factory: Callable[..., Any] | str, num_envs: int | None, **kwargs: Any) -> Any:
-    create = _resolved(factory)
+    create = resolve_factory(factory)
     if num_envs is None:
         return create(**kwargs)
     if "num_envs" in inspect.signature(create).parameters:
@@ -67,6 +68,8 @@ def _build_with(factory: Callable[..., Any] | str, num_envs: int | None, **kwarg
     if isinstance(first, gymnasium.Env):
         return GymBatch([first, *(create(**kwargs) for _ in range(num_envs - 1))])
     adapted = to_torchrl(first)
+    if isinstance(adapted, PettingZooBatch) and adapted is not first:
+        return PettingZooBatch([first, *(create(**kwargs) for _ in range(num_envs - 1))])
     if adapted.batch_size == (num_envs,):
         return adapted
     adapted.close(raise_if_closed=False)
@@ -78,7 +81,8 @@ def _build_with(factory: Callable[..., Any] | str, num_envs: int | None, **kwarg
     return SerialEnv(num_envs, lambda: to_torchrl(create(**kwargs)))
 
 
-def _resolved(factory: Callable[..., Any] | str) -> Callable[..., Any]:
+def resolve_factory(factory: Callable[..., Any] | str) -> Callable[..., Any]:
+    """The callable itself, or the one that "module:function" names."""
     if not isinstance(factory, str):
         return factory
     try:
@@ -177,7 +181,12 @@ def build_env(
     """`make`, for a task that is already found; it can be sent to another process."""
     if num_envs is not None and (not hasattr(num_envs, "__index__") or num_envs < 1):
         raise SetupError(f"num_envs is {num_envs!r}; expected a whole number of 1 or more.")
-    env = to_torchrl(task.build(num_envs, **kwargs))
+    try:
+        env = to_torchrl(task.build(num_envs, **kwargs))
+    except TypeError as error:
+        if not any(f"keyword argument {name!r}" in str(error) for name in kwargs):
+            raise
+        raise SetupError(f"the task does not take this argument: {error}") from error
     if device is not None:
         env = env.to(device)
     env = with_mask(env, [task.rule_for(env) if task_rule else None, rule], on_illegal=on_illegal)

@@ -4,9 +4,14 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from tensordict import TensorDictBase
+from torch import Tensor
 from torchrl.envs import EnvBase
 
 from torchspecs.actions.rules import Rules
+
+# From a step to figures by agent, `[*batch, n_agents]`, which evaluation sums over each episode.
+StepFigures = Callable[[TensorDictBase], dict[str, Tensor]]
 
 
 @dataclass(frozen=True)
@@ -14,9 +19,11 @@ class Task:
     """How to build a task's env, its own rule, and the options that it trains well with.
 
     `build(num_envs, **kwargs)` returns anything that `with_mask` takes, and `rule_for(env)` the
-    rule for that env once adapted.
+    rule for that env once adapted. With `render_kwargs`, `build` gives an env that can render.
     """
 
     build: Callable[..., Any]
     rule_for: Callable[[EnvBase], Rules] = lambda env: None
     train_defaults: Mapping[str, Any] = field(default_factory=dict)
+    figures: StepFigures | None = None
+    render_kwargs: Mapping[str, Any] = field(default_factory=lambda: {"render_mode": "rgb_array"})

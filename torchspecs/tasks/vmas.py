@@ -3,12 +3,18 @@
 from functools import partial
 from typing import Any
 
+from tensordict import TensorDictBase
+from torch import Tensor
+
 from torchspecs._extras import require
 from torchspecs.tasks.navigation_shield import navigation_shield
 from torchspecs.tasks.task import Task
 
 _MAX_STEPS = 100
-_TRAIN_DEFAULTS: dict[str, Any] = {}
+_TRAIN_DEFAULTS = {"frames": 1_000_000, "num_envs": 200, "steps": 50, "minibatch": 1000, "lr": 2e-3}
+_NAVIGATION_DEFAULTS = {**_TRAIN_DEFAULTS, "frames": 600_000, "gamma": 0.95, "lmbda": 0.8}
+# The scenario's own test of arrival, at its default agent radius.
+_ARRIVAL_DISTANCE = 0.1
 
 
 def names() -> list[str]:
@@ -19,11 +25,22 @@ def names() -> list[str]:
 
 def task(name: str) -> Task:
     """The task for one of `names()`."""
+    build = partial(_build, name)
     if name == "navigation":
-        return Task(partial(_build, name), navigation_shield, _TRAIN_DEFAULTS)
-    return Task(partial(_build, name), train_defaults=_TRAIN_DEFAULTS)
+        return Task(build, navigation_shield, _NAVIGATION_DEFAULTS, _navigation_figures, {})
+    return Task(build, train_defaults=_TRAIN_DEFAULTS, render_kwargs={})
 
 
 def _build(name: str, num_envs: int | None, **kwargs: Any) -> Any:
     options = {"continuous_actions": False, "max_steps": _MAX_STEPS, **kwargs}
     return require("vmas", "vmas").make_env(name, num_envs=num_envs or 1, **options)
+
+
+def _navigation_figures(step: TensorDictBase) -> dict[str, Tensor]:
+    """Whether an agent ends its episode at its goal, and the steps it spends in a collision."""
+    after = step.get(("next", "agents"))
+    arrived = after.get("observation")[..., 4:6].norm(dim=-1) < _ARRIVAL_DISTANCE
+    return {
+        "at_goal": (arrived & step.get(("next", "done"))).float(),
+        "collisions": (after.get(("info", "agent_collisions")).squeeze(-1) != 0).float(),
+    }

@@ -8,7 +8,6 @@ from torch import Tensor
 from torchrl.data import Binary, Composite, Unbounded
 from torchrl.envs import EnvBase, Transform
 
-from torchspecs.actions.dependent import dependent_rules_in
 from torchspecs.actions.groups import Group, groups_of, mask_spec
 from torchspecs.actions.limits import (
     bounds_dtype,
@@ -19,11 +18,11 @@ from torchspecs.actions.limits import (
     settle_empty_rows,
     write_limits,
 )
-from torchspecs.actions.rules import Dependent, Rule, Rules, rules_by_group
+from torchspecs.actions.rules import Bounds, Dependent, Rule, Rules, rules_by_group
 from torchspecs.envs.adapt import to_torchrl
 from torchspecs.errors import SetupError
 from torchspecs.wrappers.legality import check_actions
-from torchspecs.wrappers.random_actions import LiveState, MaskedActions
+from torchspecs.wrappers.random_actions import LiveState, MaskedActions, MaskNotes, mask_notes
 from torchspecs.wrappers.stack import wrap
 
 
@@ -57,15 +56,21 @@ class MaskTransform(Transform):
         self.groups = groups_of(env)
         self.rules = rules_by_group(rule, self.groups)
         self.checked = checked
-        below = dependent_rules_in(env.full_action_spec)
+        below = mask_notes(env)
         self._dependent: dict[str, list[Rule]] = {
-            name: [*below.get(name, []), *(r for r in rules if isinstance(r, Dependent))]
+            name: [*below.dependent.get(name, []), *(r for r in rules if isinstance(r, Dependent))]
             for name, rules in self.rules.items()
         }
         offered = set(env.observation_spec.keys(True))
         self._native_keys = {k for g in self.groups.values() for k in limit_keys(g)} & offered
         self._keys = self._native_keys.union(
             *(keys_written(group, self.rules[name]) for name, group in self.groups.items())
+        )
+        self._unmasked = frozenset(
+            name
+            for name, group in self.groups.items()
+            if (group.mask_key not in offered or name in below.unmasked)
+            and all(isinstance(rule, Dependent | Bounds) for rule in self.rules[name])
         )
         self._stateless = not env.batch_locked
         self._reset_keys = list(env.reset_keys)
@@ -133,7 +138,7 @@ class MaskTransform(Transform):
         return observation_spec
 
     def transform_action_spec(self, action_spec: Composite) -> Composite:
-        return MaskedActions.of(action_spec, self._live, self._dependent)
+        return MaskedActions.of(action_spec, MaskNotes(self._live, self._dependent, self._unmasked))
 
 
 def _limit_spec(group: Group, key: NestedKey) -> Any:

@@ -1,11 +1,11 @@
 """A full action spec whose random draws obey the masks."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import torch
 from tensordict import TensorDictBase
-from torchrl.data import Composite
+from torchrl.envs import EnvBase
 
 from torchspecs._compat import tensordict_being_filled
 from torchspecs.actions.branches import draw_allowed, draw_within
@@ -21,6 +21,7 @@ from torchspecs.actions.limits import (
 )
 from torchspecs.actions.rules import Rule
 from torchspecs.actions.spec import Actions
+from torchspecs.wrappers.annotated_spec import AnnotatedSpec
 
 
 class LiveState:
@@ -29,49 +30,42 @@ class LiveState:
     td: TensorDictBase | None = None
 
 
-def _keeping_ties(name: str) -> Callable[..., Any]:
-    def method(self: "MaskedActions", *args: Any, **kwargs: Any) -> Any:
-        result = getattr(Composite, name)(self, *args, **kwargs)
-        return self if result is self else MaskedActions.of(result, self.live, self.dependent_rules)
+class MaskNotes(NamedTuple):
+    """What a masked env's action spec knows beyond shapes.
 
-    return method
+    `unmasked` names the groups whose mask is only a filler, with everything always allowed.
+    """
+
+    live: LiveState | None = None
+    dependent: Mapping[str, list[Rule]] = {}
+    unmasked: frozenset[str] = frozenset()
 
 
-class MaskedActions(Composite):
+def mask_notes(env: EnvBase) -> MaskNotes:
+    """The notes of an env's action spec; empty ones if it has no mask of ours."""
+    spec = env.full_action_spec
+    return spec.notes if isinstance(spec, MaskedActions) else MaskNotes()
+
+
+class MaskedActions(AnnotatedSpec):
     """TorchRL draws random actions from copies of the full action spec, so the spec must obey.
 
     Only the container is ours: its leaves stay TorchRL's own classes, which losses and actors
     look up by exact type.
     """
 
-    live: LiveState | None = None
-    dependent_rules: dict[str, list[Rule]] = {}  # noqa: RUF012
+    notes = MaskNotes()
     _groups: dict[str, Group] | None = None
-
-    @classmethod
-    def of(
-        cls, spec: Composite, live: LiveState | None, dependent_rules: dict[str, list[Rule]]
-    ) -> "MaskedActions":
-        """`spec`'s leaves, tied to an env's current state and its `Dependent` rules."""
-        masked = cls(dict(spec.items()), shape=spec.shape, device=spec.device)
-        masked.live, masked.dependent_rules = live, dependent_rules
-        return masked
-
-    clone = _keeping_ties("clone")
-    expand = _keeping_ties("expand")
-    squeeze = _keeping_ties("squeeze")
-    to = _keeping_ties("to")
-    unsqueeze = _keeping_ties("unsqueeze")
 
     def __getstate__(self) -> dict[str, Any]:
         # A copy in another process must not draw from a state that will never be updated.
-        return {**super().__getstate__(), "live": None}
+        return {**super().__getstate__(), "notes": self.notes._replace(live=None)}
 
     def rand(self, shape: Any = None) -> TensorDictBase:
         """Draw uniformly among the allowed actions, branch by branch."""
         filled = tensordict_being_filled()
         wanted = (*(shape or ()), *self.shape)
-        states = [td for td in (filled, self.live and self.live.td) if td is not None]
+        states = [td for td in (filled, self.notes.live and self.notes.live.td) if td is not None]
         states = [td for td in states if tuple(td.batch_size) in (wanted, tuple(self.shape))]
         if not states:
             return super().rand(shape)
@@ -82,7 +76,7 @@ class MaskedActions(Composite):
             holders = (td for td in states if any(k in td.keys(True) for k in limit_keys(group)))
             state = next(holders, states[-1])
             state = state if tuple(state.batch_size) == wanted else state.expand(wanted)
-            group.write_actions(drawn, _draw(group, state, self.dependent_rules.get(name, [])))
+            group.write_actions(drawn, _draw(group, state, self.notes.dependent.get(name, [])))
         return drawn
 
 

@@ -1,0 +1,95 @@
+"""Arguments that several commands take, and their printing."""
+
+import json
+import math
+import os
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any
+
+from rich.console import Console
+from typer import Argument, Option
+
+from torchspecs.errors import SetupError
+
+_SEEN = "Observations"
+
+Task = Annotated[
+    str, Argument(help="A task id such as gym/Taxi-v4, or module:function that returns an env.")
+]
+Run = Annotated[Path, Argument(help="The folder that `train` wrote.")]
+Json = Annotated[bool, Option("--json", help="End on one line of JSON.")]
+Missions = Annotated[Path | None, Option(help="A YAML or JSON file of missions.")]
+EnvArgs = Annotated[
+    list[str] | None,
+    Option("--env-arg", metavar="NAME=VALUE", help="An argument for the simulator; may repeat."),
+]
+TaskRule = Annotated[
+    bool | None, Option("--task-rule/--no-task-rule", help="Apply the task's own rule (default).")
+]
+MlpKeys = Annotated[
+    list[str] | None, Option(help="Vector observations, comma-separated.", rich_help_panel=_SEEN)
+]
+CnnKeys = Annotated[
+    list[str] | None, Option(help="Image observations, comma-separated.", rich_help_panel=_SEEN)
+]
+FrameStack = Annotated[int | None, Option(help="Frames in each image.", rich_help_panel=_SEEN)]
+Grayscale = Annotated[
+    bool | None, Option("--grayscale", help="One channel for images.", rich_help_panel=_SEEN)
+]
+ScreenSize = Annotated[int | None, Option(help="The side of an image.", rich_help_panel=_SEEN)]
+
+
+def task_id(task: str) -> str:
+    """The id to look up. A "module:function" is registered under that name."""
+    from torchspecs.tasks.registry import register
+
+    if ":" in task:
+        sys.path.append(os.getcwd())
+        register(task, task)
+    return task
+
+
+def names(values: list[str] | None) -> list[str] | None:
+    """The items of a flag that may repeat, or hold a list with commas."""
+    items = [item.strip() for value in values or () for item in value.strip("[]").split(",")]
+    return [item for item in items if item] or None
+
+
+def env_kwargs(pairs: list[str] | None) -> dict[str, Any] | None:
+    """Read NAME=VALUE pairs; a value is a number, true or false, a JSON list, or else text."""
+    kwargs = {}
+    for pair in pairs or ():
+        name, equals, text = (part.strip() for part in pair.partition("="))
+        if not equals or not name:
+            raise SetupError(f"--env-arg is {pair!r}; expected NAME=VALUE, as in n_agents=3.")
+        keyword = {"true": "true", "false": "false", "none": "null"}.get(text.lower(), text)
+        try:
+            kwargs[name] = json.loads(keyword)
+        except json.JSONDecodeError:
+            kwargs[name] = text
+    return kwargs or None
+
+
+def console() -> Console:
+    """A console that prints users' names as they are."""
+    return Console(markup=False, highlight=False, emoji=False)
+
+
+def print_figures(figures: Mapping[str, Any], *, as_json: bool) -> None:
+    """Print one figure a line, or all of them as one line of JSON."""
+    if as_json:
+        finite = {
+            k: None if isinstance(v, float) and math.isnan(v) else v for k, v in figures.items()
+        }
+        print(json.dumps(finite))
+        return
+    for name, value in figures.items():
+        if isinstance(value, Mapping):
+            print(name.replace("_", " "))
+            for inner, number in value.items():
+                print(f"  {inner:<16} {number:.3f}")
+        else:
+            text = f"{value:.3f}" if isinstance(value, float) else value
+            print(f"{name.replace('_', ' '):<18} {text}")

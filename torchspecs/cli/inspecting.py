@@ -1,0 +1,70 @@
+"""`torchspecs list`, `show` and `check`, which look at tasks."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.table import Table
+from typer import Argument, Option
+
+from torchspecs.cli import arguments as shared
+
+
+def list_tasks(
+    text: Annotated[str, Argument(help="List only the ids that contain this.")] = "",
+) -> None:
+    """List the task ids."""
+    from torchspecs.tasks import registry
+
+    for task in registry.list_tasks():
+        if text.lower() in task.lower():
+            print(task)
+
+
+def show(
+    task: shared.Task,
+    picture: Annotated[Path | None, Option(help="Save what the network sees.")] = None,
+    env_arg: shared.EnvArgs = None,
+    mlp_keys: shared.MlpKeys = None,
+    cnn_keys: shared.CnnKeys = None,
+    frame_stack: shared.FrameStack = None,
+    grayscale: shared.Grayscale = None,
+    screen_size: shared.ScreenSize = None,
+) -> None:
+    """Show a task's groups, with their observation, action and mask specs."""
+    from torchspecs.diagnostics.observation_picture import save_observation_picture
+    from torchspecs.diagnostics.spec_table import SpecRow, spec_rows
+    from torchspecs.training.options import Options
+    from torchspecs.training.recipe import EnvRecipe
+
+    given = {
+        "env_kwargs": shared.env_kwargs(env_arg),
+        "mlp_keys": shared.names(mlp_keys),
+        "cnn_keys": shared.names(cnn_keys),
+        "frame_stack": frame_stack,
+        "grayscale": grayscale,
+        "screen_size": screen_size,
+    }
+    env = EnvRecipe.of(shared.task_id(task), Options.of(given)).build(None, 0)
+    table = Table(title=task, caption="Shapes are one agent's.", box=None, pad_edge=False)
+    for column in SpecRow._fields:
+        table.add_column(column, overflow="fold", no_wrap=column in ("key", "shape", "dtype"))
+    for row in spec_rows(env):
+        table.add_row(*row)
+    shared.console().print(table)
+    if picture:
+        print(f"Saved {save_observation_picture(env, picture)}")
+
+
+def check(task: shared.Task, as_json: shared.Json = False) -> None:
+    """Look for faults in a task's masks; exit 1 on one. The function may return (env, policy)."""
+    from torchspecs.diagnostics.checker import check as run
+    from torchspecs.tasks.registry import resolve_factory
+
+    subject = resolve_factory(task)() if ":" in shared.task_id(task) else task
+    report = run(*subject) if isinstance(subject, tuple) else run(subject)
+    if as_json:
+        print(report.to_json())
+    else:
+        shared.console().print(report)
+    raise typer.Exit(0 if report.ok else 1)

@@ -1,0 +1,66 @@
+"""`torchspecs eval` and `torchspecs export`, which open a run."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from torchspecs.cli import arguments as shared
+
+OtherTask = Annotated[
+    str | None, Option(help="A task id or module:function, in place of the run's own.")
+]
+
+
+def evaluate(
+    run: shared.Run,
+    episodes: Annotated[int, Option(min=1, help="Episodes to play.")] = 300,
+    seed: Annotated[int, Option(min=0, help="Seeds the envs and a random opponent.")] = 0,
+    gif: Annotated[Path | None, Option(help="Save one episode as an animation.")] = None,
+    plot: Annotated[Path | None, Option(help="Save a plot of one episode's masks.")] = None,
+    task: OtherTask = None,
+    missions: shared.Missions = None,
+    task_rule: shared.TaskRule = None,
+    as_json: shared.Json = False,
+) -> None:
+    """Play a run's greedy policy; in a turn-based game, against a random opponent."""
+    from torchspecs.training.playback import Playback
+
+    playback = Playback(run, task and shared.task_id(task), missions=missions, task_rule=task_rule)
+    pictures = {}
+    if gif:
+        pictures["gif"] = str(playback.save_gif(gif, seed))
+    if plot:
+        pictures["plot"] = str(playback.save_mask_plot(plot, seed))
+    result = playback.evaluate(episodes, seed)
+    figures = {
+        "mean_return": result.mean_return,
+        **result.figures,
+        "illegal_actions": result.illegal_actions,
+        "episodes": result.episodes,
+        **({"return_by_mission": result.return_by_mission} if result.return_by_mission else {}),
+        **pictures,
+    }
+    shared.print_figures(figures, as_json=as_json)
+
+
+def export(
+    run: shared.Run,
+    target: Annotated[str, Option(help="generic, unity or godot.")] = "generic",
+    out: Annotated[Path | None, Option(help="The model; by default RUN/TARGET.onnx.")] = None,
+    group: Annotated[str | None, Option(help="The group, where there are several.")] = None,
+    stochastic: Annotated[bool, Option("--stochastic", help="Sample; by default greedy.")] = False,
+    logits: Annotated[bool, Option("--logits", help="Give the masked logits too.")] = False,
+    task: OtherTask = None,
+) -> None:
+    """Export a run's policy as one ONNX file, mask included, and verify it."""
+    from torchspecs.export.writer import export_onnx
+    from torchspecs.training.loading import load, load_env
+    from torchspecs.training.run_folder import RunFolder
+
+    policy = load(run, env=load_env(run, env=shared.task_id(task)) if task else None)
+    path = out or RunFolder(run).path / f"{target.strip().lower()}.onnx"
+    export_onnx(
+        policy, path, target=target, deterministic=not stochastic, group=group, logits=logits
+    )
+    print(f"Exported and verified {path}")

@@ -1,0 +1,128 @@
+"""The options of a run, as plain data that a checkpoint can hold."""
+
+import dataclasses
+import math
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from numbers import Integral, Real
+from typing import Any, Self
+
+from torchspecs.errors import SetupError, unknown_name
+from torchspecs.policies.recurrent import CELLS
+from torchspecs.wrappers.mission_file import read_mission_file
+
+# The least and the most of each number. The upper ends refuse a slip before it fills the memory.
+_WHOLE_NUMBERS = {
+    "seed": (0, 2**32 - 1),
+    "frames": (1, math.inf),
+    "num_envs": (1, 100_000),
+    "steps": (1, 100_000),
+    "minibatch": (1, math.inf),
+    "epochs": (1, 1_000),
+    "eval_episodes": (1, 1_000_000),
+    "workers": (0, 1_024),
+}
+_REAL_NUMBERS = {
+    "lr": (1e-12, 10),
+    "gamma": (0, 1),
+    "lmbda": (0, 1),
+    "entropy": (0, 100),
+    "clip": (1e-6, 0.999),
+    "target_return": (-math.inf, math.inf),
+}
+
+
+@dataclass(frozen=True)
+class Options:
+    """See `train`, which documents them."""
+
+    seed: int = 0
+    frames: int = 200_000
+    target_return: float | None = None
+    num_envs: int = 16
+    steps: int = 128
+    minibatch: int = 256
+    epochs: int = 4
+    lr: float = 1e-3
+    anneal: bool = True
+    gamma: float = 0.99
+    lmbda: float = 0.95
+    entropy: float = 0.01
+    clip: float = 0.2
+    hidden: tuple[int, ...] = (64, 64)
+    central_critic: bool = False
+    recurrent: str | None = None
+    eval_episodes: int = 300
+    task_rule: bool = True
+    env_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    missions: Mapping[str, Any] | None = None
+    mlp_keys: tuple[str, ...] = ()
+    cnn_keys: tuple[str, ...] = ()
+    frame_stack: int = 1
+    grayscale: bool = False
+    screen_size: int = 64
+    workers: int = 0
+    device: str = "cpu"
+
+    @classmethod
+    def of(cls, *layers: Mapping[str, Any]) -> Self:
+        """Merge and check options. Later layers win, and None stands for "not given"."""
+        given = {name: v for layer in layers for name, v in layer.items() if v is not None}
+        known = [option.name for option in dataclasses.fields(cls)]
+        for name in given:
+            if name not in known:
+                raise SetupError(unknown_name("option", name, known))
+        return cls(**{name: _checked(name, value) for name, value in given.items()})
+
+    def as_record(self) -> dict[str, Any]:
+        return dataclasses.asdict(self)
+
+
+def _checked(name: str, value: Any) -> Any:
+    if name in _WHOLE_NUMBERS:
+        return _whole(name, value, *_WHOLE_NUMBERS[name])
+    if name in _REAL_NUMBERS:
+        least, most = _REAL_NUMBERS[name]
+        if not isinstance(value, Real) or not least <= float(value) <= most:
+            raise SetupError(f"{name} is {value!r}; expected a number from {least:g} to {most:g}.")
+        return float(value)
+    if name == "hidden":
+        sizes = value if isinstance(value, list | tuple) else [value]
+        return tuple(_whole("a size in hidden", size, 1, 65_536) for size in sizes or [0])
+    if name == "recurrent":
+        if str(value).lower() not in CELLS:
+            raise SetupError(unknown_name("recurrent cell", value, CELLS))
+        return str(value).lower()
+    if name in ("mlp_keys", "cnn_keys"):
+        return (value,) if isinstance(value, str) else tuple(value)
+    if name == "missions" and isinstance(value, str | os.PathLike):
+        value = read_mission_file(value)
+    elif name == "missions" and isinstance(value, Mapping):
+        value = value if {"missions", "scenarios"} & set(value) else {"missions": value}
+    return str(value) if name == "device" else _plain(name, value)
+
+
+def _whole(name: str, value: Any, least: float, most: float) -> int:
+    is_whole = isinstance(value, Integral) or (isinstance(value, float) and value.is_integer())
+    if not is_whole or not least <= int(value) <= most:
+        allowed = f"of {least} or more" if most == math.inf else f"from {least} to {most:,}"
+        raise SetupError(f"{name} is {value!r}; expected a whole number {allowed}.")
+    return int(value)
+
+
+def _plain(name: str, value: Any) -> Any:
+    """`value` as the built-in types that load without running any code."""
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if value is None or type(value) in (bool, int, float, str):
+        return value
+    if isinstance(value, Mapping):
+        return {_plain(name, key): _plain(name, item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        items = [_plain(name, item) for item in value]
+        return items if isinstance(value, list) else tuple(items)
+    raise SetupError(
+        f"{name} holds a {type(value).__name__}, which a run folder cannot store. Use numbers,"
+        " strings, lists and dicts, or build the env yourself and pass it in."
+    )

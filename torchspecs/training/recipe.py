@@ -1,0 +1,101 @@
+"""How a run's envs and policy are built from its options."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from torchrl.envs import EnvBase
+
+from torchspecs.actions.groups import groups_of
+from torchspecs.actions.rules import Rules
+from torchspecs.errors import SetupError
+from torchspecs.policies.group_net import Nets, output_size
+from torchspecs.policies.networks import DefaultNetwork
+from torchspecs.policies.recurrent import RecurrentNetwork, with_memory
+from torchspecs.policies.stochastic import MaskedPolicy
+from torchspecs.tasks.registry import build_env, find_task
+from torchspecs.tasks.task import Task
+from torchspecs.training.options import Options
+from torchspecs.wrappers.mask import MaskTransform, with_mask
+from torchspecs.wrappers.missions import with_missions
+from torchspecs.wrappers.observations import needs_renderer, select_observations
+from torchspecs.wrappers.stack import transforms_in
+
+
+@dataclass(frozen=True)
+class EnvRecipe:
+    """A task, or a ready env, with the layers that the options ask for.
+
+    With a task it builds any number of envs, in any process.
+    """
+
+    source: Any
+    options: Options
+    rule: Rules = None
+
+    @classmethod
+    def of(cls, task_or_env: Any, options: Options, rule: Rules = None) -> "EnvRecipe":
+        source = find_task(task_or_env)[1] if isinstance(task_or_env, str) else task_or_env
+        return cls(source, options, rule)
+
+    @property
+    def task(self) -> Task | None:
+        return self.source if isinstance(self.source, Task) else None
+
+    def build(self, num_envs: int | None, seed: int | None, **overrides: Any) -> EnvBase:
+        """The env that the policy acts in. `overrides` go to the simulator."""
+        options, selection = self.options, self._selection()
+        env = self._masked(num_envs, overrides)
+        if selection and self.task and needs_renderer(env, **selection):
+            env.close(raise_if_closed=False)
+            env = self._masked(num_envs, {**self.task.render_kwargs, **overrides})
+        if options.missions:
+            env = with_missions(env, **options.missions)
+        if selection:
+            env = select_observations(env, **selection)
+        if options.recurrent:
+            env = with_memory(env, groups_of(env).values(), options.recurrent, options.hidden[-1])
+        if seed is not None:
+            env.set_seed(seed)
+        return env
+
+    def _masked(self, num_envs: int | None, overrides: dict[str, Any]) -> EnvBase:
+        options = self.options
+        if self.task:
+            return build_env(
+                self.task,
+                num_envs=num_envs,
+                device=options.device,
+                rule=self.rule,
+                task_rule=options.task_rule,
+                **{**options.env_kwargs, **overrides},
+            )
+        env = self.source
+        masked = isinstance(env, EnvBase) and any(
+            isinstance(transform, MaskTransform) for transform in transforms_in(env)
+        )
+        return (env if masked and self.rule is None else with_mask(env, self.rule)).to(
+            options.device
+        )
+
+    def _selection(self) -> dict[str, Any]:
+        names = ("mlp_keys", "cnn_keys", "frame_stack", "grayscale", "screen_size")
+        chosen = {name: getattr(self.options, name) for name in names}
+        return {} if all(chosen[name] == getattr(Options, name) for name in names) else chosen
+
+
+def build_policy(env: EnvBase, options: Options, net: Nets, mask_hook: Rules) -> MaskedPolicy:
+    """The policy of a run: the user's net, or else the default that the options describe."""
+    if net is not None and options.recurrent:
+        raise SetupError(
+            "`recurrent` picks the default network, and `net` replaces it. Give one. A recurrent"
+            " net of your own needs an env with TorchRL's InitTracker and the net's primer."
+        )
+    groups = groups_of(env)
+    if options.recurrent:
+        net = {
+            n: RecurrentNetwork(env, g, options.recurrent, options.hidden)
+            for n, g in groups.items()
+        }
+    elif net is None:
+        net = {n: DefaultNetwork(env, g, output_size(g), options.hidden) for n, g in groups.items()}
+    return MaskedPolicy(env, net, mask_hook=mask_hook).to(env.device)  # type: ignore[no-any-return]

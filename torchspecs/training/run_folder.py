@@ -1,0 +1,105 @@
+"""A run's files: the checkpoint, the metrics and the learning curve."""
+
+import csv
+import itertools
+import os
+import pickle
+import re
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from torchspecs._files import atomic_path
+from torchspecs.diagnostics.curve import plot_curve
+from torchspecs.errors import RunError
+
+FORMAT, VERSION = "torchspecs-run", 1
+COLUMNS = ("frames", "seconds", "train_return", "greedy_return", "allowed_share", "entropy")
+_FIELDS = {"task", "options", "needs", "specs", "policy", "learner", "progress"}
+
+
+class RunFolder:
+    """Reads and writes one run. Every file is replaced atomically."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        path = Path(path).expanduser()
+        self.path = path.parent if path.name == "checkpoint.pt" else path
+        self.checkpoint = self.path / "checkpoint.pt"
+        self.metrics = self.path / "metrics.csv"
+        self.curve = self.path / "curve.png"
+
+    @classmethod
+    def unused(cls, name: str) -> "RunFolder":
+        """A new folder, `runs/<name>-<number>`."""
+        stem = re.sub(r"[^\w-]+", "-", name).strip("-")
+        for number in itertools.count(1):
+            folder = cls(Path("runs", f"{stem}-{number}"))
+            try:
+                folder.path.mkdir(parents=True)
+            except FileExistsError:
+                continue
+            return folder
+        raise AssertionError
+
+    def refuse_to_overwrite(self) -> None:
+        """Raise if the folder holds any of a run's files."""
+        if any(file.exists() for file in (self.checkpoint, self.metrics, self.curve)):
+            raise RunError(
+                f"{self.path} already holds a run. Continue it with --resume (resume=True), replace"
+                " it with --overwrite (overwrite=True), or choose another folder."
+            )
+
+    def write(self, content: dict[str, Any]) -> None:
+        """Store a checkpoint, and the metrics that it holds."""
+        try:
+            with atomic_path(self.checkpoint) as scratch, scratch.open("wb") as file:
+                torch.save({"format": FORMAT, "version": VERSION, **content}, file)
+            with atomic_path(self.metrics) as scratch, scratch.open("w", newline="") as table:
+                writer = csv.DictWriter(table, COLUMNS)
+                writer.writeheader()
+                writer.writerows(content["progress"]["history"])
+        except OSError as error:
+            raise RunError(
+                f"cannot write to {self.path}: {error}. Choose another folder."
+            ) from error
+
+    def draw(self, history: list[dict[str, float]], title: str) -> None:
+        """Store the learning curve."""
+        with atomic_path(self.curve) as scratch:
+            plot_curve(history, title, scratch)
+
+    def read(self) -> dict[str, Any]:
+        """The checkpoint's content. Nothing in the file is executed."""
+        if not self.checkpoint.is_file():
+            raise RunError(
+                f"there is no run in {self.path}: it has no checkpoint.pt. Give the folder that"
+                " `train` wrote."
+            )
+        foreign = RunError(
+            f"{self.checkpoint} is not a torchspecs checkpoint. Give the folder that `train` wrote."
+        )
+        try:
+            # torch reads the archive without its checksums, so damage would pass as weights.
+            with zipfile.ZipFile(self.checkpoint) as archive:
+                if archive.testzip():
+                    raise zipfile.BadZipFile
+            content = torch.load(self.checkpoint, map_location="cpu", weights_only=True)
+        except zipfile.BadZipFile as error:
+            raise RunError(
+                f"{self.checkpoint} is truncated or damaged, or is not a torchspecs checkpoint."
+                " Copy it again from where it was trained."
+            ) from error
+        except (pickle.UnpicklingError, RuntimeError, EOFError) as error:
+            raise foreign from error
+        if not isinstance(content, dict) or content.get("format") != FORMAT:
+            raise foreign
+        if content.get("version") != VERSION:
+            raise RunError(
+                f"{self.checkpoint} has format version {content.get('version')!r}, newer than the"
+                f" {VERSION} that this torchspecs reads. Upgrade torchspecs."
+            )
+        if missing := _FIELDS - set(content):
+            raise RunError(f"{self.checkpoint} is damaged: it lacks {sorted(missing)}.")
+        return content

@@ -1,0 +1,135 @@
+"""One stretch of training: collect, learn, evaluate, save."""
+
+import dataclasses
+import time
+from collections.abc import Callable
+from typing import Any
+
+from torchrl.envs import EnvBase
+
+from torchspecs.errors import SimulatorError
+from torchspecs.policies.stochastic import MaskedPolicy
+from torchspecs.training.collection import Batches
+from torchspecs.training.evaluation import Evaluation, evaluate
+from torchspecs.training.learner import Learner
+from torchspecs.training.loading import load_weights
+from torchspecs.training.progress import BatchFigures, Progress, Row
+from torchspecs.training.recipe import EnvRecipe
+from torchspecs.training.run_folder import RunFolder
+from torchspecs.training.spec_records import record_specs
+from torchspecs.wrappers.random_actions import mask_notes
+
+_SECONDS_BETWEEN_SAVES = 5.0
+# With a target, evaluation plays at most this many frames for each one that is trained on.
+_EVALUATION_BUDGET = 2
+# Without one, the curve gets this many greedy points, each from this share of the episodes.
+_CURVE_POINTS, _CURVE_SHARE = 10, 0.1
+
+
+class Training:
+    """A policy, its learner and its envs, with the folder that they are saved to."""
+
+    def __init__(
+        self,
+        recipe: EnvRecipe,
+        env: EnvBase,
+        eval_env: EnvBase,
+        policy: MaskedPolicy,
+        folder: RunFolder,
+        origin: dict[str, Any],
+    ) -> None:
+        self.options, self.policy, self.folder = recipe.options, policy, folder
+        self.learner, self.progress = Learner(policy, self.options), Progress()
+        self._eval_env, self._shares_env = eval_env, recipe.task is None
+        self._figures = recipe.task.figures if recipe.task else None
+        dependent = ["dependent"] if any(mask_notes(env).dependent.values()) else []
+        self._fixed = {
+            "task": origin["task"],
+            "needs": [*origin["needs"], *dependent],
+            "options": self.options.as_record(),
+            "specs": record_specs(env),
+        }
+        self._next_evaluation = 0
+
+    def restore(self, content: dict[str, Any]) -> None:
+        """Take up a stored run."""
+        load_weights(self.policy, content["policy"])
+        load_weights(self.learner.critics, content["learner"]["critics"])
+        load_weights(self.learner.scales, content["learner"]["scales"])
+        self.learner.optimizer.load_state_dict(content["learner"]["optimizer"])
+        self.progress = Progress(**content["progress"])
+
+    def save(self) -> None:
+        parts = ("critics", "scales", "optimizer")
+        self.folder.write(
+            {
+                **self._fixed,
+                "policy": self.policy.state_dict(),
+                "learner": {name: getattr(self.learner, name).state_dict() for name in parts},
+                "progress": dataclasses.asdict(self.progress),
+            }
+        )
+
+    def run(self, batches: Batches, report: Callable[[Row], None]) -> Evaluation:
+        """Train until the frames are spent or the target is met; return the last evaluation."""
+        try:
+            evaluation = self._loop(batches, report)
+        except (KeyboardInterrupt, SimulatorError):
+            self.save()
+            raise
+        self.save()
+        return evaluation
+
+    def _loop(self, batches: Batches, report: Callable[[Row], None]) -> Evaluation:
+        options, progress = self.options, self.progress
+        figures, saved_at = BatchFigures(self.policy._groups.values()), time.perf_counter()
+        while progress.frames < options.frames:
+            start = time.perf_counter()
+            batch = batches.collect()
+            losses = self.learner.update(batch, progress.frames / options.frames)
+            progress.seconds += time.perf_counter() - start
+            progress.frames += batch.numel()
+            row, illegal = figures.read(batch)
+            progress.illegal_actions += illegal
+            row.update(losses, frames=progress.frames, seconds=round(progress.seconds, 3))
+            progress.history.append(row)
+            evaluation = self._evaluate_if_due()
+            if evaluation is not None:
+                row["greedy_return"] = evaluation.mean_return
+            report(row)
+            if evaluation is not None and self._ends_the_run(evaluation):
+                return evaluation
+            if evaluation is not None and self._shares_env:
+                batches.restart()
+                figures = BatchFigures(self.policy._groups.values())
+            if time.perf_counter() - saved_at > _SECONDS_BETWEEN_SAVES:
+                self.save()
+                saved_at = time.perf_counter()
+        return self._evaluate(options.eval_episodes)
+
+    def _ends_the_run(self, evaluation: Evaluation) -> bool:
+        target = self.options.target_return
+        met = target is not None and evaluation.complete and evaluation.mean_return >= target
+        return met or self.progress.frames >= self.options.frames
+
+    def _evaluate_if_due(self) -> Evaluation | None:
+        options, frames = self.options, self.progress.frames
+        if frames >= options.frames:
+            return self._evaluate(options.eval_episodes)
+        if frames < self._next_evaluation:
+            return None
+        if options.target_return is None:
+            evaluation = self._evaluate(max(1, round(options.eval_episodes * _CURVE_SHARE)))
+            wait = max(options.frames // _CURVE_POINTS, evaluation.frames)
+        else:
+            evaluation = self._evaluate(options.eval_episodes, options.target_return)
+            wait = evaluation.frames // _EVALUATION_BUDGET
+        self._next_evaluation = frames + wait
+        return evaluation
+
+    def _evaluate(self, episodes: int, target: float | None = None) -> Evaluation:
+        evaluation = evaluate(
+            self._eval_env, self.policy, episodes, figures=self._figures, give_up_below=target
+        )
+        self.progress.illegal_actions += evaluation.illegal_actions
+        return evaluation

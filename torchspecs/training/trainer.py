@@ -1,0 +1,167 @@
+"""The built-in PPO trainer."""
+
+import os
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from torchspecs.actions.rules import Rules
+from torchspecs.errors import RunError, SetupError
+from torchspecs.policies.group_net import Nets
+from torchspecs.policies.stochastic import MaskedPolicy
+from torchspecs.tasks.registry import find_task
+from torchspecs.training.collection import collecting
+from torchspecs.training.loading import check_fit, require_code
+from torchspecs.training.options import Options
+from torchspecs.training.progress import reporting
+from torchspecs.training.recipe import EnvRecipe, build_policy
+from torchspecs.training.run_folder import RunFolder
+from torchspecs.training.session import Training
+
+
+@dataclass(frozen=True)
+class TrainResult:
+    """What `train` returns.
+
+    Attributes:
+        policy: The trained policy.
+        frames: Env steps trained on, those before a resume included.
+        seconds: Time spent collecting and learning, not starting up or evaluating.
+        mean_return: The greedy policy's return, averaged over agents and episodes.
+        illegal_actions: Actions, in training and evaluation, that their mask forbade.
+        figures: The task's own figures from that evaluation, such as a win rate.
+        out: The run folder.
+    """
+
+    policy: MaskedPolicy
+    frames: int
+    seconds: float
+    mean_return: float
+    illegal_actions: int
+    figures: dict[str, float]
+    out: Path
+
+
+def train(
+    task_or_env: Any,
+    *,
+    seed: int | None = None,
+    frames: int | None = None,
+    target_return: float | None = None,
+    out: str | os.PathLike[str] | None = None,
+    resume: bool = False,
+    overwrite: bool = False,
+    net: Nets = None,
+    mask_hook: Rules = None,
+    rule: Rules = None,
+    ray: str | None = None,
+    progress: bool = False,
+    tensorboard: bool = False,
+    **options: Any,
+) -> TrainResult:
+    """Train a `MaskedPolicy` with PPO. The agents of a group share their parameters.
+
+    An option that is left out takes the resumed run's value, then the task's, then the default.
+
+    Args:
+        task_or_env: A task id, or anything that `with_mask` takes. An env is used as it is, for
+            evaluation too.
+        seed: Seeds the envs, the weights and the sampling. Default 0.
+        frames: Stop after this many env steps, rounded up to whole batches.
+        target_return: Stop once the greedy policy averages this over `eval_episodes` episodes.
+        out: The run folder. By default a new one under `runs/`.
+        resume: Continue the run in `out`.
+        overwrite: Replace the run in `out`.
+        net: As for `MaskedPolicy`.
+        mask_hook: As for `MaskedPolicy`.
+        rule: Narrows the env's mask.
+        ray: The address of a Ray cluster for the `workers` to run on.
+        progress: Show a progress bar.
+        tensorboard: Log to `out/tensorboard` too.
+        **options: `num_envs`, `steps`, `minibatch`, `epochs`, `lr`, `anneal`, `gamma`, `lmbda`,
+            `entropy`, `clip`, `hidden`, `central_critic`, `recurrent`, `eval_episodes`,
+            `task_rule`, `env_kwargs`, `missions`, `mlp_keys`, `cnn_keys`, `frame_stack`,
+            `grayscale`, `screen_size`, `workers` and `device`: see the page on training.
+    """
+    code = {"net": net, "mask_hook": mask_hook, "rule": rule}
+    task_id, task = find_task(task_or_env) if isinstance(task_or_env, str) else (None, None)
+    stored = _stored_run(out, task_id, code, resume=resume, overwrite=overwrite)
+    given = {"seed": seed, "frames": frames, "target_return": target_return, **options}
+    chosen = Options.of(task.train_defaults if task else {}, stored.get("options", {}), given)
+    if task is None:
+        _refuse_task_options({**options, "ray": ray})
+    recipe = EnvRecipe(task or task_or_env, chosen, rule)
+    # A resumed run must not replay the episodes that it began with.
+    entropy = [chosen.seed, stored["progress"]["frames"] if stored else 0]
+    seeds = (np.random.SeedSequence(entropy).generate_state(4) // 2).tolist()
+    title = task_id or "env"
+
+    with ExitStack() as stack:
+        on_gpu = torch.device(chosen.device).type == "cuda"
+        stack.enter_context(torch.random.fork_rng(devices=[chosen.device] if on_gpu else []))
+        torch.manual_seed(seeds[0])
+        env = eval_env = recipe.build(min(chosen.num_envs, chosen.eval_episodes), seeds[1])
+        if task:
+            stack.callback(eval_env.close, raise_if_closed=False)
+        if task and not chosen.workers and ray is None:
+            env = recipe.build(chosen.num_envs, seeds[2])
+            stack.callback(env.close, raise_if_closed=False)
+        policy = build_policy(env, chosen, net, mask_hook)
+        folder = RunFolder.unused(title) if out is None else RunFolder(out)
+        origin = {"task": task_id, "needs": [name for name, v in code.items() if v is not None]}
+        training = Training(recipe, env, eval_env, policy, folder, origin)
+        if stored:
+            check_fit(stored, env)
+            training.restore(stored)
+        batches = stack.enter_context(collecting(recipe, env, policy, seeds[3], ray))
+        training.save()
+        logs = folder.path if tensorboard else None
+        report = stack.enter_context(
+            reporting(title, chosen.frames, bar=progress, tensorboard=logs)
+        )
+        stack.callback(lambda: folder.draw(training.progress.history, title))
+        evaluation = training.run(batches, report)
+
+    done = training.progress
+    return TrainResult(
+        policy,
+        done.frames,
+        done.seconds,
+        evaluation.mean_return,
+        done.illegal_actions,
+        evaluation.figures,
+        folder.path,
+    )
+
+
+def _stored_run(
+    out: Any, task_id: str | None, code: dict[str, Any], *, resume: bool, overwrite: bool
+) -> dict[str, Any]:
+    """The checkpoint to resume from, or nothing for a run that may start afresh."""
+    if resume and (overwrite or out is None):
+        raise SetupError("to resume, name the run's folder with `out`, and leave `overwrite` out.")
+    if not resume:
+        if out is not None and not overwrite:
+            RunFolder(out).refuse_to_overwrite()
+        return {}
+    stored = RunFolder(out).read()
+    if None not in (task_id, stored["task"]) and task_id != stored["task"]:
+        raise RunError(
+            f"the run in {out} was trained on {stored['task']}, so it does not fit {task_id}. Resume"
+            " it with its own task, or choose another folder."
+        )
+    require_code(stored, **code)
+    return stored
+
+
+def _refuse_task_options(options: dict[str, Any]) -> None:
+    for name in ("num_envs", "env_kwargs", "task_rule", "workers", "ray"):
+        if options.get(name) is not None:
+            raise SetupError(
+                f"`{name}` is for building envs, and `train` was given a ready one. Register a"
+                " factory with ts.register, and pass its id."
+            )

@@ -1,0 +1,160 @@
+"""Collection in other processes, on this machine or on Ray, by TorchRL's collectors."""
+
+import os
+import site
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import numpy as np
+import torch
+from tensordict import TensorDictBase
+from torchrl.collectors import MultiSyncCollector
+from torchrl.envs import EnvBase, ExplorationType
+
+from torchspecs._extras import require
+from torchspecs._pickling import PickledWhole
+from torchspecs.errors import SetupError, SimulatorError
+from torchspecs.policies.stochastic import MaskedPolicy
+from torchspecs.training.recipe import EnvRecipe
+
+_SECONDS_TO_SHUT_DOWN = 10.0
+
+
+class _WorkerEnv(PickledWhole):
+    """Builds one worker's share of the envs, and gives that worker a random stream of its own."""
+
+    def __init__(self, recipe: EnvRecipe, num_envs: int, seed: int) -> None:
+        self._recipe, self._num_envs, self._seed = recipe, num_envs, seed
+        self._learner_process = os.getpid()
+
+    def __call__(self) -> EnvBase:
+        if os.getpid() != self._learner_process:
+            torch.manual_seed(self._seed)
+            np.random.seed(self._seed)  # For rules and hooks that draw from NumPy.
+        return self._recipe.build(self._num_envs, self._seed)
+
+
+class Workers:
+    """Batches from workers that get the policy's weights before each one."""
+
+    def __init__(self, collector: Any, steps: int) -> None:
+        self._collector, self._steps = collector, steps
+        self._batches = iter(collector)
+
+    def collect(self) -> TensorDictBase:
+        with _worker_failures():
+            self._collector.update_policy_weights_()
+            return next(self._batches).reshape(-1, self._steps)
+
+    def restart(self) -> None:
+        """Nothing else uses a worker's envs."""
+
+
+@contextmanager
+def _worker_failures() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # A lost worker shows as a pipe, queue, TorchRL or Ray error.
+        cause = (str(error).strip().splitlines() or [type(error).__name__])[-1]
+        raise SimulatorError(
+            f"a worker died or failed: {cause:.300} Its own error, if it had time to print one, is"
+            " above. A run that had begun keeps its checkpoint: continue it with --resume."
+        ) from error
+
+
+@contextmanager
+def in_workers(
+    recipe: EnvRecipe, policy: MaskedPolicy, seed: int, ray_address: str | None
+) -> Iterator[Workers]:
+    """Start the workers that the options ask for, and stop them afterwards."""
+    options = recipe.options
+    count = options.workers or 1
+    if options.num_envs % count:
+        raise SetupError(
+            f"{options.num_envs} envs cannot be shared evenly among {count} workers. Set num_envs"
+            f" to a multiple of {count}."
+        )
+    seeds = (np.random.SeedSequence(seed).generate_state(count) // 2).tolist()
+    builders = [_WorkerEnv(recipe, options.num_envs // count, own) for own in seeds]
+    common = {
+        "frames_per_batch": options.num_envs * options.steps,
+        "exploration_type": ExplorationType.RANDOM,
+        "trust_policy": True,
+    }
+    with ExitStack() as stack:
+        # TorchRL's collector sets this for the whole process.
+        stack.callback(torch.set_num_threads, torch.get_num_threads())
+        if ray_address is not None:
+            stack.enter_context(_connected(ray_address))
+        with _worker_failures():
+            if ray_address is None:
+                threads = torch.get_num_threads()
+                collector = MultiSyncCollector(builders, policy, num_threads=threads, **common)
+            else:
+                collector = _ray_collector(builders, policy, common)
+        stack.callback(_shut_down, collector)
+        yield Workers(collector, options.steps)
+
+
+def _shut_down(collector: Any) -> None:
+    with suppress(Exception):  # A worker that died has been reported already.
+        collector.shutdown(timeout=_SECONDS_TO_SHUT_DOWN)
+
+
+def _ray_collector(builders: list[_WorkerEnv], policy: MaskedPolicy, common: dict[str, Any]) -> Any:
+    from torchrl.collectors.distributed import RayCollector
+
+    cpus = require("ray", "ray").cluster_resources().get("CPU", 0)
+    if cpus < len(builders):
+        # Ray would wait for ever for the missing ones.
+        raise SetupError(
+            f"{len(builders)} workers need as many CPUs, and the Ray cluster has {cpus:g}. Add nodes"
+            " or lower `workers`."
+        )
+    return RayCollector(
+        builders,
+        policy,
+        total_frames=sys.maxsize,
+        sync=True,
+        remote_configs={"num_cpus": 1},
+        **common,
+    )
+
+
+@contextmanager
+def _connected(address: str) -> Iterator[None]:
+    """Connect to Ray, unless the caller has. "local" starts one that stays on this machine."""
+    ray = require("ray", "ray")
+    if ray.is_initialized():
+        yield
+        return
+    with ExitStack() as stack:
+        settings = {"RAY_USAGE_STATS_ENABLED": "0"}
+        if address == "local":
+            # Without this file in HOME, a starting Ray asks cloud metadata addresses where it is.
+            home = stack.enter_context(tempfile.TemporaryDirectory())
+            Path(home, "ray_bootstrap_config.yaml").touch()
+            settings.update(
+                HOME=home, PYTHONUSERBASE=site.getuserbase(), RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0"
+            )
+            # Ray reads that last setting on import, which TorchRL may have done already.
+            stack.enter_context(patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False))
+        with patch.dict(os.environ, settings):
+            _start(ray, address)
+        stack.callback(ray.shutdown)
+        yield
+
+
+def _start(ray: Any, address: str) -> None:
+    try:
+        ray.init(address=address, include_dashboard=False, logging_level="warning")
+    except (ConnectionError, ValueError) as error:
+        raise SetupError(
+            f"cannot reach Ray at {address!r}: {error} Give the head node's HOST:PORT, or"
+            ' "local" for this machine.'
+        ) from error
