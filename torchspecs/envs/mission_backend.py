@@ -1,0 +1,137 @@
+"""How missions reach a simulator: what a back end does, and the one that calls a user's function."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
+from torchrl.envs import EnvBase
+
+from torchspecs.errors import SetupError
+
+
+class Assignment(dict[str, Any]):
+    """One episode's `{agent: mission}` in one env.
+
+    Attributes:
+        names: `{agent: the name of its mission}`.
+        scenario: The `Scenario` that the missions come from.
+        env_index: The env's place in its batch.
+    """
+
+    def __init__(
+        self, scenario: Any, agents: Sequence[str], choices: Sequence[int], env_index: int
+    ) -> None:
+        names = list(scenario.missions)
+        self.names = {agent: names[index] for agent, index in zip(agents, choices, strict=True)}
+        self.scenario, self.env_index = scenario, env_index
+        super().__init__({agent: scenario.missions[name] for agent, name in self.names.items()})
+
+
+class Lot(NamedTuple):
+    """The envs that start an episode in one scenario.
+
+    Attributes:
+        loaded: What the back end's `load` made of the scenario.
+        number: The scenario's place in the queue.
+        envs: `[k]` indices into the batch.
+        choices: `[k, n_agents]` indices into the scenario's missions.
+    """
+
+    scenario: Any
+    loaded: Any
+    number: int
+    envs: np.ndarray
+    choices: np.ndarray
+
+
+class Backend(Protocol):
+    """Puts missions into one kind of simulator."""
+
+    @property
+    def load(self) -> Callable[[Any], Any]:
+        """Checks a scenario and gives its missions as plain data. It holds no simulator."""
+
+    def applying(self, lots: Sequence[Lot], kwargs: dict[str, Any]) -> AbstractContextManager[Any]:
+        """Surround a reset with these keyword arguments, which it may add to."""
+
+
+def read_field(scenario: Any, name: str, field: str, form: str) -> Any:
+    """A field of a scenario's mission, in any letter case. `form` shows a whole mission."""
+    mission = scenario.missions[name]
+    if not isinstance(mission, Mapping):
+        raise SetupError(f"{scenario.describe(name)} is {mission!r:.60}; expected {form}.")
+    values = [value for key, value in mission.items() if str(key).strip().lower() == field]
+    if len(values) != 1:
+        problem = f"gives {field!r} twice" if values else f"lacks the field {field!r}"
+        raise SetupError(
+            f"{scenario.describe(name)} {problem}; it has {list(mission)!r:.100}. Expected {form}."
+        )
+    return values[0]
+
+
+class FunctionBackend:
+    """Calls `apply(simulator, assignment)` for each env, just before it resets."""
+
+    def __init__(self, env: EnvBase, agents: Sequence[str], apply: Callable[..., Any]) -> None:
+        if not callable(apply):
+            raise SetupError(
+                f"apply is {apply!r:.60}; expected a function of (simulator, assignment)."
+            )
+        self._simulators, self._agents, self._apply = _simulators_of(env), agents, apply
+
+    @staticmethod
+    def load(scenario: Any) -> None:
+        """Only the user's function knows what a mission holds."""
+
+    @contextmanager
+    def applying(self, lots: Sequence[Lot], kwargs: dict[str, Any]) -> Iterator[None]:
+        for lot in lots:
+            for env, choices in zip(lot.envs.tolist(), lot.choices.tolist(), strict=True):
+                assignment = Assignment(lot.scenario, self._agents, choices, env)
+                try:
+                    self._apply(self._simulators[env], assignment)
+                except KeyError as error:
+                    _name_missing_field(assignment, error)
+                    raise
+        yield
+
+
+def _name_missing_field(assignment: Assignment, error: KeyError) -> None:
+    """Raise if `error` is about a field that other missions have and an assigned one lacks."""
+    scenario, field = assignment.scenario, error.args[0] if error.args else None
+    lacking = {
+        name: field not in mission
+        for name, mission in scenario.missions.items()
+        if isinstance(mission, Mapping)
+    }
+    for name in assignment.names.values():
+        if lacking.get(name) and not all(lacking.values()):
+            raise SetupError(
+                f"{scenario.describe(name)} lacks the field {field!r}, which `apply` reads and"
+                " other missions have. Add it."
+            ) from error
+
+
+def simulator_of(env: EnvBase) -> Any:
+    """What our adapter or TorchRL's wrapper holds; any other env is its own simulator."""
+    return vars(env).get("simulator", vars(env).get("_env", env))
+
+
+def _simulators_of(env: EnvBase) -> Sequence[Any]:
+    """The raw env behind each env of the batch."""
+    if "simulators" in vars(env):
+        return list(env.simulators)
+    simulator = simulator_of(env)
+    if not isinstance(simulator, VectorEnv):
+        return [simulator] * env.batch_size.numel()
+    vector = simulator.unwrapped
+    resets_itself = vector.metadata.get("autoreset_mode") == AutoresetMode.SAME_STEP
+    if isinstance(vector, SyncVectorEnv) and not resets_itself:
+        return vector.envs
+    raise SetupError(
+        f"the envs of this {type(vector).__name__} run in other processes or reset themselves, so"
+        " `apply` cannot reach them before a reset. Pass a plain SyncVectorEnv, use"
+        " ts.make(task, num_envs=n), or for processes use TorchRL's ParallelEnv."
+    )

@@ -1,0 +1,102 @@
+"""Scenarios: named sets of missions."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from torchspecs.errors import SetupError, UnknownNameError, unknown_name
+
+
+@dataclass(frozen=True)
+class Scenario:
+    """A set of missions, and the world that they are set in.
+
+    Attributes:
+        name: What `reset(options={"scenario": name})` calls it.
+        missions: `{name: mission}`; a list, whose missions are named "0", "1" and so on; or a
+            function that makes either from a NumPy generator, afresh for each episode.
+        world: What the simulator loads. For SMARTS it is the scenario folder; an `apply` function
+            finds it at `assignment.scenario.world`.
+    """
+
+    name: str
+    missions: Any
+    world: Any = None
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "name", str(self.name))
+        if not callable(self.missions):
+            object.__setattr__(self, "missions", self._named(self.missions))
+
+    def _named(self, missions: Any) -> dict[str, Any]:
+        if not isinstance(missions, Mapping | list | tuple) or not missions:
+            raise SetupError(
+                f"the missions{self._place} are {missions!r:.60}; expected {{name: mission}} with"
+                " at least one entry, or a function that returns that for a NumPy generator."
+            )
+        pairs = list(missions.items() if isinstance(missions, Mapping) else enumerate(missions))
+        _refuse_twins("mission", (str(name) for name, _ in pairs))
+        return {str(name): mission for name, mission in pairs}
+
+    @property
+    def _place(self) -> str:
+        return f" of scenario {self.name!r}" if self.name else ""
+
+    def describe(self, mission: str) -> str:
+        """Word a mission for a message: "mission 'left' of scenario 'cross'"."""
+        return f"mission {mission!r}{self._place}"
+
+
+def generated(scenario: Scenario, seed: int) -> Scenario:
+    """A scenario whose missions come from a function, with one episode's missions in its place."""
+    return replace(scenario, missions=scenario.missions(np.random.default_rng(seed)))
+
+
+def read_scenarios(missions: Any, scenarios: Any) -> tuple[Scenario, ...]:
+    """The queue that `with_missions` is given, in any of its forms."""
+    if (missions is None) == (scenarios is None):
+        raise SetupError(
+            "give either `missions`, as {name: mission}, or `scenarios`, each with its own"
+            f" missions; got {'neither' if missions is None else 'both'}."
+        )
+    given = missions if scenarios is None else scenarios
+    items = given.values() if isinstance(given, Mapping) else given
+    if isinstance(given, Scenario):
+        return (given,)
+    if scenarios is None and not (
+        isinstance(given, Mapping | list | tuple) and any(isinstance(i, Scenario) for i in items)
+    ):
+        return (Scenario("", missions),)
+    if isinstance(given, Mapping):
+        given = [_scenario(name, fields) for name, fields in given.items()]
+    if not (isinstance(given, list | tuple) and {type(item) for item in given} == {Scenario}):
+        raise SetupError(
+            f"the scenarios are {given!r:.60}; expected a list of ts.Scenario(name, missions), or"
+            ' {name: {"missions": {...}}}, with at least one.'
+        )
+    _refuse_twins("scenario", (scenario.name for scenario in given))
+    return tuple(given)
+
+
+def _scenario(name: str, fields: Any) -> Scenario:
+    if isinstance(fields, Scenario):
+        return replace(fields, name=name)
+    if not isinstance(fields, Mapping) or "missions" not in fields:
+        raise SetupError(
+            f"scenario {name!r} lacks the field 'missions': it is {fields!r:.60}. Expected"
+            ' {"missions": {name: mission}}, and "world" if it has one.'
+        )
+    for field in fields.keys() - {"missions", "world"}:
+        raise UnknownNameError(
+            f"in scenario {name!r}: {unknown_name('field', field, ('missions', 'world'))}"
+        )
+    return Scenario(name, **fields)
+
+
+def _refuse_twins(kind: str, names: Iterable[str]) -> None:
+    for name, count in Counter(names).items():
+        if count > 1:
+            raise SetupError(f"{count} {kind}s are named {name!r}. Give each a name of its own.")
