@@ -38,6 +38,11 @@ def masked_task(task: TaskClass | Task | str, rule: Rules = None, **kwargs: Any)
         rule: `fn(td) -> mask`, `{group: fn}` or a list of those. It narrows the task's own mask.
         **kwargs: With a task id, they go to `ts.make`.
     """
+    if taken := sorted({"num_envs", "seed", "device"} & kwargs.keys()):
+        raise SetupError(
+            f"the experiment chooses {taken}. Use its `seed`, and `*_n_envs_per_worker` and"
+            " `sampling_device` in its config."
+        )
     if isinstance(task, str):
         return RegisteredTask(task, rule, kwargs)
     if kwargs:

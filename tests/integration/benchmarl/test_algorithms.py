@@ -4,9 +4,9 @@ import math
 
 import pytest
 import torch
-from benchmarl.algorithms import IsacConfig, MasacConfig
+from benchmarl.algorithms import EnsembleAlgorithmConfig, IqlConfig, IsacConfig, MasacConfig
 from benchmarl.experiment import Experiment
-from benchmarl.models import GruConfig
+from benchmarl.models import EnsembleModelConfig, GruConfig, SequenceModelConfig
 
 import torchspecs as ts
 from tests.integration.benchmarl.market import (
@@ -16,6 +16,7 @@ from tests.integration.benchmarl.market import (
     MarketTask,
     build,
     forbid_price_4,
+    mlp,
     model_that,
     not_price,
     prices_paid,
@@ -241,3 +242,14 @@ def test_a_recurrent_model_obeys(tmp_path, algorithm):
 def test_other_settings_obey(tmp_path, algorithm, config):
     seen = run(tmp_path, algorithm, model=model_that(forbid_price_4), config=config)
     assert prices_paid(seen.batches) == {0, 1, 2, 3}
+
+
+def test_ensembles_and_sequences_obey(tmp_path):
+    algorithms = {"agents": IsacConfig.get_from_yaml(), "rivals": IqlConfig.get_from_yaml()}
+    layered = SequenceModelConfig([model_that(forbid_price_4), mlp()], intermediate_sizes=[8])
+    model = EnsembleModelConfig({"agents": layered, "rivals": mlp()})
+    task = MarketTask({"agents": 2, "rivals": 3})
+    hook = {"rivals": not_price(0, "rivals")}
+    seen = run(tmp_path, EnsembleAlgorithmConfig(algorithms), task, model, mask_hook=hook)
+    assert prices_paid(seen.batches) == {0, 1, 2, 3}
+    assert prices_paid(seen.batches, "rivals") == {1, 2, 3, 4}

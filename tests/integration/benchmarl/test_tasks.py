@@ -52,8 +52,9 @@ def test_a_rule_for_one_group_of_a_vmas_task_leaves_the_other_free(tmp_path):
     assert batch["agent", "action_mask"].all()
 
 
-def test_an_env_that_is_not_vectorised_obeys(tmp_path):
-    config = {"off_policy_n_envs_per_worker": 2}
+@pytest.mark.parametrize("parallel", [False, True])
+def test_an_env_that_is_not_vectorised_obeys(tmp_path, parallel):
+    config = {"off_policy_n_envs_per_worker": 2, "parallel_collection": parallel}
     task = MarketTask(batched=False, env_mask=True)
     seen = run(tmp_path, "vdn", task, rule=not_price(0), mask_hook=not_price(4), config=config)
     assert prices_paid(seen.batches) == {2, 3}
@@ -175,3 +176,10 @@ def test_what_cannot_work_is_refused_at_set_up(tmp_path, arguments, error, words
     ts.register("benchmarl-tests/branches", lambda: Bandit(spaces.MultiDiscrete([2, 3])))
     with pytest.raises(error, match=words):
         build(tmp_path, **{"algorithm": "ippo", **arguments})
+
+
+def test_options_that_would_be_ignored_are_refused():
+    with pytest.raises(ts.SetupError, match="n_envs_per_worker"):
+        masked_task("gym/Taxi-v4", num_envs=4)
+    with pytest.raises(ts.SetupError, match=r"task\.config"):
+        masked_task(MarketTask(), max_steps=4)
