@@ -1,5 +1,6 @@
 """What the bootstrapping losses share: reading a batch, targets, and the mean over real moves."""
 
+from functools import reduce
 from typing import Any, TypeVar
 
 import torch
@@ -93,16 +94,22 @@ class OffPolicyLoss(LossModule):
             following.set("is_init", starts)
         return now, following
 
+    def _live(self, batch: TensorDictBase) -> Tensor | None:
+        """Who is still in the episode, as `[*batch, n_agents]`; None if agents end together."""
+        group = self._group
+        before, after = (td.get(group.key("done"), None) for td in (batch, batch.get("next")))
+        if not group.prefix or before is None or after is None:
+            return None
+        # Game engines raise the flag for one step, on which the agent starts its next episode.
+        return ~by_agent(group, batch, before & after)
+
     def _acting(self, batch: TensorDictBase) -> Tensor | None:
         """Who made a move, as `[*batch, n_agents]`; None if everyone did."""
-        group = self._group
-        acting = active_agents(group, batch)
-        done, real = batch.get(group.key("done"), None), batch.get(("collector", "mask"), None)
-        for flag in (None if done is None or not group.prefix else ~done, real):
-            if flag is not None:
-                flag = by_agent(group, batch, flag)
-                acting = flag if acting is None else acting & flag
-        return acting
+        group, unpadded = self._group, batch.get(("collector", "mask"), None)
+        flags = [active_agents(group, batch), self._live(batch)]
+        flags.append(None if unpadded is None else by_agent(group, batch, unpadded))
+        given = [flag for flag in flags if flag is not None]
+        return reduce(torch.logical_and, given) if given else None
 
     def _stored(self, batch: TensorDictBase, acting: Tensor | None) -> tuple[Tensor, Limits]:
         """The stored choices and limits. An agent that did not act gets the first choice."""
@@ -121,8 +128,8 @@ class OffPolicyLoss(LossModule):
                 raise IllegalActionError(
                     f"the stored action {choices[(*at, branch)]}{group.describe_branch(branch)} at"
                     f" index {at} is forbidden by its stored mask {group.mask_key!r}. Store the"
-                    " mask that the action was chosen under, and with a hook, warm up through the"
-                    " policy."
+                    " mask that the action was chosen under. Random actions obey it on an env from"
+                    " ts.with_mask."
                 )
         return (choices if acting is None else choices * acting.unsqueeze(-1)), limits
 
@@ -130,10 +137,12 @@ class OffPolicyLoss(LossModule):
         self, following: TensorDictBase, next_value: Tensor, acting: Tensor | None
     ) -> Outcome:
         group = self._group
-        if all(following.get(key, None) is None for key in (group.key("reward"), "reward")):
-            raise SetupError(
-                f'the batch\'s "next" has no {group.key("reward")!r}. Keep that entry.'
-            )
+        for name in ("reward", "terminated"):
+            if following.get(group.key(name), None) is None and following.get(name, None) is None:
+                raise SetupError(
+                    f'the batch has no {name!r} under "next". Keep that entry in transforms and'
+                    " buffers that select keys."
+                )
         terminated = agent_flags(group, following, "terminated")
         known = torch.ones_like(terminated) if acting is None else acting
         return Outcome(agent_rewards(group, following), terminated, next_value, known)

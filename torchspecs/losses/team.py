@@ -6,8 +6,8 @@ import torch
 from tensordict import NestedKey, TensorDict, TensorDictBase, TensorDictParams
 from torch import Tensor, nn
 
-from torchspecs.errors import SpecError
-from torchspecs.losses.advantage import active_agents, agent_flags, by_agent
+from torchspecs.errors import SetupError, SpecError
+from torchspecs.losses.advantage import active_agents, agent_flags
 from torchspecs.losses.dqn import MaskedDQNLoss
 from torchspecs.losses.mixers import DefaultMixing, GivenMixing, Mixing
 from torchspecs.losses.sequences import Outcome
@@ -37,8 +37,8 @@ class MaskedVDNLoss(MaskedDQNLoss):
         acting = self._acting(tensordict)
         values, next_values = self._agent_values(now, following, acting)
         step = self._step_outcome(following, next_values, acting)
-        out = now.get(group.key("done"), None)
-        live = torch.ones_like(step.known) if out is None else ~by_agent(group, now, out)
+        live = self._live(tensordict)
+        live = torch.ones_like(step.known) if live is None else live
         acts_next = active_agents(group, following)
         acts_next = (live if acts_next is None else acts_next) & ~step.terminated
         with torch.no_grad():
@@ -48,8 +48,14 @@ class MaskedVDNLoss(MaskedDQNLoss):
                 next_value=self._mix(following, next_values, acts_next, target=True),
                 known=step.known.any(-1),
             )
-        done = agent_flags(group, following, "done").all(-1)
-        team = self._of_moves(tensordict, team, acts_next.any(-1), done)
+        done, goes_on = agent_flags(group, following, "done"), acts_next.any(-1)
+        if ((done & live).any(-1) & ~done.all(-1) & ~goes_on).any():
+            raise SetupError(
+                f"an agent of group {group.name!r} ends on a step after which none acts, though some"
+                ' are not "done". So it is unclear whether the team\'s episode is over. Keep a dead'
+                ' agent\'s "done" set, or train each agent on its own: make_loss("iql", policy).'
+            )
+        team = self._of_moves(tensordict, team, goes_on, done.all(-1))
         value = self._mix(now, values, step.known, target=False)
         target = self._discounted(tensordict, team)
         return TensorDict(loss=self._value_loss(tensordict, [value], target, team.known))

@@ -1,5 +1,7 @@
 """The value-based policy."""
 
+from numbers import Real
+
 import torch
 from tensordict import NestedKey, TensorDictBase
 from torch import Tensor
@@ -66,9 +68,9 @@ class MaskedQPolicy(PolicyBase):
 
     @epsilon.setter
     def epsilon(self, value: float) -> None:
-        if not isinstance(value, int | float | Tensor) or not 0 <= value <= 1:
+        if not isinstance(value, Real | Tensor) or not 0 <= float(value) <= 1:
             raise SetupError(f"epsilon is {value!r}; expected a number from 0 to 1.")
-        self._epsilon.fill_(value)
+        self._epsilon.fill_(float(value))
 
     def _written_keys(self, group: Group) -> list[NestedKey]:
         return [group.key("action_value"), group.key("chosen_action_value")]
