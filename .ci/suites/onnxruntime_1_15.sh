@@ -1,0 +1,7 @@
+#!/usr/bin/env bash
+# The Godot target under the onnxruntime release that Godot's plugin ships, which needs NumPy 1.
+set -euo pipefail
+.ci/overlay onnxruntime_1_15
+python=.venvs/onnxruntime_1_15/bin/python
+$python -m pip install -q --no-deps --no-compile onnxruntime==1.15.1 numpy==1.26.4
+$python -m pytest -q tests/integration/onnxruntime_1_15

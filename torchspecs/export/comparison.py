@@ -1,0 +1,161 @@
+"""Holds the actions that a model gave to those of the policy, on the same states."""
+
+import math
+
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor
+from torchrl.envs import ExplorationType, set_exploration_type
+
+from torchspecs.actions.dependent import NextBranchMask
+from torchspecs.actions.limits import spec_bounds
+from torchspecs.errors import ExportError
+from torchspecs.export.ports import Ports, next_key
+from torchspecs.export.target import Reading
+from torchspecs.policies.base import PolicyBase
+from torchspecs.policies.q_policy import MaskedQPolicy
+
+# Two runtimes round differently; this much, relative to a row's largest value, is the same value.
+_TOLERANCE = 1e-4
+# By Hoeffding's inequality, a fair sign test passes this with a chance of 1 - 3e-11.
+_DEVIATIONS = 7.0
+
+
+class Mismatch(Exception):
+    """How a model differs from the policy; the caller words the rest."""
+
+
+class Reference:
+    """What the policy itself does in a batch of states. Values are `[envs, n_agents, ...]`."""
+
+    def __init__(self, policy: PolicyBase, ports: Ports, states: TensorDictBase) -> None:
+        self._policy, self._ports, self._states = policy, ports, states
+        self._group = group = ports.group
+        self._td = states.clone()
+        given = policy._narrowing.given(group, self._td)
+        self._output, self._limits = policy._decide(group, self._td, given)
+        if self._output.isnan().all():
+            raise ExportError(
+                "the net gives only NaN. Export a checkpoint from before it diverged."
+            )
+        self._dependent = policy._dependent[group.name]
+        self.greedy = self._act(ExplorationType.DETERMINISTIC)
+
+    def _act(self, exploration: ExplorationType) -> tuple[Tensor, Tensor]:
+        with set_exploration_type(exploration):
+            return self._group.read_actions(self._policy(self._states.clone()))
+
+    def _shaped(self, rows: Tensor) -> Tensor:
+        return rows.reshape(*self._group.leading_shape(self._td), -1)
+
+    def check_legal_and_alike(self, reading: Reading) -> None:
+        """What holds for greedy and sampled actions both: limits, logits and recurrent states."""
+        group = self._group
+        if reading.discrete is not None:
+            mask = self._mask_along(self._shaped(reading.discrete))
+            if reading.logits is not None:
+                logits, scores = self._shaped(reading.logits), self._output[..., : mask.shape[-1]]
+                _check_close("logit", logits.where(mask, 0), scores.where(mask, 0))
+                if (logits[~mask] > -1e38).any():
+                    raise Mismatch("its logits leave a forbidden action open")
+        if reading.continuous is not None:
+            values, bounds = self._shaped(reading.continuous), self._limits.bounds
+            bounds = spec_bounds(group, self._td) if bounds is None else bounds
+            inside = values.clamp(*bounds.to(values.dtype).unbind(-1))
+            _check_close("continuous action, which has to be within bounds,", values, inside)
+        for port in self._ports.of("state"):
+            expected = self._td.get(next_key(port.key))
+            expected = self._ports.as_rows(expected) if port.per_agent else expected
+            _check_close(repr(port.name), reading.states[port.name].flatten(1), expected.flatten(1))
+
+    def _mask_along(self, choices: Tensor) -> Tensor:
+        """The policy's masks on the way to `choices`, all of which have to be allowed."""
+        next_mask = NextBranchMask(
+            self._group, self._td, self._limits, self._dependent, validate=False
+        )
+        chosen, masks = choices.unbind(-1), []
+        for branch, choice in enumerate(chosen):
+            masks.append(next_mask(chosen[:branch]))
+            picked = choice.unsqueeze(-1) == torch.arange(masks[-1].shape[-1])
+            illegal = ~(masks[-1] & picked).any(-1)
+            if illegal.any():
+                raise Mismatch(
+                    f"it takes a forbidden action{self._group.describe_branch(branch)} in"
+                    f" {_share(illegal)}"
+                )
+        return torch.cat(masks, dim=-1)
+
+    def check_greedy(self, reading: Reading) -> None:
+        """The choices are the policy's, or tie with them; continuous values are close."""
+        continuous, discrete = self.greedy
+        if reading.continuous is not None:
+            _check_close("continuous action", self._shaped(reading.continuous), continuous)
+        if reading.discrete is None:
+            return
+        choices, branches = self._shaped(reading.discrete), self._group.branches
+        scores = self._output[..., : sum(branches)]
+        first = torch.tensor([0, *branches[:-1]]).cumsum(0)
+        gaps = scores.gather(-1, discrete + first) - scores.gather(-1, choices + first)
+        differs = choices != discrete
+        if isinstance(self._policy, MaskedQPolicy) and not self._dependent:
+            gaps, differs = gaps.sum(-1, keepdim=True), differs.any(-1, keepdim=True)
+        elif self._dependent or self._limits.joint is not None:
+            differs &= differs.cumsum(-1) == 1  # After a tie the two follow different masks.
+        slack = _TOLERANCE * scores.gather(-1, discrete + first).abs().amax(-1, keepdim=True)
+        wrong = (differs & ~(gaps.abs() <= slack + 1e-6)).any(-1)
+        if wrong.any():
+            raise Mismatch(
+                f"its greedy action differs in {_share(wrong)}, such as"
+                f" {choices[wrong][0].tolist()} for the policy's {discrete[wrong][0].tolist()}"
+            )
+
+    def signs(self, reading: Reading) -> dict[str, Tensor]:
+        """Sign tests of the model's draws against the policy's: `[2, tests]` wins and losses.
+
+        If both draw from one distribution in each state, wins and losses are equally likely.
+        """
+        (values, choices), (modes, best) = self._act(ExplorationType.RANDOM), self.greedy
+        differences = {}
+        if reading.discrete is not None:
+            ours = self._shaped(reading.discrete)
+            differences["the greedy choice"] = (ours == best).int() - (choices == best).int()
+            for branch, size in enumerate(self._group.branches):
+                hot = [(c[..., branch, None] == torch.arange(size)).char() for c in (ours, choices)]
+                differences[f"a choice{self._group.describe_branch(branch)}"] = hot[0] - hot[1]
+        if reading.continuous is not None:
+            ours = self._shaped(reading.continuous)
+            noise = _TOLERANCE * values.abs()
+            for name, gap in {
+                "a high continuous value": ours - values,
+                "a value far from the mode": (ours - modes).abs() - (values - modes).abs(),
+            }.items():
+                differences[name] = gap.where(gap.abs() > noise, 0)
+        return {
+            name: torch.stack([(gap > 0).flatten(0, -2).sum(0), (gap < 0).flatten(0, -2).sum(0)])
+            for name, gap in differences.items()
+        }
+
+
+def check_signs(batches: list[dict[str, Tensor]]) -> None:
+    """Judge the sign tests of several batches together."""
+    for name in batches[0]:
+        for wins, losses in torch.stack([batch[name] for batch in batches]).sum(0).T.tolist():
+            if abs(wins - losses) > _DEVIATIONS * math.sqrt(wins + losses):
+                raise Mismatch(
+                    f"it samples {name} {'more' if wins > losses else 'less'} often than the"
+                    f" policy ({wins} against {losses} times where the two differed)"
+                )
+
+
+def _check_close(what: str, found: Tensor, expected: Tensor) -> None:
+    slack = _TOLERANCE * (1 + expected.abs().nan_to_num(posinf=0).amax(-1, keepdim=True))
+    wrong = ~((found - expected).abs() <= slack) & ~((found <= -1e38) & (expected <= -1e38))
+    if wrong.any():
+        raise Mismatch(
+            f"its {what} differs in {_share(wrong.any(-1))}, such as {found[wrong][0]:g} for the"
+            f" policy's {expected[wrong][0]:g}"
+        )
+
+
+def _share(marks: Tensor) -> str:
+    return f"{int(marks.sum())} of {marks.numel()} random states"

@@ -1,0 +1,149 @@
+"""Runs an exported model under onnxruntime, against the policy in torch."""
+
+import math
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor
+
+from torchspecs._extras import require
+from torchspecs.actions.groups import pick_group
+from torchspecs.errors import ExportError
+from torchspecs.export.comparison import Mismatch, Reference, check_signs
+from torchspecs.export.metadata import describe_spec, read_metadata
+from torchspecs.export.states import on_random_states, random_states
+from torchspecs.export.target import Target
+from torchspecs.export.targets import for_inference, make_target, require_policy
+from torchspecs.policies.base import PolicyBase
+
+# Protocol buffers, and so a one-file model, end here.
+_MOST_BYTES = 2**31
+_GREEDY_ROWS, _SAMPLED_ROWS, _LEAST_ROWS = 1024, 16384, 256
+# Input values in one batch and in all, which is what keeps images quick.
+_BATCH_VALUES, _ALL_VALUES = 2**21, 2**23
+
+
+def verify_onnx(policy: PolicyBase, path: str | os.PathLike[str]) -> None:
+    """Check that a file from `export_onnx` acts as `policy` does. Every export runs this itself.
+
+    Both get random observations, and random masks that leave an action allowed. No action may be
+    illegal. Greedy actions must be equal, continuous values and recurrent states close, and
+    sampled actions as frequent. The target and the group are read from the file.
+
+    Args:
+        policy: A `MaskedPolicy` or `MaskedQPolicy`.
+        path: The model's file.
+
+    Raises:
+        ExportError: The file cannot be read or run, or it disagrees with the policy.
+    """
+    require_policy(policy)
+    file = Path(path).expanduser()
+    try:
+        if file.stat().st_size > _MOST_BYTES:
+            raise ExportError(f"{str(file)!r} is over 2 GiB, more than an ONNX file can hold.")
+        content = file.read_bytes()
+    except OSError as error:
+        raise ExportError(f"cannot read {str(file)!r}: {error.strerror}.") from error
+    verify_model(policy, content, repr(str(file)))
+
+
+def verify_model(policy: PolicyBase, content: bytes, subject: str) -> None:
+    """`verify_onnx` for a serialised model, which messages call `subject`."""
+    session = _session(content, subject)
+    settings, spec = read_metadata(session.get_modelmeta().custom_metadata_map, subject)
+    group = pick_group(policy._groups, settings.group)
+    if spec != group.spec:
+        found, expected = (
+            {key: value for key, value in describe_spec(s).items() if value and key != "parts"}
+            for s in (spec, group.spec)
+        )
+        raise ExportError(
+            f"{subject} has the actions {found}, and the policy has {expected}. Pass the policy"
+            " that it was exported from."
+        )
+    with for_inference(policy, group.name) as ready:
+        target = make_target(ready, settings)
+        with on_random_states():
+            try:
+                _compare(ready, target, session)
+            except Mismatch as mismatch:
+                raise ExportError(
+                    f"{subject} disagrees with the policy: {mismatch}. {_likely_causes(target)}"
+                ) from None
+
+
+def _session(content: bytes, subject: str) -> Any:
+    runtime = require("onnxruntime", "onnx")
+    options = runtime.SessionOptions()
+    options.intra_op_num_threads = torch.get_num_threads()
+    options.log_severity_level = 4  # Its errors arrive as exceptions too.
+    try:
+        return runtime.InferenceSession(content, options, providers=["CPUExecutionProvider"])
+    except Exception as error:  # Its exception classes share no other base.
+        raise ExportError(f"onnxruntime cannot load {subject}: {error!s:.400}") from error
+
+
+def _compare(policy: PolicyBase, target: Target, session: Any) -> None:
+    signs = []
+    for envs in _batch_sizes(target):
+        states = random_states(target.ports, envs)
+        for port in target.ports.of("mask"):
+            if port not in target.inputs:
+                states.get(port.key).fill_(True)
+        outputs, reference = _run(session, target, states), Reference(policy, target.ports, states)
+        for greedy in (True, False):
+            if (reading := target.read(outputs, greedy=greedy)) is not None:
+                reference.check_legal_and_alike(reading)
+                if greedy:
+                    reference.check_greedy(reading)
+                else:
+                    signs.append(reference.signs(reading))
+    if signs:
+        check_signs(signs)
+
+
+def _batch_sizes(target: Target) -> list[int]:
+    """Numbers of envs: large batches, then one alone, which a fixed batch size would fail."""
+    agents = math.prod(target.ports.group.agent_shape)
+    values = sum(math.prod(port.shape) * (agents if port.per_agent else 1) for port in target.ports)
+    rows = _GREEDY_ROWS if target.settings.deterministic else _SAMPLED_ROWS
+    envs = math.ceil(max(min(rows, _ALL_VALUES * agents // values), _LEAST_ROWS) / agents)
+    size = max(min(envs, _BATCH_VALUES // values), 2)
+    return [size] * math.ceil(envs / size) + [1]
+
+
+def _run(session: Any, target: Target, states: TensorDictBase) -> dict[str, Tensor]:
+    rows = target.ports.rows_of(states)
+    fed, names = target.feed(rows), [value.name for value in session.get_inputs()]
+    offered = rows | fed
+    if not fed.keys() <= set(names) <= offered.keys():
+        raise Mismatch(f"it has the inputs {names}, and the policy needs {list(fed)}")
+    try:
+        results = session.run(None, {name: offered[name].contiguous().numpy() for name in names})
+    except Exception as error:
+        raise Mismatch(f"it fails on a batch of {len(fed[names[0]])} ({error!s:.300})") from error
+    outputs = {
+        value.name: torch.from_numpy(result)
+        for value, result in zip(session.get_outputs(), results, strict=True)
+    }
+    for name, value in outputs.items():
+        if name not in target.constants and len(value) != len(offered[names[0]]):
+            raise Mismatch(f"its {name!r} has {len(value)} rows for {len(offered[names[0]])}")
+    return outputs
+
+
+def _likely_causes(target: Target) -> str:
+    causes = (
+        "Either it was exported from other weights, or the net or a hook depends on something that"
+        " is not in the tensordict, such as a counter or the other envs of the batch."
+    )
+    if target.ports.by_agent:
+        causes += (
+            " A row of this model is one agent: if they tell a group's agents apart or look across"
+            ' them, export with target="generic" and agent_axis=True.'
+        )
+    return causes
