@@ -5,6 +5,8 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
+from torchspecs.actions.eager import is_eager
+
 
 @lru_cache(maxsize=64)
 def _layout(branches: tuple[int, ...], device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
@@ -16,7 +18,7 @@ def _layout(branches: tuple[int, ...], device: torch.device) -> tuple[Tensor, Te
 
 def branch_layout(branches: tuple[int, ...], device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
     """Each branch's size and first column, and each column's branch."""
-    if torch.compiler.is_compiling() or torch.jit.is_tracing():
+    if not is_eager():
         owner = [branch for branch, size in enumerate(branches) for _ in range(size)]
         sizes = torch.tensor(branches, device=device)
         return sizes, sizes.cumsum(0) - sizes, torch.tensor(owner, device=device)

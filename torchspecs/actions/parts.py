@@ -38,10 +38,15 @@ class ActionPart:
             sizes = self.branches or self.shape
             raise SpecError(f"{what} has size {list(sizes)}; every size must be 1 or more.")
         for dimension, (low, high) in enumerate(zip(self.low, self.high, strict=True)):
-            if not low <= high:
+            if low > high:
                 raise SpecError(
                     f"{what} has low {low} above high {high} in dimension {dimension}."
                     " Give bounds with low <= high."
+                )
+            if not (low < math.inf and high > -math.inf):
+                raise SpecError(
+                    f"{what} has bounds [{low}, {high}] in dimension {dimension}, which hold no"
+                    " number. An open end is -inf for low and inf for high."
                 )
 
     @property

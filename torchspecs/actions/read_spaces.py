@@ -10,11 +10,11 @@ import torch
 from gymnasium import spaces
 from torchrl import data as specs
 
-from torchspecs.actions.parts import ActionPart, Form, Path, describe_path
+from torchspecs.actions.parts import ActionPart, Path, describe_path
 from torchspecs.errors import SpecError, unknown_name
 
 MAX_DEPTH = 32
-MAX_GODOT_SIZE = 1_000_000
+MAX_SIZE = 1_000_000
 
 
 def read_parts(space: Any, path: Path = ()) -> Iterator[ActionPart]:
@@ -28,12 +28,27 @@ def read_parts(space: Any, path: Path = ()) -> Iterator[ActionPart]:
         if not len(space):
             raise SpecError(f"{describe_path(path)} is empty; give it at least one part.")
         for name, child in children:
+            if isinstance(space, spaces.Dict):
+                _check_name(name, path)
             yield from read_parts(child, (*path, name))
     elif isinstance(space, Mapping):
         for name, entry in space.items():
-            yield _godot_part(entry, (*path, name))
+            _check_name(name, path)
+            if isinstance(entry, spaces.Space | specs.TensorSpec):
+                yield from read_parts(entry, (*path, name))
+            else:
+                yield _godot_part(entry, (*path, name))
     else:
         yield _gymnasium_part(space, path)
+
+
+def _check_name(name: Any, path: Path) -> None:
+    # A number would read as a tuple's position, and the simulator would get a tuple for its dict.
+    if not isinstance(name, str) or not name:
+        raise SpecError(
+            f"{describe_path(path)} has the key {name!r:.80}; expected a string that is not empty."
+            " Rename it, or use a Tuple."
+        )
 
 
 def _flat(values: Any) -> tuple[Any, ...]:
@@ -78,7 +93,6 @@ def torchrl_part(leaf: specs.TensorSpec, path: Path, leading: int) -> ActionPart
         return _stacked_part(leaf, path, leading)
     shape = tuple(leaf.shape[leading:])
     dtype = str(leaf.dtype).removeprefix("torch.")
-    form: Form
     if isinstance(leaf, specs.MultiOneHot):
         branches = _flat(leaf.nvec) * math.prod(shape[:-1])
         return ActionPart(path, "multi_one_hot", (*shape[:-1], len(leaf.nvec)), dtype, branches)
@@ -87,9 +101,10 @@ def torchrl_part(leaf: specs.TensorSpec, path: Path, leading: int) -> ActionPart
     if isinstance(leaf, specs.MultiCategorical):
         sizes = _shared_by_all(leaf.nvec.expand(leaf.shape), path, leading)
         return ActionPart(path, "multi_discrete", shape, dtype, sizes)
+    if isinstance(leaf, specs.Binary):
+        return ActionPart(path, "binary", shape, dtype, (2,) * math.prod(shape))
     if isinstance(leaf, specs.Categorical):
-        form = "binary" if isinstance(leaf, specs.Binary) else "discrete"
-        return ActionPart(path, form, shape, dtype, (int(leaf.space.n),) * math.prod(shape))
+        return ActionPart(path, "discrete", shape, dtype, (int(leaf.space.n),) * math.prod(shape))
     if isinstance(leaf, specs.Bounded) and leaf.dtype.is_floating_point:
         low = _shared_by_all(leaf.space.low.expand(leaf.shape), path, leading)
         high = _shared_by_all(leaf.space.high.expand(leaf.shape), path, leading)
@@ -137,8 +152,8 @@ def _godot_part(entry: Any, path: Path) -> ActionPart:
     size, kind = entry["size"], str(entry["action_type"]).strip().lower()
     # Godot's JSON has one number type, so 3 may arrive as 3.0.
     whole = isinstance(size, Integral) or (isinstance(size, float) and size.is_integer())
-    if not whole or not 1 <= int(size) <= MAX_GODOT_SIZE:
-        raise SpecError(f"{what} has size {size!r}; expected 1 to {MAX_GODOT_SIZE:,}.")
+    if isinstance(size, bool) or not whole or not 1 <= int(size) <= MAX_SIZE:
+        raise SpecError(f"{what} has size {size!r}; expected 1 to {MAX_SIZE:,}.")
     size = int(size)
     if kind == "discrete":
         return ActionPart(path, "discrete", (), "int64", (size,))

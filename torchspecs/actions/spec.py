@@ -2,7 +2,9 @@
 
 import dataclasses
 import operator
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from numbers import Integral
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -15,9 +17,9 @@ from torchspecs._extras import require
 from torchspecs.actions import write_spaces
 from torchspecs.actions.branches import draw_allowed, draw_within, empty_branches
 from torchspecs.actions.parts import ActionPart
-from torchspecs.actions.read_spaces import read_parts
+from torchspecs.actions.read_spaces import MAX_SIZE, read_parts
 from torchspecs.actions.values import read_mask
-from torchspecs.errors import NoLegalActionError, SpecError
+from torchspecs.errors import NoLegalActionError, SetupError, SpecError
 
 
 class Actions(NamedTuple):
@@ -72,6 +74,9 @@ class ActionSpec:
         self._parts = tuple(parts)
         if not self._parts:
             raise SpecError("the action has size 0; give a continuous size or a discrete branch.")
+        name, uses = Counter(self.names).most_common(1)[0]
+        if uses > 1:
+            raise SpecError(f"{uses} action parts have the name {name!r}. Rename one of them.")
         self.discrete_branches = tuple(n for part in self._parts for n in part.branches)
         self.low = tuple(bound for part in self._parts for bound in part.low)
         self.high = tuple(bound for part in self._parts for bound in part.high)
@@ -88,10 +93,10 @@ class ActionSpec:
         """Read one agent's TorchRL spec, Gymnasium space, ML-Agents spec or Godot dict."""
         if isinstance(space, ActionSpec):
             return space
-        if isinstance(space, tuple):  # ML-Agents' ActionSpec and BehaviorSpec are named tuples.
-            unity = getattr(space, "action_spec", space)
-            if hasattr(unity, "discrete_branches"):
-                return cls(unity.continuous_size, unity.discrete_branches)  # type: ignore[attr-defined]
+        # ML-Agents' BehaviorSpec is a named tuple that holds its ActionSpec.
+        unity: Any = getattr(space, "action_spec", space) if isinstance(space, tuple) else space
+        if "discrete_branches" in dir(unity):
+            return cls(unity.continuous_size, unity.discrete_branches)
         return cls._from_parts(read_parts(space))
 
     @property
@@ -136,8 +141,9 @@ class ActionSpec:
 
     def empty_action(self, n_agents: int) -> Actions:
         """Zeros for `n_agents` agents, as `(continuous, discrete)`."""
+        _check_count(n_agents)
         return Actions(
-            torch.zeros(n_agents, self.continuous_size),
+            torch.zeros(n_agents, self.continuous_size, dtype=self._real_dtype()),
             torch.zeros(n_agents, self.discrete_size, dtype=torch.int64),
         )
 
@@ -145,6 +151,7 @@ class ActionSpec:
         self, n_agents: int, mask: Any = None, *, generator: torch.Generator | None = None
     ) -> Actions:
         """Actions for `n_agents` agents, uniform over what `mask` and the bounds allow."""
+        _check_count(n_agents)
         given = torch.ones(self.mask_size, dtype=torch.bool) if mask is None else mask
         allowed = read_mask(given, self._parts, {"agents": (n_agents,)}, "the mask is")
         empty = empty_branches(allowed, self.discrete_branches).nonzero()
@@ -153,11 +160,16 @@ class ActionSpec:
             raise NoLegalActionError(
                 f"agent {agent} has nothing allowed in branch {branch}. Allow at least one choice."
             )
-        bounds = torch.tensor([self.low, self.high], device=allowed.device).T
+        bounds = torch.tensor([self.low, self.high], dtype=self._real_dtype()).T.to(allowed.device)
         return Actions(
             draw_within(bounds.expand(n_agents, -1, -1), generator),
             draw_allowed(allowed, self.discrete_branches, generator),
         )
+
+    def _real_dtype(self) -> torch.dtype:
+        """A dtype that holds every bound exactly."""
+        is_wide = any(part.dtype == "float64" for part in self._parts)
+        return torch.float64 if is_wide else torch.float32
 
     def split_mask(self, mask: Any) -> tuple[Tensor, ...]:
         """Split a `[..., sum(branches)]` mask into one tensor a branch."""
@@ -184,11 +196,12 @@ class ActionSpec:
 
     def to_godot(self) -> dict[str, dict[str, Any]]:
         """The dict that a Godot agent's `get_action_space` returns."""
-        return {
-            name: entry
-            for part in self._parts
-            for name, entry in write_spaces.godot_entries(part).items()
-        }
+        entries: dict[str, dict[str, Any]] = {}
+        for part in self._parts:
+            for name, entry in write_spaces.godot_entries(part).items():
+                if entries.setdefault(name, entry) is not entry:
+                    raise SpecError(f"two Godot actions would be named {name!r}. Rename a part.")
+        return entries
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, ActionSpec) and self._identity() == other._identity()
@@ -198,22 +211,33 @@ class ActionSpec:
 
     def _identity(self) -> tuple[Any, ...]:
         # Names, dtypes and encodings are one library's way to spell the same space.
-        return self.discrete_branches, self.low, self.high
+        bounds = torch.tensor(self.low + self.high, dtype=torch.float32, device="cpu")
+        return self.discrete_branches, tuple(bounds.tolist())
 
     def __repr__(self) -> str:
+        bounds = "".join(
+            f", {name}={values[0] if len(set(values)) == 1 else values}"
+            for name, values, default in (("low", self.low, -1), ("high", self.high, 1))
+            if set(values) - {default}
+        )
         return (
             f"ActionSpec(continuous_size={self.continuous_size},"
-            f" discrete_branches={self.discrete_branches})"
+            f" discrete_branches={self.discrete_branches}{bounds})"
         )
 
 
+def _check_count(n_agents: int) -> None:
+    if not isinstance(n_agents, Integral) or n_agents < 0:
+        raise SetupError(f"n_agents is {n_agents!r:.80}; expected a whole number, 0 or more.")
+
+
 def _each(name: str, bound: float | Sequence[float], size: int) -> tuple[float, ...]:
-    if size < 0:
-        raise SpecError(f"continuous_size is {size}; expected 0 or more.")
+    if not 0 <= size <= MAX_SIZE:
+        raise SpecError(f"continuous_size is {size}; expected 0 to {MAX_SIZE:,}.")
     try:
         return tuple(np.broadcast_to(np.asarray(bound, dtype=float), size).tolist())
-    except ValueError as error:
-        raise SpecError(f"{name} is {bound!r}; expected one number or {size}.") from error
+    except (TypeError, ValueError) as error:
+        raise SpecError(f"{name} is {bound!r:.80}; expected one number or {size}.") from error
 
 
 def parts_of(spec: ActionSpec) -> tuple[ActionPart, ...]:

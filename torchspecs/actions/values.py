@@ -18,17 +18,28 @@ from torchspecs.errors import MaskShapeError, MaskValueError, unknown_name
 # The axes before a mask's last, by what they count: {"envs": (64,), "agents": (4,)}.
 Axes = Mapping[str, tuple[int, ...]]
 
+_INDICES = (
+    "These look like the indices of the allowed actions: make a mask of False, and set"
+    " mask[indices] = True."
+)
+
 
 def as_tensor(value: Any, subject: str) -> Tensor:
     """Read a tensor, an array or nested lists. The result may share the value's memory."""
     if isinstance(value, Tensor):
         return value
+    value = _unboxed(value)
     if value is None:
         raise MaskValueError(f"{subject} None. Is a `return` missing?")
+    if isinstance(value, set | frozenset | range):
+        raise MaskValueError(f"{subject} {value!r:.80}, a {type(value).__name__}. {_INDICES}")
     if isinstance(value, list | tuple) and any(isinstance(item, Tensor) for item in value):
         rows = [as_tensor(item, subject) for item in value]
-        if len({row.shape for row in rows}) == 1:
-            return torch.stack(rows)
+        if len({row.shape for row in rows}) > 1:
+            shapes = [list(row.shape) for row in rows]
+            raise MaskShapeError(f"{subject} rows of unequal length: shapes {shapes!r:.80}.")
+        device = _device_of(rows)
+        return torch.stack([row.to(device) for row in rows])
     try:
         # The copy also takes read-only and reversed arrays, which torch refuses.
         return torch.from_numpy(np.array(value))
@@ -39,6 +50,11 @@ def as_tensor(value: Any, subject: str) -> Tensor:
             f"{subject} {value!r:.80}, a {type(value).__name__}; expected a tensor, array or list"
             " of bools, or of 0 and 1, with one entry an action."
         ) from error
+
+
+def _unboxed(value: Any) -> Any:
+    """An array of objects, which is how NumPy holds ragged rows, as a list."""
+    return value.tolist() if isinstance(value, np.ndarray) and value.dtype == object else value
 
 
 def as_bool(value: Any, subject: str, size: int | None = None, *, may_wait: bool = True) -> Tensor:
@@ -56,13 +72,10 @@ def as_bool(value: Any, subject: str, size: int | None = None, *, may_wait: bool
     if not stray.any():
         return allowed
     found = mask[stray].double()
-    if (found <= -1e4).any():
+    if (found <= -10).all() or (found <= -1e4).any():
         cause = "This looks like an additive mask, made to be added to logits: pass `mask == 0`."
     elif ((found == found.round()) & (found > 1) & (found < (size or math.inf))).all():
-        cause = (
-            "These look like the indices of the allowed actions: make a mask of False, and set"
-            " mask[indices] = True."
-        )
+        cause = _INDICES
     else:
         cause = "Compare scores with a threshold to get bools."
     raise MaskValueError(
@@ -101,7 +114,7 @@ def read_mask(value: Any, parts: Sequence[ActionPart], axes: Axes | None, subjec
 
     With `axes=None` any leading dimensions are taken.
     """
-    if hasattr(value, "items"):
+    if hasattr(value, "items") and any(part.branches for part in parts):
         named = _by_name(value, [part for part in parts if part.branches], subject)
         return _joined(
             [
@@ -117,6 +130,7 @@ def read_branch_masks(
     value: Any, branches: Sequence[int], axes: Axes | None, subject: str, *, may_wait: bool = True
 ) -> Tensor:
     """`read_mask` for branches without names: one flat mask, or a list with one mask a branch."""
+    value = _unboxed(value)
     if isinstance(value, list | tuple) and branches:
         lengths = _lengths(value)
         if lengths == list(branches):
@@ -157,9 +171,13 @@ def _joined(masks: Sequence[Tensor], subject: str) -> Tensor:
     except RuntimeError as error:
         shapes = [list(mask.shape) for mask in masks]
         raise MaskShapeError(f"{subject} shapes {shapes}, whose leading axes differ.") from error
-    # Lists arrive on the CPU, beside tensors that may be elsewhere.
-    device = next((mask.device for mask in masks if mask.device.type != "cpu"), masks[0].device)
+    device = _device_of(masks)
     return torch.cat([mask.to(device).expand(*leading, -1) for mask in masks], dim=-1)
+
+
+def _device_of(masks: Sequence[Tensor]) -> torch.device:
+    # Lists arrive on the CPU, beside tensors that may be elsewhere.
+    return next((mask.device for mask in masks if not mask.is_cpu), masks[0].device)
 
 
 def _flattened(value: Any, prefix: str = "") -> dict[str, Any]:

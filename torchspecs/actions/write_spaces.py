@@ -34,15 +34,18 @@ def nest(
 def gymnasium_space(part: ActionPart) -> spaces.Space[Any]:
     """The Gymnasium space of one part. One-hot parts become integer ones."""
     if part.is_continuous:
-        low, high = (np.array(b, part.dtype).reshape(part.shape) for b in (part.low, part.high))
-        return spaces.Box(low, high, dtype=np.dtype(part.dtype).type)
-    if part.form == "binary":
+        real = np.dtype("float32" if part.dtype == "bfloat16" else part.dtype)  # NumPy has none.
+        low, high = (np.array(b, real).reshape(part.shape) for b in (part.low, part.high))
+        return spaces.Box(low, high, dtype=real.type)
+    if part.form == "binary" and part.shape:
         return spaces.MultiBinary(part.shape[0] if len(part.shape) == 1 else part.shape)
     start = np.array(part.start or (0,) * part.size).reshape(part.shape)
     integer = part.dtype != "bool" and "int" in part.dtype and "one_hot" not in part.form
     dtype = np.dtype(part.dtype if integer else "int64").type
     if not part.shape:
-        return spaces.Discrete(part.branches[0], start=int(start), dtype=dtype)
+        # Older releases of Gymnasium have int64 alone, and no argument for it.
+        options: dict[str, Any] = {} if dtype is np.int64 else {"dtype": dtype}
+        return spaces.Discrete(part.branches[0], start=int(start), **options)
     return spaces.MultiDiscrete(np.reshape(part.branches, part.shape), dtype=dtype, start=start)
 
 

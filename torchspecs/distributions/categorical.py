@@ -8,14 +8,15 @@ from torch import Tensor
 from torch.distributions import Distribution, constraints, register_kl
 
 from torchspecs.actions.values import as_bool
-from torchspecs.distributions.shapes import check_comparable, expanded_shape
-from torchspecs.distributions.softmax import (
+from torchspecs.distributions.arguments import (
+    check_comparable,
+    expanded_shape,
     fit_mask,
-    masked_softmax,
     read_logits,
     read_value,
     widened,
 )
+from torchspecs.distributions.softmax import masked_softmax
 from torchspecs.distributions.support import AllowedActions
 
 

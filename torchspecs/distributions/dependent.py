@@ -8,9 +8,16 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution, constraints, kl_divergence, register_kl
 
-from torchspecs.actions.branches import is_allowed
+from torchspecs.actions.branches import empty_branches, is_allowed
+from torchspecs.actions.eager import is_eager
+from torchspecs.distributions.arguments import (
+    check_comparable,
+    expanded_shape,
+    read_value,
+)
 from torchspecs.distributions.categorical import MaskedCategorical
 from torchspecs.distributions.multi_categorical import MaskedMultiCategorical
+from torchspecs.distributions.support import all_combinations
 
 
 class BranchMasks(Protocol):
@@ -28,21 +35,55 @@ class Path(NamedTuple):
     mask: Tensor
 
 
+class _RepeatedMasks:
+    """Masks over a larger batch. A mask function sees one state's batch, so each copy asks anew."""
+
+    def __init__(self, masks: BranchMasks, own: torch.Size, wanted: torch.Size) -> None:
+        self._masks, self._own, self._wanted = masks, own, wanted
+        added = len(wanted) - len(own)
+        self._axes = [k for k, size in enumerate(wanted) if k < added or size != own[k - added]]
+        self._front = list(range(len(self._axes)))
+
+    def _each_copy(self, ask: Callable[[Tensor], Tensor], choices: Tensor) -> Tensor:
+        moved = choices.movedim(self._axes, self._front)
+        copies = moved.reshape(-1, *self._own, moved.shape[-1])
+        masks = torch.stack([ask(copy) for copy in copies])
+        return masks.reshape(*moved.shape[:-1], -1).movedim(self._front, self._axes)
+
+    def __call__(self, chosen: Sequence[Tensor]) -> Tensor:
+        if not chosen:
+            return self._masks(chosen).expand(*self._wanted, -1)
+        choices = torch.stack(list(chosen), -1)
+        return self._each_copy(lambda copy: self._masks(copy.unbind(-1)), choices)
+
+    def along(self, choices: Tensor) -> Tensor:
+        return self._each_copy(self._masks.along, choices)
+
+
 class DependentCategorical(Distribution):
     """An autoregressive distribution over branches. `log_prob` is exact for any action.
 
     `entropy` and KL sum over the branches along one path: `taken` if given, else a fresh sample.
     Both are unbiased estimates of the joint quantity when the path comes from this distribution.
-    The taken action is scored under its stored masks, without asking `masks` again.
+    The taken action is scored under its stored masks, without asking `masks` again. Telling that
+    action from others reads values; where that is ruled out (`torch.compile`, or an accelerator
+    with `validate_args=False`), `masks` is asked and its answer for that action is dropped.
     """
 
     arg_constraints: dict[str, constraints.Constraint] = {}  # noqa: RUF012
+    has_enumerate_support = True
 
     def __init__(
-        self, logits: Tensor, branches: Sequence[int], masks: BranchMasks, taken: Path | None = None
+        self,
+        logits: Tensor,
+        branches: Sequence[int],
+        masks: BranchMasks,
+        taken: Path | None = None,
+        validate_args: bool | None = None,
     ) -> None:
         self.branches = tuple(branches)
-        self._logits, self._masks, self._taken = logits, masks, taken
+        self._logits, self._masks, self._validate = logits, masks, validate_args is not False
+        self._taken = taken and _copied(taken)
         super().__init__(logits.shape[:-1], torch.Size([len(branches)]), validate_args=False)
 
     def walk(self, pick: Callable[[MaskedCategorical], Tensor]) -> Path:
@@ -50,14 +91,16 @@ class DependentCategorical(Distribution):
         chosen: list[Tensor] = []
         masks = []
         for logits in self._logits.detach().split(list(self.branches), dim=-1):
-            masks.append(self._masks(chosen))
-            chosen.append(pick(MaskedCategorical(logits, masks[-1], validate_args=False)))
+            # The copy, since a function may answer for every branch from one buffer.
+            masks.append(self._masks(chosen).clone())
+            chosen.append(pick(MaskedCategorical(logits, masks[-1], self._validate)))
         return Path(torch.stack(chosen, -1), torch.cat(masks, -1))
 
     def take(self, pick: Callable[[MaskedCategorical], Tensor]) -> Path:
         """Walk, and score that action under the masks it met from now on."""
-        self._taken = self.walk(pick)
-        return self._taken
+        path = self.walk(pick)
+        self._taken = _copied(path)
+        return path
 
     def _under(self, mask: Tensor) -> MaskedMultiCategorical:
         return MaskedMultiCategorical(self._logits, mask, self.branches, validate_args=False)
@@ -68,10 +111,8 @@ class DependentCategorical(Distribution):
     def _masks_along(self, choices: Tensor) -> Tensor:
         if self._taken is None:
             return self._masks.along(choices)
-        if choices is self._taken.choices:
-            return self._taken.mask
         same = (choices == self._taken.choices).all(-1, keepdim=True)
-        if same.all():
+        if is_eager() and (self._validate or same.is_cpu) and same.all():
             return self._taken.mask
         return torch.where(same, self._taken.mask, self._masks.along(choices))
 
@@ -80,29 +121,58 @@ class DependentCategorical(Distribution):
         """The greedy choice in each branch in turn."""
         return self.walk(lambda branch: branch.mode).choices
 
-    def sample(self, sample_shape: Any = ()) -> Tensor:
-        # A mask function sees one state's batch, so samples cannot share a call.
-        draws = [
-            self.walk(MaskedCategorical.sample).choices for _ in range(math.prod(sample_shape))
-        ]
-        return torch.stack(draws).reshape(*sample_shape, *draws[0].shape)
+    @property
+    def deterministic_sample(self) -> Tensor:
+        return self.mode
+
+    def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
+        shape = (*sample_shape, *self.batch_shape)
+        if not math.prod(shape):
+            return self._logits.new_zeros(*shape, len(self.branches), dtype=torch.int64)
+        return self.expand(shape).walk(MaskedCategorical.sample).choices
 
     def log_prob(self, value: Tensor) -> Tensor:
-        one_draw = (*self.batch_shape, *self.event_shape)
-        if value.shape != one_draw:
-            value = value.expand(torch.broadcast_shapes(value.shape, one_draw))
-        value = value.long()
-        if value.ndim > len(one_draw):
-            return torch.stack([self.log_prob(draw) for draw in value])
-        mask = self._masks_along(value)
-        legal = is_allowed(mask, value, self.branches).all(-1)
+        value = read_value(value, self._batch_shape, self._logits.device, self._event_shape)
+        if value.shape[:-1] != self.batch_shape:
+            shape = torch.broadcast_shapes(value.shape[:-1], self.batch_shape)
+            if not math.prod(shape):
+                return self._logits.new_zeros(shape)
+            return self.expand(shape).log_prob(value.expand(*shape, -1))
+        choices = value.long()
+        mask = self._masks_along(choices)
+        # An illegal choice may leave a later branch empty, which _under would open.
+        legal = is_allowed(mask, choices, self.branches).all(-1)
         return torch.where(legal, self._under(mask).log_prob(value), -math.inf)
 
     def entropy(self) -> Tensor:
         return self._under(self._path().mask).entropy()
 
+    def enumerate_support(self, expand: bool = True) -> Tensor:
+        return all_combinations(self, self.branches, self._logits.device, expand=expand)
+
+    def expand(self, batch_shape: Sequence[int], _instance: Any = None) -> "DependentCategorical":
+        shape = expanded_shape(self, batch_shape)
+        if shape == self.batch_shape:
+            return self
+        return DependentCategorical(
+            self._logits.expand(*shape, -1),
+            self.branches,
+            _RepeatedMasks(self._masks, self.batch_shape, shape),
+            self._taken and Path(*(part.expand(*shape, -1) for part in self._taken)),
+            self._validate,
+        )
+
+
+def _copied(path: Path) -> Path:
+    return Path(path.choices.clone(), path.mask.clone())
+
 
 @register_kl(DependentCategorical, DependentCategorical)
 def _kl(p: DependentCategorical, q: DependentCategorical) -> Tensor:
+    check_comparable(p, q, p.branches, q.branches)
+    shape = torch.broadcast_shapes(p.batch_shape, q.batch_shape)
+    p, q = p.expand(shape), q.expand(shape)
     path = p._path()
-    return kl_divergence(p._under(path.mask), q._under(q._masks_along(path.choices)))
+    theirs = q._masks_along(path.choices)
+    total = kl_divergence(p._under(path.mask), q._under(theirs))
+    return torch.where(empty_branches(theirs, q.branches).any(-1), math.inf, total)

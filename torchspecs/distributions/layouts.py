@@ -12,8 +12,8 @@ from numpy import ndarray
 from torch import Tensor
 
 # Where the layouts cross over, measured on one core; see benchmarks/categorical.py.
-_PACKED_ENTRY_COST, _PACKED_ROW_COST, _PACKED_FIXED_COST = 6, 40, 4000
-_MOST_COLUMNS, _LEAST_ROWS_A_COLUMN = 64, 8
+_PACKED_ENTRY_COST, _PACKED_ROW_COST = 3, 40
+_MOST_COLUMNS, _LEAST_ROWS_A_COLUMN = 128, 8
 _CACHED_ENTRIES = 1 << 16
 
 
@@ -53,7 +53,7 @@ class Layout(ABC):
 
     @abstractmethod
     def locate(self, choices: ndarray) -> ndarray | None:
-        """Where `[..., rows]` choices in `range(n)` lie in a flat table; None if one is left out."""
+        """Where `[..., rows]` choices in `range(n)` lie in a flat table; None if one is absent."""
 
     @abstractmethod
     def first_zero(self, table: ndarray) -> ndarray:
@@ -230,10 +230,9 @@ class Packed(Layout):
 def choose_layout(mask: ndarray) -> Layout | None:
     """The quickest layout for a `[rows, n]` mask; None if it cannot hold an empty row it met."""
     rows, n = mask.shape
-    spare = mask.size - _PACKED_ROW_COST * rows - _PACKED_FIXED_COST
+    is_tall = n <= _MOST_COLUMNS and rows >= _LEAST_ROWS_A_COLUMN * n
+    spare = mask.size - (_PACKED_ROW_COST * rows if is_tall else 0)
     if spare > 0 and _PACKED_ENTRY_COST * np.count_nonzero(mask) < spare:
         packed = Packed(mask)
         return packed if packed.counts.all() else None
-    if n <= _MOST_COLUMNS and rows >= _LEAST_ROWS_A_COLUMN * n:
-        return Columns(mask)
-    return Rows(mask)
+    return Columns(mask) if is_tall else Rows(mask)

@@ -10,20 +10,18 @@ from torch import Tensor
 from torch.distributions import Distribution, constraints, register_kl
 
 from torchspecs.actions.values import read_branch_masks
-from torchspecs.distributions.buckets import buckets_for
-from torchspecs.distributions.shapes import check_comparable, expanded_shape
-from torchspecs.distributions.softmax import (
+from torchspecs.distributions.arguments import (
+    check_comparable,
+    expanded_shape,
     fit_mask,
-    masked_softmax,
-    name_row,
     read_logits,
     read_value,
     widened,
 )
-from torchspecs.distributions.support import AllowedActions
+from torchspecs.distributions.buckets import buckets_for
+from torchspecs.distributions.softmax import masked_softmax, name_row
+from torchspecs.distributions.support import AllowedActions, all_combinations
 from torchspecs.errors import SetupError, SpecError
-
-MAX_ENUMERATED = 1_000_000
 
 
 class MaskedMultiCategorical(Distribution):
@@ -115,9 +113,7 @@ class MaskedMultiCategorical(Distribution):
 
     def enumerate_support(self, expand: bool = True) -> Tensor:
         """Every combination, forbidden ones included, along a new first axis; a million at most."""
-        actions = all_combinations(self.branches, self._device)
-        actions = actions.view(len(actions), *[1] * len(self.batch_shape), -1)
-        return actions.expand(-1, *self.batch_shape, -1) if expand else actions
+        return all_combinations(self, self.branches, self._device, expand=expand)
 
     def expand(self, batch_shape: Sequence[int], _instance: Any = None) -> "MaskedMultiCategorical":
         """The same distribution over a larger batch."""
@@ -130,18 +126,6 @@ class MaskedMultiCategorical(Distribution):
     def __repr__(self) -> str:
         shape = list(self.batch_shape)
         return f"MaskedMultiCategorical(batch_shape={shape}, branches={self.branches!r:.80})"
-
-
-def all_combinations(branches: tuple[int, ...], device: torch.device) -> Tensor:
-    """`[prod(branches), len(branches)]`, with the last branch changing fastest."""
-    count = 1
-    for size in branches:
-        if (count := count * size) > MAX_ENUMERATED:
-            raise SetupError(
-                f"branches {branches!r:.80} have more than {MAX_ENUMERATED:,} combinations, too"
-                " many to list. Sample instead, or read each branch's `probs`."
-            )
-    return torch.stack(torch.unravel_index(torch.arange(count, device=device), branches), -1)
 
 
 def _read_branches(branches: Any, logits: Tensor) -> tuple[int, ...]:

@@ -2,9 +2,12 @@
 
 import torch
 from torch import Tensor
-from torch.distributions import constraints
+from torch.distributions import Distribution, constraints
 
 from torchspecs.actions.branches import is_allowed
+from torchspecs.errors import SetupError
+
+MAX_ENUMERATED = 1_000_000
 
 
 class AllowedActions(constraints.Constraint):
@@ -23,3 +26,19 @@ class AllowedActions(constraints.Constraint):
         choices = value.long().expand(*shape, -1)
         allowed = is_allowed(self._mask.expand(*shape, -1), choices, self._branches)
         return (allowed & (choices == value)).all(-1)
+
+
+def all_combinations(
+    distribution: Distribution, branches: tuple[int, ...], device: torch.device, *, expand: bool
+) -> Tensor:
+    """`[prod(branches), *batch, len(branches)]`, with the last branch changing fastest."""
+    count, batch = 1, distribution.batch_shape
+    for size in branches:
+        if (count := count * size) > MAX_ENUMERATED:
+            raise SetupError(
+                f"branches {branches!r:.80} have more than {MAX_ENUMERATED:,} combinations, too"
+                " many to list. Sample instead."
+            )
+    actions = torch.stack(torch.unravel_index(torch.arange(count, device=device), branches), -1)
+    actions = actions.view(count, *[1] * len(batch), -1)
+    return actions.expand(-1, *batch, -1) if expand else actions

@@ -1,25 +1,31 @@
 """A normal distribution cut to an interval in each dimension."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.distributions import Distribution, constraints, register_kl
-from torch.special import log_ndtr, ndtri
 
-_LOG_SQRT_2PI = 0.5 * math.log(2 * math.pi)
-# Below this log-probability exp() underflows in float64, and ndtri cannot be used.
-_UNDERFLOW = -700.0
-# An open end, in standard deviations: finite, so that no gradient is inf * 0.
-_FAR = 1e8
+from torchspecs.distributions.arguments import (
+    check_comparable,
+    expanded_shape,
+    read_value,
+)
+from torchspecs.distributions.normal_slice import NormalSlice
+
+# A bound this many standard deviations from the mode is as good as open. A finite stand-in for
+# such a bound keeps every gradient from being inf * 0.
+_OPEN = 40.0
 
 
 class TruncatedNormal(Distribution):
     """Independent normals, each cut to `[low, high]`; the last axis is the event.
 
     Bounds may be infinite. A dimension with `low == high` is fixed, and adds nothing to
-    `log_prob`, `entropy` or KL. The maths runs in float64, since the tails cancel badly.
+    `log_prob`, `entropy` or KL. The maths runs in float64, since the tails cancel badly. Values
+    have a dtype that holds the bounds exactly; scores have that of `loc`.
     """
 
     arg_constraints: dict[str, constraints.Constraint] = {}  # noqa: RUF012
@@ -28,29 +34,20 @@ class TruncatedNormal(Distribution):
         self.loc, self.scale, self.low, self.high = torch.broadcast_tensors(
             loc, scale, low.clone(), high.clone()
         )
-        self._loc, self._scale = self.loc.double(), self.scale.double()
+        centre, self._scale = self.loc.double(), self.scale.double()
         self._free = self.low < self.high
-        a = torch.where(self._free, self._standardised(self.low, -_FAR), -1.0)
-        b = torch.where(self._free, self._standardised(self.high, _FAR), 1.0)
-        # Mirror the interval into the lower tail, where log_ndtr keeps its precision.
-        self._sign = torch.where(a + b > 0, -1.0, 1.0)
-        self._a = torch.minimum(a * self._sign, b * self._sign)
-        self._b = torch.maximum(a * self._sign, b * self._sign)
-        self._log_cdf_a, self._log_cdf_b = log_ndtr(self._a), log_ndtr(self._b)
-        self._log_mass = self._log_cdf_b + (-torch.expm1(self._log_cdf_a - self._log_cdf_b)).log()
+        # Everything is measured from the mode. No result depends on that choice, so it is constant.
+        self._origin = centre.detach().clamp(self.low.detach(), self.high.detach())
+        self._pull = torch.where(self._free, self._origin - centre, 0) / self._scale
+        ends = self._standardised(self.low, -_OPEN), self._standardised(self.high, _OPEN)
+        self._slice = NormalSlice(self._pull, *ends)
+        self._log_norm = self._slice.log_mass + self._scale.log()
         super().__init__(self.loc.shape[:-1], self.loc.shape[-1:], validate_args=False)
 
     def _standardised(self, bound: Tensor, open_end: float) -> Tensor:
-        finite = bound.isfinite()
-        distance = (torch.where(finite, bound, 0).double() - self._loc) / self._scale
-        return torch.where(finite, distance, open_end)
-
-    def _moments(self) -> tuple[Tensor, Tensor]:
-        """E[z] and E[z^2] of the standardised value."""
-        at_a, at_b = (
-            (-0.5 * end**2 - _LOG_SQRT_2PI - self._log_mass).exp() for end in (self._a, self._b)
-        )
-        return self._sign * (at_a - at_b), 1 + self._a * at_a - self._b * at_b
+        distance = bound - self._origin
+        near = self._free & (distance.abs() < _OPEN * self._scale)
+        return torch.where(near, torch.where(near, distance, 0) / self._scale, open_end)
 
     def _inside(self, value: Tensor) -> Tensor:
         dtype = torch.promote_types(self.loc.dtype, self.low.dtype)
@@ -59,42 +56,59 @@ class TruncatedNormal(Distribution):
     def _total(self, terms: Tensor) -> Tensor:
         return torch.where(self._free, terms, 0).sum(-1).to(self.loc.dtype)
 
+    def _surprise(self, first: Tensor, second: Tensor) -> Tensor:
+        """-log p in each dimension, from a standardised value and its square, or their means."""
+        return self._log_norm + self._pull * first + 0.5 * second
+
+    @property
+    def support(self) -> constraints.Constraint:
+        return constraints.independent(constraints.interval(self.low, self.high), 1)
+
     @property
     def mode(self) -> Tensor:
         return self._inside(self.loc)
 
     @property
-    def mean(self) -> Tensor:
-        return self._inside(self._loc + self._scale * self._moments()[0])
+    def deterministic_sample(self) -> Tensor:
+        return self.mode
 
-    @torch.no_grad()
-    def sample(self, sample_shape: Any = ()) -> Tensor:
+    @property
+    def mean(self) -> Tensor:
+        return self._inside(self._origin + self._scale * self._slice.moments()[0])
+
+    @property
+    def variance(self) -> Tensor:
+        first, second = self._slice.moments()
+        variance = self._scale.square() * (second - first.square())
+        return torch.where(self._free, variance, 0).to(self.loc.dtype)
+
+    def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
         shape = (*sample_shape, *self.loc.shape)
-        u = torch.rand(shape, dtype=torch.float64, device=self.loc.device).clamp(min=1e-300)
-        log_cdf = torch.logaddexp(self._log_cdf_a + (-u).log1p(), self._log_cdf_b + u.log())
-        tail = log_cdf.clamp(max=_UNDERFLOW)
-        z = -(-2 * tail).sqrt()
-        for _ in range(3):  # Newton's method; this far out, the slope of log_ndtr is about -z.
-            z = z + (log_ndtr(z) - tail) / z
-        z = torch.where(log_cdf > _UNDERFLOW, ndtri(log_cdf.exp().clamp(max=1 - 1e-16)), z)
-        return self._inside(self._loc + self._scale * self._sign * z)
+        with torch.no_grad():
+            uniform = torch.rand(shape, dtype=torch.float64, device=self.loc.device)
+            return self._inside(self._origin + self._scale * self._slice.quantile(uniform))
 
     def log_prob(self, value: Tensor) -> Tensor:
-        z = (value.double() - self._loc) / self._scale
-        total = self._total(-0.5 * z**2 - _LOG_SQRT_2PI - self._scale.log() - self._log_mass)
-        inside = ((value >= self.low) & (value <= self.high)).all(-1)
-        return torch.where(inside, total, -math.inf)
+        value = read_value(value, self._batch_shape, self.loc.device, self._event_shape)
+        outside = (value < self.low) | (value > self.high) | value.isinf()
+        t = torch.where(outside, 0, value - self._origin) / self._scale
+        return torch.where(outside.any(-1), -math.inf, self._total(-self._surprise(t, t.square())))
 
     def entropy(self) -> Tensor:
-        spread = self._scale.log() + self._log_mass
-        return self._total(_LOG_SQRT_2PI + spread + 0.5 * self._moments()[1])
+        return self._total(self._surprise(*self._slice.moments()))
+
+    def expand(self, batch_shape: Sequence[int], _instance: Any = None) -> "TruncatedNormal":
+        loc = self.loc.expand(*expanded_shape(self, batch_shape), -1)
+        return TruncatedNormal(loc, self.scale, self.low, self.high)
 
 
 @register_kl(TruncatedNormal, TruncatedNormal)
 def _kl(p: TruncatedNormal, q: TruncatedNormal) -> Tensor:
-    first, second = p._moments()
-    ratio, shift = p._scale / q._scale, (p._loc - q._loc) / q._scale
-    under_q = ratio**2 * second + 2 * ratio * shift * first + shift**2
-    total = p._total(0.5 * (under_q - second) - ratio.log() + q._log_mass - p._log_mass)
+    check_comparable(p, q, list(p.event_shape), list(q.event_shape))
+    first, second = p._slice.moments()
+    ratio, shift = p._scale / q._scale, (p._origin - q._origin) / q._scale
+    under_q = q._surprise(
+        ratio * first + shift, ratio.square() * second + shift * (2 * ratio * first + shift)
+    )
     covered = ((p.low >= q.low) & (p.high <= q.high) & (p._free == q._free)).all(-1)
-    return torch.where(covered, total, math.inf)
+    return torch.where(covered, p._total(under_q - p._surprise(first, second)), math.inf)
