@@ -1,6 +1,8 @@
-"""All that differs between TorchRL 0.11 and 0.15."""
+"""All that leans on TorchRL's internals, or differs between its versions 0.11 and 0.15."""
 
+import inspect
 import sys
+from typing import Any
 
 from tensordict import TensorDictBase
 
@@ -20,3 +22,11 @@ def tensordict_being_filled() -> TensorDictBase | None:
         return None
     found = frame.f_locals.get(_DRAWING_FUNCTIONS.get(frame.f_code.co_name, ""))
     return found if isinstance(found, TensorDictBase) else None
+
+
+def collector_options() -> dict[str, Any]:
+    """Keeps a collector from adding transforms to the env, which 0.15 otherwise warns about."""
+    from torchrl.collectors import Collector
+
+    name = "auto_register_policy_transforms"
+    return {name: False} if name in inspect.signature(Collector.__init__).parameters else {}

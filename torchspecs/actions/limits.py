@@ -152,12 +152,13 @@ def excused_rows(group: Group, td: TensorDictBase) -> Tensor:
     """Who need not act, as `[*batch, n_agents]`: finished envs, and dead or waiting agents."""
     leading = group.leading_shape(td)
     excused = torch.zeros(leading, dtype=torch.bool, device=device_of(td))
-    for key in dict.fromkeys(["done", group.key("done")]):
+    active = td.get(group.active_key, None)
+    # An agent may end one episode and act in the next on the same step; "active" knows.
+    for key in dict.fromkeys(["done", group.key("done") if active is None else "done"]):
         done = td.get(key, None)
         if done is not None:
             done = done.squeeze(-1) if done.ndim > td.ndim and done.shape[-1] == 1 else done
             excused = excused | done.reshape(done.shape + (1,) * (len(leading) - done.ndim))
-    active = td.get(group.active_key, None)
     return excused if active is None else excused | ~active.reshape(leading)
 
 

@@ -8,7 +8,7 @@ from tensordict.nn import TensorDictModuleBase
 from torch import Tensor, nn
 from torchrl.data import Composite, Unbounded
 from torchrl.envs import EnvBase, InitTracker, TensorDictPrimer
-from torchrl.modules import GRUModule, LSTMModule, recurrent_mode
+from torchrl.modules import GRUModule, LSTMModule, recurrent_mode, set_recurrent_mode
 
 from torchspecs.actions.groups import Group, as_path
 from torchspecs.errors import SetupError
@@ -57,26 +57,46 @@ class RecurrentNetwork(TensorDictModuleBase):
                 " that env with ts.load_env(run_folder)."
             )
         features = self.body(self.encoder(*(tensordict.get(key) for key in self._observed)))
-        leading = features.shape[:-1]
-        is_init = tensordict.get("is_init").reshape(
-            *tensordict.batch_size, *(1,) * len(self.group.agent_shape), 1
-        )
-        entries = {"features": features, "is_init": is_init.expand(*leading, 1)}
+        inputs = TensorDict(features=features, batch_size=features.shape[:-1])
+        inputs.set("is_init", self._starts(tensordict).expand(*inputs.batch_size, 1))
         for name, key in zip(self._state_names, self.state_keys, strict=True):
-            entries[name] = tensordict.get(key)
-        # TorchRL's modules want time last, after the agents.
-        time, last = tensordict.ndim - 1, len(leading) - 1
-        swapped = recurrent_mode() and time != last
-
-        def swap(value: Tensor) -> Tensor:
-            return value.transpose(time, last) if swapped else value
-
-        entries = {name: swap(value) for name, value in entries.items()}
-        result = self.cell(TensorDict(entries, batch_size=entries["features"].shape[:-1]))
-        tensordict.set(self.out_keys[0], self.head(swap(result.get("features"))))
+            inputs.set(name, tensordict.get(key))
+        acts, time = tensordict.get(self.group.active_key, None), tensordict.ndim - 1
+        if not recurrent_mode():
+            result = self._step(inputs, acts)
+        elif acts is None:
+            # TorchRL's modules want time last, after the agents.
+            result = self.cell(inputs.transpose(time, -1).copy()).transpose(time, -1)
+        else:
+            result = self._step_by_step(inputs, acts, time)
+        tensordict.set(self.out_keys[0], self.head(result.get("features")))
         for name, key in zip(self._state_names, self.out_keys[1:], strict=True):
-            tensordict.set(key, swap(result.get(("next", name))))
+            tensordict.set(key, result.get(("next", name)))
         return tensordict
+
+    def _starts(self, td: TensorDictBase) -> Tensor:
+        """Whose memory starts afresh: with the env, or because its own episode has just ended."""
+        starts = td.get("is_init").reshape(*td.batch_size, *(1,) * len(self.group.agent_shape), 1)
+        ended = td.get(self.group.key("done"), None) if self.group.prefix else None
+        return starts if ended is None else starts | ended
+
+    def _step(self, inputs: TensorDictBase, acts: Tensor | None) -> TensorDictBase:
+        """One step. An agent that waits keeps its state, as it does in a game engine."""
+        result = self.cell(inputs.copy())
+        if acts is not None:
+            for name in self._state_names:
+                kept = inputs.get(name).masked_fill(inputs.get("is_init").unsqueeze(-1), 0)
+                moved = result.get(("next", name))
+                result.set(("next", name), torch.where(acts[..., None, None], moved, kept))
+        return result
+
+    def _step_by_step(self, inputs: TensorDictBase, acts: Tensor, time: int) -> TensorDictBase:
+        results: list[TensorDictBase] = []
+        with set_recurrent_mode(False):
+            for step, acting in zip(inputs.unbind(time), acts.unbind(time), strict=True):
+                carried = step.copy().update(results[-1].get("next")) if results else step
+                results.append(self._step(carried, acting))
+        return torch.stack(results, dim=time)  # type: ignore[arg-type]
 
 
 def with_memory(env: EnvBase, groups: Iterable[Group], cell: str, size: int) -> EnvBase:

@@ -11,8 +11,8 @@ from torchspecs.actions.rules import Joint, Rules
 
 # Where an agent comes to rest if it brakes after this step: seconds of velocity and of force.
 _COASTING, _PUSH = 0.3, 0.04
-# Room kept around an agent, for neighbours that move too and for gaps between lidar rays.
-_MARGIN = 0.15
+# Room kept around an agent, since a neighbour's nearest point may lie between two lidar rays.
+_MARGIN = 0.03
 
 
 class NavigationShield:
@@ -45,11 +45,10 @@ class NavigationShield:
 
     def _room_from_others(self, observation: Tensor, stop: Tensor) -> Tensor:
         readings = observation[..., -self._rays :]
-        # A ray that hits nothing gets a hit too far off to matter.
-        reach = torch.where(readings > 1e-6, self._range - readings, 1e3).unsqueeze(-2)
-        along = stop @ self._directions.to(observation).T
-        squared = reach * (reach - 2 * along) + stop.square().sum(-1, keepdim=True)
-        return squared.amin(-1).clamp(min=0).sqrt() - self._keep_clear
+        gap = torch.where(readings > 1e-6, self._range - readings - self._keep_clear, math.inf)
+        advance = stop @ self._directions.to(observation).T
+        # Half of the gap only: the agent on its other side may use the rest.
+        return (gap.unsqueeze(-2) / 2 - advance).amin(-1)
 
 
 def navigation_shield(env: Any) -> Rules:

@@ -16,11 +16,12 @@ from torchrl.data import Composite
 from torchrl.envs import EnvBase, SerialEnv
 
 from torchspecs.actions.groups import groups_of, mask_spec
-from torchspecs.actions.rules import Rules
+from torchspecs.actions.rules import Dependent, Rules
 from torchspecs.envs.adapt import to_torchrl
 from torchspecs.envs.gym_batch import GymBatch
 from torchspecs.envs.pettingzoo_batch import PettingZooBatch
 from torchspecs.errors import MissingExtraError, SetupError, UnknownTaskError, unknown_name
+from torchspecs.tasks.skirmish import Skirmish, in_reach
 from torchspecs.tasks.task import Task
 from torchspecs.wrappers.mask import with_mask
 
@@ -208,3 +209,11 @@ def action_mask_spec(env_or_task_id: Any) -> Composite:
         return action_mask_spec(env)
     finally:
         env.close(raise_if_closed=False)
+
+
+register(
+    "demo/skirmish",
+    Skirmish,
+    rule=Dependent(in_reach),
+    train_defaults={"frames": 60_000, "num_envs": 128, "steps": 8, "lr": 3e-3},
+)

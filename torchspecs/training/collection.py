@@ -8,6 +8,7 @@ from tensordict import TensorDictBase
 from torchrl.collectors import Collector
 from torchrl.envs import EnvBase, ExplorationType
 
+from torchspecs._compat import collector_options
 from torchspecs.policies.stochastic import MaskedPolicy
 from torchspecs.training.recipe import EnvRecipe
 from torchspecs.training.workers import in_workers
@@ -32,6 +33,7 @@ class _InProcess:
             exploration_type=ExplorationType.RANDOM,
             trust_policy=True,
             use_buffers=False,
+            **collector_options(),
         )
         self._batches = iter(self._collector)
 

@@ -71,9 +71,15 @@ class _Scorecard:
         for name, total in sums.items():
             self.records[name] += total[counted].tolist()
 
+    def by_env(self) -> Tensor:
+        """The episodes that each env has finished."""
+        return self.played.reshape(self.quota.numel(), -1).amax(-1)
+
     def is_short(self, td: TensorDictBase) -> bool:
         """Whether an agent that is playing, or about to, still owes an episode."""
-        playing = td.get(self.group.active_key, True) | self.sums.begun
+        playing = torch.as_tensor(td.get(self.group.active_key, True) | self.sums.begun)
+        if not playing.any():  # Between two episodes, as in Unity.
+            return bool((self.by_env() < self.quota.flatten()).any())
         return bool(((self.played < self.quota) & playing).any())
 
 
@@ -111,7 +117,7 @@ def evaluate(
             on_step(step)
         if cut:
             break
-        if (least := min(_rounds_played(card) for card in cards)) > rounds:
+        if (least := min(int(card.by_env().min()) for card in cards)) > rounds:
             rounds, round_ends_at = least, steps
             if give_up_below is not None and _is_hopeless(cards, give_up_below):
                 complete = not any(card.is_short(td) for card in cards)
@@ -120,7 +126,7 @@ def evaluate(
     returns = records.pop("return", [math.nan])
     if against_random:
         records["win_rate"] = [float(value > 0) for value in returns]
-    played = [card.played.reshape(size, -1).amax(-1).minimum(quota.flatten()) for card in cards]
+    played = [card.by_env().minimum(quota.flatten()) for card in cards]
     return Evaluation(
         mean_return=statistics.fmean(returns),
         episodes=max(int(counts.sum()) for counts in played),
@@ -140,11 +146,6 @@ def _return_by_mission(env: EnvBase, cards: list[_Scorecard]) -> dict[str, float
     if not returns or not hasattr(env, "mission_name"):
         return {}
     return {env.mission_name(*key): statistics.fmean(returns[key]) for key in sorted(returns)}
-
-
-def _rounds_played(card: _Scorecard) -> int:
-    """The episodes that every env has finished."""
-    return int(card.played.reshape(card.quota.numel(), -1).amax(-1).min())
 
 
 def _pooled(cards: list[_Scorecard]) -> dict[str, list[float]]:
@@ -169,7 +170,7 @@ def _seat_random_opponents(
 ) -> None:
     """Leave the policy one seat of each game, a different one each time; the rest play `chance`."""
     seats = [math.prod(card.group.agent_shape) for card in cards]
-    games = torch.stack([card.played.reshape(*order.shape, -1).amax(-1) for card in cards]).amax(0)
+    games = torch.stack([card.by_env() for card in cards]).amax(0).reshape(order.shape)
     ours = torch.nn.functional.one_hot((order + games) % sum(seats), sum(seats)).bool()
     for card, own in zip(cards, ours.split(seats, dim=-1), strict=True):
         card.ours = own.reshape(card.played.shape)

@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 from numbers import Integral, Real
 from typing import Any, Self
 
+import torch
+
 from torchspecs.errors import SetupError, unknown_name
 from torchspecs.policies.recurrent import CELLS
 from torchspecs.wrappers.mission_file import read_mission_file
@@ -100,7 +102,16 @@ def _checked(name: str, value: Any) -> Any:
         value = read_mission_file(value)
     elif name == "missions" and isinstance(value, Mapping):
         value = value if {"missions", "scenarios"} & set(value) else {"missions": value}
-    return str(value) if name == "device" else _plain(name, value)
+    return _device(value) if name == "device" else _plain(name, value)
+
+
+def _device(value: Any) -> str:
+    try:
+        return str(torch.empty(0, device=value).device)
+    except (AssertionError, RuntimeError, TypeError) as error:
+        raise SetupError(
+            f'device is {value!r}, which torch cannot use here. Give "cpu", or "cuda:0" with a GPU.'
+        ) from error
 
 
 def _whole(name: str, value: Any, least: float, most: float) -> int:

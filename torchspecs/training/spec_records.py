@@ -8,7 +8,7 @@ from torchrl import data as specs
 from torchrl.envs import EnvBase
 
 from torchspecs.policies.env_specs import EnvSpecs
-from torchspecs.wrappers.random_actions import MaskedActions, MaskNotes
+from torchspecs.wrappers.random_actions import MaskedActions, MaskNotes, mask_notes
 from torchspecs.wrappers.selection import SelectedObservations, Selection, selection_of
 
 _SPEC_NAMES = (

@@ -16,6 +16,7 @@ from tensordict import TensorDictBase
 from torchrl.collectors import MultiSyncCollector
 from torchrl.envs import EnvBase, ExplorationType
 
+from torchspecs._compat import collector_options
 from torchspecs._extras import require
 from torchspecs._pickling import PickledWhole
 from torchspecs.errors import SetupError, SimulatorError
@@ -93,8 +94,8 @@ def in_workers(
             stack.enter_context(_connected(ray_address))
         with _worker_failures():
             if ray_address is None:
-                threads = torch.get_num_threads()
-                collector = MultiSyncCollector(builders, policy, num_threads=threads, **common)
+                local = {"num_threads": torch.get_num_threads(), **collector_options()}
+                collector = MultiSyncCollector(builders, policy, **local, **common)
             else:
                 collector = _ray_collector(builders, policy, common)
         stack.callback(_shut_down, collector)
@@ -122,6 +123,7 @@ def _ray_collector(builders: list[_WorkerEnv], policy: MaskedPolicy, common: dic
         total_frames=sys.maxsize,
         sync=True,
         remote_configs={"num_cpus": 1},
+        collector_kwargs=collector_options(),
         **common,
     )
 

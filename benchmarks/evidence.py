@@ -1,0 +1,113 @@
+"""Does the mask matter? PPO with it, without it, and with it at sampling only.
+
+Run with `make evidence`. It draws docs/img/evidence.png.
+"""
+
+import csv
+import tempfile
+from concurrent.futures import ProcessPoolExecutor
+from itertools import product
+from multiprocessing import get_context
+from pathlib import Path
+from unittest.mock import patch
+
+import numpy as np
+import torch
+from matplotlib.figure import Figure
+from matplotlib.ticker import EngFormatter
+from torchrl.envs import Transform, TransformedEnv
+
+import torchspecs as ts
+from torchspecs.actions.groups import groups_of
+from torchspecs.envs.adapt import to_torchrl
+from torchspecs.tasks.registry import find_task
+from torchspecs.training.learner import Learner
+
+TASKS = {
+    "gym/Taxi-v4": ("Taxi", "greedy return", 80_000),
+    "pettingzoo/connect_four": ("Connect Four", "greedy return against random play", 150_000),
+}
+VARIANTS = ("masked", "masked at sampling only", "unmasked")
+SEEDS = (0, 1, 2)
+
+
+class HideMask(Transform):
+    """Allows everything, so the simulator's own penalty for an illegal action applies."""
+
+    def __init__(self, env):
+        keys = [group.mask_key for group in groups_of(env).values()]
+        super().__init__(in_keys=keys, out_keys=keys)
+
+    def _apply_transform(self, mask):
+        return torch.ones_like(mask)
+
+    def _reset(self, tensordict, tensordict_reset):
+        return self._call(tensordict_reset)
+
+
+def without_mask(task_id):
+    """Register the task with its mask hidden and the same training options; return the new id."""
+    task = find_task(task_id)[1]
+
+    def factory(num_envs=None):
+        env = to_torchrl(task.build(num_envs))
+        return TransformedEnv(env, HideMask(env))
+
+    ts.register(f"unmasked/{task_id}", factory, train_defaults=task.train_defaults)
+    return f"unmasked/{task_id}"
+
+
+def update_without_masks(learner, batch, progress, update=Learner.update):
+    """The common slip: actions are sampled under the mask, and scored as if there were none."""
+    batch = batch.clone()
+    for group, loss in zip(learner._groups, learner.losses, strict=True):
+        batch[group.mask_key] = torch.ones_like(batch[group.mask_key])
+        with torch.no_grad():
+            log_prob = loss.actor_network.get_dist(batch).log_prob(batch[group.key("action")])
+        batch[group.key("action_log_prob")] = log_prob
+    return update(learner, batch, progress)
+
+
+def curve(task_id, variant, seed, frames):
+    """Frames and greedy returns of one run. Each variant is evaluated as it acts in training."""
+    torch.set_num_threads(1)
+    update = update_without_masks if variant == "masked at sampling only" else Learner.update
+    task_id = without_mask(task_id) if variant == "unmasked" else task_id
+    with tempfile.TemporaryDirectory() as out, patch.object(Learner, "update", update):
+        ts.train(task_id, seed=seed, frames=frames, eval_episodes=600, out=out)
+        rows = csv.DictReader(Path(out, "metrics.csv").read_text().splitlines())
+        points = [(row["frames"], row["greedy_return"]) for row in rows if row["greedy_return"]]
+    return np.array(points, dtype=float).T
+
+
+def draw(curves, path):
+    """Each line is the mean of the seeds, and its band runs from the worst to the best."""
+    figure = Figure(figsize=(9, 3.4), dpi=110, layout="constrained")
+    for axes, (task_id, (title, label, frames)) in zip(
+        figure.subplots(1, 2), TASKS.items(), strict=True
+    ):
+        for variant in VARIANTS:
+            runs = [run for key, run in curves.items() if key[:2] == (task_id, variant)]
+            grid = np.linspace(max(run[0, 0] for run in runs), frames, 60)
+            returns = np.array([np.interp(grid, *run) for run in runs])
+            axes.plot(grid, returns.mean(0), label=variant)
+            axes.fill_between(grid, returns.min(0), returns.max(0), alpha=0.2)
+            print(f"{title}, {variant}: {', '.join(f'{run[1, -1]:.2f}' for run in runs)}")
+        axes.set(title=title, xlabel="frames", ylabel=label)
+        axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+        axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(
+        *axes.get_legend_handles_labels(), loc="outside lower center", ncols=3, frameon=False
+    )
+    figure.savefig(path)
+
+
+def main():
+    runs = list(product(TASKS, VARIANTS, SEEDS))
+    with ProcessPoolExecutor(2, mp_context=get_context("spawn")) as pool:
+        pending = {run: pool.submit(curve, *run, TASKS[run[0]][2]) for run in runs}
+        draw({run: job.result() for run, job in pending.items()}, "docs/img/evidence.png")
+
+
+if __name__ == "__main__":
+    main()

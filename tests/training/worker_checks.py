@@ -1,0 +1,47 @@
+"""What must hold of workers, in processes and on Ray alike."""
+
+import os
+
+import pytest
+import torch
+
+import torchspecs as ts
+from tests.training.tasks import QUICK, Doors, Mortal
+from torchspecs.training.options import Options
+from torchspecs.training.recipe import EnvRecipe
+from torchspecs.training.workers import in_workers
+
+MISSIONS = {f"m{n}": {"start": [n / 3 - 0.7, 0.8], "goal": [0.7 - n / 3, -0.8]} for n in range(5)}
+
+
+def workers_get_rules_hooks_missions_seeds_and_weights(ray):
+    options = Options.of({"workers": 2, "num_envs": 8, "steps": 6, "missions": MISSIONS})
+    banned = 3
+    recipe = EnvRecipe.of(
+        "vmas/navigation",
+        Options.of(options.as_record(), {"task_rule": False}),
+        lambda td: torch.arange(9) != banned,
+    )
+    policy = ts.MaskedPolicy(recipe.build(1, 0), mask_hook=lambda td: torch.arange(9) != banned + 1)
+    with in_workers(recipe, policy, 0, ray) as workers:
+        for _ in range(3):
+            batch = workers.collect()
+            agents = batch["agents"]
+            replayed = policy.get_dist(batch).log_prob(agents["action"])
+            torch.testing.assert_close(replayed, agents["action_log_prob"])
+            assert agents["action_mask"].sum(-1).unique().tolist() == [7]
+            assert not torch.equal(agents["mission"][:4], agents["mission"][4:])
+            assert (agents["action"][:4] == agents["action"][4:]).float().mean() < 0.6
+            with torch.no_grad():
+                for parameter in policy.parameters():
+                    parameter.add_(0.05 * torch.randn_like(parameter))
+
+
+def a_dead_worker_ends_the_run_and_it_resumes(ray, out):
+    home = os.getpid()
+    ts.register("test/mortal", lambda: Mortal(home), train_defaults=QUICK)
+    with pytest.raises(ts.SimulatorError, match="a worker died"):
+        ts.train("test/mortal", frames=10_000, workers=2, ray=ray, out=out)
+    assert torch.load(out / "checkpoint.pt")["progress"]["frames"] == 128
+    ts.register("test/mortal", Doors)
+    assert ts.train("test/mortal", frames=256, workers=0, out=out, resume=True).frames == 256
