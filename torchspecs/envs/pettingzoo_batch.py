@@ -103,7 +103,6 @@ class PettingZooBatch(PickledWhole, EnvBase):
             for seat, agent in enumerate(rows.agents)
         }
         self._sources: dict[Agent, MaskSource | None] = {}
-        self._seeds_due: dict[int, int] = {}
         self._make_specs()
         self.is_closed = False
 
@@ -123,8 +122,8 @@ class PettingZooBatch(PickledWhole, EnvBase):
     def _set_seed(self, seed: int | None) -> None:
         if seed is not None:
             others = np.random.SeedSequence(seed).generate_state(len(self._games) - 1).tolist()
-            # Hanabi's engine takes a signed 32-bit seed.
-            self._seeds_due = {env: own % 2**31 for env, own in enumerate([seed, *others])}
+            for game, own in zip(self._games, [seed, *others], strict=True):
+                game.seed = own
 
     def _chosen(self, tensordict: TensorDictBase | None, key: str) -> list[int]:
         marks = None if tensordict is None else tensordict.get(key, None)
@@ -175,8 +174,7 @@ class PettingZooBatch(PickledWhole, EnvBase):
         for rows in self._rows.values():
             rows.clear(envs)
         for env in envs:
-            seed, observe = self._seeds_due.pop(env, None), partial(self._observe, env)
-            self._games[env].reset(seed, kwargs.get("options"), observe)
+            self._games[env].reset(kwargs.get("options"), partial(self._observe, env))
         return self._tensordict()
 
     def _step(self, tensordict: TensorDictBase) -> TensorDictBase:

@@ -1,5 +1,6 @@
 """PettingZoo's two interfaces, turn-based and parallel, behind one."""
 
+import random
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any
 
@@ -22,6 +23,7 @@ class Game:
     """One simulator, and how its last reset or step left it.
 
     Attributes:
+        seed: That of the next reset, from which those of the later ones follow.
         acting: Who acts next or, once the game is truncated, would have.
         ended: `(terminated, truncated)` of each agent that is out.
         flags: `(terminated, truncated)` of the game, which ends with its last agent.
@@ -29,17 +31,25 @@ class Game:
 
     def __init__(self, simulator: Any) -> None:
         self.simulator = simulator
+        self.seed: int | None = None
         self.acting: list[Agent] = []
         self.ended: dict[Agent, tuple[bool, bool]] = {}
         self.flags = (False, False)
 
-    def reset(self, seed: int | None, options: Any, observe: Observer) -> None:
+    def reset(self, options: Any, observe: Observer) -> None:
         """Start a game, and report what each agent sees."""
         raise NotImplementedError
 
     def step(self, actions: Mapping[Agent, Any], observe: Observer) -> Mapping[Agent, float]:
         """Play the actions of those `acting`, and return the rewards that this pays to anyone."""
         raise NotImplementedError
+
+    def _next_seed(self) -> int | None:
+        # Hanabi forgets a seed at its next reset, and takes none above 31 bits.
+        if self.seed is None:
+            return None
+        seed, self.seed = self.seed, random.Random(self.seed).getrandbits(64)
+        return seed % 2**31
 
     def _finish(self, last: list[Agent], next_up: list[Agent]) -> None:
         flags = [self.ended[agent] for agent in last]
@@ -78,8 +88,8 @@ class TurnBasedGame(Game):
         while type(self._state).__name__ in _CHECKING_WRAPPERS:
             self._state = self._state.env
 
-    def reset(self, seed: int | None, options: Any, observe: Observer) -> None:
-        self.simulator.reset(seed=seed, options=options)
+    def reset(self, options: Any, observe: Observer) -> None:
+        self.simulator.reset(seed=self._next_seed(), options=options)
         self.acting, self.ended, self.flags = [self._state.agent_selection], {}, (False, False)
         self._present = list(self._state.agents)
         for agent in self._present:
@@ -128,8 +138,8 @@ class TurnBasedGame(Game):
 class ParallelGame(Game):
     """A `ParallelEnv`, in which every live agent acts on every step."""
 
-    def reset(self, seed: int | None, options: Any, observe: Observer) -> None:
-        observations, infos = self.simulator.reset(seed=seed, options=options)
+    def reset(self, options: Any, observe: Observer) -> None:
+        observations, infos = self.simulator.reset(seed=self._next_seed(), options=options)
         self.acting, self.ended, self.flags = list(self.simulator.agents), {}, (False, False)
         for agent in self.acting:
             observe(agent, observations[agent], infos.get(agent, {}))

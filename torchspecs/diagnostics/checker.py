@@ -1,0 +1,134 @@
+"""Finds what is wrong with an env's masks and a policy's use of them."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torchrl.envs import EnvBase
+
+from torchspecs.diagnostics.inner_masks import dropped_mask, listening
+from torchspecs.diagnostics.report import Findings, Report
+from torchspecs.diagnostics.rule_checks import checks_on, repeating_rules
+from torchspecs.diagnostics.spec_checks import check_form, masked_groups, note_stray_key
+from torchspecs.diagnostics.trial import Trial
+from torchspecs.errors import (
+    IllegalActionError,
+    MaskShapeError,
+    MaskValueError,
+    NoLegalActionError,
+    SetupError,
+    SpecError,
+)
+from torchspecs.tasks.registry import make
+from torchspecs.wrappers.mask import with_mask
+
+# Faults of timing show at the start of an episode, which one long rollout seldom sees.
+_RESTARTS, _STEPS_A_RESTART = 8, 4
+
+_BAD_MASK = (
+    "Return one bool an action, True where allowed, in the shape of ts.action_mask_spec(env)."
+)
+_KNOWN_ERRORS = {
+    NoLegalActionError: ("empty-row", "Keep a fallback allowed: mask[..., no_op] |= ~mask.any(-1)"),
+    IllegalActionError: ("illegal-action", "Make ts.with_mask(env, rule) the outermost wrapper."),
+    MaskShapeError: ("bad-mask", _BAD_MASK),
+    MaskValueError: ("bad-mask", _BAD_MASK),
+}
+_OTHER_ERROR = (
+    "error",
+    "Mend any other fault first. If the simulator refuses an allowed action, the mask is stale or"
+    " too wide. env.rollout(100, policy) gives the traceback.",
+)
+
+
+def check(env: Any, policy: Any = None, *, steps: int = 200) -> Report:
+    """Run a short rollout, and report what is wrong with the masks.
+
+    The env is reset and stepped, but never with an action that its mask forbids.
+
+    Args:
+        env: Any TorchRL env, which is checked as it is. A raw env goes through `with_mask`
+            first, and a task id through `make`.
+        policy: Any TorchRL policy, or a function that writes actions into a tensordict. It is run
+            both exploring and greedy. Without one, actions are random.
+        steps: The length of the rollout. A few short episodes follow it.
+
+    Returns:
+        A report with the verdict `ok`, the `findings` (each with a `code`, `severity`, `problem`
+        and `fix`) and `to_json()`. Warnings leave `ok` true.
+    """
+    if not hasattr(steps, "__index__") or steps < 1:
+        raise SetupError(f"steps is {steps!r}; expected a whole number of 1 or more.")
+    if policy is not None and not callable(policy):
+        raise SetupError(
+            f"policy is a {type(policy).__name__}; expected a tensordict module or a function."
+            " For a run folder, pass ts.load(folder)."
+        )
+    found = Findings()
+    with ExitStack() as stack:
+        stack.enter_context(torch.random.fork_rng(devices=[]))
+        torch.default_generator.manual_seed(0)
+        try:
+            if isinstance(env, str):
+                env = make(env, seed=0)
+                stack.callback(env.close, raise_if_closed=False)
+            env = env if isinstance(env, EnvBase) else with_mask(env)
+            trial = Trial(env, policy, masked_groups(env), found)
+        except SpecError as error:
+            found.fault("bad-space", None, str(error), "Change the env's spaces as this says.")
+            return found.report(0)
+        with torch.no_grad():
+            _examine(env, trial, steps, found)
+    return found.report(trial.steps)
+
+
+def _examine(env: EnvBase, trial: Trial, steps: int, found: Findings) -> None:
+    specified = set(env.observation_spec.keys(True, True))
+    for group in trial.histories:
+        if group.mask_key in specified:
+            check_form(env, group, env.observation_spec[group.mask_key], "The spec of", found)
+        if group.mask_key == group.key("mask"):
+            found.warn(
+                "unusual-key",
+                group.mask_key,
+                f"The mask has the key {group.mask_key!r}. torchspecs and BenchMARL look for"
+                f" {group.key('action_mask')!r}.",
+                f"To use them: env = ts.with_mask(env, lambda td: td[{group.mask_key!r}])",
+            )
+    with _reporting_errors(trial, found), checks_on(env), listening(env):
+        trial.run(steps)
+        with repeating_rules(env, found):
+            for _ in range(_RESTARTS):
+                trial.run(min(steps, _STEPS_A_RESTART))
+        for history in trial.histories.values():
+            history.report_unused_actions(found)
+    for key in trial.unread_masks():
+        note_stray_key(key, trial.groups, found)
+    for group, history in trial.histories.items():
+        # Where agents sit steps out, no step or observation tells when a mask should change.
+        sits_out = ({group.active_key, group.key("mask")} - {group.mask_key}) & specified
+        if not history.has_gaps and not sits_out:
+            history.report_timing(found)
+    trial.stage = "The simulator's reset()"
+    with _reporting_errors(trial, found):
+        for group, history in trial.histories.items():
+            # Whoever writes a mask of their own that agrees with the inner one has lost nothing.
+            differs = not history.forbids or group in trial.wider_than_inner
+            if differs and (loss := dropped_mask(env, group)):
+                found.fault("dropped-mask", loss, *loss)
+                found.withdraw("illegal-action", None)
+                if not history.forbids:
+                    found.withdraw("stale-mask", ("inner", group.mask_key))
+
+
+@contextmanager
+def _reporting_errors(trial: Trial, found: Findings) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        code, fix = _KNOWN_ERRORS.get(type(error), _OTHER_ERROR)  # type: ignore[arg-type]
+        problem = f"{trial.stage} raised {type(error).__name__} on step {trial.steps}: {error}"
+        if code == "empty-row":
+            problem = f"A mask has an empty row on step {trial.steps}: {error}"
+        found.fault(code, None, problem, fix)

@@ -1,0 +1,139 @@
+"""The masks that the layers inside an env offer, which its outer layers may lose."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import gymnasium
+from torch import Tensor
+from torchrl.envs import EnvBase, GymWrapper, SerialEnv, TransformedEnv
+from torchrl.envs.batched_envs import BatchedEnvBase
+
+from torchspecs.actions.groups import Group, as_path
+from torchspecs.actions.values import read_mask
+from torchspecs.envs.gym_batch import GymBatch
+from torchspecs.envs.native_masks import find_source, has_mask_method
+from torchspecs.errors import TorchSpecsError
+from torchspecs.wrappers.mask import MaskTransform
+from torchspecs.wrappers.stack import layers, transforms_in
+
+_OFFERS = {"observation": 'obs["action_mask"]', "info": 'info["action_mask"]'}
+
+
+def mask_transforms(env: EnvBase) -> list[MaskTransform]:
+    """What `with_mask` has put on `env`, as far as it lives in this process."""
+    found = [part for part in transforms_in(env) if isinstance(part, MaskTransform)]
+    *_, base = layers(env)
+    if isinstance(base, SerialEnv) and not base.is_closed:
+        found += [part for worker in base._envs for part in mask_transforms(worker)]
+    return found
+
+
+def dropped_mask(env: EnvBase, group: Group) -> tuple[str, str] | None:
+    """The problem and the fix, if a layer of `env` loses a mask that is offered below it."""
+    *outer, base = layers(env)
+    for layer in outer:
+        ours = any(isinstance(part, MaskTransform) for part in layer.transform.modules())
+        if (ours or group.mask_key in _keys(layer.base_env)) and group.mask_key not in _keys(layer):
+            return _lost_in(layer, group)
+    if any(as_path(key)[-1] == "action_mask" for key in _keys(base)):
+        return None
+    if isinstance(base, SerialEnv):
+        return dropped_mask(base._envs[0], group)
+    if isinstance(base, BatchedEnvBase):
+        worker = base.create_env_fn[0](**base.create_env_kwargs[0])
+        try:
+            return dropped_mask(worker, group)
+        finally:
+            worker.close(raise_if_closed=False)
+    return _lost_by_gym(base)
+
+
+def _keys(env: EnvBase) -> set[Any]:
+    return set(env.observation_spec.keys(True, True))
+
+
+def _lost_in(layer: TransformedEnv, group: Group) -> tuple[str, str]:
+    names = [type(part).__name__ for part in layer.transform.modules()]
+    suspects = [name for name in names if name not in ("Compose", "MaskTransform", "ModuleList")]
+    return (
+        f"The inner env has the mask {group.mask_key!r}, and a transform drops it"
+        f" ({', '.join(suspects)}).",
+        f"Keep {group.mask_key!r} in that transform's keys, or choose observations with"
+        " ts.select_observations(env, mlp_keys=[...]), which keeps the mask.",
+    )
+
+
+def _lost_by_gym(base: EnvBase) -> tuple[str, str] | None:
+    if not isinstance(base, GymWrapper | GymBatch):
+        return None
+    simulator = base._env if isinstance(base, GymWrapper) else base.simulators[0]
+    if offer := _offer(simulator):
+        return (
+            f"The simulator offers a mask as {offer}, and {type(base).__name__} drops it.",
+            "env = ts.with_mask(env)" + (", on the Gymnasium vector env" * bool(base.batch_size)),
+        )
+    if offer := _offer(simulator.unwrapped):
+        return (
+            f"The simulator offers a mask as {offer}, and one of its Gymnasium wrappers drops it:"
+            f" {simulator}.",
+            "Leave that wrapper out, or have it pass the mask on; then env = ts.with_mask(env).",
+        )
+    return None
+
+
+def _offer(simulator: Any) -> str | None:
+    result = simulator.reset()
+    observation, info = result if isinstance(result, tuple) and len(result) == 2 else (result, {})
+    source = find_source(observation, info, has_mask_method(simulator))
+    return source and _OFFERS.get(source, "action_masks()")
+
+
+class _Listener(gymnasium.Wrapper[Any, Any, Any, Any]):
+    """Remembers the mask that a simulator last offered."""
+
+    mask: Any = None
+
+    def _heard(self, result: Any) -> Any:
+        offers = (each for each in (result[0], result[-1]) if isinstance(each, Mapping))
+        self.mask = next((each["action_mask"] for each in offers if "action_mask" in each), None)
+        if self.mask is None and has_mask_method(self.env):
+            self.mask = self.env.get_wrapper_attr("action_masks")()
+        return result
+
+    def reset(self, **kwargs: Any) -> Any:
+        return self._heard(self.env.reset(**kwargs))
+
+    def step(self, action: Any) -> Any:
+        return self._heard(self.env.step(action))
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.env, name)
+
+
+@contextmanager
+def listening(env: EnvBase) -> Iterator[None]:
+    """Let `current_inner_masks` hear a simulator that TorchRL's Gym wrapper holds."""
+    *_, base = layers(env)
+    if not (isinstance(base, GymWrapper) and isinstance(base._env, gymnasium.Env)):
+        yield
+        return
+    simulator = base._env
+    base._env = _Listener(simulator)
+    try:
+        yield
+    finally:
+        base._env = simulator
+
+
+def current_inner_masks(env: EnvBase, group: Group) -> Iterator[Tensor]:
+    """The masks that layers inside `env` give for its present state."""
+    for part in transforms_in(env):
+        state = part._live.td if isinstance(part, MaskTransform) else None
+        if state is not None and group.mask_key in state.keys(True):
+            yield state.get(group.mask_key)
+    *_, base = layers(env)
+    if isinstance(base, GymWrapper) and isinstance(base._env, _Listener):
+        # One that does not fit is for other actions than those that the outer layers take.
+        with suppress(TorchSpecsError):
+            yield read_mask(base._env.mask, group.parts, {}, "the simulator gave")

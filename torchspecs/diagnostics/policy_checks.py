@@ -1,0 +1,182 @@
+"""Runs a policy for `check`, and holds its actions and masks against the env's."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+from tensordict import TensorDictBase
+from torch import Tensor
+from torchrl.envs import EnvBase, ExplorationType, set_exploration_type
+
+from torchspecs.actions.branches import draw_allowed
+from torchspecs.actions.groups import Group
+from torchspecs.actions.limits import Limits, excused_rows, read_limits, settle_empty_rows
+from torchspecs.diagnostics.report import Findings
+from torchspecs.diagnostics.spec_checks import check_form, note_stray_key, stray_keys
+from torchspecs.errors import IllegalActionError
+from torchspecs.policies.base import PolicyBase
+from torchspecs.wrappers.legality import check_actions
+from torchspecs.wrappers.random_actions import mask_notes
+
+_USE_MASK = (
+    "policy = ts.MaskedPolicy(env, net), or ts.MaskedQPolicy(env, net). In a ProbabilisticActor,"
+    ' use ts.MaskedCategorical with in_keys={{"logits": ..., "mask": {key!r}}}.'
+)
+
+
+def first_extra(group: Group, state: TensorDictBase, mask: Tensor, other: Tensor) -> str | None:
+    """Word the first action that `mask` allows to one who acts, and that `other` forbids."""
+    extra = (mask & ~other.to(mask) & ~excused_rows(group, state).unsqueeze(-1)).nonzero()
+    if not len(extra):
+        return None
+    *row, action = extra[0].tolist()
+    return f"action {action} to {group.locate(row)}"
+
+
+class Chooser:
+    """Gets actions from a policy, or at random without one, and replaces those that are illegal."""
+
+    def __init__(self, env: EnvBase, policy: Any, groups: Sequence[Group], found: Findings) -> None:
+        self._env, self._groups, self._found = env, groups, found
+        self._policy = policy
+        self._specified = set(env.observation_spec.keys(True, True))
+        self._dependent = mask_notes(env).dependent
+
+    def act(
+        self, state: TensorDictBase, limits: Mapping[Group, Limits]
+    ) -> tuple[TensorDictBase, dict[Group, Tensor]]:
+        """`state` with legal actions, and the mask that each group chose under."""
+        masks = {group: each.mask for group, each in limits.items() if each.mask is not None}
+        if self._policy is None:
+            return self._random(state.clone(), state, limits), masks
+        td = self._call(state, ExplorationType.RANDOM)
+        written = self._written_masks(td, state, limits)
+        if not self._is_legal(td, state, limits, written, "The policy"):
+            return self._random(td, state, limits), masks | written
+        # Not every distribution has a mode.
+        with suppress(NotImplementedError):
+            greedy = self._call(state, ExplorationType.DETERMINISTIC)
+            again = self._written_masks(greedy, state, limits)
+            self._is_legal(greedy, state, limits, again, "The greedy policy")
+            self._compare(written, again)
+        return td, masks | written
+
+    def _call(self, state: TensorDictBase, exploration: ExplorationType) -> TensorDictBase:
+        td = state.clone()
+        with set_exploration_type(exploration):
+            result = self._policy(td)
+        return td.update(result) if isinstance(result, TensorDictBase) and result is not td else td
+
+    def _written_masks(
+        self, td: TensorDictBase, state: TensorDictBase, limits: Mapping[Group, Limits]
+    ) -> dict[Group, Tensor]:
+        """A copy of each group's mask as the policy left it."""
+        for key in set(stray_keys(self._env, self._groups, td)) - set(state.keys(True, True)):
+            note_stray_key(key, self._groups, self._found)
+        masks = {}
+        for group in self._groups:
+            mask = td.get(group.mask_key, None) if group.branches else None
+            if mask is None:
+                continue
+            if group.mask_key not in self._specified:
+                self._note_missing_spec(group, mask)
+            if check_form(self._env, group, mask, "The policy's mask", self._found):
+                read = read_limits(group, td, [group.mask_key])
+                mask = settle_empty_rows(group, state, read).mask
+                # Under Joint and Dependent the stored mask follows the choices, so it varies.
+                record = td.get(group.key("mask_before_after"), None)
+                masks[group] = (mask if record is None else record[..., 0, :]).clone()
+                self._check_narrows(group, state, masks[group], limits[group].mask)
+        return masks
+
+    def _note_missing_spec(self, group: Group, mask: Tensor) -> None:
+        if not (isinstance(self._policy, PolicyBase) and mask.all()):
+            self._found.fault(
+                "no-spec",
+                group.mask_key,
+                f"The model writes the mask {group.mask_key!r}, and the env has no spec for it."
+                ' BenchMARL ignores such a mask, and "next" has none for a target to use.',
+                "env = ts.with_mask(env), before the policy is built. In BenchMARL,"
+                " torchspecs.benchmarl.masked_task(task).",
+            )
+
+    def _check_narrows(
+        self, group: Group, state: TensorDictBase, mask: Tensor, given: Tensor | None
+    ) -> None:
+        if given is not None and (extra := first_extra(group, state, mask, given)):
+            self._found.fault(
+                "widened-mask",
+                group.mask_key,
+                f"The policy overwrites {group.mask_key!r} where it should narrow it: it allows"
+                f" {extra}, which the env forbids.",
+                "Write td[key] & mask, or let ts.MaskHook(env, fn) do that.",
+            )
+
+    def _compare(self, masks: Mapping[Group, Tensor], again: Mapping[Group, Tensor]) -> None:
+        for group in masks.keys() & again.keys():
+            if not masks[group].equal(again[group]):
+                self._found.warn(
+                    "not-repeatable",
+                    ("policy", group.mask_key),
+                    f"The policy's mask {group.mask_key!r} is not repeatable: it differed between"
+                    " two calls on one state.",
+                    "If it is meant to be random, have losses replay the stored mask, as"
+                    " ts.MaskedPolicy(env, mask_hook=fn) does.",
+                )
+
+    def _offence(
+        self, group: Group, td: TensorDictBase, state: TensorDictBase, limits: Limits
+    ) -> str | None:
+        """What is illegal about a group's actions in `td`, if anything."""
+        td = td.copy()
+        for key in group.action_keys:
+            shape, action = self._env.full_action_spec[key].shape, td.get(key, None)
+            # TorchRL's envs overlook an axis of size one.
+            if action is not None and action.numel() == shape.numel():
+                td.set(key, action.reshape(shape))
+        try:
+            check_actions(group, td, state, limits, self._dependent.get(group.name, []))
+        except IllegalActionError as error:
+            return str(error).partition(". Sample with")[0].partition(". Write it")[0]
+        return None
+
+    def _is_legal(
+        self,
+        td: TensorDictBase,
+        state: TensorDictBase,
+        limits: Mapping[Group, Limits],
+        written: Mapping[Group, Tensor],
+        who: str,
+    ) -> bool:
+        """Report actions that either mask forbids, and return whether the env allows them."""
+        legal = True
+        for group in self._groups:
+            offence, whose = self._offence(group, td, state, limits[group]), "the env's"
+            legal = legal and not offence
+            if not offence and group in written:
+                offence, whose = self._offence(group, td, state, Limits(written[group])), "its own"
+            if offence:
+                ignores = " took " in offence
+                cause = f"ignores {whose} mask" if ignores else "gives no usable action"
+                fix = _USE_MASK.format(key=group.mask_key)
+                self._found.fault(
+                    "illegal-action", group.mask_key, f"{who} {cause}: {offence}.", fix
+                )
+        return legal
+
+    def _random(
+        self, td: TensorDictBase, state: TensorDictBase, limits: Mapping[Group, Limits]
+    ) -> TensorDictBase:
+        drawn = self._env.rand_action(state.clone())
+        for group, allowed in limits.items():
+            offence = self._offence(group, drawn, state, allowed)
+            if offence and allowed.mask is not None:
+                self._found.warn(
+                    "random-actions",
+                    group.mask_key,
+                    f"env.rand_action() ignores the mask, and so will warm-up frames: {offence}.",
+                    "env = ts.with_mask(env)",
+                )
+                discrete = draw_allowed(allowed.mask, group.branches)
+                group.write_actions(drawn, group.read_actions(drawn)._replace(discrete=discrete))
+        return td.update(drawn.select(*self._env.action_keys))

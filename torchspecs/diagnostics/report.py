@@ -1,0 +1,103 @@
+"""What `check` found, for a terminal, a log or a program."""
+
+import json
+from dataclasses import asdict, dataclass
+from typing import Literal
+
+from rich.console import Group, RenderableType
+from rich.table import Table
+from rich.text import Text
+
+_JSON_VERSION = 1
+_STYLES = {"fault": "bold red", "warning": "bold yellow"}
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One thing that is wrong with a set-up.
+
+    Attributes:
+        code: Its kind, such as "dropped-mask".
+        problem: What was found, and its cause.
+        fix: What to write.
+        severity: A "fault" fails the check; a "warning" does not.
+    """
+
+    code: str
+    problem: str
+    fix: str
+    severity: Literal["fault", "warning"] = "fault"
+
+
+@dataclass(frozen=True)
+class Report:
+    """The result of `check`. Print it with `print` or with Rich.
+
+    Attributes:
+        findings: Faults first, then warnings.
+        steps: How many steps the env was run for.
+    """
+
+    findings: list[Finding]
+    steps: int
+
+    @property
+    def ok(self) -> bool:
+        """Whether no fault was found. Warnings leave it true."""
+        return all(finding.severity == "warning" for finding in self.findings)
+
+    def to_json(self) -> str:
+        """The report as one line of JSON."""
+        return json.dumps({"version": _JSON_VERSION, "ok": self.ok, **asdict(self)})
+
+    def _verdict(self) -> str:
+        faults = sum(finding.severity == "fault" for finding in self.findings)
+        counts = {"fault": faults, "warning": len(self.findings) - faults, "step": self.steps}
+        words = [f"{count} {name}{'s' * (count != 1)}" for name, count in counts.items()]
+        return "{}: {} and {} in {}.".format("OK" if self.ok else "FAILED", *words)
+
+    def __str__(self) -> str:
+        blocks = [
+            f"{each.severity} {each.code}: {_plain(each.problem)}\n  Fix: {_plain(each.fix)}"
+            for each in self.findings
+        ]
+        return "\n".join([*blocks, self._verdict()])
+
+    def __rich__(self) -> RenderableType:
+        table = Table.grid(padding=(0, 2))
+        table.add_column(no_wrap=True)
+        table.add_column(overflow="fold")
+        for each in self.findings:
+            table.add_row(Text(each.severity, _STYLES[each.severity]), Text(each.code, "bold"))
+            table.add_row("", Text(_plain(each.problem)))
+            table.add_row(Text("fix", "green"), Text(_plain(each.fix)))
+            table.add_row()
+        return Group(table, Text(self._verdict(), "bold green" if self.ok else "bold red"))
+
+
+def _plain(text: str) -> str:
+    """Spell out the control characters in users' names and messages."""
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+
+
+class Findings:
+    """Collects findings: the first of each kind about each subject."""
+
+    def __init__(self) -> None:
+        self._found: dict[tuple[str, object], Finding] = {}
+
+    def fault(self, code: str, subject: object, problem: str, fix: str) -> None:
+        """Note something that makes training wrong."""
+        self._found.setdefault((code, subject), Finding(code, problem, fix))
+
+    def warn(self, code: str, subject: object, problem: str, fix: str) -> None:
+        """Note something that may be meant."""
+        self._found.setdefault((code, subject), Finding(code, problem, fix, "warning"))
+
+    def withdraw(self, code: str, subject: object) -> None:
+        """Forget a finding that turned out to be the effect of another."""
+        self._found.pop((code, subject), None)
+
+    def report(self, steps: int) -> Report:
+        """All that was noted."""
+        return Report(sorted(self._found.values(), key=lambda each: each.severity), steps)

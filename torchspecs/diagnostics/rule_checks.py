@@ -1,0 +1,99 @@
+"""Whether the rules of an env give the same answer when they are asked again."""
+
+import copy
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor
+from torchrl.envs import EnvBase
+
+from torchspecs.actions.rules import Dependent, Rule
+from torchspecs.diagnostics.inner_masks import mask_transforms
+from torchspecs.diagnostics.report import Findings
+
+# A rule that lags changes its answer once and then keeps it, which a random one seldom does.
+_REPEATS_AFTER_A_CHANGE = 30
+_LEAST_LAGS = 3
+
+
+class _Repeated:
+    """Stands in for a rule, and asks it more than once about each state."""
+
+    def __init__(self, rule: Rule) -> None:
+        self._fn, self.__name__ = rule.fn, rule.name
+        self.lags, self.varies = 0, False
+
+    def __call__(self, td: TensorDictBase) -> Any:
+        first, second = self._ask(td), self._ask(td)
+        if not self.varies and not _same(first, second):
+            self.lags += 1
+            later = (self._ask(td) for _ in range(_REPEATS_AFTER_A_CHANGE))
+            self.varies = not all(_same(second, answer) for answer in later)
+        return first
+
+    def _ask(self, td: TensorDictBase) -> Any:
+        with torch.no_grad():
+            return copy.deepcopy(self._fn(td))
+
+
+def _same(one: Any, other: Any) -> bool:
+    if isinstance(one, Mapping | TensorDictBase):
+        return all(_same(value, other[name]) for name, value in one.items())
+    if isinstance(one, list | tuple):
+        return len(one) == len(other) and all(map(_same, one, other))
+    equal = one == other
+    return bool(equal.all() if isinstance(equal, Tensor) or hasattr(equal, "all") else equal)
+
+
+@contextmanager
+def repeating_rules(env: EnvBase, found: Findings) -> Iterator[None]:
+    """Ask each rule again while the block runs, and report those whose answers differ."""
+    parts = [(part, part.rules) for part in mask_transforms(env)]
+    watched: list[_Repeated] = []
+
+    def watch(rule: Rule) -> Rule:
+        if isinstance(rule, Dependent):
+            return rule
+        watched.append(_Repeated(rule))
+        return type(rule)(watched[-1])
+
+    for part, rules in parts:
+        part.rules = {name: [watch(rule) for rule in some] for name, some in rules.items()}
+    try:
+        yield
+    finally:
+        for part, rules in parts:
+            part.rules = rules
+    for rule in watched:
+        name = rule.__name__
+        if rule.lags >= _LEAST_LAGS and not rule.varies:
+            found.fault(
+                "stale-mask",
+                name,
+                f"The rule {name!r} is stale: it answers for the state before, and for the present"
+                " one only when asked again.",
+                "Compute the mask from the td that the rule is given, and keep none between calls.",
+            )
+        elif rule.lags:
+            found.warn(
+                "not-repeatable",
+                name,
+                f"The rule {name!r} is not repeatable: it gave different masks for one state.",
+                "If it is not meant to be random, compute the mask from td alone.",
+            )
+
+
+@contextmanager
+def checks_on(env: EnvBase) -> Iterator[None]:
+    """Undo `on_illegal="ignore"` for a while, since it hides empty rows."""
+    parts = [(part, part.checked) for part in mask_transforms(env)]
+    for part, _ in parts:
+        part.checked = True
+    try:
+        yield
+    finally:
+        for part, checked in parts:
+            part.checked = checked

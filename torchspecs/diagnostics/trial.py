@@ -1,0 +1,178 @@
+"""Runs an env for `check`, and looks at every mask that passes."""
+
+from collections import deque
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from tensordict import NestedKey, TensorDictBase
+from torch import Tensor
+from torchrl.envs import EnvBase
+
+from torchspecs.actions.groups import Group
+from torchspecs.actions.limits import (
+    Limits,
+    excused_rows,
+    limit_keys,
+    read_limits,
+    settle_empty_rows,
+)
+from torchspecs.diagnostics.history import REFRESH_MASK, MaskHistory
+from torchspecs.diagnostics.inner_masks import current_inner_masks
+from torchspecs.diagnostics.policy_checks import Chooser, first_extra
+from torchspecs.diagnostics.report import Findings
+from torchspecs.diagnostics.spec_checks import check_form, is_mask_name, stray_keys
+
+# A simulator may take turns between a few buffers.
+_MASKS_WATCHED_A_GROUP = 12
+
+
+class Trial:
+    """One env and policy under watch. No action that a mask forbids reaches the env.
+
+    Attributes:
+        steps: How many have been taken.
+        stage: What is running, for the message if it raises.
+        wider_than_inner: The groups whose mask allowed what a layer inside the env forbade.
+    """
+
+    def __init__(self, env: EnvBase, policy: Any, groups: Sequence[Group], found: Findings) -> None:
+        self.groups, self.steps, self.stage = groups, 0, "env.reset()"
+        self.histories = {g: MaskHistory(g, env.batch_size.numel()) for g in groups if g.branches}
+        self.wider_than_inner: set[Group] = set()
+        self._env, self._found = env, found
+        self._chooser = Chooser(env, policy, groups, found)
+        self._choosing = "env.rand_action()" if policy is None else "The policy"
+        self._specified = set(env.observation_spec.keys(True, True))
+        # TorchRL carries what a policy wrote into the next state, so the state cannot tell.
+        self._from_env = set(self._specified)
+        masks = {group.mask_key for group in groups}
+        self._observed = [key for key in self._specified - masks if not is_mask_name(key)]
+        # Whether a real mask has so far been as narrow as each stray one; None before any state.
+        self._strays: dict[NestedKey, bool | None] = dict.fromkeys(
+            stray_keys(env, groups, env.observation_spec)
+        )
+        self._watched: deque[tuple[str, NestedKey, Tensor, Tensor]] = deque(
+            maxlen=_MASKS_WATCHED_A_GROUP * len(groups)
+        )
+
+    def run(self, steps: int) -> None:
+        """Reset the env, and take this many steps."""
+        self.stage = "env.reset()"
+        state = self._env.reset()
+        fresh = [True] * self._env.batch_size.numel()
+        self._inspect_output(state, "reset")
+        for _ in range(steps):
+            self.stage = "Reading the mask"
+            limits = {group: self._limits(group, state, fresh) for group in self.groups}
+            self._compare_strays(state, limits)
+            self.stage = self._choosing
+            td, acted_under = self._chooser.act(state, limits)
+            self._watch("policy", td)
+            for group, mask in acted_under.items():
+                self.histories[group].note_decisions(mask[~excused_rows(group, state)])
+            self.stage = "env.step(), given an action that its mask allows,"
+            stepped, state = self._env.step_and_maybe_reset(td.clone())
+            self.steps += 1
+            self._inspect_output(stepped.get("next"), "step")
+            fresh = self._finished(stepped.get("next"))
+
+    def unread_masks(self) -> list[NestedKey]:
+        """The masks that sit beside no action, less those that merely repeat a real one."""
+        return [key for key, repeated in self._strays.items() if not repeated]
+
+    def _finished(self, td: TensorDictBase) -> list[bool]:
+        keys = ["done"] if "done" in td.keys() else self._env.done_keys
+        flags = [td.get(key).reshape(self._env.batch_size.numel(), -1) for key in keys]
+        return torch.cat(flags, 1).any(1).tolist()
+
+    def _inspect_output(self, td: TensorDictBase, call: str) -> None:
+        """Hold what `reset` or `step` gave against the specs, and against what they gave before."""
+        self._watch("env", td)
+        for key in stray_keys(self._env, self.groups, td):
+            self._strays.setdefault(key)
+        for group, history in self.histories.items():
+            key = group.mask_key
+            if (mask := td.get(key, None)) is None:
+                history.has_gaps = True
+                if key in self._specified:
+                    self._note_absent(key, call)
+                continue
+            if key not in self._from_env:
+                self._from_env.add(key)
+                self._found.fault(
+                    "no-spec",
+                    key,
+                    f"The env writes the mask {key!r} and has no spec for it, so batched envs and"
+                    " BenchMARL lose it.",
+                    "Compute it in a rule, which brings its spec: env = ts.with_mask(env, rule)",
+                )
+            if check_form(self._env, group, mask, "The mask", self._found) and call == "step":
+                history.note_next(mask.bool())
+
+    def _note_absent(self, key: NestedKey, call: str) -> None:
+        code, effect = {
+            "reset": ("missing-mask", "the first action of each episode is unmasked"),
+            "step": ("stale-mask", "every step is left with a stale one"),
+        }[call]
+        problem = f"The env has a spec for {key!r}, and its {call}() writes none, so {effect}."
+        self._found.fault(code, key, problem, REFRESH_MASK)
+
+    def _watch(self, owner: str, td: TensorDictBase) -> None:
+        """Report masks seen earlier that have changed since, and remember those in `td`."""
+        for whose, key, tensor, before in self._watched:
+            if not tensor.equal(before):
+                wrapper = "env = ts.with_mask(env)" if whose == "env" else "ts.MaskHook(env, fn)"
+                self._found.fault(
+                    "aliased-mask",
+                    key,
+                    f"The {whose}'s {key!r} is aliased: one buffer is refilled in place, so the"
+                    " steps stored earlier change with it.",
+                    f"Write mask.clone() into the tensordict, or use {wrapper}, which copies it.",
+                )
+        for key in (key for group in self.groups for key in limit_keys(group)):
+            if isinstance(tensor := td.get(key, None), Tensor) and tensor.equal(tensor):
+                self._watched.append((owner, key, tensor, tensor.clone()))
+
+    def _limits(self, group: Group, state: TensorDictBase, fresh: list[bool]) -> Limits:
+        """A copy of what the env allows in `state`; a mask of the wrong shape counts as none."""
+        keys = self._from_env.intersection(limit_keys(group))
+        mask = state.get(group.mask_key, None) if group.mask_key in keys else None
+        if (
+            mask is None
+            or not group.branches
+            or not check_form(self._env, group, mask, "The mask", self._found)
+        ):
+            keys.discard(group.mask_key)
+        limits = read_limits(group, state, keys)
+        limits = limits._make(None if value is None else value.clone() for value in limits)
+        if limits.mask is not None:
+            observed = (state.get(key, None) for key in self._observed)
+            tensors = [value for value in observed if isinstance(value, Tensor)]
+            self.histories[group].has_gaps |= len(tensors) < len(self._observed)
+            self.histories[group].note_state(limits.mask, tensors, fresh)
+            self._compare_inner(group, state, limits.mask)
+        return settle_empty_rows(group, state, limits)
+
+    def _compare_inner(self, group: Group, state: TensorDictBase, mask: Tensor) -> None:
+        for inner in current_inner_masks(self._env, group):
+            if inner.shape == mask.shape and (extra := first_extra(group, state, mask, inner)):
+                self.wider_than_inner.add(group)
+                self._found.fault(
+                    "stale-mask",
+                    ("inner", group.mask_key),
+                    f"The mask {group.mask_key!r} is stale or overwritten: on step {self.steps} it"
+                    f" allows {extra}, which the env inside forbids.",
+                    "Remove the transform that writes it, and narrow the env's own mask instead:"
+                    " env = ts.with_mask(env, rule)",
+                )
+
+    def _compare_strays(self, state: TensorDictBase, limits: dict[Group, Limits]) -> None:
+        """A second copy of a mask, as in "info", does no harm while a real one is as narrow."""
+        for key, repeated in self._strays.items():
+            stray = state.get(key, None)
+            self._strays[key] = repeated is not False and any(
+                not first_extra(group, state, each.mask, stray.bool())
+                for group, each in limits.items()
+                if each.mask is not None and each.mask.shape == getattr(stray, "shape", None)
+            )
