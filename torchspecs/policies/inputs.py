@@ -16,6 +16,7 @@ from torchspecs.errors import SetupError, SpecError
 from torchspecs.wrappers.image_layout import ImageLayout, is_picture, layout_of
 from torchspecs.wrappers.selection import (
     BOOKKEEPING,
+    MISSIONS,
     dotted,
     observation_keys,
     one_spec,
@@ -33,7 +34,7 @@ def input_specs(
     own, depth = observation_keys(env, group.prefix), len(group.prefix)
     keys = _selected(env, own) or [key for key in own if as_path(key)[depth] not in BOOKKEEPING]
     if with_mission:
-        missions = [key for key in own if as_path(key)[depth] == "mission" and key not in keys]
+        missions = [key for key in own if as_path(key)[depth] in MISSIONS and key not in keys]
         keys = keys + missions
     if not keys:
         raise SpecError(

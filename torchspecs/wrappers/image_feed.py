@@ -1,10 +1,12 @@
 """One selected image, from its source to the stack that each group sees."""
 
+import copy
 import math
 
 import numpy as np
 import torch
 from tensordict import NestedKey, TensorDictBase
+from torchrl.envs import EnvBase
 
 from torchspecs.errors import SetupError
 from torchspecs.wrappers.frames import FrameFormat, FrameHistory, as_bytes
@@ -24,15 +26,26 @@ class ImageFeed:
         self._history: FrameHistory | None = None
         self._ended = np.zeros(0, bool)
 
+    def blank(self) -> "ImageFeed":
+        """A like feed with no past."""
+        return ImageFeed(self._route, copy.copy(self._source), self._form)
+
+    def follow(self, env: EnvBase) -> None:
+        """Take rendered frames from `env`."""
+        if isinstance(self._source, Renderer):
+            self._source.follow(env)
+
     def advance(
         self, td: TensorDictBase, envs: np.ndarray, *, reset: bool
     ) -> dict[NestedKey, torch.Tensor]:
         """Take a new frame from each of `envs`, by flat index; the others keep their stacks."""
         history = self._history_for(td.batch_size.numel() * self._agents, reset=reset)
         rows = (envs[:, None] * self._agents + np.arange(self._agents)).reshape(-1)
-        restart = self._ended[rows] | reset
+        sees, begins, ends = self._agent_events(td)
+        rows = rows if reset else rows[sees[rows]]
+        restart = (self._ended | begins)[rows] | reset
         history.add(rows, self._form.frames(self._images(td, rows)), restart)
-        self._ended[rows] = self._ends(td, rows, restart)
+        self._ended[rows] = ends[rows]
         stacks = torch.from_numpy(history.stacks()).to(td.device)
         seen = {}
         for key, group in self._route.targets.items():
@@ -58,15 +71,24 @@ class ImageFeed:
         images = td.get(key).numpy(force=True).reshape(-1, *layout.shape)
         return [as_bytes(images[row], layout, dotted(key)) for row in rows]
 
-    def _ends(self, td: TensorDictBase, rows: np.ndarray, restarted: np.ndarray) -> np.ndarray:
-        """Which rows start anew with their next frame: an agent's episode can end in mid-env."""
-        group, ends = self._route.owner, np.zeros(len(rows), bool)
+    def _agent_events(self, td: TensorDictBase) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """By row: who sees something new, whose episode begins with it, and whose is over.
+
+        Agents can wait, and end while their env goes on; the next in that row starts a new stack.
+        """
+        group, nobody = self._route.owner, np.zeros(len(self._ended), bool)
         if group is None or not group.prefix or self._form.stack == 1:
-            return ends
-        done, active = (td.get(key, None) for key in (group.key("done"), group.active_key))
-        if done is not None:
-            ends |= done.numpy(force=True).reshape(-1)[rows]
-        if active is not None:
-            # Until its first decision, a slot may still show the agent that had it before.
-            ends |= restarted & ~active.numpy(force=True).reshape(-1)[rows]
-        return ends
+            return ~nobody, nobody, nobody
+        active, done = _flags(td, group.active_key), _flags(td, group.key("done"))
+        done = nobody if done is None else done
+        if active is None:
+            return ~nobody, nobody, done
+        # An agent that is done and acts, in an env that goes on, was restarted within the step.
+        over = _flags(td, "done")
+        begins = done & active & ~(nobody if over is None else over.repeat(self._agents))
+        return active | done, begins, (done & ~begins) | ~active
+
+
+def _flags(td: TensorDictBase, key: NestedKey) -> np.ndarray | None:
+    flags = td.get(key, None)
+    return None if flags is None else flags.numpy(force=True).reshape(-1)

@@ -8,7 +8,11 @@ from torchrl.data import Bounded, TensorSpec, Unbounded
 
 # Below this, an array of bytes is more likely a grid world's cells than a camera's pixels.
 _LEAST_SIDE = 8
+# Unity's cameras give floats, and so do boards of up to 19 cells a side.
+_LEAST_FLOAT_SIDE = 20
 _MOST_CHANNELS = 16
+# Wider bounds stand for no bounds, as in Box(-float_max, float_max).
+_WIDEST_RANGE = 2**32
 
 
 class ImageLayout(NamedTuple):
@@ -66,15 +70,18 @@ def is_picture(spec: TensorSpec) -> bool:
     layout = layout_of(spec)
     if layout is None or min(layout.height, layout.width) < _LEAST_SIDE:
         return False
+    if layout.colours > _MOST_CHANNELS:
+        return False
     if spec.dtype == torch.uint8:
-        spans_a_byte = isinstance(spec, Unbounded) or _bounds(spec) == (0, 255)
-        return spans_a_byte and layout.colours <= _MOST_CHANNELS
-    has_colours = len(layout.shape) > 2 and layout.colours in (1, 3)
-    return spec.dtype.is_floating_point and has_colours and _bounds(spec) == (0, 1)
+        return isinstance(spec, Unbounded) or _bounds(spec) == (0, 255)
+    if not spec.dtype.is_floating_point or len(layout.shape) == 2:
+        return False
+    is_large = min(layout.height, layout.width) >= _LEAST_FLOAT_SIDE
+    return is_large and _bounds(spec) in (None, (0, 1), (0, 255))
 
 
 def _bounds(spec: TensorSpec) -> tuple[float, float] | None:
     if not isinstance(spec, Bounded):
         return None
     low, high = float(spec.space.low.min()), float(spec.space.high.max())
-    return (low, high) if low < high and math.isfinite(high - low) else None
+    return (low, high) if 0 < high - low <= _WIDEST_RANGE else None

@@ -10,6 +10,7 @@ from torchrl.envs.batched_envs import BatchedEnvBase
 
 from torchspecs.envs.gym_batch import GymBatch
 from torchspecs.envs.gym_vector import GymVector
+from torchspecs.envs.pettingzoo_batch import PettingZooBatch
 from torchspecs.envs.vmas import Vmas
 from torchspecs.errors import SetupError, SimulatorError
 from torchspecs.wrappers.stack import layers
@@ -25,7 +26,15 @@ class Renderer:
     """Draws the envs at some flat indices. `subject` starts the error for an env that cannot."""
 
     def __init__(self, env: EnvBase, subject: str) -> None:
-        self._draw = _drawing(env, f"{subject}, but")
+        self._subject = f"{subject}, but"
+        self._base: EnvBase | None = None
+        self.follow(env)
+
+    def follow(self, env: EnvBase) -> None:
+        """Draw `env` from now on: a transform can be cloned onto another env."""
+        *_, base = layers(env)
+        if base is not self._base:
+            self._base, self._draw = base, _drawing(base, self._subject)
 
     def __call__(self, indices: Sequence[int]) -> list[np.ndarray]:
         return [_checked(frame) for frame in self._draw(indices)]
@@ -33,7 +42,7 @@ class Renderer:
 
 def _drawing(env: EnvBase, subject: str) -> _Draw:
     *_, base = layers(env)
-    if isinstance(base, GymBatch):
+    if isinstance(base, GymBatch | PettingZooBatch):
         for simulator in base.simulators:
             _require_arrays(simulator, subject)
         return partial(_each, base.simulators)
@@ -73,10 +82,8 @@ def _drawing(env: EnvBase, subject: str) -> _Draw:
 
 
 def _require_arrays(simulator: Any, subject: str) -> None:
-    if simulator.render_mode != "rgb_array":
-        raise SetupError(
-            f"{subject} the env's render_mode is {simulator.render_mode!r}. {_HOW_TO_CREATE}"
-        )
+    if (mode := getattr(simulator, "render_mode", None)) != "rgb_array":
+        raise SetupError(f"{subject} the env's render_mode is {mode!r}. {_HOW_TO_CREATE}")
 
 
 def _each(simulators: Sequence[Any], indices: Sequence[int]) -> list[Any]:

@@ -1,23 +1,25 @@
 """Which observations an env offers, and which of them were selected for the network."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from tensordict import NestedKey
-from torchrl.data import Composite, NonTensor, StackedComposite, TensorSpec
+from torchrl.data import NonTensor, StackedComposite, TensorSpec
 from torchrl.envs import EnvBase
 
 from torchspecs.actions.groups import Group, as_path, groups_of
 from torchspecs.errors import SpecError
+from torchspecs.wrappers.annotated_spec import AnnotatedSpec
 from torchspecs.wrappers.stack import layers
 
 # The policy overwrites these, so a network that read them could not be replayed.
 LIMITS = {"action_mask", "joint_mask", "action_bounds"}
+# The default networks read these beside any selection.
+MISSIONS = {"mission", "scenario"}
 # Entries of an observation spec that are bookkeeping, not something to act on.
 BOOKKEEPING = {
     *LIMITS,
     "active",
-    "mission",
+    *MISSIONS,
     "info",
     "is_init",
     "step_count",
@@ -36,33 +38,10 @@ class Selection(NamedTuple):
     decoded: tuple[NestedKey, ...] = ()
 
 
-def _keeping_selection(name: str) -> Callable[..., Any]:
-    def method(self: "SelectedObservations", *args: Any, **kwargs: Any) -> Any:
-        result = getattr(Composite, name)(self, *args, **kwargs)
-        return self if result is self else SelectedObservations.of(result, self.selection)
+class SelectedObservations(AnnotatedSpec):
+    """An observation spec that knows its selection."""
 
-    return method
-
-
-class SelectedObservations(Composite):
-    """An observation spec that knows its selection: specs are all that a worker sends back."""
-
-    selection = Selection()
-
-    @classmethod
-    def of(cls, spec: Composite, selection: Selection) -> "SelectedObservations":
-        """`spec`'s entries, with a selection among them."""
-        marked = cls(dict(spec.items()), shape=spec.shape, device=spec.device)
-        marked.selection = selection
-        return marked
-
-    clone = _keeping_selection("clone")
-    exclude = _keeping_selection("exclude")
-    expand = _keeping_selection("expand")
-    select = _keeping_selection("select")
-    squeeze = _keeping_selection("squeeze")
-    to = _keeping_selection("to")
-    unsqueeze = _keeping_selection("unsqueeze")
+    notes = Selection()
 
 
 def selection_of(env: EnvBase) -> Selection:
@@ -72,8 +51,8 @@ def selection_of(env: EnvBase) -> Selection:
         # Workers with unequal specs are stacked lazily.
         while isinstance(spec, StackedComposite):
             spec = spec.unbind(spec.dim)[0]
-        if isinstance(spec, SelectedObservations) and any(spec.selection):
-            return spec.selection
+        if isinstance(spec, SelectedObservations) and any(spec.notes):
+            return spec.notes
     return Selection()
 
 
