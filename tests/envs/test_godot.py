@@ -142,6 +142,19 @@ def test_policy_names_become_groups_whose_agents_finish_on_their_own():
     assert raw.call("illegal_count") == [0, 0, 0]
 
 
+@pytest.mark.parametrize("name", ["shared_policy", "pilot"])
+def test_an_empty_mask_that_comes_with_done_is_never_acted_on(name):
+    def stale(game, reply):
+        if reply.get("done", [False])[0]:
+            reply["obs"][0]["action_mask"] = [0] * 15
+
+    agents = controllers()
+    agents[0].policy_name = name
+    with pytest.raises(ts.NoLegalActionError):
+        ts.with_mask(connect(agents, stale)[0]).rollout(4, break_when_any_done=False)
+    assert len(agents[0].actions) == 2
+
+
 def test_agents_of_one_policy_name_with_unequal_actions_are_told_to_split():
     with pytest.raises(ts.SpecError, match=r"agents 0 and 1 .* action spaces differ.*policy_name"):
         connect([Controller("10+5"), Controller("2+2c")])

@@ -115,6 +115,7 @@ def changed(path, value):
         (["obs", 1, "action_mask"], GONE, ts.SimulatorError, "no observation 'action_mask'"),
         (["obs", 1, "action_mask"], [1] * 10, ts.MaskShapeError, r"agent 1 .*expected \[15\]"),
         (["obs", 1, "action_mask"], [2, 7], ts.MaskValueError, "indices"),
+        (["obs", 1, "action_mask"], [0.5] * 15, ts.MaskValueError, "agent 1 has values such as"),
         (["obs", 1, "action_mask"], [0] * 15, ts.NoLegalActionError, "env 1 has no allowed"),
     ],
 )
@@ -155,6 +156,18 @@ def test_a_mask_that_starts_after_the_reset_is_an_error():
     env = ts.GodotEnv(port=Game([Controller()], late).start())
     with pytest.raises(ts.SimulatorError, match="sent none on the first reset"):
         env.rollout(2)
+
+
+@pytest.mark.parametrize("room", [4, -1, 1.5])
+def test_a_discrete_observation_outside_its_range_is_an_error(room):
+    def more(game, reply):
+        for space in reply.get("observation_space", []):
+            space["room"] = {"size": 4, "space": "discrete"}
+        for obs in reply.get("obs", []):
+            obs["room"] = room
+
+    with pytest.raises(ts.SimulatorError, match="no whole number from 0 to 3"):
+        ts.GodotEnv(port=Game([Controller()], more).start())
 
 
 def test_a_port_in_use_is_named():

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from tensordict import TensorDict, TensorDictBase
-from torchrl.data import Composite, Unbounded
+from torchrl.data import Categorical, Composite, Unbounded
 from torchrl.envs import EnvBase
 
 from torchspecs.envs.engine_flags import done_flags, done_spec
@@ -78,7 +78,11 @@ class GodotEnv(EnvBase):
         self._finished = torch.zeros(count, 1, dtype=torch.bool)
         # Read before the specs are built, so that a declared size is one that really arrives.
         self._latest = {team: team.read(first) for team in teams.values()}
-        self.observation_spec = self._spec(Team.observation_spec)
+        observations = self._spec(Team.observation_spec)
+        for name, team in () if self.batch_size else teams.items():
+            shape = torch.Size([len(team.agents)])
+            observations[name, "active"] = Categorical(2, shape, dtype=torch.bool)
+        self.observation_spec = observations
         self.full_action_spec = self._spec(Team.action_spec)
         reward = Composite(reward=Unbounded(torch.Size([1])))
         self.full_reward_spec = self._spec(lambda team: reward.expand(len(team.agents)).clone())
@@ -104,6 +108,9 @@ class GodotEnv(EnvBase):
             by_name[name] = TensorDict(entries, [len(team.agents)], device=self.device)
         if self.batch_size:
             return by_name.popitem()[1]
+        for group in by_name.values():
+            # No reset follows a group's "done": the agent acts on the state that came with it.
+            group["active"] = torch.ones(group.shape, dtype=torch.bool)
         never = torch.zeros(1, dtype=torch.bool)
         return TensorDict(by_name | done_flags(never), [], device=self.device)
 
@@ -119,6 +126,8 @@ class GodotEnv(EnvBase):
                 )
             self._observe(self._link.ask({"type": "reset"}, "reset"))
             self._finished = torch.zeros_like(self._finished)
+        else:
+            self._finished = self._finished & ~marks.reshape(-1, 1)
         return self._tensordict(torch.zeros_like(self._finished), None)
 
     def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
@@ -150,7 +159,7 @@ class GodotEnv(EnvBase):
     def call(self, method: str) -> list[Any]:
         """Call a method without arguments on every AIController, and return what each returns."""
         reply = self._link.ask({"type": "call", "method": method}, "call")
-        return field(reply, "returns")  # type: ignore[no-any-return]
+        return field(reply, "returns")
 
     def close(self, *, raise_if_closed: bool = True) -> None:
         """Tell the game to quit."""
@@ -161,13 +170,13 @@ class GodotEnv(EnvBase):
 def _command(game: Word | Sequence[Word] | None, seed: int, show_window: bool) -> list[str]:
     if game is None:
         return []
-    words = list(game) if isinstance(game, list | tuple) else [game]
+    words: list[Any] = list(game) if isinstance(game, list | tuple) else [game]
     if not words or not all(isinstance(word, str | os.PathLike) for word in words):
         raise SetupError(
             f"game is {game!r:.60}; expected the path of an executable, or a command as a list of"
             " strings. A port goes by name: GodotEnv(port=11008)."
         )
-    program, *arguments = map(os.fspath, words)  # type: ignore[arg-type]
+    program, *arguments = map(os.fspath, words)
     program = os.path.expanduser(program)
     # A bare file name would be looked for on PATH alone.
     program = os.path.abspath(program) if os.path.isfile(program) else program

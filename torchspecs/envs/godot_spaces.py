@@ -1,5 +1,6 @@
 """What a Godot game says of its agents, as specs; and their observations, as tensors."""
 
+import contextlib
 import math
 import warnings
 from typing import Any, NamedTuple
@@ -10,13 +11,14 @@ from tensordict import TensorDictBase
 from torch import Tensor
 from torchrl import data as specs
 
-from torchspecs.actions.values import read_mask
+from torchspecs.actions.values import as_bool, read_mask
 from torchspecs.envs.godot_link import each_agent, field
 from torchspecs.envs.gym_spaces import ActionCodec
 from torchspecs.errors import IllegalActionError, SimulatorError, SpecError
 
 MAX_AGENTS = 100_000
 _MASK = "action_mask"
+_MISFITS = (TypeError, ValueError, OverflowError)
 _TAKEN = {"action", "active", "done", "info", "next", "reward", "terminated", "truncated"}
 
 
@@ -34,24 +36,36 @@ class _Observation(NamedTuple):
         # The plugin's nominal [-1, 1] is not enforced, and games leave it.
         return specs.Unbounded(torch.Size(self.shape), dtype=torch.float32)
 
-    def read(self, value: Any, agent: int) -> np.ndarray:
+    def read(self, values: list[Any], agents: list[int]) -> np.ndarray:
         try:
-            if self.is_image:
-                return np.frombuffer(bytes.fromhex(value), np.uint8).reshape(self.shape)
-            array = np.array(value, np.float64 if self.categories else np.float32)
-            array = array.reshape(self.shape)
-            if not np.isfinite(array).all():
-                raise ValueError("a value is not finite")
-            if self.categories and not (array == array.round() and 0 <= array < self.categories):
-                raise ValueError(f"it is no whole number from 0 to {self.categories - 1}")
-        except (TypeError, ValueError, OverflowError) as error:
+            return self._stacked(values)
+        except _MISFITS:  # Again one by one, to name the agent.
+            return np.concatenate([self._one(*pair) for pair in zip(values, agents, strict=True)])
+
+    def _stacked(self, values: list[Any]) -> np.ndarray:
+        shape = (len(values), *self.shape)
+        if self.is_image:
+            images = [np.frombuffer(bytes.fromhex(value), np.uint8) for value in values]
+            return np.stack(images).reshape(shape)
+        array = np.array(values, np.float64 if self.categories else np.float32).reshape(shape)
+        if not np.isfinite(array).all():
+            raise ValueError("a value is not finite")
+        if not self.categories:
+            return array
+        if (array != array.round().clip(0, self.categories - 1)).any():
+            raise ValueError(f"it is no whole number from 0 to {self.categories - 1}")
+        return array.astype(np.int64)
+
+    def _one(self, value: Any, agent: int) -> np.ndarray:
+        try:
+            return self._stacked([value])
+        except _MISFITS as error:
             form = "bytes as hex text" if self.is_image else "numbers"
             raise SimulatorError(
                 f"agent {agent} sent the observation {self.name!r} as {value!r:.60}: {error!s:.100}"
                 f". Expected {math.prod(self.shape)} {form}; make get_obs() agree with"
                 " get_obs_space()."
             ) from error
-        return array.astype(np.int64) if self.categories else array
 
 
 def _observation(name: str, entry: Any, first: Any) -> _Observation:
@@ -122,13 +136,11 @@ class Team:
     def read(self, sent: list[dict[str, Any]]) -> dict[str, Tensor]:
         """The team's observations and masks, from those of all the game's agents."""
         state = {
-            one.name: torch.from_numpy(
-                np.stack([one.read(_entry(sent, agent, one.name), agent) for agent in self.agents])
-            )
+            one.name: torch.from_numpy(one.read(self._entries(sent, one.name), self.agents))
             for one in self._observations
         }
         if self._has_mask:
-            state[_MASK] = torch.stack([self._mask(sent, agent) for agent in self.agents])
+            state[_MASK] = self._masks(self._entries(sent, _MASK))
         elif self._mask_size and any(_MASK in sent[agent] for agent in self.agents):
             raise SimulatorError(
                 f'the game sends "{_MASK}" now, but agent {self.agents[0]} sent none on the first'
@@ -136,9 +148,28 @@ class Team:
             )
         return state
 
-    def _mask(self, sent: list[dict[str, Any]], agent: int) -> Tensor:
-        subject = f'the game\'s "{_MASK}" for agent {agent} has'
-        return read_mask(_entry(sent, agent, _MASK), self._actions.parts, {}, subject)
+    def _entries(self, sent: list[dict[str, Any]], name: str) -> list[Any]:
+        for agent in self.agents:
+            if name not in sent[agent]:
+                raise SimulatorError(
+                    f"agent {agent} sent no observation {name!r}, only {list(sent[agent])!r:.80}."
+                    " Return it from every call of get_obs()."
+                )
+        return [sent[agent][name] for agent in self.agents]
+
+    def _masks(self, masks: list[Any]) -> Tensor:
+        # Flat masks are read at once; other forms and mistakes go agent by agent.
+        with contextlib.suppress(*_MISFITS):
+            flat = np.array(masks)
+            if flat.shape == (len(masks), self._mask_size):
+                return as_bool(flat, "")
+        subjects = (f'the game\'s "{_MASK}" for agent {agent} has' for agent in self.agents)
+        return torch.stack(
+            [
+                read_mask(mask, self._actions.parts, {}, subject)
+                for mask, subject in zip(masks, subjects, strict=True)
+            ]
+        )
 
     def actions(self, td: TensorDictBase) -> dict[int, dict[str, Any]]:
         """What `set_action` is to get, by agent, from the tensordict that holds "action"."""
@@ -155,15 +186,6 @@ class Team:
             agent: {name: column[row] for name, column in columns.items()}
             for row, agent in enumerate(self.agents)
         }
-
-
-def _entry(sent: list[dict[str, Any]], agent: int, name: str) -> Any:
-    if name not in sent[agent]:
-        raise SimulatorError(
-            f"agent {agent} sent no observation {name!r}, only {list(sent[agent])!r:.80}. Return it"
-            " from every call of get_obs()."
-        )
-    return sent[agent][name]
 
 
 def agent_count(info: dict[str, Any]) -> int:

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import torch
 from tensordict import TensorDict, TensorDictBase
-from torchrl.data import Binary, Categorical, Composite, Unbounded
+from torchrl.data import Binary, Bounded, Categorical, Composite, TensorSpec, Unbounded
 
 from torchspecs.actions.spec import ActionSpec, parts_of
 from torchspecs.actions.values import read_mask
@@ -42,7 +42,7 @@ class Roster:
 
     def observation_spec(self) -> Composite:
         """The `[slots]` spec of what `read` gives, less the reward and the done flags."""
-        spec = Composite({key: Unbounded(torch.Size(shape)) for key, shape in self._shapes.items()})
+        spec = Composite({key: _sensor_spec(shape) for key, shape in self._shapes.items()})
         if self.actions.mask_size:
             spec["action_mask"] = Binary(self.actions.mask_size, dtype=torch.bool)
         spec["active"] = Categorical(2, dtype=torch.bool)
@@ -103,3 +103,10 @@ class Roster:
             forbidden = read_mask(decisions.action_mask, parts_of(self.actions), axes, subject)
             mask[self.deciding] = ~forbidden
         return mask
+
+
+def _sensor_spec(shape: tuple[int, ...]) -> TensorSpec:
+    # A camera's bounds are what marks it as an image. Releases differ in where its channels go.
+    if len(shape) == 3 and {shape[0], shape[-1]} & {1, 3}:
+        return Bounded(0.0, 1.0, torch.Size(shape), dtype=torch.float32)
+    return Unbounded(torch.Size(shape), dtype=torch.float32)

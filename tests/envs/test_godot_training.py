@@ -1,0 +1,84 @@
+"""From a game on the Godot protocol to a model that the plugin can run."""
+
+import socket
+
+import numpy as np
+import onnxruntime
+import pytest
+import torch
+
+import torchspecs as ts
+from tests.godot_game import SPACES, Controller, Game
+
+SETTINGS = {"steps": 16, "lr": 5e-3, "gamma": 0.5, "eval_episodes": 64}
+
+
+def new_game(space, tamper=None):
+    return Game([Controller(space, seed=seed) for seed in range(32)], tamper)
+
+
+def act_as_the_plugin_does(session, agent):
+    """Feed every key of get_obs(), and walk the output in the order of get_action_space()."""
+    feed = {key: np.array([value], np.float32) for key, value in agent.get_obs().items()}
+    output, _ = session.run(["output", "state_outs"], {**feed, "state_ins": np.ones(1, np.float32)})
+    rest, action = output[0], {}
+    for name, (size, kind) in agent.space.items():
+        if kind == "discrete":
+            action[name], rest = int(rest[:size].argmax()), rest[size:]
+        else:
+            action[name], rest = rest[:size].clip(-1, 1).tolist(), rest[2 * size :]
+    agent.set_action(action)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("space", SPACES)
+def test_a_space_trains_over_the_protocol_and_exports_to_every_target(space, tmp_path):
+    game = new_game(space)
+    env = ts.GodotEnv(port=game.start())
+    result = ts.train(env, frames=30_000, target_return=3.7, out=tmp_path / "run", **SETTINGS)
+    env.close()
+    assert result.mean_return >= 3.7
+    assert result.illegal_actions == sum(agent.illegal for agent in game.agents) == 0
+
+    policy = ts.load(tmp_path / "run")
+    for target in ("generic", "unity", "godot"):
+        ts.export_onnx(policy, tmp_path / f"{target}.onnx", target=target)
+        ts.verify_onnx(result.policy, tmp_path / f"{target}.onnx")
+
+    session, agent = (
+        onnxruntime.InferenceSession(tmp_path / "godot.onnx"),
+        Controller(space, seed=99),
+    )
+    for _ in range(400):
+        act_as_the_plugin_does(session, agent)
+    assert agent.illegal == 0
+    assert agent.reward / 100 > 3.5
+
+
+@pytest.mark.slow
+def test_without_the_mask_the_same_training_falls_short(tmp_path):
+    def unmasked(game, reply):
+        for entries in reply.get("obs", []) + reply.get("observation_space", []):
+            del entries["action_mask"]
+
+    game = new_game("10+5", unmasked)
+    result = ts.train(ts.GodotEnv(port=game.start()), frames=6_000, out=tmp_path, **SETTINGS)
+    assert result.mean_return < 2.5
+    assert all(agent.illegal for agent in game.agents)
+
+
+def test_a_game_that_drops_during_training_leaves_its_checkpoint(tmp_path):
+    def drop(game, reply):
+        if len(game.received) > 30:
+            game.socket.shutdown(socket.SHUT_RDWR)
+
+    def train(tamper, **options):
+        env = ts.GodotEnv(port=new_game("2+2c", tamper).start())
+        return ts.train(env, steps=8, eval_episodes=1, out=tmp_path, **options)
+
+    with pytest.raises(ts.SimulatorError, match="closed the connection"):
+        train(drop)
+    kept = ts.load(tmp_path).state_dict()
+    resumed = train(None, resume=True, frames=1)
+    assert resumed.frames >= 8 * 32
+    torch.testing.assert_close(resumed.policy.state_dict(), kept)
