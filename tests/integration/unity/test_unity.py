@@ -12,6 +12,8 @@ from torchrl.envs import UnityMLAgentsWrapper, check_env_specs
 import torchspecs as ts
 from tests.docs_code import run_page
 from tests.integration.unity.stand_ins import Arena, Scripted, behaviour, unity_over
+from torchspecs.actions.groups import groups_of
+from torchspecs.policies.recurrent import with_memory
 
 T, F = True, False
 
@@ -224,6 +226,18 @@ def test_an_evaluation_plays_on_through_steps_in_which_nobody_decides(tmp_path):
     game = Scripted(of_a(*episode * 9))
     ts.train(game, frames=3, steps=3, eval_episodes=3, out=tmp_path)
     assert game.time == 7  # The third ending.
+
+
+def test_a_recurrent_policy_starts_each_episode_with_an_empty_memory(tmp_path):
+    frames = of_a({"decide": [1]}, {}, {"decide": [1]}, {"end": [1]}, {}, {"decide": [2]})
+    game = Scripted([*frames, {"A": {"end": [2]}}])
+    small = {"frames": 4, "steps": 4, "eval_episodes": 1, "recurrent": "gru"}
+    policy = ts.train(game, out=tmp_path, **small).policy
+    env = with_memory(ts.with_mask(game), groups_of(ts.with_mask(game)).values(), "gru", 64)
+    memory = env.rollout(6, policy)["A", "recurrent_state"][:, 0]
+    assert memory[1].any()
+    assert torch.equal(memory[1], memory[2])  # It skipped a decision.
+    assert not memory[5].any()
 
 
 def test_the_manual_trains_and_exports_a_model_with_unitys_inputs(tmp_path, monkeypatch):
