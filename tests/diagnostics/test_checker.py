@@ -12,6 +12,7 @@ from tensordict.nn import TensorDictModule, TensorDictSequential
 from torchrl.data import Binary, Categorical
 from torchrl.envs import (
     ActionMask,
+    ChessEnv,
     ExcludeTransform,
     ExplorationType,
     GymWrapper,
@@ -114,6 +115,10 @@ def test_torchrls_own_action_mask_and_actor_pass(key):
         distribution_class=MaskedCategorical,
     )
     assert check(env).findings == check(env, actor).findings == []
+
+
+def test_an_observation_that_is_text_does_not_make_the_mask_look_random():
+    assert codes(check(ChessEnv(include_fen=True), steps=4), "warning") == {"never-allowed"}
 
 
 def test_torchrls_own_pettingzoo_wrapper_passes():

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torchrl.envs import EnvBase
 
-from torchspecs.diagnostics.inner_masks import dropped_mask, listening
+from torchspecs.diagnostics.inner_masks import dropped_mask, listening, mask_transforms
 from torchspecs.diagnostics.report import Findings, Report
 from torchspecs.diagnostics.rule_checks import checks_on, repeating_rules
 from torchspecs.diagnostics.spec_checks import check_form, masked_groups, note_stray_key
@@ -118,7 +118,7 @@ def _examine(env: EnvBase, trial: Trial, steps: int, found: Findings) -> None:
             if differs and (loss := dropped_mask(env, group)):
                 found.fault("dropped-mask", loss, *loss)
                 found.withdraw("illegal-action", None)
-                if not history.forbids:
+                if not history.forbids or mask_transforms(env):
                     found.withdraw("stale-mask", ("inner", group.mask_key))
 
 

@@ -83,6 +83,7 @@ class Chooser:
             if check_form(self._env, group, mask, "The policy's mask", self._found):
                 read = read_limits(group, td, [group.mask_key])
                 mask = settle_empty_rows(group, state, read).mask
+                assert mask is not None
                 # Under Joint and Dependent the stored mask follows the choices, so it varies.
                 record = td.get(group.key("mask_before_after"), None)
                 masks[group] = (mask if record is None else record[..., 0, :]).clone()

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from tensordict import NestedKey, TensorDictBase
 from torch import Tensor
+from torchrl.data import Composite
 from torchrl.envs import EnvBase
 
 from torchspecs.actions.groups import Group
@@ -47,7 +48,11 @@ class Trial:
         # TorchRL carries what a policy wrote into the next state, so the state cannot tell.
         self._from_env = set(self._specified)
         masks = {group.mask_key for group in groups}
-        self._observed = [key for key in self._specified - masks if not is_mask_name(key)]
+        self._observed = [
+            key
+            for key, spec in env.observation_spec.items(True)
+            if not (isinstance(spec, Composite) or key in masks or is_mask_name(key))
+        ]
         # Whether a real mask has so far been as narrow as each stray one; None before any state.
         self._strays: dict[NestedKey, bool | None] = dict.fromkeys(
             stray_keys(env, groups, env.observation_spec)
@@ -145,7 +150,7 @@ class Trial:
         ):
             keys.discard(group.mask_key)
         limits = read_limits(group, state, keys)
-        limits = limits._make(None if value is None else value.clone() for value in limits)
+        limits = Limits(*(None if value is None else value.clone() for value in limits))
         if limits.mask is not None:
             observed = (state.get(key, None) for key in self._observed)
             tensors = [value for value in observed if isinstance(value, Tensor)]

@@ -159,4 +159,4 @@ class ParallelGame(Game):
             observe(agent, observations[agent], infos.get(agent, {}))
         if not self.acting:
             self._finish(gone, gone)
-        return rewards  # type: ignore[no-any-return]
+        return rewards

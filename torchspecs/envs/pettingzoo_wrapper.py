@@ -96,7 +96,8 @@ def with_active_agents(env: PettingZooWrapper) -> WithActiveAgents:
     """A twin of `env` on the same simulator, with its groups, keys and encodings."""
     if isinstance(env, WithActiveAgents):
         return env
-    twin: Any = object.__new__(_extended(type(env)))
+    cls: type = type(env)
+    twin: Any = object.__new__(_extended(cls))
     vars(twin).update(vars(env), _cache={})
     vars(twin).update(_input_spec=env.input_spec.clone(), _output_spec=env.output_spec.clone())
     twin._action_groups = groups_of(env)
@@ -112,4 +113,4 @@ def with_active_agents(env: PettingZooWrapper) -> WithActiveAgents:
     twin.full_action_spec, twin.observation_spec = actions, observations
     for cached in ("cached_reset_output_zero", "cached_step_output_zero"):
         setattr(twin, cached, getattr(env, cached).clone().update(observations.zero()))
-    return twin  # type: ignore[no-any-return]
+    return twin
