@@ -85,6 +85,14 @@ def test_unity_sends_pictures_channels_first_from_0_to_1_and_categories_as_float
     torch.testing.assert_close(found["continuous_actions"], greedy(policy, batch)["action"])
 
 
+def test_unity_stacks_frames_along_the_channels(tmp_path):
+    camera = Watcher(spaces.Dict(camera=spaces.Box(0, 1, (3, 20, 20))), spaces.Box(-1, 1, (2,)))
+    env = ts.select_observations(camera, cnn_keys=["camera"], screen_size=16, frame_stack=2)
+    policy, batch = opinionated(ts.MaskedPolicy(ts.with_mask(env)), 0.02), env.rollout(3)
+    found = export(policy, tmp_path, "unity")(obs_0=batch["camera"].reshape(3, 6, 16, 16) / 255)
+    torch.testing.assert_close(found["continuous_actions"], greedy(policy, batch)["action"])
+
+
 def test_unitys_sensors_keep_their_numbers(tmp_path):
     seen = spaces.Dict({f"obs_{n}": spaces.Box(-1, 1, (n + 1,)) for n in range(11)})
     env = ts.select_observations(Watcher(seen, spaces.Box(-1, 1, (1,))), mlp_keys=["obs_10"])

@@ -215,6 +215,29 @@ def test_a_shared_net_that_wants_its_agent_axis_still_gives_a_row_an_agent(tmp_p
     assert export(ts.MaskedPolicy(env, net), tmp_path).inputs["observation"][1] == ["batch", 18]
 
 
+@pytest.mark.parametrize("centralized", [False, True])
+def test_a_net_with_weights_for_each_agent_keeps_the_agent_axis(tmp_path, centralized):
+    env = ts.make("vmas/navigation", num_envs=2)
+    net = MultiAgentMLP(18, 9, 4, centralized=centralized, share_params=False, depth=1)
+    policy, td = ts.MaskedPolicy(env, net), env.reset()
+    model = export(policy, tmp_path, agent_axis=True)
+    found = model(**td["agents"].select(*model.inputs))["discrete_actions"]
+    assert torch.equal(found[..., 0], greedy(policy, td)["agents", "action"])
+
+
+def test_a_hook_sees_a_tensordict_of_the_envs_own_form(tmp_path):
+    def hook(td):
+        mask = torch.zeros(*td["agents"].shape, 9, dtype=torch.bool)
+        mask[td["agents", "observation"][..., 0] > 0, 3] = True
+        return mask | td["done"].unsqueeze(-1)
+
+    model = export(
+        ts.MaskedPolicy(ts.make("vmas/navigation", num_envs=2), mask_hook=hook), tmp_path
+    )
+    found = model(observation=torch.ones(5, 18), action_mask=torch.ones(5, 9).bool())
+    assert found["discrete_actions"].tolist() == [[3]] * 5
+
+
 def test_a_hook_that_tells_agents_apart_needs_the_agent_axis(tmp_path):
     env = ts.make("vmas/navigation", num_envs=2)
     policy = ts.MaskedPolicy(env, mask_hook=lambda td: torch.eye(4, 9))

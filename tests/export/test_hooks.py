@@ -37,6 +37,19 @@ def by_length(td):
     return mask
 
 
+def by_list(td):
+    mask = torch.ones(*td.batch_size, 4, dtype=torch.bool)
+    mask[..., [2, 0]] = td["observation"] > 0
+    mask[:, [1]] = False
+    return mask
+
+
+def filled(td):
+    x, mask = td["observation"], td["action_mask"].clone()
+    mask.masked_fill_(x.repeat(1, 2) > 0.5, False)
+    return mask.scatter(-1, x.argmax(-1, keepdim=True), True)
+
+
 TRACEABLE = {
     "a list": lambda td: [0, 1, 1, 0],
     "an array": lambda td: np.array([False, True, False, True]),
@@ -48,6 +61,12 @@ TRACEABLE = {
     "the env's mask": lambda td: td["action_mask"].flip(-1) | td["action_mask"][..., :1],
     "assignment": assigned,
     "len": by_length,
+    "a list of indices": by_list,
+    "scalar bools": filled,
+    "sums of bools": lambda td: (filled(td).cumsum(-1) == 2) + (by_list(td) == False),  # noqa: E712
+    "the example's batch size": lambda td: (
+        torch.full((*td.batch_size, 4), 53) > torch.arange(51, 55)
+    ),
 }
 
 

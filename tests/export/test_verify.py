@@ -121,6 +121,8 @@ def test_bad_arguments_name_their_cause(tmp_path):
         ts.export_onnx(ts.MaskedPolicy(masked_bandit(spaces.Box(0, 1))), path, logits=True)
     with pytest.raises(ts.SetupError, match="got a Linear"):
         ts.export_onnx(nn.Linear(2, 2), path)
+    with pytest.raises(ts.SetupError, match="lazy layers"):
+        ts.export_onnx(ts.MaskedPolicy(masked_bandit(HYBRID), nn.LazyLinear(12)), path)
     with pytest.raises(ts.ExportError, match="is a folder"):
         ts.export_onnx(policy, tmp_path)
     ts.export_onnx(policy, path)

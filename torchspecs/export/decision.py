@@ -8,7 +8,6 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 
 import torch
-from tensordict import TensorDict
 from torch import Tensor
 
 from torchspecs.actions.dependent import NextBranchMask
@@ -42,12 +41,7 @@ class Decision:
         self._group = group = copy.copy(ports.group)
         group.agent_shape = agent_shape
         self._dependent = policy._dependent[group.name]
-        batch = len(next(iter(rows.values())))
-        self._td = td = TensorDict(ports.entries(rows, agent_shape), batch_size=[batch])
-        # An engine starts an episode with a state of zeros, and asks only agents that act.
-        td.set("is_init", torch.zeros(batch, 1, dtype=torch.bool))
-        td.set(group.active_key, torch.ones(batch, *agent_shape, dtype=torch.bool))
-
+        self._td = td = ports.tensordict(rows, agent_shape)
         limits = policy._narrowing.narrowed(group, td, policy._narrowing.given(group, td))
         net = copy.copy(policy._net(group))
         net.group = group

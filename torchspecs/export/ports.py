@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 import torch
-from tensordict import NestedKey
+from tensordict import NestedKey, TensorDict
 from torch import Tensor
 from torchrl import data as specs
 
@@ -17,7 +17,7 @@ from torchspecs.policies.inputs import input_specs
 from torchspecs.wrappers.image_layout import ImageLayout, is_picture, layout_of
 from torchspecs.wrappers.selection import BOOKKEEPING, selection_of
 
-# "unselected" is an observation that the net does not see, and "extra" any other entry of the env's.
+# "unselected" is an observation that the net does not see, and "extra" any other entry of the env.
 Role = Literal["observation", "unselected", "mask", "limit", "state", "extra"]
 
 _NEVER_INPUTS = {"is_init", "active"}
@@ -52,6 +52,7 @@ class Ports:
     def __init__(self, policy: PolicyBase, group: Group, *, agent_axis: bool) -> None:
         self.group = group
         self.by_agent = bool(group.agent_shape) and not agent_axis
+        self._agent_shapes = {g.prefix: g.agent_shape for g in groups_of(policy._env).values()}
         self._all = {port.name: port for port in self._find(policy)}
 
     def __iter__(self) -> Iterator[Port]:
@@ -76,7 +77,7 @@ class Ports:
             group.mask_key: "mask",
         }
         depth, selection = len(group.prefix), selection_of(env)
-        others = {other.prefix for other in groups_of(env).values()} - {group.prefix, ()}
+        others = self._agent_shapes.keys() - {group.prefix, ()}
         for key, spec in found.items():
             path = as_path(key)
             if isinstance(spec, specs.NonTensor) or -1 in spec.shape or path[-1] in _NEVER_INPUTS:
@@ -108,18 +109,27 @@ class Ports:
             for port in self
         }
 
-    def entries(
-        self, rows: Mapping[str, Tensor], agent_shape: tuple[int, ...]
-    ) -> dict[NestedKey, Tensor]:
-        """Rows as tensordict entries: each is an env whose agents all see what that row holds."""
-        entries = {}
+    def blank(self, envs: int, agent_shape: tuple[int, ...]) -> TensorDict:
+        """A root tensordict in mid-episode, in which every agent acts, without the ports."""
+        td = TensorDict(batch_size=[envs])
+        for prefix, shape in {**self._agent_shapes, self.group.prefix: agent_shape}.items():
+            if prefix:
+                td.set(prefix, TensorDict(batch_size=[envs, *shape]))
+        for flag in ("is_init", "done", "terminated", "truncated"):
+            td.set(flag, torch.zeros(envs, 1, dtype=torch.bool))
+        td.set(self.group.active_key, torch.ones(envs, *agent_shape, dtype=torch.bool))
+        return td
+
+    def tensordict(self, rows: Mapping[str, Tensor], agent_shape: tuple[int, ...]) -> TensorDict:
+        """Rows as a root tensordict: each is an env whose agents all see what that row holds."""
+        td = self.blank(len(next(iter(rows.values()))), agent_shape)
         for port in self:
             value = rows[port.name]
             for size in agent_shape[::-1] if port.per_agent else ():
                 value = value.unsqueeze(1)
                 value = torch.cat([value] * size, dim=1) if size > 1 else value
-            entries[port.key] = value
-        return entries
+            td.set(port.key, value)
+        return td
 
 
 def next_key(key: NestedKey) -> NestedKey:

@@ -18,7 +18,8 @@ _OPEN = 1e6
 def random_states(ports: Ports, envs: int) -> TensorDict:
     """A root tensordict of `envs` states, each of whose masks leaves an action allowed."""
     group = ports.group
-    td = TensorDict(batch_size=[envs])
+    td = ports.blank(envs, group.agent_shape)
+    # A model is not told that an episode starts, so a state of zeros has to mean the same.
     starts = torch.arange(envs) % 8 == 7
     for port in ports:
         leading = (envs, *(group.agent_shape if port.per_agent else ()))
@@ -37,7 +38,6 @@ def random_states(ports: Ports, envs: int) -> TensorDict:
             value[starts] = 0
         td.set(port.key, value)
     td.set("is_init", starts.unsqueeze(-1))
-    td.set(group.active_key, torch.ones(envs, *group.agent_shape, dtype=torch.bool))
     return td
 
 
@@ -74,7 +74,7 @@ def _observation(port: Port, leading: tuple[int, ...]) -> Tensor:
             return torch.randn(shape).to(spec.dtype)
         top = {torch.bool: 2, torch.uint8: 256}.get(spec.dtype, 8)
         return torch.randint(top, shape).to(spec.dtype)
-    return spec.expand(shape).rand().clone()  # type: ignore[no-any-return]
+    return spec.expand(shape).rand().clone()
 
 
 def _between(low: Tensor, high: Tensor) -> Tensor:

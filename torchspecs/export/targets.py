@@ -22,12 +22,14 @@ TARGETS: dict[str, type[Target]] = {"generic": Generic, "unity": Unity, "godot":
 
 
 def require_policy(policy: Any) -> None:
-    """Raise unless `policy` is one of ours."""
+    """Raise unless `policy` is one of ours, with all its weights."""
     if not isinstance(policy, PolicyBase):
         raise SetupError(
             f"expected a MaskedPolicy or MaskedQPolicy, got a {type(policy).__name__}. Wrap a net"
             " with ts.MaskedPolicy(env, net), or read a run's policy with ts.load(run_folder)."
         )
+    if any(map(torch.nn.parameter.is_lazy, policy.parameters())):
+        raise SetupError("the net has lazy layers without weights yet. Run the policy once first.")
 
 
 def make_target(policy: PolicyBase, settings: Settings) -> Target:

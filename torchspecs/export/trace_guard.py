@@ -1,7 +1,7 @@
 """Watches torch calls during a trace, so that the graph holds for every state and batch size."""
 
 import traceback
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -28,12 +28,12 @@ _SHAPE_ONLY = {"size", "shape", "numel", "nelement", "__len__", "new_tensor"} | 
     form.format(fill) for fill in ("zeros", "ones", "full") for form in ("new_{}", "{}_like")
 }
 _TAKE_SIZES = {"reshape", "view", "expand", "broadcast_to", "repeat", "tile", "unflatten", "arange"}
-_TAKE_SIZES |= {new + fill for fill in ("zeros", "ones", "full", "empty") for new in ("", "new_")}
+_TAKE_SIZES |= {new + fill for fill in ("zeros", "ones", "empty") for new in ("", "new_")}
 _LIBRARIES = tuple(str(Path(file).parent) for file in (torch.__file__, tensordict.__file__))
 
 
 class TraceGuard(TorchFunctionMode):
-    """Refuses to let a value that follows from the inputs leave the graph, and frees the batch size.
+    """Keeps every value that follows from the inputs in the graph, and frees the batch size.
 
     A tensordict's batch size, like `len(x)`, is a plain int that a trace would keep. The example
     batch has a prime size that divides no other dimension, so each multiple of it in a shape is
@@ -59,7 +59,9 @@ class TraceGuard(TorchFunctionMode):
         from_list = name == "as_tensor" and args and not isinstance(args[0], Tensor)
         if live and (name in _LEAKS or name in _CONSTRUCTORS or from_list):
             self._refuse(_LEAKS.get(name, "builds a new tensor from values (use torch.stack)"))
-        if name in _TAKE_SIZES:
+        if name in ("full", "new_full"):  # A fill value is no size.
+            args = tuple(_mapped(self._as_size, a) if isinstance(a, Sequence) else a for a in args)
+        elif name in _TAKE_SIZES:
             args, kwargs = _mapped(self._as_size, args), _mapped(self._as_size, kwargs)
         result = REWRITES[name](*args, **kwargs) if name in REWRITES else NotImplemented
         if result is NotImplemented:

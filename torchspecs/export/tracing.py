@@ -14,6 +14,7 @@ from torchspecs._extras import require
 from torchspecs.errors import ExportError, TorchSpecsError
 from torchspecs.export.decision import Decision
 from torchspecs.export.hook_audit import refuse_randomness
+from torchspecs.export.rewrites import agents_in_turn
 from torchspecs.export.states import random_states
 from torchspecs.export.target import Named, Target
 from torchspecs.export.trace_guard import TraceGuard
@@ -53,7 +54,7 @@ def trace(policy: PolicyBase, target: Target) -> Any:
         # The exporter has just turned its log on, which prints the whole graph upon an error.
         torch._C._jit_set_onnx_log_enabled(False)
         feed = dict(zip(example, inputs, strict=True))
-        with TraceGuard(inputs, batch, inputs[0].shape[0]) as guard:
+        with agents_in_turn(policy), TraceGuard(inputs, batch, inputs[0].shape[0]) as guard:
             outputs = target.outputs(decide(feed), feed)
         if guard.leak is not None:
             raise guard.leak
@@ -79,7 +80,7 @@ def trace(policy: PolicyBase, target: Target) -> Any:
 
 def _example_batch(policy: PolicyBase, target: Target) -> int:
     """A prime that divides no size in the specs or the weights, to tell the batch axis by."""
-    shapes = [port.shape for port in target.ports] + [p.shape for p in policy.parameters()]
+    shapes = [value.shape for value in (*target.ports, *policy.parameters())]
     shapes += [target.spec.discrete_branches, target.ports.group.agent_shape]
     sizes = {size for shape in shapes for size in shape if size}
     primes = (

@@ -38,7 +38,8 @@ class Unity(Target):
 
     def feed(self, rows: Named) -> dict[str, Tensor]:
         feed = {f"obs_{i}": _as_sensor(rows[p.name], p) for i, p in enumerate(self._sensors)}
-        feed |= {"action_masks": rows[port.name].float() for port in self._masks}
+        if self._masks:
+            feed["action_masks"] = rows[self._masks[0].name].float()
         if self._states:
             feed["recurrent_in"] = self._memory([rows[port.name] for port in self._states])
         return feed
