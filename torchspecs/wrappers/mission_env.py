@@ -159,7 +159,9 @@ class MissionTransform(Transform):
             if group.prefix and group.key() not in observation_spec.keys(True):
                 observation_spec[group.prefix] = Composite(shape=shape)
             for name, size in self._sizes.items():
-                observation_spec[group.key(name)] = Categorical(size, shape, observation_spec.device)
+                observation_spec[group.key(name)] = Categorical(
+                    size, shape, observation_spec.device
+                )
         return observation_spec
 
 

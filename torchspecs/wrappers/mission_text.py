@@ -16,6 +16,12 @@ _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _WHOLE = re.compile(r"[-+]?(0|[1-9]\d{0,17})")
 _FRACTION = re.compile(r"[-+]?((\d+\.\d*|\.\d+)([eE][-+]?\d+)?|\d+[eE][-+]?\d+)")
 _WORDS = {"true": True, "yes": True, "false": False, "no": False, "null": None, "~": None, "": None}
+# What often lies behind a syntax error, and is hard to tell from the parser's message.
+_PASTED = {b"```": " Remove the ``` lines.", b"\xc2\xa0": " Replace its no-break spaces."}
+_ADVICE = {
+    "YAML": {**_PASTED, b"\t": " Indent with spaces, not tabs."},
+    "JSON": {**_PASTED, b"": " JSON allows no comments and no comma before a closing bracket."},
+}
 
 
 class Unquoted(str):
@@ -58,8 +64,9 @@ def read_tree(file: Path) -> Any:
         if "nesting depth" in str(error):  # libyaml reads ahead, and may reach its own limit.
             raise _too_deep() from None
         reason = " ".join(str(error).replace('in "<byte string>",', "at").split())
-        tabs = " Indent with spaces, not tabs." if kind == "YAML" and b"\t" in data else ""
-        raise SetupError(f"it is not valid {kind}: {reason}.{tabs}") from error
+        advice = "".join(text for mark, text in _ADVICE[kind].items() if mark in data)
+        reason = reason if data.strip() else "it is empty"
+        raise SetupError(f"it is not valid {kind}: {reason}.{advice}") from error
     _check_extent(tree)
     return tree
 
@@ -75,7 +82,9 @@ def _too_many() -> SetupError:
 def _check_extent(tree: Any) -> None:
     level, count = [tree], 0
     for _ in range(MAX_DEPTH + 1):
-        holders = [v.values() if isinstance(v, dict) else v for v in level if type(v) in (dict, list)]
+        holders = [
+            v.values() if isinstance(v, dict) else v for v in level if type(v) in (dict, list)
+        ]
         count += sum(map(len, holders))
         if count > MAX_VALUES:
             raise _too_many()

@@ -140,7 +140,9 @@ class _WorkersBackend:
         yield
 
 
-def _equipped(create: Callable[..., EnvBase], equip: Callable[..., EnvBase], /, **kwargs: Any) -> Any:
+def _equipped(
+    create: Callable[..., EnvBase], equip: Callable[..., EnvBase], /, **kwargs: Any
+) -> Any:
     return equip(to_torchrl(create(**kwargs)))
 
 
