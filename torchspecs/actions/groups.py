@@ -64,6 +64,10 @@ class Group:
         """`[*batch, n_agents]` in a root tensordict."""
         return (*td.batch_size, *self.agent_shape)
 
+    def mask_shape(self, td: TensorDictBase) -> tuple[int, ...]:
+        """`[*batch, n_agents, sum(branches)]` in a root tensordict."""
+        return (*td.batch_size, *self.agent_shape, self.spec.mask_size)
+
     def locate(self, index: Sequence[int]) -> str:
         """Word an index into `[*batch, n_agents]`: "env 3, group 'agents', agent 1"."""
         split = len(index) - len(self.agent_shape)

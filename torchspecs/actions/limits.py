@@ -48,7 +48,8 @@ def read_limits(
     )
     if not group.branches:
         return Limits(bounds=bounds)
-    if mask is not None:
+    ready = isinstance(mask, Tensor) and mask.dtype == torch.bool
+    if mask is not None and not (ready and mask.shape == group.mask_shape(td)):
         mask = read_mask(mask, group.parts, group.axes(td), f"the entry {group.mask_key!r} has")
     return Limits(mask, joint, bounds)
 
@@ -68,8 +69,7 @@ def device_of(td: TensorDictBase) -> torch.device:
 
 def all_allowed(group: Group, td: TensorDictBase) -> Tensor:
     """A mask that forbids nothing."""
-    shape = (*group.leading_shape(td), group.spec.mask_size)
-    return torch.ones(shape, dtype=torch.bool, device=device_of(td))
+    return torch.ones(group.mask_shape(td), dtype=torch.bool, device=device_of(td))
 
 
 def spec_bounds(group: Group, td: TensorDictBase) -> Tensor:

@@ -70,7 +70,7 @@ class ActionDistribution(Distribution):
             logits = output if group.spec.is_discrete else output[..., : group.spec.mask_size]
             if dependent or limits.joint is not None:
                 masks = NextBranchMask(group, td, limits, dependent, validate=validate)
-                self.discrete = DependentCategorical(logits, group.branches, masks, taken)
+                self.discrete = DependentCategorical(logits, group.branches, masks, taken, validate)
             elif len(group.branches) == 1:
                 self.discrete = MaskedCategorical(logits, limits.mask, validate_args=validate)
             else:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+from tensordict import TensorDictBase
 from torchrl.envs import Compose, EnvBase, Transform, TransformedEnv
 
 from torchspecs._pickling import PickledWhole
@@ -19,6 +20,13 @@ class WrappedEnv(PickledWhole, TransformedEnv):
     def set_seed(self, seed: int | None = None, static_seed: bool = False) -> int | None:
         self.last_seed = seed  # For layers that are added later and draw at random.
         return super().set_seed(seed, static_seed=static_seed)  # type: ignore[no-any-return]
+
+    def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
+        # rollout(break_when_all_done=True) leaves this in groups, and then trips over it.
+        for key in self.reset_keys:
+            if isinstance(key, tuple):
+                tensordict.pop((*key[:-1], "_neg_step"), None)
+        return super()._step(tensordict)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # Cached specs lost their tie to the live state on the way; they are rebuilt on demand.

@@ -1,0 +1,70 @@
+"""`python -m benchmarks [TOPIC ...]` prints each ratio with its spread, and draws the chart."""
+
+import importlib
+import os
+import sys
+
+os.environ.update(OMP_NUM_THREADS="1", MKL_NUM_THREADS="1", ORT_DISABLE_TELEMETRY="1")
+
+import torch
+from matplotlib.figure import Figure
+
+from benchmarks.harness import Result
+
+TOPICS = (
+    "categorical",
+    "multi_categorical",
+    "collection",
+    "dqn_update",
+    "observations",
+    "missions",
+    "onnx_latency",
+    "growth",
+    "taxi",
+    "mappo",
+)
+CHART = "docs/img/performance.png"
+
+
+def row(result: Result) -> str:
+    """A line of a Markdown table."""
+    spread = f"{min(result.ratios):.3g} to {max(result.ratios):.3g}"
+    verdict = ""
+    if result.target is not None:
+        verdict = f"{result.target:.3g}" + ("" if result.median >= result.target else ", missed")
+    cells = (result.name, result.peer, f"**{result.median:.3g}**", spread, verdict, result.note)
+    return f"| {' | '.join(cells)} |"
+
+
+def draw(results: list[Result]) -> None:
+    """The speed-ups that have a target above 1."""
+    shown = [result for result in results if (result.target or 0) > 1][::-1]
+    figure = Figure(figsize=(9, 0.32 * len(shown) + 1.1), dpi=110, layout="constrained")
+    axes = figure.subplots()
+    rows = range(len(shown))
+    bars = axes.barh(rows, [result.median - 1 for result in shown], left=1, color="#9ecae1")
+    axes.bar_label(bars, [f"{result.median:.3g}x" for result in shown], padding=6, fontsize=9)
+    axes.plot([result.target for result in shown], rows, "k|", markersize=12, label="target")
+    axes.set_yticks(rows, [result.name for result in shown], fontsize=9)
+    axes.set(xscale="log", xlabel="times faster than the peer", xlim=(1, None))
+    axes.margins(x=0.1)
+    axes.xaxis.set_major_formatter("{x:g}")
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(frameon=False, loc="lower right")
+    figure.savefig(CHART)
+
+
+def main(topics: list[str]) -> None:
+    torch.set_num_threads(1)
+    results = []
+    print("| Benchmark | Peer | Ratio | Spread | Target | Measured |\n|---|---|---|---|---|---|")
+    for topic in topics or TOPICS:
+        for result in importlib.import_module(f"benchmarks.{topic}").run():
+            print(row(result), flush=True)
+            results.append(result)
+    if not topics:
+        draw(results)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

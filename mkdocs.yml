@@ -1,0 +1,49 @@
+site_name: torchspecs
+strict: true
+theme:
+  name: readthedocs
+  highlightjs: false # It would load from another host.
+markdown_extensions: [tables, fenced_code]
+validation:
+  omitted_files: warn
+  anchors: warn
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            show_root_heading: true
+            show_root_full_path: false
+            show_source: false
+            show_bases: false
+            heading_level: 3
+            merge_init_into_class: true
+            filters: ["!^_"]
+nav:
+  - Quick start: index.md
+  - Conventions: conventions.md
+  - Guides:
+      - Policies and hooks: policies.md
+      - Training: training.md
+      - Algorithms: algorithms.md
+      - Action spaces: action-spaces.md
+      - Distributions: distributions.md
+      - Observations: observations.md
+      - Missions: missions.md
+      - Checking a set-up: check.md
+      - ONNX export: export.md
+      - Workers and Ray: scale.md
+  - Simulators and integrations:
+      - Gymnasium and TorchRL: gymnasium.md
+      - VMAS: vmas.md
+      - PettingZoo: pettingzoo.md
+      - Unity: unity.md
+      - Godot: godot.md
+      - SMARTS: smarts.md
+      - BenchMARL: benchmarl.md
+  - Moving over: migrating.md
+  - Errors and limits: errors.md
+  - Performance: performance.md
+  - API reference: api.md
+  - Architecture: architecture.md

@@ -1,0 +1,20 @@
+import re
+
+import pytest
+
+from tests.docs_code import ROOT, blocks, run_page
+
+PAGES = ["README.md", *(f"docs/{path.name}" for path in sorted((ROOT / "docs").glob("*.md")))]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)])
+def test_the_code_of_a_page_runs(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    run_page(page)
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_code_that_needs_another_venv_names_a_suite_that_exists(page):
+    suites = {path.stem for path in (ROOT / ".ci/suites").glob("*.sh")}
+    assert set(re.findall(r"<!-- run: (\S+) -->", (ROOT / page).read_text())) <= suites
