@@ -54,7 +54,7 @@ def _cumsum(value: Tensor, *args: Any, **kwargs: Any) -> Any:
 
 
 def _with_integer(name: str) -> Callable[..., Any]:
-    """The tracer fails on True or False as a method's scalar, as in `mask.scatter(-1, i, False)`."""
+    """The tracer fails on a bool as a method's scalar, as in `mask.scatter(-1, i, False)`."""
 
     def rewritten(target: Tensor, *args: Any, **kwargs: Any) -> Any:
         if not any(type(arg) is bool for arg in (*args, *kwargs.values())):
