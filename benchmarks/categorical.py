@@ -5,6 +5,7 @@ Our checks are on. The peers run without torch's argument validation, which impo
 turns off.
 """
 
+import os
 import tracemalloc
 from collections.abc import Callable, Iterator
 from itertools import accumulate
@@ -89,6 +90,7 @@ def _races(shape: tuple[int, ...], share: float) -> Iterator[tuple[str, str, Job
 
 
 def run() -> Iterator[Result]:
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # Or the profiler logs each start and stop.
     torch.manual_seed(0)
     for shape, share, targets in TARGETS:
         for name, kind, ours, peers in _races(shape, share):

@@ -7,7 +7,7 @@ import torch
 from sb3_contrib.common.maskable.distributions import MaskableMultiCategoricalDistribution
 from torch import Tensor
 
-from benchmarks.categorical import compare_memory, jobs, random_mask
+from benchmarks.categorical import jobs, random_mask
 from benchmarks.harness import Result, compare
 from torchspecs import MaskedMultiCategorical
 
@@ -39,8 +39,6 @@ def _case(label: str, branches: tuple[int, ...], batch: int, target: float) -> I
         name = f"MaskedMultiCategorical {label}, batch {batch}, {kind}"
         peers = {"sb3-contrib": their_jobs[kind]}
         yield compare(name, job, peers, target=target, rounds=5)
-        peer.distributions = []  # Or freeing the last call's tensors would count in its favour.
-        yield compare_memory(name, job, peers)
 
 
 def run() -> Iterator[Result]:

@@ -138,7 +138,8 @@ def test_an_empty_batch_works():
 
 def test_many_unequal_branches_need_few_blocks_and_at_most_double_the_memory():
     branches = tuple(range(1, 601))
-    blocks = Buckets(branches, torch.device("cpu")).blocks(torch.zeros(sum(branches)))
+    buckets, logits = Buckets(branches, torch.device("cpu")), torch.zeros(sum(branches))
+    blocks = [buckets.block(logits, number) for number in range(len(buckets.members))]
     assert len(blocks) <= 8
     assert sum(block.numel() for block in blocks) <= 2 * sum(branches)
 

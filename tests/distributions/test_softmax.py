@@ -78,12 +78,40 @@ def test_large_shapes_take_their_own_layout_and_match_the_reference(shape, densi
     assert_matches_reference(x, mask)
 
 
+def test_a_transposed_batch_works(path):
+    x = torch.randn(7, 3, 5).permute(2, 1, 0).requires_grad_()
+    assert_matches_reference(x, random_mask((3, 5, 7)).transpose(0, 1))
+
+
 def test_a_long_row_does_not_swallow_its_rare_actions():
     x = torch.full((400_001,), math.log(2.5e-8)).index_fill(0, torch.tensor(0), 0)
     sample = MaskedCategorical(x, torch.ones(len(x), dtype=torch.bool)).sample((50_000,))
     rare = sample[sample > 0]
     assert len(rare) == pytest.approx(495, rel=0.15)
     assert (rare % 4).bincount().min() > 80
+
+
+def test_frequencies_match_in_long_rows():
+    x, mask = 3 * torch.randn(2, 1000), random_mask((2, 1000), 0.8)
+    x[0, -1], mask[0, -1] = 9, True
+    dist = MaskedCategorical(x, mask)
+    for _ in range(2):
+        counts = torch.stack([row.bincount(minlength=1000) for row in dist.sample((30_000,)).T])
+        assert_close(counts / 30_000, dist.probs, atol=0.01, rtol=0)
+        assert (counts[~mask] == 0).all()
+
+
+@pytest.mark.parametrize("tops", [(0, 0), (0, 1), (1, 0), (1, 1)])
+@pytest.mark.parametrize(("dtype", "low"), [(torch.float32, -103), (torch.float64, -744)])
+def test_the_extremes_of_both_draws_in_a_long_row_are_legal(tops, dtype, low, monkeypatch):
+    x, mask = torch.full((4, 1000), low, dtype=dtype), random_mask((4, 1000), 0.6)
+    x[:, 500], mask[:, 500], mask[:, :30], mask[:, -5:] = 0, True, False, False
+    dist, draws = MaskedCategorical(x, mask), iter(tops)
+    monkeypatch.setattr(
+        torch, "rand", lambda s, **k: torch.full(s, next(draws) * (1 - 2**-53), **k)
+    )
+    assert dist.support.check(dist.sample()).all()
+    assert next(draws, None) is None
 
 
 @pytest.mark.parametrize("build", [single, multi])

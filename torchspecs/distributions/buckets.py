@@ -39,7 +39,8 @@ class Buckets:
         if self._is_even:
             return
         firsts = [0, *accumulate(branches)]
-        self.real, columns = [], []
+        self.real, targets, self._total = [], [], firsts[-1]
+        self._sources: list[Tensor | slice] = []
         for size, members in by_size.items():
             first, own_sizes = torch.tensor(
                 [[firsts[m] for m in members], [branches[m] for m in members]], device=device
@@ -48,21 +49,24 @@ class Buckets:
             is_padded = any(branches[member] < size for member in members)
             self.real.append(steps < own_sizes if is_padded else None)
             # Padding reads the last column, and writes to one past it.
-            columns.append(torch.where(steps < own_sizes, first + steps, firsts[-1]).flatten())
-        self._total, self._targets = firsts[-1], torch.cat(columns)
-        self._columns = self._targets.clamp(max=self._total - 1)
+            targets.append(torch.where(steps < own_sizes, first + steps, self._total).flatten())
+            if is_padded or members[-1] - members[0] >= len(members):
+                self._sources.append(targets[-1].clamp(max=self._total - 1))
+            else:
+                self._sources.append(slice(firsts[members[0]], firsts[members[-1] + 1]))
+        self._targets = torch.cat(targets)
         self._order = torch.tensor([m for members in self.members for m in members], device=device)
         self._unorder = self._order.argsort()
 
-    def blocks(self, flat: Tensor) -> list[Tensor]:
-        """Each bucket's `[..., members, size]`, from `[..., sum(branches)]`."""
-        pieces = [flat if self._is_even else _pick(flat, self._columns)]
-        if len(self._shapes) > 1:
-            pieces = list(pieces[0].split([count * size for count, size in self._shapes], -1))
-        return [piece.unflatten(-1, s) for piece, s in zip(pieces, self._shapes, strict=True)]
+    def block(self, flat: Tensor, number: int) -> Tensor:
+        """One bucket's `[..., members, size]`, from `[..., sum(branches)]`."""
+        if not self._is_even:
+            source = self._sources[number]
+            flat = flat[..., source] if isinstance(source, slice) else _pick(flat, source)
+        return flat.unflatten(-1, self._shapes[number])
 
     def flat(self, blocks: list[Tensor]) -> Tensor:
-        """The inverse of `blocks`."""
+        """`[..., sum(branches)]`, from every bucket's block."""
         joined = torch.cat([block.flatten(-2) for block in blocks], -1)
         if self._is_even:
             return joined

@@ -25,12 +25,23 @@ class FastSoftmax:
 
     def __init__(self, logits: Tensor, layout: Layout, shifted: ndarray) -> None:
         self._layout, self._shape = layout, logits.shape
-        self._shifted, self._weights = shifted, np.exp(shifted)
-        self._total = layout.sum(self._weights)
-        self._log_total = np.log(self._total)
+        self._shifted, weights = shifted, np.exp(shifted)
+        total = layout.sum(weights)
+        self._log_total = np.log(total)
         self._tracked: tuple[Tensor, Tensor, Tensor] | None = None
+        self._unused_weights = []
         if logits.requires_grad and torch.is_grad_enabled():
-            self._tracked = _Track.apply(logits, self)
+            self._tracked = _Track.apply(logits, self, weights, total)
+        else:
+            self._unused_weights.append(weights)
+
+    def _own_weights(self) -> ndarray:
+        """Weights that the caller may overwrite. The first caller saves an exp() and a copy."""
+        try:
+            return self._unused_weights.pop()
+        except IndexError:
+            with np.errstate(under="ignore"):
+                return np.exp(self._shifted)  # type: ignore[no-any-return]
 
     @classmethod
     @np.errstate(all="ignore")
@@ -61,7 +72,8 @@ class FastSoftmax:
     def sample(self, shape: tuple[int, ...]) -> Tensor:
         if not is_eager():
             return self.plain().sample(shape)
-        choices = np.ascontiguousarray(self._layout.draw(self._weights, math.prod(shape)))
+        choices = self._layout.draw(self._own_weights(), math.prod(shape))
+        choices = np.ascontiguousarray(choices, np.int64)
         return torch.from_numpy(choices.reshape((*shape, *self._shape[:-1])))
 
     def log_prob(self, value: Tensor) -> Tensor:
@@ -69,7 +81,8 @@ class FastSoftmax:
         if places is not None:
             found = self._shifted.take(places)
             if not self._tracked:
-                return torch.from_numpy((found - self._log_total).reshape(value.shape))
+                found -= self._log_total
+                return torch.from_numpy(found.reshape(value.shape))
             # A forbidden value must pass no gradient back, which the plain path sees to.
             if np.count_nonzero(np.isfinite(found)) == found.size:
                 shifted, log_total, _ = self._tracked
@@ -93,14 +106,15 @@ class FastSoftmax:
         if not is_eager():
             return self.plain().entropy()
         with np.errstate(all="ignore"):
-            mean = self._weighted()[1]
+            weights = self._own_weights()
+            mean = self._mean(weights, self._layout.sum(weights))
         return self._by_row(self._log_total - mean)
 
-    def _weighted(self) -> tuple[ndarray, ndarray]:
-        """The table w s, and each row's mean of s."""
+    def _mean(self, weights: ndarray, total: ndarray) -> ndarray:
+        """Each row's mean of s."""
         weighted = self._shifted.clip(_NO_WEIGHT, 0)
-        weighted *= self._weights
-        return weighted, self._layout.sum(weighted) / self._total
+        weighted *= weights
+        return self._layout.sum(weighted) / total  # type: ignore[no-any-return]
 
     def _by_row(self, values: ndarray) -> Tensor:
         return torch.from_numpy(values.reshape(self._shape[:-1]))
@@ -110,24 +124,24 @@ class _Track(torch.autograd.Function):
     """Puts s, log(sum w) and the entropy on the graph, as one node with one dense gradient."""
 
     @staticmethod
-    def forward(ctx: Any, logits: Tensor, softmax: FastSoftmax) -> tuple[Tensor, Tensor, Tensor]:
-        weighted, ctx.mean = softmax._weighted()
-        ctx.layout, ctx.total, ctx.shape = softmax._layout, softmax._total, logits.shape
+    def forward(
+        ctx: Any, logits: Tensor, softmax: FastSoftmax, weights: ndarray, total: ndarray
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        ctx.layout, ctx.total, ctx.shape = softmax._layout, total, logits.shape
+        ctx.mean = softmax._mean(weights, total)
         shifted = torch.from_numpy(softmax._shifted)
         # As saved tensors, the large arrays are freed by the backward pass.
-        ctx.save_for_backward(
-            shifted, torch.from_numpy(softmax._weights), torch.from_numpy(weighted)
-        )
+        ctx.save_for_backward(shifted, torch.from_numpy(weights))
         ctx.set_materialize_grads(False)
         log_total = softmax._log_total
         return shifted, softmax._by_row(log_total), softmax._by_row(log_total - ctx.mean)
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor, None]:
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor, None, None, None]:
         if torch.is_grad_enabled() or not is_eager() or any(map(_is_batched, grads)):
-            return _gradient_in_torch(ctx, *grads), None
+            return _gradient_in_torch(ctx, *grads), None, None, None
         arrays = [grad if grad is None else grad.numpy(force=True) for grad in grads]
-        return torch.from_numpy(_gradient(ctx, *arrays).reshape(ctx.shape)), None
+        return torch.from_numpy(_gradient(ctx, *arrays).reshape(ctx.shape)), None, None, None
 
 
 def _is_batched(grad: Tensor | None) -> bool:
@@ -139,14 +153,17 @@ def _is_batched(grad: Tensor | None) -> bool:
 def _gradient(
     ctx: Any, of_shifted: ndarray | None, of_log_total: ndarray | None, of_entropy: ndarray | None
 ) -> ndarray:
-    layout, (_, weights, weighted) = ctx.layout, ctx.saved_tensors
-    factor: Any = 0 if of_log_total is None else of_log_total.reshape(-1)
-    if of_entropy is not None:
-        of_entropy = of_entropy.reshape(-1)
-        factor = factor + of_entropy * ctx.mean
-    table = weights.numpy() * layout.spread(factor / ctx.total)
-    if of_entropy is not None:
-        table -= weighted.numpy() * layout.spread(of_entropy / ctx.total)
+    layout, (shifted, weights) = ctx.layout, ctx.saved_tensors
+    factor = (0 if of_log_total is None else of_log_total.reshape(-1)) / ctx.total
+    if of_entropy is None:
+        table = weights.numpy() * layout.spread(factor)
+    else:
+        slope = of_entropy.reshape(-1) / ctx.total
+        factor += slope * ctx.mean
+        table = shifted.numpy(force=True).clip(_NO_WEIGHT, 0)
+        table *= layout.spread(slope)
+        np.subtract(layout.spread(factor), table, table)
+        table *= weights.numpy()
     if of_shifted is not None:
         table += of_shifted
     return layout.unpack_gradient(table)  # type: ignore[no-any-return]

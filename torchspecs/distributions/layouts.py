@@ -11,6 +11,8 @@ import torch
 from numpy import ndarray
 from torch import Tensor
 
+from torchspecs.distributions import inverse_cdf
+
 # Where the layouts cross over, measured on one core; see benchmarks/categorical.py.
 _PACKED_ENTRY_COST, _PACKED_ROW_COST = 3, 40
 _MOST_COLUMNS, _LEAST_ROWS_A_COLUMN = 128, 8
@@ -61,15 +63,7 @@ class Layout(ABC):
 
     @abstractmethod
     def draw(self, weights: ndarray, count: int) -> ndarray:
-        """`[count, rows]` choices by inverse CDF. Every row must weigh 1 or more.
-
-        A choice is the first whose running sum exceeds a target below the row's total. Sums run
-        in order, so a weight of 0 repeats the sum before it and cannot be that first one.
-        """
-
-
-def _uniform(count: int, rows: int, dtype: torch.dtype) -> ndarray:
-    return torch.rand((count, rows), dtype=dtype, device="cpu").numpy()
+        """`[count, rows]` integer choices from a table of weights, which may be overwritten."""
 
 
 def _masked(logits: ndarray, mask: ndarray) -> ndarray:
@@ -119,11 +113,7 @@ class Rows(Dense):
         return table.argmax(1)
 
     def draw(self, weights: ndarray, count: int) -> ndarray:
-        # In float32, a long row's running sum would swallow its rare choices.
-        running = weights.astype(np.float64)
-        sums = torch.from_numpy(running).cumsum_(1)
-        targets = _uniform(self.rows, count, torch.float64) * running[:, -1:]
-        return torch.searchsorted(sums, torch.from_numpy(targets), right=True).numpy().T
+        return inverse_cdf.draw_from_rows(weights, count)
 
 
 class Columns(Dense):
@@ -153,21 +143,16 @@ class Columns(Dense):
         return by_row
 
     def locate(self, choices: ndarray) -> ndarray:
-        return choices * self.rows + np.arange(self.rows)
+        places = choices * self.rows
+        places += np.arange(self.rows, dtype=np.uint32 if self.rows < 2**32 else np.int64)
+        return places
 
     def first_zero(self, table: ndarray) -> ndarray:
         countdown = np.arange(self.n, 0, -1, dtype=np.uint8)[:, None]
         return self.n - self.max((table == 0).view(np.uint8) * countdown).astype(np.int64)
 
     def draw(self, weights: ndarray, count: int) -> ndarray:
-        running = np.empty_like(weights)
-        running[0] = total = weights[0]
-        for weight, out in zip(weights[1:], running[1:], strict=True):  # np.cumsum is not SIMD.
-            total = np.add(total, weight, out)
-        dtype = torch.float32 if weights.dtype == np.float32 else torch.float64
-        targets = _uniform(count, self.rows, dtype) * total
-        passed = running[:-1, None] <= targets
-        return np.add.reduce(passed.view(np.uint8), 0, np.uint8).astype(np.int64)
+        return inverse_cdf.draw_from_columns(weights, count)
 
 
 class Packed(Layout):
@@ -217,14 +202,8 @@ class Packed(Layout):
         return self._places[zeros[zeros.searchsorted(self._starts)]] - self._origins
 
     def draw(self, weights: ndarray, count: int) -> ndarray:
-        running = np.zeros(len(weights) + 1)
-        running[1:] = weights
-        torch.from_numpy(running).cumsum_(0)
-        before, after = running[self._starts], running[self._ends]
-        targets = before + _uniform(count, self.rows, torch.float64) * (after - before)
-        # Rounding must not carry a target over into the next row.
-        np.minimum(targets, after * (1 - 2**-53), out=targets)
-        return self._places[running[1:].searchsorted(targets, "right")] - self._origins
+        drawn = inverse_cdf.draw_from_runs(weights, self._starts, self._ends, count)
+        return self._places[drawn] - self._origins
 
 
 def choose_layout(mask: ndarray) -> Layout | None:

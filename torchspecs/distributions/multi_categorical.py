@@ -49,18 +49,16 @@ class MaskedMultiCategorical(Distribution):
         self._dtype, self._device = logits.dtype, logits.device
         mask = read_branch_masks(mask, self.branches, None, "the mask is", may_wait=validate)
         self._buckets = buckets = buckets_for(self.branches, logits.device)
-        blocks = buckets.blocks(widened(logits)), buckets.blocks(fit_mask(mask, logits))
+        wide, mask = widened(logits), fit_mask(mask, logits)
         self._softmaxes = [
             masked_softmax(
-                block,
-                allowed if real is None else allowed & real,
+                buckets.block(wide, number),
+                buckets.block(mask, number) if real is None else buckets.block(mask, number) & real,
                 validate=validate,
-                name=partial(_name_branch, members),
+                name=partial(_name_branch, buckets.members[number]),
                 real=real,
             )
-            for block, allowed, members, real in zip(
-                *blocks, buckets.members, buckets.real, strict=True
-            )
+            for number, real in enumerate(buckets.real)
         ]
         super().__init__(logits.shape[:-1], torch.Size([len(self.branches)]), validate_args=False)
 

@@ -2,12 +2,11 @@
 
 import math
 
-import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import threshold
 
 from torchspecs.actions.eager import is_eager
+from torchspecs.distributions.inverse_cdf import LONGEST_FLOAT32_ROW
 from torchspecs.distributions.plain_softmax import PlainSoftmax
 
 
@@ -24,12 +23,15 @@ class SmallSoftmax(PlainSoftmax):
         return self.logits.argmax(-1)
 
     def sample(self, shape: tuple[int, ...]) -> Tensor:
-        if not is_eager():
+        if shape or not is_eager():
             return super().sample(shape)
-        running = self._log_probs.detach().exp().cumsum(-1, dtype=torch.float64)
-        totals = running.numpy()[..., -1:]
-        uniform = torch.rand(shape + totals.shape, dtype=torch.float64, device="cpu")
-        return torch.from_numpy(np.asarray((running.numpy() > uniform.numpy() * totals).argmax(-1)))
+        weights = self._log_probs.detach().exp()
+        running = (
+            weights if weights.shape[-1] <= LONGEST_FLOAT32_ROW else weights.double()
+        ).cumsum_(-1)
+        totals = running[..., -1:]
+        targets = torch.rand_like(totals).mul_(totals)
+        return torch.searchsorted(running.contiguous(), targets, right=True).squeeze(-1)
 
     def log_prob(self, value: Tensor) -> Tensor:
         if value.dtype == torch.int64 and value.shape == self.mask.shape[:-1] and is_eager():
@@ -42,5 +44,5 @@ class SmallSoftmax(PlainSoftmax):
         return super().log_prob(value)
 
     def entropy(self) -> Tensor:
-        finite = threshold(self._log_probs, -math.inf, 0)
+        finite = torch.threshold(self._log_probs, -math.inf, 0)
         return (self._log_probs.exp() * finite).sum(-1).neg()
