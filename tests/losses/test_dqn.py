@@ -10,7 +10,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tensordict.nn import TensorDictModule, TensorDictSequential
 from torch import nn
-from torchrl.data import LazyTensorStorage, TensorDictReplayBuffer
+from torchrl.data import (
+    LazyTensorStorage,
+    TensorDictPrioritizedReplayBuffer,
+    TensorDictReplayBuffer,
+)
 from torchrl.data.postprocs import MultiStep
 from torchrl.envs import InitTracker, TransformedEnv
 from torchrl.modules import GRUModule, QValueActor
@@ -266,3 +270,15 @@ def test_taxi_trains_from_a_replay_buffer():
     result = gradients(ts.make_loss("dqn", policy), buffer.sample())
     assert result.isfinite().all()
     assert result[1:].any()
+
+
+def test_a_prioritised_buffer_takes_the_errors_of_a_group():
+    env = Market(2)
+    policy = ts.MaskedQPolicy(env)
+    buffer = TensorDictPrioritizedReplayBuffer(alpha=1, beta=1, storage=LazyTensorStorage(96))
+    buffer.extend(play(env, policy).reshape(-1))
+    first = buffer.sample(96)
+    ts.make_loss("qmix", policy)(first)
+    buffer.update_tensordict_priority(first)
+    assert (first["priority_weight"] == 1).all()
+    assert buffer.sample(96)["priority_weight"].std() > 0

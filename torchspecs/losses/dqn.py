@@ -6,7 +6,7 @@ from torch import Tensor
 
 from torchspecs.actions.limits import settle_empty_rows
 from torchspecs.errors import SetupError
-from torchspecs.losses.off_policy import OffPolicyLoss
+from torchspecs.losses.off_policy import OffPolicyLoss, holding
 from torchspecs.policies.greedy import best_choices, value_of
 from torchspecs.policies.group_net import GroupNet
 from torchspecs.policies.q_policy import MaskedQPolicy
@@ -54,7 +54,7 @@ class MaskedDQNLoss(OffPolicyLoss):
         group, policy, net = self._group, self._policy, self.value_network
         choices, stored = self._stored(now, acting)
         given, judge = policy._narrowing.given(group, following), None
-        with self.value_network_params.to_module(net):
+        with holding(net, self.value_network_params):
             value = value_of(net(now, stored.mask)[0], choices, group.branches)
             # A net's own mask is the one that it writes now, not the one its target copy would.
             if self.double_dqn or net.takes_tensordict:

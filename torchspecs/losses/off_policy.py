@@ -1,16 +1,18 @@
 """What the bootstrapping losses share: reading a batch, targets, and the mean over real moves."""
 
+from contextlib import AbstractContextManager, nullcontext
 from functools import reduce
 from typing import Any, TypeVar
 
 import torch
-from tensordict import NestedKey, TensorDictBase
+from tensordict import NestedKey, TensorDictBase, TensorDictParams
 from torch import Tensor, nn
 from torchrl.objectives import LossModule, ValueEstimators, distance_loss
 
 from torchspecs.actions.branches import is_allowed
+from torchspecs.actions.eager import is_eager
 from torchspecs.actions.groups import as_key, as_path, pick_group
-from torchspecs.actions.limits import Limits, can_branch_on_data, limit_keys, read_limits
+from torchspecs.actions.limits import Limits, limit_keys, read_limits
 from torchspecs.errors import IllegalActionError, SetupError, unknown_name
 from torchspecs.losses.advantage import active_agents, agent_flags, agent_rewards, by_agent
 from torchspecs.losses.sequences import Outcome, after_waiting, continued, spread
@@ -19,6 +21,13 @@ from torchspecs.policies.base import PolicyBase
 Module = TypeVar("Module", bound=nn.Module)
 
 _DISTANCES = ("l1", "l2", "smooth_l1")
+
+
+def holding(module: nn.Module, params: TensorDictParams) -> AbstractContextManager[Any]:
+    """A context in which `module` runs on `params`. Swapping is slow, and often needless."""
+    if next(module.parameters(), None) is next(params.parameters(), params):
+        return nullcontext()
+    return params.to_module(module)
 
 
 class OffPolicyLoss(LossModule):
@@ -97,8 +106,10 @@ class OffPolicyLoss(LossModule):
     def _live(self, batch: TensorDictBase) -> Tensor | None:
         """Who is still in the episode, as `[*batch, n_agents]`; None if agents end together."""
         group = self._group
+        if not group.prefix:
+            return None
         before, after = (td.get(group.key("done"), None) for td in (batch, batch.get("next")))
-        if not group.prefix or before is None or after is None:
+        if before is None or after is None:
             return None
         # Game engines raise the flag for one step, on which the agent starts its next episode.
         return ~by_agent(group, batch, before & after)
@@ -116,7 +127,7 @@ class OffPolicyLoss(LossModule):
         group = self._group
         self._policy._narrowing.require_env_keys(group, batch)
         choices, limits = group.read_actions(batch).discrete, read_limits(group, batch)
-        if self._policy._validate and can_branch_on_data():
+        if self._policy._validate and is_eager():
             mask = limits.mask
             if mask is None:
                 mask = choices.new_ones(*choices.shape[:-1], sum(group.branches), dtype=torch.bool)
@@ -181,7 +192,7 @@ class OffPolicyLoss(LossModule):
         if counted is not None:
             # Before the distance, whose gradient would carry a NaN through a later `where`.
             target, *values = (torch.where(counted, value, 0) for value in (target, *values))
-        error = (torch.stack(values).detach() - target).square().amax(0)
+        error = reduce(torch.maximum, [(value.detach() - target).square() for value in values])
         error = error.reshape(*batch.batch_size, -1)
         movers = None if counted is None else counted.reshape(error.shape).sum(-1, keepdim=True)
         if movers is None:

@@ -12,7 +12,7 @@ from torchspecs.actions.branches import empty_branches, open_branches
 from torchspecs.actions.limits import all_allowed
 from torchspecs.distributions.categorical import MaskedCategorical
 from torchspecs.errors import SetupError, SpecError
-from torchspecs.losses.off_policy import OffPolicyLoss
+from torchspecs.losses.off_policy import OffPolicyLoss, holding
 from torchspecs.policies.greedy import value_of
 from torchspecs.policies.group_net import GroupNet
 from torchspecs.policies.stochastic import MaskedPolicy
@@ -109,7 +109,7 @@ class MaskedSACLoss(OffPolicyLoss):
         mask = all_allowed(group, now) if stored.mask is None else stored.mask
         mask = open_branches(mask, empty_branches(mask, group.branches), group.branches)
         alpha = self.log_alpha.detach().exp()
-        with self.actor_network_params.to_module(self.actor_network):
+        with holding(self.actor_network, self.actor_network_params):
             logits = self.actor_network(now, mask)[0]
             with torch.no_grad():
                 given = policy._narrowing.given(group, following)
@@ -139,7 +139,7 @@ class MaskedSACLoss(OffPolicyLoss):
 
     def _values(self, params: TensorDictParams, td: TensorDictBase, mask: Tensor) -> Tensor:
         """Each critic's values as `[critics, ..., mask_size]`, and 0 for forbidden actions."""
-        with params.to_module(self.qvalue_network):
+        with holding(self.qvalue_network, params):
             values = torch.stack([critic(td, mask)[0] for critic in self.qvalue_network])
         return torch.where(mask, values, 0)
 

@@ -10,6 +10,7 @@ from torchspecs.errors import SetupError, SpecError
 from torchspecs.losses.advantage import active_agents, agent_flags
 from torchspecs.losses.dqn import MaskedDQNLoss
 from torchspecs.losses.mixers import DefaultMixing, GivenMixing, Mixing
+from torchspecs.losses.off_policy import holding
 from torchspecs.losses.sequences import Outcome
 from torchspecs.policies.q_policy import MaskedQPolicy
 
@@ -51,9 +52,9 @@ class MaskedVDNLoss(MaskedDQNLoss):
         done, goes_on = agent_flags(group, following, "done"), acts_next.any(-1)
         if ((done & live).any(-1) & ~done.all(-1) & ~goes_on).any():
             raise SetupError(
-                f"an agent of group {group.name!r} ends on a step after which none acts, though some"
-                ' are not "done". So it is unclear whether the team\'s episode is over. Keep a dead'
-                ' agent\'s "done" set, or train each agent on its own: make_loss("iql", policy).'
+                f"an agent of group {group.name!r} ends on a step after which none acts, though"
+                " some are not done. So it is unclear whether the team's episode is over. Keep the"
+                ' "done" of dead agents set, or train each on its own: make_loss("iql", policy).'
             )
         team = self._of_moves(tensordict, team, goes_on, done.all(-1))
         value = self._mix(now, values, step.known, target=False)
@@ -89,5 +90,5 @@ class MaskedQMixLoss(MaskedVDNLoss):
 
     def _mix(self, td: TensorDictBase, values: Tensor, acting: Tensor, *, target: bool) -> Tensor:
         params = self.target_mixer_network_params if target else self.mixer_network_params
-        with params.to_module(self.mixer_network):
+        with holding(self.mixer_network, params):
             return self.mixer_network(td, values, acting)

@@ -31,7 +31,7 @@ def best_choices(
     at_random: Tensor | None = None,
     validate: bool = True,
 ) -> tuple[Tensor, Tensor]:
-    """The best `[..., branches]` choices within settled `limits`, and the mask they were made under.
+    """The best `[..., branches]` choices within settled `limits`, and their mask.
 
     Ties go to the lowest index. Where `at_random`, `[..., 1]`, is True, the choice is uniform.
     `Dependent` functions cannot be searched, so under them each branch takes its best in turn.
@@ -59,9 +59,9 @@ def best_choices(
 def _best(values: Tensor, mask: Tensor, at_random: Tensor | None) -> Tensor:
     if at_random is not None:
         values = torch.where(at_random, torch.rand(values.shape, device=values.device), values)
-    # The clamp keeps an allowed value of -inf above the forbidden ones.
-    floor = torch.finfo(values.dtype).min
-    return torch.where(mask, values.clamp(min=floor), -math.inf).argmax(-1)
+    # Several times quicker than `where`. Made finite, an allowed -inf stays above the forbidden.
+    ceiling = (mask.byte() - 0.5).mul_(math.inf)
+    return torch.minimum(values.nan_to_num(nan=math.inf), ceiling).max(-1).indices
 
 
 def _best_combination(
