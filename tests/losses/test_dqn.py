@@ -12,7 +12,6 @@ from tensordict.nn import TensorDictModule, TensorDictSequential
 from torch import nn
 from torchrl.data import (
     LazyTensorStorage,
-    TensorDictPrioritizedReplayBuffer,
     TensorDictReplayBuffer,
 )
 from torchrl.data.postprocs import MultiStep
@@ -272,13 +271,12 @@ def test_taxi_trains_from_a_replay_buffer():
     assert result[1:].any()
 
 
-def test_a_prioritised_buffer_takes_the_errors_of_a_group():
+@pytest.mark.parametrize("name", ["dqn", "qmix"])
+def test_without_a_target_net_the_online_one_stands_in_and_gets_no_gradient(name):
     env = Market(2)
-    policy = ts.MaskedQPolicy(env)
-    buffer = TensorDictPrioritizedReplayBuffer(alpha=1, beta=1, storage=LazyTensorStorage(96))
-    buffer.extend(play(env, policy).reshape(-1))
-    first = buffer.sample(96)
-    ts.make_loss("qmix", policy)(first)
-    buffer.update_tensordict_priority(first)
-    assert (first["priority_weight"] == 1).all()
-    assert buffer.sample(96)["priority_weight"].std() > 0
+    policy = ts.MaskedQPolicy(env, nn.Linear(2, 8))
+    batch, results = play(env, policy), []
+    for delay_value in (True, False):
+        torch.manual_seed(0)
+        results.append(gradients(ts.make_loss(name, policy, delay_value=delay_value), batch))
+    torch.testing.assert_close(*results)

@@ -5,7 +5,7 @@ from functools import reduce
 from typing import Any, TypeVar
 
 import torch
-from tensordict import NestedKey, TensorDictBase, TensorDictParams
+from tensordict import NestedKey, TensorDictBase
 from torch import Tensor, nn
 from torchrl.objectives import LossModule, ValueEstimators, distance_loss
 
@@ -23,9 +23,9 @@ Module = TypeVar("Module", bound=nn.Module)
 _DISTANCES = ("l1", "l2", "smooth_l1")
 
 
-def holding(module: nn.Module, params: TensorDictParams) -> AbstractContextManager[Any]:
+def holding(module: nn.Module, params: TensorDictBase) -> AbstractContextManager[Any]:
     """A context in which `module` runs on `params`. Swapping is slow, and often needless."""
-    if next(module.parameters(), None) is next(params.parameters(), params):
+    if next(module.parameters(), None) is next(iter(params.values(True, True)), None):
         return nullcontext()
     return params.to_module(module)
 
