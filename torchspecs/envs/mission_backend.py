@@ -1,4 +1,4 @@
-"""How missions reach a simulator: what a back end does, and the one that calls a user's function."""
+"""How missions reach a simulator: what a back end does, and the one for a user's function."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager

@@ -109,7 +109,7 @@ class Smarts(PickledWhole, EnvBase):
         return self._tensordict(observations, infos)
 
     def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
-        actions = {}
+        actions: dict[str, Any] = {}
         for name, fleet in self._fleets.items():
             chosen = fleet.actions.each(tensordict.get(name))
             actions.update(zip(fleet.agents, chosen, strict=True))

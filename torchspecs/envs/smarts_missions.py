@@ -8,6 +8,7 @@ from typing import Any
 
 from torchspecs._extras import require
 from torchspecs.envs.mission_backend import Lot, read_field
+from torchspecs.envs.smarts_maps import remembered_maps
 from torchspecs.envs.smarts_session import Session
 from torchspecs.errors import SetupError, UnknownNameError, unknown_name
 
@@ -44,7 +45,7 @@ def _checked(own_folder: str, scenario: Any) -> None:
     world = own_folder if scenario.world is None else scenario.world
     road_map = world.road_map if isinstance(world, scenarios) else None
     if isinstance(world, str | os.PathLike) and os.path.isdir(os.path.join(world, "build")):
-        with suppress(FileNotFoundError):
+        with suppress(FileNotFoundError), remembered_maps():
             road_map, _ = scenarios.build_map(os.fspath(world))
     if road_map is None:
         raise SetupError(

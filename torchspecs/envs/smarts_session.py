@@ -11,6 +11,7 @@ import gymnasium
 import numpy as np
 
 from torchspecs._extras import require
+from torchspecs.envs.smarts_maps import remembered_maps
 from torchspecs.errors import SetupError
 
 
@@ -40,7 +41,7 @@ class Session:
     @property
     def env(self) -> Any:
         if self._env is None:
-            with self.own_random_stream():
+            with self.own_random_stream(), remembered_maps():
                 state = random.getstate(), np.random.get_state()
                 self._attach(gymnasium.make(self._spec))  # It seeds the global generators.
                 _restore(state)
@@ -86,18 +87,21 @@ class Session:
         if folder not in self._queues:
             # Briefing no agents spares SMARTS listing the permutations of the folder's missions.
             own = self.env.unwrapped._scenarios_iterator
-            queue = own if folder is None else scenarios.scenario_variations([folder], [], False)
-            self._queues[folder] = queue
+            with remembered_maps():
+                listed = folder and scenarios.scenario_variations([folder], [], False)
+            self._queues[folder] = listed or own
         if folder not in self._upcoming:
-            with self.own_random_stream():
+            state = self._random_state
+            with self.own_random_stream(), remembered_maps():
                 self._upcoming[folder] = next(self._queues[folder])
+            self._random_state = state  # What a seed gives must not depend on who looked ahead.
         return self._upcoming[folder]
 
     def with_missions(self, world: Any, missions: Mapping[str, Any]) -> Any:
         """Use up that scenario, and return it with these agents' missions replaced."""
         scenario = copy.copy(self.upcoming(world))
         if world is None or isinstance(world, str | os.PathLike):
-            del self._upcoming[world and os.fspath(world)]
+            del self._upcoming[None if world is None else os.fspath(world)]
         scenario.set_ego_missions({**scenario.missions, **missions})
         return scenario
 
@@ -107,7 +111,7 @@ class Session:
             options["scenario"] = self.with_missions(None, {})
         if self._benched and _needs_sumo(options["scenario"]):
             self._recall_sumo()
-        with self.own_random_stream():
+        with self.own_random_stream(), remembered_maps():
             observations, infos = env.reset(options=options)
         self._driving = set(infos)
         return observations, infos
@@ -119,7 +123,7 @@ class Session:
         formatter = self.env.unwrapped._action_formatter
         if formatter.action_options.name != "full":
             actions = {agent: action for agent, action in actions.items() if agent in self._driving}
-        with self.own_random_stream():
+        with self.own_random_stream(), remembered_maps():
             result = self.env.step(actions)
         self._driving = {agent for agent, info in result[-1].items() if not info["done"]}
         return result

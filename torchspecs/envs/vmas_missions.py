@@ -26,7 +26,7 @@ def is_navigation(simulator: Any) -> bool:
 
 
 class NavigationBackend:
-    """Resets the chosen envs itself: VMAS would draw places, env by env, only to have them moved."""
+    """Resets the chosen envs itself: VMAS would draw places, env by env, only to be overruled."""
 
     def __init__(self, simulator: Any, agents: Sequence[str]) -> None:
         self._simulator = simulator

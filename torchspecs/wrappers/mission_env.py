@@ -172,7 +172,7 @@ def _size(group: Group) -> int:
 def agent_names(env: EnvBase) -> list[str]:
     """Every agent, group by group: the simulator's own names, or "agent", or "<group>_<i>"."""
     group_map = getattr(env, "group_map", None)
-    names = []
+    names: list[str] = []
     for name, group in groups_of(env).items():
         own = group_map.get(name, ()) if isinstance(group_map, Mapping) else ()
         if len(own) != _size(group):

@@ -32,7 +32,7 @@ def _settings(tree: Any, folder: Path) -> dict[str, Any]:
     version = typed(fields.pop("version", _VERSION))
     if str(version).removesuffix(".0") != str(_VERSION):
         raise SetupError(f"its version is {version!r:.20}; this torchspecs reads {_VERSION}.")
-    settings = {
+    settings: dict[str, Any] = {
         name: typed(fields[name]) for name in ("strategy", "allow_repeats") if name in fields
     }
     if "missions" in fields:

@@ -17,7 +17,7 @@ def mixed(*numbers: np.ndarray | int) -> np.ndarray:
     A draw that follows from (seed, env, episode) alone has no stream to use up. So envs do not
     affect each other, and neither a peek nor a refused reset changes what comes next.
     """
-    state = np.zeros(1, np.uint64)
+    state: np.ndarray = np.zeros(1, np.uint64)
     for number in numbers:
         state = state + (np.asarray(number, np.uint64).reshape(np.shape(number) or 1) + 1) * _GAP
         state = (state ^ (state >> 30)) * 0xBF58476D1CE4E5B9

@@ -113,7 +113,7 @@ def _backend_of(base: EnvBase, agents: Sequence[str], apply: Any) -> Backend:
     if apply is not None:
         return FunctionBackend(base, agents, apply)
     if hasattr(type(base), "mission_backend"):
-        return base.mission_backend(agents)  # type: ignore[no-any-return]
+        return base.mission_backend(agents)
     if is_navigation(simulator_of(base)):
         return NavigationBackend(simulator_of(base), agents)
     raise SetupError(

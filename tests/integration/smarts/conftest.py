@@ -7,6 +7,8 @@ from pathlib import Path
 import gymnasium as gym
 import pytest
 
+from torchspecs.envs.smarts_maps import remembered_maps
+
 PROGRAMS = Path(sys.executable).parent
 
 
@@ -53,7 +55,9 @@ def hiway(crossing):
         interface = AgentInterface.from_type(kind, max_episode_steps=steps)
         interfaces = {f"car_{index}": interface for index in range(agents)}
         options = {"scenarios": [str(folder)], "agent_interfaces": interfaces, "headless": True}
-        made.append(gym.make("smarts.env:hiway-v1", **options, disable_env_checker=True, **kwargs))
+        with remembered_maps():  # Only to be quick.
+            env = gym.make("smarts.env:hiway-v1", **options, disable_env_checker=True, **kwargs)
+        made.append(env)
         return made[-1]
 
     yield make

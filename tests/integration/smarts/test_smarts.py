@@ -6,11 +6,15 @@ import numpy as np
 import pytest
 import torch
 from smarts.core.agent_interface import AgentType
+from smarts.core.scenario import Scenario
+from smarts.core.sumo_road_network import SumoRoadNetwork
 from smarts.sstudio import sstypes as studio
+from torchrl.envs import SerialEnv
 from torchrl.envs.utils import check_env_specs, step_mdp
 
 import torchspecs as ts
 from tests.docs_code import run_page
+from torchspecs.envs.smarts_maps import remembered_maps
 from torchspecs.envs.smarts_session import _needs_sumo
 
 MISSIONS = {
@@ -179,6 +183,33 @@ def test_sumo_is_off_until_lights_or_routes_need_it(hiway, build_crossing):
     assert _needs_sumo(session.upcoming(busy))
     session._recall_sumo()
     assert list(raw.unwrapped.smarts.providers) == providers
+
+
+def test_resets_neither_load_the_map_again_nor_leave_smarts_patched(hiway, monkeypatch):
+    env = ts.with_missions(hiway(agents=1), MISSIONS)
+    env.reset()
+    road_map, loader = env.simulator.unwrapped.smarts.road_map, vars(SumoRoadNetwork)["from_spec"]
+    monkeypatch.setattr(SumoRoadNetwork, "__init__", lambda *args: pytest.fail("loaded again"))
+    env.reset()
+    assert env.simulator.unwrapped.smarts.road_map is road_map
+    assert isinstance(loader, classmethod)
+
+
+def test_each_simulator_of_a_serial_env_gets_its_own_missions(hiway):
+    env = ts.with_missions(SerialEnv(2, lambda: ts.with_mask(hiway(agents=1))), MISSIONS, seed=1)
+    td = env.reset()
+    expected = np.array(STARTS)[td["car", "mission"]]
+    np.testing.assert_allclose(td[POSITION][..., :2], expected, atol=0.1)
+    assert env.rollout(2).shape == (2, 2)
+
+
+def test_a_world_may_be_a_smarts_scenario_which_stays_unchanged(hiway, crossing):
+    with remembered_maps():
+        world = Scenario(str(crossing))
+    env = ts.with_missions(hiway(agents=1), MISSIONS)
+    td = env.reset(options={"scenario": ts.Scenario("own", [MISSIONS["westwards"]], world)})
+    np.testing.assert_allclose(td[GOAL][0, :2], GOALS[1], atol=0.1)
+    assert not world.missions
 
 
 def test_the_manual_runs(tmp_path, monkeypatch):
