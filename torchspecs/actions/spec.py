@@ -187,7 +187,7 @@ class ActionSpec:
     def to_gymnasium(self) -> spaces.Space[Any]:
         """The Gymnasium space, with its parts in the same order."""
         leaves = [(part.path, write_spaces.gymnasium_space(part)) for part in self._parts]
-        return write_spaces.nest(leaves, spaces.Dict, spaces.Tuple)  # type: ignore[no-any-return]
+        return write_spaces.nest(leaves, spaces.Dict, spaces.Tuple)
 
     def to_mlagents(self) -> Any:
         """The `mlagents_envs` action spec, which holds sizes but no names or bounds."""

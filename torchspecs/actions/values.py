@@ -159,7 +159,7 @@ def _lengths(items: Sequence[Any]) -> list[int | None]:
     def last_axis(item: Any) -> int | None:
         if isinstance(item, list | tuple):
             return (last_axis(item[0]) if item else None) or len(item)
-        shape = getattr(item, "shape", ())
+        shape: Sequence[int] = getattr(item, "shape", ())
         return shape[-1] if len(shape) else None
 
     return [last_axis(item) for item in items]

@@ -41,7 +41,7 @@ class FastSoftmax:
             return self._unused_weights.pop()
         except IndexError:
             with np.errstate(under="ignore"):
-                return np.exp(self._shifted)  # type: ignore[no-any-return]
+                return np.exp(self._shifted)
 
     @classmethod
     @np.errstate(all="ignore")
@@ -114,7 +114,7 @@ class FastSoftmax:
         """Each row's mean of s."""
         weighted = self._shifted.clip(_NO_WEIGHT, 0)
         weighted *= weights
-        return self._layout.sum(weighted) / total  # type: ignore[no-any-return]
+        return self._layout.sum(weighted) / total
 
     def _by_row(self, values: ndarray) -> Tensor:
         return torch.from_numpy(values.reshape(self._shape[:-1]))
@@ -166,7 +166,7 @@ def _gradient(
         table *= weights.numpy()
     if of_shifted is not None:
         table += of_shifted
-    return layout.unpack_gradient(table)  # type: ignore[no-any-return]
+    return layout.unpack_gradient(table)
 
 
 def _gradient_in_torch(

@@ -52,7 +52,7 @@ def draw_from_columns(weights: ndarray, count: int) -> ndarray:
     for weight in weights[1:]:  # np.cumsum is not SIMD.
         total = np.add(total, weight, weight)
     passed = weights[:-1, None] <= _share_of(total, (count, len(total)))
-    return np.add.reduce(passed.view(np.uint8), 0, np.uint8)  # type: ignore[no-any-return]
+    return np.add.reduce(passed.view(np.uint8), 0, np.uint8)
 
 
 def draw_from_runs(weights: ndarray, starts: ndarray, ends: ndarray, count: int) -> ndarray:
