@@ -284,7 +284,7 @@ def test_an_agents_stack_holds_only_what_it_saw_itself():
 
 
 @pytest.mark.slow
-def test_memory_stays_flat_over_a_hundred_thousand_steps():
+def test_memory_stays_flat_over_a_hundred_thousand_env_steps():
     batch = SyncVectorEnv([partial(Counter, image_space(), length=37 + n) for n in range(100)])
     env = ts.select_observations(batch, cnn_keys="rgb", screen_size=8, frame_stack=4)
     td, held = env.reset(), []

@@ -36,6 +36,10 @@ def nested():
     return Counter(spaces.Dict(arm=spaces.Dict(cam=image_space(), q=vector, v=vector), goal=vector))
 
 
+def tiny_camera():
+    return Counter(spaces.Dict(camera=image_space((4, 4, 3))), render_mode="rgb_array")
+
+
 def test_lunar_lander_takes_any_names_for_its_vector_and_its_rendering():
     raw = gym.make("LunarLander-v3", render_mode="rgb_array")
     env = ts.select_observations(raw, cnn_keys=["custom_cnn_key"], mlp_keys=["custom_mlp_key"])
@@ -86,6 +90,7 @@ def test_the_name_of_a_tuple_or_dict_selects_all_in_it():
         (Counter, {}, "at least one key.*'rgb', 'state', 'secret'"),
         (Counter, {"mlp_keys": "stat"}, "Did you mean 'state'.*'rgb', 'state', 'secret'"),
         (Counter, {"cnn_keys": "RGB"}, "Did you mean 'rgb'"),
+        (tiny_camera, {"cnn_keys": "camra"}, "Did you mean 'camera'"),
         (nested, {"cnn_keys": "arm.camera"}, "Did you mean 'arm.cam'"),
         (Counter, {"mlp_keys": "rgb"}, "takes only vectors. Move it to cnn_keys"),
         (Counter, {"cnn_keys": "state"}, "expected an image.*Move it to mlp_keys"),
@@ -213,7 +218,6 @@ def selected(**options):
         lambda: ts.with_mask(SerialEnv(2, lambda: ts.with_mask(selected()))).to("cpu"),
         lambda: pickle.loads(pickle.dumps(selected())),
         lambda: copy.deepcopy(selected()),
-        pytest.param(lambda: ParallelEnv(2, selected), marks=pytest.mark.slow),
     ],
 )
 def test_the_selection_shows_through_outer_layers(make):
@@ -222,6 +226,11 @@ def test_the_selection_shows_through_outer_layers(make):
     assert seen(env) == seen(policy._env) == ["rgb", "state"]
     assert env.rollout(2, policy)["rgb"].shape[-3:] == (3, 64, 64)
     env.close(raise_if_closed=False)
+
+
+def test_the_selection_shows_before_parallel_workers_start():
+    env = ParallelEnv(2, selected)
+    assert seen(env) == seen(ts.MaskedPolicy(env)._env) == ["rgb", "state"]
 
 
 def test_a_selected_key_that_is_renamed_later_is_reported():

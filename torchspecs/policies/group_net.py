@@ -1,7 +1,7 @@
 """Runs a group's network, in whichever form the user gave it."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 from tensordict import NestedKey, TensorDictBase
 from tensordict.nn import TensorDictModuleBase
@@ -28,6 +28,7 @@ def output_size(group: Group) -> int:
 def group_nets(env: EnvBase, net: Nets, output: str) -> list["GroupNet"]:
     """One runner a group. A tensordict module writes the entry named `output` beside the action."""
     groups = groups_of(env)
+    given: Mapping[str, Any]
     if isinstance(net, Mapping | nn.ModuleDict):
         given = {pick_group(groups, name).name: module for name, module in net.items()}
     elif net is None or len(groups) == 1 or isinstance(net, TensorDictModuleBase):
@@ -47,7 +48,7 @@ class GroupNet(nn.Module):
         if net is not None and not isinstance(net, nn.Module):
             raise SetupError(f"net is a {type(net).__name__}; expected a torch.nn.Module.")
         self.group, self.output_key = group, group.key(output)
-        self.net = DefaultNetwork(env, group, output_size(group)) if net is None else net
+        self.net: Any = DefaultNetwork(env, group, output_size(group)) if net is None else net
         self.features: VectorFeatures | None = None
         self.takes_tensordict = isinstance(self.net, TensorDictModuleBase)
         self.extra_keys: list[NestedKey] = []
@@ -55,7 +56,7 @@ class GroupNet(nn.Module):
         encoders = [part for part in self.net.modules() if isinstance(part, ObservationEncoder)]
         self._has_encoder = bool(encoders)
         if self.takes_tensordict or isinstance(self.net, DefaultNetwork):
-            self.in_keys = list(self.net.in_keys)
+            self.in_keys = list(cast(Any, self.net).in_keys)
         elif encoders:
             self.in_keys = list(dict.fromkeys(key for part in encoders for key in part.in_keys))
         else:
@@ -65,7 +66,8 @@ class GroupNet(nn.Module):
             self.features = VectorFeatures(inputs) if len(inputs) > 1 else None
         if self.takes_tensordict:
             masks = {other.mask_key for other in groups_of(env).values()}
-            self.extra_keys = [key for key in self.net.out_keys if key not in {*masks, "_"}]
+            written = cast(Any, self.net).out_keys
+            self.extra_keys = [key for key in written if key not in {*masks, "_"}]
 
     def forward(self, td: TensorDictBase, mask: Tensor | None) -> tuple[Tensor, Tensor | None]:
         """The `[*batch, n_agents, output_size]` output, and `mask` less what the net forbids.

@@ -68,4 +68,4 @@ class DefaultNetwork(nn.Module):
         self.to(env.device)
 
     def forward(self, *observations: Tensor) -> Tensor:
-        return self.head(self.encoder(*observations))  # type: ignore[no-any-return]
+        return self.head(self.encoder(*observations))

@@ -1,7 +1,6 @@
 """Turns an env's images into small uint8 frames, and stacks them over time."""
 
 from collections.abc import Sequence
-from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -52,7 +51,11 @@ class FrameFormat:
 
 
 def _count(name: str, value: Any) -> int:
-    if isinstance(value, bool) or not isinstance(value, Integral) or not 1 <= value <= _MOST[name]:
+    if (
+        isinstance(value, bool)
+        or not isinstance(value, int | np.integer)
+        or not 1 <= value <= _MOST[name]
+    ):
         raise SetupError(
             f"{name} is {value!r:.60}; expected a whole number from 1 to {_MOST[name]}."
         )

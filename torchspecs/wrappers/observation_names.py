@@ -1,6 +1,7 @@
 """Finds the observation that each of a user's names stands for."""
 
 from collections.abc import Iterable, Mapping
+from difflib import get_close_matches
 from typing import Any, NamedTuple
 
 import torch
@@ -109,7 +110,7 @@ class Names:
             renamed = self._renamed(name)
             if renamed and all(_serves(self.spec(r.source), vectors_wanted) for r in renamed):
                 routes = renamed
-            elif any(is_picture(self.spec(key)) for key in self._offered):
+            elif self._means_an_own_image(name):
                 raise UnknownNameError(self._unknown(name))
             else:
                 return [Route(None, None, self._new_keys(name))]
@@ -123,6 +124,14 @@ class Names:
                     + ("Stack frames with frame_stack instead." if is_picture(spec) else advice)
                 )
         return routes
+
+    def _means_an_own_image(self, name: str) -> bool:
+        """Whether a new name is a slip, and no request for the renderer's picture."""
+        small = [
+            dotted(self._inner(k)).lower() for k in self._offered if _is_one_frame(self.spec(k))
+        ]
+        has_picture = any(is_picture(self.spec(key)) for key in self._offered)
+        return has_picture or bool(get_close_matches(name.lower(), small, cutoff=0.8))
 
     def _existing(self, name: str) -> list[Route]:
         routes = []

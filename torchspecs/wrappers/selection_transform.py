@@ -127,7 +127,7 @@ class SelectionTransform(Transform):
     def transform_action_spec(self, action_spec: Composite) -> Composite:
         if not isinstance(action_spec, MaskedActions) or not self._old_names:
             return action_spec
-        rules = {
+        rules: dict[str, list[Rule]] = {
             name: [Dependent(_UnderOldNames(rule, self._old_names)) for rule in some]
             for name, some in action_spec.notes.dependent.items()
         }
