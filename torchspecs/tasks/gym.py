@@ -11,7 +11,19 @@ from torchspecs.errors import MissingExtraError
 from torchspecs.tasks.task import Task
 
 _TRAIN_DEFAULTS: dict[str, dict[str, Any]] = {
-    "Taxi": {},
+    "Taxi": {
+        "frames": 150_000,
+        "num_envs": 64,
+        "steps": 32,
+        "minibatch": 1024,
+        "lr": 1e-2,
+        "anneal": False,
+        "gamma": 0.95,
+        "lmbda": 0.85,
+        "entropy": 0.2,
+        "clip": 0.3,
+        "hidden": (16,),
+    },
 }
 
 

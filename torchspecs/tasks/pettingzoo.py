@@ -8,7 +8,11 @@ from torchspecs.envs.pettingzoo_batch import PettingZooBatch
 from torchspecs.errors import MissingExtraError
 from torchspecs.tasks.task import Task
 
-_TRAIN_DEFAULTS: dict[str, dict[str, Any]] = {}
+_SELF_PLAY = {"num_envs": 64, "steps": 64, "minibatch": 512, "epochs": 3, "hidden": (128, 128)}
+_TRAIN_DEFAULTS: dict[str, dict[str, Any]] = {
+    "connect_four": {**_SELF_PLAY, "frames": 400_000, "lr": 2e-3, "lmbda": 0.8, "entropy": 0.05},
+    "tictactoe": {**_SELF_PLAY, "frames": 100_000, "steps": 16, "lr": 3e-3, "entropy": 0.05},
+}
 
 
 def _registered() -> dict[str, tuple[str, Any]]:

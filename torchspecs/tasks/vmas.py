@@ -12,7 +12,7 @@ from torchspecs.tasks.task import Task
 
 _MAX_STEPS = 100
 _TRAIN_DEFAULTS = {"frames": 1_000_000, "num_envs": 200, "steps": 50, "minibatch": 1000, "lr": 2e-3}
-_NAVIGATION_DEFAULTS = {**_TRAIN_DEFAULTS, "frames": 600_000, "gamma": 0.95, "lmbda": 0.8}
+_NAVIGATION_DEFAULTS = {**_TRAIN_DEFAULTS, "frames": 200_000, "gamma": 0.95, "lmbda": 0.8}
 # The scenario's own test of arrival, at its default agent radius.
 _ARRIVAL_DISTANCE = 0.1
 

@@ -4,15 +4,16 @@ import os
 import site
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
 import numpy as np
 import torch
-from tensordict import TensorDictBase
+from tensordict import TensorDict, TensorDictBase
 from torchrl.collectors import MultiSyncCollector
 from torchrl.envs import EnvBase, ExplorationType
 
@@ -43,13 +44,13 @@ class _WorkerEnv(PickledWhole):
 class Workers:
     """Batches from workers that get the policy's weights before each one."""
 
-    def __init__(self, collector: Any, steps: int) -> None:
-        self._collector, self._steps = collector, steps
+    def __init__(self, collector: Any, send_weights: Callable[[], None], steps: int) -> None:
+        self._send_weights, self._steps = send_weights, steps
         self._batches = iter(collector)
 
     def collect(self) -> TensorDictBase:
         with _worker_failures():
-            self._collector.update_policy_weights_()
+            self._send_weights()
             return next(self._batches).reshape(-1, self._steps)
 
     def restart(self) -> None:
@@ -96,10 +97,12 @@ def in_workers(
             if ray_address is None:
                 local = {"num_threads": torch.get_num_threads(), **collector_options()}
                 collector = MultiSyncCollector(builders, policy, **local, **common)
+                send_weights = collector.update_policy_weights_
             else:
                 collector = _ray_collector(builders, policy, common)
+                send_weights = partial(_send_over_ray, collector, policy)
         stack.callback(_shut_down, collector)
-        yield Workers(collector, options.steps)
+        yield Workers(collector, send_weights, options.steps)
 
 
 def _shut_down(collector: Any) -> None:
@@ -122,9 +125,19 @@ def _ray_collector(builders: list[_WorkerEnv], policy: MaskedPolicy, common: dic
         policy,
         total_frames=sys.maxsize,
         sync=True,
+        weight_sync_schemes={},
         remote_configs={"num_cpus": 1},
         collector_kwargs=collector_options(),
         **common,
+    )
+
+
+def _send_over_ray(collector: Any, policy: MaskedPolicy) -> None:
+    """TorchRL's own scheme opens a second network channel, and waits on it for a dead worker."""
+    ray = require("ray", "ray")
+    weights = ray.put(TensorDict.from_module(policy).data.cpu())
+    ray.get(
+        [worker.update_policy_weights_.remote(weights) for worker in collector.remote_collectors]
     )
 
 
