@@ -25,7 +25,8 @@ _DISTANCES = ("l1", "l2", "smooth_l1")
 
 def holding(module: nn.Module, params: TensorDictBase) -> AbstractContextManager[Any]:
     """A context in which `module` runs on `params`. Swapping is slow, and often needless."""
-    if next(module.parameters(), None) is next(iter(params.values(True, True)), None):
+    first = next(module.parameters(), None)
+    if any(first is weight for weight in params.values(True, True)):
         return nullcontext()
     return params.to_module(module)
 
