@@ -61,6 +61,6 @@ def run() -> Iterator[Result]:
             update(masked, batch),
             {"TorchRL DQNLoss with no mask": update(plain, without_masks)},
             target=AT_MOST_TEN_PERCENT_MORE,
-            rounds=11,
-            least=0.15,
+            rounds=101,
+            least=0.02,
         )
