@@ -10,6 +10,7 @@ from torchrl.envs import ExplorationType, set_exploration_type
 from torchspecs.actions.dependent import NextBranchMask
 from torchspecs.actions.limits import spec_bounds
 from torchspecs.errors import ExportError
+from torchspecs.export.fallbacks import run_net
 from torchspecs.export.ports import Ports, next_key
 from torchspecs.export.target import Reading
 from torchspecs.policies.base import PolicyBase
@@ -26,14 +27,17 @@ class Mismatch(Exception):
 
 
 class Reference:
-    """What the policy itself does in a batch of states. Values are `[envs, n_agents, ...]`."""
+    """What the policy itself does in a batch of states. Values are `[envs, n_agents, ...]`.
+
+    Where the limits leave nothing the policy has no action, and a model need only obey the game.
+    """
 
     def __init__(self, policy: PolicyBase, ports: Ports, states: TensorDictBase) -> None:
         self._policy, self._ports, self._states = policy, ports, states
         self._group = group = ports.group
         self._td = states.clone()
-        given = policy._narrowing.given(group, self._td)
-        self._output, self._limits = policy._decide(group, self._td, given)
+        self._output, fallbacks = run_net(policy, policy._net(group), self._td)
+        self._limits = fallbacks.strictest
         if self._output.isnan().all():
             raise ExportError(
                 "the net gives only NaN. Export a checkpoint from before it diverged."
@@ -52,15 +56,20 @@ class Reference:
         """What holds for greedy and sampled actions both: limits, logits and recurrent states."""
         group = self._group
         if reading.discrete is not None:
-            mask = self._mask_along(self._shaped(reading.discrete))
+            choices = self._shaped(reading.discrete)
+            mask, has_choice = self._mask_along(choices)
+            offered = self._states.get(group.mask_key)
+            self._check_allowed(choices, mask | (offered & ~has_choice))
             if reading.logits is not None:
                 logits, scores = self._shaped(reading.logits), self._output[..., : mask.shape[-1]]
                 _check_close("logit", logits.where(mask, 0), scores.where(mask, 0))
-                if (logits[~mask] > -1e38).any():
+                if (logits[(~mask & has_choice) | ~offered] > -1e38).any():
                     raise Mismatch("its logits leave a forbidden action open")
         if reading.continuous is not None:
-            values, bounds = self._shaped(reading.continuous), self._limits.bounds
-            bounds = spec_bounds(group, self._td) if bounds is None else bounds
+            values = self._shaped(reading.continuous)
+            bounds = self._states.get(group.bounds_key, spec_bounds(group, self._td))
+            if self._limits.bounds is not None:
+                bounds = self._limits.bounds.where(self._has_room().unsqueeze(-1), bounds)
             inside = values.clamp(*bounds.to(values.dtype).unbind(-1))
             _check_close("continuous action, which has to be within bounds,", values, inside)
         for port in self._ports.of("state"):
@@ -68,33 +77,51 @@ class Reference:
             expected = self._ports.as_rows(expected) if port.per_agent else expected
             _check_close(repr(port.name), reading.states[port.name].flatten(1), expected.flatten(1))
 
-    def _mask_along(self, choices: Tensor) -> Tensor:
-        """The policy's masks on the way to `choices`, all of which have to be allowed."""
-        next_mask = NextBranchMask(
-            self._group, self._td, self._limits, self._dependent, validate=False
-        )
-        chosen, masks = choices.unbind(-1), []
-        for branch, choice in enumerate(chosen):
-            masks.append(next_mask(chosen[:branch]))
-            picked = choice.unsqueeze(-1) == torch.arange(masks[-1].shape[-1])
-            illegal = ~(masks[-1] & picked).any(-1)
+    def _mask_along(self, choices: Tensor) -> tuple[Tensor, Tensor]:
+        """The policy's masks on the way to `choices`, and where those leave it a choice.
+
+        Both are `[..., sum(branches)]`. Dependent branches have no choice after an empty one.
+        """
+        branches = list(self._group.branches)
+        mask = NextBranchMask(self._group, self._td, self._limits, self._dependent).along(choices)
+        filled = torch.stack([own.any(-1) for own in mask.split(branches, dim=-1)], dim=-1)
+        if self._dependent or self._limits.joint is not None:
+            filled = filled.cummin(-1).values
+        has_choice = filled.repeat_interleave(torch.tensor(branches), dim=-1)
+        return mask & has_choice, has_choice
+
+    def _has_choice(self, choices: Tensor) -> Tensor:
+        """`[..., branches]`: where the policy has a choice, on the way to `choices`."""
+        return self._mask_along(choices)[1][..., self._first_choices()]
+
+    def _first_choices(self) -> Tensor:
+        return torch.tensor([0, *self._group.branches[:-1]]).cumsum(0)
+
+    def _has_room(self) -> Tensor:
+        """`[..., continuous_size]`: where the bounds leave the policy a value."""
+        bounds = self._limits.bounds
+        return torch.tensor(True) if bounds is None else bounds[..., 0] <= bounds[..., 1]
+
+    def _check_allowed(self, choices: Tensor, mask: Tensor) -> None:
+        for branch, own in enumerate(mask.split(list(self._group.branches), dim=-1)):
+            illegal = ~(own & (choices[..., branch, None] == torch.arange(own.shape[-1]))).any(-1)
             if illegal.any():
                 raise Mismatch(
                     f"it takes a forbidden action{self._group.describe_branch(branch)} in"
                     f" {_share(illegal)}"
                 )
-        return torch.cat(masks, dim=-1)
 
     def check_greedy(self, reading: Reading) -> None:
         """The choices are the policy's, or tie with them; continuous values are close."""
         continuous, discrete = self.greedy
         if reading.continuous is not None:
-            _check_close("continuous action", self._shaped(reading.continuous), continuous)
+            values = self._shaped(reading.continuous)
+            _check_close("continuous action", values, continuous.where(self._has_room(), values))
         if reading.discrete is None:
             return
         choices, branches = self._shaped(reading.discrete), self._group.branches
         scores = self._output[..., : sum(branches)]
-        first = torch.tensor([0, *branches[:-1]]).cumsum(0)
+        first, discrete = self._first_choices(), discrete.where(self._has_choice(choices), choices)
         gaps = scores.gather(-1, discrete + first) - scores.gather(-1, choices + first)
         differs = choices != discrete
         if isinstance(self._policy, MaskedQPolicy) and not self._dependent:
@@ -118,12 +145,13 @@ class Reference:
         differences = {}
         if reading.discrete is not None:
             ours = self._shaped(reading.discrete)
+            ours = ours.where(self._has_choice(ours) & self._has_choice(choices), choices)
             differences["the greedy choice"] = (ours == best).int() - (choices == best).int()
             for branch, size in enumerate(self._group.branches):
                 hot = [(c[..., branch, None] == torch.arange(size)).char() for c in (ours, choices)]
                 differences[f"a choice{self._group.describe_branch(branch)}"] = hot[0] - hot[1]
         if reading.continuous is not None:
-            ours = self._shaped(reading.continuous)
+            ours = self._shaped(reading.continuous).where(self._has_room(), values)
             noise = _TOLERANCE * values.abs()
             for name, gap in {
                 "a high continuous value": ours - values,

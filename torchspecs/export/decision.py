@@ -5,13 +5,11 @@ The policy's own distributions pick their method by looking at the data, so they
 
 import copy
 from collections.abc import Mapping, Sequence
-from functools import cached_property
 
 import torch
 from torch import Tensor
 
-from torchspecs.actions.dependent import NextBranchMask
-from torchspecs.actions.limits import Limits, bounds_dtype, narrow
+from torchspecs.export.fallbacks import joined, run_net, split
 from torchspecs.export.ports import Port, Ports, next_key
 from torchspecs.export.sampling import gumbel_like, truncated_normal, uniform_like
 from torchspecs.policies.action_distribution import location_and_scale
@@ -40,20 +38,11 @@ class Decision:
         self._policy, self._ports = policy, ports
         self._group = group = copy.copy(ports.group)
         group.agent_shape = agent_shape
-        self._dependent = policy._dependent[group.name]
-        self._td = td = ports.tensordict(rows, agent_shape)
-        limits = policy._narrowing.narrowed(group, td, policy._narrowing.given(group, td))
+        self._td = ports.tensordict(rows, agent_shape)
         net = copy.copy(policy._net(group))
         net.group = group
-        self._output, mask = net.forward(td, limits.mask)
-        if mask is not limits.mask:
-            limits = narrow(group, td, limits._replace(mask=mask), (), "hook")
-        self._limits = limits
-
-    @property
-    def is_dependent(self) -> bool:
-        """Whether a branch's mask follows from the choices in other branches."""
-        return bool(self._dependent) or self._limits.joint is not None
+        self._output, self._limits = run_net(policy, net, self._td)
+        self.is_dependent = self._limits.is_dependent
 
     def next_state(self, port: Port) -> Tensor:
         """The new value of a recurrent state."""
@@ -62,22 +51,20 @@ class Decision:
 
     def discrete(self, *, sample: bool) -> tuple[Tensor, Tensor]:
         """The `[rows, branches]` choices, and the scores under the masks that those met."""
-        branches, limits = self._group.branches, self._settled
-        assert limits.mask is not None
+        branches, limits = self._group.branches, self._limits
         scores = self._output[..., : sum(branches)] if self._group.spec.is_hybrid else self._output
-        by_branch, masks = _split(scores, branches), _split(limits.mask, branches)
+        by_branch = split(scores, branches)
         is_q = isinstance(self._policy, MaskedQPolicy)
         explores = None
         if sample and is_q:
             explores = uniform_like(scores[..., :1]) < self._policy.epsilon
         searched = None
-        if is_q and limits.joint is not None and not self._dependent:
-            searched = _best_combination(by_branch, limits.joint, explores)
-        next_mask = NextBranchMask(self._group, self._td, limits, self._dependent, validate=False)
+        if is_q and limits.is_dependent and not limits.functions:
+            searched = _best_combination(by_branch, limits.combinations(), explores)
         chosen: list[Tensor] = []
         masked = []
         for branch, own in enumerate(by_branch):
-            mask = next_mask(chosen) if self.is_dependent else masks[branch]
+            mask = limits.mask(chosen)
             masked.append(_masked(own, mask))
             if searched is not None:
                 chosen.append(searched[branch])
@@ -89,49 +76,21 @@ class Decision:
                 chosen.append(_masked(shifted + gumbel_like(own), mask).argmax(-1))
             else:
                 chosen.append(masked[-1].argmax(-1))
-        choices = _joined([choice.unsqueeze(-1) for choice in chosen])
-        return self._row(choices), self._row(_joined(masked))
+        choices = joined([choice.unsqueeze(-1) for choice in chosen])
+        return self._row(choices), self._row(joined(masked))
 
     def continuous(self, *, sample: bool) -> Tensor:
         """The `[rows, continuous_size]` values."""
-        group, dtype = self._group, bounds_dtype(self._group)
-        low, high = (torch.tensor(end, dtype=dtype) for end in (group.spec.low, group.spec.high))
-        if self._limits.bounds is not None:
-            given_low, given_high = self._limits.bounds.unbind(-1)
-            empty = given_low > given_high
-            low, high = torch.where(empty, low, given_low), torch.where(empty, high, given_high)
-        value, scale = location_and_scale(group, self._output)
+        low, high = self._limits.bounds()
+        value, scale = location_and_scale(self._group, self._output)
         if sample:
             value = truncated_normal(value, scale, low.float(), high.float(), uniform_like(value))
-        return self._row(torch.minimum(torch.maximum(value.to(dtype), low), high))
-
-    @cached_property
-    def _settled(self) -> Limits:
-        """The limits with every empty row opened."""
-        mask, joint, bounds = self._limits
-        assert mask is not None
-        masks = _split(mask, self._group.branches)
-        empty = [_is_empty(own) for own in masks]
-        if joint is not None:
-            joint = joint | empty[0][(..., *[None] * (len(masks) - 1))]
-        return Limits(_joined([m | e for m, e in zip(masks, empty, strict=True)]), joint, bounds)
+        return self._row(torch.minimum(torch.maximum(value.to(low.dtype), low), high))
 
     def _row(self, value: Tensor) -> Tensor:
         for _ in self._group.agent_shape if self._ports.by_agent else ():
             value = value.select(1, 0)
         return value
-
-
-def _split(value: Tensor, branches: Sequence[int]) -> Sequence[Tensor]:
-    return value.split(list(branches), dim=-1) if len(branches) > 1 else [value]
-
-
-def _joined(values: Sequence[Tensor]) -> Tensor:
-    return torch.cat(list(values), dim=-1) if len(values) > 1 else values[0]
-
-
-def _is_empty(mask: Tensor) -> Tensor:
-    return mask.float().amax(-1, keepdim=True) < 0.5
 
 
 def _masked(scores: Tensor, mask: Tensor) -> Tensor:
@@ -152,7 +111,7 @@ def _best_combination(
     table = by_branch[0]
     for values in by_branch[1:]:
         table = (table.unsqueeze(-1) + values.unsqueeze(-2)).flatten(-2)
-    index = _masked(_or_noise(table, explores), joint.flatten(-len(by_branch))).argmax(-1)
+    index = _masked(_or_noise(table, explores), joint).argmax(-1)
     choices = []
     for values in reversed(by_branch):
         rest = index.div(int(values.shape[-1]), rounding_mode="floor")

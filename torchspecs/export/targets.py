@@ -49,12 +49,15 @@ def make_target(policy: PolicyBase, settings: Settings) -> Target:
 
 @contextmanager
 def for_inference(policy: PolicyBase, group: str) -> Iterator[PolicyBase]:
-    """One group's policy in eval mode, in float32 on the CPU, with empty rows as all allowed.
+    """One group's policy in eval mode, in float32 on the CPU, and with no error for an empty row.
 
     The policy and torch's random state are afterwards as they were.
     """
     view = copy.copy(policy.for_group(group))
-    view._validate = False
+    view._validate, view._modules = False, dict(view._modules)
+    # A model's mask is an input, so it counts even where the env had none.
+    view._narrowing = copy.copy(view._narrowing)
+    view._narrowing.stale_keys = view._narrowing.stale_keys - {view._groups[group].mask_key}
     tensors = list(chain(view.parameters(), view.buffers()))
     if any(not t.is_cpu or (t.is_floating_point() and t.dtype != torch.float32) for t in tensors):
         view = copy.deepcopy(view).cpu().float()

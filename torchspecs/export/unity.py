@@ -99,10 +99,10 @@ class Unity(Target):
                 )
 
 
-def _sensor_order(port: Port) -> tuple[bool, int]:
-    """Keys named as Unity's own go by their number, others by their order, and the mission last."""
+def _sensor_order(port: Port) -> tuple[int, int]:
+    """Keys named as Unity's own go by their number, others by their order, and missions last."""
     numbered = re.fullmatch(r"obs_(\d+)", port.name)
-    return port.name == "mission", int(numbered[1]) if numbered else 0
+    return {"mission": 1, "scenario": 2}.get(port.name, 0), int(numbered[1]) if numbered else 0
 
 
 def _as_sensor(rows: Tensor, port: Port) -> Tensor:

@@ -31,8 +31,9 @@ def export_onnx(
 ) -> Path:
     """Write a policy, with its masking, as one ONNX file, after verifying it against the policy.
 
-    The mask is an input, and an empty row counts as all allowed. The batch is dynamic, with one
-    row an agent. If anything fails, a file that is already at `path` stays as it is.
+    The mask is an input, and an empty row counts as all allowed. Where a hook leaves nothing of
+    it, the hook gives way. The batch is dynamic, with one row an agent. If anything fails, a file
+    that is already at `path` stays as it is.
 
     Args:
         policy: A `MaskedPolicy` or `MaskedQPolicy`. Its hooks become part of the model, so they

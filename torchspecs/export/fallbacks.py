@@ -1,0 +1,104 @@
+"""What a model allows where its limits leave nothing, since a graph cannot raise an error.
+
+The policy's hooks give way first, then the env's richer rules. The game's mask gives way only
+where it is empty itself.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor
+
+from torchspecs.actions.dependent import NextBranchMask
+from torchspecs.actions.groups import Group
+from torchspecs.actions.limits import Limits, bounds_dtype, narrow
+from torchspecs.actions.rules import Rule
+from torchspecs.policies.base import PolicyBase
+from torchspecs.policies.group_net import GroupNet
+
+
+def run_net(policy: PolicyBase, net: GroupNet, td: TensorDictBase) -> tuple[Tensor, "Fallbacks"]:
+    """The net's output in `td`, and the limits on the choice."""
+    group, narrowing = net.group, policy._narrowing
+    given = narrowing.given(group, td)
+    if given.mask is not None:
+        opened = [own | _is_empty(own) for own in split(given.mask, group.branches)]
+        given = given._replace(mask=joined(opened))
+    limits = narrowing.narrowed(group, td, given)
+    output, mask = net.forward(td, limits.mask)
+    if mask is not limits.mask:
+        limits = narrow(group, td, limits._replace(mask=mask), (), "hook")
+    functions = policy._dependent[group.name]
+    levels = [(limits, functions)]
+    if narrowing.hooks[group.name] or net.takes_tensordict:
+        of_env = [rule for rule in functions if rule not in narrowing.hooks[group.name]]
+        levels.append((narrow(group, td, given, (), "hook"), of_env))
+    if levels[-1][1] or given.joint is not None:
+        levels.append((given._replace(joint=None), []))
+    return output, Fallbacks(group, td, levels)
+
+
+class Fallbacks:
+    """Limits with their `Dependent` functions, from the policy's own to the game's mask alone."""
+
+    def __init__(
+        self, group: Group, td: TensorDictBase, levels: Sequence[tuple[Limits, list[Rule]]]
+    ) -> None:
+        self._group, self._td, self._levels = group, td, levels
+        self.strictest, self.functions = levels[0]
+
+    @property
+    def is_dependent(self) -> bool:
+        """Whether a branch's mask follows from the choices in other branches."""
+        return bool(self.functions) or self.strictest.joint is not None
+
+    def mask(self, chosen: Sequence[Tensor]) -> Tensor:
+        """The mask of branch `len(chosen)`, which is never empty."""
+        *stricter, mask = (
+            NextBranchMask(self._group, self._td, limits, functions)(chosen, strict=False)
+            for limits, functions in self._levels
+        )
+        for own in reversed(stricter):
+            mask = own | (mask & _is_empty(own))
+        return mask
+
+    def combinations(self) -> Tensor:
+        """The joint mask, flattened, which is never empty."""
+        full, axes = self.strictest.joint, len(self._group.branches)
+        assert full is not None
+        joints = [
+            narrow(self._group, self._td, limits._replace(joint=full | ~full), (), "hook").joint
+            if limits.joint is None
+            else limits.joint
+            for limits, _ in self._levels
+        ]
+        *stricter, joint = (own.flatten(-axes) for own in joints if own is not None)
+        for own in reversed(stricter):
+            joint = own | (joint & _is_empty(own))
+        return joint
+
+    def bounds(self) -> tuple[Tensor, Tensor]:
+        """The low and the high end of each continuous dimension, which are never crossed."""
+        spec, dtype = self._group.spec, bounds_dtype(self._group)
+        low, high = (torch.tensor(end, dtype=dtype) for end in (spec.low, spec.high))
+        for limits, _ in reversed(self._levels):
+            if limits.bounds is not None:
+                own_low, own_high = limits.bounds.unbind(-1)
+                empty = own_low > own_high
+                low, high = torch.where(empty, low, own_low), torch.where(empty, high, own_high)
+        return low, high
+
+
+def split(value: Tensor, branches: Sequence[int]) -> Sequence[Tensor]:
+    """One view a branch, with no operator where there is one branch."""
+    return value.split(list(branches), dim=-1) if len(branches) > 1 else [value]
+
+
+def joined(values: Sequence[Tensor]) -> Tensor:
+    """The inverse of `split`."""
+    return torch.cat(list(values), dim=-1) if len(values) > 1 else values[0]
+
+
+def _is_empty(mask: Tensor) -> Tensor:
+    return mask.float().amax(-1, keepdim=True) < 0.5
