@@ -9,7 +9,7 @@ from torchspecs.actions.groups import Group, groups_of
 from torchspecs.actions.spec import Actions
 from torchspecs.policies.inputs import VectorFeatures, input_specs
 from torchspecs.wrappers.mask import with_mask
-from torchspecs.wrappers.stack import wrap
+from torchspecs.wrappers.stack import transforms_in, wrap
 
 LONE_GROUP = "agents"
 FEATURES = "features"
@@ -22,7 +22,7 @@ def in_benchmarl_layout(env: EnvBase) -> EnvBase:
         # The inner wrapper checks; this one only makes random actions obey under the new keys.
         return with_mask(wrap(env, GroupOfOne(env, groups[""])), on_illegal="ignore")
     for group in groups.values():
-        specs = list(input_specs(env, group).values())
+        specs = list(input_specs(env, group, with_mission=True).values())
         if len(specs) > 1 or specs[0].ndim != 1 or specs[0].dtype != torch.float32:
             env = wrap(env, Features(env, group, group.key(FEATURES)))
     return env
@@ -30,8 +30,9 @@ def in_benchmarl_layout(env: EnvBase) -> EnvBase:
 
 def network_input(env: EnvBase, group: Group) -> NestedKey:
     """The one entry that a group's networks read, in an env from `in_benchmarl_layout`."""
-    keys = list(input_specs(env, group))
-    return group.key(FEATURES) if group.key(FEATURES) in keys else keys[0]
+    written = [each.key for each in transforms_in(env) if isinstance(each, Features)]
+    features = group.key(FEATURES)
+    return features if features in written else next(iter(input_specs(env, group)))
 
 
 class Features(Transform):
@@ -39,7 +40,7 @@ class Features(Transform):
 
     def __init__(self, env: EnvBase, group: Group, key: NestedKey) -> None:
         super().__init__()
-        inputs = input_specs(env, group)
+        inputs = input_specs(env, group, with_mission=True)
         self.group, self.key, self.sources = group, key, list(inputs)
         self.features = VectorFeatures(inputs).to(env.device)
 

@@ -164,8 +164,12 @@ def _additive(model, td):
         ),
         ({"task": "gym/Taxi-v9"}, ts.UnknownTaskError, "Taxi-v4"),
         ({"task": Bandit(spaces.Discrete(2))}, ts.SetupError, "ts.register"),
-        ({"rule": ts.Dependent(not_price(1))}, ts.SetupError, "would ignore Dependent"),
-        ({"mask_hook": ts.Dependent(not_price(1))}, ts.SetupError, "would ignore Dependent"),
+        ({"rule": ts.Dependent(lambda td, chosen: True)}, ts.SetupError, "would ignore Dependent"),
+        (
+            {"mask_hook": ts.Dependent(lambda td, chosen: True)},
+            ts.SetupError,
+            "would ignore Dependent",
+        ),
         ({"mask_hook": {"agent": not_price(1)}}, ts.UnknownNameError, "Did you mean 'agents'"),
         ({"mask_hook": lambda td: [True] * 4}, ts.MaskShapeError, "5 actions"),
         ({"model": model_that(_literal_group)}, ts.SetupError, "nothing reads"),
@@ -183,3 +187,29 @@ def test_options_that_would_be_ignored_are_refused():
         masked_task("gym/Taxi-v4", num_envs=4)
     with pytest.raises(ts.SetupError, match=r"task\.config"):
         masked_task(MarketTask(), max_steps=4)
+
+
+@pytest.mark.parametrize("lone", [False, True])
+def test_a_network_sees_its_agents_mission(lone):
+    def create():
+        env = Bandit(spaces.Discrete(2)) if lone else ts.make("pettingzoo/rps")
+        return ts.with_missions(env, dict.fromkeys("abc"), apply=lambda *arguments: None)
+
+    ts.register(f"tests/missions-{lone}", create)
+    task = masked_task(f"tests/missions-{lone}")
+    env = task.get_env_fun(2, False, 0, "cpu")()
+    (key,) = task.observation_spec(env).keys(True, True)
+    td = env.reset()
+    mission = td["mission"].unsqueeze(-1) if lone else td["player", "mission"]
+    assert torch.equal(td[key][..., -3:], torch.eye(3)[mission])
+
+
+def test_a_network_sees_the_mission_beside_selected_observations():
+    def create():
+        env = ts.select_observations(ts.make("pettingzoo/tictactoe"), mlp_keys=["observation"])
+        return ts.with_missions(env, dict.fromkeys("abc"), apply=lambda *arguments: None)
+
+    ts.register("tests/selected", create)
+    task = masked_task("tests/selected")
+    (spec,) = task.observation_spec(task.get_env_fun(2, False, 0, "cpu")()).values(True, True)
+    assert spec.shape == (2, 3 * 3 * 2 + 3)
