@@ -11,9 +11,9 @@ from tensordict import TensorDict, TensorDictBase
 from torchrl.data import Categorical, Composite, Unbounded
 from torchrl.envs import EnvBase
 
-from torchspecs.envs.engine_flags import done_flags, done_spec
 from torchspecs.envs.godot_link import GodotLink, each_agent, field
 from torchspecs.envs.godot_spaces import Team, agent_count, teams_of
+from torchspecs.envs.group_specs import done_flags, done_spec
 from torchspecs.errors import SetupError, SimulatorError
 
 _EDITOR_PORT = 11008

@@ -57,16 +57,22 @@ class Backend(Protocol):
         """Surround a reset with these keyword arguments, which it may add to."""
 
 
+def describe_mission(scenario: Any, name: str) -> str:
+    """Word a mission for a message: "mission 'left' of scenario 'cross'"."""
+    return f"mission {name!r}" + (f" of scenario {scenario.name!r}" if scenario.name else "")
+
+
 def read_field(scenario: Any, name: str, field: str, form: str) -> Any:
     """A field of a scenario's mission, in any letter case. `form` shows a whole mission."""
     mission = scenario.missions[name]
     if not isinstance(mission, Mapping):
-        raise SetupError(f"{scenario.describe(name)} is {mission!r:.60}; expected {form}.")
+        raise SetupError(f"{describe_mission(scenario, name)} is {mission!r:.60}; expected {form}.")
     values = [value for key, value in mission.items() if str(key).strip().lower() == field]
     if len(values) != 1:
         problem = f"gives {field!r} twice" if values else f"lacks the field {field!r}"
         raise SetupError(
-            f"{scenario.describe(name)} {problem}; it has {list(mission)!r:.100}. Expected {form}."
+            f"{describe_mission(scenario, name)} {problem}; it has {list(mission)!r:.100}."
+            f" Expected {form}."
         )
     return values[0]
 
@@ -109,14 +115,16 @@ def _name_missing_field(assignment: Assignment, error: KeyError) -> None:
     for name in assignment.names.values():
         if lacking.get(name) and not all(lacking.values()):
             raise SetupError(
-                f"{scenario.describe(name)} lacks the field {field!r}, which `apply` reads and"
-                " other missions have. Add it."
+                f"{describe_mission(scenario, name)} lacks the field {field!r}, which `apply`"
+                " reads and other missions have. Add it."
             ) from error
 
 
 def simulator_of(env: EnvBase) -> Any:
     """What our adapter or TorchRL's wrapper holds; any other env is its own simulator."""
-    return vars(env).get("simulator", vars(env).get("_env", env))
+    if "simulator" in vars(env) or hasattr(type(env), "simulator"):
+        return env.simulator
+    return vars(env).get("_env", env)
 
 
 def _simulators_of(env: EnvBase) -> Sequence[Any]:

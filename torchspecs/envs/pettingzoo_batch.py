@@ -8,18 +8,17 @@ from typing import Any
 import numpy as np
 import torch
 from tensordict import TensorDict, TensorDictBase
-from torchrl.data import Binary, Categorical, Composite, Unbounded
+from torchrl.data import Binary, Categorical
 from torchrl.envs import EnvBase
 
 from torchspecs._extras import require
 from torchspecs._pickling import PickledWhole
+from torchspecs.envs.group_specs import FLAGS, set_group_specs
 from torchspecs.envs.grouping import group_by_role
 from torchspecs.envs.gym_spaces import ActionCodec, ObservationCodec
 from torchspecs.envs.native_masks import MaskSource, find_source, offered_mask, stack_masks
 from torchspecs.envs.pettingzoo_games import Agent, ParallelGame, TurnBasedGame
 from torchspecs.errors import SetupError, SpecError
-
-_FLAGS = ("done", "terminated", "truncated")
 
 
 class _GroupRows:
@@ -42,7 +41,7 @@ class _GroupRows:
         self._blank = {k: s.project(s.zero()).numpy() for k, s in self.spec.items(True, True)}
         self._shape = (count, len(agents))
         self.arrays = {k: np.zeros(self._shape + a.shape, a.dtype) for k, a in self._blank.items()}
-        self.arrays.update({name: np.zeros((*self._shape, 1), bool) for name in _FLAGS})
+        self.arrays.update({name: np.zeros((*self._shape, 1), bool) for name in FLAGS})
         self._masks: dict[MaskSource, dict[tuple[int, int], Any]] = {}
         self.clear(list(range(count)))
 
@@ -103,21 +102,9 @@ class PettingZooBatch(PickledWhole, EnvBase):
             for seat, agent in enumerate(rows.agents)
         }
         self._sources: dict[Agent, MaskSource | None] = {}
-        self._make_specs()
+        specs = {n: (len(r.agents), r.spec, r.actions.spec()) for n, r in self._rows.items()}
+        set_group_specs(self, specs)
         self.is_closed = False
-
-    def _make_specs(self) -> None:
-        def by_group(one_agent: Any, **root: Any) -> Composite:
-            groups = {n: one_agent(rows).expand(len(rows.agents)) for n, rows in self._rows.items()}
-            return Composite({**root, **groups}).expand(self.batch_size)
-
-        def flags() -> dict[str, Categorical]:
-            return {name: Categorical(2, torch.Size([1]), dtype=torch.bool) for name in _FLAGS}
-
-        self.observation_spec = by_group(lambda rows: rows.spec)
-        self.full_action_spec = by_group(lambda rows: rows.actions.spec())
-        self.full_reward_spec = by_group(lambda _: Composite(reward=Unbounded(torch.Size([1]))))
-        self.full_done_spec = by_group(lambda _: Composite(flags()), **flags())
 
     def _set_seed(self, seed: int | None) -> None:
         if seed is not None:
@@ -148,7 +135,7 @@ class PettingZooBatch(PickledWhole, EnvBase):
 
     def _tensordict(self, rewards: dict[_GroupRows, np.ndarray] | None = None) -> TensorDictBase:
         for rows in self._rows.values():
-            for name in ("active", *_FLAGS):
+            for name in ("active", *FLAGS):
                 rows.arrays[name].fill(False)
         for env, game in enumerate(self._games):
             for agent in game.acting:
@@ -156,10 +143,10 @@ class PettingZooBatch(PickledWhole, EnvBase):
                 rows.arrays["active"][env, seat] = True
             for agent, flags in game.ended.items():
                 rows, seat = self._seats[agent]
-                for name, value in zip(_FLAGS, (True, *flags), strict=True):
+                for name, value in zip(FLAGS, (True, *flags), strict=True):
                     rows.arrays[name][env, seat] = value
         root = np.array([(any(game.flags), *game.flags) for game in self._games]).T.copy()
-        out = dict(zip(_FLAGS, torch.from_numpy(root).unsqueeze(-1), strict=True))
+        out = dict(zip(FLAGS, torch.from_numpy(root).unsqueeze(-1), strict=True))
         for name, rows in self._rows.items():
             tensors = rows.tensors()
             if rewards:

@@ -7,17 +7,17 @@ import numpy as np
 import torch
 from gymnasium import spaces
 from tensordict import TensorDict, TensorDictBase
-from torchrl.data import Binary, Categorical, Composite, Unbounded
+from torchrl.data import Binary, Categorical
 from torchrl.envs import EnvBase
 
 from torchspecs._pickling import PickledWhole
+from torchspecs.envs.group_specs import FLAGS, set_group_specs
 from torchspecs.envs.grouping import group_by_role
 from torchspecs.envs.gym_spaces import ActionCodec, ObservationCodec
 from torchspecs.envs.smarts_missions import SmartsBackend
 from torchspecs.envs.smarts_session import Session
 from torchspecs.errors import SetupError
 
-_FLAGS = ("done", "terminated", "truncated")
 # An event, and the criterion under which it ends an agent's episode; None stands for "always".
 _ENDINGS = {
     "reached_goal": None,
@@ -50,7 +50,7 @@ class _Fleet:
         """Start an episode in which no vehicle is on the road yet."""
         zeros = self.spec.expand(len(self.agents)).zero()
         self.arrays = {key: value.numpy() for key, value in zeros.items(True, True)}
-        self.arrays.update({name: np.zeros((len(self.agents), 1), bool) for name in _FLAGS})
+        self.arrays.update({name: np.zeros((len(self.agents), 1), bool) for name in FLAGS})
         if "action_mask" in self.arrays:
             self.arrays["action_mask"][:] = True
 
@@ -74,18 +74,8 @@ class Smarts(PickledWhole, EnvBase):
         members = group_by_role(agents, kinds)
         self.group_map = {name: [agents[i] for i in some] for name, some in members.items()}
         self._fleets = {name: _Fleet(self._session, some) for name, some in self.group_map.items()}
-
-        def by_group(one_agent: Any, **root: Any) -> Composite:
-            fleets = self._fleets.items()
-            return Composite({**root, **{n: one_agent(f).expand(len(f.agents)) for n, f in fleets}})
-
-        def flags() -> dict[str, Categorical]:
-            return {name: Categorical(2, torch.Size([1]), dtype=torch.bool) for name in _FLAGS}
-
-        self.observation_spec = by_group(lambda fleet: fleet.spec)
-        self.full_action_spec = by_group(lambda fleet: fleet.actions.spec())
-        self.full_reward_spec = by_group(lambda _: Composite(reward=Unbounded(torch.Size([1]))))
-        self.full_done_spec = by_group(lambda _: Composite(flags()), **flags())
+        specs = {n: (len(f.agents), f.spec, f.actions.spec()) for n, f in self._fleets.items()}
+        set_group_specs(self, specs)
         self.is_closed = False
 
     @property
@@ -132,7 +122,7 @@ class Smarts(PickledWhole, EnvBase):
             out[name] = TensorDict(tensors, (len(fleet.agents),), device="cpu")
         done = all(fleet.arrays["done"].all() for fleet in self._fleets.values())
         cut = done and any(fleet.arrays["truncated"].any() for fleet in self._fleets.values())
-        for flag, value in zip(_FLAGS, (done, done and not cut, cut), strict=True):
+        for flag, value in zip(FLAGS, (done, done and not cut, cut), strict=True):
             out[flag] = torch.tensor([bool(value)])
         return TensorDict(out, (), device="cpu").to(self.device)
 
@@ -146,7 +136,7 @@ class Smarts(PickledWhole, EnvBase):
             for event, criterion in _ENDINGS.items()
         )
         arrays["active"][seat] = not done
-        for flag, value in zip(_FLAGS, (done, done and not cut, done and cut), strict=True):
+        for flag, value in zip(FLAGS, (done, done and not cut, done and cut), strict=True):
             arrays[flag][seat] = value
         if "action_mask" in arrays:
             sides = _lanes_beside(self._session.road_map, raw.ego_vehicle_state.lane_id)

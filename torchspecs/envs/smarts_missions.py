@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from torchspecs._extras import require
-from torchspecs.envs.mission_backend import Lot, read_field
+from torchspecs.envs.mission_backend import Lot, describe_mission, read_field
 from torchspecs.envs.smarts_maps import remembered_maps
 from torchspecs.envs.smarts_session import Session
 from torchspecs.errors import SetupError, UnknownNameError, unknown_name
@@ -65,8 +65,8 @@ def _plan(scenario: Any, name: str, road_map: Any) -> Any:
     first, last = (road_map.road_by_id(road) for road, _, _ in (start, goal))
     if not road_map.generate_routes(first, last, max_to_gen=1)[0].roads:
         raise SetupError(
-            f"{scenario.describe(name)} has no route from road {start[0]!r} to road {goal[0]!r}."
-            " Roads are one-way: check the direction of each."
+            f"{describe_mission(scenario, name)} has no route from road {start[0]!r} to road"
+            f" {goal[0]!r}. Roads are one-way: check the direction of each."
         )
     studio = require("smarts.sstudio.sstypes", "smarts")
     return studio.Mission(studio.Route(begin=start, end=goal))
@@ -80,7 +80,7 @@ def _resolved(plan: Any, road_map: Any) -> Any:
 
 def _place(scenario: Any, name: str, field: str, road_map: Any) -> tuple[str, int, float | str]:
     value = read_field(scenario, name, field, _FORM)
-    subject = f"the {field} of {scenario.describe(name)}"
+    subject = f"the {field} of {describe_mission(scenario, name)}"
     if not isinstance(value, list | tuple) or len(value) != 3:
         raise SetupError(f"{subject} is {value!r:.60}; expected [road, lane, offset].")
     road_id, lane, offset = (str(part).strip() for part in value)

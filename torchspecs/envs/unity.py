@@ -7,12 +7,11 @@ from typing import Any
 
 import torch
 from tensordict import TensorDict, TensorDictBase
-from torchrl.data import Composite, Unbounded
 from torchrl.envs import EnvBase
 
 from torchspecs._extras import require
 from torchspecs.actions.groups import groups_of
-from torchspecs.envs.engine_flags import done_flags, done_spec
+from torchspecs.envs.group_specs import done_flags, set_group_specs
 from torchspecs.envs.unity_roster import Roster
 from torchspecs.errors import SetupError, SimulatorError, UnknownNameError, unknown_name
 
@@ -61,26 +60,9 @@ class UnityEnv(EnvBase):
             )
             for name, spec in behaviours.items()
         }
-        self._make_specs()
+        set_group_specs(self, {name: roster.specs() for name, roster in self._rosters.items()})
         self._groups = groups_of(self)
         self.is_closed = False
-
-    def _make_specs(self) -> None:
-        rosters = self._rosters.items()
-        self.observation_spec = Composite({name: one.observation_spec() for name, one in rosters})
-        self.full_action_spec = Composite(
-            {
-                name: Composite(action=one.actions.to_torchrl()).expand(one.slots)
-                for name, one in rosters
-            }
-        )
-        reward = Composite(reward=Unbounded(torch.Size([1])))
-        self.full_reward_spec = Composite(
-            {name: reward.expand(one.slots).clone() for name, one in rosters}
-        )
-        self.full_done_spec = done_spec().update(
-            {name: done_spec(one.slots) for name, one in rosters}
-        )
 
     def _read(self) -> TensorDictBase:
         if late := [name for name in self.simulator.behavior_specs if name not in self._rosters]:

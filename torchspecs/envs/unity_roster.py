@@ -9,7 +9,7 @@ from torchrl.data import Binary, Bounded, Categorical, Composite, TensorSpec, Un
 
 from torchspecs.actions.spec import ActionSpec, parts_of
 from torchspecs.actions.values import read_mask
-from torchspecs.envs.engine_flags import done_flags
+from torchspecs.envs.group_specs import done_flags
 from torchspecs.errors import SetupError
 
 _NOBODY = -1
@@ -40,14 +40,14 @@ class Roster:
             key: np.zeros((self.slots, *shape), np.float32) for key, shape in self._shapes.items()
         }
 
-    def observation_spec(self) -> Composite:
-        """The `[slots]` spec of what `read` gives, less the reward and the done flags."""
+    def specs(self) -> tuple[int, Composite, Composite]:
+        """The number of rows, and the specs of one row's observations and actions."""
         spec = Composite({key: _sensor_spec(shape) for key, shape in self._shapes.items()})
         if self.actions.mask_size:
             spec["action_mask"] = Binary(self.actions.mask_size, dtype=torch.bool)
         spec["active"] = Categorical(2, dtype=torch.bool)
         spec["info"] = Composite(agent_id=Unbounded(torch.Size([]), dtype=torch.int64))
-        return spec.expand(self.slots)
+        return self.slots, spec, Composite(action=self.actions.to_torchrl())
 
     def read(self, decisions: Any, terminals: Any) -> TensorDictBase:
         """Take in a step's `DecisionSteps` and `TerminalSteps`; return the group's entries."""

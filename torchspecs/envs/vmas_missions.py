@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from torchspecs.envs.mission_backend import Lot, read_field
+from torchspecs.envs.mission_backend import Lot, describe_mission, read_field
 from torchspecs.errors import SetupError
 
 _FORM = '{"start": [x, y], "goal": [x, y]}'
@@ -94,12 +94,12 @@ def _point(scenario: Any, name: str, field: str, walls: tuple[float, float]) -> 
             x, y = (math.nan if isinstance(part, bool) else float(part) for part in value)
     if not (abs(x) < 1e30 and abs(y) < 1e30):
         raise SetupError(
-            f"the {field} of {scenario.describe(name)} is {value!r:.60}; expected two finite"
-            " numbers, as in [0.5, -0.25]."
+            f"the {field} of {describe_mission(scenario, name)} is {value!r:.60}; expected two"
+            " finite numbers, as in [0.5, -0.25]."
         )
     if abs(x) > walls[0] or abs(y) > walls[1]:
         raise SetupError(
-            f"the {field} of {scenario.describe(name)} is {[x, y]}, beyond the walls at"
+            f"the {field} of {describe_mission(scenario, name)} is {[x, y]}, beyond the walls at"
             f" ±{walls[0]:g} and ±{walls[1]:g}. Move it, or pass enforce_bounds=False."
         )
     return x, y

@@ -5,7 +5,7 @@ from typing import Any, get_args
 
 import numpy as np
 
-from torchspecs.envs.mission_backend import Lot
+from torchspecs.envs.mission_backend import Lot, describe_mission
 from torchspecs.errors import SetupError, UnknownNameError, unknown_name
 from torchspecs.wrappers.mission_strategies import Strategy, choose, mixed
 from torchspecs.wrappers.scenarios import Scenario, generated
@@ -150,8 +150,9 @@ class Dealer:
             if holders.setdefault(name, agent) != agent and not self._repeats:
                 how = " (pinned)" if holders[name] in self._pinned else ""
                 raise SetupError(
-                    f"{scenario.describe(name)} is given twice, to {holders[name]!r}{how} and"
-                    f" {agent!r}. Give one of them another, or pass allow_repeats=True."
+                    f"{describe_mission(scenario, name)} is given twice, to"
+                    f" {holders[name]!r}{how} and {agent!r}. Give one of them another, or pass"
+                    " allow_repeats=True."
                 )
         return {agent: indices[name] for agent, name in wishes.items()}
 

@@ -33,21 +33,14 @@ class Scenario:
 
     def _named(self, missions: Any) -> dict[str, Any]:
         if not isinstance(missions, Mapping | list | tuple) or not missions:
+            place = f" of scenario {self.name!r}" if self.name else ""
             raise SetupError(
-                f"the missions{self._place} are {missions!r:.60}; expected {{name: mission}} with"
+                f"the missions{place} are {missions!r:.60}; expected {{name: mission}} with"
                 " at least one entry, or a function that returns that for a NumPy generator."
             )
         pairs = list(missions.items() if isinstance(missions, Mapping) else enumerate(missions))
         _refuse_twins("mission", (str(name) for name, _ in pairs))
         return {str(name): mission for name, mission in pairs}
-
-    @property
-    def _place(self) -> str:
-        return f" of scenario {self.name!r}" if self.name else ""
-
-    def describe(self, mission: str) -> str:
-        """Word a mission for a message: "mission 'left' of scenario 'cross'"."""
-        return f"mission {mission!r}{self._place}"
 
 
 def generated(scenario: Scenario, seed: int) -> Scenario:

@@ -11,6 +11,7 @@ from torchrl.envs import UnityMLAgentsWrapper, check_env_specs
 
 import torchspecs as ts
 from tests.docs_code import run_page
+from tests.export.models import Model, greedy, opinionated
 from tests.integration.unity.stand_ins import Arena, Scripted, behaviour, unity_over
 from torchspecs.actions.groups import groups_of
 from torchspecs.policies.recurrent import with_memory
@@ -251,3 +252,20 @@ def test_the_manual_trains_and_exports_a_model_with_unitys_inputs(tmp_path, monk
     run_page("docs/unity.md", "unity")
     inputs = [port.name for port in onnx.load("Runner.onnx").graph.input]
     assert (inputs, arena.illegal) == (["obs_0", "obs_1", "action_masks"], 0)
+
+
+@pytest.mark.parametrize("keys", [None, ["obs_1"]])
+def test_an_exported_model_acts_on_unitys_own_data_as_the_policy_does(keys, tmp_path):
+    unity = unity_over(Arena(periods=(1,) * 6, camera=True))
+    env = ts.with_mask(unity)
+    env = ts.select_observations(env, mlp_keys=keys) if keys else env
+    policy = opinionated(ts.MaskedPolicy(env), 0.05)
+    model = Model(ts.export_onnx(policy, tmp_path / "Runner.onnx", target="unity"))
+
+    td = greedy(policy, env.reset())[Arena.NAME]
+    expected, (decisions, _) = td["action"][td["active"]], unity.get_steps(Arena.NAME)
+    feed = {f"obs_{index}": torch.tensor(obs) for index, obs in enumerate(decisions.obs)}
+    found = model(**feed, action_masks=torch.tensor(~np.hstack(decisions.action_mask)).float())
+    # ML-Agents' own exporter gives int64 here too.
+    torch.testing.assert_close(found["discrete_actions"], expected["discrete"])
+    torch.testing.assert_close(found["continuous_actions"], expected["continuous"])
