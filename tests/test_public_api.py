@@ -11,7 +11,6 @@ import typer.main
 import torchspecs as ts
 from torchspecs.cli import app
 from torchspecs.training.options import Options
-from torchspecs.training.trainer import TrainResult
 
 PINNED = Path(__file__).parent / "data" / "public_api.txt"
 
@@ -39,7 +38,7 @@ def surface():
         value = getattr(ts, name)
         lines.update((members if inspect.isclass(value) else arguments)(name, value))
     lines.update(f"train(option: {field.name})" for field in dataclasses.fields(Options))
-    lines.update(f"train().{field.name}" for field in dataclasses.fields(TrainResult))
+    lines.update(f"train().{field.name}" for field in dataclasses.fields(ts.TrainResult))
     for name, command in typer.main.get_command(app).commands.items():
         flags = (flag for option in command.params for flag in option.opts + option.secondary_opts)
         lines.update(f"$ {name} {flag}" for flag in flags)

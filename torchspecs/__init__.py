@@ -43,6 +43,7 @@ if TYPE_CHECKING:
     from torchspecs.tasks.registry import register as register
     from torchspecs.training.loading import load as load
     from torchspecs.training.loading import load_env as load_env
+    from torchspecs.training.trainer import TrainResult as TrainResult
     from torchspecs.training.trainer import train as train
     from torchspecs.wrappers.mask import with_mask as with_mask
     from torchspecs.wrappers.missions import with_missions as with_missions
@@ -88,6 +89,7 @@ _HOMES = {
     "register": "tasks.registry",
     "load": "training.loading",
     "load_env": "training.loading",
+    "TrainResult": "training.trainer",
     "train": "training.trainer",
     "with_mask": "wrappers.mask",
     "with_missions": "wrappers.missions",

@@ -2,6 +2,7 @@
 
 import io
 import pickle
+from collections.abc import Callable
 from typing import Any, SupportsIndex
 
 import cloudpickle
@@ -24,3 +25,28 @@ class _OnePassPickler(cloudpickle.Pickler):
         if isinstance(obj, PickledWhole):
             return object.__reduce_ex__(obj, pickle.HIGHEST_PROTOCOL)
         return super().reducer_override(obj)
+
+
+def dumps_without(value: Any, kept_apart: Callable[[Any], bool]) -> tuple[bytes, list[Any]]:
+    """Pickle `value` less some objects that it refers to, which are returned for `loads_with`."""
+    stream, apart = io.BytesIO(), []
+
+    class Pickler(_OnePassPickler):
+        def persistent_id(self, obj: Any) -> int | None:
+            if not kept_apart(obj):
+                return None
+            apart.append(obj)
+            return len(apart) - 1
+
+    Pickler(stream).dump(value)
+    return stream.getvalue(), apart
+
+
+def loads_with(data: bytes, apart: list[Any]) -> Any:
+    """The inverse of `dumps_without`."""
+
+    class Unpickler(pickle.Unpickler):
+        def persistent_load(self, index: int) -> Any:
+            return apart[index]
+
+    return Unpickler(io.BytesIO(data)).load()

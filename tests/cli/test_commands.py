@@ -48,7 +48,7 @@ def test_a_task_of_the_users_trains_resumes_evaluates_and_exports(cli):
     assert f"--task {task}" in cli("eval", "run", status=2)
     played = last_json(cli("eval", "run", "--task", task, "--episodes", "7", "--json"))
     assert (played["episodes"], played["illegal_actions"]) == (7, 0)
-    assert "cannot render" in cli("eval", "run", "--task", task, "--gif", "a.gif", status=2)
+    assert "render_mode" in cli("eval", "run", "--task", task, "--gif", "a.gif", status=2)
     for target in ("generic", "Unity", "godot"):
         cli("export", "run", "--target", target)
         assert any(

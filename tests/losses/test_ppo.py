@@ -5,6 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tensordict import TensorDict
 from tensordict.nn import TensorDictModule
+from torchrl.collectors import Collector
 from torchrl.objectives.value import GAE
 
 import torchspecs as ts
@@ -23,7 +24,7 @@ def advantages_by_hand(value, next_value, reward, done, terminated, acts, acts_n
                 return paid + gamma * next_value[t] * (not terminated[t]) - value[move]
             if t + 1 < len(value) and acts[t + 1]:
                 later = advantage(t + 1) or 0.0
-                return paid + gamma * value[t + 1] - value[move] + gamma * lmbda * later
+                return paid + gamma * next_value[t] - value[move] + gamma * lmbda * later
         return None
 
     return [advantage(t) if acts[t] else None for t in range(len(value))]
@@ -124,3 +125,18 @@ def test_only_a_central_critic_sees_the_other_agents(central):
     td["agents", "observation"][:, 3] += 1
     assert before.shape == (2, 4, 1)
     assert torch.equal(critic(td)["agents", "state_value"][:, 0], before[:, 0]) != central
+
+
+def test_a_flattened_batch_never_bootstraps_from_another_env():
+    env = ts.make("gym/CartPole-v1", num_envs=4, seed=0)
+    policy = ts.MaskedPolicy(env)
+    estimate = ts.make_loss("ppo", policy).value_estimator
+    batch = next(iter(Collector(env, policy, frames_per_batch=24)))
+    flat = estimate(batch.reshape(-1).clone())["advantage"]
+    torch.testing.assert_close(flat, estimate(batch)["advantage"].reshape(-1, 1))
+
+
+def test_a_batch_of_random_steps_is_named():
+    env = ts.make("gym/CartPole-v1")
+    with pytest.raises(ts.SetupError, match="steps that its policy took"):
+        ts.make_loss("ppo", ts.MaskedPolicy(env))(env.rollout(3))

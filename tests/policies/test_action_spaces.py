@@ -146,3 +146,12 @@ def test_vmas_runs_in_its_other_action_modes(mode):
     batch = env.rollout(5, policy)
     replayed = policy.get_dist(batch).log_prob(batch["agents", "action"])
     torch.testing.assert_close(replayed, batch["agents", "action_log_prob"])
+
+
+@pytest.mark.parametrize("rule", [ts.Joint(lambda td: NOT_BOTH_ONE), ts.Dependent(not_both_one)])
+def test_acting_again_on_one_tensordict_is_not_held_to_the_first_choice(rule):
+    env = ts.with_mask(Bandit(spaces.MultiDiscrete([3, 3])), rule)
+    policy, td = ts.MaskedPolicy(env), env.reset()
+    assert len({tuple(policy(td)["action"].tolist()) for _ in range(80)}) == 8
+    td["action_mask"][:3] = torch.tensor([False, False, True])
+    assert all(policy(td)["action"][0] == 2 for _ in range(10))

@@ -138,3 +138,42 @@ def test_a_policy_with_a_lambda_copies_and_changes_dtype(duplicate):
     twin = duplicate(policy).to(torch.float64)
     assert env.rollout(3, twin)["action"].tolist() == [2, 2, 2]
     assert {p.dtype for p in policy.parameters()} == {torch.float32}
+
+
+def test_the_policy_keeps_what_a_hook_before_it_has_just_written():
+    env = GymWrapper(Ring(None))
+    net = MaskingNet(lambda td: torch.ones(4, dtype=torch.bool))
+    policy = TensorDictSequential(ts.MaskHook(env, ring_rule), ts.MaskedPolicy(env, net))
+    batch = env.rollout(5, policy)
+    assert torch.equal(batch["action_mask"], ring_rule(batch))
+
+
+def test_a_net_that_writes_no_mask_obeys_one_that_the_env_gained_later():
+    net = TensorDictModule(nn.Linear(1, 4), ["observation"], ["logits"])
+    policy = ts.MaskedPolicy(GymWrapper(Ring(None)), net)
+    batch = ts.with_mask(GymWrapper(Ring())).rollout(5, policy)
+    assert torch.equal(batch["action_mask"], ring_rule(batch))
+
+
+class Gated(nn.Linear):
+    def gate(self, td):
+        return self.bias > 0
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda p: pickle.loads(pickle.dumps(p))])
+@pytest.mark.parametrize("as_method", [True, False])
+def test_a_copys_hook_reads_the_copys_weights(duplicate, as_method):
+    env, net = ts.with_mask(Ring(None)), Gated(1, 4)
+    net.bias.data.fill_(1)
+    hook = net.gate if as_method else lambda td: net.gate(td)
+    twin = duplicate(ts.MaskedPolicy(env, net, mask_hook=hook))
+    list(twin.parameters())[1].data[:3] = -1
+    assert twin(env.reset())["action_mask"].tolist() == [False, False, False, True]
+
+
+def test_habits_from_other_libraries_are_named():
+    env = ts.make("gym/Taxi-v4")
+    with pytest.raises(ts.SetupError, match=r"nn\.Embedding"):
+        ts.MaskedPolicy(env, nn.Linear(500, 6))(env.reset())
+    with pytest.raises(ts.SetupError, match="root tensordict"):
+        ts.MaskedPolicy(env)(torch.tensor(3))

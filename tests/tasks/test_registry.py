@@ -2,6 +2,7 @@ import pickle
 import sys
 
 import gymnasium as gym
+import numpy as np
 import pytest
 import torch
 import vmas
@@ -36,6 +37,8 @@ def test_every_gymnasium_id_resolves_or_names_what_to_install():
             resolved.add(name)
         except ts.MissingExtraError:
             continue
+        except ts.SetupError:
+            assert name.startswith("GymV2"), "only the shells for legacy envs need an argument"
     assert {"Taxi-v4", "Blackjack-v1", "Pendulum-v1", "LunarLander-v3"} <= resolved
 
 
@@ -147,3 +150,22 @@ def test_a_missing_extra_names_what_to_install(monkeypatch):
     with pytest.raises(ts.MissingExtraError, match=r'pip install "\.\[vmas\]"'):
         ts.make("vmas/navigation")
     assert "gym/Taxi-v4" in ts.list_tasks()
+
+
+def test_a_numpy_seed_is_as_good_as_an_int():
+    first, second = (ts.make("gym/Taxi-v4", num_envs=4, seed=seed) for seed in (np.int64(3), 3))
+    assert (first.reset() == second.reset()).all()
+
+
+@pytest.mark.parametrize("options", [{"seed": -1}, {"device": "gpu"}, {"num_envs": 0}])
+def test_a_bad_argument_of_make_is_named(options):
+    with pytest.raises(ts.SetupError, match=f"{next(iter(options))} is"):
+        ts.make("gym/Taxi-v4", **options)
+
+
+@pytest.mark.parametrize("wrap", [lambda env: env, GymWrapper])
+def test_a_factory_that_returns_one_env_again_is_refused(wrap):
+    env = wrap(Ring())
+    ts.register("test/same", lambda: env)
+    with pytest.raises(ts.SetupError, match="twice"):
+        ts.make("test/same", num_envs=2)

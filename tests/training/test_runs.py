@@ -140,7 +140,7 @@ def test_a_bad_checkpoint_is_named_and_never_executed(run, cause, monkeypatch):
 def test_a_run_that_does_not_fit_the_env_says_so(run):
     with pytest.raises(ts.RunError, match=r"does not fit.*\(30,\).*\(6,\)"):
         ts.load(run, env=ts.make("gym/Taxi-v4"))
-    with pytest.raises(ts.RunError, match="other observations"):
+    with pytest.raises(ts.RunError, match=r"observations.*\[1\].*\[2\]"):
         ts.load(run, env=ts.with_mask(Bandit(spaces.Discrete(30))))
 
 
@@ -231,3 +231,17 @@ def test_tensorboard_gets_the_metrics(tmp_path):
     ts.train("test/doors", out=tmp_path, tensorboard=True)
     events = EventAccumulator(str(tmp_path / "tensorboard")).Reload()
     assert [event.step for event in events.Scalars("train_return")] == [64, 128]
+
+
+def test_a_faulty_set_up_costs_no_earlier_run_and_leaves_no_folder(run, trained, tmp_path):
+    for out in (run, tmp_path / "new"):
+        with pytest.raises(ts.MaskValueError):
+            ts.train("test/doors", out=out, overwrite=True, mask_hook=lambda td: [1, 4])
+    assert same_weights(ts.load(run), trained.policy)
+    assert not (tmp_path / "new").exists()
+
+
+def test_dropout_does_not_make_the_greedy_policy_random(tmp_path):
+    net = torch.nn.Sequential(torch.nn.Linear(1, 30), torch.nn.Dropout(0.5))
+    policy, td = ts.train("test/doors", net=net, out=tmp_path).policy, ts.make("test/doors").reset()
+    assert torch.equal(policy.get_dist(td).probs, policy.get_dist(td).probs)

@@ -255,3 +255,39 @@ def test_what_is_no_env_is_named():
         ts.with_mask("gym/Taxi-v4")
     with pytest.raises(ts.SetupError, match="lambda td: mask"):
         ts.with_mask(Ring(), torch.ones(4))
+
+
+def keep_the_last_action(td):
+    td["action_mask"][..., 3] = True
+    return td["action_mask"]
+
+
+def test_a_function_that_edits_the_mask_in_place_cannot_widen_it():
+    env = ts.with_mask(Ring(), keep_the_last_action)
+    assert_masks_follow_the_ring(
+        env.rollout(5, ts.MaskedPolicy(env, mask_hook=keep_the_last_action))
+    )
+    assert ts.with_mask(Ring(None), keep_the_last_action).reset()["action_mask"].all()
+
+
+@pytest.mark.parametrize(
+    ("build", "message"),
+    [
+        (lambda: gym.wrappers.FlattenObservation(Ring("observation")), "hides the env's"),
+        (
+            lambda: GymWrapper(gym.wrappers.FlattenObservation(Ring("observation"))),
+            "hides the env's",
+        ),
+        (lambda: gym.wrappers.vector.DictInfoToList(SyncVectorEnv(rings())), "DictInfoToList"),
+        (lambda: SyncVectorEnv([lambda ring=Ring(): ring] * 2), "in the batch twice"),  # noqa: B008
+    ],
+)
+def test_a_set_up_that_would_lose_the_mask_is_refused(build, message):
+    with pytest.raises(ts.SetupError, match=message):
+        ts.with_mask(build())
+
+
+@pytest.mark.parametrize("rule", [lambda td, chosen: None, ts.Dependent(lambda td: None)])
+def test_a_function_with_the_wrong_parameters_is_named(rule):
+    with pytest.raises(ts.SetupError, match="cannot be called as fn"):
+        ts.with_mask(Ring(), rule)

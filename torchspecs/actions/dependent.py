@@ -76,7 +76,3 @@ class NextBranchMask:
         branches = self._group.branches
         chosen = [c.clamp(0, n - 1) for c, n in zip(choices.unbind(-1), branches, strict=True)]
         return torch.cat([self(chosen[:k], strict=False) for k in range(len(branches))], dim=-1)
-
-
-def dependent_rules_in(actions):
-    return getattr(getattr(actions, "notes", None), "dependent", {})

@@ -23,6 +23,11 @@ class Limits(NamedTuple):
     joint: Tensor | None = None
     bounds: Tensor | None = None
 
+    def cloned(self) -> "Limits":
+        """A copy that shares no memory with this one."""
+        dense = torch.contiguous_format
+        return Limits(*(None if part is None else part.clone(memory_format=dense) for part in self))
+
 
 def limit_keys(group: Group) -> tuple[NestedKey, NestedKey, NestedKey]:
     """The key of each field of `Limits`."""
@@ -98,7 +103,10 @@ def narrow(
     for rule in rules:
         if isinstance(rule, Dependent):
             continue
-        value, subject = rule.fn(td), describe_rule(rule, role, group)
+        # Its own copies of the limits: a function that edits one in place must not widen ours.
+        view = td.copy()
+        write_limits(group, view, Limits(mask, joint, bounds).cloned())
+        value, subject = rule.fn(view), describe_rule(rule, role, group)
         if isinstance(rule, Bounds):
             bounds = spec_bounds(group, td) if bounds is None else bounds
             bounds = _narrowed_bounds(group, td, bounds, value, subject)
@@ -200,6 +208,3 @@ def first_stuck(group: Group, td: TensorDictBase, empty: Tensor) -> list[int]:
         return []
     stuck = (empty & ~excused_rows(group, td).unsqueeze(-1)).nonzero()
     return stuck[0].tolist() if len(stuck) else []
-
-
-can_branch_on_data = is_eager

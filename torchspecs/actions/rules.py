@@ -1,13 +1,15 @@
 """Rules and hooks: the functions that say what is allowed."""
 
 import copy
+import inspect
 import math
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, Self, SupportsIndex, TypeAlias
+from typing import Any, SupportsIndex, TypeAlias
 
 from torch import nn
+from torchrl.envs import EnvBase
 
-from torchspecs._pickling import PickledWhole
+from torchspecs._pickling import PickledWhole, dumps_without, loads_with
 from torchspecs.actions.groups import Group, pick_group
 from torchspecs.errors import SetupError
 
@@ -30,13 +32,25 @@ class Rule(PickledWhole):
         return getattr(self.fn, "__name__", type(self.fn).__name__)
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[Any, ...]:
-        # A module stays one object with the copy that its policy holds as a submodule.
-        if isinstance(self.fn, nn.Module):
-            return type(self), (self.fn,)
-        return super().__reduce_ex__(protocol)
+        # A network that the function uses stays one object with the copy that its policy holds.
+        return _restored, (type(self), *dumps_without(self.fn, is_network))
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        if inspect.isfunction(self.fn):
+            captured = inspect.getclosurevars(self.fn)
+            if any(map(is_network, [*captured.nonlocals.values(), *captured.globals.values()])):
+                data, networks = dumps_without(self.fn, is_network)
+                return _restored(type(self), data, copy.deepcopy(networks, memo))
         return type(self)(copy.deepcopy(self.fn, memo))
+
+
+def is_network(value: object) -> bool:
+    """Whether this is a module other than an env, which TorchRL makes one too."""
+    return isinstance(value, nn.Module) and not isinstance(value, EnvBase)
+
+
+def _restored(kind: type[Rule], data: bytes, networks: list[Any]) -> Rule:
+    return kind(loads_with(data, networks))
 
 
 class Joint(Rule):
@@ -93,7 +107,21 @@ def rules_by_group(rules: Rules, groups: Mapping[str, Group]) -> dict[str, list[
     return found
 
 
+def _check_signature(rule: Rule) -> None:
+    wanted = ("td", "chosen") if isinstance(rule, Dependent) else ("td",)
+    try:
+        inspect.signature(rule.fn).bind(*wanted)
+    except ValueError:
+        return  # Some built-in callables have no signature to look at.
+    except TypeError:
+        advice = "" if isinstance(rule, Dependent) else " Wrap `fn(td, chosen)` in ts.Dependent."
+        raise SetupError(
+            f"{rule.name!r} cannot be called as fn({', '.join(wanted)}).{advice}"
+        ) from None
+
+
 def _check_fit(rule: Rule, group: Group) -> None:
+    _check_signature(rule)
     owner = f"group {group.name!r}" if group.name else "this env"
     if isinstance(rule, Bounds):
         if not group.spec.continuous_size:

@@ -56,12 +56,18 @@ def show(
         print(f"Saved {save_observation_picture(env, picture)}")
 
 
-def check(task: shared.Task, as_json: shared.Json = False) -> None:
+def check(task: shared.Task, env_arg: shared.EnvArgs = None, as_json: shared.Json = False) -> None:
     """Look for faults in a task's masks; exit 1 on one. The function may return (env, policy)."""
     from torchspecs.diagnostics.checker import check as run
-    from torchspecs.tasks.registry import resolve_factory
+    from torchspecs.tasks.factories import check_call, resolve_factory
+    from torchspecs.tasks.registry import make
 
-    subject = resolve_factory(task)() if ":" in shared.task_id(task) else task
+    kwargs = shared.env_kwargs(env_arg) or {}
+    if ":" in shared.task_id(task):
+        check_call(create := resolve_factory(task), kwargs)
+        subject = create(**kwargs)
+    else:
+        subject = make(task, **kwargs)
     report = run(*subject) if isinstance(subject, tuple) else run(subject)
     if as_json:
         print(report.to_json())

@@ -15,7 +15,9 @@ OtherTask = Annotated[
 def evaluate(
     run: shared.Run,
     episodes: Annotated[int, Option(min=1, help="Episodes to play.")] = 300,
-    seed: Annotated[int, Option(min=0, help="Seeds the envs and a random opponent.")] = 0,
+    seed: Annotated[
+        int, Option(min=0, max=2**32 - 1, help="Seeds the envs and a random opponent.")
+    ] = 0,
     gif: Annotated[Path | None, Option(help="Save one episode as an animation.")] = None,
     plot: Annotated[Path | None, Option(help="Save a plot of one episode's masks.")] = None,
     task: OtherTask = None,

@@ -22,7 +22,9 @@ def _scale(text: str, **kwargs: Any) -> Any:
 def train(
     task: shared.Task,
     seed: Annotated[int | None, Option(help="Seeds the envs, weights and sampling.")] = None,
-    frames: Annotated[int | None, Option(help="Stop after this many env steps.")] = None,
+    frames: Annotated[
+        float | None, Option(metavar="N", help="Stop after this many env steps.")
+    ] = None,
     target_return: Annotated[float | None, Option(help="Stop at this greedy return.")] = None,
     out: Annotated[Path | None, Option(help="The run folder; by default under runs/.")] = None,
     resume: Annotated[bool, Option("--resume", help="Continue the run in --out.")] = False,
@@ -44,6 +46,7 @@ def train(
     lr: Annotated[float | None, _ppo("Adam's step size.")] = None,
     gamma: Annotated[float | None, _ppo("The discount.")] = None,
     entropy: Annotated[float | None, _ppo("The weight of the entropy bonus.")] = None,
+    eval_episodes: Annotated[int | None, _ppo("Episodes in an evaluation.")] = None,
     hidden: Annotated[str | None, _ppo("Layer sizes, as in 64,64.")] = None,
     central_critic: Annotated[
         bool | None, _ppo("The critic sees the whole group.", "--central-critic")
@@ -60,7 +63,7 @@ def train(
         result = run(
             shared.task_id(task),
             seed=seed,
-            frames=frames,
+            frames=frames,  # type: ignore[arg-type]
             target_return=target_return,
             out=out,
             resume=resume,
@@ -83,6 +86,7 @@ def train(
             lr=lr,
             gamma=gamma,
             entropy=entropy,
+            eval_episodes=eval_episodes,
             hidden=_sizes(hidden),
             central_critic=central_critic,
             recurrent=recurrent,

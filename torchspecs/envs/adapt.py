@@ -61,10 +61,6 @@ def _with_adapted_base(env: TransformedEnv) -> EnvBase:
     return TransformedEnv(base, env.transform.clone(), auto_unwrap=False)
 
 
-def _adapted(create: Callable[..., EnvBase], **kwargs: Any) -> EnvBase:
-    return to_torchrl(create(**kwargs))
-
-
 def _with_adapted_workers(env: BatchedEnvBase) -> EnvBase:
     """Rebuild a serial or parallel env if its workers drop a native mask."""
     known = set(env.observation_spec.keys(True, True))
@@ -72,8 +68,7 @@ def _with_adapted_workers(env: BatchedEnvBase) -> EnvBase:
     # "mask" is how TorchRL's PettingZoo wrapper says who acts; its adapter adds "active".
     if "action_mask" in names and ("active" in names or "mask" not in names):
         return env
-    creators = env.create_env_fn
-    probe = _adapted(creators[0], **env.create_env_kwargs[0])
+    probe = to_torchrl(env.create_env_fn[0](**env.create_env_kwargs[0]))
     gained = set(probe.observation_spec.keys(True, True)) - known
     probe.close(raise_if_closed=False)
     if not gained:
@@ -84,10 +79,25 @@ def _with_adapted_workers(env: BatchedEnvBase) -> EnvBase:
             " that it returns, or call it before the first reset.",
             stacklevel=4,
         )
-    adapted = {id(create): partial(_adapted, create) for create in creators}
-    return type(env)(
-        env.num_workers,
-        [adapted[id(create)] for create in creators],
-        create_env_kwargs=env.create_env_kwargs,
-        device=env.device,
+    return rebuilt(env, to_torchrl)
+
+
+def rebuilt(batch: BatchedEnvBase, change: Callable[[EnvBase], EnvBase]) -> EnvBase:
+    """A batch with the same settings, whose workers each apply `change` to their env."""
+    creators = {id(create): partial(_changed, change, create) for create in batch.create_env_fn}
+    options = {"use_buffers": batch._use_buffers, "num_sub_threads": batch.num_sub_threads}
+    if batch._mp_start_method is not None:
+        options["mp_start_method"] = batch._mp_start_method
+    return type(batch)(
+        batch.num_workers,
+        [creators[id(create)] for create in batch.create_env_fn],
+        create_env_kwargs=batch.create_env_kwargs,
+        device=batch.device,
+        **options,
     )
+
+
+def _changed(
+    change: Callable[[EnvBase], EnvBase], create: Callable[..., EnvBase], /, **kwargs: Any
+) -> EnvBase:
+    return change(create(**kwargs))

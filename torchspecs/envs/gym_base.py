@@ -1,6 +1,6 @@
 """What the adapters of plain and vector Gymnasium envs share: specs, seeds and tensordicts."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,9 +9,11 @@ from tensordict import NestedKey, TensorDict, TensorDictBase
 from torchrl.data import Binary, Categorical, Composite, Unbounded
 from torchrl.envs import EnvBase
 
+from torchspecs._arguments import checked_seed
 from torchspecs._pickling import PickledWhole
 from torchspecs.envs.gym_spaces import ActionCodec, ObservationCodec
 from torchspecs.envs.native_masks import MaskSource
+from torchspecs.errors import SetupError
 
 Arrays = dict[NestedKey, np.ndarray]
 
@@ -40,13 +42,16 @@ class GymAdapter(PickledWhole, EnvBase):
         flags = Composite({name: flag.clone() for name in ("done", "terminated", "truncated")})
         self.observation_spec = observations.expand(batch_size)
         self.full_action_spec = self._actions.spec().expand(batch_size)
-        self.full_reward_spec = Composite(reward=Unbounded(torch.Size([1]))).expand(batch_size)
+        self.full_reward_spec = Composite(
+            reward=Unbounded(torch.Size([1]), dtype=torch.float32)
+        ).expand(batch_size)
         self.full_done_spec = flags.expand(batch_size)
         self.is_closed = False
 
     def _set_seed(self, seed: int | None) -> None:
         if seed is None:
             return
+        seed = checked_seed(seed)
         # Not seed + index: runs with neighbouring seeds would share all but one of their envs.
         others = np.random.SeedSequence(seed).generate_state(self._count - 1).tolist()
         self._seeds_due = dict(enumerate([seed, *others]))
@@ -88,3 +93,12 @@ def with_rows(arrays: Arrays, indices: list[int], rows: Mapping[NestedKey, np.nd
     for key, array in merged.items():
         array[indices] = rows[key]
     return merged
+
+
+def refuse_shared_simulators(envs: Sequence[Any]) -> None:
+    """Raise if one simulator stands for several envs of a batch."""
+    if len({id(env.unwrapped) for env in envs}) < len(envs):
+        raise SetupError(
+            "the same simulator is in the batch twice. Make the factory build a new env each time"
+            " that it is called."
+        )

@@ -7,8 +7,14 @@ import gymnasium
 import numpy as np
 from tensordict import TensorDictBase
 
-from torchspecs.envs.gym_base import Arrays, GymAdapter, with_rows
-from torchspecs.envs.native_masks import find_source, has_mask_method, offered_mask, stack_masks
+from torchspecs.envs.gym_base import Arrays, GymAdapter, refuse_shared_simulators, with_rows
+from torchspecs.envs.native_masks import (
+    find_source,
+    has_mask_method,
+    offered_mask,
+    refuse_hidden_mask,
+    stack_masks,
+)
 
 
 class GymBatch(GymAdapter):
@@ -21,6 +27,9 @@ class GymBatch(GymAdapter):
         first = envs[0]
         observation, info = first.reset()
         source = find_source(observation, info, has_mask_method(first))
+        refuse_shared_simulators(envs)
+        if source is None:
+            refuse_hidden_mask(first.unwrapped.observation_space)
         batch_size = (len(envs),) if batched else ()
         super().__init__(first.observation_space, first.action_space, batch_size, source)
         self.simulators = list(envs)

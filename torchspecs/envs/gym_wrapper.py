@@ -14,6 +14,7 @@ from torchspecs.envs.native_masks import (
     find_source,
     has_mask_method,
     offered_mask,
+    refuse_hidden_mask,
     stack_masks,
 )
 from torchspecs.errors import SetupError
@@ -55,5 +56,7 @@ def adapt(env: GymWrapper) -> GymWrapper:
             )
         return env
     source = find_source(None, info, has_mask_method(simulator))
+    if source is None:
+        refuse_hidden_mask(simulator.unwrapped.observation_space)
     env.set_info_dict_reader(_MaskReader(simulator, source, group))
     return env

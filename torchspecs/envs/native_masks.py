@@ -22,9 +22,23 @@ def find_source(observation: Any, info: Any, has_method: bool) -> MaskSource | N
     """Where an env that was just reset offers its mask, if anywhere."""
     if isinstance(observation, Mapping) and "action_mask" in observation:
         return "observation"
+    if isinstance(info, list):
+        raise SetupError(
+            "the vector env gives its infos as a list, in which a mask would be missed. Leave out"
+            " the DictInfoToList wrapper."
+        )
     if isinstance(info, Mapping) and "action_mask" in info:
         return "info"
     return "method" if has_method else None
+
+
+def refuse_hidden_mask(innermost_space: Any) -> None:
+    """For an env that shows no mask: raise if a wrapper took one out of its observation."""
+    if isinstance(innermost_space, Mapping) and "action_mask" in innermost_space.keys():
+        raise SetupError(
+            'a wrapper such as FlattenObservation hides the env\'s obs["action_mask"]. Leave it out:'
+            " the policy joins a dict's observations by itself."
+        )
 
 
 def has_mask_method(env: Any) -> bool:

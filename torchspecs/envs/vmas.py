@@ -12,6 +12,7 @@ from torch import Tensor
 from torchrl.data import Categorical, Composite, Unbounded
 from torchrl.envs import EnvBase
 
+from torchspecs._arguments import checked_seed
 from torchspecs._pickling import PickledWhole
 from torchspecs.actions.spec import ActionSpec
 from torchspecs.envs.grouping import group_by_role
@@ -54,7 +55,9 @@ class Vmas(PickledWhole, EnvBase):
             lambda i: {k: Unbounded(v.shape[1:], dtype=v.dtype) for k, v in entries[i].items()}
         )
         self.full_action_spec = by_group(lambda i: {"action": actions[i].to_torchrl()})
-        self.full_reward_spec = by_group(lambda _: {"reward": Unbounded(torch.Size([1]))})
+        self.full_reward_spec = by_group(
+            lambda _: {"reward": Unbounded(torch.Size([1]), dtype=torch.float32)}
+        )
         flag = Categorical(2, torch.Size([*self.batch_size, 1]), self.device, torch.bool)
         flags = {name: flag.clone() for name in ("done", "terminated", "truncated")}
         self.full_done_spec = Composite(flags, shape=self.batch_size, device=self.device)
@@ -76,7 +79,7 @@ class Vmas(PickledWhole, EnvBase):
 
     def _set_seed(self, seed: int | None) -> None:
         with self._own_random_stream():
-            self.simulator.seed(seed)
+            self.simulator.seed(None if seed is None else checked_seed(seed))
 
     def _sense(self) -> Any:
         return self.simulator.get_from_scenario(

@@ -6,6 +6,7 @@ from tensordict.nn import TensorDictModuleBase
 from torch import Tensor
 
 from torchspecs.actions.groups import Group
+from torchspecs.actions.limits import device_of
 from torchspecs.errors import SetupError
 
 
@@ -25,8 +26,13 @@ def agent_flags(group: Group, td: TensorDictBase, name: str) -> Tensor:
 
 def agent_rewards(group: Group, td: TensorDictBase) -> Tensor:
     """Each agent's reward in a "next" tensordict: its own, or else the one that all share."""
-    reward = td.get(group.key("reward"), None)
-    return by_agent(group, td, td.get("reward") if reward is None else reward)
+    reward = td.get(group.key("reward"), td.get("reward", None))
+    if reward is None:
+        raise SetupError(
+            f"there is no reward at {group.key('reward')!r}, beside the action, or at the root."
+            " Move it there, for instance with TorchRL's RenameTransform."
+        )
+    return by_agent(group, td, reward)
 
 
 def active_agents(group: Group, td: TensorDictBase) -> Tensor | None:
@@ -73,6 +79,7 @@ class DecisionGAE(TensorDictModuleBase):
             agent_flags(group, following, "terminated"),
             everyone if acts is None else acts,
             everyone if acts_next is None else acts_next,
+            by_agent(group, tensordict, _same_trajectory_next(tensordict)),
         )
         time = tensordict.ndim - 1
         advantage, credited = (
@@ -93,17 +100,27 @@ class DecisionGAE(TensorDictModuleBase):
         terminated: Tensor,
         acts: Tensor,
         acts_next: Tensor,
+        goes_on: Tensor,
     ) -> tuple[Tensor, Tensor]:
         """Walk back through `[time, ...]` columns; return advantages and which moves have one."""
         last = self.gamma * next_value.masked_fill(terminated, 0)
-        # `ahead` is what follows a move, less its own step's reward; `known` is whether the batch
+        # `ahead` is a move's return, with GAE's mix of later estimates; `known` is whether the batch
         # reaches the agent's next decision or the end of its episode.
-        ahead, known = last[-1], acts_next[-1]
-        advantages, credited = [], []
+        ahead, known = torch.zeros_like(last[-1]), torch.zeros_like(done[-1])
+        advantages, credited = [torch.zeros_like(ahead)], []
         for t in reversed(range(len(value))):
-            ahead = torch.where(done[t], last[t], ahead) + reward[t]
-            credited.append((known | done[t]) & acts[t])
+            decides = done[t] | acts_next[t]
+            later = self.gamma * self.lmbda * advantages[-1] * (goes_on[t] & ~done[t])
+            ahead = torch.where(decides, last[t] + later, ahead) + reward[t]
+            known = decides | (known & goes_on[t])
+            credited.append(known & acts[t])
             advantages.append(torch.where(credited[-1], ahead - value[t], 0))
-            estimate = self.gamma * (value[t] + self.lmbda * advantages[-1])
-            ahead, known = torch.where(acts[t], estimate, ahead), known | done[t] | acts[t]
-        return torch.stack(advantages[::-1]), torch.stack(credited[::-1])
+        return torch.stack(advantages[:0:-1]), torch.stack(credited[::-1])
+
+
+def _same_trajectory_next(td: TensorDictBase) -> Tensor:
+    """Whether the next row in time continues each row, as far as a collector's ids tell."""
+    ids = td.get(("collector", "traj_ids"), None)
+    if ids is None:
+        return torch.ones(td.batch_size, dtype=torch.bool, device=device_of(td))
+    return ids == ids.roll(-1, dims=-1)

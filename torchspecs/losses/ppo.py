@@ -9,14 +9,17 @@ from tensordict.nn import TensorDictModule, TensorDictModuleBase
 from torch import Tensor, nn
 from torchrl.objectives import ClipPPOLoss
 
+from torchspecs._arguments import real_number
 from torchspecs.actions.branches import is_allowed
 from torchspecs.actions.groups import Group, as_path, pick_group
-from torchspecs.errors import IllegalActionError, SetupError
+from torchspecs.errors import IllegalActionError, SetupError, unknown_name
 from torchspecs.losses.advantage import DecisionGAE, active_agents
 from torchspecs.losses.critics import state_critic
 from torchspecs.policies.inputs import input_specs
 from torchspecs.policies.networks import DEFAULT_HIDDEN
 from torchspecs.policies.stochastic import MaskedPolicy
+
+_REDUCTIONS = ("mean", "sum", "none")
 
 
 def ppo_loss(
@@ -65,6 +68,8 @@ class GroupPPOLoss(ClipPPOLoss):
         reduction: str = "mean",
         **options: Any,
     ) -> None:
+        if reduction not in _REDUCTIONS:
+            raise SetupError(unknown_name("reduction", reduction, _REDUCTIONS))
         super().__init__(actor, critic, reduction="none", **{"functional": False, **options})
         self._group, self._standardises, self._reduction = group, normalize_advantage, reduction
         self.set_keys(
@@ -81,12 +86,18 @@ class GroupPPOLoss(ClipPPOLoss):
                 "this loss estimates with GAE, from `gamma` and `lmbda`. For another estimator, run"
                 " it on the batch yourself."
             )
-        self._discounts: dict[str, float] = {**getattr(self, "_discounts", {}), **hyperparams}
+        given = {name: real_number(name, value, 0, 1) for name, value in hyperparams.items()}
+        self._discounts: dict[str, float] = {**getattr(self, "_discounts", {}), **given}
         self._value_estimator = DecisionGAE(self._group, self.critic_network, **self._discounts)
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         """`loss_objective`, `loss_entropy` and `loss_critic`, beside TorchRL's diagnostics."""
         group, td = self._group, tensordict.copy()
+        if td.get(group.key("action_log_prob"), None) is None:
+            raise SetupError(
+                f"the batch has no {group.key('action_log_prob')!r}. PPO learns only from steps"
+                " that its policy took: env.rollout(steps, policy)."
+            )
         if td.get(self.tensor_keys.advantage, None) is None:
             self.value_estimator(td)
         counted = td.get(group.key("credited"), active_agents(group, td))

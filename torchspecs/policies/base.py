@@ -3,18 +3,30 @@
 import copy
 from typing import Self
 
+import torch
 from tensordict import NestedKey, TensorDictBase
 from tensordict.nn import TensorDictModuleBase
 from torch import Tensor, nn
 from torchrl.envs import EnvBase
 
+from torchspecs.actions.eager import is_eager
 from torchspecs.actions.groups import Group, pick_group
 from torchspecs.actions.limits import Limits, narrow, settle_empty_rows
 from torchspecs.actions.rules import Dependent, Rule, Rules
+from torchspecs.errors import SetupError
 from torchspecs.policies.env_specs import EnvSpecs
 from torchspecs.policies.group_net import GroupNet, Nets, group_nets
 from torchspecs.policies.hook import Narrowing
 from torchspecs.wrappers.random_actions import mask_notes
+
+
+def require_tensordict(value: object) -> None:
+    """Raise if a policy is called as a plain network is."""
+    if not isinstance(value, TensorDictBase):
+        raise SetupError(
+            f"a policy takes the env's root tensordict, which holds the mask; got a"
+            f" {type(value).__name__}. Call it as policy(env.reset())."
+        )
 
 
 class PolicyBase(TensorDictModuleBase):
@@ -38,8 +50,9 @@ class PolicyBase(TensorDictModuleBase):
             for name, hooks in self._narrowing.hooks.items()
         }
         for group in self._groups.values():
-            if self._net(group).takes_tensordict and group.mask_key not in self._narrowing.env_keys:
-                self._narrowing.stale_keys.add(group.mask_key)
+            declared = getattr(self._net(group).net, "out_keys", ())
+            if group.mask_key in declared:
+                self._narrowing.writes_too(group.mask_key)
 
     def _net(self, group: Group) -> GroupNet:
         return self._nets[list(self._groups).index(group.name)]  # type: ignore[return-value]
@@ -72,6 +85,8 @@ class PolicyBase(TensorDictModuleBase):
         limits = self._narrowing.narrowed(group, td, given)
         output, mask = self._net(group)(td, limits.mask)
         if mask is not limits.mask:
+            if is_eager() and not torch.is_inference_mode_enabled():
+                self._narrowing.writes_too(group.mask_key)  # Whether its out_keys say so or not.
             limits = narrow(group, td, limits._replace(mask=mask), (), "hook")
         return output, settle_empty_rows(group, td, limits, validate=self._validate)
 

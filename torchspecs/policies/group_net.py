@@ -8,6 +8,7 @@ from tensordict.nn import TensorDictModuleBase
 from torch import Tensor, nn
 from torchrl.envs import EnvBase
 
+from torchspecs.actions.eager import is_eager
 from torchspecs.actions.groups import Group, groups_of, pick_group
 from torchspecs.actions.limits import all_allowed
 from torchspecs.actions.values import read_mask
@@ -80,7 +81,7 @@ class GroupNet(nn.Module):
         if group.branches:
             mask = all_allowed(group, td) if mask is None else mask
             # A copy, since the net may write its mask in place.
-            scratch.set(group.mask_key, mask.clone())
+            scratch.set(group.mask_key, lent := mask.clone())
         result = self.net(scratch)
         scratch = scratch if result is None else result
         output = scratch.get(self.output_key, None)
@@ -92,8 +93,9 @@ class GroupNet(nn.Module):
         td.update(scratch.select(*self.extra_keys, strict=False))
         if mask is not None:
             subject = f"the net wrote {group.mask_key!r} with"
-            written = scratch.get(group.mask_key, mask)
-            mask = mask & read_mask(written, group.parts, group.axes(td), subject)
+            written = scratch.get(group.mask_key, lent)
+            if not is_eager() or written is not lent or lent.is_inference() or lent._version:
+                mask = mask & read_mask(written, group.parts, group.axes(td), subject)
         return self._checked(td, output), mask
 
     def _run_plain(self, td: TensorDictBase) -> Any:
@@ -112,11 +114,15 @@ class GroupNet(nn.Module):
         weight = next(self.net.parameters(), value)
         castable = value.is_floating_point() and weight.is_floating_point()
         value = value.to(weight.dtype) if castable else value
-        if not self._images:
-            return self.net(value)
         try:
             return self.net(value)
         except RuntimeError as error:
+            if not self._images:
+                advice = "" if castable else " An integer observation wants an nn.Embedding."
+                raise SetupError(
+                    f"the net failed on {self.in_keys}, which it gets as {value.dtype} of shape"
+                    f" {list(value.shape)}: {error}.{advice} Leave `net` out for one that fits."
+                ) from error
             reason = f"the net, which gets it as {value.dtype}, failed on it: {error}"
             raise image_refusal(self._images, reason) from error
 

@@ -1,11 +1,12 @@
 """The model-side hook."""
 
-from tensordict import TensorDictBase
+import torch
+from tensordict import NestedKey, TensorDictBase
 from tensordict.nn import TensorDictModuleBase
 from torch import nn
 from torchrl.envs import EnvBase
 
-from torchspecs.actions.groups import Group, groups_of
+from torchspecs.actions.groups import Group, as_key, as_path, groups_of
 from torchspecs.actions.limits import (
     Limits,
     keys_written,
@@ -15,8 +16,14 @@ from torchspecs.actions.limits import (
     settle_empty_rows,
     write_limits,
 )
-from torchspecs.actions.rules import Dependent, Rules, rules_by_group
+from torchspecs.actions.rules import Dependent, Rules, is_network, rules_by_group
 from torchspecs.errors import SetupError
+
+
+def _fresh(key: NestedKey) -> NestedKey:
+    """The flag by which a `MaskHook` tells the policy after it that `key` is not last step's."""
+    *prefix, name = as_path(key)
+    return as_key([*prefix, f"_fresh_{name}"])
 
 
 class Narrowing(nn.Module):
@@ -27,7 +34,8 @@ class Narrowing(nn.Module):
         self.groups = groups_of(env)
         self.hooks = rules_by_group(hook, self.groups)
         functions = (rule.fn for rules in self.hooks.values() for rule in rules)
-        self.learned = nn.ModuleList(fn for fn in functions if isinstance(fn, nn.Module))
+        owners = (getattr(fn, "__self__", fn) for fn in functions)
+        self.learned = nn.ModuleList(owner for owner in owners if is_network(owner))
         offered = set(env.observation_spec.keys(True))
         self.env_keys = [k for g in self.groups.values() for k in limit_keys(g) if k in offered]
         self.hook_keys = [
@@ -50,9 +58,16 @@ class Narrowing(nn.Module):
                 )
 
     def given(self, group: Group, td: TensorDictBase) -> Limits:
-        """The limits that `td` brings."""
+        """The limits that `td` brings: the env's, and what a `MaskHook` has just written."""
         self.require_env_keys(group, td)
-        return read_limits(group, td, set(limit_keys(group)) - self.stale_keys)
+        keys = set(limit_keys(group))
+        fresh = {key for key in keys - set(self.env_keys) if td.pop(_fresh(key), None) is not None}
+        return read_limits(group, td, keys - self.stale_keys | fresh)
+
+    def writes_too(self, key: NestedKey) -> None:
+        """Note that the model writes `key` by some other way than a hook."""
+        if key not in self.env_keys:
+            self.stale_keys.add(key)
 
     def narrowed(self, group: Group, td: TensorDictBase, limits: Limits) -> Limits:
         """`limits`, cut by the group's hooks."""
@@ -87,6 +102,11 @@ class MaskHook(TensorDictModuleBase):
         narrowing = self._narrowing
         for name, group in narrowing.groups.items():
             if narrowing.hooks[name]:
-                limits = narrowing.narrowed(group, tensordict, narrowing.given(group, tensordict))
+                narrowing.require_env_keys(group, tensordict)
+                keys = set(limit_keys(group))
+                given = read_limits(group, tensordict, keys - narrowing.stale_keys)
+                limits = narrowing.narrowed(group, tensordict, given)
                 write_limits(group, tensordict, settle_empty_rows(group, tensordict, limits))
+                for key in keys & narrowing.stale_keys:
+                    tensordict.set(_fresh(key), torch.ones(group.leading_shape(tensordict)).bool())
         return tensordict

@@ -7,6 +7,7 @@ from tensordict import NestedKey, TensorDictBase
 from torch.distributions import Distribution
 from torchrl.envs import EnvBase, ExplorationType, exploration_type
 
+from torchspecs.actions.eager import is_eager
 from torchspecs.actions.groups import Group, as_path, pick_group
 from torchspecs.actions.limits import (
     Limits,
@@ -18,7 +19,7 @@ from torchspecs.actions.limits import (
 from torchspecs.actions.rules import Rules
 from torchspecs.distributions.dependent import DependentCategorical, Path
 from torchspecs.policies.action_distribution import ActionDistribution
-from torchspecs.policies.base import PolicyBase
+from torchspecs.policies.base import PolicyBase, require_tensordict
 from torchspecs.policies.group_net import Nets
 
 _GREEDY = (
@@ -71,6 +72,7 @@ class MaskedPolicy(PolicyBase):
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         """Choose an action for every group."""
+        require_tensordict(tensordict)
         greedy = exploration_type() in _GREEDY
         for group in self._groups.values():
             self._act(group, tensordict, greedy=greedy)
@@ -80,15 +82,18 @@ class MaskedPolicy(PolicyBase):
         def pick(distribution: Any) -> Any:
             return distribution and (distribution.mode if greedy else distribution.sample())
 
-        output, limits = self._decide(group, td, self._narrowing.given(group, td))
+        given = _undoing_own_choice(group, td, self._narrowing.given(group, td))
+        output, limits = self._decide(group, td, given)
         dependent = self._dependent[group.name]
         # The stored log-probability is a record; gradients come from get_dist.
         output = output.detach()
         dist = ActionDistribution(group, td, output, limits, dependent, validate=self._validate)
         if isinstance(dist.discrete, DependentCategorical):
             path = dist.discrete.take(pick)
-            td.set(_record_key(group), torch.stack([limits.mask, path.mask], dim=-2))
-            discrete, limits = path.choices, limits._replace(mask=path.mask)
+            assert limits.mask is not None
+            record = torch.stack([limits.mask, path.mask], dim=-2)
+            td.set(_record_key(group), record)
+            discrete, limits = path.choices, limits._replace(mask=record.select(-2, 1))
         else:
             discrete = pick(dist.discrete)
         actions = dist.as_actions(pick(dist.continuous), discrete)
@@ -108,7 +113,7 @@ class MaskedPolicy(PolicyBase):
         dependent = self._dependent[chosen.name]
         if dependent or limits.joint is not None:
             # These masks are read again at each call, long after the caller may have refilled them.
-            limits = limits._make(None if value is None else value.clone() for value in limits)
+            limits = limits.cloned()
         limits = settle_empty_rows(chosen, td, limits, validate=self._validate)
         return ActionDistribution(
             chosen, td, output, limits, dependent, taken, validate=self._validate
@@ -125,6 +130,18 @@ class MaskedPolicy(PolicyBase):
 def _record_key(group: Group) -> NestedKey:
     """Where a dependent action keeps its mask from before the choice, and from along it."""
     return group.key("mask_before_after")
+
+
+def _undoing_own_choice(group: Group, td: TensorDictBase, limits: Limits) -> Limits:
+    """Lets a policy act twice on one tensordict without being held to its first dependent action.
+
+    Equal values would not prove that the state is the same; the very tensor, never written to, does.
+    """
+    record = td.get(_record_key(group), None)
+    if record is None or limits.mask is None or not is_eager() or record.is_inference():
+        return limits
+    untouched = limits.mask._base is record and record._version == 0
+    return limits._replace(mask=record.select(-2, 0)) if untouched else limits
 
 
 def _before_choosing(

@@ -7,7 +7,7 @@ import gymnasium
 from gymnasium.envs.registration import EnvSpec
 
 from torchspecs.envs.gym_batch import GymBatch
-from torchspecs.errors import MissingExtraError
+from torchspecs.errors import MissingExtraError, SetupError
 from torchspecs.tasks.task import Task
 
 _TRAIN_DEFAULTS: dict[str, dict[str, Any]] = {
@@ -45,7 +45,9 @@ def _build(spec: EnvSpec, num_envs: int | None, **kwargs: Any) -> GymBatch:
     except (gymnasium.error.DependencyNotInstalled, ImportError) as error:
         family = str(spec.entry_point).split(".")[2:3]
         extra = {"phys2d": "jax", "tabular": "jax"}.get("".join(family), "".join(family))
-        known = extra in ("box2d", "mujoco", "jax")
+        known = extra in ("box2d", "mujoco", "jax") and "pip install" not in str(error)
         advice = f' Install it with: pip install "gymnasium[{extra}]"' if known else ""
         raise MissingExtraError(f"gym/{spec.id} needs another package: {error}.{advice}") from error
+    except gymnasium.error.Error as error:
+        raise SetupError(f"Gymnasium cannot build {spec.id}: {error}") from error
     return GymBatch(envs, batched=num_envs is not None)

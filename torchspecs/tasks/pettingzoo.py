@@ -10,7 +10,16 @@ from torchspecs.tasks.task import Task
 
 _SELF_PLAY = {"num_envs": 64, "steps": 64, "minibatch": 512, "epochs": 3, "hidden": (128, 128)}
 _TRAIN_DEFAULTS: dict[str, dict[str, Any]] = {
-    "connect_four": {**_SELF_PLAY, "frames": 400_000, "lr": 2e-3, "lmbda": 0.8, "entropy": 0.05},
+    "connect_four": {
+        **_SELF_PLAY,
+        "frames": 500_000,
+        "num_envs": 128,
+        "steps": 48,
+        "lr": 3e-3,
+        "gamma": 0.8,
+        "lmbda": 0.9,
+        "entropy": 0.25,
+    },
     "tictactoe": {**_SELF_PLAY, "frames": 100_000, "steps": 16, "lr": 3e-3, "entropy": 0.05},
 }
 

@@ -1,8 +1,6 @@
 """Tasks by id."""
 
 import importlib
-import inspect
-import pkgutil
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
@@ -10,17 +8,16 @@ from importlib.metadata import entry_points
 from types import ModuleType
 from typing import Any, Literal
 
-import gymnasium
 import torch
 from torchrl.data import Composite
-from torchrl.envs import EnvBase, SerialEnv
+from torchrl.envs import EnvBase
 
+from torchspecs._arguments import checked_device, checked_seed, whole_number
 from torchspecs.actions.groups import groups_of, mask_spec
 from torchspecs.actions.rules import Dependent, Rules
 from torchspecs.envs.adapt import to_torchrl
-from torchspecs.envs.gym_batch import GymBatch
-from torchspecs.envs.pettingzoo_batch import PettingZooBatch
 from torchspecs.errors import MissingExtraError, SetupError, UnknownTaskError, unknown_name
+from torchspecs.tasks.factories import build_with
 from torchspecs.tasks.skirmish import Skirmish, in_reach
 from torchspecs.tasks.task import Task
 from torchspecs.wrappers.mask import with_mask
@@ -53,46 +50,10 @@ def register(
     if not (callable(factory) or (isinstance(factory, str) and ":" in factory)):
         raise SetupError(
             f'the factory of {task_id!r} is {factory!r:.60}; expected a callable or "module:function".'
-            " For an env that you already have, write `lambda: env`."
+            " For an env that you already have, pass it to ts.with_mask or ts.train."
         )
-    build = partial(_build_with, factory)
+    build = partial(build_with, factory)
     _registered[task_id.strip()] = Task(build, lambda env: rule, dict(train_defaults or {}))
-
-
-def _build_with(factory: Callable[..., Any] | str, num_envs: int | None, **kwargs: Any) -> Any:
-    create = resolve_factory(factory)
-    if num_envs is None:
-        return create(**kwargs)
-    if "num_envs" in inspect.signature(create).parameters:
-        return create(num_envs=num_envs, **kwargs)
-    first = create(**kwargs)
-    if isinstance(first, gymnasium.Env):
-        return GymBatch([first, *(create(**kwargs) for _ in range(num_envs - 1))])
-    adapted = to_torchrl(first)
-    if isinstance(adapted, PettingZooBatch) and adapted is not first:
-        return PettingZooBatch([first, *(create(**kwargs) for _ in range(num_envs - 1))])
-    if adapted.batch_size == (num_envs,):
-        return adapted
-    adapted.close(raise_if_closed=False)
-    if adapted.batch_size:
-        raise SetupError(
-            f"the factory made a batch of {list(adapted.batch_size)} envs, not {num_envs}. Give it"
-            " a `num_envs` parameter."
-        )
-    return SerialEnv(num_envs, lambda: to_torchrl(create(**kwargs)))
-
-
-def resolve_factory(factory: Callable[..., Any] | str) -> Callable[..., Any]:
-    """The callable itself, or the one that "module:function" names."""
-    if not isinstance(factory, str):
-        return factory
-    try:
-        return pkgutil.resolve_name(factory)  # type: ignore[no-any-return]
-    except (ImportError, AttributeError, ValueError) as error:
-        raise SetupError(
-            f'cannot load {factory!r}: {error}. Expected "module:function", with the module on'
-            " Python's path."
-        ) from error
 
 
 def _family(prefix: str) -> ModuleType:
@@ -123,7 +84,7 @@ def find_task(task_id: str) -> tuple[str, Task]:
         return f"{prefix.lower()}/{name}", _family(prefix.lower()).task(name)
     for entry in entry_points(group=ENTRY_POINT_GROUP, name=wanted):
         factory = entry.load()  # Importing its module may register it, with a rule.
-        return wanted, _registered.get(wanted) or Task(partial(_build_with, factory))
+        return wanted, _registered.get(wanted) or Task(partial(build_with, factory))
     known = list_tasks()
     alike = [candidate for candidate in known if candidate.lower() == wanted.lower()]
     if len(alike) == 1:
@@ -170,6 +131,7 @@ def make(
 
 def build_env(
     task: Task,
+    /,
     *,
     num_envs: int | None = None,
     seed: int | None = None,
@@ -180,8 +142,9 @@ def build_env(
     **kwargs: Any,
 ) -> EnvBase:
     """`make`, for a task that is already found; it can be sent to another process."""
-    if num_envs is not None and (not hasattr(num_envs, "__index__") or num_envs < 1):
-        raise SetupError(f"num_envs is {num_envs!r}; expected a whole number of 1 or more.")
+    num_envs = None if num_envs is None else whole_number("num_envs", num_envs, 1)
+    seed = None if seed is None else checked_seed(seed)
+    device = None if device is None else checked_device(device)
     try:
         env = to_torchrl(task.build(num_envs, **kwargs))
     except TypeError as error:

@@ -8,21 +8,23 @@ import torch
 from torch import nn
 from torchrl.envs import EnvBase
 
-from torchspecs.actions.groups import groups_of
+from torchspecs.actions.groups import as_path, groups_of
 from torchspecs.actions.rules import Rules
-from torchspecs.errors import RunError
+from torchspecs.errors import RunError, SetupError
 from torchspecs.policies.group_net import Nets
 from torchspecs.policies.stochastic import MaskedPolicy
 from torchspecs.training.options import Options
 from torchspecs.training.recipe import EnvRecipe, build_policy
 from torchspecs.training.run_folder import RunFolder
 from torchspecs.training.spec_records import env_from_record
+from torchspecs.wrappers.random_actions import mask_notes
+from torchspecs.wrappers.selection import BOOKKEEPING, dotted, observation_keys, one_spec
 
 
 def load(
     run_folder: str | os.PathLike[str],
     *,
-    env: EnvBase | None = None,
+    env: Any = None,
     net: Nets = None,
     mask_hook: Rules = None,
 ) -> MaskedPolicy:
@@ -30,8 +32,8 @@ def load(
 
     Args:
         run_folder: The folder that `train` wrote.
-        env: An env to build the policy for, and to check it against. It is needed only where the
-            env had a `Dependent` rule of your own.
+        env: An env from `load_env` or `with_mask`, to build the policy for and check it against.
+            It is needed only where the env had a `Dependent` rule of your own.
         net: A net like the one that `train` was given, if it was given one. Its weights are loaded.
         mask_hook: The hook that `train` was given, if it was given one.
     """
@@ -46,6 +48,7 @@ def load(
             )
         env = load_env(run_folder)
     if env is not None:
+        env = env if isinstance(env, EnvBase) else load_env(run_folder, env=env)
         check_fit(content, env)
     # The fresh weights are overwritten, so drawing them should not move the caller's stream.
     with torch.random.fork_rng(devices=[]):
@@ -72,7 +75,12 @@ def load_env(
         rule: The rule that `train` was given, if it was given one.
     """
     content = RunFolder(run_folder).read()
-    built = recipe_of(content, env, rule).build(num_envs, seed)
+    recipe = recipe_of(content, env, rule)
+    if num_envs is not None and recipe.task is None:
+        raise SetupError(
+            "`num_envs` is for building envs from a task id, and `env` is a ready one."
+        )
+    built = recipe.build(num_envs, seed)
     check_fit(content, built)
     return built
 
@@ -106,16 +114,33 @@ def require_code(content: dict[str, Any], **given: Any) -> None:
 
 
 def check_fit(content: dict[str, Any], env: EnvBase) -> None:
-    """Raise if `env` has other actions than the run was trained on."""
-    trained, found = (
-        {name or "agent": group.spec for name, group in groups_of(some).items()}
-        for some in (env_from_record(content["specs"]), env)
-    )
-    if trained != found:
+    """Raise if `env` has other actions or observations than the run was trained on."""
+    stored = env_from_record(content["specs"])
+    for what, describe in (("actions", _actions), ("observations", _observations)):
+        if describe(stored) != describe(env):
+            raise RunError(
+                f"this run does not fit the env: it was trained on {content['task'] or 'an env'},"
+                f" with the {what} {describe(stored)}, and the env has {describe(env)}."
+            )
+    if "dependent" in content["needs"] and not any(mask_notes(env).dependent.values()):
         raise RunError(
-            f"this run does not fit the env: it was trained on {content['task'] or 'an env'}, with"
-            f" the actions {trained}, and the env has {found}."
+            "this run does not fit the env: it was trained under a Dependent rule, and the env has"
+            " none. Build the env with that rule."
         )
+
+
+def _actions(env: EnvBase) -> dict[str, Any]:
+    return {name or "agent": group.spec for name, group in groups_of(env).items()}
+
+
+def _observations(env: EnvBase) -> dict[str, list[int]]:
+    """One agent's shape of each observation, so that a group may have more agents or fewer."""
+    return {
+        dotted(key): list(one_spec(env, key, group).shape)
+        for group in groups_of(env).values()
+        for key in observation_keys(env, group.prefix)
+        if as_path(key)[len(group.prefix)] not in BOOKKEEPING
+    }
 
 
 def load_weights(module: nn.Module, weights: dict[str, Any]) -> None:

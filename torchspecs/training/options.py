@@ -3,13 +3,11 @@
 import dataclasses
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from numbers import Integral, Real
 from typing import Any, Self
 
-import torch
-
+from torchspecs._arguments import checked_device, real_number, whole_number
 from torchspecs.errors import SetupError, unknown_name
 from torchspecs.policies.recurrent import CELLS
 from torchspecs.wrappers.mission_file import read_mission_file
@@ -33,6 +31,13 @@ _REAL_NUMBERS = {
     "clip": (1e-6, 0.999),
     "target_return": (-math.inf, math.inf),
 }
+
+_TYPES: dict[str, type] = {
+    **dict.fromkeys(["anneal", "central_critic", "task_rule", "grayscale"], bool),
+    **dict.fromkeys(["mlp_keys", "cnn_keys"], Iterable),
+    "env_kwargs": Mapping,
+}
+_TYPE_NAMES = {bool: "True or False", Iterable: "a key or a list of keys", Mapping: "a dict"}
 
 
 @dataclass(frozen=True)
@@ -83,15 +88,18 @@ class Options:
 
 def _checked(name: str, value: Any) -> Any:
     if name in _WHOLE_NUMBERS:
-        return _whole(name, value, *_WHOLE_NUMBERS[name])
+        return whole_number(name, value, *_WHOLE_NUMBERS[name])
     if name in _REAL_NUMBERS:
-        least, most = _REAL_NUMBERS[name]
-        if not isinstance(value, Real) or not least <= float(value) <= most:
-            raise SetupError(f"{name} is {value!r}; expected a number from {least:g} to {most:g}.")
-        return float(value)
+        return real_number(name, value, *_REAL_NUMBERS[name])
+    if not isinstance(value, _TYPES.get(name, object)):
+        raise SetupError(f"{name} is {value!r:.60}; expected {_TYPE_NAMES[_TYPES[name]]}.")
+    if name == "env_kwargs" and (taken := {"num_envs", "seed", "device", "rule"} & set(value)):
+        raise SetupError(
+            f"{taken.pop()!r} is an argument of `train` itself; take it out of env_kwargs."
+        )
     if name == "hidden":
         sizes = value if isinstance(value, list | tuple) else [value]
-        return tuple(_whole("a size in hidden", size, 1, 65_536) for size in sizes or [0])
+        return tuple(whole_number("a size in hidden", size, 1, 65_536) for size in sizes or [0])
     if name == "recurrent":
         if str(value).lower() not in CELLS:
             raise SetupError(unknown_name("recurrent cell", value, CELLS))
@@ -102,24 +110,7 @@ def _checked(name: str, value: Any) -> Any:
         value = read_mission_file(value)
     elif name == "missions" and isinstance(value, Mapping):
         value = value if {"missions", "scenarios"} & set(value) else {"missions": value}
-    return _device(value) if name == "device" else _plain(name, value)
-
-
-def _device(value: Any) -> str:
-    try:
-        return str(torch.empty(0, device=value).device)
-    except (AssertionError, RuntimeError, TypeError) as error:
-        raise SetupError(
-            f'device is {value!r}, which torch cannot use here. Give "cpu", or "cuda:0" with a GPU.'
-        ) from error
-
-
-def _whole(name: str, value: Any, least: float, most: float) -> int:
-    is_whole = isinstance(value, Integral) or (isinstance(value, float) and value.is_integer())
-    if not is_whole or not least <= int(value) <= most:
-        allowed = f"of {least} or more" if most == math.inf else f"from {least} to {most:,}"
-        raise SetupError(f"{name} is {value!r}; expected a whole number {allowed}.")
-    return int(value)
+    return checked_device(value) if name == "device" else _plain(name, value)
 
 
 def _plain(name: str, value: Any) -> Any:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torchrl.envs import EnvBase
 
 from torchspecs.actions.groups import groups_of
@@ -90,7 +91,7 @@ def build_policy(env: EnvBase, options: Options, net: Nets, mask_hook: Rules) ->
             "`recurrent` picks the default network, and `net` replaces it. Give one. A recurrent"
             " net of your own needs an env with TorchRL's InitTracker and the net's primer."
         )
-    groups = groups_of(env)
+    groups, own = groups_of(env), net is not None
     if options.recurrent:
         net = {
             n: RecurrentNetwork(env, g, options.recurrent, options.hidden)
@@ -98,4 +99,8 @@ def build_policy(env: EnvBase, options: Options, net: Nets, mask_hook: Rules) ->
         }
     elif net is None:
         net = {n: DefaultNetwork(env, g, output_size(g), options.hidden) for n, g in groups.items()}
-    return MaskedPolicy(env, net, mask_hook=mask_hook).to(env.device)  # type: ignore[no-any-return]
+    policy = MaskedPolicy(env, net, mask_hook=mask_hook).to(env.device)
+    # Dropout would make the greedy policy random and PPO's ratio wrong. cuDNN's RNNs must train.
+    for module in policy.modules() if own else ():
+        module.training = isinstance(module, torch.nn.RNNBase)
+    return policy  # type: ignore[no-any-return]

@@ -6,6 +6,8 @@ import os
 import pickle
 import re
 import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -43,6 +45,23 @@ class RunFolder:
             return folder
         raise AssertionError
 
+    @contextmanager
+    def created(self) -> Iterator[None]:
+        """Make the folder before any time is spent, and take it away again if it stays empty."""
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise self._unwritable(error) from error
+        try:
+            yield
+        except BaseException:
+            with suppress(OSError):
+                self.path.rmdir()
+            raise
+
+    def _unwritable(self, error: OSError) -> RunError:
+        return RunError(f"cannot write to {self.path}: {error}. Choose another folder.")
+
     def refuse_to_overwrite(self) -> None:
         """Raise if the folder holds any of a run's files."""
         if any(file.exists() for file in (self.checkpoint, self.metrics, self.curve)):
@@ -61,9 +80,7 @@ class RunFolder:
                 writer.writeheader()
                 writer.writerows(content["progress"]["history"])
         except OSError as error:
-            raise RunError(
-                f"cannot write to {self.path}: {error}. Choose another folder."
-            ) from error
+            raise self._unwritable(error) from error
 
     def draw(self, history: list[dict[str, float]], title: str) -> None:
         """Store the learning curve."""

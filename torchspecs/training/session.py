@@ -1,6 +1,7 @@
 """One stretch of training: collect, learn, evaluate, save."""
 
 import dataclasses
+import math
 import time
 from collections.abc import Callable
 from typing import Any
@@ -20,8 +21,8 @@ from torchspecs.training.spec_records import record_specs
 from torchspecs.wrappers.random_actions import mask_notes
 
 _SECONDS_BETWEEN_SAVES = 5.0
-# With a target, evaluation plays at most this many frames for each one that is trained on.
-_EVALUATION_BUDGET = 2
+# With a target, this many frames are trained on for each one that an evaluation has played.
+_TRAINING_PER_EVALUATION = 2
 # Without one, the curve gets this many greedy points, each from this share of the episodes.
 _CURVE_POINTS, _CURVE_SHARE = 10, 0.1
 
@@ -70,19 +71,27 @@ class Training:
             }
         )
 
-    def run(self, batches: Batches, report: Callable[[Row], None]) -> Evaluation:
-        """Train until the frames are spent or the target is met; return the last evaluation."""
+    def run(self, batches: Batches, report: Callable[[Row], None], title: str) -> Evaluation:
+        """Train until the frames are spent or the target is met; return the last evaluation.
+
+        Nothing is written before the first update, so a faulty set-up cannot cost an earlier run.
+        """
         try:
             evaluation = self._loop(batches, report)
         except (KeyboardInterrupt, SimulatorError):
-            self.save()
+            self._finish(title)
             raise
-        self.save()
+        self._finish(title)
         return evaluation
+
+    def _finish(self, title: str) -> None:
+        if self.progress.history:
+            self.save()
+            self.folder.draw(self.progress.history, title)
 
     def _loop(self, batches: Batches, report: Callable[[Row], None]) -> Evaluation:
         options, progress = self.options, self.progress
-        figures, saved_at = BatchFigures(self.policy._groups.values()), time.perf_counter()
+        figures, saved_at = BatchFigures(self.policy._groups.values()), -math.inf
         while progress.frames < options.frames:
             start = time.perf_counter()
             batch = batches.collect()
@@ -123,7 +132,10 @@ class Training:
             wait = max(options.frames // _CURVE_POINTS, evaluation.frames)
         else:
             evaluation = self._evaluate(options.eval_episodes, options.target_return)
-            wait = evaluation.frames // _EVALUATION_BUDGET
+            wait = evaluation.frames * _TRAINING_PER_EVALUATION
+            if self._ends_the_run(evaluation):
+                # Of many looks one will be lucky, so a run ends only on a second, fresh sample.
+                evaluation = self._evaluate(options.eval_episodes, options.target_return)
         self._next_evaluation = frames + wait
         return evaluation
 

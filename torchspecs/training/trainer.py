@@ -104,7 +104,7 @@ def train(
         on_gpu = torch.device(chosen.device).type == "cuda"
         stack.enter_context(torch.random.fork_rng(devices=[chosen.device] if on_gpu else []))
         torch.manual_seed(seeds[0])
-        env = eval_env = recipe.build(min(chosen.num_envs, chosen.eval_episodes), seeds[1])
+        env = eval_env = recipe.build(_evaluation_envs(chosen), seeds[1])
         if task:
             stack.callback(eval_env.close, raise_if_closed=False)
         if task and not chosen.workers and ray is None:
@@ -112,19 +112,18 @@ def train(
             stack.callback(env.close, raise_if_closed=False)
         policy = build_policy(env, chosen, net, mask_hook)
         folder = RunFolder.unused(title) if out is None else RunFolder(out)
+        stack.enter_context(folder.created())
         origin = {"task": task_id, "needs": [name for name, v in code.items() if v is not None]}
         training = Training(recipe, env, eval_env, policy, folder, origin)
         if stored:
             check_fit(stored, env)
             training.restore(stored)
         batches = stack.enter_context(collecting(recipe, env, policy, seeds[3], ray))
-        training.save()
         logs = folder.path if tensorboard else None
         report = stack.enter_context(
             reporting(title, chosen.frames, bar=progress, tensorboard=logs)
         )
-        stack.callback(lambda: folder.draw(training.progress.history, title))
-        evaluation = training.run(batches, report)
+        evaluation = training.run(batches, report, title)
 
     done = training.progress
     return TrainResult(
@@ -136,6 +135,12 @@ def train(
         evaluation.figures,
         folder.path,
     )
+
+
+def _evaluation_envs(options: Options) -> int:
+    """Fewer where a target is checked often: a poor policy plays every episode to its time limit."""
+    wanted = options.num_envs if options.target_return is None else max(options.num_envs // 4, 16)
+    return min(wanted, options.num_envs, options.eval_episodes)
 
 
 def _stored_run(

@@ -6,7 +6,7 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -61,6 +61,8 @@ class Workers:
 def _worker_failures() -> Iterator[None]:
     try:
         yield
+    except SetupError:
+        raise
     except Exception as error:  # A lost worker shows as a pipe, queue, TorchRL or Ray error.
         cause = (str(error).strip().splitlines() or [type(error).__name__])[-1]
         raise SimulatorError(
@@ -151,9 +153,7 @@ def _connected(address: str) -> Iterator[None]:
     with ExitStack() as stack:
         settings = {"RAY_USAGE_STATS_ENABLED": "0"}
         if address == "local":
-            # Without this file in HOME, a starting Ray asks cloud metadata addresses where it is.
-            home = stack.enter_context(tempfile.TemporaryDirectory())
-            Path(home, "ray_bootstrap_config.yaml").touch()
+            home = _scratch_home().name
             settings.update(
                 HOME=home, PYTHONUSERBASE=site.getuserbase(), RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0"
             )
@@ -163,6 +163,15 @@ def _connected(address: str) -> Iterator[None]:
             _start(ray, address)
         stack.callback(ray.shutdown)
         yield
+
+
+@cache
+def _scratch_home() -> tempfile.TemporaryDirectory[str]:
+    """One for the whole process, since Ray keeps its access token there and remembers it."""
+    home = tempfile.TemporaryDirectory()
+    # Without this file in HOME, a starting Ray asks cloud metadata addresses where it is.
+    Path(home.name, "ray_bootstrap_config.yaml").touch()
+    return home
 
 
 def _start(ray: Any, address: str) -> None:

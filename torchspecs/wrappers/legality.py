@@ -15,6 +15,10 @@ from torchspecs.errors import IllegalActionError
 
 _MOST_ACTIONS_LISTED = 20
 _ADVICE = "Sample with ts.MaskedPolicy or env.rand_action()."
+_DEPENDENT_ADVICE = (
+    " The policy runs a Dependent rule on the observations that it gets, so apply with_mask after"
+    " any transform that changes them."
+)
 
 
 def check_actions(
@@ -39,6 +43,7 @@ def check_actions(
             raise IllegalActionError(
                 f"{group.locate(row)} took {_described(discrete[tuple(index)])}"
                 f"{group.describe_branch(branch)}; allowed: {_listed(options)}. {_ADVICE}"
+                f"{_DEPENDENT_ADVICE if dependent else ''}"
             )
     if limits.bounds is not None:
         low, high = limits.bounds.unbind(-1)

@@ -95,8 +95,8 @@ class MaskTransform(Transform):
             validate = self.checked and (fresh is None or previous is not None)
             limits = settle_empty_rows(group, state, limits, validate=validate)
             # Separate copies: neither the simulator nor the caller can refill the ones we check.
-            write_limits(group, state, limits._make(_cloned(value) for value in limits))
-            write_limits(group, td, limits._make(_cloned(value) for value in limits))
+            write_limits(group, state, limits.cloned())
+            write_limits(group, td, limits.cloned())
         self._live.td = state
         return td
 
@@ -152,10 +152,6 @@ def _limit_spec(group: Group, key: NestedKey) -> Any:
 
 def _by_env(marks: Tensor | None, td: TensorDictBase) -> Tensor | None:
     return None if marks is None else marks.reshape(*td.batch_size, -1).any(-1)
-
-
-def _cloned(value: Tensor | None) -> Tensor | None:
-    return None if value is None else value.clone(memory_format=torch.contiguous_format)
 
 
 def _where(fresh: Any, new: Any, old: Any) -> Any:

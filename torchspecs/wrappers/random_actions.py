@@ -76,14 +76,17 @@ class MaskedActions(AnnotatedSpec):
             holders = (td for td in states if any(k in td.keys(True) for k in limit_keys(group)))
             state = next(holders, states[-1])
             state = state if tuple(state.batch_size) == wanted else state.expand(wanted)
-            group.write_actions(drawn, _draw(group, state, self.notes.dependent.get(name, [])))
+            dependent = self.notes.dependent.get(name, [])
+            # The env's own state, if it is in reach: outer transforms may have changed `state`.
+            own = states[-1] if tuple(states[-1].batch_size) == wanted else state
+            group.write_actions(drawn, _draw(group, state, dependent, own))
         return drawn
 
 
-def _draw(group: Group, td: TensorDictBase, dependent: list[Rule]) -> Actions:
+def _draw(group: Group, td: TensorDictBase, dependent: list[Rule], own: TensorDictBase) -> Actions:
     limits = settle_empty_rows(group, td, narrow(group, td, read_limits(group, td), (), "rule"))
     continuous = draw_within(spec_bounds(group, td) if limits.bounds is None else limits.bounds)
-    return Actions(continuous, _draw_discrete(group, td, limits, dependent))
+    return Actions(continuous, _draw_discrete(group, own, limits, dependent))
 
 
 def _draw_discrete(

@@ -1,0 +1,40 @@
+"""Checks of the plain arguments that several functions take."""
+
+import math
+from numbers import Integral, Real
+from typing import Any
+
+import torch
+
+from torchspecs.errors import SetupError
+
+
+def whole_number(name: str, value: Any, least: float, most: float = math.inf) -> int:
+    """`value` as an int; 1e5 and NumPy's integers count."""
+    is_whole = isinstance(value, Integral) or (isinstance(value, float) and value.is_integer())
+    if not is_whole or not least <= int(value) <= most:
+        allowed = f"of {least} or more" if most == math.inf else f"from {least} to {most:,}"
+        raise SetupError(f"{name} is {value!r}; expected a whole number {allowed}.")
+    return int(value)
+
+
+def real_number(name: str, value: Any, least: float, most: float) -> float:
+    """`value` as a float."""
+    if not isinstance(value, Real) or not least <= float(value) <= most:
+        raise SetupError(f"{name} is {value!r}; expected a number from {least:g} to {most:g}.")
+    return float(value)
+
+
+def checked_seed(seed: Any) -> int:
+    """A seed that NumPy and every simulator take."""
+    return whole_number("seed", seed, 0, 2**32 - 1)
+
+
+def checked_device(device: Any) -> str:
+    """The name of a device that torch can use here."""
+    try:
+        return str(torch.empty(0, device=device).device)
+    except (AssertionError, RuntimeError, TypeError) as error:
+        raise SetupError(
+            f'device is {device!r}, which torch cannot use here. Give "cpu", or "cuda:0" with a GPU.'
+        ) from error
