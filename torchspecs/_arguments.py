@@ -36,5 +36,5 @@ def checked_device(device: Any) -> str:
         return str(torch.empty(0, device=device).device)
     except (AssertionError, RuntimeError, TypeError) as error:
         raise SetupError(
-            f'device is {device!r}, which torch cannot use here. Give "cpu", or "cuda:0" with a GPU.'
+            f'device is {device!r}, which torch cannot use here. Give "cpu" or a GPU that it has.'
         ) from error

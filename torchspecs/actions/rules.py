@@ -136,9 +136,8 @@ def _check_fit(rule: Rule, group: Group) -> None:
         )
     elif isinstance(rule, Joint) and math.prod(group.branches) > MAX_JOINT_ENTRIES:
         raise SetupError(
-            f"a joint mask for {owner} would have about 10^{math.log10(math.prod(group.branches)):.0f}"
-            f" entries; the limit is {MAX_JOINT_ENTRIES:,}. Use ts.Dependent(fn), which gives one"
-            " branch's mask at a time."
+            f"a joint mask for {owner} would pass the limit of {MAX_JOINT_ENTRIES:,} entries, one"
+            " for each combination. Use ts.Dependent(fn), which gives one branch's mask at a time."
         )
 
 

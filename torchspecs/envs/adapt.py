@@ -41,7 +41,7 @@ def to_torchrl(env: Any) -> EnvBase:
     for name, module in _ADAPTERS.items():
         if name in names:
             adapter = importlib.import_module(f"torchspecs.envs.{module}")
-            return adapter.adapt(env)  # type: ignore[no-any-return]
+            return adapter.adapt(env)
     if isinstance(env, EnvBase):
         return env
     advice = " For a task id, use ts.make." if isinstance(env, str) else ""

@@ -36,7 +36,7 @@ def refuse_hidden_mask(innermost_space: Any) -> None:
     """For an env that shows no mask: raise if a wrapper took one out of its observation."""
     if isinstance(innermost_space, Mapping) and "action_mask" in innermost_space.keys():
         raise SetupError(
-            'a wrapper such as FlattenObservation hides the env\'s obs["action_mask"]. Leave it out:'
+            'a wrapper such as FlattenObservation hides the env\'s obs["action_mask"]. Remove it:'
             " the policy joins a dict's observations by itself."
         )
 

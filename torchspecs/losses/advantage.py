@@ -104,8 +104,8 @@ class DecisionGAE(TensorDictModuleBase):
     ) -> tuple[Tensor, Tensor]:
         """Walk back through `[time, ...]` columns; return advantages and which moves have one."""
         last = self.gamma * next_value.masked_fill(terminated, 0)
-        # `ahead` is a move's return, with GAE's mix of later estimates; `known` is whether the batch
-        # reaches the agent's next decision or the end of its episode.
+        # `ahead` is a move's return, with GAE's mix of later estimates; `known` is whether the
+        # batch reaches the agent's next decision or the end of its episode.
         ahead, known = torch.zeros_like(last[-1]), torch.zeros_like(done[-1])
         advantages, credited = [torch.zeros_like(ahead)], []
         for t in reversed(range(len(value))):

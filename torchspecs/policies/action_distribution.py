@@ -92,7 +92,7 @@ class ActionDistribution(Distribution):
         part, *others = self._group.parts
         flat_form = "one_hot" not in part.form and part.shape == tuple(self._flat.event_shape)
         same_type = part.is_continuous or part.dtype == "int64"
-        return self._flat if not others and not part.path and flat_form and same_type else self  # type: ignore[no-any-return]
+        return self._flat if not others and not part.path and flat_form and same_type else self
 
     def as_actions(self, continuous: Any, discrete: Any) -> Actions:
         """Flat actions from a value of `continuous` and one of `discrete`, either maybe None."""
@@ -106,8 +106,8 @@ class ActionDistribution(Distribution):
         if isinstance(self.discrete, MaskedCategorical):
             discrete = discrete.squeeze(-1)
         if self._group.spec.is_hybrid:
-            return self._flat.log_prob((continuous, discrete))  # type: ignore[no-any-return]
-        return self._flat.log_prob(discrete if self.discrete else continuous)  # type: ignore[no-any-return]
+            return self._flat.log_prob((continuous, discrete))
+        return self._flat.log_prob(discrete if self.discrete else continuous)
 
     def _in_env_form(self, value: Any) -> Any:
         group = self._group
@@ -136,7 +136,7 @@ class ActionDistribution(Distribution):
         return self.flat_log_prob(group.flatten([value.get(key) for key in keys]))
 
     def entropy(self) -> Tensor:
-        return self._flat.entropy()  # type: ignore[no-any-return]
+        return self._flat.entropy()
 
 
 @register_kl(ActionDistribution, ActionDistribution)

@@ -1,5 +1,8 @@
 """The model-side hook."""
 
+from collections.abc import Iterator
+from typing import Any
+
 import torch
 from tensordict import NestedKey, TensorDictBase
 from tensordict.nn import TensorDictModuleBase
@@ -34,7 +37,7 @@ class Narrowing(nn.Module):
         self.groups = groups_of(env)
         self.hooks = rules_by_group(hook, self.groups)
         functions = (rule.fn for rules in self.hooks.values() for rule in rules)
-        owners = (getattr(fn, "__self__", fn) for fn in functions)
+        owners: Iterator[Any] = (getattr(fn, "__self__", fn) for fn in functions)
         self.learned = nn.ModuleList(owner for owner in owners if is_network(owner))
         offered = set(env.observation_spec.keys(True))
         self.env_keys = [k for g in self.groups.values() for k in limit_keys(g) if k in offered]

@@ -96,7 +96,7 @@ class RecurrentNetwork(TensorDictModuleBase):
             for step, acting in zip(inputs.unbind(time), acts.unbind(time), strict=True):
                 carried = step.copy().update(results[-1].get("next")) if results else step
                 results.append(self._step(carried, acting))
-        return torch.stack(results, dim=time)  # type: ignore[arg-type]
+        return torch.stack(results, dim=time)
 
 
 def with_memory(env: EnvBase, groups: Iterable[Group], cell: str, size: int) -> EnvBase:

@@ -105,7 +105,7 @@ class MaskedPolicy(PolicyBase):
         """A group's distribution under the masks stored in `tensordict`, which stays as it is.
 
         No hook runs again, and a mask that the net writes again is discarded, so a stored action
-        gets the log-probability that it was sampled with. `group` is needed where there are several.
+        gets the log-probability that it was sampled with. Name `group` where there are several.
         """
         chosen, td = pick_group(self._groups, group), tensordict.copy()
         limits, taken = _before_choosing(chosen, td, self._stored_limits(chosen, td))
@@ -135,12 +135,12 @@ def _record_key(group: Group) -> NestedKey:
 def _undoing_own_choice(group: Group, td: TensorDictBase, limits: Limits) -> Limits:
     """Lets a policy act twice on one tensordict without being held to its first dependent action.
 
-    Equal values would not prove that the state is the same; the very tensor, never written to, does.
+    Equal values would not prove that the state is the same; the very tensor, unchanged, does.
     """
     record = td.get(_record_key(group), None)
     if record is None or limits.mask is None or not is_eager() or record.is_inference():
         return limits
-    untouched = limits.mask._base is record and record._version == 0
+    untouched = record._version == 0 and limits.mask._base is record
     return limits._replace(mask=record.select(-2, 0)) if untouched else limits
 
 

@@ -63,7 +63,7 @@ def resolve_factory(factory: Callable[..., Any] | str) -> Callable[..., Any]:
         raise SetupError(
             f"{factory!r} is a {type(found).__name__}; name a function that builds an env."
         )
-    return found  # type: ignore[no-any-return]
+    return found
 
 
 def check_call(create: Callable[..., Any], kwargs: dict[str, Any]) -> None:

@@ -49,8 +49,8 @@ def register(
         raise SetupError(f'a task id is a string such as "project/task"; got {task_id!r}.')
     if not (callable(factory) or (isinstance(factory, str) and ":" in factory)):
         raise SetupError(
-            f'the factory of {task_id!r} is {factory!r:.60}; expected a callable or "module:function".'
-            " For an env that you already have, pass it to ts.with_mask or ts.train."
+            f"the factory of {task_id!r} is {factory!r:.60}; expected a callable or"
+            ' "module:function". For an env that you already have, pass it to ts.with_mask or ts.train.'
         )
     build = partial(build_with, factory)
     _registered[task_id.strip()] = Task(build, lambda env: rule, dict(train_defaults or {}))
@@ -117,31 +117,8 @@ def make(
         on_illegal: As for `with_mask`.
         **kwargs: Go to the simulator or factory.
     """
-    return build_env(
-        find_task(task_id)[1],
-        num_envs=num_envs,
-        seed=seed,
-        device=device,
-        rule=rule,
-        task_rule=task_rule,
-        on_illegal=on_illegal,
-        **kwargs,
-    )
-
-
-def build_env(
-    task: Task,
-    /,
-    *,
-    num_envs: int | None = None,
-    seed: int | None = None,
-    device: torch.device | str | None = None,
-    rule: Rules = None,
-    task_rule: bool = True,
-    on_illegal: Literal["raise", "ignore"] = "raise",
-    **kwargs: Any,
-) -> EnvBase:
-    """`make`, for a task that is already found; it can be sent to another process."""
+    # The trainer passes the task itself, since a worker process has not seen `register`.
+    task = task_id if isinstance(task_id, Task) else find_task(task_id)[1]
     num_envs = None if num_envs is None else whole_number("num_envs", num_envs, 1)
     seed = None if seed is None else checked_seed(seed)
     device = None if device is None else checked_device(device)

@@ -149,7 +149,7 @@ def _return_by_mission(env: EnvBase, cards: list[_Scorecard]) -> dict[str, float
 
 
 def _pooled(cards: list[_Scorecard]) -> dict[str, list[float]]:
-    records = defaultdict(list)
+    records: dict[str, list[float]] = defaultdict(list)
     for card in cards:
         for name, values in card.records.items():
             records[name] += values
@@ -160,7 +160,7 @@ def _is_hopeless(cards: list[_Scorecard], target: float) -> bool:
     returns = _pooled(cards).get("return", [])
     if len(returns) < _FEWEST_TO_GIVE_UP:
         return False
-    # The spread of the middle of the returns: a few disasters should not widen the benefit of doubt.
+    # The spread of the middle of the returns: a few disasters earn no benefit of the doubt.
     low, *_, high = statistics.quantiles(returns, n=6)
     return statistics.fmean(returns) + (high - low) / math.sqrt(len(returns)) < target
 

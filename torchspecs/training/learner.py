@@ -18,7 +18,7 @@ _MAX_GRADIENT_NORM = 0.5
 
 
 class RewardScale(nn.Module):
-    """Divides rewards by the spread of their discounted sums so far, so one critic fits any task."""
+    """Divides rewards by the spread of their discounted sums so far, to suit any task."""
 
     moments: Tensor
 
@@ -68,7 +68,7 @@ class Learner(nn.Module):
             )
             for group in self._groups
         )
-        self.critics = nn.ModuleList(loss.critic_network for loss in self.losses)
+        self.critics = nn.ModuleList(loss.get_submodule("critic_network") for loss in self.losses)
         self.scales = nn.ModuleList(RewardScale(options.gamma) for _ in self._groups)
         self.to(options.device)
         self._parameters_trained = [*policy.parameters(), *self.critics.parameters()]

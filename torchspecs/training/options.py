@@ -91,7 +91,8 @@ def _checked(name: str, value: Any) -> Any:
         return whole_number(name, value, *_WHOLE_NUMBERS[name])
     if name in _REAL_NUMBERS:
         return real_number(name, value, *_REAL_NUMBERS[name])
-    if not isinstance(value, _TYPES.get(name, object)):
+    fits = isinstance(value, _TYPES.get(name, object))
+    if not fits:
         raise SetupError(f"{name} is {value!r:.60}; expected {_TYPE_NAMES[_TYPES[name]]}.")
     if name == "env_kwargs" and (taken := {"num_envs", "seed", "device", "rule"} & set(value)):
         raise SetupError(

@@ -59,7 +59,8 @@ class Playback:
 
     def save_gif(self, path: Path, seed: int) -> Path:
         """Animate one episode, or its first 500 steps."""
-        task, frames = self._recipe.task, []
+        task = self._recipe.task
+        frames: list[Image.Image] = []
         with self._playing(1, seed, **(task.render_kwargs if task else {})) as (env, policy):
 
             def filmed(td: TensorDictBase) -> TensorDictBase:

@@ -13,7 +13,7 @@ from torchspecs.policies.group_net import Nets, output_size
 from torchspecs.policies.networks import DefaultNetwork
 from torchspecs.policies.recurrent import RecurrentNetwork, with_memory
 from torchspecs.policies.stochastic import MaskedPolicy
-from torchspecs.tasks.registry import build_env, find_task
+from torchspecs.tasks.registry import find_task, make
 from torchspecs.tasks.task import Task
 from torchspecs.training.options import Options
 from torchspecs.wrappers.mask import MaskTransform, with_mask
@@ -62,8 +62,8 @@ class EnvRecipe:
     def _masked(self, num_envs: int | None, overrides: dict[str, Any]) -> EnvBase:
         options = self.options
         if self.task:
-            return build_env(
-                self.task,
+            return make(
+                self.source,
                 num_envs=num_envs,
                 device=options.device,
                 rule=self.rule,
@@ -103,4 +103,4 @@ def build_policy(env: EnvBase, options: Options, net: Nets, mask_hook: Rules) ->
     # Dropout would make the greedy policy random and PPO's ratio wrong. cuDNN's RNNs must train.
     for module in policy.modules() if own else ():
         module.training = isinstance(module, torch.nn.RNNBase)
-    return policy  # type: ignore[no-any-return]
+    return policy

@@ -138,7 +138,7 @@ def train(
 
 
 def _evaluation_envs(options: Options) -> int:
-    """Fewer where a target is checked often: a poor policy plays every episode to its time limit."""
+    """Fewer where a target is checked often: a poor policy plays each episode to its limit."""
     wanted = options.num_envs if options.target_return is None else max(options.num_envs // 4, 16)
     return min(wanted, options.num_envs, options.eval_episodes)
 
@@ -156,8 +156,8 @@ def _stored_run(
     stored = RunFolder(out).read()
     if None not in (task_id, stored["task"]) and task_id != stored["task"]:
         raise RunError(
-            f"the run in {out} was trained on {stored['task']}, so it does not fit {task_id}. Resume"
-            " it with its own task, or choose another folder."
+            f"the run in {out} was trained on {stored['task']}, so it does not fit {task_id}."
+            " Resume it with its own task, or choose another folder."
         )
     require_code(stored, **code)
     return stored

@@ -119,8 +119,8 @@ def _ray_collector(builders: list[_WorkerEnv], policy: MaskedPolicy, common: dic
     if cpus < len(builders):
         # Ray would wait for ever for the missing ones.
         raise SetupError(
-            f"{len(builders)} workers need as many CPUs, and the Ray cluster has {cpus:g}. Add nodes"
-            " or lower `workers`."
+            f"{len(builders)} workers need as many CPUs, and the Ray cluster has {cpus:g}. Add"
+            " nodes or lower `workers`."
         )
     return RayCollector(
         builders,

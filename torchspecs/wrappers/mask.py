@@ -10,6 +10,7 @@ from torchrl.envs import EnvBase, Transform
 
 from torchspecs.actions.groups import Group, groups_of, mask_spec
 from torchspecs.actions.limits import (
+    Limits,
     bounds_dtype,
     keys_written,
     limit_keys,
@@ -88,9 +89,7 @@ class MaskTransform(Transform):
             limits = narrow(group, state, limits, self.rules[name], "rule")
             if fresh is not None:
                 old = limits if previous is None else read_limits(group, previous, self._keys)
-                limits = limits._make(
-                    _where(fresh, *pair) for pair in zip(limits, old, strict=True)
-                )
+                limits = Limits(*(_where(fresh, *pair) for pair in zip(limits, old, strict=True)))
             # Before the first full reset, the envs left out have no state to be stuck in.
             validate = self.checked and (fresh is None or previous is not None)
             limits = settle_empty_rows(group, state, limits, validate=validate)

@@ -65,7 +65,8 @@ class MaskedActions(AnnotatedSpec):
         """Draw uniformly among the allowed actions, branch by branch."""
         filled = tensordict_being_filled()
         wanted = (*(shape or ()), *self.shape)
-        states = [td for td in (filled, self.notes.live and self.notes.live.td) if td is not None]
+        live = self.notes.live.td if self.notes.live else None
+        states = [td for td in (filled, live) if td is not None]
         states = [td for td in states if tuple(td.batch_size) in (wanted, tuple(self.shape))]
         if not states:
             return super().rand(shape)

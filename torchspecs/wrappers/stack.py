@@ -19,7 +19,7 @@ class WrappedEnv(PickledWhole, TransformedEnv):
 
     def set_seed(self, seed: int | None = None, static_seed: bool = False) -> int | None:
         self.last_seed = seed  # For layers that are added later and draw at random.
-        return super().set_seed(seed, static_seed=static_seed)  # type: ignore[no-any-return]
+        return super().set_seed(seed, static_seed=static_seed)
 
     def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
         # rollout(break_when_all_done=True) leaves this in groups, and then trips over it.
