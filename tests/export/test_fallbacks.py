@@ -4,6 +4,7 @@ import gymnasium as gym
 import pytest
 import torch
 from gymnasium import spaces
+from tensordict.nn import TensorDictModule, TensorDictSequential
 from torchrl.envs import GymWrapper
 
 import torchspecs as ts
@@ -59,9 +60,15 @@ def test_a_hook_outside_the_games_bounds_gives_way_to_them(tmp_path):
     assert 0.5 <= values.min() <= values.max() <= 0.625
 
 
-def test_the_mask_counts_where_the_env_had_none_and_the_policy_has_a_hook(tmp_path):
+@pytest.mark.parametrize("in_net", [F, T])
+def test_the_mask_counts_where_the_env_had_none_and_the_policy_narrows(in_net, tmp_path):
     env = GymWrapper(gym.make("MountainCar-v0"), categorical_action_encoding=True)
-    policy = ts.MaskedPolicy(env, mask_hook=lambda td: [T, T, F])
+    allowed = torch.tensor([T, T, F])
+    net = TensorDictSequential(
+        TensorDictModule(torch.nn.Linear(2, 3), ["observation"], ["logits"]),
+        TensorDictModule(lambda logits: allowed.expand_as(logits), ["logits"], ["action_mask"]),
+    )
+    policy = ts.MaskedPolicy(env, **{"net": net} if in_net else {"mask_hook": lambda td: allowed})
     found = answers(policy, tmp_path, {"logits": T}, action_mask=[F, T, T])
     assert (found["logits"] > -1e38).unique(dim=0).tolist() == [[F, T, F]]
     assert env.rollout(3, policy)["action_mask"].tolist() == [[T, T, F]] * 3

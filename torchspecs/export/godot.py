@@ -37,7 +37,7 @@ class Godot(Target):
                     ' target="generic".'
                 )
         is_masked = ports.group.name not in policy._unmasked
-        is_masked &= ports.group.mask_key in policy._narrowing.env_keys
+        is_masked &= ports.group.mask_key in policy._env.observation_spec.keys(True)
         self.inputs = ports.of("observation", "unselected") + ports.of("mask") * is_masked
 
     def feed(self, rows: Named) -> dict[str, Tensor]:

@@ -55,9 +55,11 @@ def for_inference(policy: PolicyBase, group: str) -> Iterator[PolicyBase]:
     """
     view = copy.copy(policy.for_group(group))
     view._validate, view._modules = False, dict(view._modules)
-    # A model's mask is an input, so it counts even where the env had none.
-    view._narrowing = copy.copy(view._narrowing)
-    view._narrowing.stale_keys = view._narrowing.stale_keys - {view._groups[group].mask_key}
+    if (own := view._groups[group]).branches:
+        # A model's mask is an input, so it counts as the env's even where the env had none.
+        view._narrowing = narrowing = copy.copy(view._narrowing)
+        narrowing.env_keys = [*narrowing.env_keys, own.mask_key]
+        narrowing.stale_keys = narrowing.stale_keys - {own.mask_key}
     tensors = list(chain(view.parameters(), view.buffers()))
     if any(not t.is_cpu or (t.is_floating_point() and t.dtype != torch.float32) for t in tensors):
         view = copy.deepcopy(view).cpu().float()
