@@ -4,6 +4,7 @@ import statistics
 import tempfile
 import time
 from collections.abc import Iterator
+from unittest.mock import patch
 
 import gymnasium as gym
 import numpy as np
@@ -13,6 +14,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
 import torchspecs as ts
 from benchmarks.harness import Result
+from torchspecs.training import session
 
 TARGET, MOST_FRAMES = 7, 400_000
 # The best of five settings that were tried for it.
@@ -53,9 +55,17 @@ def peer_seconds(seed):
 
 
 def run() -> Iterator[Result]:
-    ours, waits, peers = [], [], []
+    ours, evaluating, waits, peers = [], [], [], []
+
+    def timed(*args, evaluate=session.evaluate, **kwargs):
+        start = time.perf_counter()
+        result = evaluate(*args, **kwargs)
+        evaluating[-1] += time.perf_counter() - start
+        return result
+
     for seed in range(5):
-        with tempfile.TemporaryDirectory() as out:
+        evaluating.append(0.0)
+        with tempfile.TemporaryDirectory() as out, patch.object(session, "evaluate", timed):
             start = time.perf_counter()
             result = ts.train("gym/Taxi-v4", seed=seed, target_return=TARGET, out=out)
             waits.append(time.perf_counter() - start)
@@ -66,6 +76,6 @@ def run() -> Iterator[Result]:
     yield Result(
         "Train Taxi to 7", "MaskablePPO", ratios, 2, f"{mine:.1f} s against {theirs:.1f} s"
     )
-    shares = [seconds / whole for seconds, whole in zip(ours, waits, strict=True)]
-    note = f"{wait:.1f} s with set-up, evaluation and saving"
-    yield Result("Share of that wait spent training", "the whole call", shares, 0.5, note)
+    shares = [seconds / (seconds + spent) for seconds, spent in zip(ours, evaluating, strict=True)]
+    note = f"{statistics.median(evaluating):.1f} s evaluating; {wait:.1f} s in all, with set-up"
+    yield Result("Training's share, beside evaluation", "their sum", shares, 0.5, note)

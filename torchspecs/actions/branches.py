@@ -62,6 +62,9 @@ def draw_allowed(
     mask: Tensor, branches: tuple[int, ...], generator: torch.Generator | None = None
 ) -> Tensor:
     """Draw `[..., branches]` choices, uniform over what each non-empty branch allows."""
+    if len(branches) == 1:
+        noise = torch.rand(mask.shape, device=mask.device, generator=generator)
+        return torch.where(mask, noise, -1).argmax(-1, keepdim=True)
     running, before, counts = _allowed_so_far(mask, branches)
     uniform = torch.rand(counts.shape, device=mask.device, generator=generator)
     rank = torch.minimum((uniform * counts).long(), counts - 1)

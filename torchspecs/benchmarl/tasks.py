@@ -19,7 +19,7 @@ from torchspecs.benchmarl.layout import in_benchmarl_layout, network_input
 from torchspecs.benchmarl.support import checked_for_benchmarl
 from torchspecs.envs.adapt import to_torchrl
 from torchspecs.errors import SetupError
-from torchspecs.tasks.registry import build_env, find_task
+from torchspecs.tasks.registry import find_task, make
 from torchspecs.wrappers.mask import with_mask
 
 # The length of an evaluation rollout, for a task that states no limit of its own.
@@ -173,7 +173,7 @@ class RegisteredTask(MaskedTask):
         return partial(self._build, num_envs=num_envs, seed=seed, device=device)
 
     def _build(self, **options: Any) -> EnvBase:
-        env = build_env(self.task, rule=self.rule, **options, **self.config)
+        env = make(self.task, rule=self.rule, **options, **self.config)
         return in_benchmarl_layout(checked_for_benchmarl(env))
 
     def observation_spec(self, env: EnvBase) -> Composite:

@@ -83,7 +83,9 @@ def stack_masks(
     subject = f"the env's {_DESCRIPTIONS[source]} has"
     size = sum(sum(part.branches) for part in parts)
     if all(isinstance(mask, np.ndarray) and mask.shape == (size,) for mask in masks):
-        return read_mask(np.array(masks), parts, None, subject).numpy()
+        stacked = np.array(masks)
+        if stacked.dtype.kind in "biuf" and ((allowed := stacked.astype(bool)) == stacked).all():
+            return allowed
     return np.stack(
         [
             np.ones(size, bool) if mask is None else read_mask(mask, parts, {}, subject).numpy()

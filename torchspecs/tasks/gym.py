@@ -41,7 +41,9 @@ def task(name: str) -> Task:
 
 def _build(spec: EnvSpec, num_envs: int | None, **kwargs: Any) -> GymBatch:
     try:
-        envs = [gymnasium.make(spec, **kwargs) for _ in range(num_envs or 1)]
+        # As in Gymnasium's own vector envs, its checker watches the first env only.
+        unchecked = {"disable_env_checker": True, **kwargs}
+        envs = [gymnasium.make(spec, **(unchecked if n else kwargs)) for n in range(num_envs or 1)]
     except (gymnasium.error.DependencyNotInstalled, ImportError) as error:
         family = str(spec.entry_point).split(".")[2:3]
         extra = {"phys2d": "jax", "tabular": "jax"}.get("".join(family), "".join(family))

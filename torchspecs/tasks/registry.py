@@ -50,7 +50,7 @@ def register(
     if not (callable(factory) or (isinstance(factory, str) and ":" in factory)):
         raise SetupError(
             f"the factory of {task_id!r} is {factory!r:.60}; expected a callable or"
-            ' "module:function". For an env that you already have, pass it to ts.with_mask or ts.train.'
+            ' "module:function". For an env that you already have, use ts.with_mask or ts.train.'
         )
     build = partial(build_with, factory)
     _registered[task_id.strip()] = Task(build, lambda env: rule, dict(train_defaults or {}))

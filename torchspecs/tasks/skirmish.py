@@ -61,6 +61,6 @@ def in_reach(td: TensorDictBase, chosen: Sequence[Tensor]) -> Tensor:
     """First the units that can reach some target, then the targets that the chosen one can."""
     within = _within_reach(td.get("units"), td.get("targets"))
     if not chosen:
-        return within.any(-1)  # type: ignore[no-any-return]
+        return within.any(-1)
     is_chosen = torch.arange(UNITS, device=within.device) == chosen[0].unsqueeze(-1)
-    return (within & is_chosen.unsqueeze(-1)).any(-2)  # type: ignore[no-any-return]
+    return (within & is_chosen.unsqueeze(-1)).any(-2)

@@ -15,9 +15,9 @@ from torchrl.envs import EnvBase
 from torchspecs._files import atomic_path
 from torchspecs.diagnostics.mask_plot import plot_masks
 from torchspecs.errors import SetupError
-from torchspecs.policies.stochastic import MaskedPolicy
 from torchspecs.training.evaluation import Evaluation, evaluate
-from torchspecs.training.loading import load, recipe_of, require_code
+from torchspecs.training.loading import check_fit, load, recipe_of, require_code
+from torchspecs.training.mission_numbers import Policy, with_trained_numbers
 from torchspecs.training.run_folder import RunFolder
 
 _MOST_FRAMES, _LONGEST_SIDE = 500, 480
@@ -30,19 +30,24 @@ class Playback:
     def __init__(self, run: str | os.PathLike[str], task: str | None, **changes: Any) -> None:
         content = RunFolder(run).read()
         require_code(content, net=None, mask_hook=None)
+        self._content, self._other_missions = content, changes.get("missions") is not None
         self._run, self._recipe = run, recipe_of(content, task, None, **changes)
 
     @contextmanager
-    def _playing(
-        self, num_envs: int, seed: int, **kwargs: Any
-    ) -> Iterator[tuple[EnvBase, MaskedPolicy]]:
+    def _playing(self, num_envs: int, seed: int, **kwargs: Any) -> Iterator[tuple[EnvBase, Policy]]:
         env = self._recipe.build(num_envs, seed, **kwargs)
         try:
             with torch.random.fork_rng(devices=[]):
                 torch.manual_seed(seed)
-                yield env, load(self._run, env=env)
+                yield env, self._policy(env)
         finally:
             env.close(raise_if_closed=False)
+
+    def _policy(self, env: EnvBase) -> Policy:
+        if not self._other_missions:
+            return load(self._run, env=env)
+        check_fit(self._content, env)
+        return with_trained_numbers(load(self._run), env, self._content["options"].get("missions"))
 
     def evaluate(self, episodes: int, seed: int) -> Evaluation:
         """The figures of the greedy policy."""

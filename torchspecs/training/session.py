@@ -22,7 +22,7 @@ from torchspecs.wrappers.random_actions import mask_notes
 
 _SECONDS_BETWEEN_SAVES = 5.0
 # With a target, this many frames are trained on for each one that an evaluation has played.
-_TRAINING_PER_EVALUATION = 2
+_TRAINING_PER_EVALUATION = 3
 # Without one, the curve gets this many greedy points, each from this share of the episodes.
 _CURVE_POINTS, _CURVE_SHARE = 10, 0.1
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
-from tensordict import TensorDictBase
+from tensordict import TensorDict, TensorDictBase
 from torchrl.envs import EnvBase
 
 from torchspecs._compat import tensordict_being_filled
@@ -12,7 +12,6 @@ from torchspecs.actions.branches import draw_allowed, draw_within
 from torchspecs.actions.dependent import NextBranchMask
 from torchspecs.actions.groups import Group, groups_in
 from torchspecs.actions.limits import (
-    Limits,
     limit_keys,
     narrow,
     read_limits,
@@ -72,32 +71,35 @@ class MaskedActions(AnnotatedSpec):
             return super().rand(shape)
         if self._groups is None:
             self._groups = groups_in(self, states[-1])
-        drawn = self.zero(shape)
+        drawn = TensorDict(batch_size=wanted, device=self.device)
         for name, group in self._groups.items():
-            holders = (td for td in states if any(k in td.keys(True) for k in limit_keys(group)))
+            holders = (
+                td for td in states if any(td.get(k, None) is not None for k in limit_keys(group))
+            )
             state = next(holders, states[-1])
             state = state if tuple(state.batch_size) == wanted else state.expand(wanted)
             dependent = self.notes.dependent.get(name, [])
             # The env's own state, if it is in reach: outer transforms may have changed `state`.
             own = states[-1] if tuple(states[-1].batch_size) == wanted else state
+            if group.agent_shape:
+                drawn.set(group.prefix, TensorDict(batch_size=group.leading_shape(drawn)))
             group.write_actions(drawn, _draw(group, state, dependent, own))
         return drawn
 
 
 def _draw(group: Group, td: TensorDictBase, dependent: list[Rule], own: TensorDictBase) -> Actions:
     limits = settle_empty_rows(group, td, narrow(group, td, read_limits(group, td), (), "rule"))
-    continuous = draw_within(spec_bounds(group, td) if limits.bounds is None else limits.bounds)
-    return Actions(continuous, _draw_discrete(group, own, limits, dependent))
+    continuous = discrete = torch.empty(0)
+    if group.spec.continuous_size:
+        continuous = draw_within(spec_bounds(group, td) if limits.bounds is None else limits.bounds)
+    if dependent or limits.joint is not None:
+        discrete = _draw_in_turn(group, NextBranchMask(group, own, limits, dependent))
+    elif limits.mask is not None:
+        discrete = draw_allowed(limits.mask, group.branches)
+    return Actions(continuous, discrete)
 
 
-def _draw_discrete(
-    group: Group, td: TensorDictBase, limits: Limits, dependent: list[Rule]
-) -> torch.Tensor:
-    if limits.mask is None:
-        return torch.zeros(*group.leading_shape(td), 0, dtype=torch.int64)
-    if not dependent and limits.joint is None:
-        return draw_allowed(limits.mask, group.branches)
-    next_mask = NextBranchMask(group, td, limits, dependent)
+def _draw_in_turn(group: Group, next_mask: NextBranchMask) -> torch.Tensor:
     chosen: list[torch.Tensor] = []
     for size in group.branches:
         chosen.append(draw_allowed(next_mask(chosen), (size,)).squeeze(-1))
