@@ -21,9 +21,9 @@ from torchspecs.training.spec_records import record_specs
 from torchspecs.wrappers.random_actions import mask_notes
 
 _SECONDS_BETWEEN_SAVES = 5.0
-# With a target, this many frames are trained on for each one that an evaluation has played.
+# At least this many frames are trained on for each one that an evaluation has played.
 _TRAINING_PER_EVALUATION = 3
-# Without one, the curve gets this many greedy points, each from this share of the episodes.
+# Without a target, the curve gets up to this many greedy points, from this share of episodes.
 _CURVE_POINTS, _CURVE_SHARE = 10, 0.1
 
 
@@ -128,15 +128,15 @@ class Training:
         if frames < self._next_evaluation:
             return None
         if options.target_return is None:
-            evaluation = self._evaluate(max(1, round(options.eval_episodes * _CURVE_SHARE)))
-            wait = max(options.frames // _CURVE_POINTS, evaluation.frames)
+            share = max(options.eval_episodes * _CURVE_SHARE, self._eval_env.batch_size.numel())
+            evaluation = self._evaluate(round(share))
         else:
             evaluation = self._evaluate(options.eval_episodes, options.target_return)
-            wait = evaluation.frames * _TRAINING_PER_EVALUATION
             if self._ends_the_run(evaluation):
                 # Of many looks one will be lucky, so a run ends only on a second, fresh sample.
                 evaluation = self._evaluate(options.eval_episodes, options.target_return)
-        self._next_evaluation = frames + wait
+        least = options.frames // _CURVE_POINTS if options.target_return is None else 0
+        self._next_evaluation = frames + max(evaluation.frames * _TRAINING_PER_EVALUATION, least)
         return evaluation
 
     def _evaluate(self, episodes: int, target: float | None = None) -> Evaluation:

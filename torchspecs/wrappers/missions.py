@@ -10,7 +10,7 @@ import numpy as np
 from torchrl.envs import EnvBase, TransformedEnv
 from torchrl.envs.batched_envs import BatchedEnvBase
 
-from torchspecs.envs.adapt import to_torchrl
+from torchspecs.envs.adapt import rebuilt, to_torchrl
 from torchspecs.envs.mission_backend import Backend, FunctionBackend, Lot, simulator_of
 from torchspecs.envs.vmas_missions import NavigationBackend, is_navigation
 from torchspecs.errors import SetupError
@@ -140,10 +140,8 @@ class _WorkersBackend:
         yield
 
 
-def _equipped(
-    create: Callable[..., EnvBase], equip: Callable[..., EnvBase], /, **kwargs: Any
-) -> Any:
-    return equip(to_torchrl(create(**kwargs)))
+def _equipped(equip: Callable[..., EnvBase], env: EnvBase) -> EnvBase:
+    return equip(to_torchrl(env))
 
 
 def _equipped_workers(
@@ -155,16 +153,12 @@ def _equipped_workers(
             f"each worker of this {type(batch).__name__} is a batch of its own. Call with_missions"
             " inside the function that creates a worker."
         )
-    creators = {id(create): partial(_equipped, create, equip) for create in batch.create_env_fn}
-    workers = [creators[id(create)] for create in batch.create_env_fn]
-    probe = workers[0](**batch.create_env_kwargs[0])
+    equipped = partial(_equipped, equip)
+    probe = equipped(batch.create_env_fn[0](**batch.create_env_kwargs[0]))
     inner = next(layer for layer in layers(probe) if isinstance(layer, MissionEnv))
-    backend, agents = _WorkersBackend(len(workers), inner._backend.load), inner._dealer.agents
+    backend, agents = _WorkersBackend(batch.num_workers, inner._backend.load), inner._dealer.agents
     probe.close(raise_if_closed=False)
-    options = {"create_env_kwargs": batch.create_env_kwargs, "device": batch.device}
-    if batch._mp_start_method is not None:
-        options["mp_start_method"] = batch._mp_start_method
-    rebuilt = type(batch)(len(workers), workers, **options)
+    workers = rebuilt(batch, equipped)
     if seed is not None:
-        rebuilt.set_seed(seed)
-    return rebuilt, backend, agents
+        workers.set_seed(seed)
+    return workers, backend, agents
