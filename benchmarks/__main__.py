@@ -1,6 +1,7 @@
 """`python -m benchmarks [TOPIC ...]` prints each ratio with its spread, and draws the chart."""
 
 import importlib
+import logging
 import os
 import sys
 
@@ -20,6 +21,7 @@ TOPICS = (
     "missions",
     "onnx_latency",
     "growth",
+    "saturation",
     "taxi",
     "mappo",
 )
@@ -56,6 +58,7 @@ def draw(results: list[Result]) -> None:
 
 def main(topics: list[str]) -> None:
     torch.set_num_threads(1)
+    logging.disable(logging.INFO)
     results = []
     print("| Benchmark | Peer | Ratio | Spread | Target | Measured |\n|---|---|---|---|---|---|")
     for topic in topics or TOPICS:

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from functools import partial
 
 import torch
-from tensordict import TensorDict
 from torch.profiler import ProfilerActivity, profile
 from torchrl.data import Categorical, Composite, Unbounded
 from torchrl.envs import EnvBase
@@ -35,7 +34,7 @@ class Free(EnvBase):
         return self.observation_spec.zero()
 
     def _step(self, tensordict):
-        return TensorDict(self._reset()).update(self.full_reward_spec.zero())
+        return self._reset().update(self.full_reward_spec.zero())
 
     def _set_seed(self, seed):
         pass

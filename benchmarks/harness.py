@@ -30,6 +30,10 @@ def seconds_a_call(fn: Callable[[], object], least: float) -> float:
     return elapsed / calls
 
 
+def _duration(seconds: float) -> str:
+    return f"{seconds:.3g} s" if seconds >= 0.9995 else f"{seconds * 1e3:.3g} ms"
+
+
 def compare(
     name: str,
     ours: Callable[[], object],
@@ -46,6 +50,6 @@ def compare(
     times = [[seconds_a_call(fn, least) for fn in contenders] for _ in range(rounds)]
     medians = [statistics.median(column) for column in zip(*times, strict=True)]
     best = min(range(1, len(contenders)), key=medians.__getitem__)
-    note = f"{medians[0] * 1e3:.3g} ms against {medians[best] * 1e3:.3g} ms"
+    note = f"{_duration(medians[0])} against {_duration(medians[best])}"
     ratios = [row[best] / row[0] for row in times]
     return Result(name, list(peers)[best - 1], ratios, target, note)

@@ -7,6 +7,7 @@ import torch
 from torchrl import data as specs
 from torchrl.envs import EnvBase
 
+from torchspecs.errors import RunError
 from torchspecs.policies.env_specs import EnvSpecs
 from torchspecs.wrappers.random_actions import MaskedActions, MaskNotes, mask_notes
 from torchspecs.wrappers.selection import SelectedObservations, Selection, selection_of
@@ -31,7 +32,12 @@ def record_specs(env: EnvBase) -> dict[str, Any]:
 
 def env_from_record(record: dict[str, Any]) -> EnvSpecs:
     """An env that has the recorded specs and no simulator."""
-    built = {name: _rebuilt(record[name]) for name in _SPEC_NAMES}
+    try:
+        built = {name: _rebuilt(record[name]) for name in _SPEC_NAMES}
+    except (KeyError, TypeError, AttributeError) as error:
+        raise RunError(
+            f"the checkpoint is damaged: its specs cannot be read ({error!r})."
+        ) from error
     env = EnvSpecs(SimpleNamespace(device=torch.device("cpu"), batch_size=torch.Size(), **built))
     selection, unmasked = Selection(**record["selection"]), frozenset(record["unmasked"])
     env.observation_spec = SelectedObservations.of(built["observation_spec"], selection)

@@ -1,0 +1,36 @@
+"""How many workers one learner can feed on: its frames a second over one collector's."""
+
+import time
+from collections.abc import Iterator
+
+from benchmarks.harness import Result
+from torchspecs.tasks.registry import find_task
+from torchspecs.training.collection import collecting
+from torchspecs.training.learner import Learner
+from torchspecs.training.options import Options
+from torchspecs.training.recipe import EnvRecipe, build_policy
+
+
+def run() -> Iterator[Result]:
+    for task in ("gym/Taxi-v4", "vmas/navigation", "pettingzoo/connect_four"):
+        options = Options.of(find_task(task)[1].train_defaults)
+        recipe = EnvRecipe.of(task, options)
+        env = recipe.build(options.num_envs, 0)
+        policy = build_policy(env, options, None, None)
+        learner, times = Learner(policy, options), []
+        with collecting(recipe, env, policy, 0, None) as batches:
+            for _ in range(6):
+                start = time.perf_counter()
+                batch = batches.collect()
+                collected = time.perf_counter()
+                learner.update(batch, 0)
+                times.append((collected - start, time.perf_counter() - collected))
+        frames, times = batch.numel(), times[1:]
+        worker, learning = (
+            frames * len(times) / sum(column) for column in zip(*times, strict=True)
+        )
+        note = (
+            f"{batch.bytes() / frames:,.0f} bytes a frame; learner {learning:,.0f} frames a second,"
+            f" collector {worker:,.0f}"
+        )
+        yield Result(f"Learner on {task}", "one collector", [a / b for a, b in times], None, note)
