@@ -6,6 +6,7 @@ import os
 import sys
 
 os.environ.update(OMP_NUM_THREADS="1", MKL_NUM_THREADS="1", ORT_DISABLE_TELEMETRY="1")
+os.environ["KINETO_LOG_LEVEL"] = "6"  # The profiler that counts bytes would log each start.
 
 import torch
 from matplotlib.figure import Figure

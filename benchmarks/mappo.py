@@ -22,7 +22,7 @@ from benchmarks.harness import Result
 
 ROOT = Path(__file__).parent.parent
 PEER_PYTHON = ROOT / ".venvs/benchmarl/bin/python"
-AGENTS, ROUNDS = 3, 3
+AGENTS, ROUNDS = 3, 5
 SETTINGS = {
     "our network and batch": {
         "hidden": [64, 64], "num_envs": 200, "steps": 50, "minibatch": 1000, "epochs": 4,

@@ -107,14 +107,16 @@ def evaluate(
             td = policy(td)
         if chance is not None:
             _seat_random_opponents(cards, td, chance, order)
-        step, td = env.step_and_maybe_reset(td)
+        if on_step is None:
+            step, td = env.step_and_maybe_reset(td)
+        else:  # Before the reset, so that it can see how an episode ends.
+            on_step(step := env.step(td))
+            td = env.maybe_reset(env.step_mdp(step))
         steps += 1
         cut = steps - round_ends_at >= MAX_EPISODE_STEPS
         for card in cards:
             illegal += mask_figures(card.group, step)[0]
             card.add(step, figures(step) if figures else {}, cut=cut)
-        if on_step:
-            on_step(step)
         if cut:
             break
         if (least := min(int(card.by_env().min()) for card in cards)) > rounds:

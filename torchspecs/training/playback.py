@@ -68,12 +68,16 @@ class Playback:
         frames: list[Image.Image] = []
         with self._playing(1, seed, **(task.render_kwargs if task else {})) as (env, policy):
 
-            def filmed(td: TensorDictBase) -> TensorDictBase:
+            def film(_: object = None) -> None:
                 if len(frames) < _MOST_FRAMES:
                     frames.append(_picture(getattr(env, "render", lambda: None)))
+
+            def act(td: TensorDictBase) -> Any:
+                if not frames:
+                    film()
                 return policy(td)
 
-            evaluate(env, filmed, 1)
+            evaluate(env, act, 1, on_step=film)
         duration = 1000 * float(np.clip(6 / len(frames), *_SECONDS_A_FRAME))
         with atomic_path(path) as scratch:
             first, *rest = frames
