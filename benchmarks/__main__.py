@@ -45,8 +45,10 @@ def draw(results: list[Result]) -> None:
     figure = Figure(figsize=(9, 0.32 * len(shown) + 1.1), dpi=110, layout="constrained")
     axes = figure.subplots()
     rows = range(len(shown))
-    bars = axes.barh(rows, [result.median - 1 for result in shown], left=1, color="#9ecae1")
-    axes.bar_label(bars, [f"{result.median:.3g}x" for result in shown], padding=6, fontsize=9)
+    axes.barh(rows, [result.median - 1 for result in shown], left=1, color="#9ecae1")
+    for place, result in enumerate(shown):
+        beyond = 1.06 * max(result.median, result.target or 0)
+        axes.text(beyond, place, f"{result.median:.3g}x", va="center", fontsize=9)
     axes.plot([result.target for result in shown], rows, "k|", markersize=12, label="target")
     axes.set_yticks(rows, [result.name for result in shown], fontsize=9)
     axes.set(xscale="log", xlabel="times faster than the peer", xlim=(1, None))

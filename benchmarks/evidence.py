@@ -4,6 +4,7 @@ Run with `make evidence`. It draws docs/img/evidence.png.
 """
 
 import csv
+import logging
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from itertools import product
@@ -15,12 +16,10 @@ import numpy as np
 import torch
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
-from torchrl.envs import Transform, TransformedEnv
 
 import torchspecs as ts
-from torchspecs.actions.groups import groups_of
-from torchspecs.envs.adapt import to_torchrl
-from torchspecs.tasks.registry import find_task
+from torchspecs.actions.limits import Limits
+from torchspecs.policies.hook import Narrowing
 from torchspecs.training.learner import Learner
 
 TASKS = {
@@ -31,30 +30,13 @@ VARIANTS = ("masked", "masked at sampling only", "unmasked")
 SEEDS = (0, 1, 2)
 
 
-class HideMask(Transform):
-    """Allows everything, so the simulator's own penalty for an illegal action applies."""
+def train_unmasked(task_id, **options):
+    """Train a policy that never sees the mask, so the simulator's own penalty applies.
 
-    def __init__(self, env):
-        keys = [group.mask_key for group in groups_of(env).values()]
-        super().__init__(in_keys=keys, out_keys=keys)
-
-    def _apply_transform(self, mask):
-        return torch.ones_like(mask)
-
-    def _reset(self, tensordict, tensordict_reset):
-        return self._call(tensordict_reset)
-
-
-def without_mask(task_id):
-    """Register the task with its mask hidden and the same training options; return the new id."""
-    task = find_task(task_id)[1]
-
-    def factory(num_envs=None):
-        env = to_torchrl(task.build(num_envs))
-        return TransformedEnv(env, HideMask(env))
-
-    ts.register(f"unmasked/{task_id}", factory, train_defaults=task.train_defaults)
-    return f"unmasked/{task_id}"
+    The env keeps its mask, so that a random opponent still plays legal moves.
+    """
+    with patch.object(Narrowing, "given", return_value=Limits()):
+        return ts.train(task_id, env_kwargs={"on_illegal": "ignore"}, **options)
 
 
 def update_without_masks(learner, batch, progress, update=Learner.update):
@@ -71,10 +53,11 @@ def update_without_masks(learner, batch, progress, update=Learner.update):
 def curve(task_id, variant, seed, frames):
     """Frames and greedy returns of one run. Each variant is evaluated as it acts in training."""
     torch.set_num_threads(1)
+    logging.disable(logging.WARNING)  # PettingZoo logs each illegal move.
     update = update_without_masks if variant == "masked at sampling only" else Learner.update
-    task_id = without_mask(task_id) if variant == "unmasked" else task_id
+    train = train_unmasked if variant == "unmasked" else ts.train
     with tempfile.TemporaryDirectory() as out, patch.object(Learner, "update", update):
-        ts.train(task_id, seed=seed, frames=frames, eval_episodes=600, out=out)
+        train(task_id, seed=seed, frames=frames, eval_episodes=300, out=out)
         rows = csv.DictReader(Path(out, "metrics.csv").read_text().splitlines())
         points = [(row["frames"], row["greedy_return"]) for row in rows if row["greedy_return"]]
     return np.array(points, dtype=float).T
