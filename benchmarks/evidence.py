@@ -20,6 +20,7 @@ from matplotlib.ticker import EngFormatter
 import torchspecs as ts
 from torchspecs.actions.limits import Limits
 from torchspecs.policies.hook import Narrowing
+from torchspecs.training import session
 from torchspecs.training.learner import Learner
 
 TASKS = {
@@ -56,7 +57,11 @@ def curve(task_id, variant, seed, frames):
     logging.disable(logging.WARNING)  # PettingZoo logs each illegal move.
     update = update_without_masks if variant == "masked at sampling only" else Learner.update
     train = train_unmasked if variant == "unmasked" else ts.train
-    with tempfile.TemporaryDirectory() as out, patch.object(Learner, "update", update):
+    with (
+        tempfile.TemporaryDirectory() as out,
+        patch.object(Learner, "update", update),
+        patch.object(session, "_TRAINING_PER_EVALUATION", 0),  # Ten points, whatever they cost.
+    ):
         train(task_id, seed=seed, frames=frames, eval_episodes=300, out=out)
         rows = csv.DictReader(Path(out, "metrics.csv").read_text().splitlines())
         points = [(row["frames"], row["greedy_return"]) for row in rows if row["greedy_return"]]
