@@ -95,7 +95,7 @@ def find_task(task_id: str) -> tuple[str, Task]:
 
 
 def make(
-    task_id: str,
+    task_id: str | Task,
     *,
     num_envs: int | None = None,
     seed: int | None = None,
