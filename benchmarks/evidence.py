@@ -25,7 +25,7 @@ from torchspecs.training.learner import Learner
 
 TASKS = {
     "gym/Taxi-v4": ("Taxi", "greedy return", 80_000),
-    "pettingzoo/connect_four": ("Connect Four", "greedy return against random play", 150_000),
+    "pettingzoo/connect_four": ("Connect Four", "greedy return against random play", 500_000),
 }
 VARIANTS = ("masked", "masked at sampling only", "unmasked")
 SEEDS = (0, 1, 2)

@@ -53,6 +53,9 @@ def open_branches(mask: Tensor, which: Tensor, branches: tuple[int, ...]) -> Ten
 
 def is_allowed(mask: Tensor, choices: Tensor, branches: tuple[int, ...]) -> Tensor:
     """Whether each of `[..., branches]` choices is in range and allowed."""
+    if len(branches) == 1:
+        inside = choices.clamp(0, branches[0] - 1)
+        return mask.gather(-1, inside) & (inside == choices)
     sizes, first, _ = branch_layout(branches, mask.device)
     inside = torch.minimum(choices.clamp(min=0), sizes - 1)
     return mask.gather(-1, inside + first) & (inside == choices)

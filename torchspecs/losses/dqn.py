@@ -6,7 +6,8 @@ from torch import Tensor
 
 from torchspecs.actions.limits import settle_empty_rows
 from torchspecs.errors import SetupError
-from torchspecs.losses.off_policy import OffPolicyLoss, holding
+from torchspecs.losses.off_policy import OffPolicyLoss
+from torchspecs.losses.weight_swap import holding
 from torchspecs.policies.greedy import best_choices, value_of
 from torchspecs.policies.group_net import GroupNet
 from torchspecs.policies.q_policy import MaskedQPolicy
@@ -64,7 +65,7 @@ class MaskedDQNLoss(OffPolicyLoss):
             if judge is None:
                 limits = policy._narrowing.narrowed(group, following, given)
                 limits = settle_empty_rows(group, following, limits, validate=policy._validate)
-            with self.target_value_network_params.to_module(net):
+            with holding(net, self.target_value_network_params):
                 next_values = net(following, limits.mask)[0]
             best, _ = best_choices(
                 group,

@@ -1,6 +1,5 @@
 """What the bootstrapping losses share: reading a batch, targets, and the mean over real moves."""
 
-from contextlib import AbstractContextManager, nullcontext
 from functools import reduce
 from typing import Any, TypeVar
 
@@ -21,14 +20,6 @@ from torchspecs.policies.base import PolicyBase
 Module = TypeVar("Module", bound=nn.Module)
 
 _DISTANCES = ("l1", "l2", "smooth_l1")
-
-
-def holding(module: nn.Module, params: TensorDictBase) -> AbstractContextManager[Any]:
-    """A context in which `module` runs on `params`. Swapping is slow, and often needless."""
-    first = next(module.parameters(), None)
-    if any(first is weight for weight in params.values(True, True)):
-        return nullcontext()
-    return params.to_module(module)
 
 
 class OffPolicyLoss(LossModule):

@@ -12,7 +12,8 @@ from torchspecs.actions.branches import empty_branches, open_branches
 from torchspecs.actions.limits import all_allowed
 from torchspecs.distributions.categorical import MaskedCategorical
 from torchspecs.errors import SetupError, SpecError
-from torchspecs.losses.off_policy import OffPolicyLoss, holding
+from torchspecs.losses.off_policy import OffPolicyLoss
+from torchspecs.losses.weight_swap import holding
 from torchspecs.policies.greedy import value_of
 from torchspecs.policies.group_net import GroupNet
 from torchspecs.policies.stochastic import MaskedPolicy

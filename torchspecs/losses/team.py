@@ -10,8 +10,8 @@ from torchspecs.errors import SetupError, SpecError
 from torchspecs.losses.advantage import active_agents, agent_flags
 from torchspecs.losses.dqn import MaskedDQNLoss
 from torchspecs.losses.mixers import DefaultMixing, GivenMixing, Mixing
-from torchspecs.losses.off_policy import holding
 from torchspecs.losses.sequences import Outcome
+from torchspecs.losses.weight_swap import holding
 from torchspecs.policies.q_policy import MaskedQPolicy
 
 
