@@ -73,5 +73,5 @@ def test_self_play_beats_a_random_opponent(tmp_path):
 
 @pytest.mark.slow
 def test_dependent_hybrid_actions_are_learned(tmp_path):
-    result = ts.train("demo/skirmish", target_return=0.85, out=tmp_path)
-    assert (result.mean_return >= 0.85, result.illegal_actions) == (True, 0)
+    result = ts.train("demo/skirmish", target_return=0.98, out=tmp_path)
+    assert (result.mean_return >= 0.98, result.illegal_actions) == (True, 0)

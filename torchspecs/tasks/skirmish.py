@@ -17,12 +17,14 @@ REACH = 0.25
 class Skirmish(gymnasium.Env[Any, Any]):
     """One shot an episode, on a line from 0 to 1. At least one target is always within reach.
 
+    It observes positions, each target's worth, and the best worth in each unit's reach.
+
     The best shot pays 1: it hits the most valuable target within reach, with a power equal to that
     target's worth. A lesser target costs the difference in worth, and a wrong power its square.
     """
 
     def __init__(self) -> None:
-        sizes = {"units": UNITS, "targets": TARGETS, "worth": TARGETS}
+        sizes = {"units": UNITS, "targets": TARGETS, "worth": TARGETS, "prospects": UNITS}
         self.observation_space = spaces.Dict(
             [(name, spaces.Box(0, 1, (size,))) for name, size in sizes.items()]
         )
@@ -43,7 +45,8 @@ class Skirmish(gymnasium.Env[Any, Any]):
                 for name, size in (("units", UNITS), ("targets", TARGETS), ("worth", TARGETS))
             }
             within = _within_reach(self._state["units"], self._state["targets"])
-        self._best = self._state["worth"][within.any(0)].max()
+        self._state["prospects"] = (within * self._state["worth"]).max(-1)
+        self._best = self._state["prospects"].max()
         return self._state, {}
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:

@@ -4,6 +4,7 @@ import os
 import site
 import sys
 import tempfile
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache, partial
@@ -95,7 +96,9 @@ def in_workers(
         stack.callback(torch.set_num_threads, torch.get_num_threads())
         if ray_address is not None:
             stack.enter_context(_connected(ray_address))
-        with _worker_failures():
+        with _worker_failures(), warnings.catch_warnings():
+            # Workers read the weights in place, which is safe: they never run during an update.
+            warnings.filterwarnings("ignore", "SharedMemWeightSyncScheme", FutureWarning)
             if ray_address is None:
                 local = {"num_threads": torch.get_num_threads(), **collector_options()}
                 collector = MultiSyncCollector(builders, policy, **local, **common)
