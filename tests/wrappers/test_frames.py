@@ -292,6 +292,8 @@ def test_memory_stays_flat_over_a_hundred_thousand_env_steps():
     for steps in (100, 1000):
         for _ in range(steps):
             _, td = env.step_and_maybe_reset(env.rand_action(td))
+        # Like with like: after a partial reset, one more batch of frames is alive.
+        td = env.reset()
         gc.collect()
         held.append(tracemalloc.get_traced_memory()[0])
     tracemalloc.stop()

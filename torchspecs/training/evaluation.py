@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor
@@ -34,6 +35,7 @@ class Evaluation:
     figures: dict[str, float] = field(default_factory=dict)
     return_by_mission: dict[str, float] = field(default_factory=dict)
     complete: bool = True
+    standard_error: float = 0.0
 
 
 def is_turn_based(env: EnvBase) -> bool:
@@ -137,6 +139,7 @@ def evaluate(
         figures={name: statistics.fmean(values) for name, values in records.items()},
         return_by_mission=_return_by_mission(env, cards),
         complete=complete,
+        standard_error=float(np.std(returns)) / math.sqrt(len(returns)),
     )
 
 

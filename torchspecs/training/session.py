@@ -118,7 +118,9 @@ class Training:
 
     def _ends_the_run(self, evaluation: Evaluation) -> bool:
         target = self.options.target_return
-        met = target is not None and evaluation.complete and evaluation.mean_return >= target
+        # One rare disaster in the sample suggests more outside it, and widens the error.
+        assured = evaluation.mean_return - evaluation.standard_error
+        met = target is not None and evaluation.complete and assured >= target
         return met or self.progress.frames >= self.options.frames
 
     def _evaluate_if_due(self) -> Evaluation | None:
