@@ -20,8 +20,8 @@ from matplotlib.ticker import EngFormatter
 import torchspecs as ts
 from torchspecs.actions.limits import Limits
 from torchspecs.policies.hook import Narrowing
-from torchspecs.training import session
-from torchspecs.training.learner import Learner
+from torchspecs.training import loop as session
+from torchspecs.training.algorithms.ppo import Learner
 
 TASKS = {
     "gym/Taxi-v4": ("Taxi", "greedy return", 80_000),

@@ -14,7 +14,7 @@ from torchrl.envs import EnvBase, GymWrapper, SerialEnv
 import torchspecs as ts
 from benchmarks.harness import Result, compare
 from torchspecs.actions.groups import groups_of
-from torchspecs.policies.networks import DEFAULT_HIDDEN, DefaultNetwork, default_encoder, mlp
+from torchspecs.networks.mlp import DEFAULT_HIDDEN, DefaultNetwork, default_encoder, mlp
 
 ENVS = 16
 

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 
 from benchmarks.harness import Result
 from torchspecs.tasks.registry import find_task
+from torchspecs.training.algorithms.ppo import Learner
 from torchspecs.training.collection import collecting
-from torchspecs.training.learner import Learner
 from torchspecs.training.options import Options
 from torchspecs.training.recipe import EnvRecipe, build_policy
 

@@ -14,7 +14,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
 import torchspecs as ts
 from benchmarks.harness import Result
-from torchspecs.training import session
+from torchspecs.training import loop as session
 
 TARGET, MOST_FRAMES = 7, 400_000
 # The best of five settings that were tried for it.

@@ -3,6 +3,8 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from torchspecs._moved import register_old_modules
+
 if TYPE_CHECKING:
     from torchspecs.actions.rules import Bounds as Bounds
     from torchspecs.actions.rules import Dependent as Dependent
@@ -14,8 +16,8 @@ if TYPE_CHECKING:
     from torchspecs.distributions.multi_categorical import (
         MaskedMultiCategorical as MaskedMultiCategorical,
     )
-    from torchspecs.envs.godot import GodotEnv as GodotEnv
-    from torchspecs.envs.unity import UnityEnv as UnityEnv
+    from torchspecs.envs.godot.adapter import GodotEnv as GodotEnv
+    from torchspecs.envs.unity.adapter import UnityEnv as UnityEnv
     from torchspecs.errors import ExportError as ExportError
     from torchspecs.errors import IllegalActionError as IllegalActionError
     from torchspecs.errors import MaskShapeError as MaskShapeError
@@ -32,8 +34,12 @@ if TYPE_CHECKING:
     from torchspecs.export.verify import verify_onnx as verify_onnx
     from torchspecs.export.writer import export_onnx as export_onnx
     from torchspecs.losses.factory import make_loss as make_loss
-    from torchspecs.policies.decoder import ObservationDecoder as ObservationDecoder
-    from torchspecs.policies.encoder import ObservationEncoder as ObservationEncoder
+    from torchspecs.masking.transform import with_mask as with_mask
+    from torchspecs.missions.scenarios import Scenario as Scenario
+    from torchspecs.missions.wrapper import with_missions as with_missions
+    from torchspecs.networks.decoder import ObservationDecoder as ObservationDecoder
+    from torchspecs.networks.encoder import ObservationEncoder as ObservationEncoder
+    from torchspecs.observations.wrapper import select_observations as select_observations
     from torchspecs.policies.hook import MaskHook as MaskHook
     from torchspecs.policies.q_policy import MaskedQPolicy as MaskedQPolicy
     from torchspecs.policies.stochastic import MaskedPolicy as MaskedPolicy
@@ -41,14 +47,10 @@ if TYPE_CHECKING:
     from torchspecs.tasks.registry import list_tasks as list_tasks
     from torchspecs.tasks.registry import make as make
     from torchspecs.tasks.registry import register as register
-    from torchspecs.training.loading import load as load
-    from torchspecs.training.loading import load_env as load_env
+    from torchspecs.training.runs.loading import load as load
+    from torchspecs.training.runs.loading import load_env as load_env
     from torchspecs.training.trainer import TrainResult as TrainResult
     from torchspecs.training.trainer import train as train
-    from torchspecs.wrappers.mask import with_mask as with_mask
-    from torchspecs.wrappers.missions import with_missions as with_missions
-    from torchspecs.wrappers.observations import select_observations as select_observations
-    from torchspecs.wrappers.scenarios import Scenario as Scenario
 
 # Names load on first use, so that importing the package is quick and needs no extra.
 _HOMES = {
@@ -60,8 +62,8 @@ _HOMES = {
     "plot_masks": "diagnostics.mask_plot",
     "MaskedCategorical": "distributions.categorical",
     "MaskedMultiCategorical": "distributions.multi_categorical",
-    "GodotEnv": "envs.godot",
-    "UnityEnv": "envs.unity",
+    "GodotEnv": "envs.godot.adapter",
+    "UnityEnv": "envs.unity.adapter",
     "ExportError": "errors",
     "IllegalActionError": "errors",
     "MaskShapeError": "errors",
@@ -78,8 +80,8 @@ _HOMES = {
     "verify_onnx": "export.verify",
     "export_onnx": "export.writer",
     "make_loss": "losses.factory",
-    "ObservationDecoder": "policies.decoder",
-    "ObservationEncoder": "policies.encoder",
+    "ObservationDecoder": "networks.decoder",
+    "ObservationEncoder": "networks.encoder",
     "MaskHook": "policies.hook",
     "MaskedQPolicy": "policies.q_policy",
     "MaskedPolicy": "policies.stochastic",
@@ -87,17 +89,18 @@ _HOMES = {
     "list_tasks": "tasks.registry",
     "make": "tasks.registry",
     "register": "tasks.registry",
-    "load": "training.loading",
-    "load_env": "training.loading",
+    "load": "training.runs.loading",
+    "load_env": "training.runs.loading",
     "TrainResult": "training.trainer",
     "train": "training.trainer",
-    "with_mask": "wrappers.mask",
-    "with_missions": "wrappers.missions",
-    "select_observations": "wrappers.observations",
-    "Scenario": "wrappers.scenarios",
+    "with_mask": "masking.transform",
+    "with_missions": "missions.wrapper",
+    "select_observations": "observations.wrapper",
+    "Scenario": "missions.scenarios",
 }
 
 __all__ = sorted(_HOMES)
+register_old_modules()
 
 
 def __getattr__(name: str) -> Any:

@@ -15,7 +15,7 @@ from torchrl import data as specs
 import torchspecs as ts
 from torchspecs import ActionSpec
 from torchspecs.actions.spec import spec_from_record, spec_to_record
-from torchspecs.envs.gym_spaces import ActionCodec
+from torchspecs.envs.codecs import ActionCodec
 from torchspecs.errors import SetupError, SpecError
 
 T, F, INF = True, False, math.inf

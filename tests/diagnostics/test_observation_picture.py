@@ -3,7 +3,7 @@ import pytest
 from matplotlib.image import imread
 
 import torchspecs as ts
-from tests.wrappers.cameras import Counter, vector_counter
+from tests.observations.cameras import Counter, vector_counter
 from torchspecs.diagnostics.observation_picture import (
     describe_observations,
     draw_inputs,

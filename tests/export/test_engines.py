@@ -20,7 +20,7 @@ from tests.export.models import (
 )
 from tests.godot_game import SPACES, Controller, Game
 from torchspecs.actions.groups import groups_of
-from torchspecs.policies.recurrent import RecurrentNetwork, with_memory
+from torchspecs.networks.recurrent import RecurrentNetwork, with_memory
 
 
 def export(policy, tmp_path, target, **options):

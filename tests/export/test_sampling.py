@@ -6,7 +6,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 from scipy.stats import truncnorm
 
-from torchspecs.export.sampling import truncated_normal
+from torchspecs.export.graph.sampling import truncated_normal
 
 QUANTILES = torch.tensor([2.0**-24, 1e-4, 0.1, 0.3, 0.5, 0.7, 0.9, 1 - 1e-4])
 

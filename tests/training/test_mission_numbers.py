@@ -3,7 +3,7 @@ import json
 import pytest
 
 import torchspecs as ts
-from torchspecs.training.playback import Playback
+from torchspecs.training.runs.playback import Playback
 
 MISSIONS = {
     name: {"start": [x, -0.8], "goal": [-x, 0.8]}

@@ -6,7 +6,7 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
-from torchspecs.actions.eager import is_eager
+from torchspecs._compat.torch import is_eager
 from torchspecs.actions.groups import Group
 from torchspecs.actions.limits import Limits, first_stuck
 from torchspecs.actions.rules import Rule, describe_rule

@@ -8,8 +8,8 @@ import torch
 from tensordict import NestedKey, TensorDictBase
 from torch import Tensor
 
+from torchspecs._compat.torch import is_eager
 from torchspecs.actions.branches import empty_branches, open_branches
-from torchspecs.actions.eager import is_eager
 from torchspecs.actions.groups import Group
 from torchspecs.actions.rules import Bounds, Dependent, Joint, Rule, describe_rule
 from torchspecs.actions.values import as_bool, as_tensor, fit_shape, read_mask

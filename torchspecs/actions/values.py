@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchspecs.actions.eager import is_eager
+from torchspecs._compat.torch import is_eager
 from torchspecs.actions.parts import ActionPart
 from torchspecs.errors import MaskShapeError, MaskValueError, unknown_name
 

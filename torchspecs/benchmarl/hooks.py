@@ -12,9 +12,9 @@ from torchspecs.actions.rules import Rule, Rules
 from torchspecs.actions.values import as_tensor
 from torchspecs.benchmarl.layout import LONE_GROUP, GroupOfOne
 from torchspecs.benchmarl.support import check_functions
+from torchspecs.envs.wrapped import transforms_in
 from torchspecs.errors import SetupError
 from torchspecs.policies.hook import Narrowing
-from torchspecs.wrappers.stack import transforms_in
 
 
 class Hooks(PickledWhole, Callback):

@@ -6,9 +6,9 @@ from torchrl.envs import EnvBase
 
 from torchspecs.actions.groups import Group, groups_of
 from torchspecs.actions.rules import Bounds, Dependent, Rule
+from torchspecs.envs.wrapped import transforms_in
 from torchspecs.errors import SetupError
-from torchspecs.wrappers.mask import MaskTransform
-from torchspecs.wrappers.stack import transforms_in
+from torchspecs.masking.transform import MaskTransform
 
 
 def checked_for_benchmarl(env: EnvBase) -> EnvBase:

@@ -17,10 +17,10 @@ from torchspecs.actions.limits import limit_keys
 from torchspecs.actions.rules import Rules
 from torchspecs.benchmarl.layout import in_benchmarl_layout, network_input
 from torchspecs.benchmarl.support import checked_for_benchmarl
-from torchspecs.envs.adapt import to_torchrl
+from torchspecs.envs.registry import to_torchrl
 from torchspecs.errors import SetupError
+from torchspecs.masking.transform import with_mask
 from torchspecs.tasks.registry import find_task, make
-from torchspecs.wrappers.mask import with_mask
 
 # The length of an evaluation rollout, for a task that states no limit of its own.
 _EVALUATION_STEPS = 1000

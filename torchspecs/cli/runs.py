@@ -26,7 +26,7 @@ def evaluate(
     as_json: shared.Json = False,
 ) -> None:
     """Play a run's greedy policy; in a turn-based game, against a random opponent."""
-    from torchspecs.training.playback import Playback
+    from torchspecs.training.runs.playback import Playback
 
     playback = Playback(run, task and shared.task_id(task), missions=missions, task_rule=task_rule)
     pictures = {}
@@ -57,8 +57,8 @@ def export(
 ) -> None:
     """Export a run's policy as one ONNX file, mask included, and verify it."""
     from torchspecs.export.writer import export_onnx
-    from torchspecs.training.loading import load, load_env
-    from torchspecs.training.run_folder import RunFolder
+    from torchspecs.training.runs.folder import RunFolder
+    from torchspecs.training.runs.loading import load, load_env
 
     policy = load(run, env=load_env(run, env=shared.task_id(task)) if task else None)
     path = out or RunFolder(run).path / f"{target.strip().lower()}.onnx"

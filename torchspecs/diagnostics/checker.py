@@ -20,8 +20,8 @@ from torchspecs.errors import (
     SetupError,
     SpecError,
 )
+from torchspecs.masking.transform import with_mask
 from torchspecs.tasks.registry import make
-from torchspecs.wrappers.mask import with_mask
 
 # Faults of timing show at the start of an episode, which one long rollout seldom sees.
 _RESTARTS, _STEPS_A_RESTART = 8, 4

@@ -11,11 +11,11 @@ from torchrl.envs.batched_envs import BatchedEnvBase
 
 from torchspecs.actions.groups import Group, as_path
 from torchspecs.actions.values import read_mask
-from torchspecs.envs.gym_batch import GymBatch
+from torchspecs.envs.gym.plain import GymBatch
 from torchspecs.envs.native_masks import find_source, has_mask_method
+from torchspecs.envs.wrapped import layers, transforms_in
 from torchspecs.errors import TorchSpecsError
-from torchspecs.wrappers.mask import MaskTransform
-from torchspecs.wrappers.stack import layers, transforms_in
+from torchspecs.masking.transform import MaskTransform
 
 _OFFERS = {"observation": 'obs["action_mask"]', "info": 'info["action_mask"]'}
 

@@ -12,9 +12,9 @@ from torchrl.envs import EnvBase
 from torchspecs._files import atomic_path
 from torchspecs.actions.groups import Group, as_path, groups_of
 from torchspecs.errors import SetupError
-from torchspecs.policies.inputs import image_inputs, input_specs
-from torchspecs.wrappers.image_layout import ImageLayout
-from torchspecs.wrappers.selection import (
+from torchspecs.networks.inputs import image_inputs, input_specs
+from torchspecs.observations.image_layout import ImageLayout
+from torchspecs.observations.selection import (
     BOOKKEEPING,
     decoded_among,
     dotted,

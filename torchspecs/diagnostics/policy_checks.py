@@ -14,9 +14,9 @@ from torchspecs.actions.limits import Limits, excused_rows, read_limits, settle_
 from torchspecs.diagnostics.report import Findings
 from torchspecs.diagnostics.spec_checks import check_form, note_stray_key, stray_keys
 from torchspecs.errors import IllegalActionError
+from torchspecs.masking.legality import check_actions
+from torchspecs.masking.random_actions import mask_notes
 from torchspecs.policies.base import PolicyBase
-from torchspecs.wrappers.legality import check_actions
-from torchspecs.wrappers.random_actions import mask_notes
 
 _USE_MASK = (
     "policy = ts.MaskedPolicy(env, net), or ts.MaskedQPolicy(env, net). In a ProbabilisticActor,"

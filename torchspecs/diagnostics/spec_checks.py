@@ -10,7 +10,7 @@ from torchrl.envs import ActionMask, EnvBase
 
 from torchspecs.actions.groups import Group, as_key, as_path, groups_in, groups_of
 from torchspecs.diagnostics.report import Findings
-from torchspecs.wrappers.stack import transforms_in
+from torchspecs.envs.wrapped import transforms_in
 
 DERIVE_SPEC = (
     "Remove the typed spec. env = ts.with_mask(env, rule) derives it, and"

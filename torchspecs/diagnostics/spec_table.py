@@ -10,8 +10,8 @@ from torchspecs.actions.groups import Group, groups_of
 from torchspecs.actions.limits import limit_keys
 from torchspecs.actions.parts import ActionPart
 from torchspecs.diagnostics.observation_picture import describe_observations
-from torchspecs.wrappers.random_actions import mask_notes
-from torchspecs.wrappers.selection import dotted, one_spec
+from torchspecs.masking.random_actions import mask_notes
+from torchspecs.observations.selection import dotted, one_spec
 
 
 class SpecRow(NamedTuple):

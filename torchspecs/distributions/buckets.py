@@ -6,7 +6,7 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from torchspecs.actions.eager import is_eager
+from torchspecs._compat.torch import is_eager
 
 # Branches this small share a block whatever their sizes: a block costs more than their padding.
 _SMALL = 8

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution, constraints, kl_divergence, register_kl
 
+from torchspecs._compat.torch import is_eager
 from torchspecs.actions.branches import empty_branches, is_allowed
-from torchspecs.actions.eager import is_eager
 from torchspecs.distributions.arguments import (
     check_comparable,
     expanded_shape,

@@ -12,7 +12,7 @@ import torch
 from numpy import ndarray
 from torch import Tensor
 
-from torchspecs.actions.eager import is_eager
+from torchspecs._compat.torch import is_eager
 from torchspecs.distributions.layouts import Layout, choose_layout
 from torchspecs.distributions.plain_softmax import PlainSoftmax
 

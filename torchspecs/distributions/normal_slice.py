@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.special import log_ndtr, ndtri
 
-from torchspecs.actions.eager import is_eager
+from torchspecs._compat.torch import is_eager
 
 _LOG_SQRT_2PI = 0.5 * math.log(2 * math.pi)
 # The closed forms keep ten digits for slices nearer and wider than these; quadrature does the rest.

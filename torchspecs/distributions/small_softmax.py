@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from torchspecs.actions.eager import is_eager
+from torchspecs._compat.torch import is_eager
 from torchspecs.distributions.inverse_cdf import LONGEST_FLOAT32_ROW
 from torchspecs.distributions.plain_softmax import PlainSoftmax
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from torchspecs.actions.eager import is_eager
+from torchspecs._compat.torch import is_eager
 from torchspecs.distributions.fast_softmax import FastSoftmax
 from torchspecs.distributions.plain_softmax import PlainSoftmax
 from torchspecs.distributions.small_softmax import SmallSoftmax

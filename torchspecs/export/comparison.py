@@ -10,9 +10,9 @@ from torchrl.envs import ExplorationType, set_exploration_type
 from torchspecs.actions.dependent import NextBranchMask
 from torchspecs.actions.limits import spec_bounds
 from torchspecs.errors import ExportError
-from torchspecs.export.fallbacks import run_net
-from torchspecs.export.ports import Ports, next_key
-from torchspecs.export.target import Reading
+from torchspecs.export.graph.fallbacks import run_net
+from torchspecs.export.graph.ports import Ports, next_key
+from torchspecs.export.targets.base import Reading
 from torchspecs.policies.base import PolicyBase
 from torchspecs.policies.q_policy import MaskedQPolicy
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from torchspecs.actions.spec import ActionSpec, parts_of
 from torchspecs.errors import ExportError
-from torchspecs.export.target import Settings
+from torchspecs.export.targets.base import Settings
 
 FORMAT_VERSION = 1
 _VERSION, _SPEC, _SETTINGS = (

@@ -13,10 +13,10 @@ from torchspecs._extras import require
 from torchspecs.actions.groups import pick_group
 from torchspecs.errors import ExportError
 from torchspecs.export.comparison import Mismatch, Reference, check_signs
+from torchspecs.export.graph.random_states import on_random_states, random_states
 from torchspecs.export.metadata import describe_spec, read_metadata
-from torchspecs.export.states import on_random_states, random_states
-from torchspecs.export.target import Target
-from torchspecs.export.targets import for_inference, make_target, require_policy
+from torchspecs.export.targets.base import Target
+from torchspecs.export.targets.registry import for_inference, make_target, require_policy
 from torchspecs.policies.base import PolicyBase
 
 # Protocol buffers, and so a one-file model, end here.

@@ -9,12 +9,12 @@ from torchspecs._extras import require
 from torchspecs._files import atomic_path
 from torchspecs.actions.groups import pick_group
 from torchspecs.errors import ExportError
-from torchspecs.export.hook_audit import refuse_outside_state
+from torchspecs.export.graph.random_states import on_random_states
 from torchspecs.export.metadata import write_metadata
-from torchspecs.export.states import on_random_states
-from torchspecs.export.target import Settings
-from torchspecs.export.targets import for_inference, make_target, require_policy
-from torchspecs.export.tracing import trace
+from torchspecs.export.targets.base import Settings
+from torchspecs.export.targets.registry import for_inference, make_target, require_policy
+from torchspecs.export.tracing.hook_audit import refuse_outside_state
+from torchspecs.export.tracing.tracer import trace
 from torchspecs.export.verify import verify_model
 from torchspecs.policies.base import PolicyBase
 

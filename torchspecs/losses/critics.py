@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torchrl.envs import EnvBase
 
 from torchspecs.actions.groups import Group
-from torchspecs.policies.networks import DefaultNetwork, default_encoder, mlp
+from torchspecs.networks.mlp import DefaultNetwork, default_encoder, mlp
 
 
 def state_critic(

@@ -11,7 +11,7 @@ from torchrl.modules import QMixer
 
 from torchspecs.actions.groups import Group
 from torchspecs.errors import SetupError
-from torchspecs.policies.networks import default_encoder
+from torchspecs.networks.mlp import default_encoder
 
 _EMBEDDING = 32
 

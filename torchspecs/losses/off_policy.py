@@ -8,8 +8,8 @@ from tensordict import NestedKey, TensorDictBase
 from torch import Tensor, nn
 from torchrl.objectives import LossModule, ValueEstimators, distance_loss
 
+from torchspecs._compat.torch import is_eager
 from torchspecs.actions.branches import is_allowed
-from torchspecs.actions.eager import is_eager
 from torchspecs.actions.groups import as_key, as_path, pick_group
 from torchspecs.actions.limits import Limits, limit_keys, read_limits
 from torchspecs.errors import IllegalActionError, SetupError, unknown_name

@@ -15,8 +15,8 @@ from torchspecs.actions.groups import Group, as_path, pick_group
 from torchspecs.errors import IllegalActionError, SetupError, unknown_name
 from torchspecs.losses.advantage import DecisionGAE, active_agents
 from torchspecs.losses.critics import state_critic
-from torchspecs.policies.inputs import input_specs
-from torchspecs.policies.networks import DEFAULT_HIDDEN
+from torchspecs.networks.inputs import input_specs
+from torchspecs.networks.mlp import DEFAULT_HIDDEN
 from torchspecs.policies.stochastic import MaskedPolicy
 
 _REDUCTIONS = ("mean", "sum", "none")

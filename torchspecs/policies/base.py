@@ -9,15 +9,15 @@ from tensordict.nn import TensorDictModuleBase
 from torch import Tensor, nn
 from torchrl.envs import EnvBase
 
-from torchspecs.actions.eager import is_eager
+from torchspecs._compat.torch import is_eager
 from torchspecs.actions.groups import Group, pick_group
 from torchspecs.actions.limits import Limits, narrow, settle_empty_rows
 from torchspecs.actions.rules import Dependent, Rule, Rules
 from torchspecs.errors import SetupError
+from torchspecs.masking.random_actions import mask_notes
 from torchspecs.policies.env_specs import EnvSpecs
 from torchspecs.policies.group_net import GroupNet, Nets, group_nets
 from torchspecs.policies.hook import Narrowing
-from torchspecs.wrappers.random_actions import mask_notes
 
 
 def require_tensordict(value: object) -> None:

@@ -5,7 +5,7 @@ from typing import Any
 from torchrl.data import Composite
 from torchrl.envs import EnvBase
 
-from torchspecs.wrappers.selection import SelectedObservations, selection_of
+from torchspecs.observations.selection import SelectedObservations, selection_of
 
 
 class EnvSpecs(EnvBase):

@@ -8,22 +8,17 @@ from tensordict.nn import TensorDictModuleBase
 from torch import Tensor, nn
 from torchrl.envs import EnvBase
 
-from torchspecs.actions.eager import is_eager
+from torchspecs._compat.torch import is_eager
 from torchspecs.actions.groups import Group, groups_of, pick_group
 from torchspecs.actions.limits import all_allowed
 from torchspecs.actions.values import read_mask
 from torchspecs.errors import SetupError
-from torchspecs.policies.encoder import ObservationEncoder
-from torchspecs.policies.inputs import VectorFeatures, image_inputs, image_refusal, input_specs
-from torchspecs.policies.networks import DefaultNetwork
-from torchspecs.wrappers.image_layout import ImageLayout
+from torchspecs.networks.encoder import ObservationEncoder
+from torchspecs.networks.inputs import VectorFeatures, image_inputs, image_refusal, input_specs
+from torchspecs.networks.mlp import DefaultNetwork, output_size
+from torchspecs.observations.image_layout import ImageLayout
 
 Nets = nn.Module | Mapping[Any, nn.Module] | None
-
-
-def output_size(group: Group) -> int:
-    """A logit for each discrete choice, then a location and a spread for each continuous one."""
-    return group.spec.mask_size + 2 * group.spec.continuous_size
 
 
 def group_nets(env: EnvBase, net: Nets, output: str) -> list["GroupNet"]:

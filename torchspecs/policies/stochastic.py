@@ -7,7 +7,7 @@ from tensordict import NestedKey, TensorDictBase
 from torch.distributions import Distribution
 from torchrl.envs import EnvBase, ExplorationType, exploration_type
 
-from torchspecs.actions.eager import is_eager
+from torchspecs._compat.torch import is_eager
 from torchspecs.actions.groups import Group, as_path, pick_group
 from torchspecs.actions.limits import (
     Limits,

@@ -8,10 +8,10 @@ from typing import Any
 import gymnasium
 from torchrl.envs import EnvBase, SerialEnv
 
-from torchspecs.envs.adapt import to_torchrl
-from torchspecs.envs.gym_base import refuse_shared_simulators
-from torchspecs.envs.gym_batch import GymBatch
-from torchspecs.envs.pettingzoo_batch import PettingZooBatch
+from torchspecs.envs.gym.base import refuse_shared_simulators
+from torchspecs.envs.gym.plain import GymBatch
+from torchspecs.envs.pettingzoo.adapter import PettingZooBatch
+from torchspecs.envs.registry import to_torchrl
 from torchspecs.errors import SetupError
 
 

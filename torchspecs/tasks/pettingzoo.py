@@ -4,7 +4,7 @@ from functools import partial
 from typing import Any
 
 from torchspecs._extras import require
-from torchspecs.envs.pettingzoo_batch import PettingZooBatch
+from torchspecs.envs.pettingzoo.adapter import PettingZooBatch
 from torchspecs.errors import MissingExtraError
 from torchspecs.tasks.task import Task
 

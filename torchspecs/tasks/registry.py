@@ -15,12 +15,12 @@ from torchrl.envs import EnvBase
 from torchspecs._arguments import checked_device, checked_seed, whole_number
 from torchspecs.actions.groups import groups_of, mask_spec
 from torchspecs.actions.rules import Dependent, Rules
-from torchspecs.envs.adapt import to_torchrl
+from torchspecs.envs.registry import to_torchrl
 from torchspecs.errors import MissingExtraError, SetupError, UnknownTaskError, unknown_name
+from torchspecs.masking.transform import with_mask
 from torchspecs.tasks.factories import build_with
 from torchspecs.tasks.skirmish import Skirmish, in_reach
 from torchspecs.tasks.task import Task
-from torchspecs.wrappers.mask import with_mask
 
 ENTRY_POINT_GROUP = "torchspecs.tasks"
 # Each prefix has a module here with `names()` and `task(name)`.

@@ -8,7 +8,7 @@ from tensordict import TensorDictBase
 from torchrl.collectors import Collector
 from torchrl.envs import EnvBase, ExplorationType
 
-from torchspecs._compat import collector_options
+from torchspecs._compat.torchrl import collector_options
 from torchspecs.policies.stochastic import MaskedPolicy
 from torchspecs.training.recipe import EnvRecipe
 from torchspecs.training.workers import in_workers

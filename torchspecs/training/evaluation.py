@@ -14,10 +14,10 @@ from torch import Tensor
 from torchrl.envs import EnvBase, ExplorationType, set_exploration_type
 
 from torchspecs.actions.groups import Group, groups_of
+from torchspecs.envs.wrapped import layers
 from torchspecs.losses.advantage import agent_rewards
 from torchspecs.tasks.task import StepFigures
 from torchspecs.training.episodes import EpisodeSums, mask_figures
-from torchspecs.wrappers.stack import layers
 
 # An env with no time limit may loop for ever under a greedy policy.
 MAX_EPISODE_STEPS = 10_000

@@ -9,8 +9,8 @@ from typing import Any, Self
 
 from torchspecs._arguments import checked_device, real_number, whole_number
 from torchspecs.errors import SetupError, unknown_name
-from torchspecs.policies.recurrent import CELLS
-from torchspecs.wrappers.mission_file import read_mission_file
+from torchspecs.missions.file import read_mission_file
+from torchspecs.networks.recurrent import CELLS
 
 # The least and the most of each number. The upper ends refuse a slip before it fills the memory.
 _WHOLE_NUMBERS = {

@@ -8,18 +8,18 @@ from torchrl.envs import EnvBase
 
 from torchspecs.actions.groups import groups_of
 from torchspecs.actions.rules import Rules
+from torchspecs.envs.wrapped import transforms_in
 from torchspecs.errors import SetupError
-from torchspecs.policies.group_net import Nets, output_size
-from torchspecs.policies.networks import DefaultNetwork
-from torchspecs.policies.recurrent import RecurrentNetwork, with_memory
+from torchspecs.masking.transform import MaskTransform, with_mask
+from torchspecs.missions.wrapper import with_missions
+from torchspecs.networks.mlp import DefaultNetwork, output_size
+from torchspecs.networks.recurrent import RecurrentNetwork, with_memory
+from torchspecs.observations.wrapper import needs_renderer, select_observations
+from torchspecs.policies.group_net import Nets
 from torchspecs.policies.stochastic import MaskedPolicy
 from torchspecs.tasks.registry import find_task, make
 from torchspecs.tasks.task import Task
 from torchspecs.training.options import Options
-from torchspecs.wrappers.mask import MaskTransform, with_mask
-from torchspecs.wrappers.missions import with_missions
-from torchspecs.wrappers.observations import needs_renderer, select_observations
-from torchspecs.wrappers.stack import transforms_in
 
 
 @dataclass(frozen=True)

@@ -15,12 +15,12 @@ from torchspecs.policies.group_net import Nets
 from torchspecs.policies.stochastic import MaskedPolicy
 from torchspecs.tasks.registry import find_task
 from torchspecs.training.collection import collecting
-from torchspecs.training.loading import check_fit, require_code
+from torchspecs.training.loop import Training
 from torchspecs.training.options import Options
 from torchspecs.training.progress import reporting
 from torchspecs.training.recipe import EnvRecipe, build_policy
-from torchspecs.training.run_folder import RunFolder
-from torchspecs.training.session import Training
+from torchspecs.training.runs.folder import RunFolder
+from torchspecs.training.runs.loading import check_fit, require_code
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ from tensordict import TensorDict, TensorDictBase
 from torchrl.collectors import MultiSyncCollector
 from torchrl.envs import EnvBase, ExplorationType
 
-from torchspecs._compat import collector_options
+from torchspecs._compat.torchrl import collector_options
 from torchspecs._extras import require
 from torchspecs._pickling import PickledWhole
 from torchspecs.errors import SetupError, SimulatorError

@@ -9,7 +9,7 @@ from sheeprl.utils.env import make_env
 from sheeprl.utils.utils import dotdict
 
 import torchspecs as ts
-from tests.wrappers.cameras import Noise, image_space
+from tests.observations.cameras import Noise, image_space
 
 
 def dict_env():

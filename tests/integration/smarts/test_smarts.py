@@ -14,8 +14,8 @@ from torchrl.envs.utils import check_env_specs, step_mdp
 
 import torchspecs as ts
 from tests.docs_code import run_page
-from torchspecs.envs.smarts_maps import remembered_maps
-from torchspecs.envs.smarts_session import _needs_sumo
+from torchspecs.envs.smarts.maps import remembered_maps
+from torchspecs.envs.smarts.session import _needs_sumo
 
 MISSIONS = {
     "eastwards": {"start": ["left0A0", 0, 20], "goal": ["A0right0", 0, 30]},

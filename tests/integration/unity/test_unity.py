@@ -14,7 +14,7 @@ from tests.docs_code import run_page
 from tests.export.models import Model, greedy, opinionated
 from tests.integration.unity.stand_ins import Arena, Scripted, behaviour, unity_over
 from torchspecs.actions.groups import groups_of
-from torchspecs.policies.recurrent import with_memory
+from torchspecs.networks.recurrent import with_memory
 
 T, F = True, False
 

@@ -1,0 +1,1 @@
+"""Every use of another library's internals, one file per library."""

@@ -1,0 +1,1 @@
+"""The SMARTS driving simulator."""

@@ -1,0 +1,166 @@
+"""A running SMARTS env: its scenario queue, its random stream and its SUMO process."""
+
+import copy
+import os
+import random
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+from torchspecs._extras import require
+from torchspecs.envs.smarts.maps import remembered_maps
+from torchspecs.errors import SetupError
+
+
+class Session:
+    """Drives a `hiway-v1` env. A copy makes its own simulator on first use, from the env's spec."""
+
+    def __init__(self, env: Any) -> None:
+        if not hasattr(getattr(env, "unwrapped", None), "_scenarios_iterator"):
+            raise SetupError(
+                f"got SMARTS's {type(env).__name__}; expected its Gymnasium env, from"
+                ' gymnasium.make("smarts.env:hiway-v1", ...).'
+            )
+        self.interfaces = dict(env.unwrapped.agent_interfaces)
+        self._spec = env.spec
+        self._random_state = random.getstate(), np.random.get_state()
+        self._attach(env)
+
+    def _attach(self, env: Any) -> None:
+        self._env = env
+        self._queues: dict[str | None, Iterator[Any]] = {}
+        self._upcoming: dict[str | None, Any] = {}
+        self._driving: set[str] | None = None
+        self._benched: list[Any] = []
+        if env is not None:
+            self._bench_sumo()
+
+    @property
+    def env(self) -> Any:
+        if self._env is None:
+            with self.own_random_stream(), remembered_maps():
+                state = random.getstate(), np.random.get_state()
+                self._attach(gymnasium.make(self._spec))  # It seeds the global generators.
+                _restore(state)
+        return self._env
+
+    @property
+    def road_map(self) -> Any:
+        return self.env.unwrapped.smarts.road_map
+
+    def __getstate__(self) -> dict[str, Any]:
+        if self._spec is None:
+            raise SetupError(
+                "a running SMARTS simulator cannot be copied, and this one has no recipe to make"
+                ' another from. Create it with gymnasium.make("smarts.env:hiway-v1", ...).'
+            )
+        return {name: vars(self)[name] for name in ("interfaces", "_spec", "_random_state")}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._attach(None)
+
+    @contextmanager
+    def own_random_stream(self) -> Iterator[None]:
+        """SMARTS draws from the global generators of Python and NumPy; lend it private ones."""
+        others = random.getstate(), np.random.get_state()
+        _restore(self._random_state)
+        try:
+            yield
+        finally:
+            self._random_state = random.getstate(), np.random.get_state()
+            _restore(others)
+
+    def seed(self, seed: int) -> None:
+        with self.own_random_stream():
+            require("smarts.core", "smarts").seed(seed % 2**32)
+
+    def upcoming(self, world: Any = None) -> Any:
+        """The next SMARTS scenario of a folder, by default of the env's own; it is not used up."""
+        scenarios = require("smarts.core.scenario", "smarts").Scenario
+        if isinstance(world, scenarios):
+            return world
+        folder = None if world is None else os.fspath(world)
+        if folder not in self._queues:
+            # Briefing no agents spares SMARTS listing the permutations of the folder's missions.
+            own = self.env.unwrapped._scenarios_iterator
+            with remembered_maps():
+                listed = folder and scenarios.scenario_variations([folder], [], False)
+            self._queues[folder] = listed or own
+        if folder not in self._upcoming:
+            state = self._random_state
+            with self.own_random_stream(), remembered_maps():
+                self._upcoming[folder] = next(self._queues[folder])
+            self._random_state = state  # What a seed gives must not depend on who looked ahead.
+        return self._upcoming[folder]
+
+    def with_missions(self, world: Any, missions: Mapping[str, Any]) -> Any:
+        """Use up that scenario, and return it with these agents' missions replaced."""
+        scenario = copy.copy(self.upcoming(world))
+        if world is None or isinstance(world, str | os.PathLike):
+            del self._upcoming[None if world is None else os.fspath(world)]
+        scenario.set_ego_missions({**scenario.missions, **missions})
+        return scenario
+
+    def reset(self, options: Mapping[str, Any] | None) -> Any:
+        env, options = self.env, dict(options or {})
+        if options.get("scenario") is None:
+            options["scenario"] = self.with_missions(None, {})
+        if self._benched and _needs_sumo(options["scenario"]):
+            self._recall_sumo()
+        with self.own_random_stream(), remembered_maps():
+            observations, infos = env.reset(options=options)
+        self._driving = set(infos)
+        return observations, infos
+
+    def step(self, actions: Mapping[str, Any]) -> Any:
+        """Step with the actions of the agents that are on the road."""
+        if self._driving is None:
+            raise SetupError("the env was stepped before its first reset. Call env.reset() first.")
+        formatter = self.env.unwrapped._action_formatter
+        if formatter.action_options.name != "full":
+            actions = {agent: action for agent, action in actions.items() if agent in self._driving}
+        with self.own_random_stream(), remembered_maps():
+            result = self.env.step(actions)
+        self._driving = {agent for agent, info in result[-1].items() if not info["done"]}
+        return result
+
+    def _bench_sumo(self) -> None:
+        """SMARTS starts SUMO for any SUMO map, and SUMO listens on every network interface.
+
+        So it stays off until a scenario has work for it.
+        """
+        simulation = self._env.unwrapped.smarts
+        for provider in list(simulation.traffic_sims):
+            if type(provider).__name__ == "SumoTrafficSimulation":
+                watched = not provider.headless or provider._num_clients > 1
+                if not (watched or provider.connected):
+                    self._benched = list(simulation.providers)
+                    simulation.remove_provider(provider)
+
+    def _recall_sumo(self) -> None:
+        """Put the providers back in the order in which SMARTS steps them."""
+        simulation = self._env.unwrapped.smarts
+        for provider in list(simulation.providers):
+            simulation.remove_provider(provider)
+        for provider in self._benched:
+            simulation.add_provider(provider, provider.recovery_flags)
+        self._benched = []
+
+    def close(self) -> None:
+        if self._env is not None:
+            self._env.close()
+
+
+def _needs_sumo(scenario: Any) -> bool:
+    """SUMO drives the vehicles of route files, and switches traffic lights."""
+    routes = any(str(spec).endswith(".rou.xml") for spec in scenario.traffic_specs)
+    return routes or bool(scenario.road_map.dynamic_features)
+
+
+def _restore(state: tuple[Any, Any]) -> None:
+    random.setstate(state[0])
+    np.random.set_state(state[1])

@@ -1,0 +1,149 @@
+"""The tensors that cross an exported model's border, and their place in a tensordict."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+from tensordict import NestedKey, TensorDict
+from torch import Tensor
+from torchrl import data as specs
+
+from torchspecs.actions.groups import Group, as_key, as_path, groups_of
+from torchspecs.actions.limits import limit_keys
+from torchspecs.errors import SpecError
+from torchspecs.networks.inputs import input_specs
+from torchspecs.observations.image_layout import ImageLayout, is_picture, layout_of
+from torchspecs.observations.selection import BOOKKEEPING, selection_of
+from torchspecs.policies.base import PolicyBase
+
+# "unselected" is an observation that the net does not see, and "extra" any other entry of the env.
+Role = Literal["observation", "unselected", "mask", "limit", "state", "extra"]
+
+_NEVER_INPUTS = {"is_init", "active"}
+
+
+@dataclass(frozen=True, eq=False)
+class Port:
+    """One entry of the root tensordict.
+
+    Attributes:
+        name: Its dotted path; inside the group, without the group's name.
+        spec: The spec of one row's value.
+        per_agent: Whether the tensordict has an agent axis that a row has not.
+        image: Its layout, if it is an image.
+    """
+
+    name: str
+    key: NestedKey
+    role: Role
+    spec: specs.TensorSpec
+    per_agent: bool
+    image: ImageLayout | None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.spec.shape)
+
+
+class Ports:
+    """A group's ports. A row of the batch is one agent, or with `agent_axis` the whole group."""
+
+    def __init__(self, policy: PolicyBase, group: Group, *, agent_axis: bool) -> None:
+        self.group = group
+        self.by_agent = bool(group.agent_shape) and not agent_axis
+        self._agent_shapes = {g.prefix: g.agent_shape for g in groups_of(policy._env).values()}
+        self._all = {port.name: port for port in self._find(policy)}
+
+    def __iter__(self) -> Iterator[Port]:
+        return iter(self._all.values())
+
+    def of(self, *roles: Role) -> list[Port]:
+        """The ports with these roles, in the order of the env's specs."""
+        return [port for port in self if port.role in roles]
+
+    def _find(self, policy: PolicyBase) -> Iterator[Port]:
+        env, group = policy._env, self.group
+        found = dict(env.observation_spec.items(True, True))
+        carried = _carried_keys(policy, group)
+        found |= {key: spec for key, spec in env.state_spec.items(True, True) if key in carried}
+        if group.branches and group.mask_key not in found:
+            shape = torch.Size([*env.batch_size, *group.agent_shape, group.spec.mask_size])
+            found[group.mask_key] = specs.Binary(shape=shape, dtype=torch.bool)
+        roles: dict[NestedKey, Role] = {
+            **dict.fromkeys(_observation_keys(policy, group), "observation"),
+            **dict.fromkeys(carried, "state"),
+            **dict.fromkeys(limit_keys(group), "limit"),
+            group.mask_key: "mask",
+        }
+        depth, selection = len(group.prefix), selection_of(env)
+        others = self._agent_shapes.keys() - {group.prefix, ()}
+        for key, spec in found.items():
+            path = as_path(key)
+            if isinstance(spec, specs.NonTensor) or -1 in spec.shape or path[-1] in _NEVER_INPUTS:
+                continue
+            inside = path[:depth] == group.prefix and not any(path[: len(o)] == o for o in others)
+            name = ".".join(path[depth:] if inside else path)
+            if not inside and group.key(*path) in found:
+                name = f"root.{name}"
+            per_agent = inside and self.by_agent
+            leading = len(env.batch_size) + per_agent * len(group.agent_shape)
+            row = (spec[(0,) * leading] if leading else spec).to("cpu")
+            other: Role = "unselected" if inside and path[depth] not in BOOKKEEPING else "extra"
+            selected = key in selection.images
+            is_image = selected or (key not in selection.vectors and is_picture(row))
+            image = layout_of(row, channels_first=selected) if is_image else None
+            yield Port(name, key, roles.get(key, other), row, per_agent, image)
+
+    def as_rows(self, value: Tensor) -> Tensor:
+        """A `[envs, n_agents, ...]` value of the group's as `[rows, ...]`."""
+        return value.flatten(0, len(self.group.agent_shape)) if self.by_agent else value
+
+    def rows_of(self, td: Any) -> dict[str, Tensor]:
+        """Each port's `[rows, ...]` value in a root tensordict with one batch axis."""
+        agents = torch.Size(self.group.agent_shape).numel() if self.by_agent else 1
+        return {
+            port.name: self.as_rows(td.get(port.key))
+            if port.per_agent
+            else td.get(port.key).repeat_interleave(agents, dim=0)
+            for port in self
+        }
+
+    def blank(self, envs: int, agent_shape: tuple[int, ...]) -> TensorDict:
+        """A root tensordict in mid-episode, in which every agent acts, without the ports."""
+        td = TensorDict(batch_size=[envs])
+        for prefix, shape in {**self._agent_shapes, self.group.prefix: agent_shape}.items():
+            if prefix:
+                td.set(prefix, TensorDict(batch_size=[envs, *shape]))
+        for flag in ("is_init", "done", "terminated", "truncated"):
+            td.set(flag, torch.zeros(envs, 1, dtype=torch.bool))
+        td.set(self.group.active_key, torch.ones(envs, *agent_shape, dtype=torch.bool))
+        return td
+
+    def tensordict(self, rows: Mapping[str, Tensor], agent_shape: tuple[int, ...]) -> TensorDict:
+        """Rows as a root tensordict: each is an env whose agents all see what that row holds."""
+        td = self.blank(len(next(iter(rows.values()))), agent_shape)
+        for port in self:
+            value = rows[port.name]
+            for size in agent_shape[::-1] if port.per_agent else ():
+                value = value.unsqueeze(1)
+                value = torch.cat([value] * size, dim=1) if size > 1 else value
+            td.set(port.key, value)
+        return td
+
+
+def next_key(key: NestedKey) -> NestedKey:
+    """Where a recurrent net writes the new value of the entry `key`."""
+    return ("next", *as_path(key))
+
+
+def _carried_keys(policy: PolicyBase, group: Group) -> list[NestedKey]:
+    written = map(as_path, policy._net(group).extra_keys)
+    return [as_key(path[1:]) for path in written if path[0] == "next"]
+
+
+def _observation_keys(policy: PolicyBase, group: Group) -> list[NestedKey]:
+    try:
+        return list(input_specs(policy._env, group, with_mission=True))
+    except SpecError:  # The group has none of its own; what its net reads is found as extras.
+        return []

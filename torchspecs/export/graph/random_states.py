@@ -1,0 +1,87 @@
+"""Random states that fit an env's specs."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from tensordict import TensorDict
+from torch import Tensor
+from torchrl import data as specs
+
+from torchspecs.errors import ExportError
+from torchspecs.export.graph.ports import Port, Ports
+
+# A bound beyond this stands for no bound.
+_OPEN = 1e6
+
+
+def random_states(ports: Ports, envs: int) -> TensorDict:
+    """A root tensordict of `envs` states, each of whose masks leaves an action allowed."""
+    group = ports.group
+    td = ports.blank(envs, group.agent_shape)
+    # A model is not told that an episode starts, so a state of zeros has to mean the same.
+    starts = torch.arange(envs) % 8 == 7
+    for port in ports:
+        leading = (envs, *(group.agent_shape if port.per_agent else ()))
+        if port.role == "mask":
+            rows = (*leading, *port.shape[:-1])
+            value = torch.cat([_mask((*rows, size)) for size in group.branches], dim=-1)
+        elif port.key == group.joint_key:
+            value = torch.rand(*leading, *port.shape) < 0.6
+        elif port.key == group.bounds_key:
+            ends = torch.tensor([group.spec.low, group.spec.high], dtype=port.spec.dtype).T
+            low, high = (end[:, None].expand(*leading, *port.shape) for end in ends.unbind(-1))
+            value = _between(low, high).sort(-1).values
+        else:
+            value = _observation(port, leading)
+        if port.role == "state":
+            value[starts] = 0
+        td.set(port.key, value)
+    td.set("is_init", starts.unsqueeze(-1))
+    return td
+
+
+@contextmanager
+def on_random_states() -> Iterator[None]:
+    """Explain an error in the user's code, which here meets states that it has not met before."""
+    try:
+        yield
+    except ExportError:
+        raise
+    except Exception as error:
+        raise ExportError(
+            f"the net or a hook failed on random states: {type(error).__name__}: {error!s:.300}\n"
+            "To be exported, each must take a batch of any size, with any observations that the"
+            " env's specs allow, and read no other entry."
+        ) from error
+
+
+def _mask(shape: tuple[int, ...]) -> Tensor:
+    """Rows from nearly empty to nearly full."""
+    draws = torch.rand(shape)
+    return (draws < torch.rand(*shape[:-1], 1)) | (draws == draws.amin(-1, keepdim=True))
+
+
+def _observation(port: Port, leading: tuple[int, ...]) -> Tensor:
+    spec, shape = port.spec, (*leading, *port.shape)
+    if isinstance(spec, specs.Bounded):
+        low, high = (end.expand(shape) for end in (spec.space.low, spec.space.high))
+        if spec.dtype.is_floating_point:
+            return _between(low, high).to(spec.dtype)
+        return _between(low.float(), high.float()).round().to(spec.dtype).clamp(low, high)
+    if isinstance(spec, specs.Unbounded):
+        if spec.dtype.is_floating_point:
+            return torch.randn(shape).to(spec.dtype)
+        top = {torch.bool: 2, torch.uint8: 256}.get(spec.dtype, 8)
+        return torch.randint(top, shape).to(spec.dtype)
+    return spec.expand(shape).rand().clone()
+
+
+def _between(low: Tensor, high: Tensor) -> Tensor:
+    """Uniform between two bounds; near the one there is, or near 0, where the range is open."""
+    uniform, normal = torch.rand(low.shape, dtype=low.dtype), torch.randn(low.shape)
+    has_low, has_high = low > -_OPEN, high < _OPEN
+    near = torch.where(
+        has_low, low + normal.abs(), torch.where(has_high, high - normal.abs(), normal)
+    )
+    return torch.where(has_low & has_high, low + (high - low) * uniform, near).clamp(low, high)

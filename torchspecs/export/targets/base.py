@@ -1,0 +1,91 @@
+"""What each target says about a model's inputs and outputs."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+from torch import Tensor
+
+from torchspecs.errors import ExportError
+from torchspecs.export.graph.decision import Decision
+from torchspecs.export.graph.ports import Port, Ports
+from torchspecs.policies.base import PolicyBase
+
+Named = Mapping[str, Tensor]
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The arguments of an export, which the model's metadata keeps."""
+
+    target: str
+    group: str
+    deterministic: bool
+    logits: bool
+    agent_axis: bool
+
+
+@dataclass(frozen=True)
+class Reading:
+    """What the model's consumer takes from its outputs, one row an agent."""
+
+    discrete: Tensor | None = None
+    continuous: Tensor | None = None
+    logits: Tensor | None = None
+    states: Named = field(default_factory=dict)
+
+
+class Target(ABC):
+    """Translates between a policy's ports and one consumer's names, shapes and types.
+
+    Attributes:
+        ports: All that the policy may read.
+        inputs: The ports that the consumer always feeds.
+    """
+
+    opset: ClassVar[int]
+    # The outputs without a batch axis.
+    constants: ClassVar[tuple[str, ...]] = ()
+    inputs: list[Port]
+
+    def __init__(self, policy: PolicyBase, ports: Ports, settings: Settings) -> None:
+        self.ports, self.settings, self.spec = ports, settings, ports.group.spec
+
+    @abstractmethod
+    def feed(self, rows: Named) -> dict[str, Tensor]:
+        """The model's inputs, as the consumer would send the rows of `inputs`."""
+
+    @abstractmethod
+    def rows(self, feed: Named) -> dict[str, Tensor]:
+        """The inverse of `feed`; it is traced."""
+
+    @abstractmethod
+    def outputs(self, decision: Decision, feed: Named) -> dict[str, Tensor]:
+        """The model's outputs; it is traced."""
+
+    @abstractmethod
+    def read(self, outputs: Named, *, greedy: bool) -> Reading | None:
+        """The greedy or the sampled actions in the outputs; None if they hold no such."""
+
+    @abstractmethod
+    def check(self, graph: Any, also_read: list[Port]) -> None:
+        """Raise if the consumer cannot run the graph, which reads ports beyond `inputs`."""
+
+    def refuse(self, ports: list[Port]) -> None:
+        """Raise if there are ports, which this target's engine cannot feed."""
+        if ports:
+            names = ", ".join(repr(port.name) for port in ports)
+            raise ExportError(
+                f"the policy reads {names}, for which the {self.settings.target} target has no"
+                ' input. Export with target="generic", or compute it in a hook from the'
+                " agent's own observations."
+            )
+
+
+def from_floats(value: Tensor, port: Port) -> Tensor:
+    """A port's rows from the floats that an engine sends in their place."""
+    dtype = port.spec.dtype
+    if tuple(value.shape[1:]) != port.shape:
+        value = value.reshape(-1, *port.shape)
+    return value.to(dtype) if dtype.is_floating_point else value.round().to(dtype)

@@ -1,0 +1,52 @@
+"""The generic target: the env's own names and types in, integer actions out."""
+
+from typing import Any
+
+from torch import Tensor
+
+from torchspecs.errors import SetupError
+from torchspecs.export.graph.decision import Decision
+from torchspecs.export.graph.ports import Port, Ports
+from torchspecs.export.targets.base import Named, Reading, Settings, Target
+from torchspecs.policies.base import PolicyBase
+
+
+class Generic(Target):
+    """For any ONNX runtime."""
+
+    opset = 17
+
+    def __init__(self, policy: PolicyBase, ports: Ports, settings: Settings) -> None:
+        super().__init__(policy, ports, settings)
+        if settings.logits and self.spec.is_continuous:
+            raise SetupError("logits=True needs discrete actions, and this policy has none.")
+        roles = ("observation", "mask", "limit", "state")
+        self.inputs = [port for role in roles for port in ports.of(role)]  # type: ignore[arg-type]
+
+    def feed(self, rows: Named) -> dict[str, Tensor]:
+        return {port.name: rows[port.name] for port in self.inputs}
+
+    def rows(self, feed: Named) -> dict[str, Tensor]:
+        return self.feed(feed)
+
+    def outputs(self, decision: Decision, feed: Named) -> dict[str, Tensor]:
+        sample, outputs, logits = not self.settings.deterministic, {}, {}
+        if self.spec.discrete_branches:
+            outputs["discrete_actions"], logits["logits"] = decision.discrete(sample=sample)
+        if self.spec.continuous_size:
+            outputs["continuous_actions"] = decision.continuous(sample=sample)
+        states = {f"next_{port.name}": decision.next_state(port) for port in self.ports.of("state")}
+        return outputs | (logits if self.settings.logits else {}) | states
+
+    def read(self, outputs: Named, *, greedy: bool) -> Reading | None:
+        if greedy != self.settings.deterministic:
+            return None
+        return Reading(
+            outputs["discrete_actions"] if self.spec.discrete_branches else None,
+            outputs["continuous_actions"] if self.spec.continuous_size else None,
+            outputs["logits"] if self.settings.logits else None,
+            {port.name: outputs[f"next_{port.name}"] for port in self.ports.of("state")},
+        )
+
+    def check(self, graph: Any, also_read: list[Port]) -> None:
+        """Whatever else a hook or the net reads is one more input."""

@@ -1,0 +1,94 @@
+"""The Godot target: what the Godot RL Agents plugin feeds, and how it reads `output`."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchspecs.errors import ExportError
+from torchspecs.export.graph.decision import FORBIDDEN, Decision
+from torchspecs.export.graph.ports import Port, Ports
+from torchspecs.export.targets.base import Named, Reading, Settings, Target, from_floats
+from torchspecs.policies.base import PolicyBase
+
+
+class Godot(Target):
+    """The plugin feeds every key of the game's observation, and no other, as flat floats.
+
+    It walks `output` in the order of the action space. It takes the argmax of a discrete action's
+    logits or samples from them, and cuts a continuous action's values to -1..1.
+    """
+
+    opset = 17
+
+    def __init__(self, policy: PolicyBase, ports: Ports, settings: Settings) -> None:
+        super().__init__(policy, ports, settings)
+        self.refuse(ports.of("limit"))
+        if ports.of("state"):
+            raise ExportError(
+                "the policy is recurrent, and Godot's plugin never feeds a state back to the model."
+                ' Export with target="generic" or "unity", or train without memory.'
+            )
+        for low, high in zip(self.spec.low, self.spec.high, strict=True):
+            if low < -1 or high > 1:
+                raise ExportError(
+                    f"a continuous action runs from {low:g} to {high:g}, and Godot's plugin cuts"
+                    " every one to -1..1. Train with actions in that range, or export with"
+                    ' target="generic".'
+                )
+        is_masked = ports.group.name not in policy._unmasked
+        is_masked &= ports.group.mask_key in policy._env.observation_spec.keys(True)
+        self.inputs = ports.of("observation", "unselected") + ports.of("mask") * is_masked
+
+    def feed(self, rows: Named) -> dict[str, Tensor]:
+        batch = len(next(iter(rows.values())))
+        feed = {port.name: rows[port.name].float().reshape(batch, -1) for port in self.inputs}
+        return feed | {"state_ins": torch.ones(batch)}
+
+    def rows(self, feed: Named) -> dict[str, Tensor]:
+        rows = {port.name: from_floats(feed[port.name], port) for port in self.inputs}
+        for port in self.ports.of("mask"):
+            if port.name not in rows:
+                rows[port.name] = torch.ones(len(feed["state_ins"]), *port.shape, dtype=torch.bool)
+        return rows
+
+    def outputs(self, decision: Decision, feed: Named) -> dict[str, Tensor]:
+        sample = not self.settings.deterministic
+        logits: list[Tensor] = []
+        if branches := self.spec.discrete_branches:
+            choices, scores = decision.discrete(sample=sample)
+            logits = list(scores.split(list(branches), dim=-1))
+            if sample or decision.is_dependent:
+                # The plugin treats each action alone, so a choice made here must be the only one.
+                logits = [
+                    torch.where(choices[:, index : index + 1] == torch.arange(size), 0.0, FORBIDDEN)
+                    for index, size in enumerate(branches)
+                ]
+        values = decision.continuous(sample=sample).float() if self.spec.continuous_size else None
+        blocks, used = [], 0
+        for part in self.ports.group.parts:
+            blocks += [logits.pop(0) for _ in part.branches]
+            if values is not None and part.is_continuous:
+                blocks.append(values[:, used : used + part.size])
+                used += part.size
+                if self.spec.is_hybrid:  # The plugin skips as many log-deviations.
+                    blocks.append(torch.zeros_like(blocks[-1]))
+        return {"output": torch.cat(blocks, dim=-1), "state_outs": feed["state_ins"] + 0}
+
+    def read(self, outputs: Named, *, greedy: bool) -> Reading | None:
+        if greedy != self.settings.deterministic:
+            return None
+        rest, choices, values = outputs["output"], [], []
+        for part in self.ports.group.parts:
+            for size in part.branches:
+                choices.append(rest[:, :size].argmax(-1, keepdim=True))
+                rest = rest[:, size:]
+            if part.is_continuous:
+                values.append(rest[:, : part.size].clamp(-1, 1))
+                rest = rest[:, part.size * (1 + self.spec.is_hybrid) :]
+        return Reading(
+            torch.cat(choices, -1) if choices else None, torch.cat(values, -1) if values else None
+        )
+
+    def check(self, graph: Any, also_read: list[Port]) -> None:
+        self.refuse(also_read)

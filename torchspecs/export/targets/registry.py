@@ -1,0 +1,73 @@
+"""Picks a target, and readies a policy for tracing and verifying."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import chain
+from typing import Any
+
+import torch
+from torchrl.modules import set_recurrent_mode
+
+from torchspecs.actions.groups import pick_group
+from torchspecs.errors import SetupError, UnknownNameError, unknown_name
+from torchspecs.export.graph.ports import Ports
+from torchspecs.export.targets.base import Settings, Target
+from torchspecs.export.targets.generic import Generic
+from torchspecs.export.targets.godot import Godot
+from torchspecs.export.targets.unity import Unity
+from torchspecs.policies.base import PolicyBase
+
+TARGETS: dict[str, type[Target]] = {"generic": Generic, "unity": Unity, "godot": Godot}
+
+
+def require_policy(policy: Any) -> None:
+    """Raise unless `policy` is one of ours, with all its weights."""
+    if not isinstance(policy, PolicyBase):
+        raise SetupError(
+            f"expected a MaskedPolicy or MaskedQPolicy, got a {type(policy).__name__}. Wrap a net"
+            " with ts.MaskedPolicy(env, net), or read a run's policy with ts.load(run_folder)."
+        )
+    if any(map(torch.nn.parameter.is_lazy, policy.parameters())):
+        raise SetupError("the net has lazy layers without weights yet. Run the policy once first.")
+
+
+def make_target(policy: PolicyBase, settings: Settings) -> Target:
+    """The target that `settings` name, fit to the policy."""
+    if settings.target not in TARGETS:
+        raise UnknownNameError(unknown_name("target", settings.target, TARGETS))
+    for option in ("logits", "agent_axis"):
+        if getattr(settings, option) and settings.target != "generic":
+            raise SetupError(
+                f"{option}=True is for the generic target; the {settings.target} target's inputs"
+                " and outputs are fixed by the engine."
+            )
+    group = pick_group(policy._groups, settings.group)
+    ports = Ports(policy, group, agent_axis=settings.agent_axis)
+    return TARGETS[settings.target](policy, ports, settings)
+
+
+@contextmanager
+def for_inference(policy: PolicyBase, group: str) -> Iterator[PolicyBase]:
+    """One group's policy in eval mode, in float32 on the CPU, and with no error for an empty row.
+
+    The policy and torch's random state are afterwards as they were.
+    """
+    view = copy.copy(policy.for_group(group))
+    view._validate, view._modules = False, dict(view._modules)
+    if (own := view._groups[group]).branches:
+        # A model's mask is an input, so it counts as the env's even where the env had none.
+        view._narrowing = narrowing = copy.copy(view._narrowing)
+        narrowing.env_keys = [*narrowing.env_keys, own.mask_key]
+        narrowing.stale_keys = narrowing.stale_keys - {own.mask_key}
+    tensors = list(chain(view.parameters(), view.buffers()))
+    if any(not t.is_cpu or (t.is_floating_point() and t.dtype != torch.float32) for t in tensors):
+        view = copy.deepcopy(view).cpu().float()
+    modes = [(module, module.training) for module in view.modules()]
+    try:
+        with torch.no_grad(), torch.random.fork_rng(devices=[]), set_recurrent_mode(False):
+            torch.default_generator.manual_seed(0)
+            yield view.eval()
+    finally:
+        for module, training in modes:
+            module.training = training

@@ -1,0 +1,1 @@
+"""Tracing to ONNX, and the guards around it."""

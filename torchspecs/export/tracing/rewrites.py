@@ -1,0 +1,139 @@
+"""Equivalent forms of calls that torch's exporter refuses or gets wrong, and that hooks often make.
+
+Each of `REWRITES` returns NotImplemented where the call is best left as it is.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torchrl.modules import MultiAgentNetBase
+
+from torchspecs.export.tracing.recurrent_cells import SINGLE_STEP
+
+_TAKE_A_SCALAR = [
+    *(name + end for name in ("scatter", "masked_fill", "index_fill") for end in ("", "_")),
+    *("fill_", "eq", "ne", "__eq__", "__ne__"),
+]
+
+
+def _logic(operation: Callable[[Tensor, Tensor], Tensor]) -> Callable[[Tensor, Any], Any]:
+    """`mask &= other` and its kin, which rebind the name to their result."""
+
+    def rewritten(mask: Tensor, other: Any) -> Any:
+        is_mask = mask.dtype == torch.bool
+        return operation(mask, torch.as_tensor(other)) if is_mask else NotImplemented
+
+    return rewritten
+
+
+def _copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Any:
+    """The exporter knows `copy_` only into a slice."""
+    if target._base is not None or not target.is_floating_point():
+        return NotImplemented
+    return target.fill_(0).add_(source)
+
+
+def _squeeze(value: Tensor, dim: Any = None) -> Any:
+    """The exporter would ask at run time whether the axis has size 1, with an `If`."""
+    if not isinstance(dim, int) or not value.ndim:
+        return NotImplemented
+    return value.select(dim, 0) if value.shape[dim] == 1 else value
+
+
+def _add(first: Any, second: Any, **options: Any) -> Any:
+    """ONNX adds no bools."""
+    masks = all(isinstance(term, Tensor) and term.dtype == torch.bool for term in (first, second))
+    return first | second if masks and not options else NotImplemented
+
+
+def _cumsum(value: Tensor, *args: Any, **kwargs: Any) -> Any:
+    return value.long().cumsum(*args, **kwargs) if value.dtype == torch.bool else NotImplemented
+
+
+def _with_integer(name: str) -> Callable[..., Any]:
+    """The tracer fails on a bool as a method's scalar, as in `mask.scatter(-1, i, False)`."""
+
+    def rewritten(target: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if not any(type(arg) is bool for arg in (*args, *kwargs.values())):
+            return NotImplemented
+        numbers = [int(arg) if type(arg) is bool else arg for arg in args]
+        named = {key: int(arg) if type(arg) is bool else arg for key, arg in kwargs.items()}
+        return getattr(target, name)(*numbers, **named)
+
+    return rewritten
+
+
+def _assign(target: Tensor, index: Any, value: Any) -> Any:
+    """`mask[rows, 2] = x` with bool `rows`, or `mask[..., [0, 2]] = x`, through plain slices."""
+    items = list(index) if isinstance(index, tuple) else [index]
+    others = [at for at, item in enumerate(items) if not _is_plain(item)]
+    if len(others) != 1:
+        return NotImplemented
+    before, picker, after = items[: others[0]], items[others[0]], items[others[0] + 1 :]
+    by_list = isinstance(picker, list) and all(type(item) is int for item in picker)
+    if not by_list and not (isinstance(picker, Tensor) and picker.dtype == torch.bool):
+        return NotImplemented
+    axes = 1 if by_list else picker.ndim
+    plain = (*before, *[slice(None)] * axes, *after)
+    old, new = target[plain], torch.as_tensor(value).to(target.dtype)
+    if any(item is Ellipsis for item in before):
+        trailing = sum(isinstance(item, slice) for item in after)
+    else:
+        trailing = old.ndim - axes - sum(isinstance(item, slice) for item in before)
+    if by_list:
+        for position, at in enumerate(picker):
+            axis = new.ndim - 1 - trailing
+            own = new.select(axis, position % int(new.shape[axis])) if axis >= 0 else new
+            target[(*before, at, *after)] = own
+    elif axes and new.ndim <= trailing:
+        target[plain] = torch.where(picker[(..., *[None] * trailing)], new, old)
+    else:  # One value for each chosen row.
+        return NotImplemented
+    return None
+
+
+def _is_plain(item: Any) -> bool:
+    return item is Ellipsis or type(item) in (int, slice)
+
+
+# By the name of the torch function that each stands in for.
+REWRITES: dict[str, Callable[..., Any]] = {
+    "__iand__": _logic(torch.logical_and),
+    "__ior__": _logic(torch.logical_or),
+    "__ixor__": _logic(torch.logical_xor),
+    **dict.fromkeys(["add", "__add__"], _add),
+    **{name: _with_integer(name) for name in _TAKE_A_SCALAR},
+    "cumsum": _cumsum,
+    "copy_": _copy,
+    "squeeze": _squeeze,
+    "__setitem__": _assign,
+    **SINGLE_STEP,
+}
+
+
+@contextmanager
+def agents_in_turn(net: nn.Module) -> Iterator[None]:
+    """Have TorchRL's multi-agent nets loop over unshared weights: vmap cannot be traced."""
+    found = [module for module in net.modules() if isinstance(module, MultiAgentNetBase)]
+    try:
+        for module in found:
+            module.vmap_func_module = _looped
+        yield
+    finally:
+        for module in found:
+            vars(module).pop("vmap_func_module", None)
+
+
+def _looped(module: nn.Module, in_dims: Any, out_dims: Any, **_: Any) -> Callable[..., Tensor]:
+    def run(weights: Any, inputs: Tensor) -> Tensor:
+        outputs = []
+        for agent in range(weights.batch_size[0]):
+            with weights[agent].to_module(module):
+                own = inputs if in_dims[1] is None else inputs.select(in_dims[1], agent)
+                outputs.append(module(own))
+        return torch.stack(outputs, dim=out_dims[0])
+
+    return run

@@ -1,0 +1,1 @@
+"""`with_missions`: assigns a mission to each agent at every reset."""

@@ -1,0 +1,182 @@
+"""The env layer that assigns missions at each reset and reports them."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import NestedKey, TensorDictBase
+from torch import Tensor
+from torchrl.data import Categorical, Composite
+from torchrl.envs import Compose, EnvBase, Transform
+from torchrl.envs.batched_envs import BatchedEnvBase
+
+from torchspecs.actions.groups import Group, groups_of
+from torchspecs.envs.mission_backend import Assignment, Backend, Lot
+from torchspecs.envs.wrapped import WrappedEnv, layers
+from torchspecs.errors import SetupError, UnknownNameError
+from torchspecs.missions.assigner import Dealer, Progress
+from torchspecs.missions.scenarios import Scenario
+
+
+class MissionEnv(WrappedEnv):
+    """What `with_missions` adds. Its public methods can be called on any env that wraps it."""
+
+    def __init__(self, env: EnvBase, dealer: Dealer, backend: Backend, seed: int | None) -> None:
+        super().__init__(env, Compose(MissionTransform(env, dealer)), auto_unwrap=False)
+        self._dealer, self._backend = dealer, backend
+        self._progress = Progress(seed, env.batch_size.numel())
+        self._played = np.full(env.batch_size.numel(), None, object)  # Each env's scenario.
+
+    @property
+    def scenarios(self) -> tuple[Scenario, ...]:
+        """The scenarios in the order of the queue. Plain missions are one scenario, named ""."""
+        return self._dealer.scenarios
+
+    def peek_scenario(self, env_index: int = 0) -> Scenario:
+        """The scenario, with its missions, of an env's next episode. Nothing is used up."""
+        return self._dealer.peek(self._progress, self._checked(env_index))
+
+    def assignment(self, env_index: int = 0) -> Assignment:
+        """`{agent: mission}` for an env's current episode, with `.names` and `.scenario`."""
+        env = self._checked(env_index)
+        if self._played[env] is None:
+            raise SetupError(f"env {env} has no missions until it is reset. Call reset() first.")
+        choices = self.transform[0].indices["mission"][env].tolist()
+        return Assignment(self._played[env], self._dealer.agents, choices, env)
+
+    def mission_name(self, mission: int, scenario: int = 0) -> str:
+        """The name behind the entries "mission" and "scenario"; "scenario/mission" if several."""
+        samples, mission, scenario = self._dealer.samples, int(mission), int(scenario)
+        if not (0 <= scenario < len(samples) and 0 <= mission < len(samples[scenario].missions)):
+            raise UnknownNameError(
+                f"there is no mission {mission} in scenario {scenario} of the queue. For a scenario"
+                " that was passed to reset, read env.assignment().names."
+            )
+        name = list(samples[scenario].missions)[mission]
+        return f"{samples[scenario].name}/{name}" if len(samples) > 1 else name
+
+    def _checked(self, env_index: int) -> int:
+        if env_index not in range(len(self._played)):
+            raise SetupError(f"env_index is {env_index!r}; expected 0 to {len(self._played) - 1}.")
+        return int(env_index)
+
+    def set_seed(self, seed: int | None = None, static_seed: bool = False) -> int | None:
+        """Seed the simulator and the assignment, and start the queue again."""
+        self._progress = Progress(seed, len(self._played))
+        return super().set_seed(seed, static_seed=static_seed)
+
+    def _reset(self, tensordict: TensorDictBase | None = None, **kwargs: Any) -> TensorDictBase:
+        if "mission_lots" in kwargs:  # This is a worker, and the batch has dealt for it.
+            return self._begin(kwargs.pop("mission_lots"), tensordict, kwargs)
+        options = kwargs.pop("options", None) or {}
+        if not isinstance(options, Mapping):
+            raise SetupError(f'options is {options!r:.60}; expected {{"missions": {{...}}}}.')
+        others = dict(options)
+        wishes, override = others.pop("missions", None), others.pop("scenario", None)
+        if others:
+            kwargs["options"] = others
+        seed, envs = kwargs.get("seed"), self._marked(tensordict)
+        progress = self._progress if seed is None else Progress(seed, len(self._played))
+        first = self._begin(self._dealer.deal(progress, envs, wishes, override), tensordict, kwargs)
+        progress.episodes(queued=override is None)[envs] += 1
+        self._progress = progress
+        return first
+
+    def _marked(self, tensordict: TensorDictBase | None) -> np.ndarray:
+        for key in self.reset_keys if tensordict is not None else ():
+            if (marks := tensordict.get(key, None)) is not None:  # type: ignore[union-attr]
+                return np.flatnonzero(marks.reshape(len(self._played), -1).any(-1).cpu().numpy())
+        return np.arange(len(self._played))
+
+    def _begin(
+        self, lots: Sequence[Lot], tensordict: TensorDictBase | None, kwargs: dict[str, Any]
+    ) -> TensorDictBase:
+        report = self.transform[0]
+        before = report.indices
+        try:
+            with self._backend.applying(lots, kwargs):
+                report.record(lots)
+                first = super()._reset(tensordict, **kwargs)
+        except BaseException:
+            report.indices = before
+            raise
+        for lot in lots:
+            self._played[lot.envs] = lot.scenario
+        return first
+
+
+class MissionTransform(Transform):
+    """Writes each agent's mission, and its scenario where there are several, beside its action."""
+
+    def __init__(self, env: EnvBase, dealer: Dealer) -> None:
+        super().__init__()
+        self._groups = list(groups_of(env).values())
+        self._sizes = {"mission": dealer.most_missions}
+        if len(dealer.scenarios) > 1:
+            # The last value stands for a scenario that was passed to reset.
+            self._sizes["scenario"] = len(dealer.scenarios) + 1
+        taken = set(env.observation_spec.keys(True))
+        if isinstance([*layers(env)][-1], BatchedEnvBase):
+            taken = set()  # The workers have made this check, and written these entries too.
+        for key in taken.intersection(g.key(n) for g in self._groups for n in self._sizes):
+            raise SetupError(
+                f"the env already has an entry {key!r}, where with_missions writes its own. Rename"
+                " that observation first, for instance with TorchRL's RenameTransform."
+            )
+        shape = (env.batch_size.numel(), len(dealer.agents))
+        self.indices = {name: np.zeros(shape, np.int64) for name in self._sizes}
+
+    def record(self, lots: Sequence[Lot]) -> None:
+        self.indices = {name: array.copy() for name, array in self.indices.items()}
+        for lot in lots:
+            for name, array in self.indices.items():
+                array[lot.envs] = lot.choices if name == "mission" else lot.number
+
+    def _entries(self, td: TensorDictBase) -> dict[NestedKey, Tensor]:
+        entries, start = {}, 0
+        for group in self._groups:
+            stop = start + _size(group)
+            for name, array in self.indices.items():
+                own = array[:, start:stop].reshape(group.leading_shape(td)).copy()
+                entries[group.key(name)] = torch.from_numpy(own)
+            start = stop
+        return entries
+
+    def _call(self, next_tensordict: TensorDictBase) -> TensorDictBase:
+        for key, value in self._entries(next_tensordict).items():
+            next_tensordict.set(key, value)
+        return next_tensordict
+
+    def _reset(
+        self, tensordict: TensorDictBase, tensordict_reset: TensorDictBase
+    ) -> TensorDictBase:
+        return self._call(tensordict_reset)
+
+    def transform_observation_spec(self, observation_spec: Composite) -> Composite:
+        for group in self._groups:
+            shape = torch.Size([*observation_spec.shape, *group.agent_shape])
+            if group.prefix and group.key() not in observation_spec.keys(True):
+                observation_spec[group.prefix] = Composite(shape=shape)
+            for name, size in self._sizes.items():
+                observation_spec[group.key(name)] = Categorical(
+                    size, shape, observation_spec.device
+                )
+        return observation_spec
+
+
+def _size(group: Group) -> int:
+    return torch.Size(group.agent_shape).numel()
+
+
+def agent_names(env: EnvBase) -> list[str]:
+    """Every agent, group by group: the simulator's own names, or "agent", or "<group>_<i>"."""
+    group_map = getattr(env, "group_map", None)
+    names: list[str] = []
+    for name, group in groups_of(env).items():
+        own = group_map.get(name, ()) if isinstance(group_map, Mapping) else ()
+        if len(own) != _size(group):
+            stem = "agent" if name in ("", "agents") else name
+            own = [f"{stem}_{i}" for i in range(_size(group))] if group.agent_shape else [stem]
+        names += map(str, own)
+    return names

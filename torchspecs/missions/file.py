@@ -1,0 +1,109 @@
+"""Reads a YAML or JSON mission file into keyword arguments for `with_missions`."""
+
+import os
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+from torchspecs.errors import SetupError, TorchSpecsError, UnknownNameError, unknown_name
+from torchspecs.missions.parsing import Unquoted, read_tree, typed
+from torchspecs.missions.scenarios import read_scenarios
+
+_VERSION = 1
+_SETTINGS = ("missions", "scenarios", "strategy", "allow_repeats", "pinned", "version")
+
+
+def read_mission_file(path: str | os.PathLike[str]) -> dict[str, Any]:
+    """The file's settings as plain data, which a checkpoint can hold."""
+    file = Path(os.path.expanduser(path))
+    try:
+        settings = _settings(read_tree(file), file.parent)
+        read_scenarios(settings.get("missions"), settings.get("scenarios"))
+    except TorchSpecsError as error:
+        raise type(error)(f"mission file {str(file)!r}: {error}") from error
+    return settings
+
+
+def _settings(tree: Any, folder: Path) -> dict[str, Any]:
+    if not isinstance(tree, dict) or not {"missions", "scenarios"} & set(map(_spelling, tree)):
+        _refuse_stray_settings(tree)
+        return {"missions": _missions(tree)}
+    fields = _fields(tree, _SETTINGS)
+    version = typed(fields.pop("version", _VERSION))
+    if str(version).removesuffix(".0") != str(_VERSION):
+        raise SetupError(f"its version is {version!r:.20}; this torchspecs reads {_VERSION}.")
+    settings: dict[str, Any] = {
+        name: typed(fields[name]) for name in ("strategy", "allow_repeats") if name in fields
+    }
+    if "missions" in fields:
+        settings["missions"] = _missions(fields["missions"])
+    if "scenarios" in fields:
+        named = _by_name(fields["scenarios"], "scenario")
+        settings["scenarios"] = {name: _scenario(name, s, folder) for name, s in named.items()}
+    if "pinned" in fields:
+        if not isinstance(fields["pinned"], dict):
+            raise SetupError(f"pinned is {fields['pinned']!r:.60}; expected {{agent: mission}}.")
+        settings["pinned"] = {agent: str(name).strip() for agent, name in fields["pinned"].items()}
+    return settings
+
+
+def _refuse_stray_settings(tree: Any) -> None:
+    """A file may be just its missions, but then a setting would pass for one."""
+    for key in tree if isinstance(tree, dict) else ():
+        if _spelling(key) in _SETTINGS:
+            others = [name for name in tree if _spelling(name) not in _SETTINGS]
+            raise SetupError(
+                f"it has the setting {key!r} but no 'missions' or 'scenarios'; its other keys are"
+                f" {others!r:.100}. Put the missions under 'missions'."
+            )
+
+
+def _spelling(key: str) -> str:
+    return key.lower().replace("-", "_").replace(" ", "_")
+
+
+def _fields(tree: dict[str, Any], known: Collection[str]) -> dict[str, Any]:
+    """The entries that have a value, under the spelling in `known`."""
+    fields = {}
+    for key, value in tree.items():
+        if _spelling(key) not in known:
+            raise UnknownNameError(unknown_name("setting", key, known))
+        if _spelling(key) in fields:
+            raise SetupError(f"{_spelling(key)!r} is given twice. Keep one.")
+        fields[_spelling(key)] = value
+    blank = (Unquoted, type(None))
+    return {k: v for k, v in fields.items() if not isinstance(v, blank) or typed(v) is not None}
+
+
+def _by_name(tree: Any, kind: str) -> dict[str, Any]:
+    """A mapping, or a list of entries with a "name" each, as a mapping."""
+    if not isinstance(tree, dict | list) or not tree:
+        found = "empty" if not tree else f"{tree!r:.60}"
+        raise SetupError(f"the {kind}s are {found}; expected 'name: {kind}' for each.")
+    if isinstance(tree, dict):
+        return tree
+    named = {}
+    for index, entry in enumerate(tree):
+        keys = [key for key in entry if key.lower() == "name"] if isinstance(entry, dict) else []
+        name = str(entry[keys[0]]).strip() if keys else str(index)
+        if name in named:
+            raise SetupError(f"duplicate {kind} name {name!r}. Give each a name of its own.")
+        named[name] = {k: v for k, v in entry.items() if k != keys[0]} if keys else entry
+    return named
+
+
+def _missions(tree: Any) -> dict[str, Any]:
+    return {name: typed(mission) for name, mission in _by_name(tree, "mission").items()}
+
+
+def _scenario(name: str, tree: Any, folder: Path) -> dict[str, Any]:
+    if not isinstance(tree, dict) or "missions" not in map(_spelling, tree):
+        raise SetupError(f"scenario {name!r} lacks the field 'missions'. Put its missions there.")
+    fields = _fields(tree, ("missions", "world"))
+    scenario: dict[str, Any] = {"missions": _missions(fields.get("missions"))}
+    if "world" in fields:
+        world = fields["world"]
+        # A run is resumed from anywhere, so a folder beside the file is stored by its full path.
+        beside = isinstance(world, str) and os.path.isdir(folder / world)
+        scenario["world"] = str((folder / world).resolve()) if beside else typed(world)
+    return scenario

@@ -1,0 +1,1 @@
+"""The default networks: modules that map tensors to tensors."""

@@ -1,0 +1,145 @@
+"""The network that rebuilds observations from an encoder's features."""
+
+import math
+
+import torch
+from tensordict import NestedKey, TensorDict, TensorDictBase
+from torch import Tensor, nn
+from torchrl.data import TensorSpec
+from torchrl.envs import EnvBase
+
+from torchspecs.actions.groups import groups_of, pick_group
+from torchspecs.errors import SetupError
+from torchspecs.networks.encoder import (
+    VECTOR_FEATURES,
+    centred,
+    feature_count,
+    stages,
+)
+from torchspecs.networks.inputs import VectorFeatures, category_sizes, image_inputs, input_specs
+from torchspecs.observations.image_layout import ImageLayout
+from torchspecs.observations.selection import decoded_among
+
+
+class _ImageDecoder(nn.Module):
+    """The encoder's convolutions, mirrored."""
+
+    def __init__(self, in_features: int, layout: ImageLayout) -> None:
+        super().__init__()
+        self._layout, steps = layout, stages(layout)
+        last = steps[-1].after
+        self.layers = nn.Sequential(nn.Linear(in_features, math.prod(last)), nn.Unflatten(1, last))
+        for before, after, kernel, stride, padding in reversed(steps):
+            rows, columns = ((side + 2 * padding - kernel) % stride for side in before[1:])
+            back = nn.ConvTranspose2d(after[0], before[0], kernel, stride, padding, (rows, columns))
+            self.layers.extend([nn.ReLU(), back])
+
+    def forward(self, features: Tensor) -> Tensor:
+        layout = self._layout
+        planes = self.layers(features.reshape(-1, features.shape[-1]))
+        if layout.channels_last:
+            planes = planes.reshape(-1, layout.colours, layout.height, layout.width).movedim(1, -1)
+        return planes.reshape((*features.shape[:-1], *layout.shape))
+
+    def target(self, images: Tensor, dtype: torch.dtype) -> Tensor:
+        return centred(images, self._layout, dtype)
+
+
+class _VectorDecoder(nn.Module):
+    def __init__(self, in_features: int, key: NestedKey, spec: TensorSpec) -> None:
+        super().__init__()
+        self.encoding = VectorFeatures({key: spec})
+        size = self.encoding.size
+        self._shape = (size,) if category_sizes(spec) else tuple(spec.shape)
+        self.layers = nn.Sequential(
+            nn.Linear(in_features, VECTOR_FEATURES), nn.Tanh(), nn.Linear(VECTOR_FEATURES, size)
+        )
+
+    def forward(self, features: Tensor) -> Tensor:
+        return self.layers(features).reshape((*features.shape[:-1], *self._shape))
+
+    def target(self, vectors: Tensor, dtype: torch.dtype) -> Tensor:
+        flat = self.encoding(vectors)
+        return flat.reshape((*flat.shape[:-1], *self._shape)).to(dtype)
+
+
+class ObservationDecoder(nn.Module):
+    """Rebuilds the decoder keys from the output of an `ObservationEncoder` of the same env.
+
+    It rebuilds them as the encoder sees them: images as `x / 255 - 0.5`, categories as one-hot
+    vectors, and other vectors as they are.
+
+    Args:
+        env: The env, for its specs only.
+        group: Whose observations to rebuild; needed where there are several groups.
+        in_features: The size of its input; by default the encoder's `out_features`.
+
+    Attributes:
+        out_keys: The keys that it rebuilds.
+    """
+
+    def __init__(
+        self, env: EnvBase, *, group: NestedKey | None = None, in_features: int | None = None
+    ) -> None:
+        super().__init__()
+        chosen = pick_group(groups_of(env), group)
+        inputs, images = input_specs(env, chosen), image_inputs(env, chosen)
+        if in_features is None:
+            in_features = feature_count(
+                len(images), len(input_specs(env, chosen, with_mission=True))
+            )
+        if not isinstance(in_features, int) or in_features < 1:
+            raise SetupError(f"in_features is {in_features!r:.60}; expected 1 or more.")
+        self._in_features, self.out_keys = in_features, decoded_among(env, list(inputs))
+        self._agent_dims = len(chosen.agent_shape)
+        if not self.out_keys:
+            raise SetupError(
+                f"none of the decoder keys belongs to group {chosen.name!r}. Add one of its"
+                " observations to decoder_mlp_keys or decoder_cnn_keys."
+            )
+        self.heads = nn.ModuleList(
+            _ImageDecoder(in_features, images[key])
+            if key in images
+            else _VectorDecoder(in_features, key, inputs[key])
+            for key in self.out_keys
+        )
+        self._active_key = chosen.active_key
+        self.to(env.device)
+
+    def forward(self, features: Tensor) -> TensorDictBase:
+        """A root tensordict of `out_keys`, from `[..., in_features]`."""
+        rebuilt = dict(zip(self.out_keys, self._rebuilt(features), strict=True))
+        return TensorDict(rebuilt, features.shape[: max(features.ndim - 1 - self._agent_dims, 0)])
+
+    def loss(self, features: Tensor, tensordict: TensorDictBase) -> Tensor:
+        """The mean squared error against a root tensordict's observations, summed over the keys.
+
+        Agents that are not `"active"` add nothing to it.
+        """
+        rows, errors = features.shape[:-1], []
+        for key, head, rebuilt in zip(
+            self.out_keys, self.heads, self._rebuilt(features), strict=True
+        ):
+            value = tensordict.get(key, None)
+            target = None if value is None else head.target(value, rebuilt.dtype)  # type: ignore[operator]
+            if target is None or target.shape != rebuilt.shape:
+                found = "missing" if value is None else f"of shape {list(value.shape)}"
+                raise SetupError(
+                    f"{key!r} is {found}, beside features of shape {list(features.shape)}. Pass the"
+                    " root tensordict that the features were made from."
+                )
+            errors.append((rebuilt - target).square().reshape(*rows, -1).mean(-1))
+        error, active = torch.stack(errors).sum(0), tensordict.get(self._active_key, None)
+        if active is None:
+            return error.mean()
+        return torch.where(active, error, 0).sum() / active.sum().clamp(min=1)
+
+    def _rebuilt(self, features: Tensor) -> list[Tensor]:
+        if not isinstance(features, Tensor) or features.shape[-1:] != (self._in_features,):
+            is_tensor = isinstance(features, Tensor)
+            found = f"shape {list(features.shape)}" if is_tensor else f"a {type(features).__name__}"
+            raise SetupError(
+                f"the decoder got {found}; expected the encoder's output, a tensor of shape"
+                f" [..., {self._in_features}]. For another size, pass in_features."
+            )
+        return [head(features) for head in self.heads]

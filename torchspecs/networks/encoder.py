@@ -1,0 +1,148 @@
+"""The network that turns images and vectors into one vector of features."""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+from tensordict import NestedKey, TensorDictBase
+from torch import Tensor, nn
+from torchrl.envs import EnvBase
+
+from torchspecs.actions.groups import groups_of, pick_group
+from torchspecs.errors import SetupError
+from torchspecs.networks.inputs import VectorFeatures, image_inputs, input_specs
+from torchspecs.observations.image_layout import ImageLayout
+
+IMAGE_FEATURES = 128
+VECTOR_FEATURES = 64
+_CHANNELS = (16, 32, 64)
+_LAST_SIDE = 6
+# From this side on, a first stride of 4 saves most of the arithmetic and loses little.
+_WIDE_SIDE = 48
+
+
+class Stage(NamedTuple):
+    """One convolution, with the `[C, H, W]` shapes before and after it."""
+
+    before: tuple[int, ...]
+    after: tuple[int, ...]
+    kernel: int
+    stride: int
+    padding: int
+
+
+def stages(layout: ImageLayout) -> list[Stage]:
+    """Convolutions that shrink an image of any size to a few cells a side."""
+    found: list[Stage] = []
+    shape: tuple[int, ...] = (layout.channels, layout.height, layout.width)
+    while not found or max(shape[1:]) > _LAST_SIDE:
+        kernel, stride, pad = (8, 4, 2) if not found and min(shape[1:]) >= _WIDE_SIDE else (3, 2, 1)
+        sides = ((side + 2 * pad - kernel) // stride + 1 for side in shape[1:])
+        after = (_CHANNELS[min(len(found), len(_CHANNELS) - 1)], *sides)
+        found.append(Stage(shape, after, kernel, stride, pad))
+        shape = after
+    return found
+
+
+def feature_count(images: int, inputs: int) -> int:
+    """The size of the encoder's output, where `images` of its `inputs` are images."""
+    return IMAGE_FEATURES * images + VECTOR_FEATURES * (inputs > images)
+
+
+def centred(images: Tensor, layout: ImageLayout, dtype: torch.dtype) -> Tensor:
+    """Pixels from -0.5 to 0.5: for uint8, `x / 255 - 0.5`."""
+    span = layout.high - layout.low
+    return images.to(dtype) / span - (0.5 + layout.low / span)
+
+
+def _orthogonal(layer: Any) -> nn.Module:
+    nn.init.orthogonal_(layer.weight, math.sqrt(2))
+    nn.init.zeros_(layer.bias)
+    return layer
+
+
+class _ImageEncoder(nn.Module):
+    def __init__(self, layout: ImageLayout) -> None:
+        super().__init__()
+        self._layout, self.convolutions = layout, nn.Sequential()
+        for before, after, *geometry in stages(layout):
+            convolution = nn.Conv2d(before[0], after[0], *geometry)  # type: ignore[arg-type]
+            self.convolutions.extend([_orthogonal(convolution), nn.ReLU()])
+        self.dense = nn.Linear(math.prod(after), IMAGE_FEATURES)
+        _orthogonal(self.dense)
+
+    def forward(self, images: Tensor) -> Tensor:
+        layout = self._layout
+        leading = images.shape[: images.ndim - len(layout.shape)]
+        planes = layout.planes(centred(images, layout, self.dense.weight.dtype))
+        features = self.dense(self.convolutions(planes).flatten(1)).relu()
+        return features.reshape((*leading, IMAGE_FEATURES))
+
+
+class ObservationEncoder(nn.Module):
+    """A CNN for each image and an MLP for the vectors, joined into one vector.
+
+    It reads the keys that `select_observations` chose, or else all observations, and the mission
+    where there is one. Pixels are scaled to `x / 255 - 0.5`, and frames count as channels. A net
+    that holds an encoder is called with the tensordict, so
+    `nn.Sequential(encoder, nn.Linear(encoder.out_features, n))` serves as a policy's `net`.
+
+    Args:
+        env: The env, for its specs only.
+        group: Whose observations to read; needed where there are several groups.
+
+    Attributes:
+        in_keys: The keys that it reads.
+        out_features: The size of its output.
+    """
+
+    def __init__(self, env: EnvBase, *, group: NestedKey | None = None) -> None:
+        super().__init__()
+        chosen = pick_group(groups_of(env), group)
+        inputs, images = input_specs(env, chosen, with_mission=True), image_inputs(env, chosen)
+        vectors = {key: spec for key, spec in inputs.items() if key not in images}
+        self.in_keys = list(inputs)
+        self.out_features = feature_count(len(images), len(inputs))
+        self._shapes = [tuple(spec.shape) for spec in inputs.values()]
+        self._is_image = [key in images for key in inputs]
+        self.cnns = nn.ModuleList(_ImageEncoder(layout) for layout in images.values())
+        self.vectors: VectorFeatures | None = None
+        if vectors:
+            self.vectors = VectorFeatures(vectors)
+            first = _orthogonal(nn.Linear(self.vectors.size, VECTOR_FEATURES))
+            self.mlp = nn.Sequential(first, nn.Tanh())
+        self.to(env.device)
+
+    def forward(self, *observations: TensorDictBase | Tensor) -> Tensor:
+        """`[..., out_features]`, from a root tensordict or one tensor for each of `in_keys`."""
+        pairs = list(zip(self._tensors(observations), self._is_image, strict=True))
+        images = [value for value, is_image in pairs if is_image]
+        features = [cnn(image) for cnn, image in zip(self.cnns, images, strict=True)]
+        if self.vectors is not None:
+            vectors = [value for value, is_image in pairs if not is_image]
+            features.append(self.mlp(self.vectors(*vectors)))
+        return features[0] if len(features) == 1 else torch.cat(features, dim=-1)
+
+    def _tensors(self, given: tuple[Any, ...]) -> list[Tensor]:
+        values = list(given)
+        if len(values) == 1 and isinstance(values[0], TensorDictBase | dict):
+            values = [values[0].get(key, None) for key in self.in_keys]
+        if len(values) != len(self.in_keys):
+            raise SetupError(
+                f"the encoder got {len(values)} tensors; expected a tensordict, or one tensor for"
+                f" each of {self.in_keys}."
+            )
+        for key, value, shape in zip(self.in_keys, values, self._shapes, strict=True):
+            if not isinstance(value, Tensor):
+                raise SetupError(
+                    f"the encoder got no tensor for {key!r}. Pass the root tensordict, from the env"
+                    " that the encoder was built for."
+                )
+            # A reshape would take an image of another layout in silence.
+            if not torch.jit.is_tracing() and value.shape[value.ndim - len(shape) :] != shape:
+                raise SetupError(
+                    f"{key!r} has shape {list(value.shape)}; expected one that ends in"
+                    f" {list(shape)}. Select observations as for the env that the encoder was"
+                    " built for."
+                )
+        return values

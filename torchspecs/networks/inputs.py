@@ -1,0 +1,135 @@
+"""Which observations a network sees, and how they become one vector."""
+
+import math
+from collections.abc import Mapping
+
+import torch
+from tensordict import NestedKey
+from torch import Tensor, nn
+from torch.nn.functional import embedding
+from torchrl import data as specs
+from torchrl.envs import EnvBase
+
+from torchspecs.actions.branches import branch_layout
+from torchspecs.actions.groups import Group, as_path
+from torchspecs.errors import SetupError, SpecError
+from torchspecs.observations.image_layout import ImageLayout, is_picture, layout_of
+from torchspecs.observations.selection import (
+    BOOKKEEPING,
+    MISSIONS,
+    dotted,
+    observation_keys,
+    one_spec,
+    selection_of,
+)
+
+
+def input_specs(
+    env: EnvBase, group: Group, *, with_mission: bool = False
+) -> dict[NestedKey, specs.TensorSpec]:
+    """The observations that a group's network sees, each with one agent's spec.
+
+    Those are the ones that `select_observations` chose; where it chose none, all of the group's.
+    """
+    own, depth = observation_keys(env, group.prefix), len(group.prefix)
+    keys = _selected(env, own) or [key for key in own if as_path(key)[depth] not in BOOKKEEPING]
+    if with_mission:
+        missions = [key for key in own if as_path(key)[depth] in MISSIONS and key not in keys]
+        keys = keys + missions
+    if not keys:
+        raise SpecError(
+            f"group {group.name!r} has no observation of its own. Pass a tensordict module as"
+            " `net`, which names the keys it reads."
+        )
+    return {key: one_spec(env, key, group) for key in keys}
+
+
+def _selected(env: EnvBase, own: list[NestedKey]) -> list[NestedKey]:
+    selection, offered = selection_of(env), set(env.observation_spec.keys(True, True))
+    chosen = [*selection.images, *selection.vectors]
+    if lost := [key for key in chosen if key not in offered]:
+        raise SetupError(
+            f"{dotted(lost[0])!r} was selected, and a later transform has removed or renamed it."
+            " Call select_observations after that transform."
+        )
+    return [key for key in chosen if key in own]
+
+
+def image_inputs(env: EnvBase, group: Group) -> dict[NestedKey, ImageLayout]:
+    """Those of a group's inputs that are images."""
+    selection = selection_of(env)
+    layouts = {
+        key: layout_of(spec, channels_first=key in selection.images)
+        for key, spec in input_specs(env, group, with_mission=True).items()
+        if key in selection.images or (key not in selection.vectors and is_picture(spec))
+    }
+    return {key: layout for key, layout in layouts.items() if layout}
+
+
+def image_refusal(images: Mapping[NestedKey, ImageLayout], reason: str) -> SetupError:
+    """The error for a network that takes only vectors and would be given one of `images`."""
+    key, layout = next(iter(images.items()))
+    return SetupError(
+        f"{dotted(key)!r} is an image of shape {list(layout.shape)}, and {reason}. Start the net"
+        " with ts.ObservationEncoder(env), leave `net` out, or select only mlp_keys."
+    )
+
+
+def category_sizes(spec: specs.TensorSpec) -> tuple[int, ...]:
+    """The number of values of each entry of an integer-coded spec; `()` for any other."""
+    if isinstance(spec, specs.MultiCategorical):
+        return tuple(spec.nvec.expand(spec.shape).flatten().tolist())
+    if isinstance(spec, specs.Categorical) and not isinstance(spec, specs.Binary):
+        return () if spec.dtype == torch.bool else (int(spec.n),) * math.prod(spec.shape)
+    return ()
+
+
+class VectorFeatures(nn.Module):
+    """Joins observations into `[..., size]` floats, with categories as one-hot vectors."""
+
+    _like: Tensor
+
+    def __init__(self, inputs: Mapping[NestedKey, specs.TensorSpec]) -> None:
+        super().__init__()
+        self._shapes = [tuple(spec.shape) for spec in inputs.values()]
+        self._categories = [category_sizes(spec) for spec in inputs.values()]
+        pairs = zip(self._shapes, self._categories, strict=True)
+        self.size = sum(sum(sizes) or math.prod(shape) for shape, sizes in pairs)
+        # Follows `.to(dtype)`, so that the features match the layers after them.
+        self.register_buffer("_like", torch.empty(0), persistent=False)
+
+    def forward(self, *observations: Tensor) -> Tensor:
+        """Take one tensor a key, in the order of `inputs`."""
+        features = []
+        for value, shape, sizes in zip(observations, self._shapes, self._categories, strict=True):
+            flat = flattened(value, len(shape))
+            if sizes:
+                columns = flat.long() + branch_layout(sizes, flat.device)[1]
+                flat = self._like.new_zeros(*flat.shape[:-1], sum(sizes)).scatter(-1, columns, 1.0)
+            features.append(flat.to(self._like.dtype))
+        return features[0] if len(features) == 1 else torch.cat(features, dim=-1)
+
+
+class CategoryLayer(nn.Module):
+    """A dense layer on one-hot vectors, as a look-up: it adds up one row of weights a category."""
+
+    def __init__(self, inputs: Mapping[NestedKey, specs.TensorSpec], dense: nn.Linear) -> None:
+        super().__init__()
+        self._dims = [len(spec.shape) for spec in inputs.values()]
+        self._sizes = tuple(size for spec in inputs.values() for size in category_sizes(spec))
+        self.weight = nn.Parameter(dense.weight.detach().T.contiguous())
+        self.bias = dense.bias
+
+    def forward(self, *observations: Tensor) -> Tensor:
+        """Take one tensor a key, in the order of `inputs`."""
+        pairs = zip(observations, self._dims, strict=True)
+        flat = [flattened(value, dims).long() for value, dims in pairs]
+        if len(self._sizes) == 1:
+            return embedding(flat[0].squeeze(-1), self.weight) + self.bias
+        rows = torch.cat(flat, dim=-1) + branch_layout(self._sizes, self.weight.device)[1]
+        return embedding(rows, self.weight).sum(-2) + self.bias
+
+
+def flattened(value: Tensor, dims: int) -> Tensor:
+    """`value` with its last `dims` axes as one."""
+    return value.flatten(value.ndim - dims) if dims else value.unsqueeze(-1)

@@ -1,0 +1,76 @@
+"""Default networks, fit to an env's specs. The agents of a group share their parameters."""
+
+import math
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import cast
+
+from tensordict import NestedKey
+from torch import Tensor, nn
+from torchrl.envs import EnvBase
+
+from torchspecs.actions.groups import Group
+from torchspecs.networks.encoder import ObservationEncoder
+from torchspecs.networks.inputs import (
+    CategoryLayer,
+    VectorFeatures,
+    category_sizes,
+    image_inputs,
+    input_specs,
+)
+from torchspecs.observations.selection import selection_of
+
+DEFAULT_HIDDEN = (64, 64)
+
+
+def output_size(group: Group) -> int:
+    """A logit for each discrete choice, then a location and a spread for each continuous one."""
+    return group.spec.mask_size + 2 * group.spec.continuous_size
+
+
+def mlp(in_size: int, hidden: Sequence[int], out_size: int, out_gain: float) -> nn.Sequential:
+    """Tanh layers with orthogonal weights. A small `out_gain` starts a policy near uniform."""
+    layers: list[nn.Module] = []
+    for sizes in pairwise([in_size, *hidden]):
+        layers += [_linear(*sizes, gain=math.sqrt(2)), nn.Tanh()]
+    return nn.Sequential(*layers, _linear([in_size, *hidden][-1], out_size, gain=out_gain))
+
+
+def _linear(in_size: int, out_size: int, gain: float) -> nn.Linear:
+    layer = nn.Linear(in_size, out_size)
+    nn.init.orthogonal_(layer.weight, gain)
+    nn.init.zeros_(layer.bias)
+    return layer
+
+
+def default_encoder(env: EnvBase, group: Group) -> tuple[list[NestedKey], nn.Module, int]:
+    """The keys that a group's network reads, a module from them to a vector, and its size."""
+    if image_inputs(env, group) or any(selection_of(env)):
+        encoder = ObservationEncoder(env, group=group.name)
+        return encoder.in_keys, encoder, encoder.out_features
+    inputs = input_specs(env, group, with_mission=True)
+    features = VectorFeatures(inputs)
+    return list(inputs), features, features.size
+
+
+class DefaultNetwork(nn.Module):
+    """An encoder and an MLP: one tensor for each of `in_keys` in, `[..., out_size]` out."""
+
+    def __init__(
+        self,
+        env: EnvBase,
+        group: Group,
+        out_size: int,
+        hidden: Sequence[int] = DEFAULT_HIDDEN,
+        out_gain: float = 0.01,
+    ) -> None:
+        super().__init__()
+        self.in_keys, self.encoder, size = default_encoder(env, group)
+        self.head = mlp(size, hidden, out_size, out_gain)
+        inputs = input_specs(env, group, with_mission=True)
+        if isinstance(self.encoder, VectorFeatures) and all(map(category_sizes, inputs.values())):
+            self.encoder = CategoryLayer(inputs, cast(nn.Linear, self.head.pop(0)))
+        self.to(env.device)
+
+    def forward(self, *observations: Tensor) -> Tensor:
+        return self.head(self.encoder(*observations))

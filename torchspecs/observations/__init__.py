@@ -1,0 +1,1 @@
+"""`select_observations`: chooses and prepares what the networks see."""

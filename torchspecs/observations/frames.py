@@ -1,0 +1,98 @@
+"""Turns an env's images into small uint8 frames, and stacks them over time."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from torchspecs._extras import require
+from torchspecs.errors import SetupError, SpecError
+from torchspecs.observations.image_layout import ImageLayout
+
+_MOST = {"screen_size": 1024, "frame_stack": 64, "frame_dilation": 64}
+_MOST_HISTORY_BYTES = 2**28
+
+
+class FrameFormat:
+    """What every selected image becomes: `shape`, which is `[C, H, W]` or `[frames, C, H, W]`."""
+
+    def __init__(
+        self, screen_size: int, grayscale: bool, frame_stack: int, frame_dilation: int
+    ) -> None:
+        self.size = _count("screen_size", screen_size)
+        self.stack = _count("frame_stack", frame_stack)
+        self.dilation = _count("frame_dilation", frame_dilation)
+        if grayscale not in (True, False):
+            raise SetupError(f"grayscale is {grayscale!r:.60}; expected True or False.")
+        self.grayscale = bool(grayscale)
+        self.frame_shape = (1 if grayscale else 3, self.size, self.size)
+        self.shape = (self.stack, *self.frame_shape) if self.stack > 1 else self.frame_shape
+        self.span = (self.stack - 1) * self.dilation + 1
+        if (held := self.span * int(np.prod(self.frame_shape))) > _MOST_HISTORY_BYTES:
+            raise SetupError(
+                f"this stack would hold {held >> 20:,} MiB of past frames for each image of each"
+                f" env; the limit is {_MOST_HISTORY_BYTES >> 20} MiB. Lower screen_size,"
+                " frame_stack or frame_dilation."
+            )
+
+    def frames(self, images: Sequence[np.ndarray]) -> np.ndarray:
+        """`[n, C, H, W]` from uint8 images of any size, each `[H, W]` or `[H, W, 1, 3 or 4]`."""
+        cv2, size = require("cv2", "images"), (self.size, self.size)
+        frames = np.empty((len(images), *self.frame_shape), np.uint8)
+        for frame, image in zip(frames, images, strict=True):
+            small = cv2.resize(image, size, interpolation=cv2.INTER_AREA)
+            if small.ndim == 2:
+                frame[:] = small
+            elif self.grayscale:
+                frame[0] = cv2.cvtColor(small, cv2.COLOR_RGB2GRAY)
+            else:
+                frame[:] = small[..., :3].transpose(2, 0, 1)
+        return frames
+
+
+def _count(name: str, value: Any) -> int:
+    if (
+        isinstance(value, bool)
+        or not isinstance(value, int | np.integer)
+        or not 1 <= value <= _MOST[name]
+    ):
+        raise SetupError(
+            f"{name} is {value!r:.60}; expected a whole number from 1 to {_MOST[name]}."
+        )
+    return int(value)
+
+
+def as_bytes(image: np.ndarray, layout: ImageLayout, name: str) -> np.ndarray:
+    """One image as OpenCV takes it: uint8, channels last."""
+    if image.dtype != np.uint8:
+        scaled = np.rint((image.astype(np.float32) - layout.low) * 255 / (layout.high - layout.low))
+        if not (scaled.min() >= 0 and scaled.max() <= 255):
+            raise SpecError(
+                f"the image {name!r} holds values from {float(image.min()):g} to"
+                f" {float(image.max()):g}; expected {layout.low:g} to {layout.high:g}. Give its"
+                " space the true bounds, which are taken as black and white."
+            )
+        image = scaled.astype(np.uint8)
+    return image if layout.channels_last or image.ndim == 2 else image.transpose(1, 2, 0)
+
+
+class FrameHistory:
+    """A ring of past frames for each of `rows` cameras, which advance and restart on their own."""
+
+    def __init__(self, rows: int, form: FrameFormat) -> None:
+        self.rows = rows
+        self._ring = np.zeros((rows, form.span, *form.frame_shape), np.uint8)
+        self._newest = np.zeros(rows, np.intp)
+        self._ages = np.arange(form.span - 1, -1, -form.dilation)
+
+    def add(self, rows: np.ndarray, frames: np.ndarray, restart: np.ndarray) -> None:
+        """Add a frame to each of `rows`. Where `restart` holds, it stands for the whole past."""
+        self._newest[rows] = (self._newest[rows] + 1) % self._ring.shape[1]
+        self._ring[rows, self._newest[rows]] = frames
+        if restart.any():
+            self._ring[rows[restart]] = frames[restart, None]
+
+    def stacks(self) -> np.ndarray:
+        """A new `[rows, frames, C, H, W]` array, oldest first."""
+        slots = (self._newest[:, None] - self._ages) % self._ring.shape[1]
+        return self._ring[np.arange(self.rows)[:, None], slots]

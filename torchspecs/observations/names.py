@@ -1,0 +1,238 @@
+"""Finds the observation that each of a user's names stands for."""
+
+from collections.abc import Iterable, Mapping
+from difflib import get_close_matches
+from typing import Any, NamedTuple
+
+import torch
+from tensordict import NestedKey
+from torchrl.data import TensorSpec
+from torchrl.envs import EnvBase
+
+from torchspecs.actions.groups import Group, as_path, groups_of
+from torchspecs.errors import SetupError, UnknownNameError, unknown_name
+from torchspecs.observations.image_layout import is_picture, layout_of
+from torchspecs.observations.selection import (
+    BOOKKEEPING,
+    LIMITS,
+    dotted,
+    observation_keys,
+    one_spec,
+)
+
+# What adapters call an observation that the env itself gave no name.
+_UNNAMED = ("observation", "pixels")
+_RESERVED = {*BOOKKEEPING, "action", "action_log_prob", "logits", "action_value", "next"}
+_RESERVED |= {"reward", "done", "terminated", "truncated", "collector"}
+
+
+class Route(NamedTuple):
+    """Where a selected observation comes from, and the key that it gets in each group.
+
+    `source` is None for the renderer. `owner` is None for what all agents of an env share.
+    """
+
+    source: NestedKey | None
+    owner: Group | None
+    targets: Mapping[NestedKey, Group]
+
+
+class Names:
+    """The observations of an env, under every name that users may call them by."""
+
+    def __init__(self, env: EnvBase) -> None:
+        self._env, self._groups = env, list(groups_of(env).values())
+        self._owners: dict[NestedKey, Group | None] = dict.fromkeys(observation_keys(env, ()))
+        for group in self._groups:
+            self._owners |= dict.fromkeys(observation_keys(env, group.prefix), group)
+        self._offered = [key for key in self._owners if self._inner(key)[0] not in BOOKKEEPING]
+
+    def _inner(self, key: NestedKey) -> tuple[str, ...]:
+        owner = self._owners[key]
+        return as_path(key)[len(owner.prefix) if owner else 0 :]
+
+    def spec(self, key: NestedKey) -> TensorSpec:
+        """An observation's spec, without the axes of envs and agents."""
+        return one_spec(self._env, key, self._owners[key])
+
+    def read(self, option: str, value: Any) -> list[str]:
+        """One key or several, nested or not, as dotted names without repeats."""
+        several = isinstance(value, Iterable) and not isinstance(value, str | bytes)
+        keys = list(value) if several else [] if value is None else [value]
+        if isinstance(value, set | frozenset):
+            keys.sort(key=str)  # The order decides the network's weights.
+        paths = [key if isinstance(key, list | tuple) else [key] for key in keys]
+        for key, path in zip(keys, paths, strict=True):
+            if not path or not all(isinstance(part, str) and part.strip() for part in path):
+                raise SetupError(
+                    f"{option} holds {key!r:.60}; expected names of observations, such as"
+                    ' ["state"] or [("sensors", "camera")].'
+                )
+        names = [".".join(part.strip() for part in path) for path in paths]
+        if isinstance(value, tuple) and names and self._is_one_nested_key(names):
+            return [".".join(names)]
+        return list(dict.fromkeys(names))
+
+    def _is_one_nested_key(self, names: list[str]) -> bool:
+        in_group = len(names) > 1 and names[0] in (group.name for group in self._groups)
+        return in_group or (bool(self._real(".".join(names))) and not all(map(self._real, names)))
+
+    def _real(self, name: str) -> list[NestedKey]:
+        """The keys that go by `name`. A group's own come before one that all agents share."""
+        found = [key for key, owner in self._owners.items() if is_called(key, owner, name)]
+        return [key for key in found if self._owners[key]] or found
+
+    def routes(self, vectors: list[str], images: list[str]) -> tuple[list[Route], list[Route]]:
+        """The routes of the vectors and of the images."""
+        if not vectors and not images:
+            raise SetupError(
+                "mlp_keys and cnn_keys are both empty; at least one key is needed. This env offers"
+                f" {self._listed()}."
+            )
+        of_images = [route for name in images for route in self._image(name, bool(vectors))]
+        of_vectors = [route for name in vectors for route in self._vector(name)]
+        return self._distinct(of_vectors, of_images)
+
+    def _vector(self, name: str) -> list[Route]:
+        if self._offered and all(is_picture(self.spec(key)) for key in self._offered):
+            raise SetupError(
+                f"mlp_keys has {name!r}, but this env has only images ({self._listed()}), and"
+                " vectors cannot come from an image-only env. Use cnn_keys."
+            )
+        routes = self._existing(name) or self._renamed(name)
+        if not routes:
+            raise UnknownNameError(self._unknown(name))
+        for route in routes:
+            if is_picture(spec := self.spec(route.source)):
+                raise SetupError(
+                    f"mlp_keys has {name!r}, an image of shape {list(spec.shape)}, and an MLP"
+                    " takes only vectors. Move it to cnn_keys."
+                )
+        return routes
+
+    def _image(self, name: str, vectors_wanted: bool) -> list[Route]:
+        routes = self._existing(name)
+        if not routes:
+            renamed = self._renamed(name)
+            if renamed and all(_serves(self.spec(r.source), vectors_wanted) for r in renamed):
+                routes = renamed
+            elif self._means_an_own_image(name):
+                raise UnknownNameError(self._unknown(name))
+            else:
+                return [Route(None, None, self._new_keys(name))]
+        for route in routes:
+            spec = self.spec(route.source)
+            if not _is_one_frame(spec):
+                advice = "Move it to mlp_keys; a new name in cnn_keys gets the renderer's pixels."
+                raise SetupError(
+                    f"cnn_keys has {name!r}, of shape {list(spec.shape)}; expected an image:"
+                    " [H, W], [H, W, C] or [C, H, W], with 1 or 3 channels. "
+                    + ("Stack frames with frame_stack instead." if is_picture(spec) else advice)
+                )
+        return routes
+
+    def _means_an_own_image(self, name: str) -> bool:
+        """Whether a new name is a slip, and no request for the renderer's picture."""
+        small = [
+            dotted(self._inner(k)).lower() for k in self._offered if _is_one_frame(self.spec(k))
+        ]
+        has_picture = any(is_picture(self.spec(key)) for key in self._offered)
+        return has_picture or bool(get_close_matches(name.lower(), small, cutoff=0.8))
+
+    def _existing(self, name: str) -> list[Route]:
+        routes = []
+        for key in self._real(name):
+            owner, inner = self._owners[key], self._inner(key)
+            if inner[0] in LIMITS:
+                raise SetupError(
+                    f"{name!r} limits the actions and is no input of a network. It is always"
+                    " kept; leave it out of the keys."
+                )
+            groups = [owner] if owner else self._groups
+            routes.append(Route(key, owner, {group.key(*inner): group for group in groups}))
+        return routes
+
+    def _renamed(self, name: str) -> list[Route]:
+        """Routes that give `name` to a lone unnamed observation, if each group has just that."""
+        routes = []
+        for target, group in self._new_keys(name).items():
+            own = [key for key in self._offered if self._owners[key] is group]
+            if len(own) != 1 or dotted(self._inner(own[0])) not in _UNNAMED:
+                return []
+            routes.append(Route(own[0], group, {target: group}))
+        return routes
+
+    def _new_keys(self, name: str) -> dict[NestedKey, Group]:
+        named = [group for group in self._groups if name.startswith(f"{group.name}.")]
+        name = name.removeprefix(f"{named[0].name}.") if named else name
+        if "." in name or name in (group.name for group in self._groups):
+            raise UnknownNameError(self._unknown(name))
+        if name in _RESERVED or name.startswith("_"):
+            raise SetupError(f"{name!r} is a name that TorchRL or torchspecs uses. Pick another.")
+        return {group.key(name): group for group in named or self._groups}
+
+    def _distinct(self, *kinds: list[Route]) -> tuple[list[Route], list[Route]]:
+        """Drop a route that two names lead to; refuse two uses of one source or key."""
+        taken: dict[Any, tuple[int, Route]] = {}
+        kept: tuple[list[Route], list[Route]] = [], []
+        for kind, routes in enumerate(kinds):
+            for route in routes:
+                claims = [("from", route.source), *route.targets]
+                rival = next((taken[claim] for claim in claims if claim in taken), None)
+                if rival is None:
+                    taken |= dict.fromkeys(claims, (kind, route))
+                    kept[kind].append(route)
+                elif rival != (kind, route):
+                    raise SetupError(self._clash(rival[1], route))
+        return kept
+
+    def _clash(self, *routes: Route) -> str:
+        first, second = (dotted(next(iter(route.targets))) for route in routes)
+        if first == second:
+            return f"{first!r} is in both mlp_keys and cnn_keys. Give each its own name."
+        source = routes[0].source
+        one = "the renderer's one picture" if source is None else f"the one {dotted(source)!r}"
+        return (
+            f"{first!r} and {second!r} would both be {one}. Give one name for it; this env offers"
+            f" {self._listed()}."
+        )
+
+    def _known(self) -> list[str]:
+        return list(dict.fromkeys(dotted(self._inner(key)) for key in self._offered))
+
+    def _listed(self) -> str:
+        return ", ".join(map(repr, self._known())) or "no observation"
+
+    def _unknown(self, name: str) -> str:
+        qualified = any(name.startswith(f"{group.name}.") for group in self._groups)
+        known = map(dotted, self._offered) if qualified else self._known()
+        return unknown_name("observation", name, known)
+
+    def why_rendered(self, route: Route) -> str:
+        """Start a message about a name that was taken to mean the renderer's picture."""
+        name = as_path(next(iter(route.targets)))[-1]
+        return (
+            f"cnn_keys has {name!r}, which is none of this env's observations ({self._listed()})"
+            " and so would come from its renderer"
+        )
+
+
+def is_called(key: NestedKey, owner: Group | None, name: str) -> bool:
+    """Whether `name` is the key or a dict around it, with or without the group's name."""
+    inner = as_path(key)[len(owner.prefix) if owner else 0 :]
+    forms = [as_path(key), inner, inner[1:] if inner[0] == "observation" else inner]
+    is_group = owner is not None and name == owner.name
+    return not is_group and any(f"{dotted(form)}.".startswith(f"{name}.") for form in forms)
+
+
+def _is_one_frame(spec: TensorSpec) -> bool:
+    layout = layout_of(spec)
+    if layout is None or len(layout.shape) > 3:
+        return False
+    return layout.colours in (1, 3) or (layout.colours == 4 and layout.channels_last)
+
+
+def _serves(spec: TensorSpec, vectors_wanted: bool) -> bool:
+    """Whether a lone observation is the image that was asked for, and not a table of numbers."""
+    likely = _is_one_frame(spec) and (len(spec.shape) == 3 or spec.dtype == torch.uint8)
+    return is_picture(spec) or (likely and not vectors_wanted)

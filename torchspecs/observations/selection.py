@@ -1,0 +1,96 @@
+"""Which observations an env offers, and which of them were selected for the network."""
+
+from typing import NamedTuple
+
+from tensordict import NestedKey
+from torchrl.data import NonTensor, StackedComposite, TensorSpec
+from torchrl.envs import EnvBase
+
+from torchspecs.actions.groups import Group, as_path, groups_of
+from torchspecs.envs.annotated_spec import AnnotatedSpec
+from torchspecs.envs.wrapped import layers
+from torchspecs.errors import SpecError
+
+# The policy overwrites these, so a network that read them could not be replayed.
+LIMITS = {"action_mask", "joint_mask", "action_bounds"}
+# The default networks read these beside any selection.
+MISSIONS = {"mission", "scenario"}
+# Entries of an observation spec that are bookkeeping, not something to act on.
+BOOKKEEPING = {
+    *LIMITS,
+    "active",
+    *MISSIONS,
+    "info",
+    "is_init",
+    "step_count",
+    "episode_reward",
+    "recurrent_state",
+    "recurrent_state_h",
+    "recurrent_state_c",
+}
+
+
+class Selection(NamedTuple):
+    """Full keys of the selected images and vectors, and of those that a decoder rebuilds."""
+
+    images: tuple[NestedKey, ...] = ()
+    vectors: tuple[NestedKey, ...] = ()
+    decoded: tuple[NestedKey, ...] = ()
+
+
+class SelectedObservations(AnnotatedSpec):
+    """An observation spec that knows its selection."""
+
+    notes = Selection()
+
+
+def selection_of(env: EnvBase) -> Selection:
+    """The outermost selection in `env`; an empty one if none was made."""
+    for layer in layers(env):
+        spec = layer.observation_spec
+        # Workers with unequal specs are stacked lazily.
+        while isinstance(spec, StackedComposite):
+            spec = spec.unbind(spec.dim)[0]
+        if isinstance(spec, SelectedObservations) and any(spec.notes):
+            return spec.notes
+    return Selection()
+
+
+def decoded_among(env: EnvBase, inputs: list[NestedKey]) -> list[NestedKey]:
+    """Those of a network's inputs that a decoder rebuilds: all but the ones left out."""
+    images, vectors, decoded = selection_of(env)
+    return [key for key in inputs if key in decoded or key not in (*images, *vectors)]
+
+
+def observation_keys(env: EnvBase, prefix: tuple[str, ...]) -> list[NestedKey]:
+    """The keys of the tensors under `prefix`, less those of groups further in."""
+    inner = [group.prefix for group in groups_of(env).values() if len(group.prefix) > len(prefix)]
+    return [
+        key
+        for key, spec in env.observation_spec.items(True, True)
+        if is_under(key, prefix)
+        and not any(is_under(key, other) for other in inner)
+        and not isinstance(spec, NonTensor)
+    ]
+
+
+def is_under(key: NestedKey, prefix: tuple[str, ...]) -> bool:
+    """Whether a key starts with `prefix`."""
+    return as_path(key)[: len(prefix)] == prefix
+
+
+def dotted(key: NestedKey) -> str:
+    """A key as users type it: "agents.observation"."""
+    return ".".join(as_path(key))
+
+
+def one_spec(env: EnvBase, key: NestedKey, group: Group | None) -> TensorSpec:
+    """An observation's spec for one agent of `group`; with None, for one env."""
+    spec = env.observation_spec[key]
+    if -1 in spec.shape:
+        raise SpecError(
+            f"the observation {key!r} differs in size between agents. Split the group, so"
+            " that agents with different observations are in different groups."
+        )
+    leading = len(env.batch_size) + len(group.agent_shape if group else ())
+    return spec[(0,) * leading] if leading else spec

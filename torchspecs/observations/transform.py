@@ -1,0 +1,178 @@
+"""The transform that renames and prepares the selected observations."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import NestedKey, TensorDictBase
+from torchrl.data import Bounded, Composite
+from torchrl.envs import EnvBase, Transform
+
+from torchspecs.actions.groups import as_key, as_path
+from torchspecs.actions.rules import Dependent, Rule
+from torchspecs.errors import SetupError
+from torchspecs.masking.random_actions import MaskedActions, mask_notes
+from torchspecs.observations.frames import FrameFormat
+from torchspecs.observations.image_feed import ImageFeed
+from torchspecs.observations.image_layout import layout_of
+from torchspecs.observations.names import Names, Route
+from torchspecs.observations.rendering import Renderer
+from torchspecs.observations.selection import SelectedObservations, Selection, dotted
+
+
+class SelectionTransform(Transform):
+    """Writes each selected observation under its name, and marks the selection on the spec."""
+
+    def __init__(
+        self,
+        env: EnvBase,
+        names: Names,
+        vectors: list[Route],
+        images: list[Route],
+        form: FrameFormat,
+        selection: Selection,
+    ) -> None:
+        super().__init__()
+        self._selection, self._images, self._shape = selection, images, form.shape
+        self._copies = [route for route in vectors if route.source not in route.targets]
+        self._feeds = [ImageFeed(route, _source(env, names, route), form) for route in images]
+        self._reset_keys = list(env.reset_keys)
+        state = set(env.full_state_spec.keys(True, True))
+        if clash := state.intersection(selection.images):
+            raise SetupError(
+                f"the env reads the image {dotted(clash.pop())!r} back as its state, so it cannot"
+                " be resized in place. Select a copy, made with RenameTransform."
+            )
+        replaced = [r for r in (*self._copies, *images) if r.owner and r.source not in state]
+        self._dropped = [route.source for route in replaced]
+        # Where each of those is found afterwards. A raw image is large: it is kept only for those
+        # that get the outer tensordict, which are Dependent rules and envs without a state.
+        self._old_names = {r.source: next(iter(r.targets)) for r in replaced if r in self._copies}
+        self._raw: dict[NestedKey, NestedKey] = {}
+        if any(mask_notes(env).dependent.values()) or not env.batch_locked:
+            self._raw = {r.source: _raw_key(r.source) for r in replaced if r in images}
+        self._old_names |= self._raw
+
+    def clone(self) -> "SelectionTransform":
+        twin: SelectionTransform = super().clone()
+        twin._feeds = [feed.blank() for feed in self._feeds]
+        return twin
+
+    def _written(self, td: TensorDictBase, marks: Any, *, reset: bool) -> TensorDictBase:
+        new = {kept: td.get(source) for source, kept in self._raw.items()}
+        for route in self._copies:
+            value = td.get(route.source)
+            for key, group in route.targets.items():
+                new[key] = value if route.owner else _shared(value, td.ndim, group.agent_shape)
+        if self._feeds:
+            count = td.batch_size.numel()
+            chosen = np.ones(count) if marks is None else marks.numpy(force=True)
+            envs = np.flatnonzero(chosen.reshape(count, -1).any(-1))
+            for feed in self._feeds:
+                new |= feed.advance(td, envs, reset=reset)
+        if not new:
+            return td
+        # A new tensordict: the env below may keep the one that it returned.
+        written = _without(td, self._dropped)
+        for key, value in new.items():
+            written.set(key, value)
+        return written
+
+    def _reset(
+        self, tensordict: TensorDictBase, tensordict_reset: TensorDictBase
+    ) -> TensorDictBase:
+        marks = (tensordict.get(key, None) for key in self._reset_keys)
+        fresh = next((mark for mark in marks if mark is not None), None)
+        for feed in self._feeds:
+            feed.follow(self.container)
+        return self._written(tensordict_reset, fresh, reset=True)
+
+    def _reset_on_native_autoreset(
+        self, tensordict: TensorDictBase, tensordict_reset: TensorDictBase
+    ) -> TensorDictBase:
+        return self._reset(tensordict, tensordict_reset)
+
+    def _step(self, tensordict: TensorDictBase, next_tensordict: TensorDictBase) -> TensorDictBase:
+        return self._written(next_tensordict, tensordict.get("_step", None), reset=False)
+
+    def inv(self, tensordict: TensorDictBase) -> TensorDictBase:
+        return self._inv_call(tensordict)
+
+    def _inv_call(self, tensordict: TensorDictBase) -> TensorDictBase:
+        # The env below must not take a resized image for its own.
+        return _with_old_names(tensordict, self._old_names, self._selection.images)
+
+    def transform_observation_spec(self, observation_spec: Composite) -> Composite:
+        spec, batch = observation_spec, observation_spec.shape
+        new = {kept: spec[source].clone() for source, kept in self._raw.items()}
+        for route in self._copies:
+            for key, group in route.targets.items():
+                leaf = spec[route.source].clone()
+                new[key] = leaf if route.owner else _shared(leaf, len(batch), group.agent_shape)
+        for route in self._images:
+            for key, group in route.targets.items():
+                frame = Bounded(0, 255, torch.Size(self._shape), spec.device, torch.uint8)
+                new[key] = frame.expand(*batch, *group.agent_shape, *self._shape)
+        for route in (*self._copies, *self._images):
+            for group in route.targets.values():
+                if group.prefix and as_key(group.prefix) not in spec.keys(True):
+                    spec[group.prefix] = Composite(shape=(*batch, *group.agent_shape))
+        for key in self._dropped:
+            del spec[key]
+        for key, leaf in new.items():
+            spec[key] = leaf
+        return SelectedObservations.of(spec, self._selection)
+
+    def transform_action_spec(self, action_spec: Composite) -> Composite:
+        if not isinstance(action_spec, MaskedActions) or not self._old_names:
+            return action_spec
+        rules: dict[str, list[Rule]] = {
+            name: [Dependent(_UnderOldNames(rule, self._old_names)) for rule in some]
+            for name, some in action_spec.notes.dependent.items()
+        }
+        return MaskedActions.of(action_spec, action_spec.notes._replace(dependent=rules))
+
+
+class _UnderOldNames:
+    """A `Dependent` rule from below the selection, which the policy calls from above it."""
+
+    def __init__(self, rule: Rule, old_names: Mapping[NestedKey, NestedKey]) -> None:
+        self._rule, self._old_names, self.__name__ = rule, old_names, rule.name
+
+    def __call__(self, td: TensorDictBase, chosen: Any) -> Any:
+        return self._rule.fn(_with_old_names(td, self._old_names, ()), chosen)
+
+
+def _without(td: TensorDictBase, keys: Iterable[NestedKey]) -> TensorDictBase:
+    # Unlike `exclude` alone, this shares no nested tensordict with `td`.
+    return td.copy().exclude(*keys, inplace=True)
+
+
+def _with_old_names(
+    td: TensorDictBase, old_names: Mapping[NestedKey, NestedKey], hidden: Iterable[NestedKey]
+) -> TensorDictBase:
+    restored = _without(td, hidden)
+    for old, new in old_names.items():
+        if (value := td.get(new, None)) is not None:
+            restored.set(old, value)
+    return restored
+
+
+def _source(env: EnvBase, names: Names, route: Route) -> Any:
+    if route.source is None:
+        return Renderer(env, names.why_rendered(route))
+    return layout_of(names.spec(route.source))
+
+
+def _raw_key(key: NestedKey) -> NestedKey:
+    *parents, name = as_path(key)
+    return as_key((*parents, f"raw_{name}"))
+
+
+def _shared(value: Any, batch_dims: int, agent_shape: tuple[int, ...]) -> Any:
+    """A tensor or spec of the env's as a whole, repeated for each agent."""
+    batch, rest = value.shape[:batch_dims], value.shape[batch_dims:]
+    for _ in agent_shape:
+        value = value.unsqueeze(batch_dims)
+    return value.expand(*batch, *agent_shape, *rest).clone()

@@ -1,0 +1,104 @@
+"""The wrapper that chooses and prepares what a network sees."""
+
+import warnings
+from collections.abc import Iterable
+from typing import Any, TypeAlias
+
+from tensordict import NestedKey
+from torchrl.envs import EnvBase
+
+from torchspecs._extras import require
+from torchspecs.envs.registry import to_torchrl
+from torchspecs.envs.wrapped import wrap
+from torchspecs.errors import SetupError, UnknownNameError, unknown_name
+from torchspecs.observations.frames import FrameFormat
+from torchspecs.observations.names import Names, Route, is_called
+from torchspecs.observations.selection import Selection, dotted
+from torchspecs.observations.transform import SelectionTransform
+
+Keys: TypeAlias = str | Iterable[NestedKey]
+
+
+def select_observations(
+    env: Any,
+    *,
+    mlp_keys: Keys = (),
+    cnn_keys: Keys = (),
+    decoder_mlp_keys: Keys | None = None,
+    decoder_cnn_keys: Keys | None = None,
+    screen_size: int = 64,
+    grayscale: bool = False,
+    frame_stack: int = 1,
+    frame_dilation: int = 1,
+) -> EnvBase:
+    """Choose the observations that networks see, and prepare the images among them.
+
+    The other observations stay in the tensordict, for rules and hooks. A nested key is a tuple or
+    a dotted string; without its group's name, it counts for every group that has it. A lone
+    unnamed observation takes the name that it is given here.
+
+    Args:
+        env: Anything that `with_mask` takes, before or after it.
+        mlp_keys: The vectors.
+        cnn_keys: The images. On an env that has none, one name for its renderer's picture.
+        decoder_mlp_keys: The vectors that `ObservationDecoder` rebuilds; by default `mlp_keys`.
+        decoder_cnn_keys: The images that it rebuilds; by default `cnn_keys`.
+        screen_size: Images become uint8 `[C, screen_size, screen_size]`. At most 1024.
+        grayscale: One channel in place of three.
+        frame_stack: Above 1, images become `[frame_stack, C, H, W]`, oldest first. At most 64.
+        frame_dilation: The steps between two frames of a stack. At most 64.
+
+    Returns:
+        A TorchRL env, whose selection the default networks and `ObservationEncoder` follow.
+    """
+    form = FrameFormat(screen_size, grayscale, frame_stack, frame_dilation)
+    base = to_torchrl(env)
+    names = Names(base)
+    vectors, images = _routes(names, mlp_keys, cnn_keys)
+    decoded = (
+        *_decoded(names, "cnn_keys", decoder_cnn_keys, images),
+        *_decoded(names, "mlp_keys", decoder_mlp_keys, vectors),
+    )
+    if not decoded:
+        raise SetupError(
+            "the decoder keys are all empty; at least one is needed. Leave decoder_mlp_keys and"
+            " decoder_cnn_keys out to rebuild all that the encoder sees."
+        )
+    if images:
+        require("cv2", "images")
+    elif frame_stack > 1 or grayscale:
+        warnings.warn("frame_stack and grayscale act on cnn_keys, which is empty.", stacklevel=2)
+    selection = Selection(_targets(images), _targets(vectors), decoded)
+    return wrap(base, SelectionTransform(base, names, vectors, images, form, selection))
+
+
+def needs_renderer(env: Any, *, mlp_keys: Keys = (), cnn_keys: Keys = (), **others: Any) -> bool:
+    """Whether `select_observations`, with these options, would take pixels from the renderer."""
+    if not cnn_keys:
+        return False
+    _, images = _routes(Names(to_torchrl(env)), mlp_keys, cnn_keys)
+    return any(route.source is None for route in images)
+
+
+def _routes(names: Names, mlp_keys: Keys, cnn_keys: Keys) -> tuple[list[Route], list[Route]]:
+    return names.routes(names.read("mlp_keys", mlp_keys), names.read("cnn_keys", cnn_keys))
+
+
+def _targets(routes: list[Route]) -> tuple[NestedKey, ...]:
+    return tuple(key for route in routes for key in route.targets)
+
+
+def _decoded(names: Names, option: str, given: Any, routes: list[Route]) -> list[NestedKey]:
+    encoded = {key: group for route in routes for key, group in route.targets.items()}
+    if given is None:
+        return list(encoded)
+    wanted = set()
+    for name in names.read(f"decoder_{option}", given):
+        found = [key for key, group in encoded.items() if is_called(key, group, name)]
+        if not found:
+            raise UnknownNameError(
+                f"decoder_{option} must be a subset of the encoder's {option}: "
+                + unknown_name("key", name, map(dotted, encoded))
+            )
+        wanted.update(found)
+    return [key for key in encoded if key in wanted]

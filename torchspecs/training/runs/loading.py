@@ -1,0 +1,155 @@
+"""Opens a run folder."""
+
+import dataclasses
+import os
+from typing import Any
+
+import torch
+from torch import nn
+from torchrl.envs import EnvBase
+
+from torchspecs.actions.groups import as_path, groups_of
+from torchspecs.actions.rules import Rules
+from torchspecs.errors import RunError, SetupError
+from torchspecs.masking.random_actions import mask_notes
+from torchspecs.observations.selection import BOOKKEEPING, dotted, observation_keys, one_spec
+from torchspecs.policies.group_net import Nets
+from torchspecs.policies.stochastic import MaskedPolicy
+from torchspecs.training.options import Options
+from torchspecs.training.recipe import EnvRecipe, build_policy
+from torchspecs.training.runs.folder import RunFolder
+from torchspecs.training.runs.spec_records import env_from_record
+
+
+def load(
+    run_folder: str | os.PathLike[str],
+    *,
+    env: Any = None,
+    net: Nets = None,
+    mask_hook: Rules = None,
+) -> MaskedPolicy:
+    """Return the policy that `train` saved. It needs no simulator, and runs no code from the run.
+
+    Args:
+        run_folder: The folder that `train` wrote.
+        env: An env from `load_env` or `with_mask`, to build the policy for and check it against.
+            It is needed only where the env had a `Dependent` rule of your own.
+        net: A net like the one that `train` was given, if it was given one. Its weights are loaded.
+        mask_hook: The hook that `train` was given, if it was given one.
+    """
+    content = RunFolder(run_folder).read()
+    require_code(content, net=net, mask_hook=mask_hook)
+    options = Options.of(content["options"], {"device": "cpu"})
+    if env is None and "dependent" in content["needs"]:
+        if content["task"] is None or "rule" in content["needs"]:
+            raise RunError(
+                "this run's env had a Dependent rule, and a run folder holds no code. Pass the env"
+                " again: ts.load(run_folder, env=env)."
+            )
+        env = load_env(run_folder)
+    if env is not None:
+        env = env if isinstance(env, EnvBase) else load_env(run_folder, env=env)
+        check_fit(content, env)
+    # The fresh weights are overwritten, so drawing them should not move the caller's stream.
+    with torch.random.fork_rng(devices=[]):
+        policy = build_policy(env or env_from_record(content["specs"]), options, net, mask_hook)
+    load_weights(policy, content["policy"])
+    return policy
+
+
+def load_env(
+    run_folder: str | os.PathLike[str],
+    *,
+    env: Any = None,
+    num_envs: int | None = None,
+    seed: int | None = None,
+    rule: Rules = None,
+) -> EnvBase:
+    """Build the env that a run's policy acts in, with its missions, observations and memory.
+
+    Args:
+        run_folder: The folder that `train` wrote.
+        env: The env or task id to build on. It is needed where `train` was given an env.
+        num_envs: As for `make`.
+        seed: As for `make`.
+        rule: The rule that `train` was given, if it was given one.
+    """
+    content = RunFolder(run_folder).read()
+    recipe = recipe_of(content, env, rule)
+    if num_envs is not None and recipe.task is None:
+        raise SetupError(
+            "`num_envs` is for building envs from a task id, and `env` is a ready one."
+        )
+    built = recipe.build(num_envs, seed)
+    check_fit(content, built)
+    return built
+
+
+def recipe_of(content: dict[str, Any], source: Any, rule: Rules, **changes: Any) -> EnvRecipe:
+    """A run's recipe, on `source` if given and else on the run's own task."""
+    require_code(content, rule=rule)
+    source = content["task"] if source is None else source
+    if source is None:
+        raise RunError(
+            "this run was trained on an env object, which a run folder cannot hold. Pass that env"
+            " (`env=`), or name a task that builds it (--task)."
+        )
+    if source is content["task"] and ":" in source:
+        raise RunError(
+            f"this run was trained on {source!r}, and opening a run never imports code that it"
+            f" names. If you trust that module, pass it: --task {source}"
+        )
+    options = Options.of(content["options"], {"device": "cpu"}, changes)
+    return EnvRecipe.of(source, dataclasses.replace(options, workers=0), rule)
+
+
+def require_code(content: dict[str, Any], **given: Any) -> None:
+    """Raise if the run was trained with a net, hook or rule that is not given again."""
+    for name, value in given.items():
+        if value is None and name in content["needs"]:
+            raise RunError(
+                f"this run was trained with your own {name}, and a run folder holds no code. Pass"
+                f" it again, from Python, as `{name}=`."
+            )
+
+
+def check_fit(content: dict[str, Any], env: EnvBase) -> None:
+    """Raise if `env` has other actions or observations than the run was trained on."""
+    stored = env_from_record(content["specs"])
+    for what, describe in (("actions", _actions), ("observations", _observations)):
+        if describe(stored) != describe(env):
+            raise RunError(
+                f"this run does not fit the env: it was trained on {content['task'] or 'an env'},"
+                f" with the {what} {describe(stored)}, and the env has {describe(env)}."
+            )
+    if "dependent" in content["needs"] and not any(mask_notes(env).dependent.values()):
+        raise RunError(
+            "this run does not fit the env: it was trained under a Dependent rule, and the env has"
+            " none. Build the env with that rule."
+        )
+
+
+def _actions(env: EnvBase) -> dict[str, Any]:
+    return {name or "agent": group.spec for name, group in groups_of(env).items()}
+
+
+def _observations(env: EnvBase) -> dict[str, list[int]]:
+    """One agent's shape of each observation, so that a group may have more agents or fewer."""
+    return {
+        dotted(key): list(one_spec(env, key, group).shape)
+        for group in groups_of(env).values()
+        for key in observation_keys(env, group.prefix)
+        if as_path(key)[len(group.prefix)] not in BOOKKEEPING
+    }
+
+
+def load_weights(module: nn.Module, weights: dict[str, Any]) -> None:
+    """Load stored weights, or say that the run does not fit."""
+    try:
+        module.load_state_dict(weights)
+    except RuntimeError as error:
+        detail = " ".join(str(error).split("\n")[1:2]).strip()
+        raise RunError(
+            "this run does not fit the env or net: its weights are for other observations or"
+            f" layers. {detail}"
+        ) from error

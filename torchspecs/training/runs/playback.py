@@ -1,0 +1,100 @@
+"""Plays a stored run again: for figures, an animation or a plot."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from tensordict import TensorDictBase
+from torchrl.envs import EnvBase
+
+from torchspecs._files import atomic_path
+from torchspecs.diagnostics.mask_plot import plot_masks
+from torchspecs.errors import SetupError
+from torchspecs.training.evaluation import Evaluation, evaluate
+from torchspecs.training.runs.folder import RunFolder
+from torchspecs.training.runs.loading import check_fit, load, recipe_of, require_code
+from torchspecs.training.runs.mission_numbers import Policy, with_trained_numbers
+
+_MOST_FRAMES, _LONGEST_SIDE = 500, 480
+_SECONDS_A_FRAME = 0.05, 0.4  # A long episode plays fast, a short one slowly.
+
+
+class Playback:
+    """A run with its own task, or with `task`; `changes` replace options such as `missions`."""
+
+    def __init__(self, run: str | os.PathLike[str], task: str | None, **changes: Any) -> None:
+        content = RunFolder(run).read()
+        require_code(content, net=None, mask_hook=None)
+        self._content, self._other_missions = content, changes.get("missions") is not None
+        self._run, self._recipe = run, recipe_of(content, task, None, **changes)
+
+    @contextmanager
+    def _playing(self, num_envs: int, seed: int, **kwargs: Any) -> Iterator[tuple[EnvBase, Policy]]:
+        env = self._recipe.build(num_envs, seed, **kwargs)
+        try:
+            with torch.random.fork_rng(devices=[]):
+                torch.manual_seed(seed)
+                yield env, self._policy(env)
+        finally:
+            env.close(raise_if_closed=False)
+
+    def _policy(self, env: EnvBase) -> Policy:
+        if not self._other_missions:
+            return load(self._run, env=env)
+        check_fit(self._content, env)
+        return with_trained_numbers(load(self._run), env, self._content["options"].get("missions"))
+
+    def evaluate(self, episodes: int, seed: int) -> Evaluation:
+        """The figures of the greedy policy."""
+        task = self._recipe.task
+        with self._playing(min(episodes, self._recipe.options.num_envs), seed) as (env, policy):
+            return evaluate(env, policy, episodes, figures=task.figures if task else None)
+
+    def save_mask_plot(self, path: Path, seed: int) -> Path:
+        """Plot which actions were allowed and taken in one episode."""
+        steps: list[TensorDictBase] = []
+        with self._playing(1, seed) as (env, policy):
+            evaluate(env, policy, 1, on_step=lambda step: steps.append(step.clone()))
+            return plot_masks(env, torch.stack(steps, dim=len(env.batch_size)), path)
+
+    def save_gif(self, path: Path, seed: int) -> Path:
+        """Animate one episode, or its first 500 steps."""
+        task = self._recipe.task
+        frames: list[Image.Image] = []
+        with self._playing(1, seed, **(task.render_kwargs if task else {})) as (env, policy):
+
+            def film(_: object = None) -> None:
+                if len(frames) < _MOST_FRAMES:
+                    frames.append(_picture(getattr(env, "render", lambda: None)))
+
+            def act(td: TensorDictBase) -> Any:
+                if not frames:
+                    film()
+                return policy(td)
+
+            evaluate(env, act, 1, on_step=film)
+        duration = 1000 * float(np.clip(6 / len(frames), *_SECONDS_A_FRAME))
+        with atomic_path(path) as scratch:
+            first, *rest = frames
+            first.save(scratch, "GIF", save_all=True, append_images=rest, duration=duration, loop=0)
+        return path
+
+
+def _picture(render: Callable[[], Any]) -> Image.Image:
+    advice = "An animation needs an env that renders RGB arrays, with a display if it asks for one."
+    try:
+        frame = render()
+    except (
+        Exception
+    ) as error:  # Each simulator has its own errors for a missing display or package.
+        raise SetupError(f"the env cannot render: {error}. {advice}") from error
+    if not isinstance(frame, np.ndarray) or frame.ndim != 3:
+        raise SetupError(f"the env's render() gave no picture. {advice}")
+    image = Image.fromarray(frame.astype(np.uint8))
+    image.thumbnail((_LONGEST_SIDE, _LONGEST_SIDE))
+    return image

@@ -1,0 +1,98 @@
+"""An env's specs as plain data, so that a run opens without its simulator."""
+
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torchrl import data as specs
+from torchrl.envs import EnvBase
+
+from torchspecs.errors import RunError
+from torchspecs.masking.random_actions import MaskedActions, MaskNotes, mask_notes
+from torchspecs.observations.selection import SelectedObservations, Selection, selection_of
+from torchspecs.policies.env_specs import EnvSpecs
+
+_SPEC_NAMES = (
+    "observation_spec",
+    "full_state_spec",
+    "full_action_spec",
+    "full_reward_spec",
+    "full_done_spec",
+)
+
+
+def record_specs(env: EnvBase) -> dict[str, Any]:
+    """The specs of one env of the batch."""
+    return {
+        **{name: _record(getattr(env, name), len(env.batch_size)) for name in _SPEC_NAMES},
+        "selection": selection_of(env)._asdict(),
+        "unmasked": sorted(mask_notes(env).unmasked),
+    }
+
+
+def env_from_record(record: dict[str, Any]) -> EnvSpecs:
+    """An env that has the recorded specs and no simulator."""
+    try:
+        built = {name: _rebuilt(record[name]) for name in _SPEC_NAMES}
+    except (KeyError, TypeError, AttributeError) as error:
+        raise RunError(
+            f"the checkpoint is damaged: its specs cannot be read ({error!r})."
+        ) from error
+    env = EnvSpecs(SimpleNamespace(device=torch.device("cpu"), batch_size=torch.Size(), **built))
+    selection, unmasked = Selection(**record["selection"]), frozenset(record["unmasked"])
+    env.observation_spec = SelectedObservations.of(built["observation_spec"], selection)
+    env.full_action_spec = MaskedActions.of(built["full_action_spec"], MaskNotes(unmasked=unmasked))
+    return env
+
+
+def _record(spec: Any, batch_ndim: int) -> dict[str, Any]:
+    shape = list(spec.shape[batch_ndim:])
+    if isinstance(spec, specs.Composite | specs.StackedComposite):
+        entries = {
+            name: _record(child, batch_ndim)
+            for name, child in spec.items()
+            if child is not None and not isinstance(child, specs.NonTensor)
+        }
+        return {"kind": "composite", "shape": shape, "entries": entries}
+    spec = spec[(0,) * batch_ndim] if batch_ndim else spec
+    leaf = {"shape": shape, "dtype": str(spec.dtype).removeprefix("torch.")}
+    if isinstance(spec, specs.MultiOneHot):
+        return {**leaf, "kind": "multi_one_hot", "sizes": [int(n) for n in spec.nvec]}
+    if isinstance(spec, specs.OneHot):
+        return {**leaf, "kind": "one_hot"}
+    if isinstance(spec, specs.MultiCategorical):
+        return {**leaf, "kind": "multi_categorical", "sizes": spec.nvec.expand(shape).tolist()}
+    if isinstance(spec, specs.Binary):
+        return {**leaf, "kind": "binary"}
+    if isinstance(spec, specs.Categorical):
+        return {**leaf, "kind": "categorical", "size": int(spec.space.n)}
+    if isinstance(spec, specs.Bounded):
+        return {**leaf, "kind": "bounded", "low": _bound(spec.low), "high": _bound(spec.high)}
+    return {**leaf, "kind": "unbounded"}
+
+
+def _bound(values: torch.Tensor) -> Any:
+    distinct = values.unique()
+    return distinct.item() if len(distinct) == 1 else values.tolist()
+
+
+def _rebuilt(record: dict[str, Any]) -> specs.TensorSpec:
+    kind, shape = record["kind"], torch.Size(record["shape"])
+    if kind == "composite":
+        entries = {name: _rebuilt(child) for name, child in record["entries"].items()}
+        return specs.Composite(entries, shape=shape, device="cpu")
+    common = {"shape": shape, "dtype": getattr(torch, record["dtype"]), "device": "cpu"}
+    if kind == "multi_one_hot":
+        return specs.MultiOneHot(record["sizes"], **common)
+    if kind == "one_hot":
+        return specs.OneHot(shape[-1], **common)
+    if kind == "multi_categorical":
+        return specs.MultiCategorical(torch.tensor(record["sizes"]), **common)
+    if kind == "binary":
+        return specs.Binary(**common)
+    if kind == "categorical":
+        return specs.Categorical(record["size"], **common)
+    if kind == "bounded":
+        ends = (torch.tensor(record[end], dtype=common["dtype"]) for end in ("low", "high"))
+        return specs.Bounded(*(end.expand(shape) for end in ends), **common)
+    return specs.Unbounded(**common)

@@ -1,1 +1,0 @@
-"""Masks, observations and missions as transforms."""
