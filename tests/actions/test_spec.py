@@ -1,4 +1,3 @@
-import json
 import math
 import pickle
 from collections import namedtuple
@@ -14,7 +13,6 @@ from torchrl import data as specs
 
 import torchspecs as ts
 from torchspecs import ActionSpec
-from torchspecs.actions.spec import spec_from_record, spec_to_record
 from torchspecs.envs.codecs import ActionCodec
 from torchspecs.errors import SetupError, SpecError
 
@@ -59,8 +57,6 @@ SPACES = st.recursive(
 def test_a_space_survives_every_round_trip(space):
     spec = ActionSpec.of(space)
     assert spec.to_gymnasium() == space
-    stored = spec_from_record(json.loads(json.dumps(spec_to_record(spec))))
-    assert stored.to_gymnasium() == space
     for form in spec.to_gymnasium(), spec.to_torchrl(), pickle.loads(pickle.dumps(spec)):
         twin = ActionSpec.of(form)
         assert (twin, hash(twin), twin.names) == (spec, hash(spec), spec.names)

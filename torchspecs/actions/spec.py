@@ -1,9 +1,8 @@
 """The one description of an action space."""
 
-import dataclasses
 import operator
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from numbers import Integral
 from typing import Any, NamedTuple, Self
 
@@ -243,17 +242,3 @@ def _each(name: str, bound: float | Sequence[float], size: int) -> tuple[float, 
 def parts_of(spec: ActionSpec) -> tuple[ActionPart, ...]:
     """The leaves of a spec, for the other layers; users see only their names and sizes."""
     return spec._parts
-
-
-def spec_to_record(spec: ActionSpec) -> list[dict[str, Any]]:
-    """A spec as plain data, for checkpoints and exported models."""
-    return [dataclasses.asdict(part) for part in parts_of(spec)]
-
-
-def spec_from_record(record: Iterable[Mapping[str, Any]]) -> ActionSpec:
-    """The inverse of `spec_to_record`, after a trip through JSON too."""
-    parts: list[dict[str, Any]] = [
-        {name: tuple(value) if isinstance(value, list) else value for name, value in part.items()}
-        for part in record
-    ]
-    return ActionSpec._from_parts(ActionPart(**part) for part in parts)
