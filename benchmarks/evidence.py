@@ -21,7 +21,7 @@ import torchspecs as ts
 from torchspecs.actions.limits import Limits
 from torchspecs.policies.hook import Narrowing
 from torchspecs.training import loop as session
-from torchspecs.training.algorithms.ppo import Learner
+from torchspecs.training.algorithms.ppo import PPO
 
 TASKS = {
     "gym/Taxi-v4": ("Taxi", "greedy return", 80_000),
@@ -40,10 +40,10 @@ def train_unmasked(task_id, **options):
         return ts.train(task_id, env_kwargs={"on_illegal": "ignore"}, **options)
 
 
-def update_without_masks(learner, batch, progress, update=Learner.update):
-    """The common slip: actions are sampled under the mask, and scored as if there were none."""
+def update_without_masks(learner, batch, progress, update=PPO.update):
+    """The common mistake: actions are sampled under the mask, and scored as if there were none."""
     batch = batch.clone()
-    for group, loss in zip(learner._groups, learner.losses, strict=True):
+    for group, loss in zip(learner.groups, learner.losses, strict=True):
         batch[group.mask_key] = torch.ones_like(batch[group.mask_key])
         with torch.no_grad():
             log_prob = loss.actor_network.get_dist(batch).log_prob(batch[group.key("action")])
@@ -55,11 +55,11 @@ def curve(task_id, variant, seed, frames):
     """Frames and greedy returns of one run. Each variant is evaluated as it acts in training."""
     torch.set_num_threads(1)
     logging.disable(logging.WARNING)  # PettingZoo logs each illegal move.
-    update = update_without_masks if variant == "masked at sampling only" else Learner.update
+    update = update_without_masks if variant == "masked at sampling only" else PPO.update
     train = train_unmasked if variant == "unmasked" else ts.train
     with (
         tempfile.TemporaryDirectory() as out,
-        patch.object(Learner, "update", update),
+        patch.object(PPO, "update", update),
         patch.object(session, "_TRAINING_PER_EVALUATION", 0),  # Ten points, whatever they cost.
     ):
         train(task_id, seed=seed, frames=frames, eval_episodes=300, out=out)

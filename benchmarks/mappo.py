@@ -1,4 +1,4 @@
-"""Frames a second on VMAS navigation: `ts.train` against BenchMARL's MAPPO.
+"""Frames per second on VMAS navigation: `ts.train` against BenchMARL's MAPPO.
 
 Both have three agents with discrete actions, a shared actor and a centralised critic of the same
 width, and the same batch, minibatch and epochs. Ours runs its shield and its checks; BenchMARL has
@@ -73,7 +73,7 @@ def _benchmarl_speed(options: dict) -> float:
 
 
 def _serve() -> None:
-    """Answer each line of options with BenchMARL's frames a second."""
+    """Answer each line of options with BenchMARL's frames per second."""
     answers = sys.stdout
     with redirect_stdout(sys.stderr):
         for line in sys.stdin:
@@ -114,7 +114,7 @@ def run() -> Iterator[Result]:
                 "BenchMARL MAPPO",
                 [a / b for a, b in rounds],
                 target=1.5,
-                note=f"{ours:,.0f} frames a second against {theirs:,.0f}",
+                note=f"{ours:,.0f} frames per second against {theirs:,.0f}",
             )
 
 

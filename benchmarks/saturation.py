@@ -1,11 +1,11 @@
-"""How many workers one learner can feed on: its frames a second over one collector's."""
+"""How many workers one learner can feed on: its frames per second over one collector's."""
 
 import time
 from collections.abc import Iterator
 
 from benchmarks.harness import Result
 from torchspecs.tasks.registry import find_task
-from torchspecs.training.algorithms.ppo import Learner
+from torchspecs.training.algorithms.ppo import PPO
 from torchspecs.training.collection import collecting
 from torchspecs.training.options import Options
 from torchspecs.training.recipe import EnvRecipe, build_policy
@@ -16,8 +16,8 @@ def run() -> Iterator[Result]:
         options = Options.of(find_task(task)[1].train_defaults)
         recipe = EnvRecipe.of(task, options)
         env = recipe.build(options.num_envs, 0)
-        policy = build_policy(env, options, None, None)
-        learner, times = Learner(policy, options), []
+        policy = build_policy("ppo", env, options, None, None)
+        learner, times = PPO(env, policy, options), []
         with collecting(recipe, env, policy, 0, None) as batches:
             for _ in range(6):
                 start = time.perf_counter()
@@ -30,7 +30,7 @@ def run() -> Iterator[Result]:
             frames * len(times) / sum(column) for column in zip(*times, strict=True)
         )
         note = (
-            f"{batch.bytes() / frames:,.0f} bytes a frame; learner {learning:,.0f} frames a second,"
-            f" collector {worker:,.0f}"
+            f"{batch.bytes() / frames:,.0f} bytes per frame; learner {learning:,.0f} frames per"
+            f" second, collector {worker:,.0f}"
         )
         yield Result(f"Learner on {task}", "one collector", [a / b for a, b in times], None, note)

@@ -10,7 +10,7 @@ from torchrl.objectives import ClipPPOLoss
 import torchspecs as ts
 
 AXIS = torch.tensor([0.0, -1.0, 1.0])
-FORCES = torch.cartesian_prod(AXIS, AXIS)  # One row an action.
+FORCES = torch.cartesian_prod(AXIS, AXIS)  # One row per action.
 
 
 def speed_limit(td):
@@ -41,7 +41,7 @@ def main(batches=30, num_envs=100, steps=50):
         batch_size=frames // 5,
     )
     for batch in collector:
-        # VMAS ends all agents together, and TorchRL's estimator wants one flag an agent.
+        # VMAS ends all agents together, and TorchRL's estimator wants one flag per agent.
         reward = batch["next", "agents", "reward"]
         for flag in ("done", "terminated"):
             batch["next", "agents", flag] = batch["next", flag].unsqueeze(-1).expand_as(reward)
@@ -58,7 +58,7 @@ def main(batches=30, num_envs=100, steps=50):
                 (terms["loss_objective"] + terms["loss_critic"] + terms["loss_entropy"]).backward()
                 optimizer.step()
         allowed = batch["agents", "action_mask"].float().mean()
-        print(f"reward a step {reward.mean():+.4f}, {allowed:.0%} of actions allowed")
+        print(f"reward per step {reward.mean():+.4f}, {allowed:.0%} of actions allowed")
     return batch
 
 

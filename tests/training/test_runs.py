@@ -14,6 +14,7 @@ from torchrl.modules import set_recurrent_mode
 import torchspecs as ts
 from tests.toys import Bandit, Ring
 from tests.training.tasks import QUICK, Doors
+from torchspecs.actions.groups import groups_of
 from torchspecs.training.evaluation import evaluate
 
 DATA = Path(__file__).parent.parent / "data"
@@ -176,7 +177,7 @@ def test_a_loaded_policy_replays_what_the_trained_one_did(task, options, tmp_pat
     env, loaded = ts.load_env(tmp_path, num_envs=2, seed=0), ts.load(tmp_path)
     with torch.no_grad():
         batch = env.rollout(12, result.policy, break_when_any_done=False)
-    keys = zip(loaded._groups, loaded.dist_sample_keys, loaded.log_prob_keys, strict=True)
+    keys = zip(groups_of(env), loaded.dist_sample_keys, loaded.log_prob_keys, strict=True)
     with set_recurrent_mode("recurrent" in options):
         for group, action, log_prob in keys:
             replayed = loaded.get_dist(batch, group).log_prob(batch[action])
@@ -197,7 +198,7 @@ def test_evaluation_does_not_favour_short_episodes():
     assert (result.mean_return, result.episodes) == (5, 6)
 
 
-def test_a_random_opponent_takes_each_seat_in_turn():
+def test_a_random_opponent_plays_each_side_in_turn():
     env = ts.make("pettingzoo/tictactoe", num_envs=20, seed=0)
     with set_exploration_type(ExplorationType.RANDOM):
         result = evaluate(env, env.rand_action, 400)

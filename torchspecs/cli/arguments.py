@@ -13,13 +13,13 @@ from typer import Argument, Option
 
 from torchspecs.errors import SetupError
 
-_SEEN = "Observations"
+_PANEL = "Observations"
 
 Task = Annotated[
     str, Argument(help="A task id such as gym/Taxi-v4, or module:function that returns an env.")
 ]
 Run = Annotated[Path, Argument(help="The folder that `train` wrote.")]
-Json = Annotated[bool, Option("--json", help="End on one line of JSON.")]
+Json = Annotated[bool, Option("--json", help="Print the result as JSON, on the last line.")]
 Missions = Annotated[Path | None, Option(help="A YAML or JSON file of missions.")]
 EnvArgs = Annotated[
     list[str] | None,
@@ -29,16 +29,16 @@ TaskRule = Annotated[
     bool | None, Option("--task-rule/--no-task-rule", help="Apply the task's own rule (default).")
 ]
 MlpKeys = Annotated[
-    list[str] | None, Option(help="Vector observations, comma-separated.", rich_help_panel=_SEEN)
+    list[str] | None, Option(help="Vector observations, comma-separated.", rich_help_panel=_PANEL)
 ]
 CnnKeys = Annotated[
-    list[str] | None, Option(help="Image observations, comma-separated.", rich_help_panel=_SEEN)
+    list[str] | None, Option(help="Image observations, comma-separated.", rich_help_panel=_PANEL)
 ]
-FrameStack = Annotated[int | None, Option(help="Frames in each image.", rich_help_panel=_SEEN)]
+FrameStack = Annotated[int | None, Option(help="Frames in each image.", rich_help_panel=_PANEL)]
 Grayscale = Annotated[
-    bool | None, Option("--grayscale", help="One channel for images.", rich_help_panel=_SEEN)
+    bool | None, Option("--grayscale", help="One channel for images.", rich_help_panel=_PANEL)
 ]
-ScreenSize = Annotated[int | None, Option(help="The side of an image.", rich_help_panel=_SEEN)]
+ScreenSize = Annotated[int | None, Option(help="The side of an image.", rich_help_panel=_PANEL)]
 
 
 def task_id(task: str) -> str:
@@ -78,7 +78,7 @@ def console() -> Console:
 
 
 def print_figures(figures: Mapping[str, Any], *, as_json: bool) -> None:
-    """Print one figure a line, or all of them as one line of JSON."""
+    """Print one figure per line, or all of them as one line of JSON."""
     if as_json:
         finite = {
             k: None if isinstance(v, float) and math.isnan(v) else v for k, v in figures.items()

@@ -46,7 +46,7 @@ def show(
         "screen_size": screen_size,
     }
     env = EnvRecipe.of(shared.task_id(task), Options.of(given)).build(None, 0)
-    table = Table(title=task, caption="Shapes are one agent's.", box=None, pad_edge=False)
+    table = Table(title=task, caption="Shapes are per agent.", box=None, pad_edge=False)
     for column in SpecRow._fields:
         table.add_column(column, overflow="fold", no_wrap=column in ("key", "shape", "dtype"))
     for row in spec_rows(env):

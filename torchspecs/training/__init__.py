@@ -1,1 +1,1 @@
-"""The PPO trainer and its run folders."""
+"""The training loop, its algorithms and its run folders."""

@@ -9,13 +9,13 @@ from torchrl.collectors import Collector
 from torchrl.envs import EnvBase, ExplorationType
 
 from torchspecs._compat.torchrl import collector_options
-from torchspecs.policies.stochastic import MaskedPolicy
+from torchspecs.policies.base import PolicyBase
 from torchspecs.training.recipe import EnvRecipe
 from torchspecs.training.workers import in_workers
 
 
 class Batches(Protocol):
-    """A source of `[envs, time]` batches, each from the policy's weights as they are now."""
+    """A source of `[envs, time]` batches, each collected with the policy's current weights."""
 
     def collect(self) -> TensorDictBase: ...
 
@@ -24,7 +24,7 @@ class Batches(Protocol):
 
 
 class _InProcess:
-    def __init__(self, env: EnvBase, policy: MaskedPolicy, steps: int) -> None:
+    def __init__(self, env: EnvBase, policy: PolicyBase, steps: int) -> None:
         self._steps = steps
         self._collector = Collector(
             env,
@@ -46,7 +46,7 @@ class _InProcess:
 
 @contextmanager
 def collecting(
-    recipe: EnvRecipe, env: EnvBase, policy: MaskedPolicy, seed: int, ray: str | None
+    recipe: EnvRecipe, env: EnvBase, policy: PolicyBase, seed: int, ray: str | None
 ) -> Iterator[Batches]:
     """Start collecting. `env` is this process's own; workers build theirs from `recipe`."""
     if ray is None and not recipe.options.workers:

@@ -12,19 +12,19 @@ from torchspecs.losses.advantage import active_agents, agent_flags
 
 
 class EpisodeSums:
-    """One group's running sums, by agent. An agent's episode runs from its first move to its end.
+    """One group's running sums, by agent. An agent's episode runs from its first action to its end.
 
     Attributes:
-        begun: Which agents are in an episode, as `[*batch, n_agents]`.
+        started: Which agents are in an episode, as `[*batch, n_agents]`.
     """
 
     def __init__(self, group: Group) -> None:
         self._group = group
         self._sums: dict[str, Tensor] = {}
-        self.begun: Tensor | bool = False
+        self.started: Tensor | bool = False
 
     def moves(self, td: TensorDictBase) -> tuple[Tensor, Tensor]:
-        """Who acts, and whose episode ends, in the steps that `td` holds."""
+        """Which agents act, and which end their episode, in the steps that `td` holds."""
         done = agent_flags(self._group, td.get("next"), "done")
         acts = active_agents(self._group, td)
         return torch.ones_like(done) if acts is None else acts, done
@@ -32,12 +32,12 @@ class EpisodeSums:
     def add(
         self, acts: Tensor, done: Tensor, figures: Mapping[str, Tensor]
     ) -> tuple[Tensor, dict[str, Tensor]]:
-        """Add one step. Return whose episode it ends, and everyone's sums with it."""
+        """Add one step. Return which agents it ends an episode for, and the sums including it."""
         sums = {name: self._sums.get(name, 0) + value for name, value in figures.items()}
-        begun = acts | self.begun
+        started = acts | self.started
         self._sums = {name: total * ~done for name, total in sums.items()}
-        self.begun = begun & ~done
-        return begun & done, sums
+        self.started = started & ~done
+        return started & done, sums
 
 
 def mask_figures(group: Group, td: TensorDictBase) -> tuple[int, float]:

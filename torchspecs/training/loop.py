@@ -1,4 +1,4 @@
-"""One stretch of training: collect, learn, evaluate, save."""
+"""The training loop: collect, learn, evaluate, save."""
 
 import dataclasses
 import math
@@ -8,73 +8,53 @@ from typing import Any
 
 from torchrl.envs import EnvBase
 
+from torchspecs.actions.groups import groups_of
 from torchspecs.errors import SimulatorError
-from torchspecs.masking.random_actions import mask_notes
-from torchspecs.policies.stochastic import MaskedPolicy
-from torchspecs.training.algorithms.ppo import Learner
+from torchspecs.training.algorithms.base import Algorithm
 from torchspecs.training.collection import Batches
 from torchspecs.training.evaluation import Evaluation, evaluate
 from torchspecs.training.progress import BatchFigures, Progress, Row
 from torchspecs.training.recipe import EnvRecipe
 from torchspecs.training.runs.folder import RunFolder
 from torchspecs.training.runs.loading import load_weights
-from torchspecs.training.runs.spec_records import record_specs
 
 _SECONDS_BETWEEN_SAVES = 5.0
-# At least this many frames are trained on for each one that an evaluation has played.
+# The minimum number of training frames per evaluation frame.
 _TRAINING_PER_EVALUATION = 3
-# Without a target, the curve gets up to this many greedy points, from this share of episodes.
+# Without a target: the most evaluations along the curve, and the share of episodes in each.
 _CURVE_POINTS, _CURVE_SHARE = 10, 0.1
 
 
 class Training:
-    """A policy, its learner and its envs, with the folder that they are saved to."""
+    """An algorithm, the env that it is evaluated in, and the folder that it is saved to.
+
+    `header` holds the checkpoint's entries that never change.
+    """
 
     def __init__(
-        self,
-        recipe: EnvRecipe,
-        env: EnvBase,
-        eval_env: EnvBase,
-        policy: MaskedPolicy,
-        folder: RunFolder,
-        origin: dict[str, Any],
+        self, recipe: EnvRecipe, env: EnvBase, algorithm: Algorithm, folder: RunFolder, header: dict
     ) -> None:
-        self.options, self.policy, self.folder = recipe.options, policy, folder
-        self.learner, self.progress = Learner(policy, self.options), Progress()
-        self._eval_env, self._shares_env = eval_env, recipe.task is None
+        self.options, self.algorithm, self.folder = recipe.options, algorithm, folder
+        self.policy, self.progress = algorithm.policy, Progress()
+        self._groups, self._header = list(groups_of(env).values()), header
+        self._eval_env, self._shares_env = env, recipe.task is None
         self._figures = recipe.task.figures if recipe.task else None
-        dependent = ["dependent"] if any(mask_notes(env).dependent.values()) else []
-        self._fixed = {
-            "task": origin["task"],
-            "needs": [*origin["needs"], *dependent],
-            "options": self.options.as_record(),
-            "specs": record_specs(env),
-        }
         self._next_evaluation = 0
 
     def restore(self, content: dict[str, Any]) -> None:
-        """Take up a stored run."""
+        """Continue from a checkpoint."""
         load_weights(self.policy, content["policy"])
-        load_weights(self.learner.critics, content["learner"]["critics"])
-        load_weights(self.learner.scales, content["learner"]["scales"])
-        self.learner.optimizer.load_state_dict(content["learner"]["optimizer"])
+        load_weights(self.algorithm, content["learner"])
         self.progress = Progress(**content["progress"])
 
     def save(self) -> None:
-        parts = ("critics", "scales", "optimizer")
-        self.folder.write(
-            {
-                **self._fixed,
-                "policy": self.policy.state_dict(),
-                "learner": {name: getattr(self.learner, name).state_dict() for name in parts},
-                "progress": dataclasses.asdict(self.progress),
-            }
-        )
+        state = {"policy": self.policy.state_dict(), "learner": self.algorithm.state_dict()}
+        self.folder.write({**self._header, **state, "progress": dataclasses.asdict(self.progress)})
 
     def run(self, batches: Batches, report: Callable[[Row], None], title: str) -> Evaluation:
-        """Train until the frames are spent or the target is met; return the last evaluation.
+        """Train until the frame budget or the target is reached; return the last evaluation.
 
-        Nothing is written before the first update, so a faulty set-up cannot cost an earlier run.
+        Nothing is written before the first update, so a faulty set-up cannot overwrite a run.
         """
         try:
             evaluation = self._loop(batches, report)
@@ -91,16 +71,16 @@ class Training:
 
     def _loop(self, batches: Batches, report: Callable[[Row], None]) -> Evaluation:
         options, progress = self.options, self.progress
-        figures, saved_at = BatchFigures(self.policy._groups.values()), -math.inf
+        figures, saved_at = BatchFigures(self._groups), -math.inf
         while progress.frames < options.frames:
             start = time.perf_counter()
             batch = batches.collect()
-            losses = self.learner.update(batch, progress.frames / options.frames)
+            learned = self.algorithm.update(batch, progress.frames / options.frames)
             progress.seconds += time.perf_counter() - start
             progress.frames += batch.numel()
             row, illegal = figures.read(batch)
             progress.illegal_actions += illegal
-            row.update(losses, frames=progress.frames, seconds=round(progress.seconds, 3))
+            row.update(learned, frames=progress.frames, seconds=round(progress.seconds, 3))
             progress.history.append(row)
             evaluation = self._evaluate_if_due()
             if evaluation is not None:
@@ -110,7 +90,7 @@ class Training:
                 return evaluation
             if evaluation is not None and self._shares_env:
                 batches.restart()
-                figures = BatchFigures(self.policy._groups.values())
+                figures = BatchFigures(self._groups)
             if time.perf_counter() - saved_at > _SECONDS_BETWEEN_SAVES:
                 self.save()
                 saved_at = time.perf_counter()
@@ -118,9 +98,9 @@ class Training:
 
     def _ends_the_run(self, evaluation: Evaluation) -> bool:
         target = self.options.target_return
-        # One rare disaster in the sample suggests more outside it, and widens the error.
-        assured = evaluation.mean_return - evaluation.standard_error
-        met = target is not None and evaluation.complete and assured >= target
+        # A rare bad episode widens the standard error, so a policy that has them trains on.
+        lower_bound = evaluation.mean_return - evaluation.standard_error
+        met = target is not None and evaluation.complete and lower_bound >= target
         return met or self.progress.frames >= self.options.frames
 
     def _evaluate_if_due(self) -> Evaluation | None:
@@ -135,15 +115,15 @@ class Training:
         else:
             evaluation = self._evaluate(options.eval_episodes, options.target_return)
             if self._ends_the_run(evaluation):
-                # Of many looks one will be lucky, so a run ends only on a second, fresh sample.
+                # Among many evaluations one passes by luck, so confirm it on a fresh sample.
                 evaluation = self._evaluate(options.eval_episodes, options.target_return)
-        least = options.frames // _CURVE_POINTS if options.target_return is None else 0
-        self._next_evaluation = frames + max(evaluation.frames * _TRAINING_PER_EVALUATION, least)
+        min_gap = options.frames // _CURVE_POINTS if options.target_return is None else 0
+        self._next_evaluation = frames + max(evaluation.frames * _TRAINING_PER_EVALUATION, min_gap)
         return evaluation
 
     def _evaluate(self, episodes: int, target: float | None = None) -> Evaluation:
         evaluation = evaluate(
-            self._eval_env, self.policy, episodes, figures=self._figures, give_up_below=target
+            self._eval_env, self.policy, episodes, figures=self._figures, stop_below=target
         )
         self.progress.illegal_actions += evaluation.illegal_actions
         return evaluation

@@ -12,7 +12,7 @@ from torchspecs.errors import SetupError, unknown_name
 from torchspecs.missions.file import read_mission_file
 from torchspecs.networks.recurrent import CELLS
 
-# The least and the most of each number. The upper ends refuse a slip before it fills the memory.
+# The minimum and maximum of each number. The maximum catches a typo before it exhausts memory.
 _WHOLE_NUMBERS = {
     "seed": (0, 2**32 - 1),
     "frames": (1, math.inf),
@@ -91,8 +91,7 @@ def _checked(name: str, value: Any) -> Any:
         return whole_number(name, value, *_WHOLE_NUMBERS[name])
     if name in _REAL_NUMBERS:
         return real_number(name, value, *_REAL_NUMBERS[name])
-    fits = isinstance(value, _TYPES.get(name, object))
-    if not fits:
+    if name in _TYPES and not isinstance(value, _TYPES[name]):
         raise SetupError(f"{name} is {value!r:.60}; expected {_TYPE_NAMES[_TYPES[name]]}.")
     if name == "env_kwargs" and (taken := {"num_envs", "seed", "device", "rule"} & set(value)):
         raise SetupError(

@@ -21,7 +21,7 @@ Row = dict[str, float]
 
 @dataclass
 class Progress:
-    """The totals of a run, and one row of metrics a batch."""
+    """The totals of a run, and one row of metrics per batch."""
 
     frames: int = 0
     seconds: float = 0.0
@@ -41,7 +41,7 @@ class BatchFigures:
         for group, sums in self._sums.items():
             columns = (*sums.moves(batch), agent_rewards(group, batch.get("next")))
             steps = zip(*(column.unbind(1) for column in columns), strict=True)
-            results = [sums.add(acts, done, {"return": paid}) for acts, done, paid in steps]
+            results = [sums.add(acts, done, {"return": reward}) for acts, done, reward in steps]
             ended = torch.stack([ended for ended, _ in results])
             returns += torch.stack([totals["return"] for _, totals in results])[ended].tolist()
         illegal, shares = zip(*(mask_figures(group, batch) for group in self._sums), strict=True)

@@ -15,16 +15,17 @@ from torchspecs.missions.wrapper import with_missions
 from torchspecs.networks.mlp import DefaultNetwork, output_size
 from torchspecs.networks.recurrent import RecurrentNetwork, with_memory
 from torchspecs.observations.wrapper import needs_renderer, select_observations
+from torchspecs.policies.base import PolicyBase
 from torchspecs.policies.group_net import Nets
-from torchspecs.policies.stochastic import MaskedPolicy
 from torchspecs.tasks.registry import find_task, make
 from torchspecs.tasks.task import Task
+from torchspecs.training.algorithms.registry import ALGORITHMS
 from torchspecs.training.options import Options
 
 
 @dataclass(frozen=True)
 class EnvRecipe:
-    """A task, or a ready env, with the layers that the options ask for.
+    """A task, or an existing env, with the wrappers that the options ask for.
 
     With a task it builds any number of envs, in any process.
     """
@@ -74,9 +75,8 @@ class EnvRecipe:
         masked = isinstance(env, EnvBase) and any(
             isinstance(transform, MaskTransform) for transform in transforms_in(env)
         )
-        return (env if masked and self.rule is None else with_mask(env, self.rule)).to(
-            options.device
-        )
+        env = env if masked and self.rule is None else with_mask(env, self.rule)
+        return env.to(options.device)
 
     def _selection(self) -> dict[str, Any]:
         names = ("mlp_keys", "cnn_keys", "frame_stack", "grayscale", "screen_size")
@@ -84,23 +84,22 @@ class EnvRecipe:
         return {} if all(chosen[name] == getattr(Options, name) for name in names) else chosen
 
 
-def build_policy(env: EnvBase, options: Options, net: Nets, mask_hook: Rules) -> MaskedPolicy:
-    """The policy of a run: the user's net, or else the default that the options describe."""
+def build_policy(
+    algorithm: str, env: EnvBase, options: Options, net: Nets, mask_hook: Rules
+) -> PolicyBase:
+    """The algorithm's policy, on the user's net or else on the one that the options describe."""
     if net is not None and options.recurrent:
         raise SetupError(
             "`recurrent` picks the default network, and `net` replaces it. Give one. A recurrent"
             " net of your own needs an env with TorchRL's InitTracker and the net's primer."
         )
-    groups, own = groups_of(env), net is not None
-    if options.recurrent:
-        net = {
-            n: RecurrentNetwork(env, g, options.recurrent, options.hidden)
-            for n, g in groups.items()
-        }
+    groups, custom_net = groups_of(env), net is not None
+    if cell := options.recurrent:
+        net = {n: RecurrentNetwork(env, g, cell, options.hidden) for n, g in groups.items()}
     elif net is None:
         net = {n: DefaultNetwork(env, g, output_size(g), options.hidden) for n, g in groups.items()}
-    policy = MaskedPolicy(env, net, mask_hook=mask_hook).to(env.device)
-    # Dropout would make the greedy policy random and PPO's ratio wrong. cuDNN's RNNs must train.
-    for module in policy.modules() if own else ():
+    policy = ALGORITHMS[algorithm].build_policy(env, net, mask_hook, options).to(env.device)
+    # Dropout would randomise greedy actions and log-probabilities. cuDNN's RNNs need train mode.
+    for module in policy.modules() if custom_net else ():
         module.training = isinstance(module, torch.nn.RNNBase)
     return policy

@@ -1,4 +1,4 @@
-"""The built-in PPO trainer."""
+"""`train`: sets up a run from its arguments, and starts the loop."""
 
 import os
 from contextlib import ExitStack
@@ -11,9 +11,11 @@ import torch
 
 from torchspecs.actions.rules import Rules
 from torchspecs.errors import RunError, SetupError
+from torchspecs.masking.random_actions import mask_notes
+from torchspecs.policies.base import PolicyBase
 from torchspecs.policies.group_net import Nets
-from torchspecs.policies.stochastic import MaskedPolicy
 from torchspecs.tasks.registry import find_task
+from torchspecs.training.algorithms.registry import ALGORITHMS, DEFAULT_ALGORITHM
 from torchspecs.training.collection import collecting
 from torchspecs.training.loop import Training
 from torchspecs.training.options import Options
@@ -21,6 +23,7 @@ from torchspecs.training.progress import reporting
 from torchspecs.training.recipe import EnvRecipe, build_policy
 from torchspecs.training.runs.folder import RunFolder
 from torchspecs.training.runs.loading import check_fit, require_code
+from torchspecs.training.runs.spec_records import record_specs
 
 
 @dataclass(frozen=True)
@@ -37,7 +40,7 @@ class TrainResult:
         out: The run folder.
     """
 
-    policy: MaskedPolicy
+    policy: PolicyBase
     frames: int
     seconds: float
     mean_return: float
@@ -87,14 +90,36 @@ def train(
             `task_rule`, `env_kwargs`, `missions`, `mlp_keys`, `cnn_keys`, `frame_stack`,
             `grayscale`, `screen_size`, `workers` and `device`: see the page on training.
     """
-    code = {"net": net, "mask_hook": mask_hook, "rule": rule}
+    options.update(seed=seed, frames=frames, target_return=target_return)
+    options.update(out=out, resume=resume, overwrite=overwrite, net=net, mask_hook=mask_hook)
+    options.update(rule=rule, ray=ray, progress=progress, tensorboard=tensorboard)
+    return train_with(None, task_or_env, **options)
+
+
+def train_with(
+    algorithm: str | None,
+    task_or_env: Any,
+    /,
+    *,
+    out: str | os.PathLike[str] | None = None,
+    resume: bool = False,
+    overwrite: bool = False,
+    ray: str | None = None,
+    progress: bool = False,
+    tensorboard: bool = False,
+    **options: Any,
+) -> TrainResult:
+    """`train` with a name from `ALGORITHMS`. None means the resumed run's, or else the default."""
+    code = {name: options.pop(name, None) for name in ("net", "mask_hook", "rule")}
     task_id, task = find_task(task_or_env) if isinstance(task_or_env, str) else (None, None)
-    stored = _stored_run(out, task_id, code, resume=resume, overwrite=overwrite)
-    given = {"seed": seed, "frames": frames, "target_return": target_return, **options}
-    chosen = Options.of(task.train_defaults if task else {}, stored.get("options", {}), given)
+    stored = _stored_run(out, task_id, algorithm, resume=resume, overwrite=overwrite)
+    if stored:
+        require_code(stored, **code)
+    algorithm = algorithm or stored.get("algorithm", DEFAULT_ALGORITHM)
+    chosen = Options.of(task.train_defaults if task else {}, stored.get("options", {}), options)
     if task is None:
         _refuse_task_options({**options, "ray": ray})
-    recipe = EnvRecipe(task or task_or_env, chosen, rule)
+    recipe = EnvRecipe(task or task_or_env, chosen, code["rule"])
     # A resumed run must not replay the episodes that it began with.
     entropy = [chosen.seed, stored["progress"]["frames"] if stored else 0]
     seeds = (np.random.SeedSequence(entropy).generate_state(4) // 2).tolist()
@@ -110,11 +135,15 @@ def train(
         if task and not chosen.workers and ray is None:
             env = recipe.build(chosen.num_envs, seeds[2])
             stack.callback(env.close, raise_if_closed=False)
-        policy = build_policy(env, chosen, net, mask_hook)
+        policy = build_policy(algorithm, env, chosen, code["net"], code["mask_hook"])
         folder = RunFolder.unused(title) if out is None else RunFolder(out)
         stack.enter_context(folder.created())
-        origin = {"task": task_id, "needs": [name for name, v in code.items() if v is not None]}
-        training = Training(recipe, env, eval_env, policy, folder, origin)
+        needs = [name for name, value in code.items() if value is not None]
+        needs += ["dependent"] if any(mask_notes(env).dependent.values()) else []
+        header = {"task": task_id, "algorithm": algorithm, "needs": needs}
+        header = {**header, "options": chosen.as_record(), "specs": record_specs(env)}
+        learner = ALGORITHMS[algorithm](env, policy, chosen)
+        training = Training(recipe, eval_env, learner, folder, header)
         if stored:
             check_fit(stored, env)
             training.restore(stored)
@@ -126,15 +155,8 @@ def train(
         evaluation = training.run(batches, report, title)
 
     done = training.progress
-    return TrainResult(
-        policy,
-        done.frames,
-        done.seconds,
-        evaluation.mean_return,
-        done.illegal_actions,
-        evaluation.figures,
-        folder.path,
-    )
+    scores = evaluation.mean_return, done.illegal_actions, evaluation.figures
+    return TrainResult(policy, done.frames, done.seconds, *scores, folder.path)
 
 
 def _evaluation_envs(options: Options) -> int:
@@ -144,9 +166,9 @@ def _evaluation_envs(options: Options) -> int:
 
 
 def _stored_run(
-    out: Any, task_id: str | None, code: dict[str, Any], *, resume: bool, overwrite: bool
+    out: Any, task_id: str | None, algorithm: str | None, *, resume: bool, overwrite: bool
 ) -> dict[str, Any]:
-    """The checkpoint to resume from, or nothing for a run that may start afresh."""
+    """The checkpoint to resume from, or nothing for a run that starts from scratch."""
     if resume and (overwrite or out is None):
         raise SetupError("to resume, name the run's folder with `out`, and leave `overwrite` out.")
     if not resume:
@@ -154,12 +176,12 @@ def _stored_run(
             RunFolder(out).refuse_to_overwrite()
         return {}
     stored = RunFolder(out).read()
-    if None not in (task_id, stored["task"]) and task_id != stored["task"]:
-        raise RunError(
-            f"the run in {out} was trained on {stored['task']}, so it does not fit {task_id}."
-            " Resume it with its own task, or choose another folder."
-        )
-    require_code(stored, **code)
+    for name, asked in (("task", task_id), ("algorithm", algorithm)):
+        if None not in (asked, stored[name]) and asked != stored[name]:
+            raise RunError(
+                f"the run in {out} has the {name} {stored[name]}, so it does not fit {asked}."
+                f" Resume it with its own {name}, or choose another folder."
+            )
     return stored
 
 
@@ -167,6 +189,6 @@ def _refuse_task_options(options: dict[str, Any]) -> None:
     for name in ("num_envs", "env_kwargs", "task_rule", "workers", "ray"):
         if options.get(name) is not None:
             raise SetupError(
-                f"`{name}` is for building envs, and `train` was given a ready one. Register a"
+                f"`{name}` is for building envs, and `train` was given a built one. Register a"
                 " factory with ts.register, and pass its id."
             )

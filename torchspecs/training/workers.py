@@ -1,16 +1,12 @@
 """Collection in other processes, on this machine or on Ray, by TorchRL's collectors."""
 
 import os
-import site
 import sys
-import tempfile
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from functools import cache, partial
-from pathlib import Path
+from functools import partial
 from typing import Any
-from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -18,25 +14,26 @@ from tensordict import TensorDict, TensorDictBase
 from torchrl.collectors import MultiSyncCollector
 from torchrl.envs import EnvBase, ExplorationType
 
+from torchspecs._compat.ray import connected_to_ray
 from torchspecs._compat.torchrl import collector_options
 from torchspecs._extras import require
 from torchspecs._pickling import PickledWhole
 from torchspecs.errors import SetupError, SimulatorError
-from torchspecs.policies.stochastic import MaskedPolicy
+from torchspecs.policies.base import PolicyBase
 from torchspecs.training.recipe import EnvRecipe
 
 _SECONDS_TO_SHUT_DOWN = 10.0
 
 
 class _WorkerEnv(PickledWhole):
-    """Builds one worker's share of the envs, and gives that worker a random stream of its own."""
+    """Builds one worker's share of the envs, and seeds that worker's random generators."""
 
     def __init__(self, recipe: EnvRecipe, num_envs: int, seed: int) -> None:
         self._recipe, self._num_envs, self._seed = recipe, num_envs, seed
-        self._learner_process = os.getpid()
+        self._main_process = os.getpid()
 
     def __call__(self) -> EnvBase:
-        if os.getpid() != self._learner_process:
+        if os.getpid() != self._main_process:
             torch.manual_seed(self._seed)
             np.random.seed(self._seed)  # For rules and hooks that draw from NumPy.
         return self._recipe.build(self._num_envs, self._seed)
@@ -74,7 +71,7 @@ def _worker_failures() -> Iterator[None]:
 
 @contextmanager
 def in_workers(
-    recipe: EnvRecipe, policy: MaskedPolicy, seed: int, ray_address: str | None
+    recipe: EnvRecipe, policy: PolicyBase, seed: int, ray_address: str | None
 ) -> Iterator[Workers]:
     """Start the workers that the options ask for, and stop them afterwards."""
     options = recipe.options
@@ -85,7 +82,7 @@ def in_workers(
             f" to a multiple of {count}."
         )
     seeds = (np.random.SeedSequence(seed).generate_state(count) // 2).tolist()
-    builders = [_WorkerEnv(recipe, options.num_envs // count, own) for own in seeds]
+    builders = [_WorkerEnv(recipe, options.num_envs // count, seed) for seed in seeds]
     common = {
         "frames_per_batch": options.num_envs * options.steps,
         "exploration_type": ExplorationType.RANDOM,
@@ -95,7 +92,8 @@ def in_workers(
         # TorchRL's collector sets this for the whole process.
         stack.callback(torch.set_num_threads, torch.get_num_threads())
         if ray_address is not None:
-            stack.enter_context(_connected(ray_address))
+            require("ray", "ray")
+            stack.enter_context(connected_to_ray(ray_address))
         with _worker_failures(), warnings.catch_warnings():
             # Workers read the weights in place, which is safe: they never run during an update.
             warnings.filterwarnings("ignore", "SharedMemWeightSyncScheme", FutureWarning)
@@ -115,12 +113,12 @@ def _shut_down(collector: Any) -> None:
         collector.shutdown(timeout=_SECONDS_TO_SHUT_DOWN)
 
 
-def _ray_collector(builders: list[_WorkerEnv], policy: MaskedPolicy, common: dict[str, Any]) -> Any:
+def _ray_collector(builders: list[_WorkerEnv], policy: PolicyBase, common: dict[str, Any]) -> Any:
     from torchrl.collectors.distributed import RayCollector
 
     cpus = require("ray", "ray").cluster_resources().get("CPU", 0)
     if cpus < len(builders):
-        # Ray would wait for ever for the missing ones.
+        # Ray would wait forever for the missing ones.
         raise SetupError(
             f"{len(builders)} workers need as many CPUs, and the Ray cluster has {cpus:g}. Add"
             " nodes or lower `workers`."
@@ -137,51 +135,8 @@ def _ray_collector(builders: list[_WorkerEnv], policy: MaskedPolicy, common: dic
     )
 
 
-def _send_over_ray(collector: Any, policy: MaskedPolicy) -> None:
+def _send_over_ray(collector: Any, policy: PolicyBase) -> None:
     """TorchRL's own scheme opens a second network channel, and waits on it for a dead worker."""
     ray = require("ray", "ray")
     weights = ray.put(TensorDict.from_module(policy).data.cpu())
-    ray.get(
-        [worker.update_policy_weights_.remote(weights) for worker in collector.remote_collectors]
-    )
-
-
-@contextmanager
-def _connected(address: str) -> Iterator[None]:
-    """Connect to Ray, unless the caller has. "local" starts one that stays on this machine."""
-    ray = require("ray", "ray")
-    if ray.is_initialized():
-        yield
-        return
-    with ExitStack() as stack:
-        settings = {"RAY_USAGE_STATS_ENABLED": "0"}
-        if address == "local":
-            home = _scratch_home().name
-            settings.update(
-                HOME=home, PYTHONUSERBASE=site.getuserbase(), RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0"
-            )
-            # Ray reads that last setting on import, which TorchRL may have done already.
-            stack.enter_context(patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False))
-        with patch.dict(os.environ, settings):
-            _start(ray, address)
-        stack.callback(ray.shutdown)
-        yield
-
-
-@cache
-def _scratch_home() -> tempfile.TemporaryDirectory[str]:
-    """One for the whole process, since Ray keeps its access token there and remembers it."""
-    home = tempfile.TemporaryDirectory()
-    # Without this file in HOME, a starting Ray asks cloud metadata addresses where it is.
-    Path(home.name, "ray_bootstrap_config.yaml").touch()
-    return home
-
-
-def _start(ray: Any, address: str) -> None:
-    try:
-        ray.init(address=address, include_dashboard=False, logging_level="warning")
-    except (ConnectionError, ValueError) as error:
-        raise SetupError(
-            f"cannot reach Ray at {address!r}: {error} Give the head node's HOST:PORT, or"
-            ' "local" for this machine.'
-        ) from error
+    ray.get([each.update_policy_weights_.remote(weights) for each in collector.remote_collectors])

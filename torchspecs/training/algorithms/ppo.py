@@ -1,24 +1,30 @@
-"""PPO updates for every group of a policy."""
+"""Proximal policy optimisation."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor, nn
+from torchrl.envs import EnvBase
 from torchrl.modules import set_recurrent_mode
 
-from torchspecs.actions.groups import Group, as_path
+from torchspecs.actions.groups import as_path, groups_of
+from torchspecs.actions.rules import Rules
 from torchspecs.errors import SetupError
 from torchspecs.losses.advantage import agent_flags, agent_rewards
 from torchspecs.losses.ppo import ppo_loss
+from torchspecs.policies.group_net import Nets
 from torchspecs.policies.stochastic import MaskedPolicy
+from torchspecs.training.algorithms.base import Algorithm
 from torchspecs.training.options import Options
 
 _MAX_GRADIENT_NORM = 0.5
+_SAVED = ("critics", "scales", "optimizer")
 
 
 class RewardScale(nn.Module):
-    """Divides rewards by the spread of their discounted sums so far, to suit any task."""
+    """Divides rewards by the running standard deviation of their discounted sums."""
 
     moments: Tensor
 
@@ -31,25 +37,27 @@ class RewardScale(nn.Module):
     def forward(self, reward: Tensor, done: Tensor) -> Tensor:
         """Scale `[envs, time, ...]` rewards."""
         sums = []
-        for paid, carried in zip(reward.unbind(1), (self._gamma * ~done).unbind(1), strict=True):
-            sums.append(self._discounted + paid)
-            self._discounted = sums[-1] * carried
+        for step, discount in zip(reward.unbind(1), (self._gamma * ~done).unbind(1), strict=True):
+            sums.append(self._discounted + step)
+            self._discounted = sums[-1] * discount
         seen = torch.stack(sums).double()
-        self.moments += torch.stack(
-            [seen.new_tensor(seen.numel()), seen.sum(), seen.square().sum()]
-        )
+        self.moments += torch.stack([torch.ones_like(seen).sum(), seen.sum(), seen.square().sum()])
         count, total, squares = self.moments
-        # The floor holds where every return is the same, as before a sparse reward is first met.
+        # The floor matters while all returns are equal, as before the first sparse reward.
         variance = (squares / count - (total / count) ** 2).clamp(min=1e-4 * squares / count + 1e-8)
         return reward / variance.sqrt().to(reward.dtype)
 
 
-class Learner(nn.Module):
-    """One loss and one reward scale a group, under one optimiser."""
+class PPO(Algorithm[MaskedPolicy]):
+    """One loss and one reward scale per group, under one optimiser."""
 
-    def __init__(self, policy: MaskedPolicy, options: Options) -> None:
-        super().__init__()
-        self._options, self._groups = options, list(policy._groups.values())
+    @staticmethod
+    def build_policy(env: EnvBase, net: Nets, mask_hook: Rules, options: Options) -> MaskedPolicy:
+        return MaskedPolicy(env, net, mask_hook=mask_hook)
+
+    def __init__(self, env: EnvBase, policy: MaskedPolicy, options: Options) -> None:
+        super().__init__(env, policy, options)
+        self.groups, device = list(groups_of(env).values()), options.device
         self._recurrent = any(as_path(key)[0] == "next" for key in policy.out_keys)
         self.losses = nn.ModuleList(
             ppo_loss(
@@ -66,23 +74,28 @@ class Learner(nn.Module):
                 normalize_advantage=True,
                 log_explained_variance=False,
             )
-            for group in self._groups
-        )
+            for group in self.groups
+        ).to(device)
         self.critics = nn.ModuleList(loss.get_submodule("critic_network") for loss in self.losses)
-        self.scales = nn.ModuleList(RewardScale(options.gamma) for _ in self._groups)
-        self.to(options.device)
-        self._parameters_trained = [*policy.parameters(), *self.critics.parameters()]
-        self.optimizer = torch.optim.Adam(
-            self._parameters_trained, options.lr, eps=1e-5, fused=True
-        )
+        self.scales = nn.ModuleList(RewardScale(options.gamma) for _ in self.groups).to(device)
+        self._parameters = [*policy.parameters(), *self.critics.parameters()]
+        self.optimizer = torch.optim.Adam(self._parameters, options.lr, eps=1e-5, fused=True)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {name: getattr(self, name).state_dict() for name in _SAVED}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for name in _SAVED:
+            getattr(self, name).load_state_dict(state[name])
 
     def update(self, batch: TensorDictBase, progress: float) -> dict[str, float]:
-        """Learn from an `[envs, time]` batch. `progress`, from 0 to 1, anneals the step size."""
-        options = self._options
+        options = self.options
         self.optimizer.param_groups[0]["lr"] = options.lr * (1 - progress * options.anneal)
         batch = batch.copy()
-        for group, loss, scale in zip(self._groups, self.losses, self.scales, strict=True):
-            _scale_rewards(group, batch.get("next"), scale)
+        following = batch.get("next")
+        for group, loss, scale in zip(self.groups, self.losses, self.scales, strict=True):
+            scaled = scale(agent_rewards(group, following), agent_flags(group, following, "done"))
+            following.set(group.key("reward"), scaled.unsqueeze(-1))
             loss.value_estimator(batch)  # type: ignore[operator]
         batch = batch.exclude("next", "collector")
         with set_recurrent_mode(self._recurrent):
@@ -94,9 +107,9 @@ class Learner(nn.Module):
         return {"entropy": float(entropy)}
 
     def _minibatches(self, batch: TensorDictBase) -> Iterator[TensorDictBase]:
-        # A recurrent net learns from whole stretches of time.
+        # A recurrent net learns from whole sequences.
         rows = batch if self._recurrent else batch.reshape(-1)
-        count = min(max(1, round(batch.numel() / self._options.minibatch)), len(rows))
+        count = min(max(1, round(batch.numel() / self.options.minibatch)), len(rows))
         for indices in torch.randperm(len(rows), device=batch.device).tensor_split(count):
             yield rows[indices]
 
@@ -104,15 +117,10 @@ class Learner(nn.Module):
         terms = [v for result in results for name, v in result.items() if name.startswith("loss_")]
         self.optimizer.zero_grad()
         torch.stack(terms).sum().backward()
-        norm = nn.utils.clip_grad_norm_(self._parameters_trained, _MAX_GRADIENT_NORM)
+        norm = nn.utils.clip_grad_norm_(self._parameters, _MAX_GRADIENT_NORM)
         if not norm.isfinite():
             raise SetupError(
-                "a gradient is not finite, so training stops before it spoils the weights. Look for"
+                "a gradient is not finite, so training stops to protect the weights. Look for"
                 " NaN or inf in the env's observations and rewards, or lower `lr`."
             )
         self.optimizer.step()
-
-
-def _scale_rewards(group: Group, following: TensorDictBase, scale: nn.Module) -> None:
-    scaled = scale(agent_rewards(group, following), agent_flags(group, following, "done"))
-    following.set(group.key("reward"), scaled.unsqueeze(-1))

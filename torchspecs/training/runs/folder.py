@@ -16,9 +16,10 @@ import torch
 from torchspecs._files import atomic_path
 from torchspecs.diagnostics.curve import plot_curve
 from torchspecs.errors import RunError
+from torchspecs.training.algorithms.registry import ALGORITHMS
 
 FORMAT, VERSION = "torchspecs-run", 1
-COLUMNS = ("frames", "seconds", "train_return", "greedy_return", "allowed_share", "entropy")
+_FIRST_COLUMNS = ("frames", "seconds", "train_return", "greedy_return", "allowed_share")
 _FIELDS = {"task", "options", "needs", "specs", "policy", "learner", "progress"}
 
 
@@ -38,16 +39,14 @@ class RunFolder:
         stem = re.sub(r"[^\w-]+", "-", name).strip("-")
         for number in itertools.count(1):
             folder = cls(Path("runs", f"{stem}-{number}"))
-            try:
+            with suppress(FileExistsError):
                 folder.path.mkdir(parents=True)
-            except FileExistsError:
-                continue
-            return folder
+                return folder
         raise AssertionError
 
     @contextmanager
     def created(self) -> Iterator[None]:
-        """Make the folder before any time is spent, and take it away again if it stays empty."""
+        """Make the folder before any time is spent, and remove it if a failure leaves it empty."""
         try:
             self.path.mkdir(parents=True, exist_ok=True)
         except OSError as error:
@@ -71,14 +70,16 @@ class RunFolder:
             )
 
     def write(self, content: dict[str, Any]) -> None:
-        """Store a checkpoint, and the metrics that it holds."""
+        """Store a checkpoint, and the metrics that it holds, with a column for every figure."""
+        history = content["progress"]["history"]
+        columns = list(dict.fromkeys(itertools.chain(_FIRST_COLUMNS, *history)))
         try:
             with atomic_path(self.checkpoint) as scratch, scratch.open("wb") as file:
                 torch.save({"format": FORMAT, "version": VERSION, **content}, file)
             with atomic_path(self.metrics) as scratch, scratch.open("w", newline="") as table:
-                writer = csv.DictWriter(table, COLUMNS)
+                writer = csv.DictWriter(table, columns)
                 writer.writeheader()
-                writer.writerows(content["progress"]["history"])
+                writer.writerows(history)
         except OSError as error:
             raise self._unwritable(error) from error
 
@@ -94,7 +95,7 @@ class RunFolder:
                 f"there is no run in {self.path}: it has no checkpoint.pt. Give the folder that"
                 " `train` wrote."
             )
-        foreign = RunError(
+        not_a_checkpoint = RunError(
             f"{self.checkpoint} is not a torchspecs checkpoint. Give the folder that `train` wrote."
         )
         try:
@@ -109,9 +110,9 @@ class RunFolder:
                 " Copy it again from where it was trained."
             ) from error
         except (pickle.UnpicklingError, RuntimeError, EOFError) as error:
-            raise foreign from error
+            raise not_a_checkpoint from error
         if not isinstance(content, dict) or content.get("format") != FORMAT:
-            raise foreign
+            raise not_a_checkpoint
         if content.get("version") != VERSION:
             raise RunError(
                 f"{self.checkpoint} has format version {content.get('version')!r}, newer than the"
@@ -119,4 +120,10 @@ class RunFolder:
             )
         if missing := _FIELDS - set(content):
             raise RunError(f"{self.checkpoint} is damaged: it lacks {sorted(missing)}.")
+        # The first release had one algorithm, and did not record it.
+        if (algorithm := str(content.setdefault("algorithm", "ppo"))) not in ALGORITHMS:
+            raise RunError(
+                f"{self.checkpoint} was trained with the algorithm {algorithm!r:.40}, and this"
+                f" torchspecs has only {list(ALGORITHMS)}. Upgrade torchspecs."
+            )
         return content

@@ -13,8 +13,9 @@ from torchspecs.actions.rules import Rules
 from torchspecs.errors import RunError, SetupError
 from torchspecs.masking.random_actions import mask_notes
 from torchspecs.observations.selection import BOOKKEEPING, dotted, observation_keys, one_spec
+from torchspecs.policies.base import PolicyBase
 from torchspecs.policies.group_net import Nets
-from torchspecs.policies.stochastic import MaskedPolicy
+from torchspecs.training.algorithms.base import Algorithm
 from torchspecs.training.options import Options
 from torchspecs.training.recipe import EnvRecipe, build_policy
 from torchspecs.training.runs.folder import RunFolder
@@ -27,7 +28,7 @@ def load(
     env: Any = None,
     net: Nets = None,
     mask_hook: Rules = None,
-) -> MaskedPolicy:
+) -> PolicyBase:
     """Return the policy that `train` saved. It needs no simulator, and runs no code from the run.
 
     Args:
@@ -50,9 +51,10 @@ def load(
     if env is not None:
         env = env if isinstance(env, EnvBase) else load_env(run_folder, env=env)
         check_fit(content, env)
-    # The fresh weights are overwritten, so drawing them should not move the caller's stream.
+    # Initialising weights that are then overwritten must not advance the caller's generator.
     with torch.random.fork_rng(devices=[]):
-        policy = build_policy(env or env_from_record(content["specs"]), options, net, mask_hook)
+        specs = env or env_from_record(content["specs"])
+        policy = build_policy(content["algorithm"], specs, options, net, mask_hook)
     load_weights(policy, content["policy"])
     return policy
 
@@ -77,9 +79,7 @@ def load_env(
     content = RunFolder(run_folder).read()
     recipe = recipe_of(content, env, rule)
     if num_envs is not None and recipe.task is None:
-        raise SetupError(
-            "`num_envs` is for building envs from a task id, and `env` is a ready one."
-        )
+        raise SetupError("`num_envs` is for building envs from a task id; `env` is already built.")
     built = recipe.build(num_envs, seed)
     check_fit(content, built)
     return built
@@ -143,10 +143,10 @@ def _observations(env: EnvBase) -> dict[str, list[int]]:
     }
 
 
-def load_weights(module: nn.Module, weights: dict[str, Any]) -> None:
+def load_weights(target: nn.Module | Algorithm[Any], weights: dict[str, Any]) -> None:
     """Load stored weights, or say that the run does not fit."""
     try:
-        module.load_state_dict(weights)
+        target.load_state_dict(weights)
     except RuntimeError as error:
         detail = " ".join(str(error).split("\n")[1:2]).strip()
         raise RunError(

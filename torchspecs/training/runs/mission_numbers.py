@@ -1,4 +1,4 @@
-"""Plays a policy on other missions than it was trained on. It knows each only by its number."""
+"""Maps another set of missions to the indices that a policy saw in training."""
 
 import warnings
 from collections.abc import Callable, Mapping
@@ -19,10 +19,10 @@ def with_trained_numbers(policy: Policy, env: Any, trained: Mapping[str, Any] | 
     if not trained:
         return policy
     before = read_scenarios(trained.get("missions"), trained.get("scenarios"))
-    most = max(len(scenario.missions) for scenario in env.scenarios)
-    table = torch.zeros(len(env.scenarios), most, 2, dtype=torch.int64, device=env.device)
-    for place, scenario in enumerate(env.scenarios):
-        table[place, : len(scenario.missions)] = torch.tensor(_numbers(scenario, place, before))
+    width = max(len(scenario.missions) for scenario in env.scenarios)
+    table = torch.zeros(len(env.scenarios), width, 2, dtype=torch.int64, device=env.device)
+    for index, scenario in enumerate(env.scenarios):
+        table[index, : len(scenario.missions)] = torch.tensor(_numbers(scenario, index, before))
     keys = [(group.key("scenario"), group.key("mission")) for group in groups_of(env).values()]
 
     def play(td: TensorDictBase) -> TensorDictBase:
@@ -35,17 +35,17 @@ def with_trained_numbers(policy: Policy, env: Any, trained: Mapping[str, Any] | 
     return play
 
 
-def _numbers(scenario: Scenario, place: int, before: tuple[Scenario, ...]) -> list[tuple[int, int]]:
-    """The trained `(scenario, mission)` numbers. A new name stands in for the one in its place."""
+def _numbers(scenario: Scenario, index: int, before: tuple[Scenario, ...]) -> list[tuple[int, int]]:
+    """The trained `(scenario, mission)` numbers. An unknown name keeps its position."""
     names = [known.name for known in before]
-    number = names.index(scenario.name) if scenario.name in names else min(place, len(names) - 1)
-    known = {name: index for index, name in enumerate(before[number].missions)}
-    if new := {name: index for index, name in enumerate(scenario.missions) if name not in known}:
+    number = names.index(scenario.name) if scenario.name in names else min(index, len(names) - 1)
+    known = {name: i for i, name in enumerate(before[number].missions)}
+    if new := {name: i for i, name in enumerate(scenario.missions) if name not in known}:
         problem = (
             f"the policy takes a mission's number as an input, and was trained on"
             f" {list(known)!r:.200}, not on {list(new)!r:.200}."
         )
         if max(new.values()) >= len(known):
             raise RunError(f"{problem} Give at most {len(known)} missions, or train on these.")
-        warnings.warn(f"{problem} Each of those goes by its place in the file.", stacklevel=2)
+        warnings.warn(f"{problem} Those are numbered by position in the file.", stacklevel=2)
     return [(number, (known | new)[name]) for name in scenario.missions]

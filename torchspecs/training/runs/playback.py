@@ -1,4 +1,4 @@
-"""Plays a stored run again: for figures, an animation or a plot."""
+"""Replays a stored run: for figures, an animation or a plot."""
 
 import os
 from collections.abc import Callable, Iterator
@@ -20,8 +20,8 @@ from torchspecs.training.runs.folder import RunFolder
 from torchspecs.training.runs.loading import check_fit, load, recipe_of, require_code
 from torchspecs.training.runs.mission_numbers import Policy, with_trained_numbers
 
-_MOST_FRAMES, _LONGEST_SIDE = 500, 480
-_SECONDS_A_FRAME = 0.05, 0.4  # A long episode plays fast, a short one slowly.
+_MAX_FRAMES, _MAX_SIDE = 500, 480
+_SECONDS_PER_FRAME = 0.05, 0.4  # A long episode plays fast, a short one slowly.
 
 
 class Playback:
@@ -68,17 +68,17 @@ class Playback:
         frames: list[Image.Image] = []
         with self._playing(1, seed, **(task.render_kwargs if task else {})) as (env, policy):
 
-            def film(_: object = None) -> None:
-                if len(frames) < _MOST_FRAMES:
+            def capture(_: object = None) -> None:
+                if len(frames) < _MAX_FRAMES:
                     frames.append(_picture(getattr(env, "render", lambda: None)))
 
             def act(td: TensorDictBase) -> Any:
                 if not frames:
-                    film()
+                    capture()
                 return policy(td)
 
-            evaluate(env, act, 1, on_step=film)
-        duration = 1000 * float(np.clip(6 / len(frames), *_SECONDS_A_FRAME))
+            evaluate(env, act, 1, on_step=capture)
+        duration = 1000 * float(np.clip(6 / len(frames), *_SECONDS_PER_FRAME))
         with atomic_path(path) as scratch:
             first, *rest = frames
             first.save(scratch, "GIF", save_all=True, append_images=rest, duration=duration, loop=0)
@@ -89,12 +89,10 @@ def _picture(render: Callable[[], Any]) -> Image.Image:
     advice = "An animation needs an env that renders RGB arrays, with a display if it asks for one."
     try:
         frame = render()
-    except (
-        Exception
-    ) as error:  # Each simulator has its own errors for a missing display or package.
+    except Exception as error:  # Each simulator has its own error for a missing display.
         raise SetupError(f"the env cannot render: {error}. {advice}") from error
     if not isinstance(frame, np.ndarray) or frame.ndim != 3:
         raise SetupError(f"the env's render() gave no picture. {advice}")
     image = Image.fromarray(frame.astype(np.uint8))
-    image.thumbnail((_LONGEST_SIDE, _LONGEST_SIDE))
+    image.thumbnail((_MAX_SIDE, _MAX_SIDE))
     return image

@@ -12,19 +12,13 @@ from torchspecs.masking.random_actions import MaskedActions, MaskNotes, mask_not
 from torchspecs.observations.selection import SelectedObservations, Selection, selection_of
 from torchspecs.policies.env_specs import EnvSpecs
 
-_SPEC_NAMES = (
-    "observation_spec",
-    "full_state_spec",
-    "full_action_spec",
-    "full_reward_spec",
-    "full_done_spec",
-)
+_SPECS = ("observation_spec", *(f"full_{x}_spec" for x in ("state", "action", "reward", "done")))
 
 
 def record_specs(env: EnvBase) -> dict[str, Any]:
     """The specs of one env of the batch."""
     return {
-        **{name: _record(getattr(env, name), len(env.batch_size)) for name in _SPEC_NAMES},
+        **{name: _record(getattr(env, name), len(env.batch_size)) for name in _SPECS},
         "selection": selection_of(env)._asdict(),
         "unmasked": sorted(mask_notes(env).unmasked),
     }
@@ -33,11 +27,9 @@ def record_specs(env: EnvBase) -> dict[str, Any]:
 def env_from_record(record: dict[str, Any]) -> EnvSpecs:
     """An env that has the recorded specs and no simulator."""
     try:
-        built = {name: _rebuilt(record[name]) for name in _SPEC_NAMES}
+        built = {name: _rebuilt(record[name]) for name in _SPECS}
     except (KeyError, TypeError, AttributeError) as error:
-        raise RunError(
-            f"the checkpoint is damaged: its specs cannot be read ({error!r})."
-        ) from error
+        raise RunError(f"the checkpoint is damaged: cannot read its specs ({error!r}).") from error
     env = EnvSpecs(SimpleNamespace(device=torch.device("cpu"), batch_size=torch.Size(), **built))
     selection, unmasked = Selection(**record["selection"]), frozenset(record["unmasked"])
     env.observation_spec = SelectedObservations.of(built["observation_spec"], selection)

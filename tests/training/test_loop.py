@@ -1,0 +1,83 @@
+"""The loop's counts and its stop rule, on envs whose rewards do not depend on the policy."""
+
+import itertools
+
+import pytest
+from gymnasium import spaces
+
+import torchspecs as ts
+from tests.toys import Bandit
+from tests.training.tasks import QUICK
+from tests.training.toy_algorithm import ReplayQ
+from torchspecs.training.algorithms.registry import ALGORITHMS
+from torchspecs.training.trainer import train_with
+
+BATCH = QUICK["num_envs"] * QUICK["steps"]
+
+
+@pytest.fixture
+def train_on(tmp_path):
+    """Trains on envs that each pay `rewards()` in order, one per episode."""
+
+    def run(rewards, **options):
+        def factory():
+            script = iter(rewards())
+            return Bandit(spaces.Discrete(2), lambda _: next(script))
+
+        ts.register("test/scripted", factory, train_defaults=QUICK)
+        return ts.train("test/scripted", out=tmp_path, **{"frames": 4 * BATCH, **options})
+
+    return run
+
+
+@pytest.mark.parametrize(("target", "batches"), [(0.74, 1), (0.76, 4)])
+def test_the_target_must_be_met_with_a_standard_error_to_spare(train_on, target, batches):
+    # 16 returns of 0 and 2: the mean is 1, and its standard error 1 / 4.
+    result = train_on(lambda: itertools.cycle([0, 2]), eval_episodes=16, target_return=target)
+    assert (result.mean_return, result.frames) == (1, batches * BATCH)
+
+
+def test_one_lucky_evaluation_does_not_end_a_run(train_on):
+    result = train_on(lambda: itertools.chain([5], itertools.repeat(0)), target_return=1)
+    assert (result.mean_return, result.frames) == (0, 4 * BATCH)
+
+
+def test_a_run_ends_on_the_second_good_evaluation_and_reports_that_one(train_on):
+    result = train_on(lambda: itertools.chain([5, 3], itertools.repeat(0)), target_return=1)
+    assert (result.mean_return, result.frames) == (3, BATCH)
+
+
+class AlwaysFirstAction(ts.MaskedQPolicy):
+    def forward(self, tensordict):
+        return super().forward(tensordict).set("action", 0 * tensordict["action"])
+
+
+class IgnoresTheMask(ReplayQ):
+    """PPO would refuse to learn from an illegal action, so this learns nothing."""
+
+    @staticmethod
+    def build_policy(env, net, mask_hook, options):
+        return AlwaysFirstAction(env, net)
+
+    def update(self, batch, progress):
+        return {}
+
+
+def test_illegal_actions_in_training_and_evaluation_are_counted(tmp_path, monkeypatch):
+    seen = []
+
+    class FirstSometimesForbidden(Bandit):
+        def action_masks(self):
+            return [self.steps != 1, True]
+
+        def step(self, action):
+            seen.append(not self.action_masks()[action])
+            return super().step(action)
+
+    monkeypatch.setitem(ALGORITHMS, "careless", IgnoresTheMask)
+    ts.register("test/careless", lambda: FirstSometimesForbidden(spaces.Discrete(2), length=4))
+    options = {**QUICK, "env_kwargs": {"on_illegal": "ignore"}, "out": tmp_path}
+    result = train_with("careless", "test/careless", **options)
+    assert result.illegal_actions == sum(seen) > result.frames / 4
+    resumed = ts.train("test/careless", out=tmp_path, resume=True, frames=3 * BATCH)
+    assert resumed.illegal_actions == sum(seen) > result.illegal_actions
