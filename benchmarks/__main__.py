@@ -1,4 +1,4 @@
-"""`python -m benchmarks [TOPIC ...]` prints each ratio with its spread, and draws the chart."""
+"""`python -m benchmarks [TOPIC ...]` prints each ratio with its range, and draws the chart."""
 
 import importlib
 import logging
@@ -6,7 +6,7 @@ import os
 import sys
 
 os.environ.update(OMP_NUM_THREADS="1", MKL_NUM_THREADS="1", ORT_DISABLE_TELEMETRY="1")
-os.environ["KINETO_LOG_LEVEL"] = "6"  # The profiler that counts bytes would log each start.
+os.environ["KINETO_LOG_LEVEL"] = "6"  # Otherwise the memory profiler logs every start.
 
 import torch
 from matplotlib.figure import Figure
@@ -30,7 +30,7 @@ CHART = "docs/img/performance.png"
 
 
 def row(result: Result) -> str:
-    """A line of a Markdown table."""
+    """Format a result as a Markdown table row."""
     spread = f"{min(result.ratios):.3g} to {max(result.ratios):.3g}"
     verdict = ""
     if result.target is not None:
@@ -40,7 +40,7 @@ def row(result: Result) -> str:
 
 
 def draw(results: list[Result]) -> None:
-    """The speed-ups that have a target above 1."""
+    """Plot the speed-ups whose target is above 1."""
     shown = [result for result in results if (result.target or 0) > 1][::-1]
     figure = Figure(figsize=(9, 0.32 * len(shown) + 1.1), dpi=110, layout="constrained")
     axes = figure.subplots()
@@ -51,7 +51,7 @@ def draw(results: list[Result]) -> None:
         axes.text(beyond, place, f"{result.median:.3g}x", va="center", fontsize=9)
     axes.plot([result.target for result in shown], rows, "k|", markersize=12, label="target")
     axes.set_yticks(rows, [result.name for result in shown], fontsize=9)
-    axes.set(xscale="log", xlabel="times faster than the peer", xlim=(1, None))
+    axes.set(xscale="log", xlabel="speed-up over the baseline", xlim=(1, None))
     axes.margins(x=0.1)
     axes.xaxis.set_major_formatter("{x:g}")
     axes.spines[["top", "right"]].set_visible(False)
@@ -63,7 +63,7 @@ def main(topics: list[str]) -> None:
     torch.set_num_threads(1)
     logging.disable(logging.INFO)
     results = []
-    print("| Benchmark | Peer | Ratio | Spread | Target | Measured |\n|---|---|---|---|---|---|")
+    print("| Benchmark | Baseline | Ratio | Range | Target | Measured |\n|---|---|---|---|---|---|")
     for topic in topics or TOPICS:
         for result in importlib.import_module(f"benchmarks.{topic}").run():
             print(row(result), flush=True)

@@ -1,4 +1,4 @@
-"""Frames a second with masks and checks on, against TorchRL's envs with neither."""
+"""Collection speed with masks and checks enabled, against TorchRL's envs without them."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -18,8 +18,8 @@ def rollout(env, steps):
 def run() -> Iterator[Result]:
     ours = ts.make("gym/Taxi-v4", num_envs=64, seed=0)
     serial = SerialEnv(64, partial(GymEnv, "Taxi-v4", categorical_action_encoding=True))
-    peers = {"TorchRL SerialEnv": rollout(serial, 100)}
-    yield compare("Collect Taxi, 64 envs", rollout(ours, 100), peers, target=6)
+    baselines = {"TorchRL SerialEnv": rollout(serial, 100)}
+    yield compare("Collect from 64 Taxi envs", rollout(ours, 100), baselines, target=6)
 
     options = {"scenario": "navigation", "num_envs": 256, "continuous_actions": False}
     everything = torch.ones(9, dtype=torch.bool)

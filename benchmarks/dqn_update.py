@@ -1,4 +1,4 @@
-"""What a mask adds to a DQN update: loss, backward pass, Adam and the target network."""
+"""The overhead of masking in a DQN update: loss, backward pass, Adam step and target update."""
 
 from collections.abc import Callable, Iterator
 
@@ -13,11 +13,11 @@ import torchspecs as ts
 from benchmarks.harness import Result, compare
 
 OBSERVATION_SIZE, BATCH = 32, 256
-AT_MOST_TEN_PERCENT_MORE = 1 / 1.1
+AT_MOST_TEN_PERCENT_SLOWER = 1 / 1.1
 
 
 class Noise(gym.Env):
-    """Random observations, and about half of the actions allowed."""
+    """An env with random observations and about half of its actions allowed."""
 
     def __init__(self, actions: int) -> None:
         self.action_space = gym.spaces.Discrete(actions)
@@ -59,8 +59,8 @@ def run() -> Iterator[Result]:
         yield compare(
             f"Masked {'double ' * double}DQN update, {actions} actions, 2 x {width} units",
             update(masked, batch),
-            {"TorchRL DQNLoss with no mask": update(plain, without_masks)},
-            target=AT_MOST_TEN_PERCENT_MORE,
+            {"TorchRL DQNLoss, no mask": update(plain, without_masks)},
+            target=AT_MOST_TEN_PERCENT_SLOWER,
             rounds=101,
             least=0.02,
         )

@@ -1,4 +1,4 @@
-"""How time and memory grow with ten times the envs, agents or actions, and over a long run."""
+"""How time and memory scale with 10x the envs, agents or actions, and over a long run."""
 
 import gc
 import os
@@ -16,8 +16,8 @@ from benchmarks.harness import Result, compare
 BASE = {"envs": 32, "agents": 4, "actions": 20}
 
 
-class Free(EnvBase):
-    """A simulator that costs nothing, so that all the growth is ours."""
+class NoOpEnv(EnvBase):
+    """A simulator that does no work, so that only torchspecs is measured."""
 
     def __init__(self, envs, agents, actions):
         super().__init__(batch_size=[envs])
@@ -41,7 +41,7 @@ class Free(EnvBase):
 
 
 def rollout(**sizes):
-    env = ts.with_mask(Free(**sizes), lambda td: torch.arange(sizes["actions"]) % 2 == 0)
+    env = ts.with_mask(NoOpEnv(**sizes), lambda td: torch.arange(sizes["actions"]) % 2 == 0)
     return torch.no_grad()(partial(env.rollout, 10, ts.MaskedPolicy(env)))
 
 
@@ -61,11 +61,11 @@ def resident():
 def run() -> Iterator[Result]:
     small = rollout(**BASE)
     for axis, size in BASE.items():
-        large, peer = rollout(**{**BASE, axis: 10 * size}), "ten rollouts at the base size"
-        ten = {peer: lambda: [small() for _ in range(10)]}
+        large, baseline = rollout(**{**BASE, axis: 10 * size}), "10 rollouts at the base size"
+        ten = {baseline: lambda: [small() for _ in range(10)]}
         yield compare(f"10x the {axis}, time", large, ten, target=1, rounds=3)
         ratio = 10 * allocated(small) / allocated(large)
-        yield Result(f"10x the {axis}, bytes allocated", peer, [ratio], 1)
+        yield Result(f"10x the {axis}, bytes allocated", baseline, [ratio], 1)
 
     env = ts.make("gym/Taxi-v4", num_envs=100, seed=0)
     policy, td, sizes = ts.MaskedPolicy(env), env.reset(), []
@@ -75,4 +75,5 @@ def run() -> Iterator[Result]:
             if step in (1_000, 11_000):
                 sizes.append(resident())
     note = f"{(sizes[1] - sizes[0]) / 1e6:+.1f} MB"
-    yield Result("Memory after a million Taxi frames", "before", [sizes[0] / sizes[1]], 0.99, note)
+    name = "Resident memory after a million Taxi frames"
+    yield Result(name, "Memory after warm-up", [sizes[0] / sizes[1]], 0.99, note)

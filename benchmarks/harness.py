@@ -1,4 +1,4 @@
-"""Times our code beside a peer's, in turns, on one thread."""
+"""Times our code and its baselines alternately, on one thread."""
 
 import statistics
 import time
@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Result:
-    """One ratio a round. Above 1, we are ahead; `target` is the least that we aim for."""
+    """One ratio per round; above 1 beats the baseline `peer`. `target` is the minimum we want."""
 
     name: str
     peer: str
@@ -21,8 +21,8 @@ class Result:
         return statistics.median(self.ratios)
 
 
-def seconds_a_call(fn: Callable[[], object], least: float) -> float:
-    """The mean time of as many calls as fill `least` seconds."""
+def seconds_per_call(fn: Callable[[], object], least: float) -> float:
+    """The mean time per call, calling `fn` repeatedly for at least `least` seconds."""
     calls, start = 0, time.perf_counter()
     while (elapsed := time.perf_counter() - start) < least or not calls:
         fn()
@@ -47,9 +47,9 @@ def compare(
     contenders = [ours, *peers.values()]
     for fn in contenders:
         fn()
-    times = [[seconds_a_call(fn, least) for fn in contenders] for _ in range(rounds)]
+    times = [[seconds_per_call(fn, least) for fn in contenders] for _ in range(rounds)]
     medians = [statistics.median(column) for column in zip(*times, strict=True)]
     best = min(range(1, len(contenders)), key=medians.__getitem__)
-    note = f"{_duration(medians[0])} against {_duration(medians[best])}"
+    note = f"{_duration(medians[0])} vs {_duration(medians[best])}"
     ratios = [row[best] / row[0] for row in times]
     return Result(name, list(peers)[best - 1], ratios, target, note)

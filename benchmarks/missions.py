@@ -1,4 +1,4 @@
-"""What missions add to a reset of VMAS navigation. A ratio of 0.8 is 25% more time."""
+"""The overhead of missions in a VMAS navigation reset. A ratio of 0.8 means 25% slower."""
 
 from collections.abc import Iterator
 
@@ -13,7 +13,7 @@ MISSIONS = {
     f"lane {index}": {"start": [x, -0.8], "goal": [-x, 0.8]}
     for index, x in enumerate([-0.75, -0.45, -0.15, 0.15, 0.45, 0.75])
 }
-_PEER = "the same env without missions"
+_BASELINE = "Same env without missions"
 
 
 def _task():
@@ -32,8 +32,8 @@ def _partial_reset(env):
 def run() -> Iterator[Result]:
     for name, create in {"vmas/navigation": _task, "TorchRL's VmasEnv": _torchrl_env}.items():
         env = ts.with_missions(create(), MISSIONS, seed=0)
-        title = f"Missions: reset of 1,024 envs, {name}"
-        yield compare(title, env.reset, {_PEER: create().reset}, target=0.8, least=0.2)
+        title = f"Reset with missions, 1,024 envs, {name}"
+        yield compare(title, env.reset, {_BASELINE: create().reset}, target=0.8, least=0.2)
     ours = _partial_reset(ts.with_missions(_task(), MISSIONS))
-    title = "Missions: reset of 32 of 1,024 envs, vmas/navigation"
-    yield compare(title, ours, {_PEER: _partial_reset(_task())}, target=0.8, least=0.2)
+    title = "Reset with missions, 32 of 1,024 envs, vmas/navigation"
+    yield compare(title, ours, {_BASELINE: _partial_reset(_task())}, target=0.8, least=0.2)

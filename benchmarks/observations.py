@@ -1,4 +1,4 @@
-"""Image preparation beside Gymnasium's wrappers, and the row look-up beside a dense layer."""
+"""Image preprocessing against Gymnasium's wrappers, and embedding lookup against a dense layer."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -20,7 +20,7 @@ ENVS = 16
 
 
 class Screen(gym.Env[Any, Any]):
-    """Costs almost nothing itself, so that the wrappers are what is timed."""
+    """An image env that does almost no work, so that only the wrappers are timed."""
 
     def __init__(self, shape: tuple[int, ...], length: int) -> None:
         self.observation_space = gym.spaces.Box(0, 255, shape, np.uint8)
@@ -62,12 +62,12 @@ def _images(shape: tuple[int, ...]) -> Result:
         [lambda i=i: prepared(i) for i in range(ENVS)], autoreset_mode=AutoresetMode.SAME_STEP
     )
     serial = SerialEnv(ENVS, [lambda i=i: wrapped(prepared(i)) for i in range(ENVS)])
-    peers = {
-        "Gymnasium's wrappers, vector env under GymWrapper": _stepper(wrapped(vector)),
-        "Gymnasium's wrappers, SerialEnv of GymWrappers": _stepper(serial),
+    baselines = {
+        "Gymnasium wrappers, vector env in GymWrapper": _stepper(wrapped(vector)),
+        "Gymnasium wrappers, SerialEnv of GymWrappers": _stepper(serial),
     }
-    name = f"Resize {shape[0]}x{shape[1]} to 64, gray, 4 frames, {ENVS} envs, 10 steps"
-    return compare(name, _stepper(ours), peers, target=1.0, least=0.15)
+    name = f"Resize {shape[0]}x{shape[1]} to 64, grayscale, 4-frame stack, {ENVS} envs, 10 steps"
+    return compare(name, _stepper(ours), baselines, target=1.0, least=0.15)
 
 
 def _taxi_network() -> Result:

@@ -1,4 +1,4 @@
-"""One greedy action from the exported model under onnxruntime, against the policy in torch."""
+"""Latency of one greedy action: the exported model in onnxruntime against the torch policy."""
 
 import os
 import tempfile
@@ -24,19 +24,19 @@ def one_action(name: str, task: str, group: str | None = None, **kwargs: int) ->
         session = onnxruntime.InferenceSession(path, options)
     rows = state[group].reshape(-1) if group else state.reshape(-1)
     feed = {value.name: rows[value.name].numpy() for value in session.get_inputs()}
-    # Torch at its best: no autograd, and both of its modes of validation as peers.
+    # For a fair baseline, run torch without autograd, both with and without validation.
     unchecked = ts.MaskedPolicy(env, validate_args=False)
-    peers = {
-        "the torch policy": lambda: policy(state),
-        "the torch policy, unvalidated": lambda: unchecked(state),
+    baselines = {
+        "Torch policy": lambda: policy(state),
+        "Torch policy, validate_args=False": lambda: unchecked(state),
     }
     with torch.inference_mode(), set_exploration_type(ExplorationType.DETERMINISTIC):
-        return compare(name, lambda: session.run(None, feed), peers, target=3)
+        return compare(name, lambda: session.run(None, feed), baselines, target=3)
 
 
 def run() -> Iterator[Result]:
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # Read when onnxruntime is imported.
-    yield one_action("One Taxi action under onnxruntime", "gym/Taxi-v4")
+    yield one_action("One Taxi action in onnxruntime", "gym/Taxi-v4")
     yield one_action(
-        "One action for 4 VMAS agents under onnxruntime", "vmas/navigation", "agents", num_envs=1
+        "One action for 4 VMAS agents in onnxruntime", "vmas/navigation", "agents", num_envs=1
     )

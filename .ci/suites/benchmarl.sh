@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# BenchMARL 1.5.2 runs on TorchRL 0.11 only. Its own requirements would pull in another torch.
-# With --build, makes the venv and runs no test.
+# BenchMARL 1.5.2 runs on TorchRL 0.11 only. --no-deps stops it from installing another torch.
+# With --build, only creates the venv.
 set -euo pipefail
 .ci/overlay benchmarl
 python=.venvs/benchmarl/bin/python

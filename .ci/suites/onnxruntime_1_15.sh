@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# The Godot target under the onnxruntime release that Godot's plugin ships, which needs NumPy 1.
+# Tests the Godot export on the onnxruntime version in Godot's plugin, which needs NumPy 1.
 set -euo pipefail
 .ci/overlay onnxruntime_1_15
 python=.venvs/onnxruntime_1_15/bin/python

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# A wheel, and an install from a git URL, each train Taxi from outside the checkout with the core
-# dependencies alone.
+# Installs from a wheel, then from a git URL. Each install must train Taxi outside the checkout,
+# with only the core dependencies.
 set -euo pipefail
 repo=$PWD
 scratch=$(mktemp -d)

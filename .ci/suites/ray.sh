@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# Ray asks cloud metadata addresses at start and reports usage. So it runs with a scratch HOME that
-# holds ray_bootstrap_config.yaml, in a network namespace that has loopback alone.
+# At startup, Ray queries cloud metadata addresses and reports usage. To prevent both, it runs with
+# a temporary HOME that holds ray_bootstrap_config.yaml, in a loopback-only network namespace.
 set -euo pipefail
 .ci/overlay ray
 .venvs/ray/bin/pip install -q "ray>=2.40"

@@ -3,7 +3,7 @@
 set -euo pipefail
 .ci/overlay sheeprl
 python=.venvs/sheeprl/bin/python
-# Without its own list, which would put a second OpenCV and pygame in front of those in .venv.
+# --no-deps: its requirements would shadow the OpenCV and pygame in .venv.
 $python -m pip install -q --no-compile --no-deps sheeprl==0.8.4
 $python -m pip install -q --no-compile --no-warn-conflicts torch==2.13.0 \
   "hydra-core>=1.3.2,<1.4" "lightning>=2.6.1" python-dotenv torchmetrics

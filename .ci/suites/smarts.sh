@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# SMARTS 2.0.1, headless. No test starts SUMO or Envision, so nothing listens on a port.
+# Tests SMARTS 2.0.1, headless. No test starts SUMO or Envision, so nothing listens on a port.
 set -euo pipefail
 .ci/overlay smarts
 .venvs/smarts/bin/python -m pip install -q "smarts[gymnasium,sumo,envision]==2.0.1"

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# The quick tests again, on the TorchRL that BenchMARL needs.
+# Reruns the fast tests on the TorchRL version that BenchMARL needs.
 set -euo pipefail
 .ci/overlay torchrl-0.11
 .venvs/torchrl-0.11/bin/pip install -q "torchrl==0.11.*" "tensordict==0.11.*"

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# The Unity adapter on the real mlagents_envs classes, installed as docs/unity.md says.
+# Tests the Unity adapter with the real mlagents_envs classes, installed as in docs/unity.md.
 set -euo pipefail
 .ci/overlay unity
 .venvs/unity/bin/pip install -q --no-warn-conflicts -e ".[unity,onnx]"
