@@ -2,7 +2,7 @@ site_name: torchspecs
 strict: true
 theme:
   name: readthedocs
-  highlightjs: false # It would load from another host.
+  highlightjs: false # It would be loaded from a CDN.
 markdown_extensions: [tables, fenced_code]
 validation:
   omitted_files: warn
@@ -31,7 +31,7 @@ nav:
       - Distributions: distributions.md
       - Observations: observations.md
       - Missions: missions.md
-      - Checking a set-up: check.md
+      - Debugging masks: check.md
       - ONNX export: export.md
       - Workers and Ray: scale.md
   - Simulators and integrations:
@@ -42,7 +42,7 @@ nav:
       - Godot: godot.md
       - SMARTS: smarts.md
       - BenchMARL: benchmarl.md
-  - Moving over: migrating.md
+  - Migrating: migrating.md
   - Errors and limits: errors.md
   - Performance: performance.md
   - API reference: api.md
