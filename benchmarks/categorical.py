@@ -1,4 +1,4 @@
-"""MaskedCategorical beside TorchRL's and sb3-contrib's: the targets, a sweep, and peak memory.
+"""MaskedCategorical against TorchRL's and sb3-contrib's: the targets, a sweep, and peak memory.
 
 To act is to build, sample and score. To learn is to build, score, take the entropy and go backward.
 Our checks are on. The peers run without torch's argument validation, which importing TorchRL
@@ -38,7 +38,7 @@ SWEEP_SHARES = [0.02, 0.3, 1.0]
 
 
 def random_mask(shape: tuple[int, ...], share: float) -> Tensor:
-    """A mask that allows about `share` of the actions, and at least one a row."""
+    """A mask that allows about `share` of the actions, and at least one per row."""
     mask = torch.rand(shape) < share
     one = torch.zeros_like(mask).scatter(-1, torch.randint(shape[-1], (*shape[:-1], 1)), True)
     return torch.where(mask.any(-1, keepdim=True), mask, one)
@@ -61,7 +61,7 @@ def jobs(build: Build, logits: Tensor, mask: Tensor, action: Tensor) -> dict[str
 
 
 def peak_bytes(job: Job) -> int:
-    """torch's peak, plus that of NumPy and Python: more than both together ever hold."""
+    """torch's peak, plus that of NumPy and Python: an upper bound on their joint peak."""
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
         tracemalloc.start()
         job()
@@ -73,14 +73,16 @@ def peak_bytes(job: Job) -> int:
 
 
 def compare_memory(name: str, ours: Job, peers: dict[str, Job]) -> Result:
-    """How many times more memory the leanest peer takes."""
+    """How many times more memory the best peer takes."""
     own, peaks = peak_bytes(ours), {peer: peak_bytes(job) for peer, job in peers.items()}
     leanest = min(peaks, key=peaks.__getitem__)
     note = f"{own / 1e3:,.1f} kB against {peaks[leanest] / 1e3:,.1f} kB"
     return Result(f"{name}, peak memory", leanest, [peaks[leanest] / own], 1, note)
 
 
-def _races(shape: tuple[int, ...], share: float) -> Iterator[tuple[str, str, Job, dict[str, Job]]]:
+def _comparisons(
+    shape: tuple[int, ...], share: float
+) -> Iterator[tuple[str, str, Job, dict[str, Job]]]:
     logits, mask = torch.randn(shape), random_mask(shape, share)
     action = MaskedCategorical(logits, mask).sample()
     theirs = {peer: jobs(build, logits, mask, action) for peer, build in PEERS.items()}
@@ -93,11 +95,11 @@ def run() -> Iterator[Result]:
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # Or the profiler logs each start and stop.
     torch.manual_seed(0)
     for shape, share, targets in TARGETS:
-        for name, kind, ours, peers in _races(shape, share):
+        for name, kind, ours, peers in _comparisons(shape, share):
             yield compare(name, ours, peers, target=targets[kind])
             yield compare_memory(name, ours, peers)
     for shape in SWEEP_SHAPES:
         for share in SWEEP_SHARES:
-            for name, _, ours, peers in _races(shape, share):
+            for name, _, ours, peers in _comparisons(shape, share):
                 yield compare(f"Sweep: {name}", ours, peers, target=1, rounds=5, least=0.015)
                 yield compare_memory(f"Sweep: {name}", ours, peers)

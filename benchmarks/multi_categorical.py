@@ -1,4 +1,4 @@
-"""MaskedMultiCategorical beside sb3-contrib's. TorchRL has no masked multi-categorical."""
+"""MaskedMultiCategorical against sb3-contrib's. TorchRL has no masked multi-categorical."""
 
 from collections.abc import Iterator
 from typing import Any

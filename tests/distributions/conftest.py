@@ -1,6 +1,7 @@
 import pytest
 
-from torchspecs.distributions import fast_softmax, layouts, softmax
+from torchspecs.distributions import softmax
+from torchspecs.distributions.fast import large, layouts
 
 
 def _packed(mask):
@@ -15,9 +16,9 @@ _LAYOUTS = {"rows": layouts.Rows, "columns": layouts.Columns, "packed": _packed}
 def path(request, monkeypatch):
     """Sends every shape down one code path, for each path in turn."""
     if request.param == "plain":
-        monkeypatch.setattr(softmax, "_ORDINARY", ())
+        monkeypatch.setattr(softmax, "_FAST_TYPES", ())
     elif request.param == "small":
-        monkeypatch.setattr(softmax, "_MOST_SMALL", 10**9)
+        monkeypatch.setattr(softmax, "_MAX_SMALL", 10**9)
     else:
-        monkeypatch.setattr(softmax, "_MOST_SMALL", 0)
-        monkeypatch.setattr(fast_softmax, "choose_layout", _LAYOUTS[request.param])
+        monkeypatch.setattr(softmax, "_MAX_SMALL", 0)
+        monkeypatch.setattr(large, "choose_layout", _LAYOUTS[request.param])

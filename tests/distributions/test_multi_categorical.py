@@ -23,7 +23,7 @@ def random_mask(batch, branches):
 
 
 @given(st.lists(st.integers(1, 70), min_size=1, max_size=7), st.sampled_from([(), (2, 3), (200,)]))
-def test_it_equals_one_categorical_a_branch(branches, batch):
+def test_it_equals_one_categorical_per_branch(branches, batch):
     torch.manual_seed(0)
     mask = random_mask(batch, branches)
     x, y = torch.randn(2, *mask.shape, dtype=torch.float64, requires_grad=True)
@@ -66,7 +66,7 @@ def test_probabilities_sum_to_one_and_frequencies_match(path):
         (torch.tensor([[1, 1, 0, 0]] * 3), np.array([0.0, 1.0])),
     ],
 )
-def test_a_mask_may_be_flat_or_one_a_branch(mask):
+def test_a_mask_may_be_flat_or_one_per_branch(mask):
     assert MaskedMultiCategorical(torch.zeros(3, 6), mask, (4, 2)).mask.tolist() == [FLAT] * 3
 
 
@@ -108,7 +108,7 @@ def test_one_impossible_choice_makes_the_action_impossible(path, value):
 
 
 @pytest.mark.parametrize("value", [1, [1], [0, 1, 1]])
-def test_a_value_needs_one_choice_a_branch(value):
+def test_a_value_needs_one_choice_per_branch(value):
     with pytest.raises(SetupError, match=r"expected \[2\]"):
         MaskedMultiCategorical(torch.zeros(6), FLAT, (4, 2)).log_prob(value)
 

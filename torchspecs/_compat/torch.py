@@ -13,3 +13,8 @@ def is_eager() -> bool:
         or torch._C._len_torch_dispatch_stack()
         or forward_ad._current_level >= 0
     )
+
+
+def is_batched_gradient(grad: torch.Tensor | None) -> bool:
+    """Whether `grad` comes from `autograd.grad(is_grads_batched=True)`, and so has no storage."""
+    return grad is not None and torch._C._functorch.is_legacy_batchedtensor(grad)

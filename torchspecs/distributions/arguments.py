@@ -1,4 +1,4 @@
-"""Reads the arguments that the distributions share, or says what is wrong with them."""
+"""Converts and checks the arguments that the distributions share."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,19 +10,28 @@ from torch.distributions import Distribution
 from torchspecs.errors import MaskShapeError, SetupError
 
 
+def _broadcast(first: Sequence[int], second: Sequence[int]) -> bool:
+    return all(a == b or a == 1 or b == 1 for a, b in zip(first[::-1], second[::-1], strict=False))
+
+
+def _expands(old: Sequence[int], new: Sequence[int]) -> bool:
+    pairs = zip(old[::-1], new[::-1], strict=False)
+    return len(old) <= len(new) and all(size == 1 or size == full for size, full in pairs)
+
+
 def read_logits(logits: Any) -> Tensor:
     """Floating-point `[..., n]` logits from a tensor, an array or nested lists."""
     if not isinstance(logits, Tensor):
         logits = _tensor(logits, "the logits are")
     if not logits.ndim or not logits.shape[-1]:
         raise SetupError(
-            f"the logits have shape {list(logits.shape)}; expected a last axis with one entry an"
-            " action."
+            f"the logits have shape {list(logits.shape)}; expected one entry per action on the"
+            " last axis."
         )
     return logits if logits.is_floating_point() else logits.to(torch.get_default_dtype())
 
 
-def widened(logits: Tensor) -> Tensor:
+def upcast(logits: Tensor) -> Tensor:
     """Half-precision logits as float32, in which all the maths runs."""
     return logits if logits.dtype.itemsize >= 4 else logits.float()
 
@@ -34,14 +43,11 @@ def read_value(
     if not isinstance(value, Tensor):
         value = _tensor(value, "the value is")
     found, expected = value.shape, batch_shape + event
-    if found != expected:
-        pairs = zip(found[::-1], expected[::-1], strict=False)
-        clash = any(given != size and given != 1 and size != 1 for given, size in pairs)
-        if clash or (event and found[-1:] != event):
-            raise SetupError(
-                f"the value has shape {list(found)}; expected {list(expected)}, as sample() gives,"
-                " or more leading dimensions. A discrete action is a number, not a one-hot row."
-            )
+    if found != expected and (not _broadcast(found, expected) or (event and found[-1:] != event)):
+        raise SetupError(
+            f"the value has shape {list(found)}; expected {list(expected)}, as sample() gives, or"
+            " more leading dimensions. A discrete action is a number, not a one-hot row."
+        )
     return value if value.device == device else value.to(device)
 
 
@@ -62,10 +68,9 @@ def fit_mask(mask: Tensor, logits: Tensor) -> Tensor:
     found, expected = mask.shape, logits.shape
     if found == expected:
         return mask
-    pairs = zip(found[::-1], expected[::-1], strict=False)
     if found[-1:] != expected[-1:]:
         advice = "A mask has one entry for every action, not the indices of the allowed ones."
-    elif len(found) > len(expected) or any(size != 1 and size != full for size, full in pairs):
+    elif not _expands(found, expected):
         advice = "Leading dimensions may be left out or have size 1; the logits never broadcast."
     else:
         return mask.expand(expected)
@@ -79,19 +84,17 @@ def fit_mask(mask: Tensor, logits: Tensor) -> Tensor:
 def expanded_shape(distribution: Distribution, batch_shape: Sequence[int]) -> torch.Size:
     """`batch_shape`, if the distribution can be expanded to it."""
     old, new = distribution.batch_shape, torch.Size(batch_shape)
-    pairs = zip(old[::-1], new[::-1], strict=False)
-    if len(new) < len(old) or any(size != 1 and size != wanted for size, wanted in pairs):
+    if not _expands(old, new):
         raise SetupError(
             f"a batch of shape {list(old)} cannot be expanded to {list(new)}. Add leading"
-            " dimensions, or widen ones of size 1."
+            " dimensions, or enlarge ones of size 1."
         )
     return new
 
 
 def check_comparable(p: Distribution, q: Distribution, p_sizes: object, q_sizes: object) -> None:
     """Refuse a KL divergence between different action spaces, or batches that do not broadcast."""
-    pairs = zip(p.batch_shape[::-1], q.batch_shape[::-1], strict=False)
-    if p_sizes != q_sizes or any(a != b and a != 1 and b != 1 for a, b in pairs):
+    if p_sizes != q_sizes or not _broadcast(p.batch_shape, q.batch_shape):
         raise SetupError(
             f"KL got action sizes {p_sizes} and {q_sizes}, in batches of shape"
             f" {list(p.batch_shape)} and {list(q.batch_shape)}; expected the same sizes, and"

@@ -1,4 +1,4 @@
-"""Gathers branches of unequal size into a few padded blocks, so that no loop runs over them."""
+"""Gathers branches of unequal size into a few padded blocks, to avoid a loop over branches."""
 
 from functools import lru_cache
 from itertools import accumulate
@@ -8,12 +8,14 @@ from torch import Tensor
 
 from torchspecs._compat.torch import is_eager
 
-# Branches this small share a block whatever their sizes: a block costs more than their padding.
+# Branches up to this size share a block: another block would cost more than their padding.
 _SMALL = 8
 
 
-def _pick(values: Tensor, index: Tensor) -> Tensor:
-    # On the last axis gather is several times quicker than index_select, above all backwards.
+def _pick(values: Tensor, index: Tensor | slice) -> Tensor:
+    if isinstance(index, slice):
+        return values[..., index]
+    # On the last axis gather is several times faster than index_select, especially backward.
     return values.gather(-1, index.expand(*values.shape[:-1], -1))
 
 
@@ -34,44 +36,33 @@ class Buckets:
             by_size.setdefault(padded[own], []).append(number)
         self.members = list(by_size.values())
         self._shapes = [(len(members), size) for size, members in by_size.items()]
-        self.real: list[Tensor | None] = [None]
-        self._is_even = len(padded) == 1
-        if self._is_even:
-            return
-        firsts = [0, *accumulate(branches)]
-        self.real, targets, self._total = [], [], firsts[-1]
+        self.real: list[Tensor | None] = []
         self._sources: list[Tensor | slice] = []
+        starts, total, columns = [0, *accumulate(branches)], sum(branches), []
         for size, members in by_size.items():
-            first, own_sizes = torch.tensor(
-                [[firsts[m] for m in members], [branches[m] for m in members]], device=device
+            start, own_size = torch.tensor(
+                [[starts[m] for m in members], [branches[m] for m in members]], device=device
             ).unsqueeze(-1)
             steps = torch.arange(size, device=device)
             is_padded = any(branches[member] < size for member in members)
-            self.real.append(steps < own_sizes if is_padded else None)
-            # Padding reads the last column, and writes to one past it.
-            targets.append(torch.where(steps < own_sizes, first + steps, self._total).flatten())
+            self.real.append(steps < own_size if is_padded else None)
+            # Padding is numbered past the last column, so that it sorts last.
+            columns.append(torch.where(steps < own_size, start + steps, total).flatten())
             if is_padded or members[-1] - members[0] >= len(members):
-                self._sources.append(targets[-1].clamp(max=self._total - 1))
+                self._sources.append(columns[-1].clamp(max=total - 1))
             else:
-                self._sources.append(slice(firsts[members[0]], firsts[members[-1] + 1]))
-        self._targets = torch.cat(targets)
+                self._sources.append(slice(starts[members[0]], starts[members[-1] + 1]))
+        self._flat_order = torch.cat(columns).argsort()[:total]
         self._order = torch.tensor([m for members in self.members for m in members], device=device)
-        self._unorder = self._order.argsort()
+        self._inverse = self._order.argsort()
 
     def block(self, flat: Tensor, number: int) -> Tensor:
         """One bucket's `[..., members, size]`, from `[..., sum(branches)]`."""
-        if not self._is_even:
-            source = self._sources[number]
-            flat = flat[..., source] if isinstance(source, slice) else _pick(flat, source)
-        return flat.unflatten(-1, self._shapes[number])
+        return _pick(flat, self._sources[number]).unflatten(-1, self._shapes[number])
 
     def flat(self, blocks: list[Tensor]) -> Tensor:
         """`[..., sum(branches)]`, from every bucket's block."""
-        joined = torch.cat([block.flatten(-2) for block in blocks], -1)
-        if self._is_even:
-            return joined
-        flat = joined.new_zeros(*joined.shape[:-1], self._total + 1)
-        return flat.scatter(-1, self._targets.expand_as(joined), joined)[..., :-1]
+        return _pick(torch.cat([block.flatten(-2) for block in blocks], -1), self._flat_order)
 
     def split(self, choices: Tensor) -> list[Tensor]:
         """Each bucket's `[..., members]`, from `[..., branches]`."""
@@ -81,15 +72,15 @@ class Buckets:
 
     def join(self, choices: list[Tensor]) -> Tensor:
         """The inverse of `split`."""
-        return choices[0] if len(choices) == 1 else _pick(torch.cat(choices, -1), self._unorder)
+        return choices[0] if len(choices) == 1 else _pick(torch.cat(choices, -1), self._inverse)
 
 
 def buckets_for(branches: tuple[int, ...], device: torch.device) -> Buckets:
-    """The buckets of these branches, built once where tensors may be kept."""
-    return _kept(branches, device) if is_eager() else Buckets(branches, device)
+    """The buckets of these branches. They are cached in eager mode, where tensors are real."""
+    return _cached(branches, device) if is_eager() else Buckets(branches, device)
 
 
 @lru_cache(maxsize=64)
-def _kept(branches: tuple[int, ...], device: torch.device) -> Buckets:
+def _cached(branches: tuple[int, ...], device: torch.device) -> Buckets:
     with torch.inference_mode(False):
         return Buckets(branches, device)

@@ -14,7 +14,7 @@ from torchspecs.distributions.arguments import (
     fit_mask,
     read_logits,
     read_value,
-    widened,
+    upcast,
 )
 from torchspecs.distributions.softmax import masked_softmax
 from torchspecs.distributions.support import AllowedActions
@@ -27,7 +27,7 @@ class MaskedCategorical(Distribution):
         logits: `[..., n]`. Half-precision logits are computed in float32; results have their dtype.
         mask: True where allowed: a tensor, array or list, of bools or of 0 and 1. It is
             `[..., n]`, and leading dimensions may be left out or have size 1.
-        validate_args: With False nothing waits on tensor values, and a row with nothing allowed
+        validate_args: False skips the checks that force a GPU sync, and a row with nothing allowed
             counts as all allowed. The same holds under `torch.compile` and `vmap`.
 
     Raises:
@@ -44,26 +44,26 @@ class MaskedCategorical(Distribution):
         logits, validate = read_logits(logits), validate_args is not False
         self._n, self._dtype, self._device = logits.shape[-1], logits.dtype, logits.device
         mask = as_bool(mask, "the mask is", self._n, may_wait=validate)
-        self._softmax = masked_softmax(widened(logits), fit_mask(mask, logits), validate=validate)
+        self._softmax = masked_softmax(upcast(logits), fit_mask(mask, logits), validate=validate)
         super().__init__(logits.shape[:-1], validate_args=False)
 
-    def _narrowed(self, result: Tensor) -> Tensor:
+    def _cast(self, result: Tensor) -> Tensor:
         return result if result.dtype == self._dtype else result.to(self._dtype)
 
     @property
     def mask(self) -> Tensor:
-        """The `[..., n]` mask in force."""
+        """The `[..., n]` mask in use."""
         return self._softmax.plain().mask.clone()
 
     @property
     def logits(self) -> Tensor:
         """`[..., n]` log-probabilities, -inf where forbidden."""
-        return self._narrowed(self._softmax.plain().log_probs())
+        return self._cast(self._softmax.plain().log_probs())
 
     @property
     def probs(self) -> Tensor:
         """`[..., n]` probabilities, 0 where forbidden."""
-        return self._narrowed(self._softmax.plain().log_probs().exp())
+        return self._cast(self._softmax.plain().log_probs().exp())
 
     @property
     def mode(self) -> Tensor:
@@ -86,12 +86,12 @@ class MaskedCategorical(Distribution):
 
     def log_prob(self, value: Tensor) -> Tensor:
         """The log-probability of actions; -inf, with no gradient, if forbidden or out of range."""
-        value = read_value(value, self._batch_shape, self._device)
-        return self._narrowed(self._softmax.log_prob(value))
+        value = read_value(value, self.batch_shape, self._device)
+        return self._cast(self._softmax.log_prob(value))
 
     def entropy(self) -> Tensor:
         """The entropy of each row, in nats."""
-        return self._narrowed(self._softmax.entropy())
+        return self._cast(self._softmax.entropy())
 
     def enumerate_support(self, expand: bool = True) -> Tensor:
         """All `n` actions along a new first axis. Rows differ, so forbidden ones are included."""

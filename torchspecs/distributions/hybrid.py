@@ -1,4 +1,4 @@
-"""Continuous dimensions beside discrete branches."""
+"""The distribution of actions with both continuous dimensions and discrete branches."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -11,7 +11,7 @@ from torchspecs.errors import SetupError
 
 
 class Hybrid(Distribution):
-    """The product of a continuous and a discrete distribution. Its values are pairs of theirs."""
+    """The product of a continuous and a discrete distribution. A value is a pair."""
 
     arg_constraints: dict[str, constraints.Constraint] = {}  # noqa: RUF012
 

@@ -16,7 +16,7 @@ from torchspecs.distributions.arguments import (
     fit_mask,
     read_logits,
     read_value,
-    widened,
+    upcast,
 )
 from torchspecs.distributions.buckets import buckets_for
 from torchspecs.distributions.softmax import masked_softmax, name_row
@@ -25,17 +25,17 @@ from torchspecs.errors import SetupError, SpecError
 
 
 class MaskedMultiCategorical(Distribution):
-    """One masked categorical a branch; `log_prob`, `entropy` and KL sum over the branches.
+    """One masked categorical per branch; `log_prob`, `entropy` and KL sum over the branches.
 
     A value is `[..., len(branches)]`. Errors are those of `MaskedCategorical`, and name the branch.
 
     Args:
-        logits: `[..., sum(branches)]`, branch after branch.
-        mask: True where allowed: one mask laid out like the logits, or a list with one mask a
+        logits: `[..., sum(branches)]`, the branches' logits concatenated.
+        mask: True where allowed: one mask laid out like the logits, or a list with one mask per
             branch. Leading dimensions may be left out or have size 1.
         branches: The number of choices in each branch.
-        validate_args: With False nothing waits on tensor values, and a branch with nothing allowed
-            counts as all allowed. The same holds under `torch.compile` and `vmap`.
+        validate_args: False skips the checks that force a GPU sync, and a branch with nothing
+            allowed counts as all allowed. The same holds under `torch.compile` and `vmap`.
     """
 
     arg_constraints: dict[str, constraints.Constraint] = {}  # noqa: RUF012
@@ -49,10 +49,10 @@ class MaskedMultiCategorical(Distribution):
         self._dtype, self._device = logits.dtype, logits.device
         mask = read_branch_masks(mask, self.branches, None, "the mask is", may_wait=validate)
         self._buckets = buckets = buckets_for(self.branches, logits.device)
-        wide, mask = widened(logits), fit_mask(mask, logits)
+        logits, mask = upcast(logits), fit_mask(mask, logits)
         self._softmaxes = [
             masked_softmax(
-                buckets.block(wide, number),
+                buckets.block(logits, number),
                 buckets.block(mask, number) if real is None else buckets.block(mask, number) & real,
                 validate=validate,
                 name=partial(_name_branch, buckets.members[number]),
@@ -67,7 +67,7 @@ class MaskedMultiCategorical(Distribution):
 
     @property
     def mask(self) -> Tensor:
-        """The `[..., sum(branches)]` mask in force."""
+        """The `[..., sum(branches)]` mask in use."""
         return self._buckets.flat([softmax.plain().mask for softmax in self._softmaxes])
 
     @property
@@ -101,7 +101,7 @@ class MaskedMultiCategorical(Distribution):
 
     def log_prob(self, value: Tensor) -> Tensor:
         """The joint log-probability; -inf if any choice is forbidden or out of range."""
-        value = read_value(value, self._batch_shape, self._device, self._event_shape)
+        value = read_value(value, self.batch_shape, self._device, self.event_shape)
         pairs = zip(self._softmaxes, self._buckets.split(value), strict=True)
         return _total(softmax.log_prob(choices) for softmax, choices in pairs).to(self._dtype)
 

@@ -1,7 +1,7 @@
 """Integrals and quantiles of exp(-c t - t^2 / 2) over [low, high], where low <= 0 <= high.
 
-That is a standard normal seen from the point of an interval that is nearest to its peak, a
-distance c away. From there nothing large cancels, however far out the interval lies.
+That is a standard normal with the origin moved to the interval's point nearest the peak, a distance
+c away. This avoids cancellation, however far into the tail the interval lies.
 """
 
 import math
@@ -16,7 +16,7 @@ from torchspecs._compat.torch import is_eager
 _LOG_SQRT_2PI = 0.5 * math.log(2 * math.pi)
 # The closed forms keep ten digits for slices nearer and wider than these; quadrature does the rest.
 _FAR, _NARROW = 8.0, 0.05
-# Beyond this many standard deviations, or e-foldings, nothing is left that float64 can see.
+# Beyond this many standard deviations, or e-foldings, the density is below float64's precision.
 _NEGLIGIBLE = 36.0
 _RULE = [values.tolist() for values in np.polynomial.legendre.leggauss(24)]
 # Below this log-probability exp() underflows, and ndtri cannot be used.
@@ -24,11 +24,11 @@ _UNDERFLOW = -700.0
 
 
 def _cdf(z: Tensor) -> Tensor:
-    return 0.5 * torch.erfc(z * -math.sqrt(0.5))  # torch's ndtr has no digits in the lower tail.
+    return 0.5 * torch.erfc(z * -math.sqrt(0.5))  # torch's ndtr is imprecise in the lower tail.
 
 
 class NormalSlice:
-    """One slice an entry of three float64 tensors. `low` and `high` are finite.
+    """One slice per entry of three float64 tensors. `low` and `high` are finite.
 
     Attributes:
         log_mass: The logarithm of the integral.
@@ -41,9 +41,9 @@ class NormalSlice:
         self._c = c * self._sign
         self._low, self._high = torch.where(flipped, -high, low), torch.where(flipped, -low, high)
         hard = (c.abs() > _FAR) | (high - low < _NARROW)
-        # Where values may be read, only the hard slices pay for quadrature.
-        self._packs = is_eager() and c.is_cpu
-        self._hard = None if self._packs and not hard.any() else hard
+        # Where values can be read without a sync, quadrature runs on the hard slices only.
+        self._selects = is_eager() and c.is_cpu
+        self._hard = None if self._selects and not hard.any() else hard
         # Each method gets harmless inputs where it is not used, or its gradient would be NaN.
         self._near, lower, upper = self._c, self._low, self._high
         if self._hard is not None:
@@ -59,18 +59,18 @@ class NormalSlice:
 
     def _hard_part(self, values: Tensor, harmless: float) -> Tensor:
         assert self._hard is not None
-        if self._packs:
+        if self._selects:
             return values[self._hard]
         return torch.where(self._hard, values, harmless)
 
     def _merged(self, easy: Tensor, hard: Tensor) -> Tensor:
         assert self._hard is not None
-        if self._packs:
+        if self._selects:
             return easy.masked_scatter(self._hard, hard)
         return torch.where(self._hard, hard, easy)
 
     def _quadrature(self) -> tuple[Tensor, Tensor]:
-        """Gauss-Legendre points in each hard slice, and the mass that each stands for."""
+        """Gauss-Legendre points in each hard slice, and the mass of each."""
         c = self._hard_part(self._c, 0).unsqueeze(-1)
         reach = _NEGLIGIBLE / c.detach().abs().clamp(min=1)
         low = self._hard_part(self._low, -1).unsqueeze(-1).clamp(min=-reach)

@@ -7,9 +7,9 @@ from torch import Tensor
 
 
 class PlainSoftmax:
-    """Softmax over the allowed entries of `[..., n]` logits. It never looks at a value.
+    """Softmax over the allowed entries of `[..., n]` logits. It never branches on a value.
 
-    The mask has the logits' shape, no empty row, and no other owner.
+    The mask has the logits' shape and no empty row, and the caller must not change it later.
     """
 
     def __init__(self, logits: Tensor, mask: Tensor) -> None:
@@ -26,7 +26,7 @@ class PlainSoftmax:
 
     def log_probs(self) -> Tensor:
         """`[..., n]`. No gradient flows back from an entry of -inf."""
-        return _cut_at_infinity(self._log_probs)
+        return _detach_infinite(self._log_probs)
 
     def mode(self) -> Tensor:
         return self._best(self.logits.detach())
@@ -40,31 +40,30 @@ class PlainSoftmax:
     def _best(self, scores: Tensor) -> Tensor:
         # Even in a broken row, every allowed entry ranks above every forbidden one.
         least = torch.finfo(scores.dtype).min
-        return torch.where(self.mask, torch.where(scores > least, scores, least), -math.inf).argmax(
-            -1
-        )
+        floored = torch.where(scores > least, scores, least)
+        return torch.where(self.mask, floored, -math.inf).argmax(-1)
 
     def log_prob(self, value: Tensor) -> Tensor:
         n = self.mask.shape[-1]
         index = value.long().clamp(0, n - 1)
         shape = torch.broadcast_shapes(index.shape, self.mask.shape[:-1])
         found = self._log_probs.expand(*shape, n).gather(-1, index.expand(shape).unsqueeze(-1))
-        return torch.where(index == value, _cut_at_infinity(found.squeeze(-1)), -math.inf)
+        return torch.where(index == value, _detach_infinite(found.squeeze(-1)), -math.inf)
 
     def entropy(self) -> Tensor:
-        return -(self._log_probs.exp() * _zero_at_infinity(self._log_probs)).sum(-1)
+        return -(self._log_probs.exp() * _zero_infinite(self._log_probs)).sum(-1)
 
     def kl(self, other: "PlainSoftmax") -> Tensor:
         ours, theirs = self._log_probs, other._log_probs
-        total = (ours.exp() * (_zero_at_infinity(ours) - _zero_at_infinity(theirs))).sum(-1)
+        total = (ours.exp() * (_zero_infinite(ours) - _zero_infinite(theirs))).sum(-1)
         uncovered = ((ours > -math.inf) & (theirs == -math.inf)).any(-1)
         return torch.where(uncovered, math.inf, total)
 
 
-def _cut_at_infinity(log_probs: Tensor) -> Tensor:
+def _detach_infinite(log_probs: Tensor) -> Tensor:
     return torch.where(log_probs == -math.inf, -math.inf, log_probs)
 
 
-def _zero_at_infinity(log_probs: Tensor) -> Tensor:
+def _zero_infinite(log_probs: Tensor) -> Tensor:
     # Zero, since a large finite stand-in overflows when the loss is scaled up.
     return torch.where(log_probs == -math.inf, 0, log_probs)

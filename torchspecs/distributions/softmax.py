@@ -1,4 +1,4 @@
-"""Picks the quickest masked softmax that can take some logits, or says why none can."""
+"""Picks the fastest masked softmax for the given logits, and reports invalid rows."""
 
 from collections.abc import Callable
 
@@ -6,16 +6,16 @@ import torch
 from torch import Tensor
 
 from torchspecs._compat.torch import is_eager
-from torchspecs.distributions.fast_softmax import FastSoftmax
+from torchspecs.distributions.fast.large import LargeSoftmax
+from torchspecs.distributions.fast.small import SmallSoftmax
 from torchspecs.distributions.plain_softmax import PlainSoftmax
-from torchspecs.distributions.small_softmax import SmallSoftmax
 from torchspecs.errors import NoLegalActionError, SetupError
 
-Softmax = FastSoftmax | PlainSoftmax
+Softmax = LargeSoftmax | PlainSoftmax
 
-_ORDINARY = (Tensor, torch.nn.Parameter)
+_FAST_TYPES = (Tensor, torch.nn.Parameter)
 # Up to this many logits, a Python node on the autograd graph costs more than NumPy saves.
-_MOST_SMALL = 1024
+_MAX_SMALL = 1024
 
 
 def name_row(index: list[int]) -> str:
@@ -33,12 +33,12 @@ def masked_softmax(
 ) -> Softmax:
     """The softmax of float32 or float64 logits under a mask of their shape.
 
-    An empty row raises if it can be checked. Otherwise it allows every entry, or the `real` ones
-    where the rows are padded.
+    An empty row raises if values can be checked. Otherwise it counts as all allowed, except for
+    padding, which is False in `real`.
     """
     eager = is_eager()
-    fast = eager and logits.is_cpu and type(logits) in _ORDINARY and logits.numel() > 0
-    attempt = SmallSoftmax.attempt if logits.numel() <= _MOST_SMALL else FastSoftmax.attempt
+    fast = eager and logits.is_cpu and type(logits) in _FAST_TYPES and logits.numel() > 0
+    attempt = SmallSoftmax.attempt if logits.numel() <= _MAX_SMALL else LargeSoftmax.attempt
     if fast and (softmax := attempt(logits, mask)):
         return softmax
     empty = ~mask.any(-1, keepdim=True)
@@ -47,23 +47,23 @@ def masked_softmax(
         return softmax
     plain = PlainSoftmax(logits, opened)
     if validate and eager and not logits.is_meta:
-        faulty = empty.squeeze(-1) | plain.broken_rows()
-        if faulty.any():
-            index = faulty.nonzero()[0].tolist()
-            raise _fault(name(index), logits[tuple(index)].detach(), mask[tuple(index)])
+        invalid = empty.squeeze(-1) | plain.broken_rows()
+        if invalid.any():
+            index = invalid.nonzero()[0].tolist()
+            raise _row_error(name(index), logits[tuple(index)].detach(), mask[tuple(index)])
     return plain
 
 
-def _fault(row: str, logits: Tensor, mask: Tensor) -> Exception:
+def _row_error(row: str, logits: Tensor, mask: Tensor) -> Exception:
     if not mask.any():
         return NoLegalActionError(
             f"the mask allows no action in {row}. Allow at least one (True means allowed), or pass"
             " validate_args=False to count an empty row as all allowed."
         )
-    stray = (mask & (logits.isnan() | logits.isposinf())).nonzero()
-    if len(stray):
+    broken = (mask & (logits.isnan() | logits.isposinf())).nonzero()
+    if len(broken):
         return SetupError(
-            f"the logit of allowed action {int(stray[0])} in {row} is {float(logits[stray[0]])};"
+            f"the logit of allowed action {int(broken[0])} in {row} is {float(logits[broken[0]])};"
             " expected a finite number or -inf. Look for NaN in the observations, or for training"
             " that has diverged."
         )

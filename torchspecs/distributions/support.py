@@ -11,7 +11,7 @@ MAX_ENUMERATED = 1_000_000
 
 
 class AllowedActions(constraints.Constraint):
-    """The actions that a mask allows. With `branches`, a value has one choice a branch."""
+    """The actions that a mask allows. With `branches`, a value has one choice per branch."""
 
     is_discrete = True
 

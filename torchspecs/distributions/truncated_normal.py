@@ -1,4 +1,4 @@
-"""A normal distribution cut to an interval in each dimension."""
+"""A normal distribution truncated to an interval in each dimension."""
 
 import math
 from collections.abc import Sequence
@@ -8,20 +8,16 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution, constraints, register_kl
 
-from torchspecs.distributions.arguments import (
-    check_comparable,
-    expanded_shape,
-    read_value,
-)
+from torchspecs.distributions.arguments import check_comparable, expanded_shape, read_value
 from torchspecs.distributions.normal_slice import NormalSlice
 
-# A bound this many standard deviations from the mode is as good as open. A finite stand-in for
-# such a bound keeps every gradient from being inf * 0.
+# A bound this many standard deviations from the mode counts as infinite. A finite stand-in for
+# such a bound keeps gradients from becoming inf * 0.
 _OPEN = 40.0
 
 
 class TruncatedNormal(Distribution):
-    """Independent normals, each cut to `[low, high]`; the last axis is the event.
+    """Independent normals, each truncated to `[low, high]`; the last axis is the event.
 
     Bounds may be infinite. A dimension with `low == high` is fixed, and adds nothing to
     `log_prob`, `entropy` or KL. The maths runs in float64, since the tails cancel badly. Values
@@ -38,9 +34,9 @@ class TruncatedNormal(Distribution):
         self._free = self.low < self.high
         # Everything is measured from the mode. No result depends on that choice, so it is constant.
         self._origin = centre.detach().clamp(self.low.detach(), self.high.detach())
-        self._pull = torch.where(self._free, self._origin - centre, 0) / self._scale
+        self._offset = torch.where(self._free, self._origin - centre, 0) / self._scale
         ends = self._standardised(self.low, -_OPEN), self._standardised(self.high, _OPEN)
-        self._slice = NormalSlice(self._pull, *ends)
+        self._slice = NormalSlice(self._offset, *ends)
         self._log_norm = self._slice.log_mass + self._scale.log()
         super().__init__(self.loc.shape[:-1], self.loc.shape[-1:], validate_args=False)
 
@@ -49,16 +45,16 @@ class TruncatedNormal(Distribution):
         near = self._free & (distance.abs() < _OPEN * self._scale)
         return torch.where(near, torch.where(near, distance, 0) / self._scale, open_end)
 
-    def _inside(self, value: Tensor) -> Tensor:
+    def _clamp(self, value: Tensor) -> Tensor:
         dtype = torch.promote_types(self.loc.dtype, self.low.dtype)
         return value.to(dtype).clamp(self.low, self.high)
 
     def _total(self, terms: Tensor) -> Tensor:
         return torch.where(self._free, terms, 0).sum(-1).to(self.loc.dtype)
 
-    def _surprise(self, first: Tensor, second: Tensor) -> Tensor:
+    def _nll(self, first: Tensor, second: Tensor) -> Tensor:
         """-log p in each dimension, from a standardised value and its square, or their means."""
-        return self._log_norm + self._pull * first + 0.5 * second
+        return self._log_norm + self._offset * first + 0.5 * second
 
     @property
     def support(self) -> constraints.Constraint:
@@ -66,7 +62,7 @@ class TruncatedNormal(Distribution):
 
     @property
     def mode(self) -> Tensor:
-        return self._inside(self.loc)
+        return self._clamp(self.loc)
 
     @property
     def deterministic_sample(self) -> Tensor:
@@ -74,7 +70,7 @@ class TruncatedNormal(Distribution):
 
     @property
     def mean(self) -> Tensor:
-        return self._inside(self._origin + self._scale * self._slice.moments()[0])
+        return self._clamp(self._origin + self._scale * self._slice.moments()[0])
 
     @property
     def variance(self) -> Tensor:
@@ -86,16 +82,16 @@ class TruncatedNormal(Distribution):
         shape = (*sample_shape, *self.loc.shape)
         with torch.no_grad():
             uniform = torch.rand(shape, dtype=torch.float64, device=self.loc.device)
-            return self._inside(self._origin + self._scale * self._slice.quantile(uniform))
+            return self._clamp(self._origin + self._scale * self._slice.quantile(uniform))
 
     def log_prob(self, value: Tensor) -> Tensor:
-        value = read_value(value, self._batch_shape, self.loc.device, self._event_shape)
+        value = read_value(value, self.batch_shape, self.loc.device, self.event_shape)
         outside = (value < self.low) | (value > self.high) | value.isinf()
         t = torch.where(outside, 0, value - self._origin) / self._scale
-        return torch.where(outside.any(-1), -math.inf, self._total(-self._surprise(t, t.square())))
+        return torch.where(outside.any(-1), -math.inf, self._total(-self._nll(t, t.square())))
 
     def entropy(self) -> Tensor:
-        return self._total(self._surprise(*self._slice.moments()))
+        return self._total(self._nll(*self._slice.moments()))
 
     def expand(self, batch_shape: Sequence[int], _instance: Any = None) -> "TruncatedNormal":
         loc = self.loc.expand(*expanded_shape(self, batch_shape), -1)
@@ -107,8 +103,8 @@ def _kl(p: TruncatedNormal, q: TruncatedNormal) -> Tensor:
     check_comparable(p, q, list(p.event_shape), list(q.event_shape))
     first, second = p._slice.moments()
     ratio, shift = p._scale / q._scale, (p._origin - q._origin) / q._scale
-    under_q = q._surprise(
+    under_q = q._nll(
         ratio * first + shift, ratio.square() * second + shift * (2 * ratio * first + shift)
     )
     covered = ((p.low >= q.low) & (p.high <= q.high) & (p._free == q._free)).all(-1)
-    return torch.where(covered, p._total(under_q - p._surprise(first, second)), math.inf)
+    return torch.where(covered, p._total(under_q - p._nll(first, second)), math.inf)

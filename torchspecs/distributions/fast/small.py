@@ -1,4 +1,4 @@
-"""The masked softmax for a handful of logits, where the number of calls is the whole cost."""
+"""The masked softmax for few logits, where the cost is the number of torch calls."""
 
 import math
 
@@ -6,12 +6,12 @@ import torch
 from torch import Tensor
 
 from torchspecs._compat.torch import is_eager
-from torchspecs.distributions.inverse_cdf import LONGEST_FLOAT32_ROW
+from torchspecs.distributions.fast.inverse_cdf import LONGEST_FLOAT32_ROW
 from torchspecs.distributions.plain_softmax import PlainSoftmax
 
 
 class SmallSoftmax(PlainSoftmax):
-    """`PlainSoftmax` for eager mode on the CPU, where a look at the values replaces its guards."""
+    """`PlainSoftmax` that checks the values once, instead of guarding every operation."""
 
     @classmethod
     def attempt(cls, logits: Tensor, mask: Tensor) -> "SmallSoftmax | None":
@@ -26,9 +26,8 @@ class SmallSoftmax(PlainSoftmax):
         if shape or not is_eager():
             return super().sample(shape)
         weights = self._log_probs.detach().exp()
-        running = (
-            weights if weights.shape[-1] <= LONGEST_FLOAT32_ROW else weights.double()
-        ).cumsum_(-1)
+        is_long = weights.shape[-1] > LONGEST_FLOAT32_ROW
+        running = (weights.double() if is_long else weights).cumsum_(-1)
         totals = running[..., -1:]
         targets = torch.rand_like(totals).mul_(totals)
         return torch.searchsorted(running.contiguous(), targets, right=True).squeeze(-1)

@@ -1,4 +1,4 @@
-"""The masked softmax in NumPy, for eager mode on the CPU, with a hand-written gradient.
+"""The masked softmax for many logits: in NumPy, with a hand-written gradient.
 
 With s = logits - row max and w = exp(s): log p = s - log(sum w), and the entropy is
 log(sum w) - sum(w s) / sum(w). Neither depends on the shift, so it counts as a constant.
@@ -12,85 +12,82 @@ import torch
 from numpy import ndarray
 from torch import Tensor
 
-from torchspecs._compat.torch import is_eager
-from torchspecs.distributions.layouts import Layout, choose_layout
+from torchspecs._compat.torch import is_batched_gradient, is_eager
+from torchspecs.distributions.fast.layouts import Layout, choose_layout
 from torchspecs.distributions.plain_softmax import PlainSoftmax
 
-# exp() of this is 0 in float64 too, so raising -inf to it changes no product with a weight.
-_NO_WEIGHT = -1000.0
+# A finite stand-in for -inf: its exp() is 0 in float64 too, so w s is 0 and not NaN.
+_FLOOR = -1000.0
 
 
-class FastSoftmax:
+class LargeSoftmax:
     """What `PlainSoftmax` computes, for rows whose largest allowed logit is finite."""
 
     def __init__(self, logits: Tensor, layout: Layout, shifted: ndarray) -> None:
         self._layout, self._shape = layout, logits.shape
         self._shifted, weights = shifted, np.exp(shifted)
-        total = layout.sum(weights)
+        total = layout.reduce(np.add, weights)
         self._log_total = np.log(total)
-        self._tracked: tuple[Tensor, Tensor, Tensor] | None = None
-        self._unused_weights = []
-        if logits.requires_grad and torch.is_grad_enabled():
-            self._tracked = _Track.apply(logits, self, weights, total)
-        else:
-            self._unused_weights.append(weights)
-
-    def _own_weights(self) -> ndarray:
-        """Weights that the caller may overwrite. The first caller saves an exp() and a copy."""
-        try:
-            return self._unused_weights.pop()
-        except IndexError:
-            with np.errstate(under="ignore"):
-                return np.exp(self._shifted)
+        needs_grad = logits.requires_grad and torch.is_grad_enabled()
+        self._tracked = _Track.apply(logits, self, weights, total) if needs_grad else None
+        self._spare_weights = [] if needs_grad else [weights]
 
     @classmethod
     @np.errstate(all="ignore")
-    def attempt(cls, logits: Tensor, mask: Tensor) -> "FastSoftmax | None":
+    def attempt(cls, logits: Tensor, mask: Tensor) -> "LargeSoftmax | None":
         """Build one, unless a row is empty or its largest allowed logit is not finite."""
         n = logits.shape[-1]
         layout = choose_layout(mask.numpy().reshape(-1, n))
         if layout is None:
             return None
         table = layout.pack(logits.numpy(force=True).reshape(-1, n))
-        largest = layout.max(table)
+        largest = layout.reduce(np.maximum, table)
         if np.count_nonzero(np.isfinite(largest)) < layout.rows:
             return None
         table -= layout.spread(largest)
         return cls(logits, layout, table)
 
+    def _weights(self) -> ndarray:
+        """Weights that the caller may overwrite. The first caller saves an exp()."""
+        try:
+            return self._spare_weights.pop()
+        except IndexError:
+            with np.errstate(under="ignore"):
+                return np.exp(self._shifted)
+
+    def _logits(self) -> Tensor:
+        table = self._tracked[0] if self._tracked else torch.from_numpy(self._shifted)
+        return self._layout.unpack(table, -math.inf).view(self._shape)
+
     def plain(self) -> PlainSoftmax:
         """The same distribution, on the same autograd graph."""
-        table = self._tracked[0] if self._tracked else torch.from_numpy(self._shifted)
-        logits = self._layout.unpack(table, -math.inf).view(self._shape)
-        return PlainSoftmax(logits, self._layout.mask().view(self._shape))
+        return PlainSoftmax(self._logits(), self._layout.mask().view(self._shape))
 
     def mode(self) -> Tensor:
-        if not is_eager():
-            return self.plain().mode()
-        return torch.from_numpy(self._layout.first_zero(self._shifted).reshape(self._shape[:-1]))
+        return self._logits().argmax(-1)
 
     def sample(self, shape: tuple[int, ...]) -> Tensor:
         if not is_eager():
             return self.plain().sample(shape)
-        choices = self._layout.draw(self._own_weights(), math.prod(shape))
+        choices = self._layout.draw(self._weights(), math.prod(shape))
         choices = np.ascontiguousarray(choices, np.int64)
         return torch.from_numpy(choices.reshape((*shape, *self._shape[:-1])))
 
     def log_prob(self, value: Tensor) -> Tensor:
-        places = self._locate(value) if is_eager() else None
-        if places is not None:
-            found = self._shifted.take(places)
+        indices = self._locate(value) if is_eager() else None
+        if indices is not None:
+            found = self._shifted.take(indices)
             if not self._tracked:
                 found -= self._log_total
                 return torch.from_numpy(found.reshape(value.shape))
-            # A forbidden value must pass no gradient back, which the plain path sees to.
+            # A forbidden value must get no gradient, which only the plain path ensures.
             if np.count_nonzero(np.isfinite(found)) == found.size:
                 shifted, log_total, _ = self._tracked
-                return shifted.take(torch.from_numpy(places.reshape(value.shape))) - log_total
+                return shifted.take(torch.from_numpy(indices.reshape(value.shape))) - log_total
         return self.plain().log_prob(value)
 
     def _locate(self, value: Tensor) -> ndarray | None:
-        """Where the values lie in the table, if they are whole draws of choices that it holds."""
+        """The values' indices in the table; None unless they are in it and need no broadcast."""
         batch, layout = self._shape[:-1], self._layout
         if value.is_floating_point() or value.shape[value.ndim - len(batch) :] != batch:
             return None
@@ -106,17 +103,17 @@ class FastSoftmax:
         if not is_eager():
             return self.plain().entropy()
         with np.errstate(all="ignore"):
-            weights = self._own_weights()
-            mean = self._mean(weights, self._layout.sum(weights))
-        return self._by_row(self._log_total - mean)
+            weights = self._weights()
+            mean = self._mean(weights, self._layout.reduce(np.add, weights))
+        return self._per_row(self._log_total - mean)
 
     def _mean(self, weights: ndarray, total: ndarray) -> ndarray:
         """Each row's mean of s."""
-        weighted = self._shifted.clip(_NO_WEIGHT, 0)
+        weighted = self._shifted.clip(_FLOOR, 0)
         weighted *= weights
-        return self._layout.sum(weighted) / total
+        return self._layout.reduce(np.add, weighted) / total
 
-    def _by_row(self, values: ndarray) -> Tensor:
+    def _per_row(self, values: ndarray) -> Tensor:
         return torch.from_numpy(values.reshape(self._shape[:-1]))
 
 
@@ -125,28 +122,22 @@ class _Track(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, logits: Tensor, softmax: FastSoftmax, weights: ndarray, total: ndarray
-    ) -> tuple[Tensor, Tensor, Tensor]:
+        ctx: Any, logits: Tensor, softmax: LargeSoftmax, weights: ndarray, total: ndarray
+    ) -> tuple[Tensor, ...]:
         ctx.layout, ctx.total, ctx.shape = softmax._layout, total, logits.shape
         ctx.mean = softmax._mean(weights, total)
-        shifted = torch.from_numpy(softmax._shifted)
+        shifted, log_total = torch.from_numpy(softmax._shifted), softmax._log_total
         # As saved tensors, the large arrays are freed by the backward pass.
         ctx.save_for_backward(shifted, torch.from_numpy(weights))
         ctx.set_materialize_grads(False)
-        log_total = softmax._log_total
-        return shifted, softmax._by_row(log_total), softmax._by_row(log_total - ctx.mean)
+        return shifted, softmax._per_row(log_total), softmax._per_row(log_total - ctx.mean)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor, None, None, None]:
-        if torch.is_grad_enabled() or not is_eager() or any(map(_is_batched, grads)):
+        if torch.is_grad_enabled() or not is_eager() or any(map(is_batched_gradient, grads)):
             return _gradient_in_torch(ctx, *grads), None, None, None
         arrays = [grad if grad is None else grad.numpy(force=True) for grad in grads]
         return torch.from_numpy(_gradient(ctx, *arrays).reshape(ctx.shape)), None, None, None
-
-
-def _is_batched(grad: Tensor | None) -> bool:
-    """Whether this is one of `torch.autograd.grad`'s batched gradients, which have no array."""
-    return grad is not None and torch._C._functorch.is_legacy_batchedtensor(grad)
 
 
 @np.errstate(all="ignore")
@@ -160,7 +151,7 @@ def _gradient(
     else:
         slope = of_entropy.reshape(-1) / ctx.total
         factor += slope * ctx.mean
-        table = shifted.numpy(force=True).clip(_NO_WEIGHT, 0)
+        table = shifted.numpy(force=True).clip(_FLOOR, 0)
         table *= layout.spread(slope)
         np.subtract(layout.spread(factor), table, table)
         table *= weights.numpy()
@@ -182,7 +173,7 @@ def _gradient_in_torch(
     if of_log_total is not None:
         gradient = gradient + probs * of_log_total.unsqueeze(-1)
     if of_entropy is not None:
-        finite = shifted.clamp(min=_NO_WEIGHT)
+        finite = shifted.clamp(min=_FLOOR)
         centred = finite - (probs * finite).sum(-1, keepdim=True)
         gradient = gradient - probs * centred * of_entropy.unsqueeze(-1)
     return gradient

@@ -1,0 +1,1 @@
+"""Faster softmaxes for eager mode on the CPU. `benchmarks/categorical.py` measures each one."""
