@@ -77,6 +77,26 @@ def test_names_stay_as_they_were_typed(read):
     assert settings["pinned"] == {"a": "no", "b": "1.10"}
 
 
+def test_merged_missions_keep_their_order_and_the_earliest_value(read):
+    missions = read("missions: {d: 4, <<: [{a: 1, b: 1}, {c: 2, a: 2}], b: 3}")["missions"]
+    assert list(missions.items()) == [("a", 1), ("b", 3), ("c", 2), ("d", 4)]
+
+
+def test_a_chain_of_repeated_merges_stays_small(read):
+    chain = "".join(f"a{i + 1}: &a{i + 1} {{<<: [{f'*a{i},' * 9}]}}\n" for i in range(40))
+    assert read("a0: &a0 {x: 1}\n" + chain)["missions"]["a40"] == {"x": 1}
+
+
+def test_an_anchor_may_be_redefined(read):
+    missions = read("a: &m {x: 1}\nb: &m {<<: *m, y: 2}\nc: *m")["missions"]
+    assert missions["c"] == {"x": 1, "y": 2}
+
+
+def test_a_tag_builds_no_object_and_keeps_a_scalar_as_text(read):
+    missions = read("a: !!str 1\nb: !!python/object/apply:dict [2]\nc: !point {x: 3}")["missions"]
+    assert missions == {"a": "1", "b": [2], "c": {"x": 3}}
+
+
 def test_a_world_beside_the_file_is_stored_by_its_full_path(tmp_path):
     (tmp_path / "town").mkdir()
     (tmp_path / "m.yaml").write_text("scenarios: {s: {world: town, missions: {a: 1}}}")
@@ -95,6 +115,7 @@ def test_what_python_dumps_reads_back(read, missions):
 
 
 ALIASES = "a0: &a0 [1]\n" + "".join(f"a{i + 1}: &a{i + 1} [{f'*a{i},' * 9}]\n" for i in range(12))
+MERGES = f"a: &a {dict.fromkeys(range(2000), 1)}\nb: [{'{<<: *a},' * 100_000}]"
 REFUSALS = {
     "duplicate name 'a' in the mapping that starts on line 2": (
         "missions:\n a: 1\n a: 2",
@@ -117,7 +138,11 @@ REFUSALS = {
     "deeper than": ("[" * 100_000, "m.json"),
     "nested deeper": ("[" * 40 + "]" * 40, "m.json"),
     "limit of 1,000,000 values": (ALIASES, "m.yaml"),
-    "no finished anchor": ("a: &a [*a]", "m.yaml"),
+    "exceeds the limit": (MERGES, "m.yaml"),
+    "nested deeper than the limit": ("- " * 100_000, "m.yaml"),
+    "undefined alias 'a' at line 1": ("a: &a [*a]", "m.yaml"),
+    "'<<'.*line 1 is not followed by a mapping": ("a: {<<: 3}", "m.yaml"),
+    "list or mapping is used as a name": ("[a]: 1", "m.yaml"),
 }
 
 

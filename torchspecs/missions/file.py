@@ -48,7 +48,7 @@ def _settings(tree: Any, folder: Path) -> dict[str, Any]:
 
 
 def _refuse_stray_settings(tree: Any) -> None:
-    """A file may be just its missions, but then a setting would pass for one."""
+    """In a file of only missions, a setting would be mistaken for a mission."""
     for key in tree if isinstance(tree, dict) else ():
         if _spelling(key) in _SETTINGS:
             others = [name for name in tree if _spelling(name) not in _SETTINGS]
@@ -63,7 +63,7 @@ def _spelling(key: str) -> str:
 
 
 def _fields(tree: dict[str, Any], known: Collection[str]) -> dict[str, Any]:
-    """The entries that have a value, under the spelling in `known`."""
+    """The entries that are not blank, with their keys spelled as in `known`."""
     fields = {}
     for key, value in tree.items():
         if _spelling(key) not in known:
@@ -103,7 +103,7 @@ def _scenario(name: str, tree: Any, folder: Path) -> dict[str, Any]:
     scenario: dict[str, Any] = {"missions": _missions(fields.get("missions"))}
     if "world" in fields:
         world = fields["world"]
-        # A run is resumed from anywhere, so a folder beside the file is stored by its full path.
+        # Store a folder beside the file by its full path: a run may be resumed from anywhere.
         beside = isinstance(world, str) and os.path.isdir(folder / world)
         scenario["world"] = str((folder / world).resolve()) if beside else typed(world)
     return scenario

@@ -1,22 +1,25 @@
 """YAML and JSON as a tree of dicts, lists and scalars, with no duplicate key and a bounded size."""
 
 import json
+import operator
 import re
 from collections.abc import Iterable
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
 import yaml
+from yaml.composer import Composer
 
 from torchspecs.errors import SetupError
 
 MAX_BYTES, MAX_DEPTH, MAX_VALUES = 8 * 2**20, 32, 1_000_000
 
-_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+_BASE_LOADER: Any = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
 _WHOLE = re.compile(r"[-+]?(0|[1-9]\d{0,17})")
 _FRACTION = re.compile(r"[-+]?((\d+\.\d*|\.\d+)([eE][-+]?\d+)?|\d+[eE][-+]?\d+)")
 _WORDS = {"true": True, "yes": True, "false": False, "no": False, "null": None, "~": None, "": None}
-# What often lies behind a syntax error, and is hard to tell from the parser's message.
+# Common causes of a syntax error that the parser's message does not reveal.
 _PASTED = {b"```": " Remove the ``` lines.", b"\xc2\xa0": " Replace its no-break spaces."}
 _ADVICE = {
     "YAML": {**_PASTED, b"\t": " Indent with spaces, not tabs."},
@@ -76,7 +79,7 @@ def _too_deep() -> SetupError:
 
 
 def _too_many() -> SetupError:
-    return SetupError(f"with aliases written out, it has over the limit of {MAX_VALUES:,} values.")
+    return SetupError(f"with aliases expanded, it exceeds the limit of {MAX_VALUES:,} values.")
 
 
 def _check_extent(tree: Any) -> None:
@@ -104,49 +107,49 @@ def _mapping(pairs: Iterable[tuple[Any, Any]], place: str = "") -> dict[str, Any
     return mapping
 
 
+class _Loader(_BASE_LOADER, Composer):
+    """PyYAML's composer, giving each node's value in place of the node. Tags are ignored."""
+
+    # The Python composer: on deep nesting it raises RecursionError, where the C one crashes.
+    check_node, get_node = Composer.check_node, Composer.get_node
+
+    def __init__(self, data: bytes) -> None:
+        _BASE_LOADER.__init__(self, data)
+        self.anchors, self._values = {}, 0
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        event = self.peek_event()
+        if isinstance(event, yaml.AliasEvent):
+            return super().compose_node(parent, index)
+        # Bound once the value is complete, so an anchor can be redefined but never contain itself.
+        anchor, event.anchor = event.anchor, None
+        value = super().compose_node(parent, index).value
+        if isinstance(event, yaml.ScalarEvent) and event.implicit[0]:
+            value = Unquoted(value)
+        elif isinstance(event, yaml.MappingStartEvent):
+            pairs, value = value, _merged(value, event.start_mark)
+            self._values += len(value) - len(pairs)
+        self._values += index is not None  # A key has no index.
+        if self._values > MAX_VALUES:
+            raise _too_many()
+        self.anchors[anchor] = value
+        return value
+
+
 def _yaml(data: bytes) -> Any:
-    """Build the tree from the parser's events, so that depth is checked as it grows."""
-    anchors: dict[str, Any] = {}
-    documents: list[Any] = []
-    unfinished: list[tuple[Any, list[Any]]] = [(None, documents)]
-    merged = 0
-    for event in yaml.parse(data, _LOADER):
-        value: Any
-        if isinstance(event, yaml.CollectionStartEvent):
-            unfinished.append((event, []))
-            if len(unfinished) > MAX_DEPTH + 1:
-                raise _too_deep()
-            continue
-        if isinstance(event, yaml.CollectionEndEvent):
-            event, value = unfinished.pop()
-            if isinstance(event, yaml.MappingStartEvent):
-                value = _yaml_mapping(value, event)
-                if (merged := merged + len(value)) > MAX_VALUES:
-                    raise _too_many()
-        elif isinstance(event, yaml.ScalarEvent):
-            value = Unquoted(event.value) if event.implicit[0] else event.value
-        elif isinstance(event, yaml.AliasEvent):
-            if event.anchor not in anchors:
-                raise SetupError(f"the alias *{event.anchor} has no finished anchor before it.")
-            value = anchors[event.anchor]
-        else:
-            continue
-        if event.anchor:
-            anchors[event.anchor] = value
-        unfinished[-1][1].append(value)
-    documents = [document for document in documents if document != ""]
+    documents = [document for document in yaml.compose_all(data, _Loader) if document != ""]
     if len(documents) > 1:
-        raise SetupError(f"it has {len(documents)} documents, parted by '---'; expected one.")
+        raise SetupError(f"it has {len(documents)} documents, separated by '---'; expected one.")
     return documents[0] if documents else None
 
 
-def _yaml_mapping(items: list[Any], start: Any) -> dict[str, Any]:
-    place = f" in the mapping that starts on line {start.start_mark.line + 1}"
-    mapping = _mapping(zip(items[::2], items[1::2], strict=True), place)
-    bases = mapping.pop("<<", [])
-    inherited: dict[str, Any] = {}
-    for base in {id(b): b for b in (bases if isinstance(bases, list) else [bases])}.values():
-        if not isinstance(base, dict):
-            raise SetupError(f"'<<'{place} is not followed by a mapping to merge.")
-        inherited.update((key, value) for key, value in base.items() if key not in inherited)
-    return inherited | mapping
+def _merged(pairs: list[tuple[Any, Any]], start: Any) -> dict[str, Any]:
+    """Apply `<<`. PyYAML's own merge reorders the keys, and grows exponentially when chained."""
+    place = f" in the mapping that starts on line {start.line + 1}"
+    own = _mapping(pairs, place)
+    given = own.pop("<<", [])
+    bases = {id(base): base for base in (given if isinstance(given, list) else [given])}.values()
+    if not all(isinstance(base, dict) for base in bases):
+        raise SetupError(f"'<<'{place} is not followed by a mapping to merge.")
+    # The first pass sets the order of the keys; the second lets the earliest base win.
+    return reduce(operator.ior, [*bases, *reversed(bases), own], {})
