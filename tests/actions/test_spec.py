@@ -213,8 +213,8 @@ def test_a_space_that_is_not_taken_names_the_part(space, message):
         ({"continuous_size": 1, "discrete_branches": (3, 0)}, r"'discrete' has size \[3, 0\]"),
         ({"continuous_size": 2, "low": [0, 2]}, "low 2.0 above high 1.0 in dimension 1"),
         ({"continuous_size": 2, "low": [0, 0, 0]}, "one number or 2"),
-        ({"continuous_size": 1, "low": math.nan}, "hold no number"),
-        ({"continuous_size": 1, "low": INF, "high": INF}, "hold no number"),
+        ({"continuous_size": 1, "low": math.nan}, "contain no number"),
+        ({"continuous_size": 1, "low": INF, "high": INF}, "contain no number"),
     ],
 )
 def test_bad_sizes_and_bounds_are_named(arguments, message):

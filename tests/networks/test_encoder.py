@@ -248,7 +248,7 @@ def test_the_reconstruction_loss_is_the_squared_error_of_those_that_act():
     torch.testing.assert_close(decoder.loss(features, batch), rows.mean())
     batch["active"] = torch.tensor([True, False, False, True])
     torch.testing.assert_close(decoder.loss(features, batch), rows[[0, 3]].mean())
-    with pytest.raises(ts.SetupError, match="the features were made from"):
+    with pytest.raises(ts.SetupError, match="the features were computed from"):
         decoder.loss(features, batch[:1])
     with pytest.raises(ts.SetupError, match=r"\[\.\.\., 5\]"):
         decoder(torch.zeros(4, 6))

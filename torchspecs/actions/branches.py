@@ -37,7 +37,7 @@ def _allowed_so_far(mask: Tensor, branches: tuple[int, ...]) -> tuple[Tensor, Te
 def empty_branches(mask: Tensor, branches: tuple[int, ...]) -> Tensor:
     """Which branches of a `[..., sum(branches)]` mask allow nothing, as `[..., branches]`."""
     if len(branches) == 1:
-        # A maximum of bytes is ten times faster than `any`, but exports less widely.
+        # A maximum of bytes is ten times faster than `any`, but less portable when exported.
         return (
             mask.byte().amax(-1, keepdim=True) == 0 if is_eager() else ~mask.any(-1, keepdim=True)
         )

@@ -45,8 +45,8 @@ class ActionPart:
                 )
             if not (low < math.inf and high > -math.inf):
                 raise SpecError(
-                    f"{what} has bounds [{low}, {high}] in dimension {dimension}, which hold no"
-                    " number. An open end is -inf for low and inf for high."
+                    f"{what} has bounds [{low}, {high}] in dimension {dimension}, which contain no"
+                    " number. For no bound, use -inf for low and inf for high."
                 )
 
     @property

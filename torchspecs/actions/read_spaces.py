@@ -43,10 +43,10 @@ def read_parts(space: Any, path: Path = ()) -> Iterator[ActionPart]:
 
 
 def _check_name(name: Any, path: Path) -> None:
-    # A number would read as a tuple's position, and the simulator would get a tuple for its dict.
+    # A number would be read as a tuple index, and the simulator would get a tuple, not a dict.
     if not isinstance(name, str) or not name:
         raise SpecError(
-            f"{describe_path(path)} has the key {name!r:.80}; expected a string that is not empty."
+            f"{describe_path(path)} has the key {name!r:.80}; expected a non-empty string."
             " Rename it, or use a Tuple."
         )
 
@@ -69,7 +69,7 @@ def _gymnasium_part(space: Any, path: Path) -> ActionPart:
         return ActionPart(path, "box", space.shape, dtype, low=low, high=high)
     kind = f"Box of {dtype}" if isinstance(space, spaces.Box) else type(space).__name__
     raise SpecError(
-        f"{describe_path(path)} is a {kind}, which is not taken. Use Discrete, MultiDiscrete,"
+        f"{describe_path(path)} is a {kind}, which is not supported. Use Discrete, MultiDiscrete,"
         " MultiBinary or a Box of floats, alone or in a Dict or Tuple."
     )
 
@@ -115,8 +115,8 @@ def torchrl_part(leaf: specs.TensorSpec, path: Path, leading: int) -> ActionPart
             path, "box", shape, dtype, low=(-math.inf,) * size, high=(math.inf,) * size
         )
     raise SpecError(
-        f"{describe_path(path)} is a {type(leaf).__name__} of {dtype}, which is not taken. Use a"
-        " categorical, one-hot or binary spec, or a Bounded or Unbounded one of floats."
+        f"{describe_path(path)} is a {type(leaf).__name__} of {dtype}, which is not supported."
+        " Use a categorical, one-hot or binary spec, or a Bounded or Unbounded one of floats."
     )
 
 

@@ -15,7 +15,7 @@ from torchspecs._compat.torch import is_eager
 from torchspecs.actions.parts import ActionPart
 from torchspecs.errors import MaskShapeError, MaskValueError, unknown_name
 
-# The axes before a mask's last, by what they count: {"envs": (64,), "agents": (4,)}.
+# A mask's leading axes, by what they count: {"envs": (64,), "agents": (4,)}.
 Axes = Mapping[str, tuple[int, ...]]
 
 _INDICES = (
@@ -28,7 +28,7 @@ def as_tensor(value: Any, subject: str) -> Tensor:
     """Read a tensor, an array or nested lists. The result may share the value's memory."""
     if isinstance(value, Tensor):
         return value
-    value = _unboxed(value)
+    value = _object_array_to_list(value)
     if value is None:
         raise MaskValueError(f"{subject} None. Is a `return` missing?")
     if isinstance(value, set | frozenset | range):
@@ -48,19 +48,19 @@ def as_tensor(value: Any, subject: str) -> Tensor:
     except TypeError as error:
         raise MaskValueError(
             f"{subject} {value!r:.80}, a {type(value).__name__}; expected a tensor, array or list"
-            " of bools, or of 0 and 1, with one entry an action."
+            " of bools, or of 0 and 1, with one entry per action."
         ) from error
 
 
-def _unboxed(value: Any) -> Any:
+def _object_array_to_list(value: Any) -> Any:
     """An array of objects, which is how NumPy holds ragged rows, as a list."""
     return value.tolist() if isinstance(value, np.ndarray) and value.dtype == object else value
 
 
 def as_bool(value: Any, subject: str, size: int | None = None, *, may_wait: bool = True) -> Tensor:
-    """Read bools, or 0 and 1. `size`, the number of actions, sharpens the message.
+    """Read bools, or 0 and 1. `size`, the number of actions, improves the error message.
 
-    Without `may_wait`, numbers on an accelerator are taken unchecked.
+    With `may_wait=False`, numbers on an accelerator are not checked, which avoids a GPU sync.
     """
     mask = as_tensor(value, subject)
     if mask.dtype == torch.bool:
@@ -68,10 +68,10 @@ def as_bool(value: Any, subject: str, size: int | None = None, *, may_wait: bool
     allowed = mask != 0
     if not is_eager() or mask.is_meta or not (may_wait or mask.is_cpu):
         return allowed
-    stray = allowed & (mask != 1)
-    if not stray.any():
+    invalid = allowed & (mask != 1)
+    if not invalid.any():
         return allowed
-    found = mask[stray].double()
+    found = mask[invalid].double()
     if (found <= -10).all() or (found <= -1e4).any():
         cause = "This looks like an additive mask, made to be added to logits: pass `mask == 0`."
     elif ((found == found.round()) & (found > 1) & (found < (size or math.inf))).all():
@@ -105,18 +105,18 @@ def fit_shape(
         advice = "A mask has one entry for every action, not the indices of the allowed ones."
     raise MaskShapeError(
         f"{subject} shape {list(found)}; expected {list(expected)} ({meaning})."
-        f" {advice or 'Leading dimensions may be left out, but none after them.'}"
+        f" {advice or 'Only leading dimensions may be left out.'}"
     )
 
 
 def read_mask(value: Any, parts: Sequence[ActionPart], axes: Axes | None, subject: str) -> Tensor:
     """Read a mask in any of its forms as `[*axes, sum(branches)]`; it may share `value`'s memory.
 
-    With `axes=None` any leading dimensions are taken.
+    With `axes=None` any leading dimensions are accepted.
     """
     if hasattr(value, "items") and any(part.branches for part in parts):
         named = _by_name(value, [part for part in parts if part.branches], subject)
-        return _joined(
+        return _concat(
             [
                 read_mask(mask, [part], axes, f"{subject}, for {part.name!r},")
                 for part, mask in named
@@ -129,14 +129,14 @@ def read_mask(value: Any, parts: Sequence[ActionPart], axes: Axes | None, subjec
 def read_branch_masks(
     value: Any, branches: Sequence[int], axes: Axes | None, subject: str, *, may_wait: bool = True
 ) -> Tensor:
-    """`read_mask` for branches without names: one flat mask, or a list with one mask a branch."""
-    value = _unboxed(value)
+    """`read_mask` for branches without names: one flat mask, or a list with one mask per branch."""
+    value = _object_array_to_list(value)
     if isinstance(value, list | tuple) and branches:
         lengths = _lengths(value)
         if lengths == list(branches):
             pairs = zip(value, branches, strict=True)
             masks = [as_bool(mask, subject, n, may_wait=may_wait) for mask, n in pairs]
-            return _joined([fit_shape(m, axes, m.shape[-1:], subject) for m in masks], subject)
+            return _concat([fit_shape(m, axes, m.shape[-1:], subject) for m in masks], subject)
         if len(set(lengths)) > 1 and len(branches) > 1:
             raise MaskShapeError(f"{subject} masks of lengths {lengths!r:.80}. {_forms(branches)}")
     total = sum(branches)
@@ -147,7 +147,7 @@ def read_branch_masks(
 
 def _forms(branches: Sequence[int]) -> str:
     return (
-        f"Give one flat mask of length {sum(branches)}, a list with one mask a branch (lengths"
+        f"Give one flat mask of length {sum(branches)}, a list with one mask per branch (lengths"
         f" {list(branches)!r:.80}, not padded), or, where actions have names, a dict of masks by"
         " action name."
     )
@@ -165,7 +165,7 @@ def _lengths(items: Sequence[Any]) -> list[int | None]:
     return [last_axis(item) for item in items]
 
 
-def _joined(masks: Sequence[Tensor], subject: str) -> Tensor:
+def _concat(masks: Sequence[Tensor], subject: str) -> Tensor:
     try:
         leading = torch.broadcast_shapes(*(mask.shape[:-1] for mask in masks))
     except RuntimeError as error:
@@ -176,7 +176,7 @@ def _joined(masks: Sequence[Tensor], subject: str) -> Tensor:
 
 
 def _device_of(masks: Sequence[Tensor]) -> torch.device:
-    # Lists arrive on the CPU, beside tensors that may be elsewhere.
+    # Lists arrive on the CPU, while tensors may be on another device.
     return next((mask.device for mask in masks if not mask.is_cpu), masks[0].device)
 
 
@@ -197,7 +197,7 @@ def _by_name(value: Any, parts: Sequence[ActionPart], subject: str) -> list[tupl
     missing = [name for name in names if name not in given]
     if missing:
         raise MaskValueError(
-            f"{subject} a dict without {missing[0]!r}. Give a mask for each of {names}; one of all"
-            " True leaves an action free."
+            f"{subject} a dict without {missing[0]!r}. Give a mask for each of {names}; use all"
+            " True to leave an action unrestricted."
         )
     return [(part, given[part.name]) for part in parts]

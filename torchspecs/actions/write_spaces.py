@@ -43,7 +43,7 @@ def gymnasium_space(part: ActionPart) -> spaces.Space[Any]:
     integer = part.dtype != "bool" and "int" in part.dtype and "one_hot" not in part.form
     dtype = np.dtype(part.dtype if integer else "int64").type
     if not part.shape:
-        # Older releases of Gymnasium have int64 alone, and no argument for it.
+        # Older releases of Gymnasium support only int64, and have no dtype argument.
         options: dict[str, Any] = {} if dtype is np.int64 else {"dtype": dtype}
         return spaces.Discrete(part.branches[0], start=int(start), **options)
     return spaces.MultiDiscrete(np.reshape(part.branches, part.shape), dtype=dtype, start=start)
@@ -73,7 +73,7 @@ def torchrl_spec(part: ActionPart) -> specs.TensorSpec:
 
 
 def godot_entries(part: ActionPart) -> dict[str, dict[str, Any]]:
-    """The Godot actions of one part: a part of several branches becomes one action a branch."""
+    """The Godot actions of one part: a part of several branches becomes one action per branch."""
     if part.is_continuous:
         if set(part.low) != {-1.0} or set(part.high) != {1.0}:
             raise SpecError(
@@ -89,7 +89,7 @@ def godot_entries(part: ActionPart) -> dict[str, dict[str, Any]]:
 
 
 def native_values(part: ActionPart, values: np.ndarray) -> np.ndarray:
-    """Turn `[*leading, *part.shape]` values of a tensordict into a simulator's own."""
+    """Turn `[*leading, *part.shape]` tensordict values into the simulator's values."""
     if part.start:
         values = values + np.reshape(part.start, part.shape)
     return values.astype(part.dtype)

@@ -1,4 +1,4 @@
-"""The network that rebuilds observations from an encoder's features."""
+"""The network that reconstructs observations from an encoder's features."""
 
 import math
 
@@ -64,18 +64,18 @@ class _VectorDecoder(nn.Module):
 
 
 class ObservationDecoder(nn.Module):
-    """Rebuilds the decoder keys from the output of an `ObservationEncoder` of the same env.
+    """Reconstructs the decoder keys from the output of an `ObservationEncoder` of the same env.
 
-    It rebuilds them as the encoder sees them: images as `x / 255 - 0.5`, categories as one-hot
-    vectors, and other vectors as they are.
+    The targets are the encoder's inputs: images as `x / 255 - 0.5`, categories as one-hot vectors,
+    and other vectors unchanged.
 
     Args:
         env: The env, for its specs only.
-        group: Whose observations to rebuild; needed where there are several groups.
+        group: Whose observations to reconstruct; required if there are several groups.
         in_features: The size of its input; by default the encoder's `out_features`.
 
     Attributes:
-        out_keys: The keys that it rebuilds.
+        out_keys: The keys that it reconstructs.
     """
 
     def __init__(
@@ -114,7 +114,7 @@ class ObservationDecoder(nn.Module):
     def loss(self, features: Tensor, tensordict: TensorDictBase) -> Tensor:
         """The mean squared error against a root tensordict's observations, summed over the keys.
 
-        Agents that are not `"active"` add nothing to it.
+        Agents that are not `"active"` are left out.
         """
         rows, errors = features.shape[:-1], []
         for key, head, rebuilt in zip(
@@ -125,8 +125,8 @@ class ObservationDecoder(nn.Module):
             if target is None or target.shape != rebuilt.shape:
                 found = "missing" if value is None else f"of shape {list(value.shape)}"
                 raise SetupError(
-                    f"{key!r} is {found}, beside features of shape {list(features.shape)}. Pass the"
-                    " root tensordict that the features were made from."
+                    f"{key!r} is {found}, but the features have shape {list(features.shape)}. Pass"
+                    " the root tensordict that the features were computed from."
                 )
             errors.append((rebuilt - target).square().reshape(*rows, -1).mean(-1))
         error, active = torch.stack(errors).sum(0), tensordict.get(self._active_key, None)

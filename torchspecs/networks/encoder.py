@@ -17,7 +17,7 @@ IMAGE_FEATURES = 128
 VECTOR_FEATURES = 64
 _CHANNELS = (16, 32, 64)
 _LAST_SIDE = 6
-# From this side on, a first stride of 4 saves most of the arithmetic and loses little.
+# For images at least this large, a first stride of 4 saves most of the compute and loses little.
 _WIDE_SIDE = 48
 
 
@@ -32,7 +32,7 @@ class Stage(NamedTuple):
 
 
 def stages(layout: ImageLayout) -> list[Stage]:
-    """Convolutions that shrink an image of any size to a few cells a side."""
+    """Convolutions that shrink an image of any size to a few cells per side."""
     found: list[Stage] = []
     shape: tuple[int, ...] = (layout.channels, layout.height, layout.width)
     while not found or max(shape[1:]) > _LAST_SIDE:
@@ -50,7 +50,7 @@ def feature_count(images: int, inputs: int) -> int:
 
 
 def centred(images: Tensor, layout: ImageLayout, dtype: torch.dtype) -> Tensor:
-    """Pixels from -0.5 to 0.5: for uint8, `x / 255 - 0.5`."""
+    """Scale pixels to [-0.5, 0.5]: for uint8, `x / 255 - 0.5`."""
     span = layout.high - layout.low
     return images.to(dtype) / span - (0.5 + layout.low / span)
 
@@ -80,16 +80,16 @@ class _ImageEncoder(nn.Module):
 
 
 class ObservationEncoder(nn.Module):
-    """A CNN for each image and an MLP for the vectors, joined into one vector.
+    """A CNN for each image and an MLP for the vectors, concatenated into one vector.
 
     It reads the keys that `select_observations` chose, or else all observations, and the mission
     where there is one. Pixels are scaled to `x / 255 - 0.5`, and frames count as channels. A net
-    that holds an encoder is called with the tensordict, so
+    that contains an encoder is called with the tensordict, so
     `nn.Sequential(encoder, nn.Linear(encoder.out_features, n))` serves as a policy's `net`.
 
     Args:
         env: The env, for its specs only.
-        group: Whose observations to read; needed where there are several groups.
+        group: Whose observations to read; required if there are several groups.
 
     Attributes:
         in_keys: The keys that it reads.
@@ -138,11 +138,11 @@ class ObservationEncoder(nn.Module):
                     f"the encoder got no tensor for {key!r}. Pass the root tensordict, from the env"
                     " that the encoder was built for."
                 )
-            # A reshape would take an image of another layout in silence.
+            # A reshape would silently accept an image with another layout.
             if not torch.jit.is_tracing() and value.shape[value.ndim - len(shape) :] != shape:
                 raise SetupError(
                     f"{key!r} has shape {list(value.shape)}; expected one that ends in"
-                    f" {list(shape)}. Select observations as for the env that the encoder was"
-                    " built for."
+                    f" {list(shape)}. Call select_observations with the same options as on the env"
+                    " that the encoder was built for."
                 )
         return values

@@ -29,7 +29,7 @@ def input_specs(
 ) -> dict[NestedKey, specs.TensorSpec]:
     """The observations that a group's network sees, each with one agent's spec.
 
-    Those are the ones that `select_observations` chose; where it chose none, all of the group's.
+    These are the ones that `select_observations` chose, or else all of the group's.
     """
     own, depth = observation_keys(env, group.prefix), len(group.prefix)
     keys = _selected(env, own) or [key for key in own if as_path(key)[depth] not in BOOKKEEPING]
@@ -56,7 +56,7 @@ def _selected(env: EnvBase, own: list[NestedKey]) -> list[NestedKey]:
 
 
 def image_inputs(env: EnvBase, group: Group) -> dict[NestedKey, ImageLayout]:
-    """Those of a group's inputs that are images."""
+    """The group's inputs that are images."""
     selection = selection_of(env)
     layouts = {
         key: layout_of(spec, channels_first=key in selection.images)
@@ -85,7 +85,7 @@ def category_sizes(spec: specs.TensorSpec) -> tuple[int, ...]:
 
 
 class VectorFeatures(nn.Module):
-    """Joins observations into `[..., size]` floats, with categories as one-hot vectors."""
+    """Concatenates observations into `[..., size]` floats, with categories as one-hot vectors."""
 
     _like: Tensor
 
@@ -99,7 +99,7 @@ class VectorFeatures(nn.Module):
         self.register_buffer("_like", torch.empty(0), persistent=False)
 
     def forward(self, *observations: Tensor) -> Tensor:
-        """Take one tensor a key, in the order of `inputs`."""
+        """Take one tensor per key, in the order of `inputs`."""
         features = []
         for value, shape, sizes in zip(observations, self._shapes, self._categories, strict=True):
             flat = flattened(value, len(shape))
@@ -111,7 +111,7 @@ class VectorFeatures(nn.Module):
 
 
 class CategoryLayer(nn.Module):
-    """A dense layer on one-hot vectors, as a look-up: it adds up one row of weights a category."""
+    """A linear layer on one-hot inputs, computed as a sum of one embedding per category."""
 
     def __init__(self, inputs: Mapping[NestedKey, specs.TensorSpec], dense: nn.Linear) -> None:
         super().__init__()
@@ -121,7 +121,7 @@ class CategoryLayer(nn.Module):
         self.bias = dense.bias
 
     def forward(self, *observations: Tensor) -> Tensor:
-        """Take one tensor a key, in the order of `inputs`."""
+        """Take one tensor per key, in the order of `inputs`."""
         pairs = zip(observations, self._dims, strict=True)
         flat = [flattened(value, dims).long() for value, dims in pairs]
         if len(self._sizes) == 1:
@@ -131,5 +131,5 @@ class CategoryLayer(nn.Module):
 
 
 def flattened(value: Tensor, dims: int) -> Tensor:
-    """`value` with its last `dims` axes as one."""
+    """Flatten the last `dims` axes of `value` into one."""
     return value.flatten(value.ndim - dims) if dims else value.unsqueeze(-1)

@@ -1,4 +1,4 @@
-"""Default networks, fit to an env's specs. The agents of a group share their parameters."""
+"""Default networks, sized from an env's specs. The agents of a group share their parameters."""
 
 import math
 from collections.abc import Sequence
@@ -24,7 +24,7 @@ DEFAULT_HIDDEN = (64, 64)
 
 
 def output_size(group: Group) -> int:
-    """A logit for each discrete choice, then a location and a spread for each continuous one."""
+    """A logit for each discrete choice, then a location and a scale per continuous action."""
     return group.spec.mask_size + 2 * group.spec.continuous_size
 
 
@@ -54,7 +54,7 @@ def default_encoder(env: EnvBase, group: Group) -> tuple[list[NestedKey], nn.Mod
 
 
 class DefaultNetwork(nn.Module):
-    """An encoder and an MLP: one tensor for each of `in_keys` in, `[..., out_size]` out."""
+    """An encoder and an MLP: maps one tensor per key of `in_keys` to `[..., out_size]`."""
 
     def __init__(
         self,

@@ -23,7 +23,7 @@ CELLS = tuple(_CELLS)
 
 
 class RecurrentNetwork(TensorDictModuleBase):
-    """An encoder, a GRU or LSTM of `hidden[-1]` units, and a linear head; a state for each agent.
+    """An encoder, a GRU or LSTM of `hidden[-1]` units, and a linear head; one state per agent.
 
     In TorchRL's recurrent mode, the last batch dimension is time.
     """
@@ -74,13 +74,13 @@ class RecurrentNetwork(TensorDictModuleBase):
         return tensordict
 
     def _starts(self, td: TensorDictBase) -> Tensor:
-        """Whose memory starts afresh: with the env, or because its own episode has just ended."""
+        """The agents whose state resets: the env was reset, or their own episode just ended."""
         starts = td.get("is_init").reshape(*td.batch_size, *(1,) * len(self.group.agent_shape), 1)
         ended = td.get(self.group.key("done"), None) if self.group.prefix else None
         return starts if ended is None else starts | ended
 
     def _step(self, inputs: TensorDictBase, acts: Tensor | None) -> TensorDictBase:
-        """One step. An agent that waits keeps its state, as it does in a game engine."""
+        """One step. An inactive agent keeps its state, as it does in a game engine."""
         result = self.cell(inputs.copy())
         if acts is not None:
             for name in self._state_names:
@@ -99,7 +99,7 @@ class RecurrentNetwork(TensorDictModuleBase):
 
 
 def with_memory(env: EnvBase, groups: Iterable[Group], cell: str, size: int) -> EnvBase:
-    """`env`, carrying each agent's recurrent state and marking the start of episodes."""
+    """Wrap `env` so that it carries each agent's recurrent state and marks episode starts."""
     states = Composite(device=env.device)
     for group in groups:
         if group.prefix:

@@ -9,12 +9,12 @@ from torchspecs._extras import require
 from torchspecs.errors import SetupError, SpecError
 from torchspecs.observations.image_layout import ImageLayout
 
-_MOST = {"screen_size": 1024, "frame_stack": 64, "frame_dilation": 64}
-_MOST_HISTORY_BYTES = 2**28
+_LIMITS = {"screen_size": 1024, "frame_stack": 64, "frame_dilation": 64}
+_MAX_HISTORY_BYTES = 2**28
 
 
 class FrameFormat:
-    """What every selected image becomes: `shape`, which is `[C, H, W]` or `[frames, C, H, W]`."""
+    """The format of every selected image. `shape` is `[C, H, W]` or `[frames, C, H, W]`."""
 
     def __init__(
         self, screen_size: int, grayscale: bool, frame_stack: int, frame_dilation: int
@@ -28,10 +28,10 @@ class FrameFormat:
         self.frame_shape = (1 if grayscale else 3, self.size, self.size)
         self.shape = (self.stack, *self.frame_shape) if self.stack > 1 else self.frame_shape
         self.span = (self.stack - 1) * self.dilation + 1
-        if (held := self.span * int(np.prod(self.frame_shape))) > _MOST_HISTORY_BYTES:
+        if (held := self.span * int(np.prod(self.frame_shape))) > _MAX_HISTORY_BYTES:
             raise SetupError(
                 f"this stack would hold {held >> 20:,} MiB of past frames for each image of each"
-                f" env; the limit is {_MOST_HISTORY_BYTES >> 20} MiB. Lower screen_size,"
+                f" env; the limit is {_MAX_HISTORY_BYTES >> 20} MiB. Lower screen_size,"
                 " frame_stack or frame_dilation."
             )
 
@@ -54,10 +54,10 @@ def _count(name: str, value: Any) -> int:
     if (
         isinstance(value, bool)
         or not isinstance(value, int | np.integer)
-        or not 1 <= value <= _MOST[name]
+        or not 1 <= value <= _LIMITS[name]
     ):
         raise SetupError(
-            f"{name} is {value!r:.60}; expected a whole number from 1 to {_MOST[name]}."
+            f"{name} is {value!r:.60}; expected a whole number from 1 to {_LIMITS[name]}."
         )
     return int(value)
 
@@ -70,14 +70,14 @@ def as_bytes(image: np.ndarray, layout: ImageLayout, name: str) -> np.ndarray:
             raise SpecError(
                 f"the image {name!r} holds values from {float(image.min()):g} to"
                 f" {float(image.max()):g}; expected {layout.low:g} to {layout.high:g}. Give its"
-                " space the true bounds, which are taken as black and white."
+                " space the true bounds: low is read as black, and high as white."
             )
         image = scaled.astype(np.uint8)
     return image if layout.channels_last or image.ndim == 2 else image.transpose(1, 2, 0)
 
 
 class FrameHistory:
-    """A ring of past frames for each of `rows` cameras, which advance and restart on their own."""
+    """A ring buffer of past frames for each of `rows` cameras, each advanced independently."""
 
     def __init__(self, rows: int, form: FrameFormat) -> None:
         self.rows = rows
@@ -86,7 +86,7 @@ class FrameHistory:
         self._ages = np.arange(form.span - 1, -1, -form.dilation)
 
     def add(self, rows: np.ndarray, frames: np.ndarray, restart: np.ndarray) -> None:
-        """Add a frame to each of `rows`. Where `restart` holds, it stands for the whole past."""
+        """Add a frame to each of `rows`. Where `restart` is True, fill the history with it."""
         self._newest[rows] = (self._newest[rows] + 1) % self._ring.shape[1]
         self._ring[rows, self._newest[rows]] = frames
         if restart.any():

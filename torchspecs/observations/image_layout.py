@@ -7,16 +7,16 @@ import torch
 from torchrl.data import Bounded, TensorSpec, Unbounded
 
 # Below this, an array of bytes is more likely a grid world's cells than a camera's pixels.
-_LEAST_SIDE = 8
-# Unity's cameras give floats, and so do boards of up to 19 cells a side.
-_LEAST_FLOAT_SIDE = 20
-_MOST_CHANNELS = 16
-# Wider bounds stand for no bounds, as in Box(-float_max, float_max).
-_WIDEST_RANGE = 2**32
+_MIN_SIDE = 8
+# Unity's cameras give floats, and so do boards of up to 19 cells per side.
+_MIN_FLOAT_SIDE = 20
+_MAX_CHANNELS = 16
+# Wider bounds count as unbounded, as in Box(-float_max, float_max).
+_MAX_RANGE = 2**32
 
 
 class ImageLayout(NamedTuple):
-    """`shape` is `[H, W]`, or `[C, H, W]` or `[H, W, C]` with an optional axis of frames before.
+    """`shape` is `[H, W]`, or `[C, H, W]` or `[H, W, C]` with an optional leading frame axis.
 
     Values run from `low`, which is black, to `high`.
     """
@@ -52,7 +52,7 @@ class ImageLayout(NamedTuple):
 
 
 def layout_of(spec: TensorSpec, *, channels_first: bool = False) -> ImageLayout | None:
-    """The layout that one agent's observation has if it is taken as an image, where it can be."""
+    """The layout of one agent's observation as an image; None if its shape rules that out."""
     shape = tuple(spec.shape)
     if not 2 <= len(shape) <= 4 or 0 in shape:
         return None
@@ -66,17 +66,17 @@ def layout_of(spec: TensorSpec, *, channels_first: bool = False) -> ImageLayout 
 
 
 def is_picture(spec: TensorSpec) -> bool:
-    """Whether one agent's observation is surely an image, and not a board or a table."""
+    """Whether one agent's observation is clearly an image, and not a board or a table."""
     layout = layout_of(spec)
-    if layout is None or min(layout.height, layout.width) < _LEAST_SIDE:
+    if layout is None or min(layout.height, layout.width) < _MIN_SIDE:
         return False
-    if layout.colours > _MOST_CHANNELS:
+    if layout.colours > _MAX_CHANNELS:
         return False
     if spec.dtype == torch.uint8:
         return isinstance(spec, Unbounded) or _bounds(spec) == (0, 255)
     if not spec.dtype.is_floating_point or len(layout.shape) == 2:
         return False
-    is_large = min(layout.height, layout.width) >= _LEAST_FLOAT_SIDE
+    is_large = min(layout.height, layout.width) >= _MIN_FLOAT_SIDE
     return is_large and _bounds(spec) in (None, (0, 1), (0, 255))
 
 
@@ -84,4 +84,4 @@ def _bounds(spec: TensorSpec) -> tuple[float, float] | None:
     if not isinstance(spec, Bounded):
         return None
     low, high = float(spec.space.low.min()), float(spec.space.high.max())
-    return (low, high) if 0 < high - low <= _WIDEST_RANGE else None
+    return (low, high) if 0 < high - low <= _MAX_RANGE else None

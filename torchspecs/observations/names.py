@@ -1,4 +1,4 @@
-"""Finds the observation that each of a user's names stands for."""
+"""Resolves the names in `mlp_keys` and `cnn_keys` to an env's observations."""
 
 from collections.abc import Iterable, Mapping
 from difflib import get_close_matches
@@ -29,7 +29,7 @@ _RESERVED |= {"reward", "done", "terminated", "truncated", "collector"}
 class Route(NamedTuple):
     """Where a selected observation comes from, and the key that it gets in each group.
 
-    `source` is None for the renderer. `owner` is None for what all agents of an env share.
+    `source` is None for the renderer. `owner` is None for an observation that all agents share.
     """
 
     source: NestedKey | None
@@ -38,7 +38,7 @@ class Route(NamedTuple):
 
 
 class Names:
-    """The observations of an env, under every name that users may call them by."""
+    """The observations of an env, under every name that users may give them."""
 
     def __init__(self, env: EnvBase) -> None:
         self._env, self._groups = env, list(groups_of(env).values())
@@ -75,10 +75,12 @@ class Names:
 
     def _is_one_nested_key(self, names: list[str]) -> bool:
         in_group = len(names) > 1 and names[0] in (group.name for group in self._groups)
-        return in_group or (bool(self._real(".".join(names))) and not all(map(self._real, names)))
+        return in_group or (
+            bool(self._matching(".".join(names))) and not all(map(self._matching, names))
+        )
 
-    def _real(self, name: str) -> list[NestedKey]:
-        """The keys that go by `name`. A group's own come before one that all agents share."""
+    def _matching(self, name: str) -> list[NestedKey]:
+        """The keys that match `name`. A group's own keys take priority over shared ones."""
         found = [key for key, owner in self._owners.items() if is_called(key, owner, name)]
         return [key for key in found if self._owners[key]] or found
 
@@ -114,9 +116,11 @@ class Names:
         routes = self._existing(name)
         if not routes:
             renamed = self._renamed(name)
-            if renamed and all(_serves(self.spec(r.source), vectors_wanted) for r in renamed):
+            if renamed and all(
+                _is_wanted_image(self.spec(r.source), vectors_wanted) for r in renamed
+            ):
                 routes = renamed
-            elif self._means_an_own_image(name):
+            elif self._is_likely_typo(name):
                 raise UnknownNameError(self._unknown(name))
             else:
                 return [Route(None, None, self._new_keys(name))]
@@ -131,8 +135,8 @@ class Names:
                 )
         return routes
 
-    def _means_an_own_image(self, name: str) -> bool:
-        """Whether a new name is a slip, and no request for the renderer's picture."""
+    def _is_likely_typo(self, name: str) -> bool:
+        """Whether a new name is a typo, rather than a request for the rendered image."""
         small = [
             dotted(self._inner(k)).lower() for k in self._offered if _is_one_frame(self.spec(k))
         ]
@@ -141,11 +145,11 @@ class Names:
 
     def _existing(self, name: str) -> list[Route]:
         routes = []
-        for key in self._real(name):
+        for key in self._matching(name):
             owner, inner = self._owners[key], self._inner(key)
             if inner[0] in LIMITS:
                 raise SetupError(
-                    f"{name!r} limits the actions and is no input of a network. It is always"
+                    f"{name!r} limits the actions and is not a network input. It is always"
                     " kept; leave it out of the keys."
                 )
             groups = [owner] if owner else self._groups
@@ -153,7 +157,7 @@ class Names:
         return routes
 
     def _renamed(self, name: str) -> list[Route]:
-        """Routes that give `name` to a lone unnamed observation, if each group has just that."""
+        """Routes that give `name` to each group's only observation, if that one is unnamed."""
         routes = []
         for target, group in self._new_keys(name).items():
             own = [key for key in self._offered if self._owners[key] is group]
@@ -172,18 +176,18 @@ class Names:
         return {group.key(name): group for group in named or self._groups}
 
     def _distinct(self, *kinds: list[Route]) -> tuple[list[Route], list[Route]]:
-        """Drop a route that two names lead to; refuse two uses of one source or key."""
+        """Drop duplicate routes, and refuse two different uses of one source or key."""
         taken: dict[Any, tuple[int, Route]] = {}
         kept: tuple[list[Route], list[Route]] = [], []
         for kind, routes in enumerate(kinds):
             for route in routes:
                 claims = [("from", route.source), *route.targets]
-                rival = next((taken[claim] for claim in claims if claim in taken), None)
-                if rival is None:
+                earlier = next((taken[claim] for claim in claims if claim in taken), None)
+                if earlier is None:
                     taken |= dict.fromkeys(claims, (kind, route))
                     kept[kind].append(route)
-                elif rival != (kind, route):
-                    raise SetupError(self._clash(rival[1], route))
+                elif earlier != (kind, route):
+                    raise SetupError(self._clash(earlier[1], route))
         return kept
 
     def _clash(self, *routes: Route) -> str:
@@ -191,7 +195,7 @@ class Names:
         if first == second:
             return f"{first!r} is in both mlp_keys and cnn_keys. Give each its own name."
         source = routes[0].source
-        one = "the renderer's one picture" if source is None else f"the one {dotted(source)!r}"
+        one = "the rendered image" if source is None else f"the observation {dotted(source)!r}"
         return (
             f"{first!r} and {second!r} would both be {one}. Give one name for it; this env offers"
             f" {self._listed()}."
@@ -209,16 +213,16 @@ class Names:
         return unknown_name("observation", name, known)
 
     def why_rendered(self, route: Route) -> str:
-        """Start a message about a name that was taken to mean the renderer's picture."""
+        """Start a message about a name that was taken to mean the rendered image."""
         name = as_path(next(iter(route.targets)))[-1]
         return (
-            f"cnn_keys has {name!r}, which is none of this env's observations ({self._listed()})"
+            f"cnn_keys has {name!r}, which is not among this env's observations ({self._listed()})"
             " and so would come from its renderer"
         )
 
 
 def is_called(key: NestedKey, owner: Group | None, name: str) -> bool:
-    """Whether `name` is the key or a dict around it, with or without the group's name."""
+    """Whether `name` is the key or one of its parents, with or without the group's name."""
     inner = as_path(key)[len(owner.prefix) if owner else 0 :]
     forms = [as_path(key), inner, inner[1:] if inner[0] == "observation" else inner]
     is_group = owner is not None and name == owner.name
@@ -232,7 +236,7 @@ def _is_one_frame(spec: TensorSpec) -> bool:
     return layout.colours in (1, 3) or (layout.colours == 4 and layout.channels_last)
 
 
-def _serves(spec: TensorSpec, vectors_wanted: bool) -> bool:
-    """Whether a lone observation is the image that was asked for, and not a table of numbers."""
+def _is_wanted_image(spec: TensorSpec, vectors_wanted: bool) -> bool:
+    """Whether the only observation is the image that was asked for, and not a table of numbers."""
     likely = _is_one_frame(spec) and (len(spec.shape) == 3 or spec.dtype == torch.uint8)
     return is_picture(spec) or (likely and not vectors_wanted)

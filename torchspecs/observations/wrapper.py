@@ -34,17 +34,17 @@ def select_observations(
     """Choose the observations that networks see, and prepare the images among them.
 
     The other observations stay in the tensordict, for rules and hooks. A nested key is a tuple or
-    a dotted string; without its group's name, it counts for every group that has it. A lone
-    unnamed observation takes the name that it is given here.
+    a dotted string; without its group's name, it applies to every group that has it. If the only
+    observation is unnamed, it takes the name given here.
 
     Args:
-        env: Anything that `with_mask` takes, before or after it.
+        env: Anything that `with_mask` takes. The two can be called in either order.
         mlp_keys: The vectors.
-        cnn_keys: The images. On an env that has none, one name for its renderer's picture.
-        decoder_mlp_keys: The vectors that `ObservationDecoder` rebuilds; by default `mlp_keys`.
-        decoder_cnn_keys: The images that it rebuilds; by default `cnn_keys`.
+        cnn_keys: The images. On an env that has none, one name for the rendered image.
+        decoder_mlp_keys: The vectors that `ObservationDecoder` reconstructs; by default `mlp_keys`.
+        decoder_cnn_keys: The images that it reconstructs; by default `cnn_keys`.
         screen_size: Images become uint8 `[C, screen_size, screen_size]`. At most 1024.
-        grayscale: One channel in place of three.
+        grayscale: One channel instead of three.
         frame_stack: Above 1, images become `[frame_stack, C, H, W]`, oldest first. At most 64.
         frame_dilation: The steps between two frames of a stack. At most 64.
 
@@ -62,7 +62,7 @@ def select_observations(
     if not decoded:
         raise SetupError(
             "the decoder keys are all empty; at least one is needed. Leave decoder_mlp_keys and"
-            " decoder_cnn_keys out to rebuild all that the encoder sees."
+            " decoder_cnn_keys out to reconstruct all of the encoder's inputs."
         )
     if images:
         require("cv2", "images")
