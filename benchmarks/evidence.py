@@ -18,8 +18,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
 import torchspecs as ts
+from torchspecs.actions.history import History
 from torchspecs.actions.limits import Limits
-from torchspecs.policies.hook import Narrowing
 from torchspecs.training import loop as session
 from torchspecs.training.algorithms.ppo import PPO
 
@@ -36,7 +36,7 @@ def train_unmasked(task_id, **options):
 
     The env keeps its mask, so that a random opponent still plays legal moves.
     """
-    with patch.object(Narrowing, "given", return_value=Limits()):
+    with patch.object(History, "read", return_value=(Limits(), Limits())):
         return ts.train(task_id, env_kwargs={"on_illegal": "ignore"}, **options)
 
 

@@ -22,6 +22,10 @@ _MOVED = {
     "wrappers.mask": ("masking.transform", "with_mask"),
     "wrappers.missions": ("missions.wrapper", "with_missions"),
     "wrappers.observations": ("observations.wrapper", "select_observations"),
+    "wrappers.random_actions": (
+        "masking.action_spec",
+        "MaskedActions:MaskedActionSpec MaskNotes:MaskInfo",
+    ),
     "wrappers.scenarios": ("missions.scenarios", "Scenario"),
     "wrappers.selection": ("observations.selection", "SelectedObservations Selection"),
     "wrappers.selection_transform": ("observations.transform", "_UnderOldNames"),

@@ -8,6 +8,10 @@ from typing import Any, SupportsIndex
 import cloudpickle
 
 
+class SharedByIdentity:
+    """Stays one object with the references to it from outside a `PickledWhole` that holds it."""
+
+
 class PickledWhole:
     """Makes plain pickle store an object, and all it refers to, in one pass of cloudpickle.
 
@@ -15,9 +19,7 @@ class PickledWhole:
     """
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[Any, ...]:
-        stream = io.BytesIO()
-        _OnePassPickler(stream).dump(self)
-        return pickle.loads, (stream.getvalue(),)
+        return loads_with, dumps_without(self, lambda part: isinstance(part, SharedByIdentity))
 
 
 class _OnePassPickler(cloudpickle.Pickler):

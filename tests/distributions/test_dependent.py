@@ -5,7 +5,8 @@ import torch
 from torch.distributions import kl_divergence
 from torch.testing import assert_close
 
-from torchspecs.distributions.dependent import DependentCategorical, Path
+from torchspecs.actions.walk import Path
+from torchspecs.distributions.dependent import DependentCategorical
 from torchspecs.errors import SetupError
 
 BRANCHES = (3, 3, 2)

@@ -14,6 +14,7 @@ from torchrl.modules import GRUModule, LSTMModule, MultiAgentMLP
 
 import torchspecs as ts
 from tests.export.models import HYBRID, Model, Watcher, greedy, masked_bandit, opinionated
+from torchspecs.policies.base import actor_of
 
 PAIRS = spaces.MultiDiscrete([3, 3])
 NOT_BOTH_ONE = torch.tensor([[1, 1, 1], [1, 0, 1], [1, 1, 1]]).bool()
@@ -259,4 +260,4 @@ def test_an_export_leaves_the_policy_and_the_random_state_as_they_were(tmp_path)
     assert (TensorDict.from_module(net.float()) == weights).all()
     assert torch.equal(torch.get_rng_state(), state)
     with pytest.raises(ts.NoLegalActionError):
-        policy.eval()(policy._env.observation_spec.zero([3]))
+        policy.eval()(actor_of(policy).env.observation_spec.zero([3]))

@@ -11,6 +11,7 @@ from torchrl.objectives.value import GAE
 import torchspecs as ts
 from torchspecs.actions.groups import Group
 from torchspecs.losses.advantage import DecisionGAE
+from torchspecs.policies.base import actor_of
 
 
 def advantages_by_hand(value, next_value, reward, done, terminated, acts, acts_next, gamma, lmbda):
@@ -84,7 +85,7 @@ def game():
 def test_the_loss_equals_a_float64_computation_over_those_who_moved(game):
     policy, loss, batch = game
     own = batch["player"][batch["player", "credited"]]
-    logits, _ = policy._net(policy._groups["player"])(batch, None)
+    logits, _ = actor_of(policy, "player").net(batch, None)
     logits = logits.detach().double()[batch["player", "credited"]].numpy()
     weights = np.exp(logits) * own["action_mask"].numpy()
     probs = weights / weights.sum(-1, keepdims=True)

@@ -185,7 +185,7 @@ def test_an_illegal_action_is_stopped_before_the_simulator_moves(action):
 
 def test_a_one_hot_action_must_name_one_action():
     env = ts.with_mask(GymWrapper(Ring()))
-    with pytest.raises(ts.IllegalActionError, match="names no one action"):
+    with pytest.raises(ts.IllegalActionError, match="not a single action"):
         env.step(env.reset().set("action", torch.tensor([1, 1, 0, 0])))
 
 

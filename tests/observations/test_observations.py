@@ -25,6 +25,7 @@ from tests.toys import Ring, ring_rule
 from torchspecs.actions.groups import groups_of
 from torchspecs.networks.inputs import input_specs
 from torchspecs.observations.wrapper import needs_renderer
+from torchspecs.policies.base import actor_of
 
 
 def seen(env):
@@ -223,14 +224,14 @@ def selected(**options):
 def test_the_selection_shows_through_outer_layers(make):
     env = make()
     policy = pickle.loads(pickle.dumps(ts.MaskedPolicy(env)))
-    assert seen(env) == seen(policy._env) == ["rgb", "state"]
+    assert seen(env) == seen(actor_of(policy).env) == ["rgb", "state"]
     assert env.rollout(2, policy)["rgb"].shape[-3:] == (3, 64, 64)
     env.close(raise_if_closed=False)
 
 
 def test_the_selection_shows_before_parallel_workers_start():
     env = ParallelEnv(2, selected)
-    assert seen(env) == seen(ts.MaskedPolicy(env)._env) == ["rgb", "state"]
+    assert seen(env) == seen(actor_of(ts.MaskedPolicy(env)).env) == ["rgb", "state"]
 
 
 def test_a_selected_key_that_is_renamed_later_is_reported():

@@ -130,7 +130,7 @@ def test_continuous_actions_stay_in_their_bounds(side):
         ((2, 3), ts.NoLegalActionError, "must overlap"),
         ((float("nan"), 1), ts.MaskValueError, "NaN"),
         (None, ts.MaskValueError, "pair"),
-        (([0, 0, 0], 1), ts.MaskShapeError, "one entry a continuous dimension"),
+        (([0, 0, 0], 1), ts.MaskShapeError, "one entry per continuous dimension"),
     ],
 )
 def test_bad_bounds_are_named(bounds, error, message):

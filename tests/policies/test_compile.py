@@ -2,14 +2,13 @@ import pytest
 import torch
 from gymnasium import spaces
 from gymnasium.vector import SyncVectorEnv
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import torchspecs as ts
 from tests.toys import Bandit
 
 HYBRID = spaces.Dict(pick=spaces.MultiDiscrete([3, 2]), aim=spaces.Box(-1, 1, (2,)))
 CASES = {
-    "discrete": (spaces.Discrete(3), lambda td: torch.arange(3) != 1),
+    "discrete": (spaces.Discrete(3), lambda td: torch.arange(3, device=td.device) % 2),
     "hybrid": (
         HYBRID,
         [
@@ -19,6 +18,10 @@ CASES = {
     ),
     "joint": (spaces.MultiDiscrete([2, 2]), ts.Joint(lambda td: torch.eye(2, dtype=torch.bool))),
 }
+DEPENDENT = (
+    spaces.MultiDiscrete([2, 2]),
+    ts.Dependent(lambda td, chosen: td["observation"].sign().abs()),
+)
 
 
 def bandits(space, rule=None, **options):
@@ -38,28 +41,29 @@ def test_the_policy_compiles_whole_and_stays_legal_and_exact(case):
     assert not td["action_mask"].all()
 
 
-class Synchronisations(TorchDispatchMode):
-    """Collects the operations that would make the host wait for a GPU."""
+@pytest.mark.parametrize("kind", ["stochastic", "q"])
+@pytest.mark.parametrize("case", [*CASES, "dependent"])
+def test_with_checks_off_a_step_reads_no_tensor_values(case, kind):
+    # On the meta device a read raises, where on a GPU it would make the host wait. Unlike a
+    # dispatch mode, that leaves `is_eager` true, so the code takes its everyday path.
+    space, hook = CASES.get(case, DEPENDENT)
+    if kind == "q" and case == "hybrid":
+        space, hook = HYBRID["pick"], hook[0]
+    build = ts.MaskedPolicy if kind == "stochastic" else ts.MaskedQPolicy
 
-    def __init__(self):
-        super().__init__()
-        self.found = []
+    def step(checked):
+        env = bandits(space, hook, on_illegal="raise" if checked == "env" else "ignore")
+        policy = build(env, mask_hook=hook, validate_args=checked == "policy").to("meta")
+        td, masking = env.base_env.reset().to("meta"), env.transform[0]
+        masking.after_reset(td, None)
+        masking.inv(policy(policy(td)))
+        masking._step(td, td.select("observation", "done"))
+        return td
 
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        if {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(func.tags):
-            self.found.append(func)
-        return func(*args, **(kwargs or {}))
-
-
-@pytest.mark.parametrize("checked", [True, False])
-def test_with_checks_off_a_step_reads_no_tensor_values(checked):
-    space, rule = CASES["hybrid"]
-    env = bandits(space, rule, on_illegal="raise" if checked else "ignore")
-    policy, td = ts.MaskedPolicy(env, mask_hook=rule[0], validate_args=checked), env.reset()
-    _, td = env.step_and_maybe_reset(policy(td))
-    with Synchronisations() as watch:
-        env.step(policy(td))
-    assert bool(watch.found) == checked
+    assert step(checked=None)["action_mask"].is_meta
+    for checked in ("env", "policy"):
+        with pytest.raises(RuntimeError, match="meta"):
+            step(checked)
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

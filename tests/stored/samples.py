@@ -18,6 +18,7 @@ from tensordict import TensorDict
 from tensordict.nn import TensorDictModule, TensorDictSequential
 from torch import nn
 from torchrl.envs import ExplorationType, set_exploration_type
+from torchrl.modules import SafeModule
 
 import torchspecs as ts
 from tests.toys import Bandit, Ring, ring_rule
@@ -239,6 +240,14 @@ def write(folder):
     dealt = {name: dealt_missions(folder / "missions" / name) for name in MISSION_FILES}
     (folder / "missions" / "dealt.json").write_text(json.dumps(dealt) + "\n")
     torch.save(expected, folder / "expected.pt")
+    write_foreign_actor(folder)
+
+
+def write_foreign_actor(folder):
+    """One of TorchRL's own modules, which holds the action spec of a masked env."""
+    spec = pairs(ts.Dependent(unequal_pairs)).full_action_spec
+    actor = SafeModule(nn.Identity(), ["observation"], ["action"], spec=spec)
+    torch.save(actor, folder / "policies" / "foreign_actor.pt")
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ import sys
 
 import pytest
 import torch
+from torchrl.modules import RandomPolicy
 
 import torchspecs as ts
 from tests.stored import samples
@@ -42,6 +43,13 @@ def test_a_training_result_saved_whole_holds_its_recurrent_policy(folder):
     result = torch.load(folder / "policies" / "train_result.pt", weights_only=False)
     assert result.frames == 32
     samples.assert_behaves(result.policy, expected(folder, "runs", "navigation_gru"))
+
+
+def test_an_action_spec_inside_a_saved_module_keeps_its_dependent_rule(folder):
+    actor = torch.load(folder / "policies" / "foreign_actor.pt", weights_only=False)
+    env = samples.pairs()
+    actions = env.rollout(40, RandomPolicy(actor.spec), break_when_any_done=False)["action"]
+    assert (actions[:, 0] != actions[:, 1]).all()
 
 
 @pytest.mark.parametrize("name", samples.POLICIES)

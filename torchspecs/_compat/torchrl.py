@@ -1,10 +1,17 @@
-"""All that leans on TorchRL's internals, or differs between its versions 0.11 and 0.15."""
+"""What depends on TorchRL's internals, or differs between its versions 0.11 and 0.15."""
 
 import inspect
 import sys
-from typing import Any
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, Self
 
 from tensordict import TensorDictBase
+from torch import nn
+from torchrl.collectors import Collector
+from torchrl.data import Composite
+from torchrl.envs import ParallelEnv
+from torchrl.objectives import LossModule
 
 # The functions that draw from an action spec, and what each calls the tensordict it fills.
 _DRAWING_FUNCTIONS = {"rand_action": "tensordict", "__call__": "td"}
@@ -26,7 +33,84 @@ def tensordict_being_filled() -> TensorDictBase | None:
 
 def collector_options() -> dict[str, Any]:
     """Keeps a collector from adding transforms to the env, which 0.15 otherwise warns about."""
-    from torchrl.collectors import Collector
-
     name = "auto_register_policy_transforms"
     return {name: False} if name in inspect.signature(Collector.__init__).parameters else {}
+
+
+def silence_init_tracker_warning(kinds: tuple[type, ...]) -> None:
+    """Keep a collector from asking for `InitTracker` for our policies that have no memory.
+
+    TorchRL 0.15 warns about every policy that is a module, and offers a policy no way to decline.
+    """
+    original = getattr(Collector, "_maybe_setup_policy_env_transforms", None)
+    if original is None:
+        return
+
+    @wraps(original)
+    def setup(self: Any, env: Any, policy: Any) -> Any:
+        parts = list(policy.modules()) if isinstance(policy, nn.Module) else []
+        memoryless = any(isinstance(part, kinds) for part in parts) and not any(
+            hasattr(part, "make_tensordict_primer")
+            or "is_init" in str(getattr(part, "in_keys", ""))
+            for part in parts
+        )
+        is_default = self._auto_register_policy_transforms is None
+        return env if memoryless and is_default else original(self, env, policy)
+
+    Collector._maybe_setup_policy_env_transforms = setup
+
+
+def let_parallel_envs_take_an_empty_next() -> None:
+    """`ParallelEnv.step` fails on a "next" entry that holds nothing; every other env takes one."""
+    original = ParallelEnv._step
+
+    @wraps(original)
+    def step(self: Any, tensordict: TensorDictBase) -> Any:
+        preset = tensordict.get("next", None)
+        is_empty = preset is not None and preset.is_empty()
+        return original(self, tensordict.exclude("next") if is_empty else tensordict)
+
+    ParallelEnv._step = step
+
+
+def set_value_estimator(loss: LossModule, estimator: nn.Module) -> None:
+    """Give a loss an estimator that is not one of TorchRL's own."""
+    loss._value_estimator = estimator
+
+
+def run_without_vmap(loss: LossModule) -> None:
+    """Make a SAC loss that is already built loop over its Q-networks."""
+    loss.deactivate_vmap = True
+    loss._make_vmap()
+
+
+def _keeping_extra(name: str) -> Callable[..., Any]:
+    def method(self: "ExtendedComposite", *args: Any, **kwargs: Any) -> Any:
+        result = getattr(Composite, name)(self, *args, **kwargs)
+        return self if result is self else self.of(result, self.extra)
+
+    return method
+
+
+class ExtendedComposite(Composite):
+    """A spec with one more field, `extra`, which it keeps in the copies that TorchRL makes."""
+
+    extra: Any = None
+
+    @classmethod
+    def of(cls, spec: Composite, extra: Any) -> Self:
+        """`spec`'s entries, with this `extra`."""
+        extended = cls(dict(spec.items()), shape=spec.shape, device=spec.device)
+        extended.extra = extra
+        return extended
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "notes" in state:  # The field's name in policies that the first release saved whole.
+            state["extra"] = state.pop("notes")
+        super().__setstate__(state)
+
+    clone = _keeping_extra("clone")
+    expand = _keeping_extra("expand")
+    squeeze = _keeping_extra("squeeze")
+    to = _keeping_extra("to")
+    unsqueeze = _keeping_extra("unsqueeze")

@@ -15,6 +15,9 @@ from torchspecs.actions.rules import Bounds, Dependent, Joint, Rule, describe_ru
 from torchspecs.actions.values import as_bool, as_tensor, fit_shape, read_mask
 from torchspecs.errors import MaskValueError, NoLegalActionError
 
+# A policy overwrites these entries, so a network that read them could not be replayed.
+LIMITS = {"action_mask", "joint_mask", "action_bounds"}
+
 
 class Limits(NamedTuple):
     """A group's mask, joint mask and bounds. None means that nothing of that kind limits it."""
@@ -66,6 +69,13 @@ def write_limits(group: Group, td: TensorDictBase, limits: Limits) -> None:
             td.set(key, value)
 
 
+def where_rows(rows: Any, chosen: Any, other: Any) -> Any:
+    """`torch.where` by a condition on the leading axes. What is not two tensors gives `chosen`."""
+    if not isinstance(chosen, Tensor) or not isinstance(other, Tensor):
+        return chosen
+    return torch.where(rows.reshape(rows.shape + (1,) * (chosen.ndim - rows.ndim)), chosen, other)
+
+
 def device_of(td: TensorDictBase) -> torch.device:
     """A tensordict's device, or that of its first tensor where it has none."""
     tensors = (value for value in td.values(True, True) if isinstance(value, Tensor))
@@ -77,11 +87,15 @@ def all_allowed(group: Group, td: TensorDictBase) -> Tensor:
     return torch.ones(group.mask_shape(td), dtype=torch.bool, device=device_of(td))
 
 
-def spec_bounds(group: Group, td: TensorDictBase) -> Tensor:
-    """The action spec's own bounds, as `[*batch, n_agents, size, 2]`."""
+def own_bounds(group: Group, device: torch.device) -> Tensor:
+    """The action spec's bounds, as `[size, 2]`."""
     pairs = list(zip(group.spec.low, group.spec.high, strict=True))
-    bounds = torch.tensor(pairs, dtype=bounds_dtype(group), device=device_of(td)).reshape(-1, 2)
-    return bounds.expand(*group.leading_shape(td), -1, -1)
+    return torch.tensor(pairs, dtype=bounds_dtype(group), device=device).reshape(-1, 2)
+
+
+def spec_bounds(group: Group, td: TensorDictBase) -> Tensor:
+    """The action spec's bounds, as `[*batch, n_agents, size, 2]`."""
+    return own_bounds(group, device_of(td)).expand(*group.leading_shape(td), -1, -1)
 
 
 def bounds_dtype(group: Group) -> torch.dtype:
@@ -90,12 +104,18 @@ def bounds_dtype(group: Group) -> torch.dtype:
 
 
 def narrow(
-    group: Group, td: TensorDictBase, limits: Limits, rules: Iterable[Rule], role: str
+    group: Group,
+    td: TensorDictBase,
+    limits: Limits,
+    rules: Iterable[Rule],
+    role: str,
+    validate: bool = True,
 ) -> Limits:
     """Intersect `limits` with what each function allows in `td`.
 
     The result shares no memory with what a function returned. `Dependent` functions are left for
-    the moment of choice. `role` is "rule" or "hook", for messages.
+    the moment of choice. `role` is "rule" or "hook", for messages. Without `validate`, values on a
+    GPU are not checked.
     """
     mask, joint, bounds = limits
     if mask is None and group.branches:
@@ -103,29 +123,31 @@ def narrow(
     for rule in rules:
         if isinstance(rule, Dependent):
             continue
-        # Its own copies of the limits: a function that edits one in place must not widen ours.
+        # Copies, so that a function that edits a limit in place cannot widen ours.
         view = td.copy()
         write_limits(group, view, Limits(mask, joint, bounds).cloned())
         value, subject = rule.fn(view), describe_rule(rule, role, group)
         if isinstance(rule, Bounds):
             bounds = spec_bounds(group, td) if bounds is None else bounds
-            bounds = _narrowed_bounds(group, td, bounds, value, subject)
+            bounds = _narrowed_bounds(group, td, bounds, value, subject, validate)
             continue
         assert mask is not None
+        if not validate and isinstance(value, Tensor) and not value.is_cpu:
+            value = value.bool()
         if isinstance(rule, Joint):
-            advice = "A joint mask has one axis a branch."
+            advice = "A joint mask has one axis per branch."
             given = as_bool(value, subject).to(mask.device)
             given = fit_shape(given, group.axes(td), group.branches, subject, advice)
             joint = given.clone() if joint is None else joint & given
         else:
             mask = mask & read_mask(value, group.parts, group.axes(td), subject).to(mask.device)
     if joint is not None and mask is not None:
-        mask, joint = _agreeing(mask, joint, group.branches)
+        mask, joint = _made_consistent(mask, joint, group.branches)
     return Limits(mask, joint, bounds)
 
 
 def _narrowed_bounds(
-    group: Group, td: TensorDictBase, bounds: Tensor, value: Any, subject: str
+    group: Group, td: TensorDictBase, bounds: Tensor, value: Any, subject: str, validate: bool
 ) -> Tensor:
     if not isinstance(value, tuple | list) or len(value) != 2:
         found = "None" if value is None else f"a {type(value).__name__}"
@@ -134,16 +156,18 @@ def _narrowed_bounds(
     for given in value:
         end = as_tensor(given, subject).detach().to(bounds)
         if end.ndim:
-            advice = "A bound is a number, or has one entry a continuous dimension."
+            advice = "A bound is a number, or has one entry per continuous dimension."
             end = fit_shape(end, group.axes(td), (group.spec.continuous_size,), subject, advice)
-        if is_eager() and end.isnan().any():
+        if (validate or end.is_cpu) and is_eager() and end.isnan().any():
             raise MaskValueError(f"{subject} a bound that is NaN. Use inf for an open end.")
         ends.append(end)
     low, high = torch.maximum(bounds[..., 0], ends[0]), torch.minimum(bounds[..., 1], ends[1])
     return torch.stack([low, high], dim=-1)
 
 
-def _agreeing(mask: Tensor, joint: Tensor, branches: tuple[int, ...]) -> tuple[Tensor, Tensor]:
+def _made_consistent(
+    mask: Tensor, joint: Tensor, branches: tuple[int, ...]
+) -> tuple[Tensor, Tensor]:
     """Cut the joint mask by each branch's mask, and each branch's mask to what the joint leaves."""
     leading = mask.shape[:-1]
     for branch, own in enumerate(mask.split(list(branches), dim=-1)):
@@ -156,21 +180,21 @@ def _agreeing(mask: Tensor, joint: Tensor, branches: tuple[int, ...]) -> tuple[T
     return torch.cat(marginals, dim=-1), joint
 
 
-def excused_rows(group: Group, td: TensorDictBase) -> Tensor:
-    """Who need not act, as `[*batch, n_agents]`: finished envs, and dead or waiting agents."""
+def inactive_rows(group: Group, td: TensorDictBase) -> Tensor:
+    """Dead and waiting agents, and those of finished envs, as `[*batch, n_agents]`."""
     leading = group.leading_shape(td)
-    excused = torch.zeros(leading, dtype=torch.bool, device=device_of(td))
+    inactive = torch.zeros(leading, dtype=torch.bool, device=device_of(td))
     active = td.get(group.active_key, None)
     # An agent may end one episode and act in the next on the same step; "active" knows.
     for key in dict.fromkeys(["done", group.key("done") if active is None else "done"]):
         done = td.get(key, None)
         if done is not None:
             done = done.squeeze(-1) if done.ndim > td.ndim and done.shape[-1] == 1 else done
-            excused = excused | done.reshape(done.shape + (1,) * (len(leading) - done.ndim))
-    return excused if active is None else excused | ~active.reshape(leading)
+            inactive = inactive | done.reshape(done.shape + (1,) * (len(leading) - done.ndim))
+    return inactive if active is None else inactive | ~active.reshape(leading)
 
 
-def settle_empty_rows(
+def resolve_empty_rows(
     group: Group, td: TensorDictBase, limits: Limits, *, validate: bool = True
 ) -> Limits:
     """Open the rows in which nothing is allowed; with `validate`, raise if one has to act."""
@@ -179,7 +203,7 @@ def settle_empty_rows(
     if mask is not None:
         empty = empty_branches(mask, group.branches)
         if not validate or empty.any():
-            if validate and (stuck := first_stuck(group, td, empty)):
+            if validate and (stuck := first_without_action(group, td, empty)):
                 branch = "" if joint is not None else group.describe_branch(stuck[-1])
                 raise NoLegalActionError(
                     f"{group.locate(stuck[:-1])} has no allowed action{branch}. The env's own"
@@ -191,7 +215,7 @@ def settle_empty_rows(
                 joint = joint | empty[..., 0].reshape(empty.shape[:-1] + (1,) * empty.shape[-1])
     if bounds is not None:
         empty = bounds[..., 0] > bounds[..., 1]
-        if validate and (stuck := first_stuck(group, td, empty)):
+        if validate and (stuck := first_without_action(group, td, empty)):
             low, high = bounds[tuple(stuck)].tolist()
             raise NoLegalActionError(
                 f"{group.locate(stuck[:-1])} has no allowed value in continuous dimension"
@@ -202,9 +226,9 @@ def settle_empty_rows(
     return Limits(mask, joint, bounds)
 
 
-def first_stuck(group: Group, td: TensorDictBase, empty: Tensor) -> list[int]:
-    """The first index at which `empty`, `[*batch, n_agents, k]`, marks one who has to act."""
+def first_without_action(group: Group, td: TensorDictBase, empty: Tensor) -> list[int]:
+    """The first index at which `empty`, `[*batch, n_agents, k]`, marks an agent that must act."""
     if not empty.any():
         return []
-    stuck = (empty & ~excused_rows(group, td).unsqueeze(-1)).nonzero()
+    stuck = (empty & ~inactive_rows(group, td).unsqueeze(-1)).nonzero()
     return stuck[0].tolist() if len(stuck) else []

@@ -9,23 +9,18 @@ from typing import Any, Self
 from benchmarl import hydra_config
 from benchmarl.algorithms.common import AlgorithmConfig
 from benchmarl.environments import Task, TaskClass
-from benchmarl.experiment import Callback, Experiment, ExperimentConfig
-from benchmarl.models.common import Model, ModelConfig
-from tensordict import NestedKey
-from tensordict.nn import TensorDictModuleBase, TensorDictSequential
-from torchrl.collectors import Collector
+from benchmarl.experiment import Callback, ExperimentConfig
+from benchmarl.models.common import ModelConfig
 
-from torchspecs.actions.groups import as_path
+from torchspecs._compat.benchmarl import ExperimentWithSteps
 from torchspecs.actions.rules import Rules
 from torchspecs.benchmarl.hooks import Hooks
-from torchspecs.benchmarl.losses import configure_for_masks
-from torchspecs.benchmarl.models import Actor, Critic, WrappingConfig
+from torchspecs.benchmarl.setup import MaskedSetup
 from torchspecs.benchmarl.tasks import masked_task
-from torchspecs.benchmarl.warm_up import WarmUp
 from torchspecs.errors import RunError, SetupError, UnknownNameError, unknown_name
 
 
-class MaskedExperiment(Experiment):
+class MaskedExperiment(ExperimentWithSteps):
     """Stands in for BenchMARL's `Experiment`, whose arguments it takes, and obeys every mask.
 
     The effective mask is the task's own AND the rule's AND the hook's AND the one that the model
@@ -57,20 +52,21 @@ class MaskedExperiment(Experiment):
                 f"{type(algorithm_config).__name__} takes continuous actions only, which have no"
                 " mask. Use IQL, VDN, QMIX, IPPO, MAPPO, ISAC or MASAC."
             )
-        self._hooks = Hooks(mask_hook)
+        hooks = Hooks(mask_hook)
         # BenchMARL marks the critic's config in place, and with it an actor that shares it.
         critic_model_config = copy.deepcopy(critic_model_config or model_config)
         if model_config.is_critic:
             model_config = copy.deepcopy(model_config)
             model_config.is_critic = False
         super().__init__(
+            MaskedSetup(hooks),
             masked_task(task, rule),
             algorithm_config,
             model_config,
             seed,
             config,
             critic_model_config,
-            [*(callbacks or ()), self._hooks],
+            [*(callbacks or ()), hooks],
         )
 
     @classmethod
@@ -130,52 +126,3 @@ class MaskedExperiment(Experiment):
             setattr(config, name, value)
         *callbacks, hooks = callbacks
         return cls(task, algorithm, model, seed, config, critic, callbacks, mask_hook=hooks.given)
-
-    def _setup_algorithm(self) -> None:
-        narrowing = self._hooks.bind(self.test_env)
-
-        def actor(model: Model) -> TensorDictModuleBase:
-            group = narrowing.groups[model.agent_group]
-            return Actor(model, narrowing) if group.branches else model
-
-        def critic(model: Model) -> TensorDictModuleBase:
-            group = narrowing.groups[model.agent_group]
-            keys = [
-                group.key(*as_path(k)) for k in self.observation_spec[group.name].keys(True, True)
-            ]
-            return Critic(model, group, keys) if group.branches else model
-
-        # The algorithm keeps these two; logs and callbacks go on seeing the user's own.
-        own = self.model_config, self.critic_model_config
-        self.model_config: ModelConfig = WrappingConfig(own[0], actor)
-        self.critic_model_config: ModelConfig = WrappingConfig(own[1], critic)
-        super()._setup_algorithm()
-        self.model_config, self.critic_model_config = own
-        for name in self.group_map:
-            if narrowing.groups[name].branches:
-                configure_for_masks(self.algorithm, narrowing.groups[name])
-
-    def _setup_collector(self) -> None:
-        config = self.config
-        if config.collect_with_grad:  # It has no collector, and refuses warm-up frames.
-            super()._setup_collector()
-            return
-        self.policy = self.algorithm.get_policy_for_collection()
-        self.group_policies = dict(zip(self.group_map, self.policy, strict=True))
-        frames = 0 if self.on_policy else config.off_policy_init_random_frames
-        groups = [self._hooks.narrowing.groups[name] for name in self.group_map]
-        warm_up = WarmUp(groups, self.action_spec, lambda: self.total_frames < frames)
-        self.collector = Collector(
-            self.env_func,
-            TensorDictSequential(self.policy, warm_up),
-            device=config.sampling_device,
-            storing_device=config.sampling_device,
-            frames_per_batch=config.collected_frames_per_batch(self.on_policy),
-            total_frames=config.get_max_n_frames(self.on_policy),
-        )
-
-    def _get_excluded_keys(self, group: str) -> list[NestedKey]:
-        if self.on_policy or not self._hooks.narrowing.hooks[group]:
-            return super()._get_excluded_keys(group)
-        # A target runs the hook on stored states, and it may read infos and other groups.
-        return [("next", other, "reward") for other in self.group_map if other != group]

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torchrl import modules
 from torchrl.objectives import DiscreteSACLoss, PPOLoss
 
+from torchspecs._compat.torchrl import run_without_vmap
 from torchspecs.actions.groups import Group
 from torchspecs.distributions.categorical import MaskedCategorical
 
@@ -41,14 +42,15 @@ def configure_for_masks(algorithm: Algorithm, group: Group) -> None:
     if isinstance(loss, PPOLoss):
         loss.value_estimator.deactivate_vmap = True
     if is_sac:
-        loss.deactivate_vmap = True
-        loss._make_vmap()
+        run_without_vmap(loss)
         own = getattr(algorithm, "algorithms_map", {}).get(group.name, algorithm)
         if getattr(own, "target_entropy", None) == "auto":
             weight = loss.target_entropy.item() / (math.log(group.branches[0]) or 1)
-            loss.register_forward_pre_hook(partial(_aim_at_allowed, group.mask_key, weight))
+            loss.register_forward_pre_hook(partial(_set_target_entropy, group.mask_key, weight))
 
 
-def _aim_at_allowed(key: NestedKey, weight: float, loss: nn.Module, args: tuple[Any, ...]) -> None:
-    """Aim at a share of the entropy that the batch's masks leave, or alpha grows without end."""
+def _set_target_entropy(
+    key: NestedKey, weight: float, loss: nn.Module, args: tuple[Any, ...]
+) -> None:
+    """Target a share of the entropy that the batch's masks permit, or alpha grows without end."""
     loss.target_entropy = weight * args[0].get(key).sum(-1).log().mean()

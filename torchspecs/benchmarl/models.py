@@ -8,7 +8,7 @@ from tensordict import NestedKey, TensorDictBase
 from tensordict.nn import TensorDictModuleBase
 
 from torchspecs.actions.groups import Group, as_path
-from torchspecs.actions.limits import Limits, all_allowed, settle_empty_rows
+from torchspecs.actions.limits import Limits, all_allowed, narrow, resolve_empty_rows
 from torchspecs.actions.values import read_mask
 from torchspecs.errors import SetupError
 from torchspecs.policies.hook import Narrowing
@@ -29,7 +29,7 @@ class WrappingConfig:
         return getattr(self._config, name)
 
 
-class Actor(TensorDictModuleBase):
+class MaskingActor(TensorDictModuleBase):
     """Runs a model and leaves the effective mask: the env's AND the hooks' AND the model's.
 
     BenchMARL's losses call the module that collects. On a transition that it has acted on, it
@@ -50,9 +50,9 @@ class Actor(TensorDictModuleBase):
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         group, keys = self.group, tensordict.keys(True)
         replayed = ("next", "done") in keys and self.model.out_key in keys
-        limits = self._narrowing.given(group, tensordict)
+        limits = self._narrowing.limits_from_env(group, tensordict)
         if not replayed:
-            limits = self._narrowing.narrowed(group, tensordict, limits)
+            limits = narrow(group, tensordict, limits, self._narrowing.hooks[group.name], "hook")
         mask = limits.mask
         assert mask is not None
         # A copy, since the model may write its mask in place.
@@ -61,7 +61,7 @@ class Actor(TensorDictModuleBase):
             subject = f"the model {type(self.model).__name__} wrote {group.mask_key!r} with"
             written = tensordict.get(group.mask_key, mask)
             mask = mask & read_mask(written, group.parts, group.axes(tensordict), subject)
-            mask = settle_empty_rows(group, tensordict, Limits(mask)).mask
+            mask = resolve_empty_rows(group, tensordict, Limits(mask)).mask
         return tensordict.set(group.mask_key, mask)
 
     def _run(self, td: TensorDictBase) -> TensorDictBase:
@@ -99,8 +99,8 @@ class Critic(TensorDictModuleBase):
         except Exception as error:
             error.add_note(
                 f"{type(self.model).__name__} failed as a critic, whose output is a value and not"
-                " one entry an action. If it writes a mask, do that under `if not self.is_critic:`,"
-                " or pass another `critic_model_config`."
+                " one entry per action. If it writes a mask, do that under"
+                " `if not self.is_critic:`, or pass another `critic_model_config`."
             )
             raise
         return tensordict.update(scratch.select(*self.out_keys, strict=False))

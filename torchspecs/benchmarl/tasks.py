@@ -19,6 +19,7 @@ from torchspecs.benchmarl.layout import in_benchmarl_layout, network_input
 from torchspecs.benchmarl.support import checked_for_benchmarl
 from torchspecs.envs.registry import to_torchrl
 from torchspecs.errors import SetupError
+from torchspecs.masking.action_spec import plain_spec
 from torchspecs.masking.transform import with_mask
 from torchspecs.tasks.registry import find_task, make
 
@@ -74,9 +75,9 @@ class MaskedTask(PickledWhole, TaskClass):
     rule: Rules
 
     def __copy__(self) -> "MaskedTask":
-        twin = object.__new__(type(self))
-        twin.__dict__.update(self.__dict__)
-        return twin
+        copied = object.__new__(type(self))
+        copied.__dict__.update(self.__dict__)
+        return copied
 
     def supports_continuous_actions(self) -> bool:
         # BenchMARL prefers continuous actions where it has the choice, and would ignore the mask.
@@ -130,7 +131,7 @@ class WrappedTask(MaskedTask):
         return self.task.state_spec(env)
 
     def action_spec(self, env: EnvBase) -> Composite:
-        return _plain(self.task.action_spec(env))
+        return plain_spec(self.task.action_spec(env))
 
     def group_map(self, env: EnvBase) -> dict[str, list[str]]:
         return self.task.group_map(env)
@@ -191,7 +192,7 @@ class RegisteredTask(MaskedTask):
         return None
 
     def action_spec(self, env: EnvBase) -> Composite:
-        return _plain(env.full_action_spec_unbatched)
+        return plain_spec(env.full_action_spec_unbatched)
 
     def group_map(self, env: EnvBase) -> dict[str, list[str]]:
         return getattr(env, "group_map", None) or {
@@ -213,11 +214,6 @@ class RegisteredTask(MaskedTask):
 
     def get_reward_sum_transform(self, env: EnvBase) -> Transform:
         return RewardSum(env.reward_keys, reset_keys=["_reset"] * len(env.reward_keys))
-
-
-def _plain(spec: Composite) -> Composite:
-    """A copy with no tie to the env: TorchRL's epsilon-greedy writes masks into its spec."""
-    return Composite(dict(spec.clone().items()), shape=spec.shape, device=spec.device)
 
 
 def _without_masks(spec: Composite | None, env: EnvBase) -> Any:

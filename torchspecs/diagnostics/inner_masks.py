@@ -129,7 +129,7 @@ def listening(env: EnvBase) -> Iterator[None]:
 def current_inner_masks(env: EnvBase, group: Group) -> Iterator[Tensor]:
     """The masks that layers inside `env` give for its present state."""
     for part in transforms_in(env):
-        state = part._live.td if isinstance(part, MaskTransform) else None
+        state = part.current.td if isinstance(part, MaskTransform) else None
         if state is not None and group.mask_key in state.keys(True):
             yield state.get(group.mask_key)
     *_, base = layers(env)

@@ -18,7 +18,7 @@ from torchrl.envs import EnvBase
 
 from torchspecs._files import atomic_path
 from torchspecs.actions.groups import Group
-from torchspecs.actions.limits import excused_rows, read_limits
+from torchspecs.actions.limits import inactive_rows, read_limits
 from torchspecs.diagnostics.spec_checks import masked_groups
 from torchspecs.errors import IllegalActionError, SetupError
 
@@ -128,7 +128,7 @@ def _panels(env: EnvBase, group: Group, episode: TensorDictBase) -> list[_Panel]
     steps = len(episode)
     masks = mask.reshape(steps, -1, mask.shape[-1]).split(list(group.branches), dim=-1)
     taken = choices.reshape(steps, -1, len(group.branches)).numpy()
-    acting = ~excused_rows(group, episode).reshape(steps, -1).numpy()
+    acting = ~inactive_rows(group, episode).reshape(steps, -1).numpy()
     names = getattr(env, "group_map", None)
     names = names.get(group.name, ()) if isinstance(names, dict) else ()
     if len(names) != acting.shape[1]:

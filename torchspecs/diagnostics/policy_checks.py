@@ -1,4 +1,4 @@
-"""Runs a policy for `check`, and holds its actions and masks against the env's."""
+"""Runs a policy for `check`, and compares its actions and masks with the env's."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -10,12 +10,13 @@ from torchrl.envs import EnvBase, ExplorationType, set_exploration_type
 
 from torchspecs.actions.branches import draw_allowed
 from torchspecs.actions.groups import Group
-from torchspecs.actions.limits import Limits, excused_rows, read_limits, settle_empty_rows
+from torchspecs.actions.history import Stage, rewound
+from torchspecs.actions.limits import Limits, inactive_rows, read_limits, resolve_empty_rows
 from torchspecs.diagnostics.report import Findings
 from torchspecs.diagnostics.spec_checks import check_form, note_stray_key, stray_keys
 from torchspecs.errors import IllegalActionError
+from torchspecs.masking.action_spec import mask_info
 from torchspecs.masking.legality import check_actions
-from torchspecs.masking.random_actions import mask_notes
 from torchspecs.policies.base import PolicyBase
 
 _USE_MASK = (
@@ -25,8 +26,8 @@ _USE_MASK = (
 
 
 def first_extra(group: Group, state: TensorDictBase, mask: Tensor, other: Tensor) -> str | None:
-    """Word the first action that `mask` allows to one who acts, and that `other` forbids."""
-    extra = (mask & ~other.to(mask) & ~excused_rows(group, state).unsqueeze(-1)).nonzero()
+    """Describe the first action that `mask` allows an acting agent, and that `other` forbids."""
+    extra = (mask & ~other.to(mask) & ~inactive_rows(group, state).unsqueeze(-1)).nonzero()
     if not len(extra):
         return None
     *row, action = extra[0].tolist()
@@ -40,7 +41,7 @@ class Chooser:
         self._env, self._groups, self._found = env, groups, found
         self._policy = policy
         self._specified = set(env.observation_spec.keys(True, True))
-        self._dependent = mask_notes(env).dependent
+        self._dependent = mask_info(env).dependent
 
     def act(
         self, state: TensorDictBase, limits: Mapping[Group, Limits]
@@ -82,11 +83,12 @@ class Chooser:
                 self._note_missing_spec(group, mask)
             if check_form(self._env, group, mask, "The policy's mask", self._found):
                 read = read_limits(group, td, [group.mask_key])
-                mask = settle_empty_rows(group, state, read).mask
+                mask = resolve_empty_rows(group, state, read).mask
                 assert mask is not None
                 # Under Joint and Dependent the stored mask follows the choices, so it varies.
-                record = td.get(group.key("mask_before_after"), None)
-                masks[group] = (mask if record is None else record[..., 0, :]).clone()
+                masks[group] = rewound(group, td, group.mask_key, mask, Stage.POLICY_HOOKS)[
+                    0
+                ].clone()
                 self._check_narrows(group, state, masks[group], limits[group].mask)
         return masks
 
@@ -125,7 +127,7 @@ class Chooser:
                     " ts.MaskedPolicy(env, mask_hook=fn) does.",
                 )
 
-    def _offence(
+    def _violation(
         self, group: Group, td: TensorDictBase, state: TensorDictBase, limits: Limits
     ) -> str | None:
         """What is illegal about a group's actions in `td`, if anything."""
@@ -152,16 +154,19 @@ class Chooser:
         """Report actions that either mask forbids, and return whether the env allows them."""
         legal = True
         for group in self._groups:
-            offence, whose = self._offence(group, td, state, limits[group]), "the env's"
-            legal = legal and not offence
-            if not offence and group in written:
-                offence, whose = self._offence(group, td, state, Limits(written[group])), "its own"
-            if offence:
-                ignores = " took " in offence
+            violation, whose = self._violation(group, td, state, limits[group]), "the env's"
+            legal = legal and not violation
+            if not violation and group in written:
+                violation, whose = (
+                    self._violation(group, td, state, Limits(written[group])),
+                    "its own",
+                )
+            if violation:
+                ignores = " took " in violation
                 cause = f"ignores {whose} mask" if ignores else "gives no usable action"
                 fix = _USE_MASK.format(key=group.mask_key)
                 self._found.fault(
-                    "illegal-action", group.mask_key, f"{who} {cause}: {offence}.", fix
+                    "illegal-action", group.mask_key, f"{who} {cause}: {violation}.", fix
                 )
         return legal
 
@@ -170,12 +175,12 @@ class Chooser:
     ) -> TensorDictBase:
         drawn = self._env.rand_action(state.clone())
         for group, allowed in limits.items():
-            offence = self._offence(group, drawn, state, allowed)
-            if offence and allowed.mask is not None:
+            violation = self._violation(group, drawn, state, allowed)
+            if violation and allowed.mask is not None:
                 self._found.warn(
                     "random-actions",
                     group.mask_key,
-                    f"env.rand_action() ignores the mask, and so will warm-up frames: {offence}.",
+                    f"env.rand_action() ignores the mask, and so will warm-up frames: {violation}.",
                     "env = ts.with_mask(env)",
                 )
                 discrete = draw_allowed(allowed.mask, group.branches)

@@ -9,6 +9,7 @@ from torchrl.data import Composite
 from torchrl.envs import ActionMask, EnvBase
 
 from torchspecs.actions.groups import Group, as_key, as_path, groups_in, groups_of
+from torchspecs.actions.history import history_keys
 from torchspecs.diagnostics.report import Findings
 from torchspecs.envs.wrapped import transforms_in
 
@@ -60,6 +61,7 @@ def stray_keys(env: EnvBase, groups: Sequence[Group], entries: Any) -> list[Nest
     """The keys of a spec or tensordict that look like masks, and sit beside no action."""
     known = {group.mask_key for group in groups if group.branches}
     known |= {group.joint_key for group in groups}
+    known |= {record for key in known for record in history_keys(key)}
     shapes = [mask_shape(env, group) for group in groups if group.branches]
 
     def stands_in(key: NestedKey) -> bool:

@@ -10,7 +10,7 @@ from torchspecs.actions.groups import Group, groups_of
 from torchspecs.actions.limits import limit_keys
 from torchspecs.actions.parts import ActionPart
 from torchspecs.diagnostics.observation_picture import describe_observations
-from torchspecs.masking.random_actions import mask_notes
+from torchspecs.masking.action_spec import mask_info
 from torchspecs.observations.selection import dotted, one_spec
 
 
@@ -48,7 +48,7 @@ def _action_role(part: ActionPart) -> str:
 
 
 def _limit_rows(env: EnvBase, group: Group, label: str) -> Iterator[SpecRow]:
-    filler = " (all allowed)" if group.name in mask_notes(env).unmasked else ""
+    filler = " (all allowed)" if group.name in mask_info(env).unmasked else ""
     for key, role in zip(limit_keys(group), (f"mask{filler}", "joint mask", "bounds"), strict=True):
         if key in env.observation_spec.keys(True):
             spec = one_spec(env, key, group)

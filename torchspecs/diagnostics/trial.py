@@ -13,10 +13,10 @@ from torchrl.envs import EnvBase
 from torchspecs.actions.groups import Group
 from torchspecs.actions.limits import (
     Limits,
-    excused_rows,
+    inactive_rows,
     limit_keys,
     read_limits,
-    settle_empty_rows,
+    resolve_empty_rows,
 )
 from torchspecs.diagnostics.history import REFRESH_MASK, MaskHistory
 from torchspecs.diagnostics.inner_masks import current_inner_masks
@@ -75,7 +75,7 @@ class Trial:
             td, acted_under = self._chooser.act(state, limits)
             self._watch("policy", td)
             for group, mask in acted_under.items():
-                self.histories[group].note_decisions(mask[~excused_rows(group, state)])
+                self.histories[group].note_decisions(mask[~inactive_rows(group, state)])
             self.stage = "env.step(), given an action that its mask allows,"
             stepped, state = self._env.step_and_maybe_reset(td.clone())
             self.steps += 1
@@ -157,7 +157,7 @@ class Trial:
             self.histories[group].has_gaps |= len(tensors) < len(self._observed)
             self.histories[group].note_state(limits.mask, tensors, fresh)
             self._compare_inner(group, state, limits.mask)
-        return settle_empty_rows(group, state, limits)
+        return resolve_empty_rows(group, state, limits)
 
     def _compare_inner(self, group: Group, state: TensorDictBase, mask: Tensor) -> None:
         for inner in current_inner_masks(self._env, group):

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,6 +10,7 @@ from torch.distributions import Distribution, constraints, kl_divergence, regist
 
 from torchspecs._compat.torch import is_eager
 from torchspecs.actions.branches import empty_branches, is_allowed
+from torchspecs.actions.walk import BranchMasks, Path, walk
 from torchspecs.distributions.arguments import (
     check_comparable,
     expanded_shape,
@@ -18,21 +19,6 @@ from torchspecs.distributions.arguments import (
 from torchspecs.distributions.categorical import MaskedCategorical
 from torchspecs.distributions.multi_categorical import MaskedMultiCategorical
 from torchspecs.distributions.support import all_combinations
-
-
-class BranchMasks(Protocol):
-    """The mask of the next branch after some choices, and of all branches along a whole action."""
-
-    def __call__(self, chosen: Sequence[Tensor]) -> Tensor: ...
-
-    def along(self, choices: Tensor) -> Tensor: ...
-
-
-class Path(NamedTuple):
-    """`[..., branches]` choices, and the `[..., sum(branches)]` masks they were made under."""
-
-    choices: Tensor
-    mask: Tensor
 
 
 class _RepeatedMasks:
@@ -88,13 +74,12 @@ class DependentCategorical(Distribution):
 
     def walk(self, pick: Callable[[MaskedCategorical], Tensor]) -> Path:
         """Choose every branch in turn with `pick`."""
-        chosen: list[Tensor] = []
-        masks = []
-        for logits in self._logits.detach().split(list(self.branches), dim=-1):
-            # The copy, since a function may answer for every branch from one buffer.
-            masks.append(self._masks(chosen).clone())
-            chosen.append(pick(MaskedCategorical(logits, masks[-1], self._validate)))
-        return Path(torch.stack(chosen, -1), torch.cat(masks, -1))
+        logits = self._logits.detach().split(list(self.branches), dim=-1)
+        return walk(
+            self.branches,
+            self._masks,
+            lambda branch, mask: pick(MaskedCategorical(logits[branch], mask, self._validate)),
+        )
 
     def take(self, pick: Callable[[MaskedCategorical], Tensor]) -> Path:
         """Walk, and score that action under the masks it met from now on."""
@@ -132,7 +117,7 @@ class DependentCategorical(Distribution):
         return self.expand(shape).walk(MaskedCategorical.sample).choices
 
     def log_prob(self, value: Tensor) -> Tensor:
-        value = read_value(value, self._batch_shape, self._logits.device, self._event_shape)
+        value = read_value(value, self.batch_shape, self._logits.device, self.event_shape)
         if value.shape[:-1] != self.batch_shape:
             shape = torch.broadcast_shapes(value.shape[:-1], self.batch_shape)
             if not math.prod(shape):

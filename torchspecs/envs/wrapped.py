@@ -1,7 +1,6 @@
 """The env class that holds our transforms."""
 
 from collections.abc import Iterator
-from typing import Any
 
 from tensordict import TensorDictBase
 from torchrl.envs import Compose, EnvBase, Transform, TransformedEnv
@@ -27,10 +26,6 @@ class WrappedEnv(PickledWhole, TransformedEnv):
             if isinstance(key, tuple):
                 tensordict.pop((*key[:-1], "_neg_step"), None)
         return super()._step(tensordict)
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        # Cached specs lost their tie to the live state on the way; they are rebuilt on demand.
-        super().__setstate__({**state, "_input_spec": None, "_cache": {}})
 
 
 def wrap(env: EnvBase, transform: Transform) -> WrappedEnv:

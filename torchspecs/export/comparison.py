@@ -1,4 +1,4 @@
-"""Holds the actions that a model gave to those of the policy, on the same states."""
+"""Compares the actions of an exported model with those of the policy, on the same states."""
 
 import math
 
@@ -23,7 +23,7 @@ _DEVIATIONS = 7.0
 
 
 class Mismatch(Exception):
-    """How a model differs from the policy; the caller words the rest."""
+    """How a model differs from the policy; the caller completes the message."""
 
 
 class Reference:
@@ -34,15 +34,15 @@ class Reference:
 
     def __init__(self, policy: PolicyBase, ports: Ports, states: TensorDictBase) -> None:
         self._policy, self._ports, self._states = policy, ports, states
-        self._group = group = ports.group
+        self._group = ports.group
         self._td = states.clone()
-        self._output, fallbacks = run_net(policy, policy._net(group), self._td)
+        self._output, fallbacks = run_net(ports.actor, self._td)
         self._limits = fallbacks.strictest
         if self._output.isnan().all():
             raise ExportError(
                 "the net gives only NaN. Export a checkpoint from before it diverged."
             )
-        self._dependent = policy._dependent[group.name]
+        self._dependent = ports.actor.dependent
         self.greedy = self._act(ExplorationType.DETERMINISTIC)
 
     def _act(self, exploration: ExplorationType) -> tuple[Tensor, Tensor]:
@@ -52,7 +52,7 @@ class Reference:
     def _shaped(self, rows: Tensor) -> Tensor:
         return rows.reshape(*self._group.leading_shape(self._td), -1)
 
-    def check_legal_and_alike(self, reading: Reading) -> None:
+    def check_limits_and_values(self, reading: Reading) -> None:
         """What holds for greedy and sampled actions both: limits, logits and recurrent states."""
         group = self._group
         if reading.discrete is not None:
@@ -165,7 +165,7 @@ class Reference:
 
 
 def check_signs(batches: list[dict[str, Tensor]]) -> None:
-    """Judge the sign tests of several batches together."""
+    """Evaluate the sign tests of several batches together."""
     for name in batches[0]:
         for wins, losses in torch.stack([batch[name] for batch in batches]).sum(0).T.tolist():
             if abs(wins - losses) > _DEVIATIONS * math.sqrt(wins + losses):

@@ -10,14 +10,13 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 from torchspecs._extras import require
-from torchspecs.actions.groups import pick_group
 from torchspecs.errors import ExportError
 from torchspecs.export.comparison import Mismatch, Reference, check_signs
 from torchspecs.export.graph.random_states import on_random_states, random_states
 from torchspecs.export.metadata import describe_spec, read_metadata
 from torchspecs.export.targets.base import Target
 from torchspecs.export.targets.registry import for_inference, make_target, require_policy
-from torchspecs.policies.base import PolicyBase
+from torchspecs.policies.base import PolicyBase, actor_of
 
 # Protocol buffers, and so a one-file model, end here.
 _MOST_BYTES = 2**31
@@ -55,7 +54,7 @@ def verify_model(policy: PolicyBase, content: bytes, subject: str) -> None:
     """`verify_onnx` for a serialised model, which messages call `subject`."""
     session = _session(content, subject)
     settings, spec = read_metadata(session.get_modelmeta().custom_metadata_map, subject)
-    group = pick_group(policy._groups, settings.group)
+    group = actor_of(policy, settings.group).group
     if spec != group.spec:
         found, expected = (
             {key: value for key, value in describe_spec(s).items() if value and key != "parts"}
@@ -97,7 +96,7 @@ def _compare(policy: PolicyBase, target: Target, session: Any) -> None:
         outputs, reference = _run(session, target, states), Reference(policy, target.ports, states)
         for greedy in (True, False):
             if (reading := target.read(outputs, greedy=greedy)) is not None:
-                reference.check_legal_and_alike(reading)
+                reference.check_limits_and_values(reading)
                 if greedy:
                     reference.check_greedy(reading)
                 else:

@@ -7,7 +7,6 @@ from tensordict import NestedKey
 
 from torchspecs._extras import require
 from torchspecs._files import atomic_path
-from torchspecs.actions.groups import pick_group
 from torchspecs.errors import ExportError
 from torchspecs.export.graph.random_states import on_random_states
 from torchspecs.export.metadata import write_metadata
@@ -16,7 +15,7 @@ from torchspecs.export.targets.registry import for_inference, make_target, requi
 from torchspecs.export.tracing.hook_audit import refuse_outside_state
 from torchspecs.export.tracing.tracer import trace
 from torchspecs.export.verify import verify_model
-from torchspecs.policies.base import PolicyBase
+from torchspecs.policies.base import PolicyBase, actor_of
 
 
 def export_onnx(
@@ -32,7 +31,7 @@ def export_onnx(
     """Write a policy, with its masking, as one ONNX file, after verifying it against the policy.
 
     The mask is an input, and an empty row counts as all allowed. Where a hook leaves nothing of
-    it, the hook gives way. The batch is dynamic, with one row an agent. If anything fails, a file
+    it, the hook is ignored. The batch is dynamic, with one row per agent. If anything fails, a file
     that is already at `path` stays as it is.
 
     Args:
@@ -56,16 +55,16 @@ def export_onnx(
     """
     require_policy(policy)
     onnx = require("onnx", "onnx")
-    chosen, file = pick_group(policy._groups, group), Path(path).expanduser()
-    name = chosen.name
+    actor, file = actor_of(policy, group), Path(path).expanduser()
+    name = actor.group.name
     settings = Settings(
         str(target).strip().lower(), name, bool(deterministic), bool(logits), bool(agent_axis)
     )
     if file.is_dir():
         raise ExportError(f"{str(file)!r} is a folder. Name a file, such as 'policy.onnx'.")
-    for rule in (*policy._narrowing.hooks[name], *policy._dependent[name]):
+    for rule in (*actor.hooks, *actor.dependent):
         refuse_outside_state(rule.fn, repr(rule.name))
-    refuse_outside_state(policy._net(chosen).net, "the net")
+    refuse_outside_state(actor.net.net, "the net")
     with for_inference(policy, name) as ready:
         contract = make_target(ready, settings)
         with on_random_states():

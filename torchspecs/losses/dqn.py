@@ -4,10 +4,9 @@ import torch
 from tensordict import NestedKey, TensorDict, TensorDictBase, TensorDictParams
 from torch import Tensor
 
-from torchspecs.actions.limits import settle_empty_rows
+from torchspecs._compat.torch_modules import using_weights
 from torchspecs.errors import SetupError
 from torchspecs.losses.off_policy import OffPolicyLoss
-from torchspecs.losses.weight_swap import holding
 from torchspecs.policies.greedy import best_choices, value_of
 from torchspecs.policies.group_net import GroupNet
 from torchspecs.policies.q_policy import MaskedQPolicy
@@ -36,8 +35,9 @@ class MaskedDQNLoss(OffPolicyLoss):
             raise SetupError("double_dqn needs a target network. Leave delay_value at True.")
         super().__init__(policy, group, gamma, loss_function)
         self.double_dqn, self.delay_value = double_dqn, delay_value
-        net = policy._net(self._group)
-        self.convert_to_functional(net, "value_network", create_target_params=delay_value)
+        self.convert_to_functional(
+            self._actor.net, "value_network", create_target_params=delay_value
+        )
         self.out_keys = ["loss"]
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
@@ -51,28 +51,22 @@ class MaskedDQNLoss(OffPolicyLoss):
     def _agent_values(
         self, now: TensorDictBase, following: TensorDictBase, acting: Tensor | None
     ) -> tuple[Tensor, Tensor]:
-        """What each agent's stored action is worth, and its best next one by the target net."""
-        group, policy, net = self._group, self._policy, self.value_network
+        """The value of each agent's stored action, and of its best next one by the target net."""
+        actor, net, branches = self._actor, self.value_network, self._group.branches
         choices, stored = self._stored(now, acting)
-        given, judge = policy._narrowing.given(group, following), None
-        with holding(net, self.value_network_params):
-            value = value_of(net(now, stored.mask)[0], choices, group.branches)
+        given, online_next_q = actor.limits_from_env(following), None
+        with using_weights(net, self.value_network_params):
+            value = value_of(net(now, stored.mask)[0], choices, branches)
             # A net's own mask is the one that it writes now, not the one its target copy would.
             if self.double_dqn or net.takes_tensordict:
                 with torch.no_grad():
-                    judge, limits = policy._decide(group, following, given)
+                    online_next_q, limits = actor.scores_and_limits(following, given)
         with torch.no_grad():
-            if judge is None:
-                limits = policy._narrowing.narrowed(group, following, given)
-                limits = settle_empty_rows(group, following, limits, validate=policy._validate)
-            with holding(net, self.target_value_network_params):
-                next_values = net(following, limits.mask)[0]
-            best, _ = best_choices(
-                group,
-                following,
-                next_values if judge is None or not self.double_dqn else judge,
-                limits,
-                policy._dependent[group.name],
-                validate=policy._validate,
-            )
-        return value, value_of(next_values, best, group.branches)
+            if online_next_q is None:
+                limits = actor.apply_hooks(following, given)
+            limits = actor.resolve(following, limits)
+            with using_weights(net, self.target_value_network_params):
+                next_q = net(following, limits.mask)[0]
+            ranked = online_next_q if self.double_dqn and online_next_q is not None else next_q
+            best = best_choices(ranked, branches, limits, actor.branch_masks(following, limits))
+        return value, value_of(next_q, best.choices, branches)

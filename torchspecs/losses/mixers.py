@@ -84,6 +84,6 @@ class GivenMixing(Mixing):
         if mixed.shape != (*td.batch_size, 1):
             raise SetupError(
                 f"the mixer gave shape {list(mixed.shape)}; expected {[*td.batch_size, 1]}: one"
-                " value a team."
+                " value per team."
             )
         return mixed

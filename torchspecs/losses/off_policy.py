@@ -1,4 +1,4 @@
-"""What the bootstrapping losses share: reading a batch, targets, and the mean over real moves."""
+"""What the off-policy losses share: reading a batch, targets, and the mean over acting agents."""
 
 from functools import reduce
 from typing import Any, TypeVar
@@ -10,12 +10,12 @@ from torchrl.objectives import LossModule, ValueEstimators, distance_loss
 
 from torchspecs._compat.torch import is_eager
 from torchspecs.actions.branches import is_allowed
-from torchspecs.actions.groups import as_key, as_path, pick_group
-from torchspecs.actions.limits import Limits, limit_keys, read_limits
+from torchspecs.actions.groups import as_path
+from torchspecs.actions.limits import LIMITS, Limits
 from torchspecs.errors import IllegalActionError, SetupError, unknown_name
 from torchspecs.losses.advantage import active_agents, agent_flags, agent_rewards, by_agent
 from torchspecs.losses.sequences import Outcome, after_waiting, continued, spread
-from torchspecs.policies.base import PolicyBase
+from torchspecs.policies.base import PolicyBase, actor_of
 
 Module = TypeVar("Module", bound=nn.Module)
 
@@ -30,30 +30,24 @@ class OffPolicyLoss(LossModule):
     updaters, `"td_error"` out, and `"priority_weight"` and `"steps_to_next_obs"` in.
     """
 
-    _policy: PolicyBase
-
     def __init__(
         self, policy: PolicyBase, group: NestedKey | None, gamma: float, loss_function: str
     ) -> None:
         super().__init__()
         if loss_function not in _DISTANCES:
             raise SetupError(unknown_name("loss_function", loss_function, _DISTANCES))
-        self._group = pick_group(policy._groups, group)
-        # Not a submodule: the loss trains the group's net, and never a hook.
-        self.__dict__["_policy"] = policy.for_group(self._group.name)
-        self.loss_function = loss_function
+        # An actor is no module, so the loss trains the group's net and never a hook.
+        self._actor = actor = actor_of(policy, group)
+        self._group, self.loss_function = actor.group, loss_function
         self.make_value_estimator(gamma=gamma)
-        net = policy._net(self._group)
-        self._materialise(net, None)
-        carried = (as_path(key) for key in net.extra_keys)
-        self._memory_keys = [as_key(path[1:]) for path in carried if path[0] == "next"]
-        # A hook narrows the limits after "next" was written, so these may differ between steps.
-        changed = {
-            "is_init",
-            *(k for g in policy._narrowing.groups.values() for k in limit_keys(g)),
-        }
-        observed = list(policy._env.observation_spec.keys(True, True))
-        self._state_keys = [key for key in observed + self._memory_keys if key not in changed]
+        self._materialise(actor.net, None)
+        observed = list(actor.env.observation_spec.keys(True, True))
+        # A hook narrows the limits after "next" was written, so those may differ between steps.
+        self._state_keys = [
+            key
+            for key in observed + actor.memory_keys
+            if as_path(key)[-1] not in {"is_init", *LIMITS}
+        ]
         self.in_keys = [*observed, *self._group.action_keys, "next"]
 
     def make_value_estimator(self, value_type: Any = None, **hyperparams: Any) -> None:
@@ -72,12 +66,12 @@ class OffPolicyLoss(LossModule):
         """Give lazy layers their shapes, without which they cannot be copied for a target."""
         if any(nn.parameter.is_lazy(weight) for weight in module.parameters()):
             with torch.no_grad():
-                module(self._policy._env.observation_spec.zero(), *arguments)
+                module(self._actor.env.observation_spec.zero(), *arguments)
 
-    def _like_the_policy(self, module: Module) -> Module:
+    def _moved_to_policy(self, module: Module) -> Module:
         """Move a default critic or mixer to the device and dtype of the policy's net."""
-        weight = next(self._policy._net(self._group).parameters(), None)
-        return module.to(self._policy._env.device) if weight is None else module.to(weight)
+        weight = next(self._actor.net.parameters(), None)
+        return module.to(self._actor.env.device) if weight is None else module.to(weight)
 
     def _states(self, batch: TensorDictBase) -> tuple[TensorDictBase, TensorDictBase]:
         """Copies of the states acted on and of those reached, for nets and hooks to write into."""
@@ -88,7 +82,7 @@ class OffPolicyLoss(LossModule):
         if not batch.ndim:
             raise SetupError("the batch is a single step; give it an axis: batch.unsqueeze(0).")
         now, following = batch.copy(), batch.get("next").copy()
-        if self._memory_keys:
+        if self._actor.memory_keys:
             # Recurrent modules start again from the stored state wherever "is_init" is set.
             starts = ~continued(batch, self._state_keys).roll(1, -1).unsqueeze(-1)
             now.set("is_init", starts)
@@ -96,7 +90,7 @@ class OffPolicyLoss(LossModule):
         return now, following
 
     def _live(self, batch: TensorDictBase) -> Tensor | None:
-        """Who is still in the episode, as `[*batch, n_agents]`; None if agents end together."""
+        """The agents still in the episode, as `[*batch, n_agents]`; None if agents end together."""
         group = self._group
         if not group.prefix:
             return None
@@ -107,7 +101,7 @@ class OffPolicyLoss(LossModule):
         return ~by_agent(group, batch, before & after)
 
     def _acting(self, batch: TensorDictBase) -> Tensor | None:
-        """Who made a move, as `[*batch, n_agents]`; None if everyone did."""
+        """The agents that acted, as `[*batch, n_agents]`; None if everyone did."""
         group, unpadded = self._group, batch.get(("collector", "mask"), None)
         flags = [active_agents(group, batch), self._live(batch)]
         flags.append(None if unpadded is None else by_agent(group, batch, unpadded))
@@ -117,9 +111,8 @@ class OffPolicyLoss(LossModule):
     def _stored(self, batch: TensorDictBase, acting: Tensor | None) -> tuple[Tensor, Limits]:
         """The stored choices and limits. An agent that did not act gets the first choice."""
         group = self._group
-        self._policy._narrowing.require_env_keys(group, batch)
-        choices, limits = group.read_actions(batch).discrete, read_limits(group, batch)
-        if self._policy._validate and is_eager():
+        limits, choices = self._actor.stored_limits(batch), group.read_actions(batch).discrete
+        if self._actor.validate and is_eager():
             mask = limits.mask
             if mask is None:
                 mask = choices.new_ones(*choices.shape[:-1], sum(group.branches), dtype=torch.bool)
@@ -159,10 +152,12 @@ class OffPolicyLoss(LossModule):
         acts_next = active_agents(group, following)
         if acts_next is None:
             return self._discounted(batch, outcome), acting
-        outcome = self._of_moves(batch, outcome, acts_next, agent_flags(group, following, "done"))
+        outcome = self._until_next_turn(
+            batch, outcome, acts_next, agent_flags(group, following, "done")
+        )
         return self._discounted(batch, outcome), outcome.known
 
-    def _of_moves(
+    def _until_next_turn(
         self, batch: TensorDictBase, step: Outcome, acts_next: Tensor, done: Tensor
     ) -> Outcome:
         if not (step.known & ~acts_next & ~step.terminated).any():
@@ -186,11 +181,11 @@ class OffPolicyLoss(LossModule):
             target, *values = (torch.where(counted, value, 0) for value in (target, *values))
         error = reduce(torch.maximum, [(value.detach() - target).square() for value in values])
         error = error.reshape(*batch.batch_size, -1)
-        movers = None if counted is None else counted.reshape(error.shape).sum(-1, keepdim=True)
-        if movers is None:
+        acting = None if counted is None else counted.reshape(error.shape).sum(-1, keepdim=True)
+        if acting is None:
             batch.set("td_error", error.mean(-1, keepdim=True))
         else:
-            batch.set("td_error", error.sum(-1, keepdim=True) / movers.clamp(min=1))
+            batch.set("td_error", error.sum(-1, keepdim=True) / acting.clamp(min=1))
         first, *others = (distance_loss(value, target, self.loss_function) for value in values)
         return self._mean(batch, sum(others, first), counted)
 

@@ -1,4 +1,4 @@
-"""TorchRL's clipped PPO loss, wired to a group and blind to agents that sit a step out."""
+"""TorchRL's clipped PPO loss, for one group, without the agents that do not act."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,13 +10,15 @@ from torch import Tensor, nn
 from torchrl.objectives import ClipPPOLoss
 
 from torchspecs._arguments import real_number
+from torchspecs._compat.torchrl import set_value_estimator
 from torchspecs.actions.branches import is_allowed
-from torchspecs.actions.groups import Group, as_path, pick_group
+from torchspecs.actions.groups import Group
 from torchspecs.errors import IllegalActionError, SetupError, unknown_name
 from torchspecs.losses.advantage import DecisionGAE, active_agents
 from torchspecs.losses.critics import state_critic
 from torchspecs.networks.inputs import input_specs
 from torchspecs.networks.mlp import DEFAULT_HIDDEN
+from torchspecs.policies.base import actor_of
 from torchspecs.policies.stochastic import MaskedPolicy
 
 _REDUCTIONS = ("mean", "sum", "none")
@@ -36,11 +38,10 @@ def ppo_loss(
     """The PPO loss of one group. `options` go to `ClipPPOLoss`."""
     if not isinstance(policy, MaskedPolicy):
         raise SetupError(f"PPO needs a ts.MaskedPolicy; got a {type(policy).__name__}.")
-    chosen, env = pick_group(policy._groups, group), policy._env
-    actor = policy.for_group(chosen.name)
+    actor = actor_of(policy, group)
+    chosen, env = actor.group, actor.env
     if critic is None:
-        carried = {as_path(key)[1:] for key in actor.out_keys if as_path(key)[0] == "next"}
-        memory = [key for key in env.observation_spec.keys(True, True) if as_path(key) in carried]
+        memory = [key for key in env.observation_spec.keys(True, True) if key in actor.memory_keys]
         critic = state_critic(env, chosen, hidden, central=central_critic, memory_keys=memory)
     elif not isinstance(critic, TensorDictModuleBase):
         critic = TensorDictModule(
@@ -50,7 +51,7 @@ def ppo_loss(
         raise SetupError(
             f"the critic writes {critic.out_keys}; expected {chosen.key('state_value')!r}."
         )
-    return GroupPPOLoss(actor, critic, chosen, gamma, lmbda, **options)
+    return GroupPPOLoss(policy.for_group(chosen.name), critic, chosen, gamma, lmbda, **options)
 
 
 class GroupPPOLoss(ClipPPOLoss):
@@ -88,7 +89,7 @@ class GroupPPOLoss(ClipPPOLoss):
             )
         given = {name: real_number(name, value, 0, 1) for name, value in hyperparams.items()}
         self._discounts: dict[str, float] = {**getattr(self, "_discounts", {}), **given}
-        self._value_estimator = DecisionGAE(self._group, self.critic_network, **self._discounts)
+        set_value_estimator(self, DecisionGAE(self._group, self.critic_network, **self._discounts))
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         """`loss_objective`, `loss_entropy` and `loss_critic`, beside TorchRL's diagnostics."""
@@ -119,9 +120,9 @@ class GroupPPOLoss(ClipPPOLoss):
         forbidden = ~is_allowed(mask.bool(), choices, group.branches).all(-1)
         if not forbidden.any():
             return
-        offences = (forbidden if counted is None else forbidden & counted).nonzero()
-        if len(offences):
-            at = offences[0].tolist()
+        illegal = (forbidden if counted is None else forbidden & counted).nonzero()
+        if len(illegal):
+            at = illegal[0].tolist()
             raise IllegalActionError(
                 f"the stored action {choices[tuple(at)].tolist()} at index {at} is forbidden by its"
                 f" stored mask {group.mask_key!r}. Store the mask that the action was chosen under."

@@ -8,12 +8,12 @@ import torch
 from tensordict import NestedKey, TensorDict, TensorDictBase, TensorDictParams
 from torch import Tensor, nn
 
+from torchspecs._compat.torch_modules import using_weights
 from torchspecs.actions.branches import empty_branches, open_branches
 from torchspecs.actions.limits import all_allowed
 from torchspecs.distributions.categorical import MaskedCategorical
 from torchspecs.errors import SetupError, SpecError
 from torchspecs.losses.off_policy import OffPolicyLoss
-from torchspecs.losses.weight_swap import holding
 from torchspecs.policies.greedy import value_of
 from torchspecs.policies.group_net import GroupNet
 from torchspecs.policies.stochastic import MaskedPolicy
@@ -54,7 +54,7 @@ class MaskedSACLoss(OffPolicyLoss):
                 " the highest entropy that a state's mask permits."
             )
         self.target_entropy_weight = weight
-        self.convert_to_functional(policy._net(self._group), "actor_network")
+        self.convert_to_functional(self._actor.net, "actor_network")
         self.convert_to_functional(
             self._critics(critic), "qvalue_network", create_target_params=True
         )
@@ -68,84 +68,85 @@ class MaskedSACLoss(OffPolicyLoss):
         self.out_keys.append("target_entropy")
 
     def _require_independent_branches(self) -> None:
-        group, policy = self._group, self._policy
-        if size := group.spec.continuous_size:
+        if size := self._group.spec.continuous_size:
             raise SpecError(
                 f"this SAC is for discrete actions, and the action has {size} continuous"
                 " dimensions. For continuous actions use torchrl.objectives.SACLoss, which runs on"
                 ' this env as it is; for a mix of both, make_loss("ppo", policy).'
             )
-        keys = policy._narrowing.env_keys + policy._narrowing.hook_keys
-        if policy._dependent[group.name] or group.joint_key in keys:
+        if self._actor.has_dependent_branches:
             raise SpecError(
                 "SAC averages over each branch on its own, and a Joint or Dependent mask ties the"
                 ' branches together. Use make_loss("ppo", policy), or "dqn" with a MaskedQPolicy.'
             )
 
     def _critics(self, critic: nn.Module | Sequence[nn.Module] | None) -> nn.ModuleList:
-        def runner(net: nn.Module | None) -> GroupNet:
-            made = GroupNet(self._policy._env, self._group, net, "action_value")
+        def wrapped(net: nn.Module | None) -> GroupNet:
+            made = GroupNet(self._actor.env, self._group, net, "action_value")
             self._materialise(made, None)
-            return self._like_the_policy(made) if net is None else made
+            return self._moved_to_policy(made) if net is None else made
 
         if isinstance(critic, list | tuple | nn.ModuleList):
             if not critic:
                 raise SetupError("critic is empty; expected a module, or a list of at least one.")
-            return nn.ModuleList(runner(net) for net in critic)
-        first = runner(critic)  # type: ignore[arg-type]
+            return nn.ModuleList(wrapped(net) for net in critic)
+        first = wrapped(critic)  # type: ignore[arg-type]
         if critic is None:
-            return nn.ModuleList([first, runner(None)])
-        twin = copy.deepcopy(first)
-        for layer in twin.modules():
+            return nn.ModuleList([first, wrapped(None)])
+        second = copy.deepcopy(first)
+        for layer in second.modules():
             if hasattr(layer, "reset_parameters"):
                 layer.reset_parameters()  # type: ignore[operator]
-        return nn.ModuleList([first, twin])
+        return nn.ModuleList([first, second])
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         """`loss_actor`, `loss_qvalue` and `loss_alpha`, beside `alpha` and both entropies."""
-        group, policy = self._group, self._policy
+        group, actor = self._group, self._actor
         now, following = self._states(tensordict)
         acting = self._acting(tensordict)
         choices, stored = self._stored(now, acting)
         mask = all_allowed(group, now) if stored.mask is None else stored.mask
         mask = open_branches(mask, empty_branches(mask, group.branches), group.branches)
         alpha = self.log_alpha.detach().exp()
-        with holding(self.actor_network, self.actor_network_params):
+        with using_weights(self.actor_network, self.actor_network_params):
             logits = self.actor_network(now, mask)[0]
             with torch.no_grad():
-                given = policy._narrowing.given(group, following)
-                next_logits, limits = policy._decide(group, following, given)
+                given = actor.limits_from_env(following)
+                next_logits, limits = actor.scores_and_limits(following, given)
+        limits = actor.resolve(following, limits)
         assert limits.mask is not None
         with torch.no_grad():
             next_values = self._values(self.target_qvalue_network_params, following, limits.mask)
-            worth, entropy = self._expected(next_logits, limits.mask, next_values)
-        target, counted = self._target(tensordict, worth + alpha * entropy, acting)
+            expected_q, entropy = self._expected(next_logits, limits.mask, next_values)
+        target, counted = self._target(tensordict, expected_q + alpha * entropy, acting)
         values = self._values(self.qvalue_network_params, now, mask)
         taken = [value_of(value, choices, group.branches) for value in values]
         if acting is not None:
             logits = torch.where(acting.unsqueeze(-1), logits, 0)
             values = torch.where(acting.unsqueeze(-1), values, 0)
-        worth, entropy = self._expected(logits, mask, values.detach())
+        expected_q, entropy = self._expected(logits, mask, values.detach())
         counts = torch.stack([branch.sum(-1) for branch in mask.split(list(group.branches), -1)])
-        aim = self.target_entropy_weight * counts.to(entropy.dtype).log().sum(0)
-        mean_entropy, mean_aim = (self._mean(now, x.detach(), acting) for x in (entropy, aim))
+        target_entropy = self.target_entropy_weight * counts.to(entropy.dtype).log().sum(0)
+        mean_entropy, mean_target = (
+            self._mean(now, x.detach(), acting) for x in (entropy, target_entropy)
+        )
         return TensorDict(
-            loss_actor=self._mean(now, -(worth + alpha * entropy), acting),
+            loss_actor=self._mean(now, -(expected_q + alpha * entropy), acting),
             loss_qvalue=self._value_loss(tensordict, taken, target, counted),
-            loss_alpha=self.log_alpha * (mean_entropy - mean_aim),
+            loss_alpha=self.log_alpha * (mean_entropy - mean_target),
             alpha=alpha,
             entropy=mean_entropy,
-            target_entropy=mean_aim,
+            target_entropy=mean_target,
         )
 
     def _values(self, params: TensorDictParams, td: TensorDictBase, mask: Tensor) -> Tensor:
         """Each critic's values as `[critics, ..., mask_size]`, and 0 for forbidden actions."""
-        with holding(self.qvalue_network, params):
+        with using_weights(self.qvalue_network, params):
             values = torch.stack([critic(td, mask)[0] for critic in self.qvalue_network])
         return torch.where(mask, values, 0)
 
     def _expected(self, logits: Tensor, mask: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-        """The policy's expected value by the most wary critic, and its entropy."""
+        """The policy's expectation of the minimum over the Q-networks, and its entropy."""
         sizes = list(self._group.branches)
         pairs = zip(logits.split(sizes, -1), mask.split(sizes, -1), strict=True)
         branches = [MaskedCategorical(*pair, validate_args=False) for pair in pairs]
@@ -153,5 +154,5 @@ class MaskedSACLoss(OffPolicyLoss):
         entropy = torch.stack([branch.entropy() for branch in branches]).sum(0)
         if len(sizes) == 1:
             return (probs * values.amin(0)).sum(-1), entropy
-        # Critics may share a value out among the branches differently, so only sums compare.
+        # Critics may split a value among the branches differently, so only sums compare.
         return (probs * values).sum(-1).amin(0), entropy

@@ -1,4 +1,4 @@
-"""Finds the runs of consecutive steps in a batch, and follows a move to the mover's next turn."""
+"""Finds the runs of consecutive steps in a batch, and follows a move to the agent's next turn."""
 
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -11,12 +11,12 @@ from torchspecs.errors import SetupError
 
 
 class Outcome(NamedTuple):
-    """What came of each move, as `[*batch, ...]`.
+    """The outcome of each move, as `[*batch, ...]`.
 
     Attributes:
-        reward: All that was paid until the mover's next turn.
+        reward: The sum of the rewards until the agent's next turn.
         terminated: Whether nothing follows it.
-        next_value: What that turn is worth.
+        next_value: The value of that turn.
         known: Whether there was a move, and the batch holds its outcome.
     """
 
@@ -54,9 +54,9 @@ def continued(td: TensorDictBase, keys: Iterable[NestedKey]) -> Tensor:
 def after_waiting(
     td: TensorDictBase, keys: Iterable[NestedKey], step: Outcome, acts_next: Tensor, done: Tensor
 ) -> Outcome:
-    """Turn the outcomes of single steps into those of moves, where movers wait for their turn.
+    """Turn the outcomes of single steps into those of moves, where agents wait for their turn.
 
-    A move whose run ends before that turn comes is not `known`: nothing says what it was worth.
+    A move whose run ends before that turn comes is not `known`: there is nothing to bootstrap from.
     """
     linked, time = continued(td, keys), td.ndim - 1
     length = td.batch_size[-1]

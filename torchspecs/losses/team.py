@@ -6,17 +6,17 @@ import torch
 from tensordict import NestedKey, TensorDict, TensorDictBase, TensorDictParams
 from torch import Tensor, nn
 
+from torchspecs._compat.torch_modules import using_weights
 from torchspecs.errors import SetupError, SpecError
 from torchspecs.losses.advantage import active_agents, agent_flags
 from torchspecs.losses.dqn import MaskedDQNLoss
 from torchspecs.losses.mixers import DefaultMixing, GivenMixing, Mixing
 from torchspecs.losses.sequences import Outcome
-from torchspecs.losses.weight_swap import holding
 from torchspecs.policies.q_policy import MaskedQPolicy
 
 
 class MaskedVDNLoss(MaskedDQNLoss):
-    """The team is worth the sum of its acting agents' values, and earns its live agents' mean."""
+    """The team's value is the sum over acting agents, and its reward the mean over live ones."""
 
     def __init__(
         self, policy: MaskedQPolicy, group: NestedKey | None = None, **options: Any
@@ -56,7 +56,7 @@ class MaskedVDNLoss(MaskedDQNLoss):
                 " some are not done. So it is unclear whether the team's episode is over. Keep the"
                 ' "done" of dead agents set, or train each on its own: make_loss("iql", policy).'
             )
-        team = self._of_moves(tensordict, team, goes_on, done.all(-1))
+        team = self._until_next_turn(tensordict, team, goes_on, done.all(-1))
         value = self._mix(now, values, step.known, target=False)
         target = self._discounted(tensordict, team)
         return TensorDict(loss=self._value_loss(tensordict, [value], target, team.known))
@@ -78,9 +78,9 @@ class MaskedQMixLoss(MaskedVDNLoss):
         **options: Any,
     ) -> None:
         super().__init__(policy, group, **options)
-        env, chosen = policy._env, self._group
+        env, chosen = self._actor.env, self._group
         if mixer is None:
-            mixing: Mixing = self._like_the_policy(DefaultMixing(env, chosen))
+            mixing: Mixing = self._moved_to_policy(DefaultMixing(env, chosen))
         else:
             mixing = GivenMixing(env, chosen, mixer)
         values = torch.zeros(*env.batch_size, *chosen.agent_shape, device=env.device)
@@ -90,5 +90,5 @@ class MaskedQMixLoss(MaskedVDNLoss):
 
     def _mix(self, td: TensorDictBase, values: Tensor, acting: Tensor, *, target: bool) -> Tensor:
         params = self.target_mixer_network_params if target else self.mixer_network_params
-        with holding(self.mixer_network, params):
+        with using_weights(self.mixer_network, params):
             return self.mixer_network(td, values, acting)

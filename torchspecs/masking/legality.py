@@ -7,7 +7,7 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 from torchspecs.actions.branches import is_allowed
-from torchspecs.actions.dependent import NextBranchMask
+from torchspecs.actions.dependent import branch_masks
 from torchspecs.actions.groups import Group
 from torchspecs.actions.limits import Limits
 from torchspecs.actions.rules import Rule
@@ -33,11 +33,10 @@ def check_actions(
         return
     continuous, discrete = group.read_actions(td)
     if limits.mask is not None:
-        mask = limits.mask
-        if dependent or limits.joint is not None:
-            mask = NextBranchMask(group, state, limits, dependent).along(discrete)
+        masks = branch_masks(group, state, limits, dependent)
+        mask = masks.along(discrete) if masks else limits.mask
         legal = is_allowed(mask, discrete, group.branches)
-        if index := _first_offence(group, td, state, legal):
+        if index := _first_illegal(group, td, state, legal):
             *row, branch = index
             options = mask[tuple(row)].split(list(group.branches))[branch]
             raise IllegalActionError(
@@ -47,7 +46,7 @@ def check_actions(
             )
     if limits.bounds is not None:
         low, high = limits.bounds.unbind(-1)
-        if index := _first_offence(group, td, state, (continuous >= low) & (continuous <= high)):
+        if index := _first_illegal(group, td, state, (continuous >= low) & (continuous <= high)):
             at = tuple(index)
             raise IllegalActionError(
                 f"{group.locate(index[:-1])} took {continuous[at]:g} in continuous dimension"
@@ -55,7 +54,7 @@ def check_actions(
             )
 
 
-def _first_offence(
+def _first_illegal(
     group: Group, td: TensorDictBase, state: TensorDictBase, legal: Tensor
 ) -> list[int]:
     """The first illegal entry among those that the simulator will act on."""
@@ -66,12 +65,14 @@ def _first_offence(
         acted_on = acted_on & active.reshape(acted_on.shape)
     if (stepped := td.get("_step", None)) is not None:
         acted_on = acted_on & stepped.reshape(*td.batch_size, *(1,) * len(group.agent_shape))
-    offences = (~legal & acted_on.unsqueeze(-1)).nonzero()
-    return offences[0].tolist() if len(offences) else []
+    illegal = (~legal & acted_on.unsqueeze(-1)).nonzero()
+    return illegal[0].tolist() if len(illegal) else []
 
 
 def _described(choice: Tensor) -> str:
-    return f"action {choice}" if choice != -1 else "action -1, or a value that names no one action"
+    return (
+        f"action {choice}" if choice != -1 else "action -1, or a value that is not a single action"
+    )
 
 
 def _listed(options: Tensor) -> str:

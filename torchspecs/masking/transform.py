@@ -1,5 +1,6 @@
 """The transform that writes masks and enforces them."""
 
+from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -8,7 +9,8 @@ from torch import Tensor
 from torchrl.data import Binary, Composite, Unbounded
 from torchrl.envs import EnvBase, Transform
 
-from torchspecs.actions.groups import Group, groups_of, mask_spec
+from torchspecs.actions.groups import Group, as_path, groups_of, mask_spec
+from torchspecs.actions.history import Stage, limits_at
 from torchspecs.actions.limits import (
     Limits,
     bounds_dtype,
@@ -16,15 +18,20 @@ from torchspecs.actions.limits import (
     limit_keys,
     narrow,
     read_limits,
-    settle_empty_rows,
+    resolve_empty_rows,
+    where_rows,
     write_limits,
 )
 from torchspecs.actions.rules import Bounds, Dependent, Rule, Rules, rules_by_group
 from torchspecs.envs.registry import to_torchrl
-from torchspecs.envs.wrapped import wrap
+from torchspecs.envs.wrapped import layers, wrap
 from torchspecs.errors import SetupError
+from torchspecs.masking.action_spec import CurrentState, MaskedActionSpec, MaskInfo, mask_info
 from torchspecs.masking.legality import check_actions
-from torchspecs.masking.random_actions import LiveState, MaskedActions, MaskNotes, mask_notes
+
+# What TorchRL's transforms and recurrent modules carry from step to step, beside an env's state.
+TRANSFORM_STATE = {"is_init", "step_count", "episode_reward"}
+TRANSFORM_STATE |= {"recurrent_state", "recurrent_state_h", "recurrent_state_c"}
 
 
 def with_mask(
@@ -49,82 +56,140 @@ def with_mask(
     return wrap(base, MaskTransform(base, rule, checked=on_illegal == "raise"))
 
 
-class MaskTransform(Transform):
-    """Narrows the limits of the env below it by its rules, and checks actions against them."""
+def state_keys(env: EnvBase) -> list[NestedKey]:
+    """The entries that the innermost env declares as its state, and reads back at each step."""
+    *_, base = layers(env)
+    keys = base.full_state_spec.keys(True, True)
+    return [key for key in keys if as_path(key)[-1] not in TRANSFORM_STATE]
 
-    def __init__(self, env: EnvBase, rule: Rules, *, checked: bool) -> None:
+
+def is_stateless(env: EnvBase) -> bool:
+    """Whether a step starts from the tensordict that is passed, which need not be the newest."""
+    return not env.batch_locked or bool(state_keys(env))
+
+
+class ResettingTransform(Transform):
+    """A transform that needs to know which envs a reset applies to, and that sees every step."""
+
+    def __init__(self, env: EnvBase) -> None:
         super().__init__()
-        self.groups = groups_of(env)
-        self.rules = rules_by_group(rule, self.groups)
-        self.checked = checked
-        below = mask_notes(env)
-        self._dependent: dict[str, list[Rule]] = {
-            name: [*below.dependent.get(name, []), *(r for r in rules if isinstance(r, Dependent))]
-            for name, rules in self.rules.items()
-        }
-        offered = set(env.observation_spec.keys(True))
-        self._native_keys = {k for g in self.groups.values() for k in limit_keys(g)} & offered
-        self._keys = self._native_keys.union(
-            *(keys_written(group, self.rules[name]) for name, group in self.groups.items())
-        )
-        self._unmasked = frozenset(
-            name
-            for name, group in self.groups.items()
-            if (group.mask_key not in offered or name in below.unmasked)
-            and all(isinstance(rule, Dependent | Bounds) for rule in self.rules[name])
-        )
-        self._stateless = not env.batch_locked
         self._reset_keys = list(env.reset_keys)
-        self._live = LiveState()
 
-    def _written(self, td: TensorDictBase, fresh: Tensor | None) -> TensorDictBase:
-        """Write the limits into `td`. Envs that `fresh` leaves out keep those they had."""
-        previous = self._live.td
-        if fresh is None or fresh.all():
-            fresh = previous = None
-        # What the env below reports for the envs left out may be zeros, which no rule should see.
-        state = td.copy() if previous is None else _merged(fresh, td, previous)
-        for name, group in self.groups.items():
-            limits = read_limits(group, state, self._native_keys)
-            limits = narrow(group, state, limits, self.rules[name], "rule")
-            if fresh is not None:
-                old = limits if previous is None else read_limits(group, previous, self._keys)
-                limits = Limits(*(_where(fresh, *pair) for pair in zip(limits, old, strict=True)))
-            # Before the first full reset, the envs left out have no state to be stuck in.
-            validate = self.checked and (fresh is None or previous is not None)
-            limits = settle_empty_rows(group, state, limits, validate=validate)
-            # Separate copies: neither the simulator nor the caller can refill the ones we check.
-            write_limits(group, state, limits.cloned())
-            write_limits(group, td, limits.cloned())
-        self._live.td = state
-        return td
+    def after_reset(self, td: TensorDictBase, marks: Tensor | None) -> TensorDictBase:
+        """Process the result of a reset. `marks` says which envs were reset; None means all."""
+        raise NotImplementedError
 
     def _reset(
         self, tensordict: TensorDictBase, tensordict_reset: TensorDictBase
     ) -> TensorDictBase:
         marks = (tensordict.get(key, None) for key in self._reset_keys)
-        fresh = next((mark for mark in marks if mark is not None), None)
-        return self._written(tensordict_reset, _by_env(fresh, tensordict_reset))
+        return self.after_reset(tensordict_reset, next((m for m in marks if m is not None), None))
 
-    def _reset_on_native_autoreset(
-        self, tensordict: TensorDictBase, tensordict_reset: TensorDictBase
-    ) -> TensorDictBase:
-        return self._reset(tensordict, tensordict_reset)
-
-    def _step(self, tensordict: TensorDictBase, next_tensordict: TensorDictBase) -> TensorDictBase:
-        fresh = None if self._stateless else tensordict.get("_step", None)
-        return self._written(next_tensordict, _by_env(fresh, next_tensordict))
+    _reset_on_native_autoreset = _reset
 
     def inv(self, tensordict: TensorDictBase) -> TensorDictBase:
         return self._inv_call(tensordict)
 
+
+class MaskTransform(ResettingTransform):
+    """Narrows the limits of the env below it by its rules, and checks actions against them.
+
+    Attributes:
+        current: The newest state, with private copies of its limits, which no caller can widen.
+    """
+
+    def __init__(self, env: EnvBase, rule: Rules, *, checked: bool) -> None:
+        super().__init__(env)
+        self.groups = groups_of(env)
+        self.rules = rules_by_group(rule, self.groups)
+        self.checked, self.current = checked, CurrentState()
+        offered = set(env.observation_spec.keys(True))
+        self._native_keys = {k for g in self.groups.values() for k in limit_keys(g)} & offered
+        self._keys = self._native_keys.union(
+            *(keys_written(group, self.rules[name]) for name, group in self.groups.items())
+        )
+        self._batch_locked, self._state_keys = env.batch_locked, state_keys(env)
+        below = mask_info(env)
+        dependent: dict[str, list[Rule]] = {
+            name: [*below.dependent.get(name, []), *(r for r in rules if isinstance(r, Dependent))]
+            for name, rules in self.rules.items()
+        }
+        unmasked = frozenset(
+            name
+            for name, group in self.groups.items()
+            if (group.mask_key not in offered or name in below.unmasked)
+            and all(isinstance(rule, Dependent | Bounds) for rule in self.rules[name])
+        )
+        self._info = MaskInfo(self.current, dependent, unmasked, is_stateless(env))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_newest": self.current.td}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        state["current"].td = state.pop("_newest")
+        super().__setstate__(state)
+
+    def _narrowed(self, group: Group, state: TensorDictBase) -> Limits:
+        native = read_limits(group, state, self._native_keys)
+        return narrow(group, state, native, self.rules[group.name], "rule", self.checked)
+
+    def _write_limits(self, td: TensorDictBase, marks: Tensor | None) -> TensorDictBase:
+        """Write the limits into `td`. The envs that `marks` leaves out keep those they had."""
+        fresh = None if marks is None else marks.reshape(*td.batch_size, -1).any(-1)
+        previous = self.current.td
+        if fresh is None or fresh.all():
+            fresh = previous = None
+        state = td.copy()
+        if previous is not None:
+            # The inner env may report zeros for the envs left out, which no rule should see.
+            state = td.apply(partial(where_rows, fresh), previous, default=None)
+        for group in self.groups.values():
+            limits = self._narrowed(group, state)
+            if previous is not None:
+                old = read_limits(group, previous, self._keys)
+                limits = Limits(*map(partial(where_rows, fresh), limits, old))
+            # Before the first full reset, the envs left out have no state to be stuck in.
+            validate = self.checked and (fresh is None or previous is not None)
+            limits = resolve_empty_rows(group, state, limits, validate=validate)
+            # Separate copies: neither the simulator nor the caller can refill the ones we check.
+            write_limits(group, state, limits.cloned())
+            write_limits(group, td, limits.cloned())
+        if self._state_keys:  # The caller may edit these in place, to step from another state.
+            state.update(state.select(*self._state_keys, strict=False).clone())
+        self.current.td = state
+        return td
+
+    after_reset = _write_limits
+
+    def _step(self, tensordict: TensorDictBase, next_tensordict: TensorDictBase) -> TensorDictBase:
+        marks = tensordict.get("_step", None) if self._batch_locked else None
+        return self._write_limits(next_tensordict, marks)
+
     def _inv_call(self, tensordict: TensorDictBase) -> TensorDictBase:
         if self.checked:
-            state = tensordict if self._stateless or self._live.td is None else self._live.td
+            state = self._state_stepped_from(tensordict)
             for name, group in self.groups.items():
                 limits = read_limits(group, state, self._keys)
-                check_actions(group, tensordict, state, limits, self._dependent[name])
+                check_actions(group, tensordict, state, limits, self._info.dependent[name])
         return tensordict
+
+    def _state_stepped_from(self, td: TensorDictBase) -> TensorDictBase:
+        """The newest state, or for a stateless env the one in `td`, with the env's own limits."""
+        newest = self.current.td
+        if newest is not None and not self._info.stateless:
+            return newest
+        passed = td.copy()
+        for group in self.groups.values():
+            write_limits(group, passed, limits_at(group, td, Stage.STATE, self._keys))
+        if not self._state_keys:
+            return passed
+        if newest is not None and _same_state(passed, newest, self._state_keys):
+            return newest
+        # The caller may have built or edited this state, so the rules are asked about it.
+        for group in self.groups.values():
+            limits = self._narrowed(group, passed)
+            write_limits(group, passed, resolve_empty_rows(group, passed, limits))
+        return passed
 
     def transform_observation_spec(self, observation_spec: Composite) -> Composite:
         for group in self.groups.values():
@@ -137,7 +202,7 @@ class MaskTransform(Transform):
         return observation_spec
 
     def transform_action_spec(self, action_spec: Composite) -> Composite:
-        return MaskedActions.of(action_spec, MaskNotes(self._live, self._dependent, self._unmasked))
+        return MaskedActionSpec.of(action_spec, self._info)
 
 
 def _limit_spec(group: Group, key: NestedKey) -> Any:
@@ -149,15 +214,10 @@ def _limit_spec(group: Group, key: NestedKey) -> Any:
     return Unbounded(shape, dtype=bounds_dtype(group))
 
 
-def _by_env(marks: Tensor | None, td: TensorDictBase) -> Tensor | None:
-    return None if marks is None else marks.reshape(*td.batch_size, -1).any(-1)
-
-
-def _where(fresh: Any, new: Any, old: Any) -> Any:
-    if not isinstance(new, Tensor) or not isinstance(old, Tensor):
-        return new
-    return torch.where(fresh.reshape(fresh.shape + (1,) * (new.ndim - fresh.ndim)), new, old)
-
-
-def _merged(fresh: Tensor | None, new: TensorDictBase, old: TensorDictBase) -> TensorDictBase:
-    return new.apply(lambda value, before: _where(fresh, value, before), old, default=None)
+def _same_state(first: TensorDictBase, second: TensorDictBase, keys: list[NestedKey]) -> bool:
+    pairs = ((td.get(key, None) for td in (first, second)) for key in keys)
+    return first.batch_size == second.batch_size and all(
+        one.equal(other) if isinstance(one, Tensor) else one.tolist() == other.tolist()
+        for one, other in pairs
+        if one is not None and other is not None
+    )

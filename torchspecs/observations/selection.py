@@ -6,28 +6,17 @@ from tensordict import NestedKey
 from torchrl.data import NonTensor, StackedComposite, TensorSpec
 from torchrl.envs import EnvBase
 
+from torchspecs._compat.torchrl import ExtendedComposite
 from torchspecs.actions.groups import Group, as_path, groups_of
-from torchspecs.envs.annotated_spec import AnnotatedSpec
+from torchspecs.actions.limits import LIMITS
 from torchspecs.envs.wrapped import layers
 from torchspecs.errors import SpecError
+from torchspecs.masking.transform import TRANSFORM_STATE
 
-# The policy overwrites these, so a network that read them could not be replayed.
-LIMITS = {"action_mask", "joint_mask", "action_bounds"}
 # The default networks read these beside any selection.
 MISSIONS = {"mission", "scenario"}
 # Entries of an observation spec that are bookkeeping, not something to act on.
-BOOKKEEPING = {
-    *LIMITS,
-    "active",
-    *MISSIONS,
-    "info",
-    "is_init",
-    "step_count",
-    "episode_reward",
-    "recurrent_state",
-    "recurrent_state_h",
-    "recurrent_state_c",
-}
+BOOKKEEPING = {*LIMITS, *MISSIONS, *TRANSFORM_STATE, "active", "info"}
 
 
 class Selection(NamedTuple):
@@ -38,10 +27,10 @@ class Selection(NamedTuple):
     decoded: tuple[NestedKey, ...] = ()
 
 
-class SelectedObservations(AnnotatedSpec):
+class SelectedObservations(ExtendedComposite):
     """An observation spec that knows its selection."""
 
-    notes = Selection()
+    extra = Selection()
 
 
 def selection_of(env: EnvBase) -> Selection:
@@ -51,8 +40,8 @@ def selection_of(env: EnvBase) -> Selection:
         # Workers with unequal specs are stacked lazily.
         while isinstance(spec, StackedComposite):
             spec = spec.unbind(spec.dim)[0]
-        if isinstance(spec, SelectedObservations) and any(spec.notes):
-            return spec.notes
+        if isinstance(spec, SelectedObservations) and any(spec.extra):
+            return spec.extra
     return Selection()
 
 

@@ -7,12 +7,13 @@ import numpy as np
 import torch
 from tensordict import NestedKey, TensorDictBase
 from torchrl.data import Bounded, Composite
-from torchrl.envs import EnvBase, Transform
+from torchrl.envs import EnvBase
 
 from torchspecs.actions.groups import as_key, as_path
 from torchspecs.actions.rules import Dependent, Rule
 from torchspecs.errors import SetupError
-from torchspecs.masking.random_actions import MaskedActions, mask_notes
+from torchspecs.masking.action_spec import MaskedActionSpec, mask_info
+from torchspecs.masking.transform import ResettingTransform, is_stateless
 from torchspecs.observations.frames import FrameFormat
 from torchspecs.observations.image_feed import ImageFeed
 from torchspecs.observations.image_layout import layout_of
@@ -21,7 +22,7 @@ from torchspecs.observations.rendering import Renderer
 from torchspecs.observations.selection import SelectedObservations, Selection, dotted
 
 
-class SelectionTransform(Transform):
+class SelectionTransform(ResettingTransform):
     """Writes each selected observation under its name, and marks the selection on the spec."""
 
     def __init__(
@@ -33,11 +34,10 @@ class SelectionTransform(Transform):
         form: FrameFormat,
         selection: Selection,
     ) -> None:
-        super().__init__()
+        super().__init__(env)
         self._selection, self._images, self._shape = selection, images, form.shape
         self._copies = [route for route in vectors if route.source not in route.targets]
         self._feeds = [ImageFeed(route, _source(env, names, route), form) for route in images]
-        self._reset_keys = list(env.reset_keys)
         state = set(env.full_state_spec.keys(True, True))
         if clash := state.intersection(selection.images):
             raise SetupError(
@@ -46,18 +46,18 @@ class SelectionTransform(Transform):
             )
         replaced = [r for r in (*self._copies, *images) if r.owner and r.source not in state]
         self._dropped = [route.source for route in replaced]
-        # Where each of those is found afterwards. A raw image is large: it is kept only for those
-        # that get the outer tensordict, which are Dependent rules and envs without a state.
+        # Where each of those is found afterwards. A raw image is large: it is kept only for the
+        # rules that get the outer tensordict: Dependent ones, and those of a stateless env.
         self._old_names = {r.source: next(iter(r.targets)) for r in replaced if r in self._copies}
         self._raw: dict[NestedKey, NestedKey] = {}
-        if any(mask_notes(env).dependent.values()) or not env.batch_locked:
+        if any(mask_info(env).dependent.values()) or is_stateless(env):
             self._raw = {r.source: _raw_key(r.source) for r in replaced if r in images}
         self._old_names |= self._raw
 
     def clone(self) -> "SelectionTransform":
-        twin: SelectionTransform = super().clone()
-        twin._feeds = [feed.blank() for feed in self._feeds]
-        return twin
+        copied: SelectionTransform = super().clone()
+        copied._feeds = [feed.blank() for feed in self._feeds]
+        return copied
 
     def _written(self, td: TensorDictBase, marks: Any, *, reset: bool) -> TensorDictBase:
         new = {kept: td.get(source) for source, kept in self._raw.items()}
@@ -79,25 +79,13 @@ class SelectionTransform(Transform):
             written.set(key, value)
         return written
 
-    def _reset(
-        self, tensordict: TensorDictBase, tensordict_reset: TensorDictBase
-    ) -> TensorDictBase:
-        marks = (tensordict.get(key, None) for key in self._reset_keys)
-        fresh = next((mark for mark in marks if mark is not None), None)
+    def after_reset(self, td: TensorDictBase, marks: Any) -> TensorDictBase:
         for feed in self._feeds:
             feed.follow(self.container)
-        return self._written(tensordict_reset, fresh, reset=True)
-
-    def _reset_on_native_autoreset(
-        self, tensordict: TensorDictBase, tensordict_reset: TensorDictBase
-    ) -> TensorDictBase:
-        return self._reset(tensordict, tensordict_reset)
+        return self._written(td, marks, reset=True)
 
     def _step(self, tensordict: TensorDictBase, next_tensordict: TensorDictBase) -> TensorDictBase:
         return self._written(next_tensordict, tensordict.get("_step", None), reset=False)
-
-    def inv(self, tensordict: TensorDictBase) -> TensorDictBase:
-        return self._inv_call(tensordict)
 
     def _inv_call(self, tensordict: TensorDictBase) -> TensorDictBase:
         # The env below must not take a resized image for its own.
@@ -125,13 +113,13 @@ class SelectionTransform(Transform):
         return SelectedObservations.of(spec, self._selection)
 
     def transform_action_spec(self, action_spec: Composite) -> Composite:
-        if not isinstance(action_spec, MaskedActions) or not self._old_names:
+        if not isinstance(action_spec, MaskedActionSpec) or not self._old_names:
             return action_spec
         rules: dict[str, list[Rule]] = {
             name: [Dependent(_UnderOldNames(rule, self._old_names)) for rule in some]
-            for name, some in action_spec.notes.dependent.items()
+            for name, some in action_spec.extra.dependent.items()
         }
-        return MaskedActions.of(action_spec, action_spec.notes._replace(dependent=rules))
+        return MaskedActionSpec.of(action_spec, action_spec.extra._replace(dependent=rules))
 
 
 class _UnderOldNames:

@@ -1,1 +1,1 @@
-"""The hook, the actors and their default networks."""
+"""Hooks, the actor of each group, and the policies over them."""

@@ -1,21 +1,19 @@
 """From a network's output and a state's limits to a distribution over the env's own actions."""
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import torch
-from tensordict import TensorDict, TensorDictBase
+from tensordict import TensorDict
 from torch import Tensor
 from torch.distributions import Distribution, constraints, kl_divergence, register_kl
 
-from torchspecs.actions.dependent import NextBranchMask
 from torchspecs.actions.groups import Group, as_path
-from torchspecs.actions.limits import Limits, spec_bounds
-from torchspecs.actions.rules import Rule
+from torchspecs.actions.limits import Limits, own_bounds
 from torchspecs.actions.spec import Actions
+from torchspecs.actions.walk import BranchMasks, Path
 from torchspecs.distributions.categorical import MaskedCategorical
-from torchspecs.distributions.dependent import DependentCategorical, Path
+from torchspecs.distributions.dependent import DependentCategorical
 from torchspecs.distributions.hybrid import Hybrid
 from torchspecs.distributions.multi_categorical import MaskedMultiCategorical
 from torchspecs.distributions.truncated_normal import TruncatedNormal
@@ -55,21 +53,19 @@ class ActionDistribution(Distribution):
     def __init__(
         self,
         group: Group,
-        td: TensorDictBase,
         output: Tensor,
         limits: Limits,
-        dependent: Sequence[Rule] = (),
+        masks: BranchMasks | None = None,
         taken: Path | None = None,
         *,
         validate: bool = True,
     ) -> None:
-        self._group = group
+        self._group, self._mask = group, limits.mask
         self.discrete: Any = None
         self.continuous: Any = None
         if limits.mask is not None:
             logits = output if group.spec.is_discrete else output[..., : group.spec.mask_size]
-            if dependent or limits.joint is not None:
-                masks = NextBranchMask(group, td, limits, dependent, validate=validate)
+            if masks is not None:
                 self.discrete = DependentCategorical(logits, group.branches, masks, taken, validate)
             elif len(group.branches) == 1:
                 self.discrete = MaskedCategorical(logits, limits.mask, validate_args=validate)
@@ -78,7 +74,7 @@ class ActionDistribution(Distribution):
                     logits, limits.mask, group.branches, validate_args=validate
                 )
         if group.spec.continuous_size:
-            bounds = spec_bounds(group, td) if limits.bounds is None else limits.bounds
+            bounds = own_bounds(group, output.device) if limits.bounds is None else limits.bounds
             self.continuous = TruncatedNormal(
                 *location_and_scale(group, output), *bounds.unbind(-1)
             )
@@ -94,11 +90,23 @@ class ActionDistribution(Distribution):
         same_type = part.is_continuous or part.dtype == "int64"
         return self._flat if not others and not part.path and flat_form and same_type else self
 
-    def as_actions(self, continuous: Any, discrete: Any) -> Actions:
+    def _as_actions(self, continuous: Any, discrete: Any) -> Actions:
         """Flat actions from a value of `continuous` and one of `discrete`, either maybe None."""
         if isinstance(self.discrete, MaskedCategorical):
             discrete = discrete.unsqueeze(-1)
         return Actions(continuous, discrete)
+
+    def choose(self, *, greedy: bool) -> tuple[Actions, Tensor | None]:
+        """Flat actions, sampled or greedy, and the mask that the branches were chosen under."""
+
+        def pick(distribution: Any) -> Any:
+            return distribution and (distribution.mode if greedy else distribution.sample())
+
+        is_dependent = isinstance(self.discrete, DependentCategorical)
+        discrete, mask = (
+            self.discrete.take(pick) if is_dependent else (pick(self.discrete), self._mask)
+        )
+        return self._as_actions(pick(self.continuous), discrete), mask
 
     def flat_log_prob(self, actions: Actions) -> Tensor:
         """The joint log-probability of flat actions."""
@@ -111,7 +119,7 @@ class ActionDistribution(Distribution):
 
     def _in_env_form(self, value: Any) -> Any:
         group = self._group
-        actions = self.as_actions(*(value if group.spec.is_hybrid else (value, value)))
+        actions = self._as_actions(*(value if group.spec.is_hybrid else (value, value)))
         values = group.unflatten(actions)
         if len(values) == 1 and not group.parts[0].path:
             return values[0]

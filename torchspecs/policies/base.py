@@ -1,103 +1,128 @@
-"""What the stochastic and the value-based policy share: nets, hooks and the effective mask."""
+"""The tensordict module over the actors of an env's groups."""
 
-import copy
-from typing import Self
+from collections.abc import Iterable, Mapping
+from typing import Any, Self, TypeVar, cast
 
-import torch
 from tensordict import NestedKey, TensorDictBase
 from tensordict.nn import TensorDictModuleBase
 from torch import Tensor, nn
-from torchrl.envs import EnvBase
+from torchrl.envs import EnvBase, ExplorationType, exploration_type
 
-from torchspecs._compat.torch import is_eager
+from torchspecs._compat.torch_modules import shallow_copy
+from torchspecs._compat.torchrl import silence_init_tracker_warning
 from torchspecs.actions.groups import Group, pick_group
-from torchspecs.actions.limits import Limits, narrow, settle_empty_rows
+from torchspecs.actions.history import History, history_keys, was_acted_on
+from torchspecs.actions.limits import Limits
 from torchspecs.actions.rules import Dependent, Rule, Rules
 from torchspecs.errors import SetupError
-from torchspecs.masking.random_actions import mask_notes
+from torchspecs.masking.action_spec import mask_info
+from torchspecs.policies.actor import Actor
 from torchspecs.policies.env_specs import EnvSpecs
 from torchspecs.policies.group_net import GroupNet, Nets, group_nets
-from torchspecs.policies.hook import Narrowing
+from torchspecs.policies.hook import MaskHook, Narrowing, tensor_keys
 
-
-def require_tensordict(value: object) -> None:
-    """Raise if a policy is called as a plain network is."""
-    if not isinstance(value, TensorDictBase):
-        raise SetupError(
-            f"a policy takes the env's root tensordict, which holds the mask; got a"
-            f" {type(value).__name__}. Call it as policy(env.reset())."
-        )
+Policy = TypeVar("Policy", bound="PolicyBase")
 
 
 class PolicyBase(TensorDictModuleBase):
-    """Holds one net a group and the hooks. It keeps the env's specs, never the env."""
-
-    _env: EnvSpecs
+    """Holds one `Actor` per group. It keeps the env's specs, never the env."""
 
     def __init__(
         self, env: EnvBase, net: Nets, mask_hook: Rules, output: str, *, validate: bool
     ) -> None:
         super().__init__()
+        # Stored weights are named after these two attributes.
         self._narrowing = Narrowing(env, mask_hook)
-        # Not a submodule: an env is an nn.Module, but its `to` takes nothing but a device.
-        self.__dict__["_env"] = EnvSpecs(env)
-        self._groups = dict(self._narrowing.groups)
         self._nets = nn.ModuleList(group_nets(env, net, output))
-        self._validate = validate
-        of_env, self._unmasked = mask_notes(env).dependent, mask_notes(env).unmasked
-        self._dependent: dict[str, list[Rule]] = {
-            name: [*of_env.get(name, []), *(hook for hook in hooks if isinstance(hook, Dependent))]
+        info = mask_info(env)
+        dependent = {
+            name: [*info.dependent.get(name, []), *(h for h in hooks if isinstance(h, Dependent))]
             for name, hooks in self._narrowing.hooks.items()
         }
-        for group in self._groups.values():
-            declared = getattr(self._net(group).net, "out_keys", ())
-            if group.mask_key in declared:
-                self._narrowing.writes_too(group.mask_key)
+        self._make_actors(EnvSpecs(env), dependent, info.unmasked, validate)
 
-    def _net(self, group: Group) -> GroupNet:
-        return self._nets[list(self._groups).index(group.name)]  # type: ignore[return-value]
+    def _make_actors(
+        self,
+        env: EnvSpecs,
+        dependent: Mapping[str, list[Rule]],
+        unmasked: frozenset[str],
+        validate: bool,
+    ) -> None:
+        narrowing, actors = self._narrowing, []
+        history = History(narrowing.groups.values(), tensor_keys(env))
+        for net in cast(Iterable[GroupNet], self._nets):
+            group = net.group
+            if net.declares_mask and group.mask_key not in narrowing.env_keys:
+                narrowing.stale_keys.add(group.mask_key)
+            rules, is_unmasked = dependent[group.name], group.name in unmasked
+            actors.append(Actor(group, env, net, narrowing, history, rules, is_unmasked, validate))
+        self._set_actors(actors)
+
+    def _set_actors(self, actors: Iterable[Actor]) -> None:
+        self._actors = {actor.group.name: actor for actor in actors}
+        reads: list[NestedKey] = []
+        writes: list[NestedKey] = []
+        for actor in self._actors.values():
+            group, net = actor.group, actor.net
+            reads += [*net.in_keys, *(k for k in actor.limit_keys if k in actor.narrowing.env_keys)]
+            if actor.hooks or actor.dependent:
+                # These may read any observation, and TorchRL passes on only declared keys.
+                reads += actor.env.observation_spec.keys(True, True)
+            writes += [*group.action_keys, *actor.limit_keys, *net.extra_keys]
+            writes += self._written_keys(group)
+            writes += (key for limit in actor.recorded_keys for key in history_keys(limit))
+        self.in_keys, self.out_keys = list(dict.fromkeys(reads)), list(dict.fromkeys(writes))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # The first release saved these fields in place of the actors.
+        old = [state.pop(name, None) for name in ("_env", "_dependent", "_unmasked", "_validate")]
+        super().__setstate__(state)
+        if "_actors" not in state:
+            self._make_actors(*old)
 
     def _written_keys(self, group: Group) -> list[NestedKey]:
         """The entries that `forward` writes for a group, beside its actions and limits."""
         raise NotImplementedError
 
-    def _declare_keys(self) -> None:
-        narrowing = self._narrowing
-        reads: list[NestedKey] = []
-        writes: list[NestedKey] = []
-        for name, group in self._groups.items():
-            net = self._net(group)
-            limits = [group.mask_key] if group.branches else []
-            limits += [
-                key
-                for key in (group.joint_key, group.bounds_key)
-                if key in narrowing.env_keys + narrowing.hook_keys
-            ]
-            reads += [*net.in_keys, *(key for key in limits if key in narrowing.env_keys)]
-            if narrowing.hooks[name] or self._dependent[name]:
-                # These may read any observation, and TorchRL passes on only declared keys.
-                reads += self._env.observation_spec.keys(True, True)
-            writes += [*group.action_keys, *limits, *net.extra_keys, *self._written_keys(group)]
-        self.in_keys, self.out_keys = list(dict.fromkeys(reads)), list(dict.fromkeys(writes))
+    def _choose(
+        self, actor: Actor, td: TensorDictBase, scores: Tensor, limits: Limits, greedy: bool
+    ) -> Tensor | None:
+        """Write a group's action into `td`, and return the mask that it was chosen under."""
+        raise NotImplementedError
 
-    def _decide(self, group: Group, td: TensorDictBase, given: Limits) -> tuple[Tensor, Limits]:
-        """The net's output, and the effective limits: `given`, cut by the hooks and the net."""
-        limits = self._narrowing.narrowed(group, td, given)
-        output, mask = self._net(group)(td, limits.mask)
-        if mask is not limits.mask:
-            if is_eager() and not torch.is_inference_mode_enabled():
-                self._narrowing.writes_too(group.mask_key)  # Whether its out_keys say so or not.
-            limits = narrow(group, td, limits._replace(mask=mask), (), "hook")
-        return output, settle_empty_rows(group, td, limits, validate=self._validate)
+    def _act(self, td: TensorDictBase) -> TensorDictBase:
+        if not isinstance(td, TensorDictBase):
+            raise SetupError(
+                f"a policy takes the env's root tensordict, which holds the mask; got a"
+                f" {type(td).__name__}. Call it as policy(env.reset())."
+            )
+        actors, again = list(self._actors.values()), was_acted_on(td)
+        if not again and any(actor.recorded_keys for actor in actors):
+            actors[0].history.begin_state(td)
+        greedy = exploration_type() not in (None, ExplorationType.RANDOM)
+        for actor in actors:
+            scores, stages = actor.decide(td, again=again)
+            actor.record(td, stages, self._choose(actor, td, scores, stages[-1], greedy))
+        return td
 
     def for_group(self, group: NestedKey | None) -> Self:
-        """This policy for one group alone, with the same parameters: what a stock loss takes."""
-        chosen = pick_group(self._groups, group)
-        if len(self._groups) == 1:
-            return self
-        view = copy.copy(self)
-        view._modules = dict(self._modules)
-        view._nets = nn.ModuleList([self._net(chosen)])
-        view._groups = {chosen.name: chosen}
-        view._declare_keys()
-        return view
+        """This policy for one group alone, with the same parameters: what TorchRL's losses take."""
+        actor = actor_of(self, group)
+        return self if len(self._actors) == 1 else with_actor(self, actor)
+
+
+def actor_of(policy: PolicyBase, group: NestedKey | None = None) -> Actor:
+    """The actor of a group; with None, of the only one."""
+    groups = {name: actor.group for name, actor in policy._actors.items()}
+    return policy._actors[pick_group(groups, group).name]
+
+
+def with_actor(policy: Policy, actor: Actor) -> Policy:
+    """A view of `policy` that runs `actor` alone, on the same parameters."""
+    view = shallow_copy(policy)
+    view._nets = nn.ModuleList([actor.net])
+    view._set_actors([actor])
+    return view
+
+
+silence_init_tracker_warning((PolicyBase, MaskHook))

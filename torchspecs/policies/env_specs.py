@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from torchrl.data import Composite
 from torchrl.envs import EnvBase
 
+from torchspecs.masking.action_spec import plain_spec
 from torchspecs.observations.selection import SelectedObservations, selection_of
 
 
@@ -13,15 +13,12 @@ class EnvSpecs(EnvBase):
 
     def __init__(self, env: EnvBase) -> None:
         super().__init__(device=env.device, batch_size=env.batch_size)
-        actions = env.full_action_spec
         observations, selection = env.observation_spec.clone(), selection_of(env)
         if any(selection):
             observations = SelectedObservations.of(observations, selection)
         self.observation_spec = observations
         self.state_spec = env.full_state_spec.clone()
-        self.full_action_spec = Composite(
-            dict(actions.clone().items()), shape=actions.shape, device=actions.device
-        )
+        self.full_action_spec = plain_spec(env.full_action_spec)
         self.full_reward_spec = env.full_reward_spec.clone()
         self.full_done_spec = env.full_done_spec.clone()
 

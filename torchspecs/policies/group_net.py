@@ -8,7 +8,6 @@ from tensordict.nn import TensorDictModuleBase
 from torch import Tensor, nn
 from torchrl.envs import EnvBase
 
-from torchspecs._compat.torch import is_eager
 from torchspecs.actions.groups import Group, groups_of, pick_group
 from torchspecs.actions.limits import all_allowed
 from torchspecs.actions.values import read_mask
@@ -22,7 +21,7 @@ Nets = nn.Module | Mapping[Any, nn.Module] | None
 
 
 def group_nets(env: EnvBase, net: Nets, output: str) -> list["GroupNet"]:
-    """One runner a group. A tensordict module writes the entry named `output` beside the action."""
+    """One `GroupNet` per group. A tensordict module writes `output` beside the action."""
     groups = groups_of(env)
     given: Mapping[str, Any]
     if isinstance(net, Mapping | nn.ModuleDict):
@@ -31,7 +30,7 @@ def group_nets(env: EnvBase, net: Nets, output: str) -> list["GroupNet"]:
         given = dict.fromkeys(groups, net)
     else:
         raise SetupError(
-            f"this env has several groups, {list(groups)}. Give one net a group: {{group: net}}."
+            f"this env has several groups, {list(groups)}. Give one net per group: {{group: net}}."
         )
     return [GroupNet(env, group, given.get(name), output) for name, group in groups.items()]
 
@@ -65,18 +64,23 @@ class GroupNet(nn.Module):
             written = cast(Any, self.net).out_keys
             self.extra_keys = [key for key in written if key not in {*masks, "_"}]
 
+    @property
+    def declares_mask(self) -> bool:
+        """Whether the net's out_keys say that it writes the group's mask."""
+        return self.group.mask_key in getattr(self.net, "out_keys", ())
+
     def forward(self, td: TensorDictBase, mask: Tensor | None) -> tuple[Tensor, Tensor | None]:
-        """The `[*batch, n_agents, output_size]` output, and `mask` less what the net forbids.
+        """The `[*batch, n_agents, output_size]` output, and the mask if the net can write one.
 
         A tensordict module's other outputs, such as a recurrent state, are written into `td`.
         """
         if not self.takes_tensordict:
-            return self._checked(td, self._run_plain(td)), mask
+            return self._checked(td, self._run_plain(td)), None
         group, scratch = self.group, td.copy()
         if group.branches:
             mask = all_allowed(group, td) if mask is None else mask
             # A copy, since the net may write its mask in place.
-            scratch.set(group.mask_key, lent := mask.clone())
+            scratch.set(group.mask_key, mask.clone())
         result = self.net(scratch)
         scratch = scratch if result is None else result
         output = scratch.get(self.output_key, None)
@@ -88,9 +92,8 @@ class GroupNet(nn.Module):
         td.update(scratch.select(*self.extra_keys, strict=False))
         if mask is not None:
             subject = f"the net wrote {group.mask_key!r} with"
-            written = scratch.get(group.mask_key, lent)
-            if not is_eager() or written is not lent or lent.is_inference() or lent._version:
-                mask = mask & read_mask(written, group.parts, group.axes(td), subject)
+            written = scratch.get(group.mask_key, mask)
+            mask = read_mask(written, group.parts, group.axes(td), subject)
         return self._checked(td, output), mask
 
     def _run_plain(self, td: TensorDictBase) -> Any:

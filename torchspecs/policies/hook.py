@@ -1,32 +1,32 @@
 """The model-side hook."""
 
+import secrets
 from collections.abc import Iterator
 from typing import Any
 
-import torch
 from tensordict import NestedKey, TensorDictBase
 from tensordict.nn import TensorDictModuleBase
 from torch import nn
 from torchrl.envs import EnvBase
 
-from torchspecs.actions.groups import Group, as_key, as_path, groups_of
+from torchspecs.actions.groups import Group, groups_of
+from torchspecs.actions.history import History, history_keys, was_acted_on
 from torchspecs.actions.limits import (
     Limits,
     keys_written,
     limit_keys,
     narrow,
     read_limits,
-    settle_empty_rows,
+    resolve_empty_rows,
     write_limits,
 )
 from torchspecs.actions.rules import Dependent, Rules, is_network, rules_by_group
 from torchspecs.errors import SetupError
 
 
-def _fresh(key: NestedKey) -> NestedKey:
-    """The flag by which a `MaskHook` tells the policy after it that `key` is not last step's."""
-    *prefix, name = as_path(key)
-    return as_key([*prefix, f"_fresh_{name}"])
+def tensor_keys(env: EnvBase) -> list[NestedKey]:
+    """The observations that can be read as one tensor."""
+    return [key for key, spec in env.observation_spec.items(True, True) if -1 not in spec.shape]
 
 
 class Narrowing(nn.Module):
@@ -51,6 +51,11 @@ class Narrowing(nn.Module):
         # hook wrote is stale.
         self.stale_keys = set(self.hook_keys) - set(self.env_keys)
 
+    def keys_of(self, group: Group) -> list[NestedKey]:
+        """The keys of a group's limits once its hooks have run."""
+        known = [*self.env_keys, *self.hook_keys, *([group.mask_key] if group.branches else [])]
+        return [key for key in limit_keys(group) if key in known]
+
     def require_env_keys(self, group: Group, td: TensorDictBase) -> None:
         """Raise if `td` has lost a mask of the env's, which would then be ignored."""
         for key in limit_keys(group):
@@ -60,21 +65,10 @@ class Narrowing(nn.Module):
                     " transforms and buffers that select keys."
                 )
 
-    def given(self, group: Group, td: TensorDictBase) -> Limits:
-        """The limits that `td` brings: the env's, and what a `MaskHook` has just written."""
+    def limits_from_env(self, group: Group, td: TensorDictBase) -> Limits:
+        """The limits of a state that no model has acted on."""
         self.require_env_keys(group, td)
-        keys = set(limit_keys(group))
-        fresh = {key for key in keys - set(self.env_keys) if td.pop(_fresh(key), None) is not None}
-        return read_limits(group, td, keys - self.stale_keys | fresh)
-
-    def writes_too(self, key: NestedKey) -> None:
-        """Note that the model writes `key` by some other way than a hook."""
-        if key not in self.env_keys:
-            self.stale_keys.add(key)
-
-    def narrowed(self, group: Group, td: TensorDictBase, limits: Limits) -> Limits:
-        """`limits`, cut by the group's hooks."""
-        return narrow(group, td, limits, self.hooks[group.name], "hook")
+        return read_limits(group, td, set(limit_keys(group)) - self.stale_keys)
 
 
 class MaskHook(TensorDictModuleBase):
@@ -98,18 +92,31 @@ class MaskHook(TensorDictModuleBase):
             )
         # A hook may read any observation, and TorchRL passes on only the keys that are declared.
         self.in_keys = list(env.observation_spec.keys(True, True))
-        self.out_keys = list(self._narrowing.hook_keys)
+        self._start_history(tensor_keys(env))
+
+    def _start_history(self, observed: list[NestedKey]) -> None:
+        narrowing = self._narrowing
+        self._history = History(narrowing.groups.values(), observed, secrets.randbits(62) + 1)
+        self._groups = [group for name, group in narrowing.groups.items() if narrowing.hooks[name]]
+        records = (history_keys(k) for group in self._groups for k in narrowing.keys_of(group))
+        self.out_keys = [*narrowing.hook_keys, *(key for pair in records for key in pair)]
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "_history" not in state:  # Saved whole by the first release.
+            self._start_history(self.in_keys)
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         """Write the narrowed mask of each group that has a hook."""
-        narrowing = self._narrowing
-        for name, group in narrowing.groups.items():
-            if narrowing.hooks[name]:
-                narrowing.require_env_keys(group, tensordict)
-                keys = set(limit_keys(group))
-                given = read_limits(group, tensordict, keys - narrowing.stale_keys)
-                limits = narrowing.narrowed(group, tensordict, given)
-                write_limits(group, tensordict, settle_empty_rows(group, tensordict, limits))
-                for key in keys & narrowing.stale_keys:
-                    tensordict.set(_fresh(key), torch.ones(group.leading_shape(tensordict)).bool())
-        return tensordict
+        td, narrowing, again = tensordict, self._narrowing, was_acted_on(tensordict)
+        if not again:
+            self._history.begin_state(td)
+        for group in self._groups:
+            narrowing.require_env_keys(group, td)
+            own, given = self._history.read(group, td, narrowing.stale_keys, again=again)
+            limits = narrow(group, td, given, narrowing.hooks[group.name], "hook")
+            limits = resolve_empty_rows(group, td, limits)
+            write_limits(group, td, limits)
+            stages = [own, limits, limits, limits]
+            self._history.write(group, td, limit_keys(group), stages, again=again)
+        return td

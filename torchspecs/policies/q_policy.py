@@ -5,13 +5,14 @@ from numbers import Real
 import torch
 from tensordict import NestedKey, TensorDictBase
 from torch import Tensor
-from torchrl.envs import EnvBase, ExplorationType, exploration_type
+from torchrl.envs import EnvBase
 
 from torchspecs.actions.groups import Group, groups_of
-from torchspecs.actions.limits import write_limits
+from torchspecs.actions.limits import Limits
 from torchspecs.actions.rules import Rules
 from torchspecs.actions.spec import Actions
 from torchspecs.errors import SetupError, SpecError
+from torchspecs.policies.actor import Actor
 from torchspecs.policies.base import PolicyBase
 from torchspecs.policies.greedy import best_choices, value_of
 from torchspecs.policies.group_net import Nets
@@ -22,7 +23,7 @@ class MaskedQPolicy(PolicyBase):
 
     It writes the action, the mask that it acted under, the net's `"action_value"` and the
     `"chosen_action_value"`. It explores unless TorchRL's exploration type is a deterministic one.
-    An action of several branches is worth the sum of its branches' values.
+    An action of several branches has the sum of its branches' values.
 
     Args:
         env: The env, for its specs only. Its actions must be discrete.
@@ -32,8 +33,8 @@ class MaskedQPolicy(PolicyBase):
         mask_hook: `fn(td) -> mask`, `{group: fn}` or a list of those, which narrow the env's mask.
         epsilon: The chance that an exploring agent draws uniformly from its allowed actions.
             Assign to `policy.epsilon` to anneal it.
-        validate_args: With False nothing waits on tensor values, and an agent with nothing allowed
-            counts as having everything allowed.
+        validate_args: False skips the checks that force a GPU sync. An agent with no allowed
+            action may then take any.
     """
 
     _epsilon: Tensor
@@ -59,7 +60,6 @@ class MaskedQPolicy(PolicyBase):
         # A buffer, so that it reaches a collector's workers together with the weights.
         self.register_buffer("_epsilon", torch.zeros((), device=env.device))
         self.epsilon = epsilon
-        self._declare_keys()
 
     @property
     def epsilon(self) -> float:
@@ -77,27 +77,19 @@ class MaskedQPolicy(PolicyBase):
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         """Choose an action for every group."""
-        explore = exploration_type() in (None, ExplorationType.RANDOM)
-        for group in self._groups.values():
-            self._act(group, tensordict, explore=explore)
-        return tensordict
+        return self._act(tensordict)
 
-    def _act(self, group: Group, td: TensorDictBase, *, explore: bool) -> None:
-        values, limits = self._decide(group, td, self._narrowing.given(group, td))
-        at_random = None
-        if explore:
-            at_random = torch.rand(*values.shape[:-1], 1, device=values.device) < self._epsilon
-        choices, mask = best_choices(
-            group,
-            td,
-            values.detach(),
-            limits,
-            self._dependent[group.name],
-            at_random=at_random,
-            validate=self._validate,
+    def _choose(
+        self, actor: Actor, td: TensorDictBase, scores: Tensor, limits: Limits, greedy: bool
+    ) -> Tensor | None:
+        group, explores = actor.group, None
+        if not greedy:
+            explores = torch.rand(*scores.shape[:-1], 1, device=scores.device) < self._epsilon
+        masks = actor.branch_masks(td, limits)
+        choices, mask = best_choices(scores.detach(), group.branches, limits, masks, explores)
+        group.write_actions(td, Actions(scores[..., :0], choices))
+        td.set(group.key("action_value"), scores)
+        td.set(
+            group.key("chosen_action_value"), value_of(scores, choices, group.branches)[..., None]
         )
-        write_limits(group, td, limits._replace(mask=mask))
-        group.write_actions(td, Actions(values[..., :0], choices))
-        td.set(group.key("action_value"), values)
-        chosen_value = value_of(values, choices, group.branches)
-        td.set(group.key("chosen_action_value"), chosen_value.unsqueeze(-1))
+        return mask

@@ -11,7 +11,7 @@ import torch
 
 from torchspecs.actions.rules import Rules
 from torchspecs.errors import RunError, SetupError
-from torchspecs.masking.random_actions import mask_notes
+from torchspecs.masking.action_spec import mask_info
 from torchspecs.policies.base import PolicyBase
 from torchspecs.policies.group_net import Nets
 from torchspecs.tasks.registry import find_task
@@ -139,7 +139,7 @@ def train_with(
         folder = RunFolder.unused(title) if out is None else RunFolder(out)
         stack.enter_context(folder.created())
         needs = [name for name, value in code.items() if value is not None]
-        needs += ["dependent"] if any(mask_notes(env).dependent.values()) else []
+        needs += ["dependent"] if any(mask_info(env).dependent.values()) else []
         header = {"task": task_id, "algorithm": algorithm, "needs": needs}
         header = {**header, "options": chosen.as_record(), "specs": record_specs(env)}
         learner = ALGORITHMS[algorithm](env, policy, chosen)

@@ -3,17 +3,17 @@
 The policy's own distributions pick their method by looking at the data, so they cannot be traced.
 """
 
-import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor
 
+from torchspecs.actions.walk import best_combination, walk
 from torchspecs.export.graph.fallbacks import joined, run_net, split
 from torchspecs.export.graph.ports import Port, Ports, next_key
 from torchspecs.export.graph.sampling import gumbel_like, truncated_normal, uniform_like
 from torchspecs.policies.action_distribution import location_and_scale
-from torchspecs.policies.base import PolicyBase
+from torchspecs.policies.base import PolicyBase, actor_of
 from torchspecs.policies.q_policy import MaskedQPolicy
 
 # Finite, for engines that subtract logits. An allowed score is raised to _LEAST_ALLOWED at least.
@@ -36,12 +36,9 @@ class Decision:
         agent_shape: tuple[int, ...],
     ) -> None:
         self._policy, self._ports = policy, ports
-        self._group = group = copy.copy(ports.group)
-        group.agent_shape = agent_shape
-        self._td = ports.tensordict(rows, agent_shape)
-        net = copy.copy(policy._net(group))
-        net.group = group
-        self._output, self._limits = run_net(policy, net, self._td)
+        actor = actor_of(policy).for_export(agent_shape)
+        self._group, self._td = actor.group, ports.tensordict(rows, agent_shape)
+        self._output, self._limits = run_net(actor, self._td)
         self.is_dependent = self._limits.is_dependent
 
     def next_state(self, port: Port) -> Tensor:
@@ -58,25 +55,25 @@ class Decision:
         explores = None
         if sample and is_q:
             explores = uniform_like(scores[..., :1]) < self._policy.epsilon
-        searched = None
+        best: list[Tensor] = []
         if is_q and limits.is_dependent and not limits.functions:
-            searched = _best_combination(by_branch, limits.combinations(), explores)
-        chosen: list[Tensor] = []
-        masked = []
-        for branch, own in enumerate(by_branch):
-            mask = limits.mask(chosen)
-            masked.append(_masked(own, mask))
-            if searched is not None:
-                chosen.append(searched[branch])
-            elif explores is not None:
-                chosen.append(_masked(_or_noise(own, explores), mask).argmax(-1))
-            elif sample:
-                # Without the shift, large logits would swallow the noise.
-                shifted = masked[-1] - masked[-1].amax(-1, keepdim=True)
-                chosen.append(_masked(shifted + gumbel_like(own), mask).argmax(-1))
-            else:
-                chosen.append(masked[-1].argmax(-1))
-        choices = joined([choice.unsqueeze(-1) for choice in chosen])
+            joint = limits.combinations()
+            best = best_combination(by_branch, lambda table: _argmax(table, joint, explores))
+        masked: list[Tensor] = []
+
+        def pick(branch: int, mask: Tensor) -> Tensor:
+            masked.append(_masked(by_branch[branch], mask))
+            if best:
+                return best[branch]
+            if explores is not None:
+                return _argmax(by_branch[branch], mask, explores)
+            if not sample:
+                return masked[-1].argmax(-1)
+            # Without the shift, large logits would swallow the noise.
+            shifted = masked[-1] - masked[-1].amax(-1, keepdim=True)
+            return _argmax(shifted + gumbel_like(shifted), mask)
+
+        choices = walk(branches, limits.mask, pick).choices
         return self._row(choices), self._row(joined(masked))
 
     def continuous(self, *, sample: bool) -> Tensor:
@@ -100,21 +97,7 @@ def _masked(scores: Tensor, mask: Tensor) -> Tensor:
     )
 
 
-def _or_noise(scores: Tensor, explores: Tensor | None) -> Tensor:
-    return scores if explores is None else torch.where(explores, uniform_like(scores), scores)
-
-
-def _best_combination(
-    by_branch: Sequence[Tensor], joint: Tensor, explores: Tensor | None
-) -> list[Tensor]:
-    """Each branch's choice in the allowed combination with the highest sum of values."""
-    table = by_branch[0]
-    for values in by_branch[1:]:
-        table = (table.unsqueeze(-1) + values.unsqueeze(-2)).flatten(-2)
-    index = _masked(_or_noise(table, explores), joint).argmax(-1)
-    choices = []
-    for values in reversed(by_branch):
-        rest = index.div(int(values.shape[-1]), rounding_mode="floor")
-        choices.append(index - rest * int(values.shape[-1]))
-        index = rest
-    return choices[::-1]
+def _argmax(scores: Tensor, mask: Tensor, explores: Tensor | None = None) -> Tensor:
+    if explores is not None:
+        scores = torch.where(explores, uniform_like(scores), scores)
+    return _masked(scores, mask).argmax(-1)

@@ -1,7 +1,7 @@
 """What a model allows where its limits leave nothing, since a graph cannot raise an error.
 
-The policy's hooks give way first, then the env's richer rules. The game's mask gives way only
-where it is empty itself.
+The policy's hooks are dropped first, then the env's Joint, Dependent and Bounds rules. The game's
+mask is ignored only where it is empty itself.
 """
 
 from collections.abc import Sequence
@@ -14,25 +14,19 @@ from torchspecs.actions.dependent import NextBranchMask
 from torchspecs.actions.groups import Group
 from torchspecs.actions.limits import Limits, bounds_dtype, narrow
 from torchspecs.actions.rules import Rule
-from torchspecs.policies.base import PolicyBase
-from torchspecs.policies.group_net import GroupNet
+from torchspecs.policies.actor import Actor
 
 
-def run_net(policy: PolicyBase, net: GroupNet, td: TensorDictBase) -> tuple[Tensor, "Fallbacks"]:
+def run_net(actor: Actor, td: TensorDictBase) -> tuple[Tensor, "Fallbacks"]:
     """The net's output in `td`, and the limits on the choice."""
-    group, narrowing = net.group, policy._narrowing
-    given = narrowing.given(group, td)
+    group, given = actor.group, actor.limits_from_env(td)
     if given.mask is not None:
         opened = [own | _is_empty(own) for own in split(given.mask, group.branches)]
         given = given._replace(mask=joined(opened))
-    limits = narrowing.narrowed(group, td, given)
-    output, mask = net.forward(td, limits.mask)
-    if mask is not limits.mask:
-        limits = narrow(group, td, limits._replace(mask=mask), (), "hook")
-    functions = policy._dependent[group.name]
-    levels = [(limits, functions)]
-    if narrowing.hooks[group.name] or net.takes_tensordict:
-        of_env = [rule for rule in functions if rule not in narrowing.hooks[group.name]]
+    output, limits = actor.scores_and_limits(td, given)
+    levels = [(limits, actor.dependent)]
+    if actor.hooks or actor.net.takes_tensordict:
+        of_env = [rule for rule in actor.dependent if rule not in actor.hooks]
         levels.append((narrow(group, td, given, (), "hook"), of_env))
     if levels[-1][1] or given.joint is not None:
         levels.append((given._replace(joint=None), []))
@@ -91,7 +85,7 @@ class Fallbacks:
 
 
 def split(value: Tensor, branches: Sequence[int]) -> Sequence[Tensor]:
-    """One view a branch, with no operator where there is one branch."""
+    """One view per branch, with no operator where there is one branch."""
     return value.split(list(branches), dim=-1) if len(branches) > 1 else [value]
 
 

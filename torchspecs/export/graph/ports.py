@@ -1,4 +1,4 @@
-"""The tensors that cross an exported model's border, and their place in a tensordict."""
+"""An exported model's possible inputs, its ports, and their keys in a tensordict."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -9,13 +9,13 @@ from tensordict import NestedKey, TensorDict
 from torch import Tensor
 from torchrl import data as specs
 
-from torchspecs.actions.groups import Group, as_key, as_path, groups_of
+from torchspecs.actions.groups import as_path, groups_of
 from torchspecs.actions.limits import limit_keys
 from torchspecs.errors import SpecError
 from torchspecs.networks.inputs import input_specs
 from torchspecs.observations.image_layout import ImageLayout, is_picture, layout_of
 from torchspecs.observations.selection import BOOKKEEPING, selection_of
-from torchspecs.policies.base import PolicyBase
+from torchspecs.policies.actor import Actor
 
 # "unselected" is an observation that the net does not see, and "extra" any other entry of the env.
 Role = Literal["observation", "unselected", "mask", "limit", "state", "extra"]
@@ -49,11 +49,12 @@ class Port:
 class Ports:
     """A group's ports. A row of the batch is one agent, or with `agent_axis` the whole group."""
 
-    def __init__(self, policy: PolicyBase, group: Group, *, agent_axis: bool) -> None:
-        self.group = group
+    def __init__(self, actor: Actor, *, agent_axis: bool) -> None:
+        self.actor = actor
+        self.group = group = actor.group
         self.by_agent = bool(group.agent_shape) and not agent_axis
-        self._agent_shapes = {g.prefix: g.agent_shape for g in groups_of(policy._env).values()}
-        self._all = {port.name: port for port in self._find(policy)}
+        self._agent_shapes = {g.prefix: g.agent_shape for g in groups_of(actor.env).values()}
+        self._all = {port.name: port for port in self._find()}
 
     def __iter__(self) -> Iterator[Port]:
         return iter(self._all.values())
@@ -62,16 +63,16 @@ class Ports:
         """The ports with these roles, in the order of the env's specs."""
         return [port for port in self if port.role in roles]
 
-    def _find(self, policy: PolicyBase) -> Iterator[Port]:
-        env, group = policy._env, self.group
+    def _find(self) -> Iterator[Port]:
+        env, group = self.actor.env, self.group
         found = dict(env.observation_spec.items(True, True))
-        carried = _carried_keys(policy, group)
+        carried = self.actor.memory_keys
         found |= {key: spec for key, spec in env.state_spec.items(True, True) if key in carried}
         if group.branches and group.mask_key not in found:
             shape = torch.Size([*env.batch_size, *group.agent_shape, group.spec.mask_size])
             found[group.mask_key] = specs.Binary(shape=shape, dtype=torch.bool)
         roles: dict[NestedKey, Role] = {
-            **dict.fromkeys(_observation_keys(policy, group), "observation"),
+            **dict.fromkeys(_observation_keys(self.actor), "observation"),
             **dict.fromkeys(carried, "state"),
             **dict.fromkeys(limit_keys(group), "limit"),
             group.mask_key: "mask",
@@ -137,13 +138,8 @@ def next_key(key: NestedKey) -> NestedKey:
     return ("next", *as_path(key))
 
 
-def _carried_keys(policy: PolicyBase, group: Group) -> list[NestedKey]:
-    written = map(as_path, policy._net(group).extra_keys)
-    return [as_key(path[1:]) for path in written if path[0] == "next"]
-
-
-def _observation_keys(policy: PolicyBase, group: Group) -> list[NestedKey]:
+def _observation_keys(actor: Actor) -> list[NestedKey]:
     try:
-        return list(input_specs(policy._env, group, with_mission=True))
+        return list(input_specs(actor.env, actor.group, with_mission=True))
     except SpecError:  # The group has none of its own; what its net reads is found as extras.
         return []

@@ -10,7 +10,6 @@ from torch import Tensor
 from torchspecs.errors import ExportError
 from torchspecs.export.graph.decision import Decision
 from torchspecs.export.graph.ports import Port, Ports
-from torchspecs.policies.base import PolicyBase
 
 Named = Mapping[str, Tensor]
 
@@ -28,7 +27,7 @@ class Settings:
 
 @dataclass(frozen=True)
 class Reading:
-    """What the model's consumer takes from its outputs, one row an agent."""
+    """What the model's consumer takes from its outputs, one row per agent."""
 
     discrete: Tensor | None = None
     continuous: Tensor | None = None
@@ -49,7 +48,7 @@ class Target(ABC):
     constants: ClassVar[tuple[str, ...]] = ()
     inputs: list[Port]
 
-    def __init__(self, policy: PolicyBase, ports: Ports, settings: Settings) -> None:
+    def __init__(self, ports: Ports, settings: Settings) -> None:
         self.ports, self.settings, self.spec = ports, settings, ports.group.spec
 
     @abstractmethod

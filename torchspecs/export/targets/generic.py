@@ -8,7 +8,6 @@ from torchspecs.errors import SetupError
 from torchspecs.export.graph.decision import Decision
 from torchspecs.export.graph.ports import Port, Ports
 from torchspecs.export.targets.base import Named, Reading, Settings, Target
-from torchspecs.policies.base import PolicyBase
 
 
 class Generic(Target):
@@ -16,8 +15,8 @@ class Generic(Target):
 
     opset = 17
 
-    def __init__(self, policy: PolicyBase, ports: Ports, settings: Settings) -> None:
-        super().__init__(policy, ports, settings)
+    def __init__(self, ports: Ports, settings: Settings) -> None:
+        super().__init__(ports, settings)
         if settings.logits and self.spec.is_continuous:
             raise SetupError("logits=True needs discrete actions, and this policy has none.")
         roles = ("observation", "mask", "limit", "state")

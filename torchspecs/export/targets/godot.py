@@ -9,7 +9,6 @@ from torchspecs.errors import ExportError
 from torchspecs.export.graph.decision import FORBIDDEN, Decision
 from torchspecs.export.graph.ports import Port, Ports
 from torchspecs.export.targets.base import Named, Reading, Settings, Target, from_floats
-from torchspecs.policies.base import PolicyBase
 
 
 class Godot(Target):
@@ -21,8 +20,8 @@ class Godot(Target):
 
     opset = 17
 
-    def __init__(self, policy: PolicyBase, ports: Ports, settings: Settings) -> None:
-        super().__init__(policy, ports, settings)
+    def __init__(self, ports: Ports, settings: Settings) -> None:
+        super().__init__(ports, settings)
         self.refuse(ports.of("limit"))
         if ports.of("state"):
             raise ExportError(
@@ -36,8 +35,8 @@ class Godot(Target):
                     " every one to -1..1. Train with actions in that range, or export with"
                     ' target="generic".'
                 )
-        is_masked = ports.group.name not in policy._unmasked
-        is_masked &= ports.group.mask_key in policy._env.observation_spec.keys(True)
+        is_masked = ports.group.mask_key in ports.actor.env.observation_spec.keys(True)
+        is_masked &= not ports.actor.unmasked
         self.inputs = ports.of("observation", "unselected") + ports.of("mask") * is_masked
 
     def feed(self, rows: Named) -> dict[str, Tensor]:

@@ -1,4 +1,4 @@
-"""Picks a target, and readies a policy for tracing and verifying."""
+"""Picks a target, and prepares a policy for tracing and verifying."""
 
 import copy
 from collections.abc import Iterator
@@ -9,14 +9,13 @@ from typing import Any
 import torch
 from torchrl.modules import set_recurrent_mode
 
-from torchspecs.actions.groups import pick_group
 from torchspecs.errors import SetupError, UnknownNameError, unknown_name
 from torchspecs.export.graph.ports import Ports
 from torchspecs.export.targets.base import Settings, Target
 from torchspecs.export.targets.generic import Generic
 from torchspecs.export.targets.godot import Godot
 from torchspecs.export.targets.unity import Unity
-from torchspecs.policies.base import PolicyBase
+from torchspecs.policies.base import PolicyBase, actor_of, with_actor
 
 TARGETS: dict[str, type[Target]] = {"generic": Generic, "unity": Unity, "godot": Godot}
 
@@ -42,9 +41,8 @@ def make_target(policy: PolicyBase, settings: Settings) -> Target:
                 f"{option}=True is for the generic target; the {settings.target} target's inputs"
                 " and outputs are fixed by the engine."
             )
-    group = pick_group(policy._groups, settings.group)
-    ports = Ports(policy, group, agent_axis=settings.agent_axis)
-    return TARGETS[settings.target](policy, ports, settings)
+    ports = Ports(actor_of(policy, settings.group), agent_axis=settings.agent_axis)
+    return TARGETS[settings.target](ports, settings)
 
 
 @contextmanager
@@ -53,13 +51,8 @@ def for_inference(policy: PolicyBase, group: str) -> Iterator[PolicyBase]:
 
     The policy and torch's random state are afterwards as they were.
     """
-    view = copy.copy(policy.for_group(group))
-    view._validate, view._modules = False, dict(view._modules)
-    if (own := view._groups[group]).branches:
-        # A model's mask is an input, so it counts as the env's even where the env had none.
-        view._narrowing = narrowing = copy.copy(view._narrowing)
-        narrowing.env_keys = [*narrowing.env_keys, own.mask_key]
-        narrowing.stale_keys = narrowing.stale_keys - {own.mask_key}
+    actor = actor_of(policy, group)
+    view = with_actor(policy, actor.for_export(actor.group.agent_shape))
     tensors = list(chain(view.parameters(), view.buffers()))
     if any(not t.is_cpu or (t.is_floating_point() and t.dtype != torch.float32) for t in tensors):
         view = copy.deepcopy(view).cpu().float()

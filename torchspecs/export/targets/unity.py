@@ -11,7 +11,6 @@ from torchspecs.errors import ExportError
 from torchspecs.export.graph.decision import Decision
 from torchspecs.export.graph.ports import Port, Ports
 from torchspecs.export.targets.base import Named, Reading, Settings, Target, from_floats
-from torchspecs.policies.base import PolicyBase
 
 _CONTRACT_VERSION = 3
 _NOT_IMPORTED = re.compile("If|Loop|Scan|GRU|RNN|.*Sequence.*")
@@ -28,8 +27,8 @@ class Unity(Target):
         "discrete_action_output_shape",
     )
 
-    def __init__(self, policy: PolicyBase, ports: Ports, settings: Settings) -> None:
-        super().__init__(policy, ports, settings)
+    def __init__(self, ports: Ports, settings: Settings) -> None:
+        super().__init__(ports, settings)
         self.refuse(ports.of("limit"))
         self._sensors = sorted(ports.of("observation", "unselected"), key=_sensor_order)
         self._masks, self._states = ports.of("mask"), ports.of("state")

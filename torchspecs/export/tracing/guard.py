@@ -1,20 +1,19 @@
 """Watches torch calls during a trace, so that the graph holds for every state and batch size."""
 
-import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import tensordict
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from torchspecs._compat.torch_modules import calling_line, storage_owner
 from torchspecs.errors import ExportError
 from torchspecs.export.tracing.rewrites import REWRITES
 
 _PYTHON_NUMBER = "turns a tensor into a Python number"
-# Calls that take a value out of the graph, and how a message words each.
+# Calls that take a value out of the graph, and how a message describes each.
 _LEAKS = {
     **dict.fromkeys(["__bool__", "is_nonzero", "__contains__"], "branches in Python on a tensor"),
     **dict.fromkeys(["equal", "allclose"], "compares tensors in Python"),
@@ -29,7 +28,6 @@ _SHAPE_ONLY = {"size", "shape", "numel", "nelement", "__len__", "new_tensor"} | 
 }
 _TAKE_SIZES = {"reshape", "view", "expand", "broadcast_to", "repeat", "tile", "unflatten", "arange"}
 _TAKE_SIZES |= {new + fill for fill in ("zeros", "ones", "empty") for new in ("", "new_")}
-_LIBRARIES = tuple(str(Path(file).parent) for file in (torch.__file__, tensordict.__file__))
 
 
 class TraceGuard(TorchFunctionMode):
@@ -55,7 +53,7 @@ class TraceGuard(TorchFunctionMode):
         name = func.__self__.__name__ if name == "__get__" else name
         args, kwargs = _mapped(self._as_constant, args), _mapped(self._as_constant, kwargs or {})
         used = [args[1:] if name in _SHAPE_ONLY else args, kwargs]
-        live = any(id(_storage_owner(value)) in self._live for value in _tensors(used))
+        live = any(id(storage_owner(value)) in self._live for value in _tensors(used))
         from_list = name == "as_tensor" and args and not isinstance(args[0], Tensor)
         if live and (name in _LEAKS or name in _CONSTRUCTORS or from_list):
             self._refuse(_LEAKS.get(name, "builds a new tensor from values (use torch.stack)"))
@@ -68,7 +66,7 @@ class TraceGuard(TorchFunctionMode):
             result = func(*args, **kwargs)
         if live:
             for value in _tensors(args[0] if name == "__setitem__" else result):
-                self._live[id(_storage_owner(value))] = _storage_owner(value)
+                self._live[id(storage_owner(value))] = storage_owner(value)
         return result
 
     def _as_constant(self, value: Any) -> Any:
@@ -83,22 +81,16 @@ class TraceGuard(TorchFunctionMode):
         multiple = value // self._batch
         return self._traced_batch if multiple == 1 else self._traced_batch * multiple
 
-    def _refuse(self, deed: str) -> None:
-        frames = traceback.extract_stack()[::-1]
-        frame = next(f for f in frames if not f.filename.startswith((*_LIBRARIES, __file__)))
+    def _refuse(self, cause: str) -> None:
+        frame = calling_line(outside=__file__)
         code = f": {frame.line}" if frame.line else ""
         self.leak = ExportError(
-            f"{frame.name!r} cannot be traced: it {deed} ({Path(frame.filename).name}, line"
+            f"{frame.name!r} cannot be traced: it {cause} ({Path(frame.filename).name}, line"
             f" {frame.lineno}{code}). The model would keep one state's result for every state."
             " Write the hook or net with torch operations, such as torch.where in place of `if`;"
             " or give the function to the env as a rule, and let the game send the mask."
         )
         raise self.leak
-
-
-def _storage_owner(value: Tensor) -> Tensor:
-    """The tensor that a view looks into, so that a write through the view counts for both."""
-    return value if value._base is None else value._base
 
 
 def _tensors(value: Any) -> Iterator[Tensor]:

@@ -109,8 +109,8 @@ def _held_by(value: Any, label: str, names: set[str]) -> Iterator[tuple[str, Any
                 yield from _held_by(code, label, names)
         # A TorchRL env is a module, so a module that holds one lists it among its children.
         attributes = getattr(value, "__dict__", {})
-        attributes = {**attributes, **attributes.get("_modules", {})}
         if isinstance(value, torch.nn.Module):  # Containers call their parts from library code.
+            attributes = {**attributes, **dict(value.named_children())}
             yield from (
                 (k, v) for k, v in attributes.items() if callable(v) and not _is_simulator(v)
             )

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torchrl.modules import MultiAgentNetBase
 
+from torchspecs._compat.torch_modules import storage_owner
 from torchspecs.export.tracing.recurrent_cells import SINGLE_STEP
 
 _TAKE_A_SCALAR = [
@@ -20,7 +21,7 @@ _TAKE_A_SCALAR = [
 
 
 def _logic(operation: Callable[[Tensor, Tensor], Tensor]) -> Callable[[Tensor, Any], Any]:
-    """`mask &= other` and its kin, which rebind the name to their result."""
+    """`mask &= other` and the like, which rebind the name to their result."""
 
     def rewritten(mask: Tensor, other: Any) -> Any:
         is_mask = mask.dtype == torch.bool
@@ -31,7 +32,7 @@ def _logic(operation: Callable[[Tensor, Tensor], Tensor]) -> Callable[[Tensor, A
 
 def _copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Any:
     """The exporter knows `copy_` only into a slice."""
-    if target._base is not None or not target.is_floating_point():
+    if storage_owner(target) is not target or not target.is_floating_point():
         return NotImplemented
     return target.fill_(0).add_(source)
 

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from torchspecs._compat.torch_modules import silence_onnx_log
 from torchspecs._extras import require
 from torchspecs.errors import ExportError, TorchSpecsError
 from torchspecs.export.graph.decision import Decision
@@ -32,7 +33,7 @@ class _Traced(nn.Module):
 
 
 def trace(policy: PolicyBase, target: Target) -> Any:
-    """The `onnx.ModelProto` of a policy that `for_inference` has readied."""
+    """The `onnx.ModelProto` of a policy that `for_inference` has prepared."""
     ports, batch = target.ports, _example_batch(policy, target)
     rows = {name: v[:batch] for name, v in ports.rows_of(random_states(ports, batch)).items()}
     fed = target.feed(rows)
@@ -51,8 +52,7 @@ def trace(policy: PolicyBase, target: Target) -> Any:
         return decision.discrete(sample=False) if target.spec.discrete_branches else None
 
     def traced(*inputs: Tensor) -> tuple[Tensor, ...]:
-        # The exporter has just turned its log on, which prints the whole graph upon an error.
-        torch._C._jit_set_onnx_log_enabled(False)
+        silence_onnx_log()
         feed = dict(zip(example, inputs, strict=True))
         with agents_in_turn(policy), TraceGuard(inputs, batch, inputs[0].shape[0]) as guard:
             outputs = target.outputs(decide(feed), feed)
@@ -79,7 +79,7 @@ def trace(policy: PolicyBase, target: Target) -> Any:
 
 
 def _example_batch(policy: PolicyBase, target: Target) -> int:
-    """A prime that divides no size in the specs or the weights, to tell the batch axis by."""
+    """A prime that divides no size in the specs or the weights, which identifies the batch axis."""
     shapes = [value.shape for value in (*target.ports, *policy.parameters())]
     shapes += [target.spec.discrete_branches, target.ports.group.agent_shape]
     sizes = {size for shape in shapes for size in shape if size}

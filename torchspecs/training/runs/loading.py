@@ -11,7 +11,7 @@ from torchrl.envs import EnvBase
 from torchspecs.actions.groups import as_path, groups_of
 from torchspecs.actions.rules import Rules
 from torchspecs.errors import RunError, SetupError
-from torchspecs.masking.random_actions import mask_notes
+from torchspecs.masking.action_spec import mask_info
 from torchspecs.observations.selection import BOOKKEEPING, dotted, observation_keys, one_spec
 from torchspecs.policies.base import PolicyBase
 from torchspecs.policies.group_net import Nets
@@ -122,7 +122,7 @@ def check_fit(content: dict[str, Any], env: EnvBase) -> None:
                 f"this run does not fit the env: it was trained on {content['task'] or 'an env'},"
                 f" with the {what} {describe(stored)}, and the env has {describe(env)}."
             )
-    if "dependent" in content["needs"] and not any(mask_notes(env).dependent.values()):
+    if "dependent" in content["needs"] and not any(mask_info(env).dependent.values()):
         raise RunError(
             "this run does not fit the env: it was trained under a Dependent rule, and the env has"
             " none. Build the env with that rule."

@@ -8,7 +8,7 @@ from torchrl import data as specs
 from torchrl.envs import EnvBase
 
 from torchspecs.errors import RunError
-from torchspecs.masking.random_actions import MaskedActions, MaskNotes, mask_notes
+from torchspecs.masking.action_spec import MaskedActionSpec, MaskInfo, mask_info
 from torchspecs.observations.selection import SelectedObservations, Selection, selection_of
 from torchspecs.policies.env_specs import EnvSpecs
 
@@ -20,7 +20,7 @@ def record_specs(env: EnvBase) -> dict[str, Any]:
     return {
         **{name: _record(getattr(env, name), len(env.batch_size)) for name in _SPECS},
         "selection": selection_of(env)._asdict(),
-        "unmasked": sorted(mask_notes(env).unmasked),
+        "unmasked": sorted(mask_info(env).unmasked),
     }
 
 
@@ -33,7 +33,9 @@ def env_from_record(record: dict[str, Any]) -> EnvSpecs:
     env = EnvSpecs(SimpleNamespace(device=torch.device("cpu"), batch_size=torch.Size(), **built))
     selection, unmasked = Selection(**record["selection"]), frozenset(record["unmasked"])
     env.observation_spec = SelectedObservations.of(built["observation_spec"], selection)
-    env.full_action_spec = MaskedActions.of(built["full_action_spec"], MaskNotes(unmasked=unmasked))
+    env.full_action_spec = MaskedActionSpec.of(
+        built["full_action_spec"], MaskInfo(unmasked=unmasked)
+    )
     return env
 
 

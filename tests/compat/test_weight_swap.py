@@ -4,7 +4,7 @@ from tensordict import TensorDict
 from torch import nn
 from torchrl.modules import MultiAgentMLP
 
-from torchspecs.losses.weight_swap import holding
+from torchspecs._compat.torch_modules import using_weights
 
 NETS = {
     "buffers": lambda: nn.Sequential(nn.Linear(3, 2), nn.BatchNorm1d(2)).eval(),
@@ -19,6 +19,6 @@ NETS = {
 def test_a_module_runs_on_the_other_weights_and_gets_its_own_back(kind):
     net, other, x = NETS[kind](), NETS[kind](), torch.randn(4, 2, 3)
     own = net(x)
-    with holding(net, TensorDict.from_module(other)):
+    with using_weights(net, TensorDict.from_module(other)):
         torch.testing.assert_close(net(x), other(x))
     torch.testing.assert_close(net(x), own)

@@ -1,0 +1,296 @@
+"""A mask means the same on a second call, in a copy, and in the next state."""
+
+import copy
+import pickle
+import warnings
+
+import pytest
+import torch
+from gymnasium import spaces
+from gymnasium.vector import SyncVectorEnv
+from hypothesis import given
+from hypothesis import strategies as st
+from tensordict.nn import TensorDictModule, TensorDictSequential
+from torch import nn
+from torchrl.collectors import Collector, MultiSyncCollector
+from torchrl.data import LazyTensorStorage, ReplayBuffer
+from torchrl.envs import GymWrapper, InitTracker, ParallelEnv, SerialEnv, TransformedEnv
+from torchrl.modules import GRUModule, ProbabilisticActor
+from torchrl.objectives.value import GAE
+
+import torchspecs as ts
+from tests.toys import Bandit, Ring, ring_rule
+
+T, F = True, False
+COPIES = {
+    "same": lambda td: td,
+    "clone": lambda td: td.clone(),
+    "pickle": lambda td: pickle.loads(pickle.dumps(td)),
+    "deepcopy": copy.deepcopy,
+    "device": lambda td: td.to("cpu:0").cpu(),
+    "stacked": lambda td: torch.stack([td, td])[0],
+}
+POLICIES = {
+    "stochastic": ts.MaskedPolicy,
+    "q": lambda env, **options: ts.MaskedQPolicy(env, epsilon=1, **options),
+}
+
+
+def same_twice(td, chosen):
+    return torch.arange(3) == chosen[0].unsqueeze(-1) if chosen else [1, 1, 1]
+
+
+def next_one(td, chosen):
+    return torch.arange(3) == (chosen[0].unsqueeze(-1) + 1) % 3 if chosen else [1, 1, 1]
+
+
+def one_at_random(td):
+    """One of the actions that are still allowed."""
+    noise = torch.rand(*td.batch_size, 4) * td.get("action_mask", 1)
+    return noise == noise.amax(-1, keepdim=True)
+
+
+def plain(env):
+    return GymWrapper(env, categorical_action_encoding=True)
+
+
+def foreign_actor():
+    logits = TensorDictModule(nn.LazyLinear(4), ["observation"], ["logits"])
+    keys = {"logits": "logits", "mask": "action_mask"}
+    return ProbabilisticActor(logits, keys, distribution_class=ts.MaskedCategorical)
+
+
+class Echo(Bandit):
+    """Always looks the same. Every other state allows only the action that was just taken."""
+
+    def __init__(self):
+        super().__init__(spaces.Discrete(4), length=50)
+        self.observation_space = spaces.Dict(
+            observation=self.observation_space, action_mask=spaces.MultiBinary(4)
+        )
+        self.mask = torch.ones(4, dtype=torch.int8)
+
+    def _observe(self):
+        return {"observation": torch.zeros(2).numpy(), "action_mask": self.mask.numpy()}
+
+    def step(self, action):
+        assert self.mask[action], "an illegal action reached the simulator"
+        self.mask = ((torch.arange(4) == int(action)) | (not self.mask.all())).to(torch.int8)
+        return super().step(action)
+
+
+@pytest.mark.parametrize("inference", [False, True])
+@pytest.mark.parametrize("duplicate", COPIES)
+@pytest.mark.parametrize("kind", POLICIES)
+@pytest.mark.parametrize("side", ["env", "model"])
+def test_a_second_call_draws_a_dependent_action_afresh(side, kind, duplicate, inference):
+    rule = ts.Dependent(same_twice)
+    env = ts.with_mask(Bandit(spaces.MultiDiscrete([3, 3])), rule if side == "env" else None)
+    policy, seen = POLICIES[kind](env, mask_hook=rule if side == "model" else None), set()
+    with torch.inference_mode() if inference else torch.no_grad():
+        td = env.reset()
+        for _ in range(20):
+            td = policy(COPIES[duplicate](td))
+            seen.add(tuple(td["action"].tolist()))
+        env.step(td)
+    assert seen == {(0, 0), (1, 1), (2, 2)}
+
+
+def test_another_policy_and_random_actions_are_not_held_to_the_first_draw():
+    env = ts.with_mask(Bandit(spaces.MultiDiscrete([3, 3])), ts.Dependent(next_one))
+    td = ts.MaskedPolicy(env)(env.reset())
+    for draw in (ts.MaskedQPolicy(env, epsilon=1), env.rand_action):
+        assert {int(draw(td.clone())["action"][0]) for _ in range(30)} == {0, 1, 2}
+
+
+HOOKED = {
+    "policy's hook": lambda env: ts.MaskedPolicy(env, mask_hook=one_at_random),
+    "MaskHook": lambda env: TensorDictSequential(
+        ts.MaskHook(env, one_at_random), ts.MaskedPolicy(env)
+    ),
+    "MaskHook, foreign actor": lambda env: TensorDictSequential(
+        ts.MaskHook(env, one_at_random), foreign_actor()
+    ),
+}
+
+
+@pytest.mark.parametrize("duplicate", ["same", "pickle"])
+@pytest.mark.parametrize("build", HOOKED)
+@pytest.mark.parametrize(
+    ("env", "allowed"),
+    [(lambda: ts.with_mask(Ring()), {0, 1}), (lambda: plain(Ring(None)), {0, 1, 2, 3})],
+)
+def test_a_second_call_runs_a_hook_on_the_states_own_mask(env, allowed, build, duplicate):
+    env = env()
+    policy, td, seen = HOOKED[build](env), env.reset(), set()
+    with torch.no_grad():
+        for _ in range(40):
+            td = policy(COPIES[duplicate](td))
+            seen.add(int(td["action"]))
+    assert seen == allowed
+
+
+@pytest.mark.parametrize("wrap", [ts.with_mask, plain])
+def test_a_second_call_of_the_policy_alone_keeps_what_a_mask_hook_forbade(wrap):
+    env = wrap(Ring(None))
+    policy = ts.MaskedPolicy(env, mask_hook=one_at_random)
+    td = ts.MaskHook(env, lambda td: [0, 1, 1, 0])(env.reset())
+    assert {int(policy(td)["action"]) for _ in range(30)} == {1, 2}
+
+
+@pytest.mark.parametrize("stepping", ["step", "step_and_maybe_reset"])
+@pytest.mark.parametrize("build", HOOKED)
+@pytest.mark.parametrize(
+    "env",
+    [
+        lambda: ts.with_mask(Echo()),
+        lambda: SerialEnv(2, lambda: ts.with_mask(Echo())),
+        pytest.param(lambda: ParallelEnv(2, masked_echo), marks=pytest.mark.slow),
+    ],
+)
+def test_a_new_state_that_looks_like_the_last_one_is_not_widened(env, build, stepping):
+    env = env()
+    batch = env.rollout(20, HOOKED[build](env), break_when_any_done=stepping == "step")
+    env.close()
+    assert torch.equal(batch["action"][..., ::2], batch["action"][..., 1::2])
+
+
+def masked_echo():
+    return ts.with_mask(Echo())
+
+
+@pytest.mark.parametrize("build", HOOKED)
+def test_a_tensordict_that_is_refilled_by_hand_is_a_new_state(build):
+    env = ts.with_mask(Ring(None))
+    policy, td = HOOKED[build](env), env.reset()
+    first = int(policy(td)["action"])
+    for step in range(1, 20):
+        td["observation"] = torch.tensor([float(step)])
+        assert policy(td)["action"] == first
+    td["action_mask"] = torch.arange(4) == (first + 1) % 4
+    assert {int(policy(td)["action"]) for _ in range(20)} == {(first + 1) % 4}
+
+
+@given(st.lists(st.lists(st.booleans(), min_size=3, max_size=3), min_size=1, max_size=4))
+@pytest.mark.parametrize("wrap", [ts.with_mask, plain])
+@pytest.mark.parametrize("ours", [True, False])
+def test_mask_hooks_in_a_row_intersect(wrap, ours, masks):
+    env, masks = wrap(Ring(None)), torch.tensor([[T, *mask] for mask in masks])
+    hooks = [ts.MaskHook(env, lambda td, mask=mask: mask) for mask in masks]
+    actor = ts.MaskedPolicy(env, mask_hook=lambda td: [1] * 4) if ours else foreign_actor()
+    batch = env.rollout(3, TensorDictSequential(*hooks, actor))
+    assert (batch["action_mask"] == masks.all(0)).all()
+
+
+def test_two_mask_hooks_on_a_plain_env_intersect_and_start_afresh_at_each_step():
+    env = plain(Ring(None))
+    first, second = (ts.MaskHook(env, lambda td, m=m: m) for m in ([T, T, F, F], [F, T, T, T]))
+    assert second(first(env.reset()))["action_mask"].tolist() == [F, T, F, F]
+    policy = TensorDictSequential(ts.MaskHook(env, ring_rule), second, foreign_actor())
+    batch = next(iter(Collector(env, policy, frames_per_batch=12)))
+    assert torch.equal(batch["action_mask"], ring_rule(batch) & torch.tensor([F, T, T, T]))
+    td = env.step_mdp(env.step(foreign_actor()(first(env.reset()))))
+    assert second(td)["action_mask"].tolist() == [F, T, T, T]
+
+
+@pytest.mark.parametrize("wrap", [ts.with_mask, plain])
+def test_a_joint_mask_from_the_last_step_does_not_reach_the_next(wrap):
+    def by_sign(td):
+        return torch.eye(2, dtype=torch.bool) ^ (td["observation"][0] > 0)
+
+    def first_is_one(td):
+        return [0, 1, 1, 1]
+
+    env = wrap(Bandit(spaces.MultiDiscrete([2, 2]), length=30))
+    hooks = [ts.MaskHook(env, first_is_one), ts.MaskHook(env, ts.Joint(by_sign))]
+    batch = env.rollout(30, TensorDictSequential(*hooks, ts.MaskedPolicy(env)))
+    assert (batch["action"][:, 0] == 1).all()
+    assert torch.equal(batch["action"][:, 1] == 0, batch["observation"][:, 0] > 0)
+
+
+@pytest.mark.parametrize("wrap", [ts.with_mask, plain])
+def test_a_draw_under_a_mask_hooks_joint_mask_is_replayed_and_undone(wrap):
+    env = wrap(Bandit(spaces.MultiDiscrete([3, 3])))
+    policy = ts.MaskedPolicy(env)
+    td = policy(ts.MaskHook(env, ts.Joint(lambda td: torch.eye(3)))(env.reset()))
+    again = {tuple(policy(td.clone())["action"].tolist()) for _ in range(30)}
+    replayed = set(map(tuple, policy.get_dist(td.exclude("next")).sample((30,)).tolist()))
+    assert again == replayed == {(0, 0), (1, 1), (2, 2)}
+
+
+def test_a_second_call_starts_from_the_states_own_bounds():
+    def narrow_at_random(td):
+        low = torch.rand(1) * 2 - 1
+        return low, low + 0.01
+
+    env = ts.with_mask(Bandit(spaces.Box(-1, 1, (1,))), ts.Bounds(lambda td: (-1, 1)))
+    policy, td = ts.MaskedPolicy(env, mask_hook=ts.Bounds(narrow_at_random)), env.reset()
+    assert torch.stack([policy(td)["action"] for _ in range(30)]).std() > 0.3
+
+
+def test_each_env_and_group_of_a_batch_is_told_apart():
+    env = ts.make("vmas/simple_speaker_listener", num_envs=2, seed=0)
+
+    def one_of(size, group):
+        return lambda td: nn.functional.one_hot(torch.randint(size, td[group].shape), size)
+
+    hooks = {"speaker": one_of(27, "speaker"), "listener": one_of(9, "listener")}
+    policy = ts.MaskedPolicy(env, mask_hook=hooks)
+    td = policy(policy(env.reset()))
+    assert len({int(policy(td.clone())["listener", "action"][1]) for _ in range(20)}) > 1
+    td["speaker", "observation"][0] += 1
+    with pytest.raises(ts.NoLegalActionError, match="env 0"):
+        [policy(td.clone()) for _ in range(20)]
+
+
+@pytest.mark.slow
+def test_hooks_work_in_worker_processes_and_their_batches_fit_a_replay_buffer():
+    env = masked_echo()
+    policy = HOOKED["MaskHook"](env)
+    collector = MultiSyncCollector([masked_echo], policy, frames_per_batch=20)
+    try:
+        batch = next(iter(collector)).reshape(-1)
+    finally:
+        collector.shutdown()
+    assert torch.equal(batch["action"][::2], batch["action"][1::2])
+    buffer = ReplayBuffer(storage=LazyTensorStorage(20))
+    buffer.extend(batch)
+    assert len({int(policy(buffer[0].clone())["action"]) for _ in range(20)}) > 1
+
+
+def test_a_mask_hook_runs_in_a_value_network_and_as_an_env_transform():
+    env = ts.with_mask(SyncVectorEnv([lambda: Ring(None)] * 2))
+    hook = ts.MaskHook(env, ring_rule)
+    batch = env.append_transform(hook).rollout(7, ts.MaskedPolicy(env), break_when_any_done=False)
+    assert torch.equal(batch["action_mask"], ring_rule(batch))
+    value = TensorDictModule(nn.Linear(1, 1), ["observation"], ["state_value"])
+    critic = TensorDictSequential(ts.MaskHook(env, lambda td: [1] * 4), value)
+    estimator = GAE(gamma=0.9, lmbda=0.9, value_network=critic, deactivate_vmap=True)
+    assert estimator(batch)["advantage"].isfinite().all()
+
+
+@pytest.mark.parametrize("build", [ts.MaskedPolicy, ts.MaskedQPolicy, *HOOKED.values()])
+def test_a_collector_does_not_ask_for_an_init_tracker_without_memory(build):
+    env = ts.with_mask(Ring())
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        next(iter(Collector(env, build(env), frames_per_batch=4)))
+    assert not [str(each.message) for each in caught if "InitTracker" in str(each.message)]
+
+
+@pytest.mark.skipif(
+    not hasattr(Collector, "_maybe_setup_policy_env_transforms"), reason="TorchRL 0.11 never asks"
+)
+def test_a_collector_still_asks_for_memory_and_for_other_libraries_policies():
+    env = ts.with_mask(Ring())
+    gru = GRUModule(input_size=1, hidden_size=4, in_key="observation", out_key="logits")
+    for policy in (ts.MaskedPolicy(env, gru), foreign_actor()):
+        with pytest.warns(FutureWarning, match="InitTracker"):
+            Collector(env, policy, frames_per_batch=4, trust_policy=True, use_buffers=False)
+    asked = Collector(
+        TransformedEnv(env),
+        ts.MaskedPolicy(env),
+        frames_per_batch=4,
+        auto_register_policy_transforms=True,
+    )
+    assert any(isinstance(part, InitTracker) for part in asked.env.transform.modules())

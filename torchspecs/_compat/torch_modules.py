@@ -1,0 +1,72 @@
+"""What depends on the internals of `torch.nn.Module`, of views, and of torch's ONNX exporter."""
+
+import copy
+import traceback
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from pathlib import Path
+from typing import Any, TypeVar
+
+import tensordict
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor, nn
+
+Module = TypeVar("Module", bound=nn.Module)
+_Slot = tuple[dict[str, Any], str, Any]
+
+
+def shallow_copy(module: Module) -> Module:
+    """A copy on the same weights, whose submodules can be replaced without changing `module`."""
+    view = copy.copy(module)
+    view._modules = dict(module._modules)
+    return view
+
+
+def storage_owner(value: Tensor) -> Tensor:
+    """The tensor that a view looks into; any other tensor itself."""
+    return value if value._base is None else value._base
+
+
+def calling_line(outside: str) -> traceback.FrameSummary:
+    """The user's line that led into torch, for a message. The file `outside` is skipped."""
+    libraries = (str(Path(module.__file__ or "").parent) for module in (torch, tensordict))
+    skipped = (*libraries, outside, __file__)
+    return next(f for f in traceback.extract_stack()[::-1] if not f.filename.startswith(skipped))
+
+
+def silence_onnx_log() -> None:
+    """Turn off the log that the exporter turns on, which prints the whole graph upon an error."""
+    torch._C._jit_set_onnx_log_enabled(False)
+
+
+def using_weights(module: nn.Module, params: TensorDictBase) -> AbstractContextManager[Any]:
+    """A context in which `module` runs on `params`.
+
+    For a small net, tensordict's own swap costs as much as the forward pass. It is needed only for
+    modules that keep their weights in a tensordict.
+    """
+    slots: list[_Slot] = []
+    for key, weight in params.items(True, True):
+        *path, name = (key,) if isinstance(key, str) else key
+        owner: Any = module
+        for step in path:
+            owner = owner._modules[step]
+            if isinstance(owner, TensorDictBase):
+                return params.to_module(module)
+        table = owner._parameters if name in owner._parameters else owner._buffers
+        if table[name] is not weight:
+            slots.append((table, name, weight))
+    return _swapped(slots) if slots else nullcontext()
+
+
+@contextmanager
+def _swapped(slots: list[_Slot]) -> Iterator[None]:
+    before = [(table, name, table[name]) for table, name, _ in slots]
+    try:
+        for table, name, weight in slots:
+            table[name] = weight
+        yield
+    finally:
+        for table, name, weight in before:
+            table[name] = weight

@@ -1,0 +1,74 @@
+"""Puts the masks into an experiment's models, collector and replay buffers."""
+
+from collections.abc import Callable
+from typing import Any
+
+from benchmarl.models.common import Model
+from tensordict import NestedKey
+from tensordict.nn import TensorDictModuleBase, TensorDictSequential
+from torchrl.collectors import Collector
+
+from torchspecs.actions.groups import as_path
+from torchspecs.benchmarl.hooks import Hooks
+from torchspecs.benchmarl.losses import configure_for_masks
+from torchspecs.benchmarl.models import Critic, MaskingActor, WrappingConfig
+from torchspecs.benchmarl.warm_up import WarmUp
+
+
+class MaskedSetup:
+    """The steps of BenchMARL's set-up that differ under masks."""
+
+    def __init__(self, hooks: Hooks) -> None:
+        self._hooks = hooks
+
+    def algorithm(self, experiment: Any, original: Callable[[], None]) -> None:
+        narrowing = self._hooks.bind(experiment.test_env)
+
+        def actor(model: Model) -> TensorDictModuleBase:
+            group = narrowing.groups[model.agent_group]
+            return MaskingActor(model, narrowing) if group.branches else model
+
+        def critic(model: Model) -> TensorDictModuleBase:
+            group = narrowing.groups[model.agent_group]
+            keys = [
+                group.key(*as_path(k))
+                for k in experiment.observation_spec[group.name].keys(True, True)
+            ]
+            return Critic(model, group, keys) if group.branches else model
+
+        # The algorithm keeps these two; logs and callbacks go on seeing the user's own.
+        own = experiment.model_config, experiment.critic_model_config
+        experiment.model_config = WrappingConfig(own[0], actor)
+        experiment.critic_model_config = WrappingConfig(own[1], critic)
+        original()
+        experiment.model_config, experiment.critic_model_config = own
+        for name in experiment.group_map:
+            if narrowing.groups[name].branches:
+                configure_for_masks(experiment.algorithm, narrowing.groups[name])
+
+    def collector(self, experiment: Any, original: Callable[[], None]) -> None:
+        config = experiment.config
+        if config.collect_with_grad:  # It has no collector, and refuses warm-up frames.
+            original()
+            return
+        experiment.policy = experiment.algorithm.get_policy_for_collection()
+        experiment.group_policies = dict(zip(experiment.group_map, experiment.policy, strict=True))
+        frames = 0 if experiment.on_policy else config.off_policy_init_random_frames
+        groups = [self._hooks.narrowing.groups[name] for name in experiment.group_map]
+        warm_up = WarmUp(groups, experiment.action_spec, lambda: experiment.total_frames < frames)
+        experiment.collector = Collector(
+            experiment.env_func,
+            TensorDictSequential(experiment.policy, warm_up),
+            device=config.sampling_device,
+            storing_device=config.sampling_device,
+            frames_per_batch=config.collected_frames_per_batch(experiment.on_policy),
+            total_frames=config.get_max_n_frames(experiment.on_policy),
+        )
+
+    def keys_not_stored(
+        self, experiment: Any, group: str, original: list[NestedKey]
+    ) -> list[NestedKey]:
+        if experiment.on_policy or not self._hooks.narrowing.hooks[group]:
+            return original
+        # A target runs the hook on stored states, and it may read infos and other groups.
+        return [("next", other, "reward") for other in experiment.group_map if other != group]

@@ -1,0 +1,144 @@
+"""The action spec of a masked env, whose random draws are legal."""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any, NamedTuple, Self
+
+import torch
+from tensordict import NestedKey, TensorDict, TensorDictBase
+from torchrl.data import Composite, TensorSpec
+from torchrl.envs import EnvBase
+
+from torchspecs._compat.torchrl import ExtendedComposite, tensordict_being_filled
+from torchspecs._pickling import SharedByIdentity
+from torchspecs.actions.branches import draw_allowed, draw_within
+from torchspecs.actions.dependent import branch_masks
+from torchspecs.actions.groups import Group, groups_in
+from torchspecs.actions.history import Stage, limits_at
+from torchspecs.actions.limits import limit_keys, narrow, resolve_empty_rows, spec_bounds
+from torchspecs.actions.rules import Rule
+from torchspecs.actions.spec import Actions
+from torchspecs.actions.walk import walk
+
+
+class CurrentState(SharedByIdentity):
+    """The state that an env is about to act in, shared with the copies of its action spec."""
+
+    td: TensorDictBase | None = None
+
+    def __getstate__(self) -> None:
+        """Only a copy of the env restores `td`: a spec copied alone would never see it updated."""
+
+
+class MaskInfo(NamedTuple):
+    """What a legal draw needs beyond the action's shape.
+
+    It is part of the action spec because TorchRL draws random actions from copies of that spec,
+    and because specs are all that the workers of a batched env send back.
+
+    Attributes:
+        dependent: The `Dependent` rules, by group.
+        unmasked: The groups whose mask always allows everything.
+        stateless: Whether a step starts from the tensordict that is passed.
+    """
+
+    current: CurrentState | None = None
+    dependent: Mapping[str, list[Rule]] = {}
+    unmasked: frozenset[str] = frozenset()
+    stateless: bool = False
+
+
+def mask_info(env: EnvBase) -> MaskInfo:
+    """The `MaskInfo` of an env; an empty one if it does not come from `with_mask`."""
+    spec = env.full_action_spec
+    return spec.extra if isinstance(spec, MaskedActionSpec) else MaskInfo()
+
+
+class MaskedActionSpec(ExtendedComposite):
+    """A full action spec that draws among the allowed actions, as does each spec inside it.
+
+    The inner specs keep TorchRL's own classes, which losses and actors look up by exact type, so
+    their `rand` is replaced on the instance.
+    """
+
+    extra = MaskInfo()
+    _groups: dict[str, Group] | None = None
+
+    @classmethod
+    def of(cls, spec: Composite, extra: Any) -> Self:
+        masked = super().of(plain_spec(spec), extra)
+        for key, inner in masked.items(include_nested=True):
+            masked._tie(key, inner)
+        return masked
+
+    def _tie(self, key: NestedKey, inner: TensorSpec) -> TensorSpec:
+        vars(inner).update(
+            rand=partial(self._rand_inner, key, inner), clone=partial(self._clone_inner, key, inner)
+        )
+        return inner
+
+    def _clone_inner(self, key: NestedKey, inner: TensorSpec) -> TensorSpec:
+        return self._tie(key, type(inner).clone(inner))
+
+    def _rand_inner(self, key: NestedKey, inner: TensorSpec, shape: Any = None) -> Any:
+        # TorchRL's exploration modules put the mask that they are given on the spec itself.
+        has_own_mask = getattr(inner, "mask", None) is not None
+        drawn = None if has_own_mask else self._draw(shape, tensordict_being_filled())
+        return type(inner).rand(inner, shape) if drawn is None else drawn.get(key)
+
+    def rand(self, shape: Any = None) -> TensorDictBase:
+        """Draw uniformly among the allowed actions, branch by branch."""
+        drawn = self._draw(shape, tensordict_being_filled())
+        return super().rand(shape) if drawn is None else drawn
+
+    def _draw(self, shape: Any, passed: TensorDictBase | None) -> TensorDictBase | None:
+        """Actions for the state that was passed, or else the env's; None if there is neither."""
+        wanted = (*(shape or ()), *self.shape)
+        current = self.extra.current.td if self.extra.current else None
+        states = [
+            td if tuple(td.batch_size) == wanted else td.expand(wanted)
+            for td in (passed, current)
+            if td is not None and tuple(td.batch_size) in (wanted, tuple(self.shape))
+        ]
+        if not states:
+            return None
+        if self._groups is None:
+            self._groups = groups_in(self, states[-1][(0,) * len(shape)] if shape else states[-1])
+        drawn = TensorDict(batch_size=wanted, device=self.device)
+        for name, group in self._groups.items():
+            keys = limit_keys(group)
+            holders = (td for td in states if any(td.get(key, None) is not None for key in keys))
+            state = next(holders, states[-1])
+            if group.agent_shape:
+                drawn.set(group.prefix, TensorDict(batch_size=group.leading_shape(drawn)))
+            # Dependent rules get the env's own state: outer transforms may have changed `passed`.
+            seen = state if self.extra.stateless else states[-1]
+            dependent = self.extra.dependent.get(name, [])
+            group.write_actions(drawn, _draw(group, state, dependent, seen))
+        return drawn
+
+
+def plain_spec(spec: Composite) -> Composite:
+    """A copy of an action spec whose draws do not follow an env."""
+    plain = Composite({k: v.clone() for k, v in spec.items()}, shape=spec.shape, device=spec.device)
+    for inner in plain.values(include_nested=True):
+        for name in ("rand", "clone"):
+            vars(inner).pop(name, None)
+    return plain
+
+
+def _draw(group: Group, td: TensorDictBase, dependent: list[Rule], seen: TensorDictBase) -> Actions:
+    limits = limits_at(group, td, Stage.POLICY_HOOKS, limit_keys(group))
+    limits = resolve_empty_rows(group, td, narrow(group, td, limits, (), "rule"))
+    continuous = discrete = torch.empty(0)
+    if group.spec.continuous_size:
+        continuous = draw_within(spec_bounds(group, td) if limits.bounds is None else limits.bounds)
+    if masks := branch_masks(group, seen, limits, dependent):
+        discrete = walk(group.branches, masks, _any_allowed).choices
+    elif limits.mask is not None:
+        discrete = draw_allowed(limits.mask, group.branches)
+    return Actions(continuous, discrete)
+
+
+def _any_allowed(branch: int, mask: torch.Tensor) -> torch.Tensor:
+    return draw_allowed(mask, (mask.shape[-1],)).squeeze(-1)

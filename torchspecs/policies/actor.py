@@ -1,0 +1,128 @@
+"""One group's part of a policy: the interface that losses, export and diagnostics use."""
+
+import dataclasses
+from copy import copy
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+from tensordict import NestedKey, TensorDictBase
+from torch import Tensor
+
+from torchspecs._compat.torch import is_eager
+from torchspecs.actions.dependent import NextBranchMask, branch_masks
+from torchspecs.actions.groups import Group, as_key, as_path
+from torchspecs.actions.history import History
+from torchspecs.actions.limits import (
+    Limits,
+    limit_keys,
+    narrow,
+    read_limits,
+    resolve_empty_rows,
+    write_limits,
+)
+from torchspecs.actions.rules import Rule
+from torchspecs.policies.env_specs import EnvSpecs
+from torchspecs.policies.group_net import GroupNet
+from torchspecs.policies.hook import Narrowing
+
+
+@dataclass(eq=False)
+class Actor:
+    """Gives a group's limits and scores in a state, and the masks of its dependent branches.
+
+    Choosing from those is done on tensors alone, by `ActionDistribution` or `best_choices`.
+
+    Attributes:
+        env: The env's specs.
+        dependent: The `Dependent` functions: the env's rules, then the policy's hooks.
+        unmasked: Whether the env's mask always allows everything.
+        validate: Whether an agent with nothing allowed is an error.
+    """
+
+    group: Group
+    env: EnvSpecs
+    net: GroupNet
+    narrowing: Narrowing
+    history: History
+    dependent: list[Rule]
+    unmasked: bool
+    validate: bool
+
+    def __post_init__(self) -> None:
+        self.hooks = self.narrowing.hooks[self.group.name]
+        self.limit_keys = self.narrowing.keys_of(self.group)
+        self.narrows = bool(self.hooks) or self.net.declares_mask
+        joint = self.group.joint_key in self.limit_keys
+        self.has_dependent_branches = bool(self.dependent) or joint
+
+    @property
+    def recorded_keys(self) -> list[NestedKey]:
+        """The limits that acting may change, which therefore get a history."""
+        if self.narrows:
+            return self.limit_keys
+        return [self.group.mask_key] if self.has_dependent_branches else []
+
+    @property
+    def memory_keys(self) -> list[NestedKey]:
+        """The recurrent states: the entries that the net writes under "next"."""
+        return [as_key(path[1:]) for path in map(as_path, self.net.extra_keys) if path[0] == "next"]
+
+    def limits_from_env(self, td: TensorDictBase) -> Limits:
+        """The limits of a state that no model has acted on, such as a batch's "next"."""
+        return self.narrowing.limits_from_env(self.group, td)
+
+    def stored_limits(self, td: TensorDictBase) -> Limits:
+        """The limits that a stored action was chosen under."""
+        self.narrowing.require_env_keys(self.group, td)
+        return read_limits(self.group, td)
+
+    def apply_hooks(self, td: TensorDictBase, given: Limits) -> Limits:
+        """`given`, narrowed by the hooks. A row may be left empty."""
+        return narrow(self.group, td, given, self.hooks, "hook", self.validate)
+
+    def scores_and_limits(self, td: TensorDictBase, given: Limits) -> tuple[Tensor, Limits]:
+        """The net's output, and `given` narrowed by the hooks and the net. A row may be empty."""
+        group, limits = self.group, self.apply_hooks(td, given)
+        scores, written = self.net.forward(td, limits.mask)
+        if written is None or limits.mask is None:
+            return scores, limits
+        mask = limits.mask & written
+        # A net may write a mask that its out_keys leave out, which must not reach the next step.
+        unknown = group.mask_key not in (*self.narrowing.env_keys, *self.narrowing.stale_keys)
+        if unknown and is_eager() and not torch.equal(mask, limits.mask):
+            self.narrowing.stale_keys.add(group.mask_key)
+        return scores, narrow(group, td, limits._replace(mask=mask), (), "hook")
+
+    def resolve(self, td: TensorDictBase, limits: Limits) -> Limits:
+        """`limits` with no empty row; one of an agent that must act raises, if `validate`."""
+        return resolve_empty_rows(self.group, td, limits, validate=self.validate)
+
+    def branch_masks(self, td: TensorDictBase, limits: Limits) -> NextBranchMask | None:
+        """What `walk` asks for each branch's mask; None if the branches are independent."""
+        return branch_masks(self.group, td, limits, self.dependent, validate=self.validate)
+
+    def decide(self, td: TensorDictBase, *, again: bool) -> tuple[Tensor, list[Limits]]:
+        """The scores, and the limits at each `Stage` before the draw. Call `record` after it."""
+        self.narrowing.require_env_keys(self.group, td)
+        own, given = self.history.read(self.group, td, self.narrowing.stale_keys, again=again)
+        scores, limits = self.scores_and_limits(td, given)
+        return scores, [own, given, self.resolve(td, limits)]
+
+    def record(self, td: TensorDictBase, stages: list[Limits], mask: Tensor | None) -> None:
+        """Write the limits from `decide` into `td`, with the `mask` that the draw left."""
+        final = stages[-1]._replace(mask=mask)
+        write_limits(self.group, td, final)
+        # A MaskHook may have added limits that this actor's specs do not show.
+        if self.narrows or self.dependent or final.joint is not None:
+            keys = limit_keys(self.group) if self.narrows else [self.group.mask_key]
+            self.history.write(self.group, td, keys, [*stages, final])
+
+    def for_export(self, agent_shape: tuple[int, ...]) -> Self:
+        """This actor with no checks, this agent axis, and a mask that always comes from outside."""
+        group, net, narrowing = copy(self.group), copy(self.net), copy(self.narrowing)
+        group.agent_shape, net.group = agent_shape, group
+        if group.branches:
+            narrowing.env_keys = [*narrowing.env_keys, group.mask_key]
+            narrowing.stale_keys = narrowing.stale_keys - {group.mask_key}
+        return dataclasses.replace(self, group=group, net=net, narrowing=narrowing, validate=False)
