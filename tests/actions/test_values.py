@@ -68,6 +68,7 @@ def test_every_form_reads_as_the_flat_mask(value):
         ([0, -1e9, 0, 0, 0, 0], ts.MaskValueError, "additive"),
         ([0, -100, 0, 0, 0, 0], ts.MaskValueError, "additive"),
         ([0.2, 1, 0, 0, 0, 0], ts.MaskValueError, "threshold"),
+        ([255, 0, 255, 0, 0, 255], ts.MaskValueError, "threshold"),
         ([math.nan, 1, 0, 0, 0, 0], ts.MaskValueError, "nan"),
         ("TTFFFT", ts.MaskValueError, "a str"),
         (True, ts.MaskShapeError, r"shape \[\]"),
@@ -82,6 +83,10 @@ def test_every_form_reads_as_the_flat_mask(value):
 def test_a_mistake_names_the_rule_and_the_likely_cause(value, error, message):
     with pytest.raises(error, match=f"the rule 'f' returned.*{message}"):
         read(value)
+
+
+def test_list_rows_move_to_the_device_of_the_tensor_rows():
+    assert read([FLAT, torch.tensor(FLAT, device="meta"), FLAT]).is_meta
 
 
 @pytest.mark.parametrize("indices", [[0, 1], [1], []])

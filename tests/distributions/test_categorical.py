@@ -77,6 +77,28 @@ def test_kl_is_infinite_only_where_the_second_forbids_what_the_first_allows():
         kl_divergence(wide, MaskedCategorical(logits(), MASK))
 
 
+def test_kl_has_the_wider_dtype_and_needs_batches_that_broadcast():
+    half, double = (MaskedCategorical(logits(dtype), MASK) for dtype in (torch.half, torch.double))
+    assert kl_divergence(half, double).dtype == kl_divergence(double, half).dtype == torch.double
+    with pytest.raises(SetupError, match=r"batches of shape \[2\] and \[3\]"):
+        kl_divergence(half.expand((2,)), half.expand((3,)))
+
+
+def test_the_entropy_of_a_nearly_certain_choice_is_accurate():
+    dist = MaskedCategorical(torch.tensor([0, -30], dtype=torch.float64), [T, T])
+    assert dist.entropy().item() == pytest.approx(31 * math.exp(-30), rel=1e-3, abs=0)
+
+
+def test_a_rare_action_is_drawn_at_its_rate():
+    dist = MaskedCategorical(torch.tensor([0.999, 0.001]).log(), [T, T])
+    assert dist.sample((400_000,)).sum().item() == pytest.approx(400, rel=0.25)
+
+
+def test_unchecked_the_numbers_in_a_cpu_mask_are_still_checked():
+    with pytest.raises(ts.MaskValueError, match="additive"):
+        MaskedCategorical(torch.zeros(2), [0, -INF], validate_args=False)
+
+
 @pytest.mark.parametrize("forbidden", [1e9, NAN, INF, -INF])
 def test_a_forbidden_logit_has_no_effect(forbidden):
     x = torch.tensor([0, forbidden, 0], requires_grad=True)

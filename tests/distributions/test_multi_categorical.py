@@ -3,7 +3,7 @@ import math
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from torch.distributions import Categorical, kl_divergence
 from torch.testing import assert_close
@@ -23,6 +23,7 @@ def random_mask(batch, branches):
 
 
 @given(st.lists(st.integers(1, 70), min_size=1, max_size=7), st.sampled_from([(), (2, 3), (200,)]))
+@example([20, 2, 20], ())
 def test_it_equals_one_categorical_per_branch(branches, batch):
     torch.manual_seed(0)
     mask = random_mask(batch, branches)
@@ -129,6 +130,21 @@ def test_it_expands_and_outlives_its_mask_buffer(path, branches):
     assert wide.sample((5,)).shape == (5, 3, 2, 2)
     assert_close(wide.entropy(), torch.full((3, 2), math.log(2)))
     assert wide.enumerate_support(expand=False).shape == (math.prod(branches), 1, 1, 2)
+
+
+def test_kl_refuses_other_branches_of_the_same_total():
+    p, q = (MaskedMultiCategorical(torch.zeros(6), [T] * 6, sizes) for sizes in ((4, 2), (2, 4)))
+    with pytest.raises(SetupError, match=r"\(4, 2\) and \(2, 4\)"):
+        kl_divergence(p, q)
+
+
+def test_it_learns_after_its_first_use_was_in_inference_mode():
+    branches = (71, 2, 3)  # Used nowhere else, so that its buckets are not cached yet.
+    x = torch.zeros(76, requires_grad=True)
+    with torch.inference_mode():
+        MaskedMultiCategorical(x, [T] * 76, branches)
+    MaskedMultiCategorical(x, [T] * 76, branches).log_prob([0, 0, 0]).backward()
+    assert x.grad[71:73].tolist() == pytest.approx([0.5, -0.5])
 
 
 def test_an_empty_batch_works():

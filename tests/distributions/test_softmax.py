@@ -10,7 +10,7 @@ from torch.autograd import gradcheck, gradgradcheck
 from torch.distributions import Categorical, kl_divergence
 from torch.testing import assert_close
 
-from torchspecs import MaskedCategorical, MaskedMultiCategorical
+from torchspecs import MaskedCategorical, MaskedMultiCategorical, NoLegalActionError
 from torchspecs.distributions.hybrid import Hybrid
 from torchspecs.distributions.truncated_normal import TruncatedNormal
 
@@ -76,6 +76,13 @@ def test_large_shapes_take_their_own_layout_and_match_the_reference(shape, densi
     x, mask = torch.randn(shape, requires_grad=True), random_mask(shape, density)
     assert type(MaskedCategorical(x, mask)._softmax._layout).__name__ == layout
     assert_matches_reference(x, mask)
+
+
+@pytest.mark.parametrize("row", [0, 7, 15])
+def test_an_empty_row_in_a_large_sparse_mask_is_found(row):
+    mask = random_mask((16, 500), 0.01).index_fill(0, torch.tensor(row), False)
+    with pytest.raises(NoLegalActionError, match=rf"row \[{row}\]"):
+        MaskedCategorical(torch.zeros(16, 500), mask)
 
 
 def test_a_transposed_batch_works(path):

@@ -165,6 +165,10 @@ def test_kl_across_intervals():
     assert kl_divergence(wide, narrow) == INF
 
 
+def test_kl_from_a_fixed_dimension_to_a_free_one_is_infinite():
+    assert kl_divergence(build(0, 1, 0.5, 0.5), build(0, 1, -1, 1)) == INF
+
+
 def test_it_expands_and_outlives_its_bounds_buffer():
     high = torch.ones(2)
     dist = TruncatedNormal(torch.full((2,), 3.0), torch.ones(2), -high, high)

@@ -82,6 +82,7 @@ def test_unitys_float_cameras_count_as_images():
         spaces.Box(0, 1, (9, 9, 3), np.uint8),
         spaces.Box(0, 255, (7, 7, 3), np.uint8),
         spaces.Box(0, 255, (128,), np.uint8),
+        spaces.Box(0, 255, (32, 32, 20), np.uint8),
         spaces.Box(-1, 1, (30, 30), np.float32),
     ],
 )

@@ -13,7 +13,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tensordict import TensorDict
 from torchrl.data import Bounded, Categorical, Composite, Unbounded
-from torchrl.envs import EnvBase, GymEnv, GymWrapper, ParallelEnv, SerialEnv, check_env_specs
+from torchrl.envs import (
+    EnvBase,
+    GymEnv,
+    GymWrapper,
+    ParallelEnv,
+    RenameTransform,
+    SerialEnv,
+    check_env_specs,
+)
 
 import torchspecs as ts
 from tests.observations.cameras import Counter, Still, image_space, vector_counter
@@ -63,6 +71,20 @@ def test_gray_images_become_the_means_of_their_areas(shape, grayscale):
 def test_floats_outside_their_range_are_refused_and_not_wrapped_around():
     with pytest.raises(ts.SpecError, match="from 0 to 255; expected 0 to 1"):
         prepared(RGB.astype(np.float32), np.inf)
+
+
+def test_floats_below_their_range_are_refused():
+    with pytest.raises(ts.SpecError, match=r"from -0\.5 to -0\.5; expected 0 to 1"):
+        prepared(np.full((8, 8, 3), -0.5, np.float32), 1)
+
+
+@pytest.mark.parametrize(
+    ("low", "high", "value", "byte"),
+    [(-1, 1, -1, 0), (-1, 1, 0.5, 191), (0, 1, 0.999, 255), (-3e38, 3e38, 0.2, 51)],
+)
+def test_floats_are_scaled_from_their_bounds_to_the_nearest_byte(low, high, value, byte):
+    raw = Still(np.full((8, 8, 3), value, np.float32), low, high)
+    assert ts.select_observations(raw, cnn_keys="eye").reset()["eye"].unique().tolist() == [byte]
 
 
 def expected_stack(start, step, stack, dilation):
@@ -281,6 +303,12 @@ def test_an_agents_stack_holds_only_what_it_saw_itself():
     assert td["agents", "map"][:, :, 0, 0, 0].tolist() == [[4, 5, 6]] * 2
     assert td["agents", "time"].tolist() == [[6.0]] * 2
     assert env.observation_spec.is_in(td.select(*env.observation_spec.keys(True, True)))
+
+
+def test_an_agents_own_observation_wins_over_a_shared_one_of_the_same_name():
+    both = Slots().append_transform(RenameTransform(["map"], ["eye"]))
+    td = ts.select_observations(both, cnn_keys="eye").reset()
+    assert td["agents", "eye"][:, 0, 0, 0].tolist() == [1, 0]
 
 
 @pytest.mark.slow
