@@ -1,4 +1,4 @@
-import math
+"""Each example learns. They seed themselves; a comment gives the score of an untrained policy."""
 
 import pytest
 
@@ -7,16 +7,15 @@ from examples import dqn_taxi, qmix_vmas, sac
 pytestmark = pytest.mark.slow
 
 
-def test_the_dqn_example_runs_and_never_pays_taxis_fine():
-    # A pick-up or drop-off that the mask forbids would cost 10, where a step costs 1.
-    assert dqn_taxi.main(frames=800, episodes=4) >= -200
+def test_the_dqn_example_solves_taxi():
+    assert dqn_taxi.main(frames=40_000, episodes=50) > 0  # -200
 
 
-def test_the_qmix_example_runs():
-    rewards = qmix_vmas.main(rounds=2, num_envs=2, steps=5, updates=2)
-    assert [math.isfinite(reward) for reward in rewards] == [True, True]
+def test_the_qmix_example_learns_to_approach_the_goals():
+    assert qmix_vmas.main(rounds=6, num_envs=32, steps=50, updates=60)[-1] > 2  # -1.3
 
 
-def test_discrete_sac_and_torchrls_continuous_sac_run_on_our_envs():
-    on_cartpole, on_pendulum = sac.main(frames=400, updates=2)
-    assert on_cartpole > 0 > on_pendulum
+def test_discrete_sac_and_torchrls_continuous_sac_both_learn():
+    on_cartpole, on_pendulum = sac.main(frames=13_000, updates=40)
+    assert on_cartpole > 70  # 27
+    assert on_pendulum > -800  # -1,140

@@ -1,12 +1,14 @@
 """The loop's counts and its stop rule, on envs whose rewards do not depend on the policy."""
 
+import csv
 import itertools
 
 import pytest
+import torch
 from gymnasium import spaces
 
 import torchspecs as ts
-from tests.toys import Bandit
+from tests.toys import Bandit, Ring
 from tests.training.tasks import QUICK
 from tests.training.toy_algorithm import ReplayQ
 from torchspecs.training.algorithms.registry import ALGORITHMS
@@ -81,3 +83,39 @@ def test_illegal_actions_in_training_and_evaluation_are_counted(tmp_path, monkey
     assert result.illegal_actions == sum(seen) > result.frames / 4
     resumed = ts.train("test/careless", out=tmp_path, resume=True, frames=3 * BATCH)
     assert resumed.illegal_actions == sum(seen) > result.illegal_actions
+
+
+def train_returns(result):
+    rows = csv.DictReader((result.out / "metrics.csv").read_text().splitlines())
+    return [float(row["train_return"]) for row in rows]
+
+
+def test_the_training_return_is_the_mean_of_the_batchs_episodes(train_on):
+    assert train_returns(train_on(itertools.count)) == [3.5, 11.5, 19.5, 27.5]
+
+
+def test_training_starts_new_episodes_after_evaluating_on_its_own_env(tmp_path):
+    result = ts.train(Ring(length=5), frames=21, steps=7, eval_episodes=1, out=tmp_path)
+    assert train_returns(result) == [5, 5, 5]
+
+
+def test_the_first_update_is_saved_at_once(train_on, tmp_path):
+    with pytest.raises(ZeroDivisionError):
+        train_on(lambda: (1 / (12 - n) for n in itertools.count()))
+    assert torch.load(tmp_path / "checkpoint.pt")["progress"]["frames"] == BATCH
+
+
+def test_a_resumed_run_does_not_replay_its_first_episodes(train_on):
+    def first_observation(**options):
+        seen = []
+
+        def hook(td):
+            seen.append(td["observation"].clone())
+            return [True, True]
+
+        train_on(itertools.count, mask_hook=hook, **options)
+        return next(value for value in seen if value.any())
+
+    first = first_observation(frames=BATCH)
+    assert torch.equal(first_observation(frames=BATCH, overwrite=True), first)
+    assert not torch.equal(first_observation(frames=2 * BATCH, resume=True), first)

@@ -12,6 +12,7 @@ from torchrl.envs import ExplorationType, set_exploration_type
 from torchrl.modules import set_recurrent_mode
 
 import torchspecs as ts
+from tests.export.models import Model
 from tests.toys import Bandit, Ring
 from tests.training.tasks import QUICK, Doors
 from torchspecs.actions.groups import groups_of
@@ -246,3 +247,34 @@ def test_dropout_does_not_make_the_greedy_policy_random(tmp_path):
     net = torch.nn.Sequential(torch.nn.Linear(1, 30), torch.nn.Dropout(0.5))
     policy, td = ts.train("test/doors", net=net, out=tmp_path).policy, ts.make("test/doors").reset()
     assert torch.equal(policy.get_dist(td).probs, policy.get_dist(td).probs)
+
+
+def test_a_resumed_run_keeps_its_options_and_asks_for_its_code(tmp_path):
+    ts.train("test/doors", steps=4, rule=lambda td: [1] * 30, out=tmp_path)
+    with pytest.raises(ts.RunError, match="`rule=`"):
+        ts.train("test/doors", out=tmp_path, resume=True)
+    resumed = ts.train(
+        "test/doors", frames=129, rule=lambda td: [1] * 30, out=tmp_path, resume=True
+    )
+    assert resumed.frames == 128 + 8 * 4
+
+
+def test_an_env_object_takes_a_rule_but_no_option_for_building_envs(tmp_path):
+    bandit = Bandit(spaces.Discrete(3))
+    env = ts.with_mask(bandit)
+    with pytest.raises(ts.SetupError, match="`num_envs` is for building envs"):
+        ts.train(env, num_envs=4, frames=16, out=tmp_path)
+    ts.train(env, rule=lambda td: [0, 1, 0], frames=16, steps=16, eval_episodes=1, out=tmp_path)
+    assert set(map(int, bandit.received)) == {1}
+
+
+def test_loading_leaves_the_global_stream_alone(trained):
+    state = torch.get_rng_state()
+    ts.load(trained.out)
+    assert torch.equal(state, torch.get_rng_state())
+
+
+def test_a_loaded_run_of_an_env_with_no_mask_exports_with_no_mask_input(tmp_path):
+    ts.train("gym/CartPole-v1", out=tmp_path, **QUICK)
+    model = Model(ts.export_onnx(ts.load(tmp_path), tmp_path / "m.onnx", target="godot"))
+    assert list(model.inputs) == ["observation", "state_ins"]

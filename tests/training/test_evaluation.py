@@ -1,0 +1,33 @@
+import gymnasium as gym
+import pytest
+
+import torchspecs as ts
+from tests.toys import Ring
+from torchspecs.training import evaluation
+from torchspecs.training.evaluation import evaluate
+
+
+def rings(length):
+    env = ts.with_mask(gym.vector.SyncVectorEnv([lambda: Ring(length=length)] * 8))
+    return env, ts.MaskedPolicy(env)
+
+
+@pytest.mark.parametrize(("target", "episodes", "complete"), [(2.1, 16, False), (2, 40, True)])
+def test_an_evaluation_stops_early_only_when_clearly_below_its_target(target, episodes, complete):
+    result = evaluate(*rings(2), 40, stop_below=target)
+    assert (result.mean_return, result.episodes, result.complete) == (2, episodes, complete)
+
+
+def test_an_endless_episode_is_cut_and_counted(monkeypatch):
+    monkeypatch.setattr(evaluation, "MAX_EPISODE_STEPS", 6)
+    assert evaluate(*rings(99), 8).mean_return == 6
+    assert evaluate(*rings(4), 24).episodes == 24  # The limit is per episode.
+
+
+def test_the_opponent_plays_at_random_and_not_by_the_policy():
+    def first_free_square(td):
+        return td.set(("player", "action"), td["player", "action_mask"].int().argmax(-1))
+
+    # Against itself this policy wins exactly the games that it starts, for a mean return of 0.
+    result = evaluate(ts.make("pettingzoo/tictactoe", num_envs=20, seed=0), first_free_square, 300)
+    assert result.mean_return > 0.1

@@ -1,0 +1,77 @@
+import itertools
+import math
+
+import numpy as np
+import pytest
+import torch
+from gymnasium import spaces
+
+import torchspecs as ts
+from tests.toys import Bandit
+from tests.training.tasks import QUICK
+from torchspecs.training.algorithms.ppo import RewardScale
+
+
+@pytest.fixture
+def checkpoint(tmp_path):
+    """Trains where an action pays `pay` times its number, and returns the checkpoint."""
+
+    def run(pay=1.0, **options):
+        ts.register("test/ppo", lambda: Bandit(spaces.Discrete(3), lambda a: pay * a, length=3))
+        options = {**QUICK, "epochs": 2, "overwrite": "resume" not in options, **options}
+        ts.train("test/ppo", out=tmp_path, **options)
+        return torch.load(tmp_path / "checkpoint.pt")
+
+    return run
+
+
+def test_every_option_changes_what_is_learned(checkpoint):
+    changes = {"lr": 0.01, "gamma": 0.5, "lmbda": 0.5, "entropy": 1, "clip": 1e-5}
+    base = checkpoint()["policy"]
+    for name, value in {**changes, "epochs": 3, "minibatch": 16}.items():
+        changed = checkpoint(**{name: value})["policy"]
+        assert any(not torch.equal(base[key], changed[key]) for key in base), name
+
+
+@pytest.mark.parametrize(("anneal", "last"), [(True, 0.25), (False, 1)])
+def test_the_learning_rate_falls_linearly_unless_told_not_to(checkpoint, anneal, last):
+    optimiser = checkpoint(frames=256, lr=0.01, anneal=anneal)["learner"]["optimizer"]
+    assert optimiser["param_groups"][0]["lr"] == pytest.approx(0.01 * last)
+
+
+def test_the_unit_of_the_rewards_does_not_matter(checkpoint):
+    torch.testing.assert_close(checkpoint(1024.0)["policy"], checkpoint(1.0)["policy"])
+
+
+def test_rewards_are_divided_by_the_deviation_of_their_discounted_sums():
+    reward, done = torch.randn(3, 20, dtype=torch.float64), torch.rand(3, 20) < 0.3
+    sums = np.zeros((3, 20))
+    for env, t in itertools.product(range(3), range(20)):
+        sums[env, t] = reward[env, t] + (
+            0.9 * sums[env, t - 1] if t and not done[env, t - 1] else 0
+        )
+    scale = RewardScale(0.9)
+    scale(reward[:, :10], done[:, :10])
+    torch.testing.assert_close(scale(reward[:, 10:], done[:, 10:]), reward[:, 10:] / sums.std())
+
+
+def test_the_critic_and_the_reward_scale_survive_a_resume_and_go_on_learning(checkpoint):
+    before = checkpoint()["learner"]
+    unchanged, later = checkpoint(resume=True)["learner"], checkpoint(resume=True, frames=192)
+    for part in ("critics", "scales"):
+        for key, value in before[part].items():
+            assert torch.equal(unchanged[part][key], value)
+            assert not torch.equal(later["learner"][part][key], value)
+
+
+def test_a_reward_that_is_not_finite_stops_training(checkpoint):
+    with pytest.raises(ts.SetupError, match="gradient is not finite"):
+        checkpoint(math.nan)
+
+
+@pytest.mark.parametrize(("central", "inputs"), [(False, 18), (True, 2 * 18)])
+def test_a_central_critic_reads_every_agent(tmp_path, central, inputs):
+    world = {"n_agents": 2, "max_steps": 2}
+    ts.train("vmas/navigation", central_critic=central, env_kwargs=world, out=tmp_path, **QUICK)
+    critics = torch.load(tmp_path / "checkpoint.pt")["learner"]["critics"]
+    assert next(weight for weight in critics.values() if weight.ndim == 2).shape[1] == inputs
