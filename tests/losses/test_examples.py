@@ -16,6 +16,6 @@ def test_the_qmix_example_learns_to_approach_the_goals():
 
 
 def test_discrete_sac_and_torchrls_continuous_sac_both_learn():
-    on_cartpole, on_pendulum = sac.main(frames=13_000, updates=40)
+    on_cartpole, on_pendulum = sac.main(frames=15_000, updates=40)
     assert on_cartpole > 70  # 27
     assert on_pendulum > -800  # -1,140

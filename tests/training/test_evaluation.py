@@ -1,8 +1,10 @@
 import gymnasium as gym
 import pytest
+import torch
+from gymnasium import spaces
 
 import torchspecs as ts
-from tests.toys import Ring
+from tests.toys import Bandit, Ring
 from torchspecs.training import evaluation
 from torchspecs.training.evaluation import evaluate
 
@@ -31,3 +33,9 @@ def test_the_opponent_plays_at_random_and_not_by_the_policy():
     # Against itself this policy wins exactly the games that it starts, for a mean return of 0.
     result = evaluate(ts.make("pettingzoo/tictactoe", num_envs=20, seed=0), first_free_square, 300)
     assert result.mean_return > 0.1
+
+
+def test_the_policy_is_evaluated_greedily():
+    env, net = ts.with_mask(Bandit(spaces.Discrete(2), float)), torch.nn.Linear(2, 2)
+    net.weight.data, net.bias.data = torch.zeros(2, 2), torch.tensor([0, 0.01])
+    assert evaluate(env, ts.MaskedPolicy(env, net), 30).mean_return == 1
