@@ -7,7 +7,7 @@ import torchspecs as ts
 
 
 def in_reach(td, chosen):
-    """Called once a branch, with the choices made so far. `demo/skirmish` ships this rule."""
+    """Called once per branch, with the choices made so far. `demo/skirmish` ships this rule."""
     within = (td["units"][..., :, None] - td["targets"][..., None, :]).abs() <= 0.25
     if not chosen:
         return within.any(-1)  # Only units that can reach something, so no choice is a dead end.
