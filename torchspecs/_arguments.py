@@ -13,14 +13,14 @@ def whole_number(name: str, value: Any, least: float, most: float = math.inf) ->
     """`value` as an int; 1e5 and NumPy's integers count."""
     is_whole = isinstance(value, Integral) or (isinstance(value, float) and value.is_integer())
     if not is_whole or not least <= int(value) <= most:
-        allowed = f"of {least} or more" if most == math.inf else f"from {least} to {most:,}"
+        allowed = f"of {least} or more" if most == math.inf else f"from {least} to {most}"
         raise SetupError(f"{name} is {value!r}; expected a whole number {allowed}.")
     return int(value)
 
 
 def real_number(name: str, value: Any, least: float, most: float) -> float:
     """`value` as a float."""
-    if not isinstance(value, Real) or not least <= float(value) <= most:
+    if not isinstance(value, Real | torch.Tensor) or not least <= float(value) <= most:
         raise SetupError(f"{name} is {value!r}; expected a number from {least:g} to {most:g}.")
     return float(value)
 

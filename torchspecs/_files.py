@@ -3,20 +3,30 @@
 import os
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+
+from torchspecs.errors import SetupError
 
 
 @contextmanager
-def atomic_path(path: str | os.PathLike[str]) -> Iterator[Path]:
-    """Yield a scratch path that replaces `path` only if the block ends without an error."""
+def atomic_path(
+    path: str | os.PathLike[str], failure: type[Exception] = SetupError
+) -> Iterator[Path]:
+    """Yield a scratch path that replaces `path` only if the block ends without an error.
+
+    An `OSError` is raised as `failure`.
+    """
     final = Path(path)
-    final.parent.mkdir(parents=True, exist_ok=True)
     scratch = final.with_name(f".{final.stem}-{uuid.uuid4().hex[:8]}{final.suffix}")
     try:
+        final.parent.mkdir(parents=True, exist_ok=True)
         yield scratch
         with scratch.open("rb+") as written:
             os.fsync(written.fileno())
         scratch.replace(final)
+    except OSError as error:
+        raise failure(f"cannot write {str(final)!r}: {error.strerror or error}.") from error
     finally:
-        scratch.unlink(missing_ok=True)
+        with suppress(OSError):
+            scratch.unlink()

@@ -35,7 +35,7 @@ class UnknownTaskError(UnknownNameError):
 
 
 class SpecError(TorchSpecsError, ValueError):
-    """An action or observation space is malformed, or of a kind that is not taken."""
+    """An action or observation space is malformed, or of an unsupported kind."""
 
 
 class SetupError(TorchSpecsError, ValueError):
@@ -59,7 +59,7 @@ class RunError(TorchSpecsError, RuntimeError):
 
 
 def unknown_name(kind: str, name: object, known: Iterable[str]) -> str:
-    """Word the message for a name that is not known, with the nearest one that is."""
+    """The message for an unknown name, with the closest known one."""
     names = list(known)
     by_lower_case = {candidate.lower(): candidate for candidate in names}
     nearest = get_close_matches(str(name).lower(), by_lower_case, n=1, cutoff=0.5)

@@ -4,11 +4,8 @@ from matplotlib.image import imread
 
 import torchspecs as ts
 from tests.observations.cameras import Counter, vector_counter
-from torchspecs.diagnostics.observation_picture import (
-    describe_observations,
-    draw_inputs,
-    save_observation_picture,
-)
+from torchspecs.diagnostics.observation_picture import draw_inputs, save_observation_picture
+from torchspecs.diagnostics.spec_table import spec_rows
 
 
 def stacked():
@@ -19,16 +16,17 @@ def stacked():
 
 
 def test_the_table_tells_inputs_from_what_only_rules_read():
-    assert describe_observations(stacked()) == [
-        ("rgb", (3, 1, 64, 64), "uint8", "cnn", True),
-        ("state", (2,), "float32", "mlp", False),
-        ("secret", (1,), "float32", None, False),
+    assert [row[1:] for row in spec_rows(stacked())][:3] == [
+        ("rgb", "(3, 1, 64, 64)", "uint8", "cnn input"),
+        ("state", "(2,)", "float32", "mlp input"),
+        ("secret", "(1,)", "float32", "for rules and hooks"),
     ]
 
 
 def test_the_table_gives_one_agents_shapes_without_a_selection():
-    rows = describe_observations(ts.make("vmas/navigation", num_envs=3))
-    assert rows == [("agents.observation", (18,), "float32", "mlp", True)]
+    first, second, _ = spec_rows(ts.make("vmas/navigation", num_envs=3))
+    assert first == ("agents x4", "agents.observation", "(18,)", "float32", "mlp input")
+    assert second.key == "agents.action"
 
 
 def test_the_picture_shows_the_frames_oldest_first_and_the_vectors_values():
@@ -46,7 +44,7 @@ def test_a_name_in_the_picture_stays_text(tmp_path):
 
 
 def test_a_picture_that_cannot_be_written_says_why_and_leaves_nothing(tmp_path):
-    with pytest.raises(ts.SetupError, match=r"ends in \.png"):
+    with pytest.raises(ts.SetupError, match=r"name in \.png"):
         save_observation_picture(stacked(), tmp_path / "seen.txt")
     (tmp_path / "taken.png").mkdir()
     with pytest.raises(ts.SetupError, match="cannot write"):

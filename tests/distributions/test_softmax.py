@@ -4,14 +4,12 @@ import math
 
 import pytest
 import torch
-from hypothesis import HealthCheck, given, settings
-from hypothesis import strategies as st
+from hypothesis import HealthCheck, given, settings, strategies as st
 from torch.autograd import gradcheck, gradgradcheck
 from torch.distributions import Categorical, kl_divergence
 from torch.testing import assert_close
 
 from torchspecs import MaskedCategorical, MaskedMultiCategorical, NoLegalActionError
-from torchspecs.distributions.hybrid import Hybrid
 from torchspecs.distributions.truncated_normal import TruncatedNormal
 
 BRANCHES = (3, 1, 20, 2)
@@ -163,7 +161,7 @@ def every_call(x, mask):
     bound = torch.ones_like(x)
     normal = TruncatedNormal(8 * x, bound / 2, -bound, bound)
     first = single(x, mask, validate_args=False)
-    dists = [first, Hybrid(normal, multi(x, mask, validate_args=False))]
+    dists = [first, normal, multi(x, mask, validate_args=False)]
     drawn = [dist.log_prob(dist.sample()) for dist in dists]
     scores = [d.log_prob(d.mode) + d.entropy() + kl_divergence(d, d) for d in dists]
     return torch.stack(drawn), torch.stack(scores)

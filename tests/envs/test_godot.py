@@ -5,8 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 from torchrl.envs import RewardSum, StepCounter, TransformedEnv, check_env_specs
 
 import torchspecs as ts

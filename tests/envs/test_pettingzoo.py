@@ -6,8 +6,7 @@ import pettingzoo
 import pytest
 import torch
 from gymnasium import spaces
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 from torchrl.envs import PettingZooWrapper, SerialEnv, StepCounter, TransformedEnv, check_env_specs
 
 import torchspecs as ts

@@ -2,8 +2,7 @@ import math
 
 import pytest
 import torch
-from hypothesis import example, given
-from hypothesis import strategies as st
+from hypothesis import example, given, strategies as st
 from scipy.stats import truncnorm
 
 from torchspecs.export.graph.sampling import truncated_normal

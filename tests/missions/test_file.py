@@ -5,8 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 import yaml
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 import torchspecs as ts
 from torchspecs.missions.file import read_mission_file

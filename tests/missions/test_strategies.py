@@ -2,8 +2,7 @@ import math
 import tracemalloc
 
 import numpy as np
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 from scipy.stats import chisquare
 
 from torchspecs.missions.strategies import choose, mixed

@@ -7,8 +7,7 @@ import onnxruntime
 import pytest
 import torch
 from gymnasium import spaces
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 from torch import nn
 from torch.nn.functional import one_hot
 from torchrl.data import Unbounded

@@ -4,8 +4,7 @@ import pickle
 import pytest
 import torch
 from gymnasium import spaces
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 from tensordict import TensorDict
 from torchrl.collectors import Collector
 from torchrl.envs import ExplorationType, set_exploration_type

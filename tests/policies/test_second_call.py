@@ -8,8 +8,7 @@ import pytest
 import torch
 from gymnasium import spaces
 from gymnasium.vector import SyncVectorEnv
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 from tensordict.nn import TensorDictModule, TensorDictSequential
 from torch import nn
 from torchrl.collectors import Collector, MultiSyncCollector
@@ -180,6 +179,23 @@ def test_mask_hooks_in_a_row_intersect(wrap, ours, masks):
     actor = ts.MaskedPolicy(env, mask_hook=lambda td: [1] * 4) if ours else foreign_actor()
     batch = env.rollout(3, TensorDictSequential(*hooks, actor))
     assert (batch["action_mask"] == masks.all(0)).all()
+
+
+def test_a_copy_of_a_mask_hook_is_another_hook_and_leaves_the_same_data():
+    class Only(nn.Module):
+        allowed = (1, 1, 0, 0)
+
+        def forward(self, td):
+            return self.allowed
+
+    env = ts.with_mask(Ring(None))
+    first = ts.MaskHook(env, Only())
+    second = copy.deepcopy(first)
+    next(m for m in second.modules() if isinstance(m, Only)).allowed = (0, 1, 1, 1)
+    policy = TensorDictSequential(first, second, ts.MaskedPolicy(env))
+    td = policy(env.reset())
+    assert td["action_mask"].tolist() == [F, T, F, F]
+    assert (td == copy.deepcopy(policy)(env.reset())).all()
 
 
 def test_two_mask_hooks_on_a_plain_env_intersect_and_start_afresh_at_each_step():

@@ -23,7 +23,7 @@ def as_path(key: NestedKey) -> tuple[str, ...]:
 
 
 def as_key(path: Sequence[str]) -> NestedKey:
-    """A path in the spelling that tensordict lists keys in."""
+    """A path in the form in which tensordict lists its keys."""
     return path[0] if len(path) == 1 else tuple(path)
 
 
@@ -52,6 +52,9 @@ class Group:
         self.bounds_key = self.key("action_bounds")
         self.active_key = self.key("active")
 
+    def __str__(self) -> str:
+        return f"group {self.name!r}" if self.name else "this env"
+
     def key(self, *names: str) -> NestedKey:
         """The key of an entry that sits beside the group's action."""
         return as_key((*self.prefix, *names))
@@ -69,7 +72,7 @@ class Group:
         return (*td.batch_size, *self.agent_shape, self.spec.mask_size)
 
     def locate(self, index: Sequence[int]) -> str:
-        """Word an index into `[*batch, n_agents]`: "env 3, group 'agents', agent 1"."""
+        """Describe an index into `[*batch, n_agents]`: "env 3, group 'agents', agent 1"."""
         split = len(index) - len(self.agent_shape)
         env, agent = (", ".join(map(str, numbers)) for numbers in (index[:split], index[split:]))
         words = [
@@ -80,7 +83,7 @@ class Group:
         return ", ".join(filter(None, words)) or "the agent"
 
     def describe_branch(self, branch: int) -> str:
-        """Word a branch as " in branch 1 ('target')", or as "" if it is the only one."""
+        """Describe a branch as " in branch 1 ('target')", or as "" if it is the only one."""
         if len(self.branches) == 1:
             return ""
         owner = [part for part in self.parts for _ in part.branches][branch]
@@ -101,7 +104,7 @@ class Group:
         return self.flatten(values)
 
     def flatten(self, values: Sequence[Tensor]) -> Actions:
-        """Join one value a part into flat actions. What is no valid choice becomes -1."""
+        """Concatenate the per-part tensors. A value that is not a valid choice becomes -1."""
         flat = [_flattened(part, value) for part, value in zip(self.parts, values, strict=True)]
         kinds: tuple[list[Tensor], list[Tensor]] = [], []
         for part, value in zip(self.parts, flat, strict=True):
@@ -113,7 +116,7 @@ class Group:
         return Actions(continuous, discrete.long())
 
     def unflatten(self, actions: Actions) -> list[Tensor]:
-        """Split flat actions into one value a part, as the env's specs describe it."""
+        """Split flat actions into one tensor per part, as the env's specs describe it."""
         values, used = [], [0, 0]
         for part in self.parts:
             kind = int(not part.is_continuous)

@@ -14,6 +14,7 @@ doubtful case can keep a mask too narrow but cannot widen it. Joint masks and bo
 
 from collections.abc import Collection, Iterable, Sequence
 from enum import IntEnum
+from typing import Any
 
 import torch
 from tensordict import NestedKey, TensorDict, TensorDictBase
@@ -108,25 +109,28 @@ class History:
             limits = read_limits(group, td)
             return limits, limits
         keys = limit_keys(group)
-        stamps = [td.get(self._stamp_keys[key], None) for key in keys]
-        wanted = [k for k, s in zip(keys, stamps, strict=True) if s is not None or k not in stale]
-        own, start = [], []
-        for key, value, stamp in zip(keys, read_limits(group, td, wanted), stamps, strict=True):
-            state = given = value
-            if value is not None and stamp is not None:
-                if key in stale or (self._hook_id and key not in self._env_keys):
-                    state = given = _unlimited(group, td, value)
-                earlier, fits = rewound(group, td, key, value, Stage.STATE) if again else (0, None)
-                if fits is not None:
-                    fits = fits & (stamp[..., 0] == self._checksum(group, td, stamp))
-                    state = given = where_rows(fits, earlier, state)
-                    if not self._hook_id:
-                        hooked = rewound(group, td, key, value, Stage.MASK_HOOKS)[0]
-                        given = where_rows(fits, hooked, state)
-                given = where_rows(self._follows_a_hook(stamp, again), value, given)
-            own.append(state)
-            start.append(given)
-        return Limits(*own), Limits(*start)
+        wanted = [k for k in keys if k not in stale or self._stamp_keys[k] in td.keys(True)]
+        values = zip(keys, read_limits(group, td, wanted), strict=True)
+        pairs = [self._undone(group, td, key, value, key in stale, again) for key, value in values]
+        return Limits(*(own for own, _ in pairs)), Limits(*(given for _, given in pairs))
+
+    def _undone(
+        self, group: Group, td: TensorDictBase, key: NestedKey, value: Any, stale: bool, again: bool
+    ) -> tuple[Any, Any]:
+        """`read` for one limit."""
+        own, stamp = value, td.get(self._stamp_keys[key], None)
+        if value is None or stamp is None:
+            return value, value
+        if stale or (self._hook_id and key not in self._env_keys):
+            own = _unlimited(group, td, value)
+        given = own
+        earlier, fits = rewound(group, td, key, value, Stage.STATE) if again else (value, None)
+        if fits is not None:
+            fits = fits & (stamp[..., 0] == self._checksum(group, td, stamp))
+            own = given = where_rows(fits, earlier, own)
+            if not self._hook_id:
+                given = where_rows(fits, rewound(group, td, key, value, Stage.MASK_HOOKS)[0], own)
+        return own, where_rows(self._follows_a_hook(stamp, again), value, given)
 
     def _follows_a_hook(self, stamp: Tensor, again: bool) -> Tensor:
         """The rows whose limit an earlier `MaskHook` of this pass has written."""
@@ -134,26 +138,21 @@ class History:
         return (first != 0) & (first != self._hook_id) & (again or not self._hook_id)
 
     def write(
-        self,
-        group: Group,
-        td: TensorDictBase,
-        keys: Collection[NestedKey],
-        stages: Sequence[Limits],
-        *,
-        again: bool = False,
+        self, group: Group, td: TensorDictBase, keys: Any, stages: Sequence[Limits], again: bool
     ) -> None:
-        """Record the limits under `keys` at each `Stage`."""
+        """Record the limits at each `Stage`: those under `keys`, and any that has a stamp."""
         if torch.jit.is_tracing():
             return
         leading, checksum = group.leading_shape(td), None
         for key, values in zip(limit_keys(group), zip(*stages, strict=True), strict=True):
-            if key not in keys or (last := values[-1]) is None:
-                continue
             history_key, stamp_key = history_keys(key)
+            last, before = values[-1], td.get(stamp_key, None)
+            if last is None or (key not in keys and before is None):
+                continue
             filled = [_unlimited(group, td, last) if value is None else value for value in values]
             td.set(history_key, torch.stack(filled, len(leading)))
             checksum = self._checksum(group, td, last) if checksum is None else checksum
-            first, before = torch.full_like(checksum, self._hook_id), td.get(stamp_key, None)
+            first = torch.full_like(checksum, self._hook_id)
             if self._hook_id and before is not None:
                 first = torch.where(self._follows_a_hook(before, again), before[..., 1], first)
             td.set(stamp_key, torch.stack([checksum, first], -1))

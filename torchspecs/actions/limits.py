@@ -12,6 +12,7 @@ from torchspecs._compat.torch import is_eager
 from torchspecs.actions.branches import empty_branches, open_branches
 from torchspecs.actions.groups import Group
 from torchspecs.actions.rules import Bounds, Dependent, Joint, Rule, describe_rule
+from torchspecs.actions.spec import bounds_of
 from torchspecs.actions.values import as_bool, as_tensor, fit_shape, read_mask
 from torchspecs.errors import MaskValueError, NoLegalActionError
 
@@ -87,20 +88,9 @@ def all_allowed(group: Group, td: TensorDictBase) -> Tensor:
     return torch.ones(group.mask_shape(td), dtype=torch.bool, device=device_of(td))
 
 
-def own_bounds(group: Group, device: torch.device) -> Tensor:
-    """The action spec's bounds, as `[size, 2]`."""
-    pairs = list(zip(group.spec.low, group.spec.high, strict=True))
-    return torch.tensor(pairs, dtype=bounds_dtype(group), device=device).reshape(-1, 2)
-
-
 def spec_bounds(group: Group, td: TensorDictBase) -> Tensor:
     """The action spec's bounds, as `[*batch, n_agents, size, 2]`."""
-    return own_bounds(group, device_of(td)).expand(*group.leading_shape(td), -1, -1)
-
-
-def bounds_dtype(group: Group) -> torch.dtype:
-    """The dtype that holds the bounds of every continuous part exactly."""
-    return torch.float64 if any(part.dtype == "float64" for part in group.parts) else torch.float32
+    return bounds_of(group.spec, device_of(td)).expand(*group.leading_shape(td), -1, -1)
 
 
 def narrow(

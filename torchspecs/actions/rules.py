@@ -45,7 +45,7 @@ class Rule(PickledWhole):
 
 
 def is_network(value: object) -> bool:
-    """Whether this is a module other than an env, which TorchRL makes one too."""
+    """Whether this is an `nn.Module`, but not an env: those are modules too."""
     return isinstance(value, nn.Module) and not isinstance(value, EnvBase)
 
 
@@ -122,21 +122,20 @@ def _check_signature(rule: Rule) -> None:
 
 def _check_fit(rule: Rule, group: Group) -> None:
     _check_signature(rule)
-    owner = f"group {group.name!r}" if group.name else "this env"
     if isinstance(rule, Bounds):
         if not group.spec.continuous_size:
             raise SetupError(
-                f"Bounds({rule.name}) limits continuous actions, and {owner} has none. Pass a"
+                f"Bounds({rule.name}) limits continuous actions, and {group} has none. Pass a"
                 " function that returns a mask."
             )
     elif not group.branches:
         raise SetupError(
-            f"{rule.name!r} masks discrete actions, and {owner} has none. Limit continuous ones"
+            f"{rule.name!r} masks discrete actions, and {group} has none. Limit continuous ones"
             " with ts.Bounds(fn), or create the env with discrete actions."
         )
     elif isinstance(rule, Joint) and math.prod(group.branches) > MAX_JOINT_ENTRIES:
         raise SetupError(
-            f"a joint mask for {owner} would pass the limit of {MAX_JOINT_ENTRIES:,} entries, one"
+            f"a joint mask for {group} would pass the limit of {MAX_JOINT_ENTRIES:,} entries, one"
             " for each combination. Use ts.Dependent(fn), which gives one branch's mask at a time."
         )
 

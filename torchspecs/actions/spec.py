@@ -3,7 +3,6 @@
 import operator
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from numbers import Integral
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -12,13 +11,14 @@ from gymnasium import spaces
 from torch import Tensor
 from torchrl import data as specs
 
+from torchspecs._arguments import whole_number
 from torchspecs._extras import require
 from torchspecs.actions import write_spaces
 from torchspecs.actions.branches import draw_allowed, draw_within, empty_branches
 from torchspecs.actions.parts import ActionPart
 from torchspecs.actions.read_spaces import MAX_SIZE, read_parts
 from torchspecs.actions.values import read_mask
-from torchspecs.errors import NoLegalActionError, SetupError, SpecError
+from torchspecs.errors import NoLegalActionError, SpecError
 
 
 class Actions(NamedTuple):
@@ -140,9 +140,9 @@ class ActionSpec:
 
     def empty_action(self, n_agents: int) -> Actions:
         """Zeros for `n_agents` agents, as `(continuous, discrete)`."""
-        _check_count(n_agents)
+        n_agents = whole_number("n_agents", n_agents, 0)
         return Actions(
-            torch.zeros(n_agents, self.continuous_size, dtype=self._real_dtype()),
+            torch.zeros(n_agents, self.continuous_size, dtype=bounds_of(self).dtype),
             torch.zeros(n_agents, self.discrete_size, dtype=torch.int64),
         )
 
@@ -150,7 +150,7 @@ class ActionSpec:
         self, n_agents: int, mask: Any = None, *, generator: torch.Generator | None = None
     ) -> Actions:
         """Actions for `n_agents` agents, uniform over what `mask` and the bounds allow."""
-        _check_count(n_agents)
+        n_agents = whole_number("n_agents", n_agents, 0)
         given = torch.ones(self.mask_size, dtype=torch.bool) if mask is None else mask
         allowed = read_mask(given, self._parts, {"agents": (n_agents,)}, "the mask is")
         empty = empty_branches(allowed, self.discrete_branches).nonzero()
@@ -159,23 +159,17 @@ class ActionSpec:
             raise NoLegalActionError(
                 f"agent {agent} has nothing allowed in branch {branch}. Allow at least one choice."
             )
-        bounds = torch.tensor([self.low, self.high], dtype=self._real_dtype()).T.to(allowed.device)
         return Actions(
-            draw_within(bounds.expand(n_agents, -1, -1), generator),
+            draw_within(bounds_of(self, allowed.device).expand(n_agents, -1, -1), generator),
             draw_allowed(allowed, self.discrete_branches, generator),
         )
 
-    def _real_dtype(self) -> torch.dtype:
-        """A dtype that holds every bound exactly."""
-        is_wide = any(part.dtype == "float64" for part in self._parts)
-        return torch.float64 if is_wide else torch.float32
-
     def split_mask(self, mask: Any) -> tuple[Tensor, ...]:
-        """Split a `[..., sum(branches)]` mask into one tensor a branch."""
+        """Split a `[..., sum(branches)]` mask into one tensor per branch."""
         return self.join_masks(mask).split(list(self.discrete_branches), dim=-1)
 
     def join_masks(self, masks: Any) -> Tensor:
-        """Join one mask a branch, or a dict of masks by name, into `[..., sum(branches)]`."""
+        """Join one mask per branch, or a dict of masks by name, into `[..., sum(branches)]`."""
         return read_mask(masks, self._parts, None, "the mask is")
 
     def to_torchrl(self) -> specs.TensorSpec:
@@ -209,7 +203,7 @@ class ActionSpec:
         return hash(self._identity())
 
     def _identity(self) -> tuple[Any, ...]:
-        # Names, dtypes and encodings are one library's way to spell the same space.
+        # Names, dtypes and encodings are one library's notation for the same space.
         bounds = torch.tensor(self.low + self.high, dtype=torch.float32, device="cpu")
         return self.discrete_branches, tuple(bounds.tolist())
 
@@ -225,11 +219,6 @@ class ActionSpec:
         )
 
 
-def _check_count(n_agents: int) -> None:
-    if not isinstance(n_agents, Integral) or n_agents < 0:
-        raise SetupError(f"n_agents is {n_agents!r:.80}; expected a whole number, 0 or more.")
-
-
 def _each(name: str, bound: float | Sequence[float], size: int) -> tuple[float, ...]:
     if not 0 <= size <= MAX_SIZE:
         raise SpecError(f"continuous_size is {size}; expected 0 to {MAX_SIZE:,}.")
@@ -242,3 +231,9 @@ def _each(name: str, bound: float | Sequence[float], size: int) -> tuple[float, 
 def parts_of(spec: ActionSpec) -> tuple[ActionPart, ...]:
     """The leaves of a spec, for the other layers; users see only their names and sizes."""
     return spec._parts
+
+
+def bounds_of(spec: ActionSpec, device: Any = None) -> Tensor:
+    """A spec's bounds as `[continuous_size, 2]`, in a dtype that holds each exactly."""
+    dtype = torch.float64 if any(p.dtype == "float64" for p in spec._parts) else torch.float32
+    return torch.tensor([spec.low, spec.high], dtype=dtype, device=device).T

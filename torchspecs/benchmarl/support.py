@@ -23,18 +23,17 @@ def checked_for_benchmarl(env: EnvBase) -> EnvBase:
 def _check_action_spaces(groups: list[Group]) -> None:
     """Raise unless each group has one integer action per agent, or one continuous vector."""
     for group in groups:
-        owner = f"group {group.name!r}" if group.name else "this env"
         part = group.parts[0]
         if len(group.parts) > 1 or len(group.branches) > 1:
             kind = "hybrid" if group.spec.continuous_size else "multi-discrete"
             raise SetupError(
-                f"{owner} has a {kind} action, {group.spec}, and BenchMARL takes one discrete or"
+                f"{group} has a {kind} action, {group.spec}, and BenchMARL takes one discrete or"
                 " one continuous action per agent. Merge the branches into one Discrete action, or"
                 " train with ts.train."
             )
         if group.prefix and group.branches and (part.shape or "one_hot" in part.form):
             raise SetupError(
-                f"the action of {owner} is one-hot or has an axis of its own, and BenchMARL takes"
+                f"the action of {group} is one-hot or has an axis of its own, and BenchMARL takes"
                 " one integer per agent. Create the env with `categorical_actions=True`."
             )
     if not any(group.branches for group in groups):

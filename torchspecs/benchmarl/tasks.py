@@ -28,9 +28,9 @@ _EVALUATION_STEPS = 1000
 
 
 def masked_task(task: TaskClass | Task | str, rule: Rules = None, **kwargs: Any) -> TaskClass:
-    """A BenchMARL task with a mask for every discrete group, and the spec that BenchMARL wants.
+    """A BenchMARL task with a mask for every discrete group, and the `action_mask_spec` for it.
 
-    Its env refuses an illegal action, and the mask is no input of a network. Where the task has
+    Its env refuses an illegal action, and the mask is not a network input. Where the task has
     both kinds of action, this one has the discrete kind.
 
     Args:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torchrl.envs import EnvBase
 
+from torchspecs._arguments import whole_number
 from torchspecs.diagnostics.inner_masks import dropped_mask, listening, mask_transforms
 from torchspecs.diagnostics.report import Findings, Report
 from torchspecs.diagnostics.rule_checks import checks_on, repeating_rules
@@ -24,10 +25,10 @@ from torchspecs.masking.transform import with_mask
 from torchspecs.tasks.registry import make
 
 # Faults of timing show at the start of an episode, which one long rollout seldom sees.
-_RESTARTS, _STEPS_A_RESTART = 8, 4
+_RESTARTS, _STEPS_PER_RESTART = 8, 4
 
 _BAD_MASK = (
-    "Return one bool an action, True where allowed, in the shape of ts.action_mask_spec(env)."
+    "Return one bool per action, True where allowed, in the shape of ts.action_mask_spec(env)."
 )
 _KNOWN_ERRORS = {
     NoLegalActionError: ("empty-row", "Keep a fallback allowed: mask[..., no_op] |= ~mask.any(-1)"),
@@ -37,7 +38,7 @@ _KNOWN_ERRORS = {
 }
 _OTHER_ERROR = (
     "error",
-    "Mend any other fault first. If the simulator refuses an allowed action, the mask is stale or"
+    "Fix any other fault first. If the simulator refuses an allowed action, the mask is stale or"
     " too wide. env.rollout(100, policy) gives the traceback.",
 )
 
@@ -58,8 +59,7 @@ def check(env: Any, policy: Any = None, *, steps: int = 200) -> Report:
         A report with the verdict `ok`, the `findings` (each with a `code`, `severity`, `problem`
         and `fix`) and `to_json()`. Warnings leave `ok` true.
     """
-    if not hasattr(steps, "__index__") or steps < 1:
-        raise SetupError(f"steps is {steps!r}; expected a whole number of 1 or more.")
+    steps = whole_number("steps", steps, 1)
     if policy is not None and not callable(policy):
         raise SetupError(
             f"policy is a {type(policy).__name__}; expected a tensordict module or a function."
@@ -100,15 +100,15 @@ def _examine(env: EnvBase, trial: Trial, steps: int, found: Findings) -> None:
         trial.run(steps)
         with repeating_rules(env, found):
             for _ in range(_RESTARTS):
-                trial.run(min(steps, _STEPS_A_RESTART))
+                trial.run(min(steps, _STEPS_PER_RESTART))
         for history in trial.histories.values():
             history.report_unused_actions(found)
     for key in trial.unread_masks():
         note_stray_key(key, trial.groups, found)
     for group, history in trial.histories.items():
-        # Where agents sit steps out, no step or observation tells when a mask should change.
-        sits_out = ({group.active_key, group.key("mask")} - {group.mask_key}) & specified
-        if not history.has_gaps and not sits_out:
+        # Where agents can be inactive, no step or observation tells when a mask should change.
+        can_wait = ({group.active_key, group.key("mask")} - {group.mask_key}) & specified
+        if not history.has_gaps and not can_wait:
             history.report_timing(found)
     trial.stage = "The simulator's reset()"
     with _reporting_errors(trial, found):

@@ -7,7 +7,6 @@ from typing import NamedTuple
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
-from matplotlib.backend_bases import FigureCanvasBase
 from matplotlib.colors import ListedColormap
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
@@ -16,9 +15,9 @@ from matplotlib.ticker import FuncFormatter, MaxNLocator
 from tensordict import TensorDictBase
 from torchrl.envs import EnvBase
 
-from torchspecs._files import atomic_path
 from torchspecs.actions.groups import Group
 from torchspecs.actions.limits import inactive_rows, read_limits
+from torchspecs.diagnostics.figures import save_figure
 from torchspecs.diagnostics.spec_checks import masked_groups
 from torchspecs.errors import IllegalActionError, SetupError
 
@@ -27,7 +26,7 @@ _TAKEN, _ILLEGAL = "#0b4fd0", "#ff3b30"
 # Above this many actions or steps, a panel leaves out those in which nothing happens.
 _MOST_IN_FULL = 40
 _MOST_PANELS = 64
-_PANELS_A_COLUMN = 8
+_PANELS_PER_COLUMN = 8
 
 
 class _Panel(NamedTuple):
@@ -51,18 +50,7 @@ def plot_masks(env: EnvBase, rollout: TensorDictBase, path: str | os.PathLike[st
     Returns:
         The path.
     """
-    file = Path(path).expanduser()
-    if file.suffix[1:].lower() not in FigureCanvasBase.get_supported_filetypes():
-        raise SetupError(
-            f"cannot tell a picture format from {file.name!r}. End the name in .png, .svg or .pdf."
-        )
-    figure = mask_figure(env, rollout)
-    try:
-        with atomic_path(file) as scratch:
-            figure.savefig(scratch, dpi=110)
-    except OSError as error:
-        raise SetupError(f"cannot write {str(file)!r}: {error.strerror}.") from error
-    return file
+    return save_figure(lambda: mask_figure(env, rollout), path)
 
 
 def mask_figure(env: EnvBase, rollout: TensorDictBase) -> Figure:
@@ -73,7 +61,7 @@ def mask_figure(env: EnvBase, rollout: TensorDictBase) -> Figure:
     episode = _first_episode(rollout)
     panels = [panel for group in groups for panel in _panels(env, group, episode)]
     shown = panels[:_MOST_PANELS]
-    columns = -(-len(shown) // _PANELS_A_COLUMN)
+    columns = -(-len(shown) // _PANELS_PER_COLUMN)
     rows = -(-len(shown) // columns)
     tallest = max(len(_actions_shown(panel)) for panel in shown)
     height = 0.6 + min(max(0.16 * tallest, 0.7), 5 if rows < 3 else 2.5)
@@ -155,7 +143,7 @@ def _actions_shown(panel: _Panel) -> np.ndarray:
 
 def _draw(axes: Axes, panel: _Panel) -> None:
     times = np.arange(len(panel.acting))
-    # In a long game, the steps that an agent sits out would turn its panel into stripes.
+    # In a long game, the other agents' turns would turn its panel into stripes.
     skips = len(times) > _MOST_IN_FULL and 0 < panel.acting.sum() < len(times)
     if skips:
         times = times[panel.acting]

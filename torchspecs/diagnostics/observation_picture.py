@@ -1,82 +1,29 @@
-"""What an env offers and what its networks see, as a table and as a picture."""
+"""A picture of what an env's networks see."""
 
 import os
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from matplotlib.figure import Figure
 from tensordict import NestedKey, TensorDictBase
 from torchrl.envs import EnvBase
 
-from torchspecs._files import atomic_path
-from torchspecs.actions.groups import Group, as_path, groups_of
-from torchspecs.errors import SetupError
+from torchspecs.actions.groups import Group, groups_of
+from torchspecs.diagnostics.figures import save_figure
 from torchspecs.networks.inputs import image_inputs, input_specs
 from torchspecs.observations.image_layout import ImageLayout
-from torchspecs.observations.selection import (
-    BOOKKEEPING,
-    decoded_among,
-    dotted,
-    observation_keys,
-    one_spec,
-)
+from torchspecs.observations.selection import dotted
 
-_FORMATS = ("png", "jpg", "jpeg", "svg", "pdf")
 _MOST_FRAMES = 8
 _MOST_ROWS = 16
 _MOST_BARS = 200
 _INCHES = 2.0
 
 
-class Seen(NamedTuple):
-    """One agent's observation. `network` is "cnn", "mlp", or None if no network gets it."""
-
-    name: str
-    shape: tuple[int, ...]
-    dtype: str
-    network: str | None
-    decoded: bool
-
-
-def describe_observations(env: EnvBase) -> list[Seen]:
-    """A row for each observation of `env`; in each group, the network's inputs come first."""
-    groups, rows = list(groups_of(env).values()), []
-    for group in groups if any(not g.prefix for g in groups) else [*groups, None]:
-        prefix = group.prefix if group else ()
-        own = observation_keys(env, prefix)
-        offered = [key for key in own if as_path(key)[len(prefix)] not in BOOKKEEPING]
-        inputs: list[NestedKey] = []
-        images, decoded = {}, []
-        if group and offered:
-            inputs = list(input_specs(env, group, with_mission=True))
-            images = image_inputs(env, group)
-            decoded = decoded_among(env, list(input_specs(env, group)))
-        for key in dict.fromkeys([*inputs, *offered]):
-            spec = one_spec(env, key, group)
-            network = "cnn" if key in images else "mlp" if key in inputs else None
-            dtype = str(spec.dtype).removeprefix("torch.")
-            rows.append(Seen(dotted(key), tuple(spec.shape), dtype, network, key in decoded))
-    return rows
-
-
 def save_observation_picture(env: EnvBase, path: str | os.PathLike[str], *, steps: int = 8) -> Path:
     """Reset `env`, take some random steps, and draw the inputs of each group's first agent."""
-    target = Path(path)
-    if target.suffix.lower().lstrip(".") not in _FORMATS:
-        raise SetupError(
-            f"the picture's name is {target.name!r}; expected one that ends in"
-            f" {', '.join(f'.{name}' for name in _FORMATS)}."
-        )
-    figure = draw_inputs(env, _state_after(env, steps))
-    try:
-        with atomic_path(target) as scratch:
-            figure.savefig(scratch, dpi=110)
-    except OSError as error:
-        raise SetupError(
-            f"cannot write {str(target)!r}: {error.strerror}. Pick another path."
-        ) from error
-    return target
+    return save_figure(lambda: draw_inputs(env, _state_after(env, steps)), path)
 
 
 def _state_after(env: EnvBase, steps: int) -> TensorDictBase:

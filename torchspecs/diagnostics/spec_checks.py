@@ -14,7 +14,7 @@ from torchspecs.diagnostics.report import Findings
 from torchspecs.envs.wrapped import transforms_in
 
 DERIVE_SPEC = (
-    "Remove the typed spec. env = ts.with_mask(env, rule) derives it, and"
+    "Remove the hand-written spec. env = ts.with_mask(env, rule) builds it, and"
     " ts.action_mask_spec(env) gives it without batch dimensions, for BenchMARL."
 )
 _OTHER_NAMES = {"avail_actions", "available_actions", "legal_actions", "valid_actions"}

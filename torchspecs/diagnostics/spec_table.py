@@ -4,14 +4,17 @@ from collections.abc import Iterator
 from itertools import groupby
 from typing import NamedTuple
 
+from tensordict import NestedKey
 from torchrl.envs import EnvBase
 
 from torchspecs.actions.groups import Group, groups_of
 from torchspecs.actions.limits import limit_keys
 from torchspecs.actions.parts import ActionPart
-from torchspecs.diagnostics.observation_picture import describe_observations
 from torchspecs.masking.action_spec import mask_info
-from torchspecs.observations.selection import dotted, one_spec
+from torchspecs.networks.inputs import image_inputs, input_specs
+from torchspecs.observations.selection import dotted, offered_keys, one_spec
+
+_UNSEEN = "for rules and hooks"
 
 
 class SpecRow(NamedTuple):
@@ -26,14 +29,18 @@ class SpecRow(NamedTuple):
 
 def spec_rows(env: EnvBase) -> Iterator[SpecRow]:
     """Each group's observations, actions and masks, with one agent's shapes."""
-    groups, seen = groups_of(env), describe_observations(env)
-    for name, group in groups.items():
+    groups = list(groups_of(env).values())
+    for group in groups:
+        name = group.name
         label = f"{name} x{group.agent_shape[0]}" if group.agent_shape else name or "(one agent)"
-        for row in seen:
-            owner = next((other for other in groups if row.name.startswith(f"{other}.")), None)
-            if owner == name or (owner is None and name == next(iter(groups))):
-                role = f"{row.network} input" if row.network else "for rules and hooks"
-                yield SpecRow(label, row.name, str(row.shape), row.dtype, role)
+        offered, inputs, images = offered_keys(env, group.prefix), {}, {}
+        if offered:
+            inputs, images = input_specs(env, group, with_mission=True), image_inputs(env, group)
+        for key in dict.fromkeys([*inputs, *offered]):
+            role = "cnn input" if key in images else "mlp input" if key in inputs else _UNSEEN
+            yield _row(env, label, key, group, role)
+        if group is groups[0] and all(each.prefix for each in groups):
+            yield from (_row(env, label, key, None, _UNSEEN) for key in offered_keys(env, ()))
         for key, part in zip(group.action_keys, group.parts, strict=True):
             yield SpecRow(label, dotted(key), str(part.shape), part.dtype, _action_role(part))
         yield from _limit_rows(env, group, label)
@@ -51,6 +58,10 @@ def _limit_rows(env: EnvBase, group: Group, label: str) -> Iterator[SpecRow]:
     filler = " (all allowed)" if group.name in mask_info(env).unmasked else ""
     for key, role in zip(limit_keys(group), (f"mask{filler}", "joint mask", "bounds"), strict=True):
         if key in env.observation_spec.keys(True):
-            spec = one_spec(env, key, group)
-            dtype = str(spec.dtype).removeprefix("torch.")
-            yield SpecRow(label, dotted(key), str(tuple(spec.shape)), dtype, role)
+            yield _row(env, label, key, group, role)
+
+
+def _row(env: EnvBase, label: str, key: NestedKey, group: Group | None, role: str) -> SpecRow:
+    spec = one_spec(env, key, group)
+    dtype = str(spec.dtype).removeprefix("torch.")
+    return SpecRow(label, dotted(key), str(tuple(spec.shape)), dtype, role)

@@ -25,7 +25,7 @@ from torchspecs.diagnostics.report import Findings
 from torchspecs.diagnostics.spec_checks import check_form, is_mask_name, stray_keys
 
 # A simulator may take turns between a few buffers.
-_MASKS_WATCHED_A_GROUP = 12
+_MASKS_WATCHED_PER_GROUP = 12
 
 
 class Trial:
@@ -58,7 +58,7 @@ class Trial:
             stray_keys(env, groups, env.observation_spec)
         )
         self._watched: deque[tuple[str, NestedKey, Tensor, Tensor]] = deque(
-            maxlen=_MASKS_WATCHED_A_GROUP * len(groups)
+            maxlen=_MASKS_WATCHED_PER_GROUP * len(groups)
         )
 
     def run(self, steps: int) -> None:
@@ -92,7 +92,7 @@ class Trial:
         return torch.cat(flags, 1).any(1).tolist()
 
     def _inspect_output(self, td: TensorDictBase, call: str) -> None:
-        """Hold what `reset` or `step` gave against the specs, and against what they gave before."""
+        """Compare the output of `reset` or `step` with the specs and with earlier outputs."""
         self._watch("env", td)
         for key in stray_keys(self._env, self.groups, td):
             self._strays.setdefault(key)

@@ -1,1 +1,1 @@
-"""ONNX export, one file a target."""
+"""ONNX export."""

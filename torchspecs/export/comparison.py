@@ -7,6 +7,7 @@ from tensordict import TensorDictBase
 from torch import Tensor
 from torchrl.envs import ExplorationType, set_exploration_type
 
+from torchspecs.actions.branches import branch_layout, is_allowed
 from torchspecs.actions.dependent import NextBranchMask
 from torchspecs.actions.limits import spec_bounds
 from torchspecs.errors import ExportError
@@ -35,7 +36,10 @@ class Reference:
     def __init__(self, policy: PolicyBase, ports: Ports, states: TensorDictBase) -> None:
         self._policy, self._ports, self._states = policy, ports, states
         self._group = ports.group
-        self._td = states.clone()
+        self._td, self._first = (
+            states.clone(),
+            branch_layout(ports.group.branches, torch.device("cpu"))[1],
+        )
         self._output, fallbacks = run_net(ports.actor, self._td)
         self._limits = fallbacks.strictest
         if self._output.isnan().all():
@@ -92,10 +96,7 @@ class Reference:
 
     def _has_choice(self, choices: Tensor) -> Tensor:
         """`[..., branches]`: where the policy has a choice, on the way to `choices`."""
-        return self._mask_along(choices)[1][..., self._first_choices()]
-
-    def _first_choices(self) -> Tensor:
-        return torch.tensor([0, *self._group.branches[:-1]]).cumsum(0)
+        return self._mask_along(choices)[1][..., self._first]
 
     def _has_room(self) -> Tensor:
         """`[..., continuous_size]`: where the bounds leave the policy a value."""
@@ -103,13 +104,10 @@ class Reference:
         return torch.tensor(True) if bounds is None else bounds[..., 0] <= bounds[..., 1]
 
     def _check_allowed(self, choices: Tensor, mask: Tensor) -> None:
-        for branch, own in enumerate(mask.split(list(self._group.branches), dim=-1)):
-            illegal = ~(own & (choices[..., branch, None] == torch.arange(own.shape[-1]))).any(-1)
-            if illegal.any():
-                raise Mismatch(
-                    f"it takes a forbidden action{self._group.describe_branch(branch)} in"
-                    f" {_share(illegal)}"
-                )
+        for branch, legal in enumerate(is_allowed(mask, choices, self._group.branches).unbind(-1)):
+            if not legal.all():
+                where = self._group.describe_branch(branch)
+                raise Mismatch(f"it takes a forbidden action{where} in {_share(~legal)}")
 
     def check_greedy(self, reading: Reading) -> None:
         """The choices are the policy's, or tie with them; continuous values are close."""
@@ -121,7 +119,7 @@ class Reference:
             return
         choices, branches = self._shaped(reading.discrete), self._group.branches
         scores = self._output[..., : sum(branches)]
-        first, discrete = self._first_choices(), discrete.where(self._has_choice(choices), choices)
+        first, discrete = self._first, discrete.where(self._has_choice(choices), choices)
         gaps = scores.gather(-1, discrete + first) - scores.gather(-1, choices + first)
         differs = choices != discrete
         if isinstance(self._policy, MaskedQPolicy) and not self._dependent:

@@ -72,9 +72,6 @@ def export_onnx(
     onnx.helper.set_model_props(model, write_metadata(settings, contract.spec))
     content = model.SerializeToString()
     verify_model(policy, content, "the exported model")
-    try:
-        with atomic_path(file) as scratch:
-            scratch.write_bytes(content)
-    except OSError as error:
-        raise ExportError(f"cannot write {str(file)!r}: {error.strerror}.") from error
+    with atomic_path(file, ExportError) as scratch:
+        scratch.write_bytes(content)
     return file

@@ -8,13 +8,14 @@ from tensordict import NestedKey, TensorDictBase
 from torch import Tensor, nn
 from torchrl.objectives import LossModule, ValueEstimators, distance_loss
 
+from torchspecs._arguments import real_number
 from torchspecs._compat.torch import is_eager
-from torchspecs.actions.branches import is_allowed
 from torchspecs.actions.groups import as_path
-from torchspecs.actions.limits import LIMITS, Limits
-from torchspecs.errors import IllegalActionError, SetupError, unknown_name
+from torchspecs.actions.limits import LIMITS, Limits, all_allowed
+from torchspecs.errors import SetupError, unknown_name
 from torchspecs.losses.advantage import active_agents, agent_flags, agent_rewards, by_agent
 from torchspecs.losses.sequences import Outcome, after_waiting, continued, spread
+from torchspecs.masking.legality import check_stored_actions
 from torchspecs.policies.base import PolicyBase, actor_of
 
 Module = TypeVar("Module", bound=nn.Module)
@@ -58,9 +59,7 @@ class OffPolicyLoss(LossModule):
                 " pass the batches through TorchRL's MultiStep."
             )
         gamma = hyperparams.get("gamma", getattr(self, "gamma", None))
-        if not isinstance(gamma, int | float | Tensor) or not 0 <= gamma <= 1:
-            raise SetupError(f"gamma is {gamma!r}; expected a number from 0 to 1.")
-        self.gamma = float(gamma)
+        self.gamma = real_number("gamma", gamma, 0, 1)
 
     def _materialise(self, module: nn.Module, *arguments: Any) -> None:
         """Give lazy layers their shapes, without which they cannot be copied for a target."""
@@ -113,20 +112,8 @@ class OffPolicyLoss(LossModule):
         group = self._group
         limits, choices = self._actor.stored_limits(batch), group.read_actions(batch).discrete
         if self._actor.validate and is_eager():
-            mask = limits.mask
-            if mask is None:
-                mask = choices.new_ones(*choices.shape[:-1], sum(group.branches), dtype=torch.bool)
-            legal = is_allowed(mask, choices, group.branches)
-            if acting is not None:
-                legal = legal | ~acting.unsqueeze(-1)
-            if not legal.all():
-                *at, branch = (~legal).nonzero()[0].tolist()
-                raise IllegalActionError(
-                    f"the stored action {choices[(*at, branch)]}{group.describe_branch(branch)} at"
-                    f" index {at} is forbidden by its stored mask {group.mask_key!r}. Store the"
-                    " mask that the action was chosen under. Random actions obey it on an env from"
-                    " ts.with_mask."
-                )
+            mask = all_allowed(group, batch) if limits.mask is None else limits.mask
+            check_stored_actions(group, mask, choices, acting)
         return (choices if acting is None else choices * acting.unsqueeze(-1)), limits
 
     def _step_outcome(

@@ -11,11 +11,11 @@ from torchrl.objectives import ClipPPOLoss
 
 from torchspecs._arguments import real_number
 from torchspecs._compat.torchrl import set_value_estimator
-from torchspecs.actions.branches import is_allowed
 from torchspecs.actions.groups import Group
-from torchspecs.errors import IllegalActionError, SetupError, unknown_name
+from torchspecs.errors import SetupError, unknown_name
 from torchspecs.losses.advantage import DecisionGAE, active_agents
 from torchspecs.losses.critics import state_critic
+from torchspecs.masking.legality import check_stored_actions
 from torchspecs.networks.inputs import input_specs
 from torchspecs.networks.mlp import DEFAULT_HIDDEN
 from torchspecs.policies.base import actor_of
@@ -116,19 +116,12 @@ class GroupPPOLoss(ClipPPOLoss):
         mask = td.get(group.mask_key, None)
         if mask is None or torch.compiler.is_compiling():
             return
-        choices = group.read_actions(td).discrete
-        forbidden = ~is_allowed(mask.bool(), choices, group.branches).all(-1)
-        if not forbidden.any():
-            return
-        illegal = (forbidden if counted is None else forbidden & counted).nonzero()
-        if len(illegal):
-            at = illegal[0].tolist()
-            raise IllegalActionError(
-                f"the stored action {choices[tuple(at)].tolist()} at index {at} is forbidden by its"
-                f" stored mask {group.mask_key!r}. Store the mask that the action was chosen under."
-            )
-        # These rows count for nothing, but a log-probability of -inf would turn gradients NaN.
-        td.set(group.mask_key, mask.bool() | forbidden.unsqueeze(-1))
+        forbidden = check_stored_actions(
+            group, mask.bool(), group.read_actions(td).discrete, counted
+        )
+        if forbidden is not None:
+            # These rows count for nothing, but a log-probability of -inf would turn gradients NaN.
+            td.set(group.mask_key, mask.bool() | forbidden)
 
     def _reduced(self, loss: Tensor, counted: Tensor | None) -> Tensor:
         kept = loss if counted is None else torch.where(counted, loss, 0)

@@ -8,6 +8,7 @@ import torch
 from tensordict import NestedKey, TensorDict, TensorDictBase, TensorDictParams
 from torch import Tensor, nn
 
+from torchspecs._arguments import real_number
 from torchspecs._compat.torch_modules import using_weights
 from torchspecs.actions.branches import empty_branches, open_branches
 from torchspecs.actions.limits import all_allowed
@@ -47,13 +48,9 @@ class MaskedSACLoss(OffPolicyLoss):
         self._require_independent_branches()
         if not isinstance(alpha_init, int | float) or not 0 < alpha_init < math.inf:
             raise SetupError(f"alpha_init is {alpha_init!r}; expected a number above 0.")
-        weight = target_entropy_weight
-        if not isinstance(weight, int | float) or not 0 <= weight <= 1:
-            raise SetupError(
-                f"target_entropy_weight is {weight!r}; expected a number from 0 to 1: the share of"
-                " the highest entropy that a state's mask permits."
-            )
-        self.target_entropy_weight = weight
+        self.target_entropy_weight = real_number(
+            "target_entropy_weight", target_entropy_weight, 0, 1
+        )
         self.convert_to_functional(self._actor.net, "actor_network")
         self.convert_to_functional(
             self._critics(critic), "qvalue_network", create_target_params=True

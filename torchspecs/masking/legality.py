@@ -54,6 +54,23 @@ def check_actions(
             )
 
 
+def check_stored_actions(
+    group: Group, mask: Tensor, choices: Tensor, counted: Tensor | None
+) -> Tensor | None:
+    """Raise if a batch's mask forbids a counted action; return the other such rows, if any."""
+    forbidden = ~is_allowed(mask, choices, group.branches)
+    if not forbidden.any():
+        return None
+    illegal = forbidden if counted is None else forbidden & counted.unsqueeze(-1)
+    for *at, branch in illegal.nonzero()[:1].tolist():
+        raise IllegalActionError(
+            f"the stored action {choices[(*at, branch)]}{group.describe_branch(branch)} at index"
+            f" {at} is forbidden by its stored mask {group.mask_key!r}. Store the mask that the"
+            " action was chosen under. Random actions obey it on an env from ts.with_mask."
+        )
+    return forbidden.any(-1, keepdim=True)
+
+
 def _first_illegal(
     group: Group, td: TensorDictBase, state: TensorDictBase, legal: Tensor
 ) -> list[int]:

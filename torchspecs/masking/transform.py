@@ -13,7 +13,6 @@ from torchspecs.actions.groups import Group, as_path, groups_of, mask_spec
 from torchspecs.actions.history import Stage, limits_at
 from torchspecs.actions.limits import (
     Limits,
-    bounds_dtype,
     keys_written,
     limit_keys,
     narrow,
@@ -23,6 +22,7 @@ from torchspecs.actions.limits import (
     write_limits,
 )
 from torchspecs.actions.rules import Bounds, Dependent, Rule, Rules, rules_by_group
+from torchspecs.actions.spec import bounds_of
 from torchspecs.envs.registry import to_torchrl
 from torchspecs.envs.wrapped import layers, wrap
 from torchspecs.errors import SetupError
@@ -211,7 +211,7 @@ def _limit_spec(group: Group, key: NestedKey) -> Any:
     if key == group.joint_key:
         return Binary(shape=torch.Size([*group.agent_shape, *group.branches]), dtype=torch.bool)
     shape = torch.Size([*group.agent_shape, group.spec.continuous_size, 2])
-    return Unbounded(shape, dtype=bounds_dtype(group))
+    return Unbounded(shape, dtype=bounds_of(group.spec).dtype)
 
 
 def _same_state(first: TensorDictBase, second: TensorDictBase, keys: list[NestedKey]) -> bool:

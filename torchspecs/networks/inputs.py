@@ -13,12 +13,12 @@ from torchrl.envs import EnvBase
 from torchspecs.actions.branches import branch_layout
 from torchspecs.actions.groups import Group, as_path
 from torchspecs.errors import SetupError, SpecError
-from torchspecs.observations.image_layout import ImageLayout, is_picture, layout_of
+from torchspecs.observations.image_layout import ImageLayout
 from torchspecs.observations.selection import (
-    BOOKKEEPING,
     MISSIONS,
     dotted,
     observation_keys,
+    offered_keys,
     one_spec,
     selection_of,
 )
@@ -32,7 +32,7 @@ def input_specs(
     These are the ones that `select_observations` chose, or else all of the group's.
     """
     own, depth = observation_keys(env, group.prefix), len(group.prefix)
-    keys = _selected(env, own) or [key for key in own if as_path(key)[depth] not in BOOKKEEPING]
+    keys = _selected(env, own) or offered_keys(env, group.prefix)
     if with_mission:
         missions = [key for key in own if as_path(key)[depth] in MISSIONS and key not in keys]
         keys = keys + missions
@@ -57,13 +57,8 @@ def _selected(env: EnvBase, own: list[NestedKey]) -> list[NestedKey]:
 
 def image_inputs(env: EnvBase, group: Group) -> dict[NestedKey, ImageLayout]:
     """The group's inputs that are images."""
-    selection = selection_of(env)
-    layouts = {
-        key: layout_of(spec, channels_first=key in selection.images)
-        for key, spec in input_specs(env, group, with_mission=True).items()
-        if key in selection.images or (key not in selection.vectors and is_picture(spec))
-    }
-    return {key: layout for key, layout in layouts.items() if layout}
+    selection, inputs = selection_of(env), input_specs(env, group, with_mission=True).items()
+    return {key: layout for key, spec in inputs if (layout := selection.image_layout(key, spec))}
 
 
 def image_refusal(images: Mapping[NestedKey, ImageLayout], reason: str) -> SetupError:

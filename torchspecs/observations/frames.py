@@ -1,15 +1,14 @@
 """Turns an env's images into small uint8 frames, and stacks them over time."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
+from torchspecs._arguments import whole_number
 from torchspecs._extras import require
 from torchspecs.errors import SetupError, SpecError
 from torchspecs.observations.image_layout import ImageLayout
 
-_LIMITS = {"screen_size": 1024, "frame_stack": 64, "frame_dilation": 64}
 _MAX_HISTORY_BYTES = 2**28
 
 
@@ -19,9 +18,13 @@ class FrameFormat:
     def __init__(
         self, screen_size: int, grayscale: bool, frame_stack: int, frame_dilation: int
     ) -> None:
-        self.size = _count("screen_size", screen_size)
-        self.stack = _count("frame_stack", frame_stack)
-        self.dilation = _count("frame_dilation", frame_dilation)
+        self.size = whole_number("screen_size", screen_size, 1, 1024)
+        self.stack = whole_number("frame_stack", frame_stack, 1, 64)
+        self.dilation = whole_number("frame_dilation", frame_dilation, 1, 64)
+        if bool in (type(screen_size), type(frame_stack), type(frame_dilation)):
+            raise SetupError(
+                "screen_size, frame_stack and frame_dilation each take a whole number."
+            )
         if grayscale not in (True, False):
             raise SetupError(f"grayscale is {grayscale!r:.60}; expected True or False.")
         self.grayscale = bool(grayscale)
@@ -48,18 +51,6 @@ class FrameFormat:
             else:
                 frame[:] = small[..., :3].transpose(2, 0, 1)
         return frames
-
-
-def _count(name: str, value: Any) -> int:
-    if (
-        isinstance(value, bool)
-        or not isinstance(value, int | np.integer)
-        or not 1 <= value <= _LIMITS[name]
-    ):
-        raise SetupError(
-            f"{name} is {value!r:.60}; expected a whole number from 1 to {_LIMITS[name]}."
-        )
-    return int(value)
 
 
 def as_bytes(image: np.ndarray, layout: ImageLayout, name: str) -> np.ndarray:

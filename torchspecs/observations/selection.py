@@ -12,6 +12,7 @@ from torchspecs.actions.limits import LIMITS
 from torchspecs.envs.wrapped import layers
 from torchspecs.errors import SpecError
 from torchspecs.masking.transform import TRANSFORM_STATE
+from torchspecs.observations.image_layout import ImageLayout, is_picture, layout_of
 
 # The default networks read these beside any selection.
 MISSIONS = {"mission", "scenario"}
@@ -25,6 +26,11 @@ class Selection(NamedTuple):
     images: tuple[NestedKey, ...] = ()
     vectors: tuple[NestedKey, ...] = ()
     decoded: tuple[NestedKey, ...] = ()
+
+    def image_layout(self, key: NestedKey, spec: TensorSpec) -> ImageLayout | None:
+        """The layout of one agent's observation, if networks take it as an image."""
+        is_image = key in self.images or (key not in self.vectors and is_picture(spec))
+        return layout_of(spec, channels_first=key in self.images) if is_image else None
 
 
 class SelectedObservations(ExtendedComposite):
@@ -61,6 +67,11 @@ def observation_keys(env: EnvBase, prefix: tuple[str, ...]) -> list[NestedKey]:
         and not any(is_under(key, other) for other in inner)
         and not isinstance(spec, NonTensor)
     ]
+
+
+def offered_keys(env: EnvBase, prefix: tuple[str, ...]) -> list[NestedKey]:
+    """Those of `observation_keys` that are no bookkeeping."""
+    return [k for k in observation_keys(env, prefix) if as_path(k)[len(prefix)] not in BOOKKEEPING]
 
 
 def is_under(key: NestedKey, prefix: tuple[str, ...]) -> bool:

@@ -1,6 +1,9 @@
 """From a network's output and a state's limits to a distribution over the env's own actions."""
 
 import math
+from collections.abc import Callable
+from functools import reduce
+from itertools import starmap
 from typing import Any
 
 import torch
@@ -9,12 +12,11 @@ from torch import Tensor
 from torch.distributions import Distribution, constraints, kl_divergence, register_kl
 
 from torchspecs.actions.groups import Group, as_path
-from torchspecs.actions.limits import Limits, own_bounds
-from torchspecs.actions.spec import Actions
+from torchspecs.actions.limits import Limits
+from torchspecs.actions.spec import Actions, bounds_of
 from torchspecs.actions.walk import BranchMasks, Path
 from torchspecs.distributions.categorical import MaskedCategorical
 from torchspecs.distributions.dependent import DependentCategorical
-from torchspecs.distributions.hybrid import Hybrid
 from torchspecs.distributions.multi_categorical import MaskedMultiCategorical
 from torchspecs.distributions.truncated_normal import TruncatedNormal
 
@@ -39,7 +41,7 @@ def location_and_scale(group: Group, output: Tensor) -> tuple[Tensor, Tensor]:
 
 
 class ActionDistribution(Distribution):
-    """A group's distribution, whose values have the env's own form.
+    """The product of a group's discrete and continuous parts, with values in the env's form.
 
     That is a tensor for an action of one part, and otherwise a tensordict of the parts.
 
@@ -60,7 +62,8 @@ class ActionDistribution(Distribution):
         *,
         validate: bool = True,
     ) -> None:
-        self._group, self._mask = group, limits.mask
+        self._group = group
+        self._mask: Any = limits.mask
         self.discrete: Any = None
         self.continuous: Any = None
         if limits.mask is not None:
@@ -74,27 +77,26 @@ class ActionDistribution(Distribution):
                     logits, limits.mask, group.branches, validate_args=validate
                 )
         if group.spec.continuous_size:
-            bounds = own_bounds(group, output.device) if limits.bounds is None else limits.bounds
+            bounds = (
+                bounds_of(group.spec, output.device) if limits.bounds is None else limits.bounds
+            )
             self.continuous = TruncatedNormal(
                 *location_and_scale(group, output), *bounds.unbind(-1)
             )
-        self._flat: Any = self.discrete or self.continuous
-        if group.spec.is_hybrid:
-            self._flat = Hybrid(self.continuous, self.discrete)
+        self._factors = [each for each in (self.continuous, self.discrete) if each is not None]
         super().__init__(output.shape[:-1], validate_args=False)
 
     def simplest(self) -> Distribution:
         """The distribution inside, where its values already have the env's form; else this one."""
-        part, *others = self._group.parts
-        flat_form = "one_hot" not in part.form and part.shape == tuple(self._flat.event_shape)
+        (part, *others), inner = self._group.parts, self._factors[0]
+        flat_form = "one_hot" not in part.form and part.shape == tuple(inner.event_shape)
         same_type = part.is_continuous or part.dtype == "int64"
-        return self._flat if not others and not part.path and flat_form and same_type else self
+        return inner if not others and not part.path and flat_form and same_type else self
 
     def _as_actions(self, continuous: Any, discrete: Any) -> Actions:
         """Flat actions from a value of `continuous` and one of `discrete`, either maybe None."""
-        if isinstance(self.discrete, MaskedCategorical):
-            discrete = discrete.unsqueeze(-1)
-        return Actions(continuous, discrete)
+        is_scalar = isinstance(self.discrete, MaskedCategorical)
+        return Actions(continuous, discrete.unsqueeze(-1) if is_scalar else discrete)
 
     def choose(self, *, greedy: bool) -> tuple[Actions, Tensor | None]:
         """Flat actions, sampled or greedy, and the mask that the branches were chosen under."""
@@ -103,23 +105,20 @@ class ActionDistribution(Distribution):
             return distribution and (distribution.mode if greedy else distribution.sample())
 
         is_dependent = isinstance(self.discrete, DependentCategorical)
-        discrete, mask = (
-            self.discrete.take(pick) if is_dependent else (pick(self.discrete), self._mask)
-        )
-        return self._as_actions(pick(self.continuous), discrete), mask
+        path = self.discrete.take(pick) if is_dependent else Path(pick(self.discrete), self._mask)
+        return self._as_actions(pick(self.continuous), path.choices), path.mask
 
     def flat_log_prob(self, actions: Actions) -> Tensor:
         """The joint log-probability of flat actions."""
-        continuous, discrete = actions
-        if isinstance(self.discrete, MaskedCategorical):
-            discrete = discrete.squeeze(-1)
-        if self._group.spec.is_hybrid:
-            return self._flat.log_prob((continuous, discrete))
-        return self._flat.log_prob(discrete if self.discrete else continuous)
+        terms = [self.continuous.log_prob(actions.continuous)] if self.continuous else []
+        if self.discrete:
+            choices = actions.discrete if self.discrete.event_shape else actions.discrete[..., 0]
+            terms.append(self.discrete.log_prob(choices))
+        return reduce(torch.add, terms)
 
-    def _in_env_form(self, value: Any) -> Any:
+    def _in_env_form(self, pick: Callable[[Any], Tensor]) -> Any:
         group = self._group
-        actions = self._as_actions(*(value if group.spec.is_hybrid else (value, value)))
+        actions = self._as_actions(*(d and pick(d) for d in (self.continuous, self.discrete)))
         values = group.unflatten(actions)
         if len(values) == 1 and not group.parts[0].path:
             return values[0]
@@ -129,10 +128,10 @@ class ActionDistribution(Distribution):
 
     @property
     def mode(self) -> Any:
-        return self._in_env_form(self._flat.mode)
+        return self._in_env_form(lambda factor: factor.mode)
 
     def sample(self, sample_shape: Any = ()) -> Any:
-        return self._in_env_form(self._flat.sample(sample_shape))
+        return self._in_env_form(lambda factor: factor.sample(sample_shape))
 
     def log_prob(self, value: Any) -> Tensor:
         """Takes what `sample` gives, or a root tensordict that holds the group's action keys."""
@@ -144,9 +143,9 @@ class ActionDistribution(Distribution):
         return self.flat_log_prob(group.flatten([value.get(key) for key in keys]))
 
     def entropy(self) -> Tensor:
-        return self._flat.entropy()
+        return reduce(torch.add, [factor.entropy() for factor in self._factors])
 
 
 @register_kl(ActionDistribution, ActionDistribution)
 def _kl(p: ActionDistribution, q: ActionDistribution) -> Tensor:
-    return kl_divergence(p._flat, q._flat)
+    return reduce(torch.add, starmap(kl_divergence, zip(p._factors, q._factors, strict=True)))

@@ -1,6 +1,7 @@
 """One group's part of a policy: the interface that losses, export and diagnostics use."""
 
 import dataclasses
+from collections.abc import Callable
 from copy import copy
 from dataclasses import dataclass
 from typing import Self
@@ -13,18 +14,14 @@ from torchspecs._compat.torch import is_eager
 from torchspecs.actions.dependent import NextBranchMask, branch_masks
 from torchspecs.actions.groups import Group, as_key, as_path
 from torchspecs.actions.history import History
-from torchspecs.actions.limits import (
-    Limits,
-    limit_keys,
-    narrow,
-    read_limits,
-    resolve_empty_rows,
-    write_limits,
-)
+from torchspecs.actions.limits import Limits, narrow, read_limits, resolve_empty_rows, write_limits
 from torchspecs.actions.rules import Rule
 from torchspecs.policies.env_specs import EnvSpecs
 from torchspecs.policies.group_net import GroupNet
 from torchspecs.policies.hook import Narrowing
+
+# Writes a group's action from its scores and limits, and returns the mask that it was chosen under.
+Chooser = Callable[["Actor", TensorDictBase, Tensor, Limits], Tensor | None]
 
 
 @dataclass(eq=False)
@@ -52,16 +49,12 @@ class Actor:
     def __post_init__(self) -> None:
         self.hooks = self.narrowing.hooks[self.group.name]
         self.limit_keys = self.narrowing.keys_of(self.group)
-        self.narrows = bool(self.hooks) or self.net.declares_mask
         joint = self.group.joint_key in self.limit_keys
         self.has_dependent_branches = bool(self.dependent) or joint
-
-    @property
-    def recorded_keys(self) -> list[NestedKey]:
-        """The limits that acting may change, which therefore get a history."""
-        if self.narrows:
-            return self.limit_keys
-        return [self.group.mask_key] if self.has_dependent_branches else []
+        # The limits that acting may change, which therefore get a history.
+        self.recorded_keys = [self.group.mask_key] if self.has_dependent_branches else []
+        if self.hooks or self.net.declares_mask:
+            self.recorded_keys = self.limit_keys
 
     @property
     def memory_keys(self) -> list[NestedKey]:
@@ -102,21 +95,19 @@ class Actor:
         """What `walk` asks for each branch's mask; None if the branches are independent."""
         return branch_masks(self.group, td, limits, self.dependent, validate=self.validate)
 
-    def decide(self, td: TensorDictBase, *, again: bool) -> tuple[Tensor, list[Limits]]:
-        """The scores, and the limits at each `Stage` before the draw. Call `record` after it."""
-        self.narrowing.require_env_keys(self.group, td)
-        own, given = self.history.read(self.group, td, self.narrowing.stale_keys, again=again)
+    def act(self, td: TensorDictBase, choose: Chooser, *, again: bool) -> None:
+        """Have `choose` write an action, then write the limits that it met and their history."""
+        group = self.group
+        self.narrowing.require_env_keys(group, td)
+        own, given = self.history.read(group, td, self.narrowing.stale_keys, again=again)
         scores, limits = self.scores_and_limits(td, given)
-        return scores, [own, given, self.resolve(td, limits)]
-
-    def record(self, td: TensorDictBase, stages: list[Limits], mask: Tensor | None) -> None:
-        """Write the limits from `decide` into `td`, with the `mask` that the draw left."""
-        final = stages[-1]._replace(mask=mask)
-        write_limits(self.group, td, final)
-        # A MaskHook may have added limits that this actor's specs do not show.
-        if self.narrows or self.dependent or final.joint is not None:
-            keys = limit_keys(self.group) if self.narrows else [self.group.mask_key]
-            self.history.write(self.group, td, keys, [*stages, final])
+        limits = self.resolve(td, limits)
+        final = limits._replace(mask=choose(self, td, scores, limits))
+        write_limits(group, td, final)
+        # A MaskHook may have added a joint mask that this actor's specs do not show.
+        keys = self.recorded_keys or ([] if final.joint is None else [group.mask_key])
+        if keys or again:
+            self.history.write(group, td, keys, [own, given, limits, final], again)
 
     def for_export(self, agent_shape: tuple[int, ...]) -> Self:
         """This actor with no checks, this agent axis, and a mask that always comes from outside."""

@@ -84,9 +84,7 @@ class PolicyBase(TensorDictModuleBase):
         """The entries that `forward` writes for a group, beside its actions and limits."""
         raise NotImplementedError
 
-    def _choose(
-        self, actor: Actor, td: TensorDictBase, scores: Tensor, limits: Limits, greedy: bool
-    ) -> Tensor | None:
+    def _choose(self, actor: Actor, td: TensorDictBase, scores: Tensor, limits: Limits) -> Any:
         """Write a group's action into `td`, and return the mask that it was chosen under."""
         raise NotImplementedError
 
@@ -99,16 +97,19 @@ class PolicyBase(TensorDictModuleBase):
         actors, again = list(self._actors.values()), was_acted_on(td)
         if not again and any(actor.recorded_keys for actor in actors):
             actors[0].history.begin_state(td)
-        greedy = exploration_type() not in (None, ExplorationType.RANDOM)
         for actor in actors:
-            scores, stages = actor.decide(td, again=again)
-            actor.record(td, stages, self._choose(actor, td, scores, stages[-1], greedy))
+            actor.act(td, self._choose, again=again)
         return td
 
     def for_group(self, group: NestedKey | None) -> Self:
         """This policy for one group alone, with the same parameters: what TorchRL's losses take."""
         actor = actor_of(self, group)
         return self if len(self._actors) == 1 else with_actor(self, actor)
+
+
+def is_greedy() -> bool:
+    """Whether TorchRL's exploration type is a deterministic one."""
+    return exploration_type() not in (None, ExplorationType.RANDOM)
 
 
 def actor_of(policy: PolicyBase, group: NestedKey | None = None) -> Actor:

@@ -116,7 +116,7 @@ class GroupNet(nn.Module):
             return self.net(value)
         except RuntimeError as error:
             if not self._images:
-                advice = "" if castable else " An integer observation wants an nn.Embedding."
+                advice = "" if castable else " An integer observation needs an nn.Embedding."
                 raise SetupError(
                     f"the net failed on {self.in_keys}, which it gets as {value.dtype} of shape"
                     f" {list(value.shape)}: {error}.{advice} Leave `net` out for one that fits."

@@ -92,10 +92,11 @@ class MaskHook(TensorDictModuleBase):
             )
         # A hook may read any observation, and TorchRL passes on only the keys that are declared.
         self.in_keys = list(env.observation_spec.keys(True, True))
-        self._start_history(tensor_keys(env))
+        self._observed = tensor_keys(env)
+        self._start_history()
 
-    def _start_history(self, observed: list[NestedKey]) -> None:
-        narrowing = self._narrowing
+    def _start_history(self) -> None:
+        narrowing, observed = self._narrowing, self._observed
         self._history = History(narrowing.groups.values(), observed, secrets.randbits(62) + 1)
         self._groups = [group for name, group in narrowing.groups.items() if narrowing.hooks[name]]
         records = (history_keys(k) for group in self._groups for k in narrowing.keys_of(group))
@@ -103,8 +104,8 @@ class MaskHook(TensorDictModuleBase):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        if "_history" not in state:  # Saved whole by the first release.
-            self._start_history(self.in_keys)
+        self._observed = state.get("_observed", self.in_keys)  # The first release had none.
+        self._start_history()  # A copy is another hook, with an id of its own.
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         """Write the narrowed mask of each group that has a hook."""
@@ -118,5 +119,5 @@ class MaskHook(TensorDictModuleBase):
             limits = resolve_empty_rows(group, td, limits)
             write_limits(group, td, limits)
             stages = [own, limits, limits, limits]
-            self._history.write(group, td, limit_keys(group), stages, again=again)
+            self._history.write(group, td, limit_keys(group), stages, again)
         return td

@@ -1,19 +1,20 @@
 """The value-based policy."""
 
-from numbers import Real
+from typing import Any
 
 import torch
 from tensordict import NestedKey, TensorDictBase
 from torch import Tensor
 from torchrl.envs import EnvBase
 
+from torchspecs._arguments import real_number
 from torchspecs.actions.groups import Group, groups_of
 from torchspecs.actions.limits import Limits
 from torchspecs.actions.rules import Rules
 from torchspecs.actions.spec import Actions
-from torchspecs.errors import SetupError, SpecError
+from torchspecs.errors import SpecError
 from torchspecs.policies.actor import Actor
-from torchspecs.policies.base import PolicyBase
+from torchspecs.policies.base import PolicyBase, is_greedy
 from torchspecs.policies.greedy import best_choices, value_of
 from torchspecs.policies.group_net import Nets
 
@@ -50,11 +51,9 @@ class MaskedQPolicy(PolicyBase):
     ) -> None:
         for group in groups_of(env).values():
             if size := group.spec.continuous_size:
-                owner = f"group {group.name!r}" if group.name else "this env"
                 raise SpecError(
-                    f"{owner} has {size} continuous action dimensions, and action values need"
-                    " discrete actions alone. Use ts.MaskedPolicy, or create the env with discrete"
-                    " actions."
+                    f"{group} has {size} continuous action dimensions, and Q-values need discrete"
+                    " actions alone. Use ts.MaskedPolicy, or create the env with discrete actions."
                 )
         super().__init__(env, net, mask_hook, "action_value", validate=validate_args)
         # A buffer, so that it reaches a collector's workers together with the weights.
@@ -68,9 +67,7 @@ class MaskedQPolicy(PolicyBase):
 
     @epsilon.setter
     def epsilon(self, value: float) -> None:
-        if not isinstance(value, Real | Tensor) or not 0 <= float(value) <= 1:
-            raise SetupError(f"epsilon is {value!r}; expected a number from 0 to 1.")
-        self._epsilon.fill_(float(value))
+        self._epsilon.fill_(real_number("epsilon", value, 0, 1))
 
     def _written_keys(self, group: Group) -> list[NestedKey]:
         return [group.key("action_value"), group.key("chosen_action_value")]
@@ -79,11 +76,9 @@ class MaskedQPolicy(PolicyBase):
         """Choose an action for every group."""
         return self._act(tensordict)
 
-    def _choose(
-        self, actor: Actor, td: TensorDictBase, scores: Tensor, limits: Limits, greedy: bool
-    ) -> Tensor | None:
+    def _choose(self, actor: Actor, td: TensorDictBase, scores: Tensor, limits: Limits) -> Any:
         group, explores = actor.group, None
-        if not greedy:
+        if not is_greedy():
             explores = torch.rand(*scores.shape[:-1], 1, device=scores.device) < self._epsilon
         masks = actor.branch_masks(td, limits)
         choices, mask = best_choices(scores.detach(), group.branches, limits, masks, explores)

@@ -15,7 +15,7 @@ from torchspecs.actions.rules import Rules
 from torchspecs.actions.walk import Path
 from torchspecs.policies.action_distribution import ActionDistribution
 from torchspecs.policies.actor import Actor
-from torchspecs.policies.base import PolicyBase, actor_of
+from torchspecs.policies.base import PolicyBase, actor_of, is_greedy
 from torchspecs.policies.group_net import Nets
 
 
@@ -58,13 +58,11 @@ class MaskedPolicy(PolicyBase):
         """Choose an action for every group."""
         return self._act(tensordict)
 
-    def _choose(
-        self, actor: Actor, td: TensorDictBase, scores: Tensor, limits: Limits, greedy: bool
-    ) -> Tensor | None:
+    def _choose(self, actor: Actor, td: TensorDictBase, scores: Tensor, limits: Limits) -> Any:
         group, masks = actor.group, actor.branch_masks(td, limits)
         # The stored log-probability is a record; gradients come from get_dist.
         dist = ActionDistribution(group, scores.detach(), limits, masks, validate=actor.validate)
-        actions, mask = dist.choose(greedy=greedy)
+        actions, mask = dist.choose(greedy=is_greedy())
         group.write_actions(td, actions)
         td.set(group.key("action_log_prob"), dist.flat_log_prob(actions))
         return mask

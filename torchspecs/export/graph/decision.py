@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from torchspecs.actions.walk import best_combination, walk
-from torchspecs.export.graph.fallbacks import joined, run_net, split
+from torchspecs.export.graph.fallbacks import run_net, split
 from torchspecs.export.graph.ports import Port, Ports, next_key
 from torchspecs.export.graph.sampling import gumbel_like, truncated_normal, uniform_like
 from torchspecs.policies.action_distribution import location_and_scale
@@ -74,7 +74,7 @@ class Decision:
             return _argmax(shifted + gumbel_like(shifted), mask)
 
         choices = walk(branches, limits.mask, pick).choices
-        return self._row(choices), self._row(joined(masked))
+        return self._row(choices), self._row(torch.cat(masked, -1))
 
     def continuous(self, *, sample: bool) -> Tensor:
         """The `[rows, continuous_size]` values."""

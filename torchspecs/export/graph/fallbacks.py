@@ -5,6 +5,7 @@ mask is ignored only where it is empty itself.
 """
 
 from collections.abc import Sequence
+from functools import reduce
 
 import torch
 from tensordict import TensorDictBase
@@ -12,8 +13,9 @@ from torch import Tensor
 
 from torchspecs.actions.dependent import NextBranchMask
 from torchspecs.actions.groups import Group
-from torchspecs.actions.limits import Limits, bounds_dtype, narrow
+from torchspecs.actions.limits import Limits, narrow
 from torchspecs.actions.rules import Rule
+from torchspecs.actions.spec import bounds_of
 from torchspecs.policies.actor import Actor
 
 
@@ -22,7 +24,7 @@ def run_net(actor: Actor, td: TensorDictBase) -> tuple[Tensor, "Fallbacks"]:
     group, given = actor.group, actor.limits_from_env(td)
     if given.mask is not None:
         opened = [own | _is_empty(own) for own in split(given.mask, group.branches)]
-        given = given._replace(mask=joined(opened))
+        given = given._replace(mask=torch.cat(opened, -1))
     output, limits = actor.scores_and_limits(td, given)
     levels = [(limits, actor.dependent)]
     if actor.hooks or actor.net.takes_tensordict:
@@ -49,13 +51,8 @@ class Fallbacks:
 
     def mask(self, chosen: Sequence[Tensor]) -> Tensor:
         """The mask of branch `len(chosen)`, which is never empty."""
-        *stricter, mask = (
-            NextBranchMask(self._group, self._td, limits, functions)(chosen, strict=False)
-            for limits, functions in self._levels
-        )
-        for own in reversed(stricter):
-            mask = own | (mask & _is_empty(own))
-        return mask
+        each = (NextBranchMask(self._group, self._td, *level) for level in self._levels)
+        return _first_not_empty([masks(chosen, strict=False) for masks in each])
 
     def combinations(self) -> Tensor:
         """The joint mask, flattened, which is never empty."""
@@ -67,15 +64,11 @@ class Fallbacks:
             else limits.joint
             for limits, _ in self._levels
         ]
-        *stricter, joint = (own.flatten(-axes) for own in joints if own is not None)
-        for own in reversed(stricter):
-            joint = own | (joint & _is_empty(own))
-        return joint
+        return _first_not_empty([own.flatten(-axes) for own in joints if own is not None])
 
     def bounds(self) -> tuple[Tensor, Tensor]:
         """The low and the high end of each continuous dimension, which are never crossed."""
-        spec, dtype = self._group.spec, bounds_dtype(self._group)
-        low, high = (torch.tensor(end, dtype=dtype) for end in (spec.low, spec.high))
+        low, high = bounds_of(self._group.spec).unbind(-1)
         for limits, _ in reversed(self._levels):
             if limits.bounds is not None:
                 own_low, own_high = limits.bounds.unbind(-1)
@@ -84,14 +77,13 @@ class Fallbacks:
         return low, high
 
 
+def _first_not_empty(masks: Sequence[Tensor]) -> Tensor:
+    return reduce(lambda looser, own: own | (looser & _is_empty(own)), reversed(masks))
+
+
 def split(value: Tensor, branches: Sequence[int]) -> Sequence[Tensor]:
     """One view per branch, with no operator where there is one branch."""
     return value.split(list(branches), dim=-1) if len(branches) > 1 else [value]
-
-
-def joined(values: Sequence[Tensor]) -> Tensor:
-    """The inverse of `split`."""
-    return torch.cat(list(values), dim=-1) if len(values) > 1 else values[0]
 
 
 def _is_empty(mask: Tensor) -> Tensor:

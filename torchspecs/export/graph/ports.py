@@ -13,7 +13,7 @@ from torchspecs.actions.groups import as_path, groups_of
 from torchspecs.actions.limits import limit_keys
 from torchspecs.errors import SpecError
 from torchspecs.networks.inputs import input_specs
-from torchspecs.observations.image_layout import ImageLayout, is_picture, layout_of
+from torchspecs.observations.image_layout import ImageLayout
 from torchspecs.observations.selection import BOOKKEEPING, selection_of
 from torchspecs.policies.actor import Actor
 
@@ -91,9 +91,7 @@ class Ports:
             leading = len(env.batch_size) + per_agent * len(group.agent_shape)
             row = (spec[(0,) * leading] if leading else spec).to("cpu")
             other: Role = "unselected" if inside and path[depth] not in BOOKKEEPING else "extra"
-            selected = key in selection.images
-            is_image = selected or (key not in selection.vectors and is_picture(row))
-            image = layout_of(row, channels_first=selected) if is_image else None
+            image = selection.image_layout(key, row)
             yield Port(name, key, roles.get(key, other), row, per_agent, image)
 
     def as_rows(self, value: Tensor) -> Tensor:

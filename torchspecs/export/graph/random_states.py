@@ -8,6 +8,8 @@ from tensordict import TensorDict
 from torch import Tensor
 from torchrl import data as specs
 
+from torchspecs.actions.branches import draw_within
+from torchspecs.actions.spec import bounds_of
 from torchspecs.errors import ExportError
 from torchspecs.export.graph.ports import Port, Ports
 
@@ -29,7 +31,7 @@ def random_states(ports: Ports, envs: int) -> TensorDict:
         elif port.key == group.joint_key:
             value = torch.rand(*leading, *port.shape) < 0.6
         elif port.key == group.bounds_key:
-            ends = torch.tensor([group.spec.low, group.spec.high], dtype=port.spec.dtype).T
+            ends = bounds_of(group.spec)
             low, high = (end[:, None].expand(*leading, *port.shape) for end in ends.unbind(-1))
             value = _between(low, high).sort(-1).values
         else:
@@ -78,10 +80,5 @@ def _observation(port: Port, leading: tuple[int, ...]) -> Tensor:
 
 
 def _between(low: Tensor, high: Tensor) -> Tensor:
-    """Uniform between two bounds; near the one there is, or near 0, where the range is open."""
-    uniform, normal = torch.rand(low.shape, dtype=low.dtype), torch.randn(low.shape)
-    has_low, has_high = low > -_OPEN, high < _OPEN
-    near = torch.where(
-        has_low, low + normal.abs(), torch.where(has_high, high - normal.abs(), normal)
-    )
-    return torch.where(has_low & has_high, low + (high - low) * uniform, near).clamp(low, high)
+    opened = [low.where(low > -_OPEN, -torch.inf), high.where(high < _OPEN, torch.inf)]
+    return draw_within(torch.stack(opened, -1)).clamp(low, high)

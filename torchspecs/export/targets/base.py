@@ -67,9 +67,9 @@ class Target(ABC):
     def read(self, outputs: Named, *, greedy: bool) -> Reading | None:
         """The greedy or the sampled actions in the outputs; None if they hold no such."""
 
-    @abstractmethod
     def check(self, graph: Any, also_read: list[Port]) -> None:
         """Raise if the consumer cannot run the graph, which reads ports beyond `inputs`."""
+        self.refuse(also_read)
 
     def refuse(self, ports: list[Port]) -> None:
         """Raise if there are ports, which this target's engine cannot feed."""

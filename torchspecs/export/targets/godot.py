@@ -1,13 +1,11 @@
 """The Godot target: what the Godot RL Agents plugin feeds, and how it reads `output`."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from torchspecs.errors import ExportError
 from torchspecs.export.graph.decision import FORBIDDEN, Decision
-from torchspecs.export.graph.ports import Port, Ports
+from torchspecs.export.graph.ports import Ports
 from torchspecs.export.targets.base import Named, Reading, Settings, Target, from_floats
 
 
@@ -88,6 +86,3 @@ class Godot(Target):
         return Reading(
             torch.cat(choices, -1) if choices else None, torch.cat(values, -1) if values else None
         )
-
-    def check(self, graph: Any, also_read: list[Port]) -> None:
-        self.refuse(also_read)

@@ -90,7 +90,7 @@ def _example_batch(policy: PolicyBase, target: Target) -> int:
 
 
 def _agent_shape(policy: PolicyBase, target: Target, rows: Named) -> tuple[int, ...]:
-    """One place on the agent axis for a row, unless the net or a hook insists on the full axis."""
+    """An agent axis of size 1, unless the net or a hook fails without the full axis."""
     full = target.ports.group.agent_shape
     if not target.ports.by_agent:
         return full

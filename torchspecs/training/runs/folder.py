@@ -74,9 +74,12 @@ class RunFolder:
         history = content["progress"]["history"]
         columns = list(dict.fromkeys(itertools.chain(_FIRST_COLUMNS, *history)))
         try:
-            with atomic_path(self.checkpoint) as scratch, scratch.open("wb") as file:
+            with atomic_path(self.checkpoint, RunError) as scratch, scratch.open("wb") as file:
                 torch.save({"format": FORMAT, "version": VERSION, **content}, file)
-            with atomic_path(self.metrics) as scratch, scratch.open("w", newline="") as table:
+            with (
+                atomic_path(self.metrics, RunError) as scratch,
+                scratch.open("w", newline="") as table,
+            ):
                 writer = csv.DictWriter(table, columns)
                 writer.writeheader()
                 writer.writerows(history)
@@ -85,7 +88,7 @@ class RunFolder:
 
     def draw(self, history: list[dict[str, float]], title: str) -> None:
         """Store the learning curve."""
-        with atomic_path(self.curve) as scratch:
+        with atomic_path(self.curve, RunError) as scratch:
             plot_curve(history, title, scratch)
 
     def read(self) -> dict[str, Any]:
