@@ -82,8 +82,7 @@ class Training:
             progress.illegal_actions += illegal
             row.update(learned, frames=progress.frames, seconds=round(progress.seconds, 3))
             progress.history.append(row)
-            evaluation = self._evaluate_if_due()
-            if evaluation is not None:
+            if (evaluation := self._evaluate_if_due()) is not None:
                 row["greedy_return"] = evaluation.mean_return
             report(row)
             if evaluation is not None and self._ends_the_run(evaluation):

@@ -1,13 +1,13 @@
 """A run's files: the checkpoint, the metrics and the learning curve."""
 
 import csv
-import itertools
 import os
 import pickle
 import re
 import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from itertools import chain, count
 from pathlib import Path
 from typing import Any
 
@@ -37,7 +37,7 @@ class RunFolder:
     def unused(cls, name: str) -> "RunFolder":
         """A new folder, `runs/<name>-<number>`."""
         stem = re.sub(r"[^\w-]+", "-", name).strip("-")
-        for number in itertools.count(1):
+        for number in count(1):
             folder = cls(Path("runs", f"{stem}-{number}"))
             with suppress(FileExistsError):
                 folder.path.mkdir(parents=True)
@@ -72,15 +72,11 @@ class RunFolder:
     def write(self, content: dict[str, Any]) -> None:
         """Store a checkpoint, and the metrics that it holds, with a column for every figure."""
         history = content["progress"]["history"]
-        columns = list(dict.fromkeys(itertools.chain(_FIRST_COLUMNS, *history)))
         try:
             with atomic_path(self.checkpoint, RunError) as scratch, scratch.open("wb") as file:
                 torch.save({"format": FORMAT, "version": VERSION, **content}, file)
-            with (
-                atomic_path(self.metrics, RunError) as scratch,
-                scratch.open("w", newline="") as table,
-            ):
-                writer = csv.DictWriter(table, columns)
+            with atomic_path(self.metrics, RunError) as path, path.open("w", newline="") as table:
+                writer = csv.DictWriter(table, list(dict.fromkeys(chain(_FIRST_COLUMNS, *history))))
                 writer.writeheader()
                 writer.writerows(history)
         except OSError as error:
