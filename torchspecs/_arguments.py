@@ -1,6 +1,9 @@
 """Checks of the plain arguments that several functions take."""
 
 import math
+import operator
+import random
+from contextlib import suppress
 from numbers import Integral, Real
 from typing import Any
 
@@ -26,8 +29,15 @@ def real_number(name: str, value: Any, least: float, most: float) -> float:
 
 
 def checked_seed(seed: Any) -> int:
-    """A seed that NumPy and every simulator take."""
-    return whole_number("seed", seed, 0, 2**32 - 1)
+    """A seed, of any size, as an int."""
+    with suppress(TypeError):
+        seed = operator.index(seed)  # An integer tensor too.
+    return whole_number("seed", seed, 0)
+
+
+def short_seed(seed: int) -> int:
+    """A seed of 32 bits, the most that `np.random.seed` takes. One that fits stays as it is."""
+    return seed if seed < 2**32 else random.Random(seed).getrandbits(32)
 
 
 def checked_device(device: Any) -> str:

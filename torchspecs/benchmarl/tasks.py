@@ -17,7 +17,7 @@ from torchspecs.actions.limits import limit_keys
 from torchspecs.actions.rules import Rules
 from torchspecs.benchmarl.layout import in_benchmarl_layout, network_input
 from torchspecs.benchmarl.support import checked_for_benchmarl
-from torchspecs.envs.registry import to_torchrl
+from torchspecs.envs.registry import simulation_of, to_torchrl
 from torchspecs.errors import SetupError
 from torchspecs.masking.action_spec import plain_spec
 from torchspecs.masking.transform import with_mask
@@ -201,7 +201,7 @@ class RegisteredTask(MaskedTask):
         }
 
     def max_steps(self, env: EnvBase) -> int:
-        limit = getattr(getattr(env, "simulator", None), "max_steps", None)
+        limit = simulation_of(env).max_steps
         if limit is None and self.family == "gym":
             limit = gymnasium.spec(self.name).max_episode_steps
         return self.config.get("max_episode_steps") or limit or _EVALUATION_STEPS

@@ -1,31 +1,27 @@
 """The masks that the layers inside an env offer, which its outer layers may lose."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, suppress
 from typing import Any
 
 import gymnasium
 from torch import Tensor
-from torchrl.envs import EnvBase, GymWrapper, SerialEnv, TransformedEnv
-from torchrl.envs.batched_envs import BatchedEnvBase
+from torchrl.envs import EnvBase, TransformedEnv
 
 from torchspecs.actions.groups import Group, as_path
 from torchspecs.actions.values import read_mask
-from torchspecs.envs.gym.plain import GymBatch
-from torchspecs.envs.native_masks import find_source, has_mask_method
+from torchspecs.envs.native_masks import SOURCE_NAMES, find_source, has_mask_method
+from torchspecs.envs.registry import simulation_of
 from torchspecs.envs.wrapped import layers, transforms_in
 from torchspecs.errors import TorchSpecsError
 from torchspecs.masking.transform import MaskTransform
-
-_OFFERS = {"observation": 'obs["action_mask"]', "info": 'info["action_mask"]'}
 
 
 def mask_transforms(env: EnvBase) -> list[MaskTransform]:
     """What `with_mask` has put on `env`, as far as it lives in this process."""
     found = [part for part in transforms_in(env) if isinstance(part, MaskTransform)]
-    *_, base = layers(env)
-    if isinstance(base, SerialEnv) and not base.is_closed:
-        found += [part for worker in base._envs for part in mask_transforms(worker)]
+    if workers := simulation_of(env).workers:
+        found += [part for worker in workers.running() for part in mask_transforms(worker)]
     return found
 
 
@@ -38,15 +34,12 @@ def dropped_mask(env: EnvBase, group: Group) -> tuple[str, str] | None:
             return _lost_in(layer, group)
     if any(as_path(key)[-1] == "action_mask" for key in _keys(base)):
         return None
-    if isinstance(base, SerialEnv):
-        return dropped_mask(base._envs[0], group)
-    if isinstance(base, BatchedEnvBase):
-        worker = base.create_env_fn[0](**base.create_env_kwargs[0])
-        try:
-            return dropped_mask(worker, group)
-        finally:
-            worker.close(raise_if_closed=False)
-    return _lost_by_gym(base)
+    if not (workers := simulation_of(base).workers):
+        return _lost_by_gym(base)
+    if running := workers.running():
+        return dropped_mask(running[0], group)
+    with workers.sample() as worker:
+        return dropped_mask(worker, group)
 
 
 def _keys(env: EnvBase) -> set[Any]:
@@ -65,12 +58,12 @@ def _lost_in(layer: TransformedEnv, group: Group) -> tuple[str, str]:
 
 
 def _lost_by_gym(base: EnvBase) -> tuple[str, str] | None:
-    if not isinstance(base, GymWrapper | GymBatch):
+    simulation = simulation_of(base)
+    if (simulator := simulation.gym_env) is None:
         return None
-    simulator = base._env if isinstance(base, GymWrapper) else base.simulators[0]
     if offer := _offer(simulator):
         return (
-            f"The simulator offers a mask as {offer}, and {type(base).__name__} drops it.",
+            f"The simulator offers a mask as {offer}, and {simulation.name} drops it.",
             "env = ts.with_mask(env)" + (", on the Gymnasium vector env" * bool(base.batch_size)),
         )
     if offer := _offer(simulator.unwrapped):
@@ -86,7 +79,7 @@ def _offer(simulator: Any) -> str | None:
     result = simulator.reset()
     observation, info = result if isinstance(result, tuple) and len(result) == 2 else (result, {})
     source = find_source(observation, info, has_mask_method(simulator))
-    return source and _OFFERS.get(source, "action_masks()")
+    return source and SOURCE_NAMES[source]
 
 
 class _Listener(gymnasium.Wrapper[Any, Any, Any, Any]):
@@ -111,19 +104,9 @@ class _Listener(gymnasium.Wrapper[Any, Any, Any, Any]):
         return getattr(self.env, name)
 
 
-@contextmanager
-def listening(env: EnvBase) -> Iterator[None]:
+def listening(env: EnvBase) -> AbstractContextManager[None]:
     """Let `current_inner_masks` hear a simulator that TorchRL's Gym wrapper holds."""
-    *_, base = layers(env)
-    if not (isinstance(base, GymWrapper) and isinstance(base._env, gymnasium.Env)):
-        yield
-        return
-    simulator = base._env
-    base._env = _Listener(simulator)
-    try:
-        yield
-    finally:
-        base._env = simulator
+    return simulation_of(env).wrapping_gym_env(_Listener)
 
 
 def current_inner_masks(env: EnvBase, group: Group) -> Iterator[Tensor]:
@@ -132,8 +115,7 @@ def current_inner_masks(env: EnvBase, group: Group) -> Iterator[Tensor]:
         state = part.current.td if isinstance(part, MaskTransform) else None
         if state is not None and group.mask_key in state.keys(True):
             yield state.get(group.mask_key)
-    *_, base = layers(env)
-    if isinstance(base, GymWrapper) and isinstance(base._env, _Listener):
+    if isinstance(listener := simulation_of(env).gym_env, _Listener):
         # One that does not fit is for other actions than those that the outer layers take.
         with suppress(TorchSpecsError):
-            yield read_mask(base._env.mask, group.parts, {}, "the simulator gave")
+            yield read_mask(listener.mask, group.parts, {}, "the simulator gave")

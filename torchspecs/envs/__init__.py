@@ -1,1 +1,1 @@
-"""One adapter a simulator, each ending in a plain TorchRL env."""
+"""One base adapter, the TorchRL env over it, and one folder per simulator."""

@@ -1,4 +1,4 @@
-"""Moves observations and actions between Gymnasium spaces and tensordicts."""
+"""Moves observations and actions between Gymnasium spaces and arrays."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from gymnasium import spaces
-from tensordict import NestedKey, TensorDictBase
+from tensordict import NestedKey
 from torchrl import data as specs
 
 from torchspecs.actions.groups import as_key
@@ -14,6 +14,9 @@ from torchspecs.actions.parts import Path
 from torchspecs.actions.spec import ActionSpec, parts_of
 from torchspecs.actions.write_spaces import native_values, nest
 from torchspecs.errors import SpecError
+
+# NumPy arrays, or tensors, by their key in a tensordict.
+Arrays = dict[NestedKey, Any]
 
 _RESERVED = {"action", "reward", "done", "terminated", "truncated", "next"}
 _WIDER = {"uint16": "int32", "uint32": "int64", "uint64": "int64"}
@@ -41,14 +44,14 @@ class ObservationCodec:
         """One observation's spec."""
         return specs.Composite({leaf.key: leaf.spec.clone() for leaf in self._leaves})
 
-    def stack(self, observations: Sequence[Any]) -> dict[NestedKey, np.ndarray]:
-        """New `[len(observations), ...]` arrays from one observation an env or agent."""
+    def stack(self, observations: Sequence[Any]) -> Arrays:
+        """New `[len(observations), ...]` arrays from one observation per env or agent."""
         return {
             leaf.key: _array(leaf, [_at(one, leaf.path) for one in observations], len(observations))
             for leaf in self._leaves
         }
 
-    def read_batch(self, batch: Any, size: int) -> dict[NestedKey, np.ndarray]:
+    def read_batch(self, batch: Any, size: int) -> Arrays:
         """New `[size, ...]` arrays from a vector env's batch of observations."""
         return {leaf.key: _array(leaf, _at(batch, leaf.path), size) for leaf in self._leaves}
 
@@ -117,28 +120,36 @@ class ActionCodec:
     def __init__(self, space: Any) -> None:
         self.action_spec = ActionSpec.of(space)
         self.parts = parts_of(self.action_spec)
-        self._keys = [as_key(("action", *map(str, part.path))) for part in self.parts]
+        self.keys = [as_key(("action", *map(str, part.path))) for part in self.parts]
 
     def spec(self) -> specs.Composite:
         """One agent's spec."""
         return specs.Composite(action=self.action_spec.to_torchrl())
 
-    def _arrays(self, td: TensorDictBase) -> list[np.ndarray]:
-        stored = (td.get(key).detach().cpu().numpy() for key in self._keys)
+    def _arrays(self, actions: Arrays) -> list[np.ndarray]:
+        stored = (torch.as_tensor(actions[key]).numpy(force=True) for key in self.keys)
         return [
             native_values(part, values.reshape(-1, *part.shape))
             for part, values in zip(self.parts, stored, strict=True)
         ]
 
-    def batch(self, td: TensorDictBase) -> Any:
-        """The actions in `td` as a vector env takes them."""
-        return nest([(p.path, a) for p, a in zip(self.parts, self._arrays(td), strict=True)])
+    def batch(self, actions: Arrays) -> Any:
+        """The actions as a vector env takes them."""
+        return nest([(p.path, a) for p, a in zip(self.parts, self._arrays(actions), strict=True)])
 
-    def each(self, td: TensorDictBase) -> list[Any]:
-        """One native action for each env or agent of `td`, the tensordict that holds "action"."""
+    def by_kind(self, actions: Arrays) -> tuple[np.ndarray, np.ndarray]:
+        """The continuous actions as float32 and the discrete ones as int32, each `[rows, n]`."""
+        flat = [array.reshape(len(array), -1) for array in self._arrays(actions)]
+        kinds: tuple[list[Any], list[Any]] = [flat[0][:, :0]], [flat[0][:, :0]]
+        for part, array in zip(self.parts, flat, strict=True):
+            kinds[not part.is_continuous].append(array)
+        return np.hstack(kinds[0]).astype(np.float32), np.hstack(kinds[1]).astype(np.int32)
+
+    def each(self, actions: Arrays) -> list[Any]:
+        """One native action per env or agent."""
         columns = [
             array.tolist() if part.form == "discrete" else [np.asarray(row) for row in array]
-            for part, array in zip(self.parts, self._arrays(td), strict=True)
+            for part, array in zip(self.parts, self._arrays(actions), strict=True)
         ]
         if not self.parts[0].path:
             return columns[0]

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
-from torchrl.envs import EnvBase
 
 from torchspecs.errors import SetupError
 
@@ -29,7 +28,7 @@ class Assignment(dict[str, Any]):
         super().__init__({agent: scenario.missions[name] for agent, name in self.names.items()})
 
 
-class Lot(NamedTuple):
+class EpisodeStart(NamedTuple):
     """The envs that start an episode in one scenario.
 
     Attributes:
@@ -53,7 +52,9 @@ class Backend(Protocol):
     def load(self) -> Callable[[Any], Any]:
         """Checks a scenario and gives its missions as plain data. It holds no simulator."""
 
-    def applying(self, lots: Sequence[Lot], kwargs: dict[str, Any]) -> AbstractContextManager[Any]:
+    def applying(
+        self, starts: Sequence[EpisodeStart], kwargs: dict[str, Any]
+    ) -> AbstractContextManager[Any]:
         """Surround a reset with these keyword arguments, which it may add to."""
 
 
@@ -80,22 +81,25 @@ def read_field(scenario: Any, name: str, field: str, form: str) -> Any:
 class FunctionBackend:
     """Calls `apply(simulator, assignment)` for each env, just before it resets."""
 
-    def __init__(self, env: EnvBase, agents: Sequence[str], apply: Callable[..., Any]) -> None:
+    def __init__(
+        self, simulators: Sequence[Any], num_envs: int, agents: Sequence[str], apply: Any
+    ) -> None:
         if not callable(apply):
             raise SetupError(
                 f"apply is {apply!r:.60}; expected a function of (simulator, assignment)."
             )
-        self._simulators, self._agents, self._apply = _simulators_of(env), agents, apply
+        self._simulators = _one_per_env(simulators, num_envs)
+        self._agents, self._apply = agents, apply
 
     @staticmethod
     def load(scenario: Any) -> None:
         """Only the user's function knows what a mission holds."""
 
     @contextmanager
-    def applying(self, lots: Sequence[Lot], kwargs: dict[str, Any]) -> Iterator[None]:
-        for lot in lots:
-            for env, choices in zip(lot.envs.tolist(), lot.choices.tolist(), strict=True):
-                assignment = Assignment(lot.scenario, self._agents, choices, env)
+    def applying(self, starts: Sequence[EpisodeStart], kwargs: dict[str, Any]) -> Iterator[None]:
+        for start in starts:
+            for env, choices in zip(start.envs.tolist(), start.choices.tolist(), strict=True):
+                assignment = Assignment(start.scenario, self._agents, choices, env)
                 try:
                     self._apply(self._simulators[env], assignment)
                 except KeyError as error:
@@ -120,21 +124,11 @@ def _name_missing_field(assignment: Assignment, error: KeyError) -> None:
             ) from error
 
 
-def simulator_of(env: EnvBase) -> Any:
-    """What our adapter or TorchRL's wrapper holds; any other env is its own simulator."""
-    if "simulator" in vars(env) or hasattr(type(env), "simulator"):
-        return env.simulator
-    return vars(env).get("_env", env)
-
-
-def _simulators_of(env: EnvBase) -> Sequence[Any]:
+def _one_per_env(simulators: Sequence[Any], num_envs: int) -> Sequence[Any]:
     """The raw env behind each env of the batch."""
-    if "simulators" in vars(env):
-        return list(env.simulators)
-    simulator = simulator_of(env)
-    if not isinstance(simulator, VectorEnv):
-        return [simulator] * env.batch_size.numel()
-    vector = simulator.unwrapped
+    if not isinstance(simulators[0], VectorEnv):
+        return simulators if len(simulators) == num_envs else [simulators[0]] * num_envs
+    vector = simulators[0].unwrapped
     resets_itself = vector.metadata.get("autoreset_mode") == AutoresetMode.SAME_STEP
     if isinstance(vector, SyncVectorEnv) and not resets_itself:
         return vector.envs

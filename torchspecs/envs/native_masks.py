@@ -11,7 +11,7 @@ from torchspecs.errors import SetupError
 
 MaskSource = Literal["observation", "info", "method"]
 
-_DESCRIPTIONS = {
+SOURCE_NAMES = {
     "observation": 'obs["action_mask"]',
     "info": 'info["action_mask"]',
     "method": "action_masks()",
@@ -44,9 +44,14 @@ def refuse_hidden_mask(innermost_space: Any) -> None:
 def has_mask_method(env: Any) -> bool:
     """Whether a plain env, or a wrapper around it, has `action_masks()`."""
     try:
-        return callable(env.get_wrapper_attr("action_masks"))
+        return callable(_mask_method(env))
     except AttributeError:
         return False
+
+
+def _mask_method(env: Any) -> Any:
+    wrapped = hasattr(env, "get_wrapper_attr")
+    return env.get_wrapper_attr("action_masks") if wrapped else env.action_masks
 
 
 def offered_mask(
@@ -56,12 +61,7 @@ def offered_mask(
     if source == "observation":
         return observation["action_mask"]
     if source == "method":
-        return env.get_wrapper_attr("action_masks")()
-    return mask_in_info(source, info, done=done)
-
-
-def mask_in_info(source: MaskSource | None, info: Any, *, done: bool) -> Any:
-    """`info["action_mask"]`, which must come with every live state or with none."""
+        return _mask_method(env)()
     mask = info.get("action_mask")
     if source is None and mask is not None:
         raise SetupError(
@@ -79,8 +79,8 @@ def mask_in_info(source: MaskSource | None, info: Any, *, done: bool) -> Any:
 def stack_masks(
     masks: Sequence[Any], source: MaskSource, parts: Sequence[ActionPart]
 ) -> np.ndarray:
-    """One native mask an env or agent, in any form, as a new `[len(masks), n]` array of bools."""
-    subject = f"the env's {_DESCRIPTIONS[source]} has"
+    """One native mask per env or agent, in any form, as a new `[len(masks), n]` array of bools."""
+    subject = f"the env's {SOURCE_NAMES[source]} has"
     size = sum(sum(part.branches) for part in parts)
     if all(isinstance(mask, np.ndarray) and mask.shape == (size,) for mask in masks):
         stacked = np.array(masks)

@@ -5,7 +5,9 @@ from collections.abc import Iterator
 from tensordict import TensorDictBase
 from torchrl.envs import Compose, EnvBase, Transform, TransformedEnv
 
+from torchspecs._arguments import checked_seed
 from torchspecs._pickling import PickledWhole
+from torchspecs.envs.registry import simulation_of
 
 
 class WrappedEnv(PickledWhole, TransformedEnv):
@@ -17,8 +19,16 @@ class WrappedEnv(PickledWhole, TransformedEnv):
     last_seed: int | None = None
 
     def set_seed(self, seed: int | None = None, static_seed: bool = False) -> int | None:
-        self.last_seed = seed  # For layers that are added later and draw at random.
+        # For layers that are added later and draw at random.
+        self.last_seed = seed = None if seed is None else checked_seed(seed)
+        if seed is not None and not isinstance(self.base_env, WrappedEnv):
+            seed = simulation_of(self).usable_seed(seed)
         return super().set_seed(seed, static_seed=static_seed)
+
+    def _reset(self, tensordict: TensorDictBase | None = None, **kwargs: Any) -> TensorDictBase:
+        if kwargs.get("seed") is not None:
+            kwargs["seed"] = checked_seed(kwargs["seed"])
+        return super()._reset(tensordict, **kwargs)
 
     def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
         # rollout(break_when_all_done=True) leaves this in groups, and then trips over it.

@@ -1,11 +1,12 @@
-"""The queue of scenarios, and the dealing of their missions to agents."""
+"""The queue of scenarios, and the assignment of their missions to agents."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, get_args
 
 import numpy as np
 
-from torchspecs.envs.mission_backend import Lot, describe_mission
+from torchspecs._arguments import checked_seed
+from torchspecs.envs.mission_backend import EpisodeStart, describe_mission
 from torchspecs.errors import SetupError, UnknownNameError, unknown_name
 from torchspecs.missions.scenarios import Scenario, generated
 from torchspecs.missions.strategies import Strategy, choose, mixed
@@ -15,9 +16,7 @@ class Progress:
     """A seed, and how many episodes each env has begun since: from the queue, and out of turn."""
 
     def __init__(self, seed: int | None, envs: int) -> None:
-        if seed is not None and not hasattr(seed, "__index__"):
-            raise SetupError(f"the seed is {seed!r:.60}; expected a whole number.")
-        entropy = None if seed is None else int(seed) % 2**128
+        entropy = None if seed is None else checked_seed(seed) % 2**128
         self.key = int(np.random.SeedSequence(entropy).generate_state(1, np.uint64)[0])
         self.queued, self.out_of_turn = np.zeros((2, envs), np.int64)
 
@@ -29,7 +28,7 @@ class Progress:
         return mixed(self.key, int(queued), envs, self.episodes(queued=queued)[envs])
 
 
-class Dealer:
+class Assigner:
     """Works out assignments. It keeps no position: that is the caller's `Progress`."""
 
     def __init__(
@@ -49,7 +48,7 @@ class Dealer:
             raise SetupError(f"allow_repeats is {allow_repeats!r:.60}; expected True or False.")
         self.scenarios, self.agents, self._load = tuple(scenarios), list(agents), load
         self._repeats = allow_repeats
-        self._pinned = self._read_wishes(pinned, "pinned")
+        self._pinned = self._read_requests(pinned, "pinned")
         # One call of a mission function shows how many it makes, and any mistake, at once.
         self.samples = [generated(s, 0) if callable(s.missions) else s for s in scenarios]
         self.most_missions = max(len(sample.missions) for sample in self.samples)
@@ -64,9 +63,11 @@ class Dealer:
             return scenario
         return generated(scenario, int(progress.keys(np.array([env]), queued=True)[0]))
 
-    def deal(self, progress: Progress, envs: np.ndarray, wishes: Any, override: Any) -> list[Lot]:
+    def assign(
+        self, progress: Progress, envs: np.ndarray, requests: Any, override: Any
+    ) -> list[EpisodeStart]:
         """The next episode of `envs`, given the reset options "missions" and "scenario"."""
-        wishes = self._with_pins(self._read_wishes(wishes, 'options["missions"]'))
+        requests = self._with_pins(self._read_requests(requests, 'options["missions"]'))
         queued = override is None
         keys, turns = progress.keys(envs, queued=queued), progress.episodes(queued=queued)[envs]
         if queued:
@@ -74,7 +75,7 @@ class Dealer:
         else:
             numbers = np.full(len(envs), self._number_of(override))
         turns = turns + envs  # The envs of a batch start a cycle at different places.
-        lots = []
+        starts = []
         for number in np.unique(numbers).tolist():
             rows = np.flatnonzero(numbers == number)
             known = number < len(self.scenarios)
@@ -84,9 +85,9 @@ class Dealer:
                 parts = [(generated(scenario, int(keys[row])), [row]) for row in rows]
             for part, some in parts:
                 loaded = self._loaded[number] if known and part is scenario else self._load(part)
-                choices = self._choices(part, wishes, keys[some], turns[some])
-                lots.append(Lot(part, loaded, number, envs[some], choices))
-        return lots
+                choices = self._choices(part, requests, keys[some], turns[some])
+                starts.append(EpisodeStart(part, loaded, number, envs[some], choices))
+        return starts
 
     def _number_of(self, scenario: Any) -> int:
         """A scenario's place in the queue; one past the end for an object that is not in it."""
@@ -103,31 +104,31 @@ class Dealer:
             raise UnknownNameError(unknown_name("scenario", scenario, filter(None, names)))
         return names.index(str(scenario))
 
-    def _read_wishes(self, wishes: Any, source: str) -> dict[str, str]:
-        if wishes is None:
+    def _read_requests(self, requests: Any, source: str) -> dict[str, str]:
+        if requests is None:
             return {}
-        if not isinstance(wishes, Mapping):
+        if not isinstance(requests, Mapping):
             raise SetupError(
-                f"{source} is {wishes!r:.60}; expected {{agent: mission name}}, such as"
+                f"{source} is {requests!r:.60}; expected {{agent: mission name}}, such as"
                 f" {{{self.agents[0]!r}: name}}."
             )
         agents = set(self.agents)
-        for agent in wishes:
+        for agent in requests:
             if agent not in agents:
                 raise UnknownNameError(unknown_name("agent", agent, self.agents))
-        return {agent: str(name) for agent, name in wishes.items()}
+        return {agent: str(name) for agent, name in requests.items()}
 
-    def _with_pins(self, wishes: dict[str, str]) -> dict[str, str]:
+    def _with_pins(self, requests: dict[str, str]) -> dict[str, str]:
         for agent, name in self._pinned.items():
-            if wishes.get(agent, name) != name:
+            if requests.get(agent, name) != name:
                 raise SetupError(
                     f"{agent!r} is pinned to mission {name!r}, and this reset asks for"
-                    f" {wishes[agent]!r}. Leave it out of the options, or do not pin it."
+                    f" {requests[agent]!r}. Leave it out of the options, or do not pin it."
                 )
-        return self._pinned | wishes
+        return self._pinned | requests
 
-    def _settled(self, scenario: Scenario, wishes: dict[str, str]) -> dict[str, int]:
-        """The mission index of each agent in `wishes`, if the scenario can serve all agents."""
+    def _settled(self, scenario: Scenario, requests: dict[str, str]) -> dict[str, int]:
+        """The mission index of each agent in `requests`, if the scenario can serve all agents."""
         count = len(scenario.missions)
         owner = f"scenario {scenario.name!r}" if scenario.name else "the episode"
         if count < len(self.agents) and not self._repeats:
@@ -141,9 +142,9 @@ class Dealer:
                 f" {self.most_missions}: the most that with_missions was given. List the scenario"
                 " there; a mission function must make the same number each time."
             )
-        indices = {name: index for index, name in enumerate(scenario.missions)} if wishes else {}
+        indices = {name: index for index, name in enumerate(scenario.missions)} if requests else {}
         holders: dict[str, str] = {}
-        for agent, name in wishes.items():
+        for agent, name in requests.items():
             if name not in indices:
                 place = f"in {owner}: " if scenario.name else ""
                 raise UnknownNameError(place + unknown_name("mission", name, indices))
@@ -154,12 +155,12 @@ class Dealer:
                     f" {holders[name]!r}{how} and {agent!r}. Give one of them another, or pass"
                     " allow_repeats=True."
                 )
-        return {agent: indices[name] for agent, name in wishes.items()}
+        return {agent: indices[name] for agent, name in requests.items()}
 
     def _choices(
-        self, scenario: Scenario, wishes: dict[str, str], keys: np.ndarray, turns: np.ndarray
+        self, scenario: Scenario, requests: dict[str, str], keys: np.ndarray, turns: np.ndarray
     ) -> np.ndarray:
-        settled = self._settled(scenario, wishes)
+        settled = self._settled(scenario, requests)
         row = np.array([settled.get(agent, -1) for agent in self.agents])
         free, drawing = np.arange(len(scenario.missions)), np.flatnonzero(row < 0)
         if not self._repeats:

@@ -9,33 +9,36 @@ from tensordict import NestedKey, TensorDictBase
 from torch import Tensor
 from torchrl.data import Categorical, Composite
 from torchrl.envs import Compose, EnvBase, Transform
-from torchrl.envs.batched_envs import BatchedEnvBase
 
+from torchspecs._arguments import checked_seed
 from torchspecs.actions.groups import Group, groups_of
-from torchspecs.envs.mission_backend import Assignment, Backend, Lot
-from torchspecs.envs.wrapped import WrappedEnv, layers
+from torchspecs.envs.mission_backend import Assignment, Backend, EpisodeStart
+from torchspecs.envs.registry import simulation_of
+from torchspecs.envs.wrapped import WrappedEnv
 from torchspecs.errors import SetupError, UnknownNameError
-from torchspecs.missions.assigner import Dealer, Progress
+from torchspecs.missions.assigner import Assigner, Progress
 from torchspecs.missions.scenarios import Scenario
 
 
 class MissionEnv(WrappedEnv):
     """What `with_missions` adds. Its public methods can be called on any env that wraps it."""
 
-    def __init__(self, env: EnvBase, dealer: Dealer, backend: Backend, seed: int | None) -> None:
-        super().__init__(env, Compose(MissionTransform(env, dealer)), auto_unwrap=False)
-        self._dealer, self._backend = dealer, backend
+    def __init__(
+        self, env: EnvBase, assigner: Assigner, backend: Backend, seed: int | None
+    ) -> None:
+        super().__init__(env, Compose(MissionTransform(env, assigner)), auto_unwrap=False)
+        self._assigner, self._backend = assigner, backend
         self._progress = Progress(seed, env.batch_size.numel())
         self._played = np.full(env.batch_size.numel(), None, object)  # Each env's scenario.
 
     @property
     def scenarios(self) -> tuple[Scenario, ...]:
         """The scenarios in the order of the queue. Plain missions are one scenario, named ""."""
-        return self._dealer.scenarios
+        return self._assigner.scenarios
 
     def peek_scenario(self, env_index: int = 0) -> Scenario:
         """The scenario, with its missions, of an env's next episode. Nothing is used up."""
-        return self._dealer.peek(self._progress, self._checked(env_index))
+        return self._assigner.peek(self._progress, self._checked(env_index))
 
     def assignment(self, env_index: int = 0) -> Assignment:
         """`{agent: mission}` for an env's current episode, with `.names` and `.scenario`."""
@@ -43,11 +46,11 @@ class MissionEnv(WrappedEnv):
         if self._played[env] is None:
             raise SetupError(f"env {env} has no missions until it is reset. Call reset() first.")
         choices = self.transform[0].indices["mission"][env].tolist()
-        return Assignment(self._played[env], self._dealer.agents, choices, env)
+        return Assignment(self._played[env], self._assigner.agents, choices, env)
 
     def mission_name(self, mission: int, scenario: int = 0) -> str:
         """The name behind the entries "mission" and "scenario"; "scenario/mission" if several."""
-        samples, mission, scenario = self._dealer.samples, int(mission), int(scenario)
+        samples, mission, scenario = self._assigner.samples, int(mission), int(scenario)
         if not (0 <= scenario < len(samples) and 0 <= mission < len(samples[scenario].missions)):
             raise UnknownNameError(
                 f"there is no mission {mission} in scenario {scenario} of the queue. For a scenario"
@@ -67,18 +70,22 @@ class MissionEnv(WrappedEnv):
         return super().set_seed(seed, static_seed=static_seed)
 
     def _reset(self, tensordict: TensorDictBase | None = None, **kwargs: Any) -> TensorDictBase:
-        if "mission_lots" in kwargs:  # This is a worker, and the batch has dealt for it.
-            return self._begin(kwargs.pop("mission_lots"), tensordict, kwargs)
+        if "mission_starts" in kwargs:  # This is a worker, and the batch has assigned its missions.
+            return self._begin(kwargs.pop("mission_starts"), tensordict, kwargs)
         options = kwargs.pop("options", None) or {}
         if not isinstance(options, Mapping):
             raise SetupError(f'options is {options!r:.60}; expected {{"missions": {{...}}}}.')
         others = dict(options)
-        wishes, override = others.pop("missions", None), others.pop("scenario", None)
+        requests, override = others.pop("missions", None), others.pop("scenario", None)
         if others:
             kwargs["options"] = others
-        seed, envs = kwargs.get("seed"), self._marked(tensordict)
+        if (seed := kwargs.get("seed")) is not None:
+            seed = kwargs["seed"] = checked_seed(seed)
+        envs = self._marked(tensordict)
         progress = self._progress if seed is None else Progress(seed, len(self._played))
-        first = self._begin(self._dealer.deal(progress, envs, wishes, override), tensordict, kwargs)
+        first = self._begin(
+            self._assigner.assign(progress, envs, requests, override), tensordict, kwargs
+        )
         progress.episodes(queued=override is None)[envs] += 1
         self._progress = progress
         return first
@@ -90,48 +97,51 @@ class MissionEnv(WrappedEnv):
         return np.arange(len(self._played))
 
     def _begin(
-        self, lots: Sequence[Lot], tensordict: TensorDictBase | None, kwargs: dict[str, Any]
+        self,
+        starts: Sequence[EpisodeStart],
+        tensordict: TensorDictBase | None,
+        kwargs: dict[str, Any],
     ) -> TensorDictBase:
         report = self.transform[0]
         before = report.indices
         try:
-            with self._backend.applying(lots, kwargs):
-                report.record(lots)
+            with self._backend.applying(starts, kwargs):
+                report.record(starts)
                 first = super()._reset(tensordict, **kwargs)
         except BaseException:
             report.indices = before
             raise
-        for lot in lots:
-            self._played[lot.envs] = lot.scenario
+        for start in starts:
+            self._played[start.envs] = start.scenario
         return first
 
 
 class MissionTransform(Transform):
     """Writes each agent's mission, and its scenario where there are several, beside its action."""
 
-    def __init__(self, env: EnvBase, dealer: Dealer) -> None:
+    def __init__(self, env: EnvBase, assigner: Assigner) -> None:
         super().__init__()
         self._groups = list(groups_of(env).values())
-        self._sizes = {"mission": dealer.most_missions}
-        if len(dealer.scenarios) > 1:
+        self._sizes = {"mission": assigner.most_missions}
+        if len(assigner.scenarios) > 1:
             # The last value stands for a scenario that was passed to reset.
-            self._sizes["scenario"] = len(dealer.scenarios) + 1
+            self._sizes["scenario"] = len(assigner.scenarios) + 1
         taken = set(env.observation_spec.keys(True))
-        if isinstance([*layers(env)][-1], BatchedEnvBase):
+        if simulation_of(env).workers:
             taken = set()  # The workers have made this check, and written these entries too.
         for key in taken.intersection(g.key(n) for g in self._groups for n in self._sizes):
             raise SetupError(
                 f"the env already has an entry {key!r}, where with_missions writes its own. Rename"
                 " that observation first, for instance with TorchRL's RenameTransform."
             )
-        shape = (env.batch_size.numel(), len(dealer.agents))
+        shape = (env.batch_size.numel(), len(assigner.agents))
         self.indices = {name: np.zeros(shape, np.int64) for name in self._sizes}
 
-    def record(self, lots: Sequence[Lot]) -> None:
+    def record(self, starts: Sequence[EpisodeStart]) -> None:
         self.indices = {name: array.copy() for name, array in self.indices.items()}
-        for lot in lots:
+        for start in starts:
             for name, array in self.indices.items():
-                array[lot.envs] = lot.choices if name == "mission" else lot.number
+                array[start.envs] = start.choices if name == "mission" else start.number
 
     def _entries(self, td: TensorDictBase) -> dict[NestedKey, Tensor]:
         entries, start = {}, 0
@@ -171,10 +181,10 @@ def _size(group: Group) -> int:
 
 def agent_names(env: EnvBase) -> list[str]:
     """Every agent, group by group: the simulator's own names, or "agent", or "<group>_<i>"."""
-    group_map = getattr(env, "group_map", None)
+    group_map = simulation_of(env).group_map or {}
     names: list[str] = []
     for name, group in groups_of(env).items():
-        own = group_map.get(name, ()) if isinstance(group_map, Mapping) else ()
+        own = group_map.get(name, ())
         if len(own) != _size(group):
             stem = "agent" if name in ("", "agents") else name
             own = [f"{stem}_{i}" for i in range(_size(group))] if group.agent_shape else [stem]

@@ -39,7 +39,7 @@ class Scenario:
                 " at least one entry, or a function that returns that for a NumPy generator."
             )
         pairs = list(missions.items() if isinstance(missions, Mapping) else enumerate(missions))
-        _refuse_twins("mission", (str(name) for name, _ in pairs))
+        _refuse_duplicates("mission", (str(name) for name, _ in pairs))
         return {str(name): mission for name, mission in pairs}
 
 
@@ -70,7 +70,7 @@ def read_scenarios(missions: Any, scenarios: Any) -> tuple[Scenario, ...]:
             f"the scenarios are {given!r:.60}; expected a list of ts.Scenario(name, missions), or"
             ' {name: {"missions": {...}}}, with at least one.'
         )
-    _refuse_twins("scenario", (scenario.name for scenario in given))
+    _refuse_duplicates("scenario", (scenario.name for scenario in given))
     return tuple(given)
 
 
@@ -89,7 +89,7 @@ def _scenario(name: str, fields: Any) -> Scenario:
     return Scenario(name, **fields)
 
 
-def _refuse_twins(kind: str, names: Iterable[str]) -> None:
+def _refuse_duplicates(kind: str, names: Iterable[str]) -> None:
     for name, count in Counter(names).items():
         if count > 1:
             raise SetupError(f"{count} {kind}s are named {name!r}. Give each a name of its own.")

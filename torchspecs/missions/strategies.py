@@ -1,6 +1,6 @@
 """Which missions the agents get in an episode, for many envs at once.
 
-An assignment is a number with one digit an agent: the digit picks among the missions still free.
+An assignment is a number with one digit per agent: the digit picks among the missions still free.
 A strategy only chooses digits, so no list of assignments is ever made.
 """
 

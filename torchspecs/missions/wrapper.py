@@ -1,4 +1,4 @@
-"""`with_missions`: finds an env's back end, and slides the mission layer under its masks."""
+"""`with_missions`: finds an env's back end, and puts the mission layer under its masks."""
 
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -8,15 +8,15 @@ from typing import Any
 
 import numpy as np
 from torchrl.envs import EnvBase, TransformedEnv
-from torchrl.envs.batched_envs import BatchedEnvBase
 
-from torchspecs.envs.mission_backend import Backend, FunctionBackend, Lot, simulator_of
-from torchspecs.envs.registry import rebuilt, to_torchrl
-from torchspecs.envs.vmas.missions import NavigationBackend, is_navigation
+from torchspecs._arguments import checked_seed
+from torchspecs._compat.torchrl_envs import Workers
+from torchspecs.envs.mission_backend import Backend, EpisodeStart, FunctionBackend
+from torchspecs.envs.registry import simulation_of, to_torchrl
 from torchspecs.envs.wrapped import WrappedEnv, layers, transforms_in
 from torchspecs.errors import SetupError
 from torchspecs.masking.transform import MaskTransform
-from torchspecs.missions.assigner import Dealer
+from torchspecs.missions.assigner import Assigner
 from torchspecs.missions.env import MissionEnv, agent_names
 from torchspecs.missions.file import read_mission_file
 from torchspecs.missions.scenarios import Scenario, read_scenarios
@@ -82,19 +82,19 @@ def _with_queue(
     if any(isinstance(layer, MissionEnv) for layer in stack):
         raise SetupError("this env already has missions. Pass the env that they were added to.")
     if seed is None:
-        seeds = (vars(layer).get("last_seed") for layer in stack)
+        seeds = (layer.last_seed for layer in stack if isinstance(layer, WrappedEnv))
         seed = next((last for last in seeds if last is not None), None)
-    base, backend = stack[-1], None
-    if isinstance(base, BatchedEnvBase):
-        equip = partial(_with_queue, queue=queue, settings=settings, apply=apply, seed=None)
-        base, backend, agents = _equipped_workers(base, equip, seed)
+    base = stack[-1]
+    if workers := simulation_of(base).workers:
+        add = partial(_with_queue, queue=queue, settings=settings, apply=apply, seed=None)
+        base, backend, agents = _workers_with_missions(base, workers, add, seed)
     else:
         agents = agent_names(base)
         backend = _backend_of(base, agents, apply)
-    dealer = Dealer(queue, agents, backend.load, **settings)
+    assigner = Assigner(queue, agents, backend.load, **settings)
     masked = [layer for layer in stack if _has_masks(layer)]
     below = stack[len(masked)] if base is stack[-1] else _restacked(stack[len(masked) : -1], base)
-    return _restacked(masked, MissionEnv(below, dealer, backend, seed))
+    return _restacked(masked, MissionEnv(below, assigner, backend, seed))
 
 
 def _has_masks(env: EnvBase) -> bool:
@@ -110,17 +110,10 @@ def _restacked(outermost_first: Sequence[EnvBase], env: EnvBase) -> EnvBase:
 
 
 def _backend_of(base: EnvBase, agents: Sequence[str], apply: Any) -> Backend:
-    if apply is not None:
-        return FunctionBackend(base, agents, apply)
-    if hasattr(type(base), "mission_backend"):
-        return base.mission_backend(agents)
-    if is_navigation(simulator_of(base)):
-        return NavigationBackend(simulator_of(base), agents)
-    raise SetupError(
-        "missions are built in for VMAS navigation and SMARTS, and this env is neither. Pass"
-        " with_missions(..., apply=fn), where fn(simulator, assignment) hands {agent: mission} to"
-        " the simulator before it resets."
-    )
+    simulation = simulation_of(base)
+    if apply is None:
+        return simulation.mission_backend(agents)
+    return FunctionBackend(simulation.simulators or [base], simulation.num_envs, agents, apply)
 
 
 class _WorkersBackend:
@@ -130,35 +123,33 @@ class _WorkersBackend:
         self._count, self.load = count, load
 
     @contextmanager
-    def applying(self, lots: Sequence[Lot], kwargs: dict[str, Any]) -> Iterator[None]:
+    def applying(self, starts: Sequence[EpisodeStart], kwargs: dict[str, Any]) -> Iterator[None]:
         shares = [dict(own) for own in kwargs.get("list_of_kwargs", [{}] * self._count)]
-        for lot in lots:
-            for env, choices in zip(lot.envs, lot.choices, strict=True):
-                own = lot._replace(envs=np.zeros(1, np.int64), choices=choices[None])
-                shares[env]["mission_lots"] = [own]
+        for start in starts:
+            for env, choices in zip(start.envs, start.choices, strict=True):
+                own = start._replace(envs=np.zeros(1, np.int64), choices=choices[None])
+                shares[env]["mission_starts"] = [own]
         kwargs["list_of_kwargs"] = shares
         yield
 
 
-def _equipped(equip: Callable[..., EnvBase], env: EnvBase) -> EnvBase:
-    return equip(to_torchrl(env))
+def _adapted(add: Callable[..., EnvBase], env: EnvBase) -> EnvBase:
+    return add(to_torchrl(env))
 
 
-def _equipped_workers(
-    batch: BatchedEnvBase, equip: Callable[..., EnvBase], seed: int | None
+def _workers_with_missions(
+    batch: EnvBase, workers: Workers, add: Callable[..., EnvBase], seed: int | None
 ) -> tuple[EnvBase, Backend, list[str]]:
-    """A like batch whose workers can apply missions, its back end, and the agents' names."""
+    """A new batch whose workers can apply missions, its back end, and the agents' names."""
     if len(batch.batch_size) > 1:
         raise SetupError(
             f"each worker of this {type(batch).__name__} is a batch of its own. Call with_missions"
             " inside the function that creates a worker."
         )
-    equipped = partial(_equipped, equip)
-    probe = equipped(batch.create_env_fn[0](**batch.create_env_kwargs[0]))
-    inner = next(layer for layer in layers(probe) if isinstance(layer, MissionEnv))
-    backend, agents = _WorkersBackend(batch.num_workers, inner._backend.load), inner._dealer.agents
-    probe.close(raise_if_closed=False)
-    workers = rebuilt(batch, equipped)
+    change = partial(_adapted, add)
+    with workers.sample(change) as worker:
+        inner = next(layer for layer in layers(worker) if isinstance(layer, MissionEnv))
+    rebuilt = workers.rebuilt(change)
     if seed is not None:
-        workers.set_seed(seed)
-    return workers, backend, agents
+        rebuilt.set_seed(checked_seed(seed))
+    return rebuilt, _WorkersBackend(workers.count, inner._backend.load), inner._assigner.agents

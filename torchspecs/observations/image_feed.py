@@ -27,7 +27,7 @@ class ImageFeed:
         self._ended = np.zeros(0, bool)
 
     def blank(self) -> "ImageFeed":
-        """A like feed with no past."""
+        """A copy with an empty frame history."""
         return ImageFeed(self._route, copy.copy(self._source), self._form)
 
     def follow(self, env: EnvBase) -> None:

@@ -5,34 +5,26 @@ import pkgutil
 from collections.abc import Callable
 from typing import Any
 
-import gymnasium
 from torchrl.envs import EnvBase, SerialEnv
 
-from torchspecs.envs.gym.base import refuse_shared_simulators
-from torchspecs.envs.gym.plain import GymBatch
-from torchspecs.envs.pettingzoo.adapter import PettingZooBatch
-from torchspecs.envs.registry import to_torchrl
+from torchspecs._compat.torchrl_envs import constructor_of
+from torchspecs.envs.registry import batch_adapter, to_torchrl
 from torchspecs.errors import SetupError
 
 
 def build_with(factory: Callable[..., Any] | str, num_envs: int | None, /, **kwargs: Any) -> Any:
     """One env, or a batch of `num_envs` by the fastest way that suits what the factory returns."""
     create = resolve_factory(factory)
-    takes_count = "num_envs" in inspect.signature(create).parameters
-    check_call(create, {**kwargs, **({"num_envs": num_envs} if takes_count else {})})
-    if num_envs is None:
-        needs_count = takes_count and _is_required(create, "num_envs")
-        return create(num_envs=1, **kwargs) if needs_count else create(**kwargs)
-    if takes_count:
-        return create(num_envs=num_envs, **kwargs)
+    count = _signature(create, kwargs)[0].parameters.get("num_envs")
+    if count is not None and (num_envs is not None or count.default is count.empty):
+        kwargs["num_envs"] = num_envs or 1
+    check_call(create, kwargs)
     first = create(**kwargs)
-    if isinstance(first, gymnasium.Env):
-        return GymBatch([first, *(create(**kwargs) for _ in range(num_envs - 1))])
+    if num_envs is None or count is not None:
+        return first
+    if adapter := batch_adapter(first):
+        return adapter([first, *(create(**kwargs) for _ in range(num_envs - 1))])
     adapted = to_torchrl(first)
-    if isinstance(adapted, PettingZooBatch) and adapted is not first:
-        games = [first, *(create(**kwargs) for _ in range(num_envs - 1))]
-        refuse_shared_simulators(games)
-        return PettingZooBatch(games)
     if adapted.batch_size == (num_envs,):
         return adapted
     if create(**kwargs) is first:
@@ -69,7 +61,8 @@ def resolve_factory(factory: Callable[..., Any] | str) -> Callable[..., Any]:
 def check_call(create: Callable[..., Any], kwargs: dict[str, Any]) -> None:
     """Raise if the factory cannot be called with these arguments."""
     try:
-        inspect.signature(create).bind(**kwargs)
+        signature, own = _signature(create, kwargs)
+        signature.bind(**own)
     except TypeError as error:
         raise SetupError(
             f"the task does not take this argument list, {list(kwargs)}: {error}. Its arguments are"
@@ -77,5 +70,15 @@ def check_call(create: Callable[..., Any], kwargs: dict[str, Any]) -> None:
         ) from error
 
 
-def _is_required(create: Callable[..., Any], name: str) -> bool:
-    return inspect.signature(create).parameters[name].default is inspect.Parameter.empty
+def _signature(create: Any, kwargs: dict[str, Any]) -> tuple[inspect.Signature, dict[str, Any]]:
+    """The factory's signature, and those of `kwargs` that must fit it."""
+    constructor, extra = constructor_of(create)
+    try:
+        signature = inspect.signature(constructor)
+    except ValueError as error:  # A partial whose own arguments do not fit.
+        raise SetupError(
+            f"the factory {create!r:.80} cannot be called: {error.__cause__ or error}. Correct the"
+            " arguments that it holds."
+        ) from error
+    extra -= signature.parameters.keys()
+    return signature, {name: value for name, value in kwargs.items() if name not in extra}

@@ -52,4 +52,4 @@ def _build(spec: EnvSpec, num_envs: int | None, **kwargs: Any) -> GymBatch:
         raise MissingExtraError(f"gym/{spec.id} needs another package: {error}.{advice}") from error
     except gymnasium.error.Error as error:
         raise SetupError(f"Gymnasium cannot build {spec.id}: {error}") from error
-    return GymBatch(envs, batched=num_envs is not None)
+    return GymBatch.adapt(envs[0]) if num_envs is None else GymBatch(envs)

@@ -61,4 +61,4 @@ def _build(name: str, num_envs: int | None, **kwargs: Any) -> PettingZooBatch:
             f"pettingzoo/{name} needs another package: {error.__cause__ or error}. Install it"
             f' with: pip install "pettingzoo[{spec.namespace}]"'
         ) from error
-    return PettingZooBatch(envs, batched=num_envs is not None)
+    return PettingZooBatch.adapt(envs[0]) if num_envs is None else PettingZooBatch(envs)

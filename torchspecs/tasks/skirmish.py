@@ -15,7 +15,7 @@ REACH = 0.25
 
 
 class Skirmish(gymnasium.Env[Any, Any]):
-    """One shot an episode, on a line from 0 to 1. At least one target is always within reach.
+    """One shot per episode, on a line from 0 to 1. At least one target is always within reach.
 
     It observes positions, each target's worth, and the best worth in each unit's reach.
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from torchrl.envs import EnvBase, ExplorationType, set_exploration_type
 
 from torchspecs.actions.groups import Group, groups_of
-from torchspecs.envs.wrapped import layers
+from torchspecs.envs.registry import simulation_of
 from torchspecs.losses.advantage import agent_rewards
 from torchspecs.losses.sequences import spread
 from torchspecs.tasks.task import StepFigures
@@ -37,11 +37,6 @@ class Evaluation:
     return_by_mission: dict[str, float] = field(default_factory=dict)
     complete: bool = True
     standard_error: float = 0.0
-
-
-def is_turn_based(env: EnvBase) -> bool:
-    """Whether the env is a game in which agents move in turn."""
-    return any(vars(layer).get("turn_based") for layer in layers(env))
 
 
 class _Finished:
@@ -107,7 +102,7 @@ def evaluate(
     order = torch.arange(size, device=env.device).reshape(env.batch_size)
     quota = (episodes - order + size - 1) // size
     trackers = [_GroupEpisodes(group, td, quota, finished) for group in groups_of(env).values()]
-    against_random = is_turn_based(env)
+    against_random = simulation_of(env).turn_based
     steps = illegal = round_start = rounds = 0
     complete = True
     while any(tracker.needs_more(td) for tracker in trackers):

@@ -14,8 +14,7 @@ from torchrl.envs.utils import check_env_specs, step_mdp
 
 import torchspecs as ts
 from tests.docs_code import run_page
-from torchspecs.envs.smarts.maps import remembered_maps
-from torchspecs.envs.smarts.session import _needs_sumo
+from torchspecs._compat.smarts import _needs_sumo, remembered_maps
 
 MISSIONS = {
     "eastwards": {"start": ["left0A0", 0, 20], "goal": ["A0right0", 0, 30]},
@@ -172,7 +171,7 @@ def test_sumo_is_off_until_lights_or_routes_need_it(hiway, build_crossing):
     raw = hiway()
     providers = list(raw.unwrapped.smarts.providers)
     env = ts.with_mask(raw)
-    session = env.base_env._session
+    session = env.base_env.adapter.session
     missing = set(providers) - set(raw.unwrapped.smarts.providers)
     assert [type(provider).__name__ for provider in missing] == ["SumoTrafficSimulation"]
     assert not _needs_sumo(session.upcoming())
@@ -181,7 +180,7 @@ def test_sumo_is_off_until_lights_or_routes_need_it(hiway, build_crossing):
     (busy / "build" / "traffic").mkdir(parents=True)
     (busy / "build" / "traffic" / "all.rou.xml").write_text("<routes/>")
     assert _needs_sumo(session.upcoming(busy))
-    session._recall_sumo()
+    session._switch_sumo_on()
     assert list(raw.unwrapped.smarts.providers) == providers
 
 

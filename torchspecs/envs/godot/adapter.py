@@ -3,26 +3,25 @@
 import logging
 import math
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-import torch
-from tensordict import TensorDict, TensorDictBase
-from torchrl.data import Categorical, Composite, Unbounded
-from torchrl.envs import EnvBase
+import numpy as np
 
+from torchspecs.envs.adapter import Adapter, ByGroup
+from torchspecs.envs.adapter_env import AdapterEnv
 from torchspecs.envs.godot.connection import GodotLink, each_agent, field
-from torchspecs.envs.godot.spaces import Team, agent_count, teams_of
-from torchspecs.envs.group_specs import done_flags, done_spec
+from torchspecs.envs.godot.spaces import agent_count, groups_of_game
 from torchspecs.errors import SetupError, SimulatorError
 
 _EDITOR_PORT = 11008
+_LARGEST_REWARD = float(np.finfo(np.float32).max)
 _log = logging.getLogger(__name__)
 
 Word = str | os.PathLike[str]
 
 
-class GodotEnv(EnvBase):
+class GodotEnv(AdapterEnv):
     """Listens for a game that uses the Godot RL Agents plugin, and steps it.
 
     Each of the game's agents is one env of the batch, with its observations under their own names
@@ -62,109 +61,67 @@ class GodotEnv(EnvBase):
             _log.warning("Waiting for a Godot game on %s:%s. Press Play in the editor.", host, port)
         link = GodotLink(command, host, port, timeout)
         try:
-            self._describe(link)
+            super().__init__(Godot(link))
         except BaseException:
             link.close()
             raise
+        self._link = link
 
-    def _describe(self, link: GodotLink) -> None:
-        info = link.greet()
-        count = agent_count(info)
+    def call(self, method: str) -> list[Any]:
+        """Call a method without arguments on every AIController, and return what each returns."""
+        return field(self._link.ask({"type": "call", "method": method}, "call"), "returns")
+
+
+class Godot(Adapter):
+    """Steps the game of a `GodotEnv`. A game takes its seed once, as it starts."""
+
+    no_partial_reset = (
+        "the Godot protocol resets all or none. End episodes in the game, by setting `done`, and"
+        " not with a step limit in Python."
+    )
+    no_partial_step = "a Godot game moves all of them. Roll out with break_when_any_done=False."
+
+    def __init__(self, link: GodotLink) -> None:
+        self._link, info = link, link.greet()
+        self._count = agent_count(info)
         # Only an observation shows whether the game sends a mask.
-        first = each_agent(link.ask({"type": "reset"}, "reset"), "obs", count, dict)
-        teams = teams_of(info, first)
-        super().__init__(device="cpu", batch_size=(count,) if len(teams) == 1 else ())
-        self._link, self._teams, self._count = link, teams, count
-        self._finished = torch.zeros(count, 1, dtype=torch.bool)
-        # Read before the specs are built, so that a declared size is one that really arrives.
-        self._latest = {team: team.read(first) for team in teams.values()}
-        observations = self._spec(Team.observation_spec)
-        for name, team in () if self.batch_size else teams.items():
-            shape = torch.Size([len(team.agents)])
-            observations[name, "active"] = Categorical(2, shape, dtype=torch.bool)
-        self.observation_spec = observations
-        self.full_action_spec = self._spec(Team.action_spec)
-        reward = Composite(reward=Unbounded(torch.Size([1])))
-        self.full_reward_spec = self._spec(lambda team: reward.expand(len(team.agents)).clone())
-        flags = self._spec(lambda team: done_spec(len(team.agents)))
-        self.full_done_spec = flags if self.batch_size else flags.update(done_spec())
-        self.is_closed = False
-
-    def _spec(self, of_team: Callable[[Team], Composite]) -> Composite:
-        by_name = {name: of_team(team) for name, team in self._teams.items()}
-        return by_name.popitem()[1] if self.batch_size else Composite(by_name)
+        first = each_agent(link.ask({"type": "reset"}, "reset"), "obs", self._count, dict)
+        self._groups = groups_of_game(info, first)
+        self.batched = "" in self._groups
+        super().__init__([], self._groups, started=True)
 
     def _observe(self, reply: dict[str, Any]) -> None:
         sent = each_agent(reply, "obs", self._count, dict)
-        self._latest = {team: team.read(sent) for team in self._teams.values()}
+        for group in self._groups.values():
+            group.update(sent)
 
-    def _tensordict(self, ended: torch.Tensor, reward: torch.Tensor | None) -> TensorDictBase:
-        by_name = {}
-        for name, team in self._teams.items():
-            entries = {key: value.clone() for key, value in self._latest[team].items()}
-            entries |= done_flags(ended[team.agents])
-            if reward is not None:
-                entries["reward"] = reward[team.agents]
-            by_name[name] = TensorDict(entries, [len(team.agents)], device=self.device)
-        if self.batch_size:
-            return by_name.popitem()[1]
-        for group in by_name.values():
-            # No reset follows a group's "done": the agent acts on the state that came with it.
-            group["active"] = torch.ones(group.shape, dtype=torch.bool)
-        never = torch.zeros(1, dtype=torch.bool)
-        return TensorDict(by_name | done_flags(never), [], device=self.device)
+    def _reset(self, envs: list[int], seeds: list[int | None], options: Any) -> None:
+        self._observe(self._link.ask({"type": "reset"}, "reset"))
 
-    def _reset(self, tensordict: TensorDictBase | None = None, **kwargs: Any) -> TensorDictBase:
-        marks = None if tensordict is None else tensordict.get("_reset", None)
-        # The game restarts a finished agent itself: it sent the new observation with "done".
-        if marks is None or (marks.reshape(-1, 1) & ~self._finished).any():
-            if marks is not None and not marks.all():
-                raise SetupError(
-                    "some agents are to be reset in the middle of their episodes, but the Godot"
-                    " protocol resets all or none. End episodes in the game, by setting `done`,"
-                    " and not with a step limit in Python."
-                )
-            self._observe(self._link.ask({"type": "reset"}, "reset"))
-            self._finished = torch.zeros_like(self._finished)
-        else:
-            self._finished = self._finished & ~marks.reshape(-1, 1)
-        return self._tensordict(torch.zeros_like(self._finished), None)
-
-    def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
-        marks = tensordict.get("_step", None)
-        if marks is not None and not marks.all():
-            raise SetupError(
-                "some agents are to sit this step out, but a Godot game moves all of them. Roll out"
-                " with break_when_any_done=False, and not with break_when_all_done."
-            )
-        actions: dict[int, Any] = {}
-        for name, team in self._teams.items():
-            actions |= team.actions(tensordict if self.batch_size else tensordict.get(name))
-        message = {"type": "action", "action": [actions[agent] for agent in range(self._count)]}
+    def _step(self, envs: list[int], actions: ByGroup) -> None:
+        chosen: dict[int, Any] = {}
+        for name, group in self._groups.items():
+            chosen |= group.by_agent(actions[name])
+        message = {"type": "action", "action": [chosen[agent] for agent in range(self._count)]}
         reply = self._link.ask(message, "step")
         rewards = each_agent(reply, "reward", self._count, int | float)
-        if not all(abs(reward) <= torch.finfo(torch.float32).max for reward in rewards):
+        if not all(abs(reward) <= _LARGEST_REWARD for reward in rewards):
             raise SimulatorError(
                 f"the game sent the rewards {rewards!r:.80}; expected finite numbers. Check"
                 " get_reward() for a division by zero."
             )
         ended = each_agent(reply, "done", self._count, int | float)
         self._observe(reply)
-        self._finished = torch.tensor([[bool(flag)] for flag in ended])
-        return self._tensordict(self._finished, torch.tensor([[float(r)] for r in rewards]))
+        for group in self._groups.values():
+            group.pay(group.rows, [float(rewards[agent]) for agent in group.agents])
+            group.finish(
+                group.rows, [ended[agent] for agent in group.agents], [0] * len(group.rows)
+            )
+        # The game restarts a finished agent itself: it sent the new observation with "done".
+        self.restarted = set(np.flatnonzero(self.root.arrays["terminated"]).tolist())
 
-    def _set_seed(self, seed: int | None) -> None:
-        """A game takes its seed once, as it starts."""
-
-    def call(self, method: str) -> list[Any]:
-        """Call a method without arguments on every AIController, and return what each returns."""
-        reply = self._link.ask({"type": "call", "method": method}, "call")
-        return field(reply, "returns")
-
-    def close(self, *, raise_if_closed: bool = True) -> None:
-        """Tell the game to quit."""
+    def close(self) -> None:
         self._link.close()
-        self.is_closed = True
 
 
 def _command(game: Word | Sequence[Word] | None, seed: int, show_window: bool) -> list[str]:

@@ -1,4 +1,4 @@
-"""What a Godot game says of its agents, as specs; and their observations, as tensors."""
+"""What a Godot game says of its agents, as specs; and their observations, as arrays."""
 
 import contextlib
 import math
@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from tensordict import TensorDictBase
-from torch import Tensor
 from torchrl import data as specs
 
+from torchspecs.actions.spec import ActionSpec
 from torchspecs.actions.values import as_bool, read_mask
-from torchspecs.envs.codecs import ActionCodec
+from torchspecs.envs.codecs import Arrays
 from torchspecs.envs.godot.connection import each_agent, field
+from torchspecs.envs.tables import AgentGroup
 from torchspecs.errors import IllegalActionError, SimulatorError, SpecError
 
 MAX_AGENTS = 100_000
@@ -94,7 +94,7 @@ def _check_name(kind: str, name: str) -> None:
         )
 
 
-class Team:
+class PolicyGroup(AgentGroup):
     """The agents that share a policy name, and so their spaces.
 
     Attributes:
@@ -102,18 +102,17 @@ class Team:
     """
 
     def __init__(
-        self, agents: list[int], observations: dict[str, Any], actions: Any, first: dict[str, Any]
+        self, agents: list[int], observations: dict[str, Any], actions: Any, sent: list[Any]
     ) -> None:
-        self.agents = agents
-        self._actions = ActionCodec(actions)
+        self.agents, first = agents, sent[agents[0]]
+        actions = ActionSpec.of(actions)
         self._observations = [
             _observation(name, entry, first.get(name))
             for name, entry in observations.items()
             if name != _MASK
         ]
-        self._mask_size = self._actions.action_spec.mask_size
         # The plugin's own get_obs_space() declares "obs" alone, so the mask need not be declared.
-        self._has_mask = bool(self._mask_size) and (_MASK in first or _MASK in observations)
+        self._has_mask = bool(actions.mask_size) and (_MASK in first or _MASK in observations)
         used = {one.name for one in self._observations} | ({_MASK} if self._has_mask else set())
         if unused := sorted(first.keys() - used):
             warnings.warn(
@@ -121,32 +120,31 @@ class Team:
                 " refuse. Declare them in get_obs_space(), or stop sending them.",
                 stacklevel=2,
             )
-
-    def observation_spec(self) -> specs.Composite:
-        """The `[n_agents]` spec of the observations, and of the mask if the game sends one."""
+        self._read(sent)  # Before any allocation, so that a declared size is one that arrives.
+        alone = len(agents) == len(sent)
         spec = specs.Composite({one.name: one.spec() for one in self._observations})
-        if self._has_mask:
-            spec[_MASK] = specs.Binary(self._mask_size, dtype=torch.bool)
-        return spec.expand(len(self.agents))
+        shape = (len(agents),) if alone else (1, len(agents))
+        super().__init__(shape, spec, actions, mask=self._has_mask, independent=not alone)
+        self.update(sent)
 
-    def action_spec(self) -> specs.Composite:
-        """The `[n_agents]` spec of the actions, in the order of their declaration."""
-        return self._actions.spec().expand(len(self.agents))
-
-    def read(self, sent: list[dict[str, Any]]) -> dict[str, Tensor]:
-        """The team's observations and masks, from those of all the game's agents."""
-        state = {
-            one.name: torch.from_numpy(one.read(self._entries(sent, one.name), self.agents))
-            for one in self._observations
+    def _read(self, sent: list[dict[str, Any]]) -> Arrays:
+        return {
+            o.name: o.read(self._entries(sent, o.name), self.agents) for o in self._observations
         }
+
+    def update(self, sent: list[dict[str, Any]]) -> None:
+        """Store the group's observations and masks, from those of all the game's agents."""
+        self.write(self.rows, self._read(sent))
+        if "active" in self.arrays:
+            # No reset follows a group's "done": the agent acts on the state that came with it.
+            self.arrays["active"][:] = True
         if self._has_mask:
-            state[_MASK] = self._masks(self._entries(sent, _MASK))
-        elif self._mask_size and any(_MASK in sent[agent] for agent in self.agents):
+            self.arrays[_MASK] = self._masks(self._entries(sent, _MASK)).numpy()
+        elif self.mask_size and any(_MASK in sent[agent] for agent in self.agents):
             raise SimulatorError(
                 f'the game sends "{_MASK}" now, but agent {self.agents[0]} sent none on the first'
                 " reset. Return it from every call of get_obs(), in every agent."
             )
-        return state
 
     def _entries(self, sent: list[dict[str, Any]], name: str) -> list[Any]:
         for agent in self.agents:
@@ -157,25 +155,25 @@ class Team:
                 )
         return [sent[agent][name] for agent in self.agents]
 
-    def _masks(self, masks: list[Any]) -> Tensor:
+    def _masks(self, masks: list[Any]) -> torch.Tensor:
         # Flat masks are read at once; other forms and mistakes go agent by agent.
         with contextlib.suppress(*_MISFITS):
             flat = np.array(masks)
-            if flat.shape == (len(masks), self._mask_size):
+            if flat.shape == (len(masks), self.mask_size):
                 return as_bool(flat, "")
         subjects = (f'the game\'s "{_MASK}" for agent {agent} has' for agent in self.agents)
         return torch.stack(
             [
-                read_mask(mask, self._actions.parts, {}, subject)
+                read_mask(mask, self.actions.parts, {}, subject)
                 for mask, subject in zip(masks, subjects, strict=True)
             ]
         )
 
-    def actions(self, td: TensorDictBase) -> dict[int, dict[str, Any]]:
-        """What `set_action` is to get, by agent, from the tensordict that holds "action"."""
+    def by_agent(self, actions: Arrays) -> dict[int, dict[str, Any]]:
+        """What `set_action` is to get, by agent."""
         columns = {}
-        for part in self._actions.parts:
-            values = td.get(("action", part.name)).reshape(len(self.agents), *part.shape)
+        for part in self.actions.parts:
+            values = torch.as_tensor(actions["action", part.name]).reshape(-1, *part.shape)
             if not values.isfinite().all():
                 raise IllegalActionError(
                     f"the action {part.name!r} is not finite, and JSON cannot carry that. The"
@@ -199,8 +197,8 @@ def agent_count(info: dict[str, Any]) -> int:
     return int(count)
 
 
-def teams_of(info: dict[str, Any], first: list[dict[str, Any]]) -> dict[str, Team]:
-    """The teams of an "env_info" message, by policy name, given the first observations."""
+def groups_of_game(info: dict[str, Any], first: list[dict[str, Any]]) -> dict[str, PolicyGroup]:
+    """The groups of an "env_info" message, by policy name; a lone one is named ""."""
     count = len(first)
     # Older releases of the plugin send no policy names, and one space for all agents.
     info = {"agent_policy_names": ["shared_policy"] * count, **info}
@@ -224,6 +222,6 @@ def teams_of(info: dict[str, Any], first: list[dict[str, Any]]) -> dict[str, Tea
                 " give each kind of AIController its own policy_name."
             )
     return {
-        name: Team(agents, observations[agents[0]], actions[agents[0]], first[agents[0]])
-        for name, agents in members.items()
+        name * (len(members) > 1): PolicyGroup(some, observations[some[0]], actions[some[0]], first)
+        for name, some in members.items()
     }

@@ -1,115 +1,114 @@
-"""Gymnasium vector envs, in any autoreset mode, as a TorchRL env."""
+"""Gymnasium vector envs, in any autoreset mode."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-import gymnasium
 import numpy as np
-from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
-from tensordict import TensorDictBase
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 
-from torchspecs.envs.gym.base import Arrays, GymAdapter, with_rows
+from torchspecs._arguments import short_seed
+from torchspecs._compat.gymnasium import plain_copies
+from torchspecs.envs.adapter import Adapter, ByGroup
+from torchspecs.envs.codecs import Arrays
 from torchspecs.envs.gym.plain import GymBatch
-from torchspecs.envs.native_masks import find_source, mask_in_info, stack_masks
+from torchspecs.envs.native_masks import find_source
+from torchspecs.envs.tables import AgentGroup
 from torchspecs.errors import SetupError
 
+_OTHER_MODE = "Create the vector env with autoreset_mode NEXT_STEP or DISABLED."
 
-class GymVector(GymAdapter):
+
+class GymVector(Adapter):
     """Drives a vector env that can reset some of its envs, through `options["reset_mask"]`."""
+
+    takes_copies = False
+    no_partial_step = "a Gymnasium vector env steps all of them. Use ts.make(task, num_envs=n)."
 
     def __init__(self, env: Any) -> None:
         observations, info = env.reset()
         has_method = env.unwrapped.call("has_wrapper_attr", "action_masks")[0]
-        source = find_source(observations, info, has_method)
+        self._source = find_source(observations, info, has_method)
         mode = env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
-        resets_in_step = AutoresetMode(mode) == AutoresetMode.SAME_STEP
-        if source == "method" and resets_in_step:
+        self._resets_in_step = AutoresetMode(mode) == AutoresetMode.SAME_STEP
+        if self._source == "method" and self._resets_in_step:
             raise SetupError(
                 "in SAME_STEP mode an env resets before action_masks() can give its last mask."
-                " Create the vector env with autoreset_mode NEXT_STEP or DISABLED."
+                f" {_OTHER_MODE}"
             )
-        super().__init__(
-            env.single_observation_space, env.single_action_space, (env.num_envs,), source
-        )
-        self.simulator = env
-        self._resets_in_step = resets_in_step
-        self._already_reset: set[int] = set()
-        self._state = self._read(observations, info, self._chosen(None, "_reset"), {})
+        spaces = env.single_observation_space, env.single_action_space
+        # The method is called on all envs at once, and its results are passed on as infos.
+        source = "info" if self._source == "method" else self._source
+        self._agent = AgentGroup((env.num_envs,), *spaces, mask=source)
+        super().__init__([env], {"": self._agent}, started=True)
+        self._after_restart: Arrays = {}
+        self._read(self.root.rows, observations, info)
 
-    def _mask(self, observation: Any, info: Mapping[str, Any], index: int, *, done: bool) -> Any:
-        if self._mask_source == "observation":
-            return observation["action_mask"]
-        given = "action_mask" in info and info["_action_mask"][index]
-        own = {"action_mask": _row(info["action_mask"], index)} if given else {}
-        return mask_in_info(self._mask_source, own, done=done)
+    @classmethod
+    def adapt(cls, env: Any) -> Adapter:
+        """The quickest route that keeps terminal observations and masks."""
+        if type(env) is SyncVectorEnv:
+            return GymBatch(env.envs)
+        if isinstance(env.unwrapped, SyncVectorEnv | AsyncVectorEnv):
+            return cls(env)
+        # A natively vectorised env, such as CartPole's, cannot reset only some of its envs.
+        return GymBatch(plain_copies(env))
 
-    def _read(
-        self, observations: Any, info: Any, indices: list[int], state: Arrays, done: Any = None
-    ) -> Arrays:
-        """`state`, with the rows of the envs at `indices` read from the vector env's results."""
-        rows = self._observations.read_batch(observations, self._count)
-        rows = {key: array[indices] for key, array in rows.items()}
-        if self._mask_source == "method":
-            offered = self.simulator.unwrapped.call("action_masks")
-            masks = [offered[index] for index in indices]
-        elif self._mask_source == "observation":
-            masks = [_row(observations["action_mask"], index) for index in indices]
-        elif self._actions.action_spec.discrete_branches:
-            masks = [self._mask(None, info, i, done=done is not None and done[i]) for i in indices]
-        if self._mask_source:
-            rows["action_mask"] = stack_masks(masks, self._mask_source, self._actions.parts)
-        return with_rows(state, indices, rows) if state else rows
+    def _read(self, envs: list[int], observations: Any, info: Any, done: Any = None) -> None:
+        rows = self._agent.observations.read_batch(observations, self.num_envs)
+        self._agent.write(envs, {key: array[envs] for key, array in rows.items()})
+        called = self.simulator.unwrapped.call("action_masks") if self._source == "method" else ()
+        for env in envs if self._agent.mask_size else ():
+            seen = _mask_entry(observations, env) if self._source == "observation" else None
+            own = {"action_mask": called[env]} if called else _mask_entry(info, env)
+            self._agent.read_mask(env, seen, own, done=done is not None and done[env])
 
-    def _reset(self, tensordict: TensorDictBase | None = None, **kwargs: Any) -> TensorDictBase:
-        indices, options = self._chosen(tensordict, "_reset"), kwargs.get("options")
-        seeds = dict(zip(indices, self._seeds_for(indices, kwargs.get("seed")), strict=True))
-        due = [
-            i for i in indices if i not in self._already_reset or seeds[i] is not None or options
-        ]
-        self._already_reset -= set(indices)
-        if due:
-            if len(due) < self._count:
-                options = {**(options or {}), "reset_mask": np.isin(range(self._count), due)}
-            all_seeds = [seeds.get(index) for index in range(self._count)]
-            observations, info = self.simulator.reset(seed=all_seeds, options=options)
-            self._state = self._read(observations, info, due, self._state)
-        return self._tensordict({key: array.copy() for key, array in self._state.items()})
+    def reset(self, envs: list[int] | None = None, **kwargs: Any) -> ByGroup:
+        self._agent.write(self.root.rows, self._after_restart)
+        self._after_restart = {}
+        return super().reset(envs, **kwargs)
 
-    def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
-        indices = self._chosen(tensordict, "_step")
-        if len(indices) < self._count:
-            raise SetupError(
-                "a Gymnasium vector env cannot step only some of its envs, as"
-                " break_when_all_done=True needs. Use ts.make(task, num_envs=n)."
-            )
-        observations, reward, ended, cut, info = self.simulator.step(
-            self._actions.batch(tensordict)
-        )
-        done = np.logical_or(ended, cut)
-        self._state = state = self._read(observations, info, indices, {}, done)
+    def _reset(self, envs: list[int], seeds: list[int | None], options: Any) -> None:
+        if len(envs) < self.num_envs:
+            options = {**(options or {}), "reset_mask": np.isin(self.root.rows, envs)}
+        by_env = {env: seed and short_seed(seed) for env, seed in zip(envs, seeds, strict=True)}
+        all_seeds = [by_env.get(env) for env in self.root.rows]
+        self._read(envs, *self.simulator.reset(seed=all_seeds, options=options))
+
+    def _step(self, envs: list[int], actions: ByGroup) -> None:
+        agent = self._agent
+        observations, rewards, *flags, info = self.simulator.step(agent.actions.batch(actions[""]))
+        done = np.logical_or(*flags)
+        self._read(envs, observations, info, done)
+        agent.pay(envs, rewards)
+        agent.finish(envs, *flags)
         finished = np.flatnonzero(done).tolist() if self._resets_in_step else []
-        self._already_reset = set(finished)
-        if finished:
-            state = with_rows(state, finished, self._final_rows(info, finished))
-        return self._tensordict(state, ended, cut, reward)
-
-    def _final_rows(self, info: Mapping[str, Any], finished: list[int]) -> Arrays:
-        """The terminal observations and masks of envs that have reset themselves."""
-        last = {index: info["final_obs"][index] for index in finished}
-        rows = self._observations.stack(list(last.values()))
-        if self._mask_source:
-            masks = [self._mask(last[i], info["final_info"], i, done=True) for i in finished]
-            rows["action_mask"] = stack_masks(masks, self._mask_source, self._actions.parts)
-        return rows
+        self.restarted, self._after_restart = set(finished), {}
+        if finished:  # Show their last state now, and keep their new one for the reset.
+            self._after_restart = agent.read(reward=False)
+            del self._after_restart["done"]
+            agent.observe(finished, [info["final_obs"][env] for env in finished])
+            for env in finished:
+                last_info = _mask_entry(info["final_info"], env)
+                agent.read_mask(env, info["final_obs"][env], last_info, done=True)
 
     def render(self) -> Any:
-        """What the first env renders."""
         frames = self.simulator.render()
         return None if frames is None else frames[0]
 
-    def close(self, *, raise_if_closed: bool = True) -> None:
-        self.simulator.close()
-        self.is_closed = True
+    def render_problem(self) -> str | None:
+        too_late = "in SAME_STEP mode an env resets before its last frame can be drawn."
+        problem = f"{too_late} {_OTHER_MODE}" if self._resets_in_step else None
+        return self._cannot_render(self.simulator) or problem
+
+    def frames(self, envs: Sequence[int]) -> list[Any]:
+        frames = self.simulator.render()
+        return [frames[env] for env in envs]
+
+
+def _mask_entry(batch: Mapping[str, Any], env: int) -> dict[str, Any]:
+    """One env's observation or info, cut down to its mask."""
+    given = "action_mask" in batch and ("_action_mask" not in batch or batch["_action_mask"][env])
+    return {"action_mask": _row(batch["action_mask"], env)} if given else {}
 
 
 def _row(batch: Any, index: int) -> Any:
@@ -120,21 +119,3 @@ def _row(batch: Any, index: int) -> Any:
     if isinstance(batch, tuple):
         return tuple(_row(item, index) for item in batch)
     return batch[index]
-
-
-def adapt(env: VectorEnv[Any, Any, Any]) -> GymAdapter:
-    """A vector env, by the quickest route that keeps terminal observations and masks."""
-    if type(env) is SyncVectorEnv:
-        return GymBatch(env.envs)
-    if isinstance(env.unwrapped, SyncVectorEnv | AsyncVectorEnv):
-        return GymVector(env)
-    # A natively vectorised env, such as CartPole's, cannot reset only some of its envs.
-    spec = env.spec
-    if env is env.unwrapped and spec is not None and spec.entry_point is not None:
-        vector_only = ("num_envs", "vectorization_mode", "vector_kwargs", "wrappers")
-        kwargs = {name: value for name, value in spec.kwargs.items() if name not in vector_only}
-        return GymBatch([gymnasium.make(spec.id, **kwargs) for _ in range(env.num_envs)])
-    raise SetupError(
-        f"{type(env.unwrapped).__name__} cannot reset only some of its envs. Create it with"
-        ' gymnasium.make_vec(..., vectorization_mode="sync") or "async".'
-    )

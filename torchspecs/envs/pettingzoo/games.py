@@ -1,29 +1,21 @@
 """PettingZoo's two interfaces, turn-based and parallel, behind one."""
 
 import random
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
-from gymnasium.utils import EzPickle
-
+from torchspecs._compat.pettingzoo import position, without_checks
 from torchspecs.errors import SimulatorError
 
 Agent = Hashable
 # Takes an agent, its observation and its info, before the simulator can refill them.
 Observer = Callable[[Agent, Any, Any], None]
 
-_CHECKING_WRAPPERS = {
-    "AssertOutOfBoundsWrapper",
-    "OrderEnforcingWrapper",
-    "TerminateIllegalWrapper",
-}
-
 
 class Game:
     """One simulator, and how its last reset or step left it.
 
     Attributes:
-        seed: That of the next reset, from which those of the later ones follow.
         acting: Who acts next or, once the game is truncated, would have.
         ended: `(terminated, truncated)` of each agent that is out.
         flags: `(terminated, truncated)` of the game, which ends with its last agent.
@@ -31,12 +23,12 @@ class Game:
 
     def __init__(self, simulator: Any) -> None:
         self.simulator = simulator
-        self.seed: int | None = None
+        self._seed: int | None = None
         self.acting: list[Agent] = []
         self.ended: dict[Agent, tuple[bool, bool]] = {}
         self.flags = (False, False)
 
-    def reset(self, options: Any, observe: Observer) -> None:
+    def reset(self, seed: int | None, options: Any, observe: Observer) -> None:
         """Start a game, and report what each agent sees."""
         raise NotImplementedError
 
@@ -44,11 +36,11 @@ class Game:
         """Play the actions of those `acting`, and return the rewards that this pays to anyone."""
         raise NotImplementedError
 
-    def _next_seed(self) -> int | None:
+    def _next_seed(self, seed: int | None) -> int | None:
         # Hanabi forgets a seed at its next reset, and takes none above 31 bits.
-        if self.seed is None:
+        if (seed := self._seed if seed is None else seed) is None:
             return None
-        seed, self.seed = self.seed, random.Random(self.seed).getrandbits(64)
+        self._seed = random.Random(seed).getrandbits(64)
         return seed % 2**31
 
     def _finish(self, last: list[Agent], next_up: list[Agent]) -> None:
@@ -57,7 +49,7 @@ class Game:
         self.acting = [agent for agent in next_up if agent in last and not self.ended[agent][0]]
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_position": list(_position(self.simulator.unwrapped))}
+        return {**vars(self), "_position": list(position(self.simulator.unwrapped))}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         for owner, attributes in state.pop("_position"):
@@ -65,31 +57,15 @@ class Game:
         vars(self).update(state)
 
 
-def _position(owner: Any) -> Iterator[tuple[Any, dict[str, Any]]]:
-    """The state of a classic game, which itself pickles only its constructor's arguments."""
-    if isinstance(owner, EzPickle) and _module(owner).startswith(("pettingzoo.classic", "shimmy")):
-        kept = {k: v for k, v in vars(owner).items() if not _module(v).startswith("pygame")}
-        yield owner, kept
-        for value in kept.values():
-            yield from _position(getattr(value, "unwrapped", None))
-
-
-def _module(value: Any) -> str:
-    return type(value).__module__
-
-
 class TurnBasedGame(Game):
     """An `AECEnv`. Agents are observed at the start, on their turns, and as they go out."""
 
     def __init__(self, simulator: Any) -> None:
         super().__init__(simulator)
-        # These wrappers only relay the game's attributes, which takes as long as playing a move.
-        self._state = simulator
-        while type(self._state).__name__ in _CHECKING_WRAPPERS:
-            self._state = self._state.env
+        self._state = without_checks(simulator)
 
-    def reset(self, options: Any, observe: Observer) -> None:
-        self.simulator.reset(seed=self._next_seed(), options=options)
+    def reset(self, seed: int | None, options: Any, observe: Observer) -> None:
+        self.simulator.reset(seed=self._next_seed(seed), options=options)
         self.acting, self.ended, self.flags = [self._state.agent_selection], {}, (False, False)
         self._present = list(self._state.agents)
         for agent in self._present:
@@ -138,8 +114,8 @@ class TurnBasedGame(Game):
 class ParallelGame(Game):
     """A `ParallelEnv`, in which every live agent acts on every step."""
 
-    def reset(self, options: Any, observe: Observer) -> None:
-        observations, infos = self.simulator.reset(seed=self._next_seed(), options=options)
+    def reset(self, seed: int | None, options: Any, observe: Observer) -> None:
+        observations, infos = self.simulator.reset(seed=self._next_seed(seed), options=options)
         self.acting, self.ended, self.flags = list(self.simulator.agents), {}, (False, False)
         for agent in self.acting:
             observe(agent, observations[agent], infos.get(agent, {}))

@@ -1,21 +1,16 @@
-"""A SMARTS `hiway-v1` env as a TorchRL env, with a mask on its lane changes."""
+"""A SMARTS `hiway-v1` env, with a mask on its lane changes."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import torch
 from gymnasium import spaces
-from tensordict import TensorDict, TensorDictBase
-from torchrl.data import Binary, Categorical
-from torchrl.envs import EnvBase
 
-from torchspecs._pickling import PickledWhole
-from torchspecs.envs.codecs import ActionCodec, ObservationCodec
-from torchspecs.envs.group_specs import FLAGS, set_group_specs
+from torchspecs._compat.smarts import Session
+from torchspecs.envs.adapter import Adapter, ByGroup
 from torchspecs.envs.grouping import group_by_role
 from torchspecs.envs.smarts.missions import SmartsBackend
-from torchspecs.envs.smarts.session import Session
+from torchspecs.envs.tables import AgentGroup
 from torchspecs.errors import SetupError
 
 # An event, and the criterion under which it ends an agent's episode; None stands for "always".
@@ -32,123 +27,83 @@ _ENDINGS = {
 }
 
 
-class _Fleet:
-    """One group's entries, as `[n_agents, ...]` arrays."""
-
-    def __init__(self, session: Session, agents: list[str]) -> None:
-        env, first = session.env, agents[0]
-        self.agents = agents
-        self.observations = ObservationCodec(_numeric(env.observation_space[first]))
-        self.actions = ActionCodec(env.action_space[first])
-        self.spec = self.observations.spec()
-        self.spec["active"] = Categorical(2, dtype=torch.bool)
-        if session.interfaces[first].action.name == "Lane":
-            self.spec["action_mask"] = Binary(4, dtype=torch.bool)
-        self.clear()
-
-    def clear(self) -> None:
-        """Start an episode in which no vehicle is on the road yet."""
-        zeros = self.spec.expand(len(self.agents)).zero()
-        self.arrays = {key: value.numpy() for key, value in zeros.items(True, True)}
-        self.arrays.update({name: np.zeros((len(self.agents), 1), bool) for name in FLAGS})
-        if "action_mask" in self.arrays:
-            self.arrays["action_mask"][:] = True
-
-
-class Smarts(PickledWhole, EnvBase):
+class Smarts(Adapter):
     """An agent is active while its vehicle is on the road. The env is done once all agents are.
 
     Running out of steps is a truncation, which SMARTS does not tell from a termination.
     """
 
-    def __init__(self, simulator: Any) -> None:
-        super().__init__(device="cpu", batch_size=())
-        self._session = Session(simulator)
-        if None in (simulator.observation_space, simulator.action_space):
+    takes_copies = batched = False
+    group_map: dict[str, list[str]]
+
+    def __init__(self, env: Any) -> None:
+        self.session = Session(env)
+        if None in (env.observation_space, env.action_space):
             raise SetupError(
                 "this SMARTS env has unformatted observations or actions, which have no tensor"
                 " form. Leave observation_options and action_options at their defaults."
             )
-        agents = list(self._session.interfaces)
-        kinds = [(simulator.observation_space[a], simulator.action_space[a]) for a in agents]
-        members = group_by_role(agents, kinds)
-        self.group_map = {name: [agents[i] for i in some] for name, some in members.items()}
-        self._fleets = {name: _Fleet(self._session, some) for name, some in self.group_map.items()}
-        specs = {n: (len(f.agents), f.spec, f.actions.spec()) for n, f in self._fleets.items()}
-        set_group_specs(self, specs)
-        self.is_closed = False
+        interfaces, groups = self.session.interfaces, {}
+        kinds = {a: (env.observation_space[a], env.action_space[a]) for a in interfaces}
+        self.group_map = group_by_role(kinds)
+        for name, some in self.group_map.items():
+            (seen, actions), in_lanes = kinds[some[0]], interfaces[some[0]].action.name == "Lane"
+            shape = (1, len(some))
+            groups[name] = AgentGroup(
+                shape, _numeric(seen), actions, mask=in_lanes, independent=True
+            )
+        super().__init__([], groups)
 
     @property
-    def simulator(self) -> Any:
-        """The SMARTS env, for rules that read the world."""
-        return self._session.env
+    def simulators(self) -> list[Any]:
+        return [self.session.env]  # A copy makes its own on first use.
 
     def mission_backend(self, agents: Sequence[str]) -> SmartsBackend:
-        """What `with_missions` assigns missions through."""
-        return SmartsBackend(self._session, agents)
+        return SmartsBackend(self.session, agents)
 
-    def _set_seed(self, seed: int | None) -> None:
-        if seed is not None:
-            self._session.seed(seed)
+    def _seed(self, seed: int) -> None:
+        self.session.seed(seed)
 
-    def _reset(self, tensordict: TensorDictBase | None = None, **kwargs: Any) -> TensorDictBase:
-        self._set_seed(kwargs.get("seed"))
-        observations, infos = self._session.reset(kwargs.get("options"))
-        for fleet in self._fleets.values():
-            fleet.clear()
-        return self._tensordict(observations, infos)
+    def _reset(self, envs: list[int], seeds: list[int | None], options: Any) -> None:
+        self._read(*self.session.reset(options), {})
 
-    def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
-        actions: dict[str, Any] = {}
-        for name, fleet in self._fleets.items():
-            chosen = fleet.actions.each(tensordict.get(name))
-            actions.update(zip(fleet.agents, chosen, strict=True))
-        observations, rewards, *_, infos = self._session.step(actions)
+    def _step(self, envs: list[int], actions: ByGroup) -> None:
+        chosen: dict[str, Any] = {}
+        for name, group in self.groups.items():
+            chosen |= zip(self.group_map[name], group.actions.each(actions[name]), strict=True)
+        observations, rewards, *_, infos = self.session.step(chosen)
         if not isinstance(rewards, Mapping):  # One sum, in environment_return_mode "environment".
             rewards = {agent: info["reward"] for agent, info in infos.items()}
-        td = self._tensordict(observations, infos)
-        for name, fleet in self._fleets.items():
-            paid = [[float(rewards[agent]) if agent in infos else 0.0] for agent in fleet.agents]
-            td.set((name, "reward"), torch.tensor(paid, dtype=torch.float32))
-        return td
+        self._read(observations, infos, rewards)
 
-    def _tensordict(self, observations: Any, infos: Mapping[str, Any]) -> TensorDictBase:
-        out: dict[str, Any] = {}
-        for name, fleet in self._fleets.items():
-            for seat, agent in enumerate(fleet.agents):
+    def _read(self, observations: Any, infos: Any, rewards: Mapping[str, float]) -> None:
+        for name, group in self.groups.items():
+            for row, agent in enumerate(self.group_map[name]):
                 if agent in infos:
-                    self._store(fleet, seat, observations[agent], infos[agent])
-            tensors = {key: torch.from_numpy(array.copy()) for key, array in fleet.arrays.items()}
-            out[name] = TensorDict(tensors, (len(fleet.agents),), device="cpu")
-        done = all(fleet.arrays["done"].all() for fleet in self._fleets.values())
-        cut = done and any(fleet.arrays["truncated"].any() for fleet in self._fleets.values())
-        for flag, value in zip(FLAGS, (done, done and not cut, cut), strict=True):
-            out[flag] = torch.tensor([bool(value)])
-        return TensorDict(out, (), device="cpu").to(self.device)
+                    group.observe([row], [observations[agent]])
+                    group.pay([row], [float(rewards.get(agent, 0))])
+                    self._read_info(group, row, agent, infos[agent])
+        ended, cut = (
+            np.concatenate([group.arrays[flag] for group in self.groups.values()])
+            for flag in ("terminated", "truncated")
+        )
+        self.root.finish(self.root.rows, ended.all(), (ended | cut).all() and cut.any())
 
-    def _store(self, fleet: _Fleet, seat: int, observation: Any, info: Mapping[str, Any]) -> None:
-        raw, done, arrays = info["env_obs"], info["done"], fleet.arrays
-        for key, rows in fleet.observations.stack([observation]).items():
-            arrays[key][seat] = rows[0]
-        criteria = self._session.interfaces[fleet.agents[seat]].done_criteria
+    def _read_info(self, group: AgentGroup, row: int, agent: str, info: Mapping[str, Any]) -> None:
+        raw, done = info["env_obs"], info["done"]
+        criteria = self.session.interfaces[agent].done_criteria
         cut = raw.events.reached_max_episode_steps and not any(
             getattr(raw.events, event) and (criterion is None or getattr(criteria, criterion))
             for event, criterion in _ENDINGS.items()
         )
-        arrays["active"][seat] = not done
-        for flag, value in zip(FLAGS, (done, done and not cut, done and cut), strict=True):
-            arrays[flag][seat] = value
-        if "action_mask" in arrays:
-            sides = _lanes_beside(self._session.road_map, raw.ego_vehicle_state.lane_id)
-            arrays["action_mask"][seat] = [True, True, *sides]  # Keep, slow down, left, right.
+        group.arrays["active"][row] = not done
+        group.finish([row], done and not cut, done and cut)
+        if "action_mask" in group.arrays:
+            sides = _lanes_beside(self.session.road_map, raw.ego_vehicle_state.lane_id)
+            group.arrays["action_mask"][row] = [True, True, *sides]  # Keep, slow down, left, right.
 
-    def render(self) -> Any:
-        """What SMARTS renders."""
-        return self.simulator.render()
-
-    def close(self, *, raise_if_closed: bool = True) -> None:
-        self._session.close()
-        self.is_closed = True
+    def close(self) -> None:
+        self.session.close()
 
 
 def _lanes_beside(road_map: Any, lane_id: str) -> list[bool]:
@@ -168,8 +123,3 @@ def _numeric(space: Any) -> Any:
     if isinstance(space, spaces.Box) and np.issubdtype(space.dtype, np.floating):
         return spaces.Box(-np.inf, np.inf, space.shape, space.dtype.type)
     return None if isinstance(space, spaces.Text | spaces.Tuple) else space
-
-
-def adapt(env: Any) -> Smarts:
-    """A `hiway-v1` env, bare or in Gymnasium wrappers."""
-    return Smarts(env)

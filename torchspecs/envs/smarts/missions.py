@@ -6,10 +6,9 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
+from torchspecs._compat.smarts import Session, remembered_maps, resolved_mission, road_graph
 from torchspecs._extras import require
-from torchspecs.envs.mission_backend import Lot, describe_mission, read_field
-from torchspecs.envs.smarts.maps import remembered_maps
-from torchspecs.envs.smarts.session import Session
+from torchspecs.envs.mission_backend import EpisodeStart, describe_mission, read_field
 from torchspecs.errors import SetupError, UnknownNameError, unknown_name
 
 _FORM = '{"start": [road, lane, offset], "goal": [road, lane, offset]}'
@@ -24,18 +23,18 @@ class SmartsBackend:
         self.load = partial(_checked, session.upcoming().root_filepath)
 
     @contextmanager
-    def applying(self, lots: Sequence[Lot], kwargs: dict[str, Any]) -> Iterator[None]:
+    def applying(self, starts: Sequence[EpisodeStart], kwargs: dict[str, Any]) -> Iterator[None]:
         if kwargs.get("seed") is not None:  # Now, since a "random" offset is drawn below.
             self._session.seed(kwargs.pop("seed"))
-        for lot in lots:
-            scenario, names = lot.scenario, list(lot.scenario.missions)
+        for start in starts:
+            scenario, names = start.scenario, list(start.scenario.missions)
             road_map = self._session.upcoming(scenario.world).road_map
-            plans = [_plan(scenario, names[index], road_map) for index in lot.choices[0]]
+            plans = [_plan(scenario, names[index], road_map) for index in start.choices[0]]
             with self._session.own_random_stream():
-                missions = [_resolved(plan, road_map) for plan in plans]
+                missions = [resolved_mission(plan, road_map) for plan in plans]
             chosen = dict(zip(self._agents, missions, strict=True))
-            briefed = self._session.with_missions(scenario.world, chosen)
-            kwargs["options"] = {**kwargs.get("options", {}), "scenario": briefed}
+            prepared = self._session.with_missions(scenario.world, chosen)
+            kwargs["options"] = {**kwargs.get("options", {}), "scenario": prepared}
         yield
 
 
@@ -72,19 +71,13 @@ def _plan(scenario: Any, name: str, road_map: Any) -> Any:
     return studio.Mission(studio.Route(begin=start, end=goal))
 
 
-def _resolved(plan: Any, road_map: Any) -> Any:
-    if isinstance(plan, require("smarts.core.plan", "smarts").NavigationMission):
-        return plan
-    return require("smarts.core.scenario", "smarts").Scenario._extract_mission(plan, road_map)
-
-
 def _place(scenario: Any, name: str, field: str, road_map: Any) -> tuple[str, int, float | str]:
     value = read_field(scenario, name, field, _FORM)
     subject = f"the {field} of {describe_mission(scenario, name)}"
     if not isinstance(value, list | tuple) or len(value) != 3:
         raise SetupError(f"{subject} is {value!r:.60}; expected [road, lane, offset].")
     road_id, lane, offset = (str(part).strip() for part in value)
-    graph = getattr(road_map, "_graph", None)  # Only a SUMO map can list its roads.
+    graph = road_graph(road_map)
     road = None if graph and not graph.hasEdge(road_id) else road_map.road_by_id(road_id)
     if road is None:
         known = [edge.getID() for edge in graph.getEdges(withInternal=False)] if graph else []

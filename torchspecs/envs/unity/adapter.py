@@ -5,21 +5,20 @@ import operator
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-import torch
-from tensordict import TensorDict, TensorDictBase
 from torchrl.envs import EnvBase
 
 from torchspecs._extras import require
-from torchspecs.actions.groups import groups_of
-from torchspecs.envs.group_specs import done_flags, set_group_specs
-from torchspecs.envs.unity.slots import Roster
+from torchspecs.envs.adapter import Adapter, ByGroup
+from torchspecs.envs.adapter_env import AdapterEnv
+from torchspecs.envs.torchrl_envs import TorchRLEnv
+from torchspecs.envs.unity.slots import Slots
 from torchspecs.errors import SetupError, SimulatorError, UnknownNameError, unknown_name
 
 _SPARE_SLOTS = 4
 
 
-class UnityEnv(EnvBase):
-    """An ML-Agents env with one group a behaviour. `with_mask` makes one from a raw env.
+class UnityEnv(AdapterEnv):
+    """An ML-Agents env with one group per behaviour. `with_mask` makes one from a raw env.
 
     A group has a fixed number of rows, its slots. An agent holds one from its first decision to
     the step on which its episode ends; `(group, "active")` marks those that must decide now. Unity
@@ -35,6 +34,26 @@ class UnityEnv(EnvBase):
     """
 
     def __init__(self, env: Any, *, slots: int | Mapping[str, int] | None = None) -> None:
+        super().__init__(Unity(env, slots))
+
+    def __del__(self) -> None:
+        """The Unity env is the caller's, who may wrap it again; it closes itself at exit."""
+
+
+class TorchRLUnity(TorchRLEnv):
+    """TorchRL's `UnityMLAgentsWrapper`, which `UnityEnv` refuses."""
+
+    @classmethod
+    def adapt(cls, env: EnvBase) -> UnityEnv:
+        return UnityEnv(env)
+
+
+class Unity(Adapter):
+    """Steps the Unity env of a `UnityEnv`. Unity takes its seed once, as it starts."""
+
+    takes_copies = batched = _closed = False
+
+    def __init__(self, env: Any, slots: int | Mapping[str, int] | None) -> None:
         if isinstance(env, EnvBase):
             raise SetupError(
                 f"got TorchRL's {type(env).__name__}, which keeps Unity's masks out of its data and"
@@ -43,8 +62,6 @@ class UnityEnv(EnvBase):
             )
         if not isinstance(env, require("mlagents_envs.base_env", "unity").BaseEnv):
             raise SetupError(f"got a {type(env).__name__}; expected an ML-Agents UnityEnvironment.")
-        super().__init__(device="cpu", batch_size=())
-        self.simulator = env
         with _unity_errors():
             env.reset()  # Unity describes a behaviour only once an agent of it asks to decide.
         behaviours = dict(env.behavior_specs)
@@ -54,62 +71,48 @@ class UnityEnv(EnvBase):
                 " and set its Behavior Type to Default."
             )
         given = _slots_by_name(slots, list(behaviours))
-        self._rosters = {
-            name: Roster(
-                name, spec, given.get(name, 2 * len(env.get_steps(name)[0]) + _SPARE_SLOTS)
-            )
+        self._slots = {
+            name: Slots(name, spec, given.get(name, 2 * len(env.get_steps(name)[0]) + _SPARE_SLOTS))
             for name, spec in behaviours.items()
         }
-        set_group_specs(self, {name: roster.specs() for name, roster in self._rosters.items()})
-        self._groups = groups_of(self)
-        self.is_closed = False
+        super().__init__([env], self._slots, started=True)
 
-    def _read(self) -> TensorDictBase:
-        if late := [name for name in self.simulator.behavior_specs if name not in self._rosters]:
+    @classmethod
+    def adapt(cls, env: Any) -> UnityEnv:
+        return UnityEnv(env)
+
+    def _read(self) -> None:
+        if late := [name for name in self.simulator.behavior_specs if name not in self._slots]:
             raise SetupError(
                 f"the behaviour {late[0]!r} appeared after the env's specs were fixed. Before you"
                 " wrap the Unity env, call its step() until behavior_specs lists every behaviour."
             )
-        groups = {
-            name: roster.read(*self.simulator.get_steps(name))
-            for name, roster in self._rosters.items()
-        }
-        never = torch.zeros(1, dtype=torch.bool)
-        return TensorDict(groups | done_flags(never), [], device=self.device)
+        for name, slots in self._slots.items():
+            slots.update(*self.simulator.get_steps(name))
 
-    def _reset(self, tensordict: TensorDictBase | None = None, **kwargs: Any) -> TensorDictBase:
+    def _reset(self, envs: list[int], seeds: list[int | None], options: Any) -> None:
         with _unity_errors():
             self.simulator.reset()
-        for roster in self._rosters.values():
-            roster.clear()
-        return self._read().exclude(*self.reward_keys)
+        for slots in self._slots.values():
+            slots.row_of.clear()
+        self._read()
 
-    def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
+    def _step(self, envs: list[int], actions: ByGroup) -> None:
         action_tuple = require("mlagents_envs.base_env", "unity").ActionTuple
         with _unity_errors():
-            for name, roster in self._rosters.items():
-                if roster.deciding:
-                    continuous, discrete = (
-                        kind.detach()[roster.deciding]
-                        for kind in self._groups[name].read_actions(tensordict)
-                    )
-                    actions = action_tuple(continuous.float().numpy(), discrete.int().numpy())
-                    self.simulator.set_actions(name, actions)
+            for name, slots in self._slots.items():
+                if slots.deciding:
+                    kinds = slots.actions.by_kind(actions[name])
+                    chosen = action_tuple(*(kind[slots.deciding] for kind in kinds))
+                    self.simulator.set_actions(name, chosen)
             self.simulator.step()
-        return self._read()
+        self._read()
 
-    def _set_seed(self, seed: int | None) -> None:
-        """Unity takes its seed once, as it starts."""
-
-    def close(self, *, raise_if_closed: bool = True) -> None:
-        """Close the Unity env. Closing twice does nothing."""
-        if not self.is_closed:
-            self.is_closed = True
+    def close(self) -> None:
+        if not self._closed:  # Unity raises if it is closed twice.
+            self._closed = True
             with _unity_errors():
                 self.simulator.close()
-
-    def __del__(self) -> None:
-        """The Unity env is the caller's, who may wrap it again; it closes itself at exit."""
 
 
 @contextlib.contextmanager
@@ -132,8 +135,3 @@ def _slots_by_name(slots: Any, names: list[str]) -> dict[str, int]:
         if not hasattr(count, "__index__") or count < 1:
             raise SetupError(f"slots is {count!r} for {name!r}; expected a whole number above 0.")
     return {name: operator.index(count) for name, count in given.items()}
-
-
-def adapt(env: Any) -> UnityEnv:
-    """An ML-Agents env, with the default room for agents."""
-    return UnityEnv(env)

@@ -1,148 +1,154 @@
-"""A VMAS simulator as a TorchRL env, under the same keys as in TorchRL's own wrapper."""
+"""A VMAS simulator, under the same keys as in TorchRL's own wrapper."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from gymnasium import spaces
-from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
-from torchrl.data import Categorical, Composite, Unbounded
+from torchrl.data import Composite, Unbounded
 from torchrl.envs import EnvBase
 
-from torchspecs._arguments import checked_seed
-from torchspecs._pickling import PickledWhole
+from torchspecs._arguments import short_seed
+from torchspecs._compat.vmas import RandomStream, is_navigation
 from torchspecs.actions.spec import ActionSpec
+from torchspecs.envs.adapter import Adapter, ByGroup
+from torchspecs.envs.adapter_env import AdapterEnv
+from torchspecs.envs.codecs import Arrays
 from torchspecs.envs.grouping import group_by_role
+from torchspecs.envs.mission_backend import Backend
+from torchspecs.envs.simulation import Simulation
+from torchspecs.envs.tables import AgentGroup
+from torchspecs.envs.torchrl_envs import TorchRLEnv
+from torchspecs.envs.vmas.missions import NavigationBackend
 
 
-class Vmas(PickledWhole, EnvBase):
-    """Differs from TorchRL's wrapper in three ways.
+class _VmasSimulation(Simulation):
+    """What holds for VMAS in our adapter and in TorchRL's wrapper."""
 
-    Running out of steps is a truncation, so that learners bootstrap from it. Each env has its own
-    random stream, where VMAS shares one in a process. Agents whose spaces differ are never put in
-    one group.
+    def usable_seed(self, seed: int) -> int:
+        return short_seed(seed)
+
+    def render_problem(self) -> str | None:
+        try:
+            self.frames([0])
+        except Exception as error:  # pyglet's errors have no common base.
+            return (
+                f"VMAS could not draw ({str(error).strip():.80}). It needs OpenGL and a display; on"
+                " a server, start Python with xvfb-run."
+            )
+        return None
+
+    def frames(self, envs: Sequence[int]) -> list[Any]:
+        return [self.simulator.render(mode="rgb_array", env_index=env) for env in envs]
+
+    def mission_backend(self, agents: Sequence[str]) -> Backend:
+        if is_navigation(self.simulator):
+            return NavigationBackend(self.simulator, agents)
+        return super().mission_backend(agents)
+
+
+class TorchRLVmas(_VmasSimulation, TorchRLEnv):
+    """TorchRL's `VmasWrapper` or `VmasEnv`."""
+
+
+class Vmas(_VmasSimulation, Adapter):
+    """Works on tensors, on the simulator's device. It differs from TorchRL's wrapper in three ways.
+
+    Running out of steps is a truncation, so that learners bootstrap from it. Each simulator has
+    its own random stream. Agents whose spaces differ are never put in one group.
     """
 
+    takes_copies = False
+    group_map: dict[str, list[str]]
+
     def __init__(self, simulator: Any) -> None:
-        super().__init__(
-            device=simulator.device, batch_size=(simulator.num_envs,), allow_done_after_reset=True
-        )
-        self.simulator = simulator
-        self._random_state = list(simulator.vmas_random_state)
-        agents = simulator.agents
-        actions = [_action_spec(simulator.get_agent_action_space(agent)) for agent in agents]
-        with self._own_random_stream():
-            entries = self._entries(*self._sense())
-        shapes = [sorted((str(key), value.shape) for key, value in e.items()) for e in entries]
-        kinds = list(zip(actions, shapes, strict=True))
-        self._members = group_by_role([agent.name for agent in agents], kinds)
-        self.group_map = {g: [agents[i].name for i in some] for g, some in self._members.items()}
-        self._make_specs(actions, entries)
-        self.is_closed = False
+        self.scenario, self.max_steps = simulator.scenario, simulator.max_steps
+        self.device, self._stream = simulator.device, RandomStream(simulator)
+        self._names = [agent.name for agent in simulator.agents]
+        with self._stream:
+            entries = self._entries(*_sense(simulator))
+        kinds = {
+            agent.name: (
+                _action_spec(simulator.get_agent_action_space(agent)),
+                {key: value.shape for key, value in entries[agent.name].items()},
+            )
+            for agent in simulator.agents
+        }
+        self.group_map, groups = group_by_role(kinds), {}
+        for name, some in self.group_map.items():
+            seen = {k: Unbounded(v.shape[1:], dtype=v.dtype) for k, v in entries[some[0]].items()}
+            shape = (simulator.num_envs, len(some))
+            groups[name] = AgentGroup(shape, Composite(seen), kinds[some[0]][0], mask=False)
+        super().__init__([simulator], groups, started=True)
 
-    def _make_specs(self, actions: list[ActionSpec], entries: list[dict[Any, Tensor]]) -> None:
-        def by_group(one_agent: Any) -> Composite:
-            members = self._members.items()
-            groups = {
-                name: Composite(one_agent(some[0])).expand(len(some)) for name, some in members
-            }
-            return Composite(groups).expand(self.batch_size).to(self.device)
+    @classmethod
+    def adapt(cls, env: Any) -> EnvBase:
+        return _VmasEnv(cls(env), allow_done_after_reset=True)
 
-        self.observation_spec = by_group(
-            lambda i: {k: Unbounded(v.shape[1:], dtype=v.dtype) for k, v in entries[i].items()}
-        )
-        self.full_action_spec = by_group(lambda i: {"action": actions[i].to_torchrl()})
-        self.full_reward_spec = by_group(
-            lambda _: {"reward": Unbounded(torch.Size([1]), dtype=torch.float32)}
-        )
-        flag = Categorical(2, torch.Size([*self.batch_size, 1]), self.device, torch.bool)
-        flags = {name: flag.clone() for name in ("done", "terminated", "truncated")}
-        self.full_done_spec = Composite(flags, shape=self.batch_size, device=self.device)
+    def _seed(self, seed: int) -> None:
+        with self._stream:
+            self.simulator.seed(short_seed(seed))
 
-    @property
-    def scenario(self) -> Any:
-        """The VMAS scenario, for rules that read the world."""
-        return self.simulator.scenario
-
-    @contextmanager
-    def _own_random_stream(self) -> Iterator[None]:
-        shared = self.simulator.vmas_random_state
-        others = list(shared)
-        shared[:] = self._random_state
-        try:
-            yield
-        finally:
-            self._random_state, shared[:] = list(shared), others
-
-    def _set_seed(self, seed: int | None) -> None:
-        with self._own_random_stream():
-            self.simulator.seed(None if seed is None else checked_seed(seed))
-
-    def _sense(self) -> Any:
-        return self.simulator.get_from_scenario(
-            get_observations=True, get_rewards=False, get_infos=True, get_dones=False
-        )
-
-    def _entries(self, observations: Any, infos: Any) -> list[dict[Any, Tensor]]:
+    def _entries(self, observations: Any, infos: Any) -> dict[str, Arrays]:
         """Each agent's tensors, `[num_envs, ...]`, by their key inside its group."""
-        return [
-            {
-                **dict(_leaves(observation, ("observation",))),
-                **{key: value.float() for key, value in _leaves(info, ("info",))},
-            }
-            for observation, info in zip(_listed(observations), _listed(infos), strict=True)
-        ]
+        return {
+            agent: dict(_leaves(seen, ("observation",)))
+            | {key: value.float() for key, value in _leaves(info, ("info",))}
+            for agent, seen, info in zip(
+                self._names, _listed(observations), _listed(infos), strict=True
+            )
+        }
 
-    def _tensordict(self, entries: list[dict[Any, Tensor]], ended: Tensor) -> TensorDictBase:
+    def _write(self, entries: dict[str, Arrays], ended: Tensor) -> None:
         limit = self.simulator.max_steps
         cut = torch.zeros_like(ended) if limit is None else self.simulator.steps >= limit
-        flags = {"terminated": ended, "truncated": cut, "done": ended | cut}
-        out: dict[str, Any] = {name: value.unsqueeze(-1) for name, value in flags.items()}
-        for name, some in self._members.items():
-            stacked = {
-                key: torch.stack([entries[i][key] for i in some], 1) for key in entries[some[0]]
-            }
-            out[name] = TensorDict(stacked, (*self.batch_size, len(some)), device=self.device)
-        return TensorDict(out, self.batch_size, device=self.device)
+        self.root.arrays.update(terminated=ended.unsqueeze(-1), truncated=cut.unsqueeze(-1))
+        for name, some in self.group_map.items():
+            for key in entries[some[0]]:
+                stacked = torch.stack([entries[agent][key] for agent in some], 1)
+                self.groups[name].arrays[key] = stacked.flatten(0, 1)
 
-    def _reset(self, tensordict: TensorDictBase | None = None, **kwargs: Any) -> TensorDictBase:
-        marks = None if tensordict is None else tensordict.get("_reset", None)
-        if kwargs.get("seed") is not None:
-            self._set_seed(kwargs["seed"])
-        with self._own_random_stream():
-            if marks is None or marks.all():
+    def _reset(self, envs: list[int], seeds: list[int | None], options: Any) -> None:
+        with self._stream:
+            if len(envs) == self.num_envs:
                 self.simulator.reset(return_observations=False)
             else:
-                for index in marks.flatten().nonzero().flatten().tolist():
-                    self.simulator.reset_at(index, return_observations=False)
-            entries = self._entries(*self._sense())
-        ended = torch.zeros(self.batch_size, dtype=torch.bool, device=self.device)
-        return self._tensordict(entries, ended)
+                for env in envs:
+                    self.simulator.reset_at(env, return_observations=False)
+            entries = self._entries(*_sense(self.simulator))
+        self._write(entries, torch.zeros_like(self.simulator.steps, dtype=torch.bool))
 
-    def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
-        actions: list[Any] = [None] * len(self.simulator.agents)
-        for name, some in self._members.items():
-            for index, action in zip(some, tensordict.get((name, "action")).unbind(1), strict=True):
-                actions[index] = action
-        with self._own_random_stream():
-            observations, rewards, *flags, infos = self.simulator.step(actions)
-        entries = self._entries(observations, infos)
-        for entry, reward in zip(entries, _listed(rewards), strict=True):
+    def _step(self, envs: list[int], actions: ByGroup) -> None:
+        # As in TorchRL's wrapper, the envs that are left out move too.
+        chosen: dict[str, Tensor] = {}
+        for name, some in self.group_map.items():
+            chosen |= zip(some, torch.as_tensor(actions[name]["action"]).unbind(1), strict=True)
+        with self._stream:
+            seen, rewards, *flags, infos = self.simulator.step([chosen[a] for a in self._names])
+        entries = self._entries(seen, infos)
+        for entry, reward in zip(entries.values(), _listed(rewards), strict=True):
             entry["reward"] = reward.reshape(-1, 1).float()
         # A single flag mixes the scenario's own end with the step limit.
         mixed = len(flags) == 1 and self.simulator.max_steps is not None
-        return self._tensordict(entries, self.scenario.done().clone() if mixed else flags[0])
+        self._write(entries, self.scenario.done().clone() if mixed else flags[0])
 
     def render(self, mode: str = "rgb_array", **kwargs: Any) -> Any:
         """VMAS's picture of one env; by default the first, as an array."""
         return self.simulator.render(mode=mode, **kwargs)
 
+
+class _VmasEnv(AdapterEnv):
     def to(self, device: Any) -> EnvBase:
         self.simulator.to(device)
         return super().to(device)
+
+
+def _sense(simulator: Any) -> Any:
+    return simulator.get_from_scenario(
+        get_observations=True, get_rewards=False, get_infos=True, get_dones=False
+    )
 
 
 def _listed(values: Any) -> list[Any]:
@@ -164,8 +170,3 @@ def _action_spec(space: Any) -> ActionSpec:
     if hasattr(space, "n"):
         return ActionSpec.of(spaces.Discrete(int(space.n)))
     return ActionSpec.of(spaces.Box(np.float32(space.low), np.float32(space.high)))
-
-
-def adapt(env: Any) -> Vmas:
-    """A raw VMAS env, from `vmas.make_env`."""
-    return Vmas(env)

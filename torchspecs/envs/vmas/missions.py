@@ -1,28 +1,19 @@
 """Starts and goals for VMAS navigation, set for all envs at once."""
 
-import inspect
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
-from torchspecs.envs.mission_backend import Lot, describe_mission, read_field
+from torchspecs._compat.vmas import reset_navigation, resets_skipped
+from torchspecs.envs.mission_backend import EpisodeStart, describe_mission, read_field
 from torchspecs.errors import SetupError
 
 _FORM = '{"start": [x, y], "goal": [x, y]}'
-
-
-def is_navigation(simulator: Any) -> bool:
-    """Whether this is a VMAS env that resets as `navigation` does."""
-    # VMAS loads scenarios by file, as modules with no name, so the file is all there is to go by.
-    reset = getattr(type(getattr(simulator, "scenario", None)), "reset_world_at", None)
-    file = Path(inspect.getfile(reset)) if reset else Path()
-    return file.parts[-3:] == ("vmas", "scenarios", "navigation.py")
 
 
 class NavigationBackend:
@@ -36,40 +27,20 @@ class NavigationBackend:
         self.load = partial(_places, walls)
 
     @contextmanager
-    def applying(self, lots: Sequence[Lot], kwargs: dict[str, Any]) -> Iterator[None]:
+    def applying(self, starts: Sequence[EpisodeStart], kwargs: dict[str, Any]) -> Iterator[None]:
         if kwargs.get("options"):
             raise SetupError(
                 f"VMAS would ignore the reset options {list(kwargs['options'])}; expected only"
                 ' "missions" and "scenario".'
             )
         simulator = self._simulator
-        if lots:
-            envs = np.concatenate([lot.envs for lot in lots])
-            places = np.concatenate([lot.loaded[lot.choices] for lot in lots])
-            self._reset(*(torch.from_numpy(a).to(simulator.device) for a in (envs, places)))
-        # The adapter's own reset is left with nothing to do but observe.
-        simulator.reset = simulator.reset_at = _already_done
-        try:
+        if starts:
+            envs = np.concatenate([start.envs for start in starts])
+            places = np.concatenate([start.loaded[start.choices] for start in starts])
+            tensors = (torch.from_numpy(array).to(simulator.device) for array in (envs, places))
+            reset_navigation(simulator, self._agents, *tensors)
+        with resets_skipped(simulator):  # The env's own reset has nothing left to do but observe.
             yield
-        finally:
-            del simulator.reset, simulator.reset_at
-
-    def _reset(self, envs: torch.Tensor, places: torch.Tensor) -> None:
-        """Start `envs` afresh at `places`: `[len(envs), n_agents, start or goal, x or y]`."""
-        simulator, at = self._simulator, (envs,)
-        simulator.world.reset(None if len(envs) == simulator.num_envs else envs)
-        simulator.steps[envs] = 0
-        for agent, own in zip(self._agents, places.unbind(1), strict=True):
-            start, goal = own.unbind(1)
-            agent.set_pos(agent.state.pos.index_put(at, start), batch_index=None)
-            agent.goal.set_pos(agent.goal.state.pos.index_put(at, goal), batch_index=None)
-            # The reward is the fall in this value, so a stale one would pay for the jump.
-            shaping = (start - goal).norm(dim=-1) * simulator.scenario.pos_shaping_factor
-            agent.pos_shaping = agent.pos_shaping.index_put(at, shaping)
-
-
-def _already_done(*args: Any, **kwargs: Any) -> None:
-    pass
 
 
 def _places(walls: tuple[float, float], scenario: Any) -> np.ndarray:

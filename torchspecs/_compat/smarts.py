@@ -1,17 +1,18 @@
-"""A running SMARTS env: its scenario queue, its random stream and its SUMO process."""
+"""All that leans on SMARTS's internals: its scenario queue, random stream, SUMO and maps."""
 
 import copy
+import multiprocessing
 import os
 import random
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import lru_cache
 from typing import Any
 
 import gymnasium
 import numpy as np
 
 from torchspecs._extras import require
-from torchspecs.envs.smarts.maps import remembered_maps
 from torchspecs.errors import SetupError
 
 
@@ -33,10 +34,10 @@ class Session:
         self._env = env
         self._queues: dict[str | None, Iterator[Any]] = {}
         self._upcoming: dict[str | None, Any] = {}
-        self._driving: set[str] | None = None
-        self._benched: list[Any] = []
+        self._driving: set[str] = set()
+        self._all_providers: list[Any] = []
         if env is not None:
-            self._bench_sumo()
+            self._switch_sumo_off()
 
     @property
     def env(self) -> Any:
@@ -85,7 +86,7 @@ class Session:
             return world
         folder = None if world is None else os.fspath(world)
         if folder not in self._queues:
-            # Briefing no agents spares SMARTS listing the permutations of the folder's missions.
+            # Naming no agents spares SMARTS listing the permutations of the folder's missions.
             own = self.env.unwrapped._scenarios_iterator
             with remembered_maps():
                 listed = folder and scenarios.scenario_variations([folder], [], False)
@@ -109,8 +110,8 @@ class Session:
         env, options = self.env, dict(options or {})
         if options.get("scenario") is None:
             options["scenario"] = self.with_missions(None, {})
-        if self._benched and _needs_sumo(options["scenario"]):
-            self._recall_sumo()
+        if self._all_providers and _needs_sumo(options["scenario"]):
+            self._switch_sumo_on()
         with self.own_random_stream(), remembered_maps():
             observations, infos = env.reset(options=options)
         self._driving = set(infos)
@@ -118,8 +119,6 @@ class Session:
 
     def step(self, actions: Mapping[str, Any]) -> Any:
         """Step with the actions of the agents that are on the road."""
-        if self._driving is None:
-            raise SetupError("the env was stepped before its first reset. Call env.reset() first.")
         formatter = self.env.unwrapped._action_formatter
         if formatter.action_options.name != "full":
             actions = {agent: action for agent, action in actions.items() if agent in self._driving}
@@ -128,7 +127,7 @@ class Session:
         self._driving = {agent for agent, info in result[-1].items() if not info["done"]}
         return result
 
-    def _bench_sumo(self) -> None:
+    def _switch_sumo_off(self) -> None:
         """SMARTS starts SUMO for any SUMO map, and SUMO listens on every network interface.
 
         So it stays off until a scenario has work for it.
@@ -138,17 +137,17 @@ class Session:
             if type(provider).__name__ == "SumoTrafficSimulation":
                 watched = not provider.headless or provider._num_clients > 1
                 if not (watched or provider.connected):
-                    self._benched = list(simulation.providers)
+                    self._all_providers = list(simulation.providers)
                     simulation.remove_provider(provider)
 
-    def _recall_sumo(self) -> None:
+    def _switch_sumo_on(self) -> None:
         """Put the providers back in the order in which SMARTS steps them."""
         simulation = self._env.unwrapped.smarts
         for provider in list(simulation.providers):
             simulation.remove_provider(provider)
-        for provider in self._benched:
+        for provider in self._all_providers:
             simulation.add_provider(provider, provider.recovery_flags)
-        self._benched = []
+        self._all_providers = []
 
     def close(self) -> None:
         if self._env is not None:
@@ -164,3 +163,52 @@ def _needs_sumo(scenario: Any) -> bool:
 def _restore(state: tuple[Any, Any]) -> None:
     random.setstate(state[0])
     np.random.set_state(state[1])
+
+
+def resolved_mission(plan: Any, road_map: Any) -> Any:
+    """A mission of the scenario studio, as the one that the simulator drives."""
+    if isinstance(plan, require("smarts.core.plan", "smarts").NavigationMission):
+        return plan
+    return require("smarts.core.scenario", "smarts").Scenario._extract_mission(plan, road_map)
+
+
+def road_graph(road_map: Any) -> Any:
+    """SUMO's network of a map; None for other maps, which cannot list their roads."""
+    return getattr(road_map, "_graph", None)
+
+
+@contextmanager
+def remembered_maps() -> Iterator[None]:
+    """Within the block, SMARTS takes its SUMO maps from our cache.
+
+    SMARTS remembers one map, and asks in turns for two forms of it at every reset. Each load
+    collects all garbage and checks the file in a new process, which under the "spawn" start method
+    runs the user's script anew.
+    """
+    builder: Any = require("smarts.core.default_map_builder", "smarts")
+    network = require("smarts.core.sumo_road_network", "smarts").SumoRoadNetwork
+    clear, load = builder._clear_cache, vars(network)["from_spec"]
+    if isinstance(load, staticmethod):  # Ours already: the blocks are nested.
+        yield
+        return
+
+    def from_spec(spec: Any) -> Any:
+        changed = os.stat(network._map_path(spec)).st_mtime_ns
+        return _loaded(load, network, spec, os.path.abspath(spec.source), changed)
+
+    builder._clear_cache, network.from_spec = lambda: None, staticmethod(from_spec)
+    try:
+        yield
+    finally:
+        builder._clear_cache, network.from_spec = clear, load
+
+
+@lru_cache(maxsize=16)
+def _loaded(load: Any, network: Any, spec: Any, *file_identity: Any) -> Any:
+    # A daemon may start no process, and SMARTS then makes its check in this one.
+    process = multiprocessing.current_process()
+    was_daemon, process.daemon = process.daemon, True
+    try:
+        return load.__func__(network, spec)
+    finally:
+        process.daemon = was_daemon

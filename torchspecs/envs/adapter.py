@@ -1,0 +1,129 @@
+"""The base of every simulator's adapter. It works on arrays, and knows no tensordict."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+
+from torchspecs._arguments import checked_seed
+from torchspecs.envs.codecs import Arrays
+from torchspecs.envs.simulation import Simulation
+from torchspecs.envs.tables import AgentGroup, Table
+from torchspecs.errors import SetupError
+
+# Arrays of `[num_envs, *agent_shape, ...]` by group. "" is a single agent, and the envs' flags.
+ByGroup = Mapping[str, Arrays]
+
+
+class Adapter(Simulation):
+    """A batch of envs. A subclass gives `_reset` and `_step`, which write into its groups.
+
+    Args:
+        simulators: One per env, or one that holds the whole batch.
+        groups: The agents by group name; a single agent is the group "".
+        started: The constructor has reset the simulators, so a step may come first.
+
+    Attributes:
+        takes_copies: The constructor takes a list of simulators, one per env. If not, it takes one.
+        no_partial_reset: Why some envs cannot be reset without the others, and the fix.
+        no_partial_step: The same for steps.
+        batched: False if the TorchRL env is to drop the env axis, of size 1.
+        root: The envs' done flags; for a single agent, its group.
+        restarted: The envs that began a new episode by themselves in the last step.
+    """
+
+    takes_copies: ClassVar[bool] = True
+    no_partial_reset: ClassVar[str] = ""
+    no_partial_step: ClassVar[str] = ""
+    batched = True
+    device: Any = "cpu"
+
+    def __init__(
+        self, simulators: Sequence[Any], groups: Mapping[str, AgentGroup], *, started: bool = False
+    ) -> None:
+        if len({id(getattr(one, "unwrapped", one)) for one in simulators}) < len(simulators):
+            raise SetupError(
+                "the same simulator is in the batch twice. Make the factory build a new env each"
+                " time that it is called."
+            )
+        super().__init__(simulators, next(iter(groups.values())).shape[0], type(self).__name__)
+        self.groups = dict(groups)
+        self.root = self.groups.get("") or Table((self.num_envs,))
+        self.restarted: set[int] = set()
+        self._tables = {**self.groups, "": self.root}
+        self._unstarted = set() if started else set(self.root.rows)
+        self._seeds: dict[int, int] = {}
+
+    @classmethod
+    def adapt(cls, env: Any) -> Any:
+        """The adapter of one simulator, with no batch dimension unless it has its own."""
+        adapter = cls([env] if cls.takes_copies else env)  # type: ignore[call-arg]
+        adapter.batched &= not cls.takes_copies
+        return adapter
+
+    def seed(self, seed: int | None) -> None:
+        """Seed the episodes to come. None changes nothing."""
+        if seed is not None:
+            self._seed(checked_seed(seed))
+
+    def reset(
+        self, envs: list[int] | None = None, *, seed: int | None = None, options: Any = None
+    ) -> ByGroup:
+        """Start an episode in `envs`, by default in all. Returns new arrays for every env."""
+        chosen = self.root.rows if envs is None else envs
+        due = [env for env in chosen if env not in self.restarted]
+        if self.no_partial_reset and due and len(chosen) < self.num_envs:
+            raise SetupError(f"only some envs are to be reset, but {self.no_partial_reset}")
+        self.seed(seed)
+        if self.no_partial_reset:
+            due = chosen if due or envs is None else []
+        elif self.restarted:
+            due = [env for env in chosen if env in due or env in self._seeds or options]
+        self.restarted.difference_update(chosen)
+        for table in self._tables.values():
+            table.clear(slice(None) if len(chosen) == self.num_envs else table.rows_of(chosen))
+        if due:
+            self._reset(due, [self._seeds.pop(env, None) for env in due], options)
+        self._unstarted.difference_update(chosen)
+        return {name: table.read(reward=False) for name, table in self._tables.items()}
+
+    def step(self, actions: ByGroup, envs: list[int] | None = None) -> ByGroup:
+        """Step `envs`, by default all. The others keep their state, and get no reward.
+
+        A finished env shows its last observation and mask, and is not reset.
+        """
+        chosen = self.root.rows if envs is None else envs
+        if self.no_partial_step and len(chosen) < self.num_envs:
+            raise SetupError(
+                "only some envs are to be stepped, as break_when_all_done=True needs, but"
+                f" {self.no_partial_step}"
+            )
+        if self._unstarted and not self._unstarted.isdisjoint(chosen):
+            raise SetupError("the env was stepped before its first reset. Call env.reset() first.")
+        for group in self.groups.values():
+            group.arrays["reward"][:] = 0
+        self._step(chosen, actions)
+        return {name: table.read(reward=True) for name, table in self._tables.items()}
+
+    def render(self) -> Any:
+        """What the first simulator renders."""
+        return getattr(self.simulator, "render", lambda: None)()
+
+    def close(self) -> None:
+        """Close the simulators."""
+        for simulator in self.simulators:
+            getattr(simulator, "close", lambda: None)()
+
+    def _seed(self, seed: int) -> None:
+        """Keep a seed for each env's next reset. A simulator with one stream overrides this."""
+        # Not seed + index: runs with neighbouring seeds would share all but one of their envs.
+        others = np.random.SeedSequence(seed).generate_state(self.num_envs - 1).tolist()
+        self._seeds = dict(enumerate([seed, *others]))
+
+    def _reset(self, envs: list[int], seeds: list[int | None], options: Any) -> None:
+        """Reset these envs, and write their observations and masks."""
+        raise NotImplementedError
+
+    def _step(self, envs: list[int], actions: ByGroup) -> None:
+        """Step these envs, and write their observations, masks, rewards and flags."""
+        raise NotImplementedError

@@ -1,0 +1,100 @@
+"""The TorchRL env over an adapter: its specs, and its arrays as tensordicts."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import TensorDict, TensorDictBase, unravel_key
+from torchrl.data import Categorical, Composite, Unbounded
+from torchrl.envs import EnvBase
+
+from torchspecs._pickling import PickledWhole
+from torchspecs.envs.adapter import Adapter, ByGroup
+from torchspecs.errors import IllegalActionError
+
+_FLAGS = ("done", "terminated", "truncated")
+_FROM_ADAPTER = {"group_map", "render", "scenario", "simulator", "simulators", "turn_based"}
+
+
+class AdapterEnv(PickledWhole, EnvBase):
+    """Makes one tensordict per step, however many envs the adapter holds."""
+
+    def __init__(self, adapter: Adapter, **options: Any) -> None:
+        batch_size = (adapter.num_envs,) if adapter.batched else ()
+        super().__init__(device=adapter.device, batch_size=batch_size, **options)
+        self.adapter = adapter
+        groups = adapter.groups
+        reward = Composite(reward=Unbounded(torch.Size([1]), dtype=torch.float32))
+        flags = Composite({n: Categorical(2, torch.Size([1]), dtype=torch.bool) for n in _FLAGS})
+        self.observation_spec = self._spec({name: group.spec for name, group in groups.items()})
+        self.full_action_spec = self._spec({n: group.actions.spec() for n, group in groups.items()})
+        self.full_reward_spec = self._spec(dict.fromkeys(groups, reward))
+        finishing = ["", *(name for name, group in groups.items() if group.has_flags)]
+        self.full_done_spec = self._spec(dict.fromkeys(finishing, flags))
+        self.is_closed = False
+
+    def _spec(self, per_agent: dict[str, Composite]) -> Composite:
+        spec = per_agent.pop("", Composite()).clone()
+        for name, one in per_agent.items():
+            spec[name] = one.clone().expand(self.adapter.groups[name].size)
+        return spec.expand(self.batch_size).to(self.device)
+
+    def __getattr__(self, name: str) -> Any:
+        if name in _FROM_ADAPTER and (value := getattr(self.adapter, name)) is not None:
+            return value
+        return super().__getattr__(name)
+
+    def _set_seed(self, seed: int | None) -> None:
+        self.adapter.seed(seed)
+
+    def _reset(self, tensordict: TensorDictBase | None = None, **kwargs: Any) -> TensorDictBase:
+        envs, seed, options = _marked(tensordict, "_reset"), *map(kwargs.get, ("seed", "options"))
+        return self._tensordict(self.adapter.reset(envs, seed=seed, options=options))
+
+    def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
+        envs, root = _marked(tensordict, "_step"), self.adapter.root
+        if envs is not None and all(flag in tensordict.keys() for flag in _FLAGS):
+            # An env that is left out may have been ended by a transform, and stays so.
+            root.finish(root.rows, *(tensordict.get(flag).tolist() for flag in _FLAGS[1:]))
+        actions = {name: self._actions(name, tensordict) for name in self.adapter.groups}
+        return self._tensordict(self.adapter.step(actions, envs))
+
+    def _actions(self, name: str, tensordict: TensorDictBase) -> dict[Any, torch.Tensor]:
+        group, actions = self.adapter.groups[name], {}
+        for key, part in zip(group.actions.keys, group.actions.parts, strict=True):
+            whole = (name, key) if name else key
+            actions[key] = value = tensordict.get(whole, None)
+            if value is None or value.numel() != len(group.rows) * part.size:
+                found = "missing" if value is None else f"of shape {list(value.shape)}"
+                raise IllegalActionError(
+                    f"the action {unravel_key(whole)!r} is {found}; expected shape"
+                    f" {list(self.full_action_spec[whole].shape)}. Write it with ts.MaskedPolicy or"
+                    " env.rand_action()."
+                )
+        return actions
+
+    def _tensordict(self, state: ByGroup) -> TensorDictBase:
+        batched, batch_size, device = self.adapter.batched, self.batch_size, self.device
+        entries: dict[Any, Any] = {}
+        for name, arrays in state.items():
+            tensors = {key: _tensor(one if batched else one[0, ...]) for key, one in arrays.items()}
+            if name:
+                shape = (*batch_size, self.adapter.groups[name].size)
+                tensors = {name: TensorDict(tensors, shape, device=device)}
+            entries |= tensors
+        return TensorDict(entries, batch_size, device=device)
+
+    def close(self, *, raise_if_closed: bool = True) -> None:
+        """Close the simulators."""
+        self.is_closed = True
+        self.adapter.close()
+
+
+def _tensor(array: Any) -> torch.Tensor:
+    return torch.from_numpy(array) if isinstance(array, np.ndarray) else array
+
+
+def _marked(tensordict: TensorDictBase | None, key: str) -> list[int] | None:
+    """The envs that "_reset" or "_step" marks, if it is there."""
+    marks = None if tensordict is None else tensordict.get(key, None)
+    return None if marks is None else marks.reshape(-1).nonzero().flatten().tolist()

@@ -1,0 +1,98 @@
+"""What the other packages may ask about the simulators under an env."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import numpy as np
+from torchrl.envs import EnvBase
+
+from torchspecs._compat.torchrl_envs import Workers
+from torchspecs.envs.mission_backend import Backend
+from torchspecs.errors import SetupError
+
+HOW_TO_RENDER = (
+    'Create it with render_mode="rgb_array", as in gym.make(id, render_mode="rgb_array") or'
+    ' ts.make(task, render_mode="rgb_array").'
+)
+
+
+class Simulation:
+    """The simulators under an env, be it ours or TorchRL's. `simulation_of(env)` finds it.
+
+    Attributes:
+        simulators: The raw envs: one per env, or one that holds the whole batch.
+        name: What messages call the env.
+        turn_based: Whether one agent acts at a time.
+        group_map: Each group's agents, if the simulator names them.
+        max_steps: The step limit of an episode, if it is known.
+        workers: Those of a serial or parallel env, which hold the simulators.
+        gym_env: The Gymnasium env in which `check` looks for a mask that was lost.
+    """
+
+    turn_based = False
+    group_map: Mapping[str, list[Any]] | None = None
+    max_steps: int | None = None
+    workers: Workers | None = None
+    gym_env: Any = None
+
+    def __init__(self, simulators: Sequence[Any], num_envs: int, name: str) -> None:
+        self._simulators, self.num_envs, self.name = list(simulators), num_envs, name
+
+    @classmethod
+    def adapt(cls, env: Any) -> "Simulation | EnvBase":
+        """An adapter or a TorchRL env for `env`, with its native mask."""
+        return env
+
+    @property
+    def simulators(self) -> list[Any]:
+        return self._simulators
+
+    @property
+    def simulator(self) -> Any:
+        return next(iter(self.simulators), None)
+
+    def usable_seed(self, seed: int) -> int:
+        """A seed of any size, as one that the env's own `set_seed` takes."""
+        return seed
+
+    def render_problem(self) -> str | None:
+        """Why `frames` cannot work, and the fix."""
+        if self.num_envs > max(len(self.simulators), 1):
+            return (
+                f"a {self.name} cannot draw each env of its batch. Pass the Gymnasium vector env"
+                " itself, or select observations inside each worker."
+            )
+        return next(filter(None, map(self._cannot_render, self._renderers() or [None])), None)
+
+    def frames(self, envs: Sequence[int]) -> list[Any]:
+        """The picture of each of these envs."""
+        renderers = self._renderers()
+        # Copied at once: envs of one class may draw into one shared array.
+        return [np.array(renderers[env].render()) for env in envs]
+
+    def _renderers(self) -> list[Any]:
+        return self.simulators
+
+    def _cannot_render(self, renderer: Any) -> str | None:
+        if not callable(getattr(renderer, "render", None)):
+            return (
+                f"a {self.name} has no render(). Give it one that returns an [H, W, 3] uint8"
+                f" array, or use a Gymnasium env. {HOW_TO_RENDER}"
+            )
+        mode = getattr(renderer, "render_mode", isinstance(renderer, EnvBase) and "rgb_array")
+        if mode != "rgb_array":
+            return f"the env's render_mode is {mode or None!r}. {HOW_TO_RENDER}"
+        return None
+
+    def mission_backend(self, agents: Sequence[str]) -> Backend:
+        """How missions reach the simulator when the user gives no `apply`."""
+        raise SetupError(
+            "missions are built in for VMAS navigation and SMARTS, and this env is neither. Pass"
+            " with_missions(..., apply=fn), where fn(simulator, assignment) hands {agent: mission}"
+            " to the simulator before it resets."
+        )
+
+    def wrapping_gym_env(self, wrapper: Callable[[Any], Any]) -> AbstractContextManager[None]:
+        """Put a wrapper around `gym_env` for a while, if TorchRL is what reads that env."""
+        return nullcontext()

@@ -1,0 +1,154 @@
+"""The arrays in which an adapter keeps the current state of its envs and agents."""
+
+import math
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from copy import copy
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from torchrl.data import Binary, Categorical, Composite
+
+from torchspecs.envs.codecs import ActionCodec, Arrays, ObservationCodec
+from torchspecs.envs.native_masks import (
+    MaskSource,
+    find_source,
+    has_mask_method,
+    offered_mask,
+    stack_masks,
+)
+from torchspecs.errors import SpecError
+
+
+class Table:
+    """Arrays of `[num_envs, *agent_shape, ...]`, stored flat: row `env * n_agents + agent`.
+
+    A row keeps its values until it is written again, so that some envs can move without the rest.
+    """
+
+    def __init__(self, shape: tuple[int, ...], *, has_flags: bool = True) -> None:
+        self.shape, self.size, self.has_flags = shape, math.prod(shape[1:]), has_flags
+        self.rows = list(range(math.prod(shape)))
+        self.arrays: Arrays = {}
+        if has_flags:
+            self.finish(self.rows, *np.zeros((2, len(self.rows)), bool))
+
+    def rows_of(self, envs: list[int]) -> list[int]:
+        """The rows of these envs."""
+        return [env * self.size + agent for env in envs for agent in range(self.size)]
+
+    def write(self, rows: list[int], values: Mapping[Any, Any]) -> None:
+        """Store `[len(rows), ...]` arrays. For all rows, it keeps the very arrays, or tensors."""
+        if rows == self.rows:
+            self.arrays.update(values)
+        else:
+            for key, new in values.items():
+                self.arrays[key][rows] = new
+
+    def finish(self, rows: list[int], terminated: Any, truncated: Any) -> None:
+        """Store whether the episode of each of these rows has ended, and how."""
+        flags = {"terminated": terminated, "truncated": truncated}
+        self.write(rows, {key: np.array(new, bool).reshape(-1, 1) for key, new in flags.items()})
+
+    def clear(self, rows: list[int] | slice) -> None:
+        """Forget the episodes of these rows."""
+        if self.has_flags:
+            self.arrays["terminated"][rows] = self.arrays["truncated"][rows] = False
+
+    def read(self, *, reward: bool) -> Arrays:
+        """A copy of every entry, with "done" beside the other two flags."""
+        arrays = {
+            key: array.copy() if isinstance(array, np.ndarray) else array.clone()
+            for key, array in self.arrays.items()
+            if reward or key != "reward"
+        }
+        if self.has_flags:
+            arrays["done"] = arrays["terminated"] | arrays["truncated"]
+        if len(self.shape) == 1:
+            return arrays
+        return {key: array.reshape(self.shape + array.shape[1:]) for key, array in arrays.items()}
+
+
+class AgentGroup(Table):
+    """Agents with the same spaces: their observations, masks and rewards.
+
+    Args:
+        shape: `(num_envs,)` for a single agent, or `(num_envs, n_agents)`.
+        observations: One agent's Gymnasium space, or its spec if the adapter writes arrays itself.
+        actions: One agent's action space.
+        mask: Where the simulator offers its mask. True if it may offer one, anywhere.
+        independent: The agents act and finish on their own, so each has "active" and done flags.
+    """
+
+    def __init__(
+        self,
+        shape: tuple[int, ...],
+        observations: spaces.Space[Any] | Composite,
+        actions: Any,
+        *,
+        mask: MaskSource | bool | None = True,
+        independent: bool = False,
+    ) -> None:
+        super().__init__(shape, has_flags=independent or len(shape) == 1)
+        self.spec: Composite = observations
+        if isinstance(observations, spaces.Space):
+            self.observations = ObservationCodec(observations)
+            self.spec = self.observations.spec()
+        self.actions = ActionCodec(actions)
+        self.mask_size, self._source = self.actions.action_spec.mask_size, mask
+        self._found: dict[int, MaskSource | None] = {}
+        self._offers: dict[MaskSource, dict[int, Any]] = defaultdict(dict)
+        if mask and self.mask_size:
+            self.spec["action_mask"] = Binary(self.mask_size, dtype=torch.bool)
+        if independent:
+            if "active" in self.spec.keys():
+                raise SpecError(
+                    "an agent has an observation named 'active', the key that says who acts."
+                    " Rename it."
+                )
+            self.spec["active"] = Categorical(2, dtype=torch.bool)
+        self._blank = {}
+        for key, leaf in self.spec.items(True, True):
+            blank = leaf.one() if key == "action_mask" else leaf.zero()
+            self.arrays[key] = np.repeat(blank.numpy()[None], len(self.rows), 0)
+            if independent:  # An agent that has yet to join shows a value inside its spec.
+                self._blank[key] = self.arrays[key][:] = leaf.project(blank).numpy()
+        self.arrays["reward"] = np.zeros((len(self.rows), 1), np.float32)
+
+    def clear(self, rows: list[int] | slice) -> None:
+        super().clear(rows)
+        for key, blank in self._blank.items():
+            self.arrays[key][rows] = blank
+
+    def observe(self, rows: list[int], observations: Sequence[Any]) -> None:
+        """Store one of the simulator's observations per row."""
+        self.write(rows, self.observations.stack(observations))
+
+    def pay(self, rows: list[int], rewards: Any) -> None:
+        """Store one reward per row."""
+        self.write(rows, {"reward": np.array(rewards, np.float32).reshape(-1, 1)})
+
+    def read_mask(
+        self, row: int, observation: Any, info: Any, simulator: Any = None, *, done: bool = False
+    ) -> None:
+        """Store the mask in a row's observation or info, or from its simulator's method."""
+        if not self.mask_size:
+            return
+        source: Any = self._source or None
+        if source is True:  # An agent that plays must keep to the place that it used first.
+            agent, found = row % self.size, {} if done else self._found
+            if agent not in found:
+                found[agent] = find_source(observation, info, has_mask_method(simulator))
+            source = found[agent]
+        mask = offered_mask(source, simulator, observation, info, done=done)
+        if source:  # Copied now, since the simulator may refill it; converted later, all at once.
+            self._offers[source][row] = mask.copy() if isinstance(mask, np.ndarray) else copy(mask)
+
+    def read(self, *, reward: bool) -> Arrays:
+        while self._offers:
+            source, masks = self._offers.popitem()
+            stacked = stack_masks(list(masks.values()), source, self.actions.parts)
+            self.write(list(masks), {"action_mask": stacked})
+        return super().read(reward=reward)
