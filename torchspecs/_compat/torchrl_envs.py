@@ -28,7 +28,7 @@ def constructor_of(create: Any) -> tuple[Callable[..., Any], set[str]]:
         return create, set()
     named = inspect.signature(type(create).__call__).parameters.values()
     extra = {one.name for one in named if one.default is not one.empty}
-    return partial(create.__init__, None), _METACLASS_KEYWORDS | extra
+    return partial(inspect.getattr_static(create, "__init__"), None), _METACLASS_KEYWORDS | extra
 
 
 def wrapped_simulator(env: EnvBase) -> Any:

@@ -27,6 +27,7 @@ class Adapter(Simulation):
         takes_copies: The constructor takes a list of simulators, one per env. If not, it takes one.
         no_partial_reset: Why some envs cannot be reset without the others, and the fix.
         no_partial_step: The same for steps.
+        device: Where the tensors are, for a simulator that writes those in place of arrays.
         batched: False if the TorchRL env is to drop the env axis, of size 1.
         root: The envs' done flags; for a single agent, its group.
         restarted: The envs that began a new episode by themselves in the last step.
@@ -101,8 +102,9 @@ class Adapter(Simulation):
         if self._unstarted and not self._unstarted.isdisjoint(chosen):
             raise SetupError("the env was stepped before its first reset. Call env.reset() first.")
         for group in self.groups.values():
-            group.arrays["reward"][:] = 0
-        self._step(chosen, actions)
+            group.arrays["reward"] = np.zeros((len(group.rows), 1), np.float32)
+        if chosen:
+            self._step(chosen, actions)
         return {name: table.read(reward=True) for name, table in self._tables.items()}
 
     def render(self) -> Any:

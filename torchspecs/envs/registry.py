@@ -58,7 +58,7 @@ def to_torchrl(env: Any) -> EnvBase:
 
 def batch_adapter(env: Any) -> Any:
     """The adapter class that makes a batch from a list of simulators like `env`, if any."""
-    kind = Simulation if isinstance(env, Adapter) else _kind_of(env)
+    kind: Any = Simulation if isinstance(env, Adapter) else _kind_of(env)
     return kind if issubclass(kind, Adapter) and kind.takes_copies else None
 
 

@@ -54,7 +54,8 @@ class Table:
 
     def clear(self, rows: list[int] | slice) -> None:
         """Forget the episodes of these rows."""
-        if self.has_flags:
+        # Tensors are never changed in place: they may be of inference mode, or part of a graph.
+        if isinstance(self.arrays.get("terminated"), np.ndarray):
             self.arrays["terminated"][rows] = self.arrays["truncated"][rows] = False
 
     def read(self, *, reward: bool) -> Arrays:

@@ -1,6 +1,7 @@
 """The env class that holds our transforms."""
 
 from collections.abc import Iterator
+from typing import Any
 
 from tensordict import TensorDictBase
 from torchrl.envs import Compose, EnvBase, Transform, TransformedEnv

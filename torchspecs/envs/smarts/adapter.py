@@ -65,7 +65,8 @@ class Smarts(Adapter):
         self.session.seed(seed)
 
     def _reset(self, envs: list[int], seeds: list[int | None], options: Any) -> None:
-        self._read(*self.session.reset(options), {})
+        observations, infos = self.session.reset(options)
+        self._read(observations, infos, {})
 
     def _step(self, envs: list[int], actions: ByGroup) -> None:
         chosen: dict[str, Any] = {}
