@@ -138,3 +138,10 @@ def test_a_misspelt_option_is_refused_and_moves_nothing():
 def test_another_scenario_asks_for_an_apply_function():
     with pytest.raises(ts.SetupError, match="apply=fn"):
         ts.with_missions(ts.make("vmas/balance"), MISSIONS)
+
+
+def test_vmas_goes_on_after_steps_in_inference_mode():
+    env = ts.make("vmas/simple", num_envs=2)
+    with torch.inference_mode():
+        env.rollout(2)
+    assert env.rollout(2).shape == (2, 2)

@@ -52,7 +52,7 @@ def _settings(vector: Any, fresh: Any, other: Any) -> dict[str, Any]:
         for name, value in vars(vector).items()
         if name not in _NOT_SETTINGS and hasattr(fresh, name)
         if not _same(value, getattr(fresh, name))
-        if _same(getattr(fresh, name), getattr(other, name))
+        if _same(vars(fresh).get(name), vars(other).get(name))
     }
     if not changed:
         return changed
@@ -69,7 +69,8 @@ def _settings(vector: Any, fresh: Any, other: Any) -> dict[str, Any]:
         name: value
         for name, value in changed.items()
         if name == "render_mode"
-        or _same(getattr(other, name), numbers.get(name, getattr(fresh, name)))
+        or name not in vars(other)
+        or _same(vars(other)[name], numbers.get(name, getattr(fresh, name)))
     }
 
 
