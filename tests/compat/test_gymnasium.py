@@ -12,8 +12,8 @@ def cart_poles(played=False, **settings):
     vector = gym.make_vec("CartPole-v1", 4, render_mode="rgb_array")
     if played:
         vector.reset(seed=0, options={"low": -0.1, "high": 0.1})
-        for _ in range(50):
-            vector.step(vector.action_space.sample())
+        while not vector.step(np.ones(4, np.int64))[2].any():  # Until a pole has just fallen.
+            pass
         vector.render()
     vars(vector.unwrapped).update(settings)
     return vector

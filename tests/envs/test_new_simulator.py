@@ -80,7 +80,7 @@ def test_a_step_before_the_first_reset_is_refused():
         env.step(env.full_action_spec.zero())
 
 
-def test_the_adapter_runs_on_arrays_alone_and_hands_out_copies():
+def test_the_adapter_runs_on_arrays_alone_and_leaves_earlier_results_alone():
     adapter = CorridorAdapter([Corridor(1000), Corridor(1000)])
     first = adapter.reset(seed=0)[""]["observation"]
     after = adapter.step({"": {"action": np.array([0, 0])}}, [1])[""]

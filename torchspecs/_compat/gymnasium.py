@@ -57,8 +57,8 @@ def _settings(vector: Any, fresh: Any, other: Any) -> dict[str, Any]:
     if not changed:
         return changed
     # What a reset overwrites may get its default back, so that a comparison would miss it.
-    numbers = {name: value for name, value in changed.items() if isinstance(value, int | float)}
-    vars(other).update(numbers)
+    tried = {k: v for k, v in changed.items() if isinstance(v, int | float | np.ndarray)}
+    vars(other).update(deepcopy(tried))
     with suppress(Exception):  # What is not found out here is carried over, or refused.
         other.reset(seed=0)
         other.step(other.action_space.sample())
@@ -70,7 +70,7 @@ def _settings(vector: Any, fresh: Any, other: Any) -> dict[str, Any]:
         for name, value in changed.items()
         if name == "render_mode"
         or name not in vars(other)
-        or _same(vars(other)[name], numbers.get(name, getattr(fresh, name)))
+        or _same(vars(other)[name], tried.get(name, getattr(fresh, name)))
     }
 
 

@@ -70,7 +70,7 @@ class Adapter(Simulation):
     def reset(
         self, envs: list[int] | None = None, *, seed: int | None = None, options: Any = None
     ) -> ByGroup:
-        """Start an episode in `envs`, by default in all. Returns new arrays for every env."""
+        """Start an episode in `envs`, by default in all. Returns the state of every env."""
         chosen = self.root.rows if envs is None else envs
         due = [env for env in chosen if env not in self.restarted]
         if self.no_partial_reset and due and len(chosen) < self.num_envs:

@@ -31,6 +31,12 @@ class AdapterEnv(PickledWhole, EnvBase):
         self.full_reward_spec = self._spec(dict.fromkeys(groups, reward))
         finishing = ["", *(name for name, group in groups.items() if group.has_flags)]
         self.full_done_spec = self._spec(dict.fromkeys(finishing, flags))
+        # Each action's group, its key there, its whole key and its number of values.
+        self._action_entries = [
+            (name, key, unravel_key((name, key)) if name else key, len(group.rows) * part.size)
+            for name, group in groups.items()
+            for key, part in zip(group.actions.keys, group.actions.parts, strict=True)
+        ]
         self.is_closed = False
 
     def _spec(self, per_agent: dict[str, Composite]) -> Composite:
@@ -56,18 +62,16 @@ class AdapterEnv(PickledWhole, EnvBase):
         if envs is not None and all(flag in tensordict.keys() for flag in _FLAGS):
             # An env that is left out may have been ended by a transform, and stays so.
             root.finish(root.rows, *(tensordict.get(flag).tolist() for flag in _FLAGS[1:]))
-        actions = {name: self._actions(name, tensordict) for name in self.adapter.groups}
-        return self._tensordict(self.adapter.step(actions, envs))
+        return self._tensordict(self.adapter.step(self._actions(tensordict), envs))
 
-    def _actions(self, name: str, tensordict: TensorDictBase) -> dict[Any, torch.Tensor]:
-        group, actions = self.adapter.groups[name], {}
-        for key, part in zip(group.actions.keys, group.actions.parts, strict=True):
-            whole = (name, key) if name else key
-            actions[key] = value = tensordict.get(whole, None)
-            if value is None or value.numel() != len(group.rows) * part.size:
+    def _actions(self, tensordict: TensorDictBase) -> ByGroup:
+        actions: dict[str, Any] = {name: {} for name in self.adapter.groups}
+        for name, key, whole, size in self._action_entries:
+            actions[name][key] = value = tensordict.get(whole, None)
+            if value is None or value.numel() != size:
                 found = "missing" if value is None else f"of shape {list(value.shape)}"
                 raise IllegalActionError(
-                    f"the action {unravel_key(whole)!r} is {found}; expected shape"
+                    f"the action {whole!r} is {found}; expected shape"
                     f" {list(self.full_action_spec[whole].shape)}. Write it with ts.MaskedPolicy or"
                     " env.rand_action()."
                 )

@@ -32,6 +32,8 @@ class Table:
         self.shape, self.size, self.has_flags = shape, math.prod(shape[1:]), has_flags
         self.rows = list(range(math.prod(shape)))
         self.arrays: Arrays = {}
+        # Entries that `read` hands out as they are, since they are never changed in place.
+        self._shared: set[Any] = set()
         if has_flags:
             self.finish(self.rows, *np.zeros((2, len(self.rows)), bool))
 
@@ -43,9 +45,12 @@ class Table:
         """Store `[len(rows), ...]` arrays. For all rows, it keeps the very arrays, or tensors."""
         if rows == self.rows:
             self.arrays.update(values)
-        else:
-            for key, new in values.items():
-                self.arrays[key][rows] = new
+            return
+        at = slice(rows[0], rows[0] + 1) if len(rows) == 1 else np.array(rows, int)  # For speed.
+        for key, new in values.items():
+            if key in self._shared:
+                self.arrays[key] = self.arrays[key].copy()
+            self.arrays[key][at] = new
 
     def finish(self, rows: list[int], terminated: Any, truncated: Any) -> None:
         """Store whether the episode of each of these rows has ended, and how."""
@@ -59,9 +64,9 @@ class Table:
             self.arrays["terminated"][rows] = self.arrays["truncated"][rows] = False
 
     def read(self, *, reward: bool) -> Arrays:
-        """A copy of every entry, with "done" beside the other two flags."""
+        """Every entry, with "done" beside the other two flags. Later writes leave these alone."""
         arrays = {
-            key: array.copy() if isinstance(array, np.ndarray) else array.clone()
+            key: array.copy() if type(array) is np.ndarray and key not in self._shared else array
             for key, array in self.arrays.items()
             if reward or key != "reward"
         }
@@ -97,6 +102,8 @@ class AgentGroup(Table):
         if isinstance(observations, spaces.Space):
             self.observations = ObservationCodec(observations)
             self.spec = self.observations.spec()
+            if not independent:  # All rows change on most steps, and images are costly to copy.
+                self._shared.update(self.spec.keys(True, True))
         self.actions = ActionCodec(actions)
         self.mask_size, self._source = self.actions.action_spec.mask_size, mask
         self._found: dict[int, MaskSource | None] = {}
