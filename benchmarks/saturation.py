@@ -16,7 +16,7 @@ def run() -> Iterator[Result]:
         options = Options.of(find_task(task)[1].train_defaults)
         recipe = EnvRecipe.of(task, options)
         env = recipe.build(options.num_envs, 0)
-        policy = build_policy("ppo", env, options, None, None)
+        policy = build_policy(env, options, None, None)
         learner, times = PPO(env, policy, options), []
         with collecting(recipe, env, policy, 0, None) as batches:
             for _ in range(6):

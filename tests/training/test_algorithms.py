@@ -9,7 +9,6 @@ from tests.training.tasks import QUICK, Doors
 from tests.training.toy_algorithm import ReplayQ
 from torchspecs.training.algorithms.registry import ALGORITHMS
 from torchspecs.training.runs.playback import Playback
-from torchspecs.training.trainer import train_with
 
 TASK = "test/algorithms"
 ts.register(TASK, Doors, train_defaults=QUICK)
@@ -27,7 +26,9 @@ def metrics(run):
 
 @pytest.mark.parametrize("workers", [0, pytest.param(2, marks=pytest.mark.slow)])
 def test_a_new_algorithm_trains_saves_resumes_loads_and_evaluates(tmp_path, workers):
-    first = train_with("toy", TASK, frames=448, epochs=20, lr=0.01, workers=workers, out=tmp_path)
+    first = ts.train(
+        TASK, algorithm="toy", frames=448, epochs=20, lr=0.01, workers=workers, out=tmp_path
+    )
     assert (first.mean_return, first.illegal_actions) == (1, 0)
 
     resumed = ts.train(TASK, frames=512, workers=0, out=tmp_path, resume=True)
@@ -35,7 +36,7 @@ def test_a_new_algorithm_trains_saves_resumes_loads_and_evaluates(tmp_path, work
     assert list(rows[0]) == [*COMMON_COLUMNS, "replay_size"]
     assert [int(row["replay_size"]) for row in rows] == list(range(64, 513, 64))
     checkpoint = torch.load(tmp_path / "checkpoint.pt")
-    assert checkpoint["algorithm"] == "toy"
+    assert checkpoint["options"]["algorithm"] == "toy"
     assert checkpoint["learner"]["optimizer"]["state"][0]["step"] == 8 * 20
 
     loaded = ts.load(tmp_path)
@@ -47,20 +48,22 @@ def test_a_new_algorithm_trains_saves_resumes_loads_and_evaluates(tmp_path, work
 def test_ppo_keeps_its_released_layout(tmp_path):
     ts.train(TASK, out=tmp_path)
     checkpoint = torch.load(tmp_path / "checkpoint.pt")
-    assert (checkpoint["version"], checkpoint["algorithm"]) == (1, "ppo")
+    assert (checkpoint["version"], checkpoint["options"]["algorithm"]) == (1, "ppo")
     assert list(checkpoint["learner"]) == ["critics", "scales", "optimizer"]
     assert list(metrics(tmp_path)[0]) == [*COMMON_COLUMNS, "entropy"]
 
 
 def test_a_run_that_names_no_algorithm_is_ppo_and_no_other_resumes_it(tmp_path, request):
     run = shutil.copytree(request.config.rootpath / "tests/data/run_v1", tmp_path / "run")
-    assert "algorithm" not in torch.load(run / "checkpoint.pt")
+    assert "algorithm" not in torch.load(run / "checkpoint.pt")["options"]
     with pytest.raises(ts.RunError, match="has the algorithm ppo, so it does not fit toy"):
-        train_with("toy", "gym/Taxi-v4", out=run, resume=True)
+        ts.train("gym/Taxi-v4", algorithm="toy", out=run, resume=True)
 
 
 def test_a_run_of_an_unknown_algorithm_is_refused(tmp_path, monkeypatch):
-    train_with("toy", TASK, out=tmp_path)
+    ts.train(TASK, algorithm="toy", out=tmp_path)
     monkeypatch.delitem(ALGORITHMS, "toy")
     with pytest.raises(ts.RunError, match=r"algorithm 'toy'.*Upgrade"):
         ts.load(tmp_path)
+    with pytest.raises(ts.SetupError, match="Did you mean 'ppo'"):
+        ts.train(TASK, algorithm="PPO2", out=tmp_path / "new")

@@ -12,7 +12,6 @@ from tests.toys import Bandit, Ring
 from tests.training.tasks import QUICK
 from tests.training.toy_algorithm import ReplayQ
 from torchspecs.training.algorithms.registry import ALGORITHMS
-from torchspecs.training.trainer import train_with
 
 BATCH = QUICK["num_envs"] * QUICK["steps"]
 
@@ -79,7 +78,7 @@ def test_illegal_actions_in_training_and_evaluation_are_counted(tmp_path, monkey
     monkeypatch.setitem(ALGORITHMS, "careless", IgnoresTheMask)
     ts.register("test/careless", lambda: FirstSometimesForbidden(spaces.Discrete(2), length=4))
     options = {**QUICK, "env_kwargs": {"on_illegal": "ignore"}, "out": tmp_path}
-    result = train_with("careless", "test/careless", **options)
+    result = ts.train("test/careless", algorithm="careless", **options)
     assert result.illegal_actions == sum(seen) > result.frames / 4
     resumed = ts.train("test/careless", out=tmp_path, resume=True, frames=3 * BATCH)
     assert resumed.illegal_actions == sum(seen) > result.illegal_actions

@@ -7,9 +7,9 @@ import torch
 
 import torchspecs as ts
 from tests.training.tasks import QUICK, Doors, Mortal
+from torchspecs.training.collection import collecting
 from torchspecs.training.options import Options
 from torchspecs.training.recipe import EnvRecipe
-from torchspecs.training.workers import in_workers
 
 MISSIONS = {f"m{n}": {"start": [n / 3 - 0.7, 0.8], "goal": [0.7 - n / 3, -0.8]} for n in range(5)}
 
@@ -23,7 +23,7 @@ def workers_get_rules_hooks_missions_seeds_and_weights(ray):
         lambda td: torch.arange(9) != banned,
     )
     policy = ts.MaskedPolicy(recipe.build(1, 0), mask_hook=lambda td: torch.arange(9) != banned + 1)
-    with in_workers(recipe, policy, 0, ray) as workers:
+    with collecting(recipe, None, policy, 0, ray) as workers:
         for _ in range(3):
             batch = workers.collect()
             agents = batch["agents"]

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 import gymnasium
@@ -90,6 +91,10 @@ class MaskedTask(PickledWhole, TaskClass):
         return mask_spec(groups_of(env).values(), env.device)
 
 
+def _of_the_task(name: str) -> property:
+    return property(attrgetter(f"task.{name}"))
+
+
 class WrappedTask(MaskedTask):
     """One of BenchMARL's tasks, or a user's subclass of `TaskClass`."""
 
@@ -127,32 +132,18 @@ class WrappedTask(MaskedTask):
     def info_spec(self, env: EnvBase) -> Composite | None:
         return _without_masks(self.task.info_spec(env), env)
 
-    def state_spec(self, env: EnvBase) -> Composite | None:
-        return self.task.state_spec(env)
-
     def action_spec(self, env: EnvBase) -> Composite:
         return plain_spec(self.task.action_spec(env))
 
-    def group_map(self, env: EnvBase) -> dict[str, list[str]]:
-        return self.task.group_map(env)
-
-    def max_steps(self, env: EnvBase) -> int:
-        return self.task.max_steps(env)
-
-    def has_render(self, env: EnvBase) -> bool:
-        return self.task.has_render(env)
-
-    def env_name(self) -> str:
-        return self.task.env_name()
-
-    def log_info(self, batch: TensorDictBase) -> dict[str, float]:
-        return self.task.log_info(batch)
-
-    def get_reward_sum_transform(self, env: EnvBase) -> Transform:
-        return self.task.get_reward_sum_transform(env)
-
-    def get_replay_buffer_transforms(self, env: EnvBase, group: str) -> list[Transform]:
-        return self.task.get_replay_buffer_transforms(env, group)
+    # `TaskClass` defines these, so `__getattr__` never sees them.
+    env_name = _of_the_task("env_name")
+    get_replay_buffer_transforms = _of_the_task("get_replay_buffer_transforms")
+    get_reward_sum_transform = _of_the_task("get_reward_sum_transform")
+    group_map = _of_the_task("group_map")
+    has_render = _of_the_task("has_render")
+    log_info = _of_the_task("log_info")
+    max_steps = _of_the_task("max_steps")
+    state_spec = _of_the_task("state_spec")
 
     @staticmethod
     def render_callback(experiment: Any, env: EnvBase, data: TensorDictBase) -> Any:

@@ -57,47 +57,16 @@ def train(
     device: Annotated[str | None, _scale("As in cpu or cuda:0.")] = None,
 ) -> None:
     """Train a masked policy with PPO."""
+    options = dict(locals())  # The flags have the names of `train`'s options.
     from torchspecs.training.trainer import train as run
 
+    del options["task"], options["as_json"]
+    options |= {"env_kwargs": shared.env_kwargs(options.pop("env_arg")), "hidden": _sizes(hidden)}
+    options |= {"mlp_keys": shared.names(mlp_keys), "cnn_keys": shared.names(cnn_keys)}
     try:
-        result = run(
-            shared.task_id(task),
-            seed=seed,
-            frames=frames,  # type: ignore[arg-type]
-            target_return=target_return,
-            out=out,
-            resume=resume,
-            overwrite=overwrite,
-            ray=ray,
-            progress=True,
-            tensorboard=tensorboard,
-            missions=missions,
-            env_kwargs=shared.env_kwargs(env_arg),
-            task_rule=task_rule,
-            mlp_keys=shared.names(mlp_keys),
-            cnn_keys=shared.names(cnn_keys),
-            frame_stack=frame_stack,
-            grayscale=grayscale,
-            screen_size=screen_size,
-            num_envs=num_envs,
-            steps=steps,
-            minibatch=minibatch,
-            epochs=epochs,
-            lr=lr,
-            gamma=gamma,
-            entropy=entropy,
-            eval_episodes=eval_episodes,
-            hidden=_sizes(hidden),
-            central_critic=central_critic,
-            recurrent=recurrent,
-            workers=workers,
-            device=device,
-        )
+        result = run(shared.task_id(task), progress=True, **options)
     except KeyboardInterrupt:
-        print(
-            "Stopped. Continue from the last checkpoint with --out FOLDER --resume.",
-            file=sys.stderr,
-        )
+        print("Stopped. Continue the run with --out FOLDER --resume.", file=sys.stderr)
         raise typer.Exit(130) from None
     figures = {
         "mean_return": result.mean_return,

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributions import Distribution, constraints, register_kl
+from torch.distributions import constraints, register_kl
 
 from torchspecs.actions.values import as_bool
 from torchspecs.distributions.arguments import (
@@ -16,11 +16,12 @@ from torchspecs.distributions.arguments import (
     read_value,
     upcast,
 )
+from torchspecs.distributions.base import BaseDistribution
 from torchspecs.distributions.softmax import masked_softmax
 from torchspecs.distributions.support import AllowedActions
 
 
-class MaskedCategorical(Distribution):
+class MaskedCategorical(BaseDistribution):
     """Softmax over the allowed logits. A forbidden logit has no effect, whatever its value.
 
     Args:
@@ -37,7 +38,6 @@ class MaskedCategorical(Distribution):
         SetupError: An allowed logit is NaN or +inf.
     """
 
-    arg_constraints: dict[str, constraints.Constraint] = {}  # noqa: RUF012
     has_enumerate_support = True
 
     def __init__(self, logits: Tensor, mask: Any, validate_args: bool | None = None) -> None:
@@ -69,11 +69,6 @@ class MaskedCategorical(Distribution):
     def mode(self) -> Tensor:
         """The allowed action with the largest logit; the first of them in a tie."""
         return self._softmax.mode()
-
-    @property
-    def deterministic_sample(self) -> Tensor:
-        """The mode, under the name that TorchRL's actors ask for."""
-        return self.mode
 
     @property
     def support(self) -> constraints.Constraint:

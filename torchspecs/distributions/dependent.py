@@ -6,12 +6,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributions import Distribution, constraints, kl_divergence, register_kl
+from torch.distributions import kl_divergence, register_kl
 
 from torchspecs._compat.torch import is_eager
 from torchspecs.actions.branches import empty_branches, is_allowed
 from torchspecs.actions.walk import BranchMasks, Path, walk
 from torchspecs.distributions.arguments import check_comparable, expanded_shape, read_value
+from torchspecs.distributions.base import BaseDistribution
 from torchspecs.distributions.categorical import MaskedCategorical
 from torchspecs.distributions.multi_categorical import MaskedMultiCategorical
 from torchspecs.distributions.support import all_combinations
@@ -42,7 +43,7 @@ class _RepeatedMasks:
         return self._each_copy(self._masks.along, choices)
 
 
-class DependentCategorical(Distribution):
+class DependentCategorical(BaseDistribution):
     """An autoregressive distribution over branches. `log_prob` is exact for any action.
 
     `entropy` and KL sum over the branches along one path: `taken` if given, else a fresh sample.
@@ -52,7 +53,6 @@ class DependentCategorical(Distribution):
     with `validate_args=False`), `masks` is asked and its answer for that action is dropped.
     """
 
-    arg_constraints: dict[str, constraints.Constraint] = {}  # noqa: RUF012
     has_enumerate_support = True
 
     def __init__(
@@ -101,10 +101,6 @@ class DependentCategorical(Distribution):
     def mode(self) -> Tensor:
         """The greedy choice in each branch in turn."""
         return self.walk(lambda branch: branch.mode).choices
-
-    @property
-    def deterministic_sample(self) -> Tensor:
-        return self.mode
 
     def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
         shape = (*sample_shape, *self.batch_shape)

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributions import Distribution, constraints, register_kl
+from torch.distributions import constraints, register_kl
 
 from torchspecs.actions.values import read_branch_masks
 from torchspecs.distributions.arguments import (
@@ -18,13 +18,14 @@ from torchspecs.distributions.arguments import (
     read_value,
     upcast,
 )
+from torchspecs.distributions.base import BaseDistribution
 from torchspecs.distributions.buckets import buckets_for
 from torchspecs.distributions.softmax import masked_softmax, name_row
 from torchspecs.distributions.support import AllowedActions, all_combinations
 from torchspecs.errors import SetupError, SpecError
 
 
-class MaskedMultiCategorical(Distribution):
+class MaskedMultiCategorical(BaseDistribution):
     """One masked categorical per branch; `log_prob`, `entropy` and KL sum over the branches.
 
     A value is `[..., len(branches)]`. Errors are those of `MaskedCategorical`, and name the branch.
@@ -38,7 +39,6 @@ class MaskedMultiCategorical(Distribution):
             allowed counts as all allowed. The same holds under `torch.compile` and `vmap`.
     """
 
-    arg_constraints: dict[str, constraints.Constraint] = {}  # noqa: RUF012
     has_enumerate_support = True
 
     def __init__(
@@ -84,11 +84,6 @@ class MaskedMultiCategorical(Distribution):
     def mode(self) -> Tensor:
         """Each branch's allowed choice with the largest logit; the first of them in a tie."""
         return self._buckets.join([softmax.mode() for softmax in self._softmaxes])
-
-    @property
-    def deterministic_sample(self) -> Tensor:
-        """The mode, under the name that TorchRL's actors ask for."""
-        return self.mode
 
     @property
     def support(self) -> constraints.Constraint:

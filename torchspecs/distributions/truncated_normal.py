@@ -6,9 +6,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributions import Distribution, constraints, register_kl
+from torch.distributions import constraints, register_kl
 
 from torchspecs.distributions.arguments import check_comparable, expanded_shape, read_value
+from torchspecs.distributions.base import BaseDistribution
 from torchspecs.distributions.normal_slice import NormalSlice
 
 # A bound this many standard deviations from the mode counts as infinite. A finite stand-in for
@@ -16,15 +17,13 @@ from torchspecs.distributions.normal_slice import NormalSlice
 _OPEN = 40.0
 
 
-class TruncatedNormal(Distribution):
+class TruncatedNormal(BaseDistribution):
     """Independent normals, each truncated to `[low, high]`; the last axis is the event.
 
     Bounds may be infinite. A dimension with `low == high` is fixed, and adds nothing to
     `log_prob`, `entropy` or KL. The maths runs in float64, since the tails cancel badly. Values
     have a dtype that holds the bounds exactly; scores have that of `loc`.
     """
-
-    arg_constraints: dict[str, constraints.Constraint] = {}  # noqa: RUF012
 
     def __init__(self, loc: Tensor, scale: Tensor, low: Tensor, high: Tensor) -> None:
         self.loc, self.scale, self.low, self.high = torch.broadcast_tensors(
@@ -63,10 +62,6 @@ class TruncatedNormal(Distribution):
     @property
     def mode(self) -> Tensor:
         return self._clamp(self.loc)
-
-    @property
-    def deterministic_sample(self) -> Tensor:
-        return self.mode
 
     @property
     def mean(self) -> Tensor:

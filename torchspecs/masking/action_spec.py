@@ -12,7 +12,7 @@ from torchrl.envs import EnvBase
 from torchspecs._compat.torchrl import ExtendedComposite, tensordict_being_filled
 from torchspecs._pickling import SharedByIdentity
 from torchspecs.actions.branches import draw_allowed, draw_within
-from torchspecs.actions.dependent import branch_masks
+from torchspecs.actions.dependent import NextBranchMask
 from torchspecs.actions.groups import Group, groups_in
 from torchspecs.actions.history import Stage, limits_at
 from torchspecs.actions.limits import limit_keys, narrow, resolve_empty_rows, spec_bounds
@@ -133,7 +133,7 @@ def _draw(group: Group, td: TensorDictBase, dependent: list[Rule], seen: TensorD
     continuous = discrete = torch.empty(0)
     if group.spec.continuous_size:
         continuous = draw_within(spec_bounds(group, td) if limits.bounds is None else limits.bounds)
-    if masks := branch_masks(group, seen, limits, dependent):
+    if masks := NextBranchMask(group, seen, limits, dependent):
         discrete = walk(group.branches, masks, _any_allowed).choices
     elif limits.mask is not None:
         discrete = draw_allowed(limits.mask, group.branches)

@@ -7,7 +7,7 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 from torchspecs.actions.branches import is_allowed
-from torchspecs.actions.dependent import branch_masks
+from torchspecs.actions.dependent import NextBranchMask
 from torchspecs.actions.groups import Group
 from torchspecs.actions.limits import Limits
 from torchspecs.actions.rules import Rule
@@ -33,7 +33,7 @@ def check_actions(
         return
     continuous, discrete = group.read_actions(td)
     if limits.mask is not None:
-        masks = branch_masks(group, state, limits, dependent)
+        masks = NextBranchMask(group, state, limits, dependent)
         mask = masks.along(discrete) if masks else limits.mask
         legal = is_allowed(mask, discrete, group.branches)
         if index := _first_illegal(group, td, state, legal):

@@ -9,12 +9,13 @@ from typing import Any
 import torch
 from tensordict import TensorDict
 from torch import Tensor
-from torch.distributions import Distribution, constraints, kl_divergence, register_kl
+from torch.distributions import Distribution, kl_divergence, register_kl
 
 from torchspecs.actions.groups import Group, as_path
 from torchspecs.actions.limits import Limits
 from torchspecs.actions.spec import Actions, bounds_of
 from torchspecs.actions.walk import BranchMasks, Path
+from torchspecs.distributions.base import BaseDistribution
 from torchspecs.distributions.categorical import MaskedCategorical
 from torchspecs.distributions.dependent import DependentCategorical
 from torchspecs.distributions.multi_categorical import MaskedMultiCategorical
@@ -40,7 +41,7 @@ def location_and_scale(group: Group, output: Tensor) -> tuple[Tensor, Tensor]:
     return centre + half_width * location, half_width * spread
 
 
-class ActionDistribution(Distribution):
+class ActionDistribution(BaseDistribution):
     """The product of a group's discrete and continuous parts, with values in the env's form.
 
     That is a tensor for an action of one part, and otherwise a tensordict of the parts.
@@ -49,8 +50,6 @@ class ActionDistribution(Distribution):
         discrete: Over the branches, or None.
         continuous: Over the continuous dimensions, or None.
     """
-
-    arg_constraints: dict[str, constraints.Constraint] = {}  # noqa: RUF012
 
     def __init__(
         self,

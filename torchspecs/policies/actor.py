@@ -11,7 +11,7 @@ from tensordict import NestedKey, TensorDictBase
 from torch import Tensor
 
 from torchspecs._compat.torch import is_eager
-from torchspecs.actions.dependent import NextBranchMask, branch_masks
+from torchspecs.actions.dependent import NextBranchMask
 from torchspecs.actions.groups import Group, as_key, as_path
 from torchspecs.actions.history import History
 from torchspecs.actions.limits import Limits, narrow, read_limits, resolve_empty_rows, write_limits
@@ -93,7 +93,7 @@ class Actor:
 
     def branch_masks(self, td: TensorDictBase, limits: Limits) -> NextBranchMask | None:
         """What `walk` asks for each branch's mask; None if the branches are independent."""
-        return branch_masks(self.group, td, limits, self.dependent, validate=self.validate)
+        return NextBranchMask(self.group, td, limits, self.dependent, self.validate) or None
 
     def act(self, td: TensorDictBase, choose: Chooser, *, again: bool) -> None:
         """Have `choose` write an action, then write the limits that it met and their history."""

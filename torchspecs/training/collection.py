@@ -1,8 +1,8 @@
 """Where a run's batches come from: this process, worker processes, or Ray."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Protocol
+from typing import NamedTuple
 
 from tensordict import TensorDictBase
 from torchrl.collectors import Collector
@@ -14,34 +14,14 @@ from torchspecs.training.recipe import EnvRecipe
 from torchspecs.training.workers import in_workers
 
 
-class Batches(Protocol):
-    """A source of `[envs, time]` batches, each collected with the policy's current weights."""
+class Batches(NamedTuple):
+    """`collect` gives an `[envs, time]` batch from the policy's current weights.
 
-    def collect(self) -> TensorDictBase: ...
+    `restart` begins new episodes, after something else has used the env.
+    """
 
-    def restart(self) -> None:
-        """Begin new episodes, after something else has used the env."""
-
-
-class _InProcess:
-    def __init__(self, env: EnvBase, policy: PolicyBase, steps: int) -> None:
-        self._steps = steps
-        self._collector = Collector(
-            env,
-            policy,
-            frames_per_batch=steps * env.batch_size.numel(),
-            exploration_type=ExplorationType.RANDOM,
-            trust_policy=True,
-            use_buffers=False,
-            **collector_options(),
-        )
-        self._batches = iter(self._collector)
-
-    def collect(self) -> TensorDictBase:
-        return next(self._batches).reshape(-1, self._steps)
-
-    def restart(self) -> None:
-        self._collector.reset()
+    collect: Callable[[], TensorDictBase]
+    restart: Callable[[], None] = lambda: None
 
 
 @contextmanager
@@ -49,8 +29,13 @@ def collecting(
     recipe: EnvRecipe, env: EnvBase, policy: PolicyBase, seed: int, ray: str | None
 ) -> Iterator[Batches]:
     """Start collecting. `env` is this process's own; workers build theirs from `recipe`."""
-    if ray is None and not recipe.options.workers:
-        yield _InProcess(env, policy, recipe.options.steps)
+    steps = recipe.options.steps
+    common = {"exploration_type": ExplorationType.RANDOM, "trust_policy": True}
+    if ray is not None or recipe.options.workers:
+        with in_workers(recipe, policy, seed, ray, common) as collect:
+            yield Batches(lambda: collect().reshape(-1, steps))
         return
-    with in_workers(recipe, policy, seed, ray) as workers:
-        yield workers
+    common |= {"frames_per_batch": steps * env.batch_size.numel(), **collector_options()}
+    collector = Collector(env, policy, use_buffers=False, **common)
+    batches = iter(collector)
+    yield Batches(lambda: next(batches).reshape(-1, steps), collector.reset)

@@ -44,6 +44,7 @@ _TYPE_NAMES = {bool: "True or False", Iterable: "a key or a list of keys", Mappi
 class Options:
     """See `train`, which documents them."""
 
+    algorithm: str = "ppo"
     seed: int = 0
     frames: int = 200_000
     target_return: float | None = None
@@ -82,9 +83,6 @@ class Options:
                 raise SetupError(unknown_name("option", name, known))
         return cls(**{name: _checked(name, value) for name, value in given.items()})
 
-    def as_record(self) -> dict[str, Any]:
-        return dataclasses.asdict(self)
-
 
 def _checked(name: str, value: Any) -> Any:
     if name in _WHOLE_NUMBERS:
@@ -100,6 +98,8 @@ def _checked(name: str, value: Any) -> Any:
     if name == "hidden":
         sizes = value if isinstance(value, list | tuple) else [value]
         return tuple(whole_number("a size in hidden", size, 1, 65_536) for size in sizes or [0])
+    if name == "algorithm":
+        return str(value).strip().lower()
     if name == "recurrent":
         if str(value).lower() not in CELLS:
             raise SetupError(unknown_name("recurrent cell", value, CELLS))

@@ -9,7 +9,7 @@ from torchrl.envs import EnvBase
 from torchspecs.actions.groups import groups_of
 from torchspecs.actions.rules import Rules
 from torchspecs.envs.wrapped import transforms_in
-from torchspecs.errors import SetupError
+from torchspecs.errors import SetupError, unknown_name
 from torchspecs.masking.transform import MaskTransform, with_mask
 from torchspecs.missions.wrapper import with_missions
 from torchspecs.networks.mlp import DefaultNetwork, output_size
@@ -84,10 +84,10 @@ class EnvRecipe:
         return {} if all(chosen[name] == getattr(Options, name) for name in names) else chosen
 
 
-def build_policy(
-    algorithm: str, env: EnvBase, options: Options, net: Nets, mask_hook: Rules
-) -> PolicyBase:
+def build_policy(env: EnvBase, options: Options, net: Nets, mask_hook: Rules) -> PolicyBase:
     """The algorithm's policy, on the user's net or else on the one that the options describe."""
+    if (algorithm := options.algorithm) not in ALGORITHMS:
+        raise SetupError(unknown_name("algorithm", algorithm, ALGORITHMS))
     if net is not None and options.recurrent:
         raise SetupError(
             "`recurrent` picks the default network, and `net` replaces it. Give one. A recurrent"

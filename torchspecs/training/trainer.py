@@ -2,7 +2,7 @@
 
 import os
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ from torchspecs.masking.action_spec import mask_info
 from torchspecs.policies.base import PolicyBase
 from torchspecs.policies.group_net import Nets
 from torchspecs.tasks.registry import find_task
-from torchspecs.training.algorithms.registry import ALGORITHMS, DEFAULT_ALGORITHM
+from torchspecs.training.algorithms.registry import ALGORITHMS
 from torchspecs.training.collection import collecting
 from torchspecs.training.loop import Training
 from torchspecs.training.options import Options
@@ -88,38 +88,19 @@ def train(
         **options: `num_envs`, `steps`, `minibatch`, `epochs`, `lr`, `anneal`, `gamma`, `lmbda`,
             `entropy`, `clip`, `hidden`, `central_critic`, `recurrent`, `eval_episodes`,
             `task_rule`, `env_kwargs`, `missions`, `mlp_keys`, `cnn_keys`, `frame_stack`,
-            `grayscale`, `screen_size`, `workers` and `device`: see the page on training.
+            `grayscale`, `screen_size`, `workers`, `device` and `algorithm`: see the manual.
     """
-    options.update(seed=seed, frames=frames, target_return=target_return)
-    options.update(out=out, resume=resume, overwrite=overwrite, net=net, mask_hook=mask_hook)
-    options.update(rule=rule, ray=ray, progress=progress, tensorboard=tensorboard)
-    return train_with(None, task_or_env, **options)
-
-
-def train_with(
-    algorithm: str | None,
-    task_or_env: Any,
-    /,
-    *,
-    out: str | os.PathLike[str] | None = None,
-    resume: bool = False,
-    overwrite: bool = False,
-    ray: str | None = None,
-    progress: bool = False,
-    tensorboard: bool = False,
-    **options: Any,
-) -> TrainResult:
-    """`train` with a name from `ALGORITHMS`. None means the resumed run's, or else the default."""
-    code = {name: options.pop(name, None) for name in ("net", "mask_hook", "rule")}
+    code = {"net": net, "mask_hook": mask_hook, "rule": rule}
     task_id, task = find_task(task_or_env) if isinstance(task_or_env, str) else (None, None)
-    stored = _stored_run(out, task_id, algorithm, resume=resume, overwrite=overwrite)
+    stored = _stored_run(out, code, resume=resume, overwrite=overwrite)
+    given = {"seed": seed, "frames": frames, "target_return": target_return, **options}
+    chosen = Options.of(task.train_defaults if task else {}, stored.get("options", {}), given)
     if stored:
-        require_code(stored, **code)
-    algorithm = algorithm or stored.get("algorithm", DEFAULT_ALGORITHM)
-    chosen = Options.of(task.train_defaults if task else {}, stored.get("options", {}), options)
+        _refuse_change("task", stored["task"], task_id)
+        _refuse_change("algorithm", stored["options"]["algorithm"], chosen.algorithm)
     if task is None:
         _refuse_task_options({**options, "ray": ray})
-    recipe = EnvRecipe(task or task_or_env, chosen, code["rule"])
+    recipe = EnvRecipe(task or task_or_env, chosen, rule)
     # A resumed run must not replay the episodes that it began with.
     entropy = [chosen.seed, stored["progress"]["frames"] if stored else 0]
     seeds = (np.random.SeedSequence(entropy).generate_state(4) // 2).tolist()
@@ -135,14 +116,14 @@ def train_with(
         if task and not chosen.workers and ray is None:
             env = recipe.build(chosen.num_envs, seeds[2])
             stack.callback(env.close, raise_if_closed=False)
-        policy = build_policy(algorithm, env, chosen, code["net"], code["mask_hook"])
+        policy = build_policy(env, chosen, net, mask_hook)
         folder = RunFolder.unused(title) if out is None else RunFolder(out)
         stack.enter_context(folder.created())
         needs = [name for name, value in code.items() if value is not None]
         needs += ["dependent"] if any(mask_info(env).dependent.values()) else []
-        header = {"task": task_id, "algorithm": algorithm, "needs": needs}
-        header = {**header, "options": chosen.as_record(), "specs": record_specs(env)}
-        learner = ALGORITHMS[algorithm](env, policy, chosen)
+        header = {"task": task_id, "needs": needs, "options": asdict(chosen)}
+        header = {**header, "specs": record_specs(env)}
+        learner = ALGORITHMS[chosen.algorithm](env, policy, chosen)
         training = Training(recipe, eval_env, learner, folder, header)
         if stored:
             check_fit(stored, env)
@@ -165,9 +146,7 @@ def _evaluation_envs(options: Options) -> int:
     return min(wanted, options.num_envs, options.eval_episodes)
 
 
-def _stored_run(
-    out: Any, task_id: str | None, algorithm: str | None, *, resume: bool, overwrite: bool
-) -> dict[str, Any]:
+def _stored_run(out: Any, code: dict[str, Any], *, resume: bool, overwrite: bool) -> dict[str, Any]:
     """The checkpoint to resume from, or nothing for a run that starts from scratch."""
     if resume and (overwrite or out is None):
         raise SetupError("to resume, name the run's folder with `out`, and leave `overwrite` out.")
@@ -176,13 +155,16 @@ def _stored_run(
             RunFolder(out).refuse_to_overwrite()
         return {}
     stored = RunFolder(out).read()
-    for name, asked in (("task", task_id), ("algorithm", algorithm)):
-        if None not in (asked, stored[name]) and asked != stored[name]:
-            raise RunError(
-                f"the run in {out} has the {name} {stored[name]}, so it does not fit {asked}."
-                f" Resume it with its own {name}, or choose another folder."
-            )
+    require_code(stored, **code)
     return stored
+
+
+def _refuse_change(name: str, stored: str | None, asked: str | None) -> None:
+    if None not in (stored, asked) and stored != asked:
+        raise RunError(
+            f"this run has the {name} {stored}, so it does not fit {asked}. Resume it with its own"
+            f" {name}, or choose another folder."
+        )
 
 
 def _refuse_task_options(options: dict[str, Any]) -> None:

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from tensordict import TensorDict, TensorDictBase
 from torchrl.collectors import MultiSyncCollector
-from torchrl.envs import EnvBase, ExplorationType
+from torchrl.envs import EnvBase
 
 from torchspecs._compat.ray import connected_to_ray
 from torchspecs._compat.torchrl import collector_options
@@ -39,22 +39,6 @@ class _WorkerEnv(PickledWhole):
         return self._recipe.build(self._num_envs, self._seed)
 
 
-class Workers:
-    """Batches from workers that get the policy's weights before each one."""
-
-    def __init__(self, collector: Any, send_weights: Callable[[], None], steps: int) -> None:
-        self._send_weights, self._steps = send_weights, steps
-        self._batches = iter(collector)
-
-    def collect(self) -> TensorDictBase:
-        with _worker_failures():
-            self._send_weights()
-            return next(self._batches).reshape(-1, self._steps)
-
-    def restart(self) -> None:
-        """Nothing else uses a worker's envs."""
-
-
 @contextmanager
 def _worker_failures() -> Iterator[None]:
     try:
@@ -71,9 +55,13 @@ def _worker_failures() -> Iterator[None]:
 
 @contextmanager
 def in_workers(
-    recipe: EnvRecipe, policy: PolicyBase, seed: int, ray_address: str | None
-) -> Iterator[Workers]:
-    """Start the workers that the options ask for, and stop them afterwards."""
+    recipe: EnvRecipe,
+    policy: PolicyBase,
+    seed: int,
+    ray_address: str | None,
+    common: dict[str, Any],
+) -> Iterator[Callable[[], TensorDictBase]]:
+    """Start the workers, yield a function for their next batch, and stop them."""
     options = recipe.options
     count = options.workers or 1
     if options.num_envs % count:
@@ -83,11 +71,7 @@ def in_workers(
         )
     seeds = (np.random.SeedSequence(seed).generate_state(count) // 2).tolist()
     builders = [_WorkerEnv(recipe, options.num_envs // count, seed) for seed in seeds]
-    common = {
-        "frames_per_batch": options.num_envs * options.steps,
-        "exploration_type": ExplorationType.RANDOM,
-        "trust_policy": True,
-    }
+    common = {**common, "frames_per_batch": options.num_envs * options.steps}
     with ExitStack() as stack:
         # TorchRL's collector sets this for the whole process.
         stack.callback(torch.set_num_threads, torch.get_num_threads())
@@ -104,13 +88,18 @@ def in_workers(
             else:
                 collector = _ray_collector(builders, policy, common)
                 send_weights = partial(_send_over_ray, collector, policy)
-        stack.callback(_shut_down, collector)
-        yield Workers(collector, send_weights, options.steps)
+        batches = iter(collector)
 
+        def collect() -> TensorDictBase:
+            with _worker_failures():
+                send_weights()
+                return next(batches)
 
-def _shut_down(collector: Any) -> None:
-    with suppress(Exception):  # A worker that died has been reported already.
-        collector.shutdown(timeout=_SECONDS_TO_SHUT_DOWN)
+        try:
+            yield collect
+        finally:
+            with suppress(Exception):  # A worker that died has been reported already.
+                collector.shutdown(timeout=_SECONDS_TO_SHUT_DOWN)
 
 
 def _ray_collector(builders: list[_WorkerEnv], policy: PolicyBase, common: dict[str, Any]) -> Any:

@@ -6,4 +6,3 @@ from torchspecs.training.algorithms.base import Algorithm
 from torchspecs.training.algorithms.ppo import PPO
 
 ALGORITHMS: dict[str, type[Algorithm[Any]]] = {"ppo": PPO}
-DEFAULT_ALGORITHM = "ppo"

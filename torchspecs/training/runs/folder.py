@@ -50,16 +50,13 @@ class RunFolder:
         try:
             self.path.mkdir(parents=True, exist_ok=True)
         except OSError as error:
-            raise self._unwritable(error) from error
+            raise RunError(f"cannot write to {self.path}: {error}. Choose another.") from error
         try:
             yield
         except BaseException:
             with suppress(OSError):
                 self.path.rmdir()
             raise
-
-    def _unwritable(self, error: OSError) -> RunError:
-        return RunError(f"cannot write to {self.path}: {error}. Choose another folder.")
 
     def refuse_to_overwrite(self) -> None:
         """Raise if the folder holds any of a run's files."""
@@ -72,15 +69,12 @@ class RunFolder:
     def write(self, content: dict[str, Any]) -> None:
         """Store a checkpoint, and the metrics that it holds, with a column for every figure."""
         history = content["progress"]["history"]
-        try:
-            with atomic_path(self.checkpoint, RunError) as scratch, scratch.open("wb") as file:
-                torch.save({"format": FORMAT, "version": VERSION, **content}, file)
-            with atomic_path(self.metrics, RunError) as path, path.open("w", newline="") as table:
-                writer = csv.DictWriter(table, list(dict.fromkeys(chain(_FIRST_COLUMNS, *history))))
-                writer.writeheader()
-                writer.writerows(history)
-        except OSError as error:
-            raise self._unwritable(error) from error
+        with atomic_path(self.checkpoint, RunError) as scratch, scratch.open("wb") as file:
+            torch.save({"format": FORMAT, "version": VERSION, **content}, file)
+        with atomic_path(self.metrics, RunError) as scratch, scratch.open("w", newline="") as table:
+            writer = csv.DictWriter(table, list(dict.fromkeys(chain(_FIRST_COLUMNS, *history))))
+            writer.writeheader()
+            writer.writerows(history)
 
     def draw(self, history: list[dict[str, float]], title: str) -> None:
         """Store the learning curve."""
@@ -120,7 +114,7 @@ class RunFolder:
         if missing := _FIELDS - set(content):
             raise RunError(f"{self.checkpoint} is damaged: it lacks {sorted(missing)}.")
         # The first release had one algorithm, and did not record it.
-        if (algorithm := str(content.setdefault("algorithm", "ppo"))) not in ALGORITHMS:
+        if (algorithm := str(content["options"].setdefault("algorithm", "ppo"))) not in ALGORITHMS:
             raise RunError(
                 f"{self.checkpoint} was trained with the algorithm {algorithm!r:.40}, and this"
                 f" torchspecs has only {list(ALGORITHMS)}. Upgrade torchspecs."

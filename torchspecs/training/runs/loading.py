@@ -8,11 +8,11 @@ import torch
 from torch import nn
 from torchrl.envs import EnvBase
 
-from torchspecs.actions.groups import as_path, groups_of
+from torchspecs.actions.groups import groups_of
 from torchspecs.actions.rules import Rules
 from torchspecs.errors import RunError, SetupError
 from torchspecs.masking.action_spec import mask_info
-from torchspecs.observations.selection import BOOKKEEPING, dotted, observation_keys, one_spec
+from torchspecs.observations.selection import dotted, offered_keys, one_spec
 from torchspecs.policies.base import PolicyBase
 from torchspecs.policies.group_net import Nets
 from torchspecs.training.algorithms.base import Algorithm
@@ -53,8 +53,7 @@ def load(
         check_fit(content, env)
     # Initialising weights that are then overwritten must not advance the caller's generator.
     with torch.random.fork_rng(devices=[]):
-        specs = env or env_from_record(content["specs"])
-        policy = build_policy(content["algorithm"], specs, options, net, mask_hook)
+        policy = build_policy(env or env_from_record(content["specs"]), options, net, mask_hook)
     load_weights(policy, content["policy"])
     return policy
 
@@ -138,8 +137,7 @@ def _observations(env: EnvBase) -> dict[str, list[int]]:
     return {
         dotted(key): list(one_spec(env, key, group).shape)
         for group in groups_of(env).values()
-        for key in observation_keys(env, group.prefix)
-        if as_path(key)[len(group.prefix)] not in BOOKKEEPING
+        for key in offered_keys(env, group.prefix)
     }
 
 

@@ -31,11 +31,10 @@ def env_from_record(record: dict[str, Any]) -> EnvSpecs:
     except (KeyError, TypeError, AttributeError) as error:
         raise RunError(f"the checkpoint is damaged: cannot read its specs ({error!r}).") from error
     env = EnvSpecs(SimpleNamespace(device=torch.device("cpu"), batch_size=torch.Size(), **built))
-    selection, unmasked = Selection(**record["selection"]), frozenset(record["unmasked"])
+    selection = Selection(**record["selection"])
+    info = MaskInfo(unmasked=frozenset(record["unmasked"]))
     env.observation_spec = SelectedObservations.of(built["observation_spec"], selection)
-    env.full_action_spec = MaskedActionSpec.of(
-        built["full_action_spec"], MaskInfo(unmasked=unmasked)
-    )
+    env.full_action_spec = MaskedActionSpec.of(built["full_action_spec"], info)
     return env
 
 
