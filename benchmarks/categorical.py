@@ -76,7 +76,7 @@ def compare_memory(name: str, ours: Job, peers: dict[str, Job]) -> Result:
     """How many times more memory the best peer takes."""
     own, peaks = peak_bytes(ours), {peer: peak_bytes(job) for peer, job in peers.items()}
     leanest = min(peaks, key=peaks.__getitem__)
-    note = f"{own / 1e3:,.1f} kB against {peaks[leanest] / 1e3:,.1f} kB"
+    note = f"{own / 1e3:,.1f} kB vs {peaks[leanest] / 1e3:,.1f} kB"
     return Result(f"{name}, peak memory", leanest, [peaks[leanest] / own], 1, note)
 
 

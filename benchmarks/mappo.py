@@ -114,7 +114,7 @@ def run() -> Iterator[Result]:
                 "BenchMARL MAPPO",
                 [a / b for a, b in rounds],
                 target=1.5,
-                note=f"{ours:,.0f} frames per second against {theirs:,.0f}",
+                note=f"{ours:,.0f} frames/s vs {theirs:,.0f} frames/s",
             )
 
 

@@ -74,8 +74,8 @@ def run() -> Iterator[Result]:
     mine, theirs, wait = (statistics.median(times) for times in (ours, peers, waits))
     ratios = [theirs / seconds for seconds in ours]
     yield Result(
-        "Train Taxi to 7", "MaskablePPO", ratios, 2, f"{mine:.1f} s against {theirs:.1f} s"
+        "Train Taxi to a return of 7", "MaskablePPO", ratios, 2, f"{mine:.1f} s vs {theirs:.1f} s"
     )
     shares = [seconds / (seconds + spent) for seconds, spent in zip(ours, evaluating, strict=True)]
-    note = f"{statistics.median(evaluating):.1f} s evaluating; {wait:.1f} s in all, with set-up"
-    yield Result("Training's share, beside evaluation", "their sum", shares, 0.5, note)
+    note = f"{statistics.median(evaluating):.1f} s evaluating; {wait:.1f} s in total, with setup"
+    yield Result("Training time", "Training plus evaluation", shares, 0.5, note)

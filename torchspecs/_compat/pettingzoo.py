@@ -1,4 +1,4 @@
-"""All that leans on PettingZoo's internals."""
+"""Uses of PettingZoo's internals."""
 
 from collections.abc import Iterator
 from typing import Any

@@ -1,4 +1,4 @@
-"""All that leans on SMARTS's internals: its scenario queue, random stream, SUMO and maps."""
+"""Uses of SMARTS's internals: its scenario queue, random stream, SUMO and maps."""
 
 import copy
 import multiprocessing

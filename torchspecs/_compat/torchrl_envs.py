@@ -1,4 +1,4 @@
-"""All that leans on the internals of TorchRL's env classes: its wrappers and its batches."""
+"""Uses of the internals of TorchRL's env classes: its wrappers and its batches."""
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping

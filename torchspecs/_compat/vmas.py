@@ -1,4 +1,4 @@
-"""All that leans on VMAS's internals, and on those of its `navigation` scenario."""
+"""Uses of VMAS's internals, and of those of its `navigation` scenario."""
 
 import inspect
 from collections.abc import Iterator, Sequence

@@ -59,7 +59,7 @@ class Backend(Protocol):
 
 
 def describe_mission(scenario: Any, name: str) -> str:
-    """Word a mission for a message: "mission 'left' of scenario 'cross'"."""
+    """Name a mission in a message: "mission 'left' of scenario 'cross'"."""
     return f"mission {name!r}" + (f" of scenario {scenario.name!r}" if scenario.name else "")
 
 

@@ -39,7 +39,7 @@ class SmartsBackend:
 
 
 def _checked(own_folder: str, scenario: Any) -> None:
-    """Hold every mission against the map, so that a mistake shows before its turn comes."""
+    """Check every mission against the map, so that a mistake is reported before training."""
     scenarios = require("smarts.core.scenario", "smarts").Scenario
     world = own_folder if scenario.world is None else scenario.world
     road_map = world.road_map if isinstance(world, scenarios) else None
