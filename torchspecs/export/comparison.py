@@ -11,10 +11,9 @@ from torchspecs.actions.branches import branch_layout, is_allowed
 from torchspecs.actions.dependent import NextBranchMask
 from torchspecs.actions.limits import spec_bounds
 from torchspecs.errors import ExportError
-from torchspecs.export.graph.fallbacks import run_net
+from torchspecs.export.graph.fallbacks import Fallbacks
 from torchspecs.export.graph.ports import Ports, next_key
 from torchspecs.export.targets.base import Reading
-from torchspecs.policies.base import PolicyBase
 from torchspecs.policies.q_policy import MaskedQPolicy
 
 # Two runtimes round differently; this much, relative to a row's largest value, is the same value.
@@ -30,18 +29,16 @@ class Mismatch(Exception):
 class Reference:
     """What the policy itself does in a batch of states. Values are `[envs, n_agents, ...]`.
 
-    Where the limits leave nothing the policy has no action, and a model need only obey the game.
+    Where the limits allow nothing, the policy has no action and a model need only obey the env.
     """
 
-    def __init__(self, policy: PolicyBase, ports: Ports, states: TensorDictBase) -> None:
-        self._policy, self._ports, self._states = policy, ports, states
-        self._group = ports.group
-        self._td, self._first = (
-            states.clone(),
-            branch_layout(ports.group.branches, torch.device("cpu"))[1],
-        )
-        self._output, fallbacks = run_net(ports.actor, self._td)
-        self._limits = fallbacks.strictest
+    def __init__(self, ports: Ports, states: TensorDictBase) -> None:
+        self._policy, self._ports, self._states = ports.policy, ports, states
+        self._group, self._td = ports.group, states.clone()
+        self._first = branch_layout(ports.group.branches, torch.device("cpu"))[1]
+        fallbacks = Fallbacks(ports.actor, self._td)
+        self._output, self._limits = fallbacks.output, fallbacks.strictest
+        self._is_dependent = fallbacks.is_dependent
         if self._output.isnan().all():
             raise ExportError(
                 "the net gives only NaN. Export a checkpoint from before it diverged."
@@ -63,7 +60,11 @@ class Reference:
             choices = self._shaped(reading.discrete)
             mask, has_choice = self._mask_along(choices)
             offered = self._states.get(group.mask_key)
-            self._check_allowed(choices, mask | (offered & ~has_choice))
+            allowed = is_allowed(mask | (offered & ~has_choice), choices, group.branches)
+            for branch, legal in enumerate(allowed.unbind(-1)):
+                if not legal.all():
+                    where = group.describe_branch(branch)
+                    raise Mismatch(f"it takes a forbidden action{where} in {_share(~legal)}")
             if reading.logits is not None:
                 logits, scores = self._shaped(reading.logits), self._output[..., : mask.shape[-1]]
                 _check_close("logit", logits.where(mask, 0), scores.where(mask, 0))
@@ -89,7 +90,7 @@ class Reference:
         branches = list(self._group.branches)
         mask = NextBranchMask(self._group, self._td, self._limits, self._dependent).along(choices)
         filled = torch.stack([own.any(-1) for own in mask.split(branches, dim=-1)], dim=-1)
-        if self._dependent or self._limits.joint is not None:
+        if self._is_dependent:
             filled = filled.cummin(-1).values
         has_choice = filled.repeat_interleave(torch.tensor(branches), dim=-1)
         return mask & has_choice, has_choice
@@ -103,12 +104,6 @@ class Reference:
         bounds = self._limits.bounds
         return torch.tensor(True) if bounds is None else bounds[..., 0] <= bounds[..., 1]
 
-    def _check_allowed(self, choices: Tensor, mask: Tensor) -> None:
-        for branch, legal in enumerate(is_allowed(mask, choices, self._group.branches).unbind(-1)):
-            if not legal.all():
-                where = self._group.describe_branch(branch)
-                raise Mismatch(f"it takes a forbidden action{where} in {_share(~legal)}")
-
     def check_greedy(self, reading: Reading) -> None:
         """The choices are the policy's, or tie with them; continuous values are close."""
         continuous, discrete = self.greedy
@@ -120,13 +115,13 @@ class Reference:
         choices, branches = self._shaped(reading.discrete), self._group.branches
         scores = self._output[..., : sum(branches)]
         first, discrete = self._first, discrete.where(self._has_choice(choices), choices)
-        gaps = scores.gather(-1, discrete + first) - scores.gather(-1, choices + first)
-        differs = choices != discrete
+        best = scores.gather(-1, discrete + first)
+        gaps, differs = best - scores.gather(-1, choices + first), choices != discrete
         if isinstance(self._policy, MaskedQPolicy) and not self._dependent:
             gaps, differs = gaps.sum(-1, keepdim=True), differs.any(-1, keepdim=True)
-        elif self._dependent or self._limits.joint is not None:
+        elif self._is_dependent:
             differs &= differs.cumsum(-1) == 1  # After a tie the two follow different masks.
-        slack = _TOLERANCE * scores.gather(-1, discrete + first).abs().amax(-1, keepdim=True)
+        slack = _TOLERANCE * best.abs().amax(-1, keepdim=True)
         wrong = (differs & ~(gaps.abs() <= slack + 1e-6)).any(-1)
         if wrong.any():
             raise Mismatch(

@@ -12,15 +12,15 @@ from torch import Tensor
 from torchspecs._extras import require
 from torchspecs.errors import ExportError
 from torchspecs.export.comparison import Mismatch, Reference, check_signs
-from torchspecs.export.graph.random_states import on_random_states, random_states
+from torchspecs.export.graph.random_states import random_states
 from torchspecs.export.metadata import describe_spec, read_metadata
 from torchspecs.export.targets.base import Target
-from torchspecs.export.targets.registry import for_inference, make_target, require_policy
+from torchspecs.export.targets.registry import prepared_target, require_policy
 from torchspecs.policies.base import PolicyBase, actor_of
 
 # Protocol buffers, and so a one-file model, end here.
-_MOST_BYTES = 2**31
-_GREEDY_ROWS, _SAMPLED_ROWS, _LEAST_ROWS = 1024, 16384, 256
+_MAX_BYTES = 2**31
+_GREEDY_ROWS, _SAMPLED_ROWS, _MIN_ROWS = 1024, 16384, 256
 # Input values in one batch and in all, which is what keeps images quick.
 _BATCH_VALUES, _ALL_VALUES = 2**21, 2**23
 
@@ -42,7 +42,7 @@ def verify_onnx(policy: PolicyBase, path: str | os.PathLike[str]) -> None:
     require_policy(policy)
     file = Path(path).expanduser()
     try:
-        if file.stat().st_size > _MOST_BYTES:
+        if file.stat().st_size > _MAX_BYTES:
             raise ExportError(f"{str(file)!r} is over 2 GiB, more than an ONNX file can hold.")
         content = file.read_bytes()
     except OSError as error:
@@ -64,15 +64,13 @@ def verify_model(policy: PolicyBase, content: bytes, subject: str) -> None:
             f"{subject} has the actions {found}, and the policy has {expected}. Pass the policy"
             " that it was exported from."
         )
-    with for_inference(policy, group.name) as ready:
-        target = make_target(ready, settings)
-        with on_random_states():
-            try:
-                _compare(ready, target, session)
-            except Mismatch as mismatch:
-                raise ExportError(
-                    f"{subject} disagrees with the policy: {mismatch}. {_likely_causes(target)}"
-                ) from None
+    with prepared_target(policy, settings) as target:
+        try:
+            _compare(target, session)
+        except Mismatch as mismatch:
+            raise ExportError(
+                f"{subject} disagrees with the policy: {mismatch}. {_likely_causes(target)}"
+            ) from None
 
 
 def _session(content: bytes, subject: str) -> Any:
@@ -86,21 +84,20 @@ def _session(content: bytes, subject: str) -> Any:
         raise ExportError(f"onnxruntime cannot load {subject}: {error!s:.400}") from error
 
 
-def _compare(policy: PolicyBase, target: Target, session: Any) -> None:
+def _compare(target: Target, session: Any) -> None:
     signs = []
     for envs in _batch_sizes(target):
         states = random_states(target.ports, envs)
         for port in target.ports.of("mask"):
             if port not in target.inputs:
                 states.get(port.key).fill_(True)
-        outputs, reference = _run(session, target, states), Reference(policy, target.ports, states)
-        for greedy in (True, False):
-            if (reading := target.read(outputs, greedy=greedy)) is not None:
-                reference.check_limits_and_values(reading)
-                if greedy:
-                    reference.check_greedy(reading)
-                else:
-                    signs.append(reference.signs(reading))
+        outputs, reference = _run(session, target, states), Reference(target.ports, states)
+        for reading in target.read(outputs):
+            reference.check_limits_and_values(reading)
+            if reading.greedy:
+                reference.check_greedy(reading)
+            else:
+                signs.append(reference.signs(reading))
     if signs:
         check_signs(signs)
 
@@ -110,7 +107,7 @@ def _batch_sizes(target: Target) -> list[int]:
     agents = math.prod(target.ports.group.agent_shape)
     values = sum(math.prod(port.shape) * (agents if port.per_agent else 1) for port in target.ports)
     rows = _GREEDY_ROWS if target.settings.deterministic else _SAMPLED_ROWS
-    envs = math.ceil(max(min(rows, _ALL_VALUES * agents // values), _LEAST_ROWS) / agents)
+    envs = math.ceil(max(min(rows, _ALL_VALUES * agents // values), _MIN_ROWS) / agents)
     size = max(min(envs, _BATCH_VALUES // values), 2)
     return [size] * math.ceil(envs / size) + [1]
 
@@ -125,10 +122,8 @@ def _run(session: Any, target: Target, states: TensorDictBase) -> dict[str, Tens
         results = session.run(None, {name: offered[name].contiguous().numpy() for name in names})
     except Exception as error:
         raise Mismatch(f"it fails on a batch of {len(fed[names[0]])} ({error!s:.300})") from error
-    outputs = {
-        value.name: torch.from_numpy(result)
-        for value, result in zip(session.get_outputs(), results, strict=True)
-    }
+    output_names = [value.name for value in session.get_outputs()]
+    outputs = dict(zip(output_names, map(torch.from_numpy, results), strict=True))
     for name, value in outputs.items():
         if name not in target.constants and len(value) != len(offered[names[0]]):
             raise Mismatch(f"its {name!r} has {len(value)} rows for {len(offered[names[0]])}")

@@ -8,10 +8,9 @@ from tensordict import NestedKey
 from torchspecs._extras import require
 from torchspecs._files import atomic_path
 from torchspecs.errors import ExportError
-from torchspecs.export.graph.random_states import on_random_states
 from torchspecs.export.metadata import write_metadata
 from torchspecs.export.targets.base import Settings
-from torchspecs.export.targets.registry import for_inference, make_target, require_policy
+from torchspecs.export.targets.registry import prepared_target, require_policy
 from torchspecs.export.tracing.hook_audit import refuse_outside_state
 from torchspecs.export.tracing.tracer import trace
 from torchspecs.export.verify import verify_model
@@ -56,20 +55,16 @@ def export_onnx(
     require_policy(policy)
     onnx = require("onnx", "onnx")
     actor, file = actor_of(policy, group), Path(path).expanduser()
-    name = actor.group.name
-    settings = Settings(
-        str(target).strip().lower(), name, bool(deterministic), bool(logits), bool(agent_axis)
-    )
+    flags = map(bool, (deterministic, logits, agent_axis))
+    settings = Settings(str(target).strip().lower(), actor.group.name, *flags)
     if file.is_dir():
         raise ExportError(f"{str(file)!r} is a folder. Name a file, such as 'policy.onnx'.")
     for rule in (*actor.hooks, *actor.dependent):
         refuse_outside_state(rule.fn, repr(rule.name))
     refuse_outside_state(actor.net.net, "the net")
-    with for_inference(policy, name) as ready:
-        contract = make_target(ready, settings)
-        with on_random_states():
-            model = trace(ready, contract)
-    onnx.helper.set_model_props(model, write_metadata(settings, contract.spec))
+    with prepared_target(policy, settings) as prepared:
+        model = trace(prepared)
+    onnx.helper.set_model_props(model, write_metadata(settings, actor.group.spec))
     content = model.SerializeToString()
     verify_model(policy, content, "the exported model")
     with atomic_path(file, ExportError) as scratch:

@@ -3,21 +3,18 @@
 The policy's own distributions pick their method by looking at the data, so they cannot be traced.
 """
 
-from collections.abc import Mapping
-
 import torch
 from torch import Tensor
 
 from torchspecs.actions.walk import best_combination, walk
-from torchspecs.export.graph.fallbacks import run_net, split
-from torchspecs.export.graph.ports import Port, Ports, next_key
+from torchspecs.export.graph.fallbacks import Fallbacks, split
+from torchspecs.export.graph.ports import Named, Port, Ports, next_key
 from torchspecs.export.graph.sampling import gumbel_like, truncated_normal, uniform_like
 from torchspecs.policies.action_distribution import location_and_scale
-from torchspecs.policies.base import PolicyBase, actor_of
 from torchspecs.policies.q_policy import MaskedQPolicy
 
-# Finite, for engines that subtract logits. An allowed score is raised to _LEAST_ALLOWED at least.
-FORBIDDEN, _LEAST_ALLOWED = -2e38, -1e38
+# Finite, for engines that subtract logits. An allowed score is raised to _MIN_ALLOWED at least.
+FORBIDDEN, _MIN_ALLOWED = -2e38, -1e38
 
 
 class Decision:
@@ -28,18 +25,11 @@ class Decision:
             each row fills every place on it, and the first place's result is the row's.
     """
 
-    def __init__(
-        self,
-        policy: PolicyBase,
-        ports: Ports,
-        rows: Mapping[str, Tensor],
-        agent_shape: tuple[int, ...],
-    ) -> None:
-        self._policy, self._ports = policy, ports
-        actor = actor_of(policy).for_export(agent_shape)
+    def __init__(self, ports: Ports, rows: Named, agent_shape: tuple[int, ...]) -> None:
+        actor, self._ports = ports.actor.for_export(agent_shape), ports
         self._group, self._td = actor.group, ports.tensordict(rows, agent_shape)
-        self._output, self._limits = run_net(actor, self._td)
-        self.is_dependent = self._limits.is_dependent
+        self._limits = Fallbacks(actor, self._td)
+        self._output, self.is_dependent = self._limits.output, self._limits.is_dependent
 
     def next_state(self, port: Port) -> Tensor:
         """The new value of a recurrent state."""
@@ -51,14 +41,12 @@ class Decision:
         branches, limits = self._group.branches, self._limits
         scores = self._output[..., : sum(branches)] if self._group.spec.is_hybrid else self._output
         by_branch = split(scores, branches)
-        is_q = isinstance(self._policy, MaskedQPolicy)
-        explores = None
-        if sample and is_q:
-            explores = uniform_like(scores[..., :1]) < self._policy.epsilon
-        best: list[Tensor] = []
-        if is_q and limits.is_dependent and not limits.functions:
-            joint = limits.combinations()
-            best = best_combination(by_branch, lambda table: _argmax(table, joint, explores))
+        explores, best = None, []
+        if isinstance(policy := self._ports.policy, MaskedQPolicy):
+            explores = uniform_like(scores[..., :1]) < policy.epsilon if sample else None
+            if limits.is_dependent and not self._ports.actor.dependent:
+                joint = limits.combinations()
+                best = best_combination(by_branch, lambda table: _argmax(table, joint, explores))
         masked: list[Tensor] = []
 
         def pick(branch: int, mask: Tensor) -> Tensor:
@@ -92,9 +80,7 @@ class Decision:
 
 def _masked(scores: Tensor, mask: Tensor) -> Tensor:
     """Scores whose argmax is allowed, even if the allowed ones are NaN or -inf."""
-    return torch.where(
-        mask, torch.where(scores > _LEAST_ALLOWED, scores, _LEAST_ALLOWED), FORBIDDEN
-    )
+    return torch.where(mask, torch.where(scores > _MIN_ALLOWED, scores, _MIN_ALLOWED), FORBIDDEN)
 
 
 def _argmax(scores: Tensor, mask: Tensor, explores: Tensor | None = None) -> Tensor:

@@ -12,42 +12,33 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 from torchspecs.actions.dependent import NextBranchMask
-from torchspecs.actions.groups import Group
-from torchspecs.actions.limits import Limits, narrow
-from torchspecs.actions.rules import Rule
+from torchspecs.actions.limits import narrow
 from torchspecs.actions.spec import bounds_of
 from torchspecs.policies.actor import Actor
 
 
-def run_net(actor: Actor, td: TensorDictBase) -> tuple[Tensor, "Fallbacks"]:
-    """The net's output in `td`, and the limits on the choice."""
-    group, given = actor.group, actor.limits_from_env(td)
-    if given.mask is not None:
-        opened = [own | _is_empty(own) for own in split(given.mask, group.branches)]
-        given = given._replace(mask=torch.cat(opened, -1))
-    output, limits = actor.scores_and_limits(td, given)
-    levels = [(limits, actor.dependent)]
-    if actor.hooks or actor.net.takes_tensordict:
-        of_env = [rule for rule in actor.dependent if rule not in actor.hooks]
-        levels.append((narrow(group, td, given, (), "hook"), of_env))
-    if levels[-1][1] or given.joint is not None:
-        levels.append((given._replace(joint=None), []))
-    return output, Fallbacks(group, td, levels)
-
-
 class Fallbacks:
-    """Limits with their `Dependent` functions, from the policy's own to the game's mask alone."""
+    """Runs the hooks and the net on `td`, and keeps their limits from strictest to loosest.
 
-    def __init__(
-        self, group: Group, td: TensorDictBase, levels: Sequence[tuple[Limits, list[Rule]]]
-    ) -> None:
+    Attributes:
+        output: The net's output.
+        is_dependent: Whether a branch's mask follows from the choices in other branches.
+    """
+
+    def __init__(self, actor: Actor, td: TensorDictBase) -> None:
+        group, given = actor.group, actor.limits_from_env(td)
+        if given.mask is not None:
+            opened = [own | _is_empty(own) for own in split(given.mask, group.branches)]
+            given = given._replace(mask=torch.cat(opened, -1))
+        self.output, self.strictest = actor.scores_and_limits(td, given)
+        self.is_dependent = bool(actor.dependent) or self.strictest.joint is not None
+        levels = [(self.strictest, actor.dependent)]
+        if actor.hooks or actor.net.takes_tensordict:
+            of_env = [rule for rule in actor.dependent if rule not in actor.hooks]
+            levels.append((narrow(group, td, given, (), "hook"), of_env))
+        if levels[-1][1] or given.joint is not None:
+            levels.append((given._replace(joint=None), []))
         self._group, self._td, self._levels = group, td, levels
-        self.strictest, self.functions = levels[0]
-
-    @property
-    def is_dependent(self) -> bool:
-        """Whether a branch's mask follows from the choices in other branches."""
-        return bool(self.functions) or self.strictest.joint is not None
 
     def mask(self, chosen: Sequence[Tensor]) -> Tensor:
         """The mask of branch `len(chosen)`, which is never empty."""

@@ -14,11 +14,13 @@ from torchspecs.actions.limits import limit_keys
 from torchspecs.errors import SpecError
 from torchspecs.networks.inputs import input_specs
 from torchspecs.observations.image_layout import ImageLayout
-from torchspecs.observations.selection import BOOKKEEPING, selection_of
+from torchspecs.observations.selection import BOOKKEEPING, is_under, selection_of
 from torchspecs.policies.actor import Actor
+from torchspecs.policies.base import PolicyBase, actor_of
 
 # "unselected" is an observation that the net does not see, and "extra" any other entry of the env.
 Role = Literal["observation", "unselected", "mask", "limit", "state", "extra"]
+Named = Mapping[str, Tensor]
 
 _NEVER_INPUTS = {"is_init", "active"}
 
@@ -30,7 +32,7 @@ class Port:
     Attributes:
         name: Its dotted path; inside the group, without the group's name.
         spec: The spec of one row's value.
-        per_agent: Whether the tensordict has an agent axis that a row has not.
+        per_agent: Whether the tensordict has an agent axis that a row lacks.
         image: Its layout, if it is an image.
     """
 
@@ -47,13 +49,13 @@ class Port:
 
 
 class Ports:
-    """A group's ports. A row of the batch is one agent, or with `agent_axis` the whole group."""
+    """A one-group policy's ports. A row is one agent, or with `agent_axis` the whole group."""
 
-    def __init__(self, actor: Actor, *, agent_axis: bool) -> None:
-        self.actor = actor
-        self.group = group = actor.group
+    def __init__(self, policy: PolicyBase, *, agent_axis: bool) -> None:
+        self.policy, self.actor = policy, actor_of(policy)
+        self.group = group = self.actor.group
         self.by_agent = bool(group.agent_shape) and not agent_axis
-        self._agent_shapes = {g.prefix: g.agent_shape for g in groups_of(actor.env).values()}
+        self._agent_shapes = {g.prefix: g.agent_shape for g in groups_of(self.actor.env).values()}
         self._all = {port.name: port for port in self._find()}
 
     def __iter__(self) -> Iterator[Port]:
@@ -83,7 +85,7 @@ class Ports:
             path = as_path(key)
             if isinstance(spec, specs.NonTensor) or -1 in spec.shape or path[-1] in _NEVER_INPUTS:
                 continue
-            inside = path[:depth] == group.prefix and not any(path[: len(o)] == o for o in others)
+            inside = is_under(key, group.prefix) and not any(is_under(key, o) for o in others)
             name = ".".join(path[depth:] if inside else path)
             if not inside and group.key(*path) in found:
                 name = f"root.{name}"
@@ -119,7 +121,7 @@ class Ports:
         td.set(self.group.active_key, torch.ones(envs, *agent_shape, dtype=torch.bool))
         return td
 
-    def tensordict(self, rows: Mapping[str, Tensor], agent_shape: tuple[int, ...]) -> TensorDict:
+    def tensordict(self, rows: Named, agent_shape: tuple[int, ...]) -> TensorDict:
         """Rows as a root tensordict: each is an env whose agents all see what that row holds."""
         td = self.blank(len(next(iter(rows.values()))), agent_shape)
         for port in self:

@@ -1,8 +1,5 @@
 """Random states that fit an env's specs."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-
 import torch
 from tensordict import TensorDict
 from torch import Tensor
@@ -10,7 +7,6 @@ from torchrl import data as specs
 
 from torchspecs.actions.branches import draw_within
 from torchspecs.actions.spec import bounds_of
-from torchspecs.errors import ExportError
 from torchspecs.export.graph.ports import Port, Ports
 
 # A bound beyond this stands for no bound.
@@ -41,21 +37,6 @@ def random_states(ports: Ports, envs: int) -> TensorDict:
         td.set(port.key, value)
     td.set("is_init", starts.unsqueeze(-1))
     return td
-
-
-@contextmanager
-def on_random_states() -> Iterator[None]:
-    """Explain an error in the user's code, which here meets states that it has not met before."""
-    try:
-        yield
-    except ExportError:
-        raise
-    except Exception as error:
-        raise ExportError(
-            f"the net or a hook failed on random states: {type(error).__name__}: {error!s:.300}\n"
-            "To be exported, each must take a batch of any size, with any observations that the"
-            " env's specs allow, and read no other entry."
-        ) from error
 
 
 def _mask(shape: tuple[int, ...]) -> Tensor:

@@ -1,7 +1,7 @@
 """What each target says about a model's inputs and outputs."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
@@ -9,9 +9,7 @@ from torch import Tensor
 
 from torchspecs.errors import ExportError
 from torchspecs.export.graph.decision import Decision
-from torchspecs.export.graph.ports import Port, Ports
-
-Named = Mapping[str, Tensor]
+from torchspecs.export.graph.ports import Named, Port, Ports
 
 
 @dataclass(frozen=True)
@@ -29,6 +27,7 @@ class Settings:
 class Reading:
     """What the model's consumer takes from its outputs, one row per agent."""
 
+    greedy: bool
     discrete: Tensor | None = None
     continuous: Tensor | None = None
     logits: Tensor | None = None
@@ -64,8 +63,8 @@ class Target(ABC):
         """The model's outputs; it is traced."""
 
     @abstractmethod
-    def read(self, outputs: Named, *, greedy: bool) -> Reading | None:
-        """The greedy or the sampled actions in the outputs; None if they hold no such."""
+    def read(self, outputs: Named) -> Iterator[Reading]:
+        """The greedy actions, the sampled ones, or both: whichever the outputs hold."""
 
     def check(self, graph: Any, also_read: list[Port]) -> None:
         """Raise if the consumer cannot run the graph, which reads ports beyond `inputs`."""

@@ -1,13 +1,14 @@
 """The generic target: the env's own names and types in, integer actions out."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from torch import Tensor
 
 from torchspecs.errors import SetupError
 from torchspecs.export.graph.decision import Decision
-from torchspecs.export.graph.ports import Port, Ports
-from torchspecs.export.targets.base import Named, Reading, Settings, Target
+from torchspecs.export.graph.ports import Named, Port, Ports
+from torchspecs.export.targets.base import Reading, Settings, Target
 
 
 class Generic(Target):
@@ -37,10 +38,9 @@ class Generic(Target):
         states = {f"next_{port.name}": decision.next_state(port) for port in self.ports.of("state")}
         return outputs | (logits if self.settings.logits else {}) | states
 
-    def read(self, outputs: Named, *, greedy: bool) -> Reading | None:
-        if greedy != self.settings.deterministic:
-            return None
-        return Reading(
+    def read(self, outputs: Named) -> Iterator[Reading]:
+        yield Reading(
+            self.settings.deterministic,
             outputs["discrete_actions"] if self.spec.discrete_branches else None,
             outputs["continuous_actions"] if self.spec.continuous_size else None,
             outputs["logits"] if self.settings.logits else None,

@@ -1,12 +1,14 @@
 """The Godot target: what the Godot RL Agents plugin feeds, and how it reads `output`."""
 
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
 
 from torchspecs.errors import ExportError
 from torchspecs.export.graph.decision import FORBIDDEN, Decision
-from torchspecs.export.graph.ports import Ports
-from torchspecs.export.targets.base import Named, Reading, Settings, Target, from_floats
+from torchspecs.export.graph.ports import Named, Ports
+from torchspecs.export.targets.base import Reading, Settings, Target, from_floats
 
 
 class Godot(Target):
@@ -72,9 +74,7 @@ class Godot(Target):
                     blocks.append(torch.zeros_like(blocks[-1]))
         return {"output": torch.cat(blocks, dim=-1), "state_outs": feed["state_ins"] + 0}
 
-    def read(self, outputs: Named, *, greedy: bool) -> Reading | None:
-        if greedy != self.settings.deterministic:
-            return None
+    def read(self, outputs: Named) -> Iterator[Reading]:
         rest, choices, values = outputs["output"], [], []
         for part in self.ports.group.parts:
             for size in part.branches:
@@ -83,6 +83,5 @@ class Godot(Target):
             if part.is_continuous:
                 values.append(rest[:, : part.size].clamp(-1, 1))
                 rest = rest[:, part.size * (1 + self.spec.is_hybrid) :]
-        return Reading(
-            torch.cat(choices, -1) if choices else None, torch.cat(values, -1) if values else None
-        )
+        discrete, continuous = (torch.cat(own, -1) if own else None for own in (choices, values))
+        yield Reading(self.settings.deterministic, discrete, continuous)

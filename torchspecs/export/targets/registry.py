@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torchrl.modules import set_recurrent_mode
 
-from torchspecs.errors import SetupError, UnknownNameError, unknown_name
+from torchspecs.errors import ExportError, SetupError, UnknownNameError, unknown_name
 from torchspecs.export.graph.ports import Ports
 from torchspecs.export.targets.base import Settings, Target
 from torchspecs.export.targets.generic import Generic
@@ -31,7 +31,7 @@ def require_policy(policy: Any) -> None:
         raise SetupError("the net has lazy layers without weights yet. Run the policy once first.")
 
 
-def make_target(policy: PolicyBase, settings: Settings) -> Target:
+def _make_target(policy: PolicyBase, settings: Settings) -> Target:
     """The target that `settings` name, fit to the policy."""
     if settings.target not in TARGETS:
         raise UnknownNameError(unknown_name("target", settings.target, TARGETS))
@@ -41,17 +41,18 @@ def make_target(policy: PolicyBase, settings: Settings) -> Target:
                 f"{option}=True is for the generic target; the {settings.target} target's inputs"
                 " and outputs are fixed by the engine."
             )
-    ports = Ports(actor_of(policy, settings.group), agent_axis=settings.agent_axis)
+    ports = Ports(policy, agent_axis=settings.agent_axis)
     return TARGETS[settings.target](ports, settings)
 
 
 @contextmanager
-def for_inference(policy: PolicyBase, group: str) -> Iterator[PolicyBase]:
-    """One group's policy in eval mode, in float32 on the CPU, and with no error for an empty row.
+def prepared_target(policy: PolicyBase, settings: Settings) -> Iterator[Target]:
+    """The target for one group's policy, with the errors of user code explained.
 
-    The policy and torch's random state are afterwards as they were.
+    Its policy is in eval mode, in float32 on the CPU, and raises no error for an empty row. The
+    policy and torch's random state are restored afterwards.
     """
-    actor = actor_of(policy, group)
+    actor = actor_of(policy, settings.group)
     view = with_actor(policy, actor.for_export(actor.group.agent_shape))
     tensors = list(chain(view.parameters(), view.buffers()))
     if any(not t.is_cpu or (t.is_floating_point() and t.dtype != torch.float32) for t in tensors):
@@ -60,7 +61,17 @@ def for_inference(policy: PolicyBase, group: str) -> Iterator[PolicyBase]:
     try:
         with torch.no_grad(), torch.random.fork_rng(devices=[]), set_recurrent_mode(False):
             torch.default_generator.manual_seed(0)
-            yield view.eval()
+            target = _make_target(view.eval(), settings)
+            try:
+                yield target
+            except ExportError:
+                raise
+            except Exception as error:  # The user's code meets states that it has not met before.
+                raise ExportError(
+                    f"the net or a hook failed on random states: {type(error).__name__}:"
+                    f" {error!s:.300}\nTo be exported, each must take a batch of any size, with any"
+                    " observations that the env's specs allow, and read no other entry."
+                ) from error
     finally:
         for module, training in modes:
             module.training = training

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -9,8 +10,8 @@ from torch import Tensor
 
 from torchspecs.errors import ExportError
 from torchspecs.export.graph.decision import Decision
-from torchspecs.export.graph.ports import Port, Ports
-from torchspecs.export.targets.base import Named, Reading, Settings, Target, from_floats
+from torchspecs.export.graph.ports import Named, Port, Ports
+from torchspecs.export.targets.base import Reading, Settings, Target, from_floats
 
 _CONTRACT_VERSION = 3
 _NOT_IMPORTED = re.compile("If|Loop|Scan|GRU|RNN|.*Sequence.*")
@@ -78,15 +79,17 @@ class Unity(Target):
             outputs["recurrent_out"] = self._memory(list(map(decision.next_state, self._states)))
         return outputs
 
-    def read(self, outputs: Named, *, greedy: bool) -> Reading | None:
-        if self.settings.deterministic and not greedy:
-            return None
-        prefix = "deterministic_" if greedy and not self.settings.deterministic else ""
-        return Reading(
-            outputs[f"{prefix}discrete_actions"] if self.spec.discrete_branches else None,
-            outputs[f"{prefix}continuous_actions"] if self.spec.continuous_size else None,
-            states=self._states_in(outputs["recurrent_out"]) if self._states else {},
+    def read(self, outputs: Named) -> Iterator[Reading]:
+        prefixes = (
+            {True: ""} if self.settings.deterministic else {True: "deterministic_", False: ""}
         )
+        for greedy, prefix in prefixes.items():
+            yield Reading(
+                greedy,
+                outputs[f"{prefix}discrete_actions"] if self.spec.discrete_branches else None,
+                outputs[f"{prefix}continuous_actions"] if self.spec.continuous_size else None,
+                states=self._states_in(outputs["recurrent_out"]) if self._states else {},
+            )
 
     def check(self, graph: Any, also_read: list[Port]) -> None:
         self.refuse(also_read)

@@ -15,7 +15,7 @@ from torchspecs.errors import ExportError
 from torchspecs.policies.env_specs import EnvSpecs
 
 _DEPTH = 12
-_MOST_ITEMS = 256
+_MAX_ITEMS = 256
 # Their own code holds no simulator, and following it would take long.
 _LIBRARIES = {"torch", "tensordict", "torchrl", "torchspecs", "numpy", *sys.stdlib_module_names}
 _GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
@@ -98,7 +98,7 @@ def _held_by(value: Any, label: str, names: set[str]) -> Iterator[tuple[str, Any
         yield from ((label, item) for item in (value.func, *value.args))
         yield from value.keywords.items()
     elif isinstance(value, list | tuple | dict):
-        if len(value) <= _MOST_ITEMS:
+        if len(value) <= _MAX_ITEMS:
             yield from ((label, v) for v in (value.values() if isinstance(value, dict) else value))
     elif isinstance(value, ModuleType | type):
         if not _in_library(value.__name__ if isinstance(value, ModuleType) else value.__module__):

@@ -1,7 +1,6 @@
 """Traces a policy's decision into an ONNX graph with a dynamic batch."""
 
 import io
-import math
 import warnings
 from collections.abc import Callable
 from itertools import count
@@ -14,16 +13,16 @@ from torchspecs._compat.torch_modules import silence_onnx_log
 from torchspecs._extras import require
 from torchspecs.errors import ExportError, TorchSpecsError
 from torchspecs.export.graph.decision import Decision
+from torchspecs.export.graph.ports import Named
 from torchspecs.export.graph.random_states import random_states
-from torchspecs.export.targets.base import Named, Target
+from torchspecs.export.targets.base import Target
 from torchspecs.export.tracing.guard import TraceGuard
 from torchspecs.export.tracing.hook_audit import refuse_randomness
 from torchspecs.export.tracing.rewrites import agents_in_turn
-from torchspecs.policies.base import PolicyBase
 
 # The newest that onnxruntime 1.15, which Godot's plugin ships, can load.
 _IR_VERSION = 8
-_LEAST_EXAMPLE_BATCH = 53
+_MIN_BATCH = 53
 
 
 class _Traced(nn.Module):
@@ -32,20 +31,20 @@ class _Traced(nn.Module):
         self.forward = fn
 
 
-def trace(policy: PolicyBase, target: Target) -> Any:
-    """The `onnx.ModelProto` of a policy that `for_inference` has prepared."""
-    ports, batch = target.ports, _example_batch(policy, target)
+def trace(target: Target) -> Any:
+    """The `onnx.ModelProto` of a target from `prepared_target`."""
+    ports, batch = target.ports, _example_batch(target)
     rows = {name: v[:batch] for name, v in ports.rows_of(random_states(ports, batch)).items()}
     fed = target.feed(rows)
     # Whatever else the env offers is an input too, until the trace shows that nothing reads it.
     spare = [port for port in ports if port not in target.inputs and port.role != "mask"]
     example = fed | {port.name: rows[port.name] for port in spare if port.name not in fed}
     example = {name: value.clone() for name, value in example.items()}
-    agent_shape = _agent_shape(policy, target, rows)
+    agent_shape = _agent_shape(target, rows)
 
     def decide(feed: Named) -> Decision:
         offered = {port.name: feed[port.name] for port in spare}
-        return Decision(policy, ports, offered | target.rows(feed), agent_shape)
+        return Decision(ports, offered | target.rows(feed), agent_shape)
 
     def greedy() -> object:
         decision = decide(example)
@@ -54,7 +53,7 @@ def trace(policy: PolicyBase, target: Target) -> Any:
     def traced(*inputs: Tensor) -> tuple[Tensor, ...]:
         silence_onnx_log()
         feed = dict(zip(example, inputs, strict=True))
-        with agents_in_turn(policy), TraceGuard(inputs, batch, inputs[0].shape[0]) as guard:
+        with agents_in_turn(ports.policy), TraceGuard(inputs, batch, inputs[0].shape[0]) as guard:
             outputs = target.outputs(decide(feed), feed)
         if guard.leak is not None:
             raise guard.leak
@@ -78,24 +77,22 @@ def trace(policy: PolicyBase, target: Target) -> Any:
     return model
 
 
-def _example_batch(policy: PolicyBase, target: Target) -> int:
+def _example_batch(target: Target) -> int:
     """A prime that divides no size in the specs or the weights, which identifies the batch axis."""
-    shapes = [value.shape for value in (*target.ports, *policy.parameters())]
+    shapes = [value.shape for value in (*target.ports, *target.ports.policy.parameters())]
     shapes += [target.spec.discrete_branches, target.ports.group.agent_shape]
     sizes = {size for shape in shapes for size in shape if size}
-    primes = (
-        n for n in count(_LEAST_EXAMPLE_BATCH) if all(n % k for k in range(2, math.isqrt(n) + 1))
-    )
+    primes = (n for n in count(_MIN_BATCH) if all(n % k for k in range(2, n)))
     return next(prime for prime in primes if all(size % prime for size in sizes))
 
 
-def _agent_shape(policy: PolicyBase, target: Target, rows: Named) -> tuple[int, ...]:
+def _agent_shape(target: Target, rows: Named) -> tuple[int, ...]:
     """An agent axis of size 1, unless the net or a hook fails without the full axis."""
     full = target.ports.group.agent_shape
     if not target.ports.by_agent:
         return full
     try:
-        decision = Decision(policy, target.ports, rows, (1,) * len(full))
+        decision = Decision(target.ports, rows, (1,) * len(full))
         if target.spec.discrete_branches:
             decision.discrete(sample=False)
     except (RuntimeError, ValueError, IndexError, AssertionError):
