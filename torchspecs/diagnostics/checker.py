@@ -8,7 +8,7 @@ import torch
 from torchrl.envs import EnvBase
 
 from torchspecs._arguments import whole_number
-from torchspecs.diagnostics.inner_masks import dropped_mask, listening, mask_transforms
+from torchspecs.diagnostics.inner_masks import dropped_mask, mask_transforms, recording_inner_masks
 from torchspecs.diagnostics.report import Findings, Report
 from torchspecs.diagnostics.rule_checks import checks_on, repeating_rules
 from torchspecs.diagnostics.spec_checks import check_form, masked_groups, note_stray_key
@@ -84,7 +84,7 @@ def check(env: Any, policy: Any = None, *, steps: int = 200) -> Report:
 
 
 def _examine(env: EnvBase, trial: Trial, steps: int, found: Findings) -> None:
-    specified = set(env.observation_spec.keys(True, True))
+    specified = trial.specified
     for group in trial.histories:
         if group.mask_key in specified:
             check_form(env, group, env.observation_spec[group.mask_key], "The spec of", found)
@@ -96,7 +96,7 @@ def _examine(env: EnvBase, trial: Trial, steps: int, found: Findings) -> None:
                 f" {group.key('action_mask')!r}.",
                 f"To use them: env = ts.with_mask(env, lambda td: td[{group.mask_key!r}])",
             )
-    with _reporting_errors(trial, found), checks_on(env), listening(env):
+    with _reporting_errors(trial, found), checks_on(env), recording_inner_masks(env):
         trial.run(steps)
         with repeating_rules(env, found):
             for _ in range(_RESTARTS):

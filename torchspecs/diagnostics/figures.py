@@ -19,6 +19,6 @@ def save_figure(draw: Callable[[], Figure], path: str | os.PathLike[str]) -> Pat
             f"{file.name!r} has no picture format. End the name in .png, .svg or .pdf."
         )
     figure = draw()
-    with atomic_path(file, SetupError) as scratch:
+    with atomic_path(file) as scratch:
         figure.savefig(scratch, dpi=110)
     return file

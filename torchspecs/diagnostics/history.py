@@ -15,8 +15,8 @@ REFRESH_MASK = (
     "Compute the mask after the state has changed, on reset and on step:"
     " env = ts.with_mask(env, rule) does both."
 )
-_MOST_ACTIONS_LISTED = 10
-_MOST_ENVS_FOLLOWED = 16
+_MAX_ACTIONS_LISTED = 10
+_MAX_ENVS_FOLLOWED = 16
 
 
 class _Seen(NamedTuple):
@@ -30,7 +30,7 @@ class _Seen(NamedTuple):
 
 
 def _digests(tensors: list[Tensor], count: int) -> list[bytes]:
-    hashes = [blake2b(digest_size=16) for _ in range(min(count, _MOST_ENVS_FOLLOWED))]
+    hashes = [blake2b(digest_size=16) for _ in range(min(count, _MAX_ENVS_FOLLOWED))]
     for tensor in tensors:
         for digest, row in zip(hashes, tensor.reshape(count, -1), strict=False):
             digest.update(row.cpu().double().numpy().tobytes())
@@ -79,9 +79,9 @@ class MaskHistory:
         for branch, allowed in enumerate(self._allowed.split(list(group.branches))):
             never = (~allowed).nonzero().flatten().tolist()
             if never and self._decisions:
-                listed = ", ".join(map(str, never[:_MOST_ACTIONS_LISTED]))
-                if len(never) > _MOST_ACTIONS_LISTED:
-                    listed += f" and {len(never) - _MOST_ACTIONS_LISTED} more"
+                listed = ", ".join(map(str, never[:_MAX_ACTIONS_LISTED]))
+                if len(never) > _MAX_ACTIONS_LISTED:
+                    listed += f" and {len(never) - _MAX_ACTIONS_LISTED} more"
                 owner = f" of group {group.name!r}" if group.name else ""
                 found.warn(
                     "never-allowed",

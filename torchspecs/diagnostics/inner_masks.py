@@ -10,6 +10,7 @@ from torchrl.envs import EnvBase, TransformedEnv
 
 from torchspecs.actions.groups import Group, as_path
 from torchspecs.actions.values import read_mask
+from torchspecs.diagnostics.spec_checks import specified_keys
 from torchspecs.envs.native_masks import SOURCE_NAMES, find_source, has_mask_method
 from torchspecs.envs.registry import simulation_of
 from torchspecs.envs.wrapped import layers, transforms_in
@@ -30,9 +31,10 @@ def dropped_mask(env: EnvBase, group: Group) -> tuple[str, str] | None:
     *outer, base = layers(env)
     for layer in outer:
         ours = any(isinstance(part, MaskTransform) for part in layer.transform.modules())
-        if (ours or group.mask_key in _keys(layer.base_env)) and group.mask_key not in _keys(layer):
+        offered = ours or group.mask_key in specified_keys(layer.base_env)
+        if offered and group.mask_key not in specified_keys(layer):
             return _lost_in(layer, group)
-    if any(as_path(key)[-1] == "action_mask" for key in _keys(base)):
+    if any(as_path(key)[-1] == "action_mask" for key in specified_keys(base)):
         return None
     if not (workers := simulation_of(base).workers):
         return _lost_by_gym(base)
@@ -40,10 +42,6 @@ def dropped_mask(env: EnvBase, group: Group) -> tuple[str, str] | None:
         return dropped_mask(running[0], group)
     with workers.sample() as worker:
         return dropped_mask(worker, group)
-
-
-def _keys(env: EnvBase) -> set[Any]:
-    return set(env.observation_spec.keys(True, True))
 
 
 def _lost_in(layer: TransformedEnv, group: Group) -> tuple[str, str]:
@@ -82,12 +80,12 @@ def _offer(simulator: Any) -> str | None:
     return source and SOURCE_NAMES[source]
 
 
-class _Listener(gymnasium.Wrapper[Any, Any, Any, Any]):
+class _MaskRecorder(gymnasium.Wrapper[Any, Any, Any, Any]):
     """Remembers the mask that a simulator last offered."""
 
     mask: Any = None
 
-    def _heard(self, result: Any) -> Any:
+    def _record(self, result: Any) -> Any:
         offers = (each for each in (result[0], result[-1]) if isinstance(each, Mapping))
         self.mask = next((each["action_mask"] for each in offers if "action_mask" in each), None)
         if self.mask is None and has_mask_method(self.env):
@@ -95,18 +93,18 @@ class _Listener(gymnasium.Wrapper[Any, Any, Any, Any]):
         return result
 
     def reset(self, **kwargs: Any) -> Any:
-        return self._heard(self.env.reset(**kwargs))
+        return self._record(self.env.reset(**kwargs))
 
     def step(self, action: Any) -> Any:
-        return self._heard(self.env.step(action))
+        return self._record(self.env.step(action))
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.env, name)
 
 
-def listening(env: EnvBase) -> AbstractContextManager[None]:
-    """Let `current_inner_masks` hear a simulator that TorchRL's Gym wrapper holds."""
-    return simulation_of(env).wrapping_gym_env(_Listener)
+def recording_inner_masks(env: EnvBase) -> AbstractContextManager[None]:
+    """Record the masks of a simulator in TorchRL's Gym wrapper, for `current_inner_masks`."""
+    return simulation_of(env).wrapping_gym_env(_MaskRecorder)
 
 
 def current_inner_masks(env: EnvBase, group: Group) -> Iterator[Tensor]:
@@ -115,7 +113,7 @@ def current_inner_masks(env: EnvBase, group: Group) -> Iterator[Tensor]:
         state = part.current.td if isinstance(part, MaskTransform) else None
         if state is not None and group.mask_key in state.keys(True):
             yield state.get(group.mask_key)
-    if isinstance(listener := simulation_of(env).gym_env, _Listener):
+    if isinstance(recorder := simulation_of(env).gym_env, _MaskRecorder):
         # One that does not fit is for other actions than those that the outer layers take.
         with suppress(TorchSpecsError):
-            yield read_mask(listener.mask, group.parts, {}, "the simulator gave")
+            yield read_mask(recorder.mask, group.parts, {}, "the simulator gave")

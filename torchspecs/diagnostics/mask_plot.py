@@ -24,8 +24,8 @@ from torchspecs.errors import IllegalActionError, SetupError
 _CELLS = {"forbidden": "#4a5160", "allowed": "#bfe3c9", "not acting": "#ffffff"}
 _TAKEN, _ILLEGAL = "#0b4fd0", "#ff3b30"
 # Above this many actions or steps, a panel leaves out those in which nothing happens.
-_MOST_IN_FULL = 40
-_MOST_PANELS = 64
+_MAX_IN_FULL = 40
+_MAX_PANELS = 64
 _PANELS_PER_COLUMN = 8
 
 
@@ -60,7 +60,7 @@ def mask_figure(env: EnvBase, rollout: TensorDictBase) -> Figure:
         raise SetupError("this env has no discrete action, so there is no mask to draw.")
     episode = _first_episode(rollout)
     panels = [panel for group in groups for panel in _panels(env, group, episode)]
-    shown = panels[:_MOST_PANELS]
+    shown = panels[:_MAX_PANELS]
     columns = -(-len(shown) // _PANELS_PER_COLUMN)
     rows = -(-len(shown) // columns)
     tallest = max(len(_actions_shown(panel)) for panel in shown)
@@ -84,14 +84,10 @@ def mask_figure(env: EnvBase, rollout: TensorDictBase) -> Figure:
 
 
 def _first_episode(rollout: TensorDictBase) -> TensorDictBase:
-    if (
-        not isinstance(rollout, TensorDictBase)
-        or not rollout.ndim
-        or not rollout.batch_size.numel()
-    ):
-        found = f"a {type(rollout).__name__}"
-        if isinstance(rollout, TensorDictBase):
-            found = f"of batch size {list(rollout.batch_size)}"
+    is_td = isinstance(rollout, TensorDictBase)
+    if not (is_td and rollout.ndim and rollout.batch_size.numel()):
+        kind = type(rollout).__name__
+        found = f"of batch size {list(rollout.batch_size)}" if is_td else f"a {kind}"
         raise SetupError(
             f"the rollout is {found}; expected a tensordict whose last axis is time, as from"
             " env.rollout(100, policy)."
@@ -121,30 +117,25 @@ def _panels(env: EnvBase, group: Group, episode: TensorDictBase) -> list[_Panel]
     names = names.get(group.name, ()) if isinstance(names, dict) else ()
     if len(names) != acting.shape[1]:
         names = [f"{group.name} {i}" if group.name else "" for i in range(acting.shape[1])]
-    return [
-        _Panel(
-            ", ".join(
-                filter(None, [str(name), group.describe_branch(branch).removeprefix(" in ")])
-            ),
-            allowed[:, agent].numpy(),
-            taken[:, agent, branch],
-            acting[:, agent],
-        )
-        for agent, name in enumerate(names)
-        for branch, allowed in enumerate(masks)
-    ]
+    panels = []
+    for agent, name in enumerate(names):
+        for branch, allowed in enumerate(masks):
+            words = [str(name), group.describe_branch(branch).removeprefix(" in ")]
+            own = allowed[:, agent].numpy(), taken[:, agent, branch], acting[:, agent]
+            panels.append(_Panel(", ".join(filter(None, words)), *own))
+    return panels
 
 
 def _actions_shown(panel: _Panel) -> np.ndarray:
     actions = np.arange(panel.allowed.shape[1])
     used = panel.allowed[panel.acting].any(0) | np.isin(actions, panel.taken[panel.acting])
-    return actions if len(actions) <= _MOST_IN_FULL or not used.any() else actions[used]
+    return actions if len(actions) <= _MAX_IN_FULL or not used.any() else actions[used]
 
 
 def _draw(axes: Axes, panel: _Panel) -> None:
     times = np.arange(len(panel.acting))
     # In a long game, the other agents' turns would turn its panel into stripes.
-    skips = len(times) > _MOST_IN_FULL and 0 < panel.acting.sum() < len(times)
+    skips = len(times) > _MAX_IN_FULL and 0 < panel.acting.sum() < len(times)
     if skips:
         times = times[panel.acting]
         panel = _Panel(panel.title, *(values[times] for values in panel[1:]))

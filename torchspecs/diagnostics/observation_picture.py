@@ -15,20 +15,21 @@ from torchspecs.networks.inputs import image_inputs, input_specs
 from torchspecs.observations.image_layout import ImageLayout
 from torchspecs.observations.selection import dotted
 
-_MOST_FRAMES = 8
-_MOST_ROWS = 16
-_MOST_BARS = 200
+_MAX_FRAMES = 8
+_MAX_ROWS = 16
+_MAX_BARS = 200
+_RANDOM_STEPS = 8
 _INCHES = 2.0
 
 
-def save_observation_picture(env: EnvBase, path: str | os.PathLike[str], *, steps: int = 8) -> Path:
+def save_observation_picture(env: EnvBase, path: str | os.PathLike[str]) -> Path:
     """Reset `env`, take some random steps, and draw the inputs of each group's first agent."""
-    return save_figure(lambda: draw_inputs(env, _state_after(env, steps)), path)
+    return save_figure(lambda: draw_inputs(env, _after_random_steps(env)), path)
 
 
-def _state_after(env: EnvBase, steps: int) -> TensorDictBase:
+def _after_random_steps(env: EnvBase) -> TensorDictBase:
     state = env.reset()
-    for _ in range(steps):
+    for _ in range(_RANDOM_STEPS):
         stepped, following = env.step_and_maybe_reset(env.rand_action(state.clone()))
         if stepped["next", "done"].flatten()[0]:
             break
@@ -43,9 +44,9 @@ def draw_inputs(env: EnvBase, state: TensorDictBase) -> Figure:
         for group in groups_of(env).values()
         for key in input_specs(env, group, with_mission=True)
     ]
-    shown = inputs[:_MOST_ROWS]
+    shown = inputs[:_MAX_ROWS]
     frames = {key: _frames(value, layout) for key, value, layout in shown if layout}
-    columns = max([2, *(min(len(some), _MOST_FRAMES) for some in frames.values())])
+    columns = max([2, *(min(len(some), _MAX_FRAMES) for some in frames.values())])
     figure = Figure((_INCHES * columns + 1, (_INCHES + 0.5) * len(shown)), layout="constrained")
     rows = figure.subfigures(len(shown), squeeze=False)[:, 0]
     for row, (key, value, _) in zip(rows, shown, strict=True):
@@ -72,7 +73,7 @@ def _frames(image: torch.Tensor, layout: ImageLayout) -> torch.Tensor:
 
 
 def _draw_frames(row: Any, frames: torch.Tensor) -> None:
-    numbers = range(len(frames))[-_MOST_FRAMES:]
+    numbers = range(len(frames))[-_MAX_FRAMES:]
     for axes, number in zip(row.subplots(1, len(numbers), squeeze=False)[0], numbers, strict=True):
         axes.imshow(frames[number].numpy(), interpolation="nearest")
         axes.set(xticks=[], yticks=[])
@@ -81,7 +82,7 @@ def _draw_frames(row: Any, frames: torch.Tensor) -> None:
 
 
 def _draw_vector(axes: Any, values: torch.Tensor) -> None:
-    if len(values) <= _MOST_BARS:
+    if len(values) <= _MAX_BARS:
         axes.bar(range(len(values)), values.numpy())
     else:
         axes.plot(values.numpy(), linewidth=0.5)

@@ -1,6 +1,6 @@
 """Runs a policy for `check`, and compares its actions and masks with the env's."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -13,7 +13,12 @@ from torchspecs.actions.groups import Group
 from torchspecs.actions.history import Stage, rewound
 from torchspecs.actions.limits import Limits, inactive_rows, read_limits, resolve_empty_rows
 from torchspecs.diagnostics.report import Findings
-from torchspecs.diagnostics.spec_checks import check_form, note_stray_key, stray_keys
+from torchspecs.diagnostics.spec_checks import (
+    check_form,
+    note_stray_key,
+    specified_keys,
+    stray_keys,
+)
 from torchspecs.errors import IllegalActionError
 from torchspecs.masking.action_spec import mask_info
 from torchspecs.masking.legality import check_actions
@@ -34,79 +39,71 @@ def first_extra(group: Group, state: TensorDictBase, mask: Tensor, other: Tensor
     return f"action {action} to {group.locate(row)}"
 
 
-class Chooser:
-    """Gets actions from a policy, or at random without one, and replaces those that are illegal."""
+class Choice:
+    """Actions in one state, from a policy or at random without one. Illegal ones are replaced."""
 
-    def __init__(self, env: EnvBase, policy: Any, groups: Sequence[Group], found: Findings) -> None:
-        self._env, self._groups, self._found = env, groups, found
-        self._policy = policy
-        self._specified = set(env.observation_spec.keys(True, True))
-        self._dependent = mask_info(env).dependent
+    def __init__(
+        self, env: EnvBase, state: TensorDictBase, limits: Mapping[Group, Limits], found: Findings
+    ) -> None:
+        self._env, self._state, self._limits, self._found = env, state, limits, found
 
-    def act(
-        self, state: TensorDictBase, limits: Mapping[Group, Limits]
-    ) -> tuple[TensorDictBase, dict[Group, Tensor]]:
-        """`state` with legal actions, and the mask that each group chose under."""
-        masks = {group: each.mask for group, each in limits.items() if each.mask is not None}
-        if self._policy is None:
-            return self._random(state.clone(), state, limits), masks
-        td = self._call(state, ExplorationType.RANDOM)
-        written = self._written_masks(td, state, limits)
-        if not self._is_legal(td, state, limits, written, "The policy"):
-            return self._random(td, state, limits), masks | written
+    def act(self, policy: Any) -> tuple[TensorDictBase, dict[Group, Tensor]]:
+        """The state with legal actions, and the mask that each group chose under."""
+        masks = {group: each.mask for group, each in self._limits.items() if each.mask is not None}
+        if policy is None:
+            return self._random(self._state.clone()), masks
+        td, written = self._call(policy, ExplorationType.RANDOM)
+        if not self._is_legal(td, written, "The policy"):
+            return self._random(td), masks | written
         # Not every distribution has a mode.
         with suppress(NotImplementedError):
-            greedy = self._call(state, ExplorationType.DETERMINISTIC)
-            again = self._written_masks(greedy, state, limits)
-            self._is_legal(greedy, state, limits, again, "The greedy policy")
+            greedy, again = self._call(policy, ExplorationType.DETERMINISTIC)
+            self._is_legal(greedy, again, "The greedy policy")
             self._compare(written, again)
         return td, masks | written
 
-    def _call(self, state: TensorDictBase, exploration: ExplorationType) -> TensorDictBase:
-        td = state.clone()
+    def _call(
+        self, policy: Any, exploration: ExplorationType
+    ) -> tuple[TensorDictBase, dict[Group, Tensor]]:
+        """The policy's output, and a copy of each group's mask as the policy left it."""
+        state, td, groups = self._state, self._state.clone(), list(self._limits)
         with set_exploration_type(exploration):
-            result = self._policy(td)
-        return td.update(result) if isinstance(result, TensorDictBase) and result is not td else td
-
-    def _written_masks(
-        self, td: TensorDictBase, state: TensorDictBase, limits: Mapping[Group, Limits]
-    ) -> dict[Group, Tensor]:
-        """A copy of each group's mask as the policy left it."""
-        for key in set(stray_keys(self._env, self._groups, td)) - set(state.keys(True, True)):
-            note_stray_key(key, self._groups, self._found)
+            result = policy(td)
+        if isinstance(result, TensorDictBase) and result is not td:
+            td = td.update(result)
+        for key in set(stray_keys(self._env, groups, td)) - set(state.keys(True, True)):
+            note_stray_key(key, groups, self._found)
         masks = {}
-        for group in self._groups:
+        for group in groups:
             mask = td.get(group.mask_key, None) if group.branches else None
             if mask is None:
                 continue
-            if group.mask_key not in self._specified:
-                self._note_missing_spec(group, mask)
+            has_spec = group.mask_key in specified_keys(self._env)
+            if not has_spec and not (isinstance(policy, PolicyBase) and mask.all()):
+                self._note_missing_spec(group)
             if check_form(self._env, group, mask, "The policy's mask", self._found):
                 read = read_limits(group, td, [group.mask_key])
                 mask = resolve_empty_rows(group, state, read).mask
                 assert mask is not None
                 # Under Joint and Dependent the stored mask follows the choices, so it varies.
-                masks[group] = rewound(group, td, group.mask_key, mask, Stage.POLICY_HOOKS)[
-                    0
-                ].clone()
-                self._check_narrows(group, state, masks[group], limits[group].mask)
-        return masks
+                mask, _ = rewound(group, td, group.mask_key, mask, Stage.POLICY_HOOKS)
+                masks[group] = mask.clone()
+                self._check_narrows(group, mask)
+        return td, masks
 
-    def _note_missing_spec(self, group: Group, mask: Tensor) -> None:
-        if not (isinstance(self._policy, PolicyBase) and mask.all()):
-            self._found.fault(
-                "no-spec",
-                group.mask_key,
-                f"The model writes the mask {group.mask_key!r}, and the env has no spec for it."
-                ' BenchMARL ignores such a mask, and "next" has none for a target to use.',
-                "env = ts.with_mask(env), before the policy is built. In BenchMARL,"
-                " torchspecs.benchmarl.masked_task(task).",
-            )
+    def _note_missing_spec(self, group: Group) -> None:
+        self._found.fault(
+            "no-spec",
+            group.mask_key,
+            f"The model writes the mask {group.mask_key!r}, and the env has no spec for it."
+            ' BenchMARL ignores such a mask, and "next" has none for a target to use.',
+            "env = ts.with_mask(env), before the policy is built. In BenchMARL,"
+            " torchspecs.benchmarl.masked_task(task).",
+        )
 
-    def _check_narrows(
-        self, group: Group, state: TensorDictBase, mask: Tensor, given: Tensor | None
-    ) -> None:
-        if given is not None and (extra := first_extra(group, state, mask, given)):
+    def _check_narrows(self, group: Group, mask: Tensor) -> None:
+        given = self._limits[group].mask
+        if given is not None and (extra := first_extra(group, self._state, mask, given)):
             self._found.fault(
                 "widened-mask",
                 group.mask_key,
@@ -127,40 +124,28 @@ class Chooser:
                     " ts.MaskedPolicy(env, mask_hook=fn) does.",
                 )
 
-    def _violation(
-        self, group: Group, td: TensorDictBase, state: TensorDictBase, limits: Limits
-    ) -> str | None:
+    def _violation(self, group: Group, td: TensorDictBase, limits: Limits) -> str | None:
         """What is illegal about a group's actions in `td`, if anything."""
-        td = td.copy()
+        td, dependent = td.copy(), mask_info(self._env).dependent.get(group.name, [])
         for key in group.action_keys:
             shape, action = self._env.full_action_spec[key].shape, td.get(key, None)
             # TorchRL's envs overlook an axis of size one.
             if action is not None and action.numel() == shape.numel():
                 td.set(key, action.reshape(shape))
         try:
-            check_actions(group, td, state, limits, self._dependent.get(group.name, []))
+            check_actions(group, td, self._state, limits, dependent)
         except IllegalActionError as error:
             return str(error).partition(". Sample with")[0].partition(". Write it")[0]
         return None
 
-    def _is_legal(
-        self,
-        td: TensorDictBase,
-        state: TensorDictBase,
-        limits: Mapping[Group, Limits],
-        written: Mapping[Group, Tensor],
-        who: str,
-    ) -> bool:
+    def _is_legal(self, td: TensorDictBase, written: Mapping[Group, Tensor], who: str) -> bool:
         """Report actions that either mask forbids, and return whether the env allows them."""
         legal = True
-        for group in self._groups:
-            violation, whose = self._violation(group, td, state, limits[group]), "the env's"
+        for group, limits in self._limits.items():
+            violation, whose = self._violation(group, td, limits), "the env's"
             legal = legal and not violation
             if not violation and group in written:
-                violation, whose = (
-                    self._violation(group, td, state, Limits(written[group])),
-                    "its own",
-                )
+                violation, whose = self._violation(group, td, Limits(written[group])), "its own"
             if violation:
                 ignores = " took " in violation
                 cause = f"ignores {whose} mask" if ignores else "gives no usable action"
@@ -170,12 +155,10 @@ class Chooser:
                 )
         return legal
 
-    def _random(
-        self, td: TensorDictBase, state: TensorDictBase, limits: Mapping[Group, Limits]
-    ) -> TensorDictBase:
-        drawn = self._env.rand_action(state.clone())
-        for group, allowed in limits.items():
-            violation = self._violation(group, drawn, state, allowed)
+    def _random(self, td: TensorDictBase) -> TensorDictBase:
+        drawn = self._env.rand_action(self._state.clone())
+        for group, allowed in self._limits.items():
+            violation = self._violation(group, drawn, allowed)
             if violation and allowed.mask is not None:
                 self._found.warn(
                     "random-actions",

@@ -2,12 +2,11 @@
 
 import copy
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 from tensordict import TensorDictBase
-from torch import Tensor
 from torchrl.envs import EnvBase
 
 from torchspecs.actions.rules import Dependent, Rule
@@ -16,7 +15,7 @@ from torchspecs.diagnostics.report import Findings
 
 # A rule that lags changes its answer once and then keeps it, which a random one seldom does.
 _REPEATS_AFTER_A_CHANGE = 30
-_LEAST_LAGS = 3
+_MIN_LAGS = 3
 
 
 class _Repeated:
@@ -45,13 +44,12 @@ def _same(one: Any, other: Any) -> bool:
     if isinstance(one, list | tuple):
         return len(one) == len(other) and all(map(_same, one, other))
     equal = one == other
-    return bool(equal.all() if isinstance(equal, Tensor) or hasattr(equal, "all") else equal)
+    return bool(equal.all() if hasattr(equal, "all") else equal)
 
 
 @contextmanager
 def repeating_rules(env: EnvBase, found: Findings) -> Iterator[None]:
     """Ask each rule again while the block runs, and report those whose answers differ."""
-    parts = [(part, part.rules) for part in mask_transforms(env)]
     watched: list[_Repeated] = []
 
     def watch(rule: Rule) -> Rule:
@@ -60,16 +58,14 @@ def repeating_rules(env: EnvBase, found: Findings) -> Iterator[None]:
         watched.append(_Repeated(rule))
         return type(rule)(watched[-1])
 
-    for part, rules in parts:
-        part.rules = {name: [watch(rule) for rule in some] for name, some in rules.items()}
-    try:
+    with ExitStack() as restore:
+        for part in mask_transforms(env):
+            restore.callback(setattr, part, "rules", part.rules)
+            part.rules = {name: list(map(watch, rules)) for name, rules in part.rules.items()}
         yield
-    finally:
-        for part, rules in parts:
-            part.rules = rules
     for rule in watched:
         name = rule.__name__
-        if rule.lags >= _LEAST_LAGS and not rule.varies:
+        if rule.lags >= _MIN_LAGS and not rule.varies:
             found.fault(
                 "stale-mask",
                 name,
@@ -89,11 +85,8 @@ def repeating_rules(env: EnvBase, found: Findings) -> Iterator[None]:
 @contextmanager
 def checks_on(env: EnvBase) -> Iterator[None]:
     """Undo `on_illegal="ignore"` for a while, since it hides empty rows."""
-    parts = [(part, part.checked) for part in mask_transforms(env)]
-    for part, _ in parts:
-        part.checked = True
-    try:
+    with ExitStack() as restore:
+        for part in mask_transforms(env):
+            restore.callback(setattr, part, "checked", part.checked)
+            part.checked = True
         yield
-    finally:
-        for part, checked in parts:
-            part.checked = checked

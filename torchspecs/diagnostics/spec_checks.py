@@ -46,6 +46,11 @@ def _only(actions: Composite, key: NestedKey) -> Composite:
     return kept
 
 
+def specified_keys(env: EnvBase) -> set[NestedKey]:
+    """The keys of the leaves of the env's observation spec."""
+    return set(env.observation_spec.keys(True, True))
+
+
 def is_mask_name(key: NestedKey) -> bool:
     """Whether an entry's name says that it is an action mask."""
     name = as_path(key)[-1].lower()

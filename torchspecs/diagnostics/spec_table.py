@@ -43,7 +43,10 @@ def spec_rows(env: EnvBase) -> Iterator[SpecRow]:
             yield from (_row(env, label, key, None, _UNSEEN) for key in offered_keys(env, ()))
         for key, part in zip(group.action_keys, group.parts, strict=True):
             yield SpecRow(label, dotted(key), str(part.shape), part.dtype, _action_role(part))
-        yield from _limit_rows(env, group, label)
+        mask = "mask (all allowed)" if name in mask_info(env).unmasked else "mask"
+        for key, role in zip(limit_keys(group), (mask, "joint mask", "bounds"), strict=True):
+            if key in env.observation_spec.keys(True):
+                yield _row(env, label, key, group, role)
 
 
 def _action_role(part: ActionPart) -> str:
@@ -52,13 +55,6 @@ def _action_role(part: ActionPart) -> str:
     runs = [(size, len(list(same))) for size, same in groupby(part.branches)]
     sizes = ", ".join(f"{size} (x{count})" if count > 1 else str(size) for size, count in runs)
     return f"action, one of {sizes}"
-
-
-def _limit_rows(env: EnvBase, group: Group, label: str) -> Iterator[SpecRow]:
-    filler = " (all allowed)" if group.name in mask_info(env).unmasked else ""
-    for key, role in zip(limit_keys(group), (f"mask{filler}", "joint mask", "bounds"), strict=True):
-        if key in env.observation_spec.keys(True):
-            yield _row(env, label, key, group, role)
 
 
 def _row(env: EnvBase, label: str, key: NestedKey, group: Group | None, role: str) -> SpecRow:

@@ -20,16 +20,16 @@ from torchspecs.actions.limits import (
 )
 from torchspecs.diagnostics.history import REFRESH_MASK, MaskHistory
 from torchspecs.diagnostics.inner_masks import current_inner_masks
-from torchspecs.diagnostics.policy_checks import Chooser, first_extra
+from torchspecs.diagnostics.policy_checks import Choice, first_extra
 from torchspecs.diagnostics.report import Findings
-from torchspecs.diagnostics.spec_checks import check_form, is_mask_name, stray_keys
+from torchspecs.diagnostics.spec_checks import check_form, is_mask_name, specified_keys, stray_keys
 
 # A simulator may take turns between a few buffers.
 _MASKS_WATCHED_PER_GROUP = 12
 
 
 class Trial:
-    """One env and policy under watch. No action that a mask forbids reaches the env.
+    """Runs one env and policy. No action that a mask forbids reaches the env.
 
     Attributes:
         steps: How many have been taken.
@@ -41,12 +41,10 @@ class Trial:
         self.groups, self.steps, self.stage = groups, 0, "env.reset()"
         self.histories = {g: MaskHistory(g, env.batch_size.numel()) for g in groups if g.branches}
         self.wider_than_inner: set[Group] = set()
-        self._env, self._found = env, found
-        self._chooser = Chooser(env, policy, groups, found)
-        self._choosing = "env.rand_action()" if policy is None else "The policy"
-        self._specified = set(env.observation_spec.keys(True, True))
+        self._env, self._policy, self._found = env, policy, found
+        self.specified = specified_keys(env)
         # TorchRL carries what a policy wrote into the next state, so the state cannot tell.
-        self._from_env = set(self._specified)
+        self._from_env = set(self.specified)
         masks = {group.mask_key for group in groups}
         self._observed = [
             key
@@ -71,8 +69,8 @@ class Trial:
             self.stage = "Reading the mask"
             limits = {group: self._limits(group, state, fresh) for group in self.groups}
             self._compare_strays(state, limits)
-            self.stage = self._choosing
-            td, acted_under = self._chooser.act(state, limits)
+            self.stage = "env.rand_action()" if self._policy is None else "The policy"
+            td, acted_under = Choice(self._env, state, limits, self._found).act(self._policy)
             self._watch("policy", td)
             for group, mask in acted_under.items():
                 self.histories[group].note_decisions(mask[~inactive_rows(group, state)])
@@ -100,7 +98,7 @@ class Trial:
             key = group.mask_key
             if (mask := td.get(key, None)) is None:
                 history.has_gaps = True
-                if key in self._specified:
+                if key in self.specified:
                     self._note_absent(key, call)
                 continue
             if key not in self._from_env:
@@ -142,15 +140,11 @@ class Trial:
     def _limits(self, group: Group, state: TensorDictBase, fresh: list[bool]) -> Limits:
         """A copy of what the env allows in `state`; a mask of the wrong shape counts as none."""
         keys = self._from_env.intersection(limit_keys(group))
-        mask = state.get(group.mask_key, None) if group.mask_key in keys else None
-        if (
-            mask is None
-            or not group.branches
-            or not check_form(self._env, group, mask, "The mask", self._found)
-        ):
+        has_mask = group.branches and group.mask_key in keys
+        mask = state.get(group.mask_key, None) if has_mask else None
+        if mask is None or not check_form(self._env, group, mask, "The mask", self._found):
             keys.discard(group.mask_key)
-        limits = read_limits(group, state, keys)
-        limits = Limits(*(None if value is None else value.clone() for value in limits))
+        limits = read_limits(group, state, keys).cloned()
         if limits.mask is not None:
             observed = (state.get(key, None) for key in self._observed)
             tensors = [value for value in observed if isinstance(value, Tensor)]
