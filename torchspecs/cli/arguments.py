@@ -77,8 +77,10 @@ def console() -> Console:
     return Console(markup=False, highlight=False, emoji=False)
 
 
-def print_figures(figures: Mapping[str, Any], *, as_json: bool) -> None:
-    """Print one figure per line, or all of them as one line of JSON."""
+def print_result(result: Any, more: Mapping[str, Any], *, as_json: bool) -> None:
+    """Print the metrics of an evaluation or a run, then `more`: one per line, or as JSON."""
+    figures = {"mean_return": result.mean_return, **result.figures}
+    figures |= {"illegal_actions": result.illegal_actions, **more}
     if as_json:
         finite = {
             k: None if isinstance(v, float) and math.isnan(v) else v for k, v in figures.items()

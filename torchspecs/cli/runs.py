@@ -35,15 +35,9 @@ def evaluate(
     if plot:
         pictures["plot"] = str(playback.save_mask_plot(plot, seed))
     result = playback.evaluate(episodes, seed)
-    figures = {
-        "mean_return": result.mean_return,
-        **result.figures,
-        "illegal_actions": result.illegal_actions,
-        "episodes": result.episodes,
-        **({"return_by_mission": result.return_by_mission} if result.return_by_mission else {}),
-        **pictures,
-    }
-    shared.print_figures(figures, as_json=as_json)
+    by_mission = {"return_by_mission": result.return_by_mission} if result.return_by_mission else {}
+    more = {"episodes": result.episodes, **by_mission, **pictures}
+    shared.print_result(result, more, as_json=as_json)
 
 
 def export(

@@ -68,16 +68,13 @@ def train(
     except KeyboardInterrupt:
         print("Stopped. Continue the run with --out FOLDER --resume.", file=sys.stderr)
         raise typer.Exit(130) from None
-    figures = {
-        "mean_return": result.mean_return,
-        **result.figures,
-        "illegal_actions": result.illegal_actions,
+    more = {
         "frames": result.frames,
         "seconds": result.seconds,
         "out": str(result.out),
         "learning_curve": str(result.out / "curve.png"),
     }
-    shared.print_figures(figures, as_json=as_json)
+    shared.print_result(result, more, as_json=as_json)
 
 
 def _sizes(text: str | None) -> list[int] | None:
