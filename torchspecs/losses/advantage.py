@@ -6,7 +6,6 @@ from tensordict.nn import TensorDictModuleBase
 from torch import Tensor
 
 from torchspecs.actions.groups import Group
-from torchspecs.actions.limits import device_of
 from torchspecs.errors import SetupError
 
 
@@ -36,7 +35,7 @@ def agent_rewards(group: Group, td: TensorDictBase) -> Tensor:
 
 
 def active_agents(group: Group, td: TensorDictBase) -> Tensor | None:
-    """Who acts, as `[*batch, n_agents]`; None where everyone always does."""
+    """Which agents act, as `[*batch, n_agents]`; None if all of them always do."""
     active = td.get(group.active_key, None)
     return None if active is None else active.reshape(group.leading_shape(td))
 
@@ -70,6 +69,8 @@ class DecisionGAE(TensorDictModuleBase):
             for td in (tensordict, following)
         )
         acts, acts_next = active_agents(group, tensordict), active_agents(group, following)
+        # A collector's ids tell whether the next row in time continues the same trajectory.
+        ids = tensordict.get(("collector", "traj_ids"), None)
         everyone = torch.ones_like(value, dtype=torch.bool)
         columns = (
             value,
@@ -79,7 +80,7 @@ class DecisionGAE(TensorDictModuleBase):
             agent_flags(group, following, "terminated"),
             everyone if acts is None else acts,
             everyone if acts_next is None else acts_next,
-            by_agent(group, tensordict, _same_trajectory_next(tensordict)),
+            everyone if ids is None else by_agent(group, tensordict, ids == ids.roll(-1, dims=-1)),
         )
         time = tensordict.ndim - 1
         advantage, credited = (
@@ -102,7 +103,7 @@ class DecisionGAE(TensorDictModuleBase):
         acts_next: Tensor,
         goes_on: Tensor,
     ) -> tuple[Tensor, Tensor]:
-        """Walk back through `[time, ...]` columns; return advantages and which moves have one."""
+        """Scan `[time, ...]` columns backwards; return advantages and which moves have one."""
         last = self.gamma * next_value.masked_fill(terminated, 0)
         # `ahead` is a move's return, with GAE's mix of later estimates; `known` is whether the
         # batch reaches the agent's next decision or the end of its episode.
@@ -116,11 +117,3 @@ class DecisionGAE(TensorDictModuleBase):
             credited.append(known & acts[t])
             advantages.append(torch.where(credited[-1], ahead - value[t], 0))
         return torch.stack(advantages[:0:-1]), torch.stack(credited[::-1])
-
-
-def _same_trajectory_next(td: TensorDictBase) -> Tensor:
-    """Whether the next row in time continues each row, as far as a collector's ids tell."""
-    ids = td.get(("collector", "traj_ids"), None)
-    if ids is None:
-        return torch.ones(td.batch_size, dtype=torch.bool, device=device_of(td))
-    return ids == ids.roll(-1, dims=-1)

@@ -10,21 +10,17 @@ from torchrl.envs import EnvBase
 
 from torchspecs.actions.groups import Group
 from torchspecs.networks.mlp import DefaultNetwork, default_encoder, mlp
+from torchspecs.policies.actor import Actor
 
 
-def state_critic(
-    env: EnvBase,
-    group: Group,
-    hidden: Sequence[int],
-    *,
-    central: bool = False,
-    memory_keys: Sequence[NestedKey] = (),
-) -> TensorDictModule:
+def state_critic(actor: Actor, hidden: Sequence[int], *, central: bool) -> TensorDictModule:
     """A module that writes each agent's `"state_value"`.
 
-    A central one sees the whole group. `memory_keys` name the actor's recurrent states, which
-    stand in for a memory of the critic's own.
+    A central one sees the whole group. It reads the actor's recurrent states in place of a memory
+    of its own.
     """
+    env, group = actor.env, actor.group
+    memory_keys = [key for key in env.observation_spec.keys(True, True) if key in actor.memory_keys]
     net: DefaultNetwork | _WideCritic
     if memory_keys or (central and group.agent_shape):
         net = _WideCritic(env, group, hidden, central, memory_keys).to(env.device)

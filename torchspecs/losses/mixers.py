@@ -1,4 +1,4 @@
-"""Modules from each agent's value to the team's."""
+"""QMIX mixers: from `[*batch, n_agents, 1]` agent values to the team's `[*batch, 1]` value."""
 
 import math
 
@@ -16,18 +16,7 @@ from torchspecs.networks.mlp import default_encoder
 _EMBEDDING = 32
 
 
-class Mixing(nn.Module):
-    """Mixes `[*batch, n_agents]` values into `[*batch]`. Agents that do not act count as 0."""
-
-    def forward(self, td: TensorDictBase, values: Tensor, acting: Tensor) -> Tensor:
-        return self._mix(td, torch.where(acting, values, 0).unsqueeze(-1), acting).squeeze(-1)
-
-    def _mix(self, td: TensorDictBase, values: Tensor, acting: Tensor) -> Tensor:
-        """From `[*batch, n_agents, 1]` to `[*batch, 1]`, as TorchRL's mixers go."""
-        raise NotImplementedError
-
-
-class DefaultMixing(Mixing):
+class DefaultMixing(nn.Module):
     """TorchRL's QMIX mixer, on the env's root "state" or else on what the acting agents observe."""
 
     def __init__(self, env: EnvBase, group: Group) -> None:
@@ -41,7 +30,7 @@ class DefaultMixing(Mixing):
             size = agents * each
         self.mixer = QMixer((size,), _EMBEDDING, agents, env.device)
 
-    def _mix(self, td: TensorDictBase, values: Tensor, acting: Tensor) -> Tensor:
+    def forward(self, td: TensorDictBase, values: Tensor, acting: Tensor) -> Tensor:
         if self.encoder is None:
             state = td.get("state").to(values.dtype)
         else:
@@ -50,7 +39,7 @@ class DefaultMixing(Mixing):
         return self.mixer(values.contiguous(), state.reshape(*td.batch_size, -1).contiguous())
 
 
-class GivenMixing(Mixing):
+class GivenMixing(nn.Module):
     """A user's mixer: a tensordict module, or a module of the values and the raw state."""
 
     def __init__(self, env: EnvBase, group: Group, mixer: nn.Module) -> None:
@@ -74,7 +63,7 @@ class GivenMixing(Mixing):
                     " Wrap it in a TensorDictModule, which names the keys it reads."
                 )
 
-    def _mix(self, td: TensorDictBase, values: Tensor, acting: Tensor) -> Tensor:
+    def forward(self, td: TensorDictBase, values: Tensor, acting: Tensor) -> Tensor:
         if isinstance(self.mixer, TensorDictModuleBase):
             td = td.copy().set(self._value_key, values.contiguous())
             mixed = self.mixer(td).get("chosen_action_value")

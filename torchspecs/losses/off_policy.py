@@ -139,17 +139,9 @@ class OffPolicyLoss(LossModule):
         acts_next = active_agents(group, following)
         if acts_next is None:
             return self._discounted(batch, outcome), acting
-        outcome = self._until_next_turn(
-            batch, outcome, acts_next, agent_flags(group, following, "done")
-        )
+        done = agent_flags(group, following, "done")
+        outcome = after_waiting(batch, self._state_keys, outcome, acts_next, done)
         return self._discounted(batch, outcome), outcome.known
-
-    def _until_next_turn(
-        self, batch: TensorDictBase, step: Outcome, acts_next: Tensor, done: Tensor
-    ) -> Outcome:
-        if not (step.known & ~acts_next & ~step.terminated).any():
-            return step
-        return after_waiting(batch, self._state_keys, step, acts_next, done | step.terminated)
 
     def _discounted(self, batch: TensorDictBase, outcome: Outcome) -> Tensor:
         future = outcome.next_value.masked_fill(outcome.terminated, 0)
@@ -168,10 +160,10 @@ class OffPolicyLoss(LossModule):
             target, *values = (torch.where(counted, value, 0) for value in (target, *values))
         error = reduce(torch.maximum, [(value.detach() - target).square() for value in values])
         error = error.reshape(*batch.batch_size, -1)
-        acting = None if counted is None else counted.reshape(error.shape).sum(-1, keepdim=True)
-        if acting is None:
+        if counted is None:
             batch.set("td_error", error.mean(-1, keepdim=True))
         else:
+            acting = counted.reshape(error.shape).sum(-1, keepdim=True)
             batch.set("td_error", error.sum(-1, keepdim=True) / acting.clamp(min=1))
         first, *others = (distance_loss(value, target, self.loss_function) for value in values)
         return self._mean(batch, sum(others, first), counted)

@@ -41,8 +41,7 @@ def ppo_loss(
     actor = actor_of(policy, group)
     chosen, env = actor.group, actor.env
     if critic is None:
-        memory = [key for key in env.observation_spec.keys(True, True) if key in actor.memory_keys]
-        critic = state_critic(env, chosen, hidden, central=central_critic, memory_keys=memory)
+        critic = state_critic(actor, hidden, central=central_critic)
     elif not isinstance(critic, TensorDictModuleBase):
         critic = TensorDictModule(
             critic, list(input_specs(env, chosen)), [chosen.key("state_value")]
@@ -120,7 +119,7 @@ class GroupPPOLoss(ClipPPOLoss):
             group, mask.bool(), group.read_actions(td).discrete, counted
         )
         if forbidden is not None:
-            # These rows count for nothing, but a log-probability of -inf would turn gradients NaN.
+            # The loss ignores these rows, but a log-probability of -inf would make gradients NaN.
             td.set(group.mask_key, mask.bool() | forbidden)
 
     def _reduced(self, loss: Tensor, counted: Tensor | None) -> Tensor:

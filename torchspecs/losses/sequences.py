@@ -58,6 +58,9 @@ def after_waiting(
 
     A move whose run ends before that turn comes is not `known`: there is nothing to bootstrap from.
     """
+    if not (step.known & ~acts_next & ~step.terminated).any():
+        return step
+    done = done | step.terminated
     linked, time = continued(td, keys), td.ndim - 1
     length = td.batch_size[-1]
     steps = spread(torch.arange(length, device=done.device).expand(td.batch_size), done)

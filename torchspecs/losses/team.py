@@ -10,8 +10,8 @@ from torchspecs._compat.torch_modules import using_weights
 from torchspecs.errors import SetupError, SpecError
 from torchspecs.losses.advantage import active_agents, agent_flags
 from torchspecs.losses.dqn import MaskedDQNLoss
-from torchspecs.losses.mixers import DefaultMixing, GivenMixing, Mixing
-from torchspecs.losses.sequences import Outcome
+from torchspecs.losses.mixers import DefaultMixing, GivenMixing
+from torchspecs.losses.sequences import Outcome, after_waiting
 from torchspecs.policies.q_policy import MaskedQPolicy
 
 
@@ -56,7 +56,7 @@ class MaskedVDNLoss(MaskedDQNLoss):
                 " some are not done. So it is unclear whether the team's episode is over. Keep the"
                 ' "done" of dead agents set, or train each on its own: make_loss("iql", policy).'
             )
-        team = self._until_next_turn(tensordict, team, goes_on, done.all(-1))
+        team = after_waiting(tensordict, self._state_keys, team, goes_on, done.all(-1))
         value = self._mix(now, values, step.known, target=False)
         target = self._discounted(tensordict, team)
         return TensorDict(loss=self._value_loss(tensordict, [value], target, team.known))
@@ -65,7 +65,7 @@ class MaskedVDNLoss(MaskedDQNLoss):
 class MaskedQMixLoss(MaskedVDNLoss):
     """As VDN, with a learned monotonic mixer in place of the sum."""
 
-    mixer_network: Mixing
+    mixer_network: nn.Module
     mixer_network_params: TensorDictParams
     target_mixer_network_params: TensorDictParams
 
@@ -80,15 +80,16 @@ class MaskedQMixLoss(MaskedVDNLoss):
         super().__init__(policy, group, **options)
         env, chosen = self._actor.env, self._group
         if mixer is None:
-            mixing: Mixing = self._moved_to_policy(DefaultMixing(env, chosen))
+            mixing: nn.Module = self._moved_to_policy(DefaultMixing(env, chosen))
         else:
             mixing = GivenMixing(env, chosen, mixer)
         values = torch.zeros(*env.batch_size, *chosen.agent_shape, device=env.device)
-        self._materialise(mixing, values, values == 0)
+        self._materialise(mixing, values.unsqueeze(-1), values == 0)
         delayed = self.delay_value and any(True for _ in mixing.parameters())
         self.convert_to_functional(mixing, "mixer_network", create_target_params=delayed)
 
     def _mix(self, td: TensorDictBase, values: Tensor, acting: Tensor, *, target: bool) -> Tensor:
         params = self.target_mixer_network_params if target else self.mixer_network_params
+        values = torch.where(acting, values, 0).unsqueeze(-1)
         with using_weights(self.mixer_network, params):
-            return self.mixer_network(td, values, acting)
+            return self.mixer_network(td, values, acting).squeeze(-1)
