@@ -13,7 +13,7 @@ from torchspecs.errors import SetupError
 from torchspecs.networks.encoder import VECTOR_FEATURES, centred, feature_count, stages
 from torchspecs.networks.inputs import VectorFeatures, category_sizes, image_inputs, input_specs
 from torchspecs.observations.image_layout import ImageLayout
-from torchspecs.observations.selection import decoded_among
+from torchspecs.observations.selection import selection_of
 
 
 class _ImageDecoder(nn.Module):
@@ -85,8 +85,10 @@ class ObservationDecoder(nn.Module):
             )
         if not isinstance(in_features, int) or in_features < 1:
             raise SetupError(f"in_features is {in_features!r:.60}; expected 1 or more.")
-        self._in_features, self.out_keys = in_features, decoded_among(env, list(inputs))
-        self._agent_dims = len(chosen.agent_shape)
+        selection = selection_of(env)
+        left_out = {*selection.images, *selection.vectors}.difference(selection.decoded)
+        self.out_keys = [key for key in inputs if key not in left_out]
+        self._in_features, self._agent_dims = in_features, len(chosen.agent_shape)
         if not self.out_keys:
             raise SetupError(
                 f"none of the decoder keys belongs to group {chosen.name!r}. Add one of its"

@@ -55,8 +55,9 @@ def centred(images: Tensor, layout: ImageLayout, dtype: torch.dtype) -> Tensor:
     return images.to(dtype) / span - (0.5 + layout.low / span)
 
 
-def _orthogonal(layer: Any) -> nn.Module:
-    nn.init.orthogonal_(layer.weight, math.sqrt(2))
+def orthogonal(layer: Any, gain: float = math.sqrt(2)) -> Any:
+    """Initialise a layer with orthogonal weights and a zero bias."""
+    nn.init.orthogonal_(layer.weight, gain)
     nn.init.zeros_(layer.bias)
     return layer
 
@@ -67,9 +68,8 @@ class _ImageEncoder(nn.Module):
         self._layout, self.convolutions = layout, nn.Sequential()
         for before, after, *geometry in stages(layout):
             convolution = nn.Conv2d(before[0], after[0], *geometry)  # type: ignore[arg-type]
-            self.convolutions.extend([_orthogonal(convolution), nn.ReLU()])
-        self.dense = nn.Linear(math.prod(after), IMAGE_FEATURES)
-        _orthogonal(self.dense)
+            self.convolutions.extend([orthogonal(convolution), nn.ReLU()])
+        self.dense = orthogonal(nn.Linear(math.prod(after), IMAGE_FEATURES))
 
     def forward(self, images: Tensor) -> Tensor:
         layout = self._layout
@@ -109,7 +109,7 @@ class ObservationEncoder(nn.Module):
         self.vectors: VectorFeatures | None = None
         if vectors:
             self.vectors = VectorFeatures(vectors)
-            first = _orthogonal(nn.Linear(self.vectors.size, VECTOR_FEATURES))
+            first = orthogonal(nn.Linear(self.vectors.size, VECTOR_FEATURES))
             self.mlp = nn.Sequential(first, nn.Tanh())
         self.to(env.device)
 

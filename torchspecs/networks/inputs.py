@@ -31,20 +31,6 @@ def input_specs(
 
     These are the ones that `select_observations` chose, or else all of the group's.
     """
-    own, depth = observation_keys(env, group.prefix), len(group.prefix)
-    keys = _selected(env, own) or offered_keys(env, group.prefix)
-    if with_mission:
-        missions = [key for key in own if as_path(key)[depth] in MISSIONS and key not in keys]
-        keys = keys + missions
-    if not keys:
-        raise SpecError(
-            f"group {group.name!r} has no observation of its own. Pass a tensordict module as"
-            " `net`, which names the keys it reads."
-        )
-    return {key: one_spec(env, key, group) for key in keys}
-
-
-def _selected(env: EnvBase, own: list[NestedKey]) -> list[NestedKey]:
     selection, offered = selection_of(env), set(env.observation_spec.keys(True, True))
     chosen = [*selection.images, *selection.vectors]
     if lost := [key for key in chosen if key not in offered]:
@@ -52,7 +38,16 @@ def _selected(env: EnvBase, own: list[NestedKey]) -> list[NestedKey]:
             f"{dotted(lost[0])!r} was selected, and a later transform has removed or renamed it."
             " Call select_observations after that transform."
         )
-    return [key for key in chosen if key in own]
+    own, depth = observation_keys(env, group.prefix), len(group.prefix)
+    keys = [key for key in chosen if key in own] or offered_keys(env, group.prefix)
+    if with_mission:
+        keys += [key for key in own if as_path(key)[depth] in MISSIONS and key not in keys]
+    if not keys:
+        raise SpecError(
+            f"group {group.name!r} has no observation of its own. Pass a tensordict module as"
+            " `net`, which names the keys it reads."
+        )
+    return {key: one_spec(env, key, group) for key in keys}
 
 
 def image_inputs(env: EnvBase, group: Group) -> dict[NestedKey, ImageLayout]:

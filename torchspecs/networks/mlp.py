@@ -1,6 +1,5 @@
 """Default networks, sized from an env's specs. The agents of a group share their parameters."""
 
-import math
 from collections.abc import Sequence
 from itertools import pairwise
 from typing import cast
@@ -10,7 +9,7 @@ from torch import Tensor, nn
 from torchrl.envs import EnvBase
 
 from torchspecs.actions.groups import Group
-from torchspecs.networks.encoder import ObservationEncoder
+from torchspecs.networks.encoder import ObservationEncoder, orthogonal
 from torchspecs.networks.inputs import (
     CategoryLayer,
     VectorFeatures,
@@ -30,17 +29,10 @@ def output_size(group: Group) -> int:
 
 def mlp(in_size: int, hidden: Sequence[int], out_size: int, out_gain: float) -> nn.Sequential:
     """Tanh layers with orthogonal weights. A small `out_gain` starts a policy near uniform."""
-    layers: list[nn.Module] = []
-    for sizes in pairwise([in_size, *hidden]):
-        layers += [_linear(*sizes, gain=math.sqrt(2)), nn.Tanh()]
-    return nn.Sequential(*layers, _linear([in_size, *hidden][-1], out_size, gain=out_gain))
-
-
-def _linear(in_size: int, out_size: int, gain: float) -> nn.Linear:
-    layer = nn.Linear(in_size, out_size)
-    nn.init.orthogonal_(layer.weight, gain)
-    nn.init.zeros_(layer.bias)
-    return layer
+    sizes, layers = [in_size, *hidden], nn.Sequential()
+    for pair in pairwise(sizes):
+        layers.extend([orthogonal(nn.Linear(*pair)), nn.Tanh()])
+    return layers.append(orthogonal(nn.Linear(sizes[-1], out_size), out_gain))
 
 
 def default_encoder(env: EnvBase, group: Group) -> tuple[list[NestedKey], nn.Module, int]:

@@ -2,18 +2,54 @@
 
 import copy
 import math
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
 from tensordict import NestedKey, TensorDictBase
 from torchrl.envs import EnvBase
 
-from torchspecs.errors import SetupError
+from torchspecs.envs.registry import simulation_of
+from torchspecs.envs.simulation import HOW_TO_RENDER
+from torchspecs.envs.wrapped import layers
+from torchspecs.errors import SetupError, SimulatorError
 from torchspecs.observations.frames import FrameFormat, FrameHistory, as_bytes
 from torchspecs.observations.image_layout import ImageLayout
 from torchspecs.observations.names import Route
-from torchspecs.observations.rendering import Renderer
 from torchspecs.observations.selection import dotted
+
+
+class Renderer:
+    """Draws the envs at some flat indices. `subject` starts the error for an env that cannot."""
+
+    def __init__(self, env: EnvBase, subject: str) -> None:
+        self._subject, self._base = subject, None
+        self.follow(env)
+
+    def follow(self, env: EnvBase) -> None:
+        """Draw `env` from now on: a transform can be cloned onto another env."""
+        *_, base = layers(env)
+        if base is not self._base:
+            simulation = simulation_of(base)
+            if problem := simulation.render_problem():
+                raise SetupError(f"{self._subject}, but {problem}")
+            self._base, self._simulation = base, simulation
+
+    def __call__(self, indices: Sequence[int]) -> list[np.ndarray]:
+        return [_checked(frame) for frame in self._simulation.frames(indices)]
+
+
+def _checked(frame: Any) -> np.ndarray:
+    image = np.asarray(frame)
+    has_colours = image.ndim == 2 or (image.ndim == 3 and image.shape[-1] in (1, 3, 4))
+    if image.dtype != np.uint8 or not has_colours or not image.size:
+        found = f"{image.dtype} of shape {list(image.shape)}" if image.ndim else f"{image!s:.60}"
+        raise SimulatorError(
+            f"the env's render() returned {found}; expected an [H, W, 3] uint8 array."
+            f" {HOW_TO_RENDER}"
+        )
+    return image
 
 
 class ImageFeed:
@@ -72,7 +108,7 @@ class ImageFeed:
         return [as_bytes(images[row], layout, dotted(key)) for row in rows]
 
     def _agent_events(self, td: TensorDictBase) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """By row: who sees something new, whose episode begins with it, and whose is over.
+        """Per row: whether there is a new frame, an episode begins, and an episode ends.
 
         Agents can wait, and end while their env goes on; the next in that row starts a new stack.
         """

@@ -10,15 +10,10 @@ from torchrl.data import TensorSpec
 from torchrl.envs import EnvBase
 
 from torchspecs.actions.groups import Group, as_path, groups_of
+from torchspecs.actions.limits import LIMITS
 from torchspecs.errors import SetupError, UnknownNameError, unknown_name
 from torchspecs.observations.image_layout import is_picture, layout_of
-from torchspecs.observations.selection import (
-    BOOKKEEPING,
-    LIMITS,
-    dotted,
-    observation_keys,
-    one_spec,
-)
+from torchspecs.observations.selection import BOOKKEEPING, dotted, observation_keys, one_spec
 
 # What adapters call an observation that the env itself gave no name.
 _UNNAMED = ("observation", "pixels")
@@ -84,8 +79,9 @@ class Names:
         found = [key for key, owner in self._owners.items() if is_called(key, owner, name)]
         return [key for key in found if self._owners[key]] or found
 
-    def routes(self, vectors: list[str], images: list[str]) -> tuple[list[Route], list[Route]]:
+    def routes(self, mlp_keys: Any, cnn_keys: Any) -> tuple[list[Route], list[Route]]:
         """The routes of the vectors and of the images."""
+        vectors, images = self.read("mlp_keys", mlp_keys), self.read("cnn_keys", cnn_keys)
         if not vectors and not images:
             raise SetupError(
                 "mlp_keys and cnn_keys are both empty; at least one key is needed. This env offers"

@@ -51,30 +51,24 @@ def selection_of(env: EnvBase) -> Selection:
     return Selection()
 
 
-def decoded_among(env: EnvBase, inputs: list[NestedKey]) -> list[NestedKey]:
-    """Those of a network's inputs that a decoder rebuilds: all but the ones left out."""
-    images, vectors, decoded = selection_of(env)
-    return [key for key in inputs if key in decoded or key not in (*images, *vectors)]
-
-
 def observation_keys(env: EnvBase, prefix: tuple[str, ...]) -> list[NestedKey]:
-    """The keys of the tensors under `prefix`, less those of groups further in."""
+    """The keys of the tensors under `prefix`, except those of nested groups."""
     inner = [group.prefix for group in groups_of(env).values() if len(group.prefix) > len(prefix)]
     return [
         key
         for key, spec in env.observation_spec.items(True, True)
-        if is_under(key, prefix)
-        and not any(is_under(key, other) for other in inner)
+        if _is_under(key, prefix)
+        and not any(_is_under(key, other) for other in inner)
         and not isinstance(spec, NonTensor)
     ]
 
 
 def offered_keys(env: EnvBase, prefix: tuple[str, ...]) -> list[NestedKey]:
-    """Those of `observation_keys` that are no bookkeeping."""
+    """Those of `observation_keys` that are not bookkeeping."""
     return [k for k in observation_keys(env, prefix) if as_path(k)[len(prefix)] not in BOOKKEEPING]
 
 
-def is_under(key: NestedKey, prefix: tuple[str, ...]) -> bool:
+def _is_under(key: NestedKey, prefix: tuple[str, ...]) -> bool:
     """Whether a key starts with `prefix`."""
     return as_path(key)[: len(prefix)] == prefix
 

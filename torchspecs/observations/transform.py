@@ -1,6 +1,6 @@
 """The transform that renames and prepares the selected observations."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -15,10 +15,9 @@ from torchspecs.errors import SetupError
 from torchspecs.masking.action_spec import MaskedActionSpec, mask_info
 from torchspecs.masking.transform import ResettingTransform, is_stateless
 from torchspecs.observations.frames import FrameFormat
-from torchspecs.observations.image_feed import ImageFeed
+from torchspecs.observations.image_feed import ImageFeed, Renderer
 from torchspecs.observations.image_layout import layout_of
 from torchspecs.observations.names import Names, Route
-from torchspecs.observations.rendering import Renderer
 from torchspecs.observations.selection import SelectedObservations, Selection, dotted
 
 
@@ -59,12 +58,17 @@ class SelectionTransform(ResettingTransform):
         copied._feeds = [feed.blank() for feed in self._feeds]
         return copied
 
+    def _copied(self, read: Callable[[NestedKey], Any], batch_dims: int) -> dict[NestedKey, Any]:
+        """The raw images and the renamed vectors under their new keys, as tensors or as specs."""
+        new = {kept: read(source) for source, kept in self._raw.items()}
+        for source, owner, targets in self._copies:
+            for key, group in targets.items():
+                value = read(source)
+                new[key] = value if owner else _shared(value, batch_dims, group.agent_shape)
+        return new
+
     def _written(self, td: TensorDictBase, marks: Any, *, reset: bool) -> TensorDictBase:
-        new = {kept: td.get(source) for source, kept in self._raw.items()}
-        for route in self._copies:
-            value = td.get(route.source)
-            for key, group in route.targets.items():
-                new[key] = value if route.owner else _shared(value, td.ndim, group.agent_shape)
+        new = self._copied(td.get, td.ndim)
         if self._feeds:
             count = td.batch_size.numel()
             chosen = np.ones(count) if marks is None else marks.numpy(force=True)
@@ -93,11 +97,7 @@ class SelectionTransform(ResettingTransform):
 
     def transform_observation_spec(self, observation_spec: Composite) -> Composite:
         spec, batch = observation_spec, observation_spec.shape
-        new = {kept: spec[source].clone() for source, kept in self._raw.items()}
-        for route in self._copies:
-            for key, group in route.targets.items():
-                leaf = spec[route.source].clone()
-                new[key] = leaf if route.owner else _shared(leaf, len(batch), group.agent_shape)
+        new = self._copied(lambda key: spec[key].clone(), len(batch))
         for route in self._images:
             for key, group in route.targets.items():
                 frame = Bounded(0, 255, torch.Size(self._shape), spec.device, torch.uint8)
@@ -159,7 +159,7 @@ def _raw_key(key: NestedKey) -> NestedKey:
 
 
 def _shared(value: Any, batch_dims: int, agent_shape: tuple[int, ...]) -> Any:
-    """A tensor or spec of the env's as a whole, repeated for each agent."""
+    """A tensor or spec that all agents share, repeated for each agent."""
     batch, rest = value.shape[:batch_dims], value.shape[batch_dims:]
     for _ in agent_shape:
         value = value.unsqueeze(batch_dims)

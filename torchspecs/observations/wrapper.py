@@ -54,7 +54,7 @@ def select_observations(
     form = FrameFormat(screen_size, grayscale, frame_stack, frame_dilation)
     base = to_torchrl(env)
     names = Names(base)
-    vectors, images = _routes(names, mlp_keys, cnn_keys)
+    vectors, images = names.routes(mlp_keys, cnn_keys)
     decoded = (
         *_decoded(names, "cnn_keys", decoder_cnn_keys, images),
         *_decoded(names, "mlp_keys", decoder_mlp_keys, vectors),
@@ -76,12 +76,8 @@ def needs_renderer(env: Any, *, mlp_keys: Keys = (), cnn_keys: Keys = (), **othe
     """Whether `select_observations`, with these options, would take pixels from the renderer."""
     if not cnn_keys:
         return False
-    _, images = _routes(Names(to_torchrl(env)), mlp_keys, cnn_keys)
+    _, images = Names(to_torchrl(env)).routes(mlp_keys, cnn_keys)
     return any(route.source is None for route in images)
-
-
-def _routes(names: Names, mlp_keys: Keys, cnn_keys: Keys) -> tuple[list[Route], list[Route]]:
-    return names.routes(names.read("mlp_keys", mlp_keys), names.read("cnn_keys", cnn_keys))
 
 
 def _targets(routes: list[Route]) -> tuple[NestedKey, ...]:
