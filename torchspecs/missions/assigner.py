@@ -29,7 +29,7 @@ class Progress:
 
 
 class Assigner:
-    """Works out assignments. It keeps no position: that is the caller's `Progress`."""
+    """Computes assignments. The position in the queue is kept by the caller, as a `Progress`."""
 
     def __init__(
         self,
@@ -54,7 +54,7 @@ class Assigner:
         self.most_missions = max(len(sample.missions) for sample in self.samples)
         self._loaded = [load(sample) for sample in self.samples]
         for sample in self.samples:
-            self._settled(sample, self._pinned)
+            self._requested_indices(sample, self._pinned)
 
     def peek(self, progress: Progress, env: int) -> Scenario:
         """The scenario of the env's next episode from the queue."""
@@ -127,7 +127,7 @@ class Assigner:
                 )
         return self._pinned | requests
 
-    def _settled(self, scenario: Scenario, requests: dict[str, str]) -> dict[str, int]:
+    def _requested_indices(self, scenario: Scenario, requests: dict[str, str]) -> dict[str, int]:
         """The mission index of each agent in `requests`, if the scenario can serve all agents."""
         count = len(scenario.missions)
         owner = f"scenario {scenario.name!r}" if scenario.name else "the episode"
@@ -160,8 +160,8 @@ class Assigner:
     def _choices(
         self, scenario: Scenario, requests: dict[str, str], keys: np.ndarray, turns: np.ndarray
     ) -> np.ndarray:
-        settled = self._settled(scenario, requests)
-        row = np.array([settled.get(agent, -1) for agent in self.agents])
+        requested = self._requested_indices(scenario, requests)
+        row = np.array([requested.get(agent, -1) for agent in self.agents])
         free, drawing = np.arange(len(scenario.missions)), np.flatnonzero(row < 0)
         if not self._repeats:
             free = np.delete(free, row[row >= 0])

@@ -1,17 +1,17 @@
 """The env layer that assigns missions at each reset and reports them."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
-from tensordict import NestedKey, TensorDictBase
-from torch import Tensor
+from tensordict import TensorDictBase
 from torchrl.data import Categorical, Composite
 from torchrl.envs import Compose, EnvBase, Transform
 
 from torchspecs._arguments import checked_seed
-from torchspecs.actions.groups import Group, groups_of
+from torchspecs.actions.groups import groups_of
 from torchspecs.envs.mission_backend import Assignment, Backend, EpisodeStart
 from torchspecs.envs.registry import simulation_of
 from torchspecs.envs.wrapped import WrappedEnv
@@ -126,9 +126,8 @@ class MissionTransform(Transform):
         if len(assigner.scenarios) > 1:
             # The last value stands for a scenario that was passed to reset.
             self._sizes["scenario"] = len(assigner.scenarios) + 1
-        taken = set(env.observation_spec.keys(True))
-        if simulation_of(env).workers:
-            taken = set()  # The workers have made this check, and written these entries too.
+        # Workers have made this check, and written these entries too.
+        taken = set() if simulation_of(env).workers else set(env.observation_spec.keys(True))
         for key in taken.intersection(g.key(n) for g in self._groups for n in self._sizes):
             raise SetupError(
                 f"the env already has an entry {key!r}, where with_missions writes its own. Rename"
@@ -143,19 +142,14 @@ class MissionTransform(Transform):
             for name, array in self.indices.items():
                 array[start.envs] = start.choices if name == "mission" else start.number
 
-    def _entries(self, td: TensorDictBase) -> dict[NestedKey, Tensor]:
-        entries, start = {}, 0
-        for group in self._groups:
-            stop = start + _size(group)
-            for name, array in self.indices.items():
-                own = array[:, start:stop].reshape(group.leading_shape(td)).copy()
-                entries[group.key(name)] = torch.from_numpy(own)
-            start = stop
-        return entries
-
     def _call(self, next_tensordict: TensorDictBase) -> TensorDictBase:
-        for key, value in self._entries(next_tensordict).items():
-            next_tensordict.set(key, value)
+        start = 0
+        for group in self._groups:
+            stop, shape = start + math.prod(group.agent_shape), group.leading_shape(next_tensordict)
+            for name, array in self.indices.items():
+                own = array[:, start:stop].reshape(shape).copy()
+                next_tensordict.set(group.key(name), torch.from_numpy(own))
+            start = stop
         return next_tensordict
 
     def _reset(
@@ -175,18 +169,14 @@ class MissionTransform(Transform):
         return observation_spec
 
 
-def _size(group: Group) -> int:
-    return torch.Size(group.agent_shape).numel()
-
-
 def agent_names(env: EnvBase) -> list[str]:
     """Every agent, group by group: the simulator's own names, or "agent", or "<group>_<i>"."""
     group_map = simulation_of(env).group_map or {}
     names: list[str] = []
     for name, group in groups_of(env).items():
-        own = group_map.get(name, ())
-        if len(own) != _size(group):
+        own, size = group_map.get(name, ()), math.prod(group.agent_shape)
+        if len(own) != size:
             stem = "agent" if name in ("", "agents") else name
-            own = [f"{stem}_{i}" for i in range(_size(group))] if group.agent_shape else [stem]
+            own = [f"{stem}_{i}" for i in range(size)] if group.agent_shape else [stem]
         names += map(str, own)
     return names

@@ -14,6 +14,8 @@ from yaml.composer import Composer
 from torchspecs.errors import SetupError
 
 MAX_BYTES, MAX_DEPTH, MAX_VALUES = 8 * 2**20, 32, 1_000_000
+_TOO_DEEP = f"it is nested deeper than the limit of {MAX_DEPTH} levels."
+_TOO_MANY = f"with aliases expanded, it exceeds the limit of {MAX_VALUES:,} values."
 
 _BASE_LOADER: Any = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
 _WHOLE = re.compile(r"[-+]?(0|[1-9]\d{0,17})")
@@ -58,28 +60,20 @@ def read_tree(file: Path) -> Any:
     try:
         tree = json.loads(data, object_pairs_hook=_mapping) if kind == "JSON" else _yaml(data)
     except RecursionError:
-        raise _too_deep() from None
+        raise SetupError(_TOO_DEEP) from None
     except SetupError:
         raise
     except (UnicodeDecodeError, yaml.reader.ReaderError) as error:
         raise SetupError(f"it is not Unicode text: {error.reason}. Save it as UTF-8.") from error
     except (ValueError, yaml.YAMLError) as error:
         if "nesting depth" in str(error):  # libyaml reads ahead, and may reach its own limit.
-            raise _too_deep() from None
+            raise SetupError(_TOO_DEEP) from None
         reason = " ".join(str(error).replace('in "<byte string>",', "at").split())
         advice = "".join(text for mark, text in _ADVICE[kind].items() if mark in data)
         reason = reason if data.strip() else "it is empty"
         raise SetupError(f"it is not valid {kind}: {reason}.{advice}") from error
     _check_extent(tree)
     return tree
-
-
-def _too_deep() -> SetupError:
-    return SetupError(f"it is nested deeper than the limit of {MAX_DEPTH} levels.")
-
-
-def _too_many() -> SetupError:
-    return SetupError(f"with aliases expanded, it exceeds the limit of {MAX_VALUES:,} values.")
 
 
 def _check_extent(tree: Any) -> None:
@@ -90,10 +84,10 @@ def _check_extent(tree: Any) -> None:
         ]
         count += sum(map(len, holders))
         if count > MAX_VALUES:
-            raise _too_many()
+            raise SetupError(_TOO_MANY)
         level = [value for holder in holders for value in holder]
     if level:
-        raise _too_deep()
+        raise SetupError(_TOO_DEEP)
 
 
 def _mapping(pairs: Iterable[tuple[Any, Any]], place: str = "") -> dict[str, Any]:
@@ -131,7 +125,7 @@ class _Loader(_BASE_LOADER, Composer):
             self._values += len(value) - len(pairs)
         self._values += index is not None  # A key has no index.
         if self._values > MAX_VALUES:
-            raise _too_many()
+            raise SetupError(_TOO_MANY)
         self.anchors[anchor] = value
         return value
 

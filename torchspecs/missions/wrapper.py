@@ -72,25 +72,29 @@ def with_missions(
         settings |= read_mission_file(given.pop("missions"))
     settings |= {name: value for name, value in given.items() if value is not None}
     queue = read_scenarios(settings.pop("missions", None), settings.pop("scenarios", None))
-    return _with_queue(to_torchrl(env), queue, settings, apply, seed)
+    return _with_queue(env, queue, settings, apply, seed)
 
 
 def _with_queue(
-    env: EnvBase, queue: Sequence[Scenario], settings: dict[str, Any], apply: Any, seed: int | None
+    env: Any, queue: Sequence[Scenario], settings: dict[str, Any], apply: Any, seed: int | None
 ) -> EnvBase:
-    stack = list(layers(env))
+    stack = list(layers(to_torchrl(env)))
     if any(isinstance(layer, MissionEnv) for layer in stack):
         raise SetupError("this env already has missions. Pass the env that they were added to.")
     if seed is None:
         seeds = (layer.last_seed for layer in stack if isinstance(layer, WrappedEnv))
         seed = next((last for last in seeds if last is not None), None)
     base = stack[-1]
-    if workers := simulation_of(base).workers:
+    simulation = simulation_of(base)
+    if workers := simulation.workers:
         add = partial(_with_queue, queue=queue, settings=settings, apply=apply, seed=None)
         base, backend, agents = _workers_with_missions(base, workers, add, seed)
-    else:
+    elif apply is None:
         agents = agent_names(base)
-        backend = _backend_of(base, agents, apply)
+        backend = simulation.mission_backend(agents)
+    else:
+        agents, simulators = agent_names(base), simulation.simulators or [base]
+        backend = FunctionBackend(simulators, simulation.num_envs, agents, apply)
     assigner = Assigner(queue, agents, backend.load, **settings)
     masked = [layer for layer in stack if _has_masks(layer)]
     below = stack[len(masked)] if base is stack[-1] else _restacked(stack[len(masked) : -1], base)
@@ -107,13 +111,6 @@ def _restacked(outermost_first: Sequence[EnvBase], env: EnvBase) -> EnvBase:
         kind = WrappedEnv if isinstance(layer, WrappedEnv) else TransformedEnv
         env = kind(env, layer.transform.clone(), auto_unwrap=False)
     return env
-
-
-def _backend_of(base: EnvBase, agents: Sequence[str], apply: Any) -> Backend:
-    simulation = simulation_of(base)
-    if apply is None:
-        return simulation.mission_backend(agents)
-    return FunctionBackend(simulation.simulators or [base], simulation.num_envs, agents, apply)
 
 
 class _WorkersBackend:
@@ -133,10 +130,6 @@ class _WorkersBackend:
         yield
 
 
-def _adapted(add: Callable[..., EnvBase], env: EnvBase) -> EnvBase:
-    return add(to_torchrl(env))
-
-
 def _workers_with_missions(
     batch: EnvBase, workers: Workers, add: Callable[..., EnvBase], seed: int | None
 ) -> tuple[EnvBase, Backend, list[str]]:
@@ -146,10 +139,9 @@ def _workers_with_missions(
             f"each worker of this {type(batch).__name__} is a batch of its own. Call with_missions"
             " inside the function that creates a worker."
         )
-    change = partial(_adapted, add)
-    with workers.sample(change) as worker:
+    with workers.sample(add) as worker:
         inner = next(layer for layer in layers(worker) if isinstance(layer, MissionEnv))
-    rebuilt = workers.rebuilt(change)
+    rebuilt = workers.rebuilt(add)
     if seed is not None:
         rebuilt.set_seed(checked_seed(seed))
     return rebuilt, _WorkersBackend(workers.count, inner._backend.load), inner._assigner.agents
