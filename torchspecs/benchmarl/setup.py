@@ -1,18 +1,19 @@
 """Puts the masks into an experiment's models, collector and replay buffers."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from benchmarl.models.common import Model
-from tensordict import NestedKey
+from tensordict import NestedKey, TensorDictBase
 from tensordict.nn import TensorDictModuleBase, TensorDictSequential
 from torchrl.collectors import Collector
+from torchrl.data import Composite
 
-from torchspecs.actions.groups import as_path
+from torchspecs.actions.branches import draw_allowed
+from torchspecs.actions.groups import Group, as_path
 from torchspecs.benchmarl.hooks import Hooks
 from torchspecs.benchmarl.losses import configure_for_masks
 from torchspecs.benchmarl.models import Critic, MaskingActor, WrappingConfig
-from torchspecs.benchmarl.warm_up import WarmUp
 
 
 class MaskedSetup:
@@ -72,3 +73,28 @@ class MaskedSetup:
             return original
         # A target runs the hook on stored states, and it may read infos and other groups.
         return [("next", other, "reward") for other in experiment.group_map if other != group]
+
+
+class WarmUp(TensorDictModuleBase):
+    """Follows a policy, and while `is_on()` redraws its actions uniformly from its masks.
+
+    TorchRL's own warm-up skips the policy, and with it every mask that the policy would write.
+    """
+
+    def __init__(
+        self, groups: Iterable[Group], action_spec: Composite, is_on: Callable[[], bool]
+    ) -> None:
+        super().__init__()
+        self.groups, self.action_spec, self.is_on = list(groups), action_spec, is_on
+        self.in_keys = [group.mask_key for group in self.groups if group.branches]
+        self.out_keys = [group.key("action") for group in self.groups]
+
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        if self.is_on():
+            for group, key in zip(self.groups, self.out_keys, strict=True):
+                if group.branches:
+                    action = draw_allowed(tensordict.get(group.mask_key), group.branches)[..., 0]
+                else:
+                    action = self.action_spec[key].rand(tensordict.batch_size)
+                tensordict.set(key, action.to(tensordict.get(key)))
+        return tensordict

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from torchrl.envs import EnvBase
 
-from torchspecs.actions.groups import Group, groups_of
+from torchspecs.actions.groups import groups_of
 from torchspecs.actions.rules import Bounds, Dependent, Rule
 from torchspecs.envs.wrapped import transforms_in
 from torchspecs.errors import SetupError
@@ -12,16 +12,11 @@ from torchspecs.masking.transform import MaskTransform
 
 
 def checked_for_benchmarl(env: EnvBase) -> EnvBase:
-    """Return a masked env, or raise if BenchMARL cannot act in it."""
-    _check_action_spaces(list(groups_of(env).values()))
-    for transform in transforms_in(env):
-        if isinstance(transform, MaskTransform):
-            check_functions(transform.rules)
-    return env
+    """Return a masked env, or raise if BenchMARL cannot act in it.
 
-
-def _check_action_spaces(groups: list[Group]) -> None:
-    """Raise unless each group has one integer action per agent, or one continuous vector."""
+    It takes one integer action per agent, or one continuous vector.
+    """
+    groups = groups_of(env).values()
     for group in groups:
         part = group.parts[0]
         if len(group.parts) > 1 or len(group.branches) > 1:
@@ -41,6 +36,10 @@ def _check_action_spaces(groups: list[Group]) -> None:
             "this task has continuous actions only, so there is nothing to mask. Create it with"
             " discrete actions, or use BenchMARL's own Experiment."
         )
+    for transform in transforms_in(env):
+        if isinstance(transform, MaskTransform):
+            check_functions(transform.rules)
+    return env
 
 
 def check_functions(by_group: Mapping[str, list[Rule]]) -> None:

@@ -213,6 +213,5 @@ def _without_masks(spec: Composite | None, env: EnvBase) -> Any:
     spec = spec.clone()
     for group in groups_of(env).values():
         for key in (*limit_keys(group), group.active_key):
-            if key in spec.keys(True):
-                del spec[key]
+            spec.pop(key, None)
     return spec
