@@ -57,8 +57,8 @@ def observation_keys(env: EnvBase, prefix: tuple[str, ...]) -> list[NestedKey]:
     return [
         key
         for key, spec in env.observation_spec.items(True, True)
-        if _is_under(key, prefix)
-        and not any(_is_under(key, other) for other in inner)
+        if is_under(key, prefix)
+        and not any(is_under(key, other) for other in inner)
         and not isinstance(spec, NonTensor)
     ]
 
@@ -68,7 +68,7 @@ def offered_keys(env: EnvBase, prefix: tuple[str, ...]) -> list[NestedKey]:
     return [k for k in observation_keys(env, prefix) if as_path(k)[len(prefix)] not in BOOKKEEPING]
 
 
-def _is_under(key: NestedKey, prefix: tuple[str, ...]) -> bool:
+def is_under(key: NestedKey, prefix: tuple[str, ...]) -> bool:
     """Whether a key starts with `prefix`."""
     return as_path(key)[: len(prefix)] == prefix
 
