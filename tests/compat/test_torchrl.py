@@ -1,5 +1,6 @@
 """What `_compat` assumes of TorchRL and torch. A failure here means that they changed."""
 
+import importlib
 import inspect
 
 import pytest
@@ -63,8 +64,20 @@ def test_a_step_drops_next_and_carries_other_entries():
     assert set(env.step_mdp(env.step(td)).keys()) & {"next", "note"} == {"note"}
 
 
-def test_parallel_envs_still_need_our_help_with_an_empty_next():
-    assert "keys_to_update, keys_to_copy = zip(" in inspect.getsource(ParallelEnv)
+@pytest.mark.slow
+def test_parallel_envs_still_fail_on_an_entry_of_next_that_has_no_spec():
+    importlib.import_module("torchspecs.actions.history")
+    env = ParallelEnv(1, lambda: GymWrapper(Ring(None)))
+    td = env.rand_action(env.reset())
+    try:
+        kept, _ = env.step_and_maybe_reset(
+            td.clone().set(("next", "action_mask_stamp"), torch.ones(1))
+        )
+        assert kept["next", "action_mask_stamp"] == 1
+        with pytest.raises(KeyError):
+            env.step_and_maybe_reset(td.set(("next", "note"), torch.ones(1)))
+    finally:
+        env.close(raise_if_closed=False)
 
 
 def test_a_collector_that_can_add_transforms_does_so_where_we_look():

@@ -102,3 +102,12 @@ def test_a_spec_that_is_pickled_alone_forgets_the_state_that_it_cannot_follow():
     for spec in (env.action_spec, env.full_action_spec):
         drawn = pickle.loads(pickle.dumps(spec)).rand((99,))
         assert len((drawn if torch.is_tensor(drawn) else drawn["action"]).unique()) == 4
+
+
+def test_a_mask_that_an_exploration_module_leaves_on_the_spec_holds_for_one_state():
+    env = ts.with_mask(Ring(None), ring_rule)
+    td = env.reset()
+    env.action_spec.update_mask(torch.tensor([True, False, False, False]))
+    assert {int(env.action_spec.rand()) for _ in range(20)} == {0}
+    env.rand_step(td)
+    assert {int(env.action_spec.rand()) for _ in range(30)} == {1, 2}

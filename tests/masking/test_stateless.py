@@ -4,7 +4,15 @@ import pytest
 import torch
 from tensordict import TensorDict
 from torchrl.data import Binary, Categorical, Composite, Unbounded
-from torchrl.envs import ChessEnv, EnvBase, SerialEnv, StepCounter, TransformedEnv
+from torchrl.envs import (
+    ChessEnv,
+    EnvBase,
+    RewardSum,
+    SerialEnv,
+    StepCounter,
+    TensorDictPrimer,
+    TransformedEnv,
+)
 
 import torchspecs as ts
 from tests.toys import Ring, ring_rule
@@ -96,14 +104,39 @@ def test_dependent_random_actions_follow_the_passed_state():
     assert {int(env.rand_action(start.clone())["action"]) for _ in range(20)} == {0, 1}
 
 
-def test_a_step_counter_does_not_make_a_simulator_trust_the_passed_state():
+@pytest.mark.parametrize(
+    "transform",
+    [
+        StepCounter,
+        lambda: StepCounter(step_count_key="t"),
+        lambda: RewardSum(["reward"], ["total"]),
+        lambda: TensorDictPrimer(hidden=Unbounded(3)),
+    ],
+)
+def test_a_workers_transform_does_not_make_a_simulator_trust_the_passed_state(transform):
     env = ts.with_mask(
-        SerialEnv(1, lambda: TransformedEnv(ts.with_mask(Ring(None)), StepCounter())), ring_rule
+        SerialEnv(1, lambda: TransformedEnv(ts.with_mask(Ring(None)), transform())), ring_rule
     )
     start = env.reset()
     env.rand_step(start.clone())
     with pytest.raises(ts.IllegalActionError, match="allowed: 1, 2"):
         env.step(start.set("action", torch.tensor([0])))
+
+
+def test_a_batch_of_stateless_envs_is_checked_against_the_passed_state():
+    env = ts.with_mask(SerialEnv(1, StatelessRing), ring_rule)
+    start = env.reset().set("action", torch.tensor([0]))
+    assert [float(env.step(start.clone())["next", "observation"]) for _ in range(3)] == [1] * 3
+
+
+def test_chess_that_keeps_its_own_board_is_checked_against_that():
+    pytest.importorskip("chess")
+    env = ts.with_mask(ChessEnv(stateful=True, include_fen=True))
+    td = env.reset()
+    td["action"] = td["action_mask"].nonzero()[0, 0]
+    env.step(td.clone())
+    with pytest.raises(ts.IllegalActionError):
+        env.step(td)
 
 
 def test_stateless_chess_takes_each_opening_move_from_one_tensordict():

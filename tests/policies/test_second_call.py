@@ -13,7 +13,7 @@ from tensordict.nn import TensorDictModule, TensorDictSequential
 from torch import nn
 from torchrl.collectors import Collector, MultiSyncCollector
 from torchrl.data import LazyTensorStorage, ReplayBuffer
-from torchrl.envs import GymWrapper, InitTracker, ParallelEnv, SerialEnv, TransformedEnv
+from torchrl.envs import Compose, GymWrapper, InitTracker, ParallelEnv, SerialEnv, TransformedEnv
 from torchrl.modules import GRUModule, ProbabilisticActor
 from torchrl.objectives.value import GAE
 
@@ -137,6 +137,7 @@ def test_a_second_call_of_the_policy_alone_keeps_what_a_mask_hook_forbade(wrap):
     assert {int(policy(td)["action"]) for _ in range(30)} == {1, 2}
 
 
+@pytest.mark.parametrize("warmed_up", [False, True])
 @pytest.mark.parametrize("stepping", ["step", "step_and_maybe_reset"])
 @pytest.mark.parametrize("build", HOOKED)
 @pytest.mark.parametrize(
@@ -147,11 +148,37 @@ def test_a_second_call_of_the_policy_alone_keeps_what_a_mask_hook_forbade(wrap):
         pytest.param(lambda: ParallelEnv(2, masked_echo), marks=pytest.mark.slow),
     ],
 )
-def test_a_new_state_that_looks_like_the_last_one_is_not_widened(env, build, stepping):
+def test_a_new_state_that_looks_like_the_last_one_is_not_widened(env, build, stepping, warmed_up):
     env = env()
+    if warmed_up:
+        env.rollout(4, break_when_any_done=stepping == "step")
     batch = env.rollout(20, HOOKED[build](env), break_when_any_done=stepping == "step")
     env.close()
     assert torch.equal(batch["action"][..., ::2], batch["action"][..., 1::2])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("stops", [True, False])
+def test_a_parallel_env_takes_a_hooks_records_beside_a_recurrent_state(stops):
+    gru = GRUModule(input_size=2, hidden_size=4, in_key="observation", out_key="logits")
+    memory = gru.make_tensordict_primer
+    env = ParallelEnv(2, lambda: TransformedEnv(masked_echo(), Compose(InitTracker(), memory())))
+    policy = ts.MaskedPolicy(env, gru, mask_hook=one_at_random)
+    with torch.no_grad():
+        batch = env.rollout(6, policy, break_when_any_done=stops)
+    env.close()
+    assert torch.equal(batch["action"][:, ::2], batch["action"][:, 1::2])
+    assert torch.equal(batch["recurrent_state"][:, 1:], batch["next", "recurrent_state"][:, :-1])
+
+
+@pytest.mark.slow
+def test_a_parallel_env_keeps_the_records_of_a_groups_hook():
+    env = ParallelEnv(2, lambda: ts.make("pettingzoo/tictactoe"))
+    policy = ts.MaskedPolicy(env, mask_hook=lambda td: [1] * 9)
+    batch = next(iter(Collector(env, policy, frames_per_batch=24)))
+    env.close(raise_if_closed=False)
+    assert set(policy.out_keys) <= set(batch.keys(True))
+    assert batch["next", "done"].any()
 
 
 def masked_echo():
@@ -179,6 +206,38 @@ def test_mask_hooks_in_a_row_intersect(wrap, ours, masks):
     actor = ts.MaskedPolicy(env, mask_hook=lambda td: [1] * 4) if ours else foreign_actor()
     batch = env.rollout(3, TensorDictSequential(*hooks, actor))
     assert (batch["action_mask"] == masks.all(0)).all()
+
+
+@pytest.mark.parametrize("wrap", [ts.with_mask, plain])
+def test_a_mask_hook_that_runs_twice_in_a_pass_keeps_the_one_between(wrap):
+    env = wrap(Ring(None))
+    shared, between = (ts.MaskHook(env, lambda td, m=m: m) for m in ([T, T, T, F], [F, T, T, T]))
+    batch = env.rollout(5, TensorDictSequential(shared, between, shared, foreign_actor()))
+    assert batch["action_mask"].tolist() == [[F, T, T, F]] * 5
+
+
+def test_a_modules_declared_outputs_hold_all_that_a_second_call_needs():
+    env = ts.with_mask(Bandit(spaces.MultiDiscrete([3, 3])), ts.Dependent(same_twice))
+    policy = ts.MaskedPolicy(env)
+    td = policy(env.reset()).select(*policy.in_keys, *policy.out_keys)
+    assert {int(policy(td.clone())["action"][0]) for _ in range(30)} == {0, 1, 2}
+    env = plain(Ring(None))
+    first, second = (ts.MaskHook(env, lambda td, m=m: m) for m in ([T, T, F, F], [F, T, T, T]))
+    td = TensorDictSequential(first, selected_out_keys=first.out_keys)(env.reset())
+    assert second(td)["action_mask"].tolist() == [F, T, F, F]
+
+
+@pytest.mark.parametrize("warmed_up", [False, True])
+def test_a_recurrent_state_under_next_does_not_make_a_new_state_look_acted_on(warmed_up):
+    env = plain(Ring(None))
+    if warmed_up:  # TorchRL then carries only the declared keys of "next" into the new state.
+        env.rollout(3)
+    td = env.reset()
+    for mask in [[T, T, F, F], [F, F, T, T]] * 2:
+        td["next", "memory"] = torch.zeros(1)
+        td = foreign_actor()(ts.MaskHook(env, lambda td, mask=mask: mask)(td))
+        assert td["action_mask"].tolist() == mask
+        td = env.step_mdp(env.step(td))
 
 
 def test_a_copy_of_a_mask_hook_is_another_hook_and_leaves_the_same_data():

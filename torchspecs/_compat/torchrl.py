@@ -60,17 +60,20 @@ def silence_init_tracker_warning(kinds: tuple[type, ...]) -> None:
     Collector._maybe_setup_policy_env_transforms = setup
 
 
-def let_parallel_envs_take_an_empty_next() -> None:
-    """`ParallelEnv.step` fails on a "next" entry that holds nothing; every other env takes one."""
-    original = ParallelEnv._step
+def keep_from_parallel_workers(*suffixes: str) -> None:
+    """Let these entries of "next" pass a `ParallelEnv`, which fails on one that has no spec."""
+    original = ParallelEnv.step_and_maybe_reset
 
     @wraps(original)
     def step(self: Any, tensordict: TensorDictBase) -> Any:
         preset = tensordict.get("next", None)
-        is_empty = preset is not None and preset.is_empty()
-        return original(self, tensordict.exclude("next") if is_empty else tensordict)
+        keys = () if preset is None else preset.keys(True, True)
+        if not (ours := [key for key in keys if "".join(key).endswith(suffixes)]):
+            return original(self, tensordict)
+        stepped, following = original(self, tensordict.set("next", preset.exclude(*ours)))
+        return stepped.update({"next": preset.select(*ours)}), following
 
-    ParallelEnv._step = step
+    ParallelEnv.step_and_maybe_reset = step
 
 
 def set_value_estimator(loss: LossModule, estimator: nn.Module) -> None:

@@ -25,6 +25,7 @@ class CurrentState(SharedByIdentity):
     """The state that an env is about to act in, shared with the copies of its action spec."""
 
     td: TensorDictBase | None = None
+    number = 0
 
     def __getstate__(self) -> None:
         """Only a copy of the env restores `td`: a spec copied alone would never see it updated."""
@@ -75,14 +76,18 @@ class MaskedActionSpec(ExtendedComposite):
         vars(inner).update(
             rand=partial(self._rand_inner, key, inner), clone=partial(self._clone_inner, key, inner)
         )
+        if hasattr(inner, "update_mask") and self.extra.current:
+            vars(inner)["update_mask"] = partial(_update_mask, inner, self.extra.current)
         return inner
 
     def _clone_inner(self, key: NestedKey, inner: TensorSpec) -> TensorSpec:
         return self._tie(key, type(inner).clone(inner))
 
     def _rand_inner(self, key: NestedKey, inner: TensorSpec, shape: Any = None) -> Any:
-        # TorchRL's exploration modules put the mask that they are given on the spec itself.
+        # TorchRL's exploration modules put a mask on the spec itself, which holds for one state.
+        now = self.extra.current.number if self.extra.current else 0
         has_own_mask = getattr(inner, "mask", None) is not None
+        has_own_mask &= vars(inner).get("masked_in_state", now) == now
         drawn = None if has_own_mask else self._draw(shape, tensordict_being_filled())
         return type(inner).rand(inner, shape) if drawn is None else drawn.get(key)
 
@@ -118,11 +123,16 @@ class MaskedActionSpec(ExtendedComposite):
         return drawn
 
 
+def _update_mask(spec: Any, current: CurrentState, mask: torch.Tensor | None) -> None:
+    type(spec).update_mask(spec, mask)
+    spec.masked_in_state = current.number
+
+
 def plain_spec(spec: Composite) -> Composite:
     """A copy of an action spec whose draws do not follow an env."""
     plain = Composite({k: v.clone() for k, v in spec.items()}, shape=spec.shape, device=spec.device)
     for inner in plain.values(include_nested=True):
-        for name in ("rand", "clone"):
+        for name in ("rand", "clone", "update_mask", "masked_in_state"):
             vars(inner).pop(name, None)
     return plain
 

@@ -23,7 +23,7 @@ from torchspecs.actions.limits import (
 )
 from torchspecs.actions.rules import Bounds, Dependent, Rule, Rules, rules_by_group
 from torchspecs.actions.spec import bounds_of
-from torchspecs.envs.registry import to_torchrl
+from torchspecs.envs.registry import simulation_of, to_torchrl
 from torchspecs.envs.wrapped import layers, wrap
 from torchspecs.errors import SetupError
 from torchspecs.masking.action_spec import CurrentState, MaskedActionSpec, MaskInfo, mask_info
@@ -60,12 +60,12 @@ def state_keys(env: EnvBase) -> list[NestedKey]:
     """The entries that the innermost env declares as its state, and reads back at each step."""
     *_, base = layers(env)
     keys = base.full_state_spec.keys(True, True)
-    return [key for key in keys if as_path(key)[-1] not in TRANSFORM_STATE]
-
-
-def is_stateless(env: EnvBase) -> bool:
-    """Whether a step starts from the tensordict that is passed, which need not be the newest."""
-    return not env.batch_locked or bool(state_keys(env))
+    keys = [key for key in keys if as_path(key)[-1] not in TRANSFORM_STATE]
+    if keys and (workers := simulation_of(base).workers):
+        with workers.sample() as worker:  # A batch also lists the state of its workers' transforms.
+            return state_keys(worker)
+    # ChessEnv declares its board even when it keeps the board itself.
+    return [] if vars(base).get("stateful") else keys
 
 
 class ResettingTransform(Transform):
@@ -120,7 +120,8 @@ class MaskTransform(ResettingTransform):
             if (group.mask_key not in offered or name in below.unmasked)
             and all(isinstance(rule, Dependent | Bounds) for rule in self.rules[name])
         )
-        self._info = MaskInfo(self.current, dependent, unmasked, is_stateless(env))
+        stateless = not env.batch_locked or bool(self._state_keys)
+        self._info = MaskInfo(self.current, dependent, unmasked, stateless)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_newest": self.current.td}
@@ -156,7 +157,7 @@ class MaskTransform(ResettingTransform):
             write_limits(group, td, limits.cloned())
         if self._state_keys:  # The caller may edit these in place, to step from another state.
             state.update(state.select(*self._state_keys, strict=False).clone())
-        self.current.td = state
+        self.current.td, self.current.number = state, self.current.number + 1
         return td
 
     after_reset = _write_limits

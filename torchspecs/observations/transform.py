@@ -13,7 +13,7 @@ from torchspecs.actions.groups import as_key, as_path
 from torchspecs.actions.rules import Dependent, Rule
 from torchspecs.errors import SetupError
 from torchspecs.masking.action_spec import MaskedActionSpec, mask_info
-from torchspecs.masking.transform import ResettingTransform, is_stateless
+from torchspecs.masking.transform import ResettingTransform, state_keys
 from torchspecs.observations.frames import FrameFormat
 from torchspecs.observations.image_feed import ImageFeed, Renderer
 from torchspecs.observations.image_layout import layout_of
@@ -49,7 +49,7 @@ class SelectionTransform(ResettingTransform):
         # rules that get the outer tensordict: Dependent ones, and those of a stateless env.
         self._old_names = {r.source: next(iter(r.targets)) for r in replaced if r in self._copies}
         self._raw: dict[NestedKey, NestedKey] = {}
-        if any(mask_info(env).dependent.values()) or is_stateless(env):
+        if any(mask_info(env).dependent.values()) or not env.batch_locked or state_keys(env):
             self._raw = {r.source: _raw_key(r.source) for r in replaced if r in images}
         self._old_names |= self._raw
 

@@ -95,19 +95,18 @@ class Actor:
         """What `walk` asks for each branch's mask; None if the branches are independent."""
         return NextBranchMask(self.group, td, limits, self.dependent, self.validate) or None
 
-    def act(self, td: TensorDictBase, choose: Chooser, *, again: bool) -> None:
+    def act(self, td: TensorDictBase, choose: Chooser) -> None:
         """Have `choose` write an action, then write the limits that it met and their history."""
         group = self.group
         self.narrowing.require_env_keys(group, td)
-        own, given = self.history.read(group, td, self.narrowing.stale_keys, again=again)
+        own, given = self.history.read(group, td, self.narrowing.stale_keys)
         scores, limits = self.scores_and_limits(td, given)
         limits = self.resolve(td, limits)
         final = limits._replace(mask=choose(self, td, scores, limits))
         write_limits(group, td, final)
         # A MaskHook may have added a joint mask that this actor's specs do not show.
         keys = self.recorded_keys or ([] if final.joint is None else [group.mask_key])
-        if keys or again:
-            self.history.write(group, td, keys, [own, given, limits, final], again)
+        self.history.write(group, td, keys, own, given, limits, final)
 
     def for_export(self, agent_shape: tuple[int, ...]) -> Self:
         """This actor with no checks, this agent axis, and a mask that always comes from outside."""

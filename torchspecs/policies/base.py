@@ -11,7 +11,7 @@ from torchrl.envs import EnvBase, ExplorationType, exploration_type
 from torchspecs._compat.torch_modules import shallow_copy
 from torchspecs._compat.torchrl import silence_init_tracker_warning
 from torchspecs.actions.groups import Group, pick_group
-from torchspecs.actions.history import History, history_keys, was_acted_on
+from torchspecs.actions.history import History, history_keys
 from torchspecs.actions.limits import Limits
 from torchspecs.actions.rules import Dependent, Rule, Rules
 from torchspecs.errors import SetupError
@@ -94,11 +94,8 @@ class PolicyBase(TensorDictModuleBase):
                 f"a policy takes the env's root tensordict, which holds the mask; got a"
                 f" {type(td).__name__}. Call it as policy(env.reset())."
             )
-        actors, again = list(self._actors.values()), was_acted_on(td)
-        if not again and any(actor.recorded_keys for actor in actors):
-            actors[0].history.begin_state(td)
-        for actor in actors:
-            actor.act(td, self._choose, again=again)
+        for actor in self._actors.values():
+            actor.act(td, self._choose)
         return td
 
     def for_group(self, group: NestedKey | None) -> Self:

@@ -10,7 +10,7 @@ from torch import nn
 from torchrl.envs import EnvBase
 
 from torchspecs.actions.groups import Group, groups_of
-from torchspecs.actions.history import History, history_keys, was_acted_on
+from torchspecs.actions.history import History, history_keys
 from torchspecs.actions.limits import (
     Limits,
     keys_written,
@@ -100,7 +100,7 @@ class MaskHook(TensorDictModuleBase):
         self._history = History(narrowing.groups.values(), observed, secrets.randbits(62) + 1)
         self._groups = [group for name, group in narrowing.groups.items() if narrowing.hooks[name]]
         records = (history_keys(k) for group in self._groups for k in narrowing.keys_of(group))
-        self.out_keys = [*narrowing.hook_keys, *(key for pair in records for key in pair)]
+        self.out_keys = [*narrowing.hook_keys, *(key for keys in records for key in keys)]
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -109,15 +109,12 @@ class MaskHook(TensorDictModuleBase):
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         """Write the narrowed mask of each group that has a hook."""
-        td, narrowing, again = tensordict, self._narrowing, was_acted_on(tensordict)
-        if not again:
-            self._history.begin_state(td)
+        td, narrowing = tensordict, self._narrowing
         for group in self._groups:
             narrowing.require_env_keys(group, td)
-            own, given = self._history.read(group, td, narrowing.stale_keys, again=again)
+            own, given = self._history.read(group, td, narrowing.stale_keys)
             limits = narrow(group, td, given, narrowing.hooks[group.name], "hook")
             limits = resolve_empty_rows(group, td, limits)
             write_limits(group, td, limits)
-            stages = [own, limits, limits, limits]
-            self._history.write(group, td, limit_keys(group), stages, again)
+            self._history.write(group, td, limit_keys(group), own, limits, limits, limits)
         return td

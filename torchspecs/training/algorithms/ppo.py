@@ -9,11 +9,12 @@ from torch import Tensor, nn
 from torchrl.envs import EnvBase
 from torchrl.modules import set_recurrent_mode
 
-from torchspecs.actions.groups import as_path, groups_of
+from torchspecs.actions.groups import groups_of
 from torchspecs.actions.rules import Rules
 from torchspecs.errors import SetupError
 from torchspecs.losses.advantage import agent_flags, agent_rewards
 from torchspecs.losses.ppo import ppo_loss
+from torchspecs.policies.base import actor_of
 from torchspecs.policies.group_net import Nets
 from torchspecs.policies.stochastic import MaskedPolicy
 from torchspecs.training.algorithms.base import Algorithm
@@ -58,7 +59,7 @@ class PPO(Algorithm[MaskedPolicy]):
     def __init__(self, env: EnvBase, policy: MaskedPolicy, options: Options) -> None:
         super().__init__(env, policy, options)
         self.groups, device = list(groups_of(env).values()), options.device
-        self._recurrent = any(as_path(key)[0] == "next" for key in policy.out_keys)
+        self._recurrent = any(actor_of(policy, group.name).memory_keys for group in self.groups)
         self.losses = nn.ModuleList(
             ppo_loss(
                 policy,
