@@ -11,6 +11,8 @@ from typing import Any
 
 # Each old module, and its names that a pickle can hold, as "old name" or "old name:new name".
 _MOVED = {
+    "losses.critics": ("losses.ppo", "_WideCritic"),
+    "losses.mixers": ("losses.team", "DefaultMixing GivenMixing"),
     "policies.decoder": ("networks.decoder", "ObservationDecoder _ImageDecoder _VectorDecoder"),
     "policies.encoder": ("networks.encoder", "ObservationEncoder _ImageEncoder"),
     "policies.inputs": ("networks.inputs", "CategoryLayer VectorFeatures"),

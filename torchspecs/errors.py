@@ -1,9 +1,7 @@
 """The errors that torchspecs raises."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
-
-_MOST_NAMES_LISTED = 12
 
 
 class TorchSpecsError(Exception):
@@ -64,7 +62,10 @@ def unknown_name(kind: str, name: object, known: Iterable[str]) -> str:
     by_lower_case = {candidate.lower(): candidate for candidate in names}
     nearest = get_close_matches(str(name).lower(), by_lower_case, n=1, cutoff=0.5)
     hint = f" Did you mean {by_lower_case[nearest[0]]!r}?" if nearest else ""
-    listed = ", ".join(repr(candidate) for candidate in names[:_MOST_NAMES_LISTED]) or "none"
-    if len(names) > _MOST_NAMES_LISTED:
-        listed += f" and {len(names) - _MOST_NAMES_LISTED} more"
-    return f"unknown {kind} {name!r}.{hint} Known: {listed}."
+    return f"unknown {kind} {name!r}.{hint} Known: {listed(names, 12)}."
+
+
+def listed(items: Sequence[object], most: int) -> str:
+    """Up to `most` items for a message, and a count of the others."""
+    more = f" and {len(items) - most} more" if len(items) > most else ""
+    return (", ".join(map(repr, items[:most])) or "none") + more

@@ -57,11 +57,12 @@ def using_weights(module: nn.Module, params: TensorDictBase) -> AbstractContextM
         table = owner._parameters if name in owner._parameters else owner._buffers
         if table[name] is not weight:
             slots.append((table, name, weight))
-    return _swapped(slots) if slots else nullcontext()
+    return swapped(slots) if slots else nullcontext()
 
 
 @contextmanager
-def _swapped(slots: list[_Slot]) -> Iterator[None]:
+def swapped(slots: list[_Slot]) -> Iterator[None]:
+    """Within the block, each `(dict, key, value)` is set."""
     before = [(table, name, table[name]) for table, name, _ in slots]
     try:
         for table, name, weight in slots:

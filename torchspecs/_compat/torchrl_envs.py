@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import cache, partial
 from typing import Any
 
@@ -11,6 +11,7 @@ from tensordict import TensorDictBase
 from torchrl.data import Composite
 from torchrl.envs import EnvBase, PettingZooWrapper, SerialEnv
 
+from torchspecs._compat.torch_modules import swapped
 from torchspecs._pickling import PickledWhole
 
 # The keywords that an env's metaclass takes for itself.
@@ -36,14 +37,9 @@ def wrapped_simulator(env: EnvBase) -> Any:
     return vars(env).get("_env", env)
 
 
-@contextmanager
-def simulator_replaced(wrapper: EnvBase, other: Any) -> Iterator[None]:
+def simulator_replaced(wrapper: EnvBase, other: Any) -> AbstractContextManager[None]:
     """Within the block, `wrapper` holds `other`."""
-    own, wrapper._env = wrapper._env, other
-    try:
-        yield
-    finally:
-        wrapper._env = own
+    return swapped([(vars(wrapper), "_env", other)])
 
 
 def reset_info(wrapper: EnvBase) -> Any:

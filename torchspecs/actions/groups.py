@@ -7,7 +7,7 @@ import torch
 from tensordict import NestedKey, TensorDictBase
 from torch import Tensor
 from torch.nn.functional import one_hot
-from torchrl.data import Binary, Composite
+from torchrl.data import Binary, Composite, TensorSpec
 from torchrl.envs import EnvBase
 
 from torchspecs.actions.branches import branch_layout
@@ -55,6 +55,11 @@ class Group:
     def __str__(self) -> str:
         return f"group {self.name!r}" if self.name else "this env"
 
+    @property
+    def limit_keys(self) -> tuple[NestedKey, NestedKey, NestedKey]:
+        """The key of each field of `Limits`."""
+        return self.mask_key, self.joint_key, self.bounds_key
+
     def key(self, *names: str) -> NestedKey:
         """The key of an entry that sits beside the group's action."""
         return as_key((*self.prefix, *names))
@@ -67,9 +72,16 @@ class Group:
         """`[*batch, n_agents]` in a root tensordict."""
         return (*td.batch_size, *self.agent_shape)
 
-    def mask_shape(self, td: TensorDictBase) -> tuple[int, ...]:
-        """`[*batch, n_agents, sum(branches)]` in a root tensordict."""
+    def mask_shape(self, td: TensorDictBase | EnvBase) -> tuple[int, ...]:
+        """`[*batch, n_agents, sum(branches)]` in a root tensordict or an env."""
         return (*td.batch_size, *self.agent_shape, self.spec.mask_size)
+
+    def add_spec(self, spec: Composite, key: NestedKey, leaf: TensorSpec) -> None:
+        """Put one agent's `leaf` into an env's `spec`, which may lack the group as yet."""
+        shape = (*spec.shape, *self.agent_shape)
+        if self.prefix and self.key() not in spec.keys(True):
+            spec[self.prefix] = Composite(shape=shape, device=spec.device)
+        spec[key] = leaf.expand((*shape, *leaf.shape)).to(spec.device)
 
     def locate(self, index: Sequence[int]) -> str:
         """Describe an index into `[*batch, n_agents]`: "env 3, group 'agents', agent 1"."""
@@ -226,9 +238,5 @@ def mask_spec(groups: Iterable[Group], device: torch.device | None = None) -> Co
     spec = Composite(device=device)
     for group in groups:
         if group.branches:
-            if group.prefix:
-                spec[group.prefix] = Composite(shape=group.agent_shape, device=device)
-            size = group.spec.mask_size
-            shape = torch.Size([*group.agent_shape, size])
-            spec[group.mask_key] = Binary(size, shape, device=device, dtype=torch.bool)
+            group.add_spec(spec, group.mask_key, Binary(group.spec.mask_size, dtype=torch.bool))
     return spec

@@ -21,7 +21,7 @@ from torch import Tensor
 
 from torchspecs._compat.torchrl import keep_from_parallel_workers
 from torchspecs.actions.groups import Group, as_key, as_path
-from torchspecs.actions.limits import Limits, limit_keys, read_limits, spec_bounds, where_rows
+from torchspecs.actions.limits import Limits, read_limits, spec_bounds, where_rows
 
 _MOST_VALUES_SUMMED = 4096
 _GOLDEN_RATIO = 0x1E3779B97F4A7C15
@@ -66,7 +66,7 @@ def limits_at(
     group: Group, td: TensorDictBase, stage: Stage, keys: Collection[NestedKey]
 ) -> Limits:
     """The limits under `keys` as they were at `stage`, for an env that gets `td` from a model."""
-    pairs = zip(limit_keys(group), read_limits(group, td, keys), strict=True)
+    pairs = zip(group.limit_keys, read_limits(group, td, keys), strict=True)
     return Limits._make(
         rewound(group, td, k, v, stage)[0] if v is not None and _was_acted_on(td, k) else v
         for k, v in pairs
@@ -85,7 +85,7 @@ class History:
     def __init__(
         self, groups: Iterable[Group], observed: Collection[NestedKey], hook_id: int = 0
     ) -> None:
-        limits = [key for group in groups for key in limit_keys(group)]
+        limits = [key for group in groups for key in group.limit_keys]
         self._observed = [key for key in observed if key not in limits]
         self._env_keys = [key for key in observed if key in limits]
         self._hook_id = hook_id
@@ -100,7 +100,7 @@ class History:
         if not (stale or self._hook_id or "next" in td.keys()):
             limits = read_limits(group, td)
             return limits, limits
-        keys = limit_keys(group)
+        keys = group.limit_keys
         wanted = [k for k in keys if k not in stale or history_keys(k)[1] in td.keys(True)]
         values = zip(keys, read_limits(group, td, wanted), strict=True)
         pairs = [self._undone(group, td, key, value, key in stale) for key, value in values]
@@ -134,7 +134,7 @@ class History:
     ) -> None:
         """Record the limits at each `Stage`: those under `keys`, and any that has a stamp."""
         leading, checksum = group.leading_shape(td), None
-        for key, values in zip(limit_keys(group), zip(*stages, strict=True), strict=True):
+        for key, values in zip(group.limit_keys, zip(*stages, strict=True), strict=True):
             if (last := values[-1]) is None or torch.jit.is_tracing():
                 continue
             history_key, stamp_key, next_key = history_keys(key)

@@ -33,11 +33,6 @@ class Limits(NamedTuple):
         return Limits(*(None if part is None else part.clone(memory_format=dense) for part in self))
 
 
-def limit_keys(group: Group) -> tuple[NestedKey, NestedKey, NestedKey]:
-    """The key of each field of `Limits`."""
-    return group.mask_key, group.joint_key, group.bounds_key
-
-
 def keys_written(group: Group, rules: Collection[Rule]) -> list[NestedKey]:
     """The keys that hold a group's limits under these rules."""
     needed = (
@@ -45,16 +40,15 @@ def keys_written(group: Group, rules: Collection[Rule]) -> list[NestedKey]:
         any(isinstance(rule, Joint) for rule in rules),
         any(isinstance(rule, Bounds) for rule in rules),
     )
-    return [key for key, need in zip(limit_keys(group), needed, strict=True) if need]
+    return [key for key, need in zip(group.limit_keys, needed, strict=True) if need]
 
 
 def read_limits(
     group: Group, td: TensorDictBase, keys: Collection[NestedKey] | None = None
 ) -> Limits:
     """The limits that a root tensordict holds, from `keys` alone if given."""
-    mask, joint, bounds = (
-        td.get(key, None) if keys is None or key in keys else None for key in limit_keys(group)
-    )
+    wanted = group.limit_keys if keys is None else keys
+    mask, joint, bounds = (td.get(k, None) if k in wanted else None for k in group.limit_keys)
     if not group.branches:
         return Limits(bounds=bounds)
     ready = isinstance(mask, Tensor) and mask.dtype == torch.bool
@@ -65,7 +59,7 @@ def read_limits(
 
 def write_limits(group: Group, td: TensorDictBase, limits: Limits) -> None:
     """Store limits in a root tensordict."""
-    for key, value in zip(limit_keys(group), limits, strict=True):
+    for key, value in zip(group.limit_keys, limits, strict=True):
         if value is not None:
             td.set(key, value)
 

@@ -57,11 +57,11 @@ def _flat(values: Any) -> tuple[Any, ...]:
 
 def _gymnasium_part(space: Any, path: Path) -> ActionPart:
     dtype = str(getattr(space, "dtype", ""))
+    start = _flat(space.start) if np.any(getattr(space, "start", 0)) else ()
     if isinstance(space, spaces.Discrete):
-        return ActionPart(path, "discrete", (), dtype, _flat(space.n), _nonzero(space.start))
+        return ActionPart(path, "discrete", (), dtype, _flat(space.n), start)
     if isinstance(space, spaces.MultiDiscrete):
-        branches, start = _flat(space.nvec), _nonzero(space.start)
-        return ActionPart(path, "multi_discrete", space.shape, dtype, branches, start)
+        return ActionPart(path, "multi_discrete", space.shape, dtype, _flat(space.nvec), start)
     if isinstance(space, spaces.MultiBinary):
         return ActionPart(path, "binary", space.shape, dtype, (2,) * math.prod(space.shape))
     if isinstance(space, spaces.Box) and dtype.startswith("float"):
@@ -72,10 +72,6 @@ def _gymnasium_part(space: Any, path: Path) -> ActionPart:
         f"{describe_path(path)} is a {kind}, which is not supported. Use Discrete, MultiDiscrete,"
         " MultiBinary or a Box of floats, alone or in a Dict or Tuple."
     )
-
-
-def _nonzero(start: Any) -> tuple[int, ...]:
-    return _flat(start) if np.any(start) else ()
 
 
 def _torchrl_parts(spec: specs.TensorSpec, path: Path) -> Iterator[ActionPart]:
@@ -110,10 +106,8 @@ def torchrl_part(leaf: specs.TensorSpec, path: Path, leading: int) -> ActionPart
         high = _shared_by_all(leaf.space.high.expand(leaf.shape), path, leading)
         return ActionPart(path, "box", shape, dtype, low=low, high=high)
     if isinstance(leaf, specs.Unbounded) and leaf.dtype.is_floating_point:
-        size = math.prod(shape)
-        return ActionPart(
-            path, "box", shape, dtype, low=(-math.inf,) * size, high=(math.inf,) * size
-        )
+        low, high = ((end,) * math.prod(shape) for end in (-math.inf, math.inf))
+        return ActionPart(path, "box", shape, dtype, low=low, high=high)
     raise SpecError(
         f"{describe_path(path)} is a {type(leaf).__name__} of {dtype}, which is not supported."
         " Use a categorical, one-hot or binary spec, or a Bounded or Unbounded one of floats."

@@ -113,9 +113,8 @@ class MaskedExperiment(ExperimentWithSteps):
                     " config.pkl in RUN."
                 )
         with settings.open("rb") as file:
-            task, _, algorithm, model, seed, config, critic, callbacks = (
-                pickle.load(file) for _ in range(8)
-            )
+            stored = [pickle.load(file) for _ in range(8)]
+        task, _, algorithm, model, seed, config, critic, callbacks = stored
         if not callbacks or not isinstance(callbacks[-1], Hooks):
             raise RunError(
                 f"{checkpoint} comes from a plain Experiment. Use Experiment.reload_from_file."

@@ -34,7 +34,7 @@ class Hooks(PickledWhole, Callback):
         self.narrowing = Narrowing(env, self.given)
         hooks = self.narrowing.hooks
         check_functions(hooks)
-        if any(isinstance(transform, GroupOfOne) for transform in transforms_in(env)):
+        if transforms_in(env, GroupOfOne):
             hooks[LONE_GROUP] = [Rule(_with_agent_axis(hook)) for hook in hooks[LONE_GROUP]]
         return self.narrowing
 

@@ -30,7 +30,7 @@ def in_benchmarl_layout(env: EnvBase) -> EnvBase:
 
 def network_input(env: EnvBase, group: Group) -> NestedKey:
     """The one entry that a group's networks read, in an env from `in_benchmarl_layout`."""
-    written = [each.key for each in transforms_in(env) if isinstance(each, Features)]
+    written = [each.key for each in transforms_in(env, Features)]
     features = group.key(FEATURES)
     return features if features in written else next(iter(input_specs(env, group)))
 

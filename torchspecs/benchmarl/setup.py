@@ -31,10 +31,8 @@ class MaskedSetup:
 
         def critic(model: Model) -> TensorDictModuleBase:
             group = narrowing.groups[model.agent_group]
-            keys = [
-                group.key(*as_path(k))
-                for k in experiment.observation_spec[group.name].keys(True, True)
-            ]
+            observed = experiment.observation_spec[group.name].keys(True, True)
+            keys = [group.key(*as_path(key)) for key in observed]
             return Critic(model, group, keys) if group.branches else model
 
         # The algorithm keeps these two; logs and callbacks go on seeing the user's own.

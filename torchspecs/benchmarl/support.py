@@ -36,9 +36,8 @@ def checked_for_benchmarl(env: EnvBase) -> EnvBase:
             "this task has continuous actions only, so there is nothing to mask. Create it with"
             " discrete actions, or use BenchMARL's own Experiment."
         )
-    for transform in transforms_in(env):
-        if isinstance(transform, MaskTransform):
-            check_functions(transform.rules)
+    for transform in transforms_in(env, MaskTransform):
+        check_functions(transform.rules)
     return env
 
 

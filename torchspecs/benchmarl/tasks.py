@@ -14,7 +14,6 @@ from torchrl.envs import Compose, EnvBase, RewardSum, Transform, TransformedEnv
 
 from torchspecs._pickling import PickledWhole
 from torchspecs.actions.groups import groups_of, mask_spec
-from torchspecs.actions.limits import limit_keys
 from torchspecs.actions.rules import Rules
 from torchspecs.benchmarl.layout import in_benchmarl_layout, network_input
 from torchspecs.benchmarl.support import checked_for_benchmarl
@@ -212,6 +211,6 @@ def _without_masks(spec: Composite | None, env: EnvBase) -> Any:
         return None
     spec = spec.clone()
     for group in groups_of(env).values():
-        for key in (*limit_keys(group), group.active_key):
+        for key in (*group.limit_keys, group.active_key):
             spec.pop(key, None)
     return spec

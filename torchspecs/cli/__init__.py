@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from torchspecs.cli import inspecting, runs, training
+from torchspecs.cli import inspecting, runs
 from torchspecs.errors import TorchSpecsError
 
 app = typer.Typer(
@@ -14,7 +14,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-app.command("train")(training.train)
+app.command("train")(runs.train)
 app.command("eval")(runs.evaluate)
 app.command("export")(runs.export)
 app.command("list")(inspecting.list_tasks)

@@ -82,10 +82,8 @@ def print_result(result: Any, more: Mapping[str, Any], *, as_json: bool) -> None
     figures = {"mean_return": result.mean_return, **result.figures}
     figures |= {"illegal_actions": result.illegal_actions, **more}
     if as_json:
-        finite = {
-            k: None if isinstance(v, float) and math.isnan(v) else v for k, v in figures.items()
-        }
-        print(json.dumps(finite))
+        not_numbers = [k for k, v in figures.items() if isinstance(v, float) and math.isnan(v)]
+        print(json.dumps(figures | dict.fromkeys(not_numbers)))
         return
     for name, value in figures.items():
         if isinstance(value, Mapping):

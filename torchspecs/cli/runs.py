@@ -1,15 +1,91 @@
-"""`torchspecs eval` and `torchspecs export`, which open a run."""
+"""`torchspecs train`, `eval` and `export`, which write and open a run."""
 
+import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
+import typer
 from typer import Option
 
 from torchspecs.cli import arguments as shared
+from torchspecs.errors import SetupError
 
 OtherTask = Annotated[
     str | None, Option(help="A task id or module:function, in place of the run's own.")
 ]
+
+
+def _ppo(text: str, *flags: str) -> Any:
+    return Option(*flags, help=text, rich_help_panel="PPO (by default, the task's own settings)")
+
+
+def _scale(text: str, **kwargs: Any) -> Any:
+    return Option(help=text, rich_help_panel="Scale", **kwargs)
+
+
+def train(
+    task: shared.Task,
+    seed: Annotated[int | None, Option(help="Seeds the envs, weights and sampling.")] = None,
+    frames: Annotated[
+        float | None, Option(metavar="N", help="Stop after this many env steps.")
+    ] = None,
+    target_return: Annotated[float | None, Option(help="Stop at this greedy return.")] = None,
+    out: Annotated[Path | None, Option(help="The run folder; by default under runs/.")] = None,
+    resume: Annotated[bool, Option("--resume", help="Continue the run in --out.")] = False,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace the run in --out.")] = False,
+    missions: shared.Missions = None,
+    env_arg: shared.EnvArgs = None,
+    task_rule: shared.TaskRule = None,
+    tensorboard: Annotated[bool, Option("--tensorboard", help="Log to TensorBoard too.")] = False,
+    as_json: shared.Json = False,
+    mlp_keys: shared.MlpKeys = None,
+    cnn_keys: shared.CnnKeys = None,
+    frame_stack: shared.FrameStack = None,
+    grayscale: shared.Grayscale = None,
+    screen_size: shared.ScreenSize = None,
+    num_envs: Annotated[int | None, _ppo("Envs stepped together.")] = None,
+    steps: Annotated[int | None, _ppo("Steps per env in a batch.")] = None,
+    minibatch: Annotated[int | None, _ppo("Frames per minibatch.")] = None,
+    epochs: Annotated[int | None, _ppo("Passes over each batch.")] = None,
+    lr: Annotated[float | None, _ppo("Adam's learning rate.")] = None,
+    gamma: Annotated[float | None, _ppo("The discount factor.")] = None,
+    entropy: Annotated[float | None, _ppo("The weight of the entropy bonus.")] = None,
+    eval_episodes: Annotated[int | None, _ppo("Episodes per evaluation.")] = None,
+    hidden: Annotated[str | None, _ppo("Layer sizes, as in 64,64.")] = None,
+    central_critic: Annotated[
+        bool | None, _ppo("The critic sees the whole group.", "--central-critic")
+    ] = None,
+    recurrent: Annotated[str | None, _ppo("Give the policy a memory: gru or lstm.")] = None,
+    workers: Annotated[int | None, _scale("Processes to split the envs across.")] = None,
+    ray: Annotated[str | None, _scale("Run the workers on Ray.", metavar="ADDRESS")] = None,
+    device: Annotated[str | None, _scale("As in cpu or cuda:0.")] = None,
+) -> None:
+    """Train a masked policy with PPO."""
+    options = dict(locals())  # The flags have the names of `train`'s options.
+    from torchspecs.training.trainer import train as run
+
+    del options["task"], options["as_json"]
+    options |= {"env_kwargs": shared.env_kwargs(options.pop("env_arg")), "hidden": _sizes(hidden)}
+    options |= {"mlp_keys": shared.names(mlp_keys), "cnn_keys": shared.names(cnn_keys)}
+    try:
+        result = run(shared.task_id(task), progress=True, **options)
+    except KeyboardInterrupt:
+        print("Stopped. Continue the run with --out FOLDER --resume.", file=sys.stderr)
+        raise typer.Exit(130) from None
+    more = {
+        "frames": result.frames,
+        "seconds": result.seconds,
+        "out": str(result.out),
+        "learning_curve": str(result.out / "curve.png"),
+    }
+    shared.print_result(result, more, as_json=as_json)
+
+
+def _sizes(text: str | None) -> list[int] | None:
+    try:
+        return None if text is None else [int(size) for size in shared.names([text]) or ()]
+    except ValueError:
+        raise SetupError(f"--hidden is {text!r}; expected layer sizes, as in 64,64.") from None
 
 
 def evaluate(

@@ -7,20 +7,13 @@ from typing import Any
 import torch
 from torchrl.envs import EnvBase
 
+from torchspecs import errors
 from torchspecs._arguments import whole_number
 from torchspecs.diagnostics.inner_masks import dropped_mask, mask_transforms, recording_inner_masks
 from torchspecs.diagnostics.report import Findings, Report
 from torchspecs.diagnostics.rule_checks import checks_on, repeating_rules
 from torchspecs.diagnostics.spec_checks import check_form, masked_groups, note_stray_key
 from torchspecs.diagnostics.trial import Trial
-from torchspecs.errors import (
-    IllegalActionError,
-    MaskShapeError,
-    MaskValueError,
-    NoLegalActionError,
-    SetupError,
-    SpecError,
-)
 from torchspecs.masking.transform import with_mask
 from torchspecs.tasks.registry import make
 
@@ -31,10 +24,16 @@ _BAD_MASK = (
     "Return one bool per action, True where allowed, in the shape of ts.action_mask_spec(env)."
 )
 _KNOWN_ERRORS = {
-    NoLegalActionError: ("empty-row", "Keep a fallback allowed: mask[..., no_op] |= ~mask.any(-1)"),
-    IllegalActionError: ("illegal-action", "Make ts.with_mask(env, rule) the outermost wrapper."),
-    MaskShapeError: ("bad-mask", _BAD_MASK),
-    MaskValueError: ("bad-mask", _BAD_MASK),
+    errors.NoLegalActionError: (
+        "empty-row",
+        "Keep a fallback allowed: mask[..., no_op] |= ~mask.any(-1)",
+    ),
+    errors.IllegalActionError: (
+        "illegal-action",
+        "Make ts.with_mask(env, rule) the outermost wrapper.",
+    ),
+    errors.MaskShapeError: ("bad-mask", _BAD_MASK),
+    errors.MaskValueError: ("bad-mask", _BAD_MASK),
 }
 _OTHER_ERROR = (
     "error",
@@ -61,7 +60,7 @@ def check(env: Any, policy: Any = None, *, steps: int = 200) -> Report:
     """
     steps = whole_number("steps", steps, 1)
     if policy is not None and not callable(policy):
-        raise SetupError(
+        raise errors.SetupError(
             f"policy is a {type(policy).__name__}; expected a tensordict module or a function."
             " For a run folder, pass ts.load(folder)."
         )
@@ -75,7 +74,7 @@ def check(env: Any, policy: Any = None, *, steps: int = 200) -> Report:
                 stack.callback(env.close, raise_if_closed=False)
             env = env if isinstance(env, EnvBase) else with_mask(env)
             trial = Trial(env, policy, masked_groups(env), found)
-        except SpecError as error:
+        except errors.SpecError as error:
             found.fault("bad-space", None, str(error), "Change the env's spaces as this says.")
             return found.report(0)
         with torch.no_grad():

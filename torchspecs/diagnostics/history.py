@@ -10,12 +10,12 @@ from torch import Tensor
 
 from torchspecs.actions.groups import Group
 from torchspecs.diagnostics.report import Findings
+from torchspecs.errors import listed
 
 REFRESH_MASK = (
     "Compute the mask after the state has changed, on reset and on step:"
     " env = ts.with_mask(env, rule) does both."
 )
-_MAX_ACTIONS_LISTED = 10
 _MAX_ENVS_FOLLOWED = 16
 
 
@@ -79,14 +79,12 @@ class MaskHistory:
         for branch, allowed in enumerate(self._allowed.split(list(group.branches))):
             never = (~allowed).nonzero().flatten().tolist()
             if never and self._decisions:
-                listed = ", ".join(map(str, never[:_MAX_ACTIONS_LISTED]))
-                if len(never) > _MAX_ACTIONS_LISTED:
-                    listed += f" and {len(never) - _MAX_ACTIONS_LISTED} more"
+                actions = f"Action{'s' * (len(never) > 1)} {listed(never, 10)}"
                 owner = f" of group {group.name!r}" if group.name else ""
                 found.warn(
                     "never-allowed",
                     (group.mask_key, branch),
-                    f"Action{'s' * (len(never) > 1)} {listed}{group.describe_branch(branch)}{owner}"
+                    f"{actions}{group.describe_branch(branch)}{owner}"
                     f" {'were' if len(never) > 1 else 'was'} never allowed in"
                     f" {self._decisions} decisions.",
                     "Nothing, if that takes rare states; ts.check(env, steps=2000) looks further."

@@ -20,7 +20,7 @@ from torchspecs.masking.transform import MaskTransform
 
 def mask_transforms(env: EnvBase) -> list[MaskTransform]:
     """What `with_mask` has put on `env`, as far as it lives in this process."""
-    found = [part for part in transforms_in(env) if isinstance(part, MaskTransform)]
+    found = transforms_in(env, MaskTransform)
     if workers := simulation_of(env).workers:
         found += [part for worker in workers.running() for part in mask_transforms(worker)]
     return found
@@ -109,8 +109,7 @@ def recording_inner_masks(env: EnvBase) -> AbstractContextManager[None]:
 
 def current_inner_masks(env: EnvBase, group: Group) -> Iterator[Tensor]:
     """The masks that layers inside `env` give for its present state."""
-    for part in transforms_in(env):
-        state = part.current.td if isinstance(part, MaskTransform) else None
+    for state in (part.current.td for part in transforms_in(env, MaskTransform)):
         if state is not None and group.mask_key in state.keys(True):
             yield state.get(group.mask_key)
     if isinstance(recorder := simulation_of(env).gym_env, _MaskRecorder):

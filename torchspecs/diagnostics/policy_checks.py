@@ -12,13 +12,8 @@ from torchspecs.actions.branches import draw_allowed
 from torchspecs.actions.groups import Group
 from torchspecs.actions.history import Stage, rewound
 from torchspecs.actions.limits import Limits, inactive_rows, read_limits, resolve_empty_rows
+from torchspecs.diagnostics import spec_checks
 from torchspecs.diagnostics.report import Findings
-from torchspecs.diagnostics.spec_checks import (
-    check_form,
-    note_stray_key,
-    specified_keys,
-    stray_keys,
-)
 from torchspecs.errors import IllegalActionError
 from torchspecs.masking.action_spec import mask_info
 from torchspecs.masking.legality import check_actions
@@ -71,17 +66,17 @@ class Choice:
             result = policy(td)
         if isinstance(result, TensorDictBase) and result is not td:
             td = td.update(result)
-        for key in set(stray_keys(self._env, groups, td)) - set(state.keys(True, True)):
-            note_stray_key(key, groups, self._found)
+        for key in set(spec_checks.stray_keys(self._env, groups, td)) - set(state.keys(True, True)):
+            spec_checks.note_stray_key(key, groups, self._found)
         masks = {}
         for group in groups:
             mask = td.get(group.mask_key, None) if group.branches else None
             if mask is None:
                 continue
-            has_spec = group.mask_key in specified_keys(self._env)
+            has_spec = group.mask_key in spec_checks.specified_keys(self._env)
             if not has_spec and not (isinstance(policy, PolicyBase) and mask.all()):
                 self._note_missing_spec(group)
-            if check_form(self._env, group, mask, "The policy's mask", self._found):
+            if spec_checks.check_form(self._env, group, mask, "The policy's mask", self._found):
                 read = read_limits(group, td, [group.mask_key])
                 mask = resolve_empty_rows(group, state, read).mask
                 assert mask is not None

@@ -24,8 +24,8 @@ def masked_groups(env: EnvBase) -> list[Group]:
     """The env's groups, with the mask keys that TorchRL's `ActionMask` or its own envs use."""
     actions, groups = env.full_action_spec, groups_of(env)
     named = {}
-    for transform in transforms_in(env):
-        if isinstance(transform, ActionMask) and transform.in_keys[0] in env.action_keys:
+    for transform in transforms_in(env, ActionMask):
+        if transform.in_keys[0] in env.action_keys:
             action_key, mask_key = transform.in_keys
             (group,) = groups_in(_only(actions, action_key), env.observation_spec).values()
             group.mask_key = as_key(as_path(mask_key))
@@ -34,7 +34,7 @@ def masked_groups(env: EnvBase) -> list[Group]:
     specs = dict(env.observation_spec.items(True, True))
     for group in others:
         bare = specs.get(group.key("mask"))
-        if group.mask_key not in specs and getattr(bare, "shape", None) == mask_shape(env, group):
+        if group.mask_key not in specs and getattr(bare, "shape", None) == group.mask_shape(env):
             group.mask_key = group.key("mask")
     return [*others, *named.values()]
 
@@ -57,27 +57,19 @@ def is_mask_name(key: NestedKey) -> bool:
     return ("action" in name and "mask" in name) or name in _OTHER_NAMES
 
 
-def mask_shape(env: EnvBase, group: Group) -> tuple[int, ...]:
-    """`[*batch, n_agents, n]`."""
-    return (*env.batch_size, *group.agent_shape, group.spec.mask_size)
-
-
 def stray_keys(env: EnvBase, groups: Sequence[Group], entries: Any) -> list[NestedKey]:
     """The keys of a spec or tensordict that look like masks, and sit beside no action."""
     known = {group.mask_key for group in groups if group.branches}
     known |= {group.joint_key for group in groups}
     known |= {record for key in known for record in history_keys(key)}
-    shapes = [mask_shape(env, group) for group in groups if group.branches]
+    shapes = [group.mask_shape(env) for group in groups if group.branches]
 
     def stands_in(key: NestedKey) -> bool:
         # A bare "mask" may as well say which agents are alive, so its shape has to tell.
         return "mask" in as_path(key)[-1] and tuple(entries[key].shape) in shapes
 
-    return [
-        key
-        for key in entries.keys(True, True)
-        if key not in known and (is_mask_name(key) or stands_in(key))
-    ]
+    unknown = (key for key in entries.keys(True, True) if key not in known)
+    return [key for key in unknown if is_mask_name(key) or stands_in(key)]
 
 
 def note_stray_key(key: NestedKey, groups: Sequence[Group], found: Findings) -> None:
@@ -99,7 +91,7 @@ def note_stray_key(key: NestedKey, groups: Sequence[Group], found: Findings) -> 
 
 def check_form(env: EnvBase, group: Group, entry: Any, what: str, found: Findings) -> bool:
     """Report a mask, or its spec, of the wrong dtype or shape. Return whether the shape fits."""
-    key, shape, expected = group.mask_key, tuple(entry.shape), mask_shape(env, group)
+    key, shape, expected = group.mask_key, tuple(entry.shape), group.mask_shape(env)
     if entry.dtype != torch.bool:
         problem = f"{what} {key!r} has dtype {entry.dtype}; expected torch.bool."
         if entry.dtype == torch.int8:

@@ -8,7 +8,6 @@ from tensordict import NestedKey
 from torchrl.envs import EnvBase
 
 from torchspecs.actions.groups import Group, groups_of
-from torchspecs.actions.limits import limit_keys
 from torchspecs.actions.parts import ActionPart
 from torchspecs.masking.action_spec import mask_info
 from torchspecs.networks.inputs import image_inputs, input_specs
@@ -44,7 +43,7 @@ def spec_rows(env: EnvBase) -> Iterator[SpecRow]:
         for key, part in zip(group.action_keys, group.parts, strict=True):
             yield SpecRow(label, dotted(key), str(part.shape), part.dtype, _action_role(part))
         mask = "mask (all allowed)" if name in mask_info(env).unmasked else "mask"
-        for key, role in zip(limit_keys(group), (mask, "joint mask", "bounds"), strict=True):
+        for key, role in zip(group.limit_keys, (mask, "joint mask", "bounds"), strict=True):
             if key in env.observation_spec.keys(True):
                 yield _row(env, label, key, group, role)
 

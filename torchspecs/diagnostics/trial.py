@@ -11,13 +11,7 @@ from torchrl.data import Composite
 from torchrl.envs import EnvBase
 
 from torchspecs.actions.groups import Group
-from torchspecs.actions.limits import (
-    Limits,
-    inactive_rows,
-    limit_keys,
-    read_limits,
-    resolve_empty_rows,
-)
+from torchspecs.actions.limits import Limits, inactive_rows, read_limits, resolve_empty_rows
 from torchspecs.diagnostics.history import REFRESH_MASK, MaskHistory
 from torchspecs.diagnostics.inner_masks import current_inner_masks
 from torchspecs.diagnostics.policy_checks import Choice, first_extra
@@ -52,12 +46,10 @@ class Trial:
             if not (isinstance(spec, Composite) or key in masks or is_mask_name(key))
         ]
         # Whether a real mask has so far been as narrow as each stray one; None before any state.
-        self._strays: dict[NestedKey, bool | None] = dict.fromkeys(
-            stray_keys(env, groups, env.observation_spec)
-        )
-        self._watched: deque[tuple[str, NestedKey, Tensor, Tensor]] = deque(
-            maxlen=_MASKS_WATCHED_PER_GROUP * len(groups)
-        )
+        strays = stray_keys(env, groups, env.observation_spec)
+        self._strays: dict[NestedKey, bool | None] = dict.fromkeys(strays)
+        most = _MASKS_WATCHED_PER_GROUP * len(groups)
+        self._watched: deque[tuple[str, NestedKey, Tensor, Tensor]] = deque(maxlen=most)
 
     def run(self, steps: int) -> None:
         """Reset the env, and take this many steps."""
@@ -133,13 +125,13 @@ class Trial:
                     " steps stored earlier change with it.",
                     f"Write mask.clone() into the tensordict, or use {wrapper}, which copies it.",
                 )
-        for key in (key for group in self.groups for key in limit_keys(group)):
+        for key in (key for group in self.groups for key in group.limit_keys):
             if isinstance(tensor := td.get(key, None), Tensor) and tensor.equal(tensor):
                 self._watched.append((owner, key, tensor, tensor.clone()))
 
     def _limits(self, group: Group, state: TensorDictBase, fresh: list[bool]) -> Limits:
         """A copy of what the env allows in `state`; a mask of the wrong shape counts as none."""
-        keys = self._from_env.intersection(limit_keys(group))
+        keys = self._from_env.intersection(group.limit_keys)
         has_mask = group.branches and group.mask_key in keys
         mask = state.get(group.mask_key, None) if has_mask else None
         if mask is None or not check_form(self._env, group, mask, "The mask", self._found):

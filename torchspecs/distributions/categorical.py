@@ -8,17 +8,9 @@ from torch import Tensor
 from torch.distributions import constraints, register_kl
 
 from torchspecs.actions.values import as_bool
-from torchspecs.distributions.arguments import (
-    check_comparable,
-    expanded_shape,
-    fit_mask,
-    read_logits,
-    read_value,
-    upcast,
-)
-from torchspecs.distributions.base import BaseDistribution
+from torchspecs.distributions import arguments
+from torchspecs.distributions.base import AllowedActions, BaseDistribution
 from torchspecs.distributions.softmax import masked_softmax
-from torchspecs.distributions.support import AllowedActions
 
 
 class MaskedCategorical(BaseDistribution):
@@ -41,10 +33,11 @@ class MaskedCategorical(BaseDistribution):
     has_enumerate_support = True
 
     def __init__(self, logits: Tensor, mask: Any, validate_args: bool | None = None) -> None:
-        logits, validate = read_logits(logits), validate_args is not False
+        logits, validate = arguments.read_logits(logits), validate_args is not False
         self._n, self._dtype, self._device = logits.shape[-1], logits.dtype, logits.device
         mask = as_bool(mask, "the mask is", self._n, may_wait=validate)
-        self._softmax = masked_softmax(upcast(logits), fit_mask(mask, logits), validate=validate)
+        logits, mask = arguments.upcast(logits), arguments.fit_mask(mask, logits)
+        self._softmax = masked_softmax(logits, mask, validate=validate)
         super().__init__(logits.shape[:-1], validate_args=False)
 
     def _cast(self, result: Tensor) -> Tensor:
@@ -81,7 +74,7 @@ class MaskedCategorical(BaseDistribution):
 
     def log_prob(self, value: Tensor) -> Tensor:
         """The log-probability of actions; -inf, with no gradient, if forbidden or out of range."""
-        value = read_value(value, self.batch_shape, self._device)
+        value = arguments.read_value(value, self.batch_shape, self._device)
         return self._cast(self._softmax.log_prob(value))
 
     def entropy(self) -> Tensor:
@@ -95,7 +88,7 @@ class MaskedCategorical(BaseDistribution):
 
     def expand(self, batch_shape: Sequence[int], _instance: Any = None) -> "MaskedCategorical":
         """The same distribution over a larger batch."""
-        plain, shape = self._softmax.plain(), expanded_shape(self, batch_shape)
+        plain, shape = self._softmax.plain(), arguments.expanded_shape(self, batch_shape)
         new = MaskedCategorical(plain.logits.expand(*shape, -1), plain.mask, validate_args=False)
         new._dtype = self._dtype
         return new
@@ -106,5 +99,5 @@ class MaskedCategorical(BaseDistribution):
 
 @register_kl(MaskedCategorical, MaskedCategorical)
 def _kl(p: MaskedCategorical, q: MaskedCategorical) -> Tensor:
-    check_comparable(p, q, p._n, q._n)
+    arguments.check_comparable(p, q, p._n, q._n)
     return p._softmax.plain().kl(q._softmax.plain()).to(torch.promote_types(p._dtype, q._dtype))

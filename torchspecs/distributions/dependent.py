@@ -12,10 +12,9 @@ from torchspecs._compat.torch import is_eager
 from torchspecs.actions.branches import empty_branches, is_allowed
 from torchspecs.actions.walk import BranchMasks, Path, walk
 from torchspecs.distributions.arguments import check_comparable, expanded_shape, read_value
-from torchspecs.distributions.base import BaseDistribution
+from torchspecs.distributions.base import BaseDistribution, all_combinations
 from torchspecs.distributions.categorical import MaskedCategorical
 from torchspecs.distributions.multi_categorical import MaskedMultiCategorical
-from torchspecs.distributions.support import all_combinations
 
 
 class _RepeatedMasks:

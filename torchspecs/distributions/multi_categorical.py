@@ -10,18 +10,10 @@ from torch import Tensor
 from torch.distributions import constraints, register_kl
 
 from torchspecs.actions.values import read_branch_masks
-from torchspecs.distributions.arguments import (
-    check_comparable,
-    expanded_shape,
-    fit_mask,
-    read_logits,
-    read_value,
-    upcast,
-)
-from torchspecs.distributions.base import BaseDistribution
+from torchspecs.distributions import arguments
+from torchspecs.distributions.base import AllowedActions, BaseDistribution, all_combinations
 from torchspecs.distributions.buckets import buckets_for
 from torchspecs.distributions.softmax import masked_softmax, name_row
-from torchspecs.distributions.support import AllowedActions, all_combinations
 from torchspecs.errors import SetupError, SpecError
 
 
@@ -44,12 +36,12 @@ class MaskedMultiCategorical(BaseDistribution):
     def __init__(
         self, logits: Tensor, mask: Any, branches: Sequence[int], validate_args: bool | None = None
     ) -> None:
-        logits, validate = read_logits(logits), validate_args is not False
+        logits, validate = arguments.read_logits(logits), validate_args is not False
         self.branches = _read_branches(branches, logits)
         self._dtype, self._device = logits.dtype, logits.device
         mask = read_branch_masks(mask, self.branches, None, "the mask is", may_wait=validate)
         self._buckets = buckets = buckets_for(self.branches, logits.device)
-        logits, mask = upcast(logits), fit_mask(mask, logits)
+        logits, mask = arguments.upcast(logits), arguments.fit_mask(mask, logits)
         self._softmaxes = [
             masked_softmax(
                 buckets.block(logits, number),
@@ -96,7 +88,7 @@ class MaskedMultiCategorical(BaseDistribution):
 
     def log_prob(self, value: Tensor) -> Tensor:
         """The joint log-probability; -inf if any choice is forbidden or out of range."""
-        value = read_value(value, self.batch_shape, self._device, self.event_shape)
+        value = arguments.read_value(value, self.batch_shape, self._device, self.event_shape)
         pairs = zip(self._softmaxes, self._buckets.split(value), strict=True)
         return _total(softmax.log_prob(choices) for softmax, choices in pairs).to(self._dtype)
 
@@ -111,7 +103,7 @@ class MaskedMultiCategorical(BaseDistribution):
     def expand(self, batch_shape: Sequence[int], _instance: Any = None) -> "MaskedMultiCategorical":
         """The same distribution over a larger batch."""
         logits = self._buckets.flat([softmax.plain().logits for softmax in self._softmaxes])
-        logits = logits.expand(*expanded_shape(self, batch_shape), -1)
+        logits = logits.expand(*arguments.expanded_shape(self, batch_shape), -1)
         new = MaskedMultiCategorical(logits, self.mask, self.branches, validate_args=False)
         new._dtype = self._dtype
         return new
@@ -148,7 +140,7 @@ def _total(by_bucket: Iterable[Tensor]) -> Tensor:
 
 @register_kl(MaskedMultiCategorical, MaskedMultiCategorical)
 def _kl(p: MaskedMultiCategorical, q: MaskedMultiCategorical) -> Tensor:
-    check_comparable(p, q, p.branches, q.branches)
+    arguments.check_comparable(p, q, p.branches, q.branches)
     pairs = zip(p._softmaxes, q._softmaxes, strict=True)
     total = _total(ours.plain().kl(theirs.plain()) for ours, theirs in pairs)
     return total.to(torch.promote_types(p._dtype, q._dtype))

@@ -26,9 +26,8 @@ class TruncatedNormal(BaseDistribution):
     """
 
     def __init__(self, loc: Tensor, scale: Tensor, low: Tensor, high: Tensor) -> None:
-        self.loc, self.scale, self.low, self.high = torch.broadcast_tensors(
-            loc, scale, low.clone(), high.clone()
-        )
+        given = loc, scale, low.clone(), high.clone()
+        self.loc, self.scale, self.low, self.high = torch.broadcast_tensors(*given)
         centre, self._scale = self.loc.double(), self.scale.double()
         self._free = self.low < self.high
         # Everything is measured from the mode. No result depends on that choice, so it is constant.
@@ -98,8 +97,7 @@ def _kl(p: TruncatedNormal, q: TruncatedNormal) -> Tensor:
     check_comparable(p, q, list(p.event_shape), list(q.event_shape))
     first, second = p._slice.moments()
     ratio, shift = p._scale / q._scale, (p._origin - q._origin) / q._scale
-    under_q = q._nll(
-        ratio * first + shift, ratio.square() * second + shift * (2 * ratio * first + shift)
-    )
+    second_in_q = ratio.square() * second + shift * (2 * ratio * first + shift)
+    under_q = q._nll(ratio * first + shift, second_in_q)
     covered = ((p.low >= q.low) & (p.high <= q.high) & (p._free == q._free)).all(-1)
     return torch.where(covered, p._total(under_q - p._nll(first, second)), math.inf)

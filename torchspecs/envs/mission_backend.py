@@ -111,11 +111,8 @@ class FunctionBackend:
 def _name_missing_field(assignment: Assignment, error: KeyError) -> None:
     """Raise if `error` is about a field that other missions have and an assigned one lacks."""
     scenario, field = assignment.scenario, error.args[0] if error.args else None
-    lacking = {
-        name: field not in mission
-        for name, mission in scenario.missions.items()
-        if isinstance(mission, Mapping)
-    }
+    missions = scenario.missions.items()
+    lacking = {name: field not in own for name, own in missions if isinstance(own, Mapping)}
     for name in assignment.names.values():
         if lacking.get(name) and not all(lacking.values()):
             raise SetupError(

@@ -14,14 +14,14 @@ from torchspecs.errors import SetupError
 # first match wins. Names, so that a simulator is imported only when it is used.
 SIMULATORS = {
     "torchrl.envs.libs.gym.GymWrapper": ".gym.torchrl_wrapper:TorchRLGym",
-    "torchrl.envs.libs.pettingzoo.PettingZooWrapper": ".pettingzoo.torchrl_wrapper:TorchRLZoo",
+    "torchrl.envs.libs.pettingzoo.PettingZooWrapper": ".pettingzoo.adapter:TorchRLZoo",
     "torchrl.envs.libs.unity_mlagents.UnityMLAgentsWrapper": ".unity.adapter:TorchRLUnity",
     "torchrl.envs.libs.vmas.VmasWrapper": ".vmas.adapter:TorchRLVmas",
     "torchrl.envs.batched_envs.BatchedEnvBase": ".torchrl_envs:TorchRLBatch",
     "torchrl.envs.common.EnvBase": ".torchrl_envs:TorchRLEnv",
-    "gymnasium.vector.vector_env.VectorEnv": ".gym.vector:GymVector",
+    "gymnasium.vector.vector_env.VectorEnv": ".gym.adapter:GymVector",
     "smarts": ".smarts.adapter:Smarts",
-    "gymnasium.core.Env": ".gym.plain:GymBatch",
+    "gymnasium.core.Env": ".gym.adapter:GymBatch",
     "pettingzoo": ".pettingzoo.adapter:PettingZooBatch",
     "vmas": ".vmas.adapter:Vmas",
     "mlagents_envs": ".unity.adapter:Unity",

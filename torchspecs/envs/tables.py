@@ -1,6 +1,7 @@
-"""The arrays in which an adapter keeps the current state of its envs and agents."""
+"""An adapter's groups of agents, and the arrays that hold their current state."""
 
 import math
+import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from copy import copy
@@ -11,14 +12,8 @@ import torch
 from gymnasium import spaces
 from torchrl.data import Binary, Categorical, Composite
 
+from torchspecs.envs import native_masks
 from torchspecs.envs.codecs import ActionCodec, Arrays, ObservationCodec
-from torchspecs.envs.native_masks import (
-    MaskSource,
-    find_source,
-    has_mask_method,
-    offered_mask,
-    stack_masks,
-)
 from torchspecs.errors import SpecError
 
 
@@ -94,7 +89,7 @@ class AgentGroup(Table):
         observations: spaces.Space[Any] | Composite,
         actions: Any,
         *,
-        mask: MaskSource | bool | None = True,
+        mask: native_masks.MaskSource | bool | None = True,
         independent: bool = False,
     ) -> None:
         super().__init__(shape, has_flags=independent or len(shape) == 1)
@@ -106,8 +101,8 @@ class AgentGroup(Table):
                 self._shared.update(self.spec.keys(True, True))
         self.actions = ActionCodec(actions)
         self.mask_size, self._source = self.actions.action_spec.mask_size, mask
-        self._found: dict[int, MaskSource | None] = {}
-        self._offers: dict[MaskSource, dict[int, Any]] = defaultdict(dict)
+        self._found: dict[int, native_masks.MaskSource | None] = {}
+        self._offers: dict[native_masks.MaskSource, dict[int, Any]] = defaultdict(dict)
         if mask and self.mask_size:
             self.spec["action_mask"] = Binary(self.mask_size, dtype=torch.bool)
         if independent:
@@ -148,15 +143,31 @@ class AgentGroup(Table):
         if source is True:  # An agent that plays must keep to the place that it used first.
             agent, found = row % self.size, {} if done else self._found
             if agent not in found:
-                found[agent] = find_source(observation, info, has_mask_method(simulator))
+                found[agent] = native_masks.find_source(
+                    observation, info, native_masks.has_mask_method(simulator)
+                )
             source = found[agent]
-        mask = offered_mask(source, simulator, observation, info, done=done)
+        mask = native_masks.offered_mask(source, simulator, observation, info, done=done)
         if source:  # Copied now, since the simulator may refill it; converted later, all at once.
             self._offers[source][row] = mask.copy() if isinstance(mask, np.ndarray) else copy(mask)
 
     def read(self, *, reward: bool) -> Arrays:
         while self._offers:
             source, masks = self._offers.popitem()
-            stacked = stack_masks(list(masks.values()), source, self.actions.parts)
+            stacked = native_masks.stack_masks(list(masks.values()), source, self.actions.parts)
             self.write(list(masks), {"action_mask": stacked})
         return super().read(reward=reward)
+
+
+def group_by_role(kinds: Mapping[Any, Any]) -> dict[str, list[Any]]:
+    """Group "<role>_<number>" agents by role, and others as "agents"; split unequal kinds."""
+    matches = [re.fullmatch(r"(.+)_\d+", str(agent)) for agent in kinds]
+    roles = [match[1] for match in matches if match]
+    if len(roles) < len(kinds) or set(roles) == {"agent"}:
+        roles = ["agents"] * len(kinds)
+    groups: dict[str, list[Any]] = {}
+    for role in dict.fromkeys(roles):
+        some = [agent for agent, own in zip(kinds, roles, strict=True) if own == role]
+        alike = all(kinds[agent] == kinds[some[0]] for agent in some)
+        groups |= {role: some} if alike else {str(agent): [agent] for agent in some}
+    return groups

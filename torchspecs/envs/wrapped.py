@@ -1,7 +1,7 @@
 """The env class that holds our transforms."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 from tensordict import TensorDictBase
 from torchrl.envs import Compose, EnvBase, Transform, TransformedEnv
@@ -9,6 +9,8 @@ from torchrl.envs import Compose, EnvBase, Transform, TransformedEnv
 from torchspecs._arguments import checked_seed
 from torchspecs._pickling import PickledWhole
 from torchspecs.envs.registry import simulation_of
+
+Kind = TypeVar("Kind", bound=Transform)
 
 
 class WrappedEnv(PickledWhole, TransformedEnv):
@@ -51,8 +53,7 @@ def layers(env: EnvBase) -> Iterator[EnvBase]:
         yield from layers(env.base_env)
 
 
-def transforms_in(env: EnvBase) -> Iterator[Transform]:
-    """Every transform of `env` and of the envs inside it."""
-    for layer in layers(env):
-        if isinstance(layer, TransformedEnv):
-            yield from (part for part in layer.transform.modules() if isinstance(part, Transform))
+def transforms_in(env: EnvBase, kind: type[Kind]) -> list[Kind]:
+    """The transforms of this kind, in `env` and in the envs inside it."""
+    outer = (layer for layer in layers(env) if isinstance(layer, TransformedEnv))
+    return [part for layer in outer for part in layer.transform.modules() if isinstance(part, kind)]

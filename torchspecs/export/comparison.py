@@ -11,7 +11,7 @@ from torchspecs.actions.branches import branch_layout, is_allowed
 from torchspecs.actions.dependent import NextBranchMask
 from torchspecs.actions.limits import spec_bounds
 from torchspecs.errors import ExportError
-from torchspecs.export.graph.fallbacks import Fallbacks
+from torchspecs.export.graph.decision import Fallbacks
 from torchspecs.export.graph.ports import Ports, next_key
 from torchspecs.export.targets.base import Reading
 from torchspecs.policies.q_policy import MaskedQPolicy

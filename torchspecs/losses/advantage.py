@@ -83,27 +83,17 @@ class DecisionGAE(TensorDictModuleBase):
             everyone if ids is None else by_agent(group, tensordict, ids == ids.roll(-1, dims=-1)),
         )
         time = tensordict.ndim - 1
-        advantage, credited = (
-            result.movedim(0, time) for result in self._scan(*(c.movedim(time, 0) for c in columns))
-        )
+        results = self._scan(*(column.movedim(time, 0) for column in columns))
+        advantage, credited = (result.movedim(0, time) for result in results)
         tensordict.set(group.key("advantage"), advantage.unsqueeze(-1))
         tensordict.set(group.key("value_target"), (advantage + value).unsqueeze(-1))
         if acts is not None:
             tensordict.set(group.key("credited"), credited)
         return tensordict
 
-    def _scan(
-        self,
-        value: Tensor,
-        next_value: Tensor,
-        reward: Tensor,
-        done: Tensor,
-        terminated: Tensor,
-        acts: Tensor,
-        acts_next: Tensor,
-        goes_on: Tensor,
-    ) -> tuple[Tensor, Tensor]:
+    def _scan(self, *columns: Tensor) -> tuple[Tensor, Tensor]:
         """Scan `[time, ...]` columns backwards; return advantages and which moves have one."""
+        value, next_value, reward, done, terminated, acts, acts_next, goes_on = columns
         last = self.gamma * next_value.masked_fill(terminated, 0)
         # `ahead` is a move's return, with GAE's mix of later estimates; `known` is whether the
         # batch reaches the agent's next decision or the end of its episode.

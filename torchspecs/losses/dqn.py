@@ -7,9 +7,8 @@ from torch import Tensor
 from torchspecs._compat.torch_modules import using_weights
 from torchspecs.errors import SetupError
 from torchspecs.losses.off_policy import OffPolicyLoss
-from torchspecs.policies.greedy import best_choices, value_of
 from torchspecs.policies.group_net import GroupNet
-from torchspecs.policies.q_policy import MaskedQPolicy
+from torchspecs.policies.q_policy import MaskedQPolicy, best_choices, value_of
 
 
 class MaskedDQNLoss(OffPolicyLoss):

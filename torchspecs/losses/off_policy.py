@@ -44,11 +44,8 @@ class OffPolicyLoss(LossModule):
         self._materialise(actor.net, None)
         observed = list(actor.env.observation_spec.keys(True, True))
         # A hook narrows the limits after "next" was written, so those may differ between steps.
-        self._state_keys = [
-            key
-            for key in observed + actor.memory_keys
-            if as_path(key)[-1] not in {"is_init", *LIMITS}
-        ]
+        keys, varying = observed + actor.memory_keys, {"is_init", *LIMITS}
+        self._state_keys = [key for key in keys if as_path(key)[-1] not in varying]
         self.in_keys = [*observed, *self._group.action_keys, "next"]
 
     def make_value_estimator(self, value_type: Any = None, **hyperparams: Any) -> None:

@@ -15,8 +15,8 @@ from torchspecs.actions.limits import all_allowed
 from torchspecs.distributions.categorical import MaskedCategorical
 from torchspecs.errors import SetupError, SpecError
 from torchspecs.losses.off_policy import OffPolicyLoss
-from torchspecs.policies.greedy import value_of
 from torchspecs.policies.group_net import GroupNet
+from torchspecs.policies.q_policy import value_of
 from torchspecs.policies.stochastic import MaskedPolicy
 
 
@@ -52,9 +52,8 @@ class MaskedSACLoss(OffPolicyLoss):
             "target_entropy_weight", target_entropy_weight, 0, 1
         )
         self.convert_to_functional(self._actor.net, "actor_network")
-        self.convert_to_functional(
-            self._critics(critic), "qvalue_network", create_target_params=True
-        )
+        critics = self._critics(critic)
+        self.convert_to_functional(critics, "qvalue_network", create_target_params=True)
         like = next(self.qvalue_network.parameters(), torch.empty(0))
         log_alpha = like.new_tensor(math.log(alpha_init))
         if fixed_alpha:
@@ -124,9 +123,8 @@ class MaskedSACLoss(OffPolicyLoss):
         expected_q, entropy = self._expected(logits, mask, values.detach())
         counts = torch.stack([branch.sum(-1) for branch in mask.split(list(group.branches), -1)])
         target_entropy = self.target_entropy_weight * counts.to(entropy.dtype).log().sum(0)
-        mean_entropy, mean_target = (
-            self._mean(now, x.detach(), acting) for x in (entropy, target_entropy)
-        )
+        mean_entropy = self._mean(now, entropy.detach(), acting)
+        mean_target = self._mean(now, target_entropy.detach(), acting)
         return TensorDict(
             loss_actor=self._mean(now, -(expected_q + alpha * entropy), acting),
             loss_qvalue=self._value_loss(tensordict, taken, target, counted),

@@ -15,7 +15,7 @@ from torchspecs.actions.branches import draw_allowed, draw_within
 from torchspecs.actions.dependent import NextBranchMask
 from torchspecs.actions.groups import Group, groups_in
 from torchspecs.actions.history import Stage, limits_at
-from torchspecs.actions.limits import limit_keys, narrow, resolve_empty_rows, spec_bounds
+from torchspecs.actions.limits import narrow, resolve_empty_rows, spec_bounds
 from torchspecs.actions.rules import Rule
 from torchspecs.actions.spec import Actions
 from torchspecs.actions.walk import walk
@@ -73,9 +73,8 @@ class MaskedActionSpec(ExtendedComposite):
         return masked
 
     def _tie(self, key: NestedKey, inner: TensorSpec) -> TensorSpec:
-        vars(inner).update(
-            rand=partial(self._rand_inner, key, inner), clone=partial(self._clone_inner, key, inner)
-        )
+        vars(inner)["rand"] = partial(self._rand_inner, key, inner)
+        vars(inner)["clone"] = partial(self._clone_inner, key, inner)
         if hasattr(inner, "update_mask") and self.extra.current:
             vars(inner)["update_mask"] = partial(_update_mask, inner, self.extra.current)
         return inner
@@ -111,7 +110,7 @@ class MaskedActionSpec(ExtendedComposite):
             self._groups = groups_in(self, states[-1][(0,) * len(shape)] if shape else states[-1])
         drawn = TensorDict(batch_size=wanted, device=self.device)
         for name, group in self._groups.items():
-            keys = limit_keys(group)
+            keys = group.limit_keys
             holders = (td for td in states if any(td.get(key, None) is not None for key in keys))
             state = next(holders, states[-1])
             if group.agent_shape:
@@ -138,7 +137,7 @@ def plain_spec(spec: Composite) -> Composite:
 
 
 def _draw(group: Group, td: TensorDictBase, dependent: list[Rule], seen: TensorDictBase) -> Actions:
-    limits = limits_at(group, td, Stage.POLICY_HOOKS, limit_keys(group))
+    limits = limits_at(group, td, Stage.POLICY_HOOKS, group.limit_keys)
     limits = resolve_empty_rows(group, td, narrow(group, td, limits, (), "rule"))
     continuous = discrete = torch.empty(0)
     if group.spec.continuous_size:

@@ -11,9 +11,8 @@ from torchspecs.actions.dependent import NextBranchMask
 from torchspecs.actions.groups import Group
 from torchspecs.actions.limits import Limits
 from torchspecs.actions.rules import Rule
-from torchspecs.errors import IllegalActionError
+from torchspecs.errors import IllegalActionError, listed
 
-_MOST_ACTIONS_LISTED = 20
 _ADVICE = "Sample with ts.MaskedPolicy or env.rand_action()."
 _DEPENDENT_ADVICE = (
     " The policy runs a Dependent rule on the observations that it gets, so apply with_mask after"
@@ -38,11 +37,13 @@ def check_actions(
         legal = is_allowed(mask, discrete, group.branches)
         if index := _first_illegal(group, td, state, legal):
             *row, branch = index
-            options = mask[tuple(row)].split(list(group.branches))[branch]
+            options = mask[tuple(row)].split(list(group.branches))[branch].nonzero()[:, 0].tolist()
+            choice = discrete[tuple(index)]
+            doubt = ", or a value that is not a single action" if choice == -1 else ""
+            advice = _ADVICE + (_DEPENDENT_ADVICE if dependent else "")
             raise IllegalActionError(
-                f"{group.locate(row)} took {_described(discrete[tuple(index)])}"
-                f"{group.describe_branch(branch)}; allowed: {_listed(options)}. {_ADVICE}"
-                f"{_DEPENDENT_ADVICE if dependent else ''}"
+                f"{group.locate(row)} took action {choice}{doubt}{group.describe_branch(branch)};"
+                f" allowed: {listed(options, 20)}. {advice}"
             )
     if limits.bounds is not None:
         low, high = limits.bounds.unbind(-1)
@@ -84,16 +85,3 @@ def _first_illegal(
         acted_on = acted_on & stepped.reshape(*td.batch_size, *(1,) * len(group.agent_shape))
     illegal = (~legal & acted_on.unsqueeze(-1)).nonzero()
     return illegal[0].tolist() if len(illegal) else []
-
-
-def _described(choice: Tensor) -> str:
-    return (
-        f"action {choice}" if choice != -1 else "action -1, or a value that is not a single action"
-    )
-
-
-def _listed(options: Tensor) -> str:
-    allowed = options.nonzero().flatten().tolist()
-    more = len(allowed) - _MOST_ACTIONS_LISTED
-    shown = ", ".join(map(str, allowed[:_MOST_ACTIONS_LISTED])) or "none"
-    return f"{shown} and {more} more" if more > 0 else shown

@@ -9,12 +9,11 @@ from torch import Tensor
 from torchrl.data import Binary, Composite, Unbounded
 from torchrl.envs import EnvBase, Transform
 
-from torchspecs.actions.groups import Group, as_path, groups_of, mask_spec
+from torchspecs.actions.groups import Group, as_path, groups_of
 from torchspecs.actions.history import Stage, limits_at
 from torchspecs.actions.limits import (
     Limits,
     keys_written,
-    limit_keys,
     narrow,
     read_limits,
     resolve_empty_rows,
@@ -104,10 +103,9 @@ class MaskTransform(ResettingTransform):
         self.rules = rules_by_group(rule, self.groups)
         self.checked, self.current = checked, CurrentState()
         offered = set(env.observation_spec.keys(True))
-        self._native_keys = {k for g in self.groups.values() for k in limit_keys(g)} & offered
-        self._keys = self._native_keys.union(
-            *(keys_written(group, self.rules[name]) for name, group in self.groups.items())
-        )
+        self._native_keys = {k for g in self.groups.values() for k in g.limit_keys} & offered
+        written = (keys_written(group, self.rules[name]) for name, group in self.groups.items())
+        self._keys = self._native_keys.union(*written)
         self._batch_locked, self._state_keys = env.batch_locked, state_keys(env)
         below = mask_info(env)
         dependent: dict[str, list[Rule]] = {
@@ -194,12 +192,8 @@ class MaskTransform(ResettingTransform):
 
     def transform_observation_spec(self, observation_spec: Composite) -> Composite:
         for group in self.groups.values():
-            for key in self._keys.intersection(limit_keys(group)):
-                if group.prefix and group.prefix not in observation_spec.keys(True):
-                    shape = (*observation_spec.shape, *group.agent_shape)
-                    observation_spec[group.prefix] = Composite(shape=shape)
-                leaf = _limit_spec(group, key).to(observation_spec.device)
-                observation_spec[key] = leaf.expand((*observation_spec.shape, *leaf.shape))
+            for key in self._keys.intersection(group.limit_keys):
+                group.add_spec(observation_spec, key, _limit_spec(group, key))
         return observation_spec
 
     def transform_action_spec(self, action_spec: Composite) -> Composite:
@@ -207,12 +201,10 @@ class MaskTransform(ResettingTransform):
 
 
 def _limit_spec(group: Group, key: NestedKey) -> Any:
-    if key == group.mask_key:
-        return mask_spec([group])[key]
-    if key == group.joint_key:
-        return Binary(shape=torch.Size([*group.agent_shape, *group.branches]), dtype=torch.bool)
-    shape = torch.Size([*group.agent_shape, group.spec.continuous_size, 2])
-    return Unbounded(shape, dtype=bounds_of(group.spec).dtype)
+    if key == group.bounds_key:
+        return Unbounded((group.spec.continuous_size, 2), dtype=bounds_of(group.spec).dtype)
+    shape = group.branches if key == group.joint_key else [group.spec.mask_size]
+    return Binary(shape=torch.Size(shape), dtype=torch.bool)
 
 
 def _same_state(first: TensorDictBase, second: TensorDictBase, keys: list[NestedKey]) -> bool:

@@ -83,9 +83,8 @@ class MissionEnv(WrappedEnv):
             seed = kwargs["seed"] = checked_seed(seed)
         envs = self._marked(tensordict)
         progress = self._progress if seed is None else Progress(seed, len(self._played))
-        first = self._begin(
-            self._assigner.assign(progress, envs, requests, override), tensordict, kwargs
-        )
+        starts = self._assigner.assign(progress, envs, requests, override)
+        first = self._begin(starts, tensordict, kwargs)
         progress.episodes(queued=override is None)[envs] += 1
         self._progress = progress
         return first
@@ -159,13 +158,8 @@ class MissionTransform(Transform):
 
     def transform_observation_spec(self, observation_spec: Composite) -> Composite:
         for group in self._groups:
-            shape = torch.Size([*observation_spec.shape, *group.agent_shape])
-            if group.prefix and group.key() not in observation_spec.keys(True):
-                observation_spec[group.prefix] = Composite(shape=shape)
             for name, size in self._sizes.items():
-                observation_spec[group.key(name)] = Categorical(
-                    size, shape, observation_spec.device
-                )
+                group.add_spec(observation_spec, group.key(name), Categorical(size))
         return observation_spec
 
 

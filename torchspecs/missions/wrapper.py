@@ -96,13 +96,9 @@ def _with_queue(
         agents, simulators = agent_names(base), simulation.simulators or [base]
         backend = FunctionBackend(simulators, simulation.num_envs, agents, apply)
     assigner = Assigner(queue, agents, backend.load, **settings)
-    masked = [layer for layer in stack if _has_masks(layer)]
+    masked = [layer for layer in stack if transforms_in(layer, MaskTransform)]
     below = stack[len(masked)] if base is stack[-1] else _restacked(stack[len(masked) : -1], base)
     return _restacked(masked, MissionEnv(below, assigner, backend, seed))
-
-
-def _has_masks(env: EnvBase) -> bool:
-    return any(isinstance(transform, MaskTransform) for transform in transforms_in(env))
 
 
 def _restacked(outermost_first: Sequence[EnvBase], env: EnvBase) -> EnvBase:

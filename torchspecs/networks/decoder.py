@@ -80,9 +80,8 @@ class ObservationDecoder(nn.Module):
         chosen = pick_group(groups_of(env), group)
         inputs, images = input_specs(env, chosen), image_inputs(env, chosen)
         if in_features is None:
-            in_features = feature_count(
-                len(images), len(input_specs(env, chosen, with_mission=True))
-            )
+            encoded = input_specs(env, chosen, with_mission=True)
+            in_features = feature_count(len(images), len(encoded))
         if not isinstance(in_features, int) or in_features < 1:
             raise SetupError(f"in_features is {in_features!r:.60}; expected 1 or more.")
         selection = selection_of(env)

@@ -97,12 +97,9 @@ class RecurrentNetwork(TensorDictModuleBase):
 
 def with_memory(env: EnvBase, groups: Iterable[Group], cell: str, size: int) -> EnvBase:
     """Wrap `env` so that it carries each agent's recurrent state and marks episode starts."""
-    states = Composite(device=env.device)
+    states = Composite(shape=env.batch_size, device=env.device)
     for group in groups:
-        if group.prefix:
-            states[group.prefix] = Composite(shape=group.agent_shape, device=env.device)
         for name in _CELLS[cell][1]:
-            shape = torch.Size([*group.agent_shape, 1, size])
-            states[group.key(name)] = Unbounded(shape, device=env.device)
-    primer = TensorDictPrimer(states.expand(env.batch_size), expand_specs=False, reset_key="_reset")
+            group.add_spec(states, group.key(name), Unbounded((1, size)))
+    primer = TensorDictPrimer(states, expand_specs=False, reset_key="_reset")
     return wrap(wrap(env, InitTracker()), primer)

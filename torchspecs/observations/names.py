@@ -70,9 +70,8 @@ class Names:
 
     def _is_one_nested_key(self, names: list[str]) -> bool:
         in_group = len(names) > 1 and names[0] in (group.name for group in self._groups)
-        return in_group or (
-            bool(self._matching(".".join(names))) and not all(map(self._matching, names))
-        )
+        exists = bool(self._matching(".".join(names)))
+        return in_group or (exists and not all(map(self._matching, names)))
 
     def _matching(self, name: str) -> list[NestedKey]:
         """The keys that match `name`. A group's own keys take priority over shared ones."""
@@ -112,9 +111,8 @@ class Names:
         routes = self._existing(name)
         if not routes:
             renamed = self._renamed(name)
-            if renamed and all(
-                _is_wanted_image(self.spec(r.source), vectors_wanted) for r in renamed
-            ):
+            specs = [self.spec(route.source) for route in renamed]
+            if specs and all(_is_wanted_image(spec, vectors_wanted) for spec in specs):
                 routes = renamed
             elif self._is_likely_typo(name):
                 raise UnknownNameError(self._unknown(name))
@@ -133,9 +131,8 @@ class Names:
 
     def _is_likely_typo(self, name: str) -> bool:
         """Whether a new name is a typo, rather than a request for the rendered image."""
-        small = [
-            dotted(self._inner(k)).lower() for k in self._offered if _is_one_frame(self.spec(k))
-        ]
+        frames = [key for key in self._offered if _is_one_frame(self.spec(key))]
+        small = [dotted(self._inner(key)).lower() for key in frames]
         has_picture = any(is_picture(self.spec(key)) for key in self._offered)
         return has_picture or bool(get_close_matches(name.lower(), small, cutoff=0.8))
 

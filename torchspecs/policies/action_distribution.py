@@ -76,12 +76,8 @@ class ActionDistribution(BaseDistribution):
                     logits, limits.mask, group.branches, validate_args=validate
                 )
         if group.spec.continuous_size:
-            bounds = (
-                bounds_of(group.spec, output.device) if limits.bounds is None else limits.bounds
-            )
-            self.continuous = TruncatedNormal(
-                *location_and_scale(group, output), *bounds.unbind(-1)
-            )
+            ends = bounds_of(group.spec, output.device) if limits.bounds is None else limits.bounds
+            self.continuous = TruncatedNormal(*location_and_scale(group, output), *ends.unbind(-1))
         self._factors = [each for each in (self.continuous, self.discrete) if each is not None]
         super().__init__(output.shape[:-1], validate_args=False)
 

@@ -88,15 +88,16 @@ class PolicyBase(TensorDictModuleBase):
         """Write a group's action into `td`, and return the mask that it was chosen under."""
         raise NotImplementedError
 
-    def _act(self, td: TensorDictBase) -> TensorDictBase:
-        if not isinstance(td, TensorDictBase):
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        """Choose an action for every group."""
+        if not isinstance(tensordict, TensorDictBase):
             raise SetupError(
                 f"a policy takes the env's root tensordict, which holds the mask; got a"
-                f" {type(td).__name__}. Call it as policy(env.reset())."
+                f" {type(tensordict).__name__}. Call it as policy(env.reset())."
             )
         for actor in self._actors.values():
-            actor.act(td, self._choose)
-        return td
+            actor.act(tensordict, self._choose)
+        return tensordict
 
     def for_group(self, group: NestedKey | None) -> Self:
         """This policy for one group alone, with the same parameters: what TorchRL's losses take."""

@@ -23,10 +23,9 @@ class EnvSpecs(EnvBase):
         self.full_done_spec = env.full_done_spec.clone()
 
     def _reset(self, tensordict: Any = None, **kwargs: Any) -> Any:
-        raise NotImplementedError("specs alone cannot be reset")
+        raise NotImplementedError("specs alone cannot be reset or stepped")
 
-    def _step(self, tensordict: Any) -> Any:
-        raise NotImplementedError("specs alone cannot be stepped")
+    _step = _reset
 
     def _set_seed(self, seed: int | None) -> None:
         """There is nothing random here."""

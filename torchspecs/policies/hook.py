@@ -14,7 +14,6 @@ from torchspecs.actions.history import History, history_keys
 from torchspecs.actions.limits import (
     Limits,
     keys_written,
-    limit_keys,
     narrow,
     read_limits,
     resolve_empty_rows,
@@ -40,7 +39,7 @@ class Narrowing(nn.Module):
         owners: Iterator[Any] = (getattr(fn, "__self__", fn) for fn in functions)
         self.learned = nn.ModuleList(owner for owner in owners if is_network(owner))
         offered = set(env.observation_spec.keys(True))
-        self.env_keys = [k for g in self.groups.values() for k in limit_keys(g) if k in offered]
+        self.env_keys = [k for g in self.groups.values() for k in g.limit_keys if k in offered]
         self.hook_keys = [
             key
             for name, group in self.groups.items()
@@ -54,11 +53,11 @@ class Narrowing(nn.Module):
     def keys_of(self, group: Group) -> list[NestedKey]:
         """The keys of a group's limits once its hooks have run."""
         known = [*self.env_keys, *self.hook_keys, *([group.mask_key] if group.branches else [])]
-        return [key for key in limit_keys(group) if key in known]
+        return [key for key in group.limit_keys if key in known]
 
     def require_env_keys(self, group: Group, td: TensorDictBase) -> None:
         """Raise if `td` has lost a mask of the env's, which would then be ignored."""
-        for key in limit_keys(group):
+        for key in group.limit_keys:
             if key in self.env_keys and td.get(key, None) is None:
                 raise SetupError(
                     f"the tensordict has no {key!r}, which the env provides. Keep that entry in"
@@ -68,7 +67,7 @@ class Narrowing(nn.Module):
     def limits_from_env(self, group: Group, td: TensorDictBase) -> Limits:
         """The limits of a state that no model has acted on."""
         self.require_env_keys(group, td)
-        return read_limits(group, td, set(limit_keys(group)) - self.stale_keys)
+        return read_limits(group, td, set(group.limit_keys) - self.stale_keys)
 
 
 class MaskHook(TensorDictModuleBase):
@@ -116,5 +115,5 @@ class MaskHook(TensorDictModuleBase):
             limits = narrow(group, td, given, narrowing.hooks[group.name], "hook")
             limits = resolve_empty_rows(group, td, limits)
             write_limits(group, td, limits)
-            self._history.write(group, td, limit_keys(group), own, limits, limits, limits)
+            self._history.write(group, td, group.limit_keys, own, limits, limits, limits)
         return td

@@ -1,5 +1,6 @@
-"""The value-based policy."""
+"""The value-based policy, and its search for the allowed action of the highest value."""
 
+import math
 from typing import Any
 
 import torch
@@ -8,14 +9,16 @@ from torch import Tensor
 from torchrl.envs import EnvBase
 
 from torchspecs._arguments import real_number
+from torchspecs.actions.branches import branch_layout
+from torchspecs.actions.dependent import NextBranchMask
 from torchspecs.actions.groups import Group, groups_of
 from torchspecs.actions.limits import Limits
 from torchspecs.actions.rules import Rules
 from torchspecs.actions.spec import Actions
+from torchspecs.actions.walk import Path, best_combination, walk
 from torchspecs.errors import SpecError
 from torchspecs.policies.actor import Actor
 from torchspecs.policies.base import PolicyBase, is_greedy
-from torchspecs.policies.greedy import best_choices, value_of
 from torchspecs.policies.group_net import Nets
 
 
@@ -72,10 +75,6 @@ class MaskedQPolicy(PolicyBase):
     def _written_keys(self, group: Group) -> list[NestedKey]:
         return [group.key("action_value"), group.key("chosen_action_value")]
 
-    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
-        """Choose an action for every group."""
-        return self._act(tensordict)
-
     def _choose(self, actor: Actor, td: TensorDictBase, scores: Tensor, limits: Limits) -> Any:
         group, explores = actor.group, None
         if not is_greedy():
@@ -84,7 +83,50 @@ class MaskedQPolicy(PolicyBase):
         choices, mask = best_choices(scores.detach(), group.branches, limits, masks, explores)
         group.write_actions(td, Actions(scores[..., :0], choices))
         td.set(group.key("action_value"), scores)
-        td.set(
-            group.key("chosen_action_value"), value_of(scores, choices, group.branches)[..., None]
-        )
+        chosen_value = value_of(scores, choices, group.branches)
+        td.set(group.key("chosen_action_value"), chosen_value.unsqueeze(-1))
         return mask
+
+
+def value_of(values: Tensor, choices: Tensor, branches: tuple[int, ...]) -> Tensor:
+    """The value of `[..., branches]` choices under `[..., sum(branches)]` values, as `[...]`."""
+    if len(branches) == 1:
+        return values.gather(-1, choices).squeeze(-1)
+    return values.gather(-1, choices + branch_layout(branches, values.device)[1]).sum(-1)
+
+
+def best_choices(
+    values: Tensor,
+    branches: tuple[int, ...],
+    limits: Limits,
+    masks: NextBranchMask | None,
+    explores: Tensor | None = None,
+) -> Path:
+    """The best `[..., branches]` choices within `limits`, which have no empty row, and their mask.
+
+    Ties go to the lowest index. Where `explores`, `[..., 1]`, is True, the choice is uniform.
+    `Dependent` functions cannot be searched, so under them each branch takes its best in turn.
+    """
+    assert limits.mask is not None
+    if masks is None and len(branches) == 1:
+        return Path(_argmax(values, limits.mask, explores).unsqueeze(-1), limits.mask)
+    by_branch = values.split(list(branches), -1)
+    if masks is not None and limits.joint is not None and not masks.functions:
+        joint = limits.joint.flatten(-len(branches))
+        best = best_combination(by_branch, lambda table: _argmax(table, joint, explores))
+        choices = torch.stack(best, -1)
+        return Path(choices, masks.along(choices))
+    own = limits.mask.split(list(branches), -1)
+    return walk(
+        branches,
+        masks or (lambda chosen: own[len(chosen)]),
+        lambda branch, mask: _argmax(by_branch[branch], mask, explores),
+    )
+
+
+def _argmax(values: Tensor, mask: Tensor, explores: Tensor | None) -> Tensor:
+    if explores is not None:
+        values = torch.where(explores, torch.rand(values.shape, device=values.device), values)
+    # Several times faster than `where`. Made finite, an allowed -inf stays above the forbidden.
+    ceiling = (mask.byte() - 0.5).mul_(math.inf)
+    return torch.minimum(values.nan_to_num(nan=math.inf), ceiling).max(-1).indices

@@ -54,10 +54,6 @@ class MaskedPolicy(PolicyBase):
         """Each group's action key, or its list of them. TorchRL's losses read this."""
         return [_sample_key(actor.group) for actor in self._actors.values()]
 
-    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
-        """Choose an action for every group."""
-        return self._act(tensordict)
-
     def _choose(self, actor: Actor, td: TensorDictBase, scores: Tensor, limits: Limits) -> Any:
         group, masks = actor.group, actor.branch_masks(td, limits)
         # The stored log-probability is a record; gradients come from get_dist.

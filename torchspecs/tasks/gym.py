@@ -6,7 +6,7 @@ from typing import Any
 import gymnasium
 from gymnasium.envs.registration import EnvSpec
 
-from torchspecs.envs.gym.plain import GymBatch
+from torchspecs.envs.gym.adapter import GymBatch
 from torchspecs.errors import MissingExtraError, SetupError
 from torchspecs.tasks.task import Task
 

@@ -25,9 +25,8 @@ class Skirmish(gymnasium.Env[Any, Any]):
 
     def __init__(self) -> None:
         sizes = {"units": UNITS, "targets": TARGETS, "worth": TARGETS, "prospects": UNITS}
-        self.observation_space = spaces.Dict(
-            [(name, spaces.Box(0, 1, (size,))) for name, size in sizes.items()]
-        )
+        boxes = [(name, spaces.Box(0, 1, (size,))) for name, size in sizes.items()]
+        self.observation_space = spaces.Dict(boxes)
         self.action_space = spaces.Dict(
             [
                 ("unit", spaces.Discrete(UNITS)),

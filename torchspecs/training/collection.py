@@ -1,17 +1,29 @@
 """Where a run's batches come from: this process, worker processes, or Ray."""
 
+import os
+import sys
+import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import NamedTuple
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from typing import Any, NamedTuple
 
-from tensordict import TensorDictBase
-from torchrl.collectors import Collector
+import numpy as np
+import torch
+from tensordict import TensorDict, TensorDictBase
+from torchrl.collectors import Collector, MultiSyncCollector
 from torchrl.envs import EnvBase, ExplorationType
 
+from torchspecs._compat.ray import connected_to_ray
 from torchspecs._compat.torchrl import collector_options
+from torchspecs._extras import require
+from torchspecs._pickling import PickledWhole
+from torchspecs.errors import SetupError, SimulatorError
 from torchspecs.policies.base import PolicyBase
 from torchspecs.training.recipe import EnvRecipe
-from torchspecs.training.workers import in_workers
+
+_SECONDS_TO_SHUT_DOWN = 10.0
+_COMMON = {"exploration_type": ExplorationType.RANDOM, "trust_policy": True}
 
 
 class Batches(NamedTuple):
@@ -30,12 +42,113 @@ def collecting(
 ) -> Iterator[Batches]:
     """Start collecting. `env` is this process's own; workers build theirs from `recipe`."""
     steps = recipe.options.steps
-    common = {"exploration_type": ExplorationType.RANDOM, "trust_policy": True}
     if ray is not None or recipe.options.workers:
-        with in_workers(recipe, policy, seed, ray, common) as collect:
+        with _in_workers(recipe, policy, seed, ray) as collect:
             yield Batches(lambda: collect().reshape(-1, steps))
         return
-    common |= {"frames_per_batch": steps * env.batch_size.numel(), **collector_options()}
+    common = {**_COMMON, "frames_per_batch": steps * env.batch_size.numel(), **collector_options()}
     collector = Collector(env, policy, use_buffers=False, **common)
     batches = iter(collector)
     yield Batches(lambda: next(batches).reshape(-1, steps), collector.reset)
+
+
+class _WorkerEnv(PickledWhole):
+    """Builds one worker's share of the envs, and seeds that worker's random generators."""
+
+    def __init__(self, recipe: EnvRecipe, num_envs: int, seed: int) -> None:
+        self._recipe, self._num_envs, self._seed = recipe, num_envs, seed
+        self._main_process = os.getpid()
+
+    def __call__(self) -> EnvBase:
+        if os.getpid() != self._main_process:
+            torch.manual_seed(self._seed)
+            np.random.seed(self._seed)  # For rules and hooks that draw from NumPy.
+        return self._recipe.build(self._num_envs, self._seed)
+
+
+@contextmanager
+def _worker_failures() -> Iterator[None]:
+    try:
+        yield
+    except SetupError:
+        raise
+    except Exception as error:  # A lost worker shows as a pipe, queue, TorchRL or Ray error.
+        cause = (str(error).strip().splitlines() or [type(error).__name__])[-1]
+        raise SimulatorError(
+            f"a worker died or failed: {cause:.300} Its own error, if it had time to print one, is"
+            " above. A run that had begun keeps its checkpoint: continue it with --resume."
+        ) from error
+
+
+@contextmanager
+def _in_workers(
+    recipe: EnvRecipe, policy: PolicyBase, seed: int, ray_address: str | None
+) -> Iterator[Callable[[], TensorDictBase]]:
+    """Start the workers, yield a function for their next batch, and stop them."""
+    options = recipe.options
+    count = options.workers or 1
+    if options.num_envs % count:
+        raise SetupError(
+            f"{options.num_envs} envs cannot be shared evenly among {count} workers. Set num_envs"
+            f" to a multiple of {count}."
+        )
+    seeds = (np.random.SeedSequence(seed).generate_state(count) // 2).tolist()
+    builders = [_WorkerEnv(recipe, options.num_envs // count, seed) for seed in seeds]
+    common = {**_COMMON, "frames_per_batch": options.num_envs * options.steps}
+    with ExitStack() as stack:
+        # TorchRL's collector sets this for the whole process.
+        stack.callback(torch.set_num_threads, torch.get_num_threads())
+        if ray_address is not None:
+            require("ray", "ray")
+            stack.enter_context(connected_to_ray(ray_address))
+        with _worker_failures(), warnings.catch_warnings():
+            # Workers read the weights in place, which is safe: they never run during an update.
+            warnings.filterwarnings("ignore", "SharedMemWeightSyncScheme", FutureWarning)
+            if ray_address is None:
+                local = {"num_threads": torch.get_num_threads(), **collector_options()}
+                collector = MultiSyncCollector(builders, policy, **local, **common)
+                send_weights = collector.update_policy_weights_
+            else:
+                collector = _ray_collector(builders, policy, common)
+                send_weights = partial(_send_over_ray, collector, policy)
+        batches = iter(collector)
+
+        def collect() -> TensorDictBase:
+            with _worker_failures():
+                send_weights()
+                return next(batches)
+
+        try:
+            yield collect
+        finally:
+            with suppress(Exception):  # A worker that died has been reported already.
+                collector.shutdown(timeout=_SECONDS_TO_SHUT_DOWN)
+
+
+def _ray_collector(builders: list[_WorkerEnv], policy: PolicyBase, common: dict[str, Any]) -> Any:
+    from torchrl.collectors.distributed import RayCollector
+
+    cpus = require("ray", "ray").cluster_resources().get("CPU", 0)
+    if cpus < len(builders):
+        # Ray would wait forever for the missing ones.
+        raise SetupError(
+            f"{len(builders)} workers need as many CPUs, and the Ray cluster has {cpus:g}. Add"
+            " nodes or lower `workers`."
+        )
+    return RayCollector(
+        builders,
+        policy,
+        total_frames=sys.maxsize,
+        sync=True,
+        weight_sync_schemes={},
+        remote_configs={"num_cpus": 1},
+        collector_kwargs=collector_options(),
+        **common,
+    )
+
+
+def _send_over_ray(collector: Any, policy: PolicyBase) -> None:
+    """TorchRL's own scheme opens a second network channel, and waits on it for a dead worker."""
+    ray = require("ray", "ray")
+    weights = ray.put(TensorDict.from_module(policy).data.cpu())
+    ray.get([each.update_policy_weights_.remote(weights) for each in collector.remote_collectors])

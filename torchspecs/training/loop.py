@@ -121,8 +121,7 @@ class Training:
         return evaluation
 
     def _evaluate(self, episodes: int, target: float | None = None) -> Evaluation:
-        evaluation = evaluate(
-            self._eval_env, self.policy, episodes, figures=self._figures, stop_below=target
-        )
+        env, figures = self._eval_env, self._figures
+        evaluation = evaluate(env, self.policy, episodes, figures=figures, stop_below=target)
         self.progress.illegal_actions += evaluation.illegal_actions
         return evaluation

@@ -63,9 +63,8 @@ def reporting(
         bars.TimeElapsedColumn(),
         bars.TextColumn("{task.fields[status]}"),
     )
-    shown = bars.Progress(
-        *columns, console=Console(stderr=True), disable=not bar, auto_refresh=False
-    )
+    console = Console(stderr=True)
+    shown = bars.Progress(*columns, console=console, disable=not bar, auto_refresh=False)
     line = shown.add_task(title, total=frames, status="")
     latest: Row = {}
     with ExitStack() as stack:

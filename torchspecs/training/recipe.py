@@ -72,9 +72,7 @@ class EnvRecipe:
                 **{**options.env_kwargs, **overrides},
             )
         env = self.source
-        masked = isinstance(env, EnvBase) and any(
-            isinstance(transform, MaskTransform) for transform in transforms_in(env)
-        )
+        masked = isinstance(env, EnvBase) and transforms_in(env, MaskTransform)
         env = env if masked and self.rule is None else with_mask(env, self.rule)
         return env.to(options.device)
 

@@ -130,10 +130,8 @@ def train(
             training.restore(stored)
         batches = stack.enter_context(collecting(recipe, env, policy, seeds[3], ray))
         logs = folder.path if tensorboard else None
-        report = stack.enter_context(
-            reporting(title, chosen.frames, bar=progress, tensorboard=logs)
-        )
-        evaluation = training.run(batches, report, title)
+        with reporting(title, chosen.frames, bar=progress, tensorboard=logs) as report:
+            evaluation = training.run(batches, report, title)
 
     done = training.progress
     scores = evaluation.mean_return, done.illegal_actions, evaluation.figures

@@ -114,9 +114,7 @@ class Godot(Adapter):
         self._observe(reply)
         for group in self._groups.values():
             group.pay(group.rows, [float(rewards[agent]) for agent in group.agents])
-            group.finish(
-                group.rows, [ended[agent] for agent in group.agents], [0] * len(group.rows)
-            )
+            group.finish(group.rows, np.take(ended, group.agents), [0] * len(group.rows))
         # The game restarts a finished agent itself: it sent the new observation with "done".
         self.restarted = set(np.flatnonzero(self.root.arrays["terminated"]).tolist())
 

@@ -180,10 +180,8 @@ class PolicyGroup(AgentGroup):
                     " policy may have diverged: lower its learning rate."
                 )
             columns[part.name] = values.tolist()
-        return {
-            agent: {name: column[row] for name, column in columns.items()}
-            for row, agent in enumerate(self.agents)
-        }
+        rows = enumerate(self.agents)
+        return {agent: {name: own[row] for name, own in columns.items()} for row, agent in rows}
 
 
 def agent_count(info: dict[str, Any]) -> int:

@@ -13,14 +13,7 @@ from torchrl.envs.gym_like import BaseInfoDictReader
 
 from torchspecs._compat.torchrl_envs import reset_info, simulator_replaced, wrapped_simulator
 from torchspecs.actions.groups import Group, groups_of, mask_spec, pick_group
-from torchspecs.envs.native_masks import (
-    MaskSource,
-    find_source,
-    has_mask_method,
-    offered_mask,
-    refuse_hidden_mask,
-    stack_masks,
-)
+from torchspecs.envs import native_masks
 from torchspecs.envs.torchrl_envs import TorchRLEnv
 from torchspecs.errors import SetupError
 
@@ -28,14 +21,16 @@ from torchspecs.errors import SetupError
 class _MaskReader(BaseInfoDictReader):
     """Copies the mask into each tensordict; with no source, watches for one that appears late."""
 
-    def __init__(self, simulator: Any, source: MaskSource | None, group: Group) -> None:
+    def __init__(
+        self, simulator: Any, source: native_masks.MaskSource | None, group: Group
+    ) -> None:
         self._simulator, self._source, self._group = simulator, source, group
 
     def __call__(self, info_dict: dict[str, Any], tensordict: TensorDictBase) -> TensorDictBase:
         done = bool(tensordict.get("done", False))
-        mask = offered_mask(self._source, self._simulator, None, info_dict, done=done)
+        mask = native_masks.offered_mask(self._source, self._simulator, None, info_dict, done=done)
         if self._source:
-            stacked = stack_masks([mask], self._source, self._group.parts)
+            stacked = native_masks.stack_masks([mask], self._source, self._group.parts)
             tensordict.set("action_mask", torch.from_numpy(stacked[0]))
         return tensordict
 
@@ -66,14 +61,16 @@ class TorchRLGym(TorchRLEnv):
         simulator, info = wrapped_simulator(env), reset_info(env)
         if env.batch_size:
             call = getattr(simulator.unwrapped, "call", None)
-            if find_source(None, info, bool(call and call("has_wrapper_attr", "action_masks")[0])):
+            if native_masks.find_source(
+                None, info, bool(call and call("has_wrapper_attr", "action_masks")[0])
+            ):
                 raise SetupError(
                     "TorchRL's wrapper of a vector env loses the native action mask. Pass the"
                     " Gymnasium vector env itself to ts.with_mask."
                 )
             return env
-        source = find_source(None, info, has_mask_method(simulator))
+        source = native_masks.find_source(None, info, native_masks.has_mask_method(simulator))
         if source is None:
-            refuse_hidden_mask(simulator.unwrapped.observation_space)
+            native_masks.refuse_hidden_mask(simulator.unwrapped.observation_space)
         env.set_info_dict_reader(_MaskReader(simulator, source, group))
         return env

@@ -1,14 +1,21 @@
-"""Raw PettingZoo envs, one or many."""
+"""PettingZoo envs: raw ones, one or many, and those in TorchRL's own wrapper."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
+import torch
+from torchrl.data import Categorical
+from torchrl.envs import EnvBase, PettingZooWrapper
+
+from torchspecs._compat.torchrl_envs import WithActiveAgents, with_active_agents
 from torchspecs._extras import require
+from torchspecs.actions.groups import Group, groups_of, mask_spec
 from torchspecs.envs.adapter import Adapter, ByGroup
-from torchspecs.envs.grouping import group_by_role
+from torchspecs.envs.native_masks import find_source, offered_mask, stack_masks
 from torchspecs.envs.pettingzoo.games import Agent, ParallelGame, TurnBasedGame
-from torchspecs.envs.tables import AgentGroup
+from torchspecs.envs.tables import AgentGroup, group_by_role
+from torchspecs.envs.torchrl_envs import TorchRLEnv
 from torchspecs.errors import SpecError
 
 
@@ -86,3 +93,24 @@ class PettingZooBatch(Adapter):
                     group, row = places[agent]
                     group.arrays["reward"][row] = reward
         self._record_turns()
+
+
+class TorchRLZoo(TorchRLEnv):
+    """TorchRL's `PettingZooWrapper` or `PettingZooEnv`."""
+
+    @classmethod
+    def adapt(cls, env: PettingZooWrapper) -> EnvBase:
+        """Give it masks and "active". It keeps its own groups, keys and encodings."""
+        if isinstance(env, WithActiveAgents):
+            return env
+        groups, observations = groups_of(env), env.observation_spec.clone()
+        for name, agents in env.group_map.items():
+            observations[name, "active"] = Categorical(2, (len(agents),), env.device, torch.bool)
+        observations.update(mask_spec(groups.values(), env.device))
+        return with_active_agents(env, observations, partial(_mask, groups))
+
+
+def _mask(groups: Mapping[str, Group], name: str, observation: Any, info: Any) -> Any:
+    source = find_source(observation, info, has_method=False)
+    mask = offered_mask(source, None, observation, info, done=True)
+    return source and stack_masks([mask], source, groups[name].parts)[0]

@@ -15,6 +15,9 @@ Observer = Callable[[Agent, Any, Any], None]
 class Game:
     """One simulator, and how its last reset or step left it.
 
+    A subclass's `reset` and `step` report what each agent sees. `step` plays the actions of those
+    `acting`, and returns the rewards that this pays to anyone.
+
     Attributes:
         acting: Who acts next or, once the game is truncated, would have.
         ended: `(terminated, truncated)` of each agent that is out.
@@ -27,14 +30,6 @@ class Game:
         self.acting: list[Agent] = []
         self.ended: dict[Agent, tuple[bool, bool]] = {}
         self.flags = (False, False)
-
-    def reset(self, seed: int | None, options: Any, observe: Observer) -> None:
-        """Start a game, and report what each agent sees."""
-        raise NotImplementedError
-
-    def step(self, actions: Mapping[Agent, Any], observe: Observer) -> Mapping[Agent, float]:
-        """Play the actions of those `acting`, and return the rewards that this pays to anyone."""
-        raise NotImplementedError
 
     def _next_seed(self, seed: int | None) -> int | None:
         # Hanabi forgets a seed at its next reset, and takes none above 31 bits.
@@ -122,9 +117,8 @@ class ParallelGame(Game):
 
     def step(self, actions: Mapping[Agent, Any], observe: Observer) -> Mapping[Agent, float]:
         before = self.acting
-        observations, rewards, ended, cut, infos = self.simulator.step(
-            {agent: actions[agent] for agent in before}
-        )
+        chosen = {agent: actions[agent] for agent in before}
+        observations, rewards, ended, cut, infos = self.simulator.step(chosen)
         self.acting = [a for a in self.simulator.agents if not (ended.get(a) or cut.get(a))]
         gone = [agent for agent in before if agent not in self.acting]
         for agent in gone:

@@ -8,9 +8,8 @@ from gymnasium import spaces
 
 from torchspecs._compat.smarts import Session
 from torchspecs.envs.adapter import Adapter, ByGroup
-from torchspecs.envs.grouping import group_by_role
 from torchspecs.envs.smarts.missions import SmartsBackend
-from torchspecs.envs.tables import AgentGroup
+from torchspecs.envs.tables import AgentGroup, group_by_role
 from torchspecs.errors import SetupError
 
 # An event, and the criterion under which it ends an agent's episode; None stands for "always".
@@ -48,10 +47,8 @@ class Smarts(Adapter):
         self.group_map = group_by_role(kinds)
         for name, some in self.group_map.items():
             (seen, actions), in_lanes = kinds[some[0]], interfaces[some[0]].action.name == "Lane"
-            shape = (1, len(some))
-            groups[name] = AgentGroup(
-                shape, _numeric(seen), actions, mask=in_lanes, independent=True
-            )
+            shape, seen = (1, len(some)), _numeric(seen)
+            groups[name] = AgentGroup(shape, seen, actions, mask=in_lanes, independent=True)
         super().__init__([], groups)
 
     @property

@@ -53,10 +53,8 @@ class Slots(AgentGroup):
         ids[self.deciding], arrays["active"][self.deciding] = decisions.agent_id, True
         self._take(decisions, slice(None), self.deciding)
         if self.mask_size and decisions.action_mask is not None:
-            axes, subject = (
-                {"agents": (len(self.deciding),)},
-                f"Unity's mask for {self._name!r} has",
-            )
+            axes = {"agents": (len(self.deciding),)}
+            subject = f"Unity's mask for {self._name!r} has"
             forbidden = read_mask(decisions.action_mask, self.actions.parts, axes, subject)
             arrays["action_mask"][self.deciding] = ~forbidden.numpy()
 

@@ -16,10 +16,9 @@ from torchspecs.actions.spec import ActionSpec
 from torchspecs.envs.adapter import Adapter, ByGroup
 from torchspecs.envs.adapter_env import AdapterEnv
 from torchspecs.envs.codecs import Arrays
-from torchspecs.envs.grouping import group_by_role
 from torchspecs.envs.mission_backend import Backend
 from torchspecs.envs.simulation import Simulation
-from torchspecs.envs.tables import AgentGroup
+from torchspecs.envs.tables import AgentGroup, group_by_role
 from torchspecs.envs.torchrl_envs import TorchRLEnv
 from torchspecs.envs.vmas.missions import NavigationBackend
 

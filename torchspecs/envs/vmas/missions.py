@@ -50,10 +50,8 @@ def _places(walls: tuple[float, float], scenario: Any) -> np.ndarray:
             f"scenario {scenario.name!r} has the world {scenario.world!r:.60}, and VMAS navigation"
             " has only its own. Leave `world` out."
         )
-    points = [
-        [_point(scenario, name, field, walls) for field in ("start", "goal")]
-        for name in scenario.missions
-    ]
+    fields, names = ("start", "goal"), scenario.missions
+    points = [[_point(scenario, name, field, walls) for field in fields] for name in names]
     return np.array(points, np.float32)
 
 

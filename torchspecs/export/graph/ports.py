@@ -10,7 +10,6 @@ from torch import Tensor
 from torchrl import data as specs
 
 from torchspecs.actions.groups import as_path, groups_of
-from torchspecs.actions.limits import limit_keys
 from torchspecs.errors import SpecError
 from torchspecs.networks.inputs import input_specs
 from torchspecs.observations.image_layout import ImageLayout
@@ -76,7 +75,7 @@ class Ports:
         roles: dict[NestedKey, Role] = {
             **dict.fromkeys(_observation_keys(self.actor), "observation"),
             **dict.fromkeys(carried, "state"),
-            **dict.fromkeys(limit_keys(group), "limit"),
+            **dict.fromkeys(group.limit_keys, "limit"),
             group.mask_key: "mask",
         }
         depth, selection = len(group.prefix), selection_of(env)

@@ -35,10 +35,8 @@ def truncated_normal(
     a, b = (((end - location) / scale).clamp(-_FAR, _FAR) for end in (low, high))
     (below_a, above_a), (below_b, above_b) = _log_tails(a), _log_tails(b)
     of_a, of_b = (1 - uniform).log(), uniform.log()
-    below, above = (
-        _log_add(below_a + of_a, below_b + of_b),
-        _log_add(above_a + of_a, above_b + of_b),
-    )
+    below = _log_add(below_a + of_a, below_b + of_b)
+    above = _log_add(above_a + of_a, above_b + of_b)
     tail = torch.minimum(below, above)
     distance = (-2 * tail).sqrt()
     for _ in range(_NEWTON_STEPS):

@@ -4,7 +4,7 @@ Each of `REWRITES` returns NotImplemented where the call is best left as it is.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -162,14 +162,12 @@ REWRITES: dict[str, Callable[..., Any]] = {
 @contextmanager
 def agents_in_turn(net: nn.Module) -> Iterator[None]:
     """Have TorchRL's multi-agent nets loop over unshared weights: vmap cannot be traced."""
-    found = [module for module in net.modules() if isinstance(module, MultiAgentNetBase)]
-    try:
-        for module in found:
-            module.vmap_func_module = _looped
+    with ExitStack() as restore:
+        for module in net.modules():
+            if isinstance(module, MultiAgentNetBase):
+                module.vmap_func_module = _looped
+                restore.callback(vars(module).pop, "vmap_func_module", None)
         yield
-    finally:
-        for module in found:
-            vars(module).pop("vmap_func_module", None)
 
 
 def _looped(module: nn.Module, in_dims: Any, out_dims: Any, **_: Any) -> Callable[..., Tensor]:
