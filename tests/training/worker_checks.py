@@ -19,7 +19,7 @@ def workers_get_rules_hooks_missions_seeds_and_weights(ray):
     banned = 3
     recipe = EnvRecipe.of(
         "vmas/navigation",
-        Options.of(options.as_record(), {"task_rule": False}),
+        Options.of(vars(options), {"task_rule": False}),
         lambda td: torch.arange(9) != banned,
     )
     policy = ts.MaskedPolicy(recipe.build(1, 0), mask_hook=lambda td: torch.arange(9) != banned + 1)
