@@ -14,9 +14,9 @@ from torch import Tensor
 from torchrl.envs import EnvBase, ExplorationType, set_exploration_type
 
 from torchspecs.actions.groups import Group, groups_of
+from torchspecs.actions.limits import where_rows
 from torchspecs.envs.registry import simulation_of
 from torchspecs.losses.advantage import agent_rewards
-from torchspecs.losses.sequences import spread
 from torchspecs.tasks.task import StepFigures
 from torchspecs.training.episodes import EpisodeSums, mask_figures
 
@@ -165,5 +165,4 @@ def _use_random_opponents(
         tracker.scored = own.reshape(tracker.played.shape)
         for key in [*tracker.group.action_keys, tracker.group.mask_key]:
             if (value := td.get(key, None)) is not None:
-                where = spread(tracker.scored, value)
-                td.set(key, torch.where(where, value, random_td.get(key)))
+                td.set(key, where_rows(tracker.scored, value, random_td.get(key)))
