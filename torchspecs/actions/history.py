@@ -67,10 +67,11 @@ def limits_at(
 ) -> Limits:
     """The limits under `keys` as they were at `stage`, for an env that gets `td` from a model."""
     pairs = zip(group.limit_keys, read_limits(group, td, keys), strict=True)
-    return Limits._make(
+    earlier = (
         rewound(group, td, k, v, stage)[0] if v is not None and _was_acted_on(td, k) else v
         for k, v in pairs
     )
+    return Limits(*earlier)
 
 
 class History:
