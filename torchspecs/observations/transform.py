@@ -48,9 +48,11 @@ class SelectionTransform(ResettingTransform):
         # Where each of those is found afterwards. A raw image is large: it is kept only for the
         # rules that get the outer tensordict: Dependent ones, and those of a stateless env.
         self._old_names = {r.source: next(iter(r.targets)) for r in replaced if r in self._copies}
-        self._raw: dict[NestedKey, NestedKey] = {}
-        if any(mask_info(env).dependent.values()) or not env.batch_locked or state_keys(env):
-            self._raw = {r.source: _raw_key(r.source) for r in replaced if r in images}
+        raw = {r.source: _raw_key(r.source) for r in replaced if r in images}
+        has_dependent = any(mask_info(env).dependent.values())
+        # `state_keys` comes last: on a batched env it may have to build a worker's env.
+        keeps_raw = raw and (has_dependent or not env.batch_locked or state_keys(env))
+        self._raw: dict[NestedKey, NestedKey] = raw if keeps_raw else {}
         self._old_names |= self._raw
 
     def clone(self) -> "SelectionTransform":
