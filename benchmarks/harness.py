@@ -53,3 +53,19 @@ def compare(
     note = f"{_duration(medians[0])} vs {_duration(medians[best])}"
     ratios = [row[best] / row[0] for row in times]
     return Result(name, list(peers)[best - 1], ratios, target, note)
+
+
+def compare_speeds(
+    name: str,
+    ours: Callable[[], float],
+    peer: str,
+    theirs: Callable[[], float],
+    *,
+    target: float | None = None,
+    rounds: int = 5,
+) -> Result:
+    """The ratio of two functions that each train, and return their frames per second."""
+    speeds = [(ours(), theirs()) for _ in range(rounds)]
+    medians = (statistics.median(column) for column in zip(*speeds, strict=True))
+    note = "{:,.0f} vs {:,.0f} frames/s".format(*medians)
+    return Result(name, peer, [a / b for a, b in speeds], target, note)

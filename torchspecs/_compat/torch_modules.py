@@ -23,6 +23,20 @@ def shallow_copy(module: Module) -> Module:
     return view
 
 
+def is_unaltered(module: nn.Module) -> bool:
+    """Whether calling `module` runs its class's `forward`, and no hook on it or its weights."""
+    everywhere = torch.nn.modules.module
+    names = ("forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks")
+    return not (
+        "forward" in vars(module)
+        or any(getattr(module, f"_{n}") or getattr(everywhere, f"_global_{n}") for n in names)
+        or any(
+            weight._backward_hooks or weight._post_accumulate_grad_hooks
+            for weight in module.parameters(recurse=False)
+        )
+    )
+
+
 def storage_owner(value: Tensor) -> Tensor:
     """The tensor that a view looks into; any other tensor itself."""
     return value if value._base is None else value._base

@@ -6,13 +6,15 @@ from collections.abc import Callable
 from functools import wraps
 from typing import Any, Self
 
-from tensordict import TensorDictBase
+import torch
+from tensordict import TensorDict, TensorDictBase
 from torch import nn
 from torchrl.collectors import Collector
 from torchrl.data import Composite
-from torchrl.envs import ParallelEnv
+from torchrl.envs import EnvBase, ParallelEnv
 from torchrl.objectives import LossModule
 
+_CPU = torch.device("cpu")
 # The functions that draw from an action spec, and what each calls the tensordict it fills.
 _DRAWING_FUNCTIONS = {"rand_action": "tensordict", "__call__": "td"}
 
@@ -29,6 +31,20 @@ def tensordict_being_filled() -> TensorDictBase | None:
         return None
     found = frame.f_locals.get(_DRAWING_FUNCTIONS.get(frame.f_code.co_name, ""))
     return found if isinstance(found, TensorDictBase) else None
+
+
+def unchecked_tensordict(entries: dict[str, Any], batch_size: torch.Size) -> TensorDictBase:
+    """A CPU tensordict of entries that are known to fit. Checking them takes ten times as long."""
+    return TensorDict._new_unsafe(entries, batch_size, _CPU, nested=False)
+
+
+def steps_as(env: EnvBase, kind: type) -> bool:
+    """Whether `env` steps and resets by `kind`'s methods, with no override or hook on top."""
+    names = ("_step", "_reset", "step", "reset", "step_and_maybe_reset", "maybe_reset")
+    own = (
+        name not in vars(env) and getattr(type(env), name) is getattr(kind, name) for name in names
+    )
+    return all(own) and not vars(env).get("_compiled_step_and_maybe_reset")
 
 
 def collector_options() -> dict[str, Any]:

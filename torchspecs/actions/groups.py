@@ -1,9 +1,12 @@
 """Groups of agents that share an action space, and their keys in a tensordict."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import accumulate
 from typing import Any
 
+import numpy as np
 import torch
+from numpy import ndarray
 from tensordict import NestedKey, TensorDictBase
 from torch import Tensor
 from torch.nn.functional import one_hot
@@ -135,6 +138,18 @@ class Group:
             values.append(_unflattened(part, actions[kind].narrow(-1, used[kind], part.size)))
             used[kind] += part.size
         return values
+
+    def split_choices(self, choices: ndarray, leading: tuple[int, ...]) -> dict[NestedKey, ndarray]:
+        """`unflatten` on arrays, by key, where all parts are discrete and stored as indices."""
+        if len(self.parts) == 1:
+            pieces = [choices]
+        else:
+            ends = list(accumulate(part.size for part in self.parts))
+            pieces = np.split(choices.reshape(-1, ends.pop()), ends, 1)
+        return {
+            key: piece.reshape(leading + part.shape).astype(part.dtype, copy=False)
+            for key, part, piece in zip(self.action_keys, self.parts, pieces, strict=True)
+        }
 
     def write_actions(self, td: TensorDictBase, actions: Actions) -> None:
         """Store flat actions under the env's own keys."""

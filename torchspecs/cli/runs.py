@@ -57,6 +57,7 @@ def train(
     ] = None,
     recurrent: Annotated[str | None, _ppo("Give the policy a memory: gru or lstm.")] = None,
     workers: Annotated[int | None, _scale("Processes to split the envs across.")] = None,
+    threads: Annotated[int | None, _scale("CPU threads for the networks; by default 1.")] = None,
     ray: Annotated[str | None, _scale("Run the workers on Ray.", metavar="ADDRESS")] = None,
     device: Annotated[str | None, _scale("As in cpu or cuda:0.")] = None,
 ) -> None:
@@ -73,6 +74,7 @@ def train(
         print("Stopped. Continue the run with --out FOLDER --resume.", file=sys.stderr)
         raise typer.Exit(130) from None
     more = {
+        "episodes": result.episodes,
         "frames": result.frames,
         "seconds": result.seconds,
         "out": str(result.out),

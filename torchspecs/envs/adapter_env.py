@@ -2,14 +2,17 @@
 
 from typing import Any
 
-import numpy as np
 import torch
-from tensordict import TensorDict, TensorDictBase, unravel_key
+from tensordict import TensorDictBase, unravel_key
 from torchrl.data import Categorical, Composite, Unbounded
 from torchrl.envs import EnvBase
 
+from torchspecs._compat.torchrl import steps_as
 from torchspecs._pickling import PickledWhole
+from torchspecs.actions.groups import as_path
 from torchspecs.envs.adapter import Adapter, ByGroup
+from torchspecs.envs.arrays import ArrayEnv, Layout
+from torchspecs.envs.codecs import Arrays
 from torchspecs.errors import IllegalActionError
 
 _FLAGS = ("done", "terminated", "truncated")
@@ -37,7 +40,13 @@ class AdapterEnv(PickledWhole, EnvBase):
             for name, group in groups.items()
             for key, part in zip(group.actions.keys, group.actions.parts, strict=True)
         ]
+        self._layout = Layout(self.batch_size, {name: g.size for name, g in groups.items() if name})
         self.is_closed = False
+
+    def _on_arrays(self) -> ArrayEnv | None:
+        """This env on arrays; None off the CPU, or if a subclass steps in its own way."""
+        usable = self.device.type == "cpu" and steps_as(self, AdapterEnv)
+        return _AdapterArrays(self.adapter, self._layout, self._action_entries) if usable else None
 
     def _spec(self, per_agent: dict[str, Composite]) -> Composite:
         spec = per_agent.pop("", Composite()).clone()
@@ -78,15 +87,9 @@ class AdapterEnv(PickledWhole, EnvBase):
         return actions
 
     def _tensordict(self, state: ByGroup) -> TensorDictBase:
-        batched, batch_size, device = self.adapter.batched, self.batch_size, self.device
-        entries: dict[Any, Any] = {}
-        for name, arrays in state.items():
-            tensors = {key: _tensor(one if batched else one[0, ...]) for key, one in arrays.items()}
-            if name:
-                shape = (*batch_size, self.adapter.groups[name].size)
-                tensors = {name: TensorDict(tensors, shape, device=device)}
-            entries |= tensors
-        return TensorDict(entries, batch_size, device=device)
+        td = self._layout.tensordict(_by_root_key(state))
+        on_cpu = self.device.type == "cpu" and self.adapter.device in ("cpu", self.device)
+        return td if on_cpu else td.clear_device_().to(self.device)
 
     def close(self, *, raise_if_closed: bool = True) -> None:
         """Close the simulators."""
@@ -94,8 +97,34 @@ class AdapterEnv(PickledWhole, EnvBase):
         self.adapter.close()
 
 
-def _tensor(array: Any) -> torch.Tensor:
-    return torch.from_numpy(array) if isinstance(array, np.ndarray) else array
+class _AdapterArrays(ArrayEnv):
+    def __init__(self, adapter: Adapter, layout: Layout, action_entries: list[Any]) -> None:
+        self._adapter, self.layout, self._action_entries = adapter, layout, action_entries
+
+    def _arrays(self, state: ByGroup) -> Arrays:
+        arrays = _by_root_key(state)
+        if isinstance(arrays["done"], torch.Tensor):
+            return {key: torch.as_tensor(value).numpy(force=True) for key, value in arrays.items()}
+        return arrays
+
+    def reset(self, envs: list[int] | None, **kwargs: Any) -> Arrays:
+        return self._arrays(self._adapter.reset(envs, **kwargs))
+
+    def step(self, actions: Arrays) -> Arrays:
+        by_group: dict[str, Any] = {}
+        for name, key, whole, _ in self._action_entries:
+            by_group.setdefault(name, {})[key] = actions[whole]
+        return self._arrays(self._adapter.step(by_group))
+
+
+def _by_root_key(state: ByGroup) -> Arrays:
+    if len(state) == 1:
+        return state[""]
+    return {
+        (name, *as_path(key)) if name else key: array
+        for name, arrays in state.items()
+        for key, array in arrays.items()
+    }
 
 
 def _marked(tensordict: TensorDictBase | None, key: str) -> list[int] | None:

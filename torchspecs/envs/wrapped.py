@@ -7,7 +7,10 @@ from tensordict import TensorDictBase
 from torchrl.envs import Compose, EnvBase, Transform, TransformedEnv
 
 from torchspecs._arguments import checked_seed
+from torchspecs._compat.torchrl import steps_as
 from torchspecs._pickling import PickledWhole
+from torchspecs.envs.adapter_env import AdapterEnv
+from torchspecs.envs.arrays import ArrayEnv
 from torchspecs.envs.registry import simulation_of
 
 Kind = TypeVar("Kind", bound=Transform)
@@ -39,6 +42,30 @@ class WrappedEnv(PickledWhole, TransformedEnv):
             if isinstance(key, tuple):
                 tensordict.pop((*key[:-1], "_neg_step"), None)
         return super()._step(tensordict)
+
+    def layer_on(self, inner: ArrayEnv) -> ArrayEnv | None:
+        """What this env adds to the one below it, on arrays; None if it cannot run on those."""
+        for transform in self.transform if isinstance(self.transform, Compose) else [None]:
+            if not isinstance(transform, OnArrays):
+                return None
+            inner = transform.layer_on(inner)
+        return inner
+
+
+class OnArrays(Transform):
+    """A transform that can do the same work on an `ArrayEnv`."""
+
+    def layer_on(self, inner: ArrayEnv) -> ArrayEnv:
+        raise NotImplementedError
+
+
+def on_arrays(env: EnvBase) -> ArrayEnv | None:
+    """`env` on arrays, if it is made of an adapter and of our own wrappers, on the CPU."""
+    if isinstance(env, AdapterEnv):
+        return env._on_arrays()
+    ours = isinstance(env, WrappedEnv) and steps_as(env, type(env))
+    inner = on_arrays(env.base_env) if ours else None
+    return inner and env.layer_on(inner)
 
 
 def wrap(env: EnvBase, transform: Transform) -> WrappedEnv:

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from torchspecs.actions.groups import Group
 from torchspecs.errors import SetupError
+from torchspecs.losses.scan import scan_backward
 
 
 def by_agent(group: Group, td: TensorDictBase, value: Tensor) -> Tensor:
@@ -61,13 +62,22 @@ class DecisionGAE(TensorDictModuleBase):
 
     @torch.no_grad()
     def forward(self, tensordict: TensorDictBase, **_: object) -> TensorDictBase:
-        group, following = self.group, tensordict.get("next")
         if not tensordict.ndim:
             raise SetupError("advantages need a batch whose last dimension is time; got one step.")
         value, next_value = (
-            by_agent(group, td, self.critic(td.copy()).get(group.key("state_value")))
-            for td in (tensordict, following)
+            by_agent(self.group, td, self.critic(td.copy()).get(self.group.key("state_value")))
+            for td in (tensordict, tensordict.get("next"))
         )
+        return self.from_values(tensordict, value, next_value)
+
+    def from_values(
+        self, tensordict: TensorDictBase, value: Tensor, next_value: Tensor
+    ) -> TensorDictBase:
+        """`forward`, given the critic's `[*batch, n_agents]` values.
+
+        Only those of an agent that acts in that state, or is truncated there, reach an advantage.
+        """
+        group, following = self.group, tensordict.get("next")
         acts, acts_next = active_agents(group, tensordict), active_agents(group, following)
         # A collector's ids tell whether the next row in time continues the same trajectory.
         ids = tensordict.get(("collector", "traj_ids"), None)
@@ -94,16 +104,15 @@ class DecisionGAE(TensorDictModuleBase):
     def _scan(self, *columns: Tensor) -> tuple[Tensor, Tensor]:
         """Scan `[time, ...]` columns backwards; return advantages and which moves have one."""
         value, next_value, reward, done, terminated, acts, acts_next, goes_on = columns
-        last = self.gamma * next_value.masked_fill(terminated, 0)
-        # `ahead` is a move's return, with GAE's mix of later estimates; `known` is whether the
-        # batch reaches the agent's next decision or the end of its episode.
-        ahead, known = torch.zeros_like(last[-1]), torch.zeros_like(done[-1])
-        advantages, credited = [torch.zeros_like(ahead)], []
-        for t in reversed(range(len(value))):
-            decides = done[t] | acts_next[t]
-            later = self.gamma * self.lmbda * advantages[-1] * (goes_on[t] & ~done[t])
-            ahead = torch.where(decides, last[t] + later, ahead) + reward[t]
-            known = decides | (known & goes_on[t])
-            credited.append(known & acts[t])
-            advantages.append(torch.where(credited[-1], ahead - value[t], 0))
-        return torch.stack(advantages[:0:-1]), torch.stack(credited[::-1])
+        decides = done | acts_next
+        # A move is credited if the batch reaches the agent's next decision or its episode's end.
+        credited = acts & scan_backward(decides, goes_on)
+        # `ahead` is a move's return. At a decision it takes the critic's value, and GAE's share of
+        # the next move's advantage, `ahead - value`; between decisions it only gathers rewards.
+        mixes = decides & goes_on & ~done & credited.roll(-1, 0)
+        mixes[-1] = False
+        share = self.gamma * self.lmbda
+        last = self.gamma * next_value.masked_fill(terminated | ~decides, 0)
+        terms = reward + last - share * value.roll(-1, 0).masked_fill(~mixes, 0)
+        ahead = scan_backward(terms, (~decides).to(terms.dtype).masked_fill_(mixes, share))
+        return torch.where(credited, ahead - value, 0), credited

@@ -27,6 +27,10 @@ class CurrentState(SharedByIdentity):
     td: TensorDictBase | None = None
     number = 0
 
+    def advance(self, td: TensorDictBase) -> None:
+        """Make `td` the current state."""
+        self.td, self.number = td, self.number + 1
+
     def __getstate__(self) -> None:
         """Only a copy of the env restores `td`: a spec copied alone would never see it updated."""
 

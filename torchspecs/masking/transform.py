@@ -7,7 +7,7 @@ import torch
 from tensordict import NestedKey, TensorDictBase
 from torch import Tensor
 from torchrl.data import Binary, Composite, Unbounded
-from torchrl.envs import EnvBase, Transform
+from torchrl.envs import EnvBase
 
 from torchspecs.actions.groups import Group, as_path, groups_of
 from torchspecs.actions.history import Stage, limits_at
@@ -22,10 +22,12 @@ from torchspecs.actions.limits import (
 )
 from torchspecs.actions.rules import Bounds, Dependent, Rule, Rules, rules_by_group
 from torchspecs.actions.spec import bounds_of
+from torchspecs.envs.arrays import ArrayEnv
 from torchspecs.envs.registry import simulation_of, to_torchrl
-from torchspecs.envs.wrapped import layers, wrap
+from torchspecs.envs.wrapped import OnArrays, layers, wrap
 from torchspecs.errors import SetupError
 from torchspecs.masking.action_spec import CurrentState, MaskedActionSpec, MaskInfo, mask_info
+from torchspecs.masking.arrays import MaskArrays
 from torchspecs.masking.legality import check_actions
 
 # What TorchRL's transforms and recurrent modules carry from step to step, beside an env's state.
@@ -67,7 +69,7 @@ def state_keys(env: EnvBase) -> list[NestedKey]:
     return [] if vars(base).get("stateful") else keys
 
 
-class ResettingTransform(Transform):
+class ResettingTransform(OnArrays):
     """A transform that needs to know which envs a reset applies to, and that sees every step."""
 
     def __init__(self, env: EnvBase) -> None:
@@ -95,6 +97,7 @@ class MaskTransform(ResettingTransform):
 
     Attributes:
         current: The newest state, with private copies of its limits, which no caller can widen.
+        limit_keys: The keys of the limits that it writes.
     """
 
     def __init__(self, env: EnvBase, rule: Rules, *, checked: bool) -> None:
@@ -105,7 +108,7 @@ class MaskTransform(ResettingTransform):
         offered = set(env.observation_spec.keys(True))
         self._native_keys = {k for g in self.groups.values() for k in g.limit_keys} & offered
         written = (keys_written(group, self.rules[name]) for name, group in self.groups.items())
-        self._keys = self._native_keys.union(*written)
+        self.limit_keys = self._native_keys.union(*written)
         self._batch_locked, self._state_keys = env.batch_locked, state_keys(env)
         below = mask_info(env)
         dependent: dict[str, list[Rule]] = {
@@ -128,7 +131,15 @@ class MaskTransform(ResettingTransform):
         state["current"].td = state.pop("_newest")
         super().__setstate__(state)
 
-    def _narrowed(self, group: Group, state: TensorDictBase) -> Limits:
+    def layer_on(self, inner: ArrayEnv) -> ArrayEnv:
+        return MaskArrays(inner, self)
+
+    def dependent(self, group: Group) -> list[Rule]:
+        """A group's `Dependent` rules, those of the env below included."""
+        return self._info.dependent[group.name]
+
+    def narrowed(self, group: Group, state: TensorDictBase) -> Limits:
+        """The limits that the env below gives in `state`, narrowed by the rules."""
         native = read_limits(group, state, self._native_keys)
         return narrow(group, state, native, self.rules[group.name], "rule", self.checked)
 
@@ -143,9 +154,9 @@ class MaskTransform(ResettingTransform):
             # The inner env may report zeros for the envs left out, which no rule should see.
             state = td.apply(partial(where_rows, fresh), previous, default=None)
         for group in self.groups.values():
-            limits = self._narrowed(group, state)
+            limits = self.narrowed(group, state)
             if previous is not None:
-                old = read_limits(group, previous, self._keys)
+                old = read_limits(group, previous, self.limit_keys)
                 limits = Limits(*map(partial(where_rows, fresh), limits, old))
             # Before the first full reset, the envs left out have no state to be stuck in.
             validate = self.checked and (fresh is None or previous is not None)
@@ -155,7 +166,7 @@ class MaskTransform(ResettingTransform):
             write_limits(group, td, limits.cloned())
         if self._state_keys:  # The caller may edit these in place, to step from another state.
             state.update(state.select(*self._state_keys, strict=False).clone())
-        self.current.td, self.current.number = state, self.current.number + 1
+        self.current.advance(state)
         return td
 
     after_reset = _write_limits
@@ -167,9 +178,9 @@ class MaskTransform(ResettingTransform):
     def _inv_call(self, tensordict: TensorDictBase) -> TensorDictBase:
         if self.checked:
             state = self._state_stepped_from(tensordict)
-            for name, group in self.groups.items():
-                limits = read_limits(group, state, self._keys)
-                check_actions(group, tensordict, state, limits, self._info.dependent[name])
+            for group in self.groups.values():
+                limits = read_limits(group, state, self.limit_keys)
+                check_actions(group, tensordict, state, limits, self.dependent(group))
         return tensordict
 
     def _state_stepped_from(self, td: TensorDictBase) -> TensorDictBase:
@@ -179,20 +190,20 @@ class MaskTransform(ResettingTransform):
             return newest
         passed = td.copy()
         for group in self.groups.values():
-            write_limits(group, passed, limits_at(group, td, Stage.STATE, self._keys))
+            write_limits(group, passed, limits_at(group, td, Stage.STATE, self.limit_keys))
         if not self._state_keys:
             return passed
         if newest is not None and _same_state(passed, newest, self._state_keys):
             return newest
         # The caller may have built or edited this state, so the rules are asked about it.
         for group in self.groups.values():
-            limits = self._narrowed(group, passed)
+            limits = self.narrowed(group, passed)
             write_limits(group, passed, resolve_empty_rows(group, passed, limits))
         return passed
 
     def transform_observation_spec(self, observation_spec: Composite) -> Composite:
         for group in self.groups.values():
-            for key in self._keys.intersection(group.limit_keys):
+            for key in self.limit_keys.intersection(group.limit_keys):
                 group.add_spec(observation_spec, key, _limit_spec(group, key))
         return observation_spec
 

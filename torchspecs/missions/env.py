@@ -1,7 +1,8 @@
 """The env layer that assigns missions at each reset and reports them."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,8 @@ from torchrl.envs import Compose, EnvBase, Transform
 
 from torchspecs._arguments import checked_seed
 from torchspecs.actions.groups import groups_of
+from torchspecs.envs.arrays import ArrayEnv, ArrayLayer
+from torchspecs.envs.codecs import Arrays
 from torchspecs.envs.mission_backend import Assignment, Backend, EpisodeStart
 from torchspecs.envs.registry import simulation_of
 from torchspecs.envs.wrapped import WrappedEnv
@@ -69,9 +72,20 @@ class MissionEnv(WrappedEnv):
         self._progress = Progress(seed, len(self._played))
         return super().set_seed(seed, static_seed=static_seed)
 
+    def layer_on(self, inner: ArrayEnv) -> ArrayEnv | None:
+        return _MissionArrays(inner, self) if len(self.transform) == 1 else None
+
     def _reset(self, tensordict: TensorDictBase | None = None, **kwargs: Any) -> TensorDictBase:
         if "mission_starts" in kwargs:  # This is a worker, and the batch has assigned its missions.
-            return self._begin(kwargs.pop("mission_starts"), tensordict, kwargs)
+            surrounding = self._beginning(kwargs.pop("mission_starts"), kwargs)
+        else:
+            surrounding = self._assigning(self._marked(tensordict), kwargs)
+        with surrounding:
+            return super()._reset(tensordict, **kwargs)
+
+    @contextmanager
+    def _assigning(self, envs: np.ndarray, kwargs: dict[str, Any]) -> Iterator[None]:
+        """Surround a reset of `envs` with these keyword arguments, which it may change."""
         options = kwargs.pop("options", None) or {}
         if not isinstance(options, Mapping):
             raise SetupError(f'options is {options!r:.60}; expected {{"missions": {{...}}}}.')
@@ -81,13 +95,11 @@ class MissionEnv(WrappedEnv):
             kwargs["options"] = others
         if (seed := kwargs.get("seed")) is not None:
             seed = kwargs["seed"] = checked_seed(seed)
-        envs = self._marked(tensordict)
         progress = self._progress if seed is None else Progress(seed, len(self._played))
-        starts = self._assigner.assign(progress, envs, requests, override)
-        first = self._begin(starts, tensordict, kwargs)
+        with self._beginning(self._assigner.assign(progress, envs, requests, override), kwargs):
+            yield
         progress.episodes(queued=override is None)[envs] += 1
         self._progress = progress
-        return first
 
     def _marked(self, tensordict: TensorDictBase | None) -> np.ndarray:
         for key in self.reset_keys if tensordict is not None else ():
@@ -95,24 +107,35 @@ class MissionEnv(WrappedEnv):
                 return np.flatnonzero(marks.reshape(len(self._played), -1).any(-1).cpu().numpy())
         return np.arange(len(self._played))
 
-    def _begin(
-        self,
-        starts: Sequence[EpisodeStart],
-        tensordict: TensorDictBase | None,
-        kwargs: dict[str, Any],
-    ) -> TensorDictBase:
+    @contextmanager
+    def _beginning(self, starts: Sequence[EpisodeStart], kwargs: dict[str, Any]) -> Iterator[None]:
         report = self.transform[0]
         before = report.indices
         try:
             with self._backend.applying(starts, kwargs):
                 report.record(starts)
-                first = super()._reset(tensordict, **kwargs)
+                yield
         except BaseException:
             report.indices = before
             raise
         for start in starts:
             self._played[start.envs] = start.scenario
-        return first
+
+
+class _MissionArrays(ArrayLayer):
+    def __init__(self, inner: ArrayEnv, env: MissionEnv) -> None:
+        super().__init__(inner)
+        self._env, self._entries = env, Arrays()
+
+    def reset(self, envs: list[int] | None, **kwargs: Any) -> Arrays:
+        count = self.layout.num_envs
+        with self._env._assigning(np.arange(count) if envs is None else np.array(envs), kwargs):
+            state = self.inner.reset(envs, **kwargs)
+        self._entries = self._env.transform[0].entries((count,))
+        return state | self._entries
+
+    def step(self, actions: Arrays) -> Arrays:
+        return self.inner.step(actions) | self._entries
 
 
 class MissionTransform(Transform):
@@ -141,14 +164,19 @@ class MissionTransform(Transform):
             for name, array in self.indices.items():
                 array[start.envs] = start.choices if name == "mission" else start.number
 
-    def _call(self, next_tensordict: TensorDictBase) -> TensorDictBase:
-        start = 0
+    def entries(self, batch_size: Sequence[int]) -> Arrays:
+        """New arrays of the current indices, by key."""
+        start, entries = 0, {}
         for group in self._groups:
-            stop, shape = start + math.prod(group.agent_shape), group.leading_shape(next_tensordict)
+            stop, shape = start + math.prod(group.agent_shape), (*batch_size, *group.agent_shape)
             for name, array in self.indices.items():
-                own = array[:, start:stop].reshape(shape).copy()
-                next_tensordict.set(group.key(name), torch.from_numpy(own))
+                entries[group.key(name)] = array[:, start:stop].reshape(shape).copy()
             start = stop
+        return entries
+
+    def _call(self, next_tensordict: TensorDictBase) -> TensorDictBase:
+        for key, array in self.entries(next_tensordict.batch_size).items():
+            next_tensordict.set(key, torch.from_numpy(array))
         return next_tensordict
 
     def _reset(

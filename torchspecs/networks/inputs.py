@@ -88,6 +88,15 @@ class VectorFeatures(nn.Module):
         # Follows `.to(dtype)`, so that the features match the layers after them.
         self.register_buffer("_like", torch.empty(0), persistent=False)
 
+    @property
+    def has_categories(self) -> bool:
+        return any(self._categories)
+
+    @property
+    def widths(self) -> list[int]:
+        """The number of values in each input."""
+        return [math.prod(shape) for shape in self._shapes]
+
     def forward(self, *observations: Tensor) -> Tensor:
         """Take one tensor per key, in the order of `inputs`."""
         features = []

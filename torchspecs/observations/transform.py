@@ -11,6 +11,8 @@ from torchrl.envs import EnvBase
 
 from torchspecs.actions.groups import as_key, as_path
 from torchspecs.actions.rules import Dependent, Rule
+from torchspecs.envs.arrays import ArrayEnv, ArrayLayer
+from torchspecs.envs.codecs import Arrays
 from torchspecs.errors import SetupError
 from torchspecs.masking.action_spec import MaskedActionSpec, mask_info
 from torchspecs.masking.transform import ResettingTransform, state_keys
@@ -55,6 +57,9 @@ class SelectionTransform(ResettingTransform):
         self._raw: dict[NestedKey, NestedKey] = raw if keeps_raw else {}
         self._old_names |= self._raw
 
+    def layer_on(self, inner: ArrayEnv) -> ArrayEnv:
+        return _SelectionArrays(inner, self) if self._copies or self._feeds else inner
+
     def clone(self) -> "SelectionTransform":
         copied: SelectionTransform = super().clone()
         copied._feeds = [feed.blank() for feed in self._feeds]
@@ -69,7 +74,8 @@ class SelectionTransform(ResettingTransform):
                 new[key] = value if owner else _shared(value, batch_dims, group.agent_shape)
         return new
 
-    def _written(self, td: TensorDictBase, marks: Any, *, reset: bool) -> TensorDictBase:
+    def written(self, td: TensorDictBase, marks: Any, *, reset: bool) -> TensorDictBase:
+        """`td` with the selection. `marks` says which envs have moved; None means all."""
         new = self._copied(td.get, td.ndim)
         if self._feeds:
             count = td.batch_size.numel()
@@ -88,10 +94,10 @@ class SelectionTransform(ResettingTransform):
     def after_reset(self, td: TensorDictBase, marks: Any) -> TensorDictBase:
         for feed in self._feeds:
             feed.follow(self.container)
-        return self._written(td, marks, reset=True)
+        return self.written(td, marks, reset=True)
 
     def _step(self, tensordict: TensorDictBase, next_tensordict: TensorDictBase) -> TensorDictBase:
-        return self._written(next_tensordict, tensordict.get("_step", None), reset=False)
+        return self.written(next_tensordict, tensordict.get("_step", None), reset=False)
 
     def _inv_call(self, tensordict: TensorDictBase) -> TensorDictBase:
         # The env below must not take a resized image for its own.
@@ -122,6 +128,23 @@ class SelectionTransform(ResettingTransform):
             for name, some in action_spec.extra.dependent.items()
         }
         return MaskedActionSpec.of(action_spec, action_spec.extra._replace(dependent=rules))
+
+
+class _SelectionArrays(ArrayLayer):
+    """Runs the transform itself, whose work on images outweighs a tensordict's cost."""
+
+    def __init__(self, inner: ArrayEnv, transform: SelectionTransform) -> None:
+        super().__init__(inner)
+        self._transform = transform
+
+    def reset(self, envs: list[int] | None, **kwargs: Any) -> Arrays:
+        td = self.layout.tensordict(self.inner.reset(envs, **kwargs))
+        marks = None if envs is None else torch.from_numpy(np.isin(range(td.numel()), envs))
+        return self.layout.arrays(self._transform.after_reset(td, marks))
+
+    def step(self, actions: Arrays) -> Arrays:
+        td = self.layout.tensordict(self.inner.step(actions))
+        return self.layout.arrays(self._transform.written(td, None, reset=False))
 
 
 class _UnderOldNames:

@@ -116,6 +116,11 @@ def actor_of(policy: PolicyBase, group: NestedKey | None = None) -> Actor:
     return policy._actors[pick_group(groups, group).name]
 
 
+def actors_of(policy: PolicyBase) -> list[Actor]:
+    """Every group's actor, in the order in which they act."""
+    return list(policy._actors.values())
+
+
 def with_actor(policy: Policy, actor: Actor) -> Policy:
     """A view of `policy` that runs `actor` alone, on the same parameters."""
     view = shallow_copy(policy)

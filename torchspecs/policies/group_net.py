@@ -12,10 +12,12 @@ from torchspecs.actions.groups import Group, groups_of, pick_group
 from torchspecs.actions.limits import all_allowed
 from torchspecs.actions.values import read_mask
 from torchspecs.errors import SetupError
+from torchspecs.networks.dense import DenseNet
 from torchspecs.networks.encoder import ObservationEncoder
 from torchspecs.networks.inputs import VectorFeatures, image_inputs, image_refusal, input_specs
 from torchspecs.networks.mlp import DefaultNetwork, output_size
 from torchspecs.observations.image_layout import ImageLayout
+from torchspecs.observations.selection import one_spec
 
 Nets = nn.Module | Mapping[Any, nn.Module] | None
 
@@ -68,6 +70,22 @@ class GroupNet(nn.Module):
     def declares_mask(self) -> bool:
         """Whether the net's out_keys say that it writes the group's mask."""
         return self.group.mask_key in getattr(self.net, "out_keys", ())
+
+    def on_arrays(self, env: EnvBase) -> DenseNet | None:
+        """The net as one that takes an array per key of `in_keys`, if it is an MLP."""
+        if type(self.net) is DefaultNetwork:
+            dense = DenseNet.of(self.net.encoder, self.net.head, self.net, self)
+            return dense if dense and dense.sizes[1] == output_size(self.group) else None
+        if self.takes_tensordict or self._has_encoder or self._images:
+            return None
+        features = self.features
+        if features is None:  # The net gets its one input as it is.
+            spec = one_spec(env, self.in_keys[0], self.group)
+            if spec.ndim != 1 or not spec.dtype.is_floating_point:
+                return None
+            features = VectorFeatures({self.in_keys[0]: spec})
+        dense = DenseNet.of(features, self.net, self)
+        return dense if dense and dense.sizes == (features.size, output_size(self.group)) else None
 
     def forward(self, td: TensorDictBase, mask: Tensor | None) -> tuple[Tensor, Tensor | None]:
         """The `[*batch, n_agents, output_size]` output, and the mask if the net can write one.

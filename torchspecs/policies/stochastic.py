@@ -55,13 +55,7 @@ class MaskedPolicy(PolicyBase):
         return [_sample_key(actor.group) for actor in self._actors.values()]
 
     def _choose(self, actor: Actor, td: TensorDictBase, scores: Tensor, limits: Limits) -> Any:
-        group, masks = actor.group, actor.branch_masks(td, limits)
-        # The stored log-probability is a record; gradients come from get_dist.
-        dist = ActionDistribution(group, scores.detach(), limits, masks, validate=actor.validate)
-        actions, mask = dist.choose(greedy=is_greedy())
-        group.write_actions(td, actions)
-        td.set(group.key("action_log_prob"), dist.flat_log_prob(actions))
-        return mask
+        return choose_action(actor, td, scores, limits)
 
     def get_dist(self, tensordict: TensorDictBase, group: NestedKey | None = None) -> Distribution:
         """A group's distribution under the masks stored in `tensordict`, which stays as it is.
@@ -82,6 +76,17 @@ class MaskedPolicy(PolicyBase):
         return ActionDistribution(
             actor.group, scores, limits, masks, taken, validate=actor.validate
         ).simplest()
+
+
+def choose_action(actor: Actor, td: TensorDictBase, scores: Tensor, limits: Limits) -> Any:
+    """Write an action and its log-probability, and return the mask that it was chosen under."""
+    group, masks = actor.group, actor.branch_masks(td, limits)
+    # The stored log-probability is a record; gradients come from get_dist.
+    dist = ActionDistribution(group, scores.detach(), limits, masks, validate=actor.validate)
+    actions, mask = dist.choose(greedy=is_greedy())
+    group.write_actions(td, actions)
+    td.set(group.key("action_log_prob"), dist.flat_log_prob(actions))
+    return mask
 
 
 def _before_the_draw(

@@ -12,15 +12,17 @@ import numpy as np
 import torch
 from tensordict import TensorDict, TensorDictBase
 from torchrl.collectors import Collector, MultiSyncCollector
-from torchrl.envs import EnvBase, ExplorationType
+from torchrl.envs import EnvBase, ExplorationType, set_exploration_type
 
 from torchspecs._compat.ray import connected_to_ray
 from torchspecs._compat.torchrl import collector_options
 from torchspecs._extras import require
 from torchspecs._pickling import PickledWhole
+from torchspecs.envs.wrapped import on_arrays
 from torchspecs.errors import SetupError, SimulatorError
 from torchspecs.policies.base import PolicyBase
 from torchspecs.training.recipe import EnvRecipe
+from torchspecs.training.rollouts import ArrayRollouts
 
 _SECONDS_TO_SHUT_DOWN = 10.0
 _COMMON = {"exploration_type": ExplorationType.RANDOM, "trust_policy": True}
@@ -45,6 +47,12 @@ def collecting(
     if ray is not None or recipe.options.workers:
         with _in_workers(recipe, policy, seed, ray) as collect:
             yield Batches(lambda: collect().reshape(-1, steps))
+        return
+    if arrays := on_arrays(env):
+        rollouts = ArrayRollouts(env, arrays)
+        rollouts.reset()
+        sampling = set_exploration_type(ExplorationType.RANDOM)
+        yield Batches(partial(sampling(rollouts.collect), policy, steps), rollouts.reset)
         return
     common = {**_COMMON, "frames_per_batch": steps * env.batch_size.numel(), **collector_options()}
     collector = Collector(env, policy, use_buffers=False, **common)
@@ -96,8 +104,6 @@ def _in_workers(
     builders = [_WorkerEnv(recipe, options.num_envs // count, seed) for seed in seeds]
     common = {**_COMMON, "frames_per_batch": options.num_envs * options.steps}
     with ExitStack() as stack:
-        # TorchRL's collector sets this for the whole process.
-        stack.callback(torch.set_num_threads, torch.get_num_threads())
         if ray_address is not None:
             require("ray", "ray")
             stack.enter_context(connected_to_ray(ray_address))

@@ -8,14 +8,15 @@ from torch import Tensor
 
 from torchspecs.actions.branches import is_allowed
 from torchspecs.actions.groups import Group
-from torchspecs.losses.advantage import active_agents, agent_flags
+from torchspecs.losses.advantage import active_agents, agent_flags, agent_rewards
+from torchspecs.losses.scan import scan_forward
 
 
 class EpisodeSums:
     """One group's running sums, by agent. An agent's episode runs from its first action to its end.
 
     Attributes:
-        started: Which agents are in an episode, as `[*batch, n_agents]`.
+        started: Which agents are in an episode, as `[envs, n_agents]`.
     """
 
     def __init__(self, group: Group) -> None:
@@ -23,20 +24,28 @@ class EpisodeSums:
         self._sums: dict[str, Tensor] = {}
         self.started: Tensor | bool = False
 
-    def moves(self, td: TensorDictBase) -> tuple[Tensor, Tensor]:
-        """Which agents act, and which end their episode, in the steps that `td` holds."""
-        done = agent_flags(self._group, td.get("next"), "done")
-        acts = active_agents(self._group, td)
-        return torch.ones_like(done) if acts is None else acts, done
-
     def add(
-        self, acts: Tensor, done: Tensor, figures: Mapping[str, Tensor]
+        self, batch: TensorDictBase, figures: Mapping[str, Tensor], *, cut: bool = False
     ) -> tuple[Tensor, dict[str, Tensor]]:
-        """Add one step. Return which agents it ends an episode for, and the sums including it."""
-        sums = {name: self._sums.get(name, 0) + value for name, value in figures.items()}
-        started = acts | self.started
-        self._sums = {name: total * ~done for name, total in sums.items()}
-        self.started = started & ~done
+        """Add an `[envs, time]` batch's rewards, as "return", and its figures for each step.
+
+        Returns where an agent's episode ends, and the sums so far, as `[time, envs, n_agents]`.
+        With `cut`, every episode ends at the last step.
+        """
+        group, following = self._group, batch.get("next")
+        done = agent_flags(group, following, "done").transpose(0, 1).clone()
+        done[-1] |= cut
+        goes_on = torch.cat([torch.ones_like(done[:1]), ~done[:-1]])
+        acts = active_agents(group, batch)
+        started = torch.ones_like(done)
+        if acts is not None:
+            started = scan_forward(acts.transpose(0, 1), goes_on, self.started)
+        sums = {
+            name: scan_forward(value.transpose(0, 1).double(), goes_on, self._sums.get(name, 0))
+            for name, value in {**figures, "return": agent_rewards(group, following)}.items()
+        }
+        self._sums = {name: total[-1].masked_fill(done[-1], 0) for name, total in sums.items()}
+        self.started = started[-1] & ~done[-1]
         return started & done, sums
 
 

@@ -5,7 +5,7 @@ import statistics
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -16,13 +16,16 @@ from torchrl.envs import EnvBase, ExplorationType, set_exploration_type
 from torchspecs.actions.groups import Group, groups_of
 from torchspecs.actions.limits import where_rows
 from torchspecs.envs.registry import simulation_of
-from torchspecs.losses.advantage import agent_rewards
 from torchspecs.tasks.task import StepFigures
 from torchspecs.training.episodes import EpisodeSums, mask_figures
+from torchspecs.training.rollouts import Policy, Rollouts, rollouts_of
 
 # An env with no time limit may loop forever under a greedy policy.
 MAX_EPISODE_STEPS = 10_000
 _MIN_EPISODES_TO_STOP_EARLY = 16
+# Episodes are counted batch by batch. Batches grow, so that few steps are played beyond the need.
+_STEPS_PER_SPARE_STEP, _FRAMES_PER_BATCH = 8, 2048
+_SCORED = "plays_the_policy"
 
 
 @dataclass
@@ -39,12 +42,12 @@ class Evaluation:
     standard_error: float = 0.0
 
 
-class _Finished:
-    """The episodes that count, of all groups: each figure's sums, and the returns by mission."""
+class _Episode(NamedTuple):
+    """One agent's episode: how many it had played before, its mission if any, and its sums."""
 
-    def __init__(self) -> None:
-        self.sums: dict[str, list[float]] = defaultdict(list)
-        self.by_mission: dict[tuple[int, ...], list[float]] = defaultdict(list)
+    number: int
+    mission: tuple[int, ...]
+    sums: dict[str, float]
 
 
 class _GroupEpisodes:
@@ -53,35 +56,46 @@ class _GroupEpisodes:
     Taking the first episodes to end would favour short ones.
     """
 
-    def __init__(self, group: Group, td: TensorDictBase, quota: Tensor, into: _Finished) -> None:
-        self.group, self.sums, self._finished = group, EpisodeSums(group), into
+    def __init__(self, group: Group, quota: Tensor, *, has_missions: bool) -> None:
+        self.group, self.sums = group, EpisodeSums(group)
+        self._mission_keys = [group.key("mission"), group.key("scenario")] if has_missions else []
         self.quota = quota.reshape(quota.shape + (1,) * len(group.agent_shape))
-        self.played = torch.zeros(group.leading_shape(td), dtype=torch.int64, device=quota.device)
-        self.scored = torch.ones_like(self.played, dtype=torch.bool)
+        self.played = quota.new_zeros(len(quota), *group.agent_shape)
 
-    def add(self, td: TensorDictBase, figures: dict[str, Tensor], *, timed_out: bool) -> None:
-        acts, done = self.sums.moves(td)
-        reward = agent_rewards(self.group, td.get("next")).double()
-        ended, sums = self.sums.add(acts, done | timed_out, {**figures, "return": reward})
+    def add(
+        self, batch: TensorDictBase, figures: dict[str, Tensor], *, cut: bool
+    ) -> list[_Episode]:
+        """The episodes that end in an `[envs, time]` batch, and count."""
+        ended, sums = self.sums.add(batch, figures, cut=cut)
         if not ended.any():
-            return
-        counted = ended & self.scored & (self.played < self.quota)
-        self.played += ended
-        if (mission := td.get(self.group.key("mission"), None)) is not None:
-            scenario = td.get(self.group.key("scenario"), torch.zeros_like(mission))
-            columns = (column[counted].tolist() for column in (mission, scenario, sums["return"]))
-            for *numbers, value in zip(*columns, strict=True):
-                self._finished.by_mission[tuple(numbers)].append(value)
-        for name, total in sums.items():
-            self._finished.sums[name] += total[counted].tolist()
+            return []
+        numbers = self.played + ended.cumsum(0) - 1
+        self.played = numbers[-1] + 1
+        counted = ended & (numbers < self.quota)
+        if (scored := batch.get(self.group.key(_SCORED), None)) is not None:
+            counted &= scored.transpose(0, 1)
+        entries = (batch.get(key, None) for key in self._mission_keys)
+        missions = [entry.transpose(0, 1) for entry in entries if entry is not None]
+        columns = (column[counted].tolist() for column in (numbers, *missions, *sums.values()))
+        return [
+            _Episode(
+                number,
+                tuple(rest[: len(missions)]),
+                dict(zip(sums, rest[len(missions) :], strict=True)),
+            )
+            for number, *rest in zip(*columns, strict=True)
+        ]
 
     def by_env(self) -> Tensor:
         """The episodes that each env has finished."""
-        return self.played.reshape(self.quota.numel(), -1).amax(-1)
+        return self.played.reshape(len(self.played), -1).amax(-1)
 
     def needs_more(self, td: TensorDictBase) -> bool:
         """Whether an agent that is playing, or about to, has not finished its quota."""
-        playing = torch.as_tensor(td.get(self.group.active_key, True) | self.sums.started)
+        active = td.get(self.group.active_key, None)
+        if active is None:
+            return bool((self.played < self.quota).any())
+        playing = active.reshape(self.played.shape) | self.sums.started
         if not playing.any():  # Between two episodes, as in Unity.
             return bool((self.by_env() < self.quota.flatten()).any())
         return bool(((self.played < self.quota) & playing).any())
@@ -90,63 +104,81 @@ class _GroupEpisodes:
 @torch.no_grad()
 def evaluate(
     env: EnvBase,
-    policy: Callable[[TensorDictBase], Any],
+    policy: Policy,
     episodes: int,
     *,
     figures: StepFigures | None = None,
     stop_below: float | None = None,
+    enough: Callable[[int], bool] | None = None,
     on_step: Callable[[TensorDictBase], None] | None = None,
 ) -> Evaluation:
-    """Play `episodes` greedy episodes; fewer if the mean is clearly under `stop_below`."""
-    td, size, finished = env.reset(), env.batch_size.numel(), _Finished()
-    order = torch.arange(size, device=env.device).reshape(env.batch_size)
-    quota = (episodes - order + size - 1) // size
-    trackers = [_GroupEpisodes(group, td, quota, finished) for group in groups_of(env).values()]
+    """Play `episodes` greedy episodes, in rounds of one per env.
+
+    It stops after an earlier round if the mean is clearly under `stop_below`, or if
+    `enough(frames)` is true.
+    """
+    rollouts, size, groups = rollouts_of(env, on_step), env.batch_size.numel(), groups_of(env)
+    rollouts.reset()
+    quota = (episodes - torch.arange(size, device=env.device) + size - 1) // size
+    has_missions = hasattr(env, "mission_name")
+    trackers = [
+        _GroupEpisodes(group, quota, has_missions=has_missions) for group in groups.values()
+    ]
     against_random = simulation_of(env).turn_based
+    if against_random:
+        policy = _with_random_opponents(env, policy, rollouts)
+    finished: list[_Episode] = []
     steps = illegal = round_start = rounds = 0
-    complete = True
-    while any(tracker.needs_more(td) for tracker in trackers):
-        random_td = env.rand_action(td.copy()) if against_random else None
+    complete, longest = True, 1 if on_step else max(_FRAMES_PER_BATCH // size, 1)
+    while any(tracker.needs_more(rollouts.state) for tracker in trackers):
+        left = round_start + MAX_EPISODE_STEPS - steps
+        count = min(max(steps // _STEPS_PER_SPARE_STEP, 1), longest, left)
         with set_exploration_type(ExplorationType.DETERMINISTIC):
-            td = policy(td)
-        if random_td is not None:
-            _use_random_opponents(trackers, td, random_td, order)
-        if on_step is None:
-            step, td = env.step_and_maybe_reset(td)
-        else:  # Before the reset, so that it can see how an episode ends.
-            on_step(step := env.step(td))
-            td = env.maybe_reset(env.step_mdp(step))
-        steps += 1
-        timed_out = steps - round_start >= MAX_EPISODE_STEPS
+            batch = rollouts.collect(policy, count)
+        steps += count
         for tracker in trackers:
-            illegal += mask_figures(tracker.group, step)[0]
-            tracker.add(step, figures(step) if figures else {}, timed_out=timed_out)
-        if timed_out:
+            illegal += mask_figures(tracker.group, batch)[0]
+            finished += tracker.add(batch, figures(batch) if figures else {}, cut=count == left)
+        fewest = min(int(tracker.by_env().min()) for tracker in trackers)
+        if count == left:
             break
-        if (fewest := min(int(tracker.by_env().min()) for tracker in trackers)) > rounds:
+        if fewest > rounds:
             rounds, round_start = fewest, steps
-            if stop_below is not None and _is_clearly_below(finished.sums["return"], stop_below):
-                complete = not any(tracker.needs_more(td) for tracker in trackers)
+            below = stop_below is not None and _is_clearly_below(finished, stop_below)
+            if below or (enough and enough(steps * size)):
+                complete = not any(tracker.needs_more(rollouts.state) for tracker in trackers)
                 break
-    records = {name: values for name, values in finished.sums.items() if values}
+    if not complete:  # The envs that are ahead have had short episodes.
+        finished, quota = (
+            [each for each in finished if each.number < rounds],
+            quota.clamp(max=rounds),
+        )
+    names = finished[0].sums if finished else ()
+    records = {name: [each.sums[name] for each in finished] for name in names}
     returns = records.pop("return", [math.nan])
     if against_random:
         records["win_rate"] = [float(value > 0) for value in returns]
-    played = [tracker.by_env().minimum(quota.flatten()) for tracker in trackers]
-    missions = sorted(finished.by_mission.items()) if hasattr(env, "mission_name") else []
     return Evaluation(
         mean_return=statistics.fmean(returns),
-        episodes=max(int(counts.sum()) for counts in played),
+        episodes=max(int(tracker.by_env().minimum(quota).sum()) for tracker in trackers),
         frames=steps * size,
         illegal_actions=illegal,
         figures={name: statistics.fmean(values) for name, values in records.items()},
-        return_by_mission={env.mission_name(*key): statistics.fmean(v) for key, v in missions},
+        return_by_mission=_by_mission(env, finished) if has_missions else {},
         complete=complete,
         standard_error=float(np.std(returns)) / math.sqrt(len(returns)),
     )
 
 
-def _is_clearly_below(returns: list[float], target: float) -> bool:
+def _by_mission(env: EnvBase, finished: list[_Episode]) -> dict[str, float]:
+    returns = defaultdict(list)
+    for episode in finished:
+        returns[episode.mission].append(episode.sums["return"])
+    return {env.mission_name(*key): statistics.fmean(returns[key]) for key in sorted(returns)}
+
+
+def _is_clearly_below(finished: list[_Episode], target: float) -> bool:
+    returns = [episode.sums["return"] for episode in finished]
     if len(returns) < _MIN_EPISODES_TO_STOP_EARLY:
         return False
     # Use quantiles, so that outliers do not widen the margin.
@@ -154,15 +186,21 @@ def _is_clearly_below(returns: list[float], target: float) -> bool:
     return statistics.fmean(returns) + (high - low) / math.sqrt(len(returns)) < target
 
 
-def _use_random_opponents(
-    trackers: list[_GroupEpisodes], td: TensorDictBase, random_td: TensorDictBase, order: Tensor
-) -> None:
+def _with_random_opponents(env: EnvBase, policy: Policy, rollouts: Rollouts) -> Policy:
     """Keep the policy's action for one player per game, in rotation; the others act randomly."""
-    players = [math.prod(tracker.group.agent_shape) for tracker in trackers]
-    games = torch.stack([tracker.by_env() for tracker in trackers]).amax(0).reshape(order.shape)
-    scored = torch.nn.functional.one_hot((order + games) % sum(players), sum(players)).bool()
-    for tracker, own in zip(trackers, scored.split(players, dim=-1), strict=True):
-        tracker.scored = own.reshape(tracker.played.shape)
-        for key in [*tracker.group.action_keys, tracker.group.mask_key]:
-            if (value := td.get(key, None)) is not None:
-                td.set(key, where_rows(tracker.scored, value, random_td.get(key)))
+    groups = groups_of(env).values()
+    players = [math.prod(group.agent_shape) for group in groups]
+
+    def act(td: TensorDictBase) -> TensorDictBase:
+        random_td = env.rand_action(td.copy())
+        td = policy(td)
+        seats = (np.arange(td.numel()) + rollouts.episodes) % sum(players)
+        scored = torch.eye(sum(players), dtype=torch.bool, device=env.device)[seats]
+        for group, own in zip(groups, scored.split(players, dim=-1), strict=True):
+            td.set(group.key(_SCORED), own := own.reshape(group.leading_shape(td)))
+            for key in [*group.action_keys, group.mask_key]:
+                if (value := td.get(key, None)) is not None:
+                    td.set(key, where_rows(own, value, random_td.get(key)))
+        return td
+
+    return act

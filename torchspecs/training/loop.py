@@ -20,9 +20,11 @@ from torchspecs.training.runs.loading import load_weights
 
 _SECONDS_BETWEEN_SAVES = 5.0
 # The minimum number of training frames per evaluation frame.
-_TRAINING_PER_EVALUATION = 3
+_TRAINING_PER_EVALUATION = 12
 # Without a target: the most evaluations along the curve, and the share of episodes in each.
 _CURVE_POINTS, _CURVE_SHARE = 10, 0.1
+# Unless `eval_episodes` is given, the last evaluation gets this share of the training time.
+_LAST_EVALUATION_SHARE, _LAST_EVALUATION_MIN_SECONDS = 0.05, 3.0
 
 
 class Training:
@@ -76,9 +78,9 @@ class Training:
             start = time.perf_counter()
             batch = batches.collect()
             learned = self.algorithm.update(batch, progress.frames / options.frames)
-            progress.seconds += time.perf_counter() - start
             progress.frames += batch.numel()
             row, illegal = figures.read(batch)
+            progress.seconds += time.perf_counter() - start
             progress.illegal_actions += illegal
             row.update(learned, frames=progress.frames, seconds=round(progress.seconds, 3))
             progress.history.append(row)
@@ -93,7 +95,7 @@ class Training:
             if time.perf_counter() - saved_at > _SECONDS_BETWEEN_SAVES:
                 self.save()
                 saved_at = time.perf_counter()
-        return self._evaluate(options.eval_episodes)
+        return self._evaluate_last()
 
     def _ends_the_run(self, evaluation: Evaluation) -> bool:
         target = self.options.target_return
@@ -103,25 +105,35 @@ class Training:
         return met or self.progress.frames >= self.options.frames
 
     def _evaluate_if_due(self) -> Evaluation | None:
+        """The schedule counts frames and not seconds, so that a seed always gives the same run."""
         options, frames = self.options, self.progress.frames
         if frames >= options.frames:
-            return self._evaluate(options.eval_episodes)
+            return self._evaluate_last()
         if frames < self._next_evaluation:
             return None
-        if options.target_return is None:
-            share = max(options.eval_episodes * _CURVE_SHARE, self._eval_env.batch_size.numel())
-            evaluation = self._evaluate(round(share))
+        episodes, target, min_gap = options.most_eval_episodes, options.target_return, 0
+        if target is None:
+            min_gap = options.frames // _CURVE_POINTS
+            episodes = round(max(episodes * _CURVE_SHARE, self._eval_env.batch_size.numel()))
+            budget = min_gap / max(_TRAINING_PER_EVALUATION, 1)
+            evaluation = self._evaluate(episodes, enough=lambda played: played >= budget)
         else:
-            evaluation = self._evaluate(options.eval_episodes, options.target_return)
+            evaluation = self._evaluate(episodes, stop_below=target)
             if self._ends_the_run(evaluation):
                 # Among many evaluations one passes by luck, so confirm it on a fresh sample.
-                evaluation = self._evaluate(options.eval_episodes, options.target_return)
-        min_gap = options.frames // _CURVE_POINTS if options.target_return is None else 0
+                evaluation = self._evaluate(episodes, stop_below=target)
         self._next_evaluation = frames + max(evaluation.frames * _TRAINING_PER_EVALUATION, min_gap)
         return evaluation
 
-    def _evaluate(self, episodes: int, target: float | None = None) -> Evaluation:
-        env, figures = self._eval_env, self._figures
-        evaluation = evaluate(env, self.policy, episodes, figures=figures, stop_below=target)
+    def _evaluate_last(self) -> Evaluation:
+        if self.options.eval_episodes:
+            return self._evaluate(self.options.eval_episodes)
+        budget = max(_LAST_EVALUATION_SHARE * self.progress.seconds, _LAST_EVALUATION_MIN_SECONDS)
+        deadline = time.perf_counter() + budget
+        episodes = self.options.most_eval_episodes
+        return self._evaluate(episodes, enough=lambda _: time.perf_counter() > deadline)
+
+    def _evaluate(self, episodes: int, **stops: Any) -> Evaluation:
+        evaluation = evaluate(self._eval_env, self.policy, episodes, figures=self._figures, **stops)
         self.progress.illegal_actions += evaluation.illegal_actions
         return evaluation

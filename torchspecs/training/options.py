@@ -22,6 +22,7 @@ _WHOLE_NUMBERS = {
     "epochs": (1, 1_000),
     "eval_episodes": (1, 1_000_000),
     "workers": (0, 1_024),
+    "threads": (1, 1_024),
 }
 _REAL_NUMBERS = {
     "lr": (1e-12, 10),
@@ -61,7 +62,7 @@ class Options:
     hidden: tuple[int, ...] = (64, 64)
     central_critic: bool = False
     recurrent: str | None = None
-    eval_episodes: int = 300
+    eval_episodes: int | None = None
     task_rule: bool = True
     env_kwargs: Mapping[str, Any] = field(default_factory=dict)
     missions: Mapping[str, Any] | None = None
@@ -71,7 +72,13 @@ class Options:
     grayscale: bool = False
     screen_size: int = 64
     workers: int = 0
+    threads: int = 1
     device: str = "cpu"
+
+    @property
+    def most_eval_episodes(self) -> int:
+        """`eval_episodes`, or else the default, which a slow last evaluation may fall short of."""
+        return self.eval_episodes or 300
 
     @classmethod
     def of(cls, *layers: Mapping[str, Any]) -> Self:

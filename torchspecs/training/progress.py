@@ -6,14 +6,12 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
-import torch
 from rich import progress as bars
 from rich.console import Console
 from tensordict import TensorDictBase
 
 from torchspecs._extras import require
 from torchspecs.actions.groups import Group
-from torchspecs.losses.advantage import agent_rewards
 from torchspecs.training.episodes import EpisodeSums, mask_figures
 
 Row = dict[str, float]
@@ -38,12 +36,9 @@ class BatchFigures:
     def read(self, batch: TensorDictBase) -> tuple[Row, int]:
         """The batch's metrics, and its number of illegal actions."""
         returns: list[float] = []
-        for group, sums in self._sums.items():
-            columns = (*sums.moves(batch), agent_rewards(group, batch.get("next")))
-            steps = zip(*(column.unbind(1) for column in columns), strict=True)
-            results = [sums.add(acts, done, {"return": reward}) for acts, done, reward in steps]
-            ended = torch.stack([ended for ended, _ in results])
-            returns += torch.stack([totals["return"] for _, totals in results])[ended].tolist()
+        for sums in self._sums.values():
+            ended, totals = sums.add(batch, {})
+            returns += totals["return"][ended].tolist()
         illegal, shares = zip(*(mask_figures(group, batch) for group in self._sums), strict=True)
         row = {"allowed_share": statistics.fmean(shares)}
         if returns:

@@ -38,6 +38,7 @@ class TrainResult:
         illegal_actions: Actions, in training and evaluation, that their mask forbade.
         figures: The task's own figures from that evaluation, such as a win rate.
         out: The run folder.
+        episodes: The number of episodes in that evaluation.
     """
 
     policy: PolicyBase
@@ -47,6 +48,7 @@ class TrainResult:
     illegal_actions: int
     figures: dict[str, float]
     out: Path
+    episodes: int = 0
 
 
 def train(
@@ -62,6 +64,7 @@ def train(
     mask_hook: Rules = None,
     rule: Rules = None,
     ray: str | None = None,
+    threads: int | None = None,
     progress: bool = False,
     tensorboard: bool = False,
     **options: Any,
@@ -83,6 +86,8 @@ def train(
         mask_hook: As for `MaskedPolicy`.
         rule: Narrows the env's mask.
         ray: The address of a Ray cluster for the `workers` to run on.
+        threads: torch's thread count during the run. Default 1: more pay only for large nets, and
+            are several times slower when other programs use the cores.
         progress: Show a progress bar.
         tensorboard: Log to `out/tensorboard` too.
         **options: `num_envs`, `steps`, `minibatch`, `epochs`, `lr`, `anneal`, `gamma`, `lmbda`,
@@ -94,6 +99,7 @@ def train(
     task_id, task = find_task(task_or_env) if isinstance(task_or_env, str) else (None, None)
     stored = _stored_run(out, code, resume=resume, overwrite=overwrite)
     given = {"seed": seed, "frames": frames, "target_return": target_return, **options}
+    given["threads"] = threads
     chosen = Options.of(task.train_defaults if task else {}, stored.get("options", {}), given)
     if stored:
         _refuse_change("task", stored["task"], task_id)
@@ -107,6 +113,8 @@ def train(
     title = task_id or "env"
 
     with ExitStack() as stack:
+        stack.callback(torch.set_num_threads, torch.get_num_threads())
+        torch.set_num_threads(chosen.threads)
         on_gpu = torch.device(chosen.device).type == "cuda"
         stack.enter_context(torch.random.fork_rng(devices=[chosen.device] if on_gpu else []))
         torch.manual_seed(seeds[0])
@@ -135,13 +143,13 @@ def train(
 
     done = training.progress
     scores = evaluation.mean_return, done.illegal_actions, evaluation.figures
-    return TrainResult(policy, done.frames, done.seconds, *scores, folder.path)
+    return TrainResult(policy, done.frames, done.seconds, *scores, folder.path, evaluation.episodes)
 
 
 def _evaluation_envs(options: Options) -> int:
     """Fewer where a target is checked often: a poor policy plays each episode to its limit."""
     wanted = options.num_envs if options.target_return is None else max(options.num_envs // 4, 16)
-    return min(wanted, options.num_envs, options.eval_episodes)
+    return min(wanted, options.num_envs, options.most_eval_episodes)
 
 
 def _stored_run(out: Any, code: dict[str, Any], *, resume: bool, overwrite: bool) -> dict[str, Any]:

@@ -20,6 +20,25 @@ from torchspecs.distributions.plain_softmax import PlainSoftmax
 _FLOOR = -1000.0
 
 
+def shifted_table(logits: ndarray, mask: ndarray) -> tuple[Layout, ndarray] | None:
+    """s for `[rows, n]` logits; None if a row has no finite largest allowed logit."""
+    if (layout := choose_layout(mask)) is None:
+        return None
+    table = layout.pack(logits)
+    largest = layout.reduce(np.maximum, table)
+    if np.count_nonzero(np.isfinite(largest)) < layout.rows:
+        return None
+    table -= layout.spread(largest)
+    return layout, table
+
+
+def mean_shift(layout: Layout, shifted: ndarray, weights: ndarray, total: ndarray) -> ndarray:
+    """Each row's mean of s."""
+    weighted = shifted.clip(_FLOOR, 0)
+    weighted *= weights
+    return layout.reduce(np.add, weighted) / total
+
+
 class LargeSoftmax:
     """What `PlainSoftmax` computes, for rows whose largest allowed logit is finite."""
 
@@ -37,15 +56,8 @@ class LargeSoftmax:
     def attempt(cls, logits: Tensor, mask: Tensor) -> "LargeSoftmax | None":
         """Build one, unless a row is empty or its largest allowed logit is not finite."""
         n = logits.shape[-1]
-        layout = choose_layout(mask.numpy().reshape(-1, n))
-        if layout is None:
-            return None
-        table = layout.pack(logits.numpy(force=True).reshape(-1, n))
-        largest = layout.reduce(np.maximum, table)
-        if np.count_nonzero(np.isfinite(largest)) < layout.rows:
-            return None
-        table -= layout.spread(largest)
-        return cls(logits, layout, table)
+        found = shifted_table(logits.numpy(force=True).reshape(-1, n), mask.numpy().reshape(-1, n))
+        return found and cls(logits, *found)
 
     def _weights(self) -> ndarray:
         """Weights that the caller may overwrite. The first caller saves an exp()."""
@@ -104,14 +116,9 @@ class LargeSoftmax:
             return self.plain().entropy()
         with np.errstate(all="ignore"):
             weights = self._weights()
-            mean = self._mean(weights, self._layout.reduce(np.add, weights))
+            total = self._layout.reduce(np.add, weights)
+            mean = mean_shift(self._layout, self._shifted, weights, total)
         return self._per_row(self._log_total - mean)
-
-    def _mean(self, weights: ndarray, total: ndarray) -> ndarray:
-        """Each row's mean of s."""
-        weighted = self._shifted.clip(_FLOOR, 0)
-        weighted *= weights
-        return self._layout.reduce(np.add, weighted) / total
 
     def _per_row(self, values: ndarray) -> Tensor:
         return torch.from_numpy(values.reshape(self._shape[:-1]))
@@ -125,7 +132,7 @@ class _Track(torch.autograd.Function):
         ctx: Any, logits: Tensor, softmax: LargeSoftmax, weights: ndarray, total: ndarray
     ) -> tuple[Tensor, ...]:
         ctx.layout, ctx.total, ctx.shape = softmax._layout, total, logits.shape
-        ctx.mean = softmax._mean(weights, total)
+        ctx.mean = mean_shift(ctx.layout, softmax._shifted, weights, total)
         shifted, log_total = torch.from_numpy(softmax._shifted), softmax._log_total
         # As saved tensors, the large arrays are freed by the backward pass.
         ctx.save_for_backward(shifted, torch.from_numpy(weights))
@@ -136,28 +143,36 @@ class _Track(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor, None, None, None]:
         if torch.is_grad_enabled() or not is_eager() or any(map(is_batched_gradient, grads)):
             return _gradient_in_torch(ctx, *grads), None, None, None
-        arrays = [grad if grad is None else grad.numpy(force=True) for grad in grads]
-        return torch.from_numpy(_gradient(ctx, *arrays).reshape(ctx.shape)), None, None, None
+        of_shifted, *of_rows = (grad if grad is None else grad.numpy(force=True) for grad in grads)
+        shifted, weights = (table.numpy(force=True) for table in ctx.saved_tensors)
+        table = softmax_gradient(ctx.layout, shifted, weights, ctx.total, ctx.mean, *of_rows)
+        if of_shifted is not None:
+            table += of_shifted
+        gradient = ctx.layout.unpack_gradient(table).reshape(ctx.shape)
+        return torch.from_numpy(gradient), None, None, None
 
 
 @np.errstate(all="ignore")
-def _gradient(
-    ctx: Any, of_shifted: ndarray | None, of_log_total: ndarray | None, of_entropy: ndarray | None
+def softmax_gradient(
+    layout: Layout,
+    shifted: ndarray,
+    weights: ndarray,
+    total: ndarray,
+    mean: ndarray,
+    of_log_total: ndarray | None,
+    of_entropy: ndarray | None,
 ) -> ndarray:
-    layout, (shifted, weights) = ctx.layout, ctx.saved_tensors
-    factor = (0 if of_log_total is None else of_log_total.reshape(-1)) / ctx.total
+    """The table of a loss's gradient for s, from those for log(sum w) and for the entropy."""
+    factor = (0 if of_log_total is None else of_log_total.reshape(-1)) / total
     if of_entropy is None:
-        table = weights.numpy() * layout.spread(factor)
-    else:
-        slope = of_entropy.reshape(-1) / ctx.total
-        factor += slope * ctx.mean
-        table = shifted.numpy(force=True).clip(_FLOOR, 0)
-        table *= layout.spread(slope)
-        np.subtract(layout.spread(factor), table, table)
-        table *= weights.numpy()
-    if of_shifted is not None:
-        table += of_shifted
-    return layout.unpack_gradient(table)
+        return weights * layout.spread(factor)
+    slope = of_entropy.reshape(-1) / total
+    factor += slope * mean
+    table = shifted.clip(_FLOOR, 0)
+    table *= layout.spread(slope)
+    np.subtract(layout.spread(factor), table, table)
+    table *= weights
+    return table
 
 
 def _gradient_in_torch(

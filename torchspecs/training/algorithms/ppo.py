@@ -1,7 +1,8 @@
 """Proximal policy optimisation."""
 
-from collections.abc import Iterator
-from typing import Any
+import statistics
+from collections.abc import Iterable
+from typing import Any, cast
 
 import torch
 from tensordict import TensorDictBase
@@ -11,16 +12,17 @@ from torchrl.modules import set_recurrent_mode
 
 from torchspecs.actions.groups import groups_of
 from torchspecs.actions.rules import Rules
-from torchspecs.errors import SetupError
 from torchspecs.losses.advantage import agent_flags, agent_rewards
-from torchspecs.losses.ppo import ppo_loss
+from torchspecs.losses.ppo import GroupPPOLoss, ppo_loss
+from torchspecs.losses.ppo_gradient import FusedPPO, PlainPPO
+from torchspecs.losses.scan import scan_forward
 from torchspecs.policies.base import actor_of
 from torchspecs.policies.group_net import Nets
 from torchspecs.policies.stochastic import MaskedPolicy
+from torchspecs.training.algorithms.adam import ClippedAdam
 from torchspecs.training.algorithms.base import Algorithm
 from torchspecs.training.options import Options
 
-_MAX_GRADIENT_NORM = 0.5
 _SAVED = ("critics", "scales", "optimizer")
 
 
@@ -37,11 +39,11 @@ class RewardScale(nn.Module):
 
     def forward(self, reward: Tensor, done: Tensor) -> Tensor:
         """Scale `[envs, time, ...]` rewards."""
-        sums = []
-        for step, discount in zip(reward.unbind(1), (self._gamma * ~done).unbind(1), strict=True):
-            sums.append(self._discounted + step)
-            self._discounted = sums[-1] * discount
-        seen = torch.stack(sums).double()
+        discount = self._gamma * (~done).movedim(1, 0).double()
+        # A step's discount applies to the sum that it hands on.
+        carry = torch.cat([torch.ones_like(discount[:1]), discount[:-1]])
+        seen = scan_forward(reward.movedim(1, 0).double(), carry, self._discounted)
+        self._discounted = seen[-1] * discount[-1]
         self.moments += torch.stack([torch.ones_like(seen).sum(), seen.sum(), seen.square().sum()])
         count, total, squares = self.moments
         # The floor matters while all returns are equal, as before the first sparse reward.
@@ -79,8 +81,7 @@ class PPO(Algorithm[MaskedPolicy]):
         ).to(device)
         self.critics = nn.ModuleList(loss.get_submodule("critic_network") for loss in self.losses)
         self.scales = nn.ModuleList(RewardScale(options.gamma) for _ in self.groups).to(device)
-        self._parameters = [*policy.parameters(), *self.critics.parameters()]
-        self.optimizer = torch.optim.Adam(self._parameters, options.lr, eps=1e-5, fused=True)
+        self.optimizer = ClippedAdam([*policy.parameters(), *self.critics.parameters()], options.lr)
 
     def state_dict(self) -> dict[str, Any]:
         return {name: getattr(self, name).state_dict() for name in _SAVED}
@@ -91,37 +92,33 @@ class PPO(Algorithm[MaskedPolicy]):
 
     def update(self, batch: TensorDictBase, progress: float) -> dict[str, float]:
         options = self.options
-        self.optimizer.param_groups[0]["lr"] = options.lr * (1 - progress * options.anneal)
+        self.optimizer.set_learning_rate(options.lr * (1 - progress * options.anneal))
         batch = batch.copy()
         following = batch.get("next")
-        for group, loss, scale in zip(self.groups, self.losses, self.scales, strict=True):
+        for group, scale in zip(self.groups, self.scales, strict=True):
             scaled = scale(agent_rewards(group, following), agent_flags(group, following, "done"))
             following.set(group.key("reward"), scaled.unsqueeze(-1))
-            loss.value_estimator(batch)  # type: ignore[operator]
-        batch = batch.exclude("next", "collector")
+        learners = self._learners(batch)
         with set_recurrent_mode(self._recurrent):
             for _ in range(options.epochs):
-                for minibatch in self._minibatches(batch):
-                    results = [loss(minibatch) for loss in self.losses]
-                    self._step(results)
-        entropy = torch.stack([result.get("entropy") for result in results]).mean()
-        return {"entropy": float(entropy)}
+                for indices in self._minibatches(batch):
+                    self.optimizer.zero_grad()
+                    terms = [learner.backward(indices) for learner in learners]
+                    self.optimizer.step()
+        return {"entropy": statistics.fmean(float(each["entropy"]) for each in terms)}
 
-    def _minibatches(self, batch: TensorDictBase) -> Iterator[TensorDictBase]:
-        # A recurrent net learns from whole sequences.
-        rows = batch if self._recurrent else batch.reshape(-1)
-        count = min(max(1, round(batch.numel() / self.options.minibatch)), len(rows))
-        for indices in torch.randperm(len(rows), device=batch.device).tensor_split(count):
-            yield rows[indices]
-
-    def _step(self, results: list[TensorDictBase]) -> None:
-        terms = [v for result in results for name, v in result.items() if name.startswith("loss_")]
-        self.optimizer.zero_grad()
-        torch.stack(terms).sum().backward()
-        norm = nn.utils.clip_grad_norm_(self._parameters, _MAX_GRADIENT_NORM)
-        if not norm.isfinite():
-            raise SetupError(
-                "a gradient is not finite, so training stops to protect the weights. Look for"
-                " NaN or inf in the env's observations and rewards, or lower `lr`."
+    def _learners(self, batch: TensorDictBase) -> list[PlainPPO]:
+        """Each group's loss on this batch, with its advantages estimated."""
+        learners = []
+        for loss in cast(Iterable[GroupPPOLoss], self.losses):
+            fused = not self._recurrent and FusedPPO.fits(loss)
+            learners.append(
+                FusedPPO(loss, batch) if fused else PlainPPO(loss, batch, self._recurrent)
             )
-        self.optimizer.step()
+        return learners
+
+    def _minibatches(self, batch: TensorDictBase) -> tuple[Tensor, ...]:
+        # A recurrent net learns from whole sequences.
+        rows = len(batch) if self._recurrent else batch.numel()
+        count = min(max(1, round(batch.numel() / self.options.minibatch)), rows)
+        return torch.randperm(rows, device=batch.device).tensor_split(count)

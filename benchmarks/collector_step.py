@@ -1,0 +1,51 @@
+"""One env under TorchRL's `Collector`: our env and policy against TorchRL's own."""
+
+from collections.abc import Iterator
+
+import torch
+from tensordict.nn import TensorDictModule
+from torchrl.collectors import Collector
+from torchrl.data import Binary, Composite
+from torchrl.envs import GymWrapper, default_info_dict_reader
+from torchrl.modules import MLP, MaskedCategorical, ProbabilisticActor
+
+import torchspecs as ts
+from benchmarks.cheap_envs import Flat
+from benchmarks.harness import Result, compare
+from torchspecs._compat.torchrl import collector_options
+
+STEPS = 500
+
+
+class MaskInInfo(Flat):
+    """Offers its mask where both sides read it."""
+
+    def reset(self, **kwargs):
+        return super().reset(**kwargs)[0], {"action_mask": self.action_masks()}
+
+    def step(self, action):
+        return *super().step(action)[:4], {"action_mask": self.action_masks()}
+
+
+def collecting(env, policy):
+    return iter(Collector(env, policy, frames_per_batch=STEPS, **collector_options())).__next__
+
+
+def torchrl_collecting():
+    env = GymWrapper(MaskInInfo(), categorical_action_encoding=True)
+    spec = Composite(action_mask=Binary(32, dtype=torch.bool))
+    env.set_info_dict_reader(default_info_dict_reader(["action_mask"], spec))
+    actor = ProbabilisticActor(
+        TensorDictModule(MLP(64, 32, num_cells=[64, 64]), ["observation"], ["logits"]),
+        in_keys={"logits": "logits", "mask": "action_mask"},
+        distribution_class=MaskedCategorical,
+        return_log_prob=True,
+    )
+    return collecting(env, actor)
+
+
+def run() -> Iterator[Result]:
+    env = ts.with_mask(MaskInInfo())
+    peers = {"GymWrapper with TorchRL's masked actor": torchrl_collecting()}
+    ours = collecting(env, ts.MaskedPolicy(env))
+    yield compare(f"{STEPS} steps of 1 env under Collector", ours, peers, target=1.3)

@@ -1,0 +1,56 @@
+"""Chooses from a few masked logits in arrays, by the largest logit plus Gumbel noise."""
+
+import math
+from functools import lru_cache
+
+import numpy as np
+import torch
+from numpy import ndarray
+
+from torchspecs.actions.branch_arrays import branch_arrays
+
+# Above this many logits, padding included, noise for each costs more than an inverse CDF's calls.
+_MAX_LOGITS = 2048
+
+
+def gumbel_noise(shape: tuple[int, ...]) -> ndarray:
+    """Standard Gumbel draws from torch's generator, in float64 so that rare choices stay exact."""
+    return (
+        torch.empty(shape, dtype=torch.float64, device="cpu").exponential_().log_().neg_().numpy()
+    )
+
+
+class GumbelChooser:
+    """For `[rows, sum(branches)]` logits, in any leading shape."""
+
+    def __init__(self, branches: tuple[int, ...], rows: int) -> None:
+        self._starts = branch_arrays(branches, rows).starts
+        self._branches, self.size = len(branches), rows * sum(branches)
+        # A short branch repeats its last column, which a tie never prefers to the column itself.
+        steps = np.minimum.outer(np.tile(branches, rows) - 1, np.arange(max(branches)))
+        self._columns = self._starts[:, None] + steps
+
+    @np.errstate(all="ignore")
+    def choose(
+        self, logits: ndarray, mask: ndarray, noise: ndarray | None
+    ) -> tuple[ndarray, ndarray] | None:
+        """Flat choices and each row's log-probability. With no `[size]` noise, the greedy ones.
+
+        None if a branch is empty or its logits are not usable.
+        """
+        masked = np.where(mask.ravel(), logits.ravel(), -math.inf).astype(np.float64)
+        choices = (masked if noise is None else masked + noise).take(self._columns).argmax(1)
+        log_prob = masked.take(choices + self._starts)
+        log_prob -= np.logaddexp.reduceat(masked, self._starts)
+        if self._branches > 1:
+            log_prob = np.add.reduce(log_prob.reshape(-1, self._branches), 1)
+        if np.count_nonzero(np.isfinite(log_prob)) < len(log_prob):
+            return None
+        return choices, log_prob.astype(logits.dtype)
+
+
+@lru_cache(maxsize=64)
+def gumbel_chooser(branches: tuple[int, ...], rows: int) -> GumbelChooser | None:
+    """The chooser for this shape, unless the distributions themselves are faster on it."""
+    fits = 0 < rows * len(branches) * max(branches, default=0) <= _MAX_LOGITS
+    return GumbelChooser(branches, rows) if fits else None

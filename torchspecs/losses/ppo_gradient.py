@@ -1,0 +1,199 @@
+"""A PPO loss's gradient on the minibatches of one batch: by autograd, or written out by hand."""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy import ndarray
+from tensordict import NestedKey, TensorDictBase
+from torch import Tensor
+
+from torchspecs.distributions.arguments import upcast
+from torchspecs.distributions.fast.scored import ScoredChoices
+from torchspecs.losses.advantage import active_agents, agent_flags
+from torchspecs.losses.ppo import GroupPPOLoss
+from torchspecs.networks.dense import DenseNet
+from torchspecs.policies.base import actor_of
+
+# The critic scores a batch in pieces of this size, which stay in the cache.
+_FRAMES_PER_PASS = 1024
+
+
+class PlainPPO:
+    """TorchRL's loss on an `[envs, time]` batch. It takes any policy, on any device.
+
+    A minibatch is a set of frames, or with `by_sequence` of envs.
+    """
+
+    def __init__(
+        self, loss: GroupPPOLoss, batch: TensorDictBase, by_sequence: bool = False
+    ) -> None:
+        self.loss = loss
+        batch = self._with_advantages(batch.copy()).exclude("next", "collector")
+        self.rows = batch if by_sequence else batch.reshape(-1)
+
+    def _with_advantages(self, batch: TensorDictBase) -> TensorDictBase:
+        return self.loss.value_estimator(batch)
+
+    def backward(self, indices: Tensor) -> dict[str, Any]:
+        """Add a minibatch's gradient to each `grad`; return the loss's terms and the entropy."""
+        result = self.loss(self.rows[indices])
+        terms = {name: value for name, value in result.items() if name.startswith("loss_")}
+        torch.stack(list(terms.values())).sum().backward()
+        return {name: result.get(name).detach() for name in [*terms, "entropy"]}
+
+
+class _Autograd:
+    """Any net, as a function from a tensordict of frames to `[frames, *agents, outputs]`."""
+
+    def __init__(self, net: Callable[[TensorDictBase], Tensor], frames: TensorDictBase) -> None:
+        self._net, self._frames = net, frames
+
+    def forward(self, frames: ndarray, rows: ndarray, kept: ndarray | None) -> ndarray:
+        output = upcast(self._net(self._frames[torch.from_numpy(frames)])).flatten(0, -2)
+        self._output = output if kept is None else output[torch.from_numpy(kept)]
+        return self._output.numpy(force=True)
+
+    def backward(self, gradient: ndarray) -> None:
+        if self._output.requires_grad:
+            self._output.backward(torch.from_numpy(gradient).to(self._output.dtype))
+
+
+class _ByAgent:
+    """An MLP that sees each agent alone, and so runs only on the rows that count."""
+
+    def __init__(self, net: DenseNet, inputs: Sequence[ndarray]) -> None:
+        self._net, self._inputs, self.backward = net, inputs, net.backward
+
+    def forward(self, frames: ndarray, rows: ndarray, kept: ndarray | None) -> ndarray:
+        return self._net.forward([each.take(rows, 0) for each in self._inputs], learning=True)
+
+
+class _ByFrame:
+    """An MLP that sees a frame's agents together, and gives each of them one value."""
+
+    def __init__(self, net: DenseNet, inputs: Sequence[ndarray]) -> None:
+        self._net, self._inputs = net, inputs
+
+    def forward(self, frames: ndarray, rows: ndarray, kept: ndarray | None) -> ndarray:
+        inputs = [each.take(frames, 0) for each in self._inputs]
+        output, self._kept = self._net.forward(inputs, learning=True).reshape(-1, 1), kept
+        return output if kept is None else output[kept]
+
+    def backward(self, gradient: ndarray) -> None:
+        if self._kept is not None:
+            gradient, given = np.zeros((len(self._kept), 1), gradient.dtype), gradient
+            gradient[self._kept] = given
+        self._net.backward(gradient)
+
+
+class FusedPPO(PlainPPO):
+    """The same loss for independent discrete branches, in NumPy, on the moves that count.
+
+    It takes the loss as `train` sets it up: standardised advantages, a squared error for the
+    critic, and means. A minibatch with a fault in it goes to the plain loss, which names the fault.
+    """
+
+    def __init__(self, loss: GroupPPOLoss, batch: TensorDictBase) -> None:
+        actor = actor_of(loss.actor_network)
+        self._group = group = actor.group
+        self._agents = math.prod(group.agent_shape)
+        self._ratio_range = 1 - float(loss.clip_epsilon), 1 + float(loss.clip_epsilon)
+        self._entropy_coeff, self._critic_coeff = (
+            float(loss.entropy_coeff),
+            float(loss.critic_coeff),
+        )
+        super().__init__(loss, batch)
+        rows = self.rows
+        dense = actor.net.on_arrays(actor.env)
+        self._actor: Any = (
+            _Autograd(lambda td: actor.net(td, td.get(group.mask_key))[0], rows)
+            if dense is None
+            else _ByAgent(dense, self._by_agent(rows, actor.net.in_keys))
+        )
+        self._critic = self._critic_on(rows)
+        names = ("action_mask", "action_log_prob", "advantage", "value_target")
+        self._mask, *columns = self._by_agent(rows, map(group.key, names))
+        self._old_log_prob, self._advantage, self._target = (each.ravel() for each in columns)
+        self._choices = group.read_actions(rows).discrete.reshape(len(self._mask), -1).numpy()
+        counted = rows.get(group.key("credited"), None)
+        self._counted = None if counted is None else counted.reshape(-1).numpy()
+
+    @staticmethod
+    def fits(loss: GroupPPOLoss) -> bool:
+        """Whether the loss is on the CPU, and its policy's choices do not depend on each other."""
+        actor = actor_of(loss.actor_network)
+        on_cpu = all(parameter.is_cpu for parameter in loss.parameters())
+        return on_cpu and actor.group.spec.is_discrete and not actor.has_dependent_branches
+
+    def _by_agent(self, frames: TensorDictBase, keys: Iterable[NestedKey]) -> list[ndarray]:
+        axes = len(self._group.agent_shape)
+        return [frames.get(key).flatten(0, axes).numpy(force=True) for key in keys]
+
+    def _critic_on(self, frames: TensorDictBase) -> Any:
+        critic, key = self.loss.critic_network, self._group.key("state_value")
+        net: Any = getattr(critic, "module", None)
+        dense = DenseNet.of(net.encoder, net.head, net, critic) if hasattr(net, "head") else None
+        if dense is None:
+            return _Autograd(lambda td: critic(td).get(key), frames)
+        if dense.sizes[1] == 1:
+            return _ByAgent(dense, self._by_agent(frames, critic.in_keys))
+        return _ByFrame(dense, [frames.get(key).numpy(force=True) for key in critic.in_keys])
+
+    def _rows_of(self, frames: ndarray, counted: ndarray | None) -> tuple[ndarray, ndarray | None]:
+        """The counted rows of these frames, and which of all their rows those are."""
+        rows = np.add.outer(frames * self._agents, np.arange(self._agents)).ravel()
+        kept = None if counted is None else counted[rows]
+        return rows if kept is None else rows[kept], kept
+
+    @torch.no_grad()
+    def _values(self, td: TensorDictBase, needed: Tensor | None) -> Tensor:
+        critic, total = self._critic_on(td.reshape(-1)), td.numel()
+        values = np.zeros(total * self._agents, np.float32)
+        counted = None if needed is None else needed.reshape(-1).numpy()
+        for start in range(0, total, _FRAMES_PER_PASS):
+            frames = np.arange(start, min(start + _FRAMES_PER_PASS, total))
+            rows, kept = self._rows_of(frames, counted)
+            if len(rows):
+                values[rows] = critic.forward(frames, rows, kept)[:, 0]
+        return torch.from_numpy(values).reshape(self._group.leading_shape(td))
+
+    def _with_advantages(self, batch: TensorDictBase) -> TensorDictBase:
+        group, following = self._group, batch.get("next")
+        acts_next = active_agents(group, following)
+        needed = None if acts_next is None else acts_next | agent_flags(group, following, "done")
+        values = self._values(batch, active_agents(group, batch)), self._values(following, needed)
+        return self.loss.value_estimator.from_values(batch, *values)
+
+    @np.errstate(all="ignore")
+    def backward(self, indices: Tensor) -> dict[str, Any]:
+        frames = indices.numpy()
+        rows, kept = self._rows_of(frames, self._counted)
+        if not len(rows):
+            return super().backward(indices)
+        logits = self._actor.forward(frames, rows, kept)
+        stored = self._mask.take(rows, 0), self._choices.take(rows, 0)
+        scored = ScoredChoices.attempt(logits, *stored, self._group.branches)
+        if scored is None:
+            return super().backward(indices)
+        count, advantage = len(rows), self._advantage[rows]
+        if count > 1:
+            advantage = advantage - advantage.sum() / count
+            advantage /= math.sqrt(np.square(advantage).sum() / (count - 1)) + 1e-8
+        ratio = np.exp(scored.log_prob - self._old_log_prob[rows])
+        gain, capped = ratio * advantage, ratio.clip(*self._ratio_range) * advantage
+        # Where the clipped gain is the lower one, it is flat.
+        of_log_prob = np.where(capped < gain, 0, gain * (-1 / count))
+        of_entropy = np.full_like(of_log_prob, -self._entropy_coeff / count)
+        self._actor.backward(scored.gradient(of_log_prob, of_entropy))
+        error = self._critic.forward(frames, rows, kept)[:, 0] - self._target[rows]
+        self._critic.backward(error[:, None] * (2 * self._critic_coeff / count))
+        entropy = scored.entropy.sum() / count
+        return {
+            "loss_objective": -np.minimum(gain, capped).sum() / count,
+            "loss_entropy": -self._entropy_coeff * entropy,
+            "loss_critic": self._critic_coeff * np.square(error).sum() / count,
+            "entropy": entropy,
+        }
