@@ -1,4 +1,7 @@
-"""Tells whether tensors hold values that Python may look at."""
+"""What depends on the internals of torch's tensors, autograd and Adam."""
+
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch.autograd import forward_ad
@@ -15,6 +18,39 @@ def is_eager() -> bool:
     )
 
 
+def is_plain_cpu(value: object) -> bool:
+    """Whether this is a tensor that NumPy may work on in torch's place."""
+    return type(value) is torch.Tensor and value.is_cpu and is_eager()
+
+
 def is_batched_gradient(grad: torch.Tensor | None) -> bool:
     """Whether `grad` comes from `autograd.grad(is_grads_batched=True)`, and so has no storage."""
     return grad is not None and torch._C._functorch.is_legacy_batchedtensor(grad)
+
+
+def bare_adam_step(adam: torch.optim.Adam) -> Callable[[], None]:
+    """`step` of a fused Adam with one group, without the bookkeeping that takes most of its time.
+
+    It holds on to the state and the `grad`s that the last `step` used, all of one dtype.
+    """
+    (options,) = adam.param_groups
+    weights = [weight for weight in options["params"] if weight.grad is not None]
+    names = ("exp_avg", "exp_avg_sq", "step")
+    means, squares, counts = ([adam.state[weight][name] for weight in weights] for name in names)
+    tensors: Any = (
+        [w.detach() for w in weights],
+        [w.grad for w in weights],
+        means,
+        squares,
+        [],
+        counts,
+    )
+    fixed = {name: options[name] for name in ("weight_decay", "eps", "amsgrad", "maximize")}
+    fixed["beta1"], fixed["beta2"] = options["betas"]
+    ones = [torch.ones_like(count) for count in counts]
+
+    def step() -> None:
+        torch._foreach_add_(counts, ones)
+        torch._fused_adam_(*tensors, lr=options["lr"], **fixed)
+
+    return step

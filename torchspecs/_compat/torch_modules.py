@@ -37,6 +37,26 @@ def is_unaltered(module: nn.Module) -> bool:
     )
 
 
+class Fingerprint:
+    """Tells quickly whether a module still has the same parts, hooks and weights' memory."""
+
+    def __init__(self, module: nn.Module) -> None:
+        everywhere = torch.nn.modules.module
+        tables: list[Any] = [everywhere._global_forward_hooks, everywhere._global_forward_pre_hooks]
+        for part in module.modules():
+            tables += part._modules, part._parameters, part._forward_hooks, part._forward_pre_hooks
+        self._tables, self._weights = tables, list(module.parameters())
+        # Holding the entries keeps their ids from being reused.
+        self._entries, self._taken = [list(table.values()) for table in tables], self._take()
+
+    def _take(self) -> list[int]:
+        found = [id(entry) for table in self._tables if table for entry in table.values()]
+        return found + [weight.data_ptr() for weight in self._weights]
+
+    def holds(self) -> bool:
+        return self._take() == self._taken
+
+
 def storage_owner(value: Tensor) -> Tensor:
     """The tensor that a view looks into; any other tensor itself."""
     return value if value._base is None else value._base

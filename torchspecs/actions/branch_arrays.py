@@ -4,6 +4,16 @@ from functools import lru_cache
 
 import numpy as np
 from numpy import ndarray
+from torch import Tensor
+
+from torchspecs._compat.torch import is_plain_cpu
+
+_MAX_QUICK = 4096
+
+
+def all_true(flags: ndarray) -> bool:
+    """`flags.all()` for bools, in a tenth of the time where there are few."""
+    return 0 not in flags.tobytes()
 
 
 class BranchArrays:
@@ -17,19 +27,24 @@ class BranchArrays:
 
     def none_is_empty(self, mask: ndarray) -> bool:
         """Whether every branch of every row allows something."""
-        filled = np.logical_or.reduceat(mask.ravel(), self.starts)
-        return np.count_nonzero(filled) == len(filled)
+        return all_true(np.logical_or.reduceat(mask.ravel(), self.starts))
 
     def all_are_allowed(self, mask: ndarray, choices: ndarray) -> bool:
         """Whether every choice is an integer in range that its mask allows."""
-        flat, count = choices.ravel(), len(self.starts)
-        if flat.dtype.kind not in "iub" or len(flat) != count:
+        flat = choices.ravel()
+        if flat.dtype.kind not in "iub" or len(flat) != len(self.starts):
             return False
         flat = flat.astype(np.int64, copy=False)
         # Read as unsigned, a negative choice is past the end too.
-        if np.count_nonzero(flat.view(np.uint64) >= self._sizes):
-            return False
-        return np.count_nonzero(mask.take(flat + self.starts)) == count
+        in_range = all_true(flat.view(np.uint64) < self._sizes)
+        return in_range and all_true(mask.ravel()[flat + self.starts])
 
 
 branch_arrays = lru_cache(maxsize=64)(BranchArrays)
+
+
+def quick_tests(mask: Tensor, branches: tuple[int, ...]) -> BranchArrays | None:
+    """The tests for a mask so small that torch's calls would cost more than its work."""
+    if is_plain_cpu(mask) and 0 < (size := mask.numel()) <= _MAX_QUICK:
+        return branch_arrays(branches, size // mask.shape[-1])
+    return None

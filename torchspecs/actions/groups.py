@@ -1,6 +1,7 @@
 """Groups of agents that share an action space, and their keys in a tensordict."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
 from itertools import accumulate
 from typing import Any
 
@@ -57,6 +58,12 @@ class Group:
 
     def __str__(self) -> str:
         return f"group {self.name!r}" if self.name else "this env"
+
+    @cached_property
+    def stores_indices(self) -> bool:
+        """Whether every action is discrete, and stored as an index of a type that NumPy has."""
+        indices = ("discrete", "multi_discrete", "binary")
+        return all(part.form in indices and "float" not in part.dtype for part in self.parts)
 
     @property
     def limit_keys(self) -> tuple[NestedKey, NestedKey, NestedKey]:
@@ -140,7 +147,7 @@ class Group:
         return values
 
     def split_choices(self, choices: ndarray, leading: tuple[int, ...]) -> dict[NestedKey, ndarray]:
-        """`unflatten` on arrays, by key, where all parts are discrete and stored as indices."""
+        """`unflatten` on arrays, by key, where the group `stores_indices`."""
         if len(self.parts) == 1:
             pieces = [choices]
         else:

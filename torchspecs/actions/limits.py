@@ -9,6 +9,7 @@ from tensordict import NestedKey, TensorDictBase
 from torch import Tensor
 
 from torchspecs._compat.torch import is_eager
+from torchspecs.actions.branch_arrays import quick_tests
 from torchspecs.actions.branches import empty_branches, open_branches
 from torchspecs.actions.groups import Group
 from torchspecs.actions.rules import Bounds, Dependent, Joint, Rule, describe_rule
@@ -30,7 +31,7 @@ class Limits(NamedTuple):
     def cloned(self) -> "Limits":
         """A copy that shares no memory with this one."""
         dense = torch.contiguous_format
-        return Limits(*(None if part is None else part.clone(memory_format=dense) for part in self))
+        return Limits(*[None if part is None else part.clone(memory_format=dense) for part in self])
 
 
 def keys_written(group: Group, rules: Collection[Rule]) -> list[NestedKey]:
@@ -48,7 +49,7 @@ def read_limits(
 ) -> Limits:
     """The limits that a root tensordict holds, from `keys` alone if given."""
     wanted = group.limit_keys if keys is None else keys
-    mask, joint, bounds = (td.get(k, None) if k in wanted else None for k in group.limit_keys)
+    mask, joint, bounds = [td.get(k, None) if k in wanted else None for k in group.limit_keys]
     if not group.branches:
         return Limits(bounds=bounds)
     ready = isinstance(mask, Tensor) and mask.dtype == torch.bool
@@ -184,7 +185,8 @@ def resolve_empty_rows(
     """Open the rows in which nothing is allowed; with `validate`, raise if one has to act."""
     mask, joint, bounds = limits
     validate = validate and is_eager()
-    if mask is not None:
+    tests = None if mask is None else quick_tests(mask, group.branches)
+    if mask is not None and not (tests and tests.none_is_empty(mask.numpy())):
         empty = empty_branches(mask, group.branches)
         if not validate or empty.any():
             if validate and (stuck := first_without_action(group, td, empty)):

@@ -10,7 +10,7 @@ from tensordict import NestedKey
 from torchrl import data as specs
 
 from torchspecs.actions.groups import as_key
-from torchspecs.actions.parts import Path
+from torchspecs.actions.parts import ActionPart, Path
 from torchspecs.actions.spec import ActionSpec, parts_of
 from torchspecs.actions.write_spaces import native_values, nest
 from torchspecs.errors import SpecError
@@ -26,6 +26,7 @@ class _Leaf(NamedTuple):
     key: NestedKey
     path: Path
     spec: specs.TensorSpec
+    shape: tuple[int, ...]
     dtype: np.dtype[Any]
     start: Any
 
@@ -46,10 +47,13 @@ class ObservationCodec:
 
     def stack(self, observations: Sequence[Any]) -> Arrays:
         """New `[len(observations), ...]` arrays from one observation per env or agent."""
-        return {
-            leaf.key: _array(leaf, [_at(one, leaf.path) for one in observations], len(observations))
-            for leaf in self._leaves
-        }
+        arrays = {}
+        for leaf in self._leaves:
+            values = observations
+            for step in leaf.path:
+                values = [value[step] for value in values]
+            arrays[leaf.key] = _array(leaf, values, len(values))
+        return arrays
 
     def read_batch(self, batch: Any, size: int) -> Arrays:
         """New `[size, ...]` arrays from a vector env's batch of observations."""
@@ -64,11 +68,11 @@ def _at(value: Any, path: Path) -> Any:
 
 def _array(leaf: _Leaf, values: Any, size: int) -> np.ndarray:
     try:
-        array = np.array(values, dtype=leaf.dtype).reshape(size, *leaf.spec.shape)
+        array = np.array(values, dtype=leaf.dtype).reshape(size, *leaf.shape)
     except (TypeError, ValueError) as error:
         raise SpecError(
             f"the observation {leaf.key!r} does not fit its space, of shape"
-            f" {list(leaf.spec.shape)}: {error}. Correct the env's observation_space."
+            f" {list(leaf.shape)}: {error}. Correct the env's observation_space."
         ) from error
     return array if leaf.start is None else array - leaf.start
 
@@ -87,7 +91,8 @@ def _leaves(space: Any, path: Path, names: tuple[str, ...] | None) -> Iterator[_
         return
     spec = _leaf_spec(space, names)
     start = space.start if np.any(getattr(space, "start", 0)) else None
-    yield _Leaf(as_key(names), path, spec, torch.empty(0, dtype=spec.dtype).numpy().dtype, start)
+    dtype = torch.empty(0, dtype=spec.dtype).numpy().dtype
+    yield _Leaf(as_key(names), path, spec, tuple(spec.shape), dtype, start)
 
 
 def _leaf_spec(space: Any, names: tuple[str, ...]) -> specs.TensorSpec:
@@ -114,6 +119,15 @@ def _leaf_spec(space: Any, names: tuple[str, ...]) -> specs.TensorSpec:
     return specs.Bounded(low, high, shape, dtype=dtype)
 
 
+def _as_array(values: Any) -> np.ndarray:
+    return values if type(values) is np.ndarray else torch.as_tensor(values).numpy(force=True)
+
+
+def _native_rows(part: ActionPart, stored: Any) -> list[Any]:
+    array = native_values(part, _as_array(stored).reshape(-1, *part.shape))
+    return array.tolist() if part.form == "discrete" else [np.asarray(row) for row in array]
+
+
 class ActionCodec:
     """An action space under `"action"`, part by part, and the way back to native values."""
 
@@ -127,10 +141,9 @@ class ActionCodec:
         return specs.Composite(action=self.action_spec.to_torchrl())
 
     def _arrays(self, actions: Arrays) -> list[np.ndarray]:
-        stored = (torch.as_tensor(actions[key]).numpy(force=True) for key in self.keys)
         return [
-            native_values(part, values.reshape(-1, *part.shape))
-            for part, values in zip(self.parts, stored, strict=True)
+            native_values(part, _as_array(actions[key]).reshape(-1, *part.shape))
+            for key, part in zip(self.keys, self.parts, strict=True)
         ]
 
     def batch(self, actions: Arrays) -> Any:
@@ -147,11 +160,9 @@ class ActionCodec:
 
     def each(self, actions: Arrays) -> list[Any]:
         """One native action per env or agent."""
-        columns = [
-            array.tolist() if part.form == "discrete" else [np.asarray(row) for row in array]
-            for part, array in zip(self.parts, self._arrays(actions), strict=True)
-        ]
         if not self.parts[0].path:
-            return columns[0]
+            return _native_rows(self.parts[0], actions[self.keys[0]])
+        pairs = zip(self.parts, self.keys, strict=True)
+        columns = [_native_rows(part, actions[key]) for part, key in pairs]
         paths = [part.path for part in self.parts]
         return [nest(list(zip(paths, row, strict=True))) for row in zip(*columns, strict=True)]

@@ -77,15 +77,16 @@ def offered_mask(
 
 
 def stack_masks(
-    masks: Sequence[Any], source: MaskSource, parts: Sequence[ActionPart]
+    masks: Sequence[Any], source: MaskSource, parts: Sequence[ActionPart], size: int
 ) -> np.ndarray:
-    """One native mask per env or agent, in any form, as a new `[len(masks), n]` array of bools."""
-    subject = f"the env's {SOURCE_NAMES[source]} has"
-    size = sum(sum(part.branches) for part in parts)
+    """One native mask per env or agent, in any form, as new `[len(masks), size]` bools."""
     if all(isinstance(mask, np.ndarray) and mask.shape == (size,) for mask in masks):
         stacked = np.array(masks)
-        if stacked.dtype.kind in "biuf" and ((allowed := stacked.astype(bool)) == stacked).all():
+        if stacked.dtype == bool:
+            return stacked
+        if stacked.dtype.kind in "iuf" and ((allowed := stacked.astype(bool)) == stacked).all():
             return allowed
+    subject = f"the env's {SOURCE_NAMES[source]} has"
     return np.stack(
         [
             np.ones(size, bool) if mask is None else read_mask(mask, parts, {}, subject).numpy()

@@ -49,8 +49,8 @@ class Table:
 
     def finish(self, rows: list[int], terminated: Any, truncated: Any) -> None:
         """Store whether the episode of each of these rows has ended, and how."""
-        flags = {"terminated": terminated, "truncated": truncated}
-        self.write(rows, {key: np.array(new, bool).reshape(-1, 1) for key, new in flags.items()})
+        ended, cut = np.array(terminated, bool), np.array(truncated, bool)
+        self.write(rows, {"terminated": ended.reshape(-1, 1), "truncated": cut.reshape(-1, 1)})
 
     def clear(self, rows: list[int] | slice) -> None:
         """Forget the episodes of these rows."""
@@ -60,11 +60,12 @@ class Table:
 
     def read(self, *, reward: bool) -> Arrays:
         """Every entry, with "done" beside the other two flags. Later writes leave these alone."""
-        arrays = {
-            key: array.copy() if type(array) is np.ndarray and key not in self._shared else array
-            for key, array in self.arrays.items()
-            if reward or key != "reward"
-        }
+        arrays = self.arrays.copy()
+        if not reward:
+            arrays.pop("reward", None)
+        for key in arrays.keys() - self._shared:
+            if type(arrays[key]) is np.ndarray:
+                arrays[key] = arrays[key].copy()
         if self.has_flags:
             arrays["done"] = arrays["terminated"] | arrays["truncated"]
         if len(self.shape) == 1:
@@ -98,7 +99,7 @@ class AgentGroup(Table):
             self.observations = ObservationCodec(observations)
             self.spec = self.observations.spec()
             if not independent:  # All rows change on most steps, and images are costly to copy.
-                self._shared.update(self.spec.keys(True, True))
+                self._shared.update(self.spec.keys(True, True), ["action_mask", "reward"])
         self.actions = ActionCodec(actions)
         self.mask_size, self._source = self.actions.action_spec.mask_size, mask
         self._found: dict[int, native_masks.MaskSource | None] = {}
@@ -154,7 +155,8 @@ class AgentGroup(Table):
     def read(self, *, reward: bool) -> Arrays:
         while self._offers:
             source, masks = self._offers.popitem()
-            stacked = native_masks.stack_masks(list(masks.values()), source, self.actions.parts)
+            offered, parts = list(masks.values()), self.actions.parts
+            stacked = native_masks.stack_masks(offered, source, parts, self.mask_size)
             self.write(list(masks), {"action_mask": stacked})
         return super().read(reward=reward)
 

@@ -7,7 +7,7 @@ from tensordict import TensorDictBase
 from torchrl.envs import Compose, EnvBase, Transform, TransformedEnv
 
 from torchspecs._arguments import checked_seed
-from torchspecs._compat.torchrl import steps_as
+from torchspecs._compat.torchrl import step_through, steps_as
 from torchspecs._pickling import PickledWhole
 from torchspecs.envs.adapter_env import AdapterEnv
 from torchspecs.envs.arrays import ArrayEnv
@@ -36,6 +36,19 @@ class WrappedEnv(PickledWhole, TransformedEnv):
             kwargs["seed"] = checked_seed(kwargs["seed"])
         return super()._reset(tensordict, **kwargs)
 
+    def step(self, tensordict: TensorDictBase) -> TensorDictBase:
+        # TorchRL's own step takes several times as long as a cheap simulator's.
+        keys, base = tensordict.keys(), self.base_env
+        usual = "_step" not in keys and "next" not in keys and type(base) is AdapterEnv
+        if usual and tensordict.batch_size == base.batch_size and (own := self._own_transforms()):
+            return tensordict.set("next", step_through(own, base, tensordict))
+        return super().step(tensordict)
+
+    def _own_transforms(self) -> list["OnArrays"]:
+        """The transforms, unless one of them is not ours."""
+        transforms = list(self.transform) if isinstance(self.transform, Compose) else []
+        return transforms if all(isinstance(one, OnArrays) for one in transforms) else []
+
     def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
         # rollout(break_when_all_done=True) leaves this in groups, and then trips over it.
         for key in self.reset_keys:
@@ -45,11 +58,9 @@ class WrappedEnv(PickledWhole, TransformedEnv):
 
     def layer_on(self, inner: ArrayEnv) -> ArrayEnv | None:
         """What this env adds to the one below it, on arrays; None if it cannot run on those."""
-        for transform in self.transform if isinstance(self.transform, Compose) else [None]:
-            if not isinstance(transform, OnArrays):
-                return None
+        for transform in (own := self._own_transforms()):
             inner = transform.layer_on(inner)
-        return inner
+        return inner if own else None
 
 
 class OnArrays(Transform):

@@ -6,6 +6,8 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
+from torchspecs._compat.torch import is_plain_cpu
+from torchspecs.actions.branch_arrays import quick_tests
 from torchspecs.actions.branches import is_allowed
 from torchspecs.actions.dependent import NextBranchMask
 from torchspecs.actions.groups import Group
@@ -30,6 +32,8 @@ def check_actions(
     """Raise if an action in `td` lies outside `limits`, those of the env's own `state`."""
     if limits.mask is None and limits.bounds is None:
         return
+    if not dependent and _plainly_legal(group, td, limits):
+        return
     continuous, discrete = group.read_actions(td)
     if limits.mask is not None:
         masks = NextBranchMask(group, state, limits, dependent)
@@ -53,6 +57,17 @@ def check_actions(
                 f"{group.locate(index[:-1])} took {continuous[at]:g} in continuous dimension"
                 f" {index[-1]}; allowed: {low[at]:g} to {high[at]:g}. {_ADVICE}"
             )
+
+
+def _plainly_legal(group: Group, td: TensorDictBase, limits: Limits) -> bool:
+    """A quick yes for an action of one discrete part, under a small mask alone."""
+    (mask, joint, bounds), (part, *others) = limits, group.parts
+    if mask is None or others or not (joint is bounds is None and group.stores_indices):
+        return False
+    action, tests = td.get(group.action_keys[0], None), quick_tests(mask, group.branches)
+    if not (tests and is_plain_cpu(action) and action.shape == mask.shape[:-1] + part.shape):
+        return False
+    return not action.is_floating_point() and tests.all_are_allowed(mask.numpy(), action.numpy())
 
 
 def check_stored_actions(

@@ -24,7 +24,7 @@ class _Linear:
     def __init__(self, layer: nn.Linear) -> None:
         self._layer = layer
         self._weight, self._bias = layer.weight.detach(), layer.bias.detach()
-        self._transposed, self._offsets = self._weight.numpy().T, self._bias.numpy()
+        self._transposed, self._offsets = self._weight.numpy().T, self._bias.numpy()[None]
         self._max_numpy_rows = _MAX_NUMPY_PRODUCT // self._weight.numel()
 
     def forward(self, x: ndarray) -> ndarray:

@@ -13,6 +13,7 @@ from torchspecs.envs.arrays import Layout
 from torchspecs.envs.codecs import Arrays
 from torchspecs.policies.actor import Actor
 from torchspecs.policies.base import actors_of, is_greedy
+from torchspecs.policies.quick import written_choices
 from torchspecs.policies.stochastic import MaskedPolicy, choose_action
 
 _NOISE_PER_DRAW = 16_384
@@ -26,7 +27,7 @@ class _ArrayActor:
         self._dense = actor.net.on_arrays(actor.env)
         self._leading = (layout.num_envs, *group.agent_shape)
         self._log_prob_key, self._inputs = group.key("action_log_prob"), actor.net.in_keys
-        plain_mask = group.spec.is_discrete and group.mask_key in actor.narrowing.env_keys
+        plain_mask = group.stores_indices and group.mask_key in actor.narrowing.env_keys
         rows = math.prod(self._leading)
         self._chooser = gumbel_chooser(group.branches, rows) if plain_mask else None
         self._noise = self._noises(greedy=is_greedy())
@@ -51,8 +52,7 @@ class _ArrayActor:
             scores = layout.array(actor.net(td, limits.mask)[0])
         chooser = self._chooser
         if chosen := chooser and chooser.choose(scores, state[group.mask_key], next(self._noise)):
-            state.update(group.split_choices(chosen[0], self._leading))
-            state[self._log_prob_key] = chosen[1].reshape(self._leading)
+            state.update(written_choices(group, *chosen, self._leading))
             return
         if td is None:
             limits = actor.limits_from_env(td := layout.tensordict(state))

@@ -96,8 +96,11 @@ class PolicyBase(TensorDictModuleBase):
                 f" {type(tensordict).__name__}. Call it as policy(env.reset())."
             )
         for actor in self._actors.values():
-            actor.act(tensordict, self._choose)
+            self._act(actor, tensordict)
         return tensordict
+
+    def _act(self, actor: Actor, td: TensorDictBase) -> None:
+        actor.act(td, self._choose)
 
     def for_group(self, group: NestedKey | None) -> Self:
         """This policy for one group alone, with the same parameters: what TorchRL's losses take."""

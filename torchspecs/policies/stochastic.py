@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.distributions import Distribution
 from torchrl.envs import EnvBase
 
+from torchspecs._compat.torch import is_eager
 from torchspecs.actions.groups import Group, as_path
 from torchspecs.actions.history import Stage, rewound
 from torchspecs.actions.limits import Limits, all_allowed
@@ -17,6 +18,7 @@ from torchspecs.policies.action_distribution import ActionDistribution
 from torchspecs.policies.actor import Actor
 from torchspecs.policies.base import PolicyBase, actor_of, is_greedy
 from torchspecs.policies.group_net import Nets
+from torchspecs.policies.quick import quick_actor
 
 
 class MaskedPolicy(PolicyBase):
@@ -53,6 +55,11 @@ class MaskedPolicy(PolicyBase):
     def dist_sample_keys(self) -> list[Any]:
         """Each group's action key, or its list of them. TorchRL's losses read this."""
         return [_sample_key(actor.group) for actor in self._actors.values()]
+
+    def _act(self, actor: Actor, td: TensorDictBase) -> None:
+        is_stock = type(self)._choose is MaskedPolicy._choose and is_eager()
+        if not (is_stock and quick_actor(actor).act(td, greedy=is_greedy())):
+            super()._act(actor, td)
 
     def _choose(self, actor: Actor, td: TensorDictBase, scores: Tensor, limits: Limits) -> Any:
         return choose_action(actor, td, scores, limits)

@@ -105,7 +105,7 @@ class ArrayRollouts(Rollouts):
                 self._state = state = {**state, **following}
                 for key in (*self._reward_keys, *preset):
                     del state[key]
-                if np.count_nonzero(following["done"]):
+                if True in following["done"].tobytes():
                     self._restart(following["done"].ravel())
         finally:
             env.hand_back()

@@ -7,17 +7,17 @@ import numpy as np
 import torch
 from numpy import ndarray
 
-from torchspecs.actions.branch_arrays import branch_arrays
+from torchspecs.actions.branch_arrays import all_true, branch_arrays
 
 # Above this many logits, padding included, noise for each costs more than an inverse CDF's calls.
 _MAX_LOGITS = 2048
+_FORBIDDEN, _ABOVE_ZERO = np.array(-math.inf), 1e-300
 
 
 def gumbel_noise(shape: tuple[int, ...]) -> ndarray:
     """Standard Gumbel draws from torch's generator, in float64 so that rare choices stay exact."""
-    return (
-        torch.empty(shape, dtype=torch.float64, device="cpu").exponential_().log_().neg_().numpy()
-    )
+    uniform = torch.rand(shape, dtype=torch.float64, device="cpu").numpy()
+    return -np.log(-np.log(uniform + _ABOVE_ZERO))
 
 
 class GumbelChooser:
@@ -38,15 +38,13 @@ class GumbelChooser:
 
         None if a branch is empty or its logits are not usable.
         """
-        masked = np.where(mask.ravel(), logits.ravel(), -math.inf).astype(np.float64)
-        choices = (masked if noise is None else masked + noise).take(self._columns).argmax(1)
-        log_prob = masked.take(choices + self._starts)
+        masked = np.where(mask.ravel(), logits.ravel().astype(np.float64), _FORBIDDEN)
+        choices = (masked if noise is None else masked + noise)[self._columns].argmax(1)
+        log_prob = masked[choices + self._starts]
         log_prob -= np.logaddexp.reduceat(masked, self._starts)
         if self._branches > 1:
             log_prob = np.add.reduce(log_prob.reshape(-1, self._branches), 1)
-        if np.count_nonzero(np.isfinite(log_prob)) < len(log_prob):
-            return None
-        return choices, log_prob.astype(logits.dtype)
+        return (choices, log_prob.astype(logits.dtype)) if all_true(np.isfinite(log_prob)) else None
 
 
 @lru_cache(maxsize=64)

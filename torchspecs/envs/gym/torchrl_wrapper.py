@@ -30,7 +30,9 @@ class _MaskReader(BaseInfoDictReader):
         done = bool(tensordict.get("done", False))
         mask = native_masks.offered_mask(self._source, self._simulator, None, info_dict, done=done)
         if self._source:
-            stacked = native_masks.stack_masks([mask], self._source, self._group.parts)
+            stacked = native_masks.stack_masks(
+                [mask], self._source, self._group.parts, self._group.spec.mask_size
+            )
             tensordict.set("action_mask", torch.from_numpy(stacked[0]))
         return tensordict
 

@@ -113,4 +113,5 @@ class TorchRLZoo(TorchRLEnv):
 def _mask(groups: Mapping[str, Group], name: str, observation: Any, info: Any) -> Any:
     source = find_source(observation, info, has_method=False)
     mask = offered_mask(source, None, observation, info, done=True)
-    return source and stack_masks([mask], source, groups[name].parts)[0]
+    group = groups[name]
+    return source and stack_masks([mask], source, group.parts, group.spec.mask_size)[0]

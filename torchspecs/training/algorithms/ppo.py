@@ -92,7 +92,7 @@ class PPO(Algorithm[MaskedPolicy]):
 
     def update(self, batch: TensorDictBase, progress: float) -> dict[str, float]:
         options = self.options
-        self.optimizer.set_learning_rate(options.lr * (1 - progress * options.anneal))
+        self.optimizer.begin_batch(options.lr * (1 - progress * options.anneal))
         batch = batch.copy()
         following = batch.get("next")
         for group, scale in zip(self.groups, self.scales, strict=True):
