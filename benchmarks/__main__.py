@@ -23,8 +23,13 @@ TOPICS = (
     "onnx_latency",
     "growth",
     "saturation",
-    "taxi",
+    "collector_step",
+    "equal_settings",
     "mappo",
+    "first_release",
+    "taxi",
+    "set_ups",
+    "wall_clock",
 )
 CHART = "docs/img/performance.png"
 

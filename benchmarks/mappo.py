@@ -3,32 +3,27 @@
 Both have three agents with discrete actions, a shared actor and a centralised critic of the same
 width, and the same batch, minibatch and epochs. Ours runs its shield and its checks; BenchMARL has
 no mask. Neither clock counts start-up or evaluation. BenchMARL needs an older TorchRL, so it runs
-in a process of its own, which waits while ours runs.
+in a process of its own.
 """
 
-import json
-import os
-import statistics
-import subprocess
-import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import redirect_stdout
+from functools import partial
 from pathlib import Path
 
 import torch
 
-from benchmarks.harness import Result
+from benchmarks.harness import Result, compare_speeds
+from benchmarks.peer_process import ROOT, peer_process
 
-ROOT = Path(__file__).parent.parent
 PEER_PYTHON = ROOT / ".venvs/benchmarl/bin/python"
-AGENTS, ROUNDS = 3, 5
+AGENTS, ROUNDS = 3, 9
 SETTINGS = {
-    "our network and batch": {
+    "64 x 64": {
         "hidden": [64, 64], "num_envs": 200, "steps": 50, "minibatch": 1000, "epochs": 4,
     },
-    # Its own 10 envs and 45 epochs would take minutes.
-    "BenchMARL's network and batch": {
+    # BenchMARL's own network and batch. Its 10 envs and 45 epochs would take minutes.
+    "256 x 256": {
         "hidden": [256, 256], "num_envs": 60, "steps": 100, "minibatch": 400, "epochs": 4,
     },
 }  # fmt: skip
@@ -72,56 +67,14 @@ def _benchmarl_speed(options: dict) -> float:
     return experiment.total_frames / experiment.total_time
 
 
-def _serve() -> None:
-    """Answer each line of options with BenchMARL's frames per second."""
-    answers = sys.stdout
-    with redirect_stdout(sys.stderr):
-        for line in sys.stdin:
-            print(_benchmarl_speed(json.loads(line)), file=answers, flush=True)
-
-
 def run() -> Iterator[Result]:
     if not PEER_PYTHON.exists():
         print("Skipped BenchMARL's MAPPO. Build its venv: bash .ci/suites/benchmarl.sh --build")
         return
-    with (
-        tempfile.TemporaryFile("w+") as log,
-        subprocess.Popen(
-            [PEER_PYTHON, "-m", "benchmarks.mappo", "--serve"],
-            cwd=ROOT,
-            env={**os.environ, "OMP_NUM_THREADS": "1"},
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=log,
-            text=True,
-        ) as peer,
-    ):
-
-        def their_speed(options: dict) -> float:
-            print(json.dumps(options), file=peer.stdin, flush=True)
-            if not (answer := peer.stdout.readline()):
-                log.seek(0)
-                raise RuntimeError(f"BenchMARL failed:\n{log.read()}")
-            return float(answer)
-
+    with peer_process(PEER_PYTHON) as call:
         warm_up = {"hidden": [8], "num_envs": 10, "steps": 10, "minibatch": 50, "epochs": 1}
-        _our_speed(warm_up), their_speed(warm_up)
+        _our_speed(warm_up), call(_benchmarl_speed, warm_up)
         for name, options in SETTINGS.items():
-            rounds = [(_our_speed(options), their_speed(options)) for _ in range(ROUNDS)]
-            ours, theirs = (statistics.median(column) for column in zip(*rounds, strict=True))
-            yield Result(
-                f"PPO on vmas/navigation, {name}",
-                "BenchMARL MAPPO",
-                [a / b for a, b in rounds],
-                target=1.5,
-                note=f"{ours:,.0f} frames/s vs {theirs:,.0f} frames/s",
-            )
-
-
-if __name__ == "__main__":
-    torch.set_num_threads(1)
-    if sys.argv[1:] == ["--serve"]:
-        _serve()
-    else:
-        for result in run():
-            print(f"{result.name}: {result.median:.2f}x ({result.note})")
+            ours, theirs = partial(_our_speed, options), partial(call, _benchmarl_speed, options)
+            title = f"MAPPO on vmas/navigation, {name}"
+            yield compare_speeds(title, ours, "BenchMARL", theirs, target=1.5, rounds=ROUNDS)

@@ -1,6 +1,7 @@
 """The three places where a Gymnasium-style env offers its own mask."""
 
 from collections.abc import Mapping, Sequence
+from operator import attrgetter
 from typing import Any, Literal
 
 import numpy as np
@@ -11,6 +12,7 @@ from torchspecs.errors import SetupError
 
 MaskSource = Literal["observation", "info", "method"]
 
+_SHAPE = attrgetter("shape")
 SOURCE_NAMES = {
     "observation": 'obs["action_mask"]',
     "info": 'info["action_mask"]',
@@ -61,7 +63,7 @@ def offered_mask(
     if source == "observation":
         return observation["action_mask"]
     if source == "method":
-        return _mask_method(env)()
+        return (getattr(env, "action_masks", None) or _mask_method(env))()
     mask = info.get("action_mask")
     if source is None and mask is not None:
         raise SetupError(
@@ -80,7 +82,7 @@ def stack_masks(
     masks: Sequence[Any], source: MaskSource, parts: Sequence[ActionPart], size: int
 ) -> np.ndarray:
     """One native mask per env or agent, in any form, as new `[len(masks), size]` bools."""
-    if all(isinstance(mask, np.ndarray) and mask.shape == (size,) for mask in masks):
+    if {*map(type, masks)} == {np.ndarray} and {*map(_SHAPE, masks)} == {(size,)}:
         stacked = np.array(masks)
         if stacked.dtype == bool:
             return stacked

@@ -5,6 +5,7 @@ ten times as fast as torch's.
 """
 
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any, Self
 
 import numpy as np
@@ -29,7 +30,7 @@ class _Linear:
 
     def forward(self, x: ndarray) -> ndarray:
         if len(x) > self._max_numpy_rows:
-            return nn.functional.linear(torch.from_numpy(x), self._weight, self._bias).numpy()
+            return torch.addmm(self._bias, torch.from_numpy(x), self._weight.T).numpy()
         y = x.dot(self._transposed)
         y += self._offsets
         return y
@@ -42,21 +43,24 @@ class _Linear:
 
 
 class _Tanh:
-    forward = np.tanh
+    """Like `_ReLU`, it overwrites its input in both directions, which keeps that in the cache."""
+
+    def forward(self, x: ndarray) -> ndarray:
+        return np.tanh(x, x)
 
     def backward(self, x: ndarray, y: ndarray, of_y: ndarray, *, passes_on: bool) -> ndarray:
         slope = np.square(y)
-        np.subtract(1, slope, slope)
-        slope *= of_y
-        return slope
+        of_y *= np.subtract(1, slope, slope)
+        return of_y
 
 
 class _ReLU:
     def forward(self, x: ndarray) -> ndarray:
-        return np.maximum(x, 0)
+        return np.maximum(x, 0, out=x)
 
     def backward(self, x: ndarray, y: ndarray, of_y: ndarray, *, passes_on: bool) -> ndarray:
-        return of_y * (y > 0)
+        of_y *= y > 0
+        return of_y
 
 
 def _gradient_of(parameter: Tensor) -> Tensor:
@@ -102,6 +106,11 @@ class DenseNet:
             linear and all(layers) and all(map(is_unaltered, [encoder, head, *owners, *modules]))
         ):
             return None
+        # An activation overwrites its input, which another activation would still need.
+        if any(
+            not isinstance(a, _Linear) and not isinstance(b, _Linear) for a, b in pairwise(layers)
+        ):
+            return None
         if [each.out_features for each in linear[:-1]] != [each.in_features for each in linear[1:]]:
             return None
         return cls(encoder, layers, (linear[0].in_features, linear[-1].out_features))
@@ -118,6 +127,7 @@ class DenseNet:
             pairs = zip(inputs, self._widths, strict=True)
             x = np.concatenate([v.reshape(-1, width) for v, width in pairs], 1, dtype=np.float32)
             x = x.reshape(-1, self.sizes[0])
+        x = x if isinstance(self._layers[0], _Linear) else x.copy()
         self._activations = seen = [x] if learning else []
         for layer in self._layers:
             x = layer.forward(x)
@@ -126,7 +136,10 @@ class DenseNet:
         return x
 
     def backward(self, gradient: ndarray) -> None:
-        """Add to each parameter's `grad`, from a loss's gradient for the last `forward`."""
+        """Add to each parameter's `grad`, from a loss's gradient for the last `forward`.
+
+        `gradient` may be overwritten.
+        """
         seen, self._activations = self._activations, []
         gradient = gradient.reshape(seen[-1].shape)
         for number in reversed(range(len(self._layers))):

@@ -10,7 +10,7 @@ from numpy import ndarray
 from torchspecs.actions.branch_arrays import all_true, branch_arrays
 
 # Above this many logits, padding included, noise for each costs more than an inverse CDF's calls.
-_MAX_LOGITS = 2048
+_MAX_LOGITS = 4096
 _FORBIDDEN, _ABOVE_ZERO = np.array(-math.inf), 1e-300
 
 
@@ -28,6 +28,7 @@ class GumbelChooser:
         self._branches, self.size = len(branches), rows * sum(branches)
         # A short branch repeats its last column, which a tie never prefers to the column itself.
         steps = np.minimum.outer(np.tile(branches, rows) - 1, np.arange(max(branches)))
+        self._owners = np.arange(len(self._starts)).repeat(np.tile(branches, rows))
         self._columns = self._starts[:, None] + steps
 
     @np.errstate(all="ignore")
@@ -40,8 +41,9 @@ class GumbelChooser:
         """
         masked = np.where(mask.ravel(), logits.ravel().astype(np.float64), _FORBIDDEN)
         choices = (masked if noise is None else masked + noise)[self._columns].argmax(1)
-        log_prob = masked[choices + self._starts]
-        log_prob -= np.logaddexp.reduceat(masked, self._starts)
+        # The chosen logit is close enough to the largest that no float64 exp() overflows.
+        masked -= masked[choices + self._starts][self._owners]
+        log_prob = -np.log(np.add.reduceat(np.exp(masked), self._starts))
         if self._branches > 1:
             log_prob = np.add.reduce(log_prob.reshape(-1, self._branches), 1)
         return (choices, log_prob.astype(logits.dtype)) if all_true(np.isfinite(log_prob)) else None

@@ -41,10 +41,10 @@ class GymBatch(Adapter):
     def _step(self, envs: list[int], actions: ByGroup) -> None:
         agent, results = self.groups[""], []
         chosen = agent.actions.each(actions[""])
+        simulators, read_mask = self._simulators, agent.read_mask
         for env in envs:
-            simulator = self._simulators[env]
-            observation, reward, ended, cut, info = simulator.step(chosen[env])
-            agent.read_mask(env, observation, info, simulator, done=ended or cut)
+            observation, reward, ended, cut, info = simulators[env].step(chosen[env])
+            read_mask(env, observation, info, simulators[env], done=ended or cut)
             results.append((observation, float(reward), ended, cut))
         observations, rewards, *flags = zip(*results, strict=True)
         agent.observe(envs, observations)

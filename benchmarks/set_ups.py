@@ -1,0 +1,66 @@
+"""What each feature costs in `ts.train`, against the same run without it."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import gymnasium as gym
+import numpy as np
+from torch import nn
+from torchrl.envs import StepCounter, TransformedEnv
+
+import torchspecs as ts
+from benchmarks.cheap_envs import Flat
+from benchmarks.equal_settings import our_speed
+from benchmarks.harness import Result, compare_speeds
+
+
+class Continuous(Flat):
+    action_space = gym.spaces.Box(-1, 1, (4,), np.float32)
+
+    def step(self, action):
+        return super().step(action[0] > 0)
+
+
+def batch(num_envs):
+    return gym.vector.SyncVectorEnv([Flat] * num_envs)
+
+
+def with_transform(num_envs):
+    return TransformedEnv(ts.with_mask(batch(num_envs)), StepCounter())
+
+
+def with_missions(num_envs):
+    return ts.with_missions(batch(num_envs), {"a": 0, "b": 1}, apply=lambda env, mission: None)
+
+
+def net(activation):
+    return nn.Sequential(
+        nn.Linear(64, 64), activation(), nn.Linear(64, 64), activation(), nn.Linear(64, 32)
+    )
+
+
+def same_mask(td, chosen=None):
+    return td["action_mask"]
+
+
+SET_UPS = {
+    "A rule": (Flat, {"rule": same_mask}),
+    "A hook": (Flat, {"mask_hook": same_mask}),
+    "Missions": (with_missions, {}),
+    "Your own Sequential of Linear and ReLU": (Flat, {"net": net(nn.ReLU)}),
+    "Any other net of your own": (Flat, {"net": net(nn.GELU)}),
+    "Continuous actions": (Continuous, {}),
+    "A Dependent rule": (Flat, {"rule": ts.Dependent(same_mask)}),
+    "A TorchRL transform on the env": (with_transform, {}),
+    'recurrent="gru"': (Flat, {"recurrent": "gru"}),
+}
+
+
+def run() -> Iterator[Result]:
+    for num_envs, steps in ((16, 128), (1, 512)):
+        plain = partial(our_speed, Flat, num_envs, steps, 256)
+        for name, (env, options) in SET_UPS.items():
+            ours = partial(our_speed, env, num_envs, steps, 256, **options)
+            yield compare_speeds(
+                f"{name}, {num_envs} x {steps}", ours, "Without it", plain, rounds=3
+            )
