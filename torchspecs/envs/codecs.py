@@ -55,6 +55,14 @@ class ObservationCodec:
             arrays[leaf.key] = _array(leaf, values, len(values))
         return arrays
 
+    def store(self, observation: Any, arrays: Arrays, row: int) -> None:
+        """Write one observation into a row of each array."""
+        for leaf in self._leaves:
+            value = _at(observation, leaf.path)
+            ready = type(value) is np.ndarray and value.shape == leaf.shape and leaf.start is None
+            ready = ready and value.dtype == leaf.dtype
+            arrays[leaf.key][row] = value if ready else _array(leaf, [value], 1)[0]
+
     def read_batch(self, batch: Any, size: int) -> Arrays:
         """New `[size, ...]` arrays from a vector env's batch of observations."""
         return {leaf.key: _array(leaf, _at(batch, leaf.path), size) for leaf in self._leaves}

@@ -130,6 +130,10 @@ class AgentGroup(Table):
         """Store one of the simulator's observations per row."""
         self.write(rows, self.observations.stack(observations))
 
+    def observe_one(self, row: int, observation: Any) -> None:
+        """`observe` for one row of an independent group, whose arrays are changed in place."""
+        self.observations.store(observation, self.arrays, row)
+
     def pay(self, rows: list[int], rewards: Any) -> None:
         """Store one reward per row."""
         self.write(rows, {"reward": np.array(rewards, np.float32).reshape(-1, 1)})

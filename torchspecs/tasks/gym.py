@@ -12,7 +12,7 @@ from torchspecs.tasks.task import Task
 
 _TRAIN_DEFAULTS: dict[str, dict[str, Any]] = {
     "Taxi": {
-        "frames": 150_000,
+        "frames": 300_000,
         "num_envs": 64,
         "steps": 32,
         "minibatch": 1024,

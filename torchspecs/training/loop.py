@@ -19,8 +19,8 @@ from torchspecs.training.runs.folder import RunFolder
 from torchspecs.training.runs.loading import load_weights
 
 _SECONDS_BETWEEN_SAVES = 5.0
-# The minimum number of training frames per evaluation frame.
-_TRAINING_PER_EVALUATION = 12
+# The minimum number of training frames per evaluation frame. Checking a target may save time.
+_TRAINING_PER_EVALUATION, _TRAINING_PER_TARGET_CHECK = 12, 8
 # Without a target: the most evaluations along the curve, and the share of episodes in each.
 _CURVE_POINTS, _CURVE_SHARE = 10, 0.1
 # Unless `eval_episodes` is given, the last evaluation gets this share of the training time.
@@ -111,18 +111,20 @@ class Training:
             return self._evaluate_last()
         if frames < self._next_evaluation:
             return None
-        episodes, target, min_gap = options.most_eval_episodes, options.target_return, 0
+        episodes, target = options.most_eval_episodes, options.target_return
         if target is None:
             min_gap = options.frames // _CURVE_POINTS
             episodes = round(max(episodes * _CURVE_SHARE, self._eval_env.batch_size.numel()))
             budget = min_gap / max(_TRAINING_PER_EVALUATION, 1)
             evaluation = self._evaluate(episodes, enough=lambda played: played >= budget)
+            gap = max(evaluation.frames * _TRAINING_PER_EVALUATION, min_gap)
         else:
             evaluation = self._evaluate(episodes, stop_below=target)
             if self._ends_the_run(evaluation):
                 # Among many evaluations one passes by luck, so confirm it on a fresh sample.
                 evaluation = self._evaluate(episodes, stop_below=target)
-        self._next_evaluation = frames + max(evaluation.frames * _TRAINING_PER_EVALUATION, min_gap)
+            gap = evaluation.frames * _TRAINING_PER_TARGET_CHECK
+        self._next_evaluation = frames + gap
         return evaluation
 
     def _evaluate_last(self) -> Evaluation:

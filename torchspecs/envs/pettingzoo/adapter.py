@@ -56,7 +56,7 @@ class PettingZooBatch(Adapter):
         (group, row), game = self._places[env][agent], self._games[env]
         acts = agent in game.acting
         if acts or observation is not None:
-            group.observe([row], [observation])
+            group.observe_one(row, observation)
             if acts or agent in game.ended:
                 group.read_mask(row, observation, info, done=not acts)
 

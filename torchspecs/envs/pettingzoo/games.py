@@ -4,6 +4,8 @@ import random
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
+import numpy as np
+
 from torchspecs._compat.pettingzoo import position, without_checks
 from torchspecs.errors import SimulatorError
 
@@ -58,6 +60,7 @@ class TurnBasedGame(Game):
     def __init__(self, simulator: Any) -> None:
         super().__init__(simulator)
         self._state = without_checks(simulator)
+        self._mask: list[Any] = []
 
     def reset(self, seed: int | None, options: Any, observe: Observer) -> None:
         self.simulator.reset(seed=self._next_seed(seed), options=options)
@@ -67,7 +70,10 @@ class TurnBasedGame(Game):
             self._show(agent, observe)
 
     def step(self, actions: Mapping[Agent, Any], observe: Observer) -> Mapping[Agent, float]:
-        self.simulator.step(actions[self.acting[0]])
+        action, mask = actions[self.acting[0]], self._mask
+        # The wrappers' checks take half as long as a move, and would pass an allowed one anyway.
+        allowed = type(action) is int and 0 <= action < len(mask) and mask[action] == 1
+        (self._state if allowed else self.simulator).step(action)
         rewards = dict(self._state.rewards)
         last: list[Agent] = []
         # An agent that is out gets one more turn, on which it must pass None.
@@ -92,6 +98,8 @@ class TurnBasedGame(Game):
         """Bring `ended` up to date, and return who has just gone out."""
         agents, ended, cut = self._state.agents, self._state.terminations, self._state.truncations
         before, self._present = self._present, [a for a in agents if not (ended[a] or cut[a])]
+        if before == self._present:
+            return []
         gone = [agent for agent in before if agent not in self._present]
         for agent in gone:
             listed = agent in agents
@@ -103,7 +111,11 @@ class TurnBasedGame(Game):
         return gone
 
     def _show(self, agent: Agent, observe: Observer) -> None:
-        observe(agent, self.simulator.observe(agent), self._state.infos.get(agent, {}))
+        observation = self._state.observe(agent)
+        if agent in self.acting:
+            mask = observation.get("action_mask") if isinstance(observation, dict) else None
+            self._mask = mask.tolist() if isinstance(mask, np.ndarray) else []
+        observe(agent, observation, self._state.infos.get(agent, {}))
 
 
 class ParallelGame(Game):
