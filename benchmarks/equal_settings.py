@@ -62,4 +62,4 @@ def peer_speed(env, num_envs, steps, minibatch):
 def run() -> Iterator[Result]:
     for name, *settings, target in CASES:
         ours, peer = partial(our_speed, *settings), partial(peer_speed, *settings)
-        yield compare_speeds(f"train, {name}", ours, "MaskablePPO", peer, target=target)
+        yield compare_speeds(f"train, {name}", ours, "MaskablePPO", peer, target=target, rounds=9)

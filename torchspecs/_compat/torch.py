@@ -54,3 +54,17 @@ def bare_adam_step(adam: torch.optim.Adam) -> Callable[[], None]:
         torch._fused_adam_(*tensors, lr=options["lr"], **fixed)
 
     return step
+
+
+def has_fast_linear() -> bool:
+    """Whether `fast_linear` is there, on a CPU where it can gain."""
+    usable = torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled
+    return bool(usable) and torch.backends.cpu.get_cpu_capability() == "AVX512"
+
+
+def fast_linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+    """`linear` by oneDNN, which also uses AVX-512 on AMD, where torch's default does not.
+
+    Each new shape costs some milliseconds and about a megabyte.
+    """
+    return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")

@@ -60,6 +60,10 @@ class Group:
         return f"group {self.name!r}" if self.name else "this env"
 
     @cached_property
+    def log_prob_key(self) -> NestedKey:
+        return self.key("action_log_prob")
+
+    @cached_property
     def stores_indices(self) -> bool:
         """Whether every action is discrete, and stored as an index of a type that NumPy has."""
         indices = ("discrete", "multi_discrete", "binary")
@@ -148,11 +152,10 @@ class Group:
 
     def split_choices(self, choices: ndarray, leading: tuple[int, ...]) -> dict[NestedKey, ndarray]:
         """`unflatten` on arrays, by key, where the group `stores_indices`."""
-        if len(self.parts) == 1:
-            pieces = [choices]
-        else:
-            ends = list(accumulate(part.size for part in self.parts))
-            pieces = np.split(choices.reshape(-1, ends.pop()), ends, 1)
+        if len(self.parts) == 1 and self.parts[0].dtype == "int64":
+            return {self.action_keys[0]: choices.reshape(leading + self.parts[0].shape)}
+        ends = list(accumulate(part.size for part in self.parts))
+        pieces = np.split(choices.reshape(-1, ends.pop()), ends, 1)
         return {
             key: piece.reshape(leading + part.shape).astype(part.dtype, copy=False)
             for key, part, piece in zip(self.action_keys, self.parts, pieces, strict=True)

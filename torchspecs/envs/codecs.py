@@ -132,6 +132,8 @@ def _as_array(values: Any) -> np.ndarray:
 
 
 def _native_rows(part: ActionPart, stored: Any) -> list[Any]:
+    if part.form == "discrete" and type(stored) is np.ndarray and not part.start:
+        return stored.ravel().astype(np.int64, copy=False).tolist()
     array = native_values(part, _as_array(stored).reshape(-1, *part.shape))
     return array.tolist() if part.form == "discrete" else [np.asarray(row) for row in array]
 

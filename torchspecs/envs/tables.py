@@ -16,6 +16,8 @@ from torchspecs.envs import native_masks
 from torchspecs.envs.codecs import ActionCodec, Arrays, ObservationCodec
 from torchspecs.errors import SpecError
 
+_FLAGS = ("terminated", "truncated")
+
 
 class Table:
     """Arrays of `[num_envs, *agent_shape, ...]`, stored flat: row `env * n_agents + agent`.
@@ -55,8 +57,9 @@ class Table:
     def clear(self, rows: list[int] | slice) -> None:
         """Forget the episodes of these rows."""
         # Tensors are never changed in place: they may be of inference mode, or part of a graph.
-        if isinstance(self.arrays.get("terminated"), np.ndarray):
-            self.arrays["terminated"][rows] = self.arrays["truncated"][rows] = False
+        for key in _FLAGS if isinstance(self.arrays.get("terminated"), np.ndarray) else ():
+            self.arrays[key] = self.arrays[key].copy()
+            self.arrays[key][rows] = False
 
     def read(self, *, reward: bool) -> Arrays:
         """Every entry, with "done" beside the other two flags. Later writes leave these alone."""
@@ -99,7 +102,7 @@ class AgentGroup(Table):
             self.observations = ObservationCodec(observations)
             self.spec = self.observations.spec()
             if not independent:  # All rows change on most steps, and images are costly to copy.
-                self._shared.update(self.spec.keys(True, True), ["action_mask", "reward"])
+                self._shared.update(self.spec.keys(True, True), ["action_mask", "reward", *_FLAGS])
         self.actions = ActionCodec(actions)
         self.mask_size, self._source = self.actions.action_spec.mask_size, mask
         self._found: dict[int, native_masks.MaskSource | None] = {}

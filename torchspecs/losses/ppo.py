@@ -92,9 +92,9 @@ class GroupPPOLoss(ClipPPOLoss):
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         """`loss_objective`, `loss_entropy` and `loss_critic`, beside TorchRL's diagnostics."""
         group, td = self._group, tensordict.copy()
-        if td.get(group.key("action_log_prob"), None) is None:
+        if td.get(group.log_prob_key, None) is None:
             raise SetupError(
-                f"the batch has no {group.key('action_log_prob')!r}. PPO learns only from steps"
+                f"the batch has no {group.log_prob_key!r}. PPO learns only from steps"
                 " that its policy took: env.rollout(steps, policy)."
             )
         if td.get(self.tensor_keys.advantage, None) is None:

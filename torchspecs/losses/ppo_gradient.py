@@ -12,7 +12,7 @@ from torch import Tensor
 
 from torchspecs.distributions.arguments import upcast
 from torchspecs.distributions.fast.scored import ScoredChoices
-from torchspecs.losses.advantage import active_agents, agent_flags
+from torchspecs.losses.advantage import active_agents, agent_flags, by_agent
 from torchspecs.losses.ppo import GroupPPOLoss
 from torchspecs.networks.dense import DenseNet
 from torchspecs.policies.base import actor_of
@@ -107,18 +107,19 @@ class FusedPPO(PlainPPO):
         )
         super().__init__(loss, batch)
         rows = self.rows
-        dense = actor.net.on_arrays(actor.env)
+        dense, counted = actor.net.on_arrays(actor.env), rows.get(group.key("credited"), None)
+        if dense and counted is None:
+            dense.expect_few_shapes()
         self._actor: Any = (
             _Autograd(lambda td: actor.net(td, td.get(group.mask_key))[0], rows)
             if dense is None
             else _ByAgent(dense, self._by_agent(rows, actor.net.in_keys))
         )
-        self._critic = self._critic_on(rows)
+        self._critic = self._critic_on(rows, few_shapes=counted is None)
         names = ("action_mask", "action_log_prob", "advantage", "value_target")
         self._mask, *columns = self._by_agent(rows, map(group.key, names))
         self._old_log_prob, self._advantage, self._target = (each.ravel() for each in columns)
         self._choices = group.read_actions(rows).discrete.reshape(len(self._mask), -1).numpy()
-        counted = rows.get(group.key("credited"), None)
         self._counted = None if counted is None else counted.reshape(-1).numpy()
 
     @staticmethod
@@ -132,12 +133,14 @@ class FusedPPO(PlainPPO):
         axes = len(self._group.agent_shape)
         return [frames.get(key).flatten(0, axes).numpy(force=True) for key in keys]
 
-    def _critic_on(self, frames: TensorDictBase) -> Any:
+    def _critic_on(self, frames: TensorDictBase, *, few_shapes: bool) -> Any:
         critic, key = self.loss.critic_network, self._group.key("state_value")
         net: Any = getattr(critic, "module", None)
         dense = DenseNet.of(net.encoder, net.head, net, critic) if hasattr(net, "head") else None
         if dense is None:
             return _Autograd(lambda td: critic(td).get(key), frames)
+        if few_shapes:
+            dense.expect_few_shapes()
         if dense.sizes[1] == 1:
             return _ByAgent(dense, self._by_agent(frames, critic.in_keys))
         return _ByFrame(dense, [frames.get(key).numpy(force=True) for key in critic.in_keys])
@@ -150,22 +153,30 @@ class FusedPPO(PlainPPO):
 
     @torch.no_grad()
     def _values(self, td: TensorDictBase, needed: Tensor | None) -> Tensor:
-        critic, total = self._critic_on(td.reshape(-1)), td.numel()
-        values = np.zeros(total * self._agents, np.float32)
-        counted = None if needed is None else needed.reshape(-1).numpy()
-        for start in range(0, total, _FRAMES_PER_PASS):
-            frames = np.arange(start, min(start + _FRAMES_PER_PASS, total))
+        critic = self._critic_on(td.reshape(-1), few_shapes=needed is None)
+        values = np.zeros(td.numel() * self._agents, np.float32)
+        wanted, counted = np.arange(td.numel()), None
+        if needed is not None:
+            counted = needed.reshape(-1).numpy()
+            wanted = wanted[counted.reshape(len(wanted), -1).any(1)]
+        for start in range(0, len(wanted), _FRAMES_PER_PASS):
+            frames = wanted[start : start + _FRAMES_PER_PASS]
             rows, kept = self._rows_of(frames, counted)
-            if len(rows):
-                values[rows] = critic.forward(frames, rows, kept)[:, 0]
+            values[rows] = critic.forward(frames, rows, kept)[:, 0]
         return torch.from_numpy(values).reshape(self._group.leading_shape(td))
 
     def _with_advantages(self, batch: TensorDictBase) -> TensorDictBase:
         group, following = self._group, batch.get("next")
-        acts_next = active_agents(group, following)
-        needed = None if acts_next is None else acts_next | agent_flags(group, following, "done")
-        values = self._values(batch, active_agents(group, batch)), self._values(following, needed)
-        return self.loss.value_estimator.from_values(batch, *values)
+        acts, acts_next = active_agents(group, batch), active_agents(group, following)
+        value = self._values(batch, acts)
+        # Most next states are the following step's own, whose value is known by now.
+        known = by_agent(group, batch, _repeats(batch, self.loss.critic_network.in_keys))
+        known = known if acts is None else known & acts.roll(-1, 1)
+        needed = ~known
+        if acts_next is not None:
+            needed &= acts_next | agent_flags(group, following, "done")
+        next_value = torch.where(known, value.roll(-1, 1), self._values(following, needed))
+        return self.loss.value_estimator.from_values(batch, value, next_value)
 
     @np.errstate(all="ignore")
     def backward(self, indices: Tensor) -> dict[str, Any]:
@@ -197,3 +208,14 @@ class FusedPPO(PlainPPO):
             "loss_critic": self._critic_coeff * np.square(error).sum() / count,
             "entropy": entropy,
         }
+
+
+def _repeats(batch: TensorDictBase, keys: Iterable[NestedKey]) -> Tensor:
+    """Where these entries of "next" equal those of the step after, as `[envs, time]`."""
+    same = np.ones(batch.shape, bool)
+    same[:, -1] = False
+    for key in keys:
+        now, then = (td.get(key).numpy(force=True) for td in (batch, batch.get("next")))
+        equal = now[:, 1:] == then[:, :-1]
+        same[:, :-1] &= equal.all(tuple(range(2, equal.ndim)))
+    return torch.from_numpy(same)

@@ -4,6 +4,7 @@ For a small net, those two cost several times as much as the arithmetic. NumPy's
 ten times as fast as torch's.
 """
 
+import math
 from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any, Self
@@ -13,12 +14,14 @@ import torch
 from numpy import ndarray
 from torch import Tensor, nn
 
+from torchspecs._compat.torch import fast_linear, has_fast_linear
 from torchspecs._compat.torch_modules import is_unaltered
 from torchspecs.networks.inputs import VectorFeatures
 
 # NumPy multiplies up to this many pairs, and stays on one thread for those. Larger products go to
 # torch, so that only torch's thread count matters.
 _MAX_NUMPY_PRODUCT = 2**17
+_MIN_ONEDNN_PRODUCT = 2**22
 
 
 class _Linear:
@@ -27,10 +30,19 @@ class _Linear:
         self._weight, self._bias = layer.weight.detach(), layer.bias.detach()
         self._transposed, self._offsets = self._weight.numpy().T, self._bias.numpy()[None]
         self._max_numpy_rows = _MAX_NUMPY_PRODUCT // self._weight.numel()
+        self._min_onednn_rows = math.inf
+
+    def expect_few_shapes(self) -> None:
+        if has_fast_linear():
+            self._min_onednn_rows = _MIN_ONEDNN_PRODUCT / self._weight.numel()
+
+    def _linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> ndarray:
+        linear = fast_linear if len(x) >= self._min_onednn_rows else nn.functional.linear
+        return linear(x, weight, bias).numpy()
 
     def forward(self, x: ndarray) -> ndarray:
         if len(x) > self._max_numpy_rows:
-            return torch.addmm(self._bias, torch.from_numpy(x), self._weight.T).numpy()
+            return self._linear(torch.from_numpy(x), self._weight, self._bias)
         y = x.dot(self._transposed)
         y += self._offsets
         return y
@@ -39,7 +51,7 @@ class _Linear:
         gradient = torch.from_numpy(of_y)
         _gradient_of(self._layer.weight).addmm_(gradient.T, torch.from_numpy(x))
         _gradient_of(self._layer.bias).add_(gradient.sum(0))
-        return (gradient @ self._weight).numpy() if passes_on else None
+        return self._linear(gradient, self._weight.T, None) if passes_on else None
 
 
 class _Tanh:
@@ -114,6 +126,12 @@ class DenseNet:
         if [each.out_features for each in linear[:-1]] != [each.in_features for each in linear[1:]]:
             return None
         return cls(encoder, layers, (linear[0].in_features, linear[-1].out_features))
+
+    def expect_few_shapes(self) -> None:
+        """Say that the number of rows will hardly vary, so that kernels may be compiled for it."""
+        for layer in self._layers:
+            if isinstance(layer, _Linear):
+                layer.expect_few_shapes()
 
     def forward(self, inputs: Sequence[ndarray], *, learning: bool = False) -> ndarray:
         """`[rows, outputs]` from one array per input. With `learning`, `backward` may follow."""

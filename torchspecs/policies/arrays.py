@@ -26,7 +26,7 @@ class _ArrayActor:
         self._actor, self._layout, group = actor, layout, actor.group
         self._dense = actor.net.on_arrays(actor.env)
         self._leading = (layout.num_envs, *group.agent_shape)
-        self._log_prob_key, self._inputs = group.key("action_log_prob"), actor.net.in_keys
+        self._inputs = actor.net.in_keys
         plain_mask = group.stores_indices and group.mask_key in actor.narrowing.env_keys
         rows = math.prod(self._leading)
         self._chooser = gumbel_chooser(group.branches, rows) if plain_mask else None
@@ -58,7 +58,7 @@ class _ArrayActor:
             limits = actor.limits_from_env(td := layout.tensordict(state))
         limits = actor.resolve(td, limits)
         choose_action(actor, td, layout.tensor(scores.reshape(*self._leading, -1)), limits)
-        state.update({k: layout.array(td.get(k)) for k in (*group.action_keys, self._log_prob_key)})
+        state.update({k: layout.array(td.get(k)) for k in (*group.action_keys, group.log_prob_key)})
         pairs = zip(group.limit_keys, limits, strict=True)
         state.update({key: layout.array(value) for key, value in pairs if value is not None})
 

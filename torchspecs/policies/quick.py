@@ -22,7 +22,7 @@ def written_choices(
 ) -> dict[NestedKey, ndarray]:
     """The entries for flat choices and their log-probabilities."""
     entries = group.split_choices(choices, leading)
-    entries[group.key("action_log_prob")] = log_prob.reshape(leading)
+    entries[group.log_prob_key] = log_prob.reshape(leading)
     return entries
 
 

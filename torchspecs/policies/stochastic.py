@@ -44,12 +44,12 @@ class MaskedPolicy(PolicyBase):
         super().__init__(env, net, mask_hook, "logits", validate=validate_args)
 
     def _written_keys(self, group: Group) -> list[NestedKey]:
-        return [group.key("action_log_prob")]
+        return [group.log_prob_key]
 
     @property
     def log_prob_keys(self) -> list[NestedKey]:
         """Each group's log-probability key. TorchRL's losses read this."""
-        return [actor.group.key("action_log_prob") for actor in self._actors.values()]
+        return [actor.group.log_prob_key for actor in self._actors.values()]
 
     @property
     def dist_sample_keys(self) -> list[Any]:
@@ -92,7 +92,7 @@ def choose_action(actor: Actor, td: TensorDictBase, scores: Tensor, limits: Limi
     dist = ActionDistribution(group, scores.detach(), limits, masks, validate=actor.validate)
     actions, mask = dist.choose(greedy=is_greedy())
     group.write_actions(td, actions)
-    td.set(group.key("action_log_prob"), dist.flat_log_prob(actions))
+    td.set(group.log_prob_key, dist.flat_log_prob(actions))
     return mask
 
 

@@ -92,18 +92,20 @@ class ArrayRollouts(Rollouts):
     @torch.no_grad()
     def collect(self, policy: Policy, steps: int) -> TensorDictBase:
         env, act = self._env, policy_on_arrays(policy, self._env.layout)
-        taken, results, preset = [], [], None
+        taken, results, dropped = [], [], list[NestedKey]()
         try:
             for _ in range(steps):
                 act(state := self._state)
                 following = env.step(state)
                 taken.append(state)
                 results.append(following)
-                if preset is None:
-                    preset = [key for key in state if as_path(key)[0] == "next"]
+                dropped = dropped or [
+                    *self._reward_keys,
+                    *(k for k in state if as_path(k)[0] == "next"),
+                ]
                 # As in TorchRL, what the policy wrote stays in view, but for "next".
                 self._state = state = {**state, **following}
-                for key in (*self._reward_keys, *preset):
+                for key in dropped:
                     del state[key]
                 if True in following["done"].tobytes():
                     self._restart(following["done"].ravel())
