@@ -5,6 +5,7 @@ from gymnasium import spaces
 
 import torchspecs as ts
 from tests.toys import Bandit, Ring
+from torchspecs.envs.gym.adapter import GymBatch
 from torchspecs.training import evaluation
 from torchspecs.training.evaluation import evaluate
 
@@ -39,3 +40,22 @@ def test_the_policy_is_evaluated_greedily():
     env, net = ts.with_mask(Bandit(spaces.Discrete(2), float)), torch.nn.Linear(2, 2)
     net.weight.data, net.bias.data = torch.zeros(2, 2), torch.tensor([0, 0.01])
     assert evaluate(env, ts.MaskedPolicy(env, net), 30).mean_return == 1
+
+
+def test_an_evaluation_that_is_cut_short_does_not_favour_short_episodes():
+    env = ts.with_mask(GymBatch([Ring(length=1), Ring(length=9)]))
+    result = evaluate(env, ts.MaskedPolicy(env), 100, enough=lambda frames: frames > 20)
+    assert (result.mean_return, result.episodes, result.complete) == (5, 4, False)
+
+
+@pytest.mark.parametrize("task", ["gym/CartPole-v1", "pettingzoo/tictactoe", "demo/skirmish"])
+def test_counting_in_batches_gives_the_figures_of_counting_at_each_step(task):
+    def result(**options):
+        torch.manual_seed(0)
+        env = ts.make(task, num_envs=3, seed=0)
+        return vars(evaluate(env, ts.MaskedPolicy(env), 40, **options))
+
+    batched, stepwise = result(), result(on_step=lambda step: None)
+    assert stepwise["frames"] <= batched.pop("frames") <= 1.125 * stepwise.pop("frames")
+    for name in ("episodes", "mean_return", "standard_error", "figures"):
+        assert batched[name] == pytest.approx(stepwise[name])

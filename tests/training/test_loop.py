@@ -2,6 +2,7 @@
 
 import csv
 import itertools
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ import torchspecs as ts
 from tests.toys import Bandit, Ring
 from tests.training.tasks import QUICK
 from tests.training.toy_algorithm import ReplayQ
+from torchspecs.training import loop
 from torchspecs.training.algorithms.registry import ALGORITHMS
 
 BATCH = QUICK["num_envs"] * QUICK["steps"]
@@ -118,3 +120,54 @@ def test_a_resumed_run_does_not_replay_its_first_episodes(train_on):
     first = first_observation(frames=BATCH)
     assert torch.equal(first_observation(frames=BATCH, overwrite=True), first)
     assert not torch.equal(first_observation(frames=2 * BATCH, resume=True), first)
+
+
+@pytest.mark.parametrize(("threads", "used"), [(None, 1), (3, 3)])
+def test_a_run_has_its_own_thread_count_and_leaves_the_callers(train_on, threads, used):
+    seen = set()
+
+    def rewards():
+        while True:
+            seen.add(torch.get_num_threads())
+            yield 0
+
+    torch.set_num_threads(2)
+    random_state = torch.get_rng_state()
+    train_on(rewards, threads=threads)
+    with pytest.raises(StopIteration):
+        train_on(list, threads=threads, overwrite=True)
+    assert (seen, torch.get_num_threads()) == ({used}, 2)
+    assert torch.get_rng_state().equal(random_state)
+
+
+@pytest.fixture
+def slow_run(tmp_path, monkeypatch):
+    """Trains where a step takes `seconds` on the loop's clock; gives the result and that clock."""
+    now = [0.0]
+    monkeypatch.setattr(loop, "time", SimpleNamespace(perf_counter=lambda: now[0]))
+
+    def run(seconds, **options):
+        def pay(action):
+            now[0] += seconds
+            return 0
+
+        ts.register("test/slow", lambda: Bandit(spaces.Discrete(2), pay, length=20))
+        fixed = {"num_envs": 2, "steps": 200, "epochs": 1, "frames": 12_000, "out": tmp_path}
+        return ts.train("test/slow", **{**fixed, **options}), now[0]
+
+    return run
+
+
+def test_evaluation_takes_a_small_share_of_a_slow_run_and_none_of_its_seconds(slow_run):
+    result, wall = slow_run(0.005)
+    assert result.seconds == pytest.approx(60)
+    assert 60 < wall < 60 / 0.85
+    assert 10 < result.episodes < 300
+
+
+def test_the_last_evaluation_is_whole_if_that_is_quick(slow_run):
+    assert slow_run(1e-4, frames=400)[0].episodes == 300
+
+
+def test_eval_episodes_are_all_played_however_slow(slow_run):
+    assert slow_run(1, frames=400, eval_episodes=50)[0].episodes == 50

@@ -46,11 +46,13 @@ class Fingerprint:
         for part in module.modules():
             tables += part._modules, part._parameters, part._forward_hooks, part._forward_pre_hooks
         self._tables, self._weights = tables, list(module.parameters())
+        self._attributes = [vars(part) for part in module.modules()]
         # Holding the entries keeps their ids from being reused.
         self._entries, self._taken = [list(table.values()) for table in tables], self._take()
 
     def _take(self) -> list[int]:
         found = [id(entry) for table in self._tables if table for entry in table.values()]
+        found += ["forward" in attributes for attributes in self._attributes]
         return found + [weight.data_ptr() for weight in self._weights]
 
     def holds(self) -> bool:

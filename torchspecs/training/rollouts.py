@@ -10,7 +10,7 @@ from tensordict import NestedKey, TensorDict, TensorDictBase
 from torchrl.envs import EnvBase
 
 from torchspecs.actions.groups import as_path, groups_of
-from torchspecs.envs.arrays import ArrayEnv, with_rows
+from torchspecs.envs.arrays import ArrayEnv
 from torchspecs.envs.codecs import Arrays
 from torchspecs.envs.wrapped import on_arrays
 from torchspecs.policies.arrays import policy_on_arrays
@@ -120,10 +120,12 @@ class ArrayRollouts(Rollouts):
         envs, state = np.flatnonzero(done).tolist(), self._state
         if len(envs) == len(done):
             state.update(self._env.reset(None))
-        else:
-            state.update(
-                {k: with_rows(state[k], new, envs) for k, new in self._env.reset(envs).items()}
-            )
+            return
+        first = self._env.reset(envs)
+        for key, old in state.items():
+            # As in TorchRL, a partial reset clears what the policy wrote.
+            state[key] = old.copy()
+            state[key][envs] = first[key][envs] if key in first else 0
 
 
 def _over_time(steps: list[Arrays], key: NestedKey) -> np.ndarray:

@@ -1,0 +1,74 @@
+"""The policy's quick route follows every change to its net, and gives way to the checked one."""
+
+import copy
+import gc
+import pickle
+import weakref
+
+import pytest
+import torch
+from tensordict import TensorDict
+from torch import nn
+
+import torchspecs as ts
+from tests.toys import Ring
+from torchspecs.policies.actor import Actor
+
+
+@pytest.fixture
+def env():
+    return ts.with_mask(Ring())
+
+
+def assert_follows_its_net(policy, env):
+    td = policy(env.reset().set("observation", torch.ones(1)))
+    expected = policy.get_dist(td).log_prob(td["action"]).detach()
+    torch.testing.assert_close(td["action_log_prob"], expected)
+
+
+def test_a_plain_mlp_takes_the_quick_route(env, monkeypatch):
+    monkeypatch.setattr(Actor, "act", lambda *arguments: pytest.fail("the ordinary route ran"))
+    assert_follows_its_net(ts.MaskedPolicy(env), env)
+
+
+def other():
+    return torch.tensor([[3.0], [-3], [0], [0]])
+
+
+CHANGES = {
+    "in place": lambda net: net[0].weight.data.copy_(other()),
+    "new data": lambda net: setattr(net[0].weight, "data", other()),
+    "new parameter": lambda net: setattr(net[0], "weight", nn.Parameter(other())),
+    "new layer": lambda net: net.insert(1, nn.Hardtanh(5, 6)),
+    "hook": lambda net: net[0].register_forward_hook(lambda module, x, y: y + other()[:, 0]),
+    "new forward": lambda net: setattr(net, "forward", lambda x: x * other()[:, 0]),
+    "shared memory": lambda net: net.share_memory()[0].weight.data.copy_(other()),
+    "float64": lambda net: net.double()[0].weight.data.copy_(other()),
+    "swapped": lambda net: TensorDict(weight=other()).to_module(net[0]),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_it_follows_a_change_to_the_net(env, change):
+    policy = ts.MaskedPolicy(env, net := nn.Sequential(nn.Linear(1, 4)))
+    assert_follows_its_net(policy, env)
+    CHANGES[change](net)
+    assert_follows_its_net(policy, env)
+
+
+@pytest.mark.parametrize("copied", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+def test_a_copy_of_a_used_policy_acts_on_its_own_weights(env, copied):
+    policy = ts.MaskedPolicy(env, nn.Linear(1, 4))
+    policy(env.reset())
+    twin = copied(policy)
+    next(twin.parameters()).data.copy_(other())
+    assert_follows_its_net(twin, env)
+
+
+def test_a_used_policys_weights_are_freed_with_it(env):
+    policy = ts.MaskedPolicy(env)
+    policy(env.reset())
+    weight = weakref.ref(next(policy.parameters()))
+    del policy
+    gc.collect()
+    assert weight() is None

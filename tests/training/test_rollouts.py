@@ -1,0 +1,147 @@
+"""The loop on arrays gives the batches that TorchRL's own loop gives."""
+
+import pytest
+import torch
+from gymnasium import spaces
+from hypothesis import given, settings, strategies as st
+from torch import nn
+from torchrl.envs import (
+    ExplorationType,
+    GymWrapper,
+    StepCounter,
+    TransformedEnv,
+    set_exploration_type,
+)
+
+import torchspecs as ts
+from tests.toys import Ring, ring_rule
+from tests.training.set_ups import SET_UPS, bandits, built, rings, three
+from torchspecs.actions.groups import groups_of
+from torchspecs.envs.adapter_env import AdapterEnv
+from torchspecs.training.rollouts import ArrayRollouts, rollouts_of
+
+
+def started(env):
+    rollouts = rollouts_of(env)
+    assert isinstance(rollouts, ArrayRollouts)
+    rollouts.reset()
+    return rollouts
+
+
+def is_history(key):
+    return "".join(key).endswith(("_history", "_stamp"))
+
+
+@pytest.mark.parametrize("name", SET_UPS)
+@settings(max_examples=3)
+@given(count=st.integers(1, 4), first=st.integers(1, 8), seed=st.integers(0, 99))
+def test_greedy_batches_equal_torchrls(name, count, first, seed):
+    with set_exploration_type(ExplorationType.DETERMINISTIC), torch.no_grad():
+        env, policy = built(name, count, seed)
+        rollouts = started(env)
+        found = torch.cat([rollouts.collect(policy, steps) for steps in (first, 12 - first)], 1)
+        env, policy = built(name, count, seed)
+        # The outer env keeps TorchRL's own step, and the hook the policy's ordinary route.
+        for module in policy.modules():
+            module.register_forward_hook(lambda *arguments: None)
+        plain = TransformedEnv(env, auto_unwrap=False)
+        expected = plain.rollout(12, policy, break_when_any_done=False).reshape(-1, 12)
+    keys = {key for key in expected.keys(True, True) if not is_history(key)}
+    assert {key for key in found.keys(True, True) if not is_history(key)} == keys
+    for key in keys:
+        torch.testing.assert_close(
+            found[key], expected[key], msg=lambda text, k=key: f"{k}: {text}"
+        )
+    assert rollouts.episodes.tolist() == expected["next", "done"].sum((1, 2)).tolist()
+
+
+@pytest.mark.parametrize("name", SET_UPS)
+def test_a_sampled_action_has_the_log_probability_that_the_loss_gives_it(name):
+    env, policy = built(name, 3, 0)
+    batch = started(env).collect(policy, 12)
+    for group in groups_of(env).values():
+        action = batch.get(group.key("action"))
+        expected = policy.get_dist(batch, group.name).log_prob(action)
+        assert expected.isfinite().all()
+        torch.testing.assert_close(batch[group.log_prob_key], expected)
+
+
+@pytest.mark.parametrize("actions", [5, 3000], ids=["few logits", "many logits"])
+def test_actions_are_drawn_with_the_policys_probabilities(actions):
+    env = ts.with_mask(bandits(8, spaces.Discrete(actions)), lambda td: torch.arange(actions) < 4)
+    net = nn.Linear(2, actions)
+    net.weight.data.zero_(), net.bias.data[:4].copy_(torch.tensor([0.5, 0.3, 0.15, 0.05]).log())
+    drawn = started(env).collect(ts.MaskedPolicy(env, net), 500)["action"]
+    shares = drawn.flatten().bincount() / drawn.numel()
+    assert shares.tolist() == pytest.approx([0.5, 0.3, 0.15, 0.05], abs=0.025)
+
+
+@pytest.mark.parametrize("action", [2, 4, -3, 0.5])
+def test_an_illegal_action_never_reaches_the_simulator(action):
+    def careless(td):
+        td["action_mask"].fill_(True)
+        return td.set("action", torch.tensor([1, action]))
+
+    with pytest.raises(ts.IllegalActionError, match=r"env 1 took action .*allowed: 0, 1"):
+        started(ts.with_mask(rings(2))).collect(careless, 1)
+
+
+@pytest.mark.parametrize("role", ["rule", "hook"])
+def test_an_agent_with_nothing_allowed_is_named(role):
+    def stuck(td):
+        return ring_rule(td) & (td["observation"] < 2)
+
+    env = ts.with_mask(rings(2), stuck if role == "rule" else None)
+    policy = ts.MaskedPolicy(env, mask_hook=stuck if role == "hook" else None)
+    with pytest.raises(ts.NoLegalActionError, match="env 1 has no allowed action"):
+        started(env).collect(policy, 3)
+
+
+def test_a_nan_logit_is_named():
+    env, net = ts.with_mask(rings(2)), nn.Linear(1, 4)
+    net.bias.data[1] = torch.nan
+    with pytest.raises(ts.SetupError, match="logit of allowed action 1"):
+        started(env).collect(ts.MaskedPolicy(env, net), 1)
+
+
+def test_a_random_rule_is_not_asked_again_for_the_envs_that_go_on():
+    env = three(3, lambda td: torch.rand(3, 3).argsort(-1) < 2)
+    batch = started(env).collect(ts.MaskedPolicy(env), 30)
+    goes_on = ~batch["next", "done"][:, :-1, 0]
+    assert batch["action_mask"][:, 1:][goes_on].equal(batch["next", "action_mask"][:, :-1][goes_on])
+
+
+def test_the_env_goes_on_from_the_last_state_of_a_batch():
+    env = ts.with_mask(Ring(length=9))
+    td = env.reset()
+    started(env).collect(ts.MaskedPolicy(env), 2)
+    with pytest.raises(ts.IllegalActionError, match="allowed: 2, 3"):
+        env.step(td.set("action", torch.tensor(0)))
+
+
+class Doubled(AdapterEnv):
+    def _step(self, tensordict):
+        following = super()._step(tensordict)
+        return following.set("reward", 2 * following["reward"])
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: ts.with_mask(GymWrapper(Ring(), categorical_action_encoding=True)),
+        lambda: ts.with_mask(Ring()).append_transform(StepCounter()),
+        lambda: ts.with_mask(TransformedEnv(ts.with_mask(Ring()), StepCounter())),
+        lambda: ts.with_mask(Doubled(rings(2))),
+    ],
+)
+def test_an_env_with_parts_that_are_not_ours_keeps_torchrls_loop(build):
+    assert not isinstance(rollouts_of(build()), ArrayRollouts)
+
+
+def test_a_subclass_of_the_policy_keeps_its_own_forward():
+    class Lowest(ts.MaskedPolicy):
+        def forward(self, td):
+            return super().forward(td).set("action", td["action_mask"].int().argmax(-1))
+
+    env = ts.with_mask(Ring(length=9))
+    assert started(env).collect(Lowest(env), 8)["action"].tolist() == [[0, 1, 2, 0] * 2]
