@@ -18,9 +18,9 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
 import torchspecs as ts
-from torchspecs.actions.history import History
-from torchspecs.actions.limits import Limits
+from torchspecs.policies.base import actors_of
 from torchspecs.training import loop as session
+from torchspecs.training.algorithms import ppo
 from torchspecs.training.algorithms.ppo import PPO
 
 TASKS = {
@@ -31,12 +31,19 @@ VARIANTS = ("masked", "masked at sampling only", "unmasked")
 SEEDS = (0, 1, 2)
 
 
+class Unmasked(ts.MaskedPolicy):
+    def forward(self, tensordict):
+        for actor in actors_of(self):
+            tensordict.set(actor.group.mask_key, torch.ones_like(tensordict[actor.group.mask_key]))
+        return super().forward(tensordict)
+
+
 def train_unmasked(task_id, **options):
     """Train a policy that never sees the mask, so the simulator's own penalty applies.
 
     The env keeps its mask, so that a random opponent still plays legal moves.
     """
-    with patch.object(History, "read", return_value=(Limits(), Limits())):
+    with patch.object(ppo, "MaskedPolicy", Unmasked):
         return ts.train(task_id, env_kwargs={"on_illegal": "ignore"}, **options)
 
 
@@ -60,7 +67,7 @@ def curve(task_id, variant, seed, frames):
     with (
         tempfile.TemporaryDirectory() as out,
         patch.object(PPO, "update", update),
-        patch.object(session, "_TRAINING_PER_EVALUATION", 0),  # Ten points, whatever they cost.
+        patch.object(session, "_TRAINING_PER_EVALUATION", 1e-9),  # Ten points at any cost.
     ):
         train(task_id, seed=seed, frames=frames, eval_episodes=300, out=out)
         rows = csv.DictReader(Path(out, "metrics.csv").read_text().splitlines())

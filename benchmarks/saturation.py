@@ -3,10 +3,12 @@
 import time
 from collections.abc import Iterator
 
+from torchrl.collectors import Collector
+
 from benchmarks.harness import Result
+from torchspecs._compat.torchrl import collector_options
 from torchspecs.tasks.registry import find_task
 from torchspecs.training.algorithms.ppo import PPO
-from torchspecs.training.collection import collecting
 from torchspecs.training.options import Options
 from torchspecs.training.recipe import EnvRecipe, build_policy
 
@@ -18,13 +20,14 @@ def run() -> Iterator[Result]:
         env = recipe.build(options.num_envs, 0)
         policy = build_policy(env, options, None, None)
         learner, times = PPO(env, policy, options), []
-        with collecting(recipe, env, policy, 0, None) as batches:
-            for _ in range(6):
-                start = time.perf_counter()
-                batch = batches.collect()
-                collected = time.perf_counter()
-                learner.update(batch, 0)
-                times.append((collected - start, time.perf_counter() - collected))
+        size = options.num_envs * options.steps
+        batches = iter(Collector(env, policy, frames_per_batch=size, **collector_options()))
+        for _ in range(6):
+            start = time.perf_counter()
+            batch = next(batches)
+            collected = time.perf_counter()
+            learner.update(batch, 0)
+            times.append((collected - start, time.perf_counter() - collected))
         frames, times = batch.numel(), times[1:]
         worker, learning = (
             frames * len(times) / sum(column) for column in zip(*times, strict=True)

@@ -82,3 +82,12 @@ def test_a_game_that_drops_during_training_leaves_its_checkpoint(tmp_path):
     resumed = train(None, resume=True, frames=1)
     assert resumed.frames >= 8 * 32
     torch.testing.assert_close(resumed.policy.state_dict(), kept)
+
+
+def test_a_game_that_restarts_its_only_agent_is_not_reset_for_each_episode(tmp_path):
+    game = Game([Controller(seed=0)])
+    env = ts.GodotEnv(port=game.start())
+    ts.train(env, frames=64, steps=64, eval_episodes=1, out=tmp_path)
+    env.close()
+    # To read the spaces, to train and to evaluate.
+    assert sum(message["type"] == "reset" for message in game.received) == 3

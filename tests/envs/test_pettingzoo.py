@@ -305,3 +305,12 @@ def test_a_serial_env_of_torchrls_wrappers_says_who_acts():
     env = ts.with_mask(SerialEnv(2, lambda: PettingZooWrapper(game("tictactoe"), use_mask=True)))
     rollout = env.rollout(15, break_when_any_done=False)
     assert (rollout["player_1", "active"] ^ rollout["player_2", "active"]).all()
+
+
+def test_an_ignored_illegal_move_is_judged_by_the_current_mask_after_a_look_at_the_game():
+    env = ts.make("pettingzoo/tictactoe", on_illegal="ignore")
+    td = env.reset()
+    env.simulator.last()
+    for _ in range(2):
+        td = env.step(td.set(("player", "action"), torch.tensor([4, 4])))["next"]
+    assert td["player", "reward"].flatten().tolist() == [0, -1]

@@ -72,3 +72,19 @@ def test_a_used_policys_weights_are_freed_with_it(env):
     del policy
     gc.collect()
     assert weight() is None
+
+
+def test_a_net_with_lazy_or_sparse_weights_acts(env):
+    net = nn.Sequential(nn.LazyLinear(4))
+    net.table = nn.Parameter(torch.eye(2).to_sparse())
+    policy = ts.MaskedPolicy(env, net)
+    for _ in range(2):
+        assert_follows_its_net(policy, env)
+
+
+@pytest.mark.filterwarnings("error")
+def test_an_infinite_observation_gets_our_error_and_no_warning_of_numpys(env):
+    policy = ts.MaskedPolicy(env, net := nn.Linear(1, 4))
+    net.weight.data.zero_()
+    with pytest.raises(ts.SetupError, match="Look for NaN in the observations"):
+        policy(env.reset().set("observation", torch.tensor([torch.inf])))

@@ -7,26 +7,22 @@ from torch import nn
 from torchspecs.training.algorithms.adam import ClippedAdam
 
 
-@pytest.mark.parametrize("last", [torch.float32, torch.float64])
-def test_it_steps_as_torchs_adam_with_clipping_does_and_shares_its_state(last):
-    ours = nn.ParameterList(
-        [torch.randn(2, 3, 2, 2).to(memory_format=torch.channels_last), torch.randn(3, dtype=last)]
-    )
+@pytest.mark.parametrize("steady", [False, True])
+def test_it_steps_as_torchs_adam_with_clipping_does(steady):
+    image = torch.randn(2, 3, 2, 2).to(memory_format=torch.channels_last)
+    ours = nn.ParameterList([image, torch.randn(3), torch.randn(3)])
     theirs = copy.deepcopy(ours)
-    optimizer, stock = ClippedAdam(ours, 1), torch.optim.Adam(theirs, eps=1e-5)
-    for batch, scale in enumerate([1, 1e-3, 1]):  # The small gradients are not clipped.
-        if batch == 2:
-            state = optimizer.state_dict()
-            optimizer = ClippedAdam(ours, 1)
-            optimizer.load_state_dict(copy.deepcopy(state))
-        stock.param_groups[0]["lr"] = lr = 0.1 / (1 + batch)
-        optimizer.begin_batch(lr)
+    adam, stock = torch.optim.Adam(ours, fused=True), torch.optim.Adam(theirs)
+    # The small gradients are not clipped, and a weight that is left out does not drift on.
+    for batch, (scale, used) in enumerate([(1, 3), (1e-3, 2), (1, 3)]):
+        adam.param_groups[0]["lr"] = stock.param_groups[0]["lr"] = 0.1 / (1 + batch)
+        clipped = ClippedAdam(adam, ours[:used] if steady else ())
         for _ in range(3):
-            for each, weights in ((optimizer, ours), (stock, theirs)):
+            for each, weights in ((clipped, ours), (stock, theirs)):
                 each.zero_grad()
-                (scale * sum(weight.sin().sum() for weight in weights)).backward()
+                (scale * sum(weight.sin().sum() for weight in weights[:used])).backward()
             nn.utils.clip_grad_norm_(theirs, 0.5)
-            optimizer.step(), stock.step()
+            clipped.step(), stock.step()
     torch.testing.assert_close(list(ours), list(theirs), atol=1e-5, rtol=0)
-    found, expected = (each.state_dict()["state"] for each in (optimizer, stock))
+    found, expected = (each.state_dict()["state"] for each in (adam, stock))
     torch.testing.assert_close(found, expected, atol=1e-5, rtol=0)

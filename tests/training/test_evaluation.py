@@ -4,6 +4,7 @@ import torch
 from gymnasium import spaces
 
 import torchspecs as ts
+from tests.losses.games import Market
 from tests.toys import Bandit, Ring
 from torchspecs.envs.gym.adapter import GymBatch
 from torchspecs.training import evaluation
@@ -44,7 +45,7 @@ def test_the_policy_is_evaluated_greedily():
 
 def test_an_evaluation_that_is_cut_short_does_not_favour_short_episodes():
     env = ts.with_mask(GymBatch([Ring(length=1), Ring(length=9)]))
-    result = evaluate(env, ts.MaskedPolicy(env), 100, enough=lambda frames: frames > 20)
+    result = evaluate(env, ts.MaskedPolicy(env), 100, enough=lambda frames, _: frames > 20)
     assert (result.mean_return, result.episodes, result.complete) == (5, 4, False)
 
 
@@ -59,3 +60,15 @@ def test_counting_in_batches_gives_the_figures_of_counting_at_each_step(task):
     assert stepwise["frames"] <= batched.pop("frames") <= 1.125 * stepwise.pop("frames")
     for name in ("episodes", "mean_return", "standard_error", "figures"):
         assert batched[name] == pytest.approx(stepwise[name])
+
+
+def test_an_env_may_refill_its_reward_tensor():
+    class Refilling(Market):
+        paid = torch.zeros(2, 1)
+
+        def _step(self, tensordict):
+            return super()._step(tensordict).set("reward", self.paid.fill_(self.t))
+
+    env = ts.with_mask(Refilling(envs=2))
+    result = evaluate(env, ts.MaskedPolicy(env), 60)
+    assert (result.mean_return, result.standard_error) == (1 + 2 + 3, 0)

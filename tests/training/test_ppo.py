@@ -1,10 +1,12 @@
 import itertools
 import math
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
+from torchrl.modules import MLP
 
 import torchspecs as ts
 from tests.toys import Bandit
@@ -75,3 +77,27 @@ def test_a_central_critic_reads_every_agent(tmp_path, central, inputs):
     ts.train("vmas/navigation", central_critic=central, env_kwargs=world, out=tmp_path, **QUICK)
     critics = torch.load(tmp_path / "checkpoint.pt")["learner"]["critics"]
     assert next(weight for weight in critics.values() if weight.ndim == 2).shape[1] == inputs
+
+
+def trained(tmp_path, net):
+    options = {"frames": 32, "steps": 16, "eval_episodes": 1, "out": tmp_path}
+    return ts.train(Bandit(spaces.Discrete(3), float), net=net, **options)
+
+
+def test_a_net_with_lazy_layers_trains(tmp_path):
+    assert trained(tmp_path, MLP(out_features=3, num_cells=[4])).frames == 32
+
+
+@pytest.mark.parametrize("activation", [torch.nn.Tanh, torch.nn.GELU])
+@pytest.mark.parametrize(
+    "mode",
+    [torch.no_grad, torch.inference_mode, partial(torch.autocast, "cpu", cache_enabled=False)],
+)
+def test_a_net_is_trained_whatever_the_callers_mode(tmp_path, mode, activation):
+    net = torch.nn.Sequential(torch.nn.Linear(2, 3), activation())
+    before = net[0].weight.clone()
+    with mode():
+        grad_enabled = torch.is_grad_enabled()
+        trained(tmp_path, net)
+        assert torch.is_grad_enabled() == grad_enabled
+    assert not net[0].weight.equal(before)

@@ -38,14 +38,16 @@ def is_unaltered(module: nn.Module) -> bool:
 
 
 class Fingerprint:
-    """Tells quickly whether a module still has the same parts, hooks and weights' memory."""
+    """Tells quickly whether a module still runs the same parts and hooks, on the same memory."""
 
     def __init__(self, module: nn.Module) -> None:
         everywhere = torch.nn.modules.module
         tables: list[Any] = [everywhere._global_forward_hooks, everywhere._global_forward_pre_hooks]
         for part in module.modules():
             tables += part._modules, part._parameters, part._forward_hooks, part._forward_pre_hooks
-        self._tables, self._weights = tables, list(module.parameters())
+        # Lazy and sparse weights have no memory to point to.
+        plain = (weight for weight in module.parameters() if type(weight) is nn.Parameter)
+        self._tables, self._weights = tables, [w for w in plain if w.layout == torch.strided]
         self._attributes = [vars(part) for part in module.modules()]
         # Holding the entries keeps their ids from being reused.
         self._entries, self._taken = [list(table.values()) for table in tables], self._take()
@@ -53,6 +55,7 @@ class Fingerprint:
     def _take(self) -> list[int]:
         found = [id(entry) for table in self._tables if table for entry in table.values()]
         found += ["forward" in attributes for attributes in self._attributes]
+        found.append(torch.is_autocast_enabled("cpu"))
         return found + [weight.data_ptr() for weight in self._weights]
 
     def holds(self) -> bool:

@@ -16,6 +16,11 @@ def all_true(flags: ndarray) -> bool:
     return 0 not in flags.tobytes()
 
 
+def any_true(flags: ndarray) -> bool:
+    """The same for `flags.any()`."""
+    return 1 in flags.tobytes()
+
+
 class BranchArrays:
     """For `[rows, sum(branches)]` masks and `[rows, branches]` choices, in any leading shape."""
 

@@ -11,7 +11,7 @@ from torchspecs._compat.torchrl import steps_as
 from torchspecs._pickling import PickledWhole
 from torchspecs.actions.groups import as_path
 from torchspecs.envs.adapter import Adapter, ByGroup
-from torchspecs.envs.arrays import ArrayEnv, Layout
+from torchspecs.envs.arrays import ArrayEnv, ArrayLayout
 from torchspecs.envs.codecs import Arrays
 from torchspecs.errors import IllegalActionError
 
@@ -40,7 +40,9 @@ class AdapterEnv(PickledWhole, EnvBase):
             for name, group in groups.items()
             for key, part in zip(group.actions.keys, group.actions.parts, strict=True)
         ]
-        self._layout = Layout(self.batch_size, {name: g.size for name, g in groups.items() if name})
+        self._layout = ArrayLayout(
+            self.batch_size, {name: g.size for name, g in groups.items() if name}
+        )
         self.is_closed = False
 
     def _on_arrays(self) -> ArrayEnv | None:
@@ -98,7 +100,7 @@ class AdapterEnv(PickledWhole, EnvBase):
 
 
 class _AdapterArrays(ArrayEnv):
-    def __init__(self, adapter: Adapter, layout: Layout, action_entries: list[Any]) -> None:
+    def __init__(self, adapter: Adapter, layout: ArrayLayout, action_entries: list[Any]) -> None:
         self._adapter, self.layout, self._action_entries = adapter, layout, action_entries
 
     def _arrays(self, state: ByGroup) -> Arrays:

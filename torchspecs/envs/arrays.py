@@ -13,7 +13,7 @@ from torchspecs._compat.torchrl import unchecked_tensordict
 from torchspecs.envs.codecs import Arrays
 
 
-class Layout:
+class ArrayLayout:
     """Converts between `[num_envs, ...]` arrays by root key, and an env's tensordicts.
 
     The two share memory. Arrays have the env axis even where the env has no batch dimension.
@@ -69,7 +69,7 @@ class Layout:
 class ArrayEnv(ABC):
     """What an env's `reset` and `step` do, on arrays by root key. It drives the env's own parts."""
 
-    layout: Layout
+    layout: ArrayLayout
 
     @abstractmethod
     def reset(self, envs: list[int] | None, **kwargs: Any) -> Arrays:

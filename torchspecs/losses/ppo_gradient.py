@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from numpy import ndarray
 from tensordict import NestedKey, TensorDictBase
-from torch import Tensor
+from torch import Tensor, nn
 
 from torchspecs.distributions.arguments import upcast
 from torchspecs.distributions.fast.scored import ScoredChoices
@@ -25,7 +25,12 @@ class PlainPPO:
     """TorchRL's loss on an `[envs, time]` batch. It takes any policy, on any device.
 
     A minibatch is a set of frames, or with `by_sequence` of envs.
+
+    Attributes:
+        steady_parameters: Those that every minibatch trains; none if that is not known.
     """
+
+    steady_parameters: Sequence[nn.Parameter] = ()
 
     def __init__(
         self, loss: GroupPPOLoss, batch: TensorDictBase, by_sequence: bool = False
@@ -116,6 +121,9 @@ class FusedPPO(PlainPPO):
             else _ByAgent(dense, self._by_agent(rows, actor.net.in_keys))
         )
         self._critic = self._critic_on(rows, few_shapes=counted is None)
+        if dense and not isinstance(self._critic, _Autograd):
+            trained = (*actor.net.parameters(), *loss.critic_network.parameters())
+            self.steady_parameters = [weight for weight in trained if weight.requires_grad]
         names = ("action_mask", "action_log_prob", "advantage", "value_target")
         self._mask, *columns = self._by_agent(rows, map(group.key, names))
         self._old_log_prob, self._advantage, self._target = (each.ravel() for each in columns)

@@ -89,6 +89,7 @@ class MaskArrays(ArrayLayer):
 
     def reset(self, envs: list[int] | None, **kwargs: Any) -> Arrays:
         state = self.inner.reset(envs, **kwargs)
+        envs = None if envs is None or len(envs) == self.layout.num_envs else envs
         if envs is not None and any(self._transform.rules.values()):
             state = {key: with_rows(self._state[key], new, envs) for key, new in state.items()}
         return self._written(state, envs)

@@ -110,7 +110,9 @@ class DenseNet:
 
     @classmethod
     def of(cls, encoder: nn.Module, head: nn.Module, *owners: nn.Module) -> Self | None:
-        """None if the head holds anything else, or if the modules that call it have hooks."""
+        """None if the head holds anything else, it or its `owners` have hooks, or in autocast."""
+        if torch.is_autocast_enabled("cpu"):
+            return None
         modules = list(head) if type(head) is nn.Sequential else [head]
         layers = [_on_arrays(module) for module in modules]
         linear = [module for module in modules if isinstance(module, nn.Linear)]
@@ -133,6 +135,7 @@ class DenseNet:
             if isinstance(layer, _Linear):
                 layer.expect_few_shapes()
 
+    @np.errstate(all="ignore")
     def forward(self, inputs: Sequence[ndarray], *, learning: bool = False) -> ndarray:
         """`[rows, outputs]` from one array per input. With `learning`, `backward` may follow."""
         if not self._only_concatenates:

@@ -9,7 +9,7 @@ from tensordict import TensorDictBase
 
 from torchspecs._compat.torch_modules import is_unaltered
 from torchspecs.distributions.fast.gumbel import gumbel_chooser, gumbel_noise
-from torchspecs.envs.arrays import Layout
+from torchspecs.envs.arrays import ArrayLayout
 from torchspecs.envs.codecs import Arrays
 from torchspecs.policies.actor import Actor
 from torchspecs.policies.base import actors_of, is_greedy
@@ -22,7 +22,7 @@ _NOISE_PER_DRAW = 16_384
 class _ArrayActor:
     """`Actor.act` for independent branches, in states that no model has acted on."""
 
-    def __init__(self, actor: Actor, layout: Layout) -> None:
+    def __init__(self, actor: Actor, layout: ArrayLayout) -> None:
         self._actor, self._layout, group = actor, layout, actor.group
         self._dense = actor.net.on_arrays(actor.env)
         self._leading = (layout.num_envs, *group.agent_shape)
@@ -64,7 +64,7 @@ class _ArrayActor:
 
 
 def policy_on_arrays(
-    policy: Callable[[TensorDictBase], Any], layout: Layout
+    policy: Callable[[TensorDictBase], Any], layout: ArrayLayout
 ) -> Callable[[Arrays], None]:
     """A function that adds to a state what `policy` would, in the current exploration type.
 

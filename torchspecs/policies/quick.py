@@ -56,7 +56,7 @@ class QuickActor:
             return False
         if not (self._fingerprint and self._fingerprint.holds()):
             self._look_at_the_net()
-        if self._dense is None or torch.is_autocast_enabled("cpu"):
+        if self._dense is None:
             return False
         arrays = []
         for key, (shape, dtype) in self._forms.items():

@@ -109,13 +109,13 @@ def evaluate(
     *,
     figures: StepFigures | None = None,
     stop_below: float | None = None,
-    enough: Callable[[int], bool] | None = None,
+    enough: Callable[[int, int], bool] | None = None,
     on_step: Callable[[TensorDictBase], None] | None = None,
 ) -> Evaluation:
     """Play `episodes` greedy episodes, in rounds of one per env.
 
     It stops after an earlier round if the mean is clearly under `stop_below`, or if
-    `enough(frames)` is true.
+    `enough(frames, episodes)` is true.
     """
     rollouts, size, groups = rollouts_of(env, on_step), env.batch_size.numel(), groups_of(env)
     rollouts.reset()
@@ -145,7 +145,7 @@ def evaluate(
         if fewest > rounds:
             rounds, round_start = fewest, steps
             below = stop_below is not None and _is_clearly_below(finished, stop_below)
-            if below or (enough and enough(steps * size)):
+            if below or (enough and enough(steps * size, rounds * size)):
                 complete = not any(tracker.needs_more(rollouts.state) for tracker in trackers)
                 break
     if not complete:  # The envs that are ahead have had short episodes.

@@ -25,6 +25,7 @@ _TRAINING_PER_EVALUATION, _TRAINING_PER_TARGET_CHECK = 12, 8
 _CURVE_POINTS, _CURVE_SHARE = 10, 0.1
 # Unless `eval_episodes` is given, the last evaluation gets this share of the training time.
 _LAST_EVALUATION_SHARE, _LAST_EVALUATION_MIN_SECONDS = 0.05, 3.0
+_LAST_EVALUATION_MIN_EPISODES = 10
 
 
 class Training:
@@ -115,8 +116,8 @@ class Training:
         if target is None:
             min_gap = options.frames // _CURVE_POINTS
             episodes = round(max(episodes * _CURVE_SHARE, self._eval_env.batch_size.numel()))
-            budget = min_gap / max(_TRAINING_PER_EVALUATION, 1)
-            evaluation = self._evaluate(episodes, enough=lambda played: played >= budget)
+            budget = min_gap / _TRAINING_PER_EVALUATION
+            evaluation = self._evaluate(episodes, enough=lambda played, _: played >= budget)
             gap = max(evaluation.frames * _TRAINING_PER_EVALUATION, min_gap)
         else:
             evaluation = self._evaluate(episodes, stop_below=target)
@@ -132,8 +133,11 @@ class Training:
             return self._evaluate(self.options.eval_episodes)
         budget = max(_LAST_EVALUATION_SHARE * self.progress.seconds, _LAST_EVALUATION_MIN_SECONDS)
         deadline = time.perf_counter() + budget
-        episodes = self.options.most_eval_episodes
-        return self._evaluate(episodes, enough=lambda _: time.perf_counter() > deadline)
+
+        def is_enough(frames: int, episodes: int) -> bool:
+            return episodes >= _LAST_EVALUATION_MIN_EPISODES and time.perf_counter() > deadline
+
+        return self._evaluate(self.options.most_eval_episodes, enough=is_enough)
 
     def _evaluate(self, episodes: int, **stops: Any) -> Evaluation:
         evaluation = evaluate(self._eval_env, self.policy, episodes, figures=self._figures, **stops)

@@ -9,6 +9,7 @@ import torch
 from tensordict import NestedKey, TensorDict, TensorDictBase
 from torchrl.envs import EnvBase
 
+from torchspecs.actions.branch_arrays import any_true
 from torchspecs.actions.groups import as_path, groups_of
 from torchspecs.envs.arrays import ArrayEnv
 from torchspecs.envs.codecs import Arrays
@@ -67,7 +68,7 @@ class TensorDictRollouts(Rollouts):
                 self._td = env.maybe_reset(env.step_mdp(step))
             if (done := step.get(("next", "done"), None)) is not None:
                 self.episodes += done.reshape(len(self.episodes), -1).any(-1).numpy(force=True)
-            taken.append(step)
+            taken.append(step.clone())  # The env may refill its tensors.
         return TensorDict.maybe_dense_stack(taken, len(env.batch_size)).reshape(-1, steps)
 
 
@@ -107,7 +108,7 @@ class ArrayRollouts(Rollouts):
                 self._state = state = {**state, **following}
                 for key in dropped:
                     del state[key]
-                if True in following["done"].tobytes():
+                if any_true(following["done"]):
                     self._restart(following["done"].ravel())
         finally:
             env.hand_back()
@@ -118,10 +119,10 @@ class ArrayRollouts(Rollouts):
     def _restart(self, done: np.ndarray) -> None:
         self.episodes += done
         envs, state = np.flatnonzero(done).tolist(), self._state
-        if len(envs) == len(done):
-            state.update(self._env.reset(None))
-            return
         first = self._env.reset(envs)
+        if len(envs) == len(done):
+            state.update(first)
+            return
         for key, old in state.items():
             # As in TorchRL, a partial reset clears what the policy wrote.
             state[key] = old.copy()

@@ -115,6 +115,7 @@ def train(
     with ExitStack() as stack:
         stack.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(chosen.threads)
+        stack.enter_context(torch.inference_mode(False))  # Which also turns gradients on.
         on_gpu = torch.device(chosen.device).type == "cuda"
         stack.enter_context(torch.random.fork_rng(devices=[chosen.device] if on_gpu else []))
         torch.manual_seed(seeds[0])

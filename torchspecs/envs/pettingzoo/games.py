@@ -72,8 +72,12 @@ class TurnBasedGame(Game):
     def step(self, actions: Mapping[Agent, Any], observe: Observer) -> Mapping[Agent, float]:
         action, mask = actions[self.acting[0]], self._mask
         # The wrappers' checks take half as long as a move, and would pass an allowed one anyway.
-        allowed = type(action) is int and 0 <= action < len(mask) and mask[action] == 1
-        (self._state if allowed else self.simulator).step(action)
+        if type(action) is int and 0 <= action < len(mask) and mask[action] == 1:
+            self._state.step(action)
+        else:
+            if self.simulator is not self._state:  # They judge by the last mask that they saw.
+                self.simulator.observe(self.acting[0])
+            self.simulator.step(action)
         rewards = dict(self._state.rewards)
         last: list[Agent] = []
         # An agent that is out gets one more turn, on which it must pass None.

@@ -1,8 +1,7 @@
-"""Adam with gradient clipping, for nets so small that a call per parameter is most of the cost."""
+"""Adam with gradient clipping."""
 
 import math
 from collections.abc import Callable, Iterable
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -14,54 +13,46 @@ _MAX_GRADIENT_NORM = 0.5
 
 
 class ClippedAdam:
-    """torch's Adam, and its state. Each `grad` is a view of one vector per dtype."""
+    """Takes one batch's steps with a fused `adam`.
 
-    def __init__(self, parameters: Iterable[nn.Parameter], lr: float) -> None:
-        everything = list(parameters)
-        self._adam = torch.optim.Adam(everything, lr, eps=1e-5, fused=True)
-        trained = [parameter for parameter in everything if parameter.requires_grad]
+    `steady` lists float32 parameters if those, and no others, get a gradient at every step. Their
+    `grad`s are then views of one vector, since a call per parameter is most of a small net's cost.
+    """
+
+    def __init__(self, adam: torch.optim.Adam, steady: Iterable[nn.Parameter] = ()) -> None:
+        self._adam, parameters = adam, list(dict.fromkeys(steady))
+        self._vector: Tensor | None = None
         self._bare_step: Callable[[], None] | None = None
-        self._vectors: list[Tensor] = []
-        self._views: list[tuple[nn.Parameter, Tensor]] = []
-        for dtype in dict.fromkeys(parameter.dtype for parameter in trained):
-            alike = [parameter for parameter in trained if parameter.dtype == dtype]
-            sizes = [parameter.numel() for parameter in alike]
-            self._vectors.append(alike[0].new_zeros(sum(sizes)))
-            for parameter, piece in zip(alike, self._vectors[-1].split(sizes), strict=True):
-                strides = torch.empty_like(parameter, device="meta").stride()
-                self._views.append((parameter, piece.as_strided(parameter.shape, strides)))
-
-    def begin_batch(self, lr: float) -> None:
-        """Set the learning rate. Weights and state may have been moved or loaded since the last."""
-        self._adam.param_groups[0]["lr"], self._bare_step = lr, None
+        adam.zero_grad()
+        if parameters:
+            sizes = [parameter.numel() for parameter in parameters]
+            self._vector = parameters[0].new_zeros(sum(sizes))
+            for parameter, piece in zip(parameters, self._vector.split(sizes), strict=True):
+                parameter.grad = piece.as_strided(
+                    parameter.shape, torch.empty_like(parameter).stride()
+                )
 
     def zero_grad(self) -> None:
-        for vector in self._vectors:
-            vector.zero_()
-        for parameter, view in self._views:
-            if parameter.grad is not view:
-                parameter.grad = view
+        if self._vector is None:
+            self._adam.zero_grad()
+        else:
+            self._vector.zero_()
 
     def step(self) -> None:
         """Clip the gradients' joint norm, and update the weights."""
-        norm = math.hypot(*(float(torch.linalg.vector_norm(vector)) for vector in self._vectors))
+        if self._vector is None:
+            parameters = self._adam.param_groups[0]["params"]
+            norm = float(nn.utils.clip_grad_norm_(parameters, _MAX_GRADIENT_NORM))
+        else:
+            norm = float(torch.linalg.vector_norm(self._vector))
+            self._vector.mul_(min(_MAX_GRADIENT_NORM / (norm + 1e-6), 1))
         if not math.isfinite(norm):
             raise SetupError(
                 "a gradient is not finite, so training stops to protect the weights. Look for"
                 " NaN or inf in the env's observations and rewards, or lower `lr`."
             )
-        if (scale := _MAX_GRADIENT_NORM / (norm + 1e-6)) < 1:
-            for vector in self._vectors:
-                vector.mul_(scale)
         if self._bare_step:
             self._bare_step()
-            return
-        self._adam.step()
-        if len(self._vectors) == 1:
-            self._bare_step = bare_adam_step(self._adam)
-
-    def state_dict(self) -> dict[str, Any]:
-        return self._adam.state_dict()
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._adam.load_state_dict(state)
+        else:  # The first step creates Adam's state.
+            self._adam.step()
+            self._bare_step = None if self._vector is None else bare_adam_step(self._adam)

@@ -2,6 +2,7 @@
 
 import statistics
 from collections.abc import Iterable
+from itertools import chain
 from typing import Any, cast
 
 import torch
@@ -81,7 +82,8 @@ class PPO(Algorithm[MaskedPolicy]):
         ).to(device)
         self.critics = nn.ModuleList(loss.get_submodule("critic_network") for loss in self.losses)
         self.scales = nn.ModuleList(RewardScale(options.gamma) for _ in self.groups).to(device)
-        self.optimizer = ClippedAdam([*policy.parameters(), *self.critics.parameters()], options.lr)
+        parameters = [*policy.parameters(), *self.critics.parameters()]
+        self.optimizer = torch.optim.Adam(parameters, options.lr, eps=1e-5, fused=True)
 
     def state_dict(self) -> dict[str, Any]:
         return {name: getattr(self, name).state_dict() for name in _SAVED}
@@ -92,19 +94,21 @@ class PPO(Algorithm[MaskedPolicy]):
 
     def update(self, batch: TensorDictBase, progress: float) -> dict[str, float]:
         options = self.options
-        self.optimizer.begin_batch(options.lr * (1 - progress * options.anneal))
+        self.optimizer.param_groups[0]["lr"] = options.lr * (1 - progress * options.anneal)
         batch = batch.copy()
         following = batch.get("next")
         for group, scale in zip(self.groups, self.scales, strict=True):
             scaled = scale(agent_rewards(group, following), agent_flags(group, following, "done"))
             following.set(group.key("reward"), scaled.unsqueeze(-1))
         learners = self._learners(batch)
+        steady = [learner.steady_parameters for learner in learners]
+        adam = ClippedAdam(self.optimizer, chain(*steady) if all(steady) else ())
         with set_recurrent_mode(self._recurrent):
             for _ in range(options.epochs):
                 for indices in self._minibatches(batch):
-                    self.optimizer.zero_grad()
+                    adam.zero_grad()
                     terms = [learner.backward(indices) for learner in learners]
-                    self.optimizer.step()
+                    adam.step()
         return {"entropy": statistics.fmean(float(each["entropy"]) for each in terms)}
 
     def _learners(self, batch: TensorDictBase) -> list[PlainPPO]:
