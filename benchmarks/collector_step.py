@@ -48,4 +48,5 @@ def run() -> Iterator[Result]:
     env = ts.with_mask(MaskInInfo())
     peers = {"GymWrapper with TorchRL's masked actor": torchrl_collecting()}
     ours = collecting(env, ts.MaskedPolicy(env))
-    yield compare(f"{STEPS} steps of 1 env under Collector", ours, peers, target=1.3)
+    # Long rounds, so that both sides pay their share of Python's garbage collections.
+    yield compare(f"{STEPS} steps of 1 env under Collector", ours, peers, target=1.3, least=2)

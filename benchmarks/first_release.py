@@ -1,11 +1,12 @@
 """`ts.train` against its own first release, which is taken from the clone's history."""
 
-import resource
+import re
 import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
 from functools import partial
+from pathlib import Path
 
 import torchspecs as ts
 from benchmarks.cheap_envs import Flat
@@ -35,7 +36,9 @@ def bytes_per_frame(num_envs, steps):
     peaks = []
     for count in (2, steps):
         train("benchmark/env", num_envs=num_envs, steps=count, frames=1, epochs=1)
-        peaks.append(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024)
+        peaks.append(
+            int(re.search(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
+        )
     return (peaks[1] - peaks[0]) / (num_envs * steps)
 
 

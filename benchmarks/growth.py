@@ -13,7 +13,8 @@ from torchrl.envs import EnvBase
 import torchspecs as ts
 from benchmarks.harness import Result, compare
 
-BASE = {"envs": 32, "agents": 4, "actions": 20}
+# Large enough that the policy acts in torch at both sizes: the profiler does not see NumPy's bytes.
+BASE = {"envs": 64, "agents": 4, "actions": 20}
 
 
 class NoOpEnv(EnvBase):

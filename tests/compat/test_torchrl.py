@@ -10,7 +10,7 @@ from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode
 from torchrl.collectors import Collector
 from torchrl.data import Categorical, Composite
-from torchrl.envs import GymWrapper, ParallelEnv, Transform
+from torchrl.envs import EnvBase, GymWrapper, ParallelEnv, Transform
 from torchrl.modules import RandomPolicy
 from torchrl.objectives import LossModule
 
@@ -20,6 +20,7 @@ from torchspecs._compat.torch import is_eager
 from torchspecs._compat.torchrl import (
     ExtendedComposite,
     collector_options,
+    is_patched,
     set_value_estimator,
     tensordict_being_filled,
 )
@@ -134,3 +135,13 @@ def test_the_exporters_log_can_be_turned_off():
     torch._C._jit_set_onnx_log_enabled(True)
     torch_modules.silence_onnx_log()
     assert not torch._C._jit_is_onnx_log_enabled()
+
+
+def test_an_env_whose_step_was_replaced_or_compiled_is_recognised():
+    env = GymWrapper(Ring(None))
+    assert not is_patched(env)
+    if "_compiled_step_and_maybe_reset" in inspect.getsource(EnvBase):
+        env.compile()
+    else:
+        env.step = env.step
+    assert is_patched(env)

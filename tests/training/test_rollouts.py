@@ -41,17 +41,17 @@ def test_greedy_batches_equal_torchrls(name, count, first, seed):
         rollouts = started(env)
         found = torch.cat([rollouts.collect(policy, steps) for steps in (first, 12 - first)], 1)
         env, policy = built(name, count, seed)
+        direct = env.rollout(12, policy, break_when_any_done=False).reshape(-1, 12)
+        env, policy = built(name, count, seed)
         # The outer env keeps TorchRL's own step, and the hook the policy's ordinary route.
         for module in policy.modules():
             module.register_forward_hook(lambda *arguments: None)
         plain = TransformedEnv(env, auto_unwrap=False)
         expected = plain.rollout(12, policy, break_when_any_done=False).reshape(-1, 12)
     keys = {key for key in expected.keys(True, True) if not is_history(key)}
-    assert {key for key in found.keys(True, True) if not is_history(key)} == keys
-    for key in keys:
-        torch.testing.assert_close(
-            found[key], expected[key], msg=lambda text, k=key: f"{k}: {text}"
-        )
+    for batch in (found, direct):
+        assert {key for key in batch.keys(True, True) if not is_history(key)} == keys
+        torch.testing.assert_close({k: batch[k] for k in keys}, {k: expected[k] for k in keys})
     assert rollouts.episodes.tolist() == expected["next", "done"].sum((1, 2)).tolist()
 
 

@@ -15,6 +15,7 @@ from torchrl.envs import EnvBase, ParallelEnv
 from torchrl.objectives import LossModule
 
 _CPU = torch.device("cpu")
+_STEPPING = ("_step", "_reset", "step", "reset", "step_and_maybe_reset", "maybe_reset")
 # The functions that draw from an action spec, and what each calls the tensordict it fills.
 _DRAWING_FUNCTIONS = {"rand_action": "tensordict", "__call__": "td"}
 
@@ -38,13 +39,16 @@ def unchecked_tensordict(entries: dict[str, Any], batch_size: torch.Size) -> Ten
     return TensorDict._new_unsafe(entries, batch_size, _CPU, nested=False)
 
 
+def is_patched(env: EnvBase) -> bool:
+    """Whether this very env has had a stepping method replaced or compiled."""
+    own = vars(env)
+    return not own.keys().isdisjoint(_STEPPING) or bool(own.get("_compiled_step_and_maybe_reset"))
+
+
 def steps_as(env: EnvBase, kind: type) -> bool:
-    """Whether `env` steps and resets by `kind`'s methods, with no override or hook on top."""
-    names = ("_step", "_reset", "step", "reset", "step_and_maybe_reset", "maybe_reset")
-    own = (
-        name not in vars(env) and getattr(type(env), name) is getattr(kind, name) for name in names
-    )
-    return all(own) and not vars(env).get("_compiled_step_and_maybe_reset")
+    """Whether `env` steps and resets by `kind`'s methods."""
+    inherited = (getattr(type(env), name) is getattr(kind, name) for name in _STEPPING)
+    return all(inherited) and not is_patched(env)
 
 
 def step_through(transforms: list[Any], base: EnvBase, td: TensorDictBase) -> TensorDictBase:

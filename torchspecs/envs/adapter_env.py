@@ -90,8 +90,8 @@ class AdapterEnv(PickledWhole, EnvBase):
 
     def _tensordict(self, state: ByGroup) -> TensorDictBase:
         td = self._layout.tensordict(_by_root_key(state))
-        on_cpu = self.device.type == "cpu" and self.adapter.device in ("cpu", self.device)
-        return td if on_cpu else td.clear_device_().to(self.device)
+        on_cpu = (device := self.device).type == "cpu" and self.adapter.device in ("cpu", device)
+        return td if on_cpu else td.clear_device_().to(device)
 
     def close(self, *, raise_if_closed: bool = True) -> None:
         """Close the simulators."""

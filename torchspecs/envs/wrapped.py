@@ -3,16 +3,19 @@
 from collections.abc import Iterator
 from typing import Any, TypeVar
 
+import torch
 from tensordict import TensorDictBase
 from torchrl.envs import Compose, EnvBase, Transform, TransformedEnv
 
 from torchspecs._arguments import checked_seed
-from torchspecs._compat.torchrl import step_through, steps_as
+from torchspecs._compat.torchrl import is_patched, step_through
 from torchspecs._pickling import PickledWhole
+from torchspecs.actions.branch_arrays import any_true
 from torchspecs.envs.adapter_env import AdapterEnv
 from torchspecs.envs.arrays import ArrayEnv
 from torchspecs.envs.registry import simulation_of
 
+_CPU = torch.device("cpu")
 Kind = TypeVar("Kind", bound=Transform)
 
 
@@ -36,17 +39,32 @@ class WrappedEnv(PickledWhole, TransformedEnv):
             kwargs["seed"] = checked_seed(kwargs["seed"])
         return super()._reset(tensordict, **kwargs)
 
-    def step(self, tensordict: TensorDictBase) -> TensorDictBase:
-        # TorchRL's own step takes several times as long as a cheap simulator's.
-        keys, base = tensordict.keys(), self.base_env
+    def _stepped_directly(self, td: TensorDictBase) -> bool:
+        """Step, in the usual case. TorchRL's own way takes longer than a cheap simulator does."""
+        keys, base = td.keys(), self.base_env
         usual = "_step" not in keys and "next" not in keys and type(base) is AdapterEnv
-        if usual and tensordict.batch_size == base.batch_size and (own := self._own_transforms()):
-            return tensordict.set("next", step_through(own, base, tensordict))
-        return super().step(tensordict)
+        if not (usual and td.batch_size == base.batch_size and (own := self._own_transforms())):
+            return False
+        td.set("next", step_through(own, base, td))
+        return True
+
+    def step(self, tensordict: TensorDictBase) -> TensorDictBase:
+        return tensordict if self._stepped_directly(tensordict) else super().step(tensordict)
+
+    def step_and_maybe_reset(
+        self, tensordict: TensorDictBase
+    ) -> tuple[TensorDictBase, TensorDictBase]:
+        on_cpu = tensordict.device == _CPU == self.base_env.device
+        if not (on_cpu and not is_patched(self) and self._stepped_directly(tensordict)):
+            return super().step_and_maybe_reset(tensordict)
+        following = self.step_mdp(tensordict)
+        any_done = any_true(following.get("done").numpy())
+        return tensordict, self.maybe_reset(following) if any_done else following
 
     def _own_transforms(self) -> list["OnArrays"]:
         """The transforms, unless one of them is not ours."""
-        transforms = list(self.transform) if isinstance(self.transform, Compose) else []
+        outermost = self.transform
+        transforms = list(outermost.transforms) if isinstance(outermost, Compose) else []
         return transforms if all(isinstance(one, OnArrays) for one in transforms) else []
 
     def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
@@ -74,7 +92,7 @@ def on_arrays(env: EnvBase) -> ArrayEnv | None:
     """`env` on arrays, if it is made of an adapter and of our own wrappers, on the CPU."""
     if isinstance(env, AdapterEnv):
         return env._on_arrays()
-    ours = isinstance(env, WrappedEnv) and steps_as(env, type(env))
+    ours = isinstance(env, WrappedEnv) and not is_patched(env)
     inner = on_arrays(env.base_env) if ours else None
     return inner and env.layer_on(inner)
 

@@ -93,7 +93,9 @@ class DecisionGAE(TensorDictModuleBase):
             everyone if ids is None else by_agent(group, tensordict, ids == ids.roll(-1, dims=-1)),
         )
         time = tensordict.ndim - 1
-        results = self._scan(*(column.movedim(time, 0) for column in columns))
+        results = self._scan(
+            *(column.movedim(time, 0) for column in columns), waits=acts_next is not None
+        )
         advantage, credited = (result.movedim(0, time) for result in results)
         tensordict.set(group.key("advantage"), advantage.unsqueeze(-1))
         tensordict.set(group.key("value_target"), (advantage + value).unsqueeze(-1))
@@ -101,12 +103,12 @@ class DecisionGAE(TensorDictModuleBase):
             tensordict.set(group.key("credited"), credited)
         return tensordict
 
-    def _scan(self, *columns: Tensor) -> tuple[Tensor, Tensor]:
+    def _scan(self, *columns: Tensor, waits: bool) -> tuple[Tensor, Tensor]:
         """Scan `[time, ...]` columns backwards; return advantages and which moves have one."""
         value, next_value, reward, done, terminated, acts, acts_next, goes_on = columns
         decides = done | acts_next
         # A move is credited if the batch reaches the agent's next decision or its episode's end.
-        credited = acts & scan_backward(decides, goes_on)
+        credited = acts & (scan_backward(decides, goes_on) if waits else decides)
         # `ahead` is a move's return. At a decision it takes the critic's value, and GAE's share of
         # the next move's advantage, `ahead - value`; between decisions it only gathers rewards.
         mixes = decides & goes_on & ~done & credited.roll(-1, 0)

@@ -97,8 +97,8 @@ class _ByFrame:
 class FusedPPO(PlainPPO):
     """The same loss for independent discrete branches, in NumPy, on the moves that count.
 
-    It takes the loss as `train` sets it up: standardised advantages, a squared error for the
-    critic, and means. A minibatch with a fault in it goes to the plain loss, which names the fault.
+    It takes the loss as `train` sets it up: standardised advantages, the default critic with a
+    squared error, and means. A minibatch with a fault in it goes to the plain loss, which names it.
     """
 
     def __init__(self, loss: GroupPPOLoss, batch: TensorDictBase) -> None:
@@ -110,19 +110,21 @@ class FusedPPO(PlainPPO):
             float(loss.entropy_coeff),
             float(loss.critic_coeff),
         )
+        critic, net = loss.critic_network, loss.critic_network.module
+        self._dense_critic = DenseNet.of(net.encoder, net.head, net, critic)
         super().__init__(loss, batch)
         rows = self.rows
         dense, counted = actor.net.on_arrays(actor.env), rows.get(group.key("credited"), None)
-        if dense and counted is None:
-            dense.expect_few_shapes()
+        if dense:
+            dense.expect_few_shapes(counted is None)
         self._actor: Any = (
             _Autograd(lambda td: actor.net(td, td.get(group.mask_key))[0], rows)
             if dense is None
             else _ByAgent(dense, self._by_agent(rows, actor.net.in_keys))
         )
         self._critic = self._critic_on(rows, few_shapes=counted is None)
-        if dense and not isinstance(self._critic, _Autograd):
-            trained = (*actor.net.parameters(), *loss.critic_network.parameters())
+        if dense and self._dense_critic:
+            trained = (*actor.net.parameters(), *critic.parameters())
             self.steady_parameters = [weight for weight in trained if weight.requires_grad]
         names = ("action_mask", "action_log_prob", "advantage", "value_target")
         self._mask, *columns = self._by_agent(rows, map(group.key, names))
@@ -132,10 +134,11 @@ class FusedPPO(PlainPPO):
 
     @staticmethod
     def fits(loss: GroupPPOLoss) -> bool:
-        """Whether the loss is on the CPU, and its policy's choices do not depend on each other."""
+        """Whether the loss is on the CPU, for independent discrete branches and no memory."""
         actor = actor_of(loss.actor_network)
         on_cpu = all(parameter.is_cpu for parameter in loss.parameters())
-        return on_cpu and actor.group.spec.is_discrete and not actor.has_dependent_branches
+        independent = actor.group.spec.is_discrete and not actor.has_dependent_branches
+        return on_cpu and independent and not actor.memory_keys
 
     def _by_agent(self, frames: TensorDictBase, keys: Iterable[NestedKey]) -> list[ndarray]:
         axes = len(self._group.agent_shape)
@@ -143,19 +146,18 @@ class FusedPPO(PlainPPO):
 
     def _critic_on(self, frames: TensorDictBase, *, few_shapes: bool) -> Any:
         critic, key = self.loss.critic_network, self._group.key("state_value")
-        net: Any = getattr(critic, "module", None)
-        dense = DenseNet.of(net.encoder, net.head, net, critic) if hasattr(net, "head") else None
-        if dense is None:
+        if (dense := self._dense_critic) is None:
             return _Autograd(lambda td: critic(td).get(key), frames)
-        if few_shapes:
-            dense.expect_few_shapes()
+        dense.expect_few_shapes(few_shapes)
         if dense.sizes[1] == 1:
             return _ByAgent(dense, self._by_agent(frames, critic.in_keys))
         return _ByFrame(dense, [frames.get(key).numpy(force=True) for key in critic.in_keys])
 
     def _rows_of(self, frames: ndarray, counted: ndarray | None) -> tuple[ndarray, ndarray | None]:
         """The counted rows of these frames, and which of all their rows those are."""
-        rows = np.add.outer(frames * self._agents, np.arange(self._agents)).ravel()
+        rows, agents = frames, self._agents
+        if agents > 1:
+            rows = np.add.outer(frames * agents, np.arange(agents)).ravel()
         kept = None if counted is None else counted[rows]
         return rows if kept is None else rows[kept], kept
 

@@ -4,11 +4,13 @@ from functools import partial
 from typing import Any, Literal
 
 import torch
+from numpy import ndarray
 from tensordict import NestedKey, TensorDictBase
 from torch import Tensor
 from torchrl.data import Binary, Composite, Unbounded
 from torchrl.envs import EnvBase
 
+from torchspecs.actions.branch_arrays import quick_tests
 from torchspecs.actions.groups import Group, as_path, groups_of
 from torchspecs.actions.history import Stage, limits_at
 from torchspecs.actions.limits import (
@@ -143,6 +145,15 @@ class MaskTransform(ResettingTransform):
         native = read_limits(group, state, self._native_keys)
         return narrow(group, state, native, self.rules[group.name], "rule", self.checked)
 
+    def _final_native_mask(self, group: Group, td: TensorDictBase) -> ndarray | None:
+        """The env's own mask, if it is small and the only limit, and leaves no row empty."""
+        if self.rules[group.name] or self._native_keys & {*group.limit_keys} != {group.mask_key}:
+            return None
+        mask = td.get(group.mask_key, None)
+        ready = isinstance(mask, Tensor) and mask.dtype == torch.bool and group.branches
+        tests = ready and mask.shape == group.mask_shape(td) and quick_tests(mask, group.branches)
+        return mask.numpy() if tests and tests.none_is_empty(mask.numpy()) else None
+
     def _write_limits(self, td: TensorDictBase, marks: Tensor | None) -> TensorDictBase:
         """Write the limits into `td`. The envs that `marks` leaves out keep those they had."""
         fresh = None if marks is None else marks.reshape(*td.batch_size, -1).any(-1)
@@ -154,6 +165,10 @@ class MaskTransform(ResettingTransform):
             # The inner env may report zeros for the envs left out, which no rule should see.
             state = td.apply(partial(where_rows, fresh), previous, default=None)
         for group in self.groups.values():
+            if previous is None and (mask := self._final_native_mask(group, td)) is not None:
+                for holder in (state, td):
+                    holder.set(group.mask_key, torch.from_numpy(mask.copy()))
+                continue
             limits = self.narrowed(group, state)
             if previous is not None:
                 old = read_limits(group, previous, self.limit_keys)

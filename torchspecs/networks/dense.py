@@ -26,15 +26,15 @@ _MIN_ONEDNN_PRODUCT = 2**22
 
 class _Linear:
     def __init__(self, layer: nn.Linear) -> None:
-        self._layer = layer
+        self._parameters = layer.weight, layer.bias
         self._weight, self._bias = layer.weight.detach(), layer.bias.detach()
         self._transposed, self._offsets = self._weight.numpy().T, self._bias.numpy()[None]
+        self._reversed = self._weight.T
         self._max_numpy_rows = _MAX_NUMPY_PRODUCT // self._weight.numel()
         self._min_onednn_rows = math.inf
 
-    def expect_few_shapes(self) -> None:
-        if has_fast_linear():
-            self._min_onednn_rows = _MIN_ONEDNN_PRODUCT / self._weight.numel()
+    def use_onednn(self, use: bool) -> None:
+        self._min_onednn_rows = _MIN_ONEDNN_PRODUCT / self._weight.numel() if use else math.inf
 
     def _linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> ndarray:
         linear = fast_linear if len(x) >= self._min_onednn_rows else nn.functional.linear
@@ -48,10 +48,11 @@ class _Linear:
         return y
 
     def backward(self, x: ndarray, y: ndarray, of_y: ndarray, *, passes_on: bool) -> Any:
-        gradient = torch.from_numpy(of_y)
-        _gradient_of(self._layer.weight).addmm_(gradient.T, torch.from_numpy(x))
-        _gradient_of(self._layer.bias).add_(gradient.sum(0))
-        return self._linear(gradient, self._weight.T, None) if passes_on else None
+        weight, bias = self._parameters
+        _gradient_of(weight).addmm_(torch.from_numpy(of_y.T), torch.from_numpy(x))
+        of_bias = _gradient_of(bias).numpy()
+        of_bias += np.einsum("ij->j", of_y)
+        return self._linear(torch.from_numpy(of_y), self._reversed, None) if passes_on else None
 
 
 class _Tanh:
@@ -129,11 +130,11 @@ class DenseNet:
             return None
         return cls(encoder, layers, (linear[0].in_features, linear[-1].out_features))
 
-    def expect_few_shapes(self) -> None:
-        """Say that the number of rows will hardly vary, so that kernels may be compiled for it."""
+    def expect_few_shapes(self, few: bool) -> None:
+        """Say whether the number of rows will hardly vary, so that kernels may be made for it."""
         for layer in self._layers:
             if isinstance(layer, _Linear):
-                layer.expect_few_shapes()
+                layer.use_onednn(few and has_fast_linear())
 
     @np.errstate(all="ignore")
     def forward(self, inputs: Sequence[ndarray], *, learning: bool = False) -> ndarray:

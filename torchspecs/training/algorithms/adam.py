@@ -45,7 +45,8 @@ class ClippedAdam:
             norm = float(nn.utils.clip_grad_norm_(parameters, _MAX_GRADIENT_NORM))
         else:
             norm = float(torch.linalg.vector_norm(self._vector))
-            self._vector.mul_(min(_MAX_GRADIENT_NORM / (norm + 1e-6), 1))
+            if (scale := _MAX_GRADIENT_NORM / (norm + 1e-6)) < 1:
+                self._vector.mul_(scale)
         if not math.isfinite(norm):
             raise SetupError(
                 "a gradient is not finite, so training stops to protect the weights. Look for"
