@@ -47,10 +47,11 @@ def one_minute_runs() -> Iterator[Result]:
     ts.register("benchmark/flat", Flat)
     ts.register("benchmark/slow", Slow)
     for name, (task, options) in RUNS.items():
-        trial, _ = timed(task, frames=10_000, eval_episodes=1, **options)
-        result, wall = timed(
-            task, frames=round(0.9 * SECONDS * trial.frames / trial.seconds), **options
-        )
+        frames = 2_000
+        for seconds in (SECONDS / 12, 0.9 * SECONDS):  # Two trials find how many frames fit.
+            trial, _ = timed(task, frames=frames, eval_episodes=1, **options)
+            frames = round(seconds * trial.frames / trial.seconds)
+        result, wall = timed(task, frames=frames, **options)
         note = f"{result.seconds:.1f} s of {wall:.1f} s; {result.episodes} episodes at the end"
         yield Result(
             f"Training's share, {name}", "The whole call", [result.seconds / wall], 0.85, note

@@ -76,14 +76,11 @@ class _GroupEpisodes:
             counted &= scored.transpose(0, 1)
         entries = (batch.get(key, None) for key in self._mission_keys)
         missions = [entry.transpose(0, 1) for entry in entries if entry is not None]
-        columns = (column[counted].tolist() for column in (numbers, *missions, *sums.values()))
+        chosen = [entry[counted].tolist() for entry in missions]
+        totals = {name: total[counted].tolist() for name, total in sums.items()}
         return [
-            _Episode(
-                number,
-                tuple(rest[: len(missions)]),
-                dict(zip(sums, rest[len(missions) :], strict=True)),
-            )
-            for number, *rest in zip(*columns, strict=True)
+            _Episode(number, tuple(c[i] for c in chosen), {n: t[i] for n, t in totals.items()})
+            for i, number in enumerate(numbers[counted].tolist())
         ]
 
     def by_env(self) -> Tensor:
@@ -149,10 +146,8 @@ def evaluate(
                 complete = not any(tracker.needs_more(rollouts.state) for tracker in trackers)
                 break
     if not complete:  # The envs that are ahead have had short episodes.
-        finished, quota = (
-            [each for each in finished if each.number < rounds],
-            quota.clamp(max=rounds),
-        )
+        finished = [each for each in finished if each.number < rounds]
+        quota = quota.clamp(max=rounds)
     names = finished[0].sums if finished else ()
     records = {name: [each.sums[name] for each in finished] for name in names}
     returns = records.pop("return", [math.nan])

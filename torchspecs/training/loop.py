@@ -19,8 +19,10 @@ from torchspecs.training.runs.folder import RunFolder
 from torchspecs.training.runs.loading import load_weights
 
 _SECONDS_BETWEEN_SAVES = 5.0
-# The minimum number of training frames per evaluation frame. Checking a target may save time.
-_TRAINING_PER_EVALUATION, _TRAINING_PER_TARGET_CHECK = 12, 8
+# The minimum number of training frames per evaluation frame.
+_TRAINING_PER_EVALUATION = 12
+# The same after each check of a target: early checks are closer, since a near target saves time.
+_TRAINING_PER_TARGET_CHECK = range(7, 15)
 # Without a target: the most evaluations along the curve, and the share of episodes in each.
 _CURVE_POINTS, _CURVE_SHARE = 10, 0.1
 # Unless `eval_episodes` is given, the last evaluation gets this share of the training time.
@@ -42,7 +44,7 @@ class Training:
         self._groups, self._header = list(groups_of(env).values()), header
         self._eval_env, self._shares_env = env, recipe.task is None
         self._figures = recipe.task.figures if recipe.task else None
-        self._next_evaluation = 0
+        self._next_evaluation, self._target_gaps = 0, iter(_TRAINING_PER_TARGET_CHECK)
 
     def restore(self, content: dict[str, Any]) -> None:
         """Continue from a checkpoint."""
@@ -124,7 +126,7 @@ class Training:
             if self._ends_the_run(evaluation):
                 # Among many evaluations one passes by luck, so confirm it on a fresh sample.
                 evaluation = self._evaluate(episodes, stop_below=target)
-            gap = evaluation.frames * _TRAINING_PER_TARGET_CHECK
+            gap = evaluation.frames * next(self._target_gaps, _TRAINING_PER_TARGET_CHECK[-1])
         self._next_evaluation = frames + gap
         return evaluation
 
