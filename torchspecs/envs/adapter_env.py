@@ -12,7 +12,7 @@ from torchspecs._pickling import PickledWhole
 from torchspecs.actions.groups import as_path
 from torchspecs.envs.adapter import Adapter, ByGroup
 from torchspecs.envs.arrays import ArrayEnv, ArrayLayout
-from torchspecs.envs.codecs import Arrays
+from torchspecs.envs.codecs import Arrays, as_array
 from torchspecs.errors import IllegalActionError
 
 _FLAGS = ("done", "terminated", "truncated")
@@ -106,7 +106,7 @@ class _AdapterArrays(ArrayEnv):
     def _arrays(self, state: ByGroup) -> Arrays:
         arrays = _by_root_key(state)
         if isinstance(arrays["done"], torch.Tensor):
-            return {key: torch.as_tensor(value).numpy(force=True) for key, value in arrays.items()}
+            return {key: as_array(value) for key, value in arrays.items()}
         return arrays
 
     def reset(self, envs: list[int] | None, **kwargs: Any) -> Arrays:

@@ -127,14 +127,15 @@ def _leaf_spec(space: Any, names: tuple[str, ...]) -> specs.TensorSpec:
     return specs.Bounded(low, high, shape, dtype=dtype)
 
 
-def _as_array(values: Any) -> np.ndarray:
+def as_array(values: Any) -> np.ndarray:
+    """An entry of `Arrays` as a NumPy array, on the same memory where that is possible."""
     return values if type(values) is np.ndarray else torch.as_tensor(values).numpy(force=True)
 
 
 def _native_rows(part: ActionPart, stored: Any) -> list[Any]:
     if part.form == "discrete" and type(stored) is np.ndarray and not part.start:
         return stored.ravel().astype(np.int64, copy=False).tolist()
-    array = native_values(part, _as_array(stored).reshape(-1, *part.shape))
+    array = native_values(part, as_array(stored).reshape(-1, *part.shape))
     return array.tolist() if part.form == "discrete" else [np.asarray(row) for row in array]
 
 
@@ -152,7 +153,7 @@ class ActionCodec:
 
     def _arrays(self, actions: Arrays) -> list[np.ndarray]:
         return [
-            native_values(part, _as_array(actions[key]).reshape(-1, *part.shape))
+            native_values(part, as_array(actions[key]).reshape(-1, *part.shape))
             for key, part in zip(self.keys, self.parts, strict=True)
         ]
 

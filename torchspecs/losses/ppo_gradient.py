@@ -106,10 +106,8 @@ class FusedPPO(PlainPPO):
         self._group = group = actor.group
         self._agents = math.prod(group.agent_shape)
         self._ratio_range = 1 - float(loss.clip_epsilon), 1 + float(loss.clip_epsilon)
-        self._entropy_coeff, self._critic_coeff = (
-            float(loss.entropy_coeff),
-            float(loss.critic_coeff),
-        )
+        self._entropy_coeff = float(loss.entropy_coeff)
+        self._critic_coeff = float(loss.critic_coeff)
         critic, net = loss.critic_network, loss.critic_network.module
         self._dense_critic = DenseNet.of(net.encoder, net.head, net, critic)
         super().__init__(loss, batch)
