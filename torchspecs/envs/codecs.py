@@ -1,6 +1,9 @@
 """Moves observations and actions between Gymnasium spaces and arrays."""
 
+import operator
 from collections.abc import Iterator, Sequence
+from functools import cache
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -76,13 +79,55 @@ def _at(value: Any, path: Path) -> Any:
 
 def _array(leaf: _Leaf, values: Any, size: int) -> np.ndarray:
     try:
-        array = np.array(values, dtype=leaf.dtype).reshape(size, *leaf.shape)
-    except (TypeError, ValueError) as error:
+        given = np.array(values)
+        array = given if given.dtype == leaf.dtype else _cast(leaf, given)
+    except SpecError:
+        raise
+    except (TypeError, ValueError, OverflowError) as error:
         raise SpecError(
             f"the observation {leaf.key!r} does not fit its space, of shape"
             f" {list(leaf.shape)}: {error}. Correct the env's observation_space."
         ) from error
+    shape = (size, *leaf.shape)
+    if array.shape != shape:
+        if not _same_layout(array.shape, shape):
+            swapped = sorted(array.shape) == sorted(shape)
+            raise SpecError(
+                f"the observation {leaf.key!r} has shape {list(array.shape[1:])}, which does not"
+                f" fit its space, of shape {list(leaf.shape)}. Correct the env's observation_space"
+                f"{', or transpose the observation: its axes look swapped' if swapped else ''}."
+            )
+        array = array.reshape(shape)
     return array if leaf.start is None else array - leaf.start
+
+
+@cache
+def _same_layout(given: tuple[int, ...], expected: tuple[int, ...]) -> bool:
+    """Whether a reshape only merges neighbouring axes, or only splits them, and so mixes none."""
+    ours, theirs = (list(accumulate(shape, operator.mul, initial=1)) for shape in (given, expected))
+    return ours[-1] == theirs[-1] and (set(ours) <= set(theirs) or set(theirs) <= set(ours))
+
+
+def _cast(leaf: _Leaf, given: np.ndarray) -> np.ndarray:
+    """`given` in the leaf's dtype. Floats may be rounded; any other change of a value raises."""
+    kind = given.dtype.kind
+    if kind == "b" or (leaf.dtype.kind == "f" and kind != "O"):
+        return given.astype(leaf.dtype)
+    if kind in "iu":
+        array = given.astype(leaf.dtype)
+    else:
+        with np.errstate(invalid="ignore"):  # For a NaN, which is reported below.
+            array = given.astype(leaf.dtype)
+    # NumPy turns None into NaN.
+    lost = given == np.array(None) if leaf.dtype.kind == "f" else array != given
+    if np.count_nonzero(lost):
+        scale = leaf.dtype == np.uint8 and kind == "f" and given.max() <= 1
+        raise SpecError(
+            f"the observation {leaf.key!r} holds {given[lost][0]}, which does not fit its space, of"
+            f" dtype {leaf.dtype}. Correct the env's observation_space, or convert the values"
+            f"{': for pixels in 0..1, multiply by 255 and round' if scale else ''}."
+        )
+    return array
 
 
 def _leaves(space: Any, path: Path, names: tuple[str, ...] | None) -> Iterator[_Leaf]:
