@@ -5,6 +5,7 @@ from typing import Any
 
 from gymnasium.utils import EzPickle
 
+_CONVERTER = "turn_based_aec_to_parallel_wrapper"
 _CHECKING_WRAPPERS = {
     "AssertOutOfBoundsWrapper",
     "OrderEnforcingWrapper",
@@ -15,6 +16,19 @@ _CHECKING_WRAPPERS = {
 def without_checks(game: Any) -> Any:
     """The game below the wrappers that only relay its attributes, which takes as long as a move."""
     return without_checks(game.env) if type(game).__name__ in _CHECKING_WRAPPERS else game
+
+
+def game_in_turns(env: Any) -> Any:
+    """The turn-based game that `turn_based_aec_to_parallel` made into `env`, or None."""
+    if any(cls.__name__ == _CONVERTER for cls in type(env).__mro__):
+        return env.aec_env
+    inner = vars(env).get("env")
+    return game_in_turns(inner) if hasattr(inner, "possible_agents") else None
+
+
+def is_bare_converter(env: Any) -> bool:
+    """Whether `env` is the result of `turn_based_aec_to_parallel`, with nothing added."""
+    return type(env).__name__ == _CONVERTER
 
 
 def position(owner: Any) -> Iterator[tuple[Any, dict[str, Any]]]:

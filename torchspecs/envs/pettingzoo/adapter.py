@@ -9,11 +9,10 @@ from torchrl.data import Categorical
 from torchrl.envs import EnvBase, PettingZooWrapper
 
 from torchspecs._compat.torchrl_envs import WithActiveAgents, with_active_agents
-from torchspecs._extras import require
 from torchspecs.actions.groups import Group, groups_of, mask_spec
 from torchspecs.envs.adapter import Adapter, ByGroup
 from torchspecs.envs.native_masks import find_source, offered_mask, stack_masks
-from torchspecs.envs.pettingzoo.games import Agent, ParallelGame, TurnBasedGame
+from torchspecs.envs.pettingzoo.games import Agent, game_of
 from torchspecs.envs.tables import AgentGroup, group_by_role
 from torchspecs.envs.torchrl_envs import TorchRLEnv
 from torchspecs.errors import SpecError
@@ -33,8 +32,8 @@ class PettingZooBatch(Adapter):
                 f"the env {type(first.unwrapped).__name__} lists no `possible_agents`. Tensors need"
                 " a row for each agent that may ever join, so set that attribute."
             )
-        self.turn_based = not isinstance(first, require("pettingzoo", "pettingzoo").ParallelEnv)
-        self._games = [(TurnBasedGame if self.turn_based else ParallelGame)(env) for env in envs]
+        self._games = [game_of(env) for env in envs]
+        self.turn_based = self._games[0].turn_based
         spaces = {a: (first.observation_space(a), first.action_space(a)) for a in agents}
         self.group_map = group_by_role(spaces)
         groups = {

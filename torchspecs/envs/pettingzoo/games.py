@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from torchspecs._compat.pettingzoo import position, without_checks
+from torchspecs._compat.pettingzoo import game_in_turns, is_bare_converter, position, without_checks
+from torchspecs._extras import require
 from torchspecs.errors import SimulatorError
 
 Agent = Hashable
@@ -25,6 +26,8 @@ class Game:
         ended: `(terminated, truncated)` of each agent that is out.
         flags: `(terminated, truncated)` of the game, which ends with its last agent.
     """
+
+    turn_based = True
 
     def __init__(self, simulator: Any) -> None:
         self.simulator = simulator
@@ -123,26 +126,45 @@ class TurnBasedGame(Game):
 
 
 class ParallelGame(Game):
-    """A `ParallelEnv`, in which every live agent acts on every step."""
+    """A `ParallelEnv`. Every live agent acts on every step, unless it wraps a turn-based game."""
+
+    def __init__(self, simulator: Any) -> None:
+        super().__init__(simulator)
+        self._turns = game_in_turns(simulator)
+        self.turn_based = self._turns is not None
+
+    def _next_up(self) -> list[Agent]:
+        in_turns = self.turn_based and self._present
+        return [self._turns.agent_selection] if in_turns else self._present
 
     def reset(self, seed: int | None, options: Any, observe: Observer) -> None:
         observations, infos = self.simulator.reset(seed=self._next_seed(seed), options=options)
-        self.acting, self.ended, self.flags = list(self.simulator.agents), {}, (False, False)
-        for agent in self.acting:
+        self._present, self.ended, self.flags = list(self.simulator.agents), {}, (False, False)
+        self.acting = self._next_up()
+        for agent in self._present:
             observe(agent, observations[agent], infos.get(agent, {}))
 
     def step(self, actions: Mapping[Agent, Any], observe: Observer) -> Mapping[Agent, float]:
-        before = self.acting
-        chosen = {agent: actions[agent] for agent in before}
+        before = self._present
+        chosen = {agent: actions[agent] for agent in self.acting}
         observations, rewards, ended, cut, infos = self.simulator.step(chosen)
-        self.acting = [a for a in self.simulator.agents if not (ended.get(a) or cut.get(a))]
-        gone = [agent for agent in before if agent not in self.acting]
+        self._present = [a for a in self.simulator.agents if not (ended.get(a) or cut.get(a))]
+        self.acting = self._next_up()
+        gone = [agent for agent in before if agent not in self._present]
         for agent in gone:
             self.ended[agent] = bool(ended.get(agent) or not cut.get(agent)), bool(cut.get(agent))
-        for agent in self.acting:
+        for agent in self._present:
             self.ended.pop(agent, None)
         for agent in self.acting + [agent for agent in gone if agent in observations]:
             observe(agent, observations[agent], infos.get(agent, {}))
         if not self.acting:
             self._finish(gone, gone)
         return rewards
+
+
+def game_of(env: Any) -> TurnBasedGame | ParallelGame:
+    """The game that plays a PettingZoo env."""
+    if is_bare_converter(env):  # It would observe every agent on every move.
+        return TurnBasedGame(game_in_turns(env))
+    parallel = isinstance(env, require("pettingzoo", "pettingzoo").ParallelEnv)
+    return ParallelGame(env) if parallel else TurnBasedGame(env)
