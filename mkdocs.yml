@@ -37,6 +37,8 @@ nav:
   - Simulators and integrations:
       - Gymnasium and TorchRL: gymnasium.md
       - VMAS: vmas.md
+      - SMAX: smax.md
+      - rl4co: rl4co.md
       - PettingZoo: pettingzoo.md
       - Unity: unity.md
       - Godot: godot.md

@@ -17,6 +17,8 @@ SIMULATORS = {
     "torchrl.envs.libs.pettingzoo.PettingZooWrapper": ".pettingzoo.adapter:TorchRLZoo",
     "torchrl.envs.libs.unity_mlagents.UnityMLAgentsWrapper": ".unity.adapter:TorchRLUnity",
     "torchrl.envs.libs.vmas.VmasWrapper": ".vmas.adapter:TorchRLVmas",
+    "rl4co.envs.common.base.RL4COEnvBase": ".rl4co.adapter:Rl4co",
+    "jaxmarl.environments.smax.heuristic_enemy_smax_env.EnemySMAX": ".smax.adapter:Smax",
     "torchrl.envs.batched_envs.BatchedEnvBase": ".torchrl_envs:TorchRLBatch",
     "torchrl.envs.common.EnvBase": ".torchrl_envs:TorchRLEnv",
     "gymnasium.vector.vector_env.VectorEnv": ".gym.adapter:GymVector",

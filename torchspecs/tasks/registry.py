@@ -24,7 +24,7 @@ from torchspecs.tasks.task import Task
 
 ENTRY_POINT_GROUP = "torchspecs.tasks"
 # Each prefix has a module here with `names()` and `task(name)`.
-_FAMILIES = ("gym", "vmas", "pettingzoo")
+_FAMILIES = ("gym", "vmas", "pettingzoo", "rl4co", "smax")
 
 _registered: dict[str, Task] = {}
 

@@ -1,0 +1,1 @@
+"""The problems of rl4co."""

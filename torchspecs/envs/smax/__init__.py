@@ -1,0 +1,1 @@
+"""The SMAX battles of JaxMARL."""
