@@ -27,10 +27,13 @@ lint: .venv/installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# The slow tests, then each integration in a venv of its own, two at a time.
+SUITES := $(patsubst .ci/suites/%.sh,%,$(wildcard .ci/suites/*.sh))
+LONGEST := $(filter $(SUITES),others lowest torchrl benchmarl)
+
+# The slow tests, then each integration in a venv of its own: two at a time, the longest first.
 test-all: test
 	$(BIN)/pytest -q -n 2 -m slow
-	$(MAKE) -j 2 $(patsubst .ci/suites/%.sh,suite-%,$(wildcard .ci/suites/*.sh))
+	$(MAKE) -j 2 $(addprefix suite-,$(LONGEST) $(filter-out $(LONGEST),$(SUITES)))
 
 suite-%: .venv/installed-dev
 	bash .ci/suites/$*.sh

@@ -141,6 +141,7 @@ def test_check_exits_1_on_a_fault(cli):
         (["train", "gym/Taxi-v4", "--env-arg", "rainy"], "NAME=VALUE"),
         (["train", "vmas/navigation", "--missions", "absent.yaml"], "absent.yaml"),
         (["show", "nowhere:env"], "cannot load"),
+        (["eval"], "Missing argument"),
         (["eval", "."], "no run in"),
         (["export", str(ROOT / "tests/data/run_v1"), "--target", "unreal"], "unknown target"),
     ],

@@ -1,4 +1,4 @@
-"""What depends on TorchRL's internals, or differs between its versions 0.11 and 0.15."""
+"""What depends on TorchRL's internals, or differs among its versions 0.11 to 0.15."""
 
 import inspect
 import sys

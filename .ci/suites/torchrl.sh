@@ -1,0 +1,16 @@
+#!/usr/bin/env bash
+# Runs the tests that lean on TorchRL's internals on each release between the lowest and the latest.
+set -euo pipefail
+tests=(
+  tests/{compat,masking,missions,observations,stored}
+  tests/losses/test_{dqn,factory,ppo,sac,team,turns}.py
+  tests/policies/test_{quick,second_call}.py
+  tests/training/test_learning.py::test_ppo_learns_with_the_mask_and_not_without
+)
+for version in 0.12 0.13 0.14; do
+  .ci/overlay "torchrl-$version"
+  python=.venvs/torchrl-$version/bin/python
+  # Each TorchRL brings the tensordict that it was released with.
+  $python -m pip install -q --no-warn-conflicts "torchrl==$version.*"
+  $python -m pytest -q -m "not slow" "${tests[@]}"
+done
