@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from torchspecs.export.verify import verify_onnx as verify_onnx
     from torchspecs.export.writer import export_onnx as export_onnx
     from torchspecs.losses.factory import make_loss as make_loss
-    from torchspecs.masking.transform import with_mask as with_mask
+    from torchspecs.masking.wrapper import with_mask as with_mask
     from torchspecs.missions.scenarios import Scenario as Scenario
     from torchspecs.missions.wrapper import with_missions as with_missions
     from torchspecs.networks.decoder import ObservationDecoder as ObservationDecoder
@@ -60,11 +60,11 @@ _NAMES = {
     "tasks.registry": "action_mask_spec list_tasks make register",
     "training.runs.loading": "load load_env",
     "training.trainer": "TrainResult train",
-    "masking.transform": "with_mask",
+    "masking.wrapper": "with_mask",
     "missions.wrapper": "with_missions",
     "observations.wrapper": "select_observations",
     "missions.scenarios": "Scenario",
-    "errors": " ".join(name for name in vars(errors) if name.endswith("Error")),
+    "errors": " ".join(name for name in vars(errors) if name.endswith(("Error", "Warning"))),
 }
 _HOMES = {name: module for module, names in _NAMES.items() for name in names.split()}
 

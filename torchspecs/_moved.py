@@ -21,7 +21,7 @@ _MOVED = {
     "training.loading": ("training.runs.loading", "load load_env"),
     "wrappers": ("", ""),
     "wrappers.image_layout": ("observations.image_layout", "ImageLayout"),
-    "wrappers.mask": ("masking.transform", "with_mask"),
+    "wrappers.mask": ("masking.wrapper", "with_mask"),
     "wrappers.missions": ("missions.wrapper", "with_missions"),
     "wrappers.observations": ("observations.wrapper", "select_observations"),
     "wrappers.random_actions": (

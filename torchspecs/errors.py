@@ -1,4 +1,4 @@
-"""The errors that torchspecs raises."""
+"""The errors that torchspecs raises, and its warning."""
 
 from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
@@ -54,6 +54,10 @@ class ExportError(TorchSpecsError, RuntimeError):
 
 class RunError(TorchSpecsError, RuntimeError):
     """A run folder cannot be read, written or continued."""
+
+
+class MaskWarning(UserWarning):
+    """The env seems to offer a mask that was not adopted."""
 
 
 def unknown_name(kind: str, name: object, known: Iterable[str]) -> str:

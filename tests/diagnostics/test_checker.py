@@ -155,18 +155,19 @@ def test_a_mask_under_the_wrong_key_is_a_fault(key):
     assert repr(MASK) in str(report)
 
 
-def test_a_mask_named_mask_is_checked_and_only_a_warning_until_it_goes_unread():
-    report = check(TicTacToeEnv())
-    assert report.ok
-    assert codes(report, "warning") == {"unusual-key"}
+def test_a_mask_named_mask_is_a_fault_until_something_reads_it():
+    assert codes(check(TicTacToeEnv())) == {"unadopted-mask"}
+    assert check(ts.with_mask(TicTacToeEnv(), mask="mask")).findings == []
     key = ("agents", "mask")
     assert codes(check(Walk(key=key), ts.MaskedPolicy(Walk(key=key)))) >= {"illegal-action"}
-    assert codes(check(ts.with_mask(Walk(key=key)))) == {"wrong-key"}
+    with pytest.warns(ts.MaskWarning):
+        assert codes(check(ts.with_mask(Walk(key=key)))) == {"unadopted-mask"}
 
 
-def test_a_second_mask_is_a_fault_only_while_the_real_one_is_wider():
+def test_a_mask_in_a_groups_info_is_a_fault_until_it_is_adopted():
     key = ("agents", "info", "action_mask")
-    assert codes(check(ts.with_mask(Walk(key=key)))) == {"wrong-key"}
+    assert codes(check(Walk(key=key))) == {"wrong-key"}
+    assert check(ts.with_mask(Walk(key=key))).findings == []
     assert check(ts.with_mask(Walk(key=key), lambda td: td[key])).findings == []
 
 
@@ -220,7 +221,6 @@ DROPPED = {
     "action_masks()": lambda: gym_wrapper(Ring("method")),
     "serial workers": lambda: SerialEnv(2, taxi),
     "a transform": lambda: excluding(ts.make("gym/Taxi-v4")),
-    "a transform under with_mask": lambda: ts.with_mask(excluding(ts.make("gym/Taxi-v4"))),
     "a transform under a rule": lambda: ts.with_mask(
         excluding(ts.make("gym/Taxi-v4")), lambda td: [True] * 5 + [False]
     ),

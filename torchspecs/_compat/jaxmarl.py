@@ -5,16 +5,19 @@ import sys
 from contextlib import redirect_stderr, redirect_stdout
 from types import ModuleType
 from typing import Any
-from unittest.mock import patch
 
 from torchspecs._extras import require
 
 
 def import_smax() -> ModuleType:
     """While it is imported, JaxMARL sets the streams back to `sys.__stdout__` etc., and prints."""
-    unread = io.StringIO()
-    with patch("sys.__stdout__", unread), redirect_stdout(unread), redirect_stderr(sys.stderr):
-        return require("jaxmarl.environments.smax", "smax")
+    unread, original = io.StringIO(), sys.__stdout__
+    vars(sys)["__stdout__"] = unread
+    try:
+        with redirect_stdout(unread), redirect_stderr(sys.stderr):
+            return require("jaxmarl.environments.smax", "smax")
+    finally:
+        vars(sys)["__stdout__"] = original
 
 
 def units_alive(state: Any) -> Any:

@@ -112,7 +112,8 @@ class WithActiveAgents(PickledWhole, PettingZooWrapper):
                 continue
             masks.fill_(True)
             for index, agent in enumerate(agents):
-                row = self._read_mask(name, observations.get(agent), infos.get(agent, {}))
+                state = observations.get(agent), infos.get(agent, {})
+                row = self.mask_reader(self._env, name, index, *state)
                 if row is not None and (
                     row.any() or self.parallel or agent == self._env.agent_selection
                 ):
@@ -168,15 +169,15 @@ def _extended(cls: type) -> type:
 
 
 def with_active_agents(
-    env: PettingZooWrapper, observations: Composite, read_mask: Callable[[str, Any, Any], Any]
+    env: PettingZooWrapper, observations: Composite, mask_reader: Callable[..., Any]
 ) -> EnvBase:
     """A copy of `env` on the same simulator, with this observation spec.
 
-    `read_mask(group, observation, info)` gives an agent's mask as an array, or None.
+    `mask_reader(simulator, group, index, observation, info)` gives an agent's mask, or None.
     """
     cls: type = type(env)
     copy: Any = object.__new__(_extended(cls))
-    vars(copy).update(vars(env), _cache={}, _read_mask=read_mask)
+    vars(copy).update(vars(env), _cache={}, mask_reader=mask_reader)
     vars(copy).update(_input_spec=env.input_spec.clone(), _output_spec=env.output_spec.clone())
     actions = env.full_action_spec.clone()
     for leaf in actions.values(True, True):

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from torchspecs._compat.torch import is_eager
 from torchspecs.actions.branch_arrays import quick_tests
-from torchspecs.actions.branches import empty_branches, open_branches
+from torchspecs.actions.branches import branch_layout, empty_branches, open_branches
 from torchspecs.actions.groups import Group
 from torchspecs.actions.rules import Bounds, Dependent, Joint, Rule, describe_rule
 from torchspecs.actions.spec import bounds_of
@@ -165,6 +165,25 @@ def _made_consistent(
     return torch.cat(marginals, dim=-1), joint
 
 
+def idled(group: Group, limits: Limits, given: Limits) -> Limits:
+    """Allow action 0 alone in each empty branch, unless `given` allows only others there."""
+    mask, joint, bounds = limits
+    if mask is None:
+        return limits
+    empty, first = (
+        empty_branches(mask, group.branches),
+        branch_layout(group.branches, mask.device)[1],
+    )
+    if given.mask is not None:
+        empty = empty & (given.mask[..., first] | empty_branches(given.mask, group.branches))
+    if joint is not None:  # It leaves all branches empty, or none.
+        empty, joint = empty.all(-1, keepdim=True).expand_as(empty), joint.contiguous().clone()
+        joint.flatten(-len(group.branches))[..., 0] |= empty[..., 0]
+    mask = mask.clone()
+    mask[..., first] |= empty
+    return Limits(mask, joint, bounds)
+
+
 def inactive_rows(group: Group, td: TensorDictBase) -> Tensor:
     """Dead and waiting agents, and those of finished envs, as `[*batch, n_agents]`."""
     leading = group.leading_shape(td)
@@ -194,7 +213,8 @@ def resolve_empty_rows(
                 raise NoLegalActionError(
                     f"{group.locate(stuck[:-1])} has no allowed action{branch}. The env's own"
                     " mask, the rule and the hook must leave one between them: keep a fallback"
-                    " such as a no-op allowed, or end the episode."
+                    " such as a no-op allowed, or end the episode. If the env ignores a branch in"
+                    " which nothing is allowed, pass idle_branches=True to ts.with_mask."
                 )
             mask = open_branches(mask, empty, group.branches)
             if joint is not None:

@@ -8,7 +8,7 @@ from torchrl.envs import EnvBase, Transform
 from torchspecs.actions.groups import Group, groups_of
 from torchspecs.actions.spec import Actions
 from torchspecs.envs.wrapped import transforms_in, wrap
-from torchspecs.masking.transform import with_mask
+from torchspecs.masking.wrapper import with_mask
 from torchspecs.networks.inputs import VectorFeatures, input_specs
 
 LONE_GROUP = "agents"

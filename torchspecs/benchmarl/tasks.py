@@ -20,7 +20,7 @@ from torchspecs.benchmarl.support import checked_for_benchmarl
 from torchspecs.envs.registry import simulation_of, to_torchrl
 from torchspecs.errors import SetupError
 from torchspecs.masking.action_spec import plain_spec
-from torchspecs.masking.transform import with_mask
+from torchspecs.masking.wrapper import with_mask
 from torchspecs.tasks.registry import find_task, make
 
 # The length of an evaluation rollout, for a task that states no limit of its own.

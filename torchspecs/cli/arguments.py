@@ -13,7 +13,7 @@ from typer import Argument, Option
 
 from torchspecs.errors import SetupError
 
-_PANEL = "Observations"
+_PANEL, _MASK_PANEL = "Observations", "The env's own mask"
 
 Task = Annotated[
     str, Argument(help="A task id such as gym/Taxi-v4, or module:function that returns an env.")
@@ -27,6 +27,22 @@ EnvArgs = Annotated[
 ]
 TaskRule = Annotated[
     bool | None, Option("--task-rule/--no-task-rule", help="Apply the task's own rule (default).")
+]
+Mask = Annotated[
+    str | None,
+    Option(
+        metavar="NAME",
+        help="The observation, info key, attribute or method with the env's mask, or false.",
+        rich_help_panel=_MASK_PANEL,
+    ),
+]
+MaskForm = Annotated[
+    str | None,
+    Option(help="allowed, forbidden, indices, joint or gymnasium.", rich_help_panel=_MASK_PANEL),
+]
+IdleBranches = Annotated[
+    bool | None,
+    Option("--idle-branches", help="An empty branch takes action 0.", rich_help_panel=_MASK_PANEL),
 ]
 MlpKeys = Annotated[
     list[str] | None, Option(help="Vector observations, comma-separated.", rich_help_panel=_PANEL)
@@ -49,6 +65,12 @@ def task_id(task: str) -> str:
         sys.path.append(os.getcwd())
         register(task, task)
     return task
+
+
+def mask_options(mask: str | None, form: str | None, idle: bool | None) -> dict[str, Any]:
+    """The options of `with_mask` that these flags give."""
+    place = False if mask and mask.strip().lower() == "false" else mask
+    return {"mask": place, "mask_form": form, "idle_branches": idle}
 
 
 def names(values: list[str] | None) -> list[str] | None:
@@ -80,11 +102,18 @@ def console() -> Console:
 def print_result(result: Any, more: Mapping[str, Any], *, as_json: bool) -> None:
     """Print the metrics of an evaluation or a run, then `more`: one per line, or as JSON."""
     figures = {"mean_return": result.mean_return, **result.figures}
-    figures |= {"illegal_actions": result.illegal_actions, **more}
+    figures |= {
+        "mask_source": result.mask_source,
+        "illegal_actions": result.illegal_actions,
+        **more,
+    }
     if as_json:
         not_numbers = [k for k, v in figures.items() if isinstance(v, float) and math.isnan(v)]
         print(json.dumps(figures | dict.fromkeys(not_numbers)))
         return
+    if result.mask_source is None:  # Nothing could have counted as illegal.
+        figures["mask_source"] = "no mask"
+        del figures["illegal_actions"]
     for name, value in figures.items():
         if isinstance(value, Mapping):
             print(name.replace("_", " "))

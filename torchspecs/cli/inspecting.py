@@ -30,10 +30,14 @@ def show(
     frame_stack: shared.FrameStack = None,
     grayscale: shared.Grayscale = None,
     screen_size: shared.ScreenSize = None,
+    mask: shared.Mask = None,
+    mask_form: shared.MaskForm = None,
+    idle_branches: shared.IdleBranches = None,
 ) -> None:
     """Show a task's groups, with their observation, action and mask specs."""
     from torchspecs.diagnostics.observation_picture import save_observation_picture
     from torchspecs.diagnostics.spec_table import SpecRow, spec_rows
+    from torchspecs.masking.action_spec import mask_info
     from torchspecs.training.options import Options
     from torchspecs.training.recipe import EnvRecipe
 
@@ -44,6 +48,7 @@ def show(
         "frame_stack": frame_stack,
         "grayscale": grayscale,
         "screen_size": screen_size,
+        **shared.mask_options(mask, mask_form, idle_branches),
     }
     env = EnvRecipe.of(shared.task_id(task), Options.of(given)).build(None, 0)
     table = Table(title=task, caption="Shapes are per agent.", box=None, pad_edge=False)
@@ -52,23 +57,37 @@ def show(
     for row in spec_rows(env):
         table.add_row(*row)
     shared.console().print(table)
+    shared.console().print(f"Mask: {mask_info(env).source_text or 'no mask'}")
     if picture:
         print(f"Saved {save_observation_picture(env, picture)}")
 
 
-def check(task: shared.Task, env_arg: shared.EnvArgs = None, as_json: shared.Json = False) -> None:
+def check(
+    task: shared.Task,
+    env_arg: shared.EnvArgs = None,
+    as_json: shared.Json = False,
+    mask: shared.Mask = None,
+    mask_form: shared.MaskForm = None,
+    idle_branches: shared.IdleBranches = None,
+) -> None:
     """Look for faults in a task's masks; exit 1 on one. The function may return (env, policy)."""
     from torchspecs.diagnostics.checker import check as run
+    from torchspecs.envs.masks.request import MaskRequest
+    from torchspecs.masking.wrapper import masked
+    from torchspecs.tasks.building import build_with_arguments
     from torchspecs.tasks.factories import check_call, resolve_factory
-    from torchspecs.tasks.registry import make
+    from torchspecs.tasks.registry import find_task
 
-    kwargs = shared.env_kwargs(env_arg) or {}
+    kwargs, policy = shared.env_kwargs(env_arg) or {}, []
+    options = shared.mask_options(mask, mask_form, idle_branches)
     if ":" in shared.task_id(task):
         check_call(create := resolve_factory(task), kwargs)
-        subject = create(**kwargs)
+        env, *policy = subject if isinstance(subject := create(**kwargs), tuple) else [subject]
+        if (request := MaskRequest().updated(**options)) != MaskRequest():
+            env = masked(env, None, request, "raise", quiet=True)
     else:
-        subject = make(task, **kwargs)
-    report = run(*subject) if isinstance(subject, tuple) else run(subject)
+        env = build_with_arguments(find_task(task)[1], kwargs, ours=options, quiet=True)
+    report = run(env, *policy)
     if as_json:
         print(report.to_json())
     else:

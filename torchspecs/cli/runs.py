@@ -60,6 +60,9 @@ def train(
     threads: Annotated[int | None, _scale("CPU threads for the networks; by default 1.")] = None,
     ray: Annotated[str | None, _scale("Run the workers on Ray.", metavar="ADDRESS")] = None,
     device: Annotated[str | None, _scale("As in cpu or cuda:0.")] = None,
+    mask: shared.Mask = None,
+    mask_form: shared.MaskForm = None,
+    idle_branches: shared.IdleBranches = None,
 ) -> None:
     """Train a masked policy with PPO."""
     options = dict(locals())  # The flags have the names of `train`'s options.
@@ -68,6 +71,7 @@ def train(
     del options["task"], options["as_json"]
     options |= {"env_kwargs": shared.env_kwargs(options.pop("env_arg")), "hidden": _sizes(hidden)}
     options |= {"mlp_keys": shared.names(mlp_keys), "cnn_keys": shared.names(cnn_keys)}
+    options |= shared.mask_options(mask, mask_form, idle_branches)
     try:
         result = run(shared.task_id(task), progress=True, **options)
     except KeyboardInterrupt:
@@ -102,11 +106,16 @@ def evaluate(
     missions: shared.Missions = None,
     task_rule: shared.TaskRule = None,
     as_json: shared.Json = False,
+    mask: shared.Mask = None,
+    mask_form: shared.MaskForm = None,
+    idle_branches: shared.IdleBranches = None,
 ) -> None:
     """Play a run's greedy policy; in a turn-based game, against a random opponent."""
     from torchspecs.training.runs.playback import Playback
 
-    playback = Playback(run, task and shared.task_id(task), missions=missions, task_rule=task_rule)
+    changes = {"missions": missions, "task_rule": task_rule}
+    changes |= shared.mask_options(mask, mask_form, idle_branches)
+    playback = Playback(run, task and shared.task_id(task), **changes)
     pictures = {}
     if gif:
         pictures["gif"] = str(playback.save_gif(gif, seed))

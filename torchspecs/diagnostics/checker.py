@@ -10,12 +10,15 @@ from torchrl.envs import EnvBase
 from torchspecs import errors
 from torchspecs._arguments import whole_number
 from torchspecs.diagnostics.inner_masks import dropped_mask, mask_transforms, recording_inner_masks
+from torchspecs.diagnostics.own_masks import note_unadopted, source_of, was_searched
 from torchspecs.diagnostics.report import Findings, Report
 from torchspecs.diagnostics.rule_checks import checks_on, repeating_rules
 from torchspecs.diagnostics.spec_checks import check_form, masked_groups, note_stray_key
 from torchspecs.diagnostics.trial import Trial
-from torchspecs.masking.transform import with_mask
-from torchspecs.tasks.registry import make
+from torchspecs.envs.masks.request import MaskRequest
+from torchspecs.masking.wrapper import masked
+from torchspecs.tasks.building import build_env
+from torchspecs.tasks.registry import find_task
 
 # Faults of timing show at the start of an episode, which one long rollout seldom sees.
 _RESTARTS, _STEPS_PER_RESTART = 8, 4
@@ -56,7 +59,7 @@ def check(env: Any, policy: Any = None, *, steps: int = 200) -> Report:
 
     Returns:
         A report with the verdict `ok`, the `findings` (each with a `code`, `severity`, `problem`
-        and `fix`) and `to_json()`. Warnings leave `ok` true.
+        and `fix`), the `mask_source` and `to_json()`. Warnings leave `ok` true.
     """
     steps = whole_number("steps", steps, 1)
     if policy is not None and not callable(policy):
@@ -70,19 +73,22 @@ def check(env: Any, policy: Any = None, *, steps: int = 200) -> Report:
         torch.default_generator.manual_seed(0)
         try:
             if isinstance(env, str):
-                env = make(env, seed=0)
+                env = build_env(find_task(env)[1], {}, seed=0, quiet=True)
                 stack.callback(env.close, raise_if_closed=False)
-            env = env if isinstance(env, EnvBase) else with_mask(env)
+            elif not isinstance(env, EnvBase):
+                env = masked(env, None, MaskRequest(), "raise", quiet=True)
             trial = Trial(env, policy, masked_groups(env), found)
         except errors.SpecError as error:
             found.fault("bad-space", None, str(error), "Change the env's spaces as this says.")
             return found.report(0)
         with torch.no_grad():
-            _examine(env, trial, steps, found)
-    return found.report(trial.steps)
+            _examine(env, policy, trial, steps, found)
+        restricts = any(history.restricts for history in trial.histories.values())
+        source = source_of(env, trial.groups, policy) or ("the policy" if restricts else None)
+        return found.report(trial.steps, source)
 
 
-def _examine(env: EnvBase, trial: Trial, steps: int, found: Findings) -> None:
+def _examine(env: EnvBase, policy: Any, trial: Trial, steps: int, found: Findings) -> None:
     specified = trial.specified
     for group in trial.histories:
         if group.mask_key in specified:
@@ -93,7 +99,7 @@ def _examine(env: EnvBase, trial: Trial, steps: int, found: Findings) -> None:
                 group.mask_key,
                 f"The mask has the key {group.mask_key!r}. torchspecs and BenchMARL look for"
                 f" {group.key('action_mask')!r}.",
-                f"To use them: env = ts.with_mask(env, lambda td: td[{group.mask_key!r}])",
+                'To use them: env = ts.with_mask(env, mask="mask")',
             )
     with _reporting_errors(trial, found), checks_on(env), recording_inner_masks(env):
         trial.run(steps)
@@ -102,7 +108,8 @@ def _examine(env: EnvBase, trial: Trial, steps: int, found: Findings) -> None:
                 trial.run(min(steps, _STEPS_PER_RESTART))
         for history in trial.histories.values():
             history.report_unused_actions(found)
-    for key in trial.unread_masks():
+    strays = [key for key in trial.unread_masks() if not was_searched(env, key, trial.groups)]
+    for key in strays:
         note_stray_key(key, trial.groups, found)
     for group, history in trial.histories.items():
         # Where agents can be inactive, no step or observation tells when a mask should change.
@@ -114,11 +121,16 @@ def _examine(env: EnvBase, trial: Trial, steps: int, found: Findings) -> None:
         for group, history in trial.histories.items():
             # Whoever writes a mask of their own that agrees with the inner one has lost nothing.
             differs = not history.forbids or group in trial.wider_than_inner
+            masked_by_policy = history.restricts and not history.forbids
             if differs and (loss := dropped_mask(env, group)):
                 found.fault("dropped-mask", loss, *loss)
                 found.withdraw("illegal-action", None)
                 if not history.forbids or mask_transforms(env):
                     found.withdraw("stale-mask", ("inner", group.mask_key))
+            elif not (strays or masked_by_policy or found.has("no-spec", group.mask_key)):
+                note_unadopted(env, group, policy, found)
+                if found.has("unadopted-mask", group.name):
+                    found.withdraw("unusual-key", group.mask_key)
 
 
 @contextmanager

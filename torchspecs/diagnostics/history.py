@@ -42,6 +42,7 @@ class MaskHistory:
 
     Attributes:
         forbids: Whether any mask forbade anything.
+        restricts: Whether any mask that was acted under did, which may be the policy's own.
         has_gaps: Whether a mask or an observation could not be recorded.
     """
 
@@ -51,7 +52,7 @@ class MaskHistory:
         self._decisions = 0
         self._runs: dict[int, list[_Seen]] = defaultdict(list)
         self._last: list[bytes] = []
-        self.forbids = self.has_gaps = False
+        self.forbids = self.restricts = self.has_gaps = False
 
     def note_state(self, mask: Tensor, observations: list[Tensor], fresh: list[bool]) -> None:
         """Record a state that is about to be acted on; `fresh` says which envs were just reset."""
@@ -72,6 +73,7 @@ class MaskHistory:
         """Record the `[decisions, n]` masks that agents acted under."""
         self._allowed |= rows.any(0).cpu()
         self._decisions += len(rows)
+        self.restricts |= not rows.all()
 
     def report_unused_actions(self, found: Findings) -> None:
         """Warn of actions that no decision allowed."""

@@ -10,11 +10,14 @@ from torchrl.envs import EnvBase, TransformedEnv
 
 from torchspecs.actions.groups import Group, as_path
 from torchspecs.actions.values import read_mask
+from torchspecs.diagnostics.own_masks import gym_offer
 from torchspecs.diagnostics.spec_checks import specified_keys
-from torchspecs.envs.native_masks import SOURCE_NAMES, find_source, has_mask_method
+from torchspecs.envs.masks.places import member, wrappers_of
+from torchspecs.envs.masks.search import STANDARD
 from torchspecs.envs.registry import simulation_of
 from torchspecs.envs.wrapped import layers, transforms_in
 from torchspecs.errors import TorchSpecsError
+from torchspecs.masking.action_spec import mask_info
 from torchspecs.masking.transform import MaskTransform
 
 
@@ -28,6 +31,9 @@ def mask_transforms(env: EnvBase) -> list[MaskTransform]:
 
 def dropped_mask(env: EnvBase, group: Group) -> tuple[str, str] | None:
     """The problem and the fix, if a layer of `env` loses a mask that is offered below it."""
+    info = mask_info(env)
+    if info.search[0] is False:
+        return None
     *outer, base = layers(env)
     for layer in outer:
         ours = any(isinstance(part, MaskTransform) for part in layer.transform.modules())
@@ -37,7 +43,7 @@ def dropped_mask(env: EnvBase, group: Group) -> tuple[str, str] | None:
     if any(as_path(key)[-1] == "action_mask" for key in specified_keys(base)):
         return None
     if not (workers := simulation_of(base).workers):
-        return _lost_by_gym(base)
+        return _lost_by_gym(base, group, has_rule=bool(info.sources.get(group.name)))
     if running := workers.running():
         return dropped_mask(running[0], group)
     with workers.sample() as worker:
@@ -55,29 +61,24 @@ def _lost_in(layer: TransformedEnv, group: Group) -> tuple[str, str]:
     )
 
 
-def _lost_by_gym(base: EnvBase) -> tuple[str, str] | None:
+def _lost_by_gym(base: EnvBase, group: Group, *, has_rule: bool) -> tuple[str, str] | None:
     simulation = simulation_of(base)
     if (simulator := simulation.gym_env) is None:
         return None
-    if offer := _offer(simulator):
+    if offer := gym_offer(simulator, group).source:
         return (
             f"The simulator offers a mask as {offer}, and {simulation.name} drops it.",
             "env = ts.with_mask(env)" + (", on the Gymnasium vector env" * bool(base.batch_size)),
         )
-    if offer := _offer(simulator.unwrapped):
+    kinds = gymnasium.Env | gymnasium.vector.VectorEnv
+    *_, core = simulator, *(layer for layer in wrappers_of(simulator) if isinstance(layer, kinds))
+    if (offer := gym_offer(core, group).source) and (offer in STANDARD or not has_rule):
         return (
             f"The simulator offers a mask as {offer}, and one of its Gymnasium wrappers drops it:"
             f" {simulator}.",
             "Leave that wrapper out, or have it pass the mask on; then env = ts.with_mask(env).",
         )
     return None
-
-
-def _offer(simulator: Any) -> str | None:
-    result = simulator.reset()
-    observation, info = result if isinstance(result, tuple) and len(result) == 2 else (result, {})
-    source = find_source(observation, info, has_mask_method(simulator))
-    return source and SOURCE_NAMES[source]
 
 
 class _MaskRecorder(gymnasium.Wrapper[Any, Any, Any, Any]):
@@ -88,8 +89,8 @@ class _MaskRecorder(gymnasium.Wrapper[Any, Any, Any, Any]):
     def _record(self, result: Any) -> Any:
         offers = (each for each in (result[0], result[-1]) if isinstance(each, Mapping))
         self.mask = next((each["action_mask"] for each in offers if "action_mask" in each), None)
-        if self.mask is None and has_mask_method(self.env):
-            self.mask = self.env.get_wrapper_attr("action_masks")()
+        if self.mask is None and callable(method := member(self.env, "action_masks")):
+            self.mask = method()
         return result
 
     def reset(self, **kwargs: Any) -> Any:

@@ -36,10 +36,12 @@ class Report:
     Attributes:
         findings: Faults first, then warnings.
         steps: How many steps the env was run for.
+        mask_source: Where the mask comes from; None if nothing masks.
     """
 
     findings: list[Finding]
     steps: int
+    mask_source: str | None = None
 
     @property
     def ok(self) -> bool:
@@ -49,6 +51,9 @@ class Report:
     def to_json(self) -> str:
         """The report as one line of JSON."""
         return json.dumps({"version": _JSON_VERSION, "ok": self.ok, **asdict(self)})
+
+    def _source(self) -> str:
+        return f"Mask: {_plain(self.mask_source or 'no mask')}"
 
     def _verdict(self) -> str:
         faults = sum(finding.severity == "fault" for finding in self.findings)
@@ -61,7 +66,7 @@ class Report:
             f"{each.severity} {each.code}: {_plain(each.problem)}\n  Fix: {_plain(each.fix)}"
             for each in self.findings
         ]
-        return "\n".join([*blocks, self._verdict()])
+        return "\n".join([*blocks, self._source(), self._verdict()])
 
     def __rich__(self) -> RenderableType:
         table = Table.grid(padding=(0, 2))
@@ -72,7 +77,8 @@ class Report:
             table.add_row("", Text(_plain(each.problem)))
             table.add_row(Text("fix", "green"), Text(_plain(each.fix)))
             table.add_row()
-        return Group(table, Text(self._verdict(), "bold green" if self.ok else "bold red"))
+        verdict = Text(self._verdict(), "bold green" if self.ok else "bold red")
+        return Group(table, Text(self._source()), verdict)
 
 
 def _plain(text: str) -> str:
@@ -94,10 +100,15 @@ class Findings:
         """Note something that may be meant."""
         self._found.setdefault((code, subject), Finding(code, problem, fix, "warning"))
 
+    def has(self, code: str, subject: object) -> bool:
+        """Whether this has been noted."""
+        return (code, subject) in self._found
+
     def withdraw(self, code: str, subject: object) -> None:
         """Forget a finding that turned out to be the effect of another."""
         self._found.pop((code, subject), None)
 
-    def report(self, steps: int) -> Report:
+    def report(self, steps: int, mask_source: str | None = None) -> Report:
         """All that was noted."""
-        return Report(sorted(self._found.values(), key=lambda each: each.severity), steps)
+        findings = sorted(self._found.values(), key=lambda each: each.severity)
+        return Report(findings, steps, mask_source)

@@ -7,6 +7,8 @@ import numpy as np
 
 from torchspecs._arguments import checked_seed
 from torchspecs.envs.codecs import Arrays
+from torchspecs.envs.masks.native import NativeMask
+from torchspecs.envs.masks.request import Found, MaskRequest
 from torchspecs.envs.simulation import Simulation
 from torchspecs.envs.tables import AgentGroup, Table
 from torchspecs.errors import SetupError
@@ -18,6 +20,10 @@ ByGroup = Mapping[str, Arrays]
 class Adapter(Simulation):
     """A batch of envs. A subclass gives `_reset` and `_step`, which write into its groups.
 
+    To have the simulator's mask found, pass each state to the group's `read_mask` or `read_masks`:
+    the base resets an env once, and searches what it gives. An adapter that knows where the mask is
+    writes "action_mask" itself, and sets `mask_source`.
+
     Args:
         simulators: One per env, or one that holds the whole batch.
         groups: The agents by group name; a single agent is the group "".
@@ -28,6 +34,7 @@ class Adapter(Simulation):
         no_partial_reset: Why some envs cannot be reset without the others, and the fix.
         no_partial_step: The same for steps.
         device: Where the tensors are, for a simulator that writes those in place of arrays.
+        mask_source: Where the masks come from, if the adapter writes them itself.
         batched: False if the TorchRL env is to drop the env axis, of size 1.
         root: The envs' done flags; for a single agent, its group.
         restarted: The envs that began a new episode by themselves in the last step.
@@ -37,6 +44,7 @@ class Adapter(Simulation):
     no_partial_reset: ClassVar[str] = ""
     no_partial_step: ClassVar[str] = ""
     batched = True
+    mask_source: str | None = None
     device: Any = "cpu"
 
     def __init__(
@@ -61,6 +69,26 @@ class Adapter(Simulation):
         adapter = cls([env] if cls.takes_copies else env)  # type: ignore[call-arg]
         adapter.batched &= not cls.takes_copies
         return adapter
+
+    @property
+    def native_masks(self) -> dict[str, NativeMask]:
+        groups = {} if self.mask_source else self.groups
+        return {name: group.native for name, group in groups.items() if group.native}
+
+    def find_masks(self, request: MaskRequest | None) -> dict[str, Found]:
+        if self.mask_source is None:
+            return super().find_masks(request)
+        masked = (name for name, group in self.groups.items() if "action_mask" in group.arrays)
+        return dict.fromkeys(masked, Found(self.mask_source))
+
+    def _probe(self) -> None:
+        envs = self.root.rows if self.no_partial_reset else [0]
+        self._reset(envs, [None] * len(envs), None)
+
+    def _add_masks(self) -> None:
+        for name, native in self.native_masks.items():
+            if native.found.source or "action_mask" in self.groups[name].arrays:
+                self.groups[name].add_mask(joint=native.is_joint)
 
     def seed(self, seed: int | None) -> None:
         """Seed the episodes to come. None changes nothing."""

@@ -13,6 +13,7 @@ from torchspecs.actions.groups import as_path
 from torchspecs.envs.adapter import Adapter, ByGroup
 from torchspecs.envs.arrays import ArrayEnv, ArrayLayout
 from torchspecs.envs.codecs import Arrays, as_array
+from torchspecs.envs.masks.request import MaskRequest
 from torchspecs.errors import IllegalActionError
 
 _FLAGS = ("done", "terminated", "truncated")
@@ -29,7 +30,7 @@ class AdapterEnv(PickledWhole, EnvBase):
         groups = adapter.groups
         reward = Composite(reward=Unbounded(torch.Size([1]), dtype=torch.float32))
         flags = Composite({n: Categorical(2, torch.Size([1]), dtype=torch.bool) for n in _FLAGS})
-        self.observation_spec = self._spec({name: group.spec for name, group in groups.items()})
+        self._find_masks(None)
         self.full_action_spec = self._spec({n: group.actions.spec() for n, group in groups.items()})
         self.full_reward_spec = self._spec(dict.fromkeys(groups, reward))
         finishing = ["", *(name for name, group in groups.items() if group.has_flags)]
@@ -44,6 +45,11 @@ class AdapterEnv(PickledWhole, EnvBase):
             self.batch_size, {name: g.size for name, g in groups.items() if name}
         )
         self.is_closed = False
+
+    def _find_masks(self, request: MaskRequest | None) -> None:
+        """Have the adapter search for its masks, and give those their specs."""
+        self.adapter.find_masks(request)
+        self.observation_spec = self._spec({n: g.spec for n, g in self.adapter.groups.items()})
 
     def _on_arrays(self) -> ArrayEnv | None:
         """This env on arrays; None off the CPU, or if a subclass steps in its own way."""

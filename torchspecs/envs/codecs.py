@@ -16,6 +16,7 @@ from torchspecs.actions.groups import as_key
 from torchspecs.actions.parts import ActionPart, Path
 from torchspecs.actions.spec import ActionSpec, parts_of
 from torchspecs.actions.write_spaces import native_values, nest
+from torchspecs.envs.masks.names import is_certain
 from torchspecs.errors import SpecError
 
 # NumPy arrays, or tensors, by their key in a tensordict.
@@ -139,7 +140,9 @@ def _leaves(space: Any, path: Path, names: tuple[str, ...] | None) -> Iterator[_
                     f"the observation {step!r} has a name that TorchRL keeps for itself. Rename it,"
                     " for instance with gymnasium.wrappers.TransformObservation."
                 )
-            if path or step != "action_mask":
+            # A list of legal actions has no fixed length, so it becomes the mask and nothing else.
+            listed = isinstance(child, spaces.Sequence) and is_certain(step)
+            if path or not (step == "action_mask" or listed):
                 yield from _leaves(child, (*path, step), (*names, str(step)))
         return
     spec = _leaf_spec(space, names)

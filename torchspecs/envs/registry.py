@@ -7,6 +7,8 @@ from torchrl.envs import EnvBase, TransformedEnv
 
 from torchspecs.envs.adapter import Adapter
 from torchspecs.envs.adapter_env import AdapterEnv
+from torchspecs.envs.gym.conversions import how_to_convert
+from torchspecs.envs.masks.request import MaskRequest
 from torchspecs.envs.simulation import Simulation
 from torchspecs.errors import SetupError
 
@@ -21,7 +23,8 @@ SIMULATORS = {
     "jaxmarl.environments.smax.heuristic_enemy_smax_env.EnemySMAX": ".smax.adapter:Smax",
     "torchrl.envs.batched_envs.BatchedEnvBase": ".torchrl_envs:TorchRLBatch",
     "torchrl.envs.common.EnvBase": ".torchrl_envs:TorchRLEnv",
-    "gymnasium.vector.vector_env.VectorEnv": ".gym.adapter:GymVector",
+    "gymnasium.vector.vector_env.VectorEnv": ".gym.vector:GymVector",
+    "stable_baselines3.common.vec_env.dummy_vec_env.DummyVecEnv": ".gym.adapter:Sb3Batch",
     "smarts": ".smarts.adapter:Smarts",
     "gymnasium.core.Env": ".gym.adapter:GymBatch",
     "pettingzoo": ".pettingzoo.adapter:PettingZooBatch",
@@ -39,23 +42,33 @@ def _kind_of(env: Any) -> Any:
     for name, kind in SIMULATORS.items():
         if name in names:
             return pkgutil.resolve_name(f"torchspecs.envs{kind}" if kind[0] == "." else kind)
-    advice = " For a task id, use ts.make." if isinstance(env, str) else ""
     raise SetupError(
         f"got {env!r:.60}, a {type(env).__name__}; expected a TorchRL, Gymnasium, PettingZoo, VMAS,"
-        f" ML-Agents or SMARTS env.{advice}"
+        f" ML-Agents or SMARTS env.{how_to_convert(env, names)}"
     )
 
 
-def to_torchrl(env: Any) -> EnvBase:
-    """Return `env` as a TorchRL env that has its native mask, if any, beside its action."""
-    if type(env) is not TransformedEnv:
-        adapted = env if isinstance(env, Adapter) else _kind_of(env).adapt(env)
-        return AdapterEnv(adapted) if isinstance(adapted, Adapter) else adapted
-    base = to_torchrl(env.base_env)
-    if base is env.base_env:
-        env.empty_cache()  # The base may have gained a mask spec.
+def to_torchrl(env: Any, request: MaskRequest | None = None) -> EnvBase:
+    """Return `env` as a TorchRL env that has its simulator's mask, if any, beside its action.
+
+    With no `request`, an env that has been searched for its mask keeps what was found.
+    """
+    if isinstance(env, TransformedEnv):
+        base = to_torchrl(env.base_env, request)
+        if base is env.base_env:
+            env.empty_cache()  # The base may have gained a mask spec.
+        elif type(env) is TransformedEnv:
+            return TransformedEnv(base, env.transform.clone(), auto_unwrap=False)
         return env
-    return TransformedEnv(base, env.transform.clone(), auto_unwrap=False)
+    adapted = env if isinstance(env, Adapter) else _kind_of(env).adapt(env)
+    if isinstance(adapted, Adapter):
+        adapted.find_masks(request)
+        return AdapterEnv(adapted)
+    if not isinstance(adapted, AdapterEnv):
+        simulation_of(adapted).find_masks(request)
+    elif any(native.is_due(request) for native in adapted.adapter.native_masks.values()):
+        adapted._find_masks(request)
+    return adapted
 
 
 def batch_adapter(env: Any) -> Any:

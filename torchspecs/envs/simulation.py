@@ -8,6 +8,8 @@ import numpy as np
 from torchrl.envs import EnvBase
 
 from torchspecs._compat.torchrl_envs import Workers
+from torchspecs.envs.masks.native import NativeMask
+from torchspecs.envs.masks.request import Found, MaskRequest
 from torchspecs.envs.mission_backend import Backend
 from torchspecs.errors import SetupError
 
@@ -28,6 +30,7 @@ class Simulation:
         max_steps: The step limit of an episode, if it is known.
         workers: Those of a serial or parallel env, which hold the simulators.
         gym_env: The Gymnasium env in which `check` looks for a mask that was lost.
+        is_opaque: Whether only a reset shows if the env has a mask, which nothing has looked for.
     """
 
     turn_based = False
@@ -35,14 +38,41 @@ class Simulation:
     max_steps: int | None = None
     workers: Workers | None = None
     gym_env: Any = None
+    is_opaque = False
 
     def __init__(self, simulators: Sequence[Any], num_envs: int, name: str) -> None:
         self._simulators, self.num_envs, self.name = list(simulators), num_envs, name
 
     @classmethod
     def adapt(cls, env: Any) -> "Simulation | EnvBase":
-        """An adapter or a TorchRL env for `env`, with its native mask."""
+        """An adapter or a TorchRL env for `env`."""
         return env
+
+    @property
+    def native_masks(self) -> dict[str, NativeMask]:
+        """What finds and reads the simulator's own mask, for each group that has one of those."""
+        return {}
+
+    def find_masks(self, request: MaskRequest | None) -> dict[str, Found]:
+        """Search the simulator for each group's mask, unless that has been done for `request`.
+
+        With None, any earlier search will do. What is found is written beside the action.
+        """
+        natives = self.native_masks
+        if any(native.is_due(request) for native in natives.values()):
+            for native in natives.values():
+                native.ask(request or MaskRequest())
+            self._probe()
+            for native in natives.values():
+                native.report()
+            self._add_masks()
+        return {name: native.found for name, native in natives.items()}
+
+    def _probe(self) -> None:
+        """Show `native_masks` a first state."""
+
+    def _add_masks(self) -> None:
+        """Make room for the masks that were found."""
 
     @property
     def simulators(self) -> list[Any]:

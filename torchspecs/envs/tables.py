@@ -2,9 +2,8 @@
 
 import math
 import re
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from copy import copy
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,11 +11,13 @@ import torch
 from gymnasium import spaces
 from torchrl.data import Binary, Categorical, Composite
 
-from torchspecs.envs import native_masks
 from torchspecs.envs.codecs import ActionCodec, Arrays, ObservationCodec
+from torchspecs.envs.masks.native import NativeMask
+from torchspecs.envs.masks.rows import first_row, rows_of
 from torchspecs.errors import SpecError
 
 _FLAGS = ("terminated", "truncated")
+_MASKS = ("action_mask", "joint_mask")
 
 
 class Table:
@@ -83,8 +84,11 @@ class AgentGroup(Table):
         shape: `(num_envs,)` for a single agent, or `(num_envs, n_agents)`.
         observations: One agent's Gymnasium space, or its spec if the adapter writes arrays itself.
         actions: One agent's action space.
-        mask: Where the simulator offers its mask. True if it may offer one, anywhere.
+        mask: Whether the group has an "action_mask". With None, only if one is found.
         independent: The agents act and finish on their own, so each has "active" and done flags.
+
+    Attributes:
+        native: Finds and reads the simulator's own mask. None if there is none to look for.
     """
 
     def __init__(
@@ -93,7 +97,7 @@ class AgentGroup(Table):
         observations: spaces.Space[Any] | Composite,
         actions: Any,
         *,
-        mask: native_masks.MaskSource | bool | None = True,
+        mask: bool | None = True,
         independent: bool = False,
     ) -> None:
         super().__init__(shape, has_flags=independent or len(shape) == 1)
@@ -102,13 +106,11 @@ class AgentGroup(Table):
             self.observations = ObservationCodec(observations)
             self.spec = self.observations.spec()
             if not independent:  # All rows change on most steps, and images are costly to copy.
-                self._shared.update(self.spec.keys(True, True), ["action_mask", "reward", *_FLAGS])
+                self._shared.update(self.spec.keys(True, True), [*_MASKS, "reward", *_FLAGS])
         self.actions = ActionCodec(actions)
-        self.mask_size, self._source = self.actions.action_spec.mask_size, mask
-        self._found: dict[int, native_masks.MaskSource | None] = {}
-        self._offers: dict[native_masks.MaskSource, dict[int, Any]] = defaultdict(dict)
-        if mask and self.mask_size:
-            self.spec["action_mask"] = Binary(self.mask_size, dtype=torch.bool)
+        self.mask_size, self._independent = self.actions.action_spec.mask_size, independent
+        searched = self.mask_size and mask is not False
+        self.native = NativeMask(self.actions.parts) if searched else None
         if independent:
             if "active" in self.spec.keys():
                 raise SpecError(
@@ -116,13 +118,30 @@ class AgentGroup(Table):
                     " Rename it."
                 )
             self.spec["active"] = Categorical(2, dtype=torch.bool)
-        self._blank = {}
+        self._blank: Arrays = {}
         for key, leaf in self.spec.items(True, True):
-            blank = leaf.one() if key == "action_mask" else leaf.zero()
-            self.arrays[key] = np.repeat(blank.numpy()[None], len(self.rows), 0)
-            if independent:  # An agent that has yet to join shows a value inside its spec.
-                self._blank[key] = self.arrays[key][:] = leaf.project(blank).numpy()
+            self._add_array(key, leaf, leaf.zero())
+        if mask and self.mask_size:
+            self.add_mask()
         self.arrays["reward"] = np.zeros((len(self.rows), 1), np.float32)
+
+    def _add_array(self, key: Any, leaf: Any, blank: torch.Tensor) -> None:
+        self.arrays[key] = np.repeat(blank.numpy()[None], len(self.rows), 0)
+        if self._independent:  # An agent that has yet to join shows a value inside its spec.
+            self._blank[key] = self.arrays[key][:] = leaf.project(blank).numpy()
+
+    def add_mask(self, *, joint: bool = False) -> None:
+        """Give the group an "action_mask", and a "joint_mask" too if `joint`."""
+        shapes = [(self.mask_size,), self.actions.action_spec.discrete_branches][: 1 + joint]
+        for key, shape in zip(_MASKS, shapes, strict=False):
+            self.spec[key] = leaf = Binary(shape=torch.Size(shape), dtype=torch.bool)
+            self._add_array(key, leaf, leaf.one())
+
+    def allow_all(self, envs: list[int]) -> None:
+        """Open the masks of an independent group in these envs."""
+        for key in _MASKS:
+            if key in self._blank:
+                self.arrays[key].reshape(self.shape[0], -1)[envs] = True
 
     def clear(self, rows: list[int] | slice) -> None:
         super().clear(rows)
@@ -144,27 +163,27 @@ class AgentGroup(Table):
     def read_mask(
         self, row: int, observation: Any, info: Any, simulator: Any = None, *, done: bool = False
     ) -> None:
-        """Store the mask in a row's observation or info, or from its simulator's method."""
-        if not self.mask_size:
-            return
-        source: Any = self._source or None
-        if source is True:  # An agent that plays must keep to the place that it used first.
-            agent, found = row % self.size, {} if done else self._found
-            if agent not in found:
-                found[agent] = native_masks.find_source(
-                    observation, info, native_masks.has_mask_method(simulator)
-                )
-            source = found[agent]
-        mask = native_masks.offered_mask(source, simulator, observation, info, done=done)
-        if source:  # Copied now, since the simulator may refill it; converted later, all at once.
-            self._offers[source][row] = mask.copy() if isinstance(mask, np.ndarray) else copy(mask)
+        """Store the mask that is in a row's observation, its info or its simulator.
+
+        The first call for an agent searches for it. A row that is `done` need not have one.
+        """
+        if self.native:
+            self.native.offer(row, row % self.size, observation, info, simulator, done)
+
+    def read_masks(self, rows: list[int], observations: Any, infos: Any, pool: Any = None) -> None:
+        """`read_mask` for a simulator whose entries each hold `[len(rows), ...]` values."""
+        if self.native:
+            leading = (len(rows),)
+            self.native.find(
+                0, observations, infos, pool, one_row=partial(first_row, leading=leading)
+            )
+            if source := self.native.source_of(0):
+                masks = rows_of(source.place.read(observations, infos, pool), leading, source.place)
+                self.native.offer_batch(rows, source.reader, masks)
 
     def read(self, *, reward: bool) -> Arrays:
-        while self._offers:
-            source, masks = self._offers.popitem()
-            offered, parts = list(masks.values()), self.actions.parts
-            stacked = native_masks.stack_masks(offered, source, parts, self.mask_size)
-            self.write(list(masks), {"action_mask": stacked})
+        for rows, masks in self.native.take() if self.native else ():
+            self.write(rows, masks)
         return super().read(reward=reward)
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from torchrl.envs import EnvBase
 
-from torchspecs._compat.torchrl_envs import Workers, wrapped_simulator
+from torchspecs._compat.torchrl_envs import Change, Workers, wrapped_simulator
 from torchspecs.actions.groups import as_path
 from torchspecs.envs.registry import simulation_of, to_torchrl
 from torchspecs.envs.simulation import Simulation
@@ -14,6 +14,8 @@ from torchspecs.envs.simulation import Simulation
 
 class TorchRLEnv(Simulation):
     """Its simulator is what it wraps, or calls `simulator`; failing that, the env itself."""
+
+    is_opaque = True
 
     def __init__(self, env: EnvBase) -> None:
         named = "simulator" in vars(env) or hasattr(type(env), "simulator")
@@ -48,13 +50,17 @@ class TorchRLBatch(Simulation):
         with workers.sample(to_torchrl) as worker:
             if known.issuperset(worker.observation_spec.keys(True, True)):
                 return env
-        if not env.is_closed:
+        return cls(env).rebuilt(to_torchrl)
+
+    def rebuilt(self, change: Change) -> EnvBase:
+        """A new batch, whose workers each apply `change`, which keeps their native mask."""
+        if not self.simulator.is_closed:
             warnings.warn(
                 "The workers drop their native action mask, so with_mask starts new ones. Seed the"
                 " env that it returns, or call it before the first reset.",
-                stacklevel=4,
+                stacklevel=5,
             )
-        return workers.rebuilt(to_torchrl)
+        return self.workers.rebuilt(change)
 
     def render_problem(self) -> str | None:
         if len(self.simulator.batch_size) > 1:

@@ -1,6 +1,6 @@
 """The env class that holds our transforms."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -26,6 +26,12 @@ class WrappedEnv(PickledWhole, TransformedEnv):
     rand_action = EnvBase.rand_action
 
     last_seed: int | None = None
+
+    @property
+    def mask_source(self) -> str | None:
+        """Where the mask comes from, such as `info["valid_actions"]`; None if nothing masks."""
+        sources = (transform.mask_source for transform in transforms_in(self, OnArrays))
+        return next(filter(None, sources), None)
 
     def set_seed(self, seed: int | None = None, static_seed: bool = False) -> int | None:
         # For layers that are added later and draw at random.
@@ -84,6 +90,8 @@ class WrappedEnv(PickledWhole, TransformedEnv):
 class OnArrays(Transform):
     """A transform that can do the same work on an `ArrayEnv`."""
 
+    mask_source: str | None = None
+
     def layer_on(self, inner: ArrayEnv) -> ArrayEnv:
         raise NotImplementedError
 
@@ -107,6 +115,14 @@ def layers(env: EnvBase) -> Iterator[EnvBase]:
     yield env
     if isinstance(env, TransformedEnv):
         yield from layers(env.base_env)
+
+
+def restacked(outermost_first: Sequence[EnvBase], env: EnvBase) -> EnvBase:
+    """Copies of these layers, over `env`."""
+    for layer in reversed(outermost_first):
+        kind = WrappedEnv if isinstance(layer, WrappedEnv) else TransformedEnv
+        env = kind(env, layer.transform.clone(), auto_unwrap=False)
+    return env
 
 
 def transforms_in(env: EnvBase, kind: type[Kind]) -> list[Kind]:

@@ -19,6 +19,9 @@ from torchspecs.actions.limits import narrow, resolve_empty_rows, spec_bounds
 from torchspecs.actions.rules import Rule
 from torchspecs.actions.spec import Actions
 from torchspecs.actions.walk import walk
+from torchspecs.envs.masks.request import Found, MaskRequest, Suspect
+
+RULE = "rule"
 
 
 class CurrentState(SharedByIdentity):
@@ -45,12 +48,55 @@ class MaskInfo(NamedTuple):
         dependent: The `Dependent` rules, by group.
         unmasked: The groups whose mask always allows everything.
         stateless: Whether a step starts from the tensordict that is passed.
+        mask_keys: The keys of the masks.
+        sources: By group, where its limits come from: the env's own mask, then "rule".
+        suspects: What looks like a mask, for each group that has none.
+        search: The `mask` and `mask_form` with which the env was searched.
+        idle: Whether an empty branch takes action 0.
     """
 
     current: CurrentState | None = None
     dependent: Mapping[str, list[Rule]] = {}
     unmasked: frozenset[str] = frozenset()
     stateless: bool = False
+    mask_keys: tuple[NestedKey, ...] = ()
+    sources: Mapping[str, tuple[str, ...]] = {}
+    suspects: Mapping[str, tuple[Suspect, ...]] = {}
+    search: tuple[Any, str | None] = (None, None)
+    idle: bool = False
+
+    def with_search(
+        self, request: MaskRequest, found: Mapping[str, Found], rules: Mapping[str, list[Rule]]
+    ) -> "MaskInfo":
+        """With the sources that one more `with_mask` adds."""
+        sources, suspects = {}, {}
+        for name, own in rules.items():
+            new = found.get(name, Found())
+            texts = (*self.sources.get(name, ()), new.source, RULE if own else None)
+            sources[name] = tuple(dict.fromkeys(filter(None, texts)))
+            if not sources[name]:
+                suspects[name] = new.suspects if name in found else self.suspects.get(name, ())
+        search, idle = search_key(request) if found else self.search, request.idle_branches
+        return self._replace(
+            sources=sources, suspects=suspects, search=search, idle=self.idle or idle
+        )
+
+    @property
+    def has_own_mask(self) -> bool:
+        return any(text != RULE for texts in self.sources.values() for text in texts)
+
+    @property
+    def source_text(self) -> str | None:
+        """The sources in words. Groups are named only if theirs differ."""
+        texts = {name: " and ".join(some) for name, some in self.sources.items()}
+        if len(set(texts.values())) < 2:
+            return next(iter(texts.values()), None) or None
+        return "; ".join(f"{name}: {text or 'no mask'}" for name, text in texts.items())
+
+
+def search_key(request: MaskRequest) -> tuple[Any, str | None]:
+    """`request.search` as plain data, since specs are pickled: a function is its id."""
+    return id(request.mask) if callable(request.mask) else request.mask, request.mask_form
 
 
 def mask_info(env: EnvBase) -> MaskInfo:
@@ -73,6 +119,8 @@ class MaskedActionSpec(ExtendedComposite):
     def of(cls, spec: Composite, extra: Any) -> Self:
         masked = super().of(plain_spec(spec), extra)
         for key, inner in masked.items(include_nested=True):
+            if getattr(inner, "mask", None) is not None:  # The env below left it, for a past state.
+                inner.update_mask(None)
             masked._tie(key, inner)
         return masked
 

@@ -23,6 +23,7 @@ class _GroupMask:
         self._group, self._transform, self._layout = group, transform, inner.layout
         self._keys = [key for key in group.limit_keys if key in transform.limit_keys]
         self._rules, self._dependent = transform.rules[group.name], transform.dependent(group)
+        self._adopted = transform.adopted.get(group.name)
         self._mask_alone = self._keys == [group.mask_key]
         leading = (inner.layout.num_envs, *group.agent_shape)
         self._mask_shape = (*leading, group.spec.mask_size)
@@ -42,7 +43,9 @@ class _GroupMask:
     def write(self, state: Arrays, envs: list[int] | None) -> None:
         """Write the limits into `state`. With `envs`, the others keep those that they had."""
         group, transform, mask_key = self._group, self._transform, self._group.mask_key
-        if self._rules or not self._mask_alone:
+        if self._adopted:
+            state.update(self._arrays(self._adopted.limits(group, self._layout.tensordict(state))))
+        if self._rules or not self._mask_alone or transform.idle:
             state.update(self._arrays(transform.narrowed(group, self._layout.tensordict(state))))
         elif mask_key not in state:
             state[mask_key] = np.ones(self._mask_shape, bool)

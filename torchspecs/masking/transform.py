@@ -1,7 +1,7 @@
 """The transform that writes masks and enforces them."""
 
 from functools import partial
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from numpy import ndarray
@@ -15,6 +15,7 @@ from torchspecs.actions.groups import Group, as_path, groups_of
 from torchspecs.actions.history import Stage, limits_at
 from torchspecs.actions.limits import (
     Limits,
+    idled,
     keys_written,
     narrow,
     read_limits,
@@ -25,38 +26,17 @@ from torchspecs.actions.limits import (
 from torchspecs.actions.rules import Bounds, Dependent, Rule, Rules, rules_by_group
 from torchspecs.actions.spec import bounds_of
 from torchspecs.envs.arrays import ArrayEnv
-from torchspecs.envs.registry import simulation_of, to_torchrl
-from torchspecs.envs.wrapped import OnArrays, layers, wrap
-from torchspecs.errors import SetupError
-from torchspecs.masking.action_spec import CurrentState, MaskedActionSpec, MaskInfo, mask_info
+from torchspecs.envs.masks.request import MaskRequest
+from torchspecs.envs.registry import simulation_of
+from torchspecs.envs.wrapped import OnArrays, layers
+from torchspecs.masking.action_spec import CurrentState, MaskedActionSpec, mask_info
+from torchspecs.masking.adoption import OwnMasks
 from torchspecs.masking.arrays import MaskArrays
 from torchspecs.masking.legality import check_actions
 
 # What TorchRL's transforms and recurrent modules carry from step to step, beside an env's state.
 TRANSFORM_STATE = {"is_init", "step_count", "episode_reward"}
 TRANSFORM_STATE |= {"recurrent_state", "recurrent_state_h", "recurrent_state_c"}
-
-
-def with_mask(
-    env: Any, rule: Rules = None, *, on_illegal: Literal["raise", "ignore"] = "raise"
-) -> EnvBase:
-    """Give an env an action mask beside each discrete action, and enforce it.
-
-    Args:
-        env: A TorchRL env, or a raw Gymnasium, Gymnasium vector, PettingZoo, VMAS, ML-Agents or
-            SMARTS env. A mask that it offers itself is adopted.
-        rule: `fn(td) -> mask`, True where allowed; `{group: fn}`; or a list of those. It narrows
-            the env's own mask. With neither, everything is allowed.
-        on_illegal: "raise" stops an illegal action before the simulator moves. "ignore" turns off
-            this wrapper's checks, for illegal actions and for agents with nothing allowed.
-
-    Returns:
-        A TorchRL env whose random actions obey the mask too.
-    """
-    if on_illegal not in ("raise", "ignore"):
-        raise SetupError(f'on_illegal is {on_illegal!r}; expected "raise" or "ignore".')
-    base = to_torchrl(env)
-    return wrap(base, MaskTransform(base, rule, checked=on_illegal == "raise"))
 
 
 def state_keys(env: EnvBase) -> list[NestedKey]:
@@ -100,14 +80,19 @@ class MaskTransform(ResettingTransform):
     Attributes:
         current: The newest state, with private copies of its limits, which no caller can widen.
         limit_keys: The keys of the limits that it writes.
+        adopted: By group, the env's own masks that are not yet beside their actions.
     """
 
-    def __init__(self, env: EnvBase, rule: Rules, *, checked: bool) -> None:
+    def __init__(
+        self, env: EnvBase, rule: Rules, request: MaskRequest, own: OwnMasks, *, checked: bool
+    ) -> None:
         super().__init__(env)
         self.groups = groups_of(env)
         self.rules = rules_by_group(rule, self.groups)
         self.checked, self.current = checked, CurrentState()
-        offered = set(env.observation_spec.keys(True))
+        self.adopted, offered = own.adopted, set(env.observation_spec.keys(True))
+        for name, adopted in own.adopted.items():
+            offered.update(self.groups[name].limit_keys[: 1 + adopted.is_joint])
         self._native_keys = {k for g in self.groups.values() for k in g.limit_keys} & offered
         written = (keys_written(group, self.rules[name]) for name, group in self.groups.items())
         self.limit_keys = self._native_keys.union(*written)
@@ -120,11 +105,19 @@ class MaskTransform(ResettingTransform):
         unmasked = frozenset(
             name
             for name, group in self.groups.items()
-            if (group.mask_key not in offered or name in below.unmasked)
+            if (group.mask_key not in offered or name in below.unmasked or request.mask is False)
+            and not (request.mask is False and below.sources.get(name))
             and all(isinstance(rule, Dependent | Bounds) for rule in self.rules[name])
         )
         stateless = not env.batch_locked or bool(self._state_keys)
-        self._info = MaskInfo(self.current, dependent, unmasked, stateless)
+        self._info = below.with_search(request, own.found, self.rules)._replace(
+            current=self.current,
+            dependent=dependent,
+            unmasked=unmasked,
+            stateless=stateless,
+            mask_keys=tuple(group.mask_key for group in self.groups.values() if group.branches),
+        )
+        self.idle, self.mask_source = self._info.idle, self._info.source_text
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_newest": self.current.td}
@@ -143,7 +136,14 @@ class MaskTransform(ResettingTransform):
     def narrowed(self, group: Group, state: TensorDictBase) -> Limits:
         """The limits that the env below gives in `state`, narrowed by the rules."""
         native = read_limits(group, state, self._native_keys)
-        return narrow(group, state, native, self.rules[group.name], "rule", self.checked)
+        limits = narrow(group, state, native, self.rules[group.name], "rule", self.checked)
+        return idled(group, limits, native) if self.idle else limits
+
+    def _adopt(self, td: TensorDictBase, *, from_state: bool = False) -> None:
+        """Put the env's own masks beside their actions."""
+        for name, adopted in self.adopted.items():
+            if adopted.in_state or not from_state:
+                write_limits(self.groups[name], td, adopted.limits(self.groups[name], td))
 
     def _final_native_mask(self, group: Group, td: TensorDictBase) -> ndarray | None:
         """The env's own mask, if it is small and the only limit, and leaves no row empty."""
@@ -156,6 +156,7 @@ class MaskTransform(ResettingTransform):
 
     def _write_limits(self, td: TensorDictBase, marks: Tensor | None) -> TensorDictBase:
         """Write the limits into `td`. The envs that `marks` leaves out keep those they had."""
+        self._adopt(td)
         fresh = None if marks is None else marks.reshape(*td.batch_size, -1).any(-1)
         previous = self.current.td
         if fresh is None or fresh.all():
@@ -211,6 +212,7 @@ class MaskTransform(ResettingTransform):
         if newest is not None and _same_state(passed, newest, self._state_keys):
             return newest
         # The caller may have built or edited this state, so the rules are asked about it.
+        self._adopt(passed, from_state=True)
         for group in self.groups.values():
             limits = self.narrowed(group, passed)
             write_limits(group, passed, resolve_empty_rows(group, passed, limits))

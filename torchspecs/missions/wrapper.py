@@ -7,13 +7,13 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from torchrl.envs import EnvBase, TransformedEnv
+from torchrl.envs import EnvBase
 
 from torchspecs._arguments import checked_seed
 from torchspecs._compat.torchrl_envs import Workers
 from torchspecs.envs.mission_backend import Backend, EpisodeStart, FunctionBackend
 from torchspecs.envs.registry import simulation_of, to_torchrl
-from torchspecs.envs.wrapped import WrappedEnv, layers, transforms_in
+from torchspecs.envs.wrapped import WrappedEnv, layers, restacked, transforms_in
 from torchspecs.errors import SetupError
 from torchspecs.masking.transform import MaskTransform
 from torchspecs.missions.assigner import Assigner
@@ -97,16 +97,8 @@ def _with_queue(
         backend = FunctionBackend(simulators, simulation.num_envs, agents, apply)
     assigner = Assigner(queue, agents, backend.load, **settings)
     masked = [layer for layer in stack if transforms_in(layer, MaskTransform)]
-    below = stack[len(masked)] if base is stack[-1] else _restacked(stack[len(masked) : -1], base)
-    return _restacked(masked, MissionEnv(below, assigner, backend, seed))
-
-
-def _restacked(outermost_first: Sequence[EnvBase], env: EnvBase) -> EnvBase:
-    """Copies of these layers, over `env`."""
-    for layer in reversed(outermost_first):
-        kind = WrappedEnv if isinstance(layer, WrappedEnv) else TransformedEnv
-        env = kind(env, layer.transform.clone(), auto_unwrap=False)
-    return env
+    below = stack[len(masked)] if base is stack[-1] else restacked(stack[len(masked) : -1], base)
+    return restacked(masked, MissionEnv(below, assigner, backend, seed))
 
 
 class _WorkersBackend:

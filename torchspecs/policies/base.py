@@ -133,3 +133,15 @@ def with_actor(policy: Policy, actor: Actor) -> Policy:
 
 
 silence_init_tracker_warning((PolicyBase, MaskHook))
+
+
+def hooked_groups(policy: Any) -> set[str]:
+    """The groups that `policy` masks by itself, if it is one of ours."""
+    actors = actors_of(policy) if isinstance(policy, PolicyBase) else []
+    return {actor.group.name for actor in actors if actor.hooks or actor.net.declares_mask}
+
+
+def mask_source(env: EnvBase, policy: Any) -> str | None:
+    """The env's `mask_source`, and "hook" if the policy masks too."""
+    texts = mask_info(env).source_text, "hook" if hooked_groups(policy) else None
+    return " and ".join(filter(None, texts)) or None

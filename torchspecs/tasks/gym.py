@@ -4,7 +4,7 @@ from functools import partial
 from typing import Any
 
 import gymnasium
-from gymnasium.envs.registration import EnvSpec
+from gymnasium.envs.registration import EnvSpec, load_env_creator
 
 from torchspecs.envs.gym.adapter import GymBatch
 from torchspecs.errors import MissingExtraError, SetupError
@@ -36,7 +36,13 @@ def task(name: str) -> Task:
     """The task for one of `names()`."""
     # The spec, not the name: a worker process has not seen the user's own registrations.
     spec = gymnasium.registry[name]
-    return Task(partial(_build, spec), train_defaults=_TRAIN_DEFAULTS.get(spec.name, {}))
+    defaults, constructor = _TRAIN_DEFAULTS.get(spec.name, {}), partial(_constructor, spec)
+    return Task(partial(_build, spec), train_defaults=defaults, constructor=constructor)
+
+
+def _constructor(spec: EnvSpec) -> Any:
+    entry = spec.entry_point
+    return load_env_creator(entry) if isinstance(entry, str) else entry
 
 
 def _build(spec: EnvSpec, num_envs: int | None, **kwargs: Any) -> GymBatch:

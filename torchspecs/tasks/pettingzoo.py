@@ -48,7 +48,8 @@ def names() -> list[str]:
 def task(name: str) -> Task:
     """The task for one of `names()`."""
     defaults = _TRAIN_DEFAULTS.get(_registered()[name][1].name, {})
-    return Task(partial(_build, name), train_defaults=defaults)
+    build = partial(_build, name)
+    return Task(build, train_defaults=defaults, constructor=lambda: build)
 
 
 def _build(name: str, num_envs: int | None, **kwargs: Any) -> PettingZooBatch:

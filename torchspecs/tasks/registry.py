@@ -1,5 +1,6 @@
 """Tasks by id."""
 
+import dataclasses
 import importlib
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -12,13 +13,13 @@ import torch
 from torchrl.data import Composite
 from torchrl.envs import EnvBase
 
-from torchspecs._arguments import checked_device, checked_seed, whole_number
 from torchspecs.actions.groups import groups_of, mask_spec
 from torchspecs.actions.rules import Dependent, Rules
+from torchspecs.envs.masks.request import MASK_OPTIONS, MaskPlace, MaskRequest
 from torchspecs.envs.registry import to_torchrl
 from torchspecs.errors import MissingExtraError, SetupError, UnknownTaskError, unknown_name
-from torchspecs.masking.transform import with_mask
-from torchspecs.tasks.factories import build_with
+from torchspecs.tasks.building import build_env
+from torchspecs.tasks.factories import build_with, resolve_factory
 from torchspecs.tasks.skirmish import Skirmish, in_reach
 from torchspecs.tasks.task import Task
 
@@ -34,6 +35,9 @@ def register(
     factory: Callable[..., Any] | str,
     *,
     rule: Rules = None,
+    mask: MaskPlace = None,
+    mask_form: str | None = None,
+    idle_branches: bool = False,
     train_defaults: Mapping[str, Any] | None = None,
 ) -> None:
     """Add a task, or replace the one of this id.
@@ -43,6 +47,9 @@ def register(
         factory: A callable or "module:function" that returns anything `with_mask` takes. It gets
             `make`'s extra keyword arguments, and `num_envs` too if it has that parameter.
         rule: The task's own rule.
+        mask: As for `with_mask`.
+        mask_form: As for `with_mask`.
+        idle_branches: As for `with_mask`.
         train_defaults: Options of `train` that suit the task.
     """
     if not isinstance(task_id, str) or not task_id.strip():
@@ -52,8 +59,16 @@ def register(
             f"the factory of {task_id!r} is {factory!r:.60}; expected a callable or"
             ' "module:function". For an env that you already have, use ts.with_mask or ts.train.'
         )
-    build = partial(build_with, factory)
-    _registered[task_id.strip()] = Task(build, lambda env: rule, dict(train_defaults or {}))
+    _registered[task_id.strip()] = dataclasses.replace(
+        _task_of(factory),
+        rule_for=lambda env: rule,
+        train_defaults=dict(train_defaults or {}),
+        mask=MaskRequest(mask, mask_form, idle_branches),
+    )
+
+
+def _task_of(factory: Callable[..., Any] | str) -> Task:
+    return Task(partial(build_with, factory), constructor=partial(resolve_factory, factory))
 
 
 def _family(prefix: str) -> ModuleType:
@@ -84,7 +99,7 @@ def find_task(task_id: str) -> tuple[str, Task]:
         return f"{prefix.lower()}/{name}", _family(prefix.lower()).task(name)
     for entry in entry_points(group=ENTRY_POINT_GROUP, name=wanted):
         factory = entry.load()  # Importing its module may register it, with a rule.
-        return wanted, _registered.get(wanted) or Task(partial(build_with, factory))
+        return wanted, _registered.get(wanted) or _task_of(factory)
     known = list_tasks()
     alike = [candidate for candidate in known if candidate.lower() == wanted.lower()]
     if len(alike) == 1:
@@ -115,25 +130,22 @@ def make(
         rule: Narrows the task's own rule.
         task_rule: False leaves the task's own rule out.
         on_illegal: As for `with_mask`.
-        **kwargs: Go to the simulator or factory.
+        **kwargs: `mask`, `mask_form` and `idle_branches` are as for `with_mask`, unless the
+            simulator or factory has a parameter of that name. It gets all the others.
     """
-    # The trainer passes the task itself, since a worker process has not seen `register`.
     task = task_id if isinstance(task_id, Task) else find_task(task_id)[1]
-    num_envs = None if num_envs is None else whole_number("num_envs", num_envs, 1)
-    seed = None if seed is None else checked_seed(seed)
-    device = None if device is None else checked_device(device)
-    try:
-        env = to_torchrl(task.build(num_envs, **kwargs))
-    except TypeError as error:
-        if not any(f"keyword argument {name!r}" in str(error) for name in kwargs):
-            raise
-        raise SetupError(f"the task does not take this argument: {error}") from error
-    if device is not None:
-        env = env.to(device)
-    env = with_mask(env, [task.rule_for(env) if task_rule else None, rule], on_illegal=on_illegal)
-    if seed is not None:
-        env.set_seed(seed)
-    return env
+    shared = {name: kwargs.pop(name) for name in MASK_OPTIONS if name in kwargs}
+    return build_env(
+        task,
+        kwargs,
+        shared=shared,
+        num_envs=num_envs,
+        seed=seed,
+        device=device,
+        rule=rule,
+        task_rule=task_rule,
+        on_illegal=on_illegal,
+    )
 
 
 def action_mask_spec(env_or_task_id: Any) -> Composite:
@@ -144,7 +156,7 @@ def action_mask_spec(env_or_task_id: Any) -> Composite:
     if not isinstance(env_or_task_id, str):
         env = env_or_task_id if isinstance(env_or_task_id, EnvBase) else to_torchrl(env_or_task_id)
         return mask_spec(groups_of(env).values(), env.device)
-    env = make(env_or_task_id)
+    env = build_env(find_task(env_or_task_id)[1], {}, quiet=True)
     try:
         return action_mask_spec(env)
     finally:

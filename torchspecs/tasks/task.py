@@ -9,6 +9,7 @@ from torch import Tensor
 from torchrl.envs import EnvBase
 
 from torchspecs.actions.rules import Rules
+from torchspecs.envs.masks.request import MaskRequest
 
 # From a step to figures by agent, `[*batch, n_agents]`, which evaluation sums over each episode.
 StepFigures = Callable[[TensorDictBase], dict[str, Tensor]]
@@ -20,6 +21,7 @@ class Task:
 
     `build(num_envs, **kwargs)` returns anything that `with_mask` takes, and `rule_for(env)` the
     rule for that env once adapted. With `render_kwargs`, `build` gives an env that can render.
+    `constructor()` gives the callable that `kwargs` reach, where that is the user's own.
     """
 
     build: Callable[..., Any]
@@ -27,3 +29,5 @@ class Task:
     train_defaults: Mapping[str, Any] = field(default_factory=dict)
     figures: StepFigures | None = None
     render_kwargs: Mapping[str, Any] = field(default_factory=lambda: {"render_mode": "rgb_array"})
+    mask: MaskRequest = field(default_factory=MaskRequest)
+    constructor: Callable[[], Any] | None = None

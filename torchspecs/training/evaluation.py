@@ -16,6 +16,7 @@ from torchrl.envs import EnvBase, ExplorationType, set_exploration_type
 from torchspecs.actions.groups import Group, groups_of
 from torchspecs.actions.limits import where_rows
 from torchspecs.envs.registry import simulation_of
+from torchspecs.policies.base import mask_source
 from torchspecs.tasks.task import StepFigures
 from torchspecs.training.episodes import EpisodeSums, mask_figures
 from torchspecs.training.rollouts import Policy, Rollouts, rollouts_of
@@ -40,6 +41,7 @@ class Evaluation:
     return_by_mission: dict[str, float] = field(default_factory=dict)
     complete: bool = True
     standard_error: float = 0.0
+    mask_source: str | None = None
 
 
 class _Episode(NamedTuple):
@@ -121,7 +123,7 @@ def evaluate(
     trackers = [
         _GroupEpisodes(group, quota, has_missions=has_missions) for group in groups.values()
     ]
-    against_random = simulation_of(env).turn_based
+    against_random, source = simulation_of(env).turn_based, mask_source(env, policy)
     if against_random:
         policy = _with_random_opponents(env, policy, rollouts)
     finished: list[_Episode] = []
@@ -162,6 +164,7 @@ def evaluate(
         return_by_mission=_by_mission(env, finished) if has_missions else {},
         complete=complete,
         standard_error=float(np.std(returns)) / math.sqrt(len(returns)),
+        mask_source=source,
     )
 
 

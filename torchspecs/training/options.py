@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, Self
 
 from torchspecs._arguments import checked_device, real_number, whole_number
+from torchspecs.envs.masks.request import MaskRequest
 from torchspecs.errors import SetupError, unknown_name
 from torchspecs.missions.file import read_mission_file
 from torchspecs.networks.recurrent import CELLS
@@ -34,7 +35,7 @@ _REAL_NUMBERS = {
 }
 
 _TYPES: dict[str, type] = {
-    **dict.fromkeys(["anneal", "central_critic", "task_rule", "grayscale"], bool),
+    **dict.fromkeys(["anneal", "central_critic", "task_rule", "grayscale", "idle_branches"], bool),
     **dict.fromkeys(["mlp_keys", "cnn_keys"], Iterable),
     "env_kwargs": Mapping,
 }
@@ -64,6 +65,9 @@ class Options:
     recurrent: str | None = None
     eval_episodes: int | None = None
     task_rule: bool = True
+    mask: str | bool | None = None
+    mask_form: str | None = None
+    idle_branches: bool | None = None
     env_kwargs: Mapping[str, Any] = field(default_factory=dict)
     missions: Mapping[str, Any] | None = None
     mlp_keys: tuple[str, ...] = ()
@@ -105,6 +109,8 @@ def _checked(name: str, value: Any) -> Any:
     if name == "hidden":
         sizes = value if isinstance(value, list | tuple) else [value]
         return tuple(whole_number("a size in hidden", size, 1, 65_536) for size in sizes or [0])
+    if name in ("mask", "mask_form"):
+        return getattr(MaskRequest(**{name: value}), name)
     if name == "algorithm":
         return str(value).strip().lower()
     if name == "recurrent":

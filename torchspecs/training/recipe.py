@@ -1,5 +1,6 @@
 """How a run's envs and policy are built from its options."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,16 +9,19 @@ from torchrl.envs import EnvBase
 
 from torchspecs.actions.groups import groups_of
 from torchspecs.actions.rules import Rules
+from torchspecs.envs.masks.request import MASK_OPTIONS, MaskRequest
 from torchspecs.envs.wrapped import transforms_in
 from torchspecs.errors import SetupError, unknown_name
-from torchspecs.masking.transform import MaskTransform, with_mask
+from torchspecs.masking.transform import MaskTransform
+from torchspecs.masking.wrapper import masked
 from torchspecs.missions.wrapper import with_missions
 from torchspecs.networks.mlp import DefaultNetwork, output_size
 from torchspecs.networks.recurrent import RecurrentNetwork, with_memory
 from torchspecs.observations.wrapper import needs_renderer, select_observations
 from torchspecs.policies.base import PolicyBase
 from torchspecs.policies.group_net import Nets
-from torchspecs.tasks.registry import find_task, make
+from torchspecs.tasks.building import build_with_arguments
+from torchspecs.tasks.registry import find_task
 from torchspecs.tasks.task import Task
 from torchspecs.training.algorithms.registry import ALGORITHMS
 from torchspecs.training.options import Options
@@ -27,17 +31,20 @@ from torchspecs.training.options import Options
 class EnvRecipe:
     """A task, or an existing env, with the wrappers that the options ask for.
 
-    With a task it builds any number of envs, in any process.
+    With a task it builds any number of envs, in any process. With `quiet` it gives no
+    `MaskWarning`: a hook masks, or an earlier env of the run has given it.
     """
 
     source: Any
     options: Options
     rule: Rules = None
+    mask_function: Callable[[Any], Any] | None = None
+    quiet: bool = False
 
     @classmethod
-    def of(cls, task_or_env: Any, options: Options, rule: Rules = None) -> "EnvRecipe":
+    def of(cls, task_or_env: Any, options: Options, *code: Any) -> "EnvRecipe":
         source = find_task(task_or_env)[1] if isinstance(task_or_env, str) else task_or_env
-        return cls(source, options, rule)
+        return cls(source, options, *code)
 
     @property
     def task(self) -> Task | None:
@@ -62,18 +69,23 @@ class EnvRecipe:
 
     def _masked(self, num_envs: int | None, overrides: dict[str, Any]) -> EnvBase:
         options = self.options
+        ours = {name: getattr(options, name) for name in MASK_OPTIONS}
+        ours["mask"] = self.mask_function or options.mask
         if self.task:
-            return make(
+            return build_with_arguments(
                 self.source,
+                {**options.env_kwargs, **overrides},
+                ours=ours,
                 num_envs=num_envs,
                 device=options.device,
                 rule=self.rule,
                 task_rule=options.task_rule,
-                **{**options.env_kwargs, **overrides},
+                quiet=self.quiet,
             )
-        env = self.source
-        masked = isinstance(env, EnvBase) and transforms_in(env, MaskTransform)
-        env = env if masked and self.rule is None else with_mask(env, self.rule)
+        env, request = self.source, MaskRequest().updated(**ours)
+        ready = isinstance(env, EnvBase) and transforms_in(env, MaskTransform)
+        if not ready or self.rule is not None or request != MaskRequest():
+            env = masked(env, self.rule, request, "raise", quiet=self.quiet)
         return env.to(options.device)
 
     def _selection(self) -> dict[str, Any]:

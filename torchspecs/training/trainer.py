@@ -2,7 +2,7 @@
 
 import os
 from contextlib import ExitStack
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from torchspecs.actions.rules import Rules
+from torchspecs.envs.masks.request import MaskPlace
 from torchspecs.errors import RunError, SetupError
 from torchspecs.masking.action_spec import mask_info
 from torchspecs.policies.base import PolicyBase
@@ -39,6 +40,8 @@ class TrainResult:
         figures: The task's own figures from that evaluation, such as a win rate.
         out: The run folder.
         episodes: The number of episodes in that evaluation.
+        mask_source: Where the mask came from. With None nothing masked, so no action could count
+            as illegal.
     """
 
     policy: PolicyBase
@@ -49,6 +52,7 @@ class TrainResult:
     figures: dict[str, float]
     out: Path
     episodes: int = 0
+    mask_source: str | None = None
 
 
 def train(
@@ -63,6 +67,9 @@ def train(
     net: Nets = None,
     mask_hook: Rules = None,
     rule: Rules = None,
+    mask: MaskPlace = None,
+    mask_form: str | None = None,
+    idle_branches: bool | None = None,
     ray: str | None = None,
     threads: int | None = None,
     progress: bool = False,
@@ -85,6 +92,9 @@ def train(
         net: As for `MaskedPolicy`.
         mask_hook: As for `MaskedPolicy`.
         rule: Narrows the env's mask.
+        mask: As for `with_mask`.
+        mask_form: As for `with_mask`.
+        idle_branches: As for `with_mask`.
         ray: The address of a Ray cluster for the `workers` to run on.
         threads: torch's thread count during the run. Default 1: more pay only for large nets, and
             are several times slower when other programs use the cores.
@@ -95,18 +105,20 @@ def train(
             `task_rule`, `env_kwargs`, `missions`, `mlp_keys`, `cnn_keys`, `frame_stack`,
             `grayscale`, `screen_size`, `workers`, `device` and `algorithm`: see the manual.
     """
-    code = {"net": net, "mask_hook": mask_hook, "rule": rule}
+    function = mask if callable(mask) else None
+    code = {"net": net, "mask_hook": mask_hook, "rule": rule, "mask": function}
     task_id, task = find_task(task_or_env) if isinstance(task_or_env, str) else (None, None)
     stored = _stored_run(out, code, resume=resume, overwrite=overwrite)
     given = {"seed": seed, "frames": frames, "target_return": target_return, **options}
-    given["threads"] = threads
+    given |= {"threads": threads, "mask": None if function else mask}
+    given |= {"mask_form": mask_form, "idle_branches": idle_branches}
     chosen = Options.of(task.train_defaults if task else {}, stored.get("options", {}), given)
     if stored:
         _refuse_change("task", stored["task"], task_id)
         _refuse_change("algorithm", stored["options"]["algorithm"], chosen.algorithm)
     if task is None:
         _refuse_task_options({**options, "ray": ray})
-    recipe = EnvRecipe(task or task_or_env, chosen, rule)
+    recipe = EnvRecipe(task or task_or_env, chosen, rule, function, mask_hook is not None)
     # A resumed run must not replay the episodes that it began with.
     entropy = [chosen.seed, stored["progress"]["frames"] if stored else 0]
     seeds = (np.random.SeedSequence(entropy).generate_state(4) // 2).tolist()
@@ -120,6 +132,7 @@ def train(
         stack.enter_context(torch.random.fork_rng(devices=[chosen.device] if on_gpu else []))
         torch.manual_seed(seeds[0])
         env = eval_env = recipe.build(_evaluation_envs(chosen), seeds[1])
+        recipe = replace(recipe, quiet=True)
         if task:
             stack.callback(eval_env.close, raise_if_closed=False)
         if task and not chosen.workers and ray is None:
@@ -144,7 +157,8 @@ def train(
 
     done = training.progress
     scores = evaluation.mean_return, done.illegal_actions, evaluation.figures
-    return TrainResult(policy, done.frames, done.seconds, *scores, folder.path, evaluation.episodes)
+    rest = folder.path, evaluation.episodes, evaluation.mask_source
+    return TrainResult(policy, done.frames, done.seconds, *scores, *rest)
 
 
 def _evaluation_envs(options: Options) -> int:

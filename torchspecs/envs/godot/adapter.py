@@ -80,6 +80,7 @@ class Godot(Adapter):
         " not with a step limit in Python."
     )
     no_partial_step = "a Godot game moves all of them. Roll out with break_when_any_done=False."
+    mask_source = 'obs["action_mask"]'
 
     def __init__(self, link: GodotLink) -> None:
         self._link, info = link, link.greet()

@@ -1,19 +1,24 @@
 """Restores the native mask that TorchRL's own Gym wrapper drops."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from typing import Any
 
 import gymnasium
+import numpy as np
 import torch
 from tensordict import TensorDictBase
-from torchrl.data import Composite
+from torchrl.data import Binary, Composite
 from torchrl.envs import GymWrapper
 from torchrl.envs.gym_like import BaseInfoDictReader
 
 from torchspecs._compat.torchrl_envs import reset_info, simulator_replaced, wrapped_simulator
 from torchspecs.actions.groups import Group, groups_of, mask_spec, pick_group
-from torchspecs.envs import native_masks
+from torchspecs.envs.gym.adapter import observation_spaces
+from torchspecs.envs.gym.conversions import first_reset
+from torchspecs.envs.masks.names import CERTAIN, is_certain
+from torchspecs.envs.masks.native import NativeMask
+from torchspecs.envs.masks.request import Doubt, Found, MaskRequest, Suspect
 from torchspecs.envs.torchrl_envs import TorchRLEnv
 from torchspecs.errors import SetupError
 
@@ -21,28 +26,29 @@ from torchspecs.errors import SetupError
 class _MaskReader(BaseInfoDictReader):
     """Copies the mask into each tensordict; with no source, watches for one that appears late."""
 
-    def __init__(
-        self, simulator: Any, source: native_masks.MaskSource | None, group: Group
-    ) -> None:
-        self._simulator, self._source, self._group = simulator, source, group
+    def __init__(self, simulator: Any, group: Group) -> None:
+        self.simulator, self.native, self._group = simulator, NativeMask(group.parts), group
 
     def __call__(self, info_dict: dict[str, Any], tensordict: TensorDictBase) -> TensorDictBase:
-        done = bool(tensordict.get("done", False))
-        mask = native_masks.offered_mask(self._source, self._simulator, None, info_dict, done=done)
-        if self._source:
-            stacked = native_masks.stack_masks(
-                [mask], self._source, self._group.parts, self._group.spec.mask_size
-            )
-            tensordict.set("action_mask", torch.from_numpy(stacked[0]))
+        self.native.offer(
+            0, 0, None, info_dict, self.simulator, bool(tensordict.get("done", False))
+        )
+        for _, masks in self.native.take():
+            tensordict.update({key: torch.from_numpy(rows[0]) for key, rows in masks.items()})
         return tensordict
 
     @property
     def info_spec(self) -> Composite:
-        return mask_spec([self._group] if self._source else [])
+        spec = mask_spec([self._group] if self.native.found.source else [])
+        if self.native.is_joint:
+            spec["joint_mask"] = Binary(shape=torch.Size(self._group.branches), dtype=torch.bool)
+        return spec
 
 
 class TorchRLGym(TorchRLEnv):
     """TorchRL's `GymWrapper` or `GymEnv`."""
+
+    is_opaque = False
 
     def __init__(self, env: GymWrapper) -> None:
         super().__init__(env)
@@ -56,23 +62,63 @@ class TorchRLGym(TorchRLEnv):
     @classmethod
     def adapt(cls, env: GymWrapper) -> GymWrapper:
         """Make `env` report its native mask. It keeps its own keys and encodings."""
-        group = pick_group(groups_of(env), None)
-        adapted = any(isinstance(reader, _MaskReader) for reader in env.info_dict_reader)
-        if adapted or not group.branches or "action_mask" in env.observation_spec:
+        group, simulator = pick_group(groups_of(env), None), wrapped_simulator(env)
+        if _readers(env) or not group.branches:
             return env
-        simulator, info = wrapped_simulator(env), reset_info(env)
-        if env.batch_size:
-            call = getattr(simulator.unwrapped, "call", None)
-            if native_masks.find_source(
-                None, info, bool(call and call("has_wrapper_attr", "action_masks")[0])
-            ):
-                raise SetupError(
-                    "TorchRL's wrapper of a vector env loses the native action mask. Pass the"
-                    " Gymnasium vector env itself to ts.with_mask."
-                )
-            return env
-        source = native_masks.find_source(None, info, native_masks.has_mask_method(simulator))
-        if source is None:
-            native_masks.refuse_hidden_mask(simulator.unwrapped.observation_space)
-        env.set_info_dict_reader(_MaskReader(simulator, source, group))
+        _refuse_offsets(getattr(simulator, "action_space", None))
+        if not env.batch_size and "action_mask" not in env.observation_spec:
+            env.set_info_dict_reader(_MaskReader(simulator, group))
         return env
+
+    @property
+    def native_masks(self) -> dict[str, NativeMask]:
+        readers = _readers(self._env)
+        return {"": readers[0].native} if readers else {}
+
+    def find_masks(self, request: MaskRequest | None) -> dict[str, Found]:
+        env, asked = self._env, request is not None and request.mask is None
+        if not (asked and env.batch_size) or "action_mask" in env.observation_spec:
+            return super().find_masks(request)
+        return {"": Found(suspects=_lost_in_vector(self.gym_env, reset_info(env)))}
+
+    def _probe(self) -> None:
+        (reader,) = _readers(self._env)
+        if isinstance(reader.simulator, gymnasium.Env):
+            info = first_reset(reader.simulator)[1]
+        else:
+            info = reset_info(self._env)
+        reader.native.find(0, None, info, reader.simulator)
+        reader.native.note_hidden(observation_spaces(reader.simulator))
+
+    def _add_masks(self) -> None:
+        (reader,) = _readers(self._env)
+        self._env.observation_spec = self._env.observation_spec.clone().update(reader.info_spec)
+
+
+def _readers(env: GymWrapper) -> list[_MaskReader]:
+    return [reader for reader in env.info_dict_reader if isinstance(reader, _MaskReader)]
+
+
+def _refuse_offsets(space: Any) -> None:
+    if isinstance(space, gymnasium.spaces.Dict | gymnasium.spaces.Tuple):
+        for child in space.values() if isinstance(space, gymnasium.spaces.Dict) else space:
+            _refuse_offsets(child)
+    elif np.any(getattr(space, "start", 0)):
+        raise SetupError(
+            f"the actions of {space} do not count from 0, and TorchRL's wrapper ignores that, so"
+            " the env would get other actions than were chosen. Pass the Gymnasium env itself to"
+            " ts.with_mask."
+        )
+
+
+def _lost_in_vector(vector: Any, info: Any) -> tuple[Suspect, ...]:
+    """The mask of a vector env's info or of its envs, neither of which TorchRL's wrapper reads."""
+    names = [name for name in (info if isinstance(info, Mapping) else ()) if is_certain(name)]
+    if not names and (call := getattr(vector.unwrapped, "call", None)):
+        names = [name for name in sorted(CERTAIN) if call("has_wrapper_attr", name)[0]]
+    if not names:
+        return ()
+    sure = "action_masks" in names or "action_mask" in (info or ())
+    problem = f"TorchRL's wrapper of a vector env loses the native action mask, {names[0]!r}."
+    fix = "Pass the Gymnasium vector env itself to ts.with_mask."
+    return (Suspect(Doubt.HIDDEN if sure else Doubt.LOST, problem, fix),)

@@ -1,6 +1,6 @@
 """PettingZoo envs: raw ones, one or many, and those in TorchRL's own wrapper."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -9,13 +9,14 @@ from torchrl.data import Categorical
 from torchrl.envs import EnvBase, PettingZooWrapper
 
 from torchspecs._compat.torchrl_envs import WithActiveAgents, with_active_agents
-from torchspecs.actions.groups import Group, groups_of, mask_spec
+from torchspecs.actions.groups import groups_of, mask_spec
 from torchspecs.envs.adapter import Adapter, ByGroup
-from torchspecs.envs.native_masks import find_source, offered_mask, stack_masks
+from torchspecs.envs.masks.native import NativeMask
+from torchspecs.envs.masks.places import Seat, wrappers_of
 from torchspecs.envs.pettingzoo.games import Agent, game_of
 from torchspecs.envs.tables import AgentGroup, group_by_role
 from torchspecs.envs.torchrl_envs import TorchRLEnv
-from torchspecs.errors import SpecError
+from torchspecs.errors import SetupError, SpecError
 
 
 class PettingZooBatch(Adapter):
@@ -23,6 +24,8 @@ class PettingZooBatch(Adapter):
 
     A step of a turn-based game is one move. An agent that waits keeps its last observation.
     """
+
+    group_map: dict[str, list[Agent]]
 
     def __init__(self, envs: Sequence[Any]) -> None:
         first = envs[0]
@@ -50,6 +53,23 @@ class PettingZooBatch(Adapter):
             }
             for env in range(len(envs))
         ]
+        together = () if self.turn_based else agents
+        self._seats = [{agent: Seat(env, agent, together) for agent in agents} for env in envs]
+
+    def _probe(self) -> None:
+        game = self._games[0]
+
+        def search(agent: Agent, observation: Any, info: Any) -> None:
+            (group, row), seat = self._places[0][agent], self._seats[0][agent]
+            if group.native and agent in game.acting:
+                group.native.find(row, observation, info, seat)
+            elif group.native and not group.native.found.source:
+                # One who waits may show an empty mask, so its layout is settled on its first turn.
+                group.native.search(observation, info, seat)
+
+        game.reset(None, None, search)
+        for name, native in self.native_masks.items():
+            native.note_hidden(_observation_spaces(self.simulator, self.group_map[name][0]))
 
     def _observe(self, env: int, agent: Agent, observation: Any, info: Any) -> None:
         (group, row), game = self._places[env][agent], self._games[env]
@@ -57,7 +77,8 @@ class PettingZooBatch(Adapter):
         if acts or observation is not None:
             group.observe_one(row, observation)
             if acts or agent in game.ended:
-                group.read_mask(row, observation, info, done=not acts)
+                seat = self._seats[env][agent] if acts else None
+                group.read_mask(row, observation, info, seat, done=not acts)
 
     def _record_turns(self) -> None:
         for group in self.groups.values():
@@ -82,8 +103,7 @@ class PettingZooBatch(Adapter):
         envs, native = [env for env in envs if not any(self._games[env].flags)], {}
         for name, group in self.groups.items():
             native[group] = group.actions.each(actions[name])
-            if group.mask_size:  # Those who act or go out then get their own masks.
-                group.arrays["action_mask"].reshape(self.num_envs, -1)[envs] = True
+            group.allow_all(envs)  # Those who act or go out then get their own masks.
         for env in envs:
             game, places = self._games[env], self._places[env]
             chosen = {agent: native[places[agent][0]][places[agent][1]] for agent in game.acting}
@@ -97,6 +117,8 @@ class PettingZooBatch(Adapter):
 class TorchRLZoo(TorchRLEnv):
     """TorchRL's `PettingZooWrapper` or `PettingZooEnv`."""
 
+    is_opaque = False
+
     @classmethod
     def adapt(cls, env: PettingZooWrapper) -> EnvBase:
         """Give it masks and "active". It keeps its own groups, keys and encodings."""
@@ -106,11 +128,43 @@ class TorchRLZoo(TorchRLEnv):
         for name, agents in env.group_map.items():
             observations[name, "active"] = Categorical(2, (len(agents),), env.device, torch.bool)
         observations.update(mask_spec(groups.values(), env.device))
-        return with_active_agents(env, observations, partial(_mask, groups))
+        return with_active_agents(env, observations, _WrapperMasks(env))
+
+    @property
+    def native_masks(self) -> dict[str, NativeMask]:
+        return self._env.mask_reader.natives if isinstance(self._env, WithActiveAgents) else {}
+
+    def _probe(self) -> None:
+        self._env.reset()
+        for name, native in self.native_masks.items():
+            native.note_hidden(_observation_spaces(self.simulator, self._env.group_map[name][0]))
+            if native.is_joint:
+                raise SetupError(
+                    "TorchRL's PettingZoo wrapper has no room for a joint mask. Pass the PettingZoo"
+                    " env itself to ts.with_mask."
+                )
 
 
-def _mask(groups: Mapping[str, Group], name: str, observation: Any, info: Any) -> Any:
-    source = find_source(observation, info, has_method=False)
-    mask = offered_mask(source, None, observation, info, done=True)
-    group = groups[name]
-    return source and stack_masks([mask], source, group.parts, group.spec.mask_size)[0]
+class _WrapperMasks:
+    """Gives the mask of one agent of TorchRL's wrapper as an array, or None."""
+
+    def __init__(self, env: PettingZooWrapper) -> None:
+        self._group_map, self._together = env.group_map, env.possible_agents if env.parallel else ()
+        groups = groups_of(env).items()
+        self.natives = {name: NativeMask(group.parts) for name, group in groups if group.branches}
+
+    def __call__(self, simulator: Any, name: str, index: int, observation: Any, info: Any) -> Any:
+        agent, native = self._group_map[name][index], self.natives[name]
+        acts = agent in (simulator.agents if self._together else [simulator.agent_selection])
+        seat = Seat(simulator, agent, self._together) if acts else None
+        if not (acts or native.is_reported or native.found.source):
+            native.search(observation, info, None)
+        # The wrapper does not say whether the agent is done.
+        if acts and observation is not None:
+            native.find(index, observation, info, seat)
+        native.offer(index, index, observation, info, seat, True)
+        return next((masks["action_mask"][0] for _, masks in native.take()), None)
+
+
+def _observation_spaces(env: Any, agent: Agent) -> list[Any]:
+    return [layer.observation_space(agent) for layer in wrappers_of(env)]

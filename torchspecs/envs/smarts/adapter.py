@@ -33,6 +33,7 @@ class Smarts(Adapter):
     """
 
     takes_copies = batched = False
+    mask_source = "the road map"
     group_map: dict[str, list[str]]
 
     def __init__(self, env: Any) -> None:

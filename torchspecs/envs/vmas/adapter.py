@@ -51,6 +51,8 @@ class _VmasSimulation(Simulation):
 class TorchRLVmas(_VmasSimulation, TorchRLEnv):
     """TorchRL's `VmasWrapper` or `VmasEnv`."""
 
+    is_opaque = False
+
 
 class Vmas(_VmasSimulation, Adapter):
     """Works on tensors, on the simulator's device. It differs from TorchRL's wrapper in three ways.

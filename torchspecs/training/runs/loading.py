@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -42,7 +43,7 @@ def load(
     require_code(content, net=net, mask_hook=mask_hook)
     options = Options.of(content["options"], {"device": "cpu"})
     if env is None and "dependent" in content["needs"]:
-        if content["task"] is None or "rule" in content["needs"]:
+        if content["task"] is None or {"rule", "mask"} & {*content["needs"]}:
             raise RunError(
                 "this run's env had a Dependent rule, and a run folder holds no code. Pass the env"
                 " again: ts.load(run_folder, env=env)."
@@ -65,6 +66,7 @@ def load_env(
     num_envs: int | None = None,
     seed: int | None = None,
     rule: Rules = None,
+    mask: Callable[[Any], Any] | None = None,
 ) -> EnvBase:
     """Build the env that a run's policy acts in, with its missions, observations and memory.
 
@@ -74,9 +76,10 @@ def load_env(
         num_envs: As for `make`.
         seed: As for `make`.
         rule: The rule that `train` was given, if it was given one.
+        mask: The function that `train` was given as `mask`, if it was given one.
     """
     content = RunFolder(run_folder).read()
-    recipe = recipe_of(content, env, rule)
+    recipe = recipe_of(content, env, rule, mask, {})
     if num_envs is not None and recipe.task is None:
         raise SetupError("`num_envs` is for building envs from a task id; `env` is already built.")
     built = recipe.build(num_envs, seed)
@@ -84,9 +87,11 @@ def load_env(
     return built
 
 
-def recipe_of(content: dict[str, Any], source: Any, rule: Rules, **changes: Any) -> EnvRecipe:
+def recipe_of(
+    content: dict[str, Any], source: Any, rule: Rules, mask: Any, changes: Mapping[str, Any]
+) -> EnvRecipe:
     """A run's recipe, on `source` if given and else on the run's own task."""
-    require_code(content, rule=rule)
+    require_code(content, rule=rule, mask=mask)
     source = content["task"] if source is None else source
     if source is None:
         raise RunError(
@@ -99,7 +104,9 @@ def recipe_of(content: dict[str, Any], source: Any, rule: Rules, **changes: Any)
             f" names. If you trust that module, pass it: --task {source}"
         )
     options = Options.of(content["options"], {"device": "cpu"}, changes)
-    return EnvRecipe.of(source, dataclasses.replace(options, workers=0), rule)
+    return EnvRecipe.of(
+        source, dataclasses.replace(options, workers=0), rule, mask, "mask_hook" in content["needs"]
+    )
 
 
 def require_code(content: dict[str, Any], **given: Any) -> None:

@@ -34,7 +34,7 @@ class Playback:
         content = RunFolder(run).read()
         require_code(content, net=None, mask_hook=None)
         self._content, self._other_missions = content, changes.get("missions") is not None
-        self._run, self._recipe = run, recipe_of(content, task, None, **changes)
+        self._run, self._recipe = run, recipe_of(content, task, None, None, changes)
 
     @contextmanager
     def _playing(self, num_envs: int, seed: int, **kwargs: Any) -> Iterator[tuple[EnvBase, Policy]]:

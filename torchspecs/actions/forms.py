@@ -1,0 +1,209 @@
+"""Works out which form a simulator's mask has, and reads its masks in that form."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from operator import attrgetter
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from torchspecs.actions import layouts
+from torchspecs.actions.layouts import MisfitError, Parts, branches_of, numbers
+from torchspecs.actions.rules import MAX_JOINT_ENTRIES
+from torchspecs.actions.values import read_mask
+from torchspecs.errors import MaskShapeError, MaskValueError
+
+_SHAPE = attrgetter("shape")
+
+
+class Layout(NamedTuple):
+    """`read(value, parts, inverted)` gives a flat mask, or if `joint` a table of combinations.
+
+    Attributes:
+        form: The `mask_form` that chooses it.
+        meaning: For messages.
+    """
+
+    read: Callable[[Any, Parts, bool], np.ndarray]
+    form: str
+    meaning: str
+    joint: bool = False
+
+
+def _like_a_rule(value: Any, parts: Parts, inverted: bool) -> np.ndarray:
+    try:
+        return read_mask(value, parts, {}, "").cpu().numpy() ^ inverted
+    except (MaskShapeError, MaskValueError):
+        return layouts.nested(value, parts, inverted)
+
+
+FLAT = Layout(_like_a_rule, "allowed", "one entry per action")
+ROWS = Layout(layouts.nested, "allowed", "one mask per branch")
+RESHAPED = Layout(layouts.reshaped, "allowed", "one entry per action, row by row")
+SETTABLE = Layout(layouts.may_be_set, "allowed", "1 where a switch may be set")
+TERNARY = Layout(layouts.off_on_or_free, "gymnasium", "0 for off, 1 for on and 2 for free")
+INDICES = Layout(layouts.indices, "indices", "the allowed actions' numbers")
+PADDED = INDICES._replace(read=layouts.padded_indices)
+TABLE = Layout(layouts.table, "joint", "one entry per combination of the branches", True)
+FLAT_TABLE = TABLE._replace(read=layouts.flat_table)
+COMBINATIONS = Layout(layouts.combinations, "joint", "the allowed combinations", True)
+
+# The layouts that each `mask_form` may mean. The first that fits is taken.
+FORMS = {
+    "allowed": (FLAT, SETTABLE, TABLE, RESHAPED),
+    "forbidden": (FLAT, SETTABLE, TABLE, RESHAPED, INDICES, COMBINATIONS),
+    "indices": (PADDED, COMBINATIONS),
+    "joint": (TABLE, FLAT_TABLE, COMBINATIONS),
+    "gymnasium": (TERNARY,),
+}
+
+
+def _fitting(value: Any, parts: Parts, candidates: Sequence[Layout]) -> Iterator[Layout]:
+    small = math.prod(branches_of(parts)) <= MAX_JOINT_ENTRIES
+    for layout in candidates:
+        if small or not layout.joint:
+            with suppress(MisfitError):
+                layout.read(value, parts, False)
+                yield layout
+
+
+def tables_that_fit(value: Any, parts: Parts) -> list[Layout]:
+    """The readings of `value` as bools, or 0 and 1."""
+    with suppress(MaskShapeError, MaskValueError):
+        read_mask(value, parts, {}, "")
+        return [FLAT]
+    found = list(_fitting(value, parts, (ROWS, TABLE)))
+    return found or list(_fitting(value, parts, (SETTABLE, TERNARY)))
+
+
+def readings(value: Any, parts: Parts, form: str | None, *, named_mask: bool) -> list[Layout]:
+    """The layouts that `value` may have. With `named_mask`, indices need better evidence."""
+    if form:
+        return list(_fitting(value, parts, FORMS[form]))[:1]
+    found = tables_that_fit(value, parts)
+    if (found and named_mask) or not _may_be_indices(value, parts, named_mask):
+        return found
+    return found + list(_fitting(value, parts, (INDICES, COMBINATIONS)))
+
+
+def _may_be_indices(value: Any, parts: Parts, named_mask: bool) -> bool:
+    """Rule out what is more likely a mask of the wrong length, or one of counts."""
+    if isinstance(value, set | frozenset | range):
+        return True
+    array = numbers(value)
+    if array is None or array.ndim != 1 or not array.size:
+        return not named_mask
+    if np.isin(array, (0, 1)).all():
+        return not named_mask and len(set(array.tolist())) == len(array)
+    if len(array) == sum(branches_of(parts)):
+        return len(set(array.tolist())) == len(array) and not (named_mask and _falls(array))
+    return not named_mask or len(set(array.tolist())) == len(array)
+
+
+def _falls(array: np.ndarray) -> bool:
+    return bool((array[1:] < array[:-1]).any())
+
+
+class MaskReader:
+    """Reads the masks from one place of a simulator. The first one settles their layout.
+
+    Args:
+        parts: One agent's action space.
+        form: The user's `mask_form`.
+        source: What messages call the place.
+        named_mask: Whether its name has "mask" in it.
+    """
+
+    def __init__(self, parts: Parts, form: str | None, source: str, *, named_mask: bool) -> None:
+        self._parts, self._form, self._named_mask = parts, form, named_mask
+        self._subject, self._branches = f"the env's {source} has", branches_of(parts)
+        self.layout: Layout | None = None
+        # Arrays of this shape need only be stacked and reshaped.
+        self._quick_shape: tuple[int, ...] | None = None
+
+    @property
+    def is_joint(self) -> bool:
+        return bool(self.layout and self.layout.joint)
+
+    def readings(self, value: Any) -> list[Layout]:
+        """The layouts that `value` may have."""
+        return readings(value, self._parts, self._form, named_mask=self._named_mask)
+
+    def settle(self, value: Any) -> None:
+        """Take the layout of `value`; raise if it has none, or could have several."""
+        found = self.readings(value)
+        if len(found) > 1:
+            choices = " or ".join(f'mask_form="{one.form}" for {one.meaning}' for one in found)
+            raise MaskShapeError(
+                f"{self._subject} {_shown(value)}, which can be read in more than one way. Say"
+                f" which: pass {choices}."
+            )
+        if not found:
+            raise self.misfit(value)
+        self.layout, array = found[0], numbers(value)
+        self._shape = self._branches if self.is_joint else (sum(self._branches),)
+        if self.layout in (FLAT, ROWS, RESHAPED, TABLE, FLAT_TABLE) and array is not None:
+            self._quick_shape = array.shape
+
+    def read(self, masks: Sequence[Any]) -> np.ndarray:
+        """One mask per env or agent, as new bools. None allows everything."""
+        if type(masks) is np.ndarray:
+            stacked = masks.copy() if masks.shape[1:] == self._quick_shape else None
+        else:
+            alike = {*map(type, masks)} == {np.ndarray}
+            alike = alike and {*map(_SHAPE, masks)} == {self._quick_shape}
+            stacked = np.array(masks) if alike else None
+        if stacked is not None and stacked.dtype.kind in "biuf":
+            allowed = stacked if stacked.dtype == bool else stacked.astype(bool)
+            if allowed is stacked or (allowed == stacked).all():
+                if self._quick_shape != self._shape:
+                    allowed = allowed.reshape(-1, *self._shape)
+                return ~allowed if self._form == "forbidden" else allowed
+        return np.stack([self._read_one(mask) for mask in masks])
+
+    def _read_one(self, mask: Any) -> np.ndarray:
+        if mask is None:
+            return np.ones(self._branches if self.is_joint else sum(self._branches), bool)
+        if self.layout is None:
+            self.settle(mask)
+        assert self.layout is not None
+        try:
+            return self.layout.read(mask, self._parts, self._form == "forbidden")
+        except MisfitError:
+            raise self.misfit(mask) from None
+
+    def misfit(self, value: Any) -> MaskShapeError | MaskValueError:
+        """The error for a value that cannot be read."""
+        expected = self.layout or FORMS[self._form or "allowed"][0]
+        others = {
+            layout.form: layout.meaning
+            for layout in _fitting(value, self._parts, (RESHAPED, TABLE, FLAT_TABLE, INDICES))
+            if self.layout is None and layout.form != self._form
+        }
+        hint = "".join(f' If it holds {m}, pass mask_form="{f}".' for f, m in others.items())
+        if expected in (FLAT, ROWS, RESHAPED):
+            try:
+                read_mask(value, self._parts, {}, self._subject)
+            except (MaskShapeError, MaskValueError) as error:
+                return type(error)(f"{error}{hint}")
+        reason = "as in its first state" if self.layout else f'as mask_form="{self._form}" says'
+        starts = [start for part in self._parts for start in part.start]
+        return (MaskValueError if expected.form == "indices" else MaskShapeError)(
+            f"{self._subject} {_shown(value)}; expected {expected.meaning}, {reason}. The action's"
+            f" branches have the sizes {list(self._branches)!r:.80}, and count from"
+            f" {starts or 0!r:.80}.{hint}"
+        )
+
+
+def _shown(value: Any) -> str:
+    array = numbers(value)
+    if array is None or array.size <= 12:
+        return f"{value if array is None else array.tolist()!r:.80}"
+    return f"shape {list(array.shape)}, with values from {array.min()} to {array.max()}"
+
+
+def marginals(joint: np.ndarray) -> np.ndarray:
+    """The flat masks of `[rows, *branches]` joint masks: each choice that some combination has."""
+    axes = range(1, joint.ndim)
+    return np.hstack([joint.any(tuple(other for other in axes if other != axis)) for axis in axes])

@@ -1,0 +1,87 @@
+"""For `check`: what masks an env, and what looks like its own mask and is not at work."""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any
+
+from tensordict import NestedKey
+from torchrl.envs import ActionMask, EnvBase
+
+from torchspecs.actions.groups import Group, as_path
+from torchspecs.diagnostics.report import Findings
+from torchspecs.diagnostics.spec_checks import specified_keys
+from torchspecs.envs.gym.conversions import is_reset_result
+from torchspecs.envs.masks.places import entry_text
+from torchspecs.envs.masks.request import Doubt, Found, MaskRequest, Suspect
+from torchspecs.envs.masks.rows import first_row
+from torchspecs.envs.masks.search import Search
+from torchspecs.envs.registry import simulation_of
+from torchspecs.envs.wrapped import layers, transforms_in
+from torchspecs.masking.action_spec import mask_info
+from torchspecs.masking.adoption import own_masks
+from torchspecs.policies.base import hooked_groups, mask_source
+
+
+def source_of(env: EnvBase, groups: Sequence[Group], policy: Any) -> str | None:
+    """`mask_source`, for an env that may not have been through `with_mask`."""
+    if mask_info(env).mask_keys:
+        return mask_source(env, policy)
+    keys = specified_keys(env)
+    own = (entry_text(g.mask_key, g.prefix) for g in groups if g.branches and g.mask_key in keys)
+    return " and ".join(dict.fromkeys(filter(None, [*own, mask_source(env, policy)]))) or None
+
+
+def gym_offer(simulator: Any, group: Group) -> Found:
+    """What `with_mask` would find in a Gymnasium env or vector env."""
+    result = simulator.reset()
+    observation, info = result if is_reset_result(result) else (result, {})
+    leading = (simulator.num_envs,) if hasattr(simulator, "single_action_space") else ()
+    one_row = partial(first_row, leading=leading) if leading else lambda value: value
+    return Search(MaskRequest(), group.parts, observation, info, simulator, "obs", one_row).run()[1]
+
+
+def note_unadopted(env: EnvBase, group: Group, policy: Any, found: Findings) -> None:
+    """Report what looks like the mask of a group that has none."""
+    if group.name in hooked_groups(policy):
+        return
+    for suspect in list(_suspects(env, group, policy))[:1]:
+        note = found.fault if suspect.doubt >= Doubt.NAME else found.warn
+        where = f"In group {group.name!r}: " * bool(group.name)
+        note("unadopted-mask", group.name, where + suspect.problem, suspect.fix)
+
+
+def _suspects(env: EnvBase, group: Group, policy: Any) -> Iterator[Suspect]:
+    if (info := mask_info(env)).mask_keys:
+        yield from info.suspects.get(group.name, ())
+        return
+    # A policy's use of a mask under another key is checked like that of any other.
+    is_read = policy is not None or transforms_in(env, ActionMask)
+    if group.mask_key in specified_keys(env) and (
+        is_read or as_path(group.mask_key)[-1] == "action_mask"
+    ):
+        return
+    offer = _offer(env, group)
+    yield from offer.suspects
+    if offer.source:
+        problem = f"The env offers a mask in {offer.source}, where no policy looks for it."
+        yield Suspect(Doubt.NAME, problem, "env = ts.with_mask(env)")
+
+
+def _offer(env: EnvBase, group: Group) -> Found:
+    simulation = simulation_of(env)
+    if simulation.workers:
+        with simulation.workers.sample() as worker:
+            return _offer(worker, group)
+    below = simulation.find_masks(None)
+    if not below and simulation.gym_env is not None:
+        below = {group.name: gym_offer(simulation.gym_env, group)}
+    if (own := below.get(group.name, Found())).source or own.suspects:
+        return own
+    return own_masks(env, MaskRequest(), below).found.get(group.name, Found())
+
+
+def was_searched(env: EnvBase, key: NestedKey, groups: Sequence[Group]) -> bool:
+    """Whether `with_mask` has looked at this entry, and so adopted it or judged it."""
+    *_, base = layers(env)
+    inside = any(as_path(key)[: len(group.prefix)] == group.prefix for group in groups)
+    return bool(mask_info(env).mask_keys) and inside and key in specified_keys(base)

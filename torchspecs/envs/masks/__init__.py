@@ -1,0 +1,1 @@
+"""Finds the mask that a simulator offers, wherever it is."""

@@ -1,0 +1,55 @@
+"""What a name says about being an action mask."""
+
+import re
+from itertools import product
+
+_ALLOWED = ("legal", "valid", "avail", "available")
+_LISTS = [f"{word}_{noun}" for word, noun in product(_ALLOWED, ("actions", "action"))]
+_MASKS = [
+    f"{start}_{mask}" for start, mask in product(("action", "actions", *_LISTS), ("mask", "masks"))
+]
+# What goes by one of these names is the mask, and says what is allowed.
+CERTAIN = frozenset(get + name for get, name in product(("", "get_"), _MASKS + _LISTS))
+
+_FORBIDDEN = "illegal|invalid|unavailable|forbidden|masked|blocked"
+_LOOSE = "allowed|possible|feasible|admissible"
+_ADJECTIVE = "|".join([*_ALLOWED, _LOOSE, _FORBIDDEN])
+_VERB = "(get|compute|calc|calculate|find|list|make|build|current)"
+_ACTIONS = re.compile(rf"({_VERB}_)*({_ADJECTIVE})_(agent_)?(actions|moves)(_list|_ids|_indices)?")
+_MASK = re.compile(rf"({_VERB}_)*(({_ADJECTIVE})_)?((action|move)s?_)?mask(s|_fn)?")
+
+
+def normalised(name: object) -> str:
+    """A name in lower case, with underscores between its words: "actionMask" is "action_mask"."""
+    words = re.sub(r"(?<=[a-z0-9])(?=[A-Z])|[- ]", "_", str(name)).lower()
+    return re.sub(r"(?<=[a-z])(?=(masks?|actions)$)", "_", words)
+
+
+def is_certain(name: object) -> bool:
+    """Whether the field uses this name for the mask, and for nothing else."""
+    return normalised(name) in CERTAIN
+
+
+def suggests_actions(name: object) -> bool:
+    """Whether it sounds like a list of actions, as "legal_moves" does."""
+    return bool(_ACTIONS.fullmatch(normalised(name).lstrip("_")))
+
+
+def suggests_mask(name: object) -> bool:
+    """Whether it sounds like an action mask, as "mask" and "invalid_action_mask" do."""
+    return bool(_MASK.fullmatch(normalised(name).lstrip("_")))
+
+
+def could_be_mask(name: object) -> bool:
+    """Whether it has a word that counts once the value has a mask's shape."""
+    return bool(re.search(rf"(^|_)(masks?|{_ADJECTIVE})($|_)", normalised(name)))
+
+
+def may_list_all_actions(name: object) -> bool:
+    """Whether it is often a fixed list of every action, as "possible_actions" is."""
+    return bool(re.search(_LOOSE, normalised(name)))
+
+
+def suggests_forbidden(name: object) -> bool:
+    """Whether True may well mean forbidden."""
+    return bool(re.search(_FORBIDDEN, normalised(name)))

@@ -1,0 +1,163 @@
+"""One group's own mask, from the first search to each step."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from copy import copy
+from typing import Any
+
+import numpy as np
+
+from torchspecs._compat.python import warn_caller
+from torchspecs.actions.forms import MaskReader, marginals
+from torchspecs.actions.layouts import Parts
+from torchspecs.envs.masks.names import CERTAIN
+from torchspecs.envs.masks.request import SILENCE, Doubt, Found, MaskRequest
+from torchspecs.envs.masks.search import Search, Source, hidden_mask
+from torchspecs.errors import MaskShapeError, MaskWarning, SetupError
+
+# Some rows, and their new entries.
+Written = tuple[list[int], dict[str, np.ndarray]]
+
+
+class NativeMask:
+    """Finds each agent's mask the first time that the agent acts, and then keeps to that place.
+
+    Attributes:
+        found: What was found for the group as a whole.
+        is_joint: Whether the masks are over combinations of branches.
+        is_reported: Whether the first search is over.
+        has_rule: Whether a rule masks the group, so that a mask that is missed needs no warning.
+    """
+
+    def __init__(self, parts: Parts) -> None:
+        self._parts, self.has_rule = parts, False
+        self.ask(MaskRequest())
+
+    def ask(self, request: MaskRequest) -> None:
+        """Forget what was found. The next states are searched with this request."""
+        self.request, self.found, self.is_joint, self.is_reported = request, Found(), False, False
+        self._sources: dict[int, Source | None] = {}
+        self._offers: dict[MaskReader, dict[int, Any]] = defaultdict(dict)
+        self._ready: list[Written] = []
+
+    def is_due(self, request: MaskRequest | None) -> bool:
+        """Whether a search is needed for `request`; for None, whether none has been made."""
+        if not self.is_reported:
+            return True
+        # An env that was made earlier may rely on the mask; `with_mask` sets it aside further up.
+        kept = request is None or (request.mask is False and self.found.source)
+        return not kept and request is not None and request.search != self.request.search
+
+    def report(self) -> None:
+        """End the first search. The specs are built from it, so later ones cannot change them."""
+        self._offers.clear()
+        self._ready, self.is_reported = [], True
+
+    def search(self, observation: Any, info: Any, simulator: Any, **options: Any) -> Source | None:
+        """Search one agent's state, and note the result in `found`."""
+        if isinstance(info, list):
+            raise SetupError(
+                "the vector env gives its infos as a list, in which a mask would be missed. Leave"
+                " out the DictInfoToList wrapper."
+            )
+        for known in filter(None, self._sources.values()):  # Its layout is settled already.
+            if self.found.as_asked or known.place.read(observation, info, simulator) is not None:
+                return known
+        search = Search(self.request, self._parts, observation, info, simulator, **options)
+        source, found = search.run()
+        if not self.is_reported:
+            self.is_joint |= bool(source and source.reader.is_joint)
+            self.found = self.found if self.found.source or self.found.suspects else found
+            self.found = found if source and not self.found.source else self.found
+        elif new := [one for one in found.suspects if one not in self.found.suspects]:
+            self._warn(str(new[0]), certain=new[0].doubt >= Doubt.NAME)
+        return source
+
+    def note_hidden(self, observation_spaces: list[Any]) -> None:
+        """Look for a mask that a wrapper takes out of the observation; outermost space first."""
+        if self.request.mask is None and not self.found.source:
+            suspects = hidden_mask(observation_spaces) + self.found.suspects
+            self.found = self.found._replace(suspects=suspects)
+
+    def source_of(self, agent: int) -> Source | None:
+        """The source of an agent that has been searched."""
+        return self._sources.get(agent)
+
+    def find(self, agent: int, observation: Any, info: Any, simulator: Any, **options: Any) -> None:
+        """`search`, once for each agent."""
+        if agent not in self._sources:
+            self._sources[agent] = self.search(observation, info, simulator, **options)
+
+    def offer(
+        self, row: int, agent: int, observation: Any, info: Any, simulator: Any, done: bool
+    ) -> None:
+        """Keep a row's mask until `take`. One that is done need not have any."""
+        if agent in self._sources:
+            source = self._sources[agent]
+        elif done:  # It never acted.
+            source = next(filter(None, self._sources.values()), None)
+        else:
+            source = self._sources[agent] = self.search(observation, info, simulator)
+        if source is None:
+            if info and not CERTAIN.isdisjoint(info):
+                self._note_late_mask(info, done=done and agent not in self._sources)
+            return
+        try:
+            mask = source.place.read(observation, info, simulator)
+        except Exception:
+            if not done:  # A method need not work once the game is over.
+                raise
+            mask = None
+        if mask is None and not done and source.place.is_entry:
+            raise SetupError(
+                f"the env gave {source.place} on its first reset, and now gives none. Return it"
+                " from every reset() and step()."
+            )
+        # Copied now, since the simulator may refill it; converted later, all at once.
+        self._offers[source.reader][row] = mask.copy() if type(mask) is np.ndarray else copy(mask)
+
+    def offer_batch(self, rows: list[int], reader: MaskReader, masks: Any) -> None:
+        """`offer` for masks that have been taken from their place already."""
+        if self.is_reported:
+            self._ready.append((rows, self.entries(reader, masks)))
+
+    def take(self) -> list[Written]:
+        """The rows that were offered since the last call, with their entries."""
+        ready, self._ready = self._ready, []
+        while self._offers:
+            reader, masks = self._offers.popitem()
+            ready.append((list(masks), self.entries(reader, list(masks.values()))))
+        return ready
+
+    def entries(self, reader: MaskReader, masks: Any) -> dict[str, np.ndarray]:
+        """One raw mask per row, as "action_mask" and, where the group has one, "joint_mask"."""
+        allowed = reader.read(masks)
+        if (allowed.ndim > 2) != self.is_joint:
+            raise MaskShapeError(
+                "the env gives a joint mask, over combinations of branches, in some states or for"
+                " some agents only. Give it in the same form to all of a group, from the first"
+                " reset on."
+            )
+        if self.is_joint:
+            return {"action_mask": marginals(allowed), "joint_mask": allowed}
+        return {"action_mask": allowed}
+
+    def _note_late_mask(self, info: Mapping[str, Any], *, done: bool) -> None:
+        if done or self.request.mask is not None:
+            return
+        for name in CERTAIN.intersection(info):
+            if not hasattr(info[name], "__len__"):
+                continue
+            late = (
+                f'the env gives info["{name}"] on step but not on reset, so the first action of'
+                " each episode would be unmasked. Return it from reset() too."
+            )
+            if name == "action_mask":
+                raise SetupError(late)
+            if not self.found.suspects:
+                self._warn(f"No mask was adopted: {late} {SILENCE}", certain=True)
+
+    def _warn(self, message: str, *, certain: bool) -> None:
+        if certain and not self.has_rule:
+            self.has_rule = True  # Once is enough.
+            warn_caller(message, MaskWarning)

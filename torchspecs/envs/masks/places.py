@@ -1,0 +1,161 @@
+"""The places where a simulator may keep its mask, and how to read each."""
+
+import inspect
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any, Literal, NamedTuple
+
+from gymnasium import Space
+
+from torchspecs.envs.masks import names
+
+_MOST_LEVELS = 4
+_AGENT_PARAMETERS = {"agent", "agent_id", "agent_name"}
+ABSENT: Any = object()
+
+
+class Seat(NamedTuple):
+    """A simulator as one of its agents sees it. `agents` is empty if only that agent acts now."""
+
+    simulator: Any
+    agent: Hashable
+    agents: Sequence[Hashable] = ()
+
+    def share(self, value: Any) -> Any:
+        """The agent's own part of a value that may be for all agents."""
+        if isinstance(value, Mapping) and self.agent in value:
+            return value[self.agent]
+        rows = isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 1
+        if rows and len(value) == len(self.agents) > 0 and hasattr(value[0], "__len__"):
+            return value[self.agents.index(self.agent)]
+        return value
+
+
+@dataclass(frozen=True)
+class Place:
+    """An entry of the observation, the info or the tensordict, or a member of the simulator.
+
+    Attributes:
+        takes_agent: The method is called with the agent's name.
+        unwrapped: The function gets the simulator without its wrappers.
+    """
+
+    kind: Literal["obs", "info", "td", "method", "attribute", "function"]
+    path: tuple[str, ...]
+    function: Callable[[Any], Any] | None = None
+    takes_agent: bool = False
+    unwrapped: bool = False
+
+    def __str__(self) -> str:
+        if self.is_entry:
+            return self.kind + "".join(f'["{step}"]' for step in self.path)
+        return f"{self.name}()" if self.kind == "method" else f"{self.kind} {self.name}"
+
+    @property
+    def name(self) -> str:
+        return self.path[-1]
+
+    @property
+    def is_entry(self) -> bool:
+        return self.kind in ("obs", "info", "td")
+
+    def goes_by(self, text: str) -> bool:
+        """Whether a user's `mask=` names this place."""
+        return text.replace("'", '"') in (".".join(self.path), str(self))
+
+    def read(self, observation: Any, info: Any, simulator: Any) -> Any:
+        """What is there now; None if nothing is."""
+        if self.is_entry:
+            value = info if self.kind == "info" else observation
+            for step in self.path:
+                value = None if value is None else value.get(step, None)
+            return value
+        if type(simulator) is Seat:
+            arguments = (simulator.agent,) if self.takes_agent else ()
+            return simulator.share(self._from(simulator.simulator, *arguments))
+        return None if simulator is None else self._from(simulator)
+
+    def _from(self, simulator: Any, *arguments: Any) -> Any:
+        if self.function:
+            return self.function(simulator.unwrapped if self.unwrapped else simulator)
+        value = getattr(simulator, self.name, ABSENT)
+        value = member(simulator, self.name) if value is ABSENT else value
+        return value(*arguments) if self.kind == "method" else value
+
+
+def entry_text(key: str | tuple[str, ...], prefix: tuple[str, ...]) -> str:
+    """What messages call an entry of a tensordict, as seen from the group at `prefix`."""
+    path = (key,) if isinstance(key, str) else key
+    return str(Place("td", path[len(prefix) :] if path[: len(prefix)] == prefix else path))
+
+
+def wrappers_of(simulator: Any) -> Iterator[Any]:
+    """`simulator` and each env that it wraps, outermost first."""
+    yield simulator
+    own = getattr(simulator, "__dict__", {})
+    # Shimmy's converters call themselves unwrapped.
+    inner = own.get("gym_env")
+    if inner is None and (core := getattr(simulator, "unwrapped", simulator)) is not simulator:
+        inner = own.get("env", own.get("aec_env", core))
+    if inner is not None:
+        yield from wrappers_of(inner)
+
+
+def member(simulator: Any, name: str) -> Any:
+    """The outermost attribute of this name among the wrappers, or `ABSENT`."""
+    for layer in wrappers_of(simulator):
+        if (value := getattr(layer, name, ABSENT)) is not ABSENT:
+            return value
+    return ABSENT
+
+
+def member_names(simulator: Any) -> list[str]:
+    """The attributes and methods of a simulator and its wrappers. None of them is evaluated."""
+    layers = wrappers_of(simulator)
+    return list(dict.fromkeys(name for layer in layers for name in dir(layer) if name[:2] != "__"))
+
+
+def member_place(simulator: Any, name: str) -> tuple[Place, list[str]] | None:
+    """The place of an attribute or method, if there is one, and the arguments that it needs."""
+    seated = type(simulator) is Seat
+    value = member(simulator.simulator if seated else simulator, name)
+    if value is ABSENT:
+        return None
+    if not callable(value):
+        return Place("attribute", (name,)), []
+    needed = _required_parameters(value)
+    takes_agent = seated and len(needed) == 1 and needed[0] in _AGENT_PARAMETERS
+    return Place("method", (name,), takes_agent=takes_agent), [] if takes_agent else needed
+
+
+def _required_parameters(method: Callable[..., Any]) -> list[str]:
+    try:
+        parameters = inspect.signature(method).parameters.values()
+    except (TypeError, ValueError):  # Compiled methods may have no signature.
+        return []
+    named = (one for one in parameters if one.kind not in (one.VAR_POSITIONAL, one.VAR_KEYWORD))
+    return [one.name for one in named if one.default is one.empty]
+
+
+def entry_places(kind: Any, value: Any, path: tuple[str, ...] = ()) -> Iterator[Place]:
+    """Every entry of a dict and of the dicts in it, the shallow ones first."""
+    if isinstance(value, Mapping) and len(path) < _MOST_LEVELS:
+        keys = [key for key in value.keys() if isinstance(key, str)]
+        yield from (Place(kind, (*path, key)) for key in keys)
+        for key in keys:
+            if not names.is_certain(key):  # Its entries are the masks of the action's parts.
+                yield from entry_places(kind, value[key], (*path, key))
+
+
+def renumbers_actions(simulator: Any, name: str) -> Any:
+    """A wrapper above the member `name` that changes the actions, if there is one."""
+    layers = list(wrappers_of(simulator))
+    for outer, inner in pairwise(layers):
+        if name in dir(outer):
+            return None
+        spaces = [getattr(layer, "action_space", None) for layer in (outer, inner)]
+        changes_space = all(isinstance(one, Space) for one in spaces) and spaces[0] != spaces[1]
+        if changes_space or any(cls.__name__ == "ActionWrapper" for cls in type(outer).__mro__):
+            return outer
+    return None

@@ -1,0 +1,97 @@
+"""What the user says about an env's own mask, and what a search for it finds."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import Any, Literal, NamedTuple, Self
+
+from torchspecs.actions.forms import FORMS
+from torchspecs.errors import SetupError, unknown_name
+
+MaskPlace = str | Callable[[Any], Any] | Literal[False] | None
+MASK_OPTIONS = ("mask", "mask_form", "idle_branches")
+SILENCE = "If it is no action mask, pass mask=False."
+
+
+@dataclass(frozen=True)
+class MaskRequest:
+    """The arguments of `with_mask` that go by these names, checked."""
+
+    mask: MaskPlace = None
+    mask_form: str | None = None
+    idle_branches: bool = False
+
+    def __post_init__(self) -> None:
+        mask, form = self.mask, self.mask_form
+        if isinstance(mask, str) and mask.strip():
+            object.__setattr__(self, "mask", mask.strip())
+        elif not (mask is None or mask is False or callable(mask)):
+            raise SetupError(
+                f"mask is {mask!r:.60}; expected the name of an observation, an info key, an"
+                " attribute or a method, a function of the simulator, or False. Leave it out to"
+                " have the mask looked for. A fixed mask is a rule: `lambda td: mask`."
+            )
+        if form is not None:
+            object.__setattr__(self, "mask_form", str(form).strip().lower())
+            if self.mask_form not in FORMS:
+                raise SetupError(unknown_name("mask_form", form, FORMS))
+            if mask is False:
+                raise SetupError("mask=False sets the env's mask aside, so leave mask_form out.")
+        if self.idle_branches not in (True, False):
+            raise SetupError(
+                f"idle_branches is {self.idle_branches!r:.60}; expected True or False."
+            )
+
+    @property
+    def search(self) -> tuple[MaskPlace, str | None]:
+        """The part that decides what is found."""
+        return self.mask, self.mask_form
+
+    @property
+    def names_a_place(self) -> bool:
+        return self.mask is not None and self.mask is not False
+
+    def updated(self, **given: Any) -> Self:
+        """With these options, where they are not None. A new place drops the old one's form."""
+        given = {name: value for name, value in given.items() if value is not None}
+        moved = given.get("mask", self.mask) != self.mask
+        kept = {"mask": self.mask, "mask_form": None if moved else self.mask_form}
+        return type(self)(**{**kept, "idle_branches": self.idle_branches, **given})
+
+
+class Doubt(IntEnum):
+    """Why something is thought to be a mask, from the weakest reason up."""
+
+    SHAPE = 0
+    NAME = 1
+    # These are masks for sure. They are an error, unless a rule may be standing in for them.
+    AMBIGUOUS = 2
+    LOST = 3
+    # An error even with a rule, which cannot see such a mask.
+    HIDDEN = 4
+
+
+class Suspect(NamedTuple):
+    """Something that looks like a mask and was not adopted: what was seen, and what to write."""
+
+    doubt: Doubt
+    problem: str
+    fix: str
+
+    def __str__(self) -> str:
+        return f"{self.problem} {self.fix}"
+
+
+class Found(NamedTuple):
+    """The result of a search for one group's mask.
+
+    Attributes:
+        source: Where the adopted mask is, as text.
+        as_asked: Whether that is the place that the user named.
+        known: The names that were there to be chosen.
+    """
+
+    source: str | None = None
+    suspects: tuple[Suspect, ...] = ()
+    as_asked: bool = False
+    known: tuple[str, ...] = ()

@@ -1,0 +1,157 @@
+"""`with_mask`: finds the env's own mask, says what it could not adopt, and adds the transform."""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any, Literal
+
+from torchrl.envs import EnvBase
+
+from torchspecs._compat.python import warn_caller
+from torchspecs.actions.rules import Rules
+from torchspecs.envs.masks.request import Doubt, Found, MaskPlace, MaskRequest
+from torchspecs.envs.registry import simulation_of, to_torchrl
+from torchspecs.envs.torchrl_envs import TorchRLBatch
+from torchspecs.envs.wrapped import WrappedEnv, layers, restacked, wrap
+from torchspecs.errors import (
+    MaskShapeError,
+    MaskWarning,
+    SetupError,
+    UnknownNameError,
+    unknown_name,
+)
+from torchspecs.masking.action_spec import MaskedActionSpec, mask_info, search_key
+from torchspecs.masking.adoption import OwnMasks, own_masks
+from torchspecs.masking.transform import MaskTransform
+
+OnIllegal = Literal["raise", "ignore"]
+
+
+def with_mask(
+    env: Any,
+    rule: Rules = None,
+    *,
+    mask: MaskPlace = None,
+    mask_form: str | None = None,
+    idle_branches: bool = False,
+    on_illegal: OnIllegal = "raise",
+) -> EnvBase:
+    """Give an env an action mask beside each discrete action, and enforce it.
+
+    Args:
+        env: A TorchRL env, or a raw Gymnasium, Gymnasium vector, PettingZoo, VMAS, ML-Agents,
+            SMARTS, EnvPool or SMAC-style env. A mask that it offers itself is adopted.
+        rule: `fn(td) -> mask`, True where allowed; `{group: fn}`; or a list of those. It narrows
+            the env's own mask. With neither, everything is allowed.
+        mask: Where the env's own mask is: the name of an observation, an info key, an attribute or
+            a method, or a function of the simulator. None looks in the usual places, and False
+            sets the env's own mask aside.
+        mask_form: "allowed", "forbidden", "indices", "joint" or "gymnasium". It is needed only
+            where the mask marks what is forbidden, or could be read in two ways.
+        idle_branches: A branch in which nothing is allowed takes action 0, and is no error.
+        on_illegal: "raise" stops an illegal action before the simulator moves. "ignore" turns off
+            this wrapper's checks, for illegal actions and for agents with nothing allowed.
+
+    Returns:
+        A TorchRL env whose random actions obey the mask too. Its `mask_source` says where the mask
+        comes from, and is None if nothing masks.
+
+    Warns:
+        MaskWarning: Nothing masks, and something in the env looks like a mask.
+    """
+    return masked(env, rule, MaskRequest(mask, mask_form, idle_branches), on_illegal)
+
+
+def masked(
+    env: Any, rule: Rules, request: MaskRequest, on_illegal: OnIllegal, *, quiet: bool = False
+) -> EnvBase:
+    """`with_mask`. With `quiet`, the caller masks in its own way, or reports what was missed."""
+    if on_illegal not in ("raise", "ignore"):
+        raise SetupError(f'on_illegal is {on_illegal!r}; expected "raise" or "ignore".')
+    if is_masked(env) and search_key(request) not in ((None, None), mask_info(env).search):
+        env, rule, request = _unwrapped(env, rule, request)
+    if again := is_masked(env):
+        base, own = env, OwnMasks({}, {})
+    else:
+        base, own = _searched(to_torchrl(env, request), request, on_illegal)
+        _refuse_unmet_request(request, own.found)
+    transform = MaskTransform(base, rule, request, own, checked=on_illegal == "raise")
+    natives = simulation_of(base).native_masks
+    for name, rules in transform.rules.items():
+        if name in natives:
+            natives[name].has_rule |= bool(rules) or quiet
+        if not again and name in own.found:
+            _report(own.found[name], name, has_rule=bool(rules), quiet=quiet)
+    return wrap(base, transform)
+
+
+def is_masked(env: Any) -> bool:
+    """Whether an env, or each of its workers, has been through `with_mask`."""
+    if not isinstance(env, EnvBase) or not isinstance(env.full_action_spec, MaskedActionSpec):
+        return False
+    keys = env.observation_spec.keys(True)
+    return all(key in keys for key in mask_info(env).mask_keys)
+
+
+def _unwrapped(env: EnvBase, rule: Rules, request: MaskRequest) -> tuple[Any, Rules, MaskRequest]:
+    """Undo a `with_mask` that adopted nothing, so that the env can be searched again."""
+    own = list(env.transform.transforms) if type(env) is WrappedEnv else []
+    info = mask_info(env)
+    if len(own) == 1 and isinstance(own[0], MaskTransform) and not info.has_own_mask:
+        idle = request.updated(idle_branches=info.idle or None)
+        return env.base_env, [own[0].rules, rule], idle
+    raise SetupError(
+        "this env has been through ts.with_mask or ts.make, which settled where its mask is"
+        f" ({getattr(env, 'mask_source', None) or 'nowhere'}). Pass `mask` and `mask_form` to that"
+        " call."
+    )
+
+
+def _searched(
+    env: EnvBase, request: MaskRequest, on_illegal: OnIllegal
+) -> tuple[EnvBase, OwnMasks]:
+    """The env, with new workers if only they can read its mask, and what was found in it."""
+    simulation = simulation_of(env)
+    if not isinstance(simulation, TorchRLBatch):
+        return env, own_masks(env, request, simulation.find_masks(request))
+    with simulation.workers.sample(partial(to_torchrl, request=request)) as worker:
+        found, adopted = _searched(worker, request, on_illegal)[1]
+    asked = any(one.as_asked if request.names_a_place else one.source for one in found.values())
+    if request.mask is not False and asked and (adopted or request.search != (None, None)):
+        in_worker = partial(masked, rule=None, request=request, on_illegal=on_illegal, quiet=True)
+        env = restacked(list(layers(env))[:-1], simulation.rebuilt(in_worker))
+    return env, own_masks(env, request, found)
+
+
+def _refuse_unmet_request(request: MaskRequest, found: Mapping[str, Found]) -> None:
+    if request.search in ((None, None), (False, None)):
+        return
+    if not found:
+        raise SetupError(
+            "`mask` and `mask_form` are for discrete actions, and this env has none. Limit"
+            " continuous ones with ts.Bounds(fn)."
+        )
+    if request.names_a_place and not any(one.as_asked for one in found.values()):
+        known = dict.fromkeys(name for one in found.values() for name in one.known)
+        raise UnknownNameError(
+            f"{unknown_name('mask', request.mask, known)} It must be an observation, an info key,"
+            " an attribute or a method, and be there after a reset."
+        )
+    if not any(one.source or one.suspects for one in found.values()):
+        raise SetupError(
+            f'mask_form="{request.mask_form}" describes the env\'s own mask, and none was found.'
+            " Say where it is with `mask`. A rule returns True where an action is allowed."
+        )
+
+
+def _report(found: Found, group: str, *, has_rule: bool, quiet: bool) -> None:
+    """Raise for a mask that is sure and cannot be used, and warn of one that is likely."""
+    if not found.suspects:
+        return
+    suspect = max(found.suspects, key=lambda one: one.doubt)
+    text = f"in group {group!r}: {suspect}" if group else str(suspect)
+    if suspect.doubt is Doubt.HIDDEN or (suspect.doubt is Doubt.LOST and not has_rule):
+        raise SetupError(text)
+    if suspect.doubt is Doubt.AMBIGUOUS and not has_rule:
+        raise MaskShapeError(text)
+    if not (has_rule or quiet):
+        warn_caller(f"No action mask is at work. {text}", MaskWarning)
