@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from torchspecs.actions.branches import branch_layout
 from torchspecs.actions.groups import Group
 from torchspecs.diagnostics.report import Findings
 from torchspecs.errors import listed
@@ -77,21 +78,23 @@ class MaskHistory:
 
     def report_unused_actions(self, found: Findings) -> None:
         """Warn of actions that no decision allowed."""
-        group = self._group
-        for branch, allowed in enumerate(self._allowed.split(list(group.branches))):
-            never = (~allowed).nonzero().flatten().tolist()
-            if never and self._decisions:
-                actions = f"Action{'s' * (len(never) > 1)} {listed(never, 10)}"
-                owner = f" of group {group.name!r}" if group.name else ""
-                found.warn(
-                    "never-allowed",
-                    (group.mask_key, branch),
-                    f"{actions}{group.describe_branch(branch)}{owner}"
-                    f" {'were' if len(never) > 1 else 'was'} never allowed in"
-                    f" {self._decisions} decisions.",
-                    "Nothing, if that takes rare states; ts.check(env, steps=2000) looks further."
-                    " Otherwise correct the mask, in which True means allowed.",
-                )
+        group, unused = self._group, ~self._allowed
+        if not (self._decisions and unused.any()):
+            return
+        _, starts, owners = branch_layout(group.branches, unused.device)
+        first, *others = owners[unused].unique().tolist()
+        never = ((unused & (owners == first)).nonzero().flatten() - starts[first]).tolist()
+        actions = f"Action{'s' * (len(never) > 1)} {listed(never, 10)}"
+        owner = f" of group {group.name!r}" if group.name else ""
+        total = f" In all, {unused.sum()} actions in {len(others) + 1} branches never were."
+        found.warn(
+            "never-allowed",
+            group.mask_key,
+            f"{actions}{group.describe_branch(first)}{owner} {'were' if len(never) > 1 else 'was'}"
+            f" never allowed in {self._decisions} decisions.{total if others else ''}",
+            "Nothing, if that takes rare states; ts.check(env, steps=2000) looks further."
+            " Otherwise correct the mask, in which True means allowed.",
+        )
 
     def report_timing(self, found: Findings) -> None:
         """Report masks that trail the state, or that vary while the observation does not."""
