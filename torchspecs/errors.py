@@ -57,7 +57,7 @@ class RunError(TorchSpecsError, RuntimeError):
 
 
 class MaskWarning(UserWarning):
-    """The env seems to offer a mask that was not adopted."""
+    """A mask seems not to be at work: it was not adopted, or a layer of the env gets past it."""
 
 
 def unknown_name(kind: str, name: object, known: Iterable[str]) -> str:

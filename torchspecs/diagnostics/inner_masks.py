@@ -18,6 +18,7 @@ from torchspecs.envs.registry import simulation_of
 from torchspecs.envs.wrapped import layers, transforms_in
 from torchspecs.errors import TorchSpecsError
 from torchspecs.masking.action_spec import mask_info
+from torchspecs.masking.lost_mask import transform_that_loses
 from torchspecs.masking.transform import MaskTransform
 
 
@@ -55,7 +56,7 @@ def _lost_in(layer: TransformedEnv, group: Group) -> tuple[str, str]:
     suspects = [name for name in names if name not in ("Compose", "MaskTransform", "ModuleList")]
     return (
         f"The inner env has the mask {group.mask_key!r}, and a transform drops it"
-        f" ({', '.join(suspects)}).",
+        f" ({transform_that_loses(layer, group) or ', '.join(suspects)}).",
         f"Keep {group.mask_key!r} in that transform's keys, or choose observations with"
         " ts.select_observations(env, mlp_keys=[...]), which keeps the mask.",
     )

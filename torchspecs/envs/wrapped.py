@@ -129,3 +129,15 @@ def transforms_in(env: EnvBase, kind: type[Kind]) -> list[Kind]:
     """The transforms of this kind, in `env` and in the envs inside it."""
     outer = (layer for layer in layers(env) if isinstance(layer, TransformedEnv))
     return [part for layer in outer for part in layer.transform.modules() if isinstance(part, kind)]
+
+
+def each_transform(env: EnvBase) -> list[Transform]:
+    """The transforms of `env` and of the envs inside it, outermost first."""
+    outer = (layer for layer in layers(env) if isinstance(layer, TransformedEnv))
+    return [part for layer in outer for part in _flattened(layer.transform)[::-1]]
+
+
+def _flattened(transform: Transform) -> list[Transform]:
+    if not isinstance(transform, Compose):
+        return [transform]
+    return [part for inner in transform.transforms for part in _flattened(inner)]

@@ -5,15 +5,19 @@ from collections.abc import Sequence
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor
+from torchrl.envs import Compose, EnvBase, Transform
 
 from torchspecs._compat.torch import is_plain_cpu
+from torchspecs._compat.torchrl_stack import callers
 from torchspecs.actions.branch_arrays import quick_tests
 from torchspecs.actions.branches import is_allowed
 from torchspecs.actions.dependent import NextBranchMask
 from torchspecs.actions.groups import Group
 from torchspecs.actions.limits import Limits
 from torchspecs.actions.rules import Rule
+from torchspecs.envs.wrapped import OnArrays
 from torchspecs.errors import IllegalActionError, listed
+from torchspecs.masking.lost_mask import lost_mask
 
 _ADVICE = "Sample with ts.MaskedPolicy or env.rand_action()."
 _DEPENDENT_ADVICE = (
@@ -44,7 +48,7 @@ def check_actions(
             options = mask[tuple(row)].split(list(group.branches))[branch].nonzero()[:, 0].tolist()
             choice = discrete[tuple(index)]
             doubt = ", or a value that is not a single action" if choice == -1 else ""
-            advice = _ADVICE + (_DEPENDENT_ADVICE if dependent else "")
+            advice = _advice(group) + (_DEPENDENT_ADVICE if dependent else "")
             raise IllegalActionError(
                 f"{group.locate(row)} took action {choice}{doubt}{group.describe_branch(branch)};"
                 f" allowed: {listed(options, 20)}. {advice}"
@@ -55,8 +59,19 @@ def check_actions(
             at = tuple(index)
             raise IllegalActionError(
                 f"{group.locate(index[:-1])} took {continuous[at]:g} in continuous dimension"
-                f" {index[-1]}; allowed: {low[at]:g} to {high[at]:g}. {_ADVICE}"
+                f" {index[-1]}; allowed: {low[at]:g} to {high[at]:g}. {_advice(group)}"
             )
+
+
+def _advice(group: Group) -> str:
+    """How to avoid an illegal action, for which the layers above the check may be to blame."""
+    for transform in callers(Transform):
+        if not isinstance(transform, Compose | OnArrays):
+            return (
+                f"{type(transform).__name__} took this step by itself. Leave that transform out, or"
+                " make it choose under the mask of each state that it steps from."
+            )
+    return (lost_mask(callers(EnvBase), group) if group.branches else None) or _ADVICE
 
 
 def _plainly_legal(group: Group, td: TensorDictBase, limits: Limits) -> bool:

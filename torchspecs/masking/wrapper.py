@@ -22,6 +22,7 @@ from torchspecs.errors import (
 from torchspecs.masking.action_spec import MaskedActionSpec, mask_info, search_key
 from torchspecs.masking.adoption import OwnMasks, own_masks
 from torchspecs.masking.transform import MaskTransform
+from torchspecs.masking.unchecked_steps import warn_of_unchecked_steps
 
 OnIllegal = Literal["raise", "ignore"]
 
@@ -56,7 +57,8 @@ def with_mask(
         comes from, and is None if nothing masks.
 
     Warns:
-        MaskWarning: Nothing masks, and something in the env looks like a mask.
+        MaskWarning: Nothing masks, and something in the env looks like a mask; or a layer of
+            the env steps the simulator by itself, past the check.
     """
     return masked(env, rule, MaskRequest(mask, mask_form, idle_branches), on_illegal)
 
@@ -81,6 +83,7 @@ def masked(
             natives[name].has_rule |= bool(rules) or quiet
         if not again and name in own.found:
             _report(own.found[name], name, has_rule=bool(rules), quiet=quiet)
+    warn_of_unchecked_steps(base, transform)
     return wrap(base, transform)
 
 

@@ -8,14 +8,16 @@ from tensordict.nn import TensorDictModuleBase
 from torch import Tensor, nn
 from torchrl.envs import EnvBase, ExplorationType, exploration_type
 
+from torchspecs._compat.python import warn_caller
 from torchspecs._compat.torch_modules import shallow_copy
 from torchspecs._compat.torchrl import silence_init_tracker_warning
 from torchspecs.actions.groups import Group, pick_group
 from torchspecs.actions.history import History, history_keys
 from torchspecs.actions.limits import Limits
 from torchspecs.actions.rules import Dependent, Rule, Rules
-from torchspecs.errors import SetupError
+from torchspecs.errors import MaskWarning, SetupError
 from torchspecs.masking.action_spec import mask_info
+from torchspecs.masking.lost_mask import lost_mask
 from torchspecs.policies.actor import Actor
 from torchspecs.policies.env_specs import EnvSpecs
 from torchspecs.policies.group_net import GroupNet, Nets, group_nets
@@ -40,6 +42,11 @@ class PolicyBase(TensorDictModuleBase):
             for name, hooks in self._narrowing.hooks.items()
         }
         self._make_actors(EnvSpecs(env), dependent, info.unmasked, validate)
+        for actor in self._actors.values():
+            # A hook or the net may read the mask under its new name.
+            needs_mask = actor.group.branches and not (actor.unmasked or actor.recorded_keys)
+            if needs_mask and (loss := lost_mask([env], actor.group)):
+                warn_caller(loss, MaskWarning)
 
     def _make_actors(
         self,

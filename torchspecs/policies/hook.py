@@ -9,6 +9,7 @@ from tensordict.nn import TensorDictModuleBase
 from torch import nn
 from torchrl.envs import EnvBase
 
+from torchspecs._compat.torchrl_stack import callers
 from torchspecs.actions.groups import Group, groups_of
 from torchspecs.actions.history import History, history_keys
 from torchspecs.actions.limits import (
@@ -21,6 +22,7 @@ from torchspecs.actions.limits import (
 )
 from torchspecs.actions.rules import Dependent, Rules, is_network, rules_by_group
 from torchspecs.errors import SetupError
+from torchspecs.masking.lost_mask import lost_mask
 
 
 def tensor_keys(env: EnvBase) -> list[NestedKey]:
@@ -59,10 +61,10 @@ class Narrowing(nn.Module):
         """Raise if `td` has lost a mask of the env's, which would then be ignored."""
         for key in group.limit_keys:
             if key in self.env_keys and td.get(key, None) is None:
-                raise SetupError(
-                    f"the tensordict has no {key!r}, which the env provides. Keep that entry in"
-                    " transforms and buffers that select keys."
+                advice = lost_mask(callers(EnvBase), group) or (
+                    "Keep that entry in transforms and buffers that select keys."
                 )
+                raise SetupError(f"the tensordict has no {key!r}, which the env provides. {advice}")
 
     def limits_from_env(self, group: Group, td: TensorDictBase) -> Limits:
         """The limits of a state that no model has acted on."""
