@@ -148,3 +148,32 @@ def test_check_exits_1_on_a_fault(cli):
 )
 def test_a_mistake_exits_2_with_its_message(cli, arguments, message):
     assert message in cli(*arguments, status=2)
+
+
+def test_each_command_says_where_the_mask_comes_from(cli):
+    task = "tests.training.test_mask_options:walled"
+    flags = ["--mask", "walls", "--mask-form", "forbidden"]
+    trained = cli("train", task, *TINY, *flags, "--out", "run")
+    evaluated = cli("eval", "run", "--task", task, "--episodes", "2")
+    for printed in (trained, evaluated, cli("check", task, *flags), cli("show", task, *flags)):
+        assert 'info["walls"]' in printed
+    assert "illegal actions" in trained
+    assert "illegal actions" in evaluated
+
+
+def test_with_no_mask_the_commands_say_so_and_count_no_illegal_actions(cli):
+    trained = cli("train", "gym/CartPole-v1", *TINY, "--out", "run")
+    for printed in (
+        trained,
+        cli("eval", "run", "--episodes", "2"),
+        cli("check", "gym/CartPole-v1"),
+    ):
+        assert "no mask" in printed
+        assert "illegal" not in printed
+    assert last_json(cli("eval", "run", "--episodes", "2", "--json"))["mask_source"] is None
+
+
+def test_check_fails_on_a_mask_that_was_not_adopted(cli):
+    task = ["tests.masking.offers:Offer", "--env-arg", "name=mask"]
+    assert "unadopted-mask" in cli("check", *task, status=1)
+    assert "no mask" in cli("check", *task, "--mask", "False")

@@ -9,6 +9,7 @@ from torch import nn
 
 import torchspecs as ts
 from tests.envs.zoo_toys import ParallelRunners, TurnRunners
+from tests.masking.offers import Cells, Fixed, Offer, as_indices
 from tests.toys import Bandit, Ring, ring_rule
 from torchspecs.envs.gym.adapter import GymBatch
 from torchspecs.envs.pettingzoo.adapter import PettingZooBatch
@@ -78,6 +79,23 @@ SET_UPS = {
     "mask in info": lambda n: ts.with_mask(rings(n)),
     "mask in observation": lambda n: ts.with_mask(rings(n, source="observation")),
     "mask from a method": lambda n: ts.with_mask(rings(n, source="method")),
+    "indices": lambda n: ts.with_mask(
+        GymBatch([Offer("attribute", "legal_actions", as_indices, 2 + i) for i in range(n)])
+    ),
+    "own joint mask": lambda n: ts.with_mask(
+        GymBatch(
+            [
+                Fixed(spaces.MultiDiscrete([3, 3]), 2 + i, action_mask=np.tri(3, k=-i % 2))
+                for i in range(n)
+            ]
+        )
+    ),
+    "idle branches": lambda n: ts.with_mask(
+        GymBatch([Cells(length=2 + i) for i in range(n)]), idle_branches=True
+    ),
+    "mask set aside": lambda n: ts.with_mask(
+        ts.make("gym/Taxi-v4", num_envs=n, max_episode_steps=4).base_env, mask=False
+    ),
     "no batch": lambda n: ts.with_mask(Ring(length=1 + n)),
     "vector env": lambda n: ts.with_mask(
         gym.wrappers.vector.ClipReward(

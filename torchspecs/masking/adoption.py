@@ -103,7 +103,7 @@ def own_masks(env: EnvBase, request: MaskRequest, below: Mapping[str, Found]) ->
     own, state = OwnMasks({}, {}), _FirstState(env)
     for name, group in groups_of(env).items():
         if group.branches:
-            adopted, own.found[name] = _search(env, group, request, below.get(name, Found()), state)
+            adopted, own.found[name] = _search(env, group, request, below.get(name), state)
             own.adopted.update({name: adopted} if adopted else {})
     return own
 
@@ -128,14 +128,19 @@ class _FirstState:
 
 
 def _search(
-    env: EnvBase, group: Group, request: MaskRequest, below: Found, state: _FirstState
+    env: EnvBase, group: Group, request: MaskRequest, below: Found | None, state: _FirstState
 ) -> tuple[Adopted | None, Found]:
     keys = set(env.observation_spec.keys(True))
+    blank = below is not None and not below.source and _keeps_base_mask(env, group)
+    below = below or Found()
     if request.mask is False:
         offered = keys & {group.mask_key, group.joint_key}
         return Adopted(is_joint=group.joint_key in keys) if offered else None, Found()
     if below.as_asked or not request.names_a_place:
-        if below.source and group.mask_key in keys and (below.known or not request.mask_form):
+        was_read = below.known or below.as_asked or not request.mask_form
+        if below.source and group.mask_key in keys and was_read:
+            return None, below
+        if blank:
             return None, below
         if not request.mask_form and _is_ready(env, group, keys):
             return None, Found(entry_text(group.mask_key, group.prefix))
@@ -200,6 +205,13 @@ def _is_new(mask: Any, old: Any) -> bool:
 
 def _first_row(group: Group, leading: tuple[int, ...], value: Any) -> Any:
     return first_row(_share(group, value), leading)
+
+
+def _keeps_base_mask(env: EnvBase, group: Group) -> bool:
+    """Whether "action_mask" is the innermost env's, which allows everything if none was found."""
+    *_, base = layers(env)
+    written = (key for one in transforms_in(env, Transform) for key in one.out_keys or ())
+    return group.mask_key in base.observation_spec.keys(True) and group.mask_key not in written
 
 
 def _is_ready(env: EnvBase, group: Group, keys: set[NestedKey]) -> bool:

@@ -173,7 +173,8 @@ class Search:
     def _is_table_of_actions(self, place: Place, value: Any) -> bool:
         """Whether it may be a fixed list of what each action does, such as ["up", "down"]."""
         branches = branches_of(self.parts)
-        return not place.is_entry and len(value) in (sum(branches), len(branches))
+        labels = numbers(value) is None and names.may_list_all_actions(place.name)
+        return (labels or not place.is_entry) and len(value) in (sum(branches), len(branches))
 
     def _look_for_suspects(self) -> None:
         for place in self._entries:
