@@ -251,7 +251,7 @@ def test_no_built_in_task_raises_a_false_alarm(family):
     for task in (task for task in ts.list_tasks() if task.startswith(family)):
         with suppress(ts.MissingExtraError, ts.SetupError):  # It needs a package, or arguments.
             masked[task] = ts.make(task, task_rule=False).mask_source is not None
-    with_one = "Taxi|tictactoe|connect|chess|/go|holdem|rummy|hanabi"
+    with_one = r"Taxi|tictactoe|connect|chess|/go(?!al)|holdem|rummy|hanabi"
     assert masked == {task: bool(re.search(with_one, task)) for task in masked}
     assert len(masked) > 8
 

@@ -1,7 +1,9 @@
 import numpy as np
+import onnxruntime
 import pytest
 import torch
 from gymnasium import spaces
+from tensordict.nn import TensorDictSequential
 
 import torchspecs as ts
 from tests.masking.offers import Cells, Fixed
@@ -46,3 +48,31 @@ def test_a_task_with_idle_branches_is_learned(tmp_path):
     ts.register("test/cells", Cells, idle_branches=True)
     small = {"num_envs": 32, "steps": 4, "lr": 1e-2, "hidden": 32, "eval_episodes": 32}
     assert ts.train("test/cells", frames=3000, out=tmp_path, **small).mean_return == 4
+
+
+def only_the_last_order(td):
+    return [False, False, True] * 3
+
+
+def test_a_hook_need_not_know_which_branches_are_idle(tmp_path):
+    env, tiny = (
+        ts.with_mask(Cells(), idle_branches=True),
+        {"frames": 8, "steps": 8, "eval_episodes": 1},
+    )
+    ts.train(env, mask_hook=only_the_last_order, out=tmp_path, **tiny)
+    for policy in (
+        ts.load(tmp_path, mask_hook=only_the_last_order),
+        ts.MaskedQPolicy(env, mask_hook=only_the_last_order),
+        TensorDictSequential(ts.MaskHook(env, only_the_last_order), ts.MaskedPolicy(env)),
+    ):
+        steps = env.rollout(4, policy)
+        assert steps["action"].equal(2 * steps["observation"].long())
+
+
+def test_an_exported_model_takes_action_0_in_an_empty_branch(tmp_path):
+    env = ts.with_mask(Cells(), idle_branches=True)
+    path = ts.export_onnx(ts.MaskedPolicy(env, mask_hook=only_the_last_order), tmp_path / "m.onnx")
+    observation, info = Cells().reset(seed=0)
+    inputs = {"observation": observation[None], "action_mask": info["action_mask"][None]}
+    (action,) = onnxruntime.InferenceSession(path).run(["discrete_actions"], inputs)
+    assert action[0].tolist() == (2 * observation).tolist()

@@ -8,7 +8,7 @@ from tensordict import NestedKey, TensorDictBase
 from tensordict.nn import TensorDictModuleBase
 
 from torchspecs.actions.groups import Group, as_path
-from torchspecs.actions.limits import Limits, all_allowed, narrow, resolve_empty_rows
+from torchspecs.actions.limits import Limits, all_allowed, resolve_empty_rows
 from torchspecs.actions.values import read_mask
 from torchspecs.errors import SetupError
 from torchspecs.policies.hook import Narrowing
@@ -52,7 +52,7 @@ class MaskingActor(TensorDictModuleBase):
         replayed = ("next", "done") in keys and self.model.out_key in keys
         limits = self._narrowing.limits_from_env(group, tensordict)
         if not replayed:
-            limits = narrow(group, tensordict, limits, self._narrowing.hooks[group.name], "hook")
+            limits = self._narrowing.narrowed(group, tensordict, limits)
         mask = limits.mask
         assert mask is not None
         # A copy, since the model may write its mask in place.

@@ -35,6 +35,7 @@ class Actor:
         dependent: The `Dependent` functions: the env's rules, then the policy's hooks.
         unmasked: Whether the env's mask always allows everything.
         validate: Whether an agent with nothing allowed is an error.
+        idle: Whether a branch in which the env allows nothing takes action 0.
     """
 
     group: Group
@@ -45,6 +46,7 @@ class Actor:
     dependent: list[Rule]
     unmasked: bool
     validate: bool
+    idle: bool = False
 
     def __post_init__(self) -> None:
         self.hooks = self.narrowing.hooks[self.group.name]
@@ -72,7 +74,7 @@ class Actor:
 
     def apply_hooks(self, td: TensorDictBase, given: Limits) -> Limits:
         """`given`, narrowed by the hooks. A row may be left empty."""
-        return narrow(self.group, td, given, self.hooks, "hook", self.validate)
+        return self.narrowing.narrowed(self.group, td, given, self.validate)
 
     def scores_and_limits(self, td: TensorDictBase, given: Limits) -> tuple[Tensor, Limits]:
         """The net's output, and `given` narrowed by the hooks and the net. A row may be empty."""
@@ -112,6 +114,7 @@ class Actor:
         """This actor with no checks, this agent axis, and a mask that always comes from outside."""
         group, net, narrowing = copy(self.group), copy(self.net), copy(self.narrowing)
         group.agent_shape, net.group = agent_shape, group
+        narrowing.idle = False  # A graph has its own fallback for a hook that leaves nothing.
         if group.branches:
             narrowing.env_keys = [*narrowing.env_keys, group.mask_key]
             narrowing.stale_keys = narrowing.stale_keys - {group.mask_key}

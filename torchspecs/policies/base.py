@@ -62,7 +62,8 @@ class PolicyBase(TensorDictModuleBase):
             if net.declares_mask and group.mask_key not in narrowing.env_keys:
                 narrowing.stale_keys.add(group.mask_key)
             rules, is_unmasked = dependent[group.name], group.name in unmasked
-            actors.append(Actor(group, env, net, narrowing, history, rules, is_unmasked, validate))
+            flags = is_unmasked, validate, narrowing.idle
+            actors.append(Actor(group, env, net, narrowing, history, rules, *flags))
         self._set_actors(actors)
 
     def _set_actors(self, actors: Iterable[Actor]) -> None:

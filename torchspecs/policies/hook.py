@@ -14,6 +14,7 @@ from torchspecs.actions.groups import Group, groups_of
 from torchspecs.actions.history import History, history_keys
 from torchspecs.actions.limits import (
     Limits,
+    idled,
     keys_written,
     narrow,
     read_limits,
@@ -22,6 +23,7 @@ from torchspecs.actions.limits import (
 )
 from torchspecs.actions.rules import Dependent, Rules, is_network, rules_by_group
 from torchspecs.errors import SetupError
+from torchspecs.masking.action_spec import mask_info
 from torchspecs.masking.lost_mask import lost_mask
 
 
@@ -33,9 +35,11 @@ def tensor_keys(env: EnvBase) -> list[NestedKey]:
 class Narrowing(nn.Module):
     """A model's hooks, sorted by group. Hooks that are modules move and save with it."""
 
+    idle = False
+
     def __init__(self, env: EnvBase, hook: Rules) -> None:
         super().__init__()
-        self.groups = groups_of(env)
+        self.groups, self.idle = groups_of(env), mask_info(env).idle
         self.hooks = rules_by_group(hook, self.groups)
         functions = (rule.fn for rules in self.hooks.values() for rule in rules)
         owners: Iterator[Any] = (getattr(fn, "__self__", fn) for fn in functions)
@@ -51,6 +55,13 @@ class Narrowing(nn.Module):
         # TorchRL carries entries that the env does not refresh into the next step, where what a
         # hook wrote is stale.
         self.stale_keys = set(self.hook_keys) - set(self.env_keys)
+
+    def narrowed(
+        self, group: Group, td: TensorDictBase, given: Limits, validate: bool = True
+    ) -> Limits:
+        """`given`, narrowed by the hooks. A row may be left empty."""
+        limits = narrow(group, td, given, self.hooks[group.name], "hook", validate)
+        return idled(group, limits, given) if self.idle and self.hooks[group.name] else limits
 
     def keys_of(self, group: Group) -> list[NestedKey]:
         """The keys of a group's limits once its hooks have run."""
@@ -114,7 +125,7 @@ class MaskHook(TensorDictModuleBase):
         for group in self._groups:
             narrowing.require_env_keys(group, td)
             own, given = self._history.read(group, td, narrowing.stale_keys)
-            limits = narrow(group, td, given, narrowing.hooks[group.name], "hook")
+            limits = narrowing.narrowed(group, td, given)
             limits = resolve_empty_rows(group, td, limits)
             write_limits(group, td, limits)
             self._history.write(group, td, group.limit_keys, own, limits, limits, limits)

@@ -110,7 +110,7 @@ class Fallbacks:
     def __init__(self, actor: Actor, td: TensorDictBase) -> None:
         group, given = actor.group, actor.limits_from_env(td)
         if given.mask is not None:
-            opened = [own | _is_empty(own) for own in split(given.mask, group.branches)]
+            opened = [_opened(own, actor.idle) for own in split(given.mask, group.branches)]
             given = given._replace(mask=torch.cat(opened, -1))
         self.output, self.strictest = actor.scores_and_limits(td, given)
         self.is_dependent = bool(actor.dependent) or self.strictest.joint is not None
@@ -148,6 +148,12 @@ class Fallbacks:
                 empty = own_low > own_high
                 low, high = torch.where(empty, low, own_low), torch.where(empty, high, own_high)
         return low, high
+
+
+def _opened(mask: Tensor, idle: bool) -> Tensor:
+    """An empty branch allows everything, or if it is `idle` action 0 alone."""
+    empty = _is_empty(mask)
+    return mask | (empty & (torch.arange(mask.shape[-1]) == 0) if idle else empty)
 
 
 def _first_not_empty(masks: Sequence[Tensor]) -> Tensor:

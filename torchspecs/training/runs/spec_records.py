@@ -21,6 +21,7 @@ def record_specs(env: EnvBase) -> dict[str, Any]:
         **{name: _record(getattr(env, name), len(env.batch_size)) for name in _SPECS},
         "selection": selection_of(env)._asdict(),
         "unmasked": sorted(mask_info(env).unmasked),
+        "idle_branches": mask_info(env).idle,
     }
 
 
@@ -32,7 +33,7 @@ def env_from_record(record: dict[str, Any]) -> EnvSpecs:
         raise RunError(f"the checkpoint is damaged: cannot read its specs ({error!r}).") from error
     env = EnvSpecs(SimpleNamespace(device=torch.device("cpu"), batch_size=torch.Size(), **built))
     selection = Selection(**record["selection"])
-    info = MaskInfo(unmasked=frozenset(record["unmasked"]))
+    info = MaskInfo(unmasked=frozenset(record["unmasked"]), idle=record.get("idle_branches", False))
     env.observation_spec = SelectedObservations.of(built["observation_spec"], selection)
     env.full_action_spec = MaskedActionSpec.of(built["full_action_spec"], info)
     return env
