@@ -24,6 +24,7 @@ nav:
   - Quick start: index.md
   - Conventions: conventions.md
   - Guides:
+      - Finding an env's mask: finding-masks.md
       - Policies and hooks: policies.md
       - Training: training.md
       - Algorithms: algorithms.md
