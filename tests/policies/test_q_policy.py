@@ -112,3 +112,16 @@ def test_an_epsilon_that_is_no_probability_is_refused(epsilon):
 def test_continuous_actions_are_refused():
     with pytest.raises(ts.SpecError, match=r"Use ts\.MaskedPolicy"):
         ts.MaskedQPolicy(ts.with_mask(Bandit(spaces.Box(-1, 1, (2,)))))
+
+
+@pytest.mark.parametrize("epsilon", [0, 1])
+def test_many_branches_each_take_their_best_or_any_allowed_action(epsilon):
+    branches = [6, 4, 1, 7, 49] * 8
+    values = torch.tensor([-torch.inf, -1, 0, 2, torch.inf])[torch.randint(5, (sum(branches),))]
+    masks = [(torch.rand(n) < 0.4).index_fill(0, torch.randint(n, (1,)), True) for n in branches]
+    act = policy_on(spaces.MultiDiscrete(branches), values.tolist(), lambda td: masks, epsilon)
+    columns = zip(act(500)["action"].T, values.split(branches), masks, strict=True)
+    for taken, own, mask in columns:
+        allowed = mask.nonzero()[:, 0].tolist()
+        best = max(allowed, key=own.tolist().__getitem__)  # The first of equals.
+        assert taken.unique().tolist() == (allowed if epsilon else [best])

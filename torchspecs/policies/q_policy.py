@@ -9,6 +9,7 @@ from torch import Tensor
 from torchrl.envs import EnvBase
 
 from torchspecs._arguments import real_number
+from torchspecs._compat.torch import is_eager
 from torchspecs.actions.branches import branch_layout
 from torchspecs.actions.dependent import NextBranchMask
 from torchspecs.actions.groups import Group, groups_of
@@ -20,6 +21,9 @@ from torchspecs.errors import SpecError
 from torchspecs.policies.actor import Actor
 from torchspecs.policies.base import PolicyBase, is_greedy
 from torchspecs.policies.group_net import Nets
+
+# Above this many, one pass over all branches is faster than a walk.
+_MOST_BRANCHES_WALKED = 8
 
 
 class MaskedQPolicy(PolicyBase):
@@ -110,6 +114,8 @@ def best_choices(
     assert limits.mask is not None
     if masks is None and len(branches) == 1:
         return Path(_argmax(values, limits.mask, explores).unsqueeze(-1), limits.mask)
+    if masks is None and len(branches) > _MOST_BRANCHES_WALKED and is_eager():
+        return Path(_argmax_by_branch(values, limits.mask, explores, branches), limits.mask)
     by_branch = values.split(list(branches), -1)
     if masks is not None and limits.joint is not None and not masks.functions:
         joint = limits.joint.flatten(-len(branches))
@@ -125,8 +131,25 @@ def best_choices(
 
 
 def _argmax(values: Tensor, mask: Tensor, explores: Tensor | None) -> Tensor:
+    return _ranked(values, mask, explores).max(-1).indices
+
+
+def _argmax_by_branch(
+    values: Tensor, mask: Tensor, explores: Tensor | None, branches: tuple[int, ...]
+) -> Tensor:
+    ranked = _ranked(values, mask, explores)
+    _, first, owner = branch_layout(branches, values.device)
+    owners, shape = owner.expand_as(ranked), (*ranked.shape[:-1], len(branches))
+    best = ranked.new_full(shape, -math.inf).scatter_reduce(-1, owners, ranked, "amax")
+    size = len(owner)
+    columns = torch.where(ranked == best[..., owner], torch.arange(size, device=owner.device), size)
+    return columns.new_full(shape, size).scatter_reduce(-1, owners, columns, "amin") - first
+
+
+def _ranked(values: Tensor, mask: Tensor, explores: Tensor | None) -> Tensor:
+    """Values in which every allowed action is above every forbidden one."""
     if explores is not None:
         values = torch.where(explores, torch.rand(values.shape, device=values.device), values)
     # Several times faster than `where`. Made finite, an allowed -inf stays above the forbidden.
     ceiling = (mask.byte() - 0.5).mul_(math.inf)
-    return torch.minimum(values.nan_to_num(nan=math.inf), ceiling).max(-1).indices
+    return torch.minimum(values.nan_to_num(nan=math.inf), ceiling)
