@@ -1,10 +1,10 @@
 """Which observations a network sees, and how they become one vector."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import torch
-from tensordict import NestedKey
+from tensordict import NestedKey, TensorDictBase
 from torch import Tensor, nn
 from torch.nn.functional import embedding
 from torchrl import data as specs
@@ -63,6 +63,20 @@ def image_refusal(images: Mapping[NestedKey, ImageLayout], reason: str) -> Setup
         f"{dotted(key)!r} is an image of shape {list(layout.shape)}, and {reason}. Start the net"
         " with ts.ObservationEncoder(env), leave `net` out, or select only mlp_keys."
     )
+
+
+def check_input_shapes(env: EnvBase, keys: Iterable[NestedKey], td: TensorDictBase) -> None:
+    """Raise if one of these observations in `td` has another size than `env`'s spec gives it."""
+    offered = dict(env.observation_spec.items(True, True))
+    for key in keys:
+        if key in offered and isinstance(value := td.get(key, None), Tensor):
+            shape, expected = value.shape[td.ndim :], offered[key].shape[len(env.batch_size) :]
+            if -1 not in expected and math.prod(shape) != math.prod(expected):
+                raise SpecError(
+                    f"the observation {key!r} has shape {list(shape)} in each env, and its spec"
+                    f" says {list(expected)}. Correct the env's observation_spec, and build the"
+                    " policy on ts.with_mask(env)."
+                )
 
 
 def category_sizes(spec: specs.TensorSpec) -> tuple[int, ...]:

@@ -18,6 +18,7 @@ from torchspecs.actions.rules import Dependent, Rule, Rules
 from torchspecs.errors import MaskWarning, SetupError
 from torchspecs.masking.action_spec import mask_info
 from torchspecs.masking.lost_mask import lost_mask
+from torchspecs.networks.inputs import check_input_shapes
 from torchspecs.policies.actor import Actor
 from torchspecs.policies.env_specs import EnvSpecs
 from torchspecs.policies.group_net import GroupNet, Nets, group_nets
@@ -104,7 +105,11 @@ class PolicyBase(TensorDictModuleBase):
                 f" {type(tensordict).__name__}. Call it as policy(env.reset())."
             )
         for actor in self._actors.values():
-            self._act(actor, tensordict)
+            try:
+                self._act(actor, tensordict)
+            except RuntimeError:
+                check_input_shapes(actor.env, actor.net.in_keys, tensordict)
+                raise
         return tensordict
 
     def _act(self, actor: Actor, td: TensorDictBase) -> None:
