@@ -3,6 +3,7 @@
 set -euo pipefail
 tests=(
   tests/{compat,masking,missions,observations,stored}
+  tests/envs/test_torchrl_games.py
   tests/losses/test_{dqn,factory,ppo,sac,team,turns}.py
   tests/policies/test_{quick,second_call}.py
   tests/training/test_learning.py::test_ppo_learns_with_the_mask_and_not_without

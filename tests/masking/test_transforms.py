@@ -109,7 +109,7 @@ LOSING = [
 @pytest.fixture(params=LOSING)
 def lossy(request):
     transform = request.param()
-    around = Compose(envs.RewardScaling(0, 2), Compose(transform), StepCounter())
+    around = Compose(envs.RewardScaling(0, 2), transform, StepCounter())
     cause = rf"\b{type(transform).__name__} removes or renames the mask 'action_mask'"
     return TransformedEnv(ts.with_mask(Ring()), around), cause
 
@@ -148,6 +148,13 @@ def test_train_and_check_name_the_transform(lossy, tmp_path):
     (finding,) = ts.check(env, always(3), steps=4).findings
     assert finding.code == "dropped-mask"
     assert re.findall(r"\((\w+)\)", finding.problem) == [cause.split()[0].removeprefix(r"\b")]
+
+
+def test_the_transform_is_named_in_an_inner_layer_too():
+    inner = TransformedEnv(ts.with_mask(Ring()), LOSING[0](), auto_unwrap=False)
+    env = TransformedEnv(inner, StepCounter(), auto_unwrap=False)
+    with pytest.raises(ts.IllegalActionError, match="ExcludeTransform removes"):
+        env.rollout(1, always(3))
 
 
 def test_a_transform_that_does_no_harm_is_not_blamed():

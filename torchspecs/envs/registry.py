@@ -21,6 +21,8 @@ SIMULATORS = {
     "torchrl.envs.libs.vmas.VmasWrapper": ".vmas.adapter:TorchRLVmas",
     "rl4co.envs.common.base.RL4COEnvBase": ".rl4co.adapter:Rl4co",
     "jaxmarl.environments.smax.heuristic_enemy_smax_env.EnemySMAX": ".smax.adapter:Smax",
+    "torchrl.envs.libs.openspiel.OpenSpielWrapper": ".torchrl_games:OpenSpiel",
+    "torchrl.envs.custom.chess.ChessEnv": ".torchrl_games:Chess",
     "torchrl.envs.batched_envs.BatchedEnvBase": ".torchrl_envs:TorchRLBatch",
     "torchrl.envs.common.EnvBase": ".torchrl_envs:TorchRLEnv",
     "gymnasium.vector.vector_env.VectorEnv": ".gym.vector:GymVector",
