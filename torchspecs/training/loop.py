@@ -15,6 +15,7 @@ from torchspecs.training.collection import Batches
 from torchspecs.training.evaluation import Evaluation, evaluate
 from torchspecs.training.progress import BatchFigures, Progress, Row
 from torchspecs.training.recipe import EnvRecipe
+from torchspecs.training.rewards import check_rewards
 from torchspecs.training.runs.folder import RunFolder
 from torchspecs.training.runs.loading import load_weights
 
@@ -80,6 +81,8 @@ class Training:
         while progress.frames < options.frames:
             start = time.perf_counter()
             batch = batches.collect()
+            if not progress.frames:
+                check_rewards(self._eval_env, batch)
             learned = self.algorithm.update(batch, progress.frames / options.frames)
             progress.frames += batch.numel()
             row, illegal = figures.read(batch)
