@@ -66,6 +66,10 @@ def codes(report, severity):
     return {finding.code for finding in report.findings if finding.severity == severity}
 
 
+def as_generator(mask):
+    yield from as_indices(mask)
+
+
 CERTAIN = {
     'info["valid_actions"]': ("info", "valid_actions", as_indices),
     'info["legal_action_mask"]': ("info", "legal_action_mask", as_int8),
@@ -76,6 +80,7 @@ CERTAIN = {
     "get_avail_actions()": ("method", "get_avail_actions", as_int8),
     "get_action_mask()": ("method", "get_action_mask", as_int8),
     "legal_actions()": ("method", "legal_actions", as_indices),
+    "valid_actions()": ("method", "valid_actions", as_generator),
     "attribute action_mask": ("attribute", "action_mask", as_int8),
     "attribute available_actions": ("attribute", "available_actions", as_indices),
 }
@@ -210,6 +215,13 @@ def test_tic_tac_toe_gets_the_line_that_makes_it_legal():
         60, break_when_any_done=False
     )
     assert (steps["board"].flatten(-2).gather(-1, steps["action"][:, None]) == -1).all()
+
+
+def test_of_two_masks_that_differ_the_user_chooses():
+    simulator = Fixed(FOUR, available_actions=[0, 1, 2, 3], legal_actions=[2])
+    with pytest.raises(ts.MaskShapeError, match='mask="available_actions" or mask="legal_actions"'):
+        ts.with_mask(simulator)
+    assert ts.with_mask(simulator, mask="legal_actions").rollout(5)["action"].tolist() == [2] * 5
 
 
 def test_an_unknown_method_is_never_called():

@@ -49,6 +49,7 @@ def played(space, value, steps, **options):
         range(0, 4, 3),
         np.array([0, 3], np.int32),
         torch.tensor([0, 3]),
+        np.array([0.0, 3.0]),
     ],
     ids=repr,
 )
@@ -75,6 +76,25 @@ def test_indices_are_the_simulators_own_numbers():
     space = spaces.Discrete(3, start=-1)
     assert mask_of(space, [-1, 1], "legal_actions") == [T, F, T]
     assert set(played(space, [T, T, F], 40)) == {-1, 0}
+
+
+def test_the_indices_of_the_only_discrete_part_need_no_nesting():
+    space = spaces.Dict(aim=spaces.Box(0, 1, (2,)), move=FOUR)
+    assert mask_of(space, [0, 3], "legal_actions") == [T, F, F, T]
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "cause"),
+    [
+        ("valid_actions", [0, 7], r"numbers.*sizes \[4\]"),
+        ("valid_actions", [0, 2, -1, -1], 'mask_form="indices"'),
+        ("valid_actions", ["e2e4"], "function that converts"),
+        ("mask", [0, -np.inf, 0, 0], "added to the logits"),
+    ],
+)
+def test_a_mask_that_cannot_be_read_gets_a_warning_with_the_cause(name, value, cause):
+    with pytest.warns(ts.MaskWarning, match=cause):
+        mask_of(FOUR, value, name)
 
 
 def test_a_list_of_indices_keeps_its_reading_when_a_later_one_looks_like_bools():

@@ -175,10 +175,11 @@ class MaskReader:
 
     def misfit(self, value: Any) -> MaskShapeError | MaskValueError:
         """The error for a value that cannot be read."""
-        expected = self.layout or FORMS[self._form or "allowed"][0]
+        listed = not self._named_mask and _has_other_numbers(value)
+        expected = self.layout or FORMS[self._form or ("indices" if listed else "allowed")][0]
         others = {
             layout.form: layout.meaning
-            for layout in _fitting(value, self._parts, (RESHAPED, TABLE, FLAT_TABLE, INDICES))
+            for layout in _fitting(value, self._parts, (RESHAPED, TABLE, FLAT_TABLE, PADDED))
             if self.layout is None and layout.form != self._form
         }
         hint = "".join(f' If it holds {m}, pass mask_form="{f}".' for f, m in others.items())
@@ -187,13 +188,19 @@ class MaskReader:
                 read_mask(value, self._parts, {}, self._subject)
             except (MaskShapeError, MaskValueError) as error:
                 return type(error)(f"{error}{hint}")
-        reason = "as in its first state" if self.layout else f'as mask_form="{self._form}" says'
+        reason = f'as mask_form="{self._form}" says' if self._form else "as its name says"
+        reason = "as in its first state" if self.layout else reason
         starts = [start for part in self._parts for start in part.start]
         return (MaskValueError if expected.form == "indices" else MaskShapeError)(
             f"{self._subject} {_shown(value)}; expected {expected.meaning}, {reason}. The action's"
             f" branches have the sizes {list(self._branches)!r:.80}, and count from"
             f" {starts or 0!r:.80}.{hint}"
         )
+
+
+def _has_other_numbers(value: Any) -> bool:
+    array = numbers(value)
+    return array is not None and not np.isin(array, (0, 1)).all()
 
 
 def _shown(value: Any) -> str:

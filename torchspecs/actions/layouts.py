@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from itertools import accumulate
 from typing import Any
@@ -113,6 +114,10 @@ def indices(value: Any, parts: Parts, inverted: bool, padded: bool = False) -> n
     def of_part(given: Any, part: ActionPart) -> np.ndarray:
         return _by_branch(given, part, lambda *branch: of_branch(*branch) ^ inverted)
 
+    if len(branches_of(parts)) == 1:  # It need not be nested like the space.
+        (part,) = (part for part in parts if part.branches)
+        with suppress(MisfitError):
+            return of_branch(value, part.branches[0], (part.start or [0])[0]) ^ inverted
     return np.concatenate(list(_by_part(value, parts, 0, of_part)))
 
 
@@ -148,7 +153,9 @@ def whole_numbers(value: Any) -> np.ndarray:
     if isinstance(value, Collection) and not hasattr(value, "shape"):
         value = list(value)
     array = numbers(value)
-    if array is None or not array.ndim or (array.size and array.dtype.kind not in "iu"):
+    if array is None or not array.ndim or (array.size and array.dtype == bool):
+        raise MisfitError
+    if array.dtype.kind == "f" and not (np.isfinite(array) & (array == array.round())).all():
         raise MisfitError
     return array.astype(np.int64)
 

@@ -78,10 +78,15 @@ class Place:
 
     def _from(self, simulator: Any, *arguments: Any) -> Any:
         if self.function:
-            return self.function(simulator.unwrapped if self.unwrapped else simulator)
+            return _listed(self.function(simulator.unwrapped if self.unwrapped else simulator))
         value = getattr(simulator, self.name, ABSENT)
         value = member(simulator, self.name) if value is ABSENT else value
-        return value(*arguments) if self.kind == "method" else value
+        return _listed(value(*arguments)) if self.kind == "method" else value
+
+
+def _listed(value: Any) -> Any:
+    """A generator's items, since it can be read only once."""
+    return list(value) if hasattr(value, "__next__") else value
 
 
 def entry_text(key: str | tuple[str, ...], prefix: tuple[str, ...]) -> str:

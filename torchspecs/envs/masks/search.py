@@ -69,9 +69,11 @@ class Search:
             return source, Found(str(place), as_asked=True)
         keys = [".".join(place.path) for place in self._entries]
         known = (*keys, *(name for name in self._members if name[0] != "_"))
-        for place in self._certain_places():
-            if adopted := self._adopted(place):
-                return adopted, Found(str(place), known=known)
+        sources = filter(None, map(self._adopted, self._certain_places()))
+        if first := next(sources, None):
+            if doubt := self._disagreement(first, sources):
+                return None, Found(suspects=(doubt,), known=known)
+            return first, Found(str(first.place), known=known)
         self._look_for_suspects()
         suspects = sorted(self._suspects.values(), key=lambda suspect: -suspect.doubt)
         return None, Found(suspects=tuple(suspects), known=known)
@@ -170,6 +172,18 @@ class Search:
             return None
         return source
 
+    def _disagreement(self, first: Source, others: Iterator[Source]) -> Suspect | None:
+        """Two masks that differ. With several agents, one may be for whoever is to move."""
+        if self._is_standard(first.place) or type(self.simulator) is Seat:
+            return None
+        for other in others:
+            one, two = (each.reader.read([self._value(each.place)]) for each in (first, other))
+            if one.shape == two.shape and (one != two).any():
+                lines = " or ".join(f"mask={self._text_of(each.place)}" for each in (first, other))
+                problem = f"the env offers two masks that differ, {first.place} and {other.place}."
+                return Suspect(Doubt.AMBIGUOUS, problem, f"Say which is right: pass {lines}.")
+        return None
+
     def _is_table_of_actions(self, place: Place, value: Any) -> bool:
         """Whether it may be a fixed list of what each action does, such as ["up", "down"]."""
         branches = branches_of(self.parts)
@@ -201,6 +215,10 @@ class Search:
         fits = bool(tables_that_fit(value, self.parts))
         if fits and (names.could_be_mask(name) or names.is_certain(name)):
             self._suspect(place, Doubt.NAME)
+        elif names.suggests_mask(name) and _is_added_to_logits(value, self.parts):
+            problem = f"The env's {place} looks like a mask that is added to the logits."
+            fix = f"Pass a function that compares it with 0: mask=lambda env: ... {SILENCE}"
+            self._suspects.setdefault(name, Suspect(Doubt.NAME, problem, fix))
         elif names.suggests_actions(name):
             listed = bool(self._source(place).reader.readings(value))
             fixed = self._is_table_of_actions(place, value)
@@ -209,12 +227,15 @@ class Search:
         elif fits and place.is_entry and _looks_like_a_mask(place, value):
             self._suspect(place, Doubt.SHAPE)
 
+    def _text_of(self, place: Place) -> str:
+        """The shortest value of `mask` that names this place, in quotes."""
+        alike = [other for other in self._entries if other != place and other.name == place.name]
+        return _quoted(str(place) if alike else ".".join(place.path))
+
     def _suspect(
         self, place: Place, doubt: Doubt, remark: str = "", needed: Collection[str] = ()
     ) -> None:
-        alike = [other for other in self._entries if other.path == place.path]
-        text = str(place) if len(alike) > 1 else ".".join(place.path)
-        line = _calling(place.name, needed) if needed else f"mask={_quoted(text)}"
+        line = _calling(place.name, needed) if needed else f"mask={self._text_of(place)}"
         fix = f"To adopt it: ts.with_mask(env, {line})"
         if names.suggests_forbidden(place.name):
             fix += ', with mask_form="forbidden" if it marks what is not allowed'
@@ -248,6 +269,11 @@ def _looks_like_a_mask(place: Place, value: Any) -> bool:
         return flat.dtype.itemsize == 1 or (len(flat) > 2 and not flat.all())
     # A single 1 in an observation is a one-hot position.
     return flat.dtype.itemsize == 1 and flat.sum() > 1
+
+
+def _is_added_to_logits(value: Any, parts: Parts) -> bool:
+    array = numbers(value)
+    return array is not None and array.shape == (sum(branches_of(parts)),) and array.max() == 0
 
 
 def _arrays_in(value: Any) -> Iterator[np.ndarray]:
