@@ -40,6 +40,7 @@ nav:
       - VMAS: vmas.md
       - SMAX: smax.md
       - rl4co: rl4co.md
+      - EnvPool: envpool.md
       - PettingZoo: pettingzoo.md
       - Unity: unity.md
       - Godot: godot.md

@@ -13,6 +13,7 @@ from torchspecs.errors import MissingExtraError
     ("package", "task", "steps"),
     [
         ("rl4co", "rl4co/tsp", r"\.\[rl4co\]"),
+        ("envpool", "envpool/Snake-v1", r"\.\[envpool\]"),
         ("jaxmarl", "smax/3m", r"\[smax\].*--no-deps jaxmarl"),
     ],
 )

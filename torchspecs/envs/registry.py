@@ -25,6 +25,7 @@ SIMULATORS = {
     "torchrl.envs.custom.chess.ChessEnv": ".torchrl_games:Chess",
     "torchrl.envs.batched_envs.BatchedEnvBase": ".torchrl_envs:TorchRLBatch",
     "torchrl.envs.common.EnvBase": ".torchrl_envs:TorchRLEnv",
+    "envpool": ".envpool.adapter:Pool",
     "gymnasium.vector.vector_env.VectorEnv": ".gym.vector:GymVector",
     "stable_baselines3.common.vec_env.dummy_vec_env.DummyVecEnv": ".gym.adapter:Sb3Batch",
     "smarts": ".smarts.adapter:Smarts",

@@ -25,7 +25,7 @@ from torchspecs.tasks.task import Task
 
 ENTRY_POINT_GROUP = "torchspecs.tasks"
 # Each prefix has a module here with `names()` and `task(name)`.
-_FAMILIES = ("gym", "vmas", "pettingzoo", "rl4co", "smax")
+_FAMILIES = ("gym", "vmas", "pettingzoo", "rl4co", "smax", "envpool")
 
 _registered: dict[str, Task] = {}
 
@@ -123,7 +123,7 @@ def make(
     """Build a task's env, mask included.
 
     Args:
-        task_id: "gym/<id>", "vmas/<scenario>", "pettingzoo/<name>", or a registered id.
+        task_id: One of `list_tasks()`, such as "gym/<id>" or "envpool/<id>".
         num_envs: The size of the batch. By default there is no batch axis, except in VMAS.
         seed: Seeds the env.
         device: Where its tensors live.

@@ -1,0 +1,1 @@
+"""EnvPool's batches of C++ envs."""
