@@ -150,11 +150,14 @@ def test_a_seed_does_not_cut_short_the_episodes_that_go_on():
     assert env.rand_step(td)["next", "step_count"].tolist() == [1, 2, 2]
 
 
-@pytest.mark.parametrize("name", ["Tetris-v0", "GardnerChess-v1", "IntersectionMultiAgent-v0"])
+@pytest.mark.parametrize(
+    "name", ["Tetris-v0", "GardnerChess-v1", "IntersectionMultiAgent-v0", "LqrLqr21-v1"]
+)
 @pytest.mark.parametrize("num_envs", [None, 2])
 def test_the_env_keeps_to_its_specs(name, num_envs):
     env = make(name, num_envs)
     check_env_specs(env)
+    assert env.observation_spec.is_in(env.reset().select(*env.observation_spec.keys(True, True)))
     assert env.batch_size == ((2,) if num_envs else ())
 
 

@@ -7,6 +7,9 @@ from gymnasium import spaces
 
 from torchspecs.actions.read_spaces import MAX_SIZE
 
+# C++ calls the smallest positive float `min`. As a bound, it would leave out even 0.
+_NO_LOWER_BOUND = [float(np.finfo(kind).tiny) for kind in (np.float32, np.float64)]
+
 
 def action_space(space: Any) -> Any:
     """A `Box` of integers, which is how EnvPool writes several choices, as a `MultiDiscrete`."""
@@ -23,7 +26,6 @@ def observation_space(space: Any, name: str = "") -> Any:
         return spaces.Dict([(key, observation_space(part, key)) for key, part in space.items()])
     if isinstance(space, spaces.Discrete) and name == "step_count":
         return spaces.Discrete(space.n + 1)  # Some count to n, in the step that runs out of time.
-    # C++ calls the smallest positive float `min`, so "no bound" would leave out even 0.
-    if isinstance(space, spaces.Box) and (space.low == np.finfo(np.float32).tiny).any():
-        return spaces.Box(-np.inf, np.inf, space.shape)
+    if isinstance(space, spaces.Box) and np.isin(space.low, _NO_LOWER_BOUND).any():
+        return spaces.Box(-np.inf, np.inf, space.shape, space.low.dtype.type)
     return space
