@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
+from torchrl.data import Composite
 
 from torchspecs._arguments import checked_seed
 from torchspecs.envs.codecs import Arrays
@@ -37,6 +38,7 @@ class Adapter(Simulation):
         mask_source: Where the masks come from, if the adapter writes them itself.
         batched: False if the TorchRL env is to drop the env axis, of size 1.
         root: The envs' done flags; for a single agent, its group.
+        root_spec: What one env has in `root` beside its groups, such as a global "state".
         restarted: The envs that began a new episode by themselves in the last step.
     """
 
@@ -46,6 +48,7 @@ class Adapter(Simulation):
     batched = True
     mask_source: str | None = None
     device: Any = "cpu"
+    root_spec: Composite | None = None
 
     def __init__(
         self, simulators: Sequence[Any], groups: Mapping[str, AgentGroup], *, started: bool = False

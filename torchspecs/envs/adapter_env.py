@@ -49,7 +49,9 @@ class AdapterEnv(PickledWhole, EnvBase):
     def _find_masks(self, request: MaskRequest | None) -> None:
         """Have the adapter search for its masks, and give those their specs."""
         self.adapter.find_masks(request)
-        self.observation_spec = self._spec({n: g.spec for n, g in self.adapter.groups.items()})
+        root = {} if self.adapter.root_spec is None else {"": self.adapter.root_spec}
+        groups = {name: group.spec for name, group in self.adapter.groups.items()}
+        self.observation_spec = self._spec(root | groups)
 
     def _on_arrays(self) -> ArrayEnv | None:
         """This env on arrays; None off the CPU, or if a subclass steps in its own way."""

@@ -7,11 +7,11 @@ from typing import Any
 
 from tensordict import TensorDictBase
 from torch import Tensor
-from torchrl.envs import EnvBase
 
 from torchspecs._compat.jaxmarl import import_smax
 from torchspecs._compat.source import registry_names
 from torchspecs._extras import require
+from torchspecs.envs.adapter import Adapter
 from torchspecs.errors import SetupError, TorchSpecsError, unknown_name
 from torchspecs.tasks.task import Task
 
@@ -41,7 +41,7 @@ def task(name: str) -> Task:
     return Task(build, train_defaults=_TRAIN_DEFAULTS, figures=_figures, render_kwargs={})
 
 
-def _build(name: str, scenario: Any, num_envs: int | None, **kwargs: Any) -> EnvBase:
+def _build(name: str, scenario: Any, num_envs: int | None, **kwargs: Any) -> Adapter:
     smax = import_smax()
     from torchspecs.envs.smax.adapter import Smax  # It imports JAX.
 
@@ -59,7 +59,7 @@ def _build(name: str, scenario: Any, num_envs: int | None, **kwargs: Any) -> Env
     if options["attack_mode"] not in _ATTACK_MODES:  # JaxMARL would read it as "closest".
         raise SetupError(unknown_name("attack_mode", options["attack_mode"], _ATTACK_MODES))
     try:
-        return Smax.adapt(_simulator(pickle.dumps((scenario, sorted(options.items())))), num_envs)
+        return Smax(_simulator(pickle.dumps((scenario, sorted(options.items())))), num_envs)
     except TorchSpecsError:
         raise
     except (AssertionError, LookupError, TypeError, ValueError) as error:

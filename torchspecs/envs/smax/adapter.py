@@ -6,10 +6,8 @@ import numpy as np
 import torch
 from gymnasium import spaces
 from torchrl.data import Categorical, Composite, Unbounded
-from torchrl.envs import EnvBase
 
 from torchspecs.envs.adapter import Adapter, ByGroup
-from torchspecs.envs.adapter_env import AdapterEnv
 from torchspecs.envs.codecs import as_array
 from torchspecs.envs.smax.battles import battles_of
 from torchspecs.envs.tables import AgentGroup
@@ -48,15 +46,8 @@ class Smax(Adapter):
         )
         super().__init__([], {"agents": self._allies})
         self.root.arrays["state"] = batch.world_state.astype(np.float32)
-
-    @classmethod
-    def adapt(cls, env: Any, num_envs: int | None = None) -> EnvBase:
-        adapted = AdapterEnv(adapter := cls(env, num_envs))
-        shape = (*adapted.batch_size, adapter.root.arrays["state"].shape[1])
-        spec = adapted.observation_spec.clone()
-        spec["state"] = Unbounded(torch.Size(shape), dtype=torch.float32)
-        adapted.observation_spec = spec
-        return adapted
+        state = Unbounded(batch.world_state.shape[1:], dtype=torch.float32)
+        self.root_spec = Composite(state=state)
 
     @property
     def simulators(self) -> list[Any]:
