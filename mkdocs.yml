@@ -39,6 +39,7 @@ nav:
       - Gymnasium and TorchRL: gymnasium.md
       - VMAS: vmas.md
       - SMAX: smax.md
+      - SMAC-style envs: smac.md
       - rl4co: rl4co.md
       - EnvPool: envpool.md
       - PettingZoo: pettingzoo.md

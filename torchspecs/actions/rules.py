@@ -81,6 +81,13 @@ class Bounds(Rule):
 Rules: TypeAlias = "Callable[..., Any] | Rule | Mapping[Any, Rules] | Iterable[Rules] | None"
 
 
+def any_rule(rules: Rules) -> bool:
+    """Whether there is any rule among these."""
+    if isinstance(rules, Mapping):
+        rules = list(rules.values())
+    return any(map(any_rule, rules)) if isinstance(rules, list | tuple) else rules is not None
+
+
 def rules_by_group(rules: Rules, groups: Mapping[str, Group]) -> dict[str, list[Rule]]:
     """Sort a function, a `{group: fn}` or a list of those by group, and check that each fits."""
     found: dict[str, list[Rule]] = {name: [] for name in groups}

@@ -10,6 +10,8 @@ from torchspecs.envs.adapter_env import AdapterEnv
 from torchspecs.envs.gym.conversions import how_to_convert
 from torchspecs.envs.masks.request import MaskRequest
 from torchspecs.envs.simulation import Simulation
+from torchspecs.envs.smac.adapter import SmacBatch
+from torchspecs.envs.smac.interface import is_smac_style
 from torchspecs.errors import SetupError
 
 # A class of the env, or the package that defines one, and the `Simulation` that takes it. The
@@ -42,12 +44,15 @@ def _kind_of(env: Any) -> Any:
     classes = [*type(env).__mro__, *type(inner).__mro__]
     names = {f"{cls.__module__}.{cls.__name__}" for cls in classes}
     names |= {cls.__module__.partition(".")[0] for cls in classes}
-    for name, kind in SIMULATORS.items():
-        if name in names:
-            return pkgutil.resolve_name(f"torchspecs.envs{kind}" if kind[0] == "." else kind)
+    known = next((name for name in SIMULATORS if name in names), None)
+    # These have no class in common, only their methods.
+    if known in (None, "gymnasium.core.Env") and is_smac_style(env):
+        return SmacBatch
+    if kind := SIMULATORS.get(known or ""):
+        return pkgutil.resolve_name(f"torchspecs.envs{kind}" if kind[0] == "." else kind)
     raise SetupError(
         f"got {env!r:.60}, a {type(env).__name__}; expected a TorchRL, Gymnasium, PettingZoo, VMAS,"
-        f" ML-Agents or SMARTS env.{how_to_convert(env, names)}"
+        f" ML-Agents, SMARTS, EnvPool or SMAC-style env.{how_to_convert(env, names)}"
     )
 
 

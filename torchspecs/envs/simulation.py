@@ -84,6 +84,10 @@ class Simulation:
     def simulator(self) -> Any:
         return next(iter(self.simulators), None)
 
+    def as_one_agent(self) -> "Simulation | None":
+        """An adapter that plays the whole team as one agent, if the simulators allow that too."""
+        return None
+
     def usable_seed(self, seed: int) -> int:
         """A seed of any size, as one that the env's own `set_seed` takes."""
         return seed

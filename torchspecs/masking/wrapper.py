@@ -1,13 +1,15 @@
 """`with_mask`: finds the env's own mask, says what it could not adopt, and adds the transform."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import partial
 from typing import Any, Literal
 
 from torchrl.envs import EnvBase
 
 from torchspecs._compat.python import warn_caller
-from torchspecs.actions.rules import Rules
+from torchspecs.actions.rules import Rules, any_rule
+from torchspecs.envs.adapter_env import AdapterEnv
 from torchspecs.envs.masks.request import Doubt, Found, MaskPlace, MaskRequest
 from torchspecs.envs.registry import simulation_of, to_torchrl
 from torchspecs.envs.torchrl_envs import TorchRLBatch
@@ -74,7 +76,10 @@ def masked(
     if again := is_masked(env):
         base, own = env, OwnMasks({}, {})
     else:
-        base, own = _searched(to_torchrl(env, request), request, on_illegal)
+        env = to_torchrl(env, request)
+        if (single := _as_one_agent(env, rule, request, on_illegal)) is not None:
+            return single
+        base, own = _searched(env, request, on_illegal)
         _refuse_unmet_request(request, own.found)
     transform = MaskTransform(base, rule, request, own, checked=on_illegal == "raise")
     natives = simulation_of(base).native_masks
@@ -85,6 +90,19 @@ def masked(
             _report(own.found[name], name, has_rule=bool(rules), quiet=quiet)
     warn_of_unchecked_steps(base, transform)
     return wrap(base, transform)
+
+
+def _as_one_agent(
+    env: EnvBase, rule: Rules, request: MaskRequest, on_illegal: OnIllegal
+) -> EnvBase | None:
+    """A team with tuple spaces as one agent, masked, if that is what `rule` was written for."""
+    if type(env) is AdapterEnv and any_rule(rule) and (one := env.adapter.as_one_agent()):
+        # A rule for the team fails here. So does a broken one, which then fails for the caller.
+        with suppress(Exception):
+            single = masked(to_torchrl(one, request).to(env.device), rule, request, on_illegal)
+            single.reset()
+            return single
+    return None
 
 
 def is_masked(env: Any) -> bool:

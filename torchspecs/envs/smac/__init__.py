@@ -1,0 +1,1 @@
+"""Envs with the interface of the StarCraft Multi-Agent Challenge (SMAC)."""
