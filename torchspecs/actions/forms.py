@@ -92,6 +92,9 @@ def _may_be_indices(value: Any, parts: Parts, named_mask: bool) -> bool:
     if isinstance(value, set | frozenset | range):
         return True
     array = numbers(value)
+    if array is not None and array.ndim == 2 and np.isin(array, (0, 1)).all():
+        # A longer row would list an action twice, unless it is one whole combination.
+        return not named_mask and (array.shape[1] <= 2 or array.shape[1] == len(branches_of(parts)))
     if array is None or array.ndim != 1 or not array.size:
         return not named_mask
     if np.isin(array, (0, 1)).all():
