@@ -147,6 +147,9 @@ def test_a_rule_for_the_team_as_one_agent_keeps_its_reading():
 
 
 def test_one_agent_with_tuple_spaces_and_a_mask_of_its_own_stays_one_agent():
+    vector = ts.with_mask(gymnasium.vector.SyncVectorEnv([Lite] * 2))
+    assert vector.rollout(4)["action_mask"].shape == (2, 4, 15)
+
     def flat(self):
         return np.concatenate(Lite.get_avail_actions(self))
 
