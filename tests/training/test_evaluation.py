@@ -2,6 +2,7 @@ import gymnasium as gym
 import pytest
 import torch
 from gymnasium import spaces
+from torchrl.envs import ParallelEnv
 
 import torchspecs as ts
 from tests.losses.games import Market
@@ -72,3 +73,12 @@ def test_an_env_may_refill_its_reward_tensor():
     env = ts.with_mask(Refilling(envs=2))
     result = evaluate(env, ts.MaskedPolicy(env), 60)
     assert (result.mean_return, result.standard_error) == (1 + 2 + 3, 0)
+
+
+@pytest.mark.slow
+def test_a_parallel_env_is_evaluated():
+    env = ts.with_mask(ParallelEnv(2, lambda: ts.with_mask(Ring(length=2)), mp_start_method="fork"))
+    try:
+        assert evaluate(env, ts.MaskedPolicy(env), 4).mean_return == 2
+    finally:
+        env.close(raise_if_closed=False)

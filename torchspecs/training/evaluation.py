@@ -16,6 +16,7 @@ from torchrl.envs import EnvBase, ExplorationType, set_exploration_type
 from torchspecs.actions.groups import Group, groups_of
 from torchspecs.actions.limits import where_rows
 from torchspecs.envs.registry import simulation_of
+from torchspecs.envs.wrapped import layers
 from torchspecs.policies.base import mask_source
 from torchspecs.tasks.task import StepFigures
 from torchspecs.training.episodes import EpisodeSums, mask_figures
@@ -119,7 +120,8 @@ def evaluate(
     rollouts, size, groups = rollouts_of(env, on_step), env.batch_size.numel(), groups_of(env)
     rollouts.reset()
     quota = (episodes - torch.arange(size, device=env.device) + size - 1) // size
-    has_missions = hasattr(env, "mission_name")
+    # The classes are asked: the workers of a ParallelEnv die of an unknown attribute.
+    has_missions = any(hasattr(type(layer), "mission_name") for layer in layers(env))
     trackers = [
         _GroupEpisodes(group, quota, has_missions=has_missions) for group in groups.values()
     ]
