@@ -17,3 +17,16 @@ def rebuilt(pool: Any, **changes: Any) -> Any:
 def reset_without_waiting(pool: Any, envs: Any) -> None:
     """`pool.async_reset()` for some envs, given as an int32 array."""
     pool._reset(envs)
+
+
+def records_for_pictures_in_vain(pool: Any) -> bool:
+    """Whether `step` copies each env's state in Python, for a `render` that is turned off."""
+    modules = {getattr(method, "__module__", None) for method in (pool.reset, pool.step)}
+    return pool.render_mode is None and modules == {"envpool.jumanji.jumanji_render"}
+
+
+def receive(pool: Any, *, reset: bool = False) -> Any:
+    """`pool.recv`, without that record."""
+    from envpool.python.envpool import EnvPoolMixin
+
+    return EnvPoolMixin.recv(pool, reset=reset)

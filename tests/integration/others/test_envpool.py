@@ -197,6 +197,13 @@ def test_with_mask_drives_the_users_own_pool_and_a_seed_keeps_its_settings():
     assert env.render().shape == (24, 32, 3)
 
 
+@pytest.mark.parametrize("render_mode", [None, "rgb_array"])
+def test_jumanjis_record_for_pictures_is_kept_only_if_it_can_be_drawn(render_mode):
+    env = make("Game2048-v1", render_mode=render_mode)
+    env.rollout(2)
+    assert hasattr(env.simulator, "_jumanji_render_obs_cache") == bool(render_mode)
+
+
 def test_the_mask_can_be_named_or_set_aside():
     assert make("Hex-v1", mask="legal_action_mask").mask_source == 'info["legal_action_mask"]'
     env = make("TicTacToe-v1", mask=False)

@@ -4,7 +4,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from torchspecs._compat.envpool import rebuilt, reset_without_waiting
+from torchspecs._compat.envpool import (
+    rebuilt,
+    receive,
+    records_for_pictures_in_vain,
+    reset_without_waiting,
+)
 from torchspecs.errors import SetupError, SimulatorError
 
 
@@ -41,11 +46,18 @@ class Driver:
 
     def reset(self, envs: np.ndarray) -> Result:
         """Start an episode in these envs, which are in rising order."""
-        return Result(*self.pool.reset(envs))
+        if not records_for_pictures_in_vain(self.pool):
+            return Result(*self.pool.reset(envs))
+        reset_without_waiting(self.pool, envs)
+        return Result(*receive(self.pool, reset=True))
 
     def step(self, envs: np.ndarray, actions: np.ndarray) -> Result:
         """Step these envs, none of which has finished: EnvPool would reset it instead."""
-        observations, *outcome, info = self.pool.step(self._shaped(actions), envs)
+        if records_for_pictures_in_vain(self.pool):  # That takes longer than the step.
+            self.pool.send(self._shaped(actions), envs)
+            observations, *outcome, info = receive(self.pool)
+        else:
+            observations, *outcome, info = self.pool.step(self._shaped(actions), envs)
         return Result(observations, info, *outcome)
 
     def _shaped(self, actions: np.ndarray) -> np.ndarray:
