@@ -13,7 +13,7 @@ from typer.testing import CliRunner
 import torchspecs as ts
 from tests.docs_code import run_page
 from torchspecs.cli import app
-from torchspecs.errors import IllegalActionError, SetupError, UnknownNameError
+from torchspecs.errors import IllegalActionError, NoLegalActionError, SetupError, UnknownNameError
 
 pytestmark = pytest.mark.filterwarnings("error::torchspecs.errors.MaskWarning")
 
@@ -202,6 +202,13 @@ def test_jumanjis_record_for_pictures_is_kept_only_if_it_can_be_drawn(render_mod
     env = make("Game2048-v1", render_mode=render_mode)
     env.rollout(2)
     assert hasattr(env.simulator, "_jumanji_render_obs_cache") == bool(render_mode)
+
+
+@pytest.mark.parametrize("name", ["Maze-v0", "Cleaner-v0"])
+def test_an_agent_that_starts_between_walls_needs_idle_branches(name):
+    with pytest.raises(NoLegalActionError, match="idle_branches=True"):
+        make(name, 512).rollout(1)
+    make(name, 512, idle_branches=True).rollout(2)
 
 
 def test_the_mask_can_be_named_or_set_aside():
