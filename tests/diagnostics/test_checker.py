@@ -156,7 +156,8 @@ def test_a_mask_under_the_wrong_key_is_a_fault(key):
 
 
 def test_a_mask_named_mask_is_a_fault_until_something_reads_it():
-    assert codes(check(TicTacToeEnv())) == {"unadopted-mask"}
+    report = check(TicTacToeEnv())
+    assert (codes(report), report.mask_source) == ({"unadopted-mask"}, None)
     assert check(ts.with_mask(TicTacToeEnv(), mask="mask")).findings == []
     key = ("agents", "mask")
     assert codes(check(Walk(key=key), ts.MaskedPolicy(Walk(key=key)))) >= {"illegal-action"}

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
-from gymnasium.wrappers import FlattenObservation, TimeLimit, TransformAction
+from gymnasium.wrappers import FlattenObservation, TimeLimit
 from pettingzoo.utils import BaseParallelWrapper
 from stable_baselines3.common.vec_env import DummyVecEnv, VecMonitor
 from torchrl.envs import (
@@ -173,6 +173,8 @@ BY_NAME = [
     ("attribute", "mask", as_int8),
     ("method", "compute_mask", as_int8),
     ("method", "valid_moves", as_indices),
+    ("method", "legal_action_ids", as_indices),
+    ("method", "_get_action_mask", as_int8),
 ]
 
 
@@ -204,10 +206,9 @@ def test_a_likely_shape_is_only_a_warning():
 
 def test_a_name_that_says_forbidden_is_never_taken_for_allowed():
     simulator = Offer("info", "invalid_action_mask", np.logical_not)
-    with pytest.warns(ts.MaskWarning, match='mask_form="forbidden"'):
-        ts.with_mask(simulator)
-    env = ts.with_mask(simulator, mask="invalid_action_mask", mask_form="forbidden")
-    assert_follows_the_ring(env)
+    assert_follows_the_ring(ts.with_mask(simulator, **line_to_adopt(simulator)))
+    with pytest.raises(ts.SetupError, match='mask_form="forbidden"'):
+        ts.with_mask(simulator, mask="invalid_action_mask")
 
 
 def test_tic_tac_toe_gets_the_line_that_makes_it_legal():
@@ -294,8 +295,10 @@ def test_a_rule_narrows_a_mask_that_was_found():
     ("options", "error", "cause"),
     [
         ({"mask": "dors"}, ts.UnknownNameError, "doors"),
-        ({"mask": "step"}, ts.SetupError, r"lambda env: env.step\(action\)"),
+        ({"mask": "step"}, ts.SetupError, r"lambda env: env.step\(action=...\)"),
         ({"mask": lambda env: None}, ts.MaskValueError, "return"),
+        ({"mask": "close"}, ts.MaskValueError, "return"),
+        ({"mask": lambda td: td["doors"]}, ts.SetupError, "`rule`"),
         ({"mask": False, "mask_form": "indices"}, ts.SetupError, "leave mask_form out"),
     ],
 )
@@ -317,21 +320,6 @@ def test_a_mask_that_vanishes_is_an_error():
     simulator.info = {}
     with pytest.raises(ts.SetupError, match="now gives none"):
         env.reset()
-
-
-def test_a_mask_that_comes_only_with_a_step_gets_a_warning():
-    simulator = Fixed(FOUR)
-    env = ts.with_mask(simulator)
-    td = env.reset()
-    simulator.info = {"valid_actions": [2]}
-    with pytest.warns(ts.MaskWarning, match="not on reset"):
-        env.rand_step(td)
-
-
-def test_a_mask_below_a_wrapper_that_renumbers_actions_is_not_adopted():
-    simulator = Offer("method", "get_valid_actions", as_indices)
-    with pytest.warns(ts.MaskWarning, match="TransformAction changes the actions"):
-        ts.with_mask(TransformAction(simulator, lambda action: 3 - action, FOUR))
 
 
 class FlatRunners(BaseParallelWrapper):

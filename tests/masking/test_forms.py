@@ -72,6 +72,11 @@ def test_mask_form_says_how_to_read(value, form, expected):
     assert mask_of(FOUR, value, mask_form=form) == expected
 
 
+@pytest.mark.parametrize("value", [{0: "left", 3: "right"}, {0: T, 1: F, 2: F, 3: T}])
+def test_a_dict_allows_its_keys_or_those_that_are_true(value):
+    assert mask_of(FOUR, value, "legal_actions") == [T, F, F, T]
+
+
 def test_indices_are_the_simulators_own_numbers():
     space = spaces.Discrete(3, start=-1)
     assert mask_of(space, [-1, 1], "legal_actions") == [T, F, T]
@@ -89,6 +94,7 @@ def test_the_indices_of_the_only_discrete_part_need_no_nesting():
         ("valid_actions", [0, 7], r"numbers.*sizes \[4\]"),
         ("valid_actions", [0, 2, -1, -1], 'mask_form="indices"'),
         ("valid_actions", ["e2e4"], "function that converts"),
+        ("valid_actions", {0: [1, 0, 0, 1], 1: [1, 1, 0, 0]}, "cannot be read"),
         ("mask", [0, -np.inf, 0, 0], "added to the logits"),
     ],
 )
@@ -159,6 +165,18 @@ def test_a_table_over_the_branches_is_a_joint_mask(shape):
     assert (
         first_state(space, ~table, mask_form="forbidden")["joint_mask"].tolist() == table.tolist()
     )
+
+
+@pytest.mark.parametrize("form", [None, "joint"])
+def test_pairs_of_zeros_and_ones_are_no_table(form):
+    space, pairs = spaces.MultiDiscrete([3, 2]), [(0, 1), (1, 0), (1, 1)]
+    joint = first_state(space, pairs, "legal_actions", mask_form=form)["joint_mask"]
+    assert joint.tolist() == [[F, T], [T, T], [F, F]]
+
+
+def test_forbidden_does_not_settle_rows_against_pairs():
+    with pytest.raises(ts.MaskShapeError, match="give True for allowed"):
+        mask_of(spaces.MultiDiscrete([2, 2]), np.eye(2, dtype=bool), mask_form="forbidden")
 
 
 def test_a_joint_rule_narrows_a_joint_mask():

@@ -34,6 +34,7 @@ def test_make_and_register_take_the_options():
     for env in (ts.make("test/walled", num_envs=2, **FORBIDDEN), ts.make("test/declared")):
         assert (env.mask_source, first_mask(env)) == ('info["walls"]', ring_mask(0).tolist())
     assert all(first_mask(ts.make("test/declared", mask=False)))
+    assert first_mask(ts.make("test/declared", mask='info["walls"]')) == ring_mask(0).tolist()
 
 
 @pytest.mark.parametrize("factory", [Stencilled, lambda **kwargs: Stencilled(**kwargs), "gym"])
@@ -80,6 +81,16 @@ def test_a_run_with_a_mask_function_asks_for_it_again(tmp_path):
     with pytest.raises(ts.RunError, match="mask"):
         ts.train("test/bare", out=tmp_path, resume=True, frames=32)
     assert first_mask(ts.load_env(tmp_path, mask=by_position)) == ring_mask(0).tolist()
+
+
+def test_a_run_says_when_its_env_comes_back_without_the_mask(tmp_path):
+    env = ts.with_mask(Offer(None), mask=lambda env: ring_mask(env.position))
+    ts.train(env, out=tmp_path, frames=8, steps=8, eval_episodes=1)
+    with pytest.warns(ts.MaskWarning, match="trained with a mask"):
+        ts.load_env(tmp_path, env=Offer(None))
+    with pytest.warns(ts.MaskWarning, match="trained with a mask"):
+        ts.train(Offer(None), out=tmp_path, resume=True, frames=16)
+    assert ts.load_env(tmp_path, env=Offer("info", "mask"), mask=False).mask_source is None
 
 
 def test_train_warns_once_and_reports_no_source(tmp_path):

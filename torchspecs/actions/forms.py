@@ -68,6 +68,16 @@ def _fitting(value: Any, parts: Parts, candidates: Sequence[Layout]) -> Iterator
                 yield layout
 
 
+def _fits(layout: Layout, value: Any, parts: Parts) -> bool:
+    return any(_fitting(value, parts, [layout]))
+
+
+def _is_a_range(value: Any) -> bool:
+    """Whether it is 0, 1, 2: the switches' numbers, rather than off, on and free."""
+    array = numbers(value)
+    return array is not None and array.tolist() == [0, 1, 2]
+
+
 def tables_that_fit(value: Any, parts: Parts) -> list[Layout]:
     """The readings of `value` as bools, or 0 and 1."""
     with suppress(MaskShapeError, MaskValueError):
@@ -79,9 +89,21 @@ def tables_that_fit(value: Any, parts: Parts) -> list[Layout]:
 
 def readings(value: Any, parts: Parts, form: str | None, *, named_mask: bool) -> list[Layout]:
     """The layouts that `value` may have. With `named_mask`, indices need better evidence."""
+    # Tuples in a list are whole actions, even where they happen to hold only 0 and 1.
+    tuples = isinstance(value, list | set) and {*map(type, value)} == {tuple} and not named_mask
     if form:
-        return list(_fitting(value, parts, FORMS[form]))[:1]
+        if form == "forbidden" and len(both := tables_that_fit(value, parts)) > 1 and both[1].joint:
+            return both
+        first = (
+            [COMBINATIONS] if tuples and COMBINATIONS in FORMS[form] and form != "indices" else []
+        )
+        return list(_fitting(value, parts, [*first, *FORMS[form]]))[:1]
     found = tables_that_fit(value, parts)
+    if not named_mask:
+        dropped = [TERNARY] * _is_a_range(value) + [TABLE] * (
+            tuples and _fits(COMBINATIONS, value, parts)
+        )
+        found = [layout for layout in found if layout not in dropped]
     if (found and named_mask) or not _may_be_indices(value, parts, named_mask):
         return found
     return found + list(_fitting(value, parts, (INDICES, COMBINATIONS)))
@@ -138,6 +160,8 @@ class MaskReader:
         found = self.readings(value)
         if len(found) > 1:
             choices = " or ".join(f'mask_form="{one.form}" for {one.meaning}' for one in found)
+            if self._form:
+                choices += ", and have the env or a `mask` function give True for allowed"
             raise MaskShapeError(
                 f"{self._subject} {_shown(value)}, which can be read in more than one way. Say"
                 f" which: pass {choices}."
@@ -183,7 +207,8 @@ class MaskReader:
         others = {
             layout.form: layout.meaning
             for layout in _fitting(value, self._parts, (RESHAPED, TABLE, FLAT_TABLE, PADDED))
-            if self.layout is None and layout.form != self._form
+            if (self.layout is None and layout.form != self._form)
+            or (layout is PADDED and self.layout is INDICES)
         }
         hint = "".join(f' If it holds {m}, pass mask_form="{f}".' for f, m in others.items())
         if expected in (FLAT, ROWS, RESHAPED):

@@ -149,7 +149,13 @@ def combinations(value: Any, parts: Parts, inverted: bool) -> np.ndarray:
 
 
 def whole_numbers(value: Any) -> np.ndarray:
-    """Read a collection of integers; of a dict, its keys."""
+    """Read a collection of integers. Of a dict, its keys, unless its values may be the mask."""
+    if isinstance(value, Mapping) and value:
+        flags = numbers(list(value.values()))
+        if flags is not None and flags.dtype == bool and flags.ndim == 1:
+            value = [key for key, allowed in value.items() if allowed]
+        elif any(map(_may_be_a_mask, value.values())):
+            raise MisfitError
     if isinstance(value, Collection) and not hasattr(value, "shape"):
         value = list(value)
     array = numbers(value)
@@ -158,6 +164,11 @@ def whole_numbers(value: Any) -> np.ndarray:
     if array.dtype.kind == "f" and not (np.isfinite(array) & (array == array.round())).all():
         raise MisfitError
     return array.astype(np.int64)
+
+
+def _may_be_a_mask(value: Any) -> bool:
+    array = numbers(value)
+    return array is not None and (array.ndim > 0 or array.item() in (0, 1))
 
 
 def _marked(shape: tuple[int, ...], chosen: np.ndarray, starts: Any) -> np.ndarray:

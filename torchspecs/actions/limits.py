@@ -215,7 +215,9 @@ def resolve_empty_rows(
                     " mask, the rule and the hook must leave one between them: keep a fallback"
                     " such as a no-op allowed, or end the episode. If the env ignores a branch in"
                     " which nothing is allowed, pass idle_branches=True to ts.with_mask. If its own"
-                    ' mask marks what is forbidden, pass mask_form="forbidden".'
+                    " mask (env.mask_source) marks what is forbidden,"
+                    ' pass mask_form="forbidden"; mask=False'
+                    " sets it aside."
                 )
             mask = open_branches(mask, empty, group.branches)
             if joint is not None:

@@ -71,7 +71,7 @@ def as_bool(value: Any, subject: str, size: int | None = None, *, may_wait: bool
     invalid = allowed & (mask != 1)
     if not invalid.any():
         return allowed
-    found = mask[invalid].double()
+    found = mask.double()[invalid]
     if (found <= -10).all() or (found <= -1e4).any():
         cause = "This looks like an additive mask, made to be added to logits: pass `mask == 0`."
     elif ((found == found.round()) & (found > 1) & (found < (size or math.inf))).all():
@@ -131,7 +131,7 @@ def read_branch_masks(
 ) -> Tensor:
     """`read_mask` for branches without names: one flat mask, or a list with one mask per branch."""
     value = _object_array_to_list(value)
-    if isinstance(value, list | tuple) and branches:
+    if isinstance(value, (list, tuple)) and branches:
         lengths = _lengths(value)
         if lengths == list(branches):
             pairs = zip(value, branches, strict=True)

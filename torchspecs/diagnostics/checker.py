@@ -83,8 +83,9 @@ def check(env: Any, policy: Any = None, *, steps: int = 200) -> Report:
             return found.report(0)
         with torch.no_grad():
             _examine(env, policy, trial, steps, found)
-        restricts = any(history.restricts for history in trial.histories.values())
-        source = source_of(env, trial.groups, policy) or ("the policy" if restricts else None)
+        used = [group for group in trial.histories if not found.has("unadopted-mask", group.name)]
+        restricts = any(trial.histories[group].restricts for group in used)
+        source = source_of(env, used, policy) or ("the policy" if restricts else None)
         return found.report(trial.steps, source)
 
 

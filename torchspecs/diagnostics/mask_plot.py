@@ -19,6 +19,7 @@ from torchspecs.actions.groups import Group
 from torchspecs.actions.limits import inactive_rows, read_limits
 from torchspecs.diagnostics.figures import save_figure
 from torchspecs.diagnostics.spec_checks import masked_groups
+from torchspecs.envs.registry import simulation_of
 from torchspecs.errors import IllegalActionError, SetupError
 
 _CELLS = {"forbidden": "#4a5160", "allowed": "#bfe3c9", "not acting": "#ffffff"}
@@ -113,8 +114,7 @@ def _panels(env: EnvBase, group: Group, episode: TensorDictBase) -> list[_Panel]
     masks = mask.reshape(steps, -1, mask.shape[-1]).split(list(group.branches), dim=-1)
     taken = choices.reshape(steps, -1, len(group.branches)).numpy()
     acting = ~inactive_rows(group, episode).reshape(steps, -1).numpy()
-    names = getattr(env, "group_map", None)
-    names = names.get(group.name, ()) if isinstance(names, dict) else ()
+    names = (simulation_of(env).group_map or {}).get(group.name, [])
     if len(names) != acting.shape[1]:
         names = [f"{group.name} {i}" if group.name else "" for i in range(acting.shape[1])]
     panels = []

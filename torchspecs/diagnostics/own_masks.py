@@ -14,7 +14,8 @@ from torchspecs.envs.gym.conversions import is_reset_result
 from torchspecs.envs.masks.places import entry_text
 from torchspecs.envs.masks.request import Doubt, Found, MaskRequest, Suspect
 from torchspecs.envs.masks.rows import first_row
-from torchspecs.envs.masks.search import Search
+from torchspecs.envs.masks.search import search
+from torchspecs.envs.masks.state import FirstState
 from torchspecs.envs.registry import simulation_of
 from torchspecs.envs.wrapped import layers, transforms_in
 from torchspecs.masking.action_spec import mask_info
@@ -37,7 +38,8 @@ def gym_offer(simulator: Any, group: Group) -> Found:
     observation, info = result if is_reset_result(result) else (result, {})
     leading = (simulator.num_envs,) if hasattr(simulator, "single_action_space") else ()
     one_row = partial(first_row, leading=leading) if leading else lambda value: value
-    return Search(MaskRequest(), group.parts, observation, info, simulator, "obs", one_row).run()[1]
+    state = FirstState(MaskRequest(), group.parts, observation, info, simulator, "obs", one_row)
+    return search(state)[1]
 
 
 def note_unadopted(env: EnvBase, group: Group, policy: Any, found: Findings) -> None:
@@ -52,6 +54,9 @@ def note_unadopted(env: EnvBase, group: Group, policy: Any, found: Findings) -> 
 
 def _suspects(env: EnvBase, group: Group, policy: Any) -> Iterator[Suspect]:
     if (info := mask_info(env)).mask_keys:
+        native = simulation_of(env).native_masks.get(group.name)
+        if native and native.late and not info.sources.get(group.name):
+            yield native.late
         yield from info.suspects.get(group.name, ())
         return
     # A policy's use of a mask under another key is checked like that of any other.

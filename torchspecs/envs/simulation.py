@@ -70,6 +70,9 @@ class Simulation:
             self._add_masks()
         return {name: native.found for name, native in natives.items()}
 
+    def mask_holder(self) -> Any:
+        """An object beside the simulator whose members may give the mask."""
+
     def _probe(self) -> None:
         """Show `native_masks` a first state."""
 

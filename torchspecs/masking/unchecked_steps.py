@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 import gymnasium
+from gymnasium.vector import SyncVectorEnv, VectorEnv
 from torchrl.envs import ActionMask, EnvBase
 
 from torchspecs._compat.python import warn_caller
@@ -48,7 +49,10 @@ def _stepping_layers(env: EnvBase, has_rule: bool) -> Iterator[tuple[str, str]]:
     *_, base = layers(env)
     if vars(base).get("frame_skip", 1) > 1:
         yield f"{type(base).__name__}(frame_skip={base.frame_skip})", _REMOVE
-    wrapper = simulation_of(base).gym_env
+    simulation = simulation_of(base)
+    vector = simulation.simulator
+    is_sync = isinstance(vector, VectorEnv) and isinstance(vector.unwrapped, SyncVectorEnv)
+    wrapper = vector.unwrapped.envs[0] if is_sync else simulation.gym_env
     while isinstance(wrapper, gymnasium.Wrapper):
         if _kinds(wrapper) & _GYM_WRAPPERS:
             yield type(wrapper).__name__, _REMOVE

@@ -15,8 +15,9 @@ from torchspecs.envs.adapter import Adapter, ByGroup
 from torchspecs.envs.codecs import Arrays
 from torchspecs.envs.gym.adapter import GymBatch, observation_spaces
 from torchspecs.envs.gym.conversions import first_reset
-from torchspecs.envs.masks.names import CERTAIN
-from torchspecs.envs.masks.request import Doubt, Found, MaskRequest, Suspect
+from torchspecs.envs.masks.names import may_name_a_mask
+from torchspecs.envs.masks.places import renumbering_wrapper
+from torchspecs.envs.masks.request import SILENCE, Doubt, Found, MaskRequest, Suspect
 from torchspecs.envs.tables import AgentGroup
 from torchspecs.errors import SetupError
 
@@ -61,8 +62,9 @@ class GymVector(Adapter):
         observations, info = self._first_state or self.simulator.reset()
         self._first_state, outer = None, [self.simulator.single_observation_space]
         state = _row(observations, 0), info if isinstance(info, list) else _row(info, 0)
+        find = partial(native.find, 0, *state, renumbered_by=renumbering_wrapper(self.simulator))
         if isinstance(vector, SyncVectorEnv):
-            native.find(0, *state, vector.envs[0])
+            find(vector.envs[0])
             native.note_hidden(outer + observation_spaces(vector.envs[0]))
         elif callable(native.request.mask):
             raise SetupError(
@@ -70,11 +72,11 @@ class GymVector(Adapter):
                 " processes. Wrap each in a gymnasium.Wrapper with an action_masks() method."
             )
         elif "action_mask" in {*_names(state[0]), *_names(state[1])} and not native.request.mask:
-            native.find(0, *state, None)
+            find(None)
         else:  # The workers' envs are out of reach, so one like them shows what they have.
             with closing(vector.env_fns[0]()) as sample:
                 first_reset(sample)
-                native.find(0, *state, sample)
+                find(sample)
                 native.note_hidden(outer + observation_spaces(sample))
         self._refuse_late_reading()
 
@@ -87,7 +89,9 @@ class GymVector(Adapter):
             )
             sure = native.found.as_asked or str(source.place) == "action_masks()"
             native.ask(MaskRequest(mask=False))
-            suspect = Suspect(Doubt.HIDDEN if sure else Doubt.LOST, problem, _OTHER_MODE)
+            suspect = Suspect(
+                Doubt.HIDDEN if sure else Doubt.LOST, problem, f"{_OTHER_MODE} {SILENCE}"
+            )
             native.found = Found(suspects=(suspect,))
 
     def _observe(self, envs: list[int], observations: Any) -> None:
@@ -118,7 +122,9 @@ class GymVector(Adapter):
         """One env's observation or info, cut down to what may be its mask."""
         source = self.native_masks[""].source_of(0)
         names = _names(batch)
-        wanted = CERTAIN.intersection(names) if source is None else {source.place.path[0]} & names
+        wanted = (
+            filter(may_name_a_mask, names) if source is None else {source.place.path[0]} & names
+        )
         return {name: _row(batch[name], env) for name in wanted if _is_given(batch, name, env)}
 
     def reset(self, envs: list[int] | None = None, **kwargs: Any) -> ByGroup:

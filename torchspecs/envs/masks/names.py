@@ -1,6 +1,7 @@
 """What a name says about being an action mask."""
 
 import re
+from functools import lru_cache
 from itertools import product
 
 _ALLOWED = ("legal", "valid", "avail", "available")
@@ -14,9 +15,11 @@ CERTAIN = frozenset(get + name for get, name in product(("", "get_"), _MASKS + _
 _FORBIDDEN = "illegal|invalid|unavailable|forbidden|masked|blocked"
 _LOOSE = "allowed|possible|feasible|admissible"
 _ADJECTIVE = "|".join([*_ALLOWED, _LOOSE, _FORBIDDEN])
-_VERB = "(get|compute|calc|calculate|find|list|make|build|current)"
-_ACTIONS = re.compile(rf"({_VERB}_)*({_ADJECTIVE})_(agent_)?(actions|moves)(_list|_ids|_indices)?")
-_MASK = re.compile(rf"({_VERB}_)*(({_ADJECTIVE})_)?((action|move)s?_)?mask(s|_fn)?")
+_VERB = "(get|compute|calc|calculate|find|list|make|build|generate|current|next)"
+_NUMBERS = "list|ids|idx|idxs|indices|indexes|set"
+_NOUN = rf"(actions|moves|(action|move)s?_({_NUMBERS}))"
+_ACTIONS = re.compile(rf"({_VERB}_)*({_ADJECTIVE})_(agent_)?{_NOUN}")
+_MASK = re.compile(rf"({_VERB}_)*(({_ADJECTIVE})_)?((action|move)s?_(space_)?)?mask(s|_fn)?")
 
 
 def normalised(name: object) -> str:
@@ -38,6 +41,17 @@ def suggests_actions(name: object) -> bool:
 def suggests_mask(name: object) -> bool:
     """Whether it sounds like an action mask, as "mask" and "invalid_action_mask" do."""
     return bool(_MASK.fullmatch(normalised(name).lstrip("_")))
+
+
+def is_about_actions(name: object) -> bool:
+    """Whether it says more than "mask"."""
+    return bool(re.search(rf"action|move|{_ADJECTIVE}", normalised(name)))
+
+
+@lru_cache(maxsize=1024)
+def may_name_a_mask(name: object) -> bool:
+    """Whether it is certain, or sounds like a mask or a list of actions."""
+    return is_certain(name) or suggests_mask(name) or suggests_actions(name)
 
 
 def could_be_mask(name: object) -> bool:

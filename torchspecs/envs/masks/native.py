@@ -8,13 +8,16 @@ from typing import Any
 import numpy as np
 
 from torchspecs._compat.python import warn_caller
-from torchspecs.actions.forms import MaskReader, marginals
+from torchspecs.actions.forms import MaskReader, marginals, tables_that_fit
 from torchspecs.actions.layouts import Parts
-from torchspecs.envs.masks.names import CERTAIN
-from torchspecs.envs.masks.request import SILENCE, Doubt, Found, MaskRequest
-from torchspecs.envs.masks.search import Search, Source, hidden_mask
+from torchspecs.envs.masks.names import is_certain, may_name_a_mask, suggests_actions
+from torchspecs.envs.masks.request import SILENCE, Doubt, Found, MaskRequest, Suspect
+from torchspecs.envs.masks.search import Source, search
+from torchspecs.envs.masks.state import FirstState
+from torchspecs.envs.masks.suspects import hidden_mask, is_collection
 from torchspecs.errors import MaskShapeError, MaskWarning, SetupError
 
+_MOST_INFO_KEYS = 1024
 # Some rows, and their new entries.
 Written = tuple[list[int], dict[str, np.ndarray]]
 
@@ -26,6 +29,7 @@ class NativeMask:
         found: What was found for the group as a whole.
         is_joint: Whether the masks are over combinations of branches.
         is_reported: Whether the first search is over.
+        late: A likely mask that showed only after that.
         has_rule: Whether a rule masks the group, so that a mask that is missed needs no warning.
     """
 
@@ -39,6 +43,8 @@ class NativeMask:
         self._sources: dict[int, Source | None] = {}
         self._offers: dict[MaskReader, dict[int, Any]] = defaultdict(dict)
         self._ready: list[Written] = []
+        self._info_keys: set[Any] = set()
+        self.late: Suspect | None = None
 
     def is_due(self, request: MaskRequest | None) -> bool:
         """Whether a search is needed for `request`; for None, whether none has been made."""
@@ -63,20 +69,20 @@ class NativeMask:
         for known in filter(None, self._sources.values()):  # Its layout is settled already.
             if self.found.as_asked or known.place.read(observation, info, simulator) is not None:
                 return known
-        search = Search(self.request, self._parts, observation, info, simulator, **options)
-        source, found = search.run()
+        state = FirstState(self.request, self._parts, observation, info, simulator, **options)
+        source, found = search(state)
         if not self.is_reported:
             self.is_joint |= bool(source and source.reader.is_joint)
             self.found = self.found if self.found.source or self.found.suspects else found
             self.found = found if source and not self.found.source else self.found
         elif new := [one for one in found.suspects if one not in self.found.suspects]:
-            self._warn(str(new[0]), certain=new[0].doubt >= Doubt.NAME)
+            self._note_late(new[0])
         return source
 
     def note_hidden(self, observation_spaces: list[Any]) -> None:
         """Look for a mask that a wrapper takes out of the observation; outermost space first."""
         if self.request.mask is None and not self.found.source:
-            suspects = hidden_mask(observation_spaces) + self.found.suspects
+            suspects = hidden_mask(observation_spaces, self._parts) + self.found.suspects
             self.found = self.found._replace(suspects=suspects)
 
     def source_of(self, agent: int) -> Source | None:
@@ -99,8 +105,8 @@ class NativeMask:
         else:
             source = self._sources[agent] = self.search(observation, info, simulator)
         if source is None:
-            if info and not CERTAIN.isdisjoint(info):
-                self._note_late_mask(info, done=done and agent not in self._sources)
+            if info and not self._info_keys.issuperset(info) and agent in self._sources:
+                self._look_at_new_keys(info)
             return
         try:
             mask = source.place.read(observation, info, simulator)
@@ -108,10 +114,11 @@ class NativeMask:
             if not done:  # A method need not work once the game is over.
                 raise
             mask = None
-        if mask is None and not done and source.place.is_entry:
+        # As in MaskablePPO, None from action_masks() allows everything.
+        if mask is None and not done and str(source.place) != "action_masks()":
             raise SetupError(
                 f"the env gave {source.place} on its first reset, and now gives none. Return it"
-                " from every reset() and step()."
+                f" from every reset() and step(). {SILENCE}"
             )
         # Copied now, since the simulator may refill it; converted later, all at once.
         self._offers[source.reader][row] = mask.copy() if type(mask) is np.ndarray else copy(mask)
@@ -142,22 +149,27 @@ class NativeMask:
             return {"action_mask": marginals(allowed), "joint_mask": allowed}
         return {"action_mask": allowed}
 
-    def _note_late_mask(self, info: Mapping[str, Any], *, done: bool) -> None:
-        if done or self.request.mask is not None:
-            return
-        for name in CERTAIN.intersection(info):
-            if not hasattr(info[name], "__len__"):
+    def _look_at_new_keys(self, info: Mapping[str, Any]) -> None:
+        new = [name for name in info if name not in self._info_keys]
+        if len(self._info_keys) < _MOST_INFO_KEYS:
+            self._info_keys.update(new)
+        for name in filter(may_name_a_mask, new) if self.request.mask is None else ():
+            value, listed = info[name], is_certain(name) or suggests_actions(name)
+            if not (is_collection(value) and (listed or tables_that_fit(value, self._parts))):
                 continue
-            late = (
+            problem = (
                 f'the env gives info["{name}"] on step but not on reset, so the first action of'
-                " each episode would be unmasked. Return it from reset() too."
+                " each episode would be unmasked."
             )
             if name == "action_mask":
-                raise SetupError(late)
-            if not self.found.suspects:
-                self._warn(f"No mask was adopted: {late} {SILENCE}", certain=True)
+                self._info_keys.discard(name)
+                raise SetupError(f"{problem} Return it from reset() too.")
+            if not self.found.suspects and name not in self.found.known:
+                fix = f"Return it from reset() too. {SILENCE}"
+                self._note_late(Suspect(Doubt.NAME, f"No mask was adopted: {problem}", fix))
 
-    def _warn(self, message: str, *, certain: bool) -> None:
-        if certain and not self.has_rule:
-            self.has_rule = True  # Once is enough.
-            warn_caller(message, MaskWarning)
+    def _note_late(self, suspect: Suspect) -> None:
+        if suspect.doubt >= Doubt.NAME and not self.late:
+            self.late = suspect
+            if not self.has_rule:
+                warn_caller(str(suspect), MaskWarning)

@@ -6,12 +6,13 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any, Literal, NamedTuple
 
-from gymnasium import Space
+from gymnasium import ActionWrapper, Space
+from gymnasium.vector import VectorActionWrapper
 
 from torchspecs.envs.masks import names
 
 _MOST_LEVELS = 4
-_AGENT_PARAMETERS = {"agent", "agent_id", "agent_name"}
+_AGENT_PARAMETERS = {"agent", "agent_id", "agent_name", "player"}
 ABSENT: Any = object()
 
 
@@ -27,8 +28,10 @@ class Seat(NamedTuple):
         if isinstance(value, Mapping) and self.agent in value:
             return value[self.agent]
         rows = isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 1
-        if rows and len(value) == len(self.agents) > 0 and hasattr(value[0], "__len__"):
-            return value[self.agents.index(self.agent)]
+        if rows and self.agents and len(value) and hasattr(value[0], "__len__"):
+            for agents in (self.agents, getattr(self.simulator, "agents", ())):  # All, or the live.
+                if len(value) == len(agents) and self.agent in agents:
+                    return value[agents.index(self.agent)]
         return value
 
 
@@ -37,19 +40,23 @@ class Place:
     """An entry of the observation, the info or the tensordict, or a member of the simulator.
 
     Attributes:
-        takes_agent: The method is called with the agent's name.
+        kind: "root" is the root of a tensordict, for a group that is below it.
+        takes_agent: The method or function is called with the agent's name.
+        is_stored: It is a plain attribute, which may never change.
         unwrapped: The function gets the simulator without its wrappers.
     """
 
-    kind: Literal["obs", "info", "td", "method", "attribute", "function"]
+    kind: Literal["obs", "info", "td", "root", "method", "attribute", "function"]
     path: tuple[str, ...]
-    function: Callable[[Any], Any] | None = None
+    function: Callable[..., Any] | None = None
     takes_agent: bool = False
+    is_stored: bool = False
     unwrapped: bool = False
 
     def __str__(self) -> str:
         if self.is_entry:
-            return self.kind + "".join(f'["{step}"]' for step in self.path)
+            steps = "".join(f'["{step}"]' for step in self.path)
+            return f"td{steps} at the root" if self.kind == "root" else self.kind + steps
         return f"{self.name}()" if self.kind == "method" else f"{self.kind} {self.name}"
 
     @property
@@ -58,7 +65,7 @@ class Place:
 
     @property
     def is_entry(self) -> bool:
-        return self.kind in ("obs", "info", "td")
+        return self.kind in ("obs", "info", "td", "root")
 
     def goes_by(self, text: str) -> bool:
         """Whether a user's `mask=` names this place."""
@@ -78,7 +85,9 @@ class Place:
 
     def _from(self, simulator: Any, *arguments: Any) -> Any:
         if self.function:
-            return _listed(self.function(simulator.unwrapped if self.unwrapped else simulator))
+            return _listed(
+                self.function(simulator.unwrapped if self.unwrapped else simulator, *arguments)
+            )
         value = getattr(simulator, self.name, ABSENT)
         value = member(simulator, self.name) if value is ABSENT else value
         return _listed(value(*arguments)) if self.kind == "method" else value
@@ -121,26 +130,42 @@ def member_names(simulator: Any) -> list[str]:
     return list(dict.fromkeys(name for layer in layers for name in dir(layer) if name[:2] != "__"))
 
 
+def _holder(simulator: Any, name: str) -> Any:
+    """The layer whose own attribute this is."""
+    return next((layer for layer in wrappers_of(simulator) if name in dir(layer)), simulator)
+
+
+def is_class_constant(simulator: Any, name: str) -> bool:
+    """Whether a plain attribute is the class's, so that no episode has set it."""
+    holder = _holder(simulator, name)
+    return hasattr(type(holder), name) and name not in getattr(holder, "__dict__", (name,))
+
+
 def member_place(simulator: Any, name: str) -> tuple[Place, list[str]] | None:
     """The place of an attribute or method, if there is one, and the arguments that it needs."""
     seated = type(simulator) is Seat
-    value = member(simulator.simulator if seated else simulator, name)
-    if value is ABSENT:
+    env = simulator.simulator if seated else simulator
+    if (value := member(env, name)) is ABSENT:
         return None
     if not callable(value):
-        return Place("attribute", (name,)), []
-    needed = _required_parameters(value)
-    takes_agent = seated and len(needed) == 1 and needed[0] in _AGENT_PARAMETERS
+        computed = isinstance(getattr(type(_holder(env, name)), name, None), property)
+        return Place("attribute", (name,), is_stored=not computed), []
+    needed, first = required_parameters(value), [one.name for one in _parameters(value)[:1]]
+    takes_agent = seated and len(needed) < 2 and not _AGENT_PARAMETERS.isdisjoint(first)
     return Place("method", (name,), takes_agent=takes_agent), [] if takes_agent else needed
 
 
-def _required_parameters(method: Callable[..., Any]) -> list[str]:
+def _parameters(function: Callable[..., Any]) -> list[inspect.Parameter]:
     try:
-        parameters = inspect.signature(method).parameters.values()
+        parameters = inspect.signature(function).parameters.values()
     except (TypeError, ValueError):  # Compiled methods may have no signature.
         return []
-    named = (one for one in parameters if one.kind not in (one.VAR_POSITIONAL, one.VAR_KEYWORD))
-    return [one.name for one in named if one.default is one.empty]
+    return [one for one in parameters if one.kind not in (one.VAR_POSITIONAL, one.VAR_KEYWORD)]
+
+
+def required_parameters(function: Callable[..., Any]) -> list[str]:
+    """The names of the parameters that have no default."""
+    return [one.name for one in _parameters(function) if one.default is one.empty]
 
 
 def entry_places(kind: Any, value: Any, path: tuple[str, ...] = ()) -> Iterator[Place]:
@@ -153,14 +178,14 @@ def entry_places(kind: Any, value: Any, path: tuple[str, ...] = ()) -> Iterator[
                 yield from entry_places(kind, value[key], (*path, key))
 
 
-def renumbers_actions(simulator: Any, name: str) -> Any:
-    """A wrapper above the member `name` that changes the actions, if there is one."""
+def renumbering_wrapper(simulator: Any, place: Place | None = None) -> str | None:
+    """The name of a wrapper that changes the actions; for a member, of one above it."""
     layers = list(wrappers_of(simulator))
     for outer, inner in pairwise(layers):
-        if name in dir(outer):
+        if place and not place.is_entry and place.name in dir(outer):
             return None
         spaces = [getattr(layer, "action_space", None) for layer in (outer, inner)]
         changes_space = all(isinstance(one, Space) for one in spaces) and spaces[0] != spaces[1]
-        if changes_space or any(cls.__name__ == "ActionWrapper" for cls in type(outer).__mro__):
-            return outer
+        if changes_space or isinstance(outer, ActionWrapper | VectorActionWrapper):
+            return type(outer).__name__
     return None

@@ -1,5 +1,6 @@
 """What the user says about an env's own mask, and what a search for it finds."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import IntEnum
@@ -54,9 +55,14 @@ class MaskRequest:
     def updated(self, **given: Any) -> Self:
         """With these options, where they are not None. A new place drops the old one's form."""
         given = {name: value for name, value in given.items() if value is not None}
-        moved = given.get("mask", self.mask) != self.mask
+        moved = _last_name(given.get("mask", self.mask)) != _last_name(self.mask)
         kept = {"mask": self.mask, "mask_form": None if moved else self.mask_form}
         return type(self)(**{**kept, "idle_branches": self.idle_branches, **given})
+
+
+def _last_name(place: MaskPlace) -> Any:
+    """One value for the spellings of a place, such as "walls" and 'info["walls"]'."""
+    return re.findall(r"\w+", place)[-1:] if isinstance(place, str) else place
 
 
 class Doubt(IntEnum):

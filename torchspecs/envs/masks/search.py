@@ -1,25 +1,28 @@
 """Searches one agent's first state for its mask. It calls only methods known to give one."""
 
-import json
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from torchspecs.actions.forms import MaskReader, tables_that_fit
-from torchspecs.actions.layouts import Parts, branches_of, numbers
+from torchspecs.actions.forms import MaskReader
 from torchspecs.envs.masks import names
 from torchspecs.envs.masks.places import (
     Place,
-    Seat,
-    entry_places,
-    member_names,
+    is_class_constant,
     member_place,
-    renumbers_actions,
+    renumbering_wrapper,
+    required_parameters,
 )
-from torchspecs.envs.masks.request import SILENCE, Doubt, Found, MaskRequest, Suspect
+from torchspecs.envs.masks.request import SILENCE, Doubt, Found, Suspect
+from torchspecs.envs.masks.state import FirstState
+from torchspecs.envs.masks.suspects import (
+    is_collection,
+    is_table_of_actions,
+    suspect_at,
+    suspects_in,
+    unreadable,
+)
 from torchspecs.errors import MaskShapeError, MaskValueError, SetupError
 
 # Whatever is in one of these is the mask, so what cannot be read there is an error.
@@ -33,268 +36,181 @@ class Source(NamedTuple):
     reader: MaskReader
 
 
-@dataclass
-class Search:
-    """A search in a state that was just reset.
+def search(state: FirstState) -> tuple[Source | None, Found]:
+    """The mask at the place that the user named, or else one that is certain."""
+    if state.request.mask is False:
+        return None, Found()
+    if state.request.names_a_place and (place := _named_place(state)):
+        return _as_asked(state, place), Found(str(place), as_asked=True)
+    keys = [".".join(place.path) for place in state.entries]
+    known = (*keys, *(name for name in state.members if name[0] != "_"))
+    source, suspects = _Unasked(state).run()
+    return source, Found(source and str(source.place), suspects, known=known)
 
-    Attributes:
-        simulator: The raw env, or a `Seat` at it.
-        observed: What messages call the observation: "obs" or "td".
-        one_row: Takes one agent's share of a value that is for a whole batch.
-    """
 
-    request: MaskRequest
-    parts: Parts
-    observation: Any
-    info: Any
-    simulator: Any
-    observed: str = "obs"
-    one_row: Callable[[Any], Any] = lambda value: value
+def _as_asked(state: FirstState, place: Place) -> Source:
+    if names.suggests_forbidden(place.name) and not state.request.mask_form:
+        raise SetupError(
+            f"by its name, {place} may mark what is forbidden. Say which it is: pass"
+            ' mask_form="forbidden", or mask_form="allowed".'
+        )
+    source = Source(place, state.reader(place))
+    if (value := state.value(place)) is not None:
+        source.reader.settle(value)
+    elif state.seat is None and str(place) != "action_masks()":
+        advice = "Is a `return` missing?" if place.kind in ("method", "function") else "Set it."
+        raise MaskValueError(f"after a reset, the env's {place} gives None. {advice}")
+    return source
 
-    def __post_init__(self) -> None:
-        self._env = self.simulator.simulator if type(self.simulator) is Seat else self.simulator
-        self._members = [] if self._env is None else member_names(self._env)
-        observed, info = entry_places(self.observed, self.observation), self.info
-        self._entries = sorted([*observed, *entry_places("info", info)], key=lambda p: len(p.path))
+
+def _named_place(state: FirstState) -> Place | None:
+    asked = state.request.mask
+    if callable(asked):
+        return None if state.env is None else _function_place(state, asked)
+    assert isinstance(asked, str)
+    entries = [place for place in state.entries if place.goes_by(asked)]
+    if entries := entries or [place for place in state.entries if place.name == asked]:
+        return entries[0]
+    name = asked.removeprefix("attribute ").removesuffix("()")
+    found = state.env is not None and member_place(state.simulator, name)
+    if found and found[1]:
+        raise SetupError(
+            f"mask={asked!r} names a method that needs arguments. Pass a function that gives"
+            f" them: {state.function_for(name, found[1])}."
+        )
+    return found[0] if found else None
+
+
+def _function_place(state: FirstState, function: Callable[..., Any]) -> Place:
+    name, needed = (
+        getattr(function, "__name__", type(function).__name__),
+        required_parameters(function),
+    )
+    if needed[:1] in (["td"], ["tensordict"]) or len(needed) > 1 + bool(state.seat):
+        raise SetupError(
+            f"the mask function {name!r} takes {needed}, and gets the raw simulator; in PettingZoo"
+            " it may take the agent too. A function of the tensordict is a rule: pass it as `rule`."
+        )
+    place = Place("function", (name,), function, takes_agent=len(needed) == 2)
+    try:
+        state.value(place)
+    except AttributeError:  # Gymnasium's wrappers hide the env's own attributes.
+        if getattr(state.env, "unwrapped", state.env) is state.env:
+            raise
+        return replace(place, unwrapped=True)
+    return place
+
+
+class _Unasked:
+    """A search among the places whose names mean only the mask."""
+
+    def __init__(self, state: FirstState) -> None:
+        self._state = state
         self._suspects: dict[str, Suspect] = {}
 
-    def run(self) -> tuple[Source | None, Found]:
-        """The mask at the place that the user named, or else one that is certain."""
-        if self.request.mask is False:
-            return None, Found()
-        if self.request.names_a_place and (place := self._named_place()):
-            source = self._source(place)
-            if (value := self._value(place)) is not None:
-                source.reader.settle(value)
-            return source, Found(str(place), as_asked=True)
-        keys = [".".join(place.path) for place in self._entries]
-        known = (*keys, *(name for name in self._members if name[0] != "_"))
-        sources = filter(None, map(self._adopted, self._certain_places()))
-        if first := next(sources, None):
-            if doubt := self._disagreement(first, sources):
-                return None, Found(suspects=(doubt,), known=known)
-            return first, Found(str(first.place), known=known)
-        self._look_for_suspects()
+    def run(self) -> tuple[Source | None, tuple[Suspect, ...]]:
+        state, sources = self._state, list[Source]()
+        for place in self._certain_places():
+            if self._is_standard(place):
+                source = Source(place, state.reader(place))
+                with suppress(Exception):  # It comes again at the first reset.
+                    if (value := state.value(place)) is not None:
+                        source.reader.settle(value)
+                return source, ()
+            sources += filter(None, [self._adopted(place)])
+        if live := [source for source in sources if not self._may_be_fixed(source.place)]:
+            doubt = self._disagreement(live)
+            return (None, (doubt,)) if doubt else (live[0], ())
+        for name, suspect in suspects_in(state):
+            self._suspects.setdefault(name, suspect)
+        for source in sources:
+            self._suspects.pop(source.place.name, None)
         suspects = sorted(self._suspects.values(), key=lambda suspect: -suspect.doubt)
-        return None, Found(suspects=tuple(suspects), known=known)
-
-    def _value(self, place: Place) -> Any:
-        value = place.read(self.observation, self.info, self.simulator)
-        return None if value is None else self.one_row(value)
-
-    def _source(self, place: Place) -> Source:
-        form, named_mask = self.request.mask_form, "mask" in place.name.lower()
-        return Source(place, MaskReader(self.parts, form, str(place), named_mask=named_mask))
-
-    def _named_place(self) -> Place | None:
-        asked = self.request.mask
-        if callable(asked):
-            return None if self._env is None else self._function_place(asked)
-        assert isinstance(asked, str)
-        entries = [place for place in self._entries if place.goes_by(asked)]
-        if entries := entries or [place for place in self._entries if place.name == asked]:
-            return entries[0]
-        name = asked.removeprefix("attribute ").removesuffix("()")
-        found = self._env is not None and member_place(self.simulator, name)
-        if found and found[1]:
-            raise SetupError(
-                f"mask={asked!r} names a method that needs arguments. Pass a function that gives"
-                f" them: {_calling(name, found[1])}."
-            )
-        return found[0] if found else None
-
-    def _function_place(self, function: Callable[[Any], Any]) -> Place:
-        name = getattr(function, "__name__", type(function).__name__)
-        place = Place("function", (name,), function)
-        try:
-            value = self._value(place)
-        except AttributeError:  # Gymnasium's wrappers hide the env's own attributes.
-            if getattr(self._env, "unwrapped", self._env) is self._env:
-                raise
-            value = self._value(place := replace(place, unwrapped=True))
-        if value is None:
-            raise MaskValueError(
-                f"the mask function {name!r} returned None. Is a `return` missing?"
-            )
-        return place
+        sources = [one for one in sources if not is_class_constant(state.env, one.place.name)]
+        if sources and not (suspects and suspects[0].doubt >= Doubt.NAME):
+            return sources[0], ()
+        return None, tuple(suspects)
 
     def _certain_places(self) -> list[Place]:
-        entries = [place for place in self._entries if names.is_certain(place.name)]
+        state = self._state
+        entries = [place for place in state.entries if names.is_certain(place.name)]
         # Several nested ones may each be for another agent, or another part of the action.
         nested = [place for place in entries if len(place.path) > 1]
         entries = [place for place in entries if len(nested) < 2 or place not in nested]
         members = []
         # A wrapper that forwards attributes does not list them.
-        candidates = dict.fromkeys(
-            [*filter(names.is_certain, self._members), *sorted(names.CERTAIN)]
-        )
-        for name in candidates if self._env is not None else ():
+        candidates = [*filter(names.is_certain, state.members), *sorted(names.CERTAIN)]
+        for name in dict.fromkeys(candidates) if state.env is not None else ():
             with suppress(Exception):  # A property may fail, and then offers nothing.
-                place, needed = member_place(self.simulator, name) or (None, None)
+                place, needed = member_place(state.simulator, name) or (None, None)
                 if place and (not needed or self._is_standard(place)):
                     members.append(place)
         members.sort(key=lambda place: place.kind != "method")
         return sorted(entries + members, key=lambda place: not self._is_standard(place))
 
     def _is_standard(self, place: Place) -> bool:
-        own_method = self.observed == "obs" and type(self.simulator) is not Seat
+        own_method = self._state.observed == "obs" and self._state.seat is None
         return str(place) in STANDARD and (place.is_entry or own_method)
 
+    def _may_be_fixed(self, place: Place) -> bool:
+        """Whether it is a plain attribute that lists every action, as it may do for ever."""
+        if not place.is_stored or "mask" in place.name.lower():
+            return False
+        value = self._state.value(place)
+        reader = self._state.reader(place)
+        return bool(reader.read([value]).all())
+
     def _adopted(self, place: Place) -> Source | None:
-        source = self._source(place)
-        if self._is_standard(place):
-            with suppress(Exception):  # It comes again at the first reset.
-                if (value := self._value(place)) is not None:
-                    source.reader.settle(value)
-            return source
-        if not place.is_entry and (wrapper := renumbers_actions(self._env, place.name)):
-            doubt = f"{type(wrapper).__name__} changes the actions, so it may not fit them."
-            self._suspect(place, Doubt.NAME, doubt)
-            return None
+        """The source, if its value can be trusted and read. If not, it may become a suspect."""
+        state = self._state
         try:
-            value = self._value(place)
+            value = state.value(place)
         except NotImplementedError:
             return None
         except Exception as error:
-            self._suspect(place, Doubt.NAME, f"Reading it raised {error!r:.120}.")
+            line = state.function_for(place.name, ["agent"]) if place.takes_agent else ""
+            self._doubt(place, f"Reading it raised {error!r:.120}.", line)
             return None
-        if not _is_collection(value):
+        if not is_collection(value) or is_table_of_actions(state, place, value):
             return None
+        if remark := self._reason_to_distrust(place, value):
+            self._doubt(place, remark)
+            return None
+        source = Source(place, state.reader(place))
         try:
             source.reader.settle(value)
         except (MaskShapeError, MaskValueError) as error:
+            suspect = unreadable(str(error))
             if source.reader.readings(value):
-                self._suspects[place.name] = Suspect(Doubt.AMBIGUOUS, str(error), SILENCE)
-            elif not self._is_table_of_actions(place, value):
-                fix = f"Pass a function that converts it: mask=lambda env: ... {SILENCE}"
-                problem = f"The env offers a mask that cannot be read: {error}"
-                self._suspects[place.name] = Suspect(Doubt.NAME, problem, fix)
+                doubt = Doubt.NAME if place.is_stored else Doubt.AMBIGUOUS
+                suspect = Suspect(doubt, str(error), SILENCE)
+            self._suspects[place.name] = suspect
             return None
         return source
 
-    def _disagreement(self, first: Source, others: Iterator[Source]) -> Suspect | None:
+    def _reason_to_distrust(self, place: Place, value: Any) -> str | None:
+        state, seat = self._state, self._state.seat
+        layer = state.renumbered_by if place.kind not in ("td", "root") else None
+        if layer := layer or renumbering_wrapper(state.env, place):
+            return f"{layer} changes the actions, so it may not fit them."
+        if place.is_stored and not len(value) and not seat:
+            return "It is empty after a reset."
+        if seat and len(seat.agents) > 1 and not (place.is_entry or place.takes_agent):
+            whole = place.read(None, None, seat.simulator)
+            if seat.share(whole) is whole:
+                return "It is the same for all agents, and may be meant for one."
+        return None
+
+    def _doubt(self, place: Place, remark: str, line: str = "") -> None:
+        self._suspects[place.name] = suspect_at(self._state, place, Doubt.NAME, remark, line)
+
+    def _disagreement(self, sources: list[Source]) -> Suspect | None:
         """Two masks that differ. With several agents, one may be for whoever is to move."""
-        if self._is_standard(first.place) or type(self.simulator) is Seat:
-            return None
-        for other in others:
-            one, two = (each.reader.read([self._value(each.place)]) for each in (first, other))
+        state, first = self._state, sources[0]
+        for other in () if state.seat else sources[1:]:
+            one, two = (each.reader.read([state.value(each.place)]) for each in (first, other))
             if one.shape == two.shape and (one != two).any():
-                lines = " or ".join(f"mask={self._text_of(each.place)}" for each in (first, other))
+                lines = " or ".join(state.argument_for(each.place) for each in (first, other))
                 problem = f"the env offers two masks that differ, {first.place} and {other.place}."
                 return Suspect(Doubt.AMBIGUOUS, problem, f"Say which is right: pass {lines}.")
         return None
-
-    def _is_table_of_actions(self, place: Place, value: Any) -> bool:
-        """Whether it may be a fixed list of what each action does, such as ["up", "down"]."""
-        branches = branches_of(self.parts)
-        labels = numbers(value) is None and names.may_list_all_actions(place.name)
-        return (labels or not place.is_entry) and len(value) in (sum(branches), len(branches))
-
-    def _look_for_suspects(self) -> None:
-        for place in self._entries:
-            with suppress(MaskShapeError):
-                self._judge(place)
-        for name in self._members:
-            sounds_right = names.suggests_mask(name) or names.suggests_actions(name)
-            # An env does not offer what it keeps private, so that takes a name beyond doubt.
-            if not ((sounds_right and name[0] != "_") or names.is_certain(name.lstrip("_"))):
-                continue
-            with suppress(Exception):
-                if not (found := member_place(self.simulator, name)):
-                    continue
-                place, needed = found
-                if place.kind == "attribute":
-                    self._judge(place)
-                elif name[0] != "_" and (needed or not names.is_certain(name)):
-                    self._suspect(place, Doubt.NAME, needed=needed)
-
-    def _judge(self, place: Place) -> None:
-        value, name = self._value(place), place.name
-        if not _is_collection(value):
-            return
-        fits = bool(tables_that_fit(value, self.parts))
-        if fits and (names.could_be_mask(name) or names.is_certain(name)):
-            self._suspect(place, Doubt.NAME)
-        elif names.suggests_mask(name) and _is_added_to_logits(value, self.parts):
-            problem = f"The env's {place} looks like a mask that is added to the logits."
-            fix = f"Pass a function that compares it with 0: mask=lambda env: ... {SILENCE}"
-            self._suspects.setdefault(name, Suspect(Doubt.NAME, problem, fix))
-        elif names.suggests_actions(name):
-            listed = bool(self._source(place).reader.readings(value))
-            fixed = self._is_table_of_actions(place, value)
-            if not (fixed and (not listed or names.may_list_all_actions(name))):
-                self._suspect(place, Doubt.NAME)
-        elif fits and place.is_entry and _looks_like_a_mask(place, value):
-            self._suspect(place, Doubt.SHAPE)
-
-    def _text_of(self, place: Place) -> str:
-        """The shortest value of `mask` that names this place, in quotes."""
-        alike = [other for other in self._entries if other != place and other.name == place.name]
-        return _quoted(str(place) if alike else ".".join(place.path))
-
-    def _suspect(
-        self, place: Place, doubt: Doubt, remark: str = "", needed: Collection[str] = ()
-    ) -> None:
-        line = _calling(place.name, needed) if needed else f"mask={self._text_of(place)}"
-        fix = f"To adopt it: ts.with_mask(env, {line})"
-        if names.suggests_forbidden(place.name):
-            fix += ', with mask_form="forbidden" if it marks what is not allowed'
-        evidence = "is named like" if doubt is Doubt.NAME else "has the shape and values of"
-        problem = f"The env's {place} {evidence} an action mask, and was not adopted. {remark}"
-        self._suspects.setdefault(place.name, Suspect(doubt, problem.strip(), f"{fix}. {SILENCE}"))
-
-
-def _quoted(text: str) -> str:
-    return repr(text) if '"' in text else json.dumps(text, ensure_ascii=False)
-
-
-def _calling(name: str, needed: Collection[str]) -> str:
-    return f"mask=lambda env: env.{name}({', '.join(needed)})"
-
-
-def _is_collection(value: Any) -> bool:
-    """Whether it has items, unlike a flag, a count or a space."""
-    if hasattr(value, "shape"):
-        return hasattr(value, "dtype") and hasattr(value, "tolist") and len(value.shape) > 0
-    return isinstance(value, Collection) and not isinstance(value, str | bytes)
-
-
-def _looks_like_a_mask(place: Place, value: Any) -> bool:
-    """For a value that fits the actions. Features that are 0 or 1 by chance do not count."""
-    arrays = list(_arrays_in(value))
-    flat = np.concatenate([array.ravel() for array in arrays]) if arrays else np.zeros(0)
-    if not flat.any() or flat.max() > 1:
-        return False
-    if place.kind == "info" or "info" in place.path[:-1]:
-        return flat.dtype.itemsize == 1 or (len(flat) > 2 and not flat.all())
-    # A single 1 in an observation is a one-hot position.
-    return flat.dtype.itemsize == 1 and flat.sum() > 1
-
-
-def _is_added_to_logits(value: Any, parts: Parts) -> bool:
-    array = numbers(value)
-    return array is not None and array.shape == (sum(branches_of(parts)),) and array.max() == 0
-
-
-def _arrays_in(value: Any) -> Iterator[np.ndarray]:
-    if (array := numbers(value)) is not None:
-        yield array
-    elif value is not None:
-        for item in value.values() if isinstance(value, Mapping) else value:
-            yield from _arrays_in(item)
-
-
-def hidden_mask(observation_spaces: list[Any]) -> tuple[Suspect, ...]:
-    """A mask that is in an inner env's observation space, and not in the first, the outermost."""
-    outer, *inner = [
-        space.keys() if isinstance(space, Mapping) else () for space in observation_spaces
-    ]
-    for name in (name for keys in inner for name in keys if name not in outer):
-        if names.is_certain(name):
-            problem = f'a wrapper such as FlattenObservation hides the env\'s obs["{name}"].'
-            fix = (
-                "Remove it: the policy joins a dict's observations by itself. To go without that"
-                " mask, pass mask=False."
-            )
-            return (Suspect(Doubt.HIDDEN if name == "action_mask" else Doubt.LOST, problem, fix),)
-    return ()

@@ -70,6 +70,13 @@ class PettingZooBatch(Adapter):
         game.reset(None, None, search)
         for name, native in self.native_masks.items():
             native.note_hidden(_observation_spaces(self.simulator, self.group_map[name][0]))
+        natives = self.native_masks
+        for name, native in (
+            natives.items() if any(n.found.source for n in natives.values()) else ()
+        ):
+            waits = not any(agent in game.acting for agent in self.group_map[name])
+            if waits and not (native.found.source or native.found.suspects):
+                native.found = native.found._replace(source="searched on its first turn")
 
     def _observe(self, env: int, agent: Agent, observation: Any, info: Any) -> None:
         (group, row), game = self._places[env][agent], self._games[env]

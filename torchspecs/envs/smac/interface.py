@@ -11,7 +11,7 @@ from gymnasium import spaces
 
 from torchspecs._arguments import short_seed
 from torchspecs.envs.gym.conversions import first_reset
-from torchspecs.envs.masks.places import member, renumbers_actions
+from torchspecs.envs.masks.places import Place, member, renumbering_wrapper
 from torchspecs.errors import SimulatorError, SpecError
 
 _MASK_METHODS = ("get_avail_actions", "get_avail_agent_actions")
@@ -60,7 +60,11 @@ def _has_spaces_of_a_team(env: Any) -> bool:
 
 
 def _changes_actions(env: Any) -> bool:
-    return any(renumbers_actions(env, name) for name in _MASK_METHODS if _method(env, name))
+    return any(
+        renumbering_wrapper(env, Place("method", (name,)))
+        for name in _MASK_METHODS
+        if _method(env, name)
+    )
 
 
 def _has_mask_of_one_agent(env: Any) -> bool:

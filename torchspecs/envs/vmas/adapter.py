@@ -21,6 +21,7 @@ from torchspecs.envs.simulation import Simulation
 from torchspecs.envs.tables import AgentGroup, group_by_role
 from torchspecs.envs.torchrl_envs import TorchRLEnv
 from torchspecs.envs.vmas.missions import NavigationBackend
+from torchspecs.envs.vmas.scenario_masks import ScenarioView
 
 
 class _VmasSimulation(Simulation):
@@ -28,6 +29,9 @@ class _VmasSimulation(Simulation):
 
     def usable_seed(self, seed: int) -> int:
         return short_seed(seed)
+
+    def mask_holder(self) -> ScenarioView:
+        return ScenarioView(self.simulator.scenario, self.simulator.agents)
 
     def render_problem(self) -> str | None:
         try:

@@ -2,16 +2,18 @@
 
 import dataclasses
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import nn
 from torchrl.envs import EnvBase
 
+from torchspecs._compat.python import warn_caller
 from torchspecs.actions.groups import groups_of
 from torchspecs.actions.rules import Rules
-from torchspecs.errors import RunError, SetupError
+from torchspecs.envs.masks.request import MaskPlace
+from torchspecs.errors import MaskWarning, RunError, SetupError
 from torchspecs.masking.action_spec import mask_info
 from torchspecs.observations.selection import dotted, offered_keys, one_spec
 from torchspecs.policies.base import PolicyBase
@@ -66,7 +68,7 @@ def load_env(
     num_envs: int | None = None,
     seed: int | None = None,
     rule: Rules = None,
-    mask: Callable[[Any], Any] | None = None,
+    mask: MaskPlace = None,
 ) -> EnvBase:
     """Build the env that a run's policy acts in, with its missions, observations and memory.
 
@@ -76,10 +78,10 @@ def load_env(
         num_envs: As for `make`.
         seed: As for `make`.
         rule: The rule that `train` was given, if it was given one.
-        mask: The function that `train` was given as `mask`, if it was given one.
+        mask: As for `with_mask`, in place of the run's. If that was a function, it is needed.
     """
     content = RunFolder(run_folder).read()
-    recipe = recipe_of(content, env, rule, mask, {})
+    recipe = recipe_of(content, env, rule, mask, {} if callable(mask) else {"mask": mask})
     if num_envs is not None and recipe.task is None:
         raise SetupError("`num_envs` is for building envs from a task id; `env` is already built.")
     built = recipe.build(num_envs, seed)
@@ -104,9 +106,8 @@ def recipe_of(
             f" names. If you trust that module, pass it: --task {source}"
         )
     options = Options.of(content["options"], {"device": "cpu"}, changes)
-    return EnvRecipe.of(
-        source, dataclasses.replace(options, workers=0), rule, mask, "mask_hook" in content["needs"]
-    )
+    code = rule, mask if callable(mask) else None, "mask_hook" in content["needs"]
+    return EnvRecipe.of(source, dataclasses.replace(options, workers=0), *code)
 
 
 def require_code(content: dict[str, Any], **given: Any) -> None:
@@ -132,6 +133,15 @@ def check_fit(content: dict[str, Any], env: EnvBase) -> None:
         raise RunError(
             "this run does not fit the env: it was trained under a Dependent rule, and the env has"
             " none. Build the env with that rule."
+        )
+    info, source = mask_info(env), content["specs"].get("mask_source")
+    meant = info.search[0] is False or not info.mask_keys
+    if source and not (info.source_text or meant):
+        warn_caller(
+            f"This run was trained with a mask ({source!s:.200}), and the env has none, so the"
+            " policy may take illegal actions. Pass the env through ts.with_mask as it was then, or"
+            " pass mask=False.",
+            MaskWarning,
         )
 
 

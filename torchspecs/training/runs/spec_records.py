@@ -21,6 +21,7 @@ def record_specs(env: EnvBase) -> dict[str, Any]:
         **{name: _record(getattr(env, name), len(env.batch_size)) for name in _SPECS},
         "selection": selection_of(env)._asdict(),
         "unmasked": sorted(mask_info(env).unmasked),
+        "mask_source": mask_info(env).source_text,
         "idle_branches": mask_info(env).idle,
     }
 
