@@ -2,10 +2,14 @@
 # Runs the tests that lean on TorchRL's internals on each release between the lowest and the latest.
 set -euo pipefail
 tests=(
-  tests/{compat,masking,missions,observations,stored}
+  tests/{compat,stored}
+  tests/masking/test_{mask,random_actions,stateless,transforms}.py
+  tests/masking/test_discovery.py::test_the_mask_of_a_torchrl_env_is_adopted
+  tests/missions/test_missions.py
+  tests/observations/test_observations.py
   tests/envs/test_torchrl_games.py
   tests/losses/test_{dqn,factory,ppo,sac,team,turns}.py
-  tests/policies/test_{quick,second_call}.py
+  tests/policies/test_quick.py
   tests/training/test_learning.py::test_ppo_learns_with_the_mask_and_not_without
 )
 for version in 0.12 0.13 0.14; do

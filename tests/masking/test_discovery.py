@@ -244,7 +244,7 @@ def test_a_known_method_is_called_once_per_state():
     "info",
     [
         {"mask": np.ones((3, 3), bool)},
-        {"padding_mask": [True] * 7},
+        {"agent_mask": [True] * 7},
         {"is_valid": True, "valid_actions": 3},
         {"position": np.array([0.0, 1.0, 0.5, 0.0])},
         {"counts": [0, 0, 0, 0], "lives": [3, 1, 0, 2]},
@@ -363,6 +363,12 @@ def test_a_renamed_mask_is_adopted_by_its_new_name():
     steps = env.rollout(20)
     assert steps["action_mask"].equal(steps["doors"].bool())
     assert not steps["action_mask"].all()
+
+
+@pytest.mark.parametrize("arguments", [("spec",), ("td", "legal_actions")])
+def test_the_action_may_be_renamed_below_with_mask(arguments):
+    env = TransformedEnv(TorchOffer(*arguments), RenameTransform([], [], ["action"], ["move"]))
+    assert_follows_the_ring(ts.with_mask(env))
 
 
 def test_torchrls_wrapper_is_refused_where_it_would_shift_the_actions():

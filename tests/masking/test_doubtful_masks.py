@@ -98,6 +98,16 @@ def test_a_mask_that_comes_only_with_a_step_is_a_warning_and_a_fault(name):
     assert not ts.check(Late("info", name), steps=2).ok
 
 
+class LateOnSpec(TorchOffer):
+    def _step(self, tensordict):
+        self.action_spec.update_mask(self._offered())
+        return self._state().set("reward", torch.ones(1))
+
+
+def test_check_finds_a_mask_that_is_first_put_on_the_spec_in_a_step():
+    assert "none in reset()" in str(ts.check(ts.with_mask(LateOnSpec(None)), steps=2))
+
+
 class Mirror(Transform):
     def __init__(self):
         super().__init__(in_keys_inv=["action"], out_keys_inv=["action"])

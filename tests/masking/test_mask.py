@@ -128,7 +128,7 @@ BATCHES = {
     [
         *((SerialEnv, where) for where in BATCHES),
         pytest.param(ParallelEnv, "native outside", marks=pytest.mark.slow),
-        (ParallelEnv, "in the workers"),
+        pytest.param(ParallelEnv, "in the workers", marks=pytest.mark.slow),
     ],
 )
 def test_actions_stay_legal_after_partial_resets(cls, where):

@@ -57,13 +57,14 @@ class FromPlace(Adopted):
 class FromSpec(Adopted):
     in_state = False
 
-    def __init__(self, env: EnvBase) -> None:
+    def __init__(self, env: EnvBase, inner: Group) -> None:
+        """`inner` is the group as `env` has it, before any transform renames its actions."""
         super().__init__(is_joint=False)
-        self._env = env
+        self._env, self._inner = env, inner
 
     def limits(self, group: Group, td: TensorDictBase) -> Limits:
         leading, masks = group.leading_shape(td), []
-        for part, mask in zip(group.parts, spec_masks(self._env, group), strict=True):
+        for part, mask in zip(group.parts, spec_masks(self._env, self._inner), strict=True):
             size = sum(part.branches)
             mask = torch.ones(size, dtype=torch.bool) if mask is None else mask
             for_each = mask.numel() == math.prod(leading) * size

@@ -116,14 +116,15 @@ def _search_state(
         request = replace(request, mask=request.mask.removeprefix(f"{group.name}."))
     simulators = simulators[-1:] if callable(request.mask) else simulators
     layer = _renumbering_transform(env, group)
-    on_spec = spec_masks(state.base, group) if _may_use_spec(group, request, state) else []
+    inner = state.groups.get(group.name, group)
+    on_spec = spec_masks(state.base, inner) if _may_use_spec(group, request, state) else []
     masked = any(mask is not None for mask in on_spec)
     if masked and layer:
         problem = f"The env's action spec has a mask, and {layer} changes the actions."
         fix = f"Apply that transform above with_mask. {SILENCE}"
         return None, Found(suspects=(Suspect(Doubt.NAME, problem, fix),))
     if masked and any(map(_is_new, on_spec, state.old_masks[group.name])):
-        return FromSpec(state.base), Found("the action spec")
+        return FromSpec(state.base, inner), Found("the action spec")
     suspects, known = {s.problem: s for s in below.suspects}, below.known
     agents = (simulation_of(env).group_map or {}).get(group.name, [])
     own = state.of(group.prefix)
@@ -141,7 +142,7 @@ def _search_state(
         if not below.suspects:
             suspects |= {one.problem: one for one in found.suspects}
     if masked and not any(one.doubt >= Doubt.NAME for one in suspects.values()):
-        return FromSpec(state.base), Found("the action spec")
+        return FromSpec(state.base, inner), Found("the action spec")
     return None, Found(suspects=tuple(suspects.values()), known=known)
 
 

@@ -175,4 +175,4 @@ def _report(found: Found, group: str, *, has_rule: bool, quiet: bool) -> None:
     if suspect.doubt is Doubt.AMBIGUOUS and not has_rule:
         raise MaskShapeError(text)
     if not (has_rule or quiet):
-        warn_caller(f"No action mask is at work. {text}", MaskWarning)
+        warn_caller(f"No action mask is at work. {text[0].upper()}{text[1:]}", MaskWarning)

@@ -56,7 +56,9 @@ def may_name_a_mask(name: object) -> bool:
 
 def could_be_mask(name: object) -> bool:
     """Whether it has a word that counts once the value has a mask's shape."""
-    return bool(re.search(rf"(^|_)(masks?|{_ADJECTIVE})($|_)", normalised(name)))
+    words = set(normalised(name).split("_"))
+    is_for_inputs = words & {"pad", "padding", "attention", "attn"}
+    return bool(words & {"mask", "masks", *_ADJECTIVE.split("|")} and not is_for_inputs)
 
 
 def may_list_all_actions(name: object) -> bool:

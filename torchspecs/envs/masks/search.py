@@ -168,8 +168,9 @@ class _Unasked:
         except NotImplementedError:
             return None
         except Exception as error:
-            line = state.function_for(place.name, ["agent"]) if place.takes_agent else ""
-            self._doubt(place, f"Reading it raised {error!r:.120}.", line)
+            # It did not take the agent's name, so it may want its number.
+            line = f"mask=lambda env, agent: env.{place.name}(env.possible_agents.index(agent))"
+            self._doubt(place, f"Reading it raised {error!r:.120}.", line * place.takes_agent)
             return None
         if not is_collection(value) or is_table_of_actions(state, place, value):
             return None
