@@ -146,6 +146,14 @@ def test_a_rule_for_the_team_as_one_agent_keeps_its_reading():
     assert make(Lite, 2, rule=stop_or_die).rollout(4)["action_mask"].shape == (2, 4, 15)
 
 
+def test_a_run_that_was_trained_on_the_team_as_one_agent_opens_that_way(tmp_path):
+    as_one = gymnasium.vector.SyncVectorEnv([Lite])
+    ts.train(as_one, frames=8, steps=8, eval_episodes=1, out=tmp_path)
+    env = ts.load_env(tmp_path, env=Lite())
+    assert env.rollout(4, ts.load(tmp_path))["action_mask"].shape == (4, 15)
+    assert ts.train(Lite(), out=tmp_path, resume=True, frames=16).frames == 16
+
+
 def test_one_agent_with_tuple_spaces_and_a_mask_of_its_own_stays_one_agent():
     vector = ts.with_mask(gymnasium.vector.SyncVectorEnv([Lite] * 2))
     assert vector.rollout(4)["action_mask"].shape == (2, 4, 15)

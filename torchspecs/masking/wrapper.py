@@ -95,8 +95,9 @@ def masked(
 def _as_one_agent(
     env: EnvBase, rule: Rules, request: MaskRequest, on_illegal: OnIllegal
 ) -> EnvBase | None:
-    """A team with tuple spaces as one agent, masked, if that is what `rule` was written for."""
-    if type(env) is AdapterEnv and any_rule(rule) and (one := env.adapter.as_one_agent()):
+    """A team with tuple spaces as one agent, masked, if a stored run or `rule` is for that."""
+    wanted = request.one_agent or any_rule(rule)
+    if type(env) is AdapterEnv and wanted and (one := env.adapter.as_one_agent()):
         # A rule for the team fails here. So does a broken one, which then fails for the caller.
         with suppress(Exception):
             single = masked(to_torchrl(one, request).to(env.device), rule, request, on_illegal)

@@ -40,6 +40,7 @@ class EnvRecipe:
     rule: Rules = None
     mask_function: Callable[[Any], Any] | None = None
     quiet: bool = False
+    one_agent: bool = False
 
     @classmethod
     def of(cls, task_or_env: Any, options: Options, *code: Any) -> "EnvRecipe":
@@ -70,7 +71,7 @@ class EnvRecipe:
     def _masked(self, num_envs: int | None, overrides: dict[str, Any]) -> EnvBase:
         options = self.options
         ours = {name: getattr(options, name) for name in MASK_OPTIONS}
-        ours["mask"] = self.mask_function or options.mask
+        ours |= {"mask": self.mask_function or options.mask, "one_agent": self.one_agent}
         if self.task:
             return build_with_arguments(
                 self.source,

@@ -23,7 +23,7 @@ from torchspecs.training.options import Options
 from torchspecs.training.progress import reporting
 from torchspecs.training.recipe import EnvRecipe, build_policy
 from torchspecs.training.runs.folder import RunFolder
-from torchspecs.training.runs.loading import check_fit, require_code
+from torchspecs.training.runs.loading import check_fit, has_one_agent, require_code
 from torchspecs.training.runs.spec_records import record_specs
 
 
@@ -118,7 +118,8 @@ def train(
         _refuse_change("algorithm", stored["options"]["algorithm"], chosen.algorithm)
     if task is None:
         _refuse_task_options({**options, "ray": ray})
-    recipe = EnvRecipe(task or task_or_env, chosen, rule, function, mask_hook is not None)
+    flags = mask_hook is not None, bool(stored) and has_one_agent(stored)
+    recipe = EnvRecipe(task or task_or_env, chosen, rule, function, *flags)
     # A resumed run must not replay the episodes that it began with.
     entropy = [chosen.seed, stored["progress"]["frames"] if stored else 0]
     seeds = (np.random.SeedSequence(entropy).generate_state(4) // 2).tolist()

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any, Literal, NamedTuple, Self
 
@@ -16,11 +16,15 @@ SILENCE = "If it is no action mask, pass mask=False."
 
 @dataclass(frozen=True)
 class MaskRequest:
-    """The arguments of `with_mask` that go by these names, checked."""
+    """The arguments of `with_mask` that go by these names, checked.
+
+    With `one_agent`, an env that could be a team is one agent, as it was in a stored run.
+    """
 
     mask: MaskPlace = None
     mask_form: str | None = None
     idle_branches: bool = False
+    one_agent: bool = field(default=False, compare=False)
 
     def __post_init__(self) -> None:
         mask, form = self.mask, self.mask_form

@@ -107,7 +107,14 @@ def recipe_of(
         )
     options = Options.of(content["options"], {"device": "cpu"}, changes)
     code = rule, mask if callable(mask) else None, "mask_hook" in content["needs"]
-    return EnvRecipe.of(source, dataclasses.replace(options, workers=0), *code)
+    return EnvRecipe.of(
+        source, dataclasses.replace(options, workers=0), *code, has_one_agent(content)
+    )
+
+
+def has_one_agent(content: dict[str, Any]) -> bool:
+    """Whether a run was trained with its actions at the root, in no group."""
+    return list(groups_of(env_from_record(content["specs"]))) == [""]
 
 
 def require_code(content: dict[str, Any], **given: Any) -> None:
