@@ -3,6 +3,7 @@
 import copy
 import pickle
 import warnings
+from functools import partial
 
 import pytest
 import torch
@@ -33,6 +34,9 @@ POLICIES = {
     "stochastic": ts.MaskedPolicy,
     "q": lambda env, **options: ts.MaskedQPolicy(env, epsilon=1, **options),
 }
+
+# A spawned worker takes seconds to import torch.
+forked = partial(ParallelEnv, mp_start_method="fork")
 
 
 def same_twice(td, chosen):
@@ -145,7 +149,7 @@ def test_a_second_call_of_the_policy_alone_keeps_what_a_mask_hook_forbade(wrap):
     [
         lambda: ts.with_mask(Echo()),
         lambda: SerialEnv(2, lambda: ts.with_mask(Echo())),
-        pytest.param(lambda: ParallelEnv(2, masked_echo), marks=pytest.mark.slow),
+        pytest.param(lambda: forked(2, masked_echo), marks=pytest.mark.slow),
     ],
 )
 def test_a_new_state_that_looks_like_the_last_one_is_not_widened(env, build, stepping, warmed_up):
@@ -162,7 +166,7 @@ def test_a_new_state_that_looks_like_the_last_one_is_not_widened(env, build, ste
 def test_a_parallel_env_takes_a_hooks_records_beside_a_recurrent_state(stops):
     gru = GRUModule(input_size=2, hidden_size=4, in_key="observation", out_key="logits")
     memory = gru.make_tensordict_primer
-    env = ParallelEnv(2, lambda: TransformedEnv(masked_echo(), Compose(InitTracker(), memory())))
+    env = forked(2, lambda: TransformedEnv(masked_echo(), Compose(InitTracker(), memory())))
     policy = ts.MaskedPolicy(env, gru, mask_hook=one_at_random)
     with torch.no_grad():
         batch = env.rollout(6, policy, break_when_any_done=stops)
@@ -173,7 +177,7 @@ def test_a_parallel_env_takes_a_hooks_records_beside_a_recurrent_state(stops):
 
 @pytest.mark.slow
 def test_a_parallel_env_keeps_the_records_of_a_groups_hook():
-    env = ParallelEnv(2, lambda: ts.make("pettingzoo/tictactoe"))
+    env = forked(2, lambda: ts.make("pettingzoo/tictactoe"))
     policy = ts.MaskedPolicy(env, mask_hook=lambda td: [1] * 9)
     batch = next(iter(Collector(env, policy, frames_per_batch=24)))
     env.close(raise_if_closed=False)
