@@ -2,9 +2,7 @@
 
 import math
 import statistics
-from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -17,10 +15,12 @@ from torchspecs.actions.groups import Group, groups_of
 from torchspecs.actions.limits import where_rows
 from torchspecs.envs.registry import simulation_of
 from torchspecs.envs.wrapped import layers
+from torchspecs.losses.advantage import agent_flags
 from torchspecs.policies.base import mask_source
 from torchspecs.tasks.task import StepFigures
 from torchspecs.training.episodes import EpisodeSums, mask_figures
 from torchspecs.training.rollouts import Policy, Rollouts, rollouts_of
+from torchspecs.training.scores import Evaluation as Evaluation, mean, means_by_key, standard_error
 
 # An env with no time limit may loop forever under a greedy policy.
 MAX_EPISODE_STEPS = 10_000
@@ -30,25 +30,14 @@ _STEPS_PER_SPARE_STEP, _FRAMES_PER_BATCH = 8, 2048
 _SCORED = "plays_the_policy"
 
 
-@dataclass
-class Evaluation:
-    """Means over agents and episodes. In a turn-based game, of the policy against random play."""
-
-    mean_return: float
-    episodes: int
-    frames: int
-    illegal_actions: int
-    figures: dict[str, float] = field(default_factory=dict)
-    return_by_mission: dict[str, float] = field(default_factory=dict)
-    complete: bool = True
-    standard_error: float = 0.0
-    mask_source: str | None = None
-
-
 class _Episode(NamedTuple):
-    """One agent's episode: how many it had played before, its mission if any, and its sums."""
+    """One agent's episode. `number` counts the agent's earlier ones, and `game` its env's."""
 
+    group: str
+    env: int
+    game: int
     number: int
+    cut: bool
     mission: tuple[int, ...]
     sums: dict[str, float]
 
@@ -66,9 +55,12 @@ class _GroupEpisodes:
         self.played = quota.new_zeros(len(quota), *group.agent_shape)
 
     def add(
-        self, batch: TensorDictBase, figures: dict[str, Tensor], *, cut: bool
+        self, batch: TensorDictBase, figures: dict[str, Tensor], games: Tensor, *, cut: bool
     ) -> list[_Episode]:
-        """The episodes that end in an `[envs, time]` batch, and count."""
+        """The episodes that end in an `[envs, time]` batch, and count.
+
+        `games` is the number of episodes that each env had finished before each step.
+        """
         ended, sums = self.sums.add(batch, figures, cut=cut)
         if not ended.any():
             return []
@@ -81,9 +73,19 @@ class _GroupEpisodes:
         missions = [entry.transpose(0, 1) for entry in entries if entry is not None]
         chosen = [entry[counted].tolist() for entry in missions]
         totals = {name: total[counted].tolist() for name, total in sums.items()}
+        times, envs = counted.nonzero(as_tuple=True)[:2]
+        done = agent_flags(self.group, batch.get("next"), "done").transpose(0, 1)
+        columns = envs, games[envs, times], numbers[counted], ~done[counted]
         return [
-            _Episode(number, tuple(c[i] for c in chosen), {n: t[i] for n, t in totals.items()})
-            for i, number in enumerate(numbers[counted].tolist())
+            _Episode(
+                self.group.name or "agent",
+                *(env, game, number, unfinished),
+                tuple(c[i] for c in chosen),
+                {n: t[i] for n, t in totals.items()},
+            )
+            for i, (env, game, number, unfinished) in enumerate(
+                zip(*(column.tolist() for column in columns), strict=True)
+            )
         ]
 
     def by_env(self) -> Tensor:
@@ -137,9 +139,10 @@ def evaluate(
         with set_exploration_type(ExplorationType.DETERMINISTIC):
             batch = rollouts.collect(policy, count)
         steps += count
+        games, by_step = _games_before(batch, rollouts), figures(batch) if figures else {}
         for tracker in trackers:
             illegal += mask_figures(tracker.group, batch)[0]
-            finished += tracker.add(batch, figures(batch) if figures else {}, cut=count == left)
+            finished += tracker.add(batch, by_step, games, cut=count == left)
         fewest = min(int(tracker.by_env().min()) for tracker in trackers)
         if count == left:
             break
@@ -152,29 +155,45 @@ def evaluate(
     if not complete:  # The envs that are ahead have had short episodes.
         finished = [each for each in finished if each.number < rounds]
         quota = quota.clamp(max=rounds)
-    names = finished[0].sums if finished else ()
-    records = {name: [each.sums[name] for each in finished] for name in names}
-    returns = records.pop("return", [math.nan])
+    returns = [each.sums["return"] for each in finished]
+    means = means_by_key(pair for each in finished for pair in each.sums.items())
+    means.pop("return", None)
     if against_random:
-        records["win_rate"] = [float(value > 0) for value in returns]
+        means["win_rate"] = mean([float(value > 0) for value in returns])
+    # In an env that never ends, as in Unity, only the agents have episodes.
+    has_games = bool(rollouts.episodes.any())
+    samples = [(each.env, each.game if has_games else each.number) for each in finished]
+    by_group = means_by_key((each.group, each.sums["return"]) for each in finished)
     return Evaluation(
-        mean_return=statistics.fmean(returns),
+        mean_return=mean(returns),
         episodes=max(int(tracker.by_env().minimum(quota).sum()) for tracker in trackers),
         frames=steps * size,
         illegal_actions=illegal,
-        figures={name: statistics.fmean(values) for name, values in records.items()},
-        return_by_mission=_by_mission(env, finished) if has_missions else {},
+        figures=means,
+        by_mission=_by_mission(env, finished) if has_missions else {},
         complete=complete,
-        standard_error=float(np.std(returns)) / math.sqrt(len(returns)),
+        standard_error=standard_error(returns, samples),
         mask_source=source,
+        by_group={n: by_group[n] for n in (name or "agent" for name in groups) if n in by_group},
+        cut_episodes=len({s for s, each in zip(samples, finished, strict=True) if each.cut}),
+        nonfinite_episodes=len(
+            {s for s, value in zip(samples, returns, strict=True) if not math.isfinite(value)}
+        ),
     )
 
 
+def _games_before(batch: TensorDictBase, rollouts: Rollouts) -> Tensor:
+    """How many episodes each env had finished before each step of the newest batch."""
+    total = torch.tensor(rollouts.episodes, device=batch.device).unsqueeze(-1)
+    if (done := batch.get(("next", "done"), None)) is None:
+        return total.expand(batch.shape)
+    done = done.reshape(*batch.shape, -1).any(-1)
+    return total.to(done.device) - done.flip(1).cumsum(1).flip(1)
+
+
 def _by_mission(env: EnvBase, finished: list[_Episode]) -> dict[str, float]:
-    returns = defaultdict(list)
-    for episode in finished:
-        returns[episode.mission].append(episode.sums["return"])
-    return {env.mission_name(*key): statistics.fmean(returns[key]) for key in sorted(returns)}
+    returns = means_by_key((each.mission, each.sums["return"]) for each in finished)
+    return {env.mission_name(*key): returns[key] for key in sorted(returns)}
 
 
 def _is_clearly_below(finished: list[_Episode], target: float) -> bool:
@@ -183,7 +202,7 @@ def _is_clearly_below(finished: list[_Episode], target: float) -> bool:
         return False
     # Use quantiles, so that outliers do not widen the margin.
     low, *_, high = statistics.quantiles(returns, n=6)
-    return statistics.fmean(returns) + (high - low) / math.sqrt(len(returns)) < target
+    return mean(returns) + (high - low) / math.sqrt(len(returns)) < target
 
 
 def _with_random_opponents(env: EnvBase, policy: Policy, rollouts: Rollouts) -> Policy:

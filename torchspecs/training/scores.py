@@ -1,0 +1,95 @@
+"""What an evaluation reports, and the statistics behind it."""
+
+import math
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+Key = TypeVar("Key", bound=Hashable)
+
+
+@dataclass
+class Evaluation:
+    """What `evaluate` returns. In a turn-based game, it is of the policy against random play.
+
+    Attributes:
+        mean_return: The return, averaged over agents and episodes.
+        episodes: The number of episodes that the means cover.
+        frames: Env steps played.
+        illegal_actions: Actions that their mask forbade.
+        figures: The means of the task's own figures, and of the numbers that the env puts in
+            `info` at the end of an episode.
+        by_mission: The mean return by mission name.
+        complete: False if it stopped before all the episodes that were asked for.
+        standard_error: That of `mean_return`, over the env's episodes. It is 0 for one episode.
+        mask_source: Where the mask came from. With None nothing masked, so no action could count
+            as illegal.
+        by_group: The mean return by group name. A single agent is the group "agent".
+        cut_episodes: Episodes that were cut at the step limit, and count with their return so far.
+        nonfinite_episodes: Episodes whose return is NaN or infinite.
+    """
+
+    mean_return: float
+    episodes: int
+    frames: int
+    illegal_actions: int
+    figures: dict[str, float] = field(default_factory=dict)
+    by_mission: dict[str, float] = field(default_factory=dict)
+    complete: bool = True
+    standard_error: float = 0.0
+    mask_source: str | None = None
+    by_group: dict[str, float] = field(default_factory=dict)
+    cut_episodes: int = 0
+    nonfinite_episodes: int = 0
+
+    @property
+    def win_rate(self) -> float | None:
+        """The share of games won, in a turn-based game or where a figure has this name."""
+        return self.figures.get("win_rate")
+
+    @property
+    def return_by_mission(self) -> dict[str, float]:
+        """`by_mission`, under its key in the JSON of `torchspecs eval`."""
+        return self.by_mission
+
+    def columns(self) -> dict[str, float]:
+        """The entries that this adds to a row of a run's metrics."""
+        groups = self.by_group if len(self.by_group) > 1 else {}
+        return {
+            "greedy_return": self.mean_return,
+            **{f"greedy_return/{name}": value for name, value in groups.items()},
+            **{f"greedy/{name}": value for name, value in self.figures.items()},
+        }
+
+
+def mean(values: Sequence[float]) -> float:
+    """NaN for no values. `statistics.fmean` raises for those, and for opposite infinities."""
+    if not values:
+        return math.nan
+    plain = sum(values)
+    return (math.fsum(values) if math.isfinite(plain) else plain) / len(values)
+
+
+def means_by_key(pairs: Iterable[tuple[Key, float]]) -> dict[Key, float]:
+    """The mean of each key's values, in the order of first appearance."""
+    values = defaultdict(list)
+    for key, value in pairs:
+        values[key].append(value)
+    return {key: mean(some) for key, some in values.items()}
+
+
+def standard_error(values: Sequence[float], episodes: Sequence[Hashable]) -> float:
+    """The standard error of the mean of `values`, where those of one episode may be correlated.
+
+    With as many values in each episode, it is the usual one of the episodes' own means.
+    """
+    centre = mean(values)
+    if not math.isfinite(centre):
+        return math.nan
+    residuals: dict[Hashable, float] = defaultdict(float)
+    for value, episode in zip(values, episodes, strict=True):
+        residuals[episode] += value - centre
+    if (count := len(residuals)) == 1:
+        return 0.0
+    return math.hypot(*residuals.values()) * math.sqrt(count / (count - 1)) / len(values)
