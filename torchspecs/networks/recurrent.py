@@ -28,7 +28,9 @@ class RecurrentNetwork(TensorDictModuleBase):
     In TorchRL's recurrent mode, the last batch dimension is time.
     """
 
-    def __init__(self, env: EnvBase, group: Group, cell: str, hidden: Sequence[int]) -> None:
+    def __init__(
+        self, env: EnvBase, group: Group, cell: str, hidden: Sequence[int], output: str = "logits"
+    ) -> None:
         super().__init__()
         module, self._state_names = _CELLS[cell]
         self.group, self.size = group, hidden[-1]
@@ -43,7 +45,7 @@ class RecurrentNetwork(TensorDictModuleBase):
         self.head = mlp(self.size, (), output_size(group), out_gain=0.01)
         self.state_keys = [group.key(name) for name in self._state_names]
         self.in_keys = [*self._observed, *self.state_keys, "is_init"]
-        self.out_keys = [group.key("logits"), *(("next", *as_path(key)) for key in self.state_keys)]
+        self.out_keys = [group.key(output), *(("next", *as_path(key)) for key in self.state_keys)]
         self.to(env.device)
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
