@@ -71,7 +71,7 @@ def collector_options() -> dict[str, Any]:
 
 
 def silence_init_tracker_warning(kinds: tuple[type, ...]) -> None:
-    """Keep a collector from asking for `InitTracker` for our policies that have no memory.
+    """Keep a collector from asking for `InitTracker` for our policies that need none.
 
     TorchRL 0.15 warns about every policy that is a module, and offers a policy no way to decline.
     """
@@ -82,10 +82,13 @@ def silence_init_tracker_warning(kinds: tuple[type, ...]) -> None:
     @wraps(original)
     def setup(self: Any, env: Any, policy: Any) -> Any:
         parts = list(policy.modules()) if isinstance(policy, nn.Module) else []
+        content = (part for part in parts if not getattr(part, "needs_transforms", True))
+        exempt = {inner for part in content for inner in part.modules()}
         memoryless = any(isinstance(part, kinds) for part in parts) and not any(
             hasattr(part, "make_tensordict_primer")
             or "is_init" in str(getattr(part, "in_keys", ""))
             for part in parts
+            if part not in exempt
         )
         is_default = self._auto_register_policy_transforms is None
         return env if memoryless and is_default else original(self, env, policy)

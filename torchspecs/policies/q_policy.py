@@ -19,14 +19,15 @@ from torchspecs.actions.spec import Actions
 from torchspecs.actions.walk import Path, best_combination, walk
 from torchspecs.errors import SpecError
 from torchspecs.policies.actor import Actor
-from torchspecs.policies.base import PolicyBase, is_greedy
+from torchspecs.policies.base import is_greedy
+from torchspecs.policies.carry import CarryingPolicy
 from torchspecs.policies.group_net import Nets
 
 # Above this many, one pass over all branches is faster than a walk.
 _MOST_BRANCHES_WALKED = 8
 
 
-class MaskedQPolicy(PolicyBase):
+class MaskedQPolicy(CarryingPolicy):
     """Takes the allowed action of the highest value, in every group of an env.
 
     It writes the action, the mask that it acted under, the net's `"action_value"` and the
@@ -41,6 +42,7 @@ class MaskedQPolicy(PolicyBase):
         mask_hook: `fn(td) -> mask`, `{group: fn}` or a list of those, which narrow the env's mask.
         epsilon: The chance that an exploring agent draws uniformly from its allowed actions.
             Assign to `policy.epsilon` to anneal it.
+        recurrent: "gru" or "lstm" gives the default network a memory, with one state per agent.
         validate_args: False skips the checks that force a GPU sync. An agent with no allowed
             action may then take any.
     """
@@ -54,6 +56,7 @@ class MaskedQPolicy(PolicyBase):
         *,
         mask_hook: Rules = None,
         epsilon: float = 0.1,
+        recurrent: str | None = None,
         validate_args: bool = True,
     ) -> None:
         for group in groups_of(env).values():
@@ -62,7 +65,7 @@ class MaskedQPolicy(PolicyBase):
                     f"{group} has {size} continuous action dimensions, and Q-values need discrete"
                     " actions alone. Use ts.MaskedPolicy, or create the env with discrete actions."
                 )
-        super().__init__(env, net, mask_hook, "action_value", validate=validate_args)
+        super().__init__(env, net, mask_hook, "action_value", recurrent, validate=validate_args)
         # A buffer, so that it reaches a collector's workers together with the weights.
         self.register_buffer("_epsilon", torch.zeros((), device=env.device))
         self.epsilon = epsilon

@@ -16,12 +16,13 @@ from torchspecs.actions.rules import Rules
 from torchspecs.actions.walk import Path
 from torchspecs.policies.action_distribution import ActionDistribution
 from torchspecs.policies.actor import Actor
-from torchspecs.policies.base import PolicyBase, actor_of, is_greedy
+from torchspecs.policies.base import actor_of, is_greedy
+from torchspecs.policies.carry import CarryingPolicy
 from torchspecs.policies.group_net import Nets
 from torchspecs.policies.quick import quick_actor
 
 
-class MaskedPolicy(PolicyBase):
+class MaskedPolicy(CarryingPolicy):
     """A stochastic actor for every group of an env, which never picks a forbidden action.
 
     It writes the action, `"action_log_prob"` and the mask that it acted under. It samples unless
@@ -34,14 +35,21 @@ class MaskedPolicy(PolicyBase):
             dimensions take two more outputs each, after the logits: locations, then spreads. A
             tensordict module that writes the mask key counts as a hook.
         mask_hook: `fn(td) -> mask`, `{group: fn}` or a list of those, which narrow the env's mask.
+        recurrent: "gru" or "lstm" gives the default network a memory, with one state per agent.
         validate_args: False skips the checks that force a GPU sync. An agent with no allowed
             action may then take any.
     """
 
     def __init__(
-        self, env: EnvBase, net: Nets = None, *, mask_hook: Rules = None, validate_args: bool = True
+        self,
+        env: EnvBase,
+        net: Nets = None,
+        *,
+        mask_hook: Rules = None,
+        recurrent: str | None = None,
+        validate_args: bool = True,
     ) -> None:
-        super().__init__(env, net, mask_hook, "logits", validate=validate_args)
+        super().__init__(env, net, mask_hook, "logits", recurrent, validate=validate_args)
 
     def _written_keys(self, group: Group) -> list[NestedKey]:
         return [group.log_prob_key]

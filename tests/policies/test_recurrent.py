@@ -1,0 +1,116 @@
+import warnings
+
+import numpy as np
+import pytest
+import torch
+from torchrl.collectors import Collector
+from torchrl.envs import ParallelEnv, SerialEnv, StepCounter, TransformedEnv
+from torchrl.modules import set_recurrent_mode
+
+import torchspecs as ts
+from tests.losses.games import Market, Table, exact, play, total
+from tests.training.tasks import Recall
+from torchspecs.policies.base import actor_of
+
+ENVS = {
+    "one env": lambda: ts.with_mask(Recall()),
+    "envs that end apart": lambda: ts.make("gym/CartPole-v1", num_envs=3, seed=0),
+    "a TorchRL env": lambda: TransformedEnv(Market(envs=2), StepCounter()),
+    "a batch of envs": lambda: SerialEnv(2, lambda: ts.with_mask(Recall())),
+    "a group": lambda: Market(3, envs=2),
+    "turns": lambda: Table(3, envs=2),
+}
+
+
+def collected(env, policy, steps):
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*missing transforms")
+        collector = Collector(env, policy, frames_per_batch=steps // 2 * env.batch_size.numel())
+    batches = iter(collector)
+    return torch.cat([next(batches).clone() for _ in range(2)], -1)
+
+
+@pytest.mark.parametrize("run", [play, collected])
+@pytest.mark.parametrize("name", ENVS)
+def test_the_memory_is_handed_on_and_starts_empty_in_each_episode(name, run):
+    env = ENVS[name]()
+    policy = ts.MaskedPolicy(env, recurrent="GRU")
+    batch = run(ENVS[name](), policy, 40).reshape(-1, 40)
+    key = actor_of(policy).group.key("recurrent_state")
+    state, written = batch[key], batch["next"][key]
+    ended = batch["next", "done"][:, :-1, 0]
+    assert ended.any()
+    assert not state[:, 0].any()
+    assert not state[:, 1:][ended].any()
+    assert torch.equal(state[:, 1:][~ended], written[:, :-1][~ended])
+    assert written.flatten(2).any(-1).all()
+
+
+def test_a_step_equals_a_gru_in_float64():
+    env = Market(3, envs=2)
+    policy = ts.MaskedQPolicy(env, recurrent="gru")
+    net, step = actor_of(policy).net.net, play(env, policy, 2)[:, 1]
+    gru, state = net.cell.gru, exact(step["agents", "recurrent_state"])[..., 0, :]
+    inputs = exact(net.body(step["agents", "observation"]))
+    x = np.split(inputs @ exact(gru.weight_ih_l0).T + exact(gru.bias_ih_l0), 3, -1)
+    h = np.split(state @ exact(gru.weight_hh_l0).T + exact(gru.bias_hh_l0), 3, -1)
+    reset, keep = (1 / (1 + np.exp(-x[i] - h[i])) for i in range(2))
+    expected = (1 - keep) * np.tanh(x[2] + reset * h[2]) + keep * state
+    found = step["next", "agents", "recurrent_state"][..., 0, :]
+    np.testing.assert_allclose(found, expected, atol=1e-6)
+
+
+@pytest.mark.parametrize("cell", ["gru", "lstm"])
+@pytest.mark.parametrize("name", ["one env", "a group", "turns"])
+def test_a_slice_from_mid_episode_gives_the_values_that_were_acted_on(name, cell):
+    env = ENVS[name]()
+    policy = ts.MaskedQPolicy(env, recurrent=cell)
+    actor, batch = actor_of(policy), play(env, policy, 12)[..., 1:]
+    stored = batch[actor.group.key("action_value")]
+    now, _ = ts.make_loss("dqn", policy)._states(batch)
+    with set_recurrent_mode(True):
+        for td in (now, batch.copy(), batch.exclude("next")):
+            torch.testing.assert_close(actor.net(td, None)[0], stored, atol=1e-7, rtol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["dqn", "vdn", "qmix", "sac", "ppo"])
+def test_each_loss_trains_the_memory_of_a_group(name):
+    env = Market(3, envs=2)
+    kind = ts.MaskedPolicy if name in ("sac", "ppo") else ts.MaskedQPolicy
+    policy = kind(env, recurrent="lstm", mask_hook=lambda td: td["agents", "action_mask"])
+    loss, batch = ts.make_loss(name, policy), play(env, policy)
+    if name == "ppo":
+        loss.value_estimator(batch)
+    total(loss(batch)).backward()
+    assert actor_of(policy).net.net.cell.lstm.weight_hh_l0.grad.any()
+
+
+def test_it_is_exported_with_its_state(tmp_path):
+    policy = ts.MaskedQPolicy(Market(3, envs=2), recurrent="gru")
+    ts.export_onnx(policy, tmp_path / "policy.onnx")
+    ts.verify_onnx(policy, tmp_path / "policy.onnx")
+
+
+@pytest.mark.slow
+def test_a_parallel_env_works_once_it_is_wrapped():
+    env = ParallelEnv(2, lambda: ts.with_mask(Recall()), mp_start_method="fork")
+    with pytest.raises(ts.SetupError, match=r"ts.with_mask\(env\)"):
+        ts.MaskedPolicy(env, recurrent="gru")
+    env = ts.with_mask(env)
+    batch = play(env, ts.MaskedPolicy(env, recurrent="gru"), 5)
+    env.close()
+    assert batch["recurrent_state"].flatten(2).any(-1).tolist() == [[0, 1, 1, 0, 1]] * 2
+
+
+def test_a_wrong_cell_or_a_net_beside_it_is_refused():
+    with pytest.raises(ts.SetupError, match="Did you mean 'lstm'"):
+        ts.MaskedPolicy(Market(), recurrent="ltsm")
+    with pytest.raises(ts.SetupError, match="Give one"):
+        ts.MaskedQPolicy(Market(), torch.nn.Linear(2, 8), recurrent="gru")
+
+
+def test_a_second_call_on_one_state_does_not_advance_the_memory():
+    env = Market(envs=2)
+    policy = ts.MaskedQPolicy(env, recurrent="gru")
+    td = policy(env.step_mdp(env.step(policy(env.reset()))))
+    assert torch.equal(td["action_value"], policy(td.clone())["action_value"])
