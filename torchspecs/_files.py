@@ -1,5 +1,6 @@
 """Atomic file writes."""
 
+import glob
 import os
 import uuid
 from collections.abc import Iterator
@@ -30,3 +31,9 @@ def atomic_path(
     finally:
         with suppress(OSError):
             scratch.unlink()
+
+
+def remove_scratch_files(final: Path) -> None:
+    """Remove what `atomic_path(final)` left behind in a process that was killed."""
+    for scratch in final.parent.glob(f".{glob.escape(final.stem)}-{'[0-9a-f]' * 8}{final.suffix}"):
+        scratch.unlink(missing_ok=True)

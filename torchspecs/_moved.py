@@ -11,7 +11,7 @@ from typing import Any
 
 # Each old module, and its names that a pickle can hold, as "old name" or "old name:new name".
 _MOVED = {
-    "losses.critics": ("losses.ppo", "_WideCritic"),
+    "losses.critics": ("losses.state_value", "_WideCritic"),
     "losses.mixers": ("losses.team", "DefaultMixing GivenMixing"),
     "policies.decoder": ("networks.decoder", "ObservationDecoder _ImageDecoder _VectorDecoder"),
     "policies.encoder": ("networks.encoder", "ObservationEncoder _ImageEncoder"),

@@ -11,7 +11,9 @@ import torchspecs as ts
 from tests.losses.games import Market, Table
 from tests.training.set_ups import built
 from torchspecs.losses.ppo_gradient import FusedPPO, PlainPPO
+from torchspecs.policies.base import actors_of
 from torchspecs.training.algorithms.ppo import PPO
+from torchspecs.training.models import add_critics
 from torchspecs.training.options import Options
 
 DISCRETE_SET_UPS = [
@@ -91,16 +93,30 @@ def assert_equal_losses(loss, batch, group, indices):
     assert (found - expected).abs().max() <= 1e-4 * expected.abs().max()
 
 
+def ppo(env, policy, options):
+    add_critics(env, policy, options, None)
+    return PPO(env, policy, options)
+
+
 @pytest.mark.parametrize("name", [*DISCRETE_SET_UPS, *OTHERS])
 @settings(max_examples=3)
-@given(seed=st.integers(0, 999), steps=st.integers(8, 20), central=st.booleans())
-def test_advantages_loss_and_gradient_equal_the_plain_ones(name, seed, steps, central):
+@given(
+    seed=st.integers(0, 999),
+    steps=st.integers(8, 20),
+    central=st.booleans(),
+    normalize=st.booleans(),
+)
+def test_advantages_loss_and_gradient_equal_the_plain_ones(name, seed, steps, central, normalize):
     torch.manual_seed(seed)
     env, policy = OTHERS[name]() if name in OTHERS else built(name, 3, seed)
     with torch.no_grad():
         batch = env.rollout(steps, policy, break_when_any_done=False)
+    for actor in actors_of(policy):
+        actor.net.normalize(normalize)
+        if actor.net.normalizer:
+            actor.net.normalizer.update(batch)
     options = Options(central_critic=central, entropy=0.3, clip=0.1, gamma=0.9, hidden=(8, 8))
-    algorithm = PPO(env, policy, options)
+    algorithm = ppo(env, policy, options)
     # Away from the weights that acted, some ratios are clipped.
     shaken(algorithm.losses, 0.1)
     for group, loss in zip(algorithm.groups, algorithm.losses, strict=True):
@@ -111,7 +127,7 @@ def test_advantages_loss_and_gradient_equal_the_plain_ones(name, seed, steps, ce
 def test_a_batch_large_enough_for_other_kernels_and_several_passes():
     env, policy = on(Market(2, envs=300))
     batch = env.rollout(8, policy, break_when_any_done=False).detach()
-    algorithm = PPO(env, policy, Options(clip=0.9))
+    algorithm = ppo(env, policy, Options(clip=0.9))
     shaken(algorithm.losses, 0.02)
     assert_equal_losses(algorithm.losses[0], batch, algorithm.groups[0], torch.randperm(2400))
 
@@ -119,7 +135,7 @@ def test_a_batch_large_enough_for_other_kernels_and_several_passes():
 def test_a_minibatch_with_one_move_or_none_has_a_finite_gradient():
     env, policy = on(Table(5))
     batch = env.rollout(3, policy).detach()
-    learner = FusedPPO(PPO(env, policy, Options()).losses[0], batch)
+    learner = FusedPPO(ppo(env, policy, Options()).losses[0], batch)
     credited = learner.rows["agents", "credited"].any(-1)
     assert not gradient_and_terms(learner, (~credited).nonzero()[:1, 0])[0].any()
     gradient, _ = gradient_and_terms(learner, credited.nonzero()[:1, 0])
@@ -133,7 +149,7 @@ def test_a_stored_action_that_its_mask_forbids_is_named(action):
     batch = env.rollout(3, policy).detach()
     batch["action"][0, 0] = action or batch["action_mask"][0, 0].int().argmin()
     with pytest.raises(ts.IllegalActionError, match="forbidden by its stored mask"):
-        PPO(env, policy, Options()).update(batch, 0)
+        ppo(env, policy, Options()).update(batch, 0)
 
 
 def test_a_hook_on_a_layer_or_a_weight_still_runs():
@@ -146,18 +162,18 @@ def test_a_hook_on_a_layer_or_a_weight_still_runs():
         policy = ts.MaskedPolicy(env, net)
         batch = env.rollout(3, policy).detach()
         seen.clear()
-        PPO(env, policy, Options(epochs=2)).update(batch, 0)
+        ppo(env, policy, Options(epochs=2)).update(batch, 0)
         assert seen == [True, True]
 
 
 def test_a_frozen_layer_stays_as_it_is():
     env, net = Market(envs=2), nn.Sequential(nn.Linear(2, 4).requires_grad_(False), nn.Linear(4, 8))
     policy, before = ts.MaskedPolicy(env, net), copy.deepcopy(net)
-    PPO(env, policy, Options()).update(env.rollout(3, policy).detach(), 0)
+    ppo(env, policy, Options()).update(env.rollout(3, policy).detach(), 0)
     assert [a.weight.equal(b.weight) for a, b in zip(net, before, strict=True)] == [True, False]
 
 
 @pytest.mark.parametrize("name", ["joint", "dependent", "bounds"])
 def test_other_action_spaces_take_the_plain_loss(name):
     env, policy = built(name, 2, 0)
-    assert not FusedPPO.fits(PPO(env, policy, Options()).losses[0])
+    assert not FusedPPO.fits(ppo(env, policy, Options()).losses[0])

@@ -45,11 +45,10 @@ def test_a_new_algorithm_trains_saves_resumes_loads_and_evaluates(tmp_path, work
     assert Playback(tmp_path, None).evaluate(50, 0).mean_return == 1
 
 
-def test_ppo_keeps_its_released_layout(tmp_path):
+def test_ppo_keeps_its_released_columns(tmp_path):
     ts.train(TASK, out=tmp_path)
     checkpoint = torch.load(tmp_path / "checkpoint.pt")
-    assert (checkpoint["version"], checkpoint["options"]["algorithm"]) == (1, "ppo")
-    assert list(checkpoint["learner"]) == ["critics", "scales", "optimizer"]
+    assert (checkpoint["version"], checkpoint["options"]["algorithm"]) == (2, "ppo")
     assert list(metrics(tmp_path)[0]) == [*COMMON_COLUMNS, "entropy"]
 
 

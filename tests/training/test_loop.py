@@ -12,7 +12,7 @@ import torchspecs as ts
 from tests.toys import Bandit, Ring
 from tests.training.tasks import QUICK
 from tests.training.toy_algorithm import ReplayQ
-from torchspecs.training import loop
+from torchspecs.training import loop, schedule
 from torchspecs.training.algorithms.registry import ALGORITHMS
 
 BATCH = QUICK["num_envs"] * QUICK["steps"]
@@ -144,7 +144,8 @@ def test_a_run_has_its_own_thread_count_and_leaves_the_callers(train_on, threads
 def slow_run(tmp_path, monkeypatch):
     """Trains where a step takes `seconds` on the loop's clock; gives the result and that clock."""
     now = [0.0]
-    monkeypatch.setattr(loop, "time", SimpleNamespace(perf_counter=lambda: now[0]))
+    for module in (loop, schedule):
+        monkeypatch.setattr(module, "time", SimpleNamespace(perf_counter=lambda: now[0]))
 
     def run(seconds, **options):
         def pay(action):

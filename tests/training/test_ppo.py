@@ -6,12 +6,15 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
+from tensordict import TensorDict
 from torchrl.modules import MLP
 
 import torchspecs as ts
 from tests.toys import Bandit
 from tests.training.tasks import QUICK
-from torchspecs.training.algorithms.ppo import RewardScale
+from torchspecs.actions.groups import groups_of
+from torchspecs.policies.critic import ReturnScale
+from torchspecs.training.algorithms.returns import ReturnTracker
 
 
 @pytest.fixture
@@ -52,18 +55,21 @@ def test_rewards_are_divided_by_the_deviation_of_their_discounted_sums():
         sums[env, t] = reward[env, t] + (
             0.9 * sums[env, t - 1] if t and not done[env, t - 1] else 0
         )
-    scale = RewardScale(0.9)
-    scale(reward[:, :10], done[:, :10])
-    torch.testing.assert_close(scale(reward[:, 10:], done[:, 10:]), reward[:, 10:] / sums.std())
+    group = groups_of(ts.with_mask(Bandit(spaces.Discrete(2))))[""]
+    batch = TensorDict({"next": {"reward": reward[..., None], "done": done[..., None]}}, [3, 20])
+    returns = ReturnTracker(group, ReturnScale(), 0.9)
+    for half in batch.chunk(2, 1):
+        returns.update(half)
+    torch.testing.assert_close(returns.scaled(batch["next"])[..., 0], reward / sums.std())
 
 
 def test_the_critic_and_the_reward_scale_survive_a_resume_and_go_on_learning(checkpoint):
-    before = checkpoint()["learner"]
-    unchanged, later = checkpoint(resume=True)["learner"], checkpoint(resume=True, frames=192)
-    for part in ("critics", "scales"):
-        for key, value in before[part].items():
-            assert torch.equal(unchanged[part][key], value)
-            assert not torch.equal(later["learner"][part][key], value)
+    (before,) = checkpoint()["critics"]
+    unchanged, later = checkpoint(resume=True), checkpoint(resume=True, frames=192)
+    assert {"scale.moments", "net.module.head.0.weight"} <= before.keys()
+    for key, value in before.items():
+        assert torch.equal(unchanged["critics"][0][key], value)
+        assert not torch.equal(later["critics"][0][key], value)
 
 
 def test_a_reward_that_is_not_finite_stops_training(checkpoint):
@@ -75,8 +81,8 @@ def test_a_reward_that_is_not_finite_stops_training(checkpoint):
 def test_a_central_critic_reads_every_agent(tmp_path, central, inputs):
     world = {"n_agents": 2, "max_steps": 2}
     ts.train("vmas/navigation", central_critic=central, env_kwargs=world, out=tmp_path, **QUICK)
-    critics = torch.load(tmp_path / "checkpoint.pt")["learner"]["critics"]
-    assert next(weight for weight in critics.values() if weight.ndim == 2).shape[1] == inputs
+    critics = torch.load(tmp_path / "checkpoint.pt")["critics"]
+    assert critics[0]["net.module.head.0.weight"].shape[1] == inputs
 
 
 def trained(tmp_path, net):

@@ -38,7 +38,12 @@ def run(trained, tmp_path):
 
 
 def test_a_run_folder_holds_the_policy_its_metrics_and_a_curve(trained):
-    assert sorted(os.listdir(trained.out)) == ["checkpoint.pt", "curve.png", "metrics.csv"]
+    assert sorted(os.listdir(trained.out)) == [
+        "best.pt",
+        "checkpoint.pt",
+        "curve.png",
+        "metrics.csv",
+    ]
     assert same_weights(ts.load(trained.out), trained.policy)
     rows = list(csv.DictReader((trained.out / "metrics.csv").read_text().splitlines()))
     assert [row["frames"] for row in rows] == ["64", "128"]
@@ -104,7 +109,7 @@ def test_a_write_that_fails_leaves_the_last_checkpoint_whole(run, trained, monke
     with pytest.raises(ts.RunError, match="no space left"):
         ts.train("test/doors", out=run, resume=True, frames=256)
     assert same_weights(ts.load(run), trained.policy)
-    assert len(os.listdir(run)) == 3
+    assert len(os.listdir(run)) == 4
 
 
 class Payload:
@@ -125,7 +130,7 @@ DAMAGE = {
         {"weight": torch.ones(1)}, path
     ),
     "not a torchspecs checkpoint": lambda path: torch.save(Payload(), path),
-    "version 2, newer": lambda path: torch.save({**torch.load(path), "version": 2}, path),
+    "version 3, newer": lambda path: torch.save({**torch.load(path), "version": 3}, path),
     "no checkpoint.pt": Path.unlink,
 }
 

@@ -1,4 +1,4 @@
-"""TorchRL's clipped PPO loss for one group's acting agents, and its default critic."""
+"""TorchRL's clipped PPO loss for one group's acting agents."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -14,10 +14,10 @@ from torchspecs._compat.torchrl import set_value_estimator
 from torchspecs.actions.groups import Group
 from torchspecs.errors import SetupError, unknown_name
 from torchspecs.losses.advantage import DecisionGAE, active_agents
+from torchspecs.losses.state_value import default_critic
 from torchspecs.masking.legality import check_stored_actions
 from torchspecs.networks.inputs import input_specs
-from torchspecs.networks.mlp import DEFAULT_HIDDEN, DefaultNetwork, default_encoder, mlp
-from torchspecs.policies.actor import Actor
+from torchspecs.networks.mlp import DEFAULT_HIDDEN
 from torchspecs.policies.base import actor_of
 from torchspecs.policies.stochastic import MaskedPolicy
 
@@ -29,7 +29,7 @@ def ppo_loss(
     group: NestedKey | None = None,
     *,
     critic: nn.Module | None = None,
-    central_critic: bool = False,
+    central_critic: bool | str = False,
     gamma: float = 0.99,
     lmbda: float = 0.95,
     hidden: Sequence[int] = DEFAULT_HIDDEN,
@@ -41,7 +41,7 @@ def ppo_loss(
     actor = actor_of(policy, group)
     chosen, env = actor.group, actor.env
     if critic is None:
-        critic = state_critic(actor, hidden, central=central_critic)
+        critic = default_critic(actor, hidden, central=central_critic)
     elif not isinstance(critic, TensorDictModuleBase):
         inputs = list(input_specs(env, chosen))
         critic = TensorDictModule(critic, inputs, [chosen.key("state_value")])
@@ -135,41 +135,3 @@ def _standardised(advantage: Tensor, counted: Tensor | None) -> Tensor:
         return advantage
     spread, mean = torch.std_mean(sample)
     return (advantage - mean) / (spread + 1e-8)
-
-
-def state_critic(actor: Actor, hidden: Sequence[int], *, central: bool) -> TensorDictModule:
-    """A module that writes each agent's `"state_value"`.
-
-    A central one sees the whole group. It reads the actor's recurrent states in place of a memory
-    of its own.
-    """
-    env, group = actor.env, actor.group
-    memory_keys = [key for key in env.observation_spec.keys(True, True) if key in actor.memory_keys]
-    net: DefaultNetwork | _WideCritic
-    if memory_keys or (central and group.agent_shape):
-        net = _WideCritic(actor, hidden, central, memory_keys).to(env.device)
-    else:
-        net = DefaultNetwork(env, group, 1, hidden, out_gain=1.0)
-    return TensorDictModule(net, in_keys=net.in_keys, out_keys=[group.key("state_value")])
-
-
-class _WideCritic(nn.Module):
-    def __init__(
-        self, actor: Actor, hidden: Sequence[int], central: bool, memory_keys: Sequence[NestedKey]
-    ) -> None:
-        super().__init__()
-        env, group = actor.env, actor.group
-        keys, self.encoder, size = default_encoder(env, group)
-        self.in_keys, self._observed = [*keys, *memory_keys], len(keys)
-        leading = len(env.batch_size) + len(group.agent_shape)
-        size += sum(env.observation_spec[key].shape[leading:].numel() for key in memory_keys)
-        self._pooled = group.agent_shape if central else ()
-        agents = torch.Size(self._pooled).numel()
-        self.head = mlp(size * agents, hidden, agents, out_gain=1.0)
-
-    def forward(self, *inputs: Tensor) -> Tensor:
-        encoded = self.encoder(*inputs[: self._observed])
-        memories = (state.flatten(encoded.ndim - 1) for state in inputs[self._observed :])
-        features = torch.cat([encoded, *memories], dim=-1)
-        values: Tensor = self.head(features.flatten(-1 - len(self._pooled)))
-        return values.reshape(*encoded.shape[:-1], 1)

@@ -14,7 +14,9 @@ from torchspecs.distributions.arguments import upcast
 from torchspecs.distributions.fast.scored import ScoredChoices
 from torchspecs.losses.advantage import active_agents, agent_flags, by_agent
 from torchspecs.losses.ppo import GroupPPOLoss
+from torchspecs.losses.state_value import DefaultCritic
 from torchspecs.networks.dense import DenseNet
+from torchspecs.policies.action_distribution import ActionDistribution
 from torchspecs.policies.base import actor_of
 
 # The critic scores a batch in pieces of this size, which stay in the cache.
@@ -48,6 +50,23 @@ class PlainPPO:
         terms = {name: value for name, value in result.items() if name.startswith("loss_")}
         torch.stack(list(terms.values())).sum().backward()
         return {name: result.get(name).detach() for name in [*terms, "entropy"]}
+
+    @torch.no_grad()
+    def kl(self, indices: Tensor) -> float:
+        """How far the policy has moved on the minibatch of the last `backward`."""
+        policy, rows = self.loss.actor_network, self.rows[indices]
+        group, dist = actor_of(policy).group, policy.get_dist(rows)
+        taken = rows if isinstance(dist, ActionDistribution) else rows.get(group.action_keys[0])
+        log_ratio = dist.log_prob(taken) - rows.get(group.log_prob_key)
+        counted = rows.get(group.key("credited"), None)
+        return _kl(
+            (log_ratio if counted is None else log_ratio[counted]).double().numpy(force=True)
+        )
+
+
+def _kl(log_ratio: ndarray) -> float:
+    """An unbiased estimate of the KL divergence whose terms are never negative."""
+    return float((np.expm1(log_ratio) - log_ratio).sum()) / max(log_ratio.size, 1)
 
 
 class _Autograd:
@@ -97,9 +116,11 @@ class _ByFrame:
 class FusedPPO(PlainPPO):
     """The same loss for independent discrete branches, in NumPy, on the moves that count.
 
-    It takes the loss as `train` sets it up: standardised advantages, the default critic with a
-    squared error, and means. A minibatch with a fault in it goes to the plain loss, which names it.
+    It takes the loss as `train` sets it up: standardised advantages, a squared error for the
+    critic, and means. A minibatch with a fault in it goes to the plain loss, which names it.
     """
+
+    _log_ratio: Any
 
     def __init__(self, loss: GroupPPOLoss, batch: TensorDictBase) -> None:
         actor = actor_of(loss.actor_network)
@@ -108,8 +129,8 @@ class FusedPPO(PlainPPO):
         self._ratio_range = 1 - float(loss.clip_epsilon), 1 + float(loss.clip_epsilon)
         self._entropy_coeff = float(loss.entropy_coeff)
         self._critic_coeff = float(loss.critic_coeff)
-        critic, net = loss.critic_network, loss.critic_network.module
-        self._dense_critic = DenseNet.of(net.encoder, net.head, net, critic)
+        critic = loss.critic_network
+        self._dense_critic = critic.on_arrays() if isinstance(critic, DefaultCritic) else None
         super().__init__(loss, batch)
         rows = self.rows
         dense, counted = actor.net.on_arrays(actor.env), rows.get(group.key("credited"), None)
@@ -147,7 +168,7 @@ class FusedPPO(PlainPPO):
         if (dense := self._dense_critic) is None:
             return _Autograd(lambda td: critic(td).get(key), frames)
         dense.expect_few_shapes(few_shapes)
-        if dense.sizes[1] == 1:
+        if not critic.is_central:
             return _ByAgent(dense, self._by_agent(frames, critic.in_keys))
         return _ByFrame(dense, [frames.get(key).numpy(force=True) for key in critic.in_keys])
 
@@ -188,7 +209,7 @@ class FusedPPO(PlainPPO):
 
     @np.errstate(all="ignore")
     def backward(self, indices: Tensor) -> dict[str, Any]:
-        frames = indices.numpy()
+        frames, self._log_ratio = indices.numpy(), None
         rows, kept = self._rows_of(frames, self._counted)
         if not len(rows):
             return super().backward(indices)
@@ -201,7 +222,8 @@ class FusedPPO(PlainPPO):
         if count > 1:
             advantage = advantage - advantage.sum() / count
             advantage /= math.sqrt(np.square(advantage).sum() / (count - 1)) + 1e-8
-        ratio = np.exp(scored.log_prob - self._old_log_prob[rows])
+        self._log_ratio = scored.log_prob - self._old_log_prob[rows]
+        ratio = np.exp(self._log_ratio)
         gain, capped = ratio * advantage, ratio.clip(*self._ratio_range) * advantage
         # Where the clipped gain is the lower one, it is flat.
         of_log_prob = np.where(capped < gain, 0, gain * (-1 / count))
@@ -216,6 +238,9 @@ class FusedPPO(PlainPPO):
             "loss_critic": self._critic_coeff * np.square(error).sum() / count,
             "entropy": entropy,
         }
+
+    def kl(self, indices: Tensor) -> float:
+        return super().kl(indices) if self._log_ratio is None else _kl(self._log_ratio)
 
 
 def _repeats(batch: TensorDictBase, keys: Iterable[NestedKey]) -> Tensor:

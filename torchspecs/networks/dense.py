@@ -5,23 +5,26 @@ ten times as fast as torch's.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import Any, Self
 
 import numpy as np
 import torch
 from numpy import ndarray
+from tensordict import NestedKey
 from torch import Tensor, nn
 
 from torchspecs._compat.torch import fast_linear, has_fast_linear
 from torchspecs._compat.torch_modules import is_unaltered
 from torchspecs.networks.inputs import VectorFeatures
+from torchspecs.networks.normalization import Normalizer
 
 # NumPy multiplies up to this many pairs, and stays on one thread for those. Larger products go to
 # torch, so that only torch's thread count matters.
 _MAX_NUMPY_PRODUCT = 2**17
 _MIN_ONEDNN_PRODUCT = 2**22
+Encoder = Callable[..., Tensor]
 
 
 class _Linear:
@@ -102,24 +105,24 @@ class DenseNet:
         sizes: The head's numbers of inputs and outputs.
     """
 
-    def __init__(self, encoder: nn.Module, layers: list[Any], sizes: tuple[int, int]) -> None:
+    def __init__(self, encoder: Encoder, layers: list[Any], sizes: tuple[int, int]) -> None:
         self._encoder, self._layers, self.sizes = encoder, layers, sizes
         self._only_concatenates = type(encoder) is VectorFeatures and not encoder.has_categories
         self._widths = encoder.widths if isinstance(encoder, VectorFeatures) else []
         self._encoded: Tensor | None = None
         self._activations: list[ndarray] = []
+        self._standardizers: list[Any] = []
 
     @classmethod
-    def of(cls, encoder: nn.Module, head: nn.Module, *owners: nn.Module) -> Self | None:
+    def of(cls, encoder: Encoder, head: nn.Module, *owners: nn.Module) -> Self | None:
         """None if the head holds anything else, it or its `owners` have hooks, or in autocast."""
         if torch.is_autocast_enabled("cpu"):
             return None
         modules = list(head) if type(head) is nn.Sequential else [head]
         layers = [_on_arrays(module) for module in modules]
         linear = [module for module in modules if isinstance(module, nn.Linear)]
-        if not (
-            linear and all(layers) and all(map(is_unaltered, [encoder, head, *owners, *modules]))
-        ):
+        parts = [part for part in (encoder, head, *owners, *modules) if isinstance(part, nn.Module)]
+        if not (linear and all(layers) and all(map(is_unaltered, parts))):
             return None
         # An activation overwrites its input, which another activation would still need.
         if any(
@@ -130,6 +133,11 @@ class DenseNet:
             return None
         return cls(encoder, layers, (linear[0].in_features, linear[-1].out_features))
 
+    def normalizing(self, normalizer: Normalizer | None, keys: Sequence[NestedKey]) -> Self:
+        """Have `forward` standardise its inputs, which are those of `keys`."""
+        self._standardizers = normalizer.on_arrays(keys) if normalizer else []
+        return self
+
     def expect_few_shapes(self, few: bool) -> None:
         """Say whether the number of rows will hardly vary, so that kernels may be made for it."""
         for layer in self._layers:
@@ -139,6 +147,8 @@ class DenseNet:
     @np.errstate(all="ignore")
     def forward(self, inputs: Sequence[ndarray], *, learning: bool = False) -> ndarray:
         """`[rows, outputs]` from one array per input. With `learning`, `backward` may follow."""
+        if self._standardizers:
+            inputs = [f(v) if f else v for f, v in zip(self._standardizers, inputs, strict=True)]
         if not self._only_concatenates:
             encoded = self._encoder(*map(torch.from_numpy, inputs)).reshape(-1, self.sizes[0])
             self._encoded = encoded if learning and encoded.requires_grad else None

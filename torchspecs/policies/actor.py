@@ -16,6 +16,7 @@ from torchspecs.actions.groups import Group, as_key, as_path
 from torchspecs.actions.history import History
 from torchspecs.actions.limits import Limits, narrow, read_limits, resolve_empty_rows, write_limits
 from torchspecs.actions.rules import Rule
+from torchspecs.policies.critic import Critic
 from torchspecs.policies.env_specs import EnvSpecs
 from torchspecs.policies.group_net import GroupNet
 from torchspecs.policies.hook import Narrowing
@@ -36,6 +37,7 @@ class Actor:
         unmasked: Whether the env's mask always allows everything.
         validate: Whether an agent with nothing allowed is an error.
         idle: Whether a branch in which the env allows nothing takes action 0.
+        critic: The one that `train` learned.
     """
 
     group: Group
@@ -47,6 +49,7 @@ class Actor:
     unmasked: bool
     validate: bool
     idle: bool = False
+    critic: Critic | None = None
 
     def __post_init__(self) -> None:
         self.hooks = self.narrowing.hooks[self.group.name]

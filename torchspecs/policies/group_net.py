@@ -16,10 +16,16 @@ from torchspecs.networks.dense import DenseNet
 from torchspecs.networks.encoder import ObservationEncoder
 from torchspecs.networks.inputs import VectorFeatures, image_inputs, image_refusal, input_specs
 from torchspecs.networks.mlp import DefaultNetwork, output_size
+from torchspecs.networks.normalization import Normalizer, readings_of
+from torchspecs.networks.per_agent import PerAgentModule, PerAgentNetwork
+from torchspecs.networks.recurrent import RecurrentNetwork
 from torchspecs.observations.image_layout import ImageLayout
 from torchspecs.observations.selection import one_spec
 
 Nets = nn.Module | Mapping[Any, nn.Module] | None
+# Our networks: those that take one tensor per key, and all of them.
+_BY_KEY = DefaultNetwork, PerAgentNetwork
+OUR_NETWORKS = *_BY_KEY, RecurrentNetwork, PerAgentModule
 
 
 def group_nets(env: EnvBase, net: Nets, output: str) -> list["GroupNet"]:
@@ -38,7 +44,11 @@ def group_nets(env: EnvBase, net: Nets, output: str) -> list["GroupNet"]:
 
 
 class GroupNet(nn.Module):
-    """A plain module, a tensordict module or the default network, behind one call."""
+    """A plain module, a tensordict module or the default network, behind one call.
+
+    Attributes:
+        normalizer: Standardises the net's inputs, and a critic's.
+    """
 
     def __init__(self, env: EnvBase, group: Group, net: Any, output: str) -> None:
         super().__init__()
@@ -47,12 +57,13 @@ class GroupNet(nn.Module):
         self.group, self.output_key = group, group.key(output)
         self.net: Any = DefaultNetwork(env, group, output_size(group)) if net is None else net
         self.features: VectorFeatures | None = None
+        self.normalizer: Normalizer | None = None
         self.takes_tensordict = isinstance(self.net, TensorDictModuleBase)
         self.extra_keys: list[NestedKey] = []
         self._images: dict[NestedKey, ImageLayout] = {}
         encoders = [part for part in self.net.modules() if isinstance(part, ObservationEncoder)]
         self._has_encoder = bool(encoders)
-        if self.takes_tensordict or isinstance(self.net, DefaultNetwork):
+        if self.takes_tensordict or isinstance(self.net, _BY_KEY):
             self.in_keys = list(cast(Any, self.net).in_keys)
         elif encoders:
             self.in_keys = list(dict.fromkeys(key for part in encoders for key in part.in_keys))
@@ -65,6 +76,29 @@ class GroupNet(nn.Module):
             masks = {other.mask_key for other in groups_of(env).values()}
             written = cast(Any, self.net).out_keys
             self.extra_keys = [key for key in written if key not in {*masks, "_"}]
+        casts = self._has_encoder or self.features is not None or isinstance(self.net, OUR_NETWORKS)
+        self._readings = readings_of(env, group, self.in_keys, integers=casts)
+        self._device = env.device
+        self.register_load_state_dict_pre_hook(_follow_normalization)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if not hasattr(self, "normalizer"):  # As in the first release's pickles.
+            self.normalizer = None
+
+    def normalize(self, on: bool) -> None:
+        """Give the net a normaliser, if it has none and reads measurements; or take it away."""
+        if not on:
+            del self.normalizer  # An empty slot would swallow unexpected keys of a state dict.
+            self.normalizer = None
+        elif self.normalizer is None and self._readings:
+            device = next((weight.device for weight in self.parameters()), self._device)
+            self.normalizer = Normalizer(self._readings, self.group).to(device)
+
+    @property
+    def per_agent(self) -> bool:
+        """Whether each agent has weights of its own."""
+        return isinstance(self.net, PerAgentNetwork | PerAgentModule)
 
     @property
     def declares_mask(self) -> bool:
@@ -73,10 +107,14 @@ class GroupNet(nn.Module):
 
     def on_arrays(self, env: EnvBase) -> DenseNet | None:
         """The net as one that takes an array per key of `in_keys`, if it is an MLP."""
+        dense = self._dense(env)
+        return dense and dense.normalizing(self.normalizer, self.in_keys)
+
+    def _dense(self, env: EnvBase) -> DenseNet | None:
         if type(self.net) is DefaultNetwork:
             dense = DenseNet.of(self.net.encoder, self.net.head, self.net, self)
             return dense if dense and dense.sizes[1] == output_size(self.group) else None
-        if self.takes_tensordict or self._has_encoder or self._images:
+        if self.takes_tensordict or self._has_encoder or self._images or self.per_agent:
             return None
         features = self.features
         if features is None:  # The net gets its one input as it is.
@@ -93,8 +131,18 @@ class GroupNet(nn.Module):
         A tensordict module's other outputs, such as a recurrent state, are written into `td`.
         """
         if not self.takes_tensordict:
-            return self._checked(td, self._run_plain(td)), None
-        group, scratch = self.group, td.copy()
+            return self._checked(td, self.unchecked(td)), None
+        output, mask = self._run_module(td, mask)
+        return self._checked(td, output), mask
+
+    def unchecked(self, td: TensorDictBase) -> Any:
+        """The net's output, of whatever shape."""
+        if self.takes_tensordict:
+            return self._run_module(td, None)[0]
+        return self._run_plain(self.normalizer(td) if self.normalizer else td)
+
+    def _run_module(self, td: TensorDictBase, mask: Tensor | None) -> tuple[Any, Tensor | None]:
+        group, scratch = self.group, self.normalizer(td) if self.normalizer else td.copy()
         if group.branches:
             mask = all_allowed(group, td) if mask is None else mask
             # A copy, since the net may write its mask in place.
@@ -112,7 +160,7 @@ class GroupNet(nn.Module):
             subject = f"the net wrote {group.mask_key!r} with"
             written = scratch.get(group.mask_key, mask)
             mask = read_mask(written, group.parts, group.axes(td), subject)
-        return self._checked(td, output), mask
+        return output, mask
 
     def _run_plain(self, td: TensorDictBase) -> Any:
         inputs = [td.get(key, None) for key in self.in_keys]
@@ -122,7 +170,7 @@ class GroupNet(nn.Module):
                     f"the tensordict has no {key!r}. Pass the root tensordict, from the env that"
                     " the policy was built for."
                 )
-        if isinstance(self.net, DefaultNetwork):
+        if isinstance(self.net, _BY_KEY):
             return self.net(*inputs)
         if self._has_encoder:
             return self.net(td)
@@ -158,6 +206,13 @@ class GroupNet(nn.Module):
             f"the net{owner} gave {found}; expected shape {list(expected)}: {layout}. To write a"
             " mask too, make it a tensordict module."
         )
+
+
+def _follow_normalization(net: GroupNet, weights: Mapping[str, Any], prefix: str, *_: Any) -> None:
+    """Weights work only with the statistics that they were trained with, or with none."""
+    own = [key.removeprefix(prefix) for key in weights if key.startswith(prefix)]
+    if own:
+        net.normalize(any(key.startswith("normalizer.") for key in own))
 
 
 def _check_images_fit(net: nn.Module, images: Mapping[NestedKey, ImageLayout], keys: int) -> None:

@@ -9,7 +9,7 @@ from torchspecs.envs.envpool.adapter import Pool
 from torchspecs.errors import MissingExtraError, SetupError, unknown_name
 from torchspecs.tasks.task import Task
 
-_TRAIN_DEFAULTS = {"frames": 500_000, "num_envs": 64, "steps": 32, "minibatch": 512, "lr": 2e-3}
+_PPO_DEFAULTS = {"frames": 500_000, "num_envs": 64, "steps": 32, "minibatch": 512, "lr": 2e-3}
 # `envpool.make` takes these beside the entries of an env's config.
 _OF_MAKE = ["from_pixels", "render_mode", "render_env_id"]
 _OF_MAKE += ["render_width", "render_height", "render_camera_id"]
@@ -22,7 +22,7 @@ def names() -> list[str]:
 
 def task(name: str) -> Task:
     """The task for one of `names()`."""
-    return Task(partial(_build, name), train_defaults=_TRAIN_DEFAULTS)
+    return Task(partial(_build, name), tuned={"ppo": _PPO_DEFAULTS})
 
 
 def _build(name: str, num_envs: int | None, **kwargs: Any) -> Pool:

@@ -10,7 +10,7 @@ from torchspecs.envs.gym.adapter import GymBatch
 from torchspecs.errors import MissingExtraError, SetupError
 from torchspecs.tasks.task import Task
 
-_TRAIN_DEFAULTS: dict[str, dict[str, Any]] = {
+_PPO_DEFAULTS: dict[str, dict[str, Any]] = {
     "Taxi": {
         "frames": 300_000,
         "num_envs": 64,
@@ -36,8 +36,8 @@ def task(name: str) -> Task:
     """The task for one of `names()`."""
     # The spec, not the name: a worker process has not seen the user's own registrations.
     spec = gymnasium.registry[name]
-    defaults, constructor = _TRAIN_DEFAULTS.get(spec.name, {}), partial(_constructor, spec)
-    return Task(partial(_build, spec), train_defaults=defaults, constructor=constructor)
+    defaults, constructor = _PPO_DEFAULTS.get(spec.name, {}), partial(_constructor, spec)
+    return Task(partial(_build, spec), tuned={"ppo": defaults}, constructor=constructor)
 
 
 def _constructor(spec: EnvSpec) -> Any:

@@ -9,7 +9,7 @@ from torchspecs.errors import MissingExtraError
 from torchspecs.tasks.task import Task
 
 _SELF_PLAY = {"num_envs": 64, "steps": 64, "minibatch": 512, "epochs": 3, "hidden": (128, 128)}
-_TRAIN_DEFAULTS: dict[str, dict[str, Any]] = {
+_PPO_DEFAULTS: dict[str, dict[str, Any]] = {
     "connect_four": {
         **_SELF_PLAY,
         "frames": 500_000,
@@ -47,9 +47,9 @@ def names() -> list[str]:
 
 def task(name: str) -> Task:
     """The task for one of `names()`."""
-    defaults = _TRAIN_DEFAULTS.get(_registered()[name][1].name, {})
+    defaults = _PPO_DEFAULTS.get(_registered()[name][1].name, {})
     build = partial(_build, name)
-    return Task(build, train_defaults=defaults, constructor=lambda: build)
+    return Task(build, tuned={"ppo": defaults}, constructor=lambda: build)
 
 
 def _build(name: str, num_envs: int | None, **kwargs: Any) -> PettingZooBatch:

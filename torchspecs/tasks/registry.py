@@ -109,6 +109,18 @@ def find_task(task_id: str) -> tuple[str, Task]:
     raise UnknownTaskError(f"{problem} `torchspecs list` shows them all.")
 
 
+def as_task(subject: Any) -> tuple[str | None, Task | None]:
+    """The id and the task of an id, a "module:function" or a factory. An env has neither."""
+    if isinstance(subject, str):
+        wanted = subject.strip()
+        names_code = ":" in wanted and "/" not in wanted and wanted not in _registered
+        return (wanted, _task_of(wanted)) if names_code else find_task(subject)
+    if isinstance(subject, Task):
+        return None, subject
+    is_factory = isinstance(subject, type) or (callable(subject) and not hasattr(subject, "step"))
+    return None, _task_of(subject) if is_factory else None
+
+
 def make(
     task_id: str | Task,
     *,

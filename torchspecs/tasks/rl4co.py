@@ -16,7 +16,7 @@ from torchspecs.tasks.task import Task
 # The first two edit a whole tour, with no mask. The others download data when they are built.
 _LEFT_OUT = {"pdp_ruin_repair", "tsp_kopt", "dpp", "mdpp"}
 # The only reward is at the end, so it is not discounted.
-_TRAIN_DEFAULTS = {"frames": 500_000, "num_envs": 128, "steps": 32, "minibatch": 512, "gamma": 1.0}
+_PPO_DEFAULTS = {"frames": 500_000, "num_envs": 128, "steps": 32, "minibatch": 512, "gamma": 1.0}
 _GENERATOR_DEFAULTS = {"mtvrp": {"variant_preset": "all"}}
 
 
@@ -29,7 +29,7 @@ def names() -> list[str]:
 def task(name: str) -> Task:
     """The task for one of `names()`."""
     kind = require("rl4co.envs", "rl4co").ENV_REGISTRY[name]
-    return Task(partial(_build, name, kind), train_defaults=_TRAIN_DEFAULTS, render_kwargs={})
+    return Task(partial(_build, name, kind), tuned={"ppo": _PPO_DEFAULTS}, render_kwargs={})
 
 
 def _parameters(kind: type) -> set[str]:

@@ -20,7 +20,7 @@ _ATTACK_MODES = ("closest", "random")
 _SET_BY_THE_MAP = {"scenario", "num_allies", "num_enemies"}
 _SET_BY_THE_MAP |= {"smacv2_position_generation", "smacv2_unit_type_generation"}
 # A dead ally's last move is learned from only if the same batch holds the battle's end.
-_TRAIN_DEFAULTS = {
+_PPO_DEFAULTS = {
     "frames": 500_000,
     "num_envs": 64,
     "steps": 64,
@@ -38,7 +38,7 @@ def names() -> list[str]:
 def task(name: str) -> Task:
     """The task for one of `names()`."""
     build = partial(_build, name, tuple(vars(import_smax().map_name_to_scenario(name)).items()))
-    return Task(build, train_defaults=_TRAIN_DEFAULTS, figures=_figures, render_kwargs={})
+    return Task(build, tuned={"ppo": _PPO_DEFAULTS}, figures=_figures, render_kwargs={})
 
 
 def _build(name: str, scenario: Any, num_envs: int | None, **kwargs: Any) -> Adapter:

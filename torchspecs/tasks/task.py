@@ -22,6 +22,7 @@ class Task:
     `build(num_envs, **kwargs)` returns anything that `with_mask` takes, and `rule_for(env)` the
     rule for that env once adapted. With `render_kwargs`, `build` gives an env that can render.
     `constructor()` gives the callable that `kwargs` reach, where that is the user's own.
+    `train_defaults` hold for every algorithm, and `tuned` for the one that it names.
     """
 
     build: Callable[..., Any]
@@ -31,3 +32,4 @@ class Task:
     render_kwargs: Mapping[str, Any] = field(default_factory=lambda: {"render_mode": "rgb_array"})
     mask: MaskRequest = field(default_factory=MaskRequest)
     constructor: Callable[[], Any] | None = None
+    tuned: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)

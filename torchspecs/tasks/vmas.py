@@ -11,8 +11,8 @@ from torchspecs.tasks.navigation_shield import navigation_shield
 from torchspecs.tasks.task import Task
 
 _MAX_STEPS = 100
-_TRAIN_DEFAULTS = {"frames": 1_000_000, "num_envs": 200, "steps": 50, "minibatch": 1000, "lr": 2e-3}
-_NAVIGATION_DEFAULTS = {**_TRAIN_DEFAULTS, "frames": 200_000, "gamma": 0.95, "lmbda": 0.8}
+_PPO_DEFAULTS = {"frames": 1_000_000, "num_envs": 200, "steps": 50, "minibatch": 1000, "lr": 2e-3}
+_NAVIGATION_DEFAULTS = {**_PPO_DEFAULTS, "frames": 200_000, "gamma": 0.95, "lmbda": 0.8}
 # The scenario's own test of arrival, at its default agent radius.
 _ARRIVAL_DISTANCE = 0.1
 
@@ -27,8 +27,14 @@ def task(name: str) -> Task:
     """The task for one of `names()`."""
     build = partial(_build, name)
     if name == "navigation":
-        return Task(build, navigation_shield, _NAVIGATION_DEFAULTS, _navigation_figures, {})
-    return Task(build, train_defaults=_TRAIN_DEFAULTS, render_kwargs={})
+        return Task(
+            build,
+            navigation_shield,
+            figures=_navigation_figures,
+            render_kwargs={},
+            tuned={"ppo": _NAVIGATION_DEFAULTS},
+        )
+    return Task(build, tuned={"ppo": _PPO_DEFAULTS}, render_kwargs={})
 
 
 def _build(name: str, num_envs: int | None, **kwargs: Any) -> Any:

@@ -24,18 +24,27 @@ _WHOLE_NUMBERS = {
     "eval_episodes": (1, 1_000_000),
     "workers": (0, 1_024),
     "threads": (1, 1_024),
+    "eval_every": (1, math.inf),
+    "buffer_size": (1, math.inf),
+    "warmup": (0, math.inf),
 }
 _REAL_NUMBERS = {
-    "lr": (1e-12, 10),
     "gamma": (0, 1),
     "lmbda": (0, 1),
-    "entropy": (0, 100),
+    "tau": (1e-9, 1),
+    "target_kl": (1e-12, math.inf),
     "clip": (1e-6, 0.999),
     "target_return": (-math.inf, math.inf),
 }
+_SCHEDULES = {"lr": (1e-12, 10), "entropy": (0, 100), "epsilon": (0, 1)}
+# A number, `(start, end)`, or `(start, end, share of the run)`.
+Schedule = float | tuple[float, ...]
+# The arguments of `select_observations`.
+SELECTION = ("mlp_keys", "cnn_keys", "frame_stack", "grayscale", "screen_size")
 
 _TYPES: dict[str, type] = {
-    **dict.fromkeys(["anneal", "central_critic", "task_rule", "grayscale", "idle_branches"], bool),
+    **dict.fromkeys(["anneal", "task_rule", "grayscale", "idle_branches"], bool),
+    **dict.fromkeys(["normalize", "share_params"], bool),
     **dict.fromkeys(["mlp_keys", "cnn_keys"], Iterable),
     "env_kwargs": Mapping,
 }
@@ -54,16 +63,24 @@ class Options:
     steps: int = 128
     minibatch: int = 256
     epochs: int = 4
-    lr: float = 1e-3
+    lr: Schedule = 1e-3
     anneal: bool = True
     gamma: float = 0.99
     lmbda: float = 0.95
-    entropy: float = 0.01
+    entropy: Schedule = 0.01
     clip: float = 0.2
+    target_kl: float | None = None
+    buffer_size: int | None = None
+    warmup: int | None = None
+    tau: float = 0.01
+    epsilon: Schedule = (1.0, 0.05, 0.5)
     hidden: tuple[int, ...] = (64, 64)
-    central_critic: bool = False
+    central_critic: bool | str = False
+    normalize: bool | None = None
+    share_params: bool = True
     recurrent: str | None = None
     eval_episodes: int | None = None
+    eval_every: int | None = None
     task_rule: bool = True
     mask: str | bool | None = None
     mask_form: str | None = None
@@ -84,6 +101,14 @@ class Options:
         """`eval_episodes`, or else the default, which a slow last evaluation may fall short of."""
         return self.eval_episodes or 300
 
+    def scheduled(self, name: str, progress: float) -> float:
+        """The value of "lr", "entropy" or "epsilon" at a `progress` from 0 to 1."""
+        schedule = getattr(self, name)
+        if not isinstance(schedule, tuple):
+            return schedule * (1 - progress) if name == "lr" and self.anneal else schedule
+        start, end, share = (*schedule, 1.0)[:3]
+        return start + (end - start) * min(progress / share, 1)
+
     @classmethod
     def of(cls, *layers: Mapping[str, Any]) -> Self:
         """Merge and check options. Later layers win, and None stands for "not given"."""
@@ -100,6 +125,10 @@ def _checked(name: str, value: Any) -> Any:
         return whole_number(name, value, *_WHOLE_NUMBERS[name])
     if name in _REAL_NUMBERS:
         return real_number(name, value, *_REAL_NUMBERS[name])
+    if name in _SCHEDULES:
+        return _schedule(name, value)
+    if name == "central_critic" and not (isinstance(value, bool) or value == "agents"):
+        raise SetupError(f'central_critic is {value!r:.60}; expected True or False, or "agents".')
     if name in _TYPES and not isinstance(value, _TYPES[name]):
         raise SetupError(f"{name} is {value!r:.60}; expected {_TYPE_NAMES[_TYPES[name]]}.")
     if name == "env_kwargs" and (taken := {"num_envs", "seed", "device", "rule"} & set(value)):
@@ -124,6 +153,20 @@ def _checked(name: str, value: Any) -> Any:
     elif name == "missions" and isinstance(value, Mapping):
         value = value if {"missions", "scenarios"} & set(value) else {"missions": value}
     return checked_device(value) if name == "device" else _plain(name, value)
+
+
+def _schedule(name: str, value: Any) -> Schedule:
+    least, most = _SCHEDULES[name]
+    numbers = value.tolist() if hasattr(value, "tolist") else value
+    if not (callable(value) or isinstance(numbers, list | tuple)):
+        return real_number(name, value, least, most)
+    if callable(value) or len(numbers) not in (2, 3):
+        raise SetupError(
+            f"{name} is {value!r:.60}; expected a number, or a linear schedule that a run folder"
+            " can store: (start, end), or (start, end, share of the run)."
+        )
+    ends = (real_number(f"an end of {name}", end, 0, most) for end in numbers[:2])
+    return *ends, *(real_number(f"the share in {name}", n, 1e-9, 1) for n in numbers[2:])
 
 
 def _plain(name: str, value: Any) -> Any:

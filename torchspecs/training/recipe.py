@@ -1,30 +1,24 @@
-"""How a run's envs and policy are built from its options."""
+"""How a run's envs are built from its options."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torchrl.envs import EnvBase
 
 from torchspecs.actions.groups import groups_of
 from torchspecs.actions.rules import Rules
 from torchspecs.envs.masks.request import MASK_OPTIONS, MaskRequest
 from torchspecs.envs.wrapped import transforms_in
-from torchspecs.errors import SetupError, unknown_name
 from torchspecs.masking.transform import MaskTransform
 from torchspecs.masking.wrapper import masked
 from torchspecs.missions.wrapper import with_missions
-from torchspecs.networks.mlp import DefaultNetwork, output_size
-from torchspecs.networks.recurrent import RecurrentNetwork, with_memory
+from torchspecs.networks.recurrent import with_memory
 from torchspecs.observations.wrapper import needs_renderer, select_observations
-from torchspecs.policies.base import PolicyBase
-from torchspecs.policies.group_net import Nets
 from torchspecs.tasks.building import build_with_arguments
-from torchspecs.tasks.registry import find_task
+from torchspecs.tasks.registry import as_task
 from torchspecs.tasks.task import Task
-from torchspecs.training.algorithms.registry import ALGORITHMS
-from torchspecs.training.options import Options
+from torchspecs.training.options import SELECTION, Options
 
 
 @dataclass(frozen=True)
@@ -44,8 +38,7 @@ class EnvRecipe:
 
     @classmethod
     def of(cls, task_or_env: Any, options: Options, *code: Any) -> "EnvRecipe":
-        source = find_task(task_or_env)[1] if isinstance(task_or_env, str) else task_or_env
-        return cls(source, options, *code)
+        return cls(as_task(task_or_env)[1] or task_or_env, options, *code)
 
     @property
     def task(self) -> Task | None:
@@ -90,27 +83,5 @@ class EnvRecipe:
         return env.to(options.device)
 
     def _selection(self) -> dict[str, Any]:
-        names = ("mlp_keys", "cnn_keys", "frame_stack", "grayscale", "screen_size")
-        chosen = {name: getattr(self.options, name) for name in names}
-        return {} if all(chosen[name] == getattr(Options, name) for name in names) else chosen
-
-
-def build_policy(env: EnvBase, options: Options, net: Nets, mask_hook: Rules) -> PolicyBase:
-    """The algorithm's policy, on the user's net or else on the one that the options describe."""
-    if (algorithm := options.algorithm) not in ALGORITHMS:
-        raise SetupError(unknown_name("algorithm", algorithm, ALGORITHMS))
-    if net is not None and options.recurrent:
-        raise SetupError(
-            "`recurrent` picks the default network, and `net` replaces it. Give one. A recurrent"
-            " net of your own needs an env with TorchRL's InitTracker and the net's primer."
-        )
-    groups, custom_net = groups_of(env), net is not None
-    if cell := options.recurrent:
-        net = {n: RecurrentNetwork(env, g, cell, options.hidden) for n, g in groups.items()}
-    elif net is None:
-        net = {n: DefaultNetwork(env, g, output_size(g), options.hidden) for n, g in groups.items()}
-    policy = ALGORITHMS[algorithm].build_policy(env, net, mask_hook, options).to(env.device)
-    # Dropout would randomise greedy actions and log-probabilities. cuDNN's RNNs need train mode.
-    for module in policy.modules() if custom_net else ():
-        module.training = isinstance(module, torch.nn.RNNBase)
-    return policy
+        chosen = {name: getattr(self.options, name) for name in SELECTION}
+        return {} if all(chosen[name] == getattr(Options, name) for name in SELECTION) else chosen

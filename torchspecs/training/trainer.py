@@ -1,30 +1,50 @@
 """`train`: sets up a run from its arguments, and starts the loop."""
 
 import os
+from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
+from torchspecs._compat.python import warn_caller
 from torchspecs.actions.rules import Rules
 from torchspecs.envs.masks.request import MaskPlace
-from torchspecs.errors import RunError, SetupError
+from torchspecs.errors import SetupError
 from torchspecs.masking.action_spec import mask_info
 from torchspecs.policies.base import PolicyBase
 from torchspecs.policies.group_net import Nets
-from torchspecs.tasks.registry import find_task
+from torchspecs.tasks.registry import as_task
+from torchspecs.training import advice
 from torchspecs.training.algorithms.registry import ALGORITHMS
+from torchspecs.training.choosing import Choice, refuse_change, refuse_task_options
 from torchspecs.training.collection import collecting
-from torchspecs.training.loop import Training
+from torchspecs.training.loop import Now, Training
+from torchspecs.training.models import add_critics, build_policy, by_group
 from torchspecs.training.options import Options
 from torchspecs.training.progress import reporting
-from torchspecs.training.recipe import EnvRecipe, build_policy
+from torchspecs.training.recipe import EnvRecipe
+from torchspecs.training.run_envs import open_envs
 from torchspecs.training.runs.folder import RunFolder
 from torchspecs.training.runs.loading import check_fit, has_one_agent, require_code
+from torchspecs.training.runs.saving import Saver
 from torchspecs.training.runs.spec_records import record_specs
+from torchspecs.training.schedule import Evaluations
+from torchspecs.training.warm_start import WarmStart
+
+_OF_THE_EVALUATION = (
+    "mean_return",
+    "standard_error",
+    "episodes",
+    "mask_source",
+    "figures",
+    "win_rate",
+    "by_group",
+    "by_mission",
+)
 
 
 @dataclass(frozen=True)
@@ -37,11 +57,15 @@ class TrainResult:
         seconds: Time spent collecting and learning, not starting up or evaluating.
         mean_return: The greedy policy's return, averaged over agents and episodes.
         illegal_actions: Actions, in training and evaluation, that their mask forbade.
-        figures: The task's own figures from that evaluation, such as a win rate.
+        figures: The task's and the env's own figures from that evaluation, such as a makespan.
         out: The run folder.
         episodes: The number of episodes in that evaluation.
         mask_source: Where the mask came from. With None nothing masked, so no action could count
             as illegal.
+        standard_error: Of `mean_return`.
+        win_rate: As from `evaluate`.
+        by_group: As from `evaluate`.
+        by_mission: As from `evaluate`.
     """
 
     policy: PolicyBase
@@ -53,18 +77,32 @@ class TrainResult:
     out: Path
     episodes: int = 0
     mask_source: str | None = None
+    standard_error: float = 0.0
+    win_rate: float | None = None
+    by_group: dict[str, float] = field(default_factory=dict)
+    by_mission: dict[str, float] = field(default_factory=dict)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"by_group": {}, "by_mission": {}, **state})  # For older pickles.
 
 
 def train(
     task_or_env: Any,
     *,
+    algorithm: str | None = None,
     seed: int | None = None,
     frames: int | None = None,
     target_return: float | None = None,
     out: str | os.PathLike[str] | None = None,
     resume: bool = False,
     overwrite: bool = False,
+    init: Any = None,
     net: Nets = None,
+    critic: Nets = None,
+    normalize: bool | None = None,
+    callback: Callable[[Now], Any] | None = None,
+    eval_env: Any = None,
+    eval_every: int | None = None,
     mask_hook: Rules = None,
     rule: Rules = None,
     mask: MaskPlace = None,
@@ -76,20 +114,28 @@ def train(
     tensorboard: bool = False,
     **options: Any,
 ) -> TrainResult:
-    """Train a `MaskedPolicy` with PPO. The agents of a group share their parameters.
+    """Train a masked policy, and save it in a run folder.
 
     An option that is left out takes the resumed run's value, then the task's, then the default.
 
     Args:
-        task_or_env: A task id, or anything that `with_mask` takes. An env is used as it is, for
-            evaluation too.
+        task_or_env: A task id, a factory, "module:function", or anything that `with_mask` takes.
+            An env is used as it is, for evaluation too, and stays open.
+        algorithm: "ppo" (the default), "dqn", "iql", "vdn", "qmix" or "sac".
         seed: Seeds the envs, the weights and the sampling. Default 0.
         frames: Stop after this many env steps, rounded up to whole batches.
         target_return: Stop once the greedy policy averages this over `eval_episodes` episodes.
         out: The run folder. By default a new one under `runs/`.
         resume: Continue the run in `out`.
         overwrite: Replace the run in `out`.
+        init: A run folder or a policy whose weights to start from. A resumed run ignores it.
         net: As for `MaskedPolicy`.
+        critic: Your own critic, or `{group: critic}`. It gets the inputs that a `net` would.
+        normalize: Standardise the observations. By default on for our networks and off for yours.
+        callback: Called after each batch with `now`, which has `frames`, `figures`, `policy` and
+            `stop()`.
+        eval_env: A task, factory or env to evaluate on, in place of the training one.
+        eval_every: Frames between evaluations. By default they take a small share of the run.
         mask_hook: As for `MaskedPolicy`.
         rule: Narrows the env's mask.
         mask: As for `with_mask`.
@@ -100,99 +146,109 @@ def train(
             are several times slower when other programs use the cores.
         progress: Show a progress bar.
         tensorboard: Log to `out/tensorboard` too.
-        **options: `num_envs`, `steps`, `minibatch`, `epochs`, `lr`, `anneal`, `gamma`, `lmbda`,
-            `entropy`, `clip`, `hidden`, `central_critic`, `recurrent`, `eval_episodes`,
-            `task_rule`, `env_kwargs`, `missions`, `mlp_keys`, `cnn_keys`, `frame_stack`,
-            `grayscale`, `screen_size`, `workers`, `device` and `algorithm`: see the manual.
+        **options: The algorithm's settings, such as `lr` and `hidden`, and the env's, such as
+            `num_envs` and `env_kwargs`: see the manual.
     """
+    if resume and (overwrite or out is None):
+        raise SetupError("to resume, name the run's folder with `out`, and leave `overwrite` out.")
+    if callback is not None and not callable(callback):
+        raise SetupError(
+            f"callback is a {type(callback).__name__}; expected one function of one argument, which"
+            " has `frames`, `figures`, `policy` and `stop()`."
+        )
     function = mask if callable(mask) else None
-    code = {"net": net, "mask_hook": mask_hook, "rule": rule, "mask": function}
-    task_id, task = find_task(task_or_env) if isinstance(task_or_env, str) else (None, None)
-    stored = _stored_run(out, code, resume=resume, overwrite=overwrite)
-    given = {"seed": seed, "frames": frames, "target_return": target_return, **options}
+    given = {"algorithm": algorithm, "seed": seed, "frames": frames, **options}
+    given |= {"target_return": target_return, "normalize": normalize, "eval_every": eval_every}
     given |= {"threads": threads, "mask": None if function else mask}
     given |= {"mask_form": mask_form, "idle_branches": idle_branches}
-    chosen = Options.of(task.train_defaults if task else {}, stored.get("options", {}), given)
-    if stored:
-        _refuse_change("task", stored["task"], task_id)
-        _refuse_change("algorithm", stored["options"]["algorithm"], chosen.algorithm)
-    if task is None:
-        _refuse_task_options({**options, "ray": ray})
-    flags = mask_hook is not None, bool(stored) and has_one_agent(stored)
-    recipe = EnvRecipe(task or task_or_env, chosen, rule, function, *flags)
-    # A resumed run must not replay the episodes that it began with.
-    entropy = [chosen.seed, stored["progress"]["frames"] if stored else 0]
-    seeds = (np.random.SeedSequence(entropy).generate_state(4) // 2).tolist()
+    task_id, task = as_task(task_or_env)
     title = task_id or "env"
 
     with ExitStack() as stack:
-        stack.callback(torch.set_num_threads, torch.get_num_threads())
-        torch.set_num_threads(chosen.threads)
-        stack.enter_context(torch.inference_mode(False))  # Which also turns gradients on.
-        on_gpu = torch.device(chosen.device).type == "cuda"
-        stack.enter_context(torch.random.fork_rng(devices=[chosen.device] if on_gpu else []))
-        torch.manual_seed(seeds[0])
-        env = eval_env = recipe.build(_evaluation_envs(chosen), seeds[1])
-        recipe = replace(recipe, quiet=True)
-        if task:
-            stack.callback(eval_env.close, raise_if_closed=False)
-        if task and not chosen.workers and ray is None:
-            env = recipe.build(chosen.num_envs, seeds[2])
-            stack.callback(env.close, raise_if_closed=False)
+        start = None if init is None else WarmStart.of(init, net, mask_hook)
+        net = start.net if start else net
+        code = {"net": net, "critic": critic, "mask_hook": mask_hook, "rule": rule}
+        code |= {"mask": function}
+        folder = RunFolder.unused(title) if out is None else RunFolder(RunFolder(out).path)
+        stack.enter_context(folder.claimed())
+        stored = folder.read() if resume else {}
+        if not (resume or overwrite):
+            folder.refuse_to_overwrite()
+        choice = Choice(given, stored.get("options") or (start.options if start else {}), task)
+        chosen = choice.options
+        if stored:
+            require_code(stored, **code)
+            refuse_change("task", stored["task"], task_id)
+            refuse_change("algorithm", stored["options"]["algorithm"], chosen.algorithm)
+            eval_env = _same_eval_env(stored, eval_env)
+        elif start:
+            start.require_algorithm(chosen.algorithm)
+        if task is None:
+            refuse_task_options({**options, "ray": ray})
+        advice.warn_of_unread_options(chosen.algorithm, given)
+        seeds = _isolate(stack, chosen, stored["progress"]["frames"] if stored else 0)
+
+        flags = mask_hook is not None, bool(stored) and has_one_agent(stored)
+        recipe = EnvRecipe(task or task_or_env, chosen, rule, function, *flags)
+        in_workers = bool(chosen.workers) or ray is not None
+        other = None if eval_env is task_or_env or eval_env == (task_id or ()) else eval_env
+        envs = open_envs(stack, recipe, other, seeds[1:3], in_workers=in_workers)
+        env = envs.training
+        chosen = choice.for_envs(chosen.num_envs if task else env.batch_size.numel())
+        recipe = replace(recipe, options=chosen, quiet=True)
+
         policy = build_policy(env, chosen, net, mask_hook)
-        folder = RunFolder.unused(title) if out is None else RunFolder(out)
-        stack.enter_context(folder.created())
+        add_critics(env, policy, chosen, critic)
+        if start and not stored:
+            start.load_into(policy, env)
+        advice.warn_of_outside_statistics(env)
+        advice.warn_of_batch_norm([*by_group(env, net).values(), *by_group(env, critic).values()])
+        learner = ALGORITHMS[chosen.algorithm](env, policy, chosen)
+
         needs = [name for name, value in code.items() if value is not None]
         needs += ["dependent"] if any(mask_info(env).dependent.values()) else []
-        header = {"task": task_id, "needs": needs, "options": asdict(chosen)}
-        header = {**header, "specs": record_specs(env)}
-        learner = ALGORITHMS[chosen.algorithm](env, policy, chosen)
-        training = Training(recipe, eval_env, learner, folder, header)
+        header: dict[str, Any] = {"task": task_id, "needs": needs, "options": asdict(chosen)}
+        header |= {"specs": record_specs(env)}
+        header |= {"eval_env": other if isinstance(other, str) else other is not None}
+        saver = Saver(folder, header, learner)
         if stored:
             check_fit(stored, env)
-            training.restore(stored)
+            saver.restore(stored)
+        done = saver.progress
+        evaluations = Evaluations(envs.evaluation, policy, chosen, done, envs.figures)
         batches = stack.enter_context(collecting(recipe, env, policy, seeds[3], ray))
         logs = folder.path if tensorboard else None
         with reporting(title, chosen.frames, bar=progress, tensorboard=logs) as report:
-            evaluation = training.run(batches, report, title)
+            parts = env, learner, batches, evaluations, saver, report, callback
+            evaluation = Training(*parts, shares_env=envs.evaluation is env and not task).run(title)
 
-    done = training.progress
-    scores = evaluation.mean_return, done.illegal_actions, evaluation.figures
-    rest = folder.path, evaluation.episodes, evaluation.mask_source
-    return TrainResult(policy, done.frames, done.seconds, *scores, *rest)
-
-
-def _evaluation_envs(options: Options) -> int:
-    """Fewer where a target is checked often: a poor policy plays each episode to its limit."""
-    wanted = options.num_envs if options.target_return is None else max(options.num_envs // 4, 16)
-    return min(wanted, options.num_envs, options.most_eval_episodes)
+    totals = {name: getattr(done, name) for name in ("frames", "seconds", "illegal_actions")}
+    scores = {name: getattr(evaluation, name) for name in _OF_THE_EVALUATION}
+    return TrainResult(policy, out=folder.path, **totals, **scores)
 
 
-def _stored_run(out: Any, code: dict[str, Any], *, resume: bool, overwrite: bool) -> dict[str, Any]:
-    """The checkpoint to resume from, or nothing for a run that starts from scratch."""
-    if resume and (overwrite or out is None):
-        raise SetupError("to resume, name the run's folder with `out`, and leave `overwrite` out.")
-    if not resume:
-        if out is not None and not overwrite:
-            RunFolder(out).refuse_to_overwrite()
-        return {}
-    stored = RunFolder(out).read()
-    require_code(stored, **code)
-    return stored
+def _isolate(stack: ExitStack, options: Options, frames: int) -> list[int]:
+    """Give the run its own threads, mode and random state until `stack` closes; return seeds."""
+    # A resumed run must not replay the episodes that it began with.
+    seeds = (np.random.SeedSequence([options.seed, frames]).generate_state(4) // 2).tolist()
+    stack.callback(torch.set_num_threads, torch.get_num_threads())
+    torch.set_num_threads(options.threads)
+    stack.enter_context(torch.inference_mode(False))  # Which also turns gradients on.
+    on_gpu = torch.device(options.device).type == "cuda"
+    stack.enter_context(torch.random.fork_rng(devices=[options.device] if on_gpu else []))
+    torch.manual_seed(seeds[0])
+    return seeds
 
 
-def _refuse_change(name: str, stored: str | None, asked: str | None) -> None:
-    if None not in (stored, asked) and stored != asked:
-        raise RunError(
-            f"this run has the {name} {stored}, so it does not fit {asked}. Resume it with its own"
-            f" {name}, or choose another folder."
-        )
-
-
-def _refuse_task_options(options: dict[str, Any]) -> None:
-    for name in ("num_envs", "env_kwargs", "task_rule", "workers", "ray"):
-        if options.get(name) is not None:
-            raise SetupError(
-                f"`{name}` is for building envs, and `train` was given a built one. Register a"
-                " factory with ts.register, and pass its id."
-            )
+def _same_eval_env(stored: dict[str, Any], given: Any) -> Any:
+    """The `eval_env` of a resumed run. A run folder never chooses code to import."""
+    had = stored.get("eval_env")
+    if given is not None or not had:
+        return given
+    if isinstance(had, str) and ":" not in had:
+        return had
+    warn_caller(
+        "This run had an `eval_env`, and now evaluates on its training env, so its curve and its"
+        " best checkpoint compare returns from both. Pass `eval_env` again to avoid that."
+    )
+    return None

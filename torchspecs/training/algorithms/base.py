@@ -1,13 +1,17 @@
 """The interface between the training loop and a learning algorithm."""
 
 from abc import ABC, abstractmethod
-from typing import Any, Generic, TypeVar
+from collections.abc import Mapping
+from typing import Any, ClassVar, Generic, TypeVar
 
 from tensordict import TensorDictBase
+from torch import nn
 from torchrl.envs import EnvBase
 
 from torchspecs.actions.rules import Rules
+from torchspecs.policies.actor import Actor
 from torchspecs.policies.base import PolicyBase
+from torchspecs.policies.critic import Critic
 from torchspecs.policies.group_net import Nets
 from torchspecs.training.options import Options
 
@@ -15,7 +19,17 @@ Policy = TypeVar("Policy", bound=PolicyBase)
 
 
 class Algorithm(ABC, Generic[Policy]):
-    """Trains a policy in place. `env` is for its specs only: the loop does all the stepping."""
+    """Trains a policy in place. `env` is for its specs only: the loop does all the stepping.
+
+    Attributes:
+        output: What a tensordict net of its policy writes.
+        defaults: Its own defaults for the options of `train`.
+        own_options: The options that it reads, of those that not every algorithm does.
+    """
+
+    output: ClassVar[str] = "logits"
+    defaults: ClassVar[Mapping[str, Any]] = {}
+    own_options: ClassVar[tuple[str, ...]] = ()
 
     def __init__(self, env: EnvBase, policy: Policy, options: Options) -> None:
         self.policy, self.options = policy, options
@@ -24,6 +38,14 @@ class Algorithm(ABC, Generic[Policy]):
     @abstractmethod
     def build_policy(env: EnvBase, net: Nets, mask_hook: Rules, options: Options) -> Policy:
         """An untrained policy around `net`. `load` calls this too, and builds no algorithm."""
+
+    @staticmethod
+    def build_critic(actor: Actor, own: nn.Module | None, options: Options) -> Critic | None:
+        """An untrained `actor.critic`, around the user's `own` if given. `load` calls this too.
+
+        The run saves it, so `state_dict` leaves it out.
+        """
+        return None
 
     @abstractmethod
     def update(self, batch: TensorDictBase, progress: float) -> dict[str, float]:
@@ -34,8 +56,15 @@ class Algorithm(ABC, Generic[Policy]):
 
     @abstractmethod
     def state_dict(self) -> dict[str, Any]:
-        """What resuming needs besides the policy's weights, as tensors and built-in types."""
+        """What resuming needs besides the policy and critics, as tensors and built-in types."""
 
     @abstractmethod
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Restore `state`, whose tensors are on the CPU. The policy is already restored."""
+
+    def experience(self) -> dict[str, Any] | None:
+        """What is too large to save every few seconds, and what resuming can do without."""
+        return None
+
+    def load_experience(self, experience: dict[str, Any]) -> None:
+        """Restore an `experience`, after `load_state_dict`. It may be older than the weights."""

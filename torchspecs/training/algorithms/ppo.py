@@ -7,109 +7,123 @@ from typing import Any, cast
 
 import torch
 from tensordict import TensorDictBase
+from tensordict.nn import TensorDictModuleBase
 from torch import Tensor, nn
 from torchrl.envs import EnvBase
 from torchrl.modules import set_recurrent_mode
 
-from torchspecs.actions.groups import groups_of
 from torchspecs.actions.rules import Rules
-from torchspecs.losses.advantage import agent_flags, agent_rewards
+from torchspecs.errors import SetupError
 from torchspecs.losses.ppo import GroupPPOLoss, ppo_loss
 from torchspecs.losses.ppo_gradient import FusedPPO, PlainPPO
-from torchspecs.losses.scan import scan_forward
-from torchspecs.policies.base import actor_of
+from torchspecs.losses.state_value import OwnCritic, default_critic
+from torchspecs.policies.actor import Actor
+from torchspecs.policies.base import actors_of
+from torchspecs.policies.critic import Critic
 from torchspecs.policies.group_net import Nets
 from torchspecs.policies.stochastic import MaskedPolicy
 from torchspecs.training.algorithms.adam import ClippedAdam
 from torchspecs.training.algorithms.base import Algorithm
+from torchspecs.training.algorithms.returns import ReturnTracker
 from torchspecs.training.options import Options
 
-_SAVED = ("critics", "scales", "optimizer")
+# As in other libraries, so that a `target_kl` carries over.
+_KL_MARGIN = 1.5
 
 
-class RewardScale(nn.Module):
-    """Divides rewards by the running standard deviation of their discounted sums."""
+class StateValue(Critic):
+    """Holds a module that writes `"state_value"`."""
 
-    moments: Tensor
+    def __init__(self, net: TensorDictModuleBase) -> None:
+        super().__init__(net.in_keys)
+        self.net = net
 
-    def __init__(self, gamma: float) -> None:
-        super().__init__()
-        self._gamma = gamma
-        self._discounted: Tensor | float = 0.0
-        self.register_buffer("moments", torch.zeros(3, dtype=torch.float64))
-
-    def forward(self, reward: Tensor, done: Tensor) -> Tensor:
-        """Scale `[envs, time, ...]` rewards."""
-        discount = self._gamma * (~done).movedim(1, 0).double()
-        # A step's discount applies to the sum that it hands on.
-        carry = torch.cat([torch.ones_like(discount[:1]), discount[:-1]])
-        seen = scan_forward(reward.movedim(1, 0).double(), carry, self._discounted)
-        self._discounted = seen[-1] * discount[-1]
-        self.moments += torch.stack([torch.ones_like(seen).sum(), seen.sum(), seen.square().sum()])
-        count, total, squares = self.moments
-        # The floor matters while all returns are equal, as before the first sparse reward.
-        variance = (squares / count - (total / count) ** 2).clamp(min=1e-4 * squares / count + 1e-8)
-        return reward / variance.sqrt().to(reward.dtype)
+    def scaled_value(self, actor: Actor, td: TensorDictBase) -> Tensor:
+        return self.net(td).get(actor.group.key("state_value")).squeeze(-1)
 
 
 class PPO(Algorithm[MaskedPolicy]):
-    """One loss and one reward scale per group, under one optimiser."""
+    """One loss and one return scale per group, under one optimiser."""
+
+    own_options = ("lmbda", "entropy", "clip", "target_kl", "central_critic")
 
     @staticmethod
     def build_policy(env: EnvBase, net: Nets, mask_hook: Rules, options: Options) -> MaskedPolicy:
         return MaskedPolicy(env, net, mask_hook=mask_hook)
 
+    @staticmethod
+    def build_critic(actor: Actor, own: nn.Module | None, options: Options) -> StateValue:
+        if own is None:
+            return StateValue(default_critic(actor, options.hidden, central=options.central_critic))
+        if options.central_critic and not isinstance(own, TensorDictModuleBase):
+            raise SetupError(
+                "`central_critic` picks the default critic, and `critic` replaces it. Name your"
+                " critic's inputs instead, as in TensorDictModule(critic, ['state'],"
+                f" [{actor.group.key('state_value')!r}])."
+            )
+        return StateValue(OwnCritic(actor, own, normalize=bool(options.normalize)))
+
     def __init__(self, env: EnvBase, policy: MaskedPolicy, options: Options) -> None:
         super().__init__(env, policy, options)
-        self.groups, device = list(groups_of(env).values()), options.device
-        self._recurrent = any(actor_of(policy, group.name).memory_keys for group in self.groups)
+        actors = actors_of(policy)
+        critics = [cast(StateValue, actor.critic) for actor in actors]
+        self.groups = [actor.group for actor in actors]
+        self._recurrent = any(actor.memory_keys for actor in actors)
         self.losses = nn.ModuleList(
             ppo_loss(
                 policy,
                 group.name,
-                central_critic=options.central_critic,
+                critic=critic.net,
                 gamma=options.gamma,
                 lmbda=options.lmbda,
-                hidden=options.hidden,
                 clip_epsilon=options.clip,
-                entropy_coeff=options.entropy,
+                entropy_coeff=options.scheduled("entropy", 0),
                 critic_coeff=0.5,
                 loss_critic_type="l2",
                 normalize_advantage=True,
                 log_explained_variance=False,
             )
-            for group in self.groups
-        ).to(device)
-        self.critics = nn.ModuleList(loss.get_submodule("critic_network") for loss in self.losses)
-        self.scales = nn.ModuleList(RewardScale(options.gamma) for _ in self.groups).to(device)
-        parameters = [*policy.parameters(), *self.critics.parameters()]
-        self.optimizer = torch.optim.Adam(parameters, options.lr, eps=1e-5, fused=True)
+            for group, critic in zip(self.groups, critics, strict=True)
+        ).to(options.device)
+        self._returns = [
+            ReturnTracker(group, critic.scale, options.gamma)
+            for group, critic in zip(self.groups, critics, strict=True)
+        ]
+        # A user's critic may share layers with the policy.
+        parameters = list(nn.ModuleList([policy, *critics]).parameters())
+        self.optimizer = torch.optim.Adam(parameters, 0.0, eps=1e-5, fused=True)
 
     def state_dict(self) -> dict[str, Any]:
-        return {name: getattr(self, name).state_dict() for name in _SAVED}
+        return {"optimizer": self.optimizer.state_dict()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        for name in _SAVED:
-            getattr(self, name).load_state_dict(state[name])
+        self.optimizer.load_state_dict(state["optimizer"])
 
     def update(self, batch: TensorDictBase, progress: float) -> dict[str, float]:
         options = self.options
-        self.optimizer.param_groups[0]["lr"] = options.lr * (1 - progress * options.anneal)
+        self.optimizer.param_groups[0]["lr"] = options.scheduled("lr", progress)
+        for loss in cast(Iterable[GroupPPOLoss], self.losses):
+            loss.entropy_coeff.fill_(options.scheduled("entropy", progress))
         batch = batch.copy()
-        following = batch.get("next")
-        for group, scale in zip(self.groups, self.scales, strict=True):
-            scaled = scale(agent_rewards(group, following), agent_flags(group, following, "done"))
-            following.set(group.key("reward"), scaled.unsqueeze(-1))
+        for group, returns in zip(self.groups, self._returns, strict=True):
+            returns.update(batch)
+            batch.set(("next", *group.prefix, "reward"), returns.scaled(batch.get("next")))
         learners = self._learners(batch)
         steady = [learner.steady_parameters for learner in learners]
         adam = ClippedAdam(self.optimizer, chain(*steady) if all(steady) else ())
+        minibatches = (some for _ in range(options.epochs) for some in self._minibatches(batch))
+        figures = {}
         with set_recurrent_mode(self._recurrent):
-            for _ in range(options.epochs):
-                for indices in self._minibatches(batch):
-                    adam.zero_grad()
-                    terms = [learner.backward(indices) for learner in learners]
-                    adam.step()
-        return {"entropy": statistics.fmean(float(each["entropy"]) for each in terms)}
+            for number, indices in enumerate(minibatches):
+                adam.zero_grad()
+                terms = [learner.backward(indices) for learner in learners]
+                if options.target_kl is not None:
+                    figures["kl"] = max(learner.kl(indices) for learner in learners)
+                    # New statistics alone move the policy, which must not stop all learning.
+                    if number and figures["kl"] > _KL_MARGIN * options.target_kl:
+                        break
+                adam.step()
+        return {"entropy": statistics.fmean(float(each["entropy"]) for each in terms), **figures}
 
     def _learners(self, batch: TensorDictBase) -> list[PlainPPO]:
         """Each group's loss on this batch, with its advantages estimated."""

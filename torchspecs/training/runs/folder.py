@@ -1,37 +1,44 @@
-"""A run's files: the checkpoint, the metrics and the learning curve."""
+"""A run's files: its checkpoints, its metrics and its learning curve."""
 
-import csv
 import os
-import pickle
 import re
-import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from itertools import chain, count
+from itertools import count
 from pathlib import Path
 from typing import Any
 
-import torch
+import filelock
 
-from torchspecs._files import atomic_path
+from torchspecs._files import atomic_path, remove_scratch_files
 from torchspecs.diagnostics.curve import plot_curve
 from torchspecs.errors import RunError
-from torchspecs.training.algorithms.registry import ALGORITHMS
-
-FORMAT, VERSION = "torchspecs-run", 1
-_FIRST_COLUMNS = ("frames", "seconds", "train_return", "greedy_return", "allowed_share")
-_FIELDS = {"task", "options", "needs", "specs", "policy", "learner", "progress"}
+from torchspecs.training.runs.checkpoints import read_checkpoint
+from torchspecs.training.runs.metrics import MetricsFile, Row
 
 
 class RunFolder:
-    """Reads and writes one run. Every file is replaced atomically."""
+    """The paths of one run, from its folder or from one of its two checkpoints.
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
+    Attributes:
+        checkpoint: The one that `read` opens: `last`, unless `best` was asked for or named.
+    """
+
+    def __init__(self, path: str | os.PathLike[str], *, best: bool = False) -> None:
         path = Path(path).expanduser()
-        self.path = path.parent if path.name == "checkpoint.pt" else path
-        self.checkpoint = self.path / "checkpoint.pt"
-        self.metrics = self.path / "metrics.csv"
-        self.curve = self.path / "curve.png"
+        is_file = path.name in ("checkpoint.pt", "best.pt") and not path.is_dir()
+        self.path = path.parent if is_file else path
+        self.last, self.best = self.path / "checkpoint.pt", self.path / "best.pt"
+        self.checkpoint = self.best if best or path == self.best else self.last
+        self.experience = self.path / "replay.pt"
+        self.metrics, self.curve = self.path / "metrics.csv", self.path / "curve.png"
+        self._files = self.last, self.best, self.experience, self.metrics, self.curve
+        self._made: list[Path] = []
+
+    def _make(self, *, exist_ok: bool) -> None:
+        missing = [each for each in (self.path, *self.path.parents) if not each.exists()]
+        self.path.mkdir(parents=True, exist_ok=exist_ok)
+        self._made += missing
 
     @classmethod
     def unused(cls, name: str) -> "RunFolder":
@@ -40,83 +47,65 @@ class RunFolder:
         for number in count(1):
             folder = cls(Path("runs", f"{stem}-{number}"))
             with suppress(FileExistsError):
-                folder.path.mkdir(parents=True)
+                folder._make(exist_ok=False)
                 return folder
         raise AssertionError
 
     @contextmanager
-    def created(self) -> Iterator[None]:
-        """Make the folder before any time is spent, and remove it if a failure leaves it empty."""
+    def claimed(self) -> Iterator[None]:
+        """Make the folder and keep other runs out of it. A new one left empty is removed."""
+        lock = filelock.FileLock(self.path / ".lock", timeout=0)
         try:
-            self.path.mkdir(parents=True, exist_ok=True)
+            self._make(exist_ok=True)
+            lock.acquire()
+        except filelock.Timeout:
+            raise RunError(
+                f"another run is training in {self.path}. Wait for it, or choose another folder."
+            ) from None
         except OSError as error:
             raise RunError(f"cannot write to {self.path}: {error}. Choose another.") from error
         try:
+            for file in self._files:
+                remove_scratch_files(file)
             yield
-        except BaseException:
+        finally:
             with suppress(OSError):
-                self.path.rmdir()
-            raise
+                Path(lock.lock_file).unlink()
+            lock.release()
+            with suppress(OSError):
+                for folder in self._made:
+                    folder.rmdir()
 
     def refuse_to_overwrite(self) -> None:
         """Raise if the folder holds any of a run's files."""
-        if any(file.exists() for file in (self.checkpoint, self.metrics, self.curve)):
+        if any(file.exists() for file in self._files):
             raise RunError(
                 f"{self.path} already holds a run. Continue it with --resume (resume=True), replace"
                 " it with --overwrite (overwrite=True), or choose another folder."
             )
 
-    def write(self, content: dict[str, Any]) -> None:
-        """Store a checkpoint, and the metrics that it holds, with a column for every figure."""
-        history = content["progress"]["history"]
-        with atomic_path(self.checkpoint, RunError) as scratch, scratch.open("wb") as file:
-            torch.save({"format": FORMAT, "version": VERSION, **content}, file)
-        with atomic_path(self.metrics, RunError) as scratch, scratch.open("w", newline="") as table:
-            writer = csv.DictWriter(table, list(dict.fromkeys(chain(_FIRST_COLUMNS, *history))))
-            writer.writeheader()
-            writer.writerows(history)
-
-    def draw(self, history: list[dict[str, float]], title: str) -> None:
+    def draw(self, history: list[Row], title: str) -> None:
         """Store the learning curve."""
         with atomic_path(self.curve, RunError) as scratch:
             plot_curve(history, title, scratch)
 
     def read(self) -> dict[str, Any]:
-        """The checkpoint's content. Nothing in the file is executed."""
-        if not self.checkpoint.is_file():
+        """The checkpoint's content, in the newest format."""
+        if self.checkpoint.is_file():
+            return read_checkpoint(self.checkpoint)
+        if self.last.is_file():
             raise RunError(
-                f"there is no run in {self.path}: it has no checkpoint.pt. Give the folder that"
-                " `train` wrote."
+                f"{self.path} has no best.pt: the run stopped before its first evaluation, or is"
+                " of format 1. Leave `best` out."
             )
-        not_a_checkpoint = RunError(
-            f"{self.checkpoint} is not a torchspecs checkpoint. Give the folder that `train` wrote."
+        raise RunError(
+            f"there is no run in {self.path}: it has no checkpoint.pt. Give the folder that"
+            " `train` wrote."
         )
-        try:
-            # torch reads the archive without its checksums, so damage would pass as weights.
-            with zipfile.ZipFile(self.checkpoint) as archive:
-                if archive.testzip():
-                    raise zipfile.BadZipFile
-            content = torch.load(self.checkpoint, map_location="cpu", weights_only=True)
-        except zipfile.BadZipFile as error:
-            raise RunError(
-                f"{self.checkpoint} is truncated or damaged, or is not a torchspecs checkpoint."
-                " Copy it again from where it was trained."
-            ) from error
-        except (pickle.UnpicklingError, RuntimeError, EOFError) as error:
-            raise not_a_checkpoint from error
-        if not isinstance(content, dict) or content.get("format") != FORMAT:
-            raise not_a_checkpoint
-        if content.get("version") != VERSION:
-            raise RunError(
-                f"{self.checkpoint} has format version {content.get('version')!r}, newer than the"
-                f" {VERSION} that this torchspecs reads. Upgrade torchspecs."
-            )
-        if missing := _FIELDS - set(content):
-            raise RunError(f"{self.checkpoint} is damaged: it lacks {sorted(missing)}.")
-        # The first release had one algorithm, and did not record it.
-        if (algorithm := str(content["options"].setdefault("algorithm", "ppo"))) not in ALGORITHMS:
-            raise RunError(
-                f"{self.checkpoint} was trained with the algorithm {algorithm!r:.40}, and this"
-                f" torchspecs has only {list(ALGORITHMS)}. Upgrade torchspecs."
-            )
-        return content
+
+    def history(self, content: dict[str, Any] | None = None) -> list[Row]:
+        """The metrics up to the checkpoint, whose `content` may have been read already."""
+        content = content or self.read()
+        if "history" in content:
+            return content["history"]
+        return MetricsFile(self.metrics).read(content["progress"]["frames"])

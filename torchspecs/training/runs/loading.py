@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch import nn
 from torchrl.envs import EnvBase
 
 from torchspecs._compat.python import warn_caller
@@ -16,13 +15,14 @@ from torchspecs.envs.masks.request import MaskPlace
 from torchspecs.errors import MaskWarning, RunError, SetupError
 from torchspecs.masking.action_spec import mask_info
 from torchspecs.observations.selection import dotted, offered_keys, one_spec
-from torchspecs.policies.base import PolicyBase
+from torchspecs.policies.base import PolicyBase, actor_of
 from torchspecs.policies.group_net import Nets
-from torchspecs.training.algorithms.base import Algorithm
+from torchspecs.training.models import add_critics, build_policy
 from torchspecs.training.options import Options
-from torchspecs.training.recipe import EnvRecipe, build_policy
+from torchspecs.training.recipe import EnvRecipe
 from torchspecs.training.runs.folder import RunFolder
 from torchspecs.training.runs.spec_records import env_from_record
+from torchspecs.training.runs.weights import load_critics, load_critics_that_fit, load_weights
 
 
 def load(
@@ -31,6 +31,8 @@ def load(
     env: Any = None,
     net: Nets = None,
     mask_hook: Rules = None,
+    critic: Nets = None,
+    best: bool = False,
 ) -> PolicyBase:
     """Return the policy that `train` saved. It needs no simulator, and runs no code from the run.
 
@@ -40,8 +42,10 @@ def load(
             It is needed only where the env had a `Dependent` rule of your own.
         net: A net like the one that `train` was given, if it was given one. Its weights are loaded.
         mask_hook: The hook that `train` was given, if it was given one.
+        critic: A critic like the one that `train` was given. Only `policy.value` needs it.
+        best: Take the weights of the best evaluation, not the last ones.
     """
-    content = RunFolder(run_folder).read()
+    content = RunFolder(run_folder, best=best).read()
     require_code(content, net=net, mask_hook=mask_hook)
     options = Options.of(content["options"], {"device": "cpu"})
     if env is None and "dependent" in content["needs"]:
@@ -56,8 +60,16 @@ def load(
         check_fit(content, env)
     # Initialising weights that are then overwritten must not advance the caller's generator.
     with torch.random.fork_rng(devices=[]):
-        policy = build_policy(env or env_from_record(content["specs"]), options, net, mask_hook)
+        env = env or env_from_record(content["specs"])
+        policy = build_policy(env, options, net, mask_hook)
+        if critic is not None or "critic" not in content["needs"]:
+            add_critics(env, policy, options, critic)
     load_weights(policy, content["policy"])
+    if critic is not None:
+        load_critics(policy, content["critics"])
+    else:  # A central critic does not fit a group that has grown.
+        for name in load_critics_that_fit(policy, content["critics"]):
+            actor_of(policy, name).critic = None
     return policy
 
 
@@ -74,7 +86,7 @@ def load_env(
 
     Args:
         run_folder: The folder that `train` wrote.
-        env: The env or task id to build on. It is needed where `train` was given an env.
+        env: The env, task id or factory to build on. It is needed unless `train` got a task id.
         num_envs: As for `make`.
         seed: As for `make`.
         rule: The rule that `train` was given, if it was given one.
@@ -97,13 +109,13 @@ def recipe_of(
     source = content["task"] if source is None else source
     if source is None:
         raise RunError(
-            "this run was trained on an env object, which a run folder cannot hold. Pass that env"
-            " (`env=`), or name a task that builds it (--task)."
+            "this run was trained on an env object or a factory, which a run folder cannot hold."
+            " Pass that again (`env=`), or name a task that builds it (--task)."
         )
     if source is content["task"] and ":" in source:
         raise RunError(
             f"this run was trained on {source!r}, and opening a run never imports code that it"
-            f" names. If you trust that module, pass it: --task {source}"
+            f" names. If you trust that module, pass it: --task {source}, or env={source!r}"
         )
     options = Options.of(content["options"], {"device": "cpu"}, changes)
     code = rule, mask if callable(mask) else None, "mask_hook" in content["needs"]
@@ -118,7 +130,7 @@ def has_one_agent(content: dict[str, Any]) -> bool:
 
 
 def require_code(content: dict[str, Any], **given: Any) -> None:
-    """Raise if the run was trained with a net, hook or rule that is not given again."""
+    """Raise if the run was trained with a net, critic, hook or rule that is not given again."""
     for name, value in given.items():
         if value is None and name in content["needs"]:
             raise RunError(
@@ -163,15 +175,3 @@ def _observations(env: EnvBase) -> dict[str, list[int]]:
         for group in groups_of(env).values()
         for key in offered_keys(env, group.prefix)
     }
-
-
-def load_weights(target: nn.Module | Algorithm[Any], weights: dict[str, Any]) -> None:
-    """Load stored weights, or say that the run does not fit."""
-    try:
-        target.load_state_dict(weights)
-    except RuntimeError as error:
-        detail = " ".join(str(error).split("\n")[1:2]).strip()
-        raise RunError(
-            "this run does not fit the env or net: its weights are for other observations or"
-            f" layers. {detail}"
-        ) from error

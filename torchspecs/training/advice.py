@@ -1,0 +1,62 @@
+"""Warns of set-ups that train without an error, and give a worse policy than they seem to."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from torch import nn
+from torchrl.envs import EnvBase, VecNorm, VecNormV2
+
+from torchspecs._compat.python import warn_caller
+from torchspecs.actions.groups import as_path
+from torchspecs.envs.masks.places import wrappers_of
+from torchspecs.envs.registry import simulation_of
+from torchspecs.envs.wrapped import each_transform
+from torchspecs.training.algorithms.registry import ALGORITHMS
+
+
+def warn_of_outside_statistics(env: EnvBase) -> None:
+    """Warn if a wrapper normalises observations by running statistics of its own."""
+    if name := _running_normalizer(env):
+        warn_caller(
+            f"The env's {name} keeps statistics that are in neither the run folder nor an export,"
+            " so the policy will be worse on any other copy of the env. Remove it: `normalize`,"
+            " which is on unless you give a `net`, keeps them in the policy."
+        )
+
+
+def _running_normalizer(env: EnvBase) -> str | None:
+    for part in each_transform(env):
+        keys = part.in_keys if isinstance(part, VecNorm | VecNormV2) else ()
+        if any(as_path(key)[-1] != "reward" for key in keys):
+            return type(part).__name__
+    simulation = simulation_of(env)
+    if running := simulation.workers.running() if simulation.workers else []:
+        return _running_normalizer(running[0])
+    outer = list(wrappers_of(simulation.simulator))
+    # A vector env's own envs may be wrapped one by one.
+    inner = [e for layer in outer for e in getattr(layer, "__dict__", {}).get("envs", [])[:1]]
+    layers = [*outer, *(layer for one in inner for layer in wrappers_of(one))]
+    names = (kind.__name__ for layer in layers for kind in type(layer).__mro__)
+    return next((name for name in names if name == "NormalizeObservation"), None)
+
+
+def warn_of_batch_norm(modules: Iterable[Any]) -> None:
+    """Warn of a BatchNorm layer that has no statistics, which it would never get."""
+    for module in modules:
+        for name, part in module.named_modules() if isinstance(module, nn.Module) else ():
+            is_batch_norm = any("BatchNorm" in kind.__name__ for kind in type(part).__mro__)
+            if is_batch_norm and not getattr(part, "num_batches_tracked", None):
+                warn_caller(
+                    f"The {type(part).__name__} layer {name!r} has no statistics, and gets none:"
+                    " `train` runs your modules in eval mode, so that an action does not depend on"
+                    " the rest of the batch. Use nn.LayerNorm, or normalize=True for the inputs."
+                )
+                return
+
+
+def warn_of_unread_options(algorithm: str, given: Mapping[str, Any]) -> None:
+    """Warn of options that only other algorithms read."""
+    of_others = {name for kind in ALGORITHMS.values() for name in kind.own_options}
+    of_others -= set(ALGORITHMS[algorithm].own_options)
+    if unread := sorted(name for name in of_others if given.get(name) is not None):
+        warn_caller(f"{algorithm} does not read {', '.join(unread)}, which other algorithms do.")

@@ -1,0 +1,102 @@
+"""Builds a run's policy, with its normalisers and critics, from the options."""
+
+from collections.abc import Mapping
+from functools import partial
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import nn
+from torchrl.envs import EnvBase
+
+from torchspecs._memory import require_memory
+from torchspecs.actions.groups import Group, groups_of, pick_group
+from torchspecs.actions.rules import Rules
+from torchspecs.errors import SetupError
+from torchspecs.networks.mlp import DefaultNetwork, default_encoder, output_size
+from torchspecs.networks.per_agent import PerAgentModule, PerAgentNetwork
+from torchspecs.networks.recurrent import RecurrentNetwork
+from torchspecs.policies.base import PolicyBase, actors_of
+from torchspecs.policies.group_net import Nets
+from torchspecs.training.algorithms.registry import ALGORITHMS
+from torchspecs.training.options import Options
+
+# An actor and a critic, each with float32 weights, their gradients and Adam's two moments.
+_BYTES_PER_WEIGHT = 2 * 4 * 4
+_MOST_WEIGHTS = 10**9
+
+
+def build_policy(env: EnvBase, options: Options, net: Nets, mask_hook: Rules) -> PolicyBase:
+    """The algorithm's policy, on the user's net or else on the one that the options describe."""
+    own = {name: module for name, module in by_group(env, net).items() if module is not None}
+    if own and (options.recurrent or not options.share_params):
+        option = "`recurrent`" if options.recurrent else "share_params=False"
+        raise SetupError(
+            f"{option} picks the default network, and `net` replaces it. Give one. A recurrent net"
+            " of your own needs an env with TorchRL's InitTracker and the net's primer."
+        )
+    if net is None:
+        net = {name: _default_net(env, group, options) for name, group in groups_of(env).items()}
+    policy = ALGORITHMS[options.algorithm].build_policy(env, net, mask_hook, options).to(env.device)
+    if own:
+        _set_eval_mode(policy)
+    for actor in actors_of(policy):
+        if options.normalize and actor.net.declares_mask:
+            raise SetupError(
+                "the net writes the mask, so it counts as a hook, and hooks see raw observations."
+                " Leave `normalize` out, or compute the mask in `mask_hook`."
+            )
+        ours = actor.group.name not in own
+        actor.net.normalize(ours if options.normalize is None else options.normalize)
+    return policy
+
+
+def add_critics(env: EnvBase, policy: PolicyBase, options: Options, critic: Nets) -> None:
+    """Give each actor the algorithm's untrained critic, around the user's if there is one."""
+    own = by_group(env, critic)
+    for actor in actors_of(policy):
+        given = own.get(actor.group.name)
+        actor.critic = ALGORITHMS[options.algorithm].build_critic(actor, given, options)
+        if actor.critic is not None:
+            actor.critic.to(env.device)
+        if given is not None:
+            _set_eval_mode(given)
+
+
+def by_group(env: EnvBase, modules: Nets) -> dict[str, Any]:
+    """`{group: module}`, from that or from one module for all."""
+    groups = groups_of(env)
+    if isinstance(modules, Mapping | nn.ModuleDict):
+        return {pick_group(groups, name).name: module for name, module in modules.items()}
+    return dict.fromkeys(groups, modules)
+
+
+def _set_eval_mode(module: nn.Module) -> None:
+    """Dropout would randomise actions and log-probabilities. cuDNN's RNNs need train mode."""
+    for part in module.modules():
+        part.training = isinstance(part, nn.RNNBase)
+
+
+def _default_net(env: EnvBase, group: Group, options: Options) -> nn.Module:
+    hidden, separate = options.hidden, not options.share_params and group.agent_shape
+    _require_room(env, group, hidden, torch.Size(separate or ()).numel(), options.device)
+    if options.recurrent:
+        output = ALGORITHMS[options.algorithm].output
+        build: Any = partial(RecurrentNetwork, env, group, options.recurrent, hidden, output=output)
+        return PerAgentModule(group, build) if separate else build()
+    build = partial(DefaultNetwork, env, group, output_size(group), hidden)
+    return PerAgentNetwork(env, group, build) if separate else build()
+
+
+def _require_room(
+    env: EnvBase, group: Group, hidden: tuple[int, ...], copies: int, device: str
+) -> None:
+    with torch.random.fork_rng(devices=[]):
+        sizes = default_encoder(env, group)[2], *hidden, output_size(group)
+    weights = copies * sum(inputs * outputs for inputs, outputs in pairwise(sizes))
+    what, advice = f"a network with hidden={hidden}", "Choose smaller layers, as in 256,256."
+    if weights > _MOST_WEIGHTS:
+        raise SetupError(
+            f"{what} has {weights:,} weights; the limit is {_MOST_WEIGHTS:,}. {advice}"
+        )
+    require_memory(weights * _BYTES_PER_WEIGHT, f"training {what}", advice, device)

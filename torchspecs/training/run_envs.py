@@ -1,0 +1,58 @@
+"""The envs that a run holds in its own process."""
+
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from torchrl.envs import EnvBase
+
+from torchspecs.errors import RunError, SetupError
+from torchspecs.tasks.registry import as_task
+from torchspecs.tasks.task import StepFigures
+from torchspecs.training.options import Options
+from torchspecs.training.recipe import EnvRecipe
+from torchspecs.training.runs.loading import check_fit
+from torchspecs.training.runs.spec_records import record_specs
+
+
+class RunEnvs(NamedTuple):
+    """With workers, `training` is only for its specs. `figures` are those of the evaluated task."""
+
+    training: EnvBase
+    evaluation: EnvBase
+    figures: StepFigures | None
+
+
+def open_envs(
+    stack: ExitStack, recipe: EnvRecipe, eval_env: Any, seeds: list[int], *, in_workers: bool
+) -> RunEnvs:
+    """Build the envs. `stack` closes those of a task; the caller's own stay open."""
+    options, count = recipe.options, _evaluation_envs(recipe.options)
+
+    def build(how: EnvRecipe, num_envs: int, seed: int) -> EnvBase:
+        env = how.build(num_envs, seed)
+        if how.task:
+            stack.callback(env.close, raise_if_closed=False)
+        return env
+
+    if eval_env is None:
+        scored = recipe
+        training = evaluation = build(recipe, count, seeds[0])
+        if recipe.task and not in_workers:
+            training = build(replace(recipe, quiet=True), options.num_envs, seeds[1])
+    else:
+        source = as_task(eval_env)[1] or eval_env
+        scored = replace(recipe, source=source, options=replace(options, env_kwargs={}))
+        training = build(recipe, 1 if in_workers else options.num_envs, seeds[1])
+        evaluation = build(scored, count, seeds[0])
+        try:
+            check_fit({"task": None, "needs": [], "specs": record_specs(training)}, evaluation)
+        except RunError as error:
+            raise SetupError(f"cannot evaluate on `eval_env`: {error}") from error
+    return RunEnvs(training, evaluation, scored.task.figures if scored.task else None)
+
+
+def _evaluation_envs(options: Options) -> int:
+    """Fewer where a target is checked often: a poor policy plays each episode to its limit."""
+    wanted = options.num_envs if options.target_return is None else max(options.num_envs // 4, 16)
+    return min(wanted, options.num_envs, options.most_eval_episodes)

@@ -1,0 +1,98 @@
+"""`init`: the run or the policy that a new run starts from."""
+
+import copy
+import os
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+from torchrl.envs import EnvBase
+
+from torchspecs.actions.rules import Rules
+from torchspecs.errors import RunError, SetupError
+from torchspecs.networks.inputs import CategoryLayer
+from torchspecs.networks.recurrent import RecurrentNetwork
+from torchspecs.policies.base import PolicyBase, actors_of
+from torchspecs.policies.group_net import OUR_NETWORKS, GroupNet, Nets
+from torchspecs.policies.q_policy import MaskedQPolicy
+from torchspecs.training.algorithms.registry import ALGORITHMS
+from torchspecs.training.options import SELECTION
+from torchspecs.training.runs.folder import RunFolder
+from torchspecs.training.runs.loading import check_fit, require_code
+from torchspecs.training.runs.spec_records import record_specs
+from torchspecs.training.runs.weights import load_critics_that_fit, load_weights
+
+# The options that decide which weights there are.
+_SHAPING = ("algorithm", "hidden", "recurrent", "normalize", "share_params", "central_critic")
+
+
+@dataclass(frozen=True)
+class WarmStart:
+    """Weights, as a checkpoint holds them; the options that they imply; and the net to train."""
+
+    content: dict[str, Any]
+    options: dict[str, Any]
+    net: Nets
+
+    @classmethod
+    def of(cls, init: Any, net: Nets, mask_hook: Rules) -> "WarmStart":
+        """A policy is left as it is: its own net, if it has one, is copied."""
+        if isinstance(init, str | os.PathLike):
+            content = RunFolder(init).read()
+            require_code(content, net=net, mask_hook=mask_hook)
+            return cls(content, {n: content["options"].get(n) for n in _SHAPING + SELECTION}, net)
+        if not isinstance(init, PolicyBase):
+            raise SetupError(
+                f"init is a {type(init).__name__}; expected a run folder, a ts.MaskedPolicy or a"
+                " ts.MaskedQPolicy. Of a result, pass its `policy`. A bare network is a `net`."
+            )
+        actors = actors_of(init)
+        if mask_hook is None and any(actor.hooks for actor in actors):
+            raise SetupError("the policy in `init` has a hook. Pass that too, as `mask_hook`.")
+        options = _options_of([actor.net for actor in actors])
+        options["algorithm"] = "dqn" if isinstance(init, MaskedQPolicy) else "ppo"
+        if net is None and "hidden" not in options:
+            net = copy.deepcopy({actor.group.name: actor.net.net for actor in actors})
+        content = {"task": None, "needs": [], "specs": record_specs(actors[0].env)}
+        critics = [actor.critic and actor.critic.state_dict() for actor in actors]
+        return cls({**content, "policy": init.state_dict(), "critics": critics}, options, net)
+
+    def require_algorithm(self, name: str) -> None:
+        """Raise if this algorithm reads the net's outputs as something else."""
+        own = ALGORITHMS[self.options["algorithm"]].output
+        if ALGORITHMS[name].output != own:
+            fitting = [other for other, kind in ALGORITHMS.items() if kind.output == own]
+            raise SetupError(
+                f"the net in `init` gives {own!r}, and {name} learns {ALGORITHMS[name].output!r}."
+                f" Choose one of {fitting} as the algorithm."
+            )
+
+    def load_into(self, policy: PolicyBase, env: EnvBase) -> None:
+        """Copy the weights and the statistics. A critic with other layers starts untrained."""
+        try:
+            check_fit(self.content, env)
+            load_weights(policy, self.content["policy"])
+        except RunError as error:
+            raise RunError(f"cannot start from `init`: {error}") from error
+        load_critics_that_fit(policy, self.content["critics"])
+
+
+def _options_of(nets: list[GroupNet]) -> dict[str, Any]:
+    """The options that build these nets again; if none do, only `normalize`."""
+    normalizes = any(net.normalizer is not None for net in nets)
+    found = [_shape_of(net) if type(net.net) in OUR_NETWORKS else {} for net in nets]
+    if not found[0] or any(each != found[0] for each in found):
+        return {"normalize": normalizes}
+    return {**found[0], "normalize": None if normalizes else False}
+
+
+def _shape_of(owner: GroupNet) -> dict[str, Any]:
+    net = owner.net.copies[0] if owner.per_agent else owner.net
+    layers = [*net.body, net.head[0]] if isinstance(net, RecurrentNetwork) else [*net.head]
+    hidden = [layer.out_features for layer in layers if isinstance(layer, nn.Linear)][:-1]
+    options = {"share_params": not owner.per_agent}
+    if isinstance(net, RecurrentNetwork):
+        cell = "lstm" if len(net.state_keys) == 2 else "gru"
+        return {**options, "hidden": (*hidden, net.size), "recurrent": cell}
+    first = [net.encoder.weight.shape[1]] if isinstance(net.encoder, CategoryLayer) else []
+    return {**options, "hidden": (*first, *hidden)}
