@@ -60,3 +60,25 @@ class Mortal(Doors):
         if self.steps > 20 and os.getpid() != self.home:
             os.kill(os.getpid(), signal.SIGKILL)
         return super().step(action)
+
+
+class Gauges(gym.Env):
+    """Four readings of `centre` ± `spread`. Picking the highest allowed one pays 1."""
+
+    action_space = spaces.Discrete(4)
+
+    def __init__(self, centre=5000.0, spread=30.0, dtype="float32"):
+        self.centre, self.spread = centre, spread
+        self.observation_space = spaces.Box(-2e9, 2e9, (4,), dtype)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        readings = self.np_random.normal(self.centre, self.spread, 4)
+        self.readings = readings.astype(self.observation_space.dtype)
+        self.mask = np.arange(4) != self.np_random.integers(4)
+        return self.readings, {"action_mask": self.mask}
+
+    def step(self, action):
+        assert self.mask[action], "an illegal action reached the simulator"
+        paid = float(self.readings[action] == self.readings[self.mask].max())
+        return self.readings, paid, True, False, {"action_mask": self.mask}

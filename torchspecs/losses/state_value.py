@@ -8,6 +8,7 @@ from tensordict import NestedKey, TensorDictBase
 from tensordict.nn import TensorDictModule, TensorDictModuleBase
 from torch import Tensor, nn
 
+from torchspecs.actions.groups import as_path
 from torchspecs.errors import SetupError
 from torchspecs.networks.dense import DenseNet
 from torchspecs.networks.inputs import VectorFeatures
@@ -113,6 +114,13 @@ class OwnCritic(TensorDictModuleBase):
         if not isinstance(critic, nn.Module):
             raise SetupError(f"critic is a {type(critic).__name__}; expected a torch.nn.Module.")
         self.net = GroupNet(actor.env, group, critic, "state_value")
+        if any(as_path(key)[0] == "next" for key in self.net.extra_keys):
+            raise SetupError(
+                "the critic writes a recurrent state, and a critic does not run while steps are"
+                " collected. Let it read the policy's recurrent state as an input."
+            )
+        if "state_value" in getattr(critic, "out_keys", ()):  # One value for the whole team.
+            self.net.output_key = "state_value"
         self.net.normalizer = actor.net.normalizer if normalize else None
         self.in_keys, self.out_keys = self.net.in_keys, [group.key("state_value")]
 
