@@ -38,7 +38,7 @@ def our_speed(env, num_envs, steps, minibatch, **more):
             hidden=(64, 64),
             eval_episodes=1,
             out=out,
-            **more,
+            **{"normalize": False, **more},  # MaskablePPO does not normalise.
         )
     return result.frames / result.seconds
 

@@ -38,6 +38,7 @@ def _our_speed(options: dict) -> float:
             frames=options["num_envs"] * options["steps"],
             out=Path(folder) / "run",
             central_critic=True,
+            normalize=False,
             eval_episodes=1,
             env_kwargs={"n_agents": AGENTS},
             **options,

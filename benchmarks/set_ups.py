@@ -44,6 +44,7 @@ def same_mask(td, chosen=None):
 
 
 SET_UPS = {
+    "Normalisation, which is the default": (Flat, {"normalize": True}),
     "A rule": (Flat, {"rule": same_mask}),
     "A hook": (Flat, {"mask_hook": same_mask}),
     "Missions": (with_missions, {}),

@@ -111,7 +111,7 @@ def files_limited_to(size):
 @pytest.mark.parametrize("how", ["resume", "overwrite"])
 def test_a_full_disk_is_named_and_the_last_checkpoint_stays(train, tmp_path, how):
     first, files = train(hidden=(256, 256)), sorted(os.listdir(tmp_path))
-    with pytest.raises(ts.RunError, match="cannot write.*too large"), files_limited_to(200_000):
+    with pytest.raises(ts.RunError, match=r"cannot write.*too large"), files_limited_to(200_000):
         train(frames=4 * BATCH, hidden=(256, 256), **{how: True})
     assert same_weights(ts.load(tmp_path), first.policy)
     assert (saved_frames(tmp_path), sorted(os.listdir(tmp_path))) == (first.frames, files)

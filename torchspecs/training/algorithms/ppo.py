@@ -58,7 +58,7 @@ class PPO(Algorithm[MaskedPolicy]):
         if options.central_critic and not isinstance(own, TensorDictModuleBase):
             raise SetupError(
                 "`central_critic` picks the default critic, and `critic` replaces it. Name your"
-                " critic's inputs instead, as in TensorDictModule(critic, ['state'], ['state_value'])."
+                " critic's inputs, as in TensorDictModule(critic, ['state'], ['state_value'])."
             )
         return StateValue(OwnCritic(actor, own, normalize=bool(options.normalize)))
 
