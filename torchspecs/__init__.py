@@ -36,6 +36,7 @@ if TYPE_CHECKING:
         make as make,
         register as register,
     )
+    from torchspecs.training.evaluator import evaluate as evaluate
     from torchspecs.training.runs.loading import load as load, load_env as load_env
     from torchspecs.training.trainer import TrainResult as TrainResult, train as train
 
@@ -58,6 +59,7 @@ _NAMES = {
     "policies.q_policy": "MaskedQPolicy",
     "policies.stochastic": "MaskedPolicy",
     "tasks.registry": "action_mask_spec list_tasks make register",
+    "training.evaluator": "evaluate",
     "training.runs.loading": "load load_env",
     "training.trainer": "TrainResult train",
     "masking.wrapper": "with_mask",

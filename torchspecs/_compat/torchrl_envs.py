@@ -93,6 +93,9 @@ def _changed(change: Change, create: Callable[..., EnvBase], /, **kwargs: Any) -
 class WithActiveAgents(PickledWhole, PettingZooWrapper):
     """Writes `(group, "active")`, keeps the masks of a last step, and steps past dead agents."""
 
+    def __del__(self) -> None:
+        """The simulator is also the original wrapper's, which may still be in use."""
+
     @property
     def turn_based(self) -> bool:
         """Whether one agent acts at a time."""

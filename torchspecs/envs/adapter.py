@@ -1,6 +1,7 @@
 """The base of every simulator's adapter. It works on arrays, and knows no tensordict."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, ClassVar
 
 import numpy as np
@@ -8,6 +9,7 @@ from torchrl.data import Composite
 
 from torchspecs._arguments import checked_seed
 from torchspecs.envs.codecs import Arrays
+from torchspecs.envs.infos import InfoReader, Sink
 from torchspecs.envs.masks.native import NativeMask
 from torchspecs.envs.masks.request import Found, MaskRequest
 from torchspecs.envs.simulation import Simulation
@@ -40,6 +42,8 @@ class Adapter(Simulation):
         root: The envs' done flags; for a single agent, its group.
         root_spec: What one env has in `root` beside its groups, such as a global "state".
         restarted: The envs that began a new episode by themselves in the last step.
+        infos: If it is set, `_step` gives it the info of each episode that ends.
+        borrowed: The simulators were made elsewhere, so only a call of `close` closes them.
     """
 
     takes_copies: ClassVar[bool] = True
@@ -49,6 +53,8 @@ class Adapter(Simulation):
     mask_source: str | None = None
     device: Any = "cpu"
     root_spec: Composite | None = None
+    infos: InfoReader | None = None
+    borrowed = False
 
     def __init__(
         self, simulators: Sequence[Any], groups: Mapping[str, AgentGroup], *, started: bool = False
@@ -117,6 +123,8 @@ class Adapter(Simulation):
         if due:
             self._reset(due, [self._seeds.pop(env, None) for env in due], options)
         self._unstarted.difference_update(chosen)
+        if self.infos:
+            self.infos.began(chosen)
         return {name: table.read(reward=False) for name, table in self._tables.items()}
 
     def step(self, actions: ByGroup, envs: list[int] | None = None) -> ByGroup:
@@ -137,6 +145,14 @@ class Adapter(Simulation):
         if chosen:
             self._step(chosen, actions)
         return {name: table.read(reward=True) for name, table in self._tables.items()}
+
+    @contextmanager
+    def reading_infos(self, sink: Sink, first_env: int = 0) -> Iterator[None]:
+        before, self.infos = self.infos, InfoReader(sink, first_env)
+        try:
+            yield
+        finally:
+            self.infos = before
 
     def render(self) -> Any:
         """What the first simulator renders."""

@@ -106,6 +106,10 @@ class AdapterEnv(PickledWhole, EnvBase):
         self.is_closed = True
         self.adapter.close()
 
+    def __del__(self) -> None:
+        if not getattr(vars(self).get("adapter"), "borrowed", True):
+            super().__del__()
+
 
 class _AdapterArrays(ArrayEnv):
     def __init__(self, adapter: Adapter, layout: ArrayLayout, action_entries: list[Any]) -> None:

@@ -70,6 +70,7 @@ def to_torchrl(env: Any, request: MaskRequest | None = None) -> EnvBase:
         return env
     adapted = env if isinstance(env, Adapter) else _kind_of(env).adapt(env)
     if isinstance(adapted, Adapter):
+        adapted.borrowed |= adapted is not env
         adapted.find_masks(request)
         return AdapterEnv(adapted)
     if not isinstance(adapted, AdapterEnv):

@@ -8,6 +8,7 @@ import numpy as np
 from torchrl.envs import EnvBase
 
 from torchspecs._compat.torchrl_envs import Workers
+from torchspecs.envs.infos import Sink
 from torchspecs.envs.masks.native import NativeMask
 from torchspecs.envs.masks.request import Found, MaskRequest
 from torchspecs.envs.mission_backend import Backend
@@ -131,6 +132,10 @@ class Simulation:
             " with_missions(..., apply=fn), where fn(simulator, assignment) hands {agent: mission}"
             " to the simulator before it resets."
         )
+
+    def reading_infos(self, sink: Sink, first_env: int = 0) -> AbstractContextManager[None]:
+        """Within the block, `sink` alone gets the figures of the infos that no tensordict holds."""
+        return nullcontext()
 
     def wrapping_gym_env(self, wrapper: Callable[[Any], Any]) -> AbstractContextManager[None]:
         """Put a wrapper around `gym_env` for a while, if TorchRL is what reads that env."""

@@ -1,13 +1,15 @@
 """Envs that are TorchRL's already: a user's own, a wrapper, or a serial or parallel batch."""
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from torchrl.envs import EnvBase
+from torchrl.envs import EnvBase, SerialEnv
 
 from torchspecs._compat.torchrl_envs import Change, Workers, wrapped_simulator
 from torchspecs.actions.groups import as_path
+from torchspecs.envs.infos import Sink
 from torchspecs.envs.registry import simulation_of, to_torchrl
 from torchspecs.envs.simulation import Simulation
 
@@ -61,6 +63,16 @@ class TorchRLBatch(Simulation):
                 stacklevel=5,
             )
         return self.workers.rebuilt(change)
+
+    @contextmanager
+    def reading_infos(self, sink: Sink, first_env: int = 0) -> Iterator[None]:
+        if isinstance(self.simulator, SerialEnv) and self.simulator.is_closed:
+            self.simulator.start()
+        with ExitStack() as stack:
+            for index, worker in enumerate(self.workers.running()):
+                first = first_env + index * worker.batch_size.numel()
+                stack.enter_context(simulation_of(worker).reading_infos(sink, first))
+            yield
 
     def render_problem(self) -> str | None:
         if len(self.simulator.batch_size) > 1:

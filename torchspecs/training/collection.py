@@ -6,6 +6,8 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,9 +20,11 @@ from torchspecs._compat.ray import connected_to_ray
 from torchspecs._compat.torchrl import collector_options
 from torchspecs._extras import require
 from torchspecs._pickling import PickledWhole
+from torchspecs.envs.registry import simulation_of
 from torchspecs.envs.wrapped import on_arrays
 from torchspecs.errors import SetupError, SimulatorError
-from torchspecs.policies.base import PolicyBase
+from torchspecs.policies.base import PolicyBase, actors_of
+from torchspecs.training.figures import Figures, FileMailbox, Mailbox, RunFigures
 from torchspecs.training.recipe import EnvRecipe
 from torchspecs.training.rollouts import ArrayRollouts
 
@@ -31,10 +35,12 @@ _COMMON = {"exploration_type": ExplorationType.RANDOM, "trust_policy": True}
 class Batches(NamedTuple):
     """`collect` gives an `[envs, time]` batch from the policy's current weights.
 
-    `restart` begins new episodes, after something else has used the env.
+    `restart` begins new episodes, after something else has used the env. `figures(batch, row)`,
+    called once per batch, gives the env's own figures as columns to add to that row of metrics.
     """
 
     collect: Callable[[], TensorDictBase]
+    figures: RunFigures
     restart: Callable[[], None] = lambda: None
 
 
@@ -43,35 +49,55 @@ def collecting(
     recipe: EnvRecipe, env: EnvBase, policy: PolicyBase, seed: int, ray: str | None
 ) -> Iterator[Batches]:
     """Start collecting. `env` is this process's own; workers build theirs from `recipe`."""
-    steps = recipe.options.steps
+    steps, groups = recipe.options.steps, [actor.group for actor in actors_of(policy)]
     if ray is not None or recipe.options.workers:
-        with _in_workers(recipe, policy, seed, ray) as collect:
-            yield Batches(lambda: collect().reshape(-1, steps))
+        with _in_workers(recipe, policy, seed, ray) as (collect, take):
+            yield Batches(lambda: collect().reshape(-1, steps), RunFigures(groups, take))
         return
+    mailbox = Mailbox()
+    with (
+        simulation_of(env).reading_infos(mailbox.put),
+        _here(env, policy, steps) as (collect, reset),
+    ):
+        yield Batches(collect, RunFigures(groups, mailbox.take), reset)
+
+
+@contextmanager
+def _here(
+    env: EnvBase, policy: PolicyBase, steps: int
+) -> Iterator[tuple[Callable[[], TensorDictBase], Callable[[], None]]]:
+    """Yield a function for the next batch, and one that resets. `env` stays open."""
     if arrays := on_arrays(env):
         rollouts = ArrayRollouts(env, arrays)
         rollouts.reset()
         sampling = set_exploration_type(ExplorationType.RANDOM)
-        yield Batches(partial(sampling(rollouts.collect), policy, steps), rollouts.reset)
+        yield partial(sampling(rollouts.collect), policy, steps), rollouts.reset
         return
     common = {**_COMMON, "frames_per_batch": steps * env.batch_size.numel(), **collector_options()}
     collector = Collector(env, policy, use_buffers=False, **common)
     batches = iter(collector)
-    yield Batches(lambda: next(batches).reshape(-1, steps), collector.reset)
+    try:
+        yield lambda: next(batches).reshape(-1, steps), collector.reset
+    finally:
+        collector.shutdown(close_env=False)  # Left to itself, it closes the env when it is deleted.
 
 
 class _WorkerEnv(PickledWhole):
     """Builds one worker's share of the envs, and seeds that worker's random generators."""
 
-    def __init__(self, recipe: EnvRecipe, num_envs: int, seed: int) -> None:
+    def __init__(self, recipe: EnvRecipe, num_envs: int, seed: int, mailbox: Mailbox) -> None:
         self._recipe, self._num_envs, self._seed = recipe, num_envs, seed
-        self._main_process = os.getpid()
+        self._main_process, self._mailbox = os.getpid(), mailbox
 
     def __call__(self) -> EnvBase:
         if os.getpid() != self._main_process:
             torch.manual_seed(self._seed)
             np.random.seed(self._seed)  # For rules and hooks that draw from NumPy.
-        return self._recipe.build(self._num_envs, self._seed)
+        env = self._recipe.build(self._num_envs, self._seed)
+        reading = ExitStack()  # It lasts as long as the env.
+        reading.enter_context(simulation_of(env).reading_infos(self._mailbox.put))
+        vars(env).update(figure_mailbox=self._mailbox, figure_reading=reading)
+        return env
 
 
 @contextmanager
@@ -91,8 +117,8 @@ def _worker_failures() -> Iterator[None]:
 @contextmanager
 def _in_workers(
     recipe: EnvRecipe, policy: PolicyBase, seed: int, ray_address: str | None
-) -> Iterator[Callable[[], TensorDictBase]]:
-    """Start the workers, yield a function for their next batch, and stop them."""
+) -> Iterator[tuple[Callable[[], TensorDictBase], Callable[[], list[Figures]]]]:
+    """Start the workers, yield functions for their next batch and its figures, and stop them."""
     options = recipe.options
     count = options.workers or 1
     if options.num_envs % count:
@@ -101,12 +127,17 @@ def _in_workers(
             f" to a multiple of {count}."
         )
     seeds = (np.random.SeedSequence(seed).generate_state(count) // 2).tolist()
-    builders = [_WorkerEnv(recipe, options.num_envs // count, seed) for seed in seeds]
     common = {**_COMMON, "frames_per_batch": options.num_envs * options.steps}
     with ExitStack() as stack:
-        if ray_address is not None:
+        mailboxes = [Mailbox() for _ in seeds]
+        if ray_address is None:
+            folder = Path(stack.enter_context(TemporaryDirectory(ignore_cleanup_errors=True)))
+            mailboxes = [FileMailbox(folder / str(index)) for index in range(count)]
+        else:
             require("ray", "ray")
             stack.enter_context(connected_to_ray(ray_address))
+        share = options.num_envs // count
+        builders = [_WorkerEnv(recipe, share, *own) for own in zip(seeds, mailboxes, strict=True)]
         with _worker_failures(), warnings.catch_warnings():
             # Workers read the weights in place, which is safe: they never run during an update.
             warnings.filterwarnings("ignore", "SharedMemWeightSyncScheme", FutureWarning)
@@ -124,8 +155,14 @@ def _in_workers(
                 send_weights()
                 return next(batches)
 
+        def take() -> list[Figures]:
+            if ray_address is None:
+                return [figures for mailbox in mailboxes for figures in mailbox.take()]
+            with _worker_failures():
+                return _take_over_ray(collector)
+
         try:
-            yield collect
+            yield collect, take
         finally:
             with suppress(Exception):  # A worker that died has been reported already.
                 collector.shutdown(timeout=_SECONDS_TO_SHUT_DOWN)
@@ -151,6 +188,12 @@ def _ray_collector(builders: list[_WorkerEnv], policy: PolicyBase, common: dict[
         collector_kwargs=collector_options(),
         **common,
     )
+
+
+def _take_over_ray(collector: Any) -> list[Figures]:
+    workers = collector.remote_collectors
+    calls = [each.cascade_execute.remote("env.figure_mailbox.take") for each in workers]
+    return [figures for some in require("ray", "ray").get(calls) for figures in some]
 
 
 def _send_over_ray(collector: Any, policy: PolicyBase) -> None:

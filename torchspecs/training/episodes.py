@@ -25,16 +25,14 @@ class EpisodeSums:
         self.started: Tensor | bool = False
 
     def add(
-        self, batch: TensorDictBase, figures: Mapping[str, Tensor], *, cut: bool = False
+        self, batch: TensorDictBase, figures: Mapping[str, Tensor]
     ) -> tuple[Tensor, dict[str, Tensor]]:
         """Add an `[envs, time]` batch's rewards, as "return", and its figures for each step.
 
         Returns where an agent's episode ends, and the sums so far, as `[time, envs, n_agents]`.
-        With `cut`, every episode ends at the last step.
         """
         group, following = self._group, batch.get("next")
-        done = agent_flags(group, following, "done").transpose(0, 1).clone()
-        done[-1] |= cut
+        done = agent_flags(group, following, "done").transpose(0, 1)
         goes_on = torch.cat([torch.ones_like(done[:1]), ~done[:-1]])
         acts = active_agents(group, batch)
         started = torch.ones_like(done)

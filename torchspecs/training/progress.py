@@ -11,10 +11,14 @@ from rich.console import Console
 from tensordict import TensorDictBase
 
 from torchspecs._extras import require
+from torchspecs._text import printable
 from torchspecs.actions.groups import Group
+from torchspecs.diagnostics.columns import figure_in
 from torchspecs.training.episodes import EpisodeSums, mask_figures
+from torchspecs.training.scores import mean
 
 Row = dict[str, float]
+_FIGURES_ON_THE_BAR, _LONGEST_NAME = 2, 16
 
 
 @dataclass
@@ -35,14 +39,16 @@ class BatchFigures:
 
     def read(self, batch: TensorDictBase) -> tuple[Row, int]:
         """The batch's metrics, and its number of illegal actions."""
-        returns: list[float] = []
-        for sums in self._sums.values():
+        returns: dict[str, list[float]] = {}
+        for group, sums in self._sums.items():
             ended, totals = sums.add(batch, {})
-            returns += totals["return"][ended].tolist()
+            returns[group.name or "agent"] = totals["return"][ended].tolist()
         illegal, shares = zip(*(mask_figures(group, batch) for group in self._sums), strict=True)
         row = {"allowed_share": statistics.fmean(shares)}
-        if returns:
-            row["train_return"] = statistics.fmean(returns)
+        if everyone := [value for values in returns.values() for value in values]:
+            row["train_return"] = mean(everyone)
+        if len(returns) > 1:
+            row |= {f"train_return/{name}": mean(some) for name, some in returns.items() if some}
         return row, sum(illegal)
 
 
@@ -56,11 +62,11 @@ def reporting(
         bars.BarColumn(),
         bars.TextColumn("{task.completed:,.0f} frames"),
         bars.TimeElapsedColumn(),
-        bars.TextColumn("{task.fields[status]}"),
+        bars.TextColumn("{task.fields[status]}", markup=False),
     )
     console = Console(stderr=True)
     shown = bars.Progress(*columns, console=console, disable=not bar, auto_refresh=False)
-    line = shown.add_task(title, total=frames, status="")
+    line = shown.add_task(printable(title, console.encoding), total=frames, status="")
     latest: Row = {}
     with ExitStack() as stack:
         logger = None
@@ -75,10 +81,18 @@ def reporting(
 
         def report(row: Row) -> None:
             latest.update(row)
-            names = {"train_return": "return", "greedy_return": "greedy"}
-            status = "  ".join(f"{w} {latest[n]:.2f}" for n, w in names.items() if n in latest)
+            status = printable(_status(latest), console.encoding) if bar else ""
             shown.update(line, completed=row["frames"], status=status, refresh=bar)
             for name in row.keys() - {"frames"} if logger else ():
-                logger.log_scalar(name, row[name], step=int(row["frames"]))  # type: ignore[union-attr]
+                tag = printable(name, "utf-8")
+                logger.log_scalar(tag, row[name], step=int(row["frames"]))  # type: ignore[union-attr]
 
         yield report
+
+
+def _status(latest: Row) -> str:
+    """The newest returns, and the env's first figures."""
+    figures = [column for column in latest if figure_in(column)][:_FIGURES_ON_THE_BAR]
+    words = {"train_return": "return", "greedy_return": "greedy"}
+    words |= {column: column[:_LONGEST_NAME] for column in figures}
+    return "  ".join(f"{word} {latest[name]:.2f}" for name, word in words.items() if name in latest)

@@ -81,6 +81,8 @@ class Pool(Adapter):
         result = self._driver.step(ids, chosen)
         rows, flags = self._rows[ids].ravel().tolist(), (result.terminated, result.truncated)
         self._is_over[ids] = result.terminated | result.truncated
+        if self.infos:
+            self.infos.ended_in_batch(ids.tolist(), self._is_over[ids], result.info)
         self.root.finish(ids.tolist(), *flags)
         group.pay(rows, result.rewards)
         if self.turn_based:

@@ -12,6 +12,7 @@ from torchspecs.envs.adapter import Adapter, ByGroup
 from torchspecs.envs.adapter_env import AdapterEnv
 from torchspecs.envs.godot.connection import GodotLink, each_agent, field
 from torchspecs.envs.godot.spaces import agent_count, groups_of_game
+from torchspecs.envs.infos import InfoReader
 from torchspecs.errors import SetupError, SimulatorError
 
 _EDITOR_PORT = 11008
@@ -116,8 +117,20 @@ class Godot(Adapter):
         for group in self._groups.values():
             group.pay(group.rows, [float(rewards[agent]) for agent in group.agents])
             group.finish(group.rows, np.take(ended, group.agents), [0] * len(group.rows))
+        if self.infos and any(ended):
+            self._read_infos(self.infos, reply.get("info"), ended)
         # The game restarts a finished agent itself: it sent the new observation with "done".
         self.restarted = set(np.flatnonzero(self.root.arrays["terminated"]).tolist())
+
+    def _read_infos(self, reader: InfoReader, infos: Any, ended: list[Any]) -> None:
+        if not isinstance(infos, list) or len(infos) != self._count:  # Older plugins send none.
+            return
+        for name, group in self._groups.items():
+            for index, agent in enumerate(group.agents):
+                if ended[agent] and self.batched:
+                    reader.ended(index, infos[agent])
+                elif ended[agent]:
+                    reader.ended(0, infos[agent], (name, index))
 
     def close(self) -> None:
         self._link.close()

@@ -54,6 +54,8 @@ class GymBatch(Adapter):
             except ValueError:
                 raise old_step(simulators[env], result) from None
             read_mask(env, observation, info, simulators[env], done=ended or cut)
+            if (ended or cut) and self.infos:
+                self.infos.ended(env, info)
             results.append((observation, float(reward), ended, cut))
         observations, rewards, *flags = zip(*results, strict=True)
         agent.observe(envs, observations)

@@ -1,7 +1,7 @@
 """Restores the native mask that TorchRL's own Gym wrapper drops."""
 
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import gymnasium
@@ -16,6 +16,7 @@ from torchspecs._compat.torchrl_envs import reset_info, simulator_replaced, wrap
 from torchspecs.actions.groups import Group, groups_of, mask_spec, pick_group
 from torchspecs.envs.gym.adapter import observation_spaces
 from torchspecs.envs.gym.conversions import first_reset
+from torchspecs.envs.infos import InfoReader, Sink
 from torchspecs.envs.masks.names import CERTAIN, is_certain
 from torchspecs.envs.masks.native import NativeMask
 from torchspecs.envs.masks.request import Doubt, Found, MaskRequest, Suspect
@@ -45,6 +46,16 @@ class _MaskReader(BaseInfoDictReader):
         return spec
 
 
+class _FigureReader(InfoReader):
+    """An info reader for TorchRL's wrapper, which writes nothing into the tensordict."""
+
+    def __call__(self, info: dict[str, Any], tensordict: TensorDictBase) -> None:
+        if "reward" not in tensordict.keys():
+            self.began([0])
+        elif tensordict.get("done"):
+            self.ended(0, info)
+
+
 class TorchRLGym(TorchRLEnv):
     """TorchRL's `GymWrapper` or `GymEnv`."""
 
@@ -58,6 +69,18 @@ class TorchRLGym(TorchRLEnv):
         if not isinstance(self.gym_env, gymnasium.Env):
             return super().wrapping_gym_env(wrapper)
         return simulator_replaced(self._env, wrapper(self.gym_env))
+
+    @contextmanager
+    def reading_infos(self, sink: Sink, first_env: int = 0) -> Iterator[None]:
+        readers = self._env.info_dict_reader
+        before = list(readers)
+        if not self._env.batch_size and "info" not in self._env.observation_spec.keys():
+            others = [reader for reader in before if not isinstance(reader, _FigureReader)]
+            readers[:] = [*others, _FigureReader(sink, first_env)]
+        try:
+            yield
+        finally:
+            readers[:] = before
 
     @classmethod
     def adapt(cls, env: GymWrapper) -> GymWrapper:

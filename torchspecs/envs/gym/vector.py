@@ -146,6 +146,8 @@ class GymVector(Adapter):
         self._read(envs, observations, info, done)
         agent.pay(envs, rewards)
         agent.finish(envs, *flags)
+        if self.infos:
+            self.infos.ended_in_batch(envs, done, self._last_infos(info))
         finished = np.flatnonzero(done).tolist() if self._resets_in_step else []
         self.restarted, self._after_restart = set(finished), {}
         if finished:  # Show their last state now, and keep their new one for the reset.
@@ -155,6 +157,14 @@ class GymVector(Adapter):
             for env in finished:
                 last_info = self._mask_entries(info["final_info"], env)
                 agent.read_mask(env, info["final_obs"][env], last_info, done=True)
+
+    def _last_infos(self, info: Any) -> Any:
+        """In SAME_STEP mode, the info of an env that is done is already its next episode's."""
+        if not self._resets_in_step:
+            return info
+        if isinstance(info, list):
+            return [one.get("final_info") for one in info]
+        return info.get("final_info")
 
     def render(self) -> Any:
         frames = self.simulator.render()

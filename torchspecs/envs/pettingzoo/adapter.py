@@ -53,6 +53,11 @@ class PettingZooBatch(Adapter):
             }
             for env in range(len(envs))
         ]
+        self._indices = {
+            agent: (name, index)
+            for name, some in self.group_map.items()
+            for index, agent in enumerate(some)
+        }
         together = () if self.turn_based else agents
         self._seats = [{agent: Seat(env, agent, together) for agent in agents} for env in envs]
 
@@ -81,6 +86,8 @@ class PettingZooBatch(Adapter):
     def _observe(self, env: int, agent: Agent, observation: Any, info: Any) -> None:
         (group, row), game = self._places[env][agent], self._games[env]
         acts = agent in game.acting
+        if not acts and self.infos and agent in game.ended:
+            self.infos.ended(env, info, self._indices[agent])
         if acts or observation is not None:
             group.observe_one(row, observation)
             if acts or agent in game.ended:

@@ -155,8 +155,10 @@ class ParallelGame(Game):
             self.ended[agent] = bool(ended.get(agent) or not cut.get(agent)), bool(cut.get(agent))
         for agent in self._present:
             self.ended.pop(agent, None)
-        for agent in self.acting + [agent for agent in gone if agent in observations]:
+        for agent in self.acting:
             observe(agent, observations[agent], infos.get(agent, {}))
+        for agent in gone:
+            observe(agent, observations.get(agent), infos.get(agent, {}))
         if not self.acting:
             self._finish(gone, gone)
         return rewards

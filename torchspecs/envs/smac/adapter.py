@@ -47,7 +47,7 @@ class SmacBatch(Adapter):
         if not self._teams[0].is_gymnasium:
             return None
         single = GymBatch(self.simulators)
-        single.batched = self.batched
+        single.batched, single.borrowed = self.batched, self.borrowed
         return single
 
     def find_masks(self, request: MaskRequest | None) -> dict[str, Found]:
@@ -109,7 +109,9 @@ class SmacBatch(Adapter):
         for env in envs:
             if self._is_over[env]:  # It stays as it ended, so that the others can play on.
                 continue
-            observations, reward, ended, cut = self._teams[env].step(chosen[env])
+            observations, reward, ended, cut, info = self._teams[env].step(chosen[env])
+            if (ended or cut) and self.infos:
+                self.infos.ended(env, info)
             if np.size(reward) not in (1, group.size):
                 raise SpecError(
                     f"the env's step() gave {np.size(reward)} rewards; expected one for the team,"

@@ -124,8 +124,8 @@ class Team:
         self.simulator.reset(**given)
         return self._call("get_obs")
 
-    def step(self, actions: list[int]) -> tuple[Sequence[Any], Any, bool, bool]:
-        """Returns each agent's observation, the reward, `terminated` and `truncated`."""
+    def step(self, actions: list[int]) -> tuple[Sequence[Any], Any, bool, bool, Any]:
+        """Returns each agent's observation, the reward, `terminated`, `truncated` and the info."""
         match self.simulator.step(tuple(actions) if self.is_gymnasium else actions):
             case (reward, ended, info):
                 seen, cut = self._call("get_obs"), False
@@ -141,7 +141,7 @@ class Team:
         done = bool(np.all(np.logical_or(ended, cut)))
         timed_out = isinstance(info, Mapping) and bool(info.get("episode_limit"))
         terminated = bool(np.all(ended)) and not timed_out
-        return seen, reward, terminated, done and not terminated
+        return seen, reward, terminated, done and not terminated, info
 
     def available_actions(self) -> Any:
         """One mask per agent."""

@@ -82,6 +82,8 @@ class Smarts(Adapter):
                     group.observe([row], [observations[agent]])
                     group.pay([row], [float(rewards.get(agent, 0))])
                     self._read_info(group, row, agent, infos[agent])
+                    if self.infos and infos[agent]["done"]:
+                        self.infos.ended(0, infos[agent], (name, row))
         ended, cut = (
             np.concatenate([group.arrays[flag] for group in self.groups.values()])
             for flag in ("terminated", "truncated")

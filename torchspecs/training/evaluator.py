@@ -1,0 +1,167 @@
+"""`evaluate`: sets an env up for a policy, and plays it."""
+
+import dataclasses
+import os
+import random
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from itertools import chain
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import TensorDictBase
+from torch import nn
+from torchrl.envs import EnvBase
+
+from torchspecs._arguments import checked_seed, short_seed, whole_number
+from torchspecs._random import random_states_kept
+from torchspecs.errors import SetupError
+from torchspecs.policies.base import PolicyBase, mask_source
+from torchspecs.training import evaluation
+from torchspecs.training.animation import save_gif
+from torchspecs.training.mission_numbers import with_trained_numbers
+from torchspecs.training.policy_env import check_policy_fits, recipe_for, remembered
+from torchspecs.training.recipe import EnvRecipe
+from torchspecs.training.rollouts import Policy
+from torchspecs.training.scores import Evaluation
+
+
+def evaluate(
+    policy: Any,
+    task_or_env: Any,
+    *,
+    episodes: int = 100,
+    seed: int | None = None,
+    greedy: bool = True,
+    gif: str | os.PathLike[str] | None = None,
+) -> Evaluation:
+    """Play a policy for some episodes; in a turn-based game, against random opponents.
+
+    For a policy from `train` or `load`, the env gets the mask options, missions, selected
+    observations and memory that it was trained with.
+
+    Args:
+        policy: One of ours, or any function or module that writes actions into a tensordict.
+        task_or_env: A task id, a factory, "module:function", or anything that `with_mask` takes.
+            An env is reset and played, and stays open.
+        episodes: How many to play.
+        seed: Seeds the env and every random choice. Your own random state is left alone.
+        greedy: False samples the actions.
+        gif: A file in which to save one more episode as an animation.
+
+    Returns:
+        An object with `mean_return`, `standard_error`, `illegal_actions`, `win_rate`, `figures`,
+        `by_group`, `by_mission`, `episodes`, `mask_source`, `cut_episodes` and
+        `nonfinite_episodes`.
+
+    Warns:
+        MaskWarning: The policy's own env had a mask or a rule, and this one has none.
+    """
+    episodes = whole_number("episodes", episodes, 1, 1_000_000)
+    seed = None if seed is None else checked_seed(seed)
+    _check_arguments(policy, greedy, gif)
+    device = _device(policy, task_or_env)
+    with _isolated(policy), ExitStack() as stack:
+        _seed_generators(seed)
+        recipe = recipe_for(policy, task_or_env, str(device))
+        task, num_envs = recipe.task, min(episodes, recipe.options.num_envs)
+        env, player = _opened(stack, recipe, policy, num_envs, seed)
+        if gif is not None:  # First, so that an env that cannot render is found out at once.
+            shown = _opened(stack, recipe, policy, 1, seed, **task.render_kwargs) if task else None
+            save_gif(*(shown or (env, player)), gif, greedy=greedy)
+        if seed is not None:
+            env.set_seed(seed)
+        _seed_generators(seed)
+        figures = task.figures if task else None
+        result = evaluation.evaluate(env, player, episodes, figures=figures, greedy=greedy)
+        return dataclasses.replace(result, mask_source=mask_source(env, policy))
+
+
+def _check_arguments(policy: Any, greedy: Any, gif: Any) -> None:
+    if isinstance(policy, EnvBase) or not callable(policy):
+        fix = "The policy comes first, and the env second."
+        if isinstance(policy, str | os.PathLike):
+            fix = f"For a run folder, pass ts.load(folder). {fix}"
+        elif hasattr(policy, "policy"):
+            fix = "For what `train` returned, pass `result.policy`."
+        raise SetupError(
+            f"the policy is a {type(policy).__name__}; expected a module or a function that writes"
+            f" actions into a tensordict. {fix}"
+        )
+    if not isinstance(greedy, bool | np.bool_):
+        raise SetupError(f"greedy is {greedy!r:.60}; expected True or False.")
+    if not (gif is None or (isinstance(gif, str | os.PathLike) and os.path.basename(gif))):
+        raise SetupError(f'gif is {gif!r:.60}; expected a file name, such as "episode.gif".')
+
+
+def _device(policy: Any, task_or_env: Any) -> torch.device:
+    """A TorchRL env stays where it is. Any other goes to the policy's device."""
+    if isinstance(task_or_env, EnvBase) and task_or_env.device is not None:
+        return task_or_env.device
+    tensors = chain(policy.parameters(), policy.buffers()) if isinstance(policy, nn.Module) else ()
+    return next((tensor.device for tensor in tensors), torch.device("cpu"))
+
+
+@contextmanager
+def _isolated(policy: Any) -> Iterator[None]:
+    """One thread, and the policy in eval mode. Afterwards all is as it was, random states too."""
+    with ExitStack() as stack:
+        stack.enter_context(random_states_kept(SimpleNamespace()))
+        stack.enter_context(torch.random.fork_rng(devices=range(_gpus_in_use())))
+        stack.callback(torch.set_num_threads, torch.get_num_threads())
+        torch.set_num_threads(1)
+        # The env outlives this call, and must not be left holding inference tensors.
+        stack.enter_context(torch.inference_mode(False))
+        for module in policy.modules() if isinstance(policy, nn.Module) else ():
+            stack.callback(setattr, module, "training", module.training)
+            module.training = False
+        yield
+
+
+def _gpus_in_use() -> int:
+    return torch.cuda.device_count() if torch.cuda.is_initialized() else 0
+
+
+def _seed_generators(seed: int | None) -> None:
+    """Seed the global generators, which envs and rules may draw from too."""
+    chosen = random.SystemRandom().getrandbits(31) if seed is None else short_seed(seed)
+    random.seed(chosen)
+    np.random.seed(chosen)
+    torch.default_generator.manual_seed(chosen)
+    if _gpus_in_use():
+        torch.cuda.manual_seed_all(chosen)
+
+
+def _opened(
+    stack: ExitStack, recipe: EnvRecipe, policy: Any, num_envs: int, seed: int | None, **kwargs: Any
+) -> tuple[EnvBase, Policy]:
+    """An env from `recipe`, and the policy as it plays there."""
+    env = recipe.build(num_envs, seed, **kwargs)
+    if recipe.task:
+        stack.callback(env.close, raise_if_closed=False)
+    if not isinstance(policy, PolicyBase):
+        return env, _writing_in_place(policy)
+    check_policy_fits(policy, env)
+    trained = remembered(policy)["options"].get("missions")
+    if trained and not recipe.options.missions:  # The env came with missions of its own.
+        return env, with_trained_numbers(policy, env, trained)
+    return env, policy
+
+
+def _writing_in_place(policy: Any) -> Policy:
+    """Another's policy, which may return nothing, or a new tensordict with the actions alone."""
+
+    def act(td: TensorDictBase) -> TensorDictBase:
+        result = policy(td)
+        if result is None or result is td:
+            return td
+        if not isinstance(result, TensorDictBase):
+            raise SetupError(
+                f"the policy returned a {type(result).__name__}; expected the tensordict, with the"
+                ' actions written into it, as in `lambda td: td.set("action", action)`.'
+            )
+        return td.update(result)
+
+    return act

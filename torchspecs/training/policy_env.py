@@ -1,0 +1,167 @@
+"""What a trained policy remembers of its env, and how another env is set up and checked for it."""
+
+import dataclasses
+import inspect
+import re
+from contextlib import suppress
+from typing import Any
+
+from torchrl.envs import EnvBase, InitTracker
+
+from torchspecs._compat.python import warn_caller
+from torchspecs.actions.groups import as_path, groups_of
+from torchspecs.envs.masks.request import MASK_OPTIONS
+from torchspecs.envs.wrapped import transforms_in
+from torchspecs.errors import MaskWarning, SetupError, listed
+from torchspecs.masking.action_spec import RULE, mask_info
+from torchspecs.masking.wrapper import is_masked
+from torchspecs.networks.inputs import category_sizes
+from torchspecs.observations.selection import MISSIONS, dotted, offered_keys, one_spec, selection_of
+from torchspecs.policies.actor import Actor
+from torchspecs.policies.base import PolicyBase, actors_of, hooked_groups
+from torchspecs.tasks.registry import as_task
+from torchspecs.tasks.task import Task
+from torchspecs.training.evaluation import has_missions
+from torchspecs.training.options import SELECTION, Options
+from torchspecs.training.recipe import EnvRecipe
+
+_OF_THE_ENV = (
+    *(*MASK_OPTIONS, *SELECTION, "missions", "recurrent", "hidden"),
+    *("num_envs", "task_rule", "env_kwargs"),
+)
+_ATTRIBUTE = "_trained_on"
+
+
+def remember_env_options(
+    policy: PolicyBase, options: Options, task_id: str | None, mask_source: str | None
+) -> None:
+    """Note on a run's policy how its env was built, in built-in types that any version loads."""
+    kept = {name: getattr(options, name) for name in _OF_THE_ENV}
+    setattr(policy, _ATTRIBUTE, {"options": kept, "task": task_id, "mask_source": mask_source})
+
+
+def remembered(policy: Any) -> dict[str, Any]:
+    """What `remember_env_options` noted; for any other policy, nothing."""
+    nothing: dict[str, Any] = {"options": {}, "task": None, "mask_source": None}
+    return vars(policy).get(_ATTRIBUTE, nothing) if isinstance(policy, PolicyBase) else nothing
+
+
+def recipe_for(policy: Any, task_or_env: Any, device: str) -> EnvRecipe:
+    """The recipe that adds what the policy was trained with, less what an env already has."""
+    memory, (task_id, task) = remembered(policy), as_task(task_or_env)
+    options = dict(memory["options"])
+    arguments = options.pop("env_kwargs", {})
+    if task and task_id == memory["task"]:
+        options["env_kwargs"] = arguments if task_id else _taken_by(task, arguments)
+    if isinstance(env := task_or_env, EnvBase):
+        present = [
+            *(MASK_OPTIONS if is_masked(env) else ()),
+            *(SELECTION if any(selection_of(env)) else ()),
+            *(["missions"] if has_missions(env) else ()),
+            *(["recurrent"] if transforms_in(env, InitTracker) else ()),
+        ]
+        options = {name: value for name, value in options.items() if name not in present}
+    usual = {"num_envs": task.train_defaults.get("num_envs")} if task else {}
+    chosen = Options.of(usual, options, {"device": device})
+    is_ours = isinstance(policy, PolicyBase)
+    one_agent = is_ours and [actor.group.name for actor in actors_of(policy)] == [""]
+    recipe = EnvRecipe(task or task_or_env, chosen, quiet=bool(hooked_groups(policy)))
+    return dataclasses.replace(recipe, one_agent=one_agent)
+
+
+def _taken_by(task: Task, arguments: dict[str, Any]) -> dict[str, Any]:
+    """A factory has no id, and may be another: it gets the arguments that it has left open."""
+    create = task.constructor() if task.constructor else None
+    fixed = getattr(create, "keywords", ())
+    with suppress(TypeError, ValueError):
+        parameters = inspect.signature(create).parameters  # type: ignore[arg-type]
+        if not any(one.kind is one.VAR_KEYWORD for one in parameters.values()):
+            arguments = {name: value for name, value in arguments.items() if name in parameters}
+    return {name: value for name, value in arguments.items() if name not in fixed}
+
+
+def check_policy_fits(policy: PolicyBase, env: EnvBase) -> None:
+    """Raise if `policy` cannot act in `env`, and warn if the env lacks a mask that it had."""
+    actors, groups = {actor.group.name: actor for actor in actors_of(policy)}, groups_of(env)
+    if actors.keys() != groups.keys():
+        raise _misfit(f"it acts for {_groups(actors)}, and the env has {_groups(groups)}")
+    for name, actor in actors.items():
+        ours, theirs, where = actor.group, groups[name], f" of group {name!r}" if name else ""
+        if ours.spec != theirs.spec:
+            raise _misfit(f"its actions{where} are {ours.spec}, and the env's are {theirs.spec}")
+        if ours.action_keys != theirs.action_keys:
+            raise _misfit(f"it writes {ours.action_keys}, and the env reads {theirs.action_keys}")
+        if ours.agent_shape != theirs.agent_shape:
+            raise _misfit(
+                f"the agents{where} have the shape {list(ours.agent_shape)} in the policy, and"
+                f" {list(theirs.agent_shape)} in the env",
+                "For another number of agents, load the run with ts.load(run, env=env).",
+            )
+        if mask_info(env).dependent.get(name) and not actor.dependent:
+            raise _misfit(
+                f"the env has a Dependent rule, which the policy{where} was not built for"
+            )
+        _check_inputs(policy, actor, env)
+    _warn_of_a_lost_mask(policy, env)
+
+
+def _misfit(problem: str, fix: str = "Evaluate it on an env like its own.") -> SetupError:
+    return SetupError(f"the policy does not fit the env: {problem}. {fix}")
+
+
+def _groups(names: Any) -> str:
+    return "a single agent" if list(names) == [""] else f"the groups {listed(list(names), 8)}"
+
+
+def _check_inputs(policy: PolicyBase, actor: Actor, env: EnvBase) -> None:
+    group, known = actor.group, actor.env.observation_spec.keys(True, True)
+    present = env.observation_spec.keys(True, True)
+    for key in (key for key in actor.net.in_keys if key in known and key not in policy.out_keys):
+        if key not in present:
+            offered = [dotted(other) for other in offered_keys(env, group.prefix)]
+            raise _misfit(
+                f"it reads {dotted(key)!r}, and the env has {listed(offered, 8)}",
+                "Add the wrappers that the policy's own env had, such as ts.select_observations or"
+                " ts.with_missions.",
+            )
+        owner = group if as_path(key)[: len(group.prefix)] == group.prefix else None
+        had, has = (one_spec(one, key, owner) for one in (actor.env, env))
+        if had.shape != has.shape:
+            raise _misfit(
+                f"it takes {dotted(key)!r} in the shape {list(had.shape)}, and the env gives"
+                f" {list(has.shape)}"
+            )
+        sizes = category_sizes(had), category_sizes(has)
+        renumbered = as_path(key)[-1] in MISSIONS and remembered(policy)["options"].get("missions")
+        if any(new > old for old, new in zip(*sizes, strict=False)) and not renumbered:
+            raise _misfit(
+                f"it knows {max(sizes[0])} values of {dotted(key)!r}, and the env has"
+                f" {max(sizes[1])}"
+            )
+
+
+def _warn_of_a_lost_mask(policy: PolicyBase, env: EnvBase) -> None:
+    info, source = mask_info(env), remembered(policy)["mask_source"] or ""
+    sources = {text for texts in info.sources.values() for text in texts}
+    had = set(re.split(r" and |; |: ", source)) if source else set()
+    if RULE in had and RULE not in sources:
+        lost, fix = "a rule", "ts.with_mask(env, rule) or ts.make(task, rule=rule)"
+    elif info.search[0] is False:
+        return
+    elif any(_has_lost_its_mask(actor, env) for actor in actors_of(policy)) or (
+        had - {RULE} and not info.has_own_mask and ";" not in source
+    ):
+        lost, fix = f"a mask ({source:.200})" if source else "a mask", "ts.with_mask(env, ...)"
+    else:
+        return
+    warn_caller(
+        f"The policy's own env had {lost}, and this env has none. So the policy may take actions"
+        f" that were illegal there, and `illegal_actions` will not count them. Pass {fix}.",
+        MaskWarning,
+    )
+
+
+def _has_lost_its_mask(actor: Actor, env: EnvBase) -> bool:
+    group = actor.group
+    had_one = group.mask_key in actor.narrowing.env_keys and not actor.unmasked
+    return had_one and not mask_info(env).sources.get(group.name)

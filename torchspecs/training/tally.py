@@ -1,0 +1,114 @@
+"""Follows the episodes of an evaluation, and picks those that count."""
+
+from collections import defaultdict
+from typing import Any, NamedTuple
+
+from tensordict import TensorDictBase
+from torch import Tensor
+
+from torchspecs.actions.groups import Group
+from torchspecs.envs.infos import Ending
+from torchspecs.training.episodes import EpisodeSums
+from torchspecs.training.figures import Figures, figures_where, info_entries
+
+# Marks, in a turn-based game, the player whose moves are the policy's.
+SCORED = "plays_the_policy"
+
+
+class Episode(NamedTuple):
+    """One agent's episode. `number` counts the agent's earlier ones, and `game` its env's."""
+
+    group: str
+    env: int
+    game: int
+    number: int
+    cut: bool
+    mission: tuple[int, ...]
+    sums: dict[str, float]
+    info: Figures
+
+
+class Endings:
+    """Keeps the figures that the simulators report, until their episodes are counted."""
+
+    def __init__(self) -> None:
+        self._figures: dict[Any, list[Figures]] = defaultdict(list)
+
+    def put(self, ending: Ending) -> None:
+        self._figures[ending.env, ending.game, ending.agent].append(ending.figures)
+
+    def of(self, env: int, game: int, group: str, agent: int) -> Figures:
+        """Those of an agent's next episode in this game, with those of the whole env."""
+        shared, own = (self._figures.get((env, game, who)) for who in (None, (group, agent)))
+        return (shared[0] if shared else {}) | (own.pop(0) if own else {})
+
+
+class GroupEpisodes:
+    """Tracks one group's episodes. Every agent of every env plays the same number of them.
+
+    Taking the first episodes to end would favour short ones.
+    """
+
+    def __init__(
+        self, group: Group, quota: Tensor, endings: Endings, *, has_missions: bool
+    ) -> None:
+        self.group, self.sums, self._endings = group, EpisodeSums(group), endings
+        self._mission_keys = [group.key("mission"), group.key("scenario")] if has_missions else []
+        self.quota = quota.reshape(quota.shape + (1,) * len(group.agent_shape))
+        self.played = quota.new_zeros(len(quota), *group.agent_shape)
+
+    def add(
+        self, batch: TensorDictBase, figures: dict[str, Tensor], games: Tensor
+    ) -> list[Episode]:
+        """The episodes that end in an `[envs, time]` batch, and count.
+
+        `games` is the number of episodes that each env had finished before each step.
+        """
+        ended, sums = self.sums.add(batch, figures)
+        self._newest = batch, games, sums
+        return self._counted(ended, cut=False) if ended.any() else []
+
+    def cut(self, envs: Tensor) -> list[Episode]:
+        """End the episodes that are under way in the envs that `envs` marks."""
+        ended = self._newest[2]["return"].bool().zero_()
+        ended[-1] = envs.reshape(self.quota.shape) & self.sums.started
+        return self._counted(ended, cut=True)
+
+    def _counted(self, ended: Tensor, *, cut: bool) -> list[Episode]:
+        batch, games, sums = self._newest
+        numbers = self.played + ended.cumsum(0) - 1
+        self.played = numbers[-1] + 1
+        counted = ended & (numbers < self.quota)
+        if (scored := batch.get(self.group.key(SCORED), None)) is not None:
+            counted &= scored.transpose(0, 1)
+        entries = (batch.get(key, None) for key in self._mission_keys)
+        missions = [one.transpose(0, 1)[counted].tolist() for one in entries if one is not None]
+        totals = {name: total[counted].tolist() for name, total in sums.items()}
+        held = {} if cut else info_entries(self.group, batch.get("next"))
+        infos = figures_where({name: one.transpose(0, 1) for name, one in held.items()}, counted)
+        times, envs, agents = counted.reshape(*counted.shape[:2], -1).nonzero(as_tuple=True)
+        columns = (one.tolist() for one in (envs, games[envs, times], agents, numbers[counted]))
+        return [
+            Episode(
+                self.group.name or "agent",
+                *(env, game, number, cut),
+                mission=tuple(column[i] for column in missions),
+                sums={name: column[i] for name, column in totals.items()},
+                info=infos[i] | self._endings.of(env, game, self.group.name, agent),
+            )
+            for i, (env, game, agent, number) in enumerate(zip(*columns, strict=True))
+        ]
+
+    def by_env(self) -> Tensor:
+        """The episodes that each env has finished."""
+        return self.played.reshape(len(self.played), -1).amax(-1)
+
+    def needs_more(self, td: TensorDictBase) -> bool:
+        """Whether an agent that is playing, or about to, has not finished its quota."""
+        active = td.get(self.group.active_key, None)
+        if active is None:
+            return bool((self.played < self.quota).any())
+        playing = active.reshape(self.played.shape) | self.sums.started
+        if not playing.any():  # Between two episodes, as in Unity.
+            return bool((self.by_env() < self.quota.flatten()).any())
+        return bool(((self.played < self.quota) & playing).any())
