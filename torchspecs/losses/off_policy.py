@@ -16,11 +16,25 @@ from torchspecs.errors import SetupError, unknown_name
 from torchspecs.losses.advantage import active_agents, agent_flags, agent_rewards, by_agent
 from torchspecs.losses.sequences import Outcome, after_waiting, continued, spread
 from torchspecs.masking.legality import check_stored_actions
+from torchspecs.policies.actor import Actor
 from torchspecs.policies.base import PolicyBase, actor_of
 
 Module = TypeVar("Module", bound=nn.Module)
 
 _DISTANCES = ("l1", "l2", "smooth_l1")
+
+
+def materialise(actor: Actor, module: nn.Module, *arguments: Any) -> None:
+    """Give lazy layers their shapes, without which they cannot be copied for a target."""
+    if any(nn.parameter.is_lazy(weight) for weight in module.parameters()):
+        with torch.no_grad():
+            module(actor.env.observation_spec.zero(), *arguments)
+
+
+def moved_to_policy(actor: Actor, module: Module) -> Module:
+    """Move a default critic or mixer to the device and dtype of the policy's net."""
+    weight = next(actor.net.parameters(), None)
+    return module.to(actor.env.device) if weight is None else module.to(weight)
 
 
 class OffPolicyLoss(LossModule):
@@ -29,7 +43,12 @@ class OffPolicyLoss(LossModule):
     TorchRL's own losses rerun the whole policy on stored steps, multiply forbidden values by zero
     and know nothing of waiting agents. These keep their interface: parameter names, target
     updaters, `"td_error"` out, and `"priority_weight"` and `"steps_to_next_obs"` in.
+
+    Attributes:
+        checks_order: Whether a batch in which many moves lack the agent's next turn is an error.
     """
+
+    checks_order = True
 
     def __init__(
         self, policy: PolicyBase, group: NestedKey | None, gamma: float, loss_function: str
@@ -41,7 +60,7 @@ class OffPolicyLoss(LossModule):
         self._actor = actor = actor_of(policy, group)
         self._group, self.loss_function = actor.group, loss_function
         self.make_value_estimator(gamma=gamma)
-        self._materialise(actor.net, None)
+        materialise(actor, actor.net, None)
         observed = list(actor.env.observation_spec.keys(True, True))
         # A hook narrows the limits after "next" was written, so those may differ between steps.
         keys, varying = observed + actor.memory_keys, {"is_init", *LIMITS}
@@ -57,17 +76,6 @@ class OffPolicyLoss(LossModule):
             )
         gamma = hyperparams.get("gamma", getattr(self, "gamma", None))
         self.gamma = real_number("gamma", gamma, 0, 1)
-
-    def _materialise(self, module: nn.Module, *arguments: Any) -> None:
-        """Give lazy layers their shapes, without which they cannot be copied for a target."""
-        if any(nn.parameter.is_lazy(weight) for weight in module.parameters()):
-            with torch.no_grad():
-                module(self._actor.env.observation_spec.zero(), *arguments)
-
-    def _moved_to_policy(self, module: Module) -> Module:
-        """Move a default critic or mixer to the device and dtype of the policy's net."""
-        weight = next(self._actor.net.parameters(), None)
-        return module.to(self._actor.env.device) if weight is None else module.to(weight)
 
     def _states(self, batch: TensorDictBase) -> tuple[TensorDictBase, TensorDictBase]:
         """Copies of the states acted on and of those reached, for nets and hooks to write into."""
@@ -137,7 +145,9 @@ class OffPolicyLoss(LossModule):
         if acts_next is None:
             return self._discounted(batch, outcome), acting
         done = agent_flags(group, following, "done")
-        outcome = after_waiting(batch, self._state_keys, outcome, acts_next, done)
+        outcome = after_waiting(
+            batch, self._state_keys, outcome, acts_next, done, checks=self.checks_order
+        )
         return self._discounted(batch, outcome), outcome.known
 
     def _discounted(self, batch: TensorDictBase, outcome: Outcome) -> Tensor:

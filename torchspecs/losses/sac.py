@@ -14,7 +14,8 @@ from torchspecs.actions.branches import empty_branches, open_branches
 from torchspecs.actions.limits import all_allowed
 from torchspecs.distributions.categorical import MaskedCategorical
 from torchspecs.errors import SetupError, SpecError
-from torchspecs.losses.off_policy import OffPolicyLoss
+from torchspecs.losses.off_policy import OffPolicyLoss, materialise, moved_to_policy
+from torchspecs.policies.actor import Actor
 from torchspecs.policies.group_net import GroupNet
 from torchspecs.policies.q_policy import value_of
 from torchspecs.policies.stochastic import MaskedPolicy
@@ -52,7 +53,7 @@ class MaskedSACLoss(OffPolicyLoss):
             "target_entropy_weight", target_entropy_weight, 0, 1
         )
         self.convert_to_functional(self._actor.net, "actor_network")
-        critics = self._critics(critic)
+        critics = q_networks(self._actor, critic)
         self.convert_to_functional(critics, "qvalue_network", create_target_params=True)
         like = next(self.qvalue_network.parameters(), torch.empty(0))
         log_alpha = like.new_tensor(math.log(alpha_init))
@@ -76,25 +77,6 @@ class MaskedSACLoss(OffPolicyLoss):
                 ' branches together. Use make_loss("ppo", policy), or "dqn" with a MaskedQPolicy.'
             )
 
-    def _critics(self, critic: nn.Module | Sequence[nn.Module] | None) -> nn.ModuleList:
-        def wrapped(net: nn.Module | None) -> GroupNet:
-            made = GroupNet(self._actor.env, self._group, net, "action_value")
-            self._materialise(made, None)
-            return self._moved_to_policy(made) if net is None else made
-
-        if isinstance(critic, list | tuple | nn.ModuleList):
-            if not critic:
-                raise SetupError("critic is empty; expected a module, or a list of at least one.")
-            return nn.ModuleList(wrapped(net) for net in critic)
-        first = wrapped(critic)  # type: ignore[arg-type]
-        if critic is None:
-            return nn.ModuleList([first, wrapped(None)])
-        second = copy.deepcopy(first)
-        for layer in second.modules():
-            if hasattr(layer, "reset_parameters"):
-                layer.reset_parameters()  # type: ignore[operator]
-        return nn.ModuleList([first, second])
-
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         """`loss_actor`, `loss_qvalue` and `loss_alpha`, beside `alpha` and both entropies."""
         group, actor = self._group, self._actor
@@ -113,14 +95,16 @@ class MaskedSACLoss(OffPolicyLoss):
         assert limits.mask is not None
         with torch.no_grad():
             next_values = self._values(self.target_qvalue_network_params, following, limits.mask)
-            expected_q, entropy = self._expected(next_logits, limits.mask, next_values)
+            expected_q, entropy = expected_value(
+                next_logits, limits.mask, next_values, group.branches
+            )
         target, counted = self._target(tensordict, expected_q + alpha * entropy, acting)
         values = self._values(self.qvalue_network_params, now, mask)
         taken = [value_of(value, choices, group.branches) for value in values]
         if acting is not None:
             logits = torch.where(acting.unsqueeze(-1), logits, 0)
             values = torch.where(acting.unsqueeze(-1), values, 0)
-        expected_q, entropy = self._expected(logits, mask, values.detach())
+        expected_q, entropy = expected_value(logits, mask, values.detach(), group.branches)
         counts = torch.stack([branch.sum(-1) for branch in mask.split(list(group.branches), -1)])
         target_entropy = self.target_entropy_weight * counts.to(entropy.dtype).log().sum(0)
         mean_entropy = self._mean(now, entropy.detach(), acting)
@@ -140,14 +124,41 @@ class MaskedSACLoss(OffPolicyLoss):
             values = torch.stack([critic(td, mask)[0] for critic in self.qvalue_network])
         return torch.where(mask, values, 0)
 
-    def _expected(self, logits: Tensor, mask: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-        """The policy's expectation of the minimum over the Q-networks, and its entropy."""
-        sizes = list(self._group.branches)
-        pairs = zip(logits.split(sizes, -1), mask.split(sizes, -1), strict=True)
-        branches = [MaskedCategorical(*pair, validate_args=False) for pair in pairs]
-        probs = torch.cat([branch.probs for branch in branches], -1)
-        entropy = torch.stack([branch.entropy() for branch in branches]).sum(0)
-        if len(sizes) == 1:
-            return (probs * values.amin(0)).sum(-1), entropy
-        # Critics may split a value among the branches differently, so only sums compare.
-        return (probs * values).sum(-1).amin(0), entropy
+
+def q_networks(actor: Actor, critic: nn.Module | Sequence[nn.Module] | None) -> nn.ModuleList:
+    """A `GroupNet` for each critic of a list. A single one is paired with a re-initialised copy."""
+
+    def wrapped(net: nn.Module | None) -> GroupNet:
+        if isinstance(net, GroupNet):
+            return net
+        made = GroupNet(actor.env, actor.group, net, "action_value")
+        materialise(actor, made, None)
+        return moved_to_policy(actor, made) if net is None else made
+
+    if isinstance(critic, list | tuple | nn.ModuleList):
+        if not critic:
+            raise SetupError("critic is empty; expected a module, or a list of at least one.")
+        return nn.ModuleList(wrapped(net) for net in critic)
+    first = wrapped(critic)  # type: ignore[arg-type]
+    if critic is None:
+        return nn.ModuleList([first, wrapped(None)])
+    second = copy.deepcopy(first)
+    for layer in second.modules():
+        if hasattr(layer, "reset_parameters"):
+            layer.reset_parameters()  # type: ignore[operator]
+    return nn.ModuleList([first, second])
+
+
+def expected_value(
+    logits: Tensor, mask: Tensor, values: Tensor, branches: tuple[int, ...]
+) -> tuple[Tensor, Tensor]:
+    """The policy's expectation of the minimum over `[critics, ...]` values, and its entropy."""
+    sizes = list(branches)
+    pairs = zip(logits.split(sizes, -1), mask.split(sizes, -1), strict=True)
+    each = [MaskedCategorical(*pair, validate_args=False) for pair in pairs]
+    probs = torch.cat([branch.probs for branch in each], -1)
+    entropy = torch.stack([branch.entropy() for branch in each]).sum(0)
+    if len(sizes) == 1:
+        return (probs * values.amin(0)).sum(-1), entropy
+    # Critics may split a value among the branches differently, so only sums compare.
+    return (probs * values).sum(-1).amin(0), entropy

@@ -52,11 +52,18 @@ def continued(td: TensorDictBase, keys: Iterable[NestedKey]) -> Tensor:
 
 
 def after_waiting(
-    td: TensorDictBase, keys: Iterable[NestedKey], step: Outcome, acts_next: Tensor, done: Tensor
+    td: TensorDictBase,
+    keys: Iterable[NestedKey],
+    step: Outcome,
+    acts_next: Tensor,
+    done: Tensor,
+    *,
+    checks: bool,
 ) -> Outcome:
     """Turn the outcomes of single steps into those of moves, where agents wait for their turn.
 
     A move whose run ends before that turn comes is not `known`: there is nothing to bootstrap from.
+    With `checks`, it raises if the batch seems shuffled.
     """
     if not (step.known & ~acts_next & ~step.terminated).any():
         return step
@@ -71,6 +78,8 @@ def after_waiting(
         column.gather(time, last) for column in (step.terminated, acts_next, done, step.next_value)
     )
     known = step.known & (terminated | turn_came)
+    if not checks:
+        return Outcome(reward, terminated, next_value, known)
     lost = step.known & ~known
     breaks = ~(linked | td.get(("next", "done")).reshape(td.batch_size))[..., :-1]
     shuffled = (lost & ~ended).any() and 2 * breaks.sum() >= linked.sum()

@@ -15,6 +15,7 @@ from torchspecs.actions.groups import Group
 from torchspecs.errors import SetupError, SpecError
 from torchspecs.losses.advantage import active_agents, agent_flags
 from torchspecs.losses.dqn import MaskedDQNLoss
+from torchspecs.losses.off_policy import materialise, moved_to_policy
 from torchspecs.losses.sequences import Outcome, after_waiting
 from torchspecs.networks.mlp import default_encoder
 from torchspecs.policies.q_policy import MaskedQPolicy
@@ -61,9 +62,11 @@ class MaskedVDNLoss(MaskedDQNLoss):
             raise SetupError(
                 f"an agent of group {group.name!r} ends on a step after which none acts, though"
                 " some are not done. So it is unclear whether the team's episode is over. Keep the"
-                ' "done" of dead agents set, or train each on its own: make_loss("iql", policy).'
+                ' "done" of dead agents set, or train each on its own with "iql".'
             )
-        team = after_waiting(tensordict, self._state_keys, team, goes_on, done.all(-1))
+        team = after_waiting(
+            tensordict, self._state_keys, team, goes_on, done.all(-1), checks=self.checks_order
+        )
         value = self._mix(now, values, step.known, target=False)
         target = self._discounted(tensordict, team)
         return TensorDict(loss=self._value_loss(tensordict, [value], target, team.known))
@@ -87,17 +90,20 @@ class MaskedQMixLoss(MaskedVDNLoss):
         super().__init__(policy, group, **options)
         env, chosen = self._actor.env, self._group
         if mixer is None:
-            mixing: nn.Module = self._moved_to_policy(DefaultMixing(env, chosen))
+            mixing: nn.Module = moved_to_policy(self._actor, DefaultMixing(env, chosen))
         else:
-            mixing = GivenMixing(env, chosen, mixer)
+            mixing = mixer if isinstance(mixer, DefaultMixing) else GivenMixing(env, chosen, mixer)
         values = torch.zeros(*env.batch_size, *chosen.agent_shape, device=env.device)
-        self._materialise(mixing, values.unsqueeze(-1), values == 0)
+        materialise(self._actor, mixing, values.unsqueeze(-1), values == 0)
         delayed = self.delay_value and any(True for _ in mixing.parameters())
         self.convert_to_functional(mixing, "mixer_network", create_target_params=delayed)
 
     def _mix(self, td: TensorDictBase, values: Tensor, acting: Tensor, *, target: bool) -> Tensor:
         params = self.target_mixer_network_params if target else self.mixer_network_params
         values = torch.where(acting, values, 0).unsqueeze(-1)
+        normalizer = self._actor.net.normalizer
+        if normalizer is not None and isinstance(self.mixer_network, DefaultMixing):
+            td = normalizer(td)
         with using_weights(self.mixer_network, params):
             return self.mixer_network(td, values, acting).squeeze(-1)
 
@@ -105,16 +111,16 @@ class MaskedQMixLoss(MaskedVDNLoss):
 class DefaultMixing(nn.Module):
     """TorchRL's QMIX mixer, on the env's root "state" or else on what the acting agents observe."""
 
-    def __init__(self, env: EnvBase, group: Group) -> None:
+    def __init__(self, env: EnvBase, group: Group, size: int = _EMBEDDING) -> None:
         super().__init__()
         (agents,) = group.agent_shape
         self.encoder: nn.Module | None = None
         if "state" in env.observation_spec.keys(True, True):
-            size = math.prod(env.observation_spec["state"].shape[len(env.batch_size) :])
+            inputs = math.prod(env.observation_spec["state"].shape[len(env.batch_size) :])
         else:
             self._keys, self.encoder, each = default_encoder(env, group)
-            size = agents * each
-        self.mixer = QMixer((size,), _EMBEDDING, agents, env.device)
+            inputs = agents * each
+        self.mixer = QMixer((inputs,), size, agents, env.device)
 
     def forward(self, td: TensorDictBase, values: Tensor, acting: Tensor) -> Tensor:
         if self.encoder is None:

@@ -5,14 +5,20 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
-from tensordict import TensorDictBase
+import torch
+from numpy import ndarray
+from tensordict import NestedKey, TensorDictBase
+from torch import Tensor
 
 from torchspecs._compat.torch_modules import is_unaltered
-from torchspecs.distributions.fast.gumbel import gumbel_chooser, gumbel_noise
+from torchspecs.actions.branch_arrays import any_true, branch_arrays
+from torchspecs.actions.limits import Limits
+from torchspecs.distributions.fast.gumbel import GumbelChooser, gumbel_chooser, gumbel_noise
 from torchspecs.envs.arrays import ArrayLayout
 from torchspecs.envs.codecs import Arrays
 from torchspecs.policies.actor import Actor
 from torchspecs.policies.base import actors_of, is_greedy
+from torchspecs.policies.q_policy import MaskedQPolicy, choose_best
 from torchspecs.policies.quick import written_choices
 from torchspecs.policies.stochastic import MaskedPolicy, choose_action
 
@@ -30,9 +36,10 @@ class _ArrayActor:
         plain_mask = group.stores_indices and group.mask_key in actor.narrowing.env_keys
         rows = math.prod(self._leading)
         self._chooser = gumbel_chooser(group.branches, rows) if plain_mask else None
-        self._noise = self._noises(greedy=is_greedy())
+        self._greedy = is_greedy()
+        self._noise = self._noises(greedy=self._greedy)
 
-    def _noises(self, *, greedy: bool) -> Iterator[np.ndarray | None]:
+    def _noises(self, *, greedy: bool) -> Iterator[ndarray | None]:
         size = self._chooser.size if self._chooser else 1
         while True:
             yield from [None] if greedy else gumbel_noise((_NOISE_PER_DRAW // size, size))
@@ -50,17 +57,55 @@ class _ArrayActor:
             scores = self._dense.forward([state[key] for key in self._inputs])
         else:
             scores = layout.array(actor.net(td, limits.mask)[0])
-        chooser = self._chooser
-        if chosen := chooser and chooser.choose(scores, state[group.mask_key], next(self._noise)):
-            state.update(written_choices(group, *chosen, self._leading))
+        if self._chooser and (
+            written := self._quickly(self._chooser, scores, state[group.mask_key])
+        ):
+            state.update(written)
             return
         if td is None:
             limits = actor.limits_from_env(td := layout.tensordict(state))
         limits = actor.resolve(td, limits)
-        choose_action(actor, td, layout.tensor(scores.reshape(*self._leading, -1)), limits)
-        state.update({k: layout.array(td.get(k)) for k in (*group.action_keys, group.log_prob_key)})
+        keys = self._slowly(td, layout.tensor(scores.reshape(*self._leading, -1)), limits)
+        state.update({key: layout.array(td.get(key)) for key in (*group.action_keys, *keys)})
         pairs = zip(group.limit_keys, limits, strict=True)
         state.update({key: layout.array(value) for key, value in pairs if value is not None})
+
+    def _quickly(self, chooser: GumbelChooser, scores: ndarray, mask: ndarray) -> Arrays | None:
+        """The entries to write; None if a branch is empty or its scores are not usable."""
+        chosen = chooser.choose(scores, mask, next(self._noise))
+        return chosen and written_choices(self._actor.group, *chosen, self._leading)
+
+    def _slowly(self, td: TensorDictBase, scores: Tensor, limits: Limits) -> list[NestedKey]:
+        """Write the action into `td`, and return the keys of what else was written."""
+        choose_action(self._actor, td, scores, limits)
+        return [self._actor.group.log_prob_key]
+
+
+class _ArrayQActor(_ArrayActor):
+    """The same for a `MaskedQPolicy`."""
+
+    def __init__(self, actor: Actor, layout: ArrayLayout, epsilon: float) -> None:
+        super().__init__(actor, layout)
+        self._epsilon, group = epsilon, actor.group
+        self._keys = [group.key("action_value"), group.key("chosen_action_value")]
+
+    def _quickly(self, chooser: GumbelChooser, scores: ndarray, mask: ndarray) -> Arrays | None:
+        group, leading = self._actor.group, self._leading
+        ranked = scores = scores.reshape(-1, group.spec.mask_size)
+        if not self._greedy and self._epsilon:
+            explores = torch.rand(len(scores), 1, device="cpu").numpy() < self._epsilon
+            if any_true(explores):
+                noise = torch.rand(scores.shape, dtype=torch.float64, device="cpu").numpy()
+                ranked = np.where(explores, noise, scores)
+        if (chosen := chooser.choose(ranked, mask, None)) is None:
+            return None
+        taken = scores.ravel()[chosen[0] + branch_arrays(group.branches, len(scores)).starts]
+        values = scores.reshape(*leading, -1), taken.reshape(*leading, -1).sum(-1, keepdims=True)
+        return group.split_choices(chosen[0], leading) | dict(zip(self._keys, values, strict=True))
+
+    def _slowly(self, td: TensorDictBase, scores: Tensor, limits: Limits) -> list[NestedKey]:
+        choose_best(self._actor, td, scores, limits, self._epsilon)
+        return self._keys
 
 
 def policy_on_arrays(
@@ -70,10 +115,15 @@ def policy_on_arrays(
 
     Use it without gradients, and only until the weights are replaced or moved.
     """
-    if type(policy) is MaskedPolicy and is_unaltered(policy):
+    if (type(policy) is MaskedPolicy or type(policy) is MaskedQPolicy) and is_unaltered(policy):
         actors = actors_of(policy)
         if not any(actor.has_dependent_branches or actor.net.takes_tensordict for actor in actors):
-            on_arrays = [_ArrayActor(actor, layout) for actor in actors]
+            on_arrays = [
+                _ArrayQActor(actor, layout, policy.epsilon)
+                if isinstance(policy, MaskedQPolicy)
+                else _ArrayActor(actor, layout)
+                for actor in actors
+            ]
 
             def act(state: Arrays) -> None:
                 for actor in on_arrays:

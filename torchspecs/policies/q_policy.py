@@ -83,16 +83,23 @@ class MaskedQPolicy(CarryingPolicy):
         return [group.key("action_value"), group.key("chosen_action_value")]
 
     def _choose(self, actor: Actor, td: TensorDictBase, scores: Tensor, limits: Limits) -> Any:
-        group, explores = actor.group, None
-        if not is_greedy():
-            explores = torch.rand(*scores.shape[:-1], 1, device=scores.device) < self._epsilon
-        masks = actor.branch_masks(td, limits)
-        choices, mask = best_choices(scores.detach(), group.branches, limits, masks, explores)
-        group.write_actions(td, Actions(scores[..., :0], choices))
-        td.set(group.key("action_value"), scores)
-        chosen_value = value_of(scores, choices, group.branches)
-        td.set(group.key("chosen_action_value"), chosen_value.unsqueeze(-1))
-        return mask
+        return choose_best(actor, td, scores, limits, self._epsilon)
+
+
+def choose_best(
+    actor: Actor, td: TensorDictBase, scores: Tensor, limits: Limits, epsilon: Tensor | float
+) -> Any:
+    """Write an epsilon-greedy action and the values; return the mask that it was chosen under."""
+    group, explores = actor.group, None
+    if not is_greedy():
+        explores = torch.rand(*scores.shape[:-1], 1, device=scores.device) < epsilon
+    masks = actor.branch_masks(td, limits)
+    choices, mask = best_choices(scores.detach(), group.branches, limits, masks, explores)
+    group.write_actions(td, Actions(scores[..., :0], choices))
+    td.set(group.key("action_value"), scores)
+    chosen_value = value_of(scores, choices, group.branches)
+    td.set(group.key("chosen_action_value"), chosen_value.unsqueeze(-1))
+    return mask
 
 
 def value_of(values: Tensor, choices: Tensor, branches: tuple[int, ...]) -> Tensor:

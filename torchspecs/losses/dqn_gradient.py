@@ -1,0 +1,121 @@
+"""The gradient of the double DQN loss, written out by hand."""
+
+import copy
+import math
+from collections.abc import Mapping
+from itertools import accumulate
+from typing import Self
+
+import numpy as np
+from numpy import ndarray
+from tensordict import NestedKey
+
+from torchspecs.actions.groups import as_path
+from torchspecs.losses.dqn import MaskedDQNLoss
+from torchspecs.networks.dense import DenseNet
+from torchspecs.policies.actor import Actor
+
+# By key, the `[frames, ...]` values of stored steps.
+Columns = Mapping[tuple[str, ...], ndarray]
+
+
+class FusedDQN:
+    """`MaskedDQNLoss` with `double_dqn` and a squared error, in NumPy, on a buffer's own arrays.
+
+    It takes an MLP, independent branches under the env's mask alone, and agents that never wait.
+
+    Attributes:
+        parameters: Those that it trains.
+    """
+
+    def __init__(
+        self, actor: Actor, gamma: float, nets: tuple[DenseNet, DenseNet], columns: Columns
+    ) -> None:
+        self._group, self._gamma, self._columns = actor.group, gamma, columns
+        self._online, self._target = nets
+        self._inputs, self._agents = actor.net.in_keys, math.prod(actor.group.agent_shape)
+        ends = list(accumulate(actor.group.branches))
+        self._branches = [slice(*pair) for pair in zip([0, *ends], ends, strict=False)]
+        self._starts = np.array([branch.start for branch in self._branches])
+        self.parameters = [weight for weight in actor.net.parameters() if weight.requires_grad]
+        for net in nets:
+            net.expect_few_shapes(True)
+
+    @classmethod
+    def of(cls, actor: Actor, loss: MaskedDQNLoss, columns: Columns) -> Self | None:
+        """None unless it fits. It sees changes to the weights until they are moved."""
+        group, net = actor.group, actor.net
+        only_env_mask = group.mask_key in actor.narrowing.env_keys and not actor.recorded_keys
+        plain = only_env_mask and group.stores_indices and not actor.idle
+        if not (plain and (online := net.on_arrays(actor.env))):
+            return None
+        twin = copy.deepcopy(net, {id(shared): shared for shared in (net.normalizer, group)})
+        for name, weight in twin.named_parameters():
+            weight.data = loss.target_value_network_params.get(tuple(name.split("."))).data
+        target = twin.on_arrays(actor.env)
+        return cls(actor, loss.gamma, (online, target), columns) if target else None
+
+    def _take(self, frames: ndarray, key: NestedKey, *, following: bool = False) -> ndarray | None:
+        column = self._columns.get(("next",) * following + as_path(key))
+        return None if column is None else column.take(frames, 0)
+
+    def _by_agent(self, frames: ndarray, key: NestedKey, *, following: bool) -> ndarray | None:
+        """An entry with one value per agent, or one for all, as `[rows]`."""
+        if (value := self._take(frames, key, following=following)) is None:
+            return None
+        value = value.ravel()
+        return value if len(value) == len(frames) * self._agents else value.repeat(self._agents)
+
+    def _flag(self, frames: ndarray, name: str) -> ndarray:
+        keys = dict.fromkeys([name, self._group.key(name)])
+        flags = (self._by_agent(frames, key, following=True) for key in keys)
+        return np.logical_or.reduce([flag for flag in flags if flag is not None])
+
+    def _counted(self, frames: ndarray, terminated: ndarray) -> ndarray | None:
+        """The rows of live agents that acted, and whose outcome is known; None for all."""
+        group, flags = self._group, []
+        if group.prefix:
+            ends = [self._by_agent(frames, group.key("done"), following=f) for f in (False, True)]
+            flags += [] if ends[0] is None or ends[1] is None else [~(ends[0] & ends[1])]
+        if (acts := self._by_agent(frames, group.active_key, following=False)) is not None:
+            flags += [acts, terminated | self._by_agent(frames, group.active_key, following=True)]
+        return np.logical_and.reduce(flags) if flags else None
+
+    def _next_value(self, frames: ndarray) -> ndarray:
+        inputs = [self._columns["next", *as_path(key)].take(frames, 0) for key in self._inputs]
+        ranked, values = self._online.forward(inputs), self._target.forward(inputs)
+        mask = self._columns["next", *as_path(self._group.mask_key)].take(frames, 0)
+        mask, rows = mask.reshape(ranked.shape), np.arange(len(ranked))
+        total = np.zeros(len(ranked), values.dtype)
+        for branch in self._branches:
+            # Where an episode is cut off, nothing need be allowed.
+            allowed = mask[:, branch] | ~mask[:, branch].any(1, keepdims=True)
+            best = np.where(allowed, ranked[:, branch], -np.inf).argmax(1)
+            total += values[rows, best + branch.start]
+        return total
+
+    @np.errstate(all="ignore")
+    def backward(self, frames: ndarray, divisor: float) -> float:
+        """Add to each `grad`, with the rewards divided by `divisor`, and return the loss."""
+        group, columns = self._group, self._columns
+        reward = self._by_agent(frames, group.key("reward"), following=True)
+        reward = self._by_agent(frames, "reward", following=True) if reward is None else reward
+        terminated = self._flag(frames, "terminated")
+        future = np.where(terminated, 0, self._next_value(frames))
+        target = np.divide(reward, divisor).astype(future.dtype) + self._gamma * future  # type: ignore[arg-type]
+        inputs = [columns[as_path(key)].take(frames, 0) for key in self._inputs]
+        values = self._online.forward(inputs, learning=True)
+        parts = [columns[as_path(key)].take(frames, 0) for key in group.action_keys]
+        choices = np.concatenate(
+            [part.reshape(len(values), -1) for part in parts], 1, dtype=np.int64, casting="unsafe"
+        )
+        count, counted = len(values), self._counted(frames, terminated)
+        if counted is not None:
+            count, choices = max(int(counted.sum()), 1), choices * counted[:, None]
+        taken = np.arange(len(values))[:, None], choices + self._starts
+        error = values[taken].sum(1) - target
+        error = error if counted is None else np.where(counted, error, 0)
+        gradient = np.zeros_like(values)
+        gradient[taken] = error[:, None] * (2 / count)
+        self._online.backward(gradient)
+        return float(error.dot(error)) / count

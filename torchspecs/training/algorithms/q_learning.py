@@ -1,0 +1,54 @@
+"""What DQN, IQL, VDN and QMIX share: an epsilon-greedy policy, and its value."""
+
+from tensordict import TensorDictBase
+from torch import Tensor, nn
+from torchrl.envs import EnvBase
+
+from torchspecs.actions.rules import Rules
+from torchspecs.errors import SetupError
+from torchspecs.policies.actor import Actor
+from torchspecs.policies.critic import Critic
+from torchspecs.policies.group_net import Nets
+from torchspecs.policies.q_policy import MaskedQPolicy, best_choices, value_of
+from torchspecs.training.algorithms.off_policy import OffPolicy, require_discrete
+from torchspecs.training.options import Options
+
+
+class BestValue(Critic):
+    """The Q-value of the best allowed action, by the policy's own net."""
+
+    def scaled_value(self, actor: Actor, td: TensorDictBase) -> Tensor:
+        values, limits = actor.scores_and_limits(td, actor.limits_from_env(td))
+        limits, branches = actor.resolve(td, limits), actor.group.branches
+        best = best_choices(values.detach(), branches, limits, actor.branch_masks(td, limits))
+        return value_of(values, best.choices, branches)
+
+
+class QLearning(OffPolicy[MaskedQPolicy]):
+    """Double Q-learning with a squared error. A subclass gives the loss."""
+
+    output = "action_value"
+    own_options = (*OffPolicy.own_options, "epsilon")
+
+    @staticmethod
+    def build_policy(env: EnvBase, net: Nets, mask_hook: Rules, options: Options) -> MaskedQPolicy:
+        require_discrete(env, options.algorithm)
+        return MaskedQPolicy(env, net, mask_hook=mask_hook)
+
+    @staticmethod
+    def build_critic(actor: Actor, own: nn.Module | None, options: Options) -> BestValue:
+        if own is not None:
+            raise SetupError(
+                f"{options.algorithm} has no critic: the policy's own network gives the Q-values."
+                ' Pass your network as `net`, or use algorithm="ppo" or "sac".'
+            )
+        return BestValue(actor.net.in_keys)
+
+    def __init__(self, env: EnvBase, policy: MaskedQPolicy, options: Options) -> None:
+        super().__init__(env, policy, options)
+        self._follow_schedules(0)
+
+    def _follow_schedules(self, progress: float) -> dict[str, float]:
+        used = self.policy.epsilon
+        self.policy.epsilon = min(max(self.options.scheduled("epsilon", progress), 0), 1)
+        return {"epsilon": used}

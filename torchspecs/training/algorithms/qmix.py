@@ -1,0 +1,27 @@
+"""QMIX."""
+
+from typing import cast
+
+from torch import nn
+
+from torchspecs.losses.team import DefaultMixing, MaskedQMixLoss
+from torchspecs.policies.actor import Actor
+from torchspecs.training.algorithms.q_learning import BestValue
+from torchspecs.training.algorithms.vdn import VDN
+from torchspecs.training.options import Options
+
+
+class QMIX(VDN):
+    """As VDN, with a learned monotonic mixer in place of the sum."""
+
+    @staticmethod
+    def build_critic(actor: Actor, own: nn.Module | None, options: Options) -> BestValue:
+        critic = VDN.build_critic(actor, own, options)
+        # Here, so that `init` brings the mixer that the agents' values were learned for.
+        critic.mixing = DefaultMixing(actor.env, actor.group, options.hidden[-1])
+        return critic
+
+    def _loss(self, actor: Actor) -> MaskedQMixLoss:
+        mixing, gamma = cast(BestValue, actor.critic).get_submodule("mixing"), self.options.gamma
+        name = actor.group.name
+        return MaskedQMixLoss(self.policy, name, mixer=mixing, gamma=gamma, double_dqn=True)

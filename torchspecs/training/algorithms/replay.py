@@ -1,0 +1,137 @@
+"""A replay buffer: a ring of the newest steps of every env, in main memory."""
+
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from numpy import ndarray
+from tensordict import NestedKey, TensorDictBase
+from torchrl.data import NonTensor, TensorSpec
+
+from torchspecs._compat.torchrl import unchecked_tensordict
+from torchspecs.actions.groups import as_path
+from torchspecs.policies.actor import Actor
+
+Key = tuple[str, ...]
+
+
+def stored_sizes(actors: list[Actor]) -> dict[Key, int]:
+    """The entries of a step that a loss or a hook may read, with their bytes per frame."""
+    env = actors[0].env
+
+    def sizes(*specs: Any) -> dict[Key, int]:
+        leaves: Iterable[tuple[NestedKey, TensorSpec]] = (
+            item for spec in specs for item in spec.items(True, True)
+        )
+        return {
+            as_path(key): math.prod(leaf.shape[len(env.batch_size) :]) * leaf.dtype.itemsize
+            for key, leaf in leaves
+            if not isinstance(leaf, NonTensor) and -1 not in leaf.shape
+        }
+
+    state = sizes(env.observation_spec, env.state_spec, env.full_done_spec)
+    following = state | sizes(env.full_reward_spec)
+    for actor in actors:  # A hook writes limits that the env has no spec for.
+        group, agents = actor.group, math.prod(actor.group.agent_shape)
+        state[as_path(group.mask_key)] = agents * group.spec.mask_size
+        if group.joint_key in actor.limit_keys:
+            state[as_path(group.joint_key)] = agents * math.prod(group.branches)
+    state |= sizes(env.full_action_spec)
+    return state | {("next", *key): size for key, size in following.items()}
+
+
+class Replay:
+    """Holds `steps` consecutive steps of each of `envs` envs. It allocates on the first `add`.
+
+    TorchRL's buffers take longer to give a minibatch than a small net takes to learn from it.
+
+    Attributes:
+        columns: By key, `[steps * envs, ...]` values. A frame's row is `step * envs + env`.
+        filled: The number of steps held so far.
+    """
+
+    def __init__(self, keys: Iterable[Key], envs: int, steps: int) -> None:
+        self._keys, self.envs, self.steps = list(keys), envs, steps
+        self.columns: dict[Key, ndarray] = {}
+        self.filled = self._cursor = 0
+        self._shapes: dict[Key, tuple[int, ...]] = {}
+        self._bfloats: set[Key] = set()
+        self._restored: dict[Key, ndarray] = {}
+
+    def __len__(self) -> int:
+        return self.filled * self.envs
+
+    def add(self, batch: TensorDictBase) -> None:
+        """Copy an `[envs, time]` batch in, over the oldest steps."""
+        if not self.columns:
+            self._allocate(batch)
+        values = {key: batch.get(key) for key in self.columns}
+        values |= {key: values[key].float() for key in self._bfloats}
+        self._write({key: value.numpy(force=True) for key, value in values.items()})
+
+    def _allocate(self, batch: TensorDictBase) -> None:
+        for key in self._keys:
+            if not isinstance(value := batch.get(key, None), torch.Tensor):
+                continue
+            if value.dtype == torch.bfloat16:  # NumPy has no such type.
+                self._bfloats.add(key)
+                value = value.float()
+            like = value[0, 0].numpy(force=True)
+            self.columns[key] = np.empty((self.steps * self.envs, *like.shape), like.dtype)
+            for depth in range(1, len(key)):
+                self._shapes[key[:depth]] = tuple(batch.get(key[:depth]).shape[2:])
+        old, self._restored = self._restored, {}
+        if all(k in old and old[k].shape[2:] == v.shape[1:] for k, v in self.columns.items()):
+            self._write(old)
+
+    def _write(self, values: Mapping[Key, ndarray]) -> None:
+        count = min(next(iter(values.values())).shape[1], self.steps)
+        steps = (self._cursor + np.arange(count)) % self.steps
+        for key, column in self.columns.items():
+            newest = values[key][:, values[key].shape[1] - count :]
+            column.reshape(self.steps, self.envs, *column.shape[1:])[steps] = newest.swapaxes(0, 1)
+        self._cursor = (self._cursor + count) % self.steps
+        self.filled = min(self.filled + count, self.steps)
+
+    def draw(self, count: int) -> ndarray:
+        """The rows of `count` frames, drawn uniformly with replacement."""
+        return torch.randint(len(self), (count,), device="cpu").numpy()
+
+    def draw_sequences(self, count: int, length: int) -> ndarray:
+        """The `[count, length]` rows of consecutive steps, none past an env's newest."""
+        starts = torch.randint((self.filled - length + 1) * self.envs, (count, 1), device="cpu")
+        oldest = (self._cursor - self.filled) * self.envs
+        return (oldest + starts.numpy() + np.arange(length) * self.envs) % (self.steps * self.envs)
+
+    def tensordict(self, rows: ndarray) -> TensorDictBase:
+        """A copy of these rows, on the CPU."""
+        levels: dict[Key, dict[str, Any]] = {key: {} for key in [(), *self._shapes]}
+        for key, column in self.columns.items():
+            value = torch.from_numpy(column.take(rows, 0))
+            levels[key[:-1]][key[-1]] = value.bfloat16() if key in self._bfloats else value
+        for key in sorted(self._shapes, key=len, reverse=True):
+            shape = torch.Size(rows.shape + self._shapes[key])
+            levels[key[:-1]][key[-1]] = unchecked_tensordict(levels[key], shape)
+        return unchecked_tensordict(levels[()], torch.Size(rows.shape))
+
+    def state_dict(self) -> dict[str, Any]:
+        """The frames that it holds, without a copy."""
+        columns = {key: torch.from_numpy(v[: len(self)]) for key, v in self.columns.items()}
+        return {"columns": columns, "envs": self.envs, "cursor": self._cursor}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Take over the newest frames of a buffer of any size, unless the first batch differs.
+
+        With another number of envs, the old envs' steps are laid end to end and dealt out again.
+        """
+        envs = state["envs"]
+        for key, column in state["columns"].items():
+            filled, shape = len(column) // envs, column.shape[1:]
+            kept = min(filled, math.ceil(self.steps * self.envs / envs))
+            steps = (state["cursor"] + np.arange(-kept, 0)) % filled
+            frames = column.numpy().reshape(filled, envs, *shape).swapaxes(0, 1)[:, steps]
+            each = kept * envs // self.envs
+            frames = frames.reshape(kept * envs, *shape)[kept * envs - each * self.envs :]
+            self._restored[tuple(key)] = frames.reshape(self.envs, each, *shape)
