@@ -27,6 +27,7 @@ nav:
       - Finding an env's mask: finding-masks.md
       - Policies and hooks: policies.md
       - Training: training.md
+      - Using a trained policy: acting.md
       - Run folders: runs.md
       - Algorithms: algorithms.md
       - Action spaces: action-spaces.md

@@ -20,6 +20,7 @@ TOPICS = (
     "dqn_update",
     "observations",
     "missions",
+    "act",
     "onnx_latency",
     "growth",
     "saturation",

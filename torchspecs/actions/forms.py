@@ -48,6 +48,19 @@ PADDED = INDICES._replace(read=layouts.padded_indices)
 TABLE = Layout(layouts.table, "joint", "one entry per combination of the branches", True)
 FLAT_TABLE = TABLE._replace(read=layouts.flat_table)
 COMBINATIONS = Layout(layouts.combinations, "joint", "the allowed combinations", True)
+# Stored runs and policies name their layout.
+LAYOUTS = {
+    "flat": FLAT,
+    "rows": ROWS,
+    "reshaped": RESHAPED,
+    "settable": SETTABLE,
+    "ternary": TERNARY,
+    "indices": INDICES,
+    "padded": PADDED,
+    "table": TABLE,
+    "flat_table": FLAT_TABLE,
+    "combinations": COMBINATIONS,
+}
 
 # The layouts that each `mask_form` may mean. The first that fits is taken.
 FORMS = {
@@ -138,11 +151,14 @@ class MaskReader:
         form: The user's `mask_form`.
         source: What messages call the place.
         named_mask: Whether its name has "mask" in it.
+        subject: The start of a message, for a mask that is not the env's.
     """
 
-    def __init__(self, parts: Parts, form: str | None, source: str, *, named_mask: bool) -> None:
-        self._parts, self._form, self._named_mask = parts, form, named_mask
-        self._subject, self._branches = f"the env's {source} has", branches_of(parts)
+    def __init__(
+        self, parts: Parts, form: str | None, source: str, *, named_mask: bool, subject: str = ""
+    ) -> None:
+        self._parts, self.form, self._named_mask = parts, form, named_mask
+        self._subject, self._branches = subject or f"the env's {source} has", branches_of(parts)
         self.layout: Layout | None = None
         # Arrays of this shape need only be stacked and reshaped.
         self._quick_shape: tuple[int, ...] | None = None
@@ -153,14 +169,14 @@ class MaskReader:
 
     def readings(self, value: Any) -> list[Layout]:
         """The layouts that `value` may have."""
-        return readings(value, self._parts, self._form, named_mask=self._named_mask)
+        return readings(value, self._parts, self.form, named_mask=self._named_mask)
 
     def settle(self, value: Any) -> None:
         """Take the layout of `value`; raise if it has none, or could have several."""
         found = self.readings(value)
         if len(found) > 1:
             choices = " or ".join(f'mask_form="{one.form}" for {one.meaning}' for one in found)
-            if self._form:
+            if self.form:
                 choices += ", and have the env or a `mask` function give True for allowed"
             raise MaskShapeError(
                 f"{self._subject} {_shown(value)}, which can be read in more than one way. Say"
@@ -186,7 +202,7 @@ class MaskReader:
             if allowed is stacked or (allowed == stacked).all():
                 if self._quick_shape != self._shape:
                     allowed = allowed.reshape(-1, *self._shape)
-                return ~allowed if self._form == "forbidden" else allowed
+                return ~allowed if self.form == "forbidden" else allowed
         return np.stack([self._read_one(mask) for mask in masks])
 
     def _read_one(self, mask: Any) -> np.ndarray:
@@ -196,18 +212,18 @@ class MaskReader:
             self.settle(mask)
         assert self.layout is not None
         try:
-            return self.layout.read(mask, self._parts, self._form == "forbidden")
+            return self.layout.read(mask, self._parts, self.form == "forbidden")
         except MisfitError:
             raise self.misfit(mask) from None
 
     def misfit(self, value: Any) -> MaskShapeError | MaskValueError:
         """The error for a value that cannot be read."""
         listed = not self._named_mask and _has_other_numbers(value)
-        expected = self.layout or FORMS[self._form or ("indices" if listed else "allowed")][0]
+        expected = self.layout or FORMS[self.form or ("indices" if listed else "allowed")][0]
         others = {
             layout.form: layout.meaning
             for layout in _fitting(value, self._parts, (RESHAPED, TABLE, FLAT_TABLE, PADDED))
-            if (self.layout is None and layout.form != self._form)
+            if (self.layout is None and layout.form != self.form)
             or (layout is PADDED and self.layout is INDICES)
         }
         hint = "".join(f' If it holds {m}, pass mask_form="{f}".' for f, m in others.items())
@@ -216,7 +232,7 @@ class MaskReader:
                 read_mask(value, self._parts, {}, self._subject)
             except (MaskShapeError, MaskValueError) as error:
                 return type(error)(f"{error}{hint}")
-        reason = f'as mask_form="{self._form}" says' if self._form else "as its name says"
+        reason = f'as mask_form="{self.form}" says' if self.form else "as its name says"
         reason = "as in its first state" if self.layout else reason
         starts = [start for part in self._parts for start in part.start]
         return (MaskValueError if expected.form == "indices" else MaskShapeError)(

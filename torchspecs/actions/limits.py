@@ -127,7 +127,7 @@ def narrow(
         else:
             mask = mask & read_mask(value, group.parts, group.axes(td), subject).to(mask.device)
     if joint is not None and mask is not None:
-        mask, joint = _made_consistent(mask, joint, group.branches)
+        mask, joint = narrow_joint(mask, joint, group.branches)
     return Limits(mask, joint, bounds)
 
 
@@ -150,9 +150,7 @@ def _narrowed_bounds(
     return torch.stack([low, high], dim=-1)
 
 
-def _made_consistent(
-    mask: Tensor, joint: Tensor, branches: tuple[int, ...]
-) -> tuple[Tensor, Tensor]:
+def narrow_joint(mask: Tensor, joint: Tensor, branches: tuple[int, ...]) -> tuple[Tensor, Tensor]:
     """Cut the joint mask by each branch's mask, and each branch's mask to what the joint leaves."""
     leading = mask.shape[:-1]
     for branch, own in enumerate(mask.split(list(branches), dim=-1)):

@@ -20,6 +20,7 @@ from torchspecs.actions.rules import Rule
 from torchspecs.actions.spec import Actions
 from torchspecs.actions.walk import walk
 from torchspecs.envs.masks.request import Found, MaskRequest, Suspect
+from torchspecs.masking.native_form import NativeForm
 
 RULE = "rule"
 
@@ -53,6 +54,7 @@ class MaskInfo(NamedTuple):
         suspects: What looks like a mask, for each group that has none.
         search: The `mask` and `mask_form` with which the env was searched.
         idle: Whether an empty branch takes action 0.
+        native: By group, the simulator's own forms, for `policy.act`.
     """
 
     current: CurrentState | None = None
@@ -64,6 +66,7 @@ class MaskInfo(NamedTuple):
     suspects: Mapping[str, tuple[Suspect, ...]] = {}
     search: tuple[Any, str | None] = (None, None)
     idle: bool = False
+    native: Mapping[str, NativeForm] = {}
 
     def with_search(
         self, request: MaskRequest, found: Mapping[str, Found], rules: Mapping[str, list[Rule]]

@@ -39,6 +39,7 @@ class FromPlace(Adopted):
     def __init__(self, source: Source, simulator: Any, agents: Sequence[str]) -> None:
         super().__init__(is_joint=source.reader.is_joint)
         self._source, self._simulator, self._agents = source, simulator, agents
+        self.reader = source.reader
         # Once it has been overwritten, an "action_mask" in another form cannot be read again.
         self.in_state = source.place.is_entry and source.place.path != ("action_mask",)
 

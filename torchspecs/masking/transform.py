@@ -1,5 +1,6 @@
 """The transform that writes masks and enforces them."""
 
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -30,9 +31,11 @@ from torchspecs.envs.masks.request import MaskRequest
 from torchspecs.envs.registry import simulation_of
 from torchspecs.envs.wrapped import OnArrays, layers
 from torchspecs.masking.action_spec import CurrentState, MaskedActionSpec, mask_info
+from torchspecs.masking.adopted import FromPlace
 from torchspecs.masking.adoption import OwnMasks
 from torchspecs.masking.arrays import MaskArrays
 from torchspecs.masking.legality import check_actions
+from torchspecs.masking.native_form import NativeForm, simulator_forms
 
 # What TorchRL's transforms and recurrent modules carry from step to step, beside an env's state.
 TRANSFORM_STATE = {"is_init", "step_count", "episode_reward"}
@@ -116,8 +119,19 @@ class MaskTransform(ResettingTransform):
             unmasked=unmasked,
             stateless=stateless,
             mask_keys=tuple(group.mask_key for group in self.groups.values() if group.branches),
+            native=self._native_forms(below.native or simulator_forms(env), own, request),
         )
         self.idle, self.mask_source = self._info.idle, self._info.source_text
+
+    def _native_forms(
+        self, below: Mapping[str, NativeForm], own: OwnMasks, request: MaskRequest
+    ) -> dict[str, NativeForm]:
+        forms = {}
+        for name, rules in self.rules.items():
+            form, adopted = below.get(name, NativeForm()), own.adopted.get(name)
+            form = form.read_by(adopted.reader) if isinstance(adopted, FromPlace) else form
+            forms[name] = form.masked(own.found.get(name), request, rules)
+        return forms
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_newest": self.current.td}

@@ -1,7 +1,9 @@
 """Which observations a network sees, and how they become one vector."""
 
 import math
-from collections.abc import Iterable, Mapping
+import operator
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import accumulate
 
 import torch
 from tensordict import NestedKey, TensorDictBase
@@ -17,6 +19,7 @@ from torchspecs.observations.image_layout import ImageLayout
 from torchspecs.observations.selection import (
     MISSIONS,
     dotted,
+    is_under,
     observation_keys,
     offered_keys,
     one_spec,
@@ -77,6 +80,53 @@ def check_input_shapes(env: EnvBase, keys: Iterable[NestedKey], td: TensorDictBa
                     f" says {list(expected)}. Correct the env's observation_spec, and build the"
                     " policy on ts.with_mask(env)."
                 )
+
+
+def same_layout(given: Sequence[int], expected: Sequence[int]) -> bool:
+    """Whether a reshape only merges neighbouring axes, or only splits them, and so mixes none."""
+    ours, theirs = (list(accumulate(shape, operator.mul, initial=1)) for shape in (given, expected))
+    return ours[-1] == theirs[-1] and (set(ours) <= set(theirs) or set(theirs) <= set(ours))
+
+
+class InputShapes:
+    """Refuses the inputs that a net could take in silence, or fail on without saying why.
+
+    Another size is left to the net, which may take any.
+    """
+
+    def __init__(self, env: EnvBase, group: Group, keys: Iterable[NestedKey]) -> None:
+        offered, self._group = dict(env.observation_spec.items(True, True)), group
+        self._shapes = {k: offered[k].shape[len(env.batch_size) :] for k in keys if k in offered}
+
+    def check(self, td: TensorDictBase) -> None:
+        """Raise for swapped axes, or for one agent's observation in place of its group's."""
+        for key, expected in self._shapes.items():
+            value = td.get(key, None)
+            if value is None or (isinstance(value, Tensor) and value.shape[td.ndim :] != expected):
+                self._look_closer(td, key, value, tuple(expected))
+
+    def _look_closer(
+        self, td: TensorDictBase, key: NestedKey, value: Tensor | None, expected: tuple[int, ...]
+    ) -> None:
+        group, shape = self._group, None if value is None else tuple(value.shape[td.ndim :])
+        if group.agent_shape and is_under(key, group.prefix):
+            at_root = shape is None and as_path(key)[len(group.prefix)] in td.keys()
+            if at_root or shape == expected[len(group.agent_shape) :]:
+                found = "is at the root" if shape is None else f"has shape {list(shape)}"
+                raise SpecError(
+                    f"the observation {key!r} {found}; expected shape {list(expected)} in each env,"
+                    f" with the agent axis of {group}, {list(group.agent_shape)}, first. For one"
+                    " agent's observation, call policy.act(observation, mask)."
+                )
+        if shape and math.prod(shape) == math.prod(expected) and not same_layout(shape, expected):
+            swapped = (
+                "Its axes look swapped: transpose it" if sorted(shape) == sorted(expected) else ""
+            )
+            raise SpecError(
+                f"the observation {key!r} has shape {list(shape)} in each env, and its spec says"
+                f" {list(expected)}. {swapped or 'Give it that shape'}, or correct the env's"
+                " observation_spec."
+            )
 
 
 def category_sizes(spec: specs.TensorSpec) -> tuple[int, ...]:

@@ -1,6 +1,6 @@
 """Which observations an env offers, and which of them were selected for the network."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tensordict import NestedKey
 from torchrl.data import NonTensor, StackedComposite, TensorSpec
@@ -20,12 +20,25 @@ MISSIONS = {"mission", "scenario"}
 BOOKKEEPING = {*LIMITS, *MISSIONS, *TRANSFORM_STATE, "active", "info"}
 
 
+class ImageOrigin(NamedTuple):
+    """What a selected image is made from. `source` and `layout` are None for the renderer."""
+
+    key: NestedKey
+    source: NestedKey | None
+    layout: tuple[Any, ...] | None
+    dilation: int
+
+
 class Selection(NamedTuple):
-    """Full keys of the selected images and vectors, and of those that a decoder rebuilds."""
+    """Full keys of the selected images and vectors, and of those that a decoder rebuilds.
+
+    `origins` holds each image's `ImageOrigin` as a plain tuple, which a run folder can store.
+    """
 
     images: tuple[NestedKey, ...] = ()
     vectors: tuple[NestedKey, ...] = ()
     decoded: tuple[NestedKey, ...] = ()
+    origins: tuple[tuple[Any, ...], ...] = ()
 
     def image_layout(self, key: NestedKey, spec: TensorSpec) -> ImageLayout | None:
         """The layout of one agent's observation, if networks take it as an image."""

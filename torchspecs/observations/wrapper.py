@@ -12,8 +12,9 @@ from torchspecs.envs.registry import to_torchrl
 from torchspecs.envs.wrapped import wrap
 from torchspecs.errors import SetupError, UnknownNameError, unknown_name
 from torchspecs.observations.frames import FrameFormat
+from torchspecs.observations.image_layout import layout_of
 from torchspecs.observations.names import Names, Route, is_called
-from torchspecs.observations.selection import Selection, dotted
+from torchspecs.observations.selection import ImageOrigin, Selection, dotted
 from torchspecs.observations.transform import SelectionTransform
 
 Keys: TypeAlias = str | Iterable[NestedKey]
@@ -68,7 +69,8 @@ def select_observations(
         require("cv2", "images")
     elif frame_stack > 1 or grayscale:
         warnings.warn("frame_stack and grayscale act on cnn_keys, which is empty.", stacklevel=2)
-    selection = Selection(_targets(images), _targets(vectors), decoded)
+    origins = tuple(origin for route in images for origin in _origins(names, route, form))
+    selection = Selection(_targets(images), _targets(vectors), decoded, origins)
     return wrap(base, SelectionTransform(base, names, vectors, images, form, selection))
 
 
@@ -82,6 +84,12 @@ def needs_renderer(env: Any, *, mlp_keys: Keys = (), cnn_keys: Keys = (), **othe
 
 def _targets(routes: list[Route]) -> tuple[NestedKey, ...]:
     return tuple(key for route in routes for key in route.targets)
+
+
+def _origins(names: Names, route: Route, form: FrameFormat) -> list[tuple[Any, ...]]:
+    layout = None if route.source is None else layout_of(names.spec(route.source))
+    origin = route.source, layout and tuple(layout), form.dilation
+    return [tuple(ImageOrigin(key, *origin)) for key in route.targets]
 
 
 def _decoded(names: Names, option: str, given: Any, routes: list[Route]) -> list[NestedKey]:

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable
 from copy import copy
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Self
 
 import torch
@@ -16,6 +17,8 @@ from torchspecs.actions.groups import Group, as_key, as_path
 from torchspecs.actions.history import History
 from torchspecs.actions.limits import Limits, narrow, read_limits, resolve_empty_rows, write_limits
 from torchspecs.actions.rules import Rule
+from torchspecs.masking.native_form import NativeForm
+from torchspecs.networks.inputs import InputShapes
 from torchspecs.policies.critic import Critic
 from torchspecs.policies.env_specs import EnvSpecs
 from torchspecs.policies.group_net import GroupNet
@@ -66,6 +69,15 @@ class Actor:
         """The recurrent states: the entries that the net writes under "next"."""
         return [as_key(path[1:]) for path in map(as_path, self.net.extra_keys) if path[0] == "next"]
 
+    @property
+    def native(self) -> NativeForm:
+        """The forms in which the group's simulator gives and takes its values."""
+        return self.env.native.get(self.group.name, NativeForm())
+
+    @cached_property
+    def _input_shapes(self) -> InputShapes:
+        return InputShapes(self.env, self.group, self.net.in_keys)
+
     def limits_from_env(self, td: TensorDictBase) -> Limits:
         """The limits of a state that no model has acted on, such as a batch's "next"."""
         return self.narrowing.limits_from_env(self.group, td)
@@ -103,6 +115,8 @@ class Actor:
     def act(self, td: TensorDictBase, choose: Chooser) -> None:
         """Have `choose` write an action, then write the limits that it met and their history."""
         group = self.group
+        if is_eager():
+            self._input_shapes.check(td)
         self.narrowing.require_env_keys(group, td)
         own, given = self.history.read(group, td, self.narrowing.stale_keys)
         scores, limits = self.scores_and_limits(td, given)
@@ -112,6 +126,16 @@ class Actor:
         # A MaskHook may have added a joint mask that this actor's specs do not show.
         keys = self.recorded_keys or ([] if final.joint is None else [group.mask_key])
         self.history.write(group, td, keys, own, given, limits, final)
+
+    def for_given_limits(self) -> Self:
+        """This actor with every check, for a new tensordict, in which no limit is left over."""
+        narrowing = copy(self.narrowing)
+        narrowing.stale_keys = set()
+        if self.group.branches:
+            narrowing.env_keys = [*narrowing.env_keys, self.group.mask_key]
+        # The caller may set a joint mask or bounds aside.
+        narrowing.env_keys = [k for k in narrowing.env_keys if k not in self.group.limit_keys[1:]]
+        return dataclasses.replace(self, narrowing=narrowing, validate=True, critic=None)
 
     def for_export(self, agent_shape: tuple[int, ...]) -> Self:
         """This actor with no checks, this agent axis, and a mask that always comes from outside."""

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torchrl.envs import EnvBase, ExplorationType, exploration_type
 
 from torchspecs._compat.python import warn_caller
-from torchspecs._compat.torch_modules import shallow_copy
+from torchspecs._compat.torch_modules import is_unaltered, shallow_copy
 from torchspecs._compat.torchrl import silence_init_tracker_warning
 from torchspecs.actions.groups import Group, pick_group
 from torchspecs.actions.history import History, history_keys
@@ -19,6 +19,10 @@ from torchspecs.errors import MaskWarning, SetupError
 from torchspecs.masking.action_spec import mask_info
 from torchspecs.masking.lost_mask import lost_mask
 from torchspecs.networks.inputs import check_input_shapes
+from torchspecs.policies.acting.agents import act, value
+from torchspecs.policies.acting.memory import Memory
+from torchspecs.policies.acting.player import Chooser
+from torchspecs.policies.acting.rows import Given
 from torchspecs.policies.actor import Actor
 from torchspecs.policies.env_specs import EnvSpecs
 from torchspecs.policies.group_net import GroupNet, Nets, group_nets
@@ -114,6 +118,74 @@ class PolicyBase(TensorDictModuleBase):
 
     def _act(self, actor: Actor, td: TensorDictBase) -> None:
         actor.act(td, self._choose)
+
+    def act(
+        self,
+        observation: Any,
+        mask: Any = None,
+        *,
+        greedy: bool = True,
+        group: NestedKey | None = None,
+        agent: int | str | None = None,
+        memory: Memory | None = None,
+        mask_form: str | None = None,
+        bounds: Any = None,
+        mission: Any = None,
+        state: Any = None,
+    ) -> Any:
+        """The action for an observation as the simulator gives it, in the form that it takes.
+
+        Args:
+            observation: One agent's, a batch of those, or `{agent: observation}`.
+            mask: In the form that the env gave it in training. It is needed if the env had a mask
+                that is not in the observation, or a rule. False allows every action.
+            greedy: False draws the action, as in training.
+            group: Whose observation it is, if there are several groups.
+            agent: The agent's name or its place in the group, if agents act differently.
+            memory: From `memory()`, for a recurrent policy or a frame stack. It is advanced.
+            mask_form: As for `with_mask`, for a mask in another form than in training.
+            bounds: `(low, high)` for continuous actions, if the env had a `Bounds` rule.
+            mission: The name or the number of the agent's mission, if the env had missions.
+            state: The global state, or a dict of the entries outside the group, if they are read.
+
+        Returns:
+            An int for a `Discrete` space; else an array, or a dict or tuple of those. A batch gives
+            arrays with its axes in front, and `{agent: observation}` gives `{agent: action}`.
+        """
+        given = Given(observation, mask, mask_form, bounds, mission, state, memory)
+        return act(self._chooser(), self._actors, given, group, agent, greedy=greedy)
+
+    def value(
+        self,
+        observation: Any,
+        mask: Any = None,
+        *,
+        group: NestedKey | None = None,
+        agent: int | str | None = None,
+        memory: Memory | None = None,
+        mask_form: str | None = None,
+        mission: Any = None,
+        state: Any = None,
+    ) -> Any:
+        """The trained critic's estimate of the discounted return, in the units of the rewards.
+
+        It takes what `act` takes, and gives a float, an array for a batch, or `{agent: value}`.
+        Only what the critic reads is needed. `memory` is not advanced, so call this before `act`.
+        """
+        given = Given(observation, mask, mask_form, None, mission, state, memory)
+        return value(self._actors, given, group, agent)
+
+    def memory(self) -> Memory:
+        """An empty memory for `act`, which keeps recurrent states and past frames in it."""
+        return Memory()
+
+    def _chooser(self) -> Chooser:
+        kind = type(self)
+        methods = kind.forward, kind._act, kind._choose
+        is_ours = all(method.__module__.startswith("torchspecs.") for method in methods)
+        if is_ours and is_unaltered(self):
+            return Chooser(self._act, True, hasattr(kind, "get_dist"))
+        return Chooser(lambda actor, td: with_actor(self, actor)(td), False, False)
 
     def for_group(self, group: NestedKey | None) -> Self:
         """This policy for one group alone, with the same parameters: what TorchRL's losses take."""

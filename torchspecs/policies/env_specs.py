@@ -1,15 +1,33 @@
 """What a policy remembers of its env."""
 
+from collections.abc import Mapping
+from contextlib import suppress
+from itertools import count
 from typing import Any
 
 from torchrl.envs import EnvBase
 
-from torchspecs.masking.action_spec import plain_spec
+from torchspecs.envs.wrapped import layers
+from torchspecs.errors import UnknownNameError
+from torchspecs.masking.action_spec import mask_info, plain_spec
+from torchspecs.masking.native_form import NativeForm, simulator_forms
+from torchspecs.missions.env import MissionEnv
 from torchspecs.observations.selection import SelectedObservations, selection_of
 
 
 class EnvSpecs(EnvBase):
-    """An env's specs without its simulator, from which losses and exports build what they need."""
+    """An env's specs without its simulator, from which losses and exports build what they need.
+
+    Attributes:
+        native: By group, the simulator's own forms.
+        missions: Each mission's number and its scenario's, by name.
+        hook_batch_dims: Of the tensordicts that hooks got. A run's specs are those of one env.
+    """
+
+    # For policies that were saved without these.
+    native: Mapping[str, NativeForm] = {}
+    missions: Mapping[str, tuple[int, int]] = {}
+    hook_batch_dims: int | None = None
 
     def __init__(self, env: EnvBase) -> None:
         super().__init__(device=env.device, batch_size=env.batch_size)
@@ -21,6 +39,10 @@ class EnvSpecs(EnvBase):
         self.full_action_spec = plain_spec(env.full_action_spec)
         self.full_reward_spec = env.full_reward_spec.clone()
         self.full_done_spec = env.full_done_spec.clone()
+        self.native, self.missions = native_forms(env), mission_numbers(env)
+        self.hook_batch_dims = (
+            env.hook_batch_dims if isinstance(env, EnvSpecs) else len(env.batch_size)
+        )
 
     def _reset(self, tensordict: Any = None, **kwargs: Any) -> Any:
         raise NotImplementedError("specs alone cannot be reset or stepped")
@@ -29,3 +51,23 @@ class EnvSpecs(EnvBase):
 
     def _set_seed(self, seed: int | None) -> None:
         """There is nothing random here."""
+
+
+def native_forms(env: EnvBase) -> Mapping[str, NativeForm]:
+    """The forms in which the simulator of each group gives and takes its values."""
+    if isinstance(env, EnvSpecs) or not isinstance(env, EnvBase):
+        return getattr(env, "native", {})
+    return mask_info(env).native or simulator_forms(env)
+
+
+def mission_numbers(env: EnvBase) -> Mapping[str, tuple[int, int]]:
+    """The entries "mission" and "scenario" for each name that `env.mission_name` gives."""
+    if isinstance(env, EnvSpecs):
+        return env.missions
+    numbers: dict[str, tuple[int, int]] = {}
+    for layer in (one for one in layers(env) if isinstance(one, MissionEnv)):
+        for scenario in range(len(layer.scenarios)):
+            with suppress(UnknownNameError):  # Which ends the scenario's missions.
+                for mission in count():
+                    numbers[layer.mission_name(mission, scenario)] = mission, scenario
+    return numbers

@@ -1,5 +1,7 @@
 """An env's specs as plain data, so that a run opens without its simulator."""
 
+import dataclasses
+from collections.abc import Collection
 from types import SimpleNamespace
 from typing import Any
 
@@ -7,10 +9,13 @@ import torch
 from torchrl import data as specs
 from torchrl.envs import EnvBase
 
+from torchspecs.actions.groups import groups_of
+from torchspecs.actions.parts import ActionPart
 from torchspecs.errors import RunError
-from torchspecs.masking.action_spec import MaskedActionSpec, MaskInfo, mask_info
+from torchspecs.masking.action_spec import RULE, MaskedActionSpec, MaskInfo, mask_info
+from torchspecs.masking.native_form import NativeForm
 from torchspecs.observations.selection import SelectedObservations, Selection, selection_of
-from torchspecs.policies.env_specs import EnvSpecs
+from torchspecs.policies.env_specs import EnvSpecs, mission_numbers, native_forms
 
 _SPECS = ("observation_spec", *(f"full_{x}_spec" for x in ("state", "action", "reward", "done")))
 
@@ -23,13 +28,20 @@ def record_specs(env: EnvBase) -> dict[str, Any]:
         "unmasked": sorted(mask_info(env).unmasked),
         "mask_source": mask_info(env).source_text,
         "idle_branches": mask_info(env).idle,
+        "native": {name: _form_record(form) for name, form in native_forms(env).items()},
+        "mission_numbers": dict(mission_numbers(env)),
+        "batch_dims": len(env.batch_size),
     }
 
 
-def env_from_record(record: dict[str, Any]) -> EnvSpecs:
-    """An env that has the recorded specs and no simulator."""
+def env_from_record(record: dict[str, Any], needs: Collection[str] = ()) -> EnvSpecs:
+    """An env that has the recorded specs and no simulator.
+
+    `needs` is the run's own code, which for an early record is the only sign of a rule.
+    """
     try:
         built = {name: _rebuilt(record[name]) for name in _SPECS}
+        native = {name: _form(each) for name, each in record.get("native", {}).items()}
     except (KeyError, TypeError, AttributeError) as error:
         raise RunError(f"the checkpoint is damaged: cannot read its specs ({error!r}).") from error
     env = EnvSpecs(SimpleNamespace(device=torch.device("cpu"), batch_size=torch.Size(), **built))
@@ -37,7 +49,28 @@ def env_from_record(record: dict[str, Any]) -> EnvSpecs:
     info = MaskInfo(unmasked=frozenset(record["unmasked"]), idle=record.get("idle_branches", False))
     env.observation_spec = SelectedObservations.of(built["observation_spec"], selection)
     env.full_action_spec = MaskedActionSpec.of(built["full_action_spec"], info)
+    env.native = native or {name: _early_form(record, name, needs) for name in groups_of(env)}
+    env.missions = record.get("mission_numbers", {})
+    env.hook_batch_dims = record.get("batch_dims")
     return env
+
+
+def _form_record(form: NativeForm) -> dict[str, Any]:
+    parts = [dataclasses.asdict(part) for part in form.parts]
+    return {**form._asdict(), "parts": parts, "starts": list(form.starts.items())}
+
+
+def _form(record: dict[str, Any]) -> NativeForm:
+    parts = tuple(ActionPart(**part) for part in record["parts"])
+    return NativeForm(**{**record, "parts": parts, "starts": dict(record["starts"])})
+
+
+def _early_form(record: dict[str, Any], group: str, needs: Collection[str]) -> NativeForm:
+    """What a record that has no "native" still says about the mask."""
+    sources = (record.get("mask_source") or "").split(" and ")
+    has_rule = ("rule" in needs or RULE in sources) and group not in record["unmasked"]
+    source = next((text for text in sources if text != RULE and "; " not in text), None)
+    return NativeForm(source=source or None, rules=("rule",) * has_rule)
 
 
 def _record(spec: Any, batch_ndim: int) -> dict[str, Any]:
