@@ -29,6 +29,7 @@ nav:
       - Training: training.md
       - Using a trained policy: acting.md
       - Run folders: runs.md
+      - Experiments: experiments.md
       - Algorithms: algorithms.md
       - Action spaces: action-spaces.md
       - Distributions: distributions.md

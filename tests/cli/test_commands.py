@@ -2,34 +2,16 @@ import json
 import subprocess
 import sys
 
+import gymnasium as gym
 import onnx
 import pytest
+import torch
 from PIL import Image
 
 import torchspecs as ts
+from tests.cli.common import TINY, last_json
 from tests.docs_code import ROOT
-from torchspecs.cli import main
-
-TINY = ["--frames", "16", "--num-envs", "4", "--steps", "4", "--epochs", "1"]
-
-
-@pytest.fixture
-def cli(monkeypatch, capsys, tmp_path):
-    monkeypatch.chdir(tmp_path)
-
-    def run(*arguments, status=0):
-        monkeypatch.setattr(sys, "argv", ["torchspecs", *arguments])
-        with pytest.raises(SystemExit) as stop:
-            main()
-        printed = capsys.readouterr()
-        assert stop.value.code == status, printed
-        return printed.err if status == 2 else printed.out
-
-    return run
-
-
-def last_json(text):
-    return json.loads(text.splitlines()[-1])
+from torchspecs.training.runs.folder import RunFolder
 
 
 def test_help_imports_no_torch():
@@ -177,3 +159,61 @@ def test_check_fails_on_a_mask_that_was_not_adopted(cli):
     task = ["tests.masking.offers:Offer", "--env-arg", "name=mask"]
     assert "unadopted-mask" in cli("check", *task, status=1)
     assert "no mask" in cli("check", *task, "--mask", "False")
+
+
+def test_the_flags_reach_the_run(cli):
+    flags = "--no-normalize --no-share-params --eval-every 8 --eval-env gym/CartPole-v0"
+    flags += " --target-kl 0.02 --lr 1e-3,1e-4 --entropy 0.1,0,0.5 --eval-episodes 2 --hidden 8"
+    cli("train", "gym/CartPole-v1", *TINY, *flags.split(), "--out", "first")
+    stored = RunFolder("first").read()
+    expected = {"normalize": False, "share_params": False, "eval_every": 8, "target_kl": 0.02}
+    expected |= {"lr": (1e-3, 1e-4), "entropy": (0.1, 0, 0.5)}
+    assert {name: stored["options"][name] for name in expected} == expected
+    assert stored["eval_env"] == "gym/CartPole-v0"
+    cli("train", "gym/CartPole-v1", *TINY, "--init", "first", "--lr", "1e-12", "--out", "second")
+    torch.testing.assert_close(ts.load("second").state_dict(), ts.load("first").state_dict())
+
+
+def test_the_flags_of_the_replay_buffer_reach_the_run(cli):
+    flags = "--algorithm DQN --buffer-size 1e3 --warmup 0 --epsilon 1,0 --eval-episodes 2"
+    cli("train", "gym/CartPole-v1", *TINY, *flags.split(), "--out", "run")
+    expected = {"algorithm": "dqn", "buffer_size": 1000, "warmup": 0, "epsilon": (1, 0)}
+    assert expected.items() <= RunFolder("run").read()["options"].items()
+
+
+class Lever(gym.Env):
+    """Action 1 pays 1. Each action is an episode."""
+
+    observation_space, action_space = gym.spaces.Discrete(1), gym.spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        return 0, {}
+
+    def step(self, action):
+        return 0, float(action), True, False, {}
+
+
+def test_best_takes_the_weights_of_the_best_evaluation(cli):
+    def prefer(now):
+        """Action 1 for the second evaluation, and action 0 after it."""
+        *_, bias = now.policy.parameters()
+        bias.data[:] = torch.tensor([0.0, 99.0] if now.frames == 4 else [99.0, 0.0])
+
+    task = f"{__name__}:Lever"
+    small = {"num_envs": 2, "steps": 2, "eval_episodes": 2, "eval_every": 4}
+    ts.train(task, frames=12, callback=prefer, out="run", **small)
+    for flags, name, action in (([], "generic", 0), (["--best"], "generic-best", 1)):
+        played = cli("eval", "run", "--task", task, "--episodes", "2", "--json", *flags)
+        assert last_json(played)["mean_return"] == action
+        cli("export", "run", *flags)
+        ts.verify_onnx(ts.load("run", best=bool(flags)), f"run/{name}.onnx")
+    assert "no best.pt" in cli("eval", str(ROOT / "tests/data/run_v1"), "--best", status=2)
+
+
+def test_a_game_prints_its_win_rate_and_two_groups_their_own_returns(cli):
+    few = [*TINY, "--eval-episodes", "4"]
+    cli("train", "pettingzoo/tictactoe", *few, "--out", "game")
+    assert cli("eval", "game", "--episodes", "4").count("win") == 1
+    assert 0 <= last_json(cli("eval", "game", "--episodes", "4", "--json"))["win_rate"] <= 1
+    printed = cli("train", "vmas/simple_speaker_listener", *few, "--env-arg", "max_steps=2")
+    assert all(text in printed for text in ("standard error", "\n  speaker ", "\n  listener "))

@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from torchspecs.cli import inspecting, runs
+from torchspecs.cli import comparing, inspecting, printing, runs, training
 from torchspecs.errors import TorchSpecsError
 
 app = typer.Typer(
@@ -14,8 +14,9 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-app.command("train")(runs.train)
+app.command("train")(training.train)
 app.command("eval")(runs.evaluate)
+app.command("compare")(comparing.compare)
 app.command("export")(runs.export)
 app.command("list")(inspecting.list_tasks)
 app.command("show")(inspecting.show)
@@ -27,7 +28,8 @@ def main() -> None:
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
     try:
-        app(prog_name="torchspecs")
+        with printing.escaping():
+            app(prog_name="torchspecs")
     except (TorchSpecsError, OSError) as error:
-        print(f"{type(error).__name__}: {error}", file=sys.stderr)
+        printing.complain(f"{type(error).__name__}: {error}", error)
         sys.exit(2)

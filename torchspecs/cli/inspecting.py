@@ -7,7 +7,8 @@ import typer
 from rich.table import Table
 from typer import Argument, Option
 
-from torchspecs.cli import arguments as shared
+from torchspecs._text import printable
+from torchspecs.cli import arguments as shared, printing, values
 
 
 def list_tasks(
@@ -18,7 +19,7 @@ def list_tasks(
 
     for task in registry.list_tasks():
         if text.lower() in task.lower():
-            print(task)
+            printing.say(task)
 
 
 def show(
@@ -42,24 +43,24 @@ def show(
     from torchspecs.training.recipe import EnvRecipe
 
     given = {
-        "env_kwargs": shared.env_kwargs(env_arg),
-        "mlp_keys": shared.names(mlp_keys),
-        "cnn_keys": shared.names(cnn_keys),
+        "env_kwargs": values.env_kwargs(env_arg or []),
+        "mlp_keys": values.names(mlp_keys or []),
+        "cnn_keys": values.names(cnn_keys or []),
         "frame_stack": frame_stack,
         "grayscale": grayscale,
         "screen_size": screen_size,
         **shared.mask_options(mask, mask_form, idle_branches),
     }
     env = EnvRecipe.of(shared.task_id(task), Options.of(given)).build(None, 0)
-    table = Table(title=task, caption="Shapes are per agent.", box=None, pad_edge=False)
+    table = Table(title=printable(task), caption="Shapes are per agent.", box=None, pad_edge=False)
     for column in SpecRow._fields:
         table.add_column(column, overflow="fold", no_wrap=column in ("key", "shape", "dtype"))
     for row in spec_rows(env):
-        table.add_row(*row)
-    shared.console().print(table)
-    shared.console().print(f"Mask: {mask_info(env).source_text or 'no mask'}")
+        table.add_row(*map(printable, row))
+    printing.console().print(table)
+    printing.say(f"Mask: {mask_info(env).source_text or 'no mask'}")
     if picture:
-        print(f"Saved {save_observation_picture(env, picture)}")
+        printing.say(f"Saved {save_observation_picture(env, picture)}")
 
 
 def check(
@@ -78,7 +79,7 @@ def check(
     from torchspecs.tasks.factories import check_call, resolve_factory
     from torchspecs.tasks.registry import find_task
 
-    kwargs, policy = shared.env_kwargs(env_arg) or {}, []
+    kwargs, policy = values.env_kwargs(env_arg or []), []
     options = shared.mask_options(mask, mask_form, idle_branches)
     if ":" in shared.task_id(task):
         check_call(create := resolve_factory(task), kwargs)
@@ -91,5 +92,5 @@ def check(
     if as_json:
         print(report.to_json())
     else:
-        shared.console().print(report)
+        printing.console().print(report)
     raise typer.Exit(0 if report.ok else 1)

@@ -1,12 +1,11 @@
 """Reads a YAML or JSON mission file into keyword arguments for `with_missions`."""
 
 import os
-from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-from torchspecs.errors import SetupError, TorchSpecsError, UnknownNameError, unknown_name
-from torchspecs.missions.parsing import Unquoted, read_tree, typed
+from torchspecs.errors import SetupError, TorchSpecsError
+from torchspecs.missions.parsing import known_fields, read_tree, spelling, typed
 from torchspecs.missions.scenarios import read_scenarios
 
 _VERSION = 1
@@ -17,18 +16,19 @@ def read_mission_file(path: str | os.PathLike[str]) -> dict[str, Any]:
     """The file's settings as plain data, which a checkpoint can hold."""
     file = Path(os.path.expanduser(path))
     try:
-        settings = _settings(read_tree(file), file.parent)
+        settings = mission_settings(read_tree(file), file.parent)
         read_scenarios(settings.get("missions"), settings.get("scenarios"))
     except TorchSpecsError as error:
         raise type(error)(f"mission file {str(file)!r}: {error}") from error
     return settings
 
 
-def _settings(tree: Any, folder: Path) -> dict[str, Any]:
-    if not isinstance(tree, dict) or not {"missions", "scenarios"} & set(map(_spelling, tree)):
+def mission_settings(tree: Any, folder: Path) -> dict[str, Any]:
+    """The same from a parsed file, whose paths are relative to `folder`."""
+    if not isinstance(tree, dict) or not {"missions", "scenarios"} & set(map(spelling, tree)):
         _refuse_stray_settings(tree)
         return {"missions": _missions(tree)}
-    fields = _fields(tree, _SETTINGS)
+    fields = known_fields(tree, _SETTINGS)
     version = typed(fields.pop("version", _VERSION))
     if str(version).removesuffix(".0") != str(_VERSION):
         raise SetupError(f"its version is {version!r:.20}; this torchspecs reads {_VERSION}.")
@@ -50,29 +50,12 @@ def _settings(tree: Any, folder: Path) -> dict[str, Any]:
 def _refuse_stray_settings(tree: Any) -> None:
     """In a file of only missions, a setting would be mistaken for a mission."""
     for key in tree if isinstance(tree, dict) else ():
-        if _spelling(key) in _SETTINGS:
-            others = [name for name in tree if _spelling(name) not in _SETTINGS]
+        if spelling(key) in _SETTINGS:
+            others = [name for name in tree if spelling(name) not in _SETTINGS]
             raise SetupError(
                 f"it has the setting {key!r} but no 'missions' or 'scenarios'; its other keys are"
                 f" {others!r:.100}. Put the missions under 'missions'."
             )
-
-
-def _spelling(key: str) -> str:
-    return key.lower().replace("-", "_").replace(" ", "_")
-
-
-def _fields(tree: dict[str, Any], known: Collection[str]) -> dict[str, Any]:
-    """The entries that are not blank, with their keys spelled as in `known`."""
-    fields = {}
-    for key, value in tree.items():
-        if _spelling(key) not in known:
-            raise UnknownNameError(unknown_name("setting", key, known))
-        if _spelling(key) in fields:
-            raise SetupError(f"{_spelling(key)!r} is given twice. Keep one.")
-        fields[_spelling(key)] = value
-    blank = (Unquoted, type(None))
-    return {k: v for k, v in fields.items() if not isinstance(v, blank) or typed(v) is not None}
 
 
 def _by_name(tree: Any, kind: str) -> dict[str, Any]:
@@ -97,9 +80,9 @@ def _missions(tree: Any) -> dict[str, Any]:
 
 
 def _scenario(name: str, tree: Any, folder: Path) -> dict[str, Any]:
-    if not isinstance(tree, dict) or "missions" not in map(_spelling, tree):
+    if not isinstance(tree, dict) or "missions" not in map(spelling, tree):
         raise SetupError(f"scenario {name!r} lacks the field 'missions'. Put its missions there.")
-    fields = _fields(tree, ("missions", "world"))
+    fields = known_fields(tree, ("missions", "world"))
     scenario: dict[str, Any] = {"missions": _missions(fields.get("missions"))}
     if "world" in fields:
         world = fields["world"]

@@ -1,9 +1,10 @@
-"""YAML and JSON as a tree of dicts, lists and scalars, with no duplicate key and a bounded size."""
+"""YAML, JSON and TOML as a tree of plain values, with no duplicate key and a bounded size."""
 
 import json
 import operator
 import re
-from collections.abc import Iterable
+import tomllib
+from collections.abc import Collection, Iterable
 from functools import reduce
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ from typing import Any
 import yaml
 from yaml.composer import Composer
 
-from torchspecs.errors import SetupError
+from torchspecs.errors import SetupError, UnknownNameError, unknown_name
 
 MAX_BYTES, MAX_DEPTH, MAX_VALUES = 8 * 2**20, 32, 1_000_000
 _TOO_DEEP = f"it is nested deeper than the limit of {MAX_DEPTH} levels."
@@ -26,6 +27,7 @@ _PASTED = {b"```": " Remove the ``` lines.", b"\xc2\xa0": " Replace its no-break
 _ADVICE = {
     "YAML": {**_PASTED, b"\t": " Indent with spaces, not tabs."},
     "JSON": {**_PASTED, b"": " JSON allows no comments and no comma before a closing bracket."},
+    "TOML": _PASTED,
 }
 
 
@@ -47,8 +49,28 @@ def typed(tree: Any) -> Any:
     return float(tree) if _FRACTION.fullmatch(tree) else _WORDS.get(tree.lower(), str(tree))
 
 
+def spelling(key: str) -> str:
+    """A setting's name in lower case, with underscores."""
+    return key.lower().replace("-", "_").replace(" ", "_")
+
+
+def known_fields(
+    tree: dict[str, Any], known: Collection[str], kind: str = "setting"
+) -> dict[str, Any]:
+    """The entries that are not blank, with their keys spelled as in `known`."""
+    fields = {}
+    for key, value in tree.items():
+        if spelling(key) not in known:
+            raise UnknownNameError(unknown_name(kind, key, known))
+        if spelling(key) in fields:
+            raise SetupError(f"{spelling(key)!r} is given twice. Keep one.")
+        fields[spelling(key)] = value
+    blank = (Unquoted, type(None))
+    return {k: v for k, v in fields.items() if not isinstance(v, blank) or typed(v) is not None}
+
+
 def read_tree(file: Path) -> Any:
-    """Parse a file: as JSON if its name ends in .json, or else as YAML."""
+    """Parse a file: as JSON or TOML if its name ends in .json or .toml, or else as YAML."""
     try:
         with file.open("rb") as stream:
             data = stream.read(MAX_BYTES + 1)
@@ -56,9 +78,10 @@ def read_tree(file: Path) -> Any:
         raise SetupError(f"it cannot be read: {getattr(error, 'strerror', error)}.") from error
     if len(data) > MAX_BYTES:
         raise SetupError(f"it is larger than the limit of {MAX_BYTES // 2**20} MiB.")
-    kind = "JSON" if file.suffix.lower() == ".json" else "YAML"
+    formats = {".json": ("JSON", _json), ".toml": ("TOML", _toml)}
+    kind, parse = formats.get(file.suffix.lower(), ("YAML", _yaml))
     try:
-        tree = json.loads(data, object_pairs_hook=_mapping) if kind == "JSON" else _yaml(data)
+        tree = parse(data)
     except RecursionError:
         raise SetupError(_TOO_DEEP) from None
     except SetupError:
@@ -128,6 +151,14 @@ class _Loader(_BASE_LOADER, Composer):
             raise SetupError(_TOO_MANY)
         self.anchors[anchor] = value
         return value
+
+
+def _json(data: bytes) -> Any:
+    return json.loads(data, object_pairs_hook=_mapping)
+
+
+def _toml(data: bytes) -> Any:
+    return tomllib.loads(data.decode("utf-8-sig"))
 
 
 def _yaml(data: bytes) -> Any:

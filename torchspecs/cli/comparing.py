@@ -1,0 +1,84 @@
+"""`torchspecs compare`."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Argument, Option
+
+from torchspecs.cli import arguments as shared, printing
+
+if TYPE_CHECKING:
+    from torchspecs.training.runs.comparison import RunGroup
+
+
+def compare(
+    runs: Annotated[
+        list[Path], Argument(metavar="RUN_OR_FOLDER...", help="Runs, or folders that hold runs.")
+    ],
+    out: Annotated[
+        Path | None, Option(metavar="PICTURE", help="Save the curves, as .png, .svg or .pdf.")
+    ] = None,
+    metric: Annotated[
+        str, Option(metavar="NAME", help="A figure such as makespan, or a column of metrics.csv.")
+    ] = "greedy_return",
+    as_json: shared.Json = False,
+) -> None:
+    """Compare runs in a table and a plot. Runs that differ only in their seed form a group."""
+    from torchspecs.training.runs.comparison import find_groups, find_metric, save_comparison
+
+    groups = find_groups(runs)
+    metric = find_metric(groups, metric)
+    picture = out and save_comparison(groups, metric, out)
+    for run in (run for group in groups for run in group.runs):
+        if not run.curve(metric):
+            printing.complain(f"{run.path} has no {metric}, so it is left out of that column.")
+        elif not run.finished:
+            printing.complain(f"{run.path} is unfinished; its latest values are used.")
+    columns = _columns(groups, metric)
+    if as_json:
+        described = [_described(group, columns) for group in groups]
+        printing.print_json(
+            {"metric": metric, "groups": described, "picture": picture and str(picture)}
+        )
+        return
+    first, *others = (column.removeprefix("greedy/") for column in columns)
+    rows = [["group", "seeds", first, "std", "std error", "frames", "seconds", *others]]
+    printing.print_table(rows + [_row(group, columns) for group in groups])
+    if picture:
+        printing.say(f"Saved {picture}")
+
+
+def _columns(groups: list["RunGroup"], metric: str) -> list[str]:
+    """The chosen metric, then all that the evaluations recorded."""
+    from torchspecs.training.runs.comparison import metrics_of
+
+    evaluated = (name for name in metrics_of(groups) if name.startswith("greedy"))
+    return list(dict.fromkeys([metric, *evaluated]))
+
+
+def _mean(group: "RunGroup", column: str) -> float | None:
+    return final.mean if (final := group.final(column)) else None
+
+
+def _row(group: "RunGroup", columns: list[str]) -> list[str]:
+    first, *others = map(group.final, columns)
+    cells = map(printing.number, first[:3] if first else [None] * 3)
+    cost = f"{_mean(group, 'frames') or 0:,.0f}", f"{_mean(group, 'seconds') or 0:,.1f}"
+    seeds = str(len(first.values) if first else 0)
+    return [group.name, seeds, *cells, *cost, *map(printing.mean_and_spread, others)]
+
+
+def _described(group: "RunGroup", columns: list[str]) -> dict[str, Any]:
+    finals = {column: final._asdict() for column in columns if (final := group.final(column))}
+    empty = dict.fromkeys(["mean", "standard_deviation", "standard_error", "values"])
+    return {
+        "name": group.name,
+        "options": group.settings,
+        "runs": [str(run.path) for run in group.runs],
+        "seeds": [run.seed for run in group.runs],
+        "unfinished": [str(run.path) for run in group.runs if not run.finished],
+        **finals.get(columns[0], empty),
+        "frames": _mean(group, "frames"),
+        "seconds": _mean(group, "seconds"),
+        "metrics": finals,
+    }

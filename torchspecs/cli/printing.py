@@ -1,0 +1,138 @@
+"""What the commands print. Users' names are shown as text, on any terminal."""
+
+import io
+import json
+import math
+import sys
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from rich.cells import cell_len
+from rich.console import Console
+
+from torchspecs._text import printable
+
+_NAME_WIDTH = 18
+
+
+@contextmanager
+def escaping() -> Iterator[None]:
+    """Escape what the terminal cannot encode, and the control characters in warnings."""
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
+    plain = warnings.formatwarning
+    warnings.formatwarning = lambda *parts, **more: _lines(plain(*parts, **more))
+    try:
+        yield
+    finally:
+        warnings.formatwarning = plain
+
+
+def _lines(text: str) -> str:
+    return "\n".join(map(printable, text.split("\n")))
+
+
+def say(line: str) -> None:
+    """Print one line."""
+    print(printable(line))
+
+
+def complain(message: str, error: BaseException | None = None) -> None:
+    """Print to standard error, with the notes on `error`, such as where a run is saved."""
+    print(_lines("\n".join([message, *getattr(error, "__notes__", ())])), file=sys.stderr)
+
+
+def console() -> Console:
+    """A console that reads no markup in users' names."""
+    return Console(markup=False, highlight=False, emoji=False)
+
+
+def scores(result: Any) -> dict[str, Any]:
+    """What an evaluation or a run scored, under the keys of the JSON result."""
+    found = {
+        "mean_return": result.mean_return,
+        "standard_error": result.standard_error,
+        "win_rate": result.win_rate,
+        "figures": result.figures,
+        "return_by_group": result.by_group,
+        "return_by_mission": result.by_mission,
+        "mask_source": result.mask_source,
+        "illegal_actions": result.illegal_actions,
+        "episodes": result.episodes,
+    }
+    optional = ("win_rate", "return_by_mission")
+    return {k: v for k, v in found.items() if k not in optional or v not in (None, {})}
+
+
+def with_flat_figures(result: Mapping[str, Any]) -> dict[str, Any]:
+    """The result with each figure at the top level too, unless its name is taken there."""
+    return {**result, **{k: v for k, v in result["figures"].items() if k not in result}}
+
+
+def print_result(result: Mapping[str, Any], *, as_json: bool) -> None:
+    """Print `scores` and whatever was added to them: one per line, or as JSON."""
+    if as_json:
+        print_json(with_flat_figures(result))
+        return
+    shown = dict(result)
+    shown["figures"] = {k: v for k, v in result["figures"].items() if k != "win_rate"}
+    if len(result["return_by_group"]) < 2:
+        del shown["return_by_group"]
+    if result["mask_source"] is None:  # Nothing could have counted as illegal.
+        shown["mask_source"] = "no mask"
+        del shown["illegal_actions"]
+    for key, value in shown.items():
+        print_entry(key, value)
+
+
+def print_entry(key: str, value: Any) -> None:
+    """Print a value beside its key, or a dict below it."""
+    name = key.replace("_", " ")
+    if not isinstance(value, Mapping):
+        say(f"{name:<{_NAME_WIDTH}} {number(value)}")
+    elif value:
+        say(name)
+        for inner, each in value.items():
+            say(f"  {_padded(printable(inner), _NAME_WIDTH - 2)} {number(each)}")
+
+
+def number(value: Any) -> str:
+    """A float to three decimals, or to three digits if those would hide it; "-" for None."""
+    if not isinstance(value, float):
+        return "-" if value is None else str(value)
+    return f"{value:.3g}" if 0 < abs(value) < 0.01 or abs(value) >= 1e12 else f"{value:.3f}"
+
+
+def mean_and_spread(spread: Sequence[Any] | None) -> str:
+    """A mean, with its standard deviation if it has one."""
+    mean, deviation = spread[:2] if spread else (None, None)
+    return number(mean) if deviation is None else f"{number(mean)} +/- {number(deviation)}"
+
+
+def print_json(result: Any) -> None:
+    """Print one line of strict JSON, in which NaN and the infinities are null."""
+    print(json.dumps(_finite(result)))
+
+
+def _finite(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def print_table(rows: Sequence[Sequence[str]]) -> None:
+    """Print names, then right-aligned columns. Rich's tables would cut numbers to fit a line."""
+    cells = [list(map(printable, row)) for row in rows]
+    first, *widths = (max(map(cell_len, column)) for column in zip(*cells, strict=True))
+    for name, *others in cells:
+        right = (" " * (w - cell_len(cell)) + cell for cell, w in zip(others, widths, strict=True))
+        print("  ".join([_padded(name, first), *right]).rstrip())
+
+
+def _padded(text: str, width: int) -> str:
+    return text + " " * (width - cell_len(text))

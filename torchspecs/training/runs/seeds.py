@@ -1,0 +1,117 @@
+"""One experiment with several seeds: a folder that holds one run per seed."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from torchspecs.diagnostics.columns import GREEDY
+from torchspecs.errors import RunError, SetupError, listed
+from torchspecs.training.algorithms.registry import ALGORITHMS
+from torchspecs.training.options import Options
+from torchspecs.training.runs.comparison import RETURN, differing, settings_of
+from torchspecs.training.runs.folder import RunFolder
+
+
+def seeds_in(out: Path) -> list[int]:
+    """The seeds that have a run below `out`."""
+    names = (file.parent.name.removeprefix("seed-") for file in out.glob("seed-*/checkpoint.pt"))
+    return sorted(int(name) for name in names if name.isdecimal())
+
+
+def plan_seeds(
+    out: Path, seeds: Sequence[int], arguments: Mapping[str, Any]
+) -> list[dict[str, Any]]:
+    """`train`'s arguments for each seed. Whatever would stop a later seed is raised now."""
+    for seed in seeds:
+        Options.of({"seed": seed})
+    if RunFolder(out).checkpoint.exists():
+        raise RunError(
+            f"{out} is a single run, and --seeds writes one run per seed below --out. Choose"
+            " another folder."
+        )
+    plans = {seed: {**arguments, "seed": seed, "out": out / f"seed-{seed}"} for seed in seeds}
+    for folder in (RunFolder(plan["out"]) for plan in plans.values()):
+        with folder.claimed():  # Raises if it cannot be written, or a run is training in it.
+            if not (arguments.get("resume") or arguments.get("overwrite")):
+                folder.refuse_to_overwrite()
+    if not arguments.get("resume"):
+        return list(plans.values())
+    if arguments.get("overwrite"):
+        raise SetupError("--resume continues the runs, and --overwrite replaces them. Give one.")
+    started = seeds_in(out)
+    shared = _shared_options(out, [s for s in started if s in plans] or started, arguments)
+    for seed in plans.keys() - {*started}:
+        RunFolder(plans[seed]["out"]).refuse_to_overwrite()
+        # A seed that has not begun joins the others, though their flags were not repeated.
+        env_kwargs = shared.get("env_kwargs", {}) | arguments.get("env_kwargs", {})
+        plans[seed] = {**shared, **plans[seed], "env_kwargs": env_kwargs, "resume": False}
+    return list(plans.values())
+
+
+def _shared_options(out: Path, seeds: list[int], arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """The stored options of these seeds, which must agree where `arguments` do not replace them."""
+    if not seeds:
+        raise RunError(
+            f"there is no run to resume below {out}. Give the --out that --seeds wrote to, or leave"
+            " --resume out."
+        )
+    contents = [RunFolder(out / f"seed-{seed}").read() for seed in seeds]
+    settings = list(map(settings_of, contents))
+    replaced = arguments.keys() - {"task", "algorithm"}
+    replaced |= {f"env_kwargs.{name}" for name in arguments.get("env_kwargs", {})}
+    if clashes := [name for name in differing(settings) if name not in replaced]:
+        found = {seed: each.get(clashes[0]) for seed, each in zip(seeds, settings, strict=True)}
+        raise RunError(
+            f"the runs below {out} are not one experiment: they differ in {listed(clashes, 6)}. By"
+            f" seed, {clashes[0]} is {found!r:.200}. Resume only seeds that agree, or start again"
+            " with --overwrite."
+        )
+    return _as_arguments(contents[0], arguments)
+
+
+def _as_arguments(content: Mapping[str, Any], arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """The arguments that start a run like this one."""
+    options, eval_env = content["options"], content.get("eval_env")
+    # Given outright, the options of other algorithms would draw a warning.
+    unread = {name for kind in ALGORITHMS.values() for name in kind.own_options}
+    unread -= {*ALGORITHMS[options["algorithm"]].own_options}
+    if eval_env and "eval_env" not in arguments and (eval_env is True or ":" in eval_env):
+        raise RunError(
+            "these runs were evaluated on an env of your own, and opening a run never imports code"
+            " that it names. Give --eval-env again."
+        )
+    return {k: v for k, v in options.items() if k not in unread} | {"eval_env": eval_env or None}
+
+
+def finished_result(plan: Mapping[str, Any]) -> dict[str, Any] | None:
+    """The stored scores of a seed that has ended and is asked for nothing new; otherwise None.
+
+    Resuming it would train on past a target that it met, and so favour the earlier seeds.
+    """
+    if not plan.get("resume"):
+        return None
+    content = (folder := RunFolder(plan["out"])).read()
+    stored, history = content["options"], folder.history(content)
+    given = {f.name: plan[f.name] for f in dataclasses.fields(Options) if f.name in plan}
+    given["env_kwargs"] = stored["env_kwargs"] | given.get("env_kwargs", {})
+    asked = dataclasses.asdict(Options.of(given))
+    if not history or RETURN not in (last := history[-1]):
+        return None
+    is_same = all(asked[name] == stored.get(name) for name in given)
+    is_same &= all(plan[key] == content.get(key) for key in ("task", "eval_env") if key in plan)
+    met = stored["target_return"] is not None and last[RETURN] >= stored["target_return"]
+    if not is_same or not (met or last["frames"] >= stored["frames"]):
+        return None
+    groups = _below(f"{RETURN}/", last)
+    return {
+        "mean_return": last[RETURN],
+        "figures": _below(GREEDY, last),
+        **({"return_by_group": groups} if groups else {}),
+        "mask_source": content["specs"].get("mask_source"),
+        **{name: content["progress"][name] for name in ("illegal_actions", "frames", "seconds")},
+    }
+
+
+def _below(prefix: str, row: Mapping[str, float]) -> dict[str, float]:
+    return {name.removeprefix(prefix): v for name, v in row.items() if name.startswith(prefix)}
