@@ -8,7 +8,7 @@ from itertools import accumulate
 from typing import Any
 
 import numpy as np
-from torch import Tensor
+from torch import Tensor, bfloat16
 
 from torchspecs.actions.parts import ActionPart
 
@@ -22,7 +22,7 @@ class MisfitError(Exception):
 def numbers(value: Any) -> np.ndarray | None:
     """`value` as an array of numbers or bools; None if it is ragged, or holds anything else."""
     if isinstance(value, Tensor):
-        return value.numpy(force=True)
+        return (value.float() if value.dtype == bfloat16 else value).numpy(force=True)
     if isinstance(value, np.ndarray) and value.dtype == object:
         value = value.tolist()
     try:

@@ -17,6 +17,9 @@ from torchspecs.envs.masks.request import Found, MaskRequest
 from torchspecs.envs.registry import simulation_of
 from torchspecs.envs.simulation import Simulation
 
+# Sources in which True means forbidden, and that no `mask_form` describes: Unity's.
+_INVERTED_BY_ADAPTERS = ("DecisionSteps.action_mask",)
+
 
 class NativeForm(NamedTuple):
     """What `policy.act` needs beyond the specs. Policies and runs keep it.
@@ -63,7 +66,8 @@ class NativeForm(NamedTuple):
         if found is not None and request.mask is False:
             form = form._replace(source=None, form=None, layout=None, set_aside=True)
         elif found is not None:
-            form = form._replace(source=found.source)
+            inverted = found.source in _INVERTED_BY_ADAPTERS
+            form = form._replace(source=found.source, form="forbidden" if inverted else form.form)
         masking = [rule for rule in rules if not isinstance(rule, Dependent | Bounds)]
         return form._replace(
             rules=(*form.rules, *(rule.name for rule in masking)),

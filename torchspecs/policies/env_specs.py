@@ -66,8 +66,12 @@ def mission_numbers(env: EnvBase) -> Mapping[str, tuple[int, int]]:
         return env.missions
     numbers: dict[str, tuple[int, int]] = {}
     for layer in (one for one in layers(env) if isinstance(one, MissionEnv)):
-        for scenario in range(len(layer.scenarios)):
-            with suppress(UnknownNameError):  # Which ends the scenario's missions.
+        for place, scenario in enumerate(layer.scenarios):
+            prefix = f"{scenario.name}/" if len(layer.scenarios) > 1 else ""
+            if not callable(scenario.missions):
+                numbers |= {prefix + name: (i, place) for i, name in enumerate(scenario.missions)}
+                continue
+            with suppress(UnknownNameError):  # Which ends a generated scenario's missions.
                 for mission in count():
-                    numbers[layer.mission_name(mission, scenario)] = mission, scenario
+                    numbers[layer.mission_name(mission, place)] = mission, place
     return numbers

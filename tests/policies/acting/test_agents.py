@@ -8,7 +8,7 @@ from tensordict import TensorDict
 
 import torchspecs as ts
 from tests.envs.zoo_toys import ParallelRunners
-from tests.policies.acting.sims import greedily, opinionated, prefers
+from tests.policies.acting.sims import Sampler, greedily, opinionated, prefers
 from torchspecs.actions.groups import groups_of
 from torchspecs.networks.mlp import DefaultNetwork
 from torchspecs.networks.per_agent import PerAgentNetwork
@@ -151,3 +151,15 @@ def test_a_mission_is_given_by_name_or_by_number(team):
         policy.act(seen)
     with pytest.raises(ts.UnknownNameError, match="Did you mean 'east'"):
         policy.act(seen, mission="eats")
+
+
+def test_a_missions_name_also_gives_its_scenario():
+    scenarios = [ts.Scenario("day", {"a": 0, "b": 1}), ts.Scenario("night", lambda random: [5, 6])]
+    env = ts.with_missions(
+        ts.with_mask(Sampler(masked=False)), scenarios=scenarios, apply=lambda *_: None
+    )
+    policy = ts.MaskedPolicy(
+        env, mask_hook=lambda td: torch.arange(5) == 2 * td["scenario"] + td["mission"]
+    )
+    names = ["day/a", "day/b", "night/0", "night/1"]
+    assert policy.act(np.zeros((4, 3)), mission=names).tolist() == [0, 1, 2, 3]

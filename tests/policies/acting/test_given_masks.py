@@ -10,6 +10,8 @@ from tests.envs.zoo_toys import ParallelRunners
 from tests.masking.offers import Cells, Fixed, Offer, as_indices, as_int8
 from tests.policies.acting.sims import Sampler, assert_same, prefers
 from tests.toys import Bandit, Ring, ring_mask, ring_rule
+from torchspecs.envs.gym.adapter import GymBatch
+from torchspecs.envs.unity.adapter import Unity
 from torchspecs.training.runs.spec_records import env_from_record, record_specs
 
 SEEN = [0.0]
@@ -88,6 +90,20 @@ def test_gymnasiums_tuples_work_alone_and_in_a_batch():
         tuple(map(np.stack, zip(mask, other, strict=True))),
     ):
         assert policy.act([SEEN] * 2, batch).tolist() == [[0, 1], [1, 0]]
+
+
+def test_unitys_masks_mark_what_is_forbidden_and_come_by_branch():
+    adapter = GymBatch([Fixed(spaces.MultiDiscrete([2, 2]))])
+    adapter.mask_source = Unity.mask_source
+    adapter.root.add_mask()
+    policy = prefers(stored(ts.with_mask(adapter)), 0, 1, 0, 1)
+    forbidden = [np.array([[0, 1], [0, 1], [1, 0]], bool), np.array([[1, 0], [0, 1], [0, 0]], bool)]
+    assert policy.act([SEEN] * 3, forbidden).tolist() == [[0, 1], [0, 0], [1, 1]]
+    assert policy.act(SEEN, [branch[0] for branch in forbidden]).tolist() == [0, 1]
+    two = [branch[:2] for branch in forbidden]
+    with pytest.raises(ts.MaskShapeError, match="one per row or one per branch"):
+        policy.act([SEEN] * 2, two)
+    assert policy.act([SEEN] * 2, tuple(two)).tolist() == [[0, 1], [0, 0]]
 
 
 UNEQUAL = ~np.eye(3, dtype=bool)

@@ -140,7 +140,7 @@ def test_a_bad_observation_is_named(policy, change, message):
 
 def test_the_whole_result_of_reset_is_recognised():
     simulator = Sampler(masked=False)
-    with pytest.raises(ts.SpecError, match=r"\(observation, info\) of reset"):
+    with pytest.raises(ts.SpecError, match="pass its first item"):
         ts.MaskedPolicy(ts.with_mask(simulator)).act(simulator.reset())
 
 
@@ -223,3 +223,20 @@ def test_a_q_policy_explores_by_its_epsilon():
     draws = policy.act(np.zeros((800, 3)), np.tile([0, 1, 1, 0, 0], (800, 1)), greedy=False)
     assert set(draws) == {1, 2}
     assert (draws == 2).mean() == pytest.approx(0.2, abs=0.05)
+
+
+def test_a_tuple_may_come_as_a_list_or_an_array_but_not_with_another_length():
+    policy = opinionated(ts.MaskedPolicy(ts.make("gym/Blackjack-v1")))
+    hands = [(total, card, card % 2) for total in range(12, 22) for card in (1, 4, 9)]
+    expected = policy.act(hands).tolist()
+    assert set(expected) == {0, 1}
+    for convert in (tuple, list, np.array):
+        assert [policy.act(convert(hand)) for hand in hands] == expected
+    with pytest.raises(ts.SpecError, match="4 items; expected a tuple of 3"):
+        policy.act((14, 3, 0, 1))
+
+
+@pytest.mark.parametrize("kind", [ts.MaskedPolicy, ts.MaskedQPolicy])
+def test_an_infinite_observation_that_spoils_the_scores_is_named(kind):
+    with pytest.raises(ts.SpecError, match="'observation' holds inf"):
+        kind(ts.with_mask(Sampler())).act([np.inf, -np.inf, 1e300], [1] * 5)

@@ -43,6 +43,23 @@ def test_the_value_is_in_the_units_of_the_rewards(tmp_path):
     assert policy.value([[0], [1], [2]]).tolist() == pytest.approx([1.75, 1.5, 1], abs=0.1)
 
 
+@pytest.mark.parametrize("algorithm", ["dqn", "sac"])
+def test_a_value_from_q_values_is_over_the_allowed_actions(algorithm, tmp_path):
+    ts.train(Ring(), algorithm=algorithm, out=tmp_path, **QUICK)
+    policy = ts.load(tmp_path)
+    each = np.array([policy.value([2], mask) for mask in np.eye(4)])
+    td, actor = (
+        ts.with_mask(Ring()).reset().set("observation", torch.tensor([2.0])),
+        actor_of(policy),
+    )
+    assert policy.value([2], [1, 1, 0, 0]) == pytest.approx(actor.critic(actor, td).item())
+    assert len(set(each)) == 4
+    if algorithm == "dqn":
+        assert policy.value([2], False) == each.max()
+    with pytest.raises(ts.SetupError, match="trained under the env's mask"):
+        policy.value([2])
+
+
 def test_value_says_where_a_critic_comes_from(tmp_path):
     with pytest.raises(ts.SetupError, match=r"ts\.train or ts\.load"):
         ts.MaskedPolicy(ts.with_mask(Ring())).value([0])
@@ -114,7 +131,7 @@ def test_a_saved_policy_of_the_first_release_takes_raw_images():
 
 
 def test_a_run_of_the_first_release_asks_for_the_mask_that_it_may_have_had():
-    with pytest.raises(ts.SetupError, match="act got none"):
+    with pytest.raises(ts.SetupError, match="and got none"):
         ts.load(OLD / "runs" / "taxi").act(3)
     content = RunFolder(OLD / "runs" / "own_code").read()
     policy = ts.MaskedPolicy(env_from_record(content["specs"], content["needs"]))

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from numbers import Integral
 from typing import Any
 
@@ -10,7 +11,7 @@ from tensordict import NestedKey
 from torchspecs.actions.groups import pick_group
 from torchspecs.errors import SetupError, UnknownNameError, unknown_name
 from torchspecs.policies.acting.entries import Shape
-from torchspecs.policies.acting.player import Chooser, player_of
+from torchspecs.policies.acting.player import Chooser, LimitsNeededError, player_of
 from torchspecs.policies.acting.rows import Given, Rows, joined
 from torchspecs.policies.actor import Actor
 
@@ -29,7 +30,7 @@ def act(
     greedy: bool,
 ) -> Any:
     """`policy.act`."""
-    if greedy not in (True, False):
+    if getattr(greedy, "ndim", 0) or greedy not in (True, False):
         raise SetupError(f"greedy is {greedy!r:.60}; expected True or False.")
 
     def read(actor: Actor, own: Given, seat: int | None) -> Rows:
@@ -47,14 +48,23 @@ def act(
 
 
 def value(actors: Actors, given: Given, group: NestedKey | None, agent: Any) -> Any:
-    """`policy.value`."""
+    """`policy.value`. A mask is read only for a critic that asks for it."""
+    with suppress(LimitsNeededError):
+        return _value(actors, given, group, agent, limits=False)
+    return _value(actors, given, group, agent, limits=True)
 
+
+def _value(
+    actors: Actors, given: Given, group: NestedKey | None, agent: Any, *, limits: bool
+) -> Any:
     def read(actor: Actor, own: Given, seat: int | None) -> Rows:
         player = player_of(actor)
-        return player.reader.read(own, seat, player.value_keys(actor), others=player.has_functions)
+        keys = player.value_keys(actor, limits=limits)
+        return player.reader.read(own, seat, keys, others=limits and player.has_functions)
 
     def answer(actor: Actor, rows: Rows) -> Answer:
-        values = player_of(actor).value(actor, rows, given)
+        player = player_of(actor)
+        values = player.value(actor.critic, rows, given, player.value_keys(actor, limits=limits))
         return lambda some, shape: values[some].reshape(shape) if shape else values[some].item()
 
     return _asked(actors, given, group, agent, read, answer)

@@ -30,8 +30,8 @@ def find(value: Any, path: Sequence[str]) -> Any:
         elif is_list_of_records(value):
             rows = [find(row, path[depth:]) for row in value]
             return None if any(row is None for row in rows) else rows
-        elif isinstance(value, list) and step.isdigit() and int(step) < len(value):
-            value = value[int(step)]
+        elif step.isdigit() and (isinstance(value, list) or getattr(value, "ndim", 0) == 1):
+            value = value[int(step)] if int(step) < len(value) else None
         else:
             return None
     return value
@@ -52,11 +52,11 @@ def as_numbers(value: Any, name: str) -> ndarray:
     except (TypeError, ValueError):
         array = None
     if array is None or array.dtype.kind not in "biuf":
-        is_pair = isinstance(value, tuple) and len(value) == 2 and isinstance(value[1], Mapping)
-        advice = " This looks like the (observation, info) of reset(): pass the first." * is_pair
+        has_info = isinstance(value, tuple) and len(value) > 1 and isinstance(value[-1], Mapping)
+        advice = " This looks like all that reset(), step() or last() gave: pass its first item."
         raise SpecError(
             f"the observation {name!r} is {value!r:.80}; expected numbers, in rows of equal"
-            f" length.{advice}"
+            f" length.{advice * has_info}"
         )
     return array
 

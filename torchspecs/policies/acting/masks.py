@@ -94,8 +94,8 @@ class GivenMasks:
             )
         source = f", {native.source}" if native.source else ""
         return SetupError(
-            f"this policy was trained under the env's mask{source}, and act got none. Pass it:"
-            f" act(observation, mask). {_OPT_OUT}"
+            f"this policy was trained under the env's mask{source}, and got none. Pass it"
+            f" after the observation, as in act(observation, mask). {_OPT_OUT}"
         )
 
     def _require_polarity(self, masks: list[ndarray]) -> None:
@@ -117,10 +117,24 @@ class GivenMasks:
                 allowed, sure = array.astype(bool), layout or form or self._named_mask
                 if array.dtype == bool or (sure and all_true(allowed == array)):
                     return (~allowed if form == "forbidden" else allowed).reshape(-1, size)
+        if leading and layout is None and self._is_by_branch(value, leading, name):
+            value = np.concatenate([numbers(each) for each in value], -1)
         rows = [self._one(row, asked, layout, name) for row in _split(value, leading, name)]
         if len({row.shape for row in rows}) > 1:
             raise MaskShapeError(f"{name} is a joint mask in some rows only. Use one form for all.")
         return np.stack(rows) if rows else np.zeros((0, size), bool)
+
+    def _is_by_branch(self, value: Any, leading: Shape, name: str) -> bool:
+        """Whether this is a list with a batch of masks for each branch, as Unity gives."""
+        expected = [(*leading, size) for size in self._group.branches]
+        if not isinstance(value, list) or [getattr(v, "shape", None) for v in value] != expected:
+            return False
+        if len(value) == leading[0] > 1 and len(set(expected)) == 1:
+            raise MaskShapeError(
+                f"{name} is a list of {len(value)} arrays, which may be one per row or one per"
+                " branch. Pass the branches as a tuple, or the rows as one array."
+            )
+        return True
 
     def _one(self, value: Any, asked: str | None, layout: Layout | None, name: str) -> ndarray:
         if value is None:

@@ -73,6 +73,8 @@ class ObservationReader:
         seen = [key for key in actor.net.in_keys if self._paths.get(key, ("info",))[0] != "info"]
         seen = [key for key in seen if self._paths[key][0] not in BOOKKEEPING]
         observed = [key for key in seen if not getattr(self.own[key], "is_rendered", False)] or seen
+        steps = {path[1] for path in self._paths.values() if path[0] == "observation" and path[1:]}
+        self._tuple_size = len(steps) if all(map(str.isdigit, steps)) else 0
         # What an observation with no name stands for.
         self._sole = observed[0] if len(observed) == 1 else None
 
@@ -83,6 +85,8 @@ class ObservationReader:
 
         With `others`, also of each other entry that the observation has.
         """
+        if self._tuple_size and isinstance(observation, tuple | list | ndarray):
+            self._check_length(observation)
         arrays: Arrays = {}
         shapes: dict[NestedKey, Shape] = {}
         missions = {} if mission is None else self._mission_entries(mission)
@@ -95,6 +99,19 @@ class ObservationReader:
         if len(distinct := set(shapes.values())) == 1:
             return arrays, distinct.pop()
         return self._aligned(arrays, shapes)
+
+    def _check_length(self, observation: Any) -> None:
+        is_batch = isinstance(observation, list) and is_list_of_records(observation)
+        for one in observation if is_batch else [observation]:
+            if (
+                getattr(one, "ndim", 1)
+                and not isinstance(one, Mapping)
+                and len(one) != self._tuple_size
+            ):
+                raise SpecError(
+                    f"the observation has {len(one)} items; expected a tuple of {self._tuple_size}."
+                    " For a batch, pass a tuple of arrays or a list of tuples."
+                )
 
     def _find(self, observation: Any, key: NestedKey) -> Any:
         path = self._paths[self._raw.get(key, key)]

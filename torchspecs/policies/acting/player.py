@@ -3,8 +3,9 @@
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from copy import copy
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -18,8 +19,9 @@ from torchspecs._compat.torch_modules import Fingerprint
 from torchspecs.actions.groups import as_path
 from torchspecs.actions.limits import read_limits
 from torchspecs.distributions.fast.gumbel import gumbel_chooser, gumbel_noise
-from torchspecs.errors import SetupError
+from torchspecs.errors import SetupError, SpecError
 from torchspecs.networks.dense import DenseNet
+from torchspecs.observations.selection import dotted
 from torchspecs.policies.acting.actions import ActionWriter
 from torchspecs.policies.acting.company import require_independence, unnamed_agent
 from torchspecs.policies.acting.rows import Given, RowReader, Rows
@@ -87,7 +89,15 @@ class Player:
         scores = dense.forward([arrays[key] for key in actor.net.in_keys])
         noise = None if greedy else gumbel_noise((chooser.size,))
         chosen = chooser.choose(scores, arrays[group.mask_key], noise)
-        return chosen and chosen[0].reshape(count, -1)
+        if chosen is not None:
+            return chosen[0].reshape(count, -1)
+        for key in actor.net.in_keys if np.isnan(scores).any() else ():
+            if np.isinf(arrays[key]).any():
+                raise SpecError(
+                    f"the observation {dotted(key)!r} holds inf, and the net makes NaN of it. Give"
+                    " finite numbers that fit the observation's dtype."
+                )
+        return None
 
     def _act_in_scene(
         self, chooser: Chooser, rows: Rows, given: Given, *, greedy: bool
@@ -133,7 +143,7 @@ class Player:
             return run(td)
         return [each[(0,) * (dims - 1)] for each in run(td[(None,) * (dims - 1)])]
 
-    def value_keys(self, actor: Actor) -> list[Any]:
+    def value_keys(self, actor: Actor, *, limits: bool) -> list[Any]:
         """What `value` needs. An observation says how many rows there are, so there is one."""
         if actor.critic is None:
             raise SetupError(
@@ -141,20 +151,32 @@ class Player:
                 " run had a critic of your own, pass it again: ts.load(run, critic=...)."
             )
         keys, own = list(actor.critic.in_keys), self.reader.observations.own
-        return keys if own.keys() & keys else [*keys, *(k for k in actor.net.in_keys if k in own)]
+        keys += [] if own.keys() & keys else [key for key in actor.net.in_keys if key in own]
+        return [*keys, actor.group.mask_key] if limits else keys
 
-    def value(self, actor: Actor, rows: Rows, given: Given) -> ndarray:
+    def value(self, critic: Any, rows: Rows, given: Given, keys: list[Any]) -> ndarray:
         """The critic's values, as `[rows]`."""
         if 0 in rows.leading:
             return np.zeros(0, np.float32)
-        critic: Any = actor.critic
+        actor = self._actor
+        if actor.group.mask_key not in keys:
+            actor = copy(actor)
+            vars(actor)["limits_from_env"] = _ask_for_limits
         with torch.no_grad(), _naming_missing_entries(actor):
-            scene = self._scene(actor, rows, given, self.value_keys(actor))
+            scene = self._scene(actor, rows, given, keys)
             outputs = partial(self._by_env, actor, lambda td: [critic(actor, td)])
             if scene.is_partial:
                 named = bool(rows.seats)
                 require_independence(scene, actor.group, outputs, "the critic", named=named)
             return scene.given_rows(*outputs(scene.tensordict())).flatten().numpy(force=True)
+
+
+class LimitsNeededError(Exception):
+    """The critic values the allowed actions, so `value` has to read the mask as well."""
+
+
+def _ask_for_limits(td: TensorDictBase) -> NoReturn:
+    raise LimitsNeededError
 
 
 def _scores_and_masks(actor: Actor, td: TensorDictBase) -> list[Tensor]:

@@ -69,7 +69,8 @@ class RowReader:
         if group.mask_key in needed:
             masks = self._masks.read(observation, given.mask, given.mask_form, leading)
             arrays.update(zip(group.limit_keys, masks, strict=False))
-        if group.bounds_key in needed and (self._needs_bounds or given.bounds is not None):
+        is_bounded = given.bounds is not None and given.bounds is not False
+        if group.bounds_key in needed and (self._needs_bounds or is_bounded):
             arrays[group.bounds_key] = self._bounds(given.bounds, leading)
         agents, envs = group.agent_shape, len(leading) - len(group.agent_shape)
         if seat is None and leading[max(envs, 0) :] == agents:
