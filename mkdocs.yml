@@ -30,6 +30,7 @@ nav:
       - Using a trained policy: acting.md
       - Run folders: runs.md
       - Experiments: experiments.md
+      - Evaluation: evaluation.md
       - Algorithms: algorithms.md
       - Action spaces: action-spaces.md
       - Distributions: distributions.md

@@ -26,12 +26,12 @@ def run(tmp_path_factory):
 def returns(run, missions):
     file = run / "other.json"
     file.write_text(json.dumps(missions))
-    return Playback(run, None, missions=file).evaluate(24, 0).return_by_mission
+    return Playback(run, None, missions=file).evaluate(24, 0).by_mission
 
 
 @pytest.mark.parametrize("names", [["east", "west", "middle"], ["east"]])
 def test_a_mission_earns_the_same_wherever_it_stands_in_the_file(run, names):
-    expected = Playback(run, None).evaluate(24, 0).return_by_mission
+    expected = Playback(run, None).evaluate(24, 0).by_mission
     found = returns(run, {name: MISSIONS[name] for name in names})
     assert found == pytest.approx({name: expected[name] for name in names})
 

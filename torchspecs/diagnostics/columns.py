@@ -4,7 +4,7 @@ from collections.abc import Container
 
 OWN_COLUMNS = {
     *("frames", "seconds", "train_return", "greedy_return", "allowed_share", "illegal_actions"),
-    *("entropy", "kl", "lr", "loss", "epsilon", "alpha"),
+    *("entropy", "kl", "lr", "loss", "epsilon", "replay_frames", "replay_mb"),
 }
 GREEDY, RENAMED = "greedy/", "info/"
 _OWN_PREFIXES = ("train_return/", "greedy_return/", GREEDY)

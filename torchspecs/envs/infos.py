@@ -54,17 +54,13 @@ class InfoReader:
             self._pass_on(env, agent, dict(_figures(info, "", 0)))
 
     def ended_in_batch(self, envs: Sequence[int], done: np.ndarray, infos: Any) -> None:
-        """Take the infos of `envs` as one dict of arrays, or as a list, where they are `done`."""
+        """Take the infos of `envs` as one dict of arrays, where they are `done`."""
         if not (rows := np.flatnonzero(done).tolist()):
-            return
-        if isinstance(infos, list):
-            for row in rows:
-                self.ended(int(envs[row]), infos[row])
             return
         if columns := list(_columns(infos, len(envs), "", 0)):
             for row in rows:
                 info = {name: values[row] for name, values, given in columns if given[row]}
-                self.ended(int(envs[row]), info)
+                self.ended(envs[row], info)
 
     def _pass_on(self, env: int, agent: Agent | None, figures: dict[str, float]) -> None:
         if figures:

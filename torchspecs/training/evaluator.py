@@ -19,6 +19,7 @@ from torchspecs._arguments import checked_seed, short_seed, whole_number
 from torchspecs._random import random_states_kept
 from torchspecs.errors import SetupError
 from torchspecs.policies.base import PolicyBase, mask_source
+from torchspecs.tasks.registry import as_task
 from torchspecs.training import evaluation
 from torchspecs.training.animation import save_gif
 from torchspecs.training.mission_numbers import with_trained_numbers
@@ -65,12 +66,15 @@ def evaluate(
     device = _device(policy, task_or_env)
     with _isolated(policy), ExitStack() as stack:
         _seed_generators(seed)
-        recipe = recipe_for(policy, task_or_env, str(device))
-        task, num_envs = recipe.task, min(episodes, recipe.options.num_envs)
-        env, player = _opened(stack, recipe, policy, num_envs, seed)
+        task_id, task = as_task(task_or_env)
+        recipe = recipe_for(policy, task_id, task or task_or_env, str(device))
+        env = _opened(stack, recipe, min(episodes, recipe.options.num_envs), seed)
+        if isinstance(policy, PolicyBase):
+            check_policy_fits(policy, env, task_id)
+        player = _player(policy, recipe, env)
         if gif is not None:  # First, so that an env that cannot render is found out at once.
-            shown = _opened(stack, recipe, policy, 1, seed, **task.render_kwargs) if task else None
-            save_gif(*(shown or (env, player)), gif, greedy=greedy)
+            shown = _opened(stack, recipe, 1, seed, **task.render_kwargs) if task else env
+            save_gif(shown, player, gif, greedy=greedy)
         if seed is not None:
             env.set_seed(seed)
         _seed_generators(seed)
@@ -135,19 +139,22 @@ def _seed_generators(seed: int | None) -> None:
 
 
 def _opened(
-    stack: ExitStack, recipe: EnvRecipe, policy: Any, num_envs: int, seed: int | None, **kwargs: Any
-) -> tuple[EnvBase, Policy]:
-    """An env from `recipe`, and the policy as it plays there."""
+    stack: ExitStack, recipe: EnvRecipe, num_envs: int, seed: int | None, **kwargs: Any
+) -> EnvBase:
+    """An env from `recipe`, which `stack` closes unless it is the caller's."""
     env = recipe.build(num_envs, seed, **kwargs)
     if recipe.task:
         stack.callback(env.close, raise_if_closed=False)
+    return env
+
+
+def _player(policy: Any, recipe: EnvRecipe, env: EnvBase) -> Policy:
     if not isinstance(policy, PolicyBase):
-        return env, _writing_in_place(policy)
-    check_policy_fits(policy, env)
+        return _writing_in_place(policy)
     trained = remembered(policy)["options"].get("missions")
     if trained and not recipe.options.missions:  # The env came with missions of its own.
-        return env, with_trained_numbers(policy, env, trained)
-    return env, policy
+        return with_trained_numbers(policy, env, trained)
+    return policy
 
 
 def _writing_in_place(policy: Any) -> Policy:

@@ -1,8 +1,8 @@
 """What a trained policy remembers of its env, and how another env is set up and checked for it."""
 
-import dataclasses
 import inspect
 import re
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
@@ -19,7 +19,6 @@ from torchspecs.networks.inputs import category_sizes
 from torchspecs.observations.selection import MISSIONS, dotted, offered_keys, one_spec, selection_of
 from torchspecs.policies.actor import Actor
 from torchspecs.policies.base import PolicyBase, actors_of, hooked_groups
-from torchspecs.tasks.registry import as_task
 from torchspecs.tasks.task import Task
 from torchspecs.training.evaluation import has_missions
 from torchspecs.training.options import SELECTION, Options
@@ -33,27 +32,35 @@ _ATTRIBUTE = "_trained_on"
 
 
 def remember_env_options(
-    policy: PolicyBase, options: Options, task_id: str | None, mask_source: str | None
+    policy: PolicyBase,
+    options: Options,
+    task_id: str | None,
+    mask_source: str | None,
+    needs: Iterable[str] = (),
 ) -> None:
-    """Note on a run's policy how its env was built, in built-in types that any version loads."""
+    """Note on a run's policy how its env was built, in built-in types that any version loads.
+
+    `needs` names the user's code that the run had, such as "rule".
+    """
     kept = {name: getattr(options, name) for name in _OF_THE_ENV}
-    setattr(policy, _ATTRIBUTE, {"options": kept, "task": task_id, "mask_source": mask_source})
+    note = {"options": kept, "task": task_id, "mask_source": mask_source, "needs": list(needs)}
+    setattr(policy, _ATTRIBUTE, note)
 
 
 def remembered(policy: Any) -> dict[str, Any]:
     """What `remember_env_options` noted; for any other policy, nothing."""
-    nothing: dict[str, Any] = {"options": {}, "task": None, "mask_source": None}
+    nothing: dict[str, Any] = {"options": {}, "task": None, "mask_source": None, "needs": []}
     return vars(policy).get(_ATTRIBUTE, nothing) if isinstance(policy, PolicyBase) else nothing
 
 
-def recipe_for(policy: Any, task_or_env: Any, device: str) -> EnvRecipe:
+def recipe_for(policy: Any, task_id: str | None, source: Any, device: str) -> EnvRecipe:
     """The recipe that adds what the policy was trained with, less what an env already has."""
-    memory, (task_id, task) = remembered(policy), as_task(task_or_env)
+    memory, task = remembered(policy), source if isinstance(source, Task) else None
     options = dict(memory["options"])
     arguments = options.pop("env_kwargs", {})
     if task and task_id == memory["task"]:
         options["env_kwargs"] = arguments if task_id else _taken_by(task, arguments)
-    if isinstance(env := task_or_env, EnvBase):
+    if isinstance(env := source, EnvBase):
         present = [
             *(MASK_OPTIONS if is_masked(env) else ()),
             *(SELECTION if any(selection_of(env)) else ()),
@@ -65,8 +72,7 @@ def recipe_for(policy: Any, task_or_env: Any, device: str) -> EnvRecipe:
     chosen = Options.of(usual, options, {"device": device})
     is_ours = isinstance(policy, PolicyBase)
     one_agent = is_ours and [actor.group.name for actor in actors_of(policy)] == [""]
-    recipe = EnvRecipe(task or task_or_env, chosen, quiet=bool(hooked_groups(policy)))
-    return dataclasses.replace(recipe, one_agent=one_agent)
+    return EnvRecipe(source, chosen, quiet=bool(hooked_groups(policy)), one_agent=one_agent)
 
 
 def _taken_by(task: Task, arguments: dict[str, Any]) -> dict[str, Any]:
@@ -80,8 +86,11 @@ def _taken_by(task: Task, arguments: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in arguments.items() if name not in fixed}
 
 
-def check_policy_fits(policy: PolicyBase, env: EnvBase) -> None:
-    """Raise if `policy` cannot act in `env`, and warn if the env lacks a mask that it had."""
+def check_policy_fits(policy: PolicyBase, env: EnvBase, task_id: str | None) -> None:
+    """Raise if `policy` cannot act in `env`, and warn if the env lacks a mask that it had.
+
+    `task_id` is that of the task which has built `env`, if one has.
+    """
     actors, groups = {actor.group.name: actor for actor in actors_of(policy)}, groups_of(env)
     if actors.keys() != groups.keys():
         raise _misfit(f"it acts for {_groups(actors)}, and the env has {_groups(groups)}")
@@ -91,6 +100,13 @@ def check_policy_fits(policy: PolicyBase, env: EnvBase) -> None:
             raise _misfit(f"its actions{where} are {ours.spec}, and the env's are {theirs.spec}")
         if ours.action_keys != theirs.action_keys:
             raise _misfit(f"it writes {ours.action_keys}, and the env reads {theirs.action_keys}")
+        for key in ours.action_keys if ours.agent_shape == theirs.agent_shape else ():
+            had, has = (one.full_action_spec[key].shape[one.ndim :] for one in (actor.env, env))
+            if had != has:
+                raise _misfit(
+                    f"it writes {dotted(key)!r} in the shape {list(had)}, and the env takes"
+                    f" {list(has)}. One of them is one-hot, as TorchRL's wrappers are by default"
+                )
         if ours.agent_shape != theirs.agent_shape:
             raise _misfit(
                 f"the agents{where} have the shape {list(ours.agent_shape)} in the policy, and"
@@ -102,7 +118,7 @@ def check_policy_fits(policy: PolicyBase, env: EnvBase) -> None:
                 f"the env has a Dependent rule, which the policy{where} was not built for"
             )
         _check_inputs(policy, actor, env)
-    _warn_of_a_lost_mask(policy, env)
+    _warn_of_a_lost_mask(policy, env, task_id)
 
 
 def _misfit(problem: str, fix: str = "Evaluate it on an env like its own.") -> SetupError:
@@ -140,22 +156,24 @@ def _check_inputs(policy: PolicyBase, actor: Actor, env: EnvBase) -> None:
             )
 
 
-def _warn_of_a_lost_mask(policy: PolicyBase, env: EnvBase) -> None:
-    info, source = mask_info(env), remembered(policy)["mask_source"] or ""
-    sources = {text for texts in info.sources.values() for text in texts}
-    had = set(re.split(r" and |; |: ", source)) if source else set()
-    if RULE in had and RULE not in sources:
+def _warn_of_a_lost_mask(policy: PolicyBase, env: EnvBase, task_id: str | None) -> None:
+    info, memory = mask_info(env), remembered(policy)
+    source = memory["mask_source"] or ""
+    had = {part.rpartition(": ")[2] for part in re.split(" and |; ", source)} - {"", "no mask"}
+    has = {text for texts in info.sources.values() for text in texts}
+    # The rule of a task reads the same as the user's, which `train` had on top of it.
+    only_the_tasks = "rule" in memory["needs"] and task_id is not None and task_id == memory["task"]
+    lost_own = had - {RULE} and not (had - {RULE} <= has if "mask" in memory["needs"] else has)
+    if (RULE in had and RULE not in has) or only_the_tasks:
         lost, fix = "a rule", "ts.with_mask(env, rule) or ts.make(task, rule=rule)"
     elif info.search[0] is False:
         return
-    elif any(_has_lost_its_mask(actor, env) for actor in actors_of(policy)) or (
-        had - {RULE} and not info.has_own_mask and ";" not in source
-    ):
+    elif lost_own or any(_has_lost_its_mask(actor, env) for actor in actors_of(policy)):
         lost, fix = f"a mask ({source:.200})" if source else "a mask", "ts.with_mask(env, ...)"
     else:
         return
     warn_caller(
-        f"The policy's own env had {lost}, and this env has none. So the policy may take actions"
+        f"The policy's own env had {lost}, which this env lacks. So the policy may take actions"
         f" that were illegal there, and `illegal_actions` will not count them. Pass {fix}.",
         MaskWarning,
     )

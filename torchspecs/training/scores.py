@@ -48,11 +48,6 @@ class Evaluation:
         """The share of games won, in a turn-based game or where a figure has this name."""
         return self.figures.get("win_rate")
 
-    @property
-    def return_by_mission(self) -> dict[str, float]:
-        """`by_mission`, under its key in the JSON of `torchspecs eval`."""
-        return self.by_mission
-
     def columns(self) -> dict[str, float]:
         """The entries that this adds to a row of a run's metrics."""
         groups = self.by_group if len(self.by_group) > 1 else {}

@@ -260,3 +260,15 @@ def test_self_play_learns_to_beat_random_moves_and_the_commands_work(tmp_path):
 
 def test_the_manuals_code_runs():
     run_page("docs/envpool.md", "others")
+
+
+def first_legal_move(td):
+    return td.set("action", td["action_mask"].int().argmax(-1))
+
+
+def test_an_evaluation_reports_the_numbers_in_each_last_info():
+    env, tiles = make("Game2048-v1", num_envs=1), []
+    for _ in range(4):
+        tiles.append(2 ** int(env.rollout(10_000, first_legal_move)[0, -1]["next", "board"].max()))
+    result = ts.evaluate(first_legal_move, make("Game2048-v1", num_envs=1), episodes=4)
+    assert result.figures == {"highest_tile": np.mean(tiles)}

@@ -146,8 +146,10 @@ class GymVector(Adapter):
         self._read(envs, observations, info, done)
         agent.pay(envs, rewards)
         agent.finish(envs, *flags)
-        if self.infos:
-            self.infos.ended_in_batch(envs, done, self._last_infos(info))
+        if self.infos and done.any():
+            # In SAME_STEP mode, the info of an env that is done is already its next episode's.
+            last = info["final_info"] if self._resets_in_step else info
+            self.infos.ended_in_batch(envs, done, last)
         finished = np.flatnonzero(done).tolist() if self._resets_in_step else []
         self.restarted, self._after_restart = set(finished), {}
         if finished:  # Show their last state now, and keep their new one for the reset.
@@ -157,14 +159,6 @@ class GymVector(Adapter):
             for env in finished:
                 last_info = self._mask_entries(info["final_info"], env)
                 agent.read_mask(env, info["final_obs"][env], last_info, done=True)
-
-    def _last_infos(self, info: Any) -> Any:
-        """In SAME_STEP mode, the info of an env that is done is already its next episode's."""
-        if not self._resets_in_step:
-            return info
-        if isinstance(info, list):
-            return [one.get("final_info") for one in info]
-        return info.get("final_info")
 
     def render(self) -> Any:
         frames = self.simulator.render()
