@@ -259,9 +259,9 @@ def _young_heap():
 @pytest.mark.parametrize("wrap", [lambda env: env, ts.with_mask, GymWrapper])
 def test_the_callers_env_stays_open(tmp_path, wrap, recurrent):
     env = wrap(shop := Shop())
-    policy = ts.train(env, recurrent=recurrent, out=tmp_path, **ON_AN_ENV).policy
+    ts.train(env, recurrent=recurrent, out=tmp_path, **ON_AN_ENV)
     gc.collect()
-    assert ts.evaluate(policy, env, episodes=2).mean_return == 3
+    assert ts.evaluate(policy_for(env), env, episodes=2).mean_return == 3
     gc.collect()
     assert not shop.closed
     ts.with_mask(env).close()
@@ -290,7 +290,7 @@ def test_an_env_that_evaluate_builds_is_closed():
 def test_a_godot_game_goes_on_after_training(tmp_path, recurrent):
     game = Game([Controller(seed=seed) for seed in range(2)])
     with closing(ts.GodotEnv(port=game.start())) as env:
-        policy = ts.train(env, recurrent=recurrent, out=tmp_path, **ON_AN_ENV).policy
+        ts.train(env, recurrent=recurrent, out=tmp_path, **ON_AN_ENV)
         gc.collect()
-        assert ts.evaluate(policy, env, episodes=4).episodes == 4
+        assert ts.evaluate(policy_for(env), env, episodes=4).episodes == 4
         assert env.call("illegal_count") == [0, 0]
