@@ -134,6 +134,7 @@ def readings_of(
     Without `integers`, whole numbers in `keys` are left out, since a net may look them up.
     """
     own, selection = offered_keys(env, group.prefix), selection_of(env)
+    own = [key for key in own if -1 not in env.observation_spec[key].shape]
     found = {key: one_spec(env, key, group) for key in keys if key in own} | state_specs(env)
     return {
         key: spec

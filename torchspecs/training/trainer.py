@@ -165,7 +165,9 @@ def train(
     title = task_id or "env"
 
     with ExitStack() as stack:
-        start = None if init is None else WarmStart.of(init, net, mask_hook)
+        # A resumed run still needs the net inside a policy.
+        unused = init is None or (resume and not isinstance(init, PolicyBase))
+        start = None if unused else WarmStart.of(init, net, mask_hook)
         net = start.net if start else net
         code = {"net": net, "critic": critic, "mask_hook": mask_hook, "rule": rule}
         code |= {"mask": function}

@@ -57,7 +57,8 @@ class RunFolder:
         lock = filelock.FileLock(self.path / ".lock", timeout=0)
         try:
             self._make(exist_ok=True)
-            lock.acquire()
+            with suppress(NotImplementedError):  # Some clusters' file systems have no locks.
+                lock.acquire()
         except filelock.Timeout:
             raise RunError(
                 f"another run is training in {self.path}. Wait for it, or choose another folder."
