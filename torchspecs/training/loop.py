@@ -130,6 +130,7 @@ class Training:
             progress.illegal_actions += illegal
             row.update(learned, frames=progress.frames, seconds=round(progress.seconds, 3))
             progress.history.append(row)
+        row.update(self.batches.figures(batch, row))
         return row
 
     def _record(self, row: Row, evaluation: Evaluation | None) -> None:

@@ -1,6 +1,7 @@
 """`train`: sets up a run from its arguments, and starts the loop."""
 
 import os
+import sys
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, field, replace
@@ -25,6 +26,7 @@ from torchspecs.training.collection import collecting
 from torchspecs.training.loop import Now, Training
 from torchspecs.training.models import add_critics, build_policy, by_group
 from torchspecs.training.options import Options
+from torchspecs.training.policy_env import remember_env_options
 from torchspecs.training.progress import reporting
 from torchspecs.training.recipe import EnvRecipe
 from torchspecs.training.run_envs import open_envs
@@ -44,6 +46,8 @@ _OF_THE_EVALUATION = (
     "win_rate",
     "by_group",
     "by_mission",
+    "cut_episodes",
+    "nonfinite_episodes",
 )
 
 
@@ -66,6 +70,8 @@ class TrainResult:
         win_rate: As from `evaluate`.
         by_group: As from `evaluate`.
         by_mission: As from `evaluate`.
+        cut_episodes: As from `evaluate`.
+        nonfinite_episodes: As from `evaluate`.
     """
 
     policy: PolicyBase
@@ -81,6 +87,8 @@ class TrainResult:
     win_rate: float | None = None
     by_group: dict[str, float] = field(default_factory=dict)
     by_mission: dict[str, float] = field(default_factory=dict)
+    cut_episodes: int = 0
+    nonfinite_episodes: int = 0
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update({"by_group": {}, "by_mission": {}, **state})  # For older pickles.
@@ -201,11 +209,14 @@ def train(
 
         policy = build_policy(env, chosen, net, mask_hook)
         add_critics(env, policy, chosen, critic)
+        remember_env_options(policy, chosen, task_id, mask_info(env).source_text)
         if start and not stored:
             start.load_into(policy, env)
         advice.warn_of_outside_statistics(env)
         advice.warn_of_batch_norm([*by_group(env, net).values(), *by_group(env, critic).values()])
         learner = ALGORITHMS[chosen.algorithm](env, policy, chosen)
+        if progress and learner.summary:
+            print(learner.summary, file=sys.stderr)
 
         needs = [name for name, value in code.items() if value is not None]
         needs += ["dependent"] if any(mask_info(env).dependent.values()) else []

@@ -17,6 +17,7 @@ from torchspecs.policies.group_net import OUR_NETWORKS, GroupNet, Nets
 from torchspecs.policies.q_policy import MaskedQPolicy
 from torchspecs.training.algorithms.registry import ALGORITHMS
 from torchspecs.training.options import SELECTION
+from torchspecs.training.policy_env import remembered
 from torchspecs.training.runs.folder import RunFolder
 from torchspecs.training.runs.loading import check_fit, require_code
 from torchspecs.training.runs.spec_records import record_specs
@@ -49,7 +50,9 @@ class WarmStart:
         actors = actors_of(init)
         if mask_hook is None and any(actor.hooks for actor in actors):
             raise SetupError("the policy in `init` has a hook. Pass that too, as `mask_hook`.")
-        options = _options_of([actor.net for actor in actors])
+        trained_with = remembered(init)["options"]
+        options = {name: trained_with.get(name) for name in SELECTION}
+        options |= _options_of([actor.net for actor in actors])
         options["algorithm"] = "dqn" if isinstance(init, MaskedQPolicy) else "ppo"
         if net is None and "hidden" not in options:
             net = copy.deepcopy({actor.group.name: actor.net.net for actor in actors})

@@ -25,11 +25,13 @@ class Algorithm(ABC, Generic[Policy]):
         output: What a tensordict net of its policy writes.
         defaults: Its own defaults for the options of `train`.
         own_options: The options that it reads, of those that not every algorithm does.
+        summary: A line to show before training, such as the size of a replay buffer.
     """
 
     output: ClassVar[str] = "logits"
     defaults: ClassVar[Mapping[str, Any]] = {}
     own_options: ClassVar[tuple[str, ...]] = ()
+    summary = ""
 
     def __init__(self, env: EnvBase, policy: Policy, options: Options) -> None:
         self.policy, self.options = policy, options

@@ -13,12 +13,13 @@ from torchspecs.actions.groups import groups_of
 from torchspecs.actions.rules import Rules
 from torchspecs.envs.masks.request import MaskPlace
 from torchspecs.errors import MaskWarning, RunError, SetupError
-from torchspecs.masking.action_spec import mask_info
+from torchspecs.masking.action_spec import RULE, mask_info
 from torchspecs.observations.selection import dotted, offered_keys, one_spec
 from torchspecs.policies.base import PolicyBase, actor_of
 from torchspecs.policies.group_net import Nets
 from torchspecs.training.models import add_critics, build_policy
 from torchspecs.training.options import Options
+from torchspecs.training.policy_env import remember_env_options
 from torchspecs.training.recipe import EnvRecipe
 from torchspecs.training.runs.folder import RunFolder
 from torchspecs.training.runs.spec_records import env_from_record
@@ -60,17 +61,23 @@ def load(
         check_fit(content, env)
     # Initialising weights that are then overwritten must not advance the caller's generator.
     with torch.random.fork_rng(devices=[]):
-        env = env or env_from_record(content["specs"])
+        env = env or env_from_record(content["specs"], content["needs"])
         policy = build_policy(env, options, net, mask_hook)
         if critic is not None or "critic" not in content["needs"]:
             add_critics(env, policy, options, critic)
     load_weights(policy, content["policy"])
+    remember_env_options(policy, options, content["task"], _mask_source(content))
     if critic is not None:
         load_critics(policy, content["critics"])
     else:  # A central critic does not fit a group that has grown.
         for name in load_critics_that_fit(policy, content["critics"]):
             actor_of(policy, name).critic = None
     return policy
+
+
+def _mask_source(content: dict[str, Any]) -> str | None:
+    """The first release did not record it, but did record a rule."""
+    return content["specs"].get("mask_source", RULE if "rule" in content["needs"] else None)
 
 
 def load_env(
