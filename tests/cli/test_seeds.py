@@ -50,6 +50,9 @@ def test_a_taken_folder_stops_every_seed_until_it_may_be_overwritten(cli):
     assert "add --seeds 1" in cli(*TRAIN, "--out", "out", "--resume", status=2)
     with RunFolder("out/seed-2").claimed():
         assert "another run" in cli(*TRAIN, "--seeds", "0,2", "--out", "out", status=2)
+    new = ["--seeds", "5", "--out", "out", "--resume"]
+    assert "its own task" in cli("train", "gym/Taxi-v4", *new, status=2)
+    assert "its own algorithm" in cli(*TRAIN, *new, "--algorithm", "dqn", status=2)
     assert files() == before
 
     cli(*TRAIN, "--seed", "0", "--out", "out/seed-0")

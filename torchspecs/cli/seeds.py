@@ -6,6 +6,7 @@ from typing import Any
 
 from torchspecs.cli import arguments as shared, printing
 from torchspecs.errors import RunError, SetupError
+from torchspecs.tasks.registry import as_task
 from torchspecs.training.runs.comparison import RETURN, find_groups, save_comparison
 from torchspecs.training.runs.folder import RunFolder
 from torchspecs.training.runs.seeds import finished_result, plan_seeds, seeds_in
@@ -41,7 +42,7 @@ def _refuse_folder_of_seeds(folder: RunFolder) -> None:
 
 def train_seeds(options: Mapping[str, Any], *, as_json: bool) -> None:
     """Train one run per seed, one after another, and print their results."""
-    arguments = dict(options)
+    arguments = {**options, "task": as_task(options["task"])[0]}  # As a run spells it.
     seeds, given = arguments.pop("seeds"), arguments.pop("out", None)
     if given is None and arguments.get("resume"):
         raise SetupError("to resume, name the folder of the seeds with --out.")

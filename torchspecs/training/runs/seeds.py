@@ -8,6 +8,7 @@ from typing import Any
 from torchspecs.diagnostics.columns import GREEDY
 from torchspecs.errors import RunError, SetupError, listed
 from torchspecs.training.algorithms.registry import ALGORITHMS
+from torchspecs.training.choosing import refuse_change
 from torchspecs.training.options import Options
 from torchspecs.training.runs.comparison import RETURN, differing, settings_of
 from torchspecs.training.runs.folder import RunFolder
@@ -58,7 +59,13 @@ def _shared_options(out: Path, seeds: list[int], arguments: Mapping[str, Any]) -
         )
     contents = [RunFolder(out / f"seed-{seed}").read() for seed in seeds]
     settings = list(map(settings_of, contents))
-    replaced = arguments.keys() - {"task", "algorithm"}
+    for each in settings:
+        refuse_change("task", each["task"], arguments["task"])
+        if algorithm := arguments.get("algorithm"):
+            refuse_change(
+                "algorithm", each["algorithm"], Options.of({"algorithm": algorithm}).algorithm
+            )
+    replaced = {*arguments}
     replaced |= {f"env_kwargs.{name}" for name in arguments.get("env_kwargs", {})}
     if clashes := [name for name in differing(settings) if name not in replaced]:
         found = {seed: each.get(clashes[0]) for seed, each in zip(seeds, settings, strict=True)}
@@ -99,7 +106,7 @@ def finished_result(plan: Mapping[str, Any]) -> dict[str, Any] | None:
     if not history or RETURN not in (last := history[-1]):
         return None
     is_same = all(asked[name] == stored.get(name) for name in given)
-    is_same &= all(plan[key] == content.get(key) for key in ("task", "eval_env") if key in plan)
+    is_same &= plan.get("eval_env") in (None, content.get("eval_env") or plan["task"])
     met = stored["target_return"] is not None and last[RETURN] >= stored["target_return"]
     if not is_same or not (met or last["frames"] >= stored["frames"]):
         return None
