@@ -145,7 +145,8 @@ def _names(groups: list[list[Run]]) -> list[str]:
 
 
 def _setting(name: str, value: Any) -> str:
-    text = ",".join(map(str, value)) if isinstance(value, list) else str(value)
+    items = value if isinstance(value, list) else [value]
+    text = ",".join(f"{item:.4g}" if isinstance(item, float) else str(item) for item in items)
     if name in _KIND and value is not None:
         return text
     return f"{name.removeprefix('env_kwargs.')}={text if len(text) <= 40 else text[:37] + '...'}"
