@@ -19,7 +19,7 @@ from matplotlib.ticker import EngFormatter
 
 import torchspecs as ts
 from torchspecs.policies.base import actors_of
-from torchspecs.training import loop as session
+from torchspecs.training import schedule
 from torchspecs.training.algorithms import ppo
 from torchspecs.training.algorithms.ppo import PPO
 
@@ -67,7 +67,7 @@ def curve(task_id, variant, seed, frames):
     with (
         tempfile.TemporaryDirectory() as out,
         patch.object(PPO, "update", update),
-        patch.object(session, "_TRAINING_PER_EVALUATION", 1e-9),  # Ten points at any cost.
+        patch.object(schedule, "_TRAINING_PER_EVALUATION", 1e-9),  # Ten points at any cost.
     ):
         train(task_id, seed=seed, frames=frames, eval_episodes=300, out=out)
         rows = csv.DictReader(Path(out, "metrics.csv").read_text().splitlines())

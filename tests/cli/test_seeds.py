@@ -78,6 +78,14 @@ def test_resuming_starts_the_missing_seeds_with_the_options_of_the_others(cli, m
     assert (options(1)["gamma"], options(1)["env_kwargs"]) == (0.5, {"scale": 2})
 
 
+def test_a_seed_that_joins_later_starts_from_the_same_run(cli):
+    cli(*TRAIN, "--out", "base", "--seed", "7")
+    cli(*TRAIN, "--seeds", "0", "--out", "out", "--init", "base", "--lr", "1e-12")
+    cli("train", SHOP, "--seeds", "0,1", "--out", "out", "--resume")
+    base, joined = (next(ts.load(run).parameters()) for run in ("base", "out/seed-1"))
+    torch.testing.assert_close(joined, base)
+
+
 def test_resuming_leaves_a_seed_that_met_its_target_as_it_is(cli):
     flags = ["--frames", "999", "--target-return", "-1", "--out", "out", "--json"]
     (first,) = last_json(cli(*TRAIN, *flags, "--seeds", "0"))["runs"]

@@ -22,8 +22,9 @@ from tests.envs.zoo_toys import ParallelRunners
 from tests.godot_game import Controller, Game
 from tests.toys import Bandit, Ring, ring_rule
 from tests.training.reporters import Shop
-from tests.training.tasks import Doors, Recall
+from tests.training.tasks import QUICK, Doors, Recall
 from torchspecs.training import evaluation
+from torchspecs.training.runs.playback import Playback
 from torchspecs.training.scores import standard_error
 
 ON_AN_ENV = {"frames": 16, "steps": 8, "eval_episodes": 2}
@@ -246,6 +247,67 @@ class Walled(Painted):
         return *outcome, {**info, "walls": np.array([False, True])}
 
 
+def test_a_trained_policy_brings_its_mask_options_observations_and_memory(tmp_path):
+    options = {"mask": "walls", "mask_form": "forbidden", "recurrent": "gru", "hidden": 8}
+    options |= {"cnn_keys": "rgb", "frame_stack": 2, "screen_size": 16, **ON_AN_ENV}
+    trained = ts.train(Walled(), out=tmp_path / "run", **options).policy
+    torch.save(trained, tmp_path / "policy.pt")
+    copies = ts.load(tmp_path / "run"), torch.load(tmp_path / "policy.pt", weights_only=False)
+    sources = Walled(), Walled, ts.load_env(tmp_path / "run", env=Walled())
+    for policy, source in zip((trained, *copies), sources, strict=True):
+        with no_mask_warning():
+            result = ts.evaluate(policy, source, episodes=4, greedy=False)
+        assert (result.mean_return, result.mask_source) == (3, 'info["walls"]')
+
+
+def test_env_kwargs_follow_a_policy_to_its_own_task_only(tmp_path):
+    for name in ("test/shop", "test/other-shop"):
+        ts.register(name, Shop)
+    options = {"env_kwargs": {"length": 5}, **QUICK}
+    named, unnamed = (
+        ts.train(task, out=tmp_path / str(number), **options).policy
+        for number, task in enumerate(["test/shop", Shop])
+    )
+    cases = [(named, "test/shop"), (named, "test/other-shop"), (unnamed, Shop)]
+    cases += [(unnamed, partial(Shop, length=2)), (unnamed, lambda: Shop(4))]
+    assert [ts.evaluate(*case, episodes=1).mean_return for case in cases] == [5, 3, 5, 2, 4]
+
+
+def test_a_rule_of_the_training_that_the_env_lacks_is_pointed_out(tmp_path):
+    ts.train(Ring(), rule=ring_rule, out=tmp_path, **ON_AN_ENV)
+    with pytest.warns(ts.MaskWarning, match="had a rule"):
+        ts.evaluate(ts.load(tmp_path), Ring(), episodes=1)
+    with no_mask_warning():
+        ts.evaluate(ts.load(tmp_path), ts.with_mask(Ring(), ring_rule), episodes=1)
+
+
+def test_a_tasks_own_rule_and_mask_do_not_pass_for_the_users(tmp_path):
+    ts.register("test/ruled", Ring, rule=ring_rule)
+    ruled = ts.train("test/ruled", rule=ring_rule, out=tmp_path / "a", **QUICK).policy
+    with pytest.warns(ts.MaskWarning, match="had a rule"):
+        ts.evaluate(ruled, "test/ruled", episodes=1)
+
+    def mask(ring):
+        return np.arange(4) == ring.position % 4
+
+    narrowed = ts.train(Ring(), mask=mask, out=tmp_path / "b", **ON_AN_ENV).policy
+    with pytest.warns(ts.MaskWarning, match="had a mask"):
+        ts.evaluate(narrowed, Ring(), episodes=1)
+    with no_mask_warning():
+        ts.evaluate(narrowed, ts.with_mask(Ring(), mask=mask), episodes=1)
+
+
+def test_missions_are_reported_by_name_as_the_command_does(tmp_path):
+    missions = {f"m{n}": {"start": [n / 3 - 0.7, 0.8], "goal": [0.7 - n / 3, 0]} for n in range(4)}
+    options = {"missions": missions, "env_kwargs": {"max_steps": 4}, **QUICK}
+    ts.train("vmas/navigation", out=tmp_path, **options)
+    with no_mask_warning():
+        result = ts.evaluate(ts.load(tmp_path), "vmas/navigation", episodes=8, seed=3)
+    assert list(result.by_mission) == list(missions)
+    assert np.mean(list(result.by_mission.values())) == pytest.approx(result.mean_return)
+    assert result == Playback(tmp_path, None).evaluate(8, 3)
+
+
 @pytest.fixture
 def _young_heap():
     """A collection then looks at this test's objects alone, and takes no time."""
@@ -294,3 +356,11 @@ def test_a_godot_game_goes_on_after_training(tmp_path, recurrent):
         gc.collect()
         assert ts.evaluate(policy_for(env), env, episodes=4).episodes == 4
         assert env.call("illegal_count") == [0, 0]
+
+
+def test_train_says_what_went_wrong_in_its_evaluation(tmp_path, monkeypatch):
+    monkeypatch.setattr(evaluation, "MAX_EPISODE_STEPS", 7)
+    broken = Bandit(spaces.Discrete(2), lambda action: math.nan, length=99)
+    with pytest.warns(UserWarning, match="NaN or infinite"), pytest.warns(match="did not end"):
+        result = ts.train(Bandit(spaces.Discrete(2)), eval_env=broken, out=tmp_path, **ON_AN_ENV)
+    assert (result.cut_episodes, result.nonfinite_episodes) == (1, 1)

@@ -19,6 +19,7 @@ from torchrl.envs import (
     GymWrapper,
     PettingZooWrapper,
     SerialEnv,
+    exploration_type,
     set_exploration_type,
 )
 
@@ -241,6 +242,29 @@ def test_any_text_becomes_printable(text, encoding):
 def metrics(run):
     with (run / "metrics.csv").open(encoding="utf-8-sig", newline="") as file:
         return list(csv.DictReader(file))
+
+
+def clashing_shop():
+    return Shop(last=lambda shop: {"makespan": 30, "frames": 7, "entropy": 9, "return": 11})
+
+
+@pytest.mark.parametrize("workers", [0, pytest.param(2, marks=pytest.mark.slow)])
+def test_figures_reach_the_metrics_and_the_result_and_displace_no_column(tmp_path, workers):
+    result = ts.train(clashing_shop, out=tmp_path, workers=workers, **QUICK)
+    assert result.figures == {"makespan": 30, "frames": 7, "entropy": 9, "return": 11}
+    assert result.mean_return == 3
+    for row, frames in zip(metrics(tmp_path), (64, 128), strict=True):
+        own = [float(row[name]) for name in ("makespan", "info/frames", "info/entropy", "frames")]
+        assert own == [30, 7, 9, frames]
+        assert float(row["entropy"]) < 1
+    assert float(row["greedy/frames"]) == 7
+
+
+def test_an_evaluations_episodes_stay_out_of_the_training_figures(tmp_path):
+    env = Shop(2, lambda shop: {"sampled": exploration_type() == ExplorationType.RANDOM})
+    ts.train(env, frames=24, steps=8, eval_every=8, eval_episodes=5, out=tmp_path)
+    pairs = [(float(row["sampled"]), float(row["greedy/sampled"])) for row in metrics(tmp_path)]
+    assert pairs == [(1, 0)] * 3
 
 
 @pytest.mark.parametrize("algorithm", ALGORITHMS)

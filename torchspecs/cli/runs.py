@@ -1,7 +1,7 @@
 """`torchspecs eval` and `export`, which open a run."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
@@ -58,6 +58,9 @@ def export(
     group: Annotated[str | None, Option(help="The group, where there are several.")] = None,
     stochastic: Annotated[bool, Option("--stochastic", help="Sample; by default greedy.")] = False,
     logits: Annotated[bool, Option("--logits", help="Give the masked logits too.")] = False,
+    agent_axis: Annotated[
+        bool, Option("--agent-axis", help="A row is the whole group, as separate weights need.")
+    ] = False,
     best: Best = False,
     task: OtherTask = None,
 ) -> None:
@@ -71,7 +74,6 @@ def export(
     policy = load(folder.checkpoint, env=env)
     suffix = "-best" if folder.checkpoint == folder.best else ""
     path = out or folder.path / f"{target.strip().lower()}{suffix}.onnx"
-    export_onnx(
-        policy, path, target=target, deterministic=not stochastic, group=group, logits=logits
-    )
+    options: dict[str, Any] = {"deterministic": not stochastic, "group": group, "logits": logits}
+    export_onnx(policy, path, target=target, agent_axis=agent_axis, **options)
     printing.say(f"Exported and verified {path}")

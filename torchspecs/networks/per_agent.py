@@ -28,7 +28,8 @@ def _require_every_agent(found: int, copies: nn.ModuleList) -> None:
     if int(found) != len(copies):
         raise SetupError(
             f"this policy has separate weights for each of {len(copies)} agents, and got"
-            f" {int(found)}. Give it the whole group; to export it, pass agent_axis=True."
+            f" {int(found)}. Give it the whole group; to export it, pass --agent-axis"
+            " (agent_axis=True)."
         )
 
 

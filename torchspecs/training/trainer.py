@@ -209,7 +209,6 @@ def train(
 
         policy = build_policy(env, chosen, net, mask_hook)
         add_critics(env, policy, chosen, critic)
-        remember_env_options(policy, chosen, task_id, mask_info(env).source_text)
         if start and not stored:
             start.load_into(policy, env)
         advice.warn_of_outside_statistics(env)
@@ -220,9 +219,11 @@ def train(
 
         needs = [name for name, value in code.items() if value is not None]
         needs += ["dependent"] if any(mask_info(env).dependent.values()) else []
+        remember_env_options(policy, chosen, task_id, mask_info(env).source_text, needs)
         header: dict[str, Any] = {"task": task_id, "needs": needs, "options": asdict(chosen)}
         header |= {"specs": record_specs(env)}
         header |= {"eval_env": other if isinstance(other, str) else other is not None}
+        header |= {"init": stored.get("init") if stored else start and start.origin}
         saver = Saver(folder, header, learner)
         if stored:
             check_fit(stored, env)

@@ -29,11 +29,16 @@ _SHAPING = ("algorithm", "hidden", "recurrent", "normalize", "share_params", "ce
 
 @dataclass(frozen=True)
 class WarmStart:
-    """Weights, as a checkpoint holds them; the options that they imply; and the net to train."""
+    """Weights, as a checkpoint holds them; the options that they imply; and the net to train.
+
+    Attributes:
+        origin: What the new run records: the path of the old one, or True for a policy.
+    """
 
     content: dict[str, Any]
     options: dict[str, Any]
     net: Nets
+    origin: str | bool = True
 
     @classmethod
     def of(cls, init: Any, net: Nets, mask_hook: Rules) -> "WarmStart":
@@ -41,7 +46,8 @@ class WarmStart:
         if isinstance(init, str | os.PathLike):
             content = RunFolder(init).read()
             require_code(content, net=net, mask_hook=mask_hook)
-            return cls(content, {n: content["options"].get(n) for n in _SHAPING + SELECTION}, net)
+            options = {name: content["options"].get(name) for name in _SHAPING + SELECTION}
+            return cls(content, options, net, str(init))
         if not isinstance(init, PolicyBase):
             raise SetupError(
                 f"init is a {type(init).__name__}; expected a run folder, a ts.MaskedPolicy or a"

@@ -60,6 +60,7 @@ def settings_of(content: Mapping[str, Any]) -> dict[str, Any]:
     del options["seed"]
     code = {f"own_{name}": True for name in content["needs"] if name != "dependent"}
     header = {"task": content["task"], "eval_env": content.get("eval_env") or None}
+    header |= {"init": bool(content.get("init")) or None}  # Each seed may have its own.
     # Through JSON, so that a tuple equals a list.
     return json.loads(json.dumps({**header, **options, **own, **code}))
 

@@ -13,7 +13,7 @@ from torchspecs.actions.groups import groups_of
 from torchspecs.actions.rules import Rules
 from torchspecs.envs.masks.request import MaskPlace
 from torchspecs.errors import MaskWarning, RunError, SetupError
-from torchspecs.masking.action_spec import RULE, mask_info
+from torchspecs.masking.action_spec import mask_info
 from torchspecs.observations.selection import dotted, offered_keys, one_spec
 from torchspecs.policies.base import PolicyBase, actor_of
 from torchspecs.policies.group_net import Nets
@@ -66,18 +66,14 @@ def load(
         if critic is not None or "critic" not in content["needs"]:
             add_critics(env, policy, options, critic)
     load_weights(policy, content["policy"])
-    remember_env_options(policy, options, content["task"], _mask_source(content))
+    source = content["specs"].get("mask_source")
+    remember_env_options(policy, options, content["task"], source, content["needs"])
     if critic is not None:
         load_critics(policy, content["critics"])
     else:  # A central critic does not fit a group that has grown.
         for name in load_critics_that_fit(policy, content["critics"]):
             actor_of(policy, name).critic = None
     return policy
-
-
-def _mask_source(content: dict[str, Any]) -> str | None:
-    """The first release did not record it, but did record a rule."""
-    return content["specs"].get("mask_source", RULE if "rule" in content["needs"] else None)
 
 
 def load_env(

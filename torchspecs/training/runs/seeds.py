@@ -88,7 +88,8 @@ def _as_arguments(content: Mapping[str, Any], arguments: Mapping[str, Any]) -> d
             "these runs were evaluated on an env of your own, and opening a run never imports code"
             " that it names. Give --eval-env again."
         )
-    return {k: v for k, v in options.items() if k not in unread} | {"eval_env": eval_env or None}
+    others = {"eval_env": eval_env or None, "init": content.get("init")}
+    return {k: v for k, v in options.items() if k not in unread} | others
 
 
 def finished_result(plan: Mapping[str, Any]) -> dict[str, Any] | None:
