@@ -26,6 +26,7 @@ TOPICS = (
     "saturation",
     "collector_step",
     "equal_settings",
+    "dqn_training",
     "mappo",
     "first_release",
     "taxi",

@@ -2,7 +2,7 @@
 
 import pytest
 
-from examples import dqn_taxi, qmix_vmas, sac
+from examples import dqn_taxi, qmix_own_env, qmix_vmas, sac
 
 pytestmark = pytest.mark.slow
 
@@ -19,3 +19,8 @@ def test_discrete_sac_and_torchrls_continuous_sac_both_learn():
     on_cartpole, on_pendulum = sac.main(frames=15_000, updates=40)
     assert on_cartpole > 70  # 27
     assert on_pendulum > -800  # -1,140
+
+
+def test_qmix_spreads_the_crews_of_an_own_env(tmp_path):
+    result = qmix_own_env.main(frames=15_000, out=tmp_path)
+    assert (result.mean_return > 600, result.illegal_actions) == (True, 0)  # 490

@@ -56,6 +56,11 @@ def bare_adam_step(adam: torch.optim.Adam) -> Callable[[], None]:
     return step
 
 
+def lerp_all(tensors: list[torch.Tensor], ends: list[torch.Tensor], weight: float) -> None:
+    """`lerp_` of each tensor, in one call."""
+    torch._foreach_lerp_(tensors, ends, weight)
+
+
 def has_fast_linear() -> bool:
     """Whether `fast_linear` is there, on a CPU where it can gain."""
     usable = torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled

@@ -3,6 +3,7 @@
 import copy
 import math
 from collections.abc import Mapping
+from functools import reduce
 from itertools import accumulate
 from typing import Self
 
@@ -10,8 +11,10 @@ import numpy as np
 from numpy import ndarray
 from tensordict import NestedKey
 
+from torchspecs.actions.branch_arrays import all_true
 from torchspecs.actions.groups import as_path
 from torchspecs.losses.dqn import MaskedDQNLoss
+from torchspecs.losses.sequences import Paths
 from torchspecs.networks.dense import DenseNet
 from torchspecs.policies.actor import Actor
 
@@ -69,17 +72,18 @@ class FusedDQN:
     def _flag(self, frames: ndarray, name: str) -> ndarray:
         keys = dict.fromkeys([name, self._group.key(name)])
         flags = (self._by_agent(frames, key, following=True) for key in keys)
-        return np.logical_or.reduce([flag for flag in flags if flag is not None])
+        return reduce(np.logical_or, [flag for flag in flags if flag is not None])
 
-    def _counted(self, frames: ndarray, terminated: ndarray) -> ndarray | None:
+    def _counted(self, frames: ndarray, ends: ndarray, terminated: ndarray) -> ndarray | None:
         """The rows of live agents that acted, and whose outcome is known; None for all."""
         group, flags = self._group, []
         if group.prefix:
-            ends = [self._by_agent(frames, group.key("done"), following=f) for f in (False, True)]
-            flags += [] if ends[0] is None or ends[1] is None else [~(ends[0] & ends[1])]
+            before = self._by_agent(frames, group.key("done"), following=False)
+            after = self._by_agent(ends, group.key("done"), following=True)
+            flags += [] if before is None or after is None else [~(before & after)]
         if (acts := self._by_agent(frames, group.active_key, following=False)) is not None:
-            flags += [acts, terminated | self._by_agent(frames, group.active_key, following=True)]
-        return np.logical_and.reduce(flags) if flags else None
+            flags += [acts, terminated | self._by_agent(ends, group.active_key, following=True)]
+        return reduce(np.logical_and, flags) if flags else None
 
     def _next_value(self, frames: ndarray) -> ndarray:
         inputs = [self._columns["next", *as_path(key)].take(frames, 0) for key in self._inputs]
@@ -88,28 +92,30 @@ class FusedDQN:
         mask, rows = mask.reshape(ranked.shape), np.arange(len(ranked))
         total = np.zeros(len(ranked), values.dtype)
         for branch in self._branches:
-            # Where an episode is cut off, nothing need be allowed.
-            allowed = mask[:, branch] | ~mask[:, branch].any(1, keepdims=True)
-            best = np.where(allowed, ranked[:, branch], -np.inf).argmax(1)
+            best = np.where(mask[:, branch], ranked[:, branch], -np.inf).argmax(1)
+            if not all_true(allowed := mask[rows, best + branch.start]):
+                # Where an episode is cut off, nothing need be allowed.
+                best = np.where(allowed, best, ranked[:, branch].argmax(1))
             total += values[rows, best + branch.start]
         return total
 
     @np.errstate(all="ignore")
-    def backward(self, frames: ndarray, divisor: float) -> float:
+    def backward(self, paths: Paths, divisor: float) -> float:
         """Add to each `grad`, with the rewards divided by `divisor`, and return the loss."""
         group, columns = self._group, self._columns
-        reward = self._by_agent(frames, group.key("reward"), following=True)
-        reward = self._by_agent(frames, "reward", following=True) if reward is None else reward
-        terminated = self._flag(frames, "terminated")
-        future = np.where(terminated, 0, self._next_value(frames))
-        target = np.divide(reward, divisor).astype(future.dtype) + self._gamma * future  # type: ignore[arg-type]
+        frames, ends, own = paths.rows[0], paths.rows[-1], ("next", *group.prefix, "reward")
+        reward = paths.summed(columns[own if own in columns else ("next", "reward")]) / divisor
+        terminated = self._flag(ends, "terminated")
+        future = np.where(terminated, 0, self._next_value(ends)).reshape(len(frames), -1)
+        discount = self._gamma ** paths.lengths[:, None].astype(np.float64)
+        target = (reward.reshape(len(frames), -1) + discount * future).ravel()
         inputs = [columns[as_path(key)].take(frames, 0) for key in self._inputs]
         values = self._online.forward(inputs, learning=True)
         parts = [columns[as_path(key)].take(frames, 0) for key in group.action_keys]
         choices = np.concatenate(
             [part.reshape(len(values), -1) for part in parts], 1, dtype=np.int64, casting="unsafe"
         )
-        count, counted = len(values), self._counted(frames, terminated)
+        count, counted = len(values), self._counted(frames, ends, terminated)
         if counted is not None:
             count, choices = max(int(counted.sum()), 1), choices * counted[:, None]
         taken = np.arange(len(values))[:, None], choices + self._starts

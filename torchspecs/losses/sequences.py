@@ -3,7 +3,9 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
+import numpy as np
 import torch
+from numpy import ndarray
 from tensordict import NestedKey, TensorDictBase
 from torch import Tensor
 
@@ -24,6 +26,24 @@ class Outcome(NamedTuple):
     terminated: Tensor
     next_value: Tensor
     known: Tensor
+
+
+class Paths(NamedTuple):
+    """Runs of consecutive rows of a buffer, each of which counts as one step.
+
+    Attributes:
+        rows: `[steps, count]`. A short run repeats its last row.
+        weights: The discount of each row, and 0 for a repeat.
+        lengths: The number of steps in each run.
+    """
+
+    rows: ndarray
+    weights: ndarray
+    lengths: ndarray
+
+    def summed(self, rewards: ndarray) -> ndarray:
+        """The discounted sums of a buffer's `[rows, ...]` rewards."""
+        return np.einsum("ij,ij...->j...", self.weights, rewards.take(self.rows, 0))
 
 
 def spread(value: Tensor, like: Tensor) -> Tensor:

@@ -125,7 +125,9 @@ class RecurrentNetwork(TensorDictModuleBase):
         inputs.update(dict(zip(self._state_names, states, strict=True)))
         # TorchRL's modules want time last, after the agents.
         result = self.cell(inputs.transpose(time, -1).copy()).transpose(time, -1)
-        return result.get("features"), [result.get(("next", name)) for name in self._state_names]
+        # They keep only a sequence's last states, but the first of those is also the output.
+        output, others = result.get("features"), self._state_names[1:]
+        return output, [output.unsqueeze(-2), *(result.get(("next", name)) for name in others)]
 
     def _step_by_step(
         self,

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -10,19 +11,30 @@ from numpy import ndarray
 from tensordict import NestedKey, TensorDictBase
 from torch import Tensor
 
-from torchspecs._compat.torch_modules import is_unaltered
+from torchspecs._compat.torch_modules import Fingerprint, is_unaltered
 from torchspecs.actions.branch_arrays import any_true, branch_arrays
 from torchspecs.actions.limits import Limits
 from torchspecs.distributions.fast.gumbel import GumbelChooser, gumbel_chooser, gumbel_noise
 from torchspecs.envs.arrays import ArrayLayout
 from torchspecs.envs.codecs import Arrays
+from torchspecs.networks.dense import DenseNet
 from torchspecs.policies.actor import Actor
 from torchspecs.policies.base import actors_of, is_greedy
 from torchspecs.policies.q_policy import MaskedQPolicy, choose_best
 from torchspecs.policies.quick import written_choices
 from torchspecs.policies.stochastic import MaskedPolicy, choose_action
 
-_NOISE_PER_DRAW = 16_384
+_NOISE_PER_DRAW, _COINS_PER_DRAW = 16_384, 16
+
+# Kept apart from the policy: in a copy of it, the arrays would not follow the copied weights.
+_dense_nets: WeakKeyDictionary[Actor, tuple[Fingerprint, DenseNet | None]] = WeakKeyDictionary()
+
+
+def _dense_net(actor: Actor) -> DenseNet | None:
+    """Building it anew would take as long as a short batch does."""
+    if actor not in _dense_nets or not _dense_nets[actor][0].holds():
+        _dense_nets[actor] = Fingerprint(actor.net), actor.net.on_arrays(actor.env)
+    return _dense_nets[actor][1]
 
 
 class _ArrayActor:
@@ -30,7 +42,7 @@ class _ArrayActor:
 
     def __init__(self, actor: Actor, layout: ArrayLayout) -> None:
         self._actor, self._layout, group = actor, layout, actor.group
-        self._dense = actor.net.on_arrays(actor.env)
+        self._dense = _dense_net(actor)
         self._leading = (layout.num_envs, *group.agent_shape)
         self._inputs = actor.net.in_keys
         plain_mask = group.stores_indices and group.mask_key in actor.narrowing.env_keys
@@ -88,20 +100,26 @@ class _ArrayQActor(_ArrayActor):
         super().__init__(actor, layout)
         self._epsilon, group = epsilon, actor.group
         self._keys = [group.key("action_value"), group.key("chosen_action_value")]
+        rows = math.prod(self._leading)
+        self._coins, self._starts = self._explores(rows), branch_arrays(group.branches, rows).starts
+
+    def _explores(self, rows: int) -> Iterator[ndarray]:
+        while True:
+            yield from torch.rand(_COINS_PER_DRAW, rows, 1, device="cpu").numpy() < self._epsilon
 
     def _quickly(self, chooser: GumbelChooser, scores: ndarray, mask: ndarray) -> Arrays | None:
         group, leading = self._actor.group, self._leading
         ranked = scores = scores.reshape(-1, group.spec.mask_size)
-        if not self._greedy and self._epsilon:
-            explores = torch.rand(len(scores), 1, device="cpu").numpy() < self._epsilon
-            if any_true(explores):
-                noise = torch.rand(scores.shape, dtype=torch.float64, device="cpu").numpy()
-                ranked = np.where(explores, noise, scores)
-        if (chosen := chooser.choose(ranked, mask, None)) is None:
+        if not self._greedy and any_true(explores := next(self._coins)):
+            noise = torch.rand(scores.shape, dtype=torch.float64, device="cpu").numpy()
+            ranked = np.where(explores, noise, scores)
+        if (choices := chooser.best(ranked, mask)) is None:
             return None
-        taken = scores.ravel()[chosen[0] + branch_arrays(group.branches, len(scores)).starts]
-        values = scores.reshape(*leading, -1), taken.reshape(*leading, -1).sum(-1, keepdims=True)
-        return group.split_choices(chosen[0], leading) | dict(zip(self._keys, values, strict=True))
+        taken = scores.ravel()[choices + self._starts].reshape(*leading, -1)
+        written = group.split_choices(choices, leading)
+        written[self._keys[0]] = scores.reshape(*leading, -1)
+        written[self._keys[1]] = taken if taken.shape[-1] == 1 else taken.sum(-1, keepdims=True)
+        return written
 
     def _slowly(self, td: TensorDictBase, scores: Tensor, limits: Limits) -> list[NestedKey]:
         choose_best(self._actor, td, scores, limits, self._epsilon)

@@ -31,6 +31,12 @@ class GumbelChooser:
         self._owners = np.arange(len(self._starts)).repeat(np.tile(branches, rows))
         self._columns = self._starts[:, None] + steps
 
+    def best(self, values: ndarray, mask: ndarray) -> ndarray | None:
+        """The flat choices of the highest allowed values; None unless those are finite."""
+        masked = np.where(mask.ravel(), values.ravel(), _FORBIDDEN)
+        choices = masked[self._columns].argmax(1)
+        return choices if all_true(np.isfinite(masked[choices + self._starts])) else None
+
     @np.errstate(all="ignore")
     def choose(
         self, logits: ndarray, mask: ndarray, noise: ndarray | None

@@ -10,7 +10,6 @@ from torchspecs._compat.torch_modules import Fingerprint
 from torchspecs.losses.dqn import MaskedDQNLoss
 from torchspecs.losses.dqn_gradient import FusedDQN
 from torchspecs.policies.actor import Actor
-from torchspecs.policies.critic import Critic
 from torchspecs.training.algorithms.adam import ClippedAdam
 from torchspecs.training.algorithms.q_learning import QLearning
 from torchspecs.training.algorithms.replay import Replay
@@ -25,6 +24,7 @@ class DQN(QLearning):
         "minibatch": 64,
         "epochs": 8,
         "lr": 2e-3,
+        "epsilon": (1.0, 0.05, 0.1),
     }
     _fingerprint: Fingerprint | None = None
 
@@ -47,12 +47,12 @@ class DQN(QLearning):
         self._fuse(replay)
         if self._needs_sequences or not self._fused:
             return super()._learn(replay, frames)
-        divisors = [float(cast(Critic, actor.critic).scale.divisor) for actor in self.actors]
         losses: list[float] = []
         for rows, _ in self._minibatches(replay, frames):
             self._adam.zero_grad()
-            pairs = zip(self._fused, divisors, strict=True)
-            losses = [fused.backward(rows, divisor) for fused, divisor in pairs]
+            paths = replay.paths(rows, self.options.gamma)
+            pairs = zip(self._fused, self.scales.divisors, strict=True)
+            losses = [fused.backward(paths, divisor) for fused, divisor in pairs]
             self._adam.step()
             self.targets.step()
         return {"loss": sum(losses) / len(losses)} if losses else {}

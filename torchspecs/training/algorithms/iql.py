@@ -14,4 +14,5 @@ class IQL(DQN):
         "num_envs": 32,
         "minibatch": 128,
         "epochs": 4,
+        "epsilon": (1.0, 0.05, 0.3),
     }

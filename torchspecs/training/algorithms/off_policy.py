@@ -4,6 +4,7 @@ import logging
 import math
 from abc import abstractmethod
 from collections.abc import Iterator
+from itertools import pairwise
 from typing import Any, ClassVar
 
 import torch
@@ -15,15 +16,16 @@ from torchrl.envs import EnvBase
 
 from torchspecs._compat.python import warn_caller
 from torchspecs._memory import require_memory
-from torchspecs.actions.groups import groups_of
+from torchspecs.actions.groups import as_path, groups_of
 from torchspecs.errors import SpecError
 from torchspecs.losses.off_policy import OffPolicyLoss
 from torchspecs.policies.actor import Actor
 from torchspecs.policies.base import actors_of
+from torchspecs.policies.group_net import OUR_NETWORKS
 from torchspecs.training.algorithms.adam import ClippedAdam
 from torchspecs.training.algorithms.base import Algorithm, Policy
 from torchspecs.training.algorithms.replay import Replay, stored_sizes
-from torchspecs.training.algorithms.returns import ReturnTracker
+from torchspecs.training.algorithms.scales import RewardScales
 from torchspecs.training.algorithms.targets import Targets
 from torchspecs.training.algorithms.waits import Waits
 from torchspecs.training.options import Options
@@ -47,6 +49,19 @@ def require_discrete(env: EnvBase, algorithm: str) -> None:
             )
 
 
+def with_random_biases(net: Any) -> Any:
+    """Prepare one of our networks for learning Q-values, and leave any other as it is.
+
+    With biases of 0, tanh layers give an odd function of standardised inputs. Such a net is slow to
+    learn the offset that all values share, or that both directions of a deviation are bad.
+    """
+    for part in net.modules() if isinstance(net, OUR_NETWORKS) else ():
+        for layer, after in pairwise(part) if isinstance(part, nn.Sequential) else ():
+            if isinstance(layer, nn.Linear) and isinstance(after, nn.Tanh):
+                nn.init.uniform_(layer.bias, -1, 1)
+    return net
+
+
 class OffPolicy(Algorithm[Policy]):
     """One loss per group, under one optimiser and on one buffer of raw steps.
 
@@ -63,6 +78,7 @@ class OffPolicy(Algorithm[Policy]):
         self.actors = actors = actors_of(policy)
         critics: list[Any] = [actor.critic for actor in actors]
         self._sizes = stored_sizes(actors)
+        self._reward_keys = [("next", *as_path(key)) for key in env.reward_keys]
         self._capacity = self._checked_capacity()
         self._replay: Replay | None = None
         self._experience: dict[str, Any] | None = None
@@ -71,10 +87,7 @@ class OffPolicy(Algorithm[Policy]):
         for loss in self.losses:
             loss.checks_order = False
         self.targets = Targets(self.losses, options.tau)
-        self.returns = [
-            ReturnTracker(actor.group, critic.scale, options.gamma)
-            for actor, critic in zip(actors, critics, strict=True)
-        ]
+        self.scales = RewardScales(actors, options.gamma)
         self._waits = [Waits(actor.group, as_team=self.as_team) for actor in actors]
         self._recurrent = any(actor.memory_keys for actor in actors)
         # A user's critic may share layers with the policy.
@@ -111,15 +124,17 @@ class OffPolicy(Algorithm[Policy]):
     def _follow_schedules(self, progress: float) -> dict[str, float]:
         """Set what the next batch is collected with, and return figures."""
 
+    def _spans(self, batch: TensorDictBase) -> ndarray | None:
+        """The number of steps that each frame's target covers; None for one each."""
+        return None
+
     def update(self, batch: TensorDictBase, progress: float) -> dict[str, float]:
         options = self.options
-        for returns in self.returns:
-            returns.update(batch)
         replay = self._store(batch)
+        self.scales.update(batch, replay)
         figures = self._follow_schedules(min(progress + batch.numel() / options.frames, 1))
         if self._seen >= self._warmup:
             self.optimizer.param_groups[0]["lr"] = options.scheduled("lr", progress)
-            self.targets.copy_buffers()
             figures |= self._learn(replay, batch.numel())
         each = sum(column.strides[0] for column in replay.columns.values())
         return {**figures, "replay_frames": len(replay), "replay_mb": len(replay) * each / 1e6}
@@ -131,7 +146,7 @@ class OffPolicy(Algorithm[Policy]):
             if self._experience is not None:
                 self._replay.load_state_dict(self._experience["replay"])
                 self._experience = None
-        self._replay.add(batch)
+        self._replay.add(batch, self._spans(batch))
         self._seen = max(self._seen + batch.numel(), len(self._replay))
         longest = max(self._longest_wait, *(waits.longest_in(batch) for waits in self._waits))
         self._longest_wait = min(longest, _LONGEST_WAIT)
@@ -163,6 +178,7 @@ class OffPolicy(Algorithm[Policy]):
                 yield replay.draw(size), 0
 
     def _learn(self, replay: Replay, frames: int) -> dict[str, float]:
+        self.targets.copy_buffers()
         adam, results = ClippedAdam(self.optimizer), []
         for rows, ahead in self._minibatches(replay, frames):
             sample = self._sample(replay, rows, ahead)
@@ -179,15 +195,15 @@ class OffPolicy(Algorithm[Policy]):
         return {"loss": float(result.get("loss"))}
 
     def _sample(self, replay: Replay, rows: ndarray, ahead: int) -> TensorDictBase:
-        sample = replay.tensordict(rows)
+        if rows.ndim == 1:
+            sample = replay.transitions(replay.paths(rows, self.options.gamma), self._reward_keys)
+        else:
+            sample = replay.tensordict(rows)
         if ahead:
             learned = torch.arange(rows.shape[1]) < rows.shape[1] - ahead
             sample.set(("collector", "mask"), learned.expand(rows.shape))
         sample = sample.to(self.options.device)
-        following = sample.get("next")
-        rewards = [returns.scaled(following) for returns in self.returns]
-        for actor, reward in zip(self.actors, rewards, strict=True):
-            following.set(actor.group.key("reward"), reward)
+        self.scales.scale(sample.get("next"))
         return sample
 
     def state_dict(self) -> dict[str, Any]:

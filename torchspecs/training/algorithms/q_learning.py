@@ -1,5 +1,6 @@
 """What DQN, IQL, VDN and QMIX share: an epsilon-greedy policy, and its value."""
 
+from numpy import ndarray
 from tensordict import TensorDictBase
 from torch import Tensor, nn
 from torchrl.envs import EnvBase
@@ -7,10 +8,16 @@ from torchrl.envs import EnvBase
 from torchspecs.actions.rules import Rules
 from torchspecs.errors import SetupError
 from torchspecs.policies.actor import Actor
+from torchspecs.policies.base import actors_of
 from torchspecs.policies.critic import Critic
 from torchspecs.policies.group_net import Nets
 from torchspecs.policies.q_policy import MaskedQPolicy, best_choices, value_of
-from torchspecs.training.algorithms.off_policy import OffPolicy, require_discrete
+from torchspecs.training.algorithms.off_policy import (
+    OffPolicy,
+    require_discrete,
+    with_random_biases,
+)
+from torchspecs.training.algorithms.spans import spans
 from torchspecs.training.options import Options
 
 
@@ -33,7 +40,10 @@ class QLearning(OffPolicy[MaskedQPolicy]):
     @staticmethod
     def build_policy(env: EnvBase, net: Nets, mask_hook: Rules, options: Options) -> MaskedQPolicy:
         require_discrete(env, options.algorithm)
-        return MaskedQPolicy(env, net, mask_hook=mask_hook)
+        policy = MaskedQPolicy(env, net, mask_hook=mask_hook)
+        for actor in actors_of(policy):
+            with_random_biases(actor.net.net)
+        return policy
 
     @staticmethod
     def build_critic(actor: Actor, own: nn.Module | None, options: Options) -> BestValue:
@@ -47,6 +57,9 @@ class QLearning(OffPolicy[MaskedQPolicy]):
     def __init__(self, env: EnvBase, policy: MaskedQPolicy, options: Options) -> None:
         super().__init__(env, policy, options)
         self._follow_schedules(0)
+
+    def _spans(self, batch: TensorDictBase) -> ndarray | None:
+        return None if self._needs_sequences else spans(self.actors, batch)
 
     def _follow_schedules(self, progress: float) -> dict[str, float]:
         used = self.policy.epsilon

@@ -12,9 +12,11 @@ from torchrl.data import NonTensor, TensorSpec
 
 from torchspecs._compat.torchrl import unchecked_tensordict
 from torchspecs.actions.groups import as_path
+from torchspecs.losses.sequences import Paths
 from torchspecs.policies.actor import Actor
 
 Key = tuple[str, ...]
+_SPANS = ("", "spans")
 
 
 def stored_sizes(actors: list[Actor]) -> dict[Key, int]:
@@ -49,12 +51,14 @@ class Replay:
 
     Attributes:
         columns: By key, `[steps * envs, ...]` values. A frame's row is `step * envs + env`.
+        spans: By row, the number of steps that the frame's target covers.
         filled: The number of steps held so far.
     """
 
     def __init__(self, keys: Iterable[Key], envs: int, steps: int) -> None:
         self._keys, self.envs, self.steps = list(keys), envs, steps
         self.columns: dict[Key, ndarray] = {}
+        self.spans = np.zeros(steps * envs, np.int8)
         self.filled = self._cursor = 0
         self._shapes: dict[Key, tuple[int, ...]] = {}
         self._bfloats: set[Key] = set()
@@ -63,13 +67,13 @@ class Replay:
     def __len__(self) -> int:
         return self.filled * self.envs
 
-    def add(self, batch: TensorDictBase) -> None:
-        """Copy an `[envs, time]` batch in, over the oldest steps."""
+    def add(self, batch: TensorDictBase, spans: ndarray | None = None) -> None:
+        """Copy an `[envs, time]` batch in, over the oldest steps. Its `spans` stay within it."""
         if not self.columns:
             self._allocate(batch)
         values = {key: batch.get(key) for key in self.columns}
         values |= {key: values[key].float() for key in self._bfloats}
-        self._write({key: value.numpy(force=True) for key, value in values.items()})
+        self._write({key: value.numpy(force=True) for key, value in values.items()}, spans)
 
     def _allocate(self, batch: TensorDictBase) -> None:
         for key in self._keys:
@@ -84,16 +88,25 @@ class Replay:
                 self._shapes[key[:depth]] = tuple(batch.get(key[:depth]).shape[2:])
         old, self._restored = self._restored, {}
         if all(k in old and old[k].shape[2:] == v.shape[1:] for k, v in self.columns.items()):
-            self._write(old)
+            self._write(old, old.get(_SPANS))
 
-    def _write(self, values: Mapping[Key, ndarray]) -> None:
+    def _write(self, values: Mapping[Key, ndarray], spans: ndarray | None) -> None:
         count = min(next(iter(values.values())).shape[1], self.steps)
-        steps = (self._cursor + np.arange(count)) % self.steps
+        steps: Any = slice(self._cursor, self._cursor + count)
+        if steps.stop > self.steps:
+            steps = np.arange(steps.start, steps.stop) % self.steps
         for key, column in self.columns.items():
-            newest = values[key][:, values[key].shape[1] - count :]
+            newest = values[key][:, -self.steps :]
             column.reshape(self.steps, self.envs, *column.shape[1:])[steps] = newest.swapaxes(0, 1)
+        by_step = self.spans.reshape(self.steps, self.envs)
+        by_step[steps] = 1 if spans is None else spans[:, -self.steps :].T
         self._cursor = (self._cursor + count) % self.steps
         self.filled = min(self.filled + count, self.steps)
+
+    def newest(self, steps: int) -> ndarray:
+        """The `[envs, steps]` rows of the last steps."""
+        starts = (self._cursor + np.arange(-steps, 0)) % self.steps * self.envs
+        return starts + np.arange(self.envs)[:, None]
 
     def draw(self, count: int) -> ndarray:
         """The rows of `count` frames, drawn uniformly with replacement."""
@@ -105,11 +118,27 @@ class Replay:
         oldest = (self._cursor - self.filled) * self.envs
         return (oldest + starts.numpy() + np.arange(length) * self.envs) % (self.steps * self.envs)
 
-    def tensordict(self, rows: ndarray) -> TensorDictBase:
-        """A copy of these rows, on the CPU."""
+    def paths(self, rows: ndarray, gamma: float) -> Paths:
+        """Follow each frame through the steps that its target covers."""
+        spans = self.spans.take(rows)
+        ahead = np.arange(spans.max())[:, None]
+        covered = (rows + np.minimum(ahead, spans - 1) * self.envs) % len(self.spans)
+        return Paths(covered, (ahead < spans) * gamma**ahead, spans)
+
+    def transitions(self, paths: Paths, rewards: Iterable[Key]) -> TensorDictBase:
+        """A copy of each path as one step, as from TorchRL's `MultiStep`."""
+        sample = self.tensordict(paths.rows[0], paths.rows[-1])
+        for key in self.columns.keys() & rewards:
+            sample.set(key, torch.from_numpy(paths.summed(self.columns[key])).float())
+        return sample.set("steps_to_next_obs", torch.from_numpy(paths.lengths))
+
+    def tensordict(self, rows: ndarray, ends: ndarray | None = None) -> TensorDictBase:
+        """A copy of these rows, on the CPU. "next" is that of `ends`, if given."""
         levels: dict[Key, dict[str, Any]] = {key: {} for key in [(), *self._shapes]}
         for key, column in self.columns.items():
-            value = torch.from_numpy(column.take(rows, 0))
+            value = torch.from_numpy(
+                column.take(ends if ends is not None and key[0] == "next" else rows, 0)
+            )
             levels[key[:-1]][key[-1]] = value.bfloat16() if key in self._bfloats else value
         for key in sorted(self._shapes, key=len, reverse=True):
             shape = torch.Size(rows.shape + self._shapes[key])
@@ -119,6 +148,7 @@ class Replay:
     def state_dict(self) -> dict[str, Any]:
         """The frames that it holds, without a copy."""
         columns = {key: torch.from_numpy(v[: len(self)]) for key, v in self.columns.items()}
+        columns[_SPANS] = torch.from_numpy(self.spans[: len(self)])
         return {"columns": columns, "envs": self.envs, "cursor": self._cursor}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -135,3 +165,5 @@ class Replay:
             each = kept * envs // self.envs
             frames = frames.reshape(kept * envs, *shape)[kept * envs - each * self.envs :]
             self._restored[tuple(key)] = frames.reshape(self.envs, each, *shape)
+        if envs != self.envs:  # A span could now cross from one env into another.
+            del self._restored[_SPANS]

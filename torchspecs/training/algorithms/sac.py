@@ -10,6 +10,7 @@ from tensordict import TensorDictBase
 from torch import Tensor, nn
 from torchrl.envs import EnvBase
 
+from torchspecs.actions.groups import as_path
 from torchspecs.actions.rules import Rules
 from torchspecs.errors import SpecError
 from torchspecs.losses.sac import MaskedSACLoss, expected_value, q_networks
@@ -17,9 +18,13 @@ from torchspecs.networks.mlp import DefaultNetwork, default_encoder, mlp
 from torchspecs.networks.per_agent import PerAgentNetwork
 from torchspecs.policies.actor import Actor
 from torchspecs.policies.critic import Critic
-from torchspecs.policies.group_net import GroupNet, Nets
+from torchspecs.policies.group_net import OUR_NETWORKS, GroupNet, Nets
 from torchspecs.policies.stochastic import MaskedPolicy
-from torchspecs.training.algorithms.off_policy import OffPolicy, require_discrete
+from torchspecs.training.algorithms.off_policy import (
+    OffPolicy,
+    require_discrete,
+    with_random_biases,
+)
 from torchspecs.training.options import Options
 
 
@@ -28,7 +33,7 @@ class SoftValue(Critic):
 
     def __init__(self, actor: Actor, nets: nn.ModuleList) -> None:
         keys = [key for net in (actor.net, *nets) for key in cast(GroupNet, net).in_keys]
-        super().__init__(dict.fromkeys(keys))
+        super().__init__(dict.fromkeys(key for key in keys if as_path(key)[0] != "next"))
         self.nets = nets
 
     def scaled_value(self, actor: Actor, td: TensorDictBase) -> Tensor:
@@ -39,7 +44,11 @@ class SoftValue(Critic):
 
 
 class _QWithMemory(DefaultNetwork):
-    """Reads the actor's recurrent states in place of a memory of its own."""
+    """Reads the actor's memory in place of one of its own.
+
+    From our recurrent network it takes the state just computed, so that the Q-loss teaches that
+    network what to remember. From any other it takes the stored states.
+    """
 
     def __init__(self, actor: Actor, hidden: tuple[int, ...]) -> None:
         nn.Module.__init__(self)
@@ -47,7 +56,10 @@ class _QWithMemory(DefaultNetwork):
         keys, self.encoder, size = default_encoder(env, group)
         specs = dict(env.observation_spec.items(True, True))
         memories = [key for key in actor.memory_keys if key in specs]
-        self.in_keys, self._observed = [*keys, *memories], len(keys)
+        is_ours = isinstance(actor.net.net, OUR_NETWORKS)
+        memories = memories[:1] if is_ours else memories
+        read = [("next", *as_path(key)) if is_ours else key for key in memories]
+        self.in_keys, self._observed = [*keys, *read], len(keys)
         leading = len(env.batch_size) + len(group.agent_shape)
         size += sum(specs[key].shape[leading:].numel() for key in memories)
         self.head = mlp(size, hidden, group.spec.mask_size, out_gain=0.01)
@@ -90,7 +102,8 @@ class SAC(OffPolicy[MaskedPolicy]):
             build = partial(_QWithMemory, actor, options.hidden)
         if actor.net.per_agent:
             build = partial(PerAgentNetwork, env, group, build)
-        nets = q_networks(actor, [build().to(env.device) for _ in range(2)] if own is None else own)
+        ours = (with_random_biases(build()).to(env.device) for _ in range(2))
+        nets = q_networks(actor, list(ours) if own is None else own)
         if own is None or options.normalize:
             for net in cast(list[GroupNet], nets):
                 net.normalizer = actor.net.normalizer

@@ -6,6 +6,8 @@ import torch
 from torch import Tensor, nn
 from torchrl.objectives import LossModule, SoftUpdate
 
+from torchspecs._compat.torch import lerp_all
+
 
 class Targets:
     """Moves each target's weights towards the online ones, by `tau` of the distance.
@@ -35,8 +37,10 @@ class Targets:
 
     @torch.no_grad()
     def step(self) -> None:
-        for target, source in self._weights:
-            target.lerp_(source, self._tau)
+        if self._weights:
+            lerp_all(
+                [pair[0] for pair in self._weights], [pair[1] for pair in self._weights], self._tau
+            )
 
     def state_dict(self) -> list[Tensor]:
         return [target for target, _ in self._weights]

@@ -1,0 +1,55 @@
+"""Scales the raw rewards of a replay buffer when they are sampled."""
+
+from typing import cast
+
+import numpy as np
+from tensordict import TensorDictBase
+
+from torchspecs.losses.advantage import agent_rewards
+from torchspecs.policies.actor import Actor
+from torchspecs.policies.critic import Critic
+from torchspecs.training.algorithms.replay import Replay
+from torchspecs.training.algorithms.returns import ReturnTracker
+
+_FRAMES_PER_UPDATE = 128
+
+
+class RewardScales:
+    """Keeps each group's `ReturnScale` up to date.
+
+    An update costs as much as a gradient step, so very short batches are added several at a time,
+    unless one has a larger reward than any before.
+
+    Attributes:
+        divisors: What each group's rewards are divided by.
+    """
+
+    def __init__(self, actors: list[Actor], gamma: float) -> None:
+        self._groups = [actor.group for actor in actors]
+        self._scales = [cast(Critic, actor.critic).scale for actor in actors]
+        pairs = zip(self._groups, self._scales, strict=True)
+        self._trackers = [ReturnTracker(group, scale, gamma) for group, scale in pairs]
+        self._largest, self._steps = np.full(len(actors), -1.0), 0
+        self.divisors = [1.0] * len(actors)
+
+    def update(self, batch: TensorDictBase, replay: Replay) -> None:
+        """Count an `[envs, time]` batch, which is the newest in `replay`."""
+        following, steps = batch.get("next"), batch.shape[1]
+        largest = [float(agent_rewards(group, following).abs().max()) for group in self._groups]
+        self._steps += steps
+        has_room = self._steps + steps <= replay.steps
+        is_usual = (self._largest >= largest).all()
+        if is_usual and has_room and self._steps * replay.envs < _FRAMES_PER_UPDATE:
+            return
+        if self._steps > steps:
+            batch = replay.tensordict(replay.newest(self._steps)).to(self._scales[0].moments.device)
+        for tracker in self._trackers:
+            tracker.update(batch)
+        self._largest, self._steps = np.maximum(self._largest, largest), 0
+        self.divisors = [float(scale.divisor) for scale in self._scales]
+
+    def scale(self, following: TensorDictBase) -> None:
+        """Give each group its scaled rewards in a "next" tensordict."""
+        rewards = [agent_rewards(group, following) for group in self._groups]
+        for group, reward, divisor in zip(self._groups, rewards, self.divisors, strict=True):
+            following.set(group.key("reward"), (reward / divisor).unsqueeze(-1))
