@@ -1,0 +1,45 @@
+"""Small run folders of format 2, and the outputs that each must keep giving.
+
+`python -m tests.stored.runs_v2 FOLDER` wrote them. Never rewrite a released set.
+"""
+
+import sys
+from pathlib import Path
+
+import torch
+
+import torchspecs as ts
+from tests.stored.samples import TINY, behaviour, nested
+from torchspecs.policies.base import actor_of
+
+FOLDER = Path(__file__).parent.parent / "data" / "run_v2"
+NAVIGATION = {"env_kwargs": {"n_agents": 2, "max_steps": 5}}
+RUNS = {
+    "ppo": ("gym/CartPole-v1", {"entropy": (0.1, 0.0), "target_kl": 0.5}),
+    "dqn": ("gym/CartPole-v1", {"recurrent": "gru"}),
+    "qmix": ("vmas/navigation", {**NAVIGATION, "share_params": False}),
+    "sac": ("gym/FrozenLake-v1", {}),
+}
+
+
+def values(policy, stored):
+    actor = actor_of(policy)
+    with torch.no_grad():
+        return actor.critic(actor, nested(stored["states"], **stored["layout"]))
+
+
+def write(folder):
+    expected = {}
+    for name, (task, options) in RUNS.items():
+        run = folder / name
+        ts.train(task, algorithm=name, num_envs=2, out=run, **TINY, **options)
+        (run / "curve.png").unlink()
+        for best in (False, True):
+            policy = ts.load(run, best=best)
+            expected[name, best] = stored = behaviour(ts.load_env(run), policy)
+            stored["values"] = values(policy, stored)
+    torch.save(expected, folder / "expected.pt")
+
+
+if __name__ == "__main__":
+    write(Path(sys.argv[1]))
