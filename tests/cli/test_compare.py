@@ -11,6 +11,7 @@ from PIL import Image
 
 from tests.cli.common import last_json
 from tests.docs_code import ROOT
+from torchspecs.training.runs.comparison import Run, _names
 from torchspecs.training.runs.spread import band_of
 
 FORMAT_1 = ROOT / "tests/data/run_v1"
@@ -128,3 +129,11 @@ def test_a_long_curve_is_thinned_and_keeps_its_ends():
     assert len(band.frames) <= 1001
     assert {0, 1233, 4999} <= {*band.frames}
     assert band.mean[-1] == 1233 + 4999
+
+
+def test_another_env_shows_in_the_name_though_the_algorithm_differs_too():
+    def run(name, **settings):
+        return [Run(Path(name), 0, {"task": "shop", "algorithm": name, **settings}, [])]
+
+    runs = [run("ppo", lr=1, **{"env_kwargs.jobs": 5}), run("dqn", lr=2, own_rule=True)]
+    assert _names(runs) == ["ppo (ppo, jobs=5)", "dqn (dqn, jobs=None, own_rule)"]

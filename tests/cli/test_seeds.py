@@ -93,6 +93,8 @@ def test_resuming_leaves_a_seed_that_met_its_target_as_it_is(cli):
     again, new = last_json(cli(*TRAIN, *flags, "--seeds", "0,1", "--resume"))["runs"]
     assert Path("out/seed-0/checkpoint.pt").read_bytes() == before
     assert again == {key: first[key] for key in again}
+    assert again["return_by_group"] == {"agent": first["mean_return"]}
+    assert "Give one, such as out/seed-0" in cli("eval", "out", status=2)
     assert again["makespan"] != new["makespan"]
     assert again["frames"] == new["frames"] == 16
 

@@ -270,7 +270,14 @@ def test_env_kwargs_follow_a_policy_to_its_own_task_only(tmp_path):
     )
     cases = [(named, "test/shop"), (named, "test/other-shop"), (unnamed, Shop)]
     cases += [(unnamed, partial(Shop, length=2)), (unnamed, lambda: Shop(4))]
-    assert [ts.evaluate(*case, episodes=1).mean_return for case in cases] == [5, 3, 5, 2, 4]
+    by_name = f"{Shop.__module__}:Shop"
+    cases += [(unnamed, by_name), (ts.train(by_name, out=tmp_path / "2", **options).policy, Shop)]
+    assert [ts.evaluate(*case, episodes=1).mean_return for case in cases] == [5, 3, 5, 2, 4, 5, 5]
+
+
+def test_a_function_of_an_observation_and_a_mask_is_shown_the_form_of_a_policy():
+    with pytest.raises(ts.SetupError, match="called with one argument"):
+        ts.evaluate(lambda observation, mask: 0, Shop)
 
 
 def test_a_rule_of_the_training_that_the_env_lacks_is_pointed_out(tmp_path):

@@ -79,6 +79,8 @@ def _summary(results: list[dict[str, Any]]) -> dict[str, Any]:
     """One run's keys, with means over seeds for the scores and totals for the counts."""
     returns = spread_of([result["mean_return"] for result in results])
     counts = ("illegal_actions", "frames", "seconds")
+    # A finished seed has not stored its returns by mission.
+    complete = [key for key in _BY_NAME if all(key in result for result in results)]
     return {
         "seeds": [result["seed"] for result in results],
         "mean_return": returns.mean,
@@ -86,7 +88,7 @@ def _summary(results: list[dict[str, Any]]) -> dict[str, Any]:
         "standard_error": returns.standard_error,
         **{
             key: {name: spread_of(some).mean for name, some in _values(results, key).items()}
-            for key in _BY_NAME
+            for key in complete
         },
         "mask_source": results[0]["mask_source"],
         **{key: sum(result[key] for result in results) for key in counts},

@@ -36,6 +36,7 @@ class NativeForm(NamedTuple):
         rules: The names of the env's rules that return masks.
         joint_rule: Whether one of those is a `Joint`.
         complete: False where nothing is known of where the mask came from.
+        is_named: Whether `mask=` said where it is. No other place counts then.
     """
 
     agents: tuple[str, ...] = ()
@@ -48,6 +49,7 @@ class NativeForm(NamedTuple):
     rules: tuple[str, ...] = ()
     joint_rule: bool = False
     complete: bool = False
+    is_named: bool = False
 
     @property
     def path(self) -> tuple[str, ...]:
@@ -68,6 +70,7 @@ class NativeForm(NamedTuple):
         elif found is not None:
             inverted = found.source in _INVERTED_BY_ADAPTERS
             form = form._replace(source=found.source, form="forbidden" if inverted else form.form)
+            form = form._replace(is_named=form.is_named or request.mask is not None)
         masking = [rule for rule in rules if not isinstance(rule, Dependent | Bounds)]
         return form._replace(
             rules=(*form.rules, *(rule.name for rule in masking)),

@@ -6,6 +6,7 @@ from typing import Any, Self, TypeVar, cast
 from tensordict import NestedKey, TensorDictBase
 from tensordict.nn import TensorDictModuleBase
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 from torchrl.envs import EnvBase, ExplorationType, exploration_type
 
 from torchspecs._compat.python import warn_caller
@@ -47,6 +48,7 @@ class PolicyBase(TensorDictModuleBase):
             for name, hooks in self._narrowing.hooks.items()
         }
         self._make_actors(EnvSpecs(env), dependent, info.unmasked, validate)
+        self.register_load_state_dict_pre_hook(_note_other_weights)
         for actor in self._actors.values():
             # A hook or the net may read the mask under its new name.
             needs_mask = actor.group.branches and not (actor.unmasked or actor.recorded_keys)
@@ -191,6 +193,18 @@ class PolicyBase(TensorDictModuleBase):
         """This policy for one group alone, with the same parameters: what TorchRL's losses take."""
         actor = actor_of(self, group)
         return self if len(self._actors) == 1 else with_actor(self, actor)
+
+
+def _note_other_weights(
+    policy: PolicyBase, weights: Mapping[str, Any], prefix: str, *_: Any
+) -> None:
+    """The critics are outside the state dict, so they stay those of the old weights."""
+    critics = [actor.critic for actor in actors_of(policy) if actor.critic is not None]
+    for name, old in policy.state_dict(prefix=prefix).items() if critics else ():
+        new = weights.get(name, old)
+        if isinstance(old, Tensor) and (is_lazy(old) or not old.equal(new.to(old))):
+            for critic in critics:
+                critic.is_stale = True
 
 
 def is_greedy() -> bool:

@@ -41,7 +41,10 @@ class Critic(nn.Module):
 
     Attributes:
         in_keys: The observations that it reads.
+        is_stale: Whether the policy has been given other weights than it was trained beside.
     """
+
+    is_stale = False
 
     def __init__(self, in_keys: Iterable[NestedKey]) -> None:
         super().__init__()

@@ -109,12 +109,16 @@ def find_task(task_id: str) -> tuple[str, Task]:
     raise UnknownTaskError(f"{problem} `torchspecs list` shows them all.")
 
 
+def names_code(task_id: str) -> bool:
+    """Whether this is a "module:function"."""
+    return ":" in task_id and "/" not in task_id and task_id not in _registered
+
+
 def as_task(subject: Any) -> tuple[str | None, Task | None]:
     """The id and the task of an id, a "module:function" or a factory. An env has neither."""
     if isinstance(subject, str):
         wanted = subject.strip()
-        names_code = ":" in wanted and "/" not in wanted and wanted not in _registered
-        return (wanted, _task_of(wanted)) if names_code else find_task(subject)
+        return (wanted, _task_of(wanted)) if names_code(wanted) else find_task(subject)
     if isinstance(subject, Task):
         return None, subject
     is_factory = isinstance(subject, type) or (callable(subject) and not hasattr(subject, "step"))

@@ -1,6 +1,7 @@
 """`evaluate`: sets an env up for a policy, and plays it."""
 
 import dataclasses
+import inspect
 import os
 import random
 from collections.abc import Iterator
@@ -18,6 +19,7 @@ from torchrl.envs import EnvBase
 from torchspecs._arguments import checked_seed, short_seed, whole_number
 from torchspecs._random import random_states_kept
 from torchspecs.errors import SetupError
+from torchspecs.networks.modes import eval_mode
 from torchspecs.policies.base import PolicyBase, mask_source
 from torchspecs.tasks.registry import as_task
 from torchspecs.training import evaluation
@@ -94,10 +96,24 @@ def _check_arguments(policy: Any, greedy: Any, gif: Any) -> None:
             f"the policy is a {type(policy).__name__}; expected a module or a function that writes"
             f" actions into a tensordict. {fix}"
         )
+    if inspect.isroutine(policy) and not _takes_one_argument(policy):
+        raise SetupError(
+            "the policy is called with one argument, the env's tensordict, and writes the actions"
+            ' into it, as in `lambda td: td.set("action", rule(td["observation"],'
+            ' td["action_mask"]))`.'
+        )
     if not isinstance(greedy, bool | np.bool_):
         raise SetupError(f"greedy is {greedy!r:.60}; expected True or False.")
     if not (gif is None or (isinstance(gif, str | os.PathLike) and os.path.basename(gif))):
         raise SetupError(f'gif is {gif!r:.60}; expected a file name, such as "episode.gif".')
+
+
+def _takes_one_argument(function: Any) -> bool:
+    try:
+        inspect.signature(function).bind(None)
+    except TypeError:
+        return False
+    return True
 
 
 def _device(policy: Any, task_or_env: Any) -> torch.device:
@@ -118,9 +134,7 @@ def _isolated(policy: Any) -> Iterator[None]:
         torch.set_num_threads(1)
         # The env outlives this call, and must not be left holding inference tensors.
         stack.enter_context(torch.inference_mode(False))
-        for module in policy.modules() if isinstance(policy, nn.Module) else ():
-            stack.callback(setattr, module, "training", module.training)
-            module.training = False
+        stack.enter_context(eval_mode(policy))
         yield
 
 

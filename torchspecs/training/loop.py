@@ -124,6 +124,8 @@ class Training:
             for actor in self._actors:
                 if actor.net.normalizer is not None:
                     actor.net.normalizer.update(batch)
+                if actor.critic is not None:
+                    actor.critic.is_stale = False
             learned = self.algorithm.update(batch, progress.frames / self.algorithm.options.frames)
             progress.frames += batch.numel()
             progress.seconds += time.perf_counter() - start

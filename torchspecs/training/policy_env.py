@@ -19,6 +19,7 @@ from torchspecs.networks.inputs import category_sizes
 from torchspecs.observations.selection import MISSIONS, dotted, offered_keys, one_spec, selection_of
 from torchspecs.policies.actor import Actor
 from torchspecs.policies.base import PolicyBase, actors_of, hooked_groups
+from torchspecs.tasks.registry import names_code
 from torchspecs.tasks.task import Task
 from torchspecs.training.evaluation import has_missions
 from torchspecs.training.options import SELECTION, Options
@@ -42,7 +43,7 @@ def remember_env_options(
 
     `needs` names the user's code that the run had, such as "rule".
     """
-    kept = {name: getattr(options, name) for name in _OF_THE_ENV}
+    kept = {name: getattr(options, name) for name in (*_OF_THE_ENV, "algorithm")}
     note = {"options": kept, "task": task_id, "mask_source": mask_source, "needs": list(needs)}
     setattr(policy, _ATTRIBUTE, note)
 
@@ -58,8 +59,10 @@ def recipe_for(policy: Any, task_id: str | None, source: Any, device: str) -> En
     memory, task = remembered(policy), source if isinstance(source, Task) else None
     options = dict(memory["options"])
     arguments = options.pop("env_kwargs", {})
-    if task and task_id == memory["task"]:
-        options["env_kwargs"] = arguments if task_id else _taken_by(task, arguments)
+    if task_id and task_id == memory["task"]:
+        options["env_kwargs"] = arguments
+    elif task and all(each is None or names_code(each) for each in (task_id, memory["task"])):
+        options["env_kwargs"] = _taken_by(task, arguments)
     if isinstance(env := source, EnvBase):
         present = [
             *(MASK_OPTIONS if is_masked(env) else ()),

@@ -4,11 +4,13 @@ import numpy as np
 import pettingzoo
 import pytest
 import torch
+from gymnasium import spaces
 from tensordict import TensorDict
 
 import torchspecs as ts
 from tests.envs.zoo_toys import ParallelRunners
 from tests.policies.acting.sims import Sampler, greedily, opinionated, prefers
+from tests.training.team_tasks import Team
 from torchspecs.actions.groups import groups_of
 from torchspecs.networks.mlp import DefaultNetwork
 from torchspecs.networks.per_agent import PerAgentNetwork
@@ -163,3 +165,19 @@ def test_a_missions_name_also_gives_its_scenario():
     )
     names = ["day/a", "day/b", "night/0", "night/1"]
     assert policy.act(np.zeros((4, 3)), mission=names).tolist() == [0, 1, 2, 3]
+
+
+class SeesEachAgent(Team):
+    def observation_space(self, agent):
+        return spaces.Dict(dict.fromkeys(self.possible_agents, super().observation_space(agent)))
+
+    def reset(self, seed=None, options=None):
+        observations, infos = super().reset(seed, options)
+        return dict.fromkeys(observations, observations), infos
+
+
+def test_an_observation_with_entries_named_after_agents_is_one_agents_if_that_is_named():
+    policy = opinionated(ts.MaskedPolicy(ts.with_mask(SeesEachAgent())))
+    observations, _ = SeesEachAgent().reset(seed=0)
+    each = {name: policy.act(seen, False, agent=name) for name, seen in observations.items()}
+    assert each == policy.act(observations, False)

@@ -214,3 +214,34 @@ def test_a_tensordict_whose_mask_was_converted_already_is_refused():
     env = ts.with_mask(Offer("info", encode=np.invert), mask_form="forbidden")
     with pytest.raises(ts.SetupError, match=r"Call policy\(td\)"):
         ts.MaskedPolicy(env).act(env.reset())
+
+
+class WithAWiderMask(Offer):
+    """Its observation has an "action_mask" that is not the one to obey."""
+
+    def __init__(self):
+        super().__init__("obs", encode=np.ones_like)
+
+    def _report(self):
+        return super()._report()[0], {"safe": self.safe()}
+
+    def safe(self):
+        return ring_mask(self.position)
+
+
+@pytest.mark.parametrize("keep", [lambda env: env, stored])
+@pytest.mark.parametrize("place", ["safe", WithAWiderMask.safe])
+def test_an_observed_mask_that_training_did_not_use_is_not_read(place, keep):
+    policy = prefers(keep(ts.with_mask(WithAWiderMask(), mask=place)), 0, 1, 2, 3)
+    with pytest.raises(ts.SetupError, match="got none"):
+        policy.act({"seen": SEEN, "action_mask": [1, 1, 1, 1]})
+    assert policy.act({"seen": SEEN, "action_mask": [0, 0, 1, 1]}, ring_mask(0)) == 1
+
+
+def test_what_holds_the_mask_is_told_from_the_mask():
+    simulator = Offer()
+    policy = ts.MaskedPolicy(ts.with_mask(simulator))
+    with pytest.raises(ts.SetupError, match=r'whole info. Pass info\["action_mask"\]'):
+        policy.act(*simulator.reset())
+    with pytest.raises(ts.SetupError, match="Call it"):
+        policy.act(SEEN, ring_mask)

@@ -138,3 +138,22 @@ def test_a_run_of_the_first_release_asks_for_the_mask_that_it_may_have_had():
     with pytest.raises(ts.SetupError, match=r"rule.*does not hold"):
         policy.act({"observation": [0], "action_mask": [1, 1, 1, 1]})
     assert policy.act([0], ring_rule({"observation": torch.tensor([2.0])})) in (2, 3)
+
+
+def test_value_refuses_a_critic_that_was_trained_beside_other_weights(tmp_path):
+    one, other = (
+        ts.train(Ring(), seed=seed, out=tmp_path / str(seed), **QUICK).policy for seed in (0, 1)
+    )
+    before = one.value([1])
+    one.load_state_dict(ts.load(tmp_path / "0").state_dict())
+    assert one.value([1]) == before
+    one.load_state_dict(other.state_dict())
+    with pytest.raises(ts.SetupError, match=r"holds no critic.*best=True"):
+        one.value([1])
+
+
+def test_act_runs_a_net_without_dropout_and_leaves_its_mode():
+    net = torch.nn.Sequential(torch.nn.Linear(1, 4), torch.nn.Dropout(0.5))
+    policy = ts.MaskedPolicy(ts.with_mask(Ring()), net)
+    assert {policy.act([1], False) for _ in range(20)} == {net[0](torch.ones(1)).argmax().item()}
+    assert net[1].training

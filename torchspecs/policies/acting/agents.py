@@ -8,7 +8,7 @@ from typing import Any
 
 from tensordict import NestedKey
 
-from torchspecs.actions.groups import pick_group
+from torchspecs.actions.groups import as_path, pick_group
 from torchspecs.errors import SetupError, UnknownNameError, unknown_name
 from torchspecs.policies.acting.entries import Shape
 from torchspecs.policies.acting.player import Chooser, LimitsNeededError, player_of
@@ -81,7 +81,7 @@ def _asked(
     if group is not None:
         name = pick_group({name: actor.group for name, actor in actors.items()}, group).name
         actors = {name: actors[name]}
-    if not _is_by_agent(actors, given.observation):
+    if not _is_by_agent(actors, given.observation, agent):
         actor, seat = _seat(actors, agent)
         rows = read(actor, given, seat)
         return answer(actor, rows)(slice(None), rows.leading)
@@ -103,12 +103,15 @@ def _asked(
     return {name: answers[name] for name in given.observation}
 
 
-def _is_by_agent(actors: Actors, observation: Any) -> bool:
+def _is_by_agent(actors: Actors, observation: Any, agent: Any) -> bool:
     if not isinstance(observation, dict):
         return False
     names = [
         name for actor in actors.values() if actor.group.prefix for name in actor.native.agents
     ]
+    if agent is not None:  # One agent's own entries may be named after the agents.
+        keys = (key for actor in actors.values() for key in actor.net.in_keys)
+        names = [*set(names).difference(*(as_path(key)[1:] for key in keys))]
     return bool(names) and (not observation or any(str(key) in names for key in observation))
 
 

@@ -39,7 +39,8 @@ class GivenMasks:
         # A PettingZoo env without a mask has one in its specs all the same.
         may_mask = not native.complete and group.mask_key in env_keys and not actor.unmasked
         self._needed = bool(native.source) or may_mask
-        paths = [] if native.set_aside else [native.path, ("action_mask",)]
+        usual = () if native.is_named else ("action_mask",)
+        paths = [] if native.set_aside else [native.path, usual]
         self._paths = list(dict.fromkeys(filter(None, paths)))
         self._named_mask = "mask" in (native.source or "mask").lower()
 
@@ -55,6 +56,8 @@ class GivenMasks:
             return []
         if mask is False:
             return [np.ones((math.prod(leading), group.spec.mask_size), bool)]
+        if type(mask) is not ndarray:
+            self._refuse_a_holder(mask)
         form = form and MaskRequest(mask_form=form).mask_form
         own = None
         for path in () if type(observation) is ndarray else self._paths:
@@ -80,6 +83,15 @@ class GivenMasks:
                 f' mask_form="joint". {_OPT_OUT}'
             )
         return self._combined(masks, leading) if masks else self.read(None, False, None, leading)
+
+    def _refuse_a_holder(self, mask: Any) -> None:
+        """Raise for the method or the info that the mask is in."""
+        if callable(mask):
+            raise SetupError("`mask` is a function. Call it, and pass what it returns.")
+        source = self._native.source or ""
+        name = source.removeprefix('info["').removesuffix('"]')
+        if isinstance(mask, Mapping) and name in mask and source.startswith("info["):
+            raise SetupError(f"`mask` is the whole info. Pass {source}.")
 
     def _missing(self, has_own: bool) -> SetupError:
         native = self._native
@@ -191,9 +203,10 @@ class GivenMasks:
             if leading:
                 where += f" in row {', '.join(map(str, np.unravel_index(row, leading)))}"
             subject = "`mask` and the observation's mask allow" if masks[1:] else "the mask allows"
+            in_batch = ", or in a batch allow everything in its row" * bool(leading)
             raise NoLegalActionError(
-                f"{subject} no action{where}. Do not ask an agent that is done or waiting. If True"
-                ' marks what is forbidden, pass mask_form="forbidden".'
+                f"{subject} no action{where}. Do not ask an agent that is done or waiting"
+                f'{in_batch}. If True marks what is forbidden, pass mask_form="forbidden".'
             )
         return [each.numpy() for each in limits if each is not None]
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from copy import copy
 from functools import partial
 from typing import Any, NamedTuple, NoReturn
@@ -21,6 +21,7 @@ from torchspecs.actions.limits import read_limits
 from torchspecs.distributions.fast.gumbel import gumbel_chooser, gumbel_noise
 from torchspecs.errors import SetupError, SpecError
 from torchspecs.networks.dense import DenseNet
+from torchspecs.networks.modes import eval_mode
 from torchspecs.observations.selection import dotted
 from torchspecs.policies.acting.actions import ActionWriter
 from torchspecs.policies.acting.company import require_independence, unnamed_agent
@@ -77,7 +78,7 @@ class Player:
             is_quick = self._may_be_quick and chooser.is_plain and (greedy or chooser.samples)
             if is_quick and (choices := self._quick_choices(rows, greedy=greedy)) is not None:
                 return None, choices
-            with _naming_missing_entries(self._actor):
+            with _naming_missing_entries(self._actor), _in_eval_mode(self._actor):
                 return self._act_in_scene(chooser, rows, given, greedy=greedy)
 
     def _quick_choices(self, rows: Rows, *, greedy: bool) -> ndarray | None:
@@ -150,6 +151,12 @@ class Player:
                 "this policy has no critic. `value` needs a policy from ts.train or ts.load; if the"
                 " run had a critic of your own, pass it again: ts.load(run, critic=...)."
             )
+        if actor.critic.is_stale:
+            raise SetupError(
+                "other weights were loaded into this policy, and a state dict holds no critic. For"
+                " `value`, open them with ts.load(run) or ts.load(run, best=True), or keep a"
+                " copy.deepcopy of the whole policy."
+            )
         keys, own = list(actor.critic.in_keys), self.reader.observations.own
         keys += [] if own.keys() & keys else [key for key in actor.net.in_keys if key in own]
         return [*keys, actor.group.mask_key] if limits else keys
@@ -162,7 +169,7 @@ class Player:
         if actor.group.mask_key not in keys:
             actor = copy(actor)
             vars(actor)["limits_from_env"] = _ask_for_limits
-        with torch.no_grad(), _naming_missing_entries(actor):
+        with torch.no_grad(), _naming_missing_entries(actor), _in_eval_mode(actor):
             scene = self._scene(actor, rows, given, keys)
             outputs = partial(self._by_env, actor, lambda td: [critic(actor, td)])
             if scene.is_partial:
@@ -189,6 +196,10 @@ def _scores_and_masks(actor: Actor, td: TensorDictBase) -> list[Tensor]:
             outputs.append(masks(chosen, strict=False))
             chosen.append(outputs[-1].byte().argmax(-1))
     return outputs
+
+
+def _in_eval_mode(actor: Actor) -> AbstractContextManager[None]:
+    return eval_mode(actor.net, actor.narrowing)
 
 
 @contextmanager

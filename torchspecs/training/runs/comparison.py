@@ -18,6 +18,8 @@ from torchspecs.training.runs.spread import Spread, band_of, spread_of
 
 RETURN = "greedy_return"
 _KIND = ("task", "algorithm")
+# How the settings begin that make returns incomparable.
+_OF_THE_ENV = ("env_kwargs.", "eval_env", "mask", "missions", "task_rule", "own_rule", "own_mask")
 
 
 @dataclass(frozen=True)
@@ -132,8 +134,13 @@ def _names(groups: list[list[Run]]) -> list[str]:
     names = []
     for runs, run in zip(groups, firsts, strict=True):
         # Each task and algorithm has defaults of its own, which would bury what the user varied.
-        shown = main + differing(kinds[tuple(run.settings[name] for name in _KIND)])
-        apart = ", ".join(_setting(name, run.settings.get(name)) for name in shown)
+        varied = differing(kinds[tuple(run.settings[name] for name in _KIND)])
+        on_the_task = [
+            one.settings for one in firsts if one.settings["task"] == run.settings["task"]
+        ]
+        of_the_env = [name for name in differing(on_the_task) if name.startswith(_OF_THE_ENV)]
+        shown = {name: run.settings.get(name) for name in main + of_the_env + varied}
+        apart = ", ".join(filter(None, map(_setting, shown, shown.values())))
         is_seed = len(runs) > 1 or run.path.name == f"seed-{run.seed}"
         folder = _home(run).name if sharing[_home(run)] == 1 else ""
         folder = folder if is_seed else Path(os.path.abspath(run.path)).name
@@ -148,8 +155,8 @@ def _names(groups: list[list[Run]]) -> list[str]:
 def _setting(name: str, value: Any) -> str:
     items = value if isinstance(value, list) else [value]
     text = ",".join(f"{item:.4g}" if isinstance(item, float) else str(item) for item in items)
-    if name in _KIND and value is not None:
-        return text
+    if name in _KIND or name.startswith("own_"):
+        return "" if value is None else name if value is True else text
     return f"{name.removeprefix('env_kwargs.')}={text if len(text) <= 40 else text[:37] + '...'}"
 
 

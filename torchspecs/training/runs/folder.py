@@ -96,8 +96,12 @@ class RunFolder:
             return read_checkpoint(self.checkpoint)
         if self.last.is_file():
             raise RunError(
-                f"{self.path} has no best.pt: the run stopped before its first evaluation, or is"
-                " of format 1. Leave `best` out."
+                f"{self.path} has no best.pt: no evaluation of the run gave a finite return, or it"
+                " is of format 1. Leave `best` out."
+            )
+        if seeds := sorted(self.path.glob("seed-*/checkpoint.pt")):
+            raise RunError(
+                f"{self.path} holds one run per seed. Give one, such as {seeds[0].parent}."
             )
         raise RunError(
             f"there is no run in {self.path}: it has no checkpoint.pt. Give the folder that"

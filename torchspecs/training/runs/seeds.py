@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from torchspecs.actions.groups import groups_of
 from torchspecs.diagnostics.columns import GREEDY
 from torchspecs.errors import RunError, SetupError, listed
 from torchspecs.training.algorithms.registry import ALGORITHMS
@@ -12,6 +13,7 @@ from torchspecs.training.choosing import refuse_change
 from torchspecs.training.options import Options
 from torchspecs.training.runs.comparison import RETURN, differing, settings_of
 from torchspecs.training.runs.folder import RunFolder
+from torchspecs.training.runs.spec_records import env_from_record
 
 
 def seeds_in(out: Path) -> list[int]:
@@ -111,11 +113,11 @@ def finished_result(plan: Mapping[str, Any]) -> dict[str, Any] | None:
     met = stored["target_return"] is not None and last[RETURN] >= stored["target_return"]
     if not is_same or not (met or last["frames"] >= stored["frames"]):
         return None
-    groups = _below(f"{RETURN}/", last)
+    names = (name or "agent" for name in groups_of(env_from_record(content["specs"])))
     return {
         "mean_return": last[RETURN],
         "figures": _below(GREEDY, last),
-        **({"return_by_group": groups} if groups else {}),
+        "return_by_group": _below(f"{RETURN}/", last) or dict.fromkeys(names, last[RETURN]),
         "mask_source": content["specs"].get("mask_source"),
         **{name: content["progress"][name] for name in ("illegal_actions", "frames", "seconds")},
     }

@@ -38,6 +38,7 @@ def load_critics(policy: PolicyBase, stored: Sequence[Any]) -> None:
     for actor, weights in zip(actors_of(policy), stored, strict=True):
         if actor.critic is not None:
             load_weights(actor.critic, weights)
+            actor.critic.is_stale = False
 
 
 def load_critics_that_fit(policy: PolicyBase, stored: Sequence[Any]) -> list[str]:
@@ -46,6 +47,7 @@ def load_critics_that_fit(policy: PolicyBase, stored: Sequence[Any]) -> list[str
     for actor, weights in zip(actors_of(policy), stored, strict=True):
         if actor.critic is not None and weights and _fits(actor.critic.state_dict(), weights):
             load_weights(actor.critic, weights)
+            actor.critic.is_stale = False
         else:
             others.append(actor.group.name)
     return others
