@@ -105,7 +105,7 @@ def test_open_spiel_trains_and_is_scored_against_random_players(tmp_path):
 @pytest.mark.slow
 def test_self_play_finds_the_only_winning_move_in_nim(tmp_path):
     game = "nim(pile_sizes=1;4,is_misere=False)"
-    options = {"frames": 4096, "eval_episodes": 2, "seed": 0}
+    options = {"frames": 4096, "steps": 128, "eval_episodes": 2, "seed": 0}
     result = ts.train(OpenSpielEnv(game, categorical_actions=True), out=tmp_path / "run", **options)
     env = ts.with_mask(OpenSpielEnv(game, categorical_actions=True))
     first = result.policy(env.reset().expand(200).clone())["agents", "action"][:, 0]

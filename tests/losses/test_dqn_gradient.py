@@ -13,7 +13,7 @@ from tests.losses.games import Market, play
 from torchspecs.losses.dqn_gradient import FusedDQN
 from torchspecs.policies.base import actor_of
 from torchspecs.training.algorithms.replay import Replay, stored_sizes
-from torchspecs.training.algorithms.spans import spans
+from torchspecs.training.algorithms.spans import is_greedy, spans
 
 
 class DeadEnd(gym.Env):
@@ -60,7 +60,9 @@ def test_the_gradient_equals_autograds_in_float64(name):
     for key, weight in actor.net.named_parameters():
         weight.data.normal_(std=0.3)
         loss.target_value_network_params[tuple(key.split("."))].data.normal_(std=0.3)
-    paths = replay.paths(replay.draw(40), 0.9)
+    rows = replay.draw(200)
+    assert (fused.is_greedy(rows) == is_greedy([actor], replay.tensordict(rows))).all()
+    paths = replay.paths(rows[:40], 0.9, lambda later: later % 3 > 0)
     assert paths.lengths.max() > 1
     value = fused.backward(paths, divisor=4)
     found = [weight.grad.double() for weight in fused.parameters]
@@ -88,9 +90,16 @@ def test_a_target_sums_up_to_three_steps_of_greedy_play():
     replay = Replay(stored_sizes([actor]), 3, 40)
     for _ in range(2):  # The second wraps around.
         replay.add(batch, spans([actor], batch))
-    paths = replay.paths(replay.newest(30).ravel(), 0.9)
+    for weight in policy.parameters():  # What counts is what is greedy by now.
+        weight.data.normal_(std=0.3)
+    follows = lambda rows: is_greedy([actor], replay.tensordict(rows))  # noqa: E731
+    paths = replay.paths(replay.newest(30).ravel(), 0.9, follows)
+    assert set(paths.lengths) == {1, 2, 3}
     found = replay.transitions(paths, [("next", "reward")]).reshape(3, 30)
-    greedy, following = batch["action"] == batch["action_value"].argmax(-1), batch["next"]
+    greedy, following = (
+        batch["action"] == policy(batch.copy())["action_value"].argmax(-1),
+        batch["next"],
+    )
     assert following["done"].any()
     for row, start in np.ndindex(3, 30):
         end = start

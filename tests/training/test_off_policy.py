@@ -265,3 +265,98 @@ def test_dqn_learns_under_a_joint_mask(train):
 def test_a_wrong_set_up_is_refused_in_the_words_of_train(train, task, name, options, message):
     with pytest.raises(ts.TorchSpecsError, match=message):
         train(task, name, **options)
+
+
+class Fork(gym.Env):
+    """Action 0 pays 3 and ends. Action 1 leads to a second choice, between -100 and `prize`."""
+
+    observation_space, action_space = spaces.Box(0, 1, (2,)), spaces.Discrete(2)
+
+    def __init__(self, prize=10.0):
+        self.prize = prize
+
+    def reset(self, *, seed=None, options=None):
+        self.time = 0
+        return np.float32([1, 0]), {}
+
+    def step(self, action):
+        self.time += 1
+        reward = [3.0, 0.0][action] if self.time == 1 else [-100.0, self.prize][action]
+        return np.float32([0, 1]), reward, self.time == 2 or action == 0, False, {}
+
+
+def no_prize(td):
+    return torch.stack([torch.ones(td.shape), td["observation"][..., 0]], -1).bool()
+
+
+@pytest.mark.parametrize("hook", [None, slow(lambda td: [True, True])], ids=["fused", "plain"])
+def test_the_first_nets_mistakes_do_not_stay_in_the_targets(tmp_path, hook):
+    net = nn.Linear(2, 2)
+    net.load_state_dict({"weight": torch.tensor([[0.0, 3], [3, 0]]), "bias": torch.zeros(2)})
+    options = {"frames": 4096, "warmup": 2048, "lr": 0.03, "tau": 0.2, "eval_episodes": 2}
+    result = ts.train(Fork, algorithm="dqn", net=net, mask_hook=hook, out=tmp_path, **options)
+    assert result.mean_return == 10
+    assert result.policy.value([1, 0]) == pytest.approx(9.9, abs=0.5)
+
+
+@pytest.mark.parametrize(
+    ("change", "name"),
+    [
+        ({"rule": no_prize}, "rule"),
+        ({"mask_hook": no_prize}, "mask_hook"),
+        ({"env_kwargs": {"prize": -50.0}}, "env_kwargs"),
+    ],
+)
+def test_a_resume_on_another_problem_starts_a_new_buffer_and_a_new_best(train, change, name):
+    first = train(Fork, "dqn", frames=1024)
+    assert first.mean_return == 10
+    with pytest.warns(UserWarning, match=rf"(replay|best)\.pt was written with another {name}"):
+        result = train(Fork, "dqn", frames=2048, tau=0.3, epochs=8, resume=True, **change)
+    assert (column(result, "replay_frames")[-1], result.mean_return) == (1024, 3)
+    assert RunFolder(result.out, best=True).read()["mean_return"] == 3
+
+
+class Glitch(Fork):
+    """Gives one NaN, as a reward or in the last observation of an episode that is cut off."""
+
+    def __init__(self, place):
+        super().__init__()
+        self.place, self.left = place, 20
+
+    def step(self, action):
+        seen, reward, ended, _, info = super().step(action)
+        self.left -= 1
+        if self.left or not self.place:
+            return seen, reward, ended, False, info
+        if self.place == "reward":
+            return seen, np.nan, ended, False, info
+        return seen * np.nan, reward, False, True, info
+
+
+@pytest.mark.parametrize("place", ["reward", "observation"])
+def test_a_run_that_a_nan_stopped_resumes_once_the_env_is_mended(train, place):
+    with pytest.raises(ts.SetupError, match="not finite"):
+        train(partial(Glitch, place), "dqn", frames=1024, eval_env=Fork)
+    assert train(Fork, "dqn", frames=1024, resume=True, eval_env=Fork).frames == 1024
+
+
+def test_a_layer_that_a_callback_freezes_stays_as_it_is(train):
+    seen = []
+
+    def freeze(now):
+        seen.append(next(now.policy.parameters()).requires_grad_(False).clone())
+
+    train(Ladder, "dqn", frames=256, callback=freeze)
+    assert seen[0].equal(seen[-1])
+
+
+def test_a_resume_explores_as_it_is_told_to_from_its_first_batch(train):
+    train(Doors, "dqn", **TINY)
+    assert column(train(Doors, "dqn", frames=192, epsilon=0.5, resume=True), "epsilon")[-1] == 0.5
+
+
+@pytest.mark.parametrize("name", ["qmix", "sac"])
+def test_a_policy_in_init_goes_on_with_its_algorithm(train, name):
+    first = train(task_for(name, Doors), name, **TINY)
+    result = train(task_for(name, Doors), None, init=first.policy, **TINY)
+    assert RunFolder(result.out).read()["options"]["algorithm"] == name

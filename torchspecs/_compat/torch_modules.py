@@ -56,6 +56,7 @@ class Fingerprint:
         found = [id(entry) for table in self._tables if table for entry in table.values()]
         found += ["forward" in attributes for attributes in self._attributes]
         found.append(torch.is_autocast_enabled("cpu"))
+        found += [weight.requires_grad for weight in self._weights]
         return found + [weight.data_ptr() for weight in self._weights]
 
     def holds(self) -> bool:

@@ -99,6 +99,24 @@ class FusedDQN:
             total += values[rows, best + branch.start]
         return total
 
+    def _choices(self, frames: ndarray) -> ndarray:
+        """The stored actions, as `[rows, branches]`."""
+        parts = (self._columns[as_path(key)].take(frames, 0) for key in self._group.action_keys)
+        by_row = [part.reshape(len(frames) * self._agents, -1) for part in parts]
+        return np.concatenate(by_row, 1, dtype=np.int64, casting="unsafe")
+
+    def is_greedy(self, frames: ndarray) -> ndarray:
+        """For each frame, whether the net ranks every active agent's stored action first."""
+        group, columns = self._group, self._columns
+        values = self._online.forward([columns[as_path(k)].take(frames, 0) for k in self._inputs])
+        mask = columns[as_path(group.mask_key)].take(frames, 0).reshape(values.shape)
+        best = np.maximum.reduceat(np.where(mask, values, -np.inf), self._starts, 1)
+        taken = values[np.arange(len(values))[:, None], self._choices(frames) + self._starts]
+        greedy = (taken >= best).all(1)
+        if (acts := self._by_agent(frames, group.active_key, following=False)) is not None:
+            greedy |= ~acts
+        return greedy.reshape(len(frames), -1).all(1)
+
     @np.errstate(all="ignore")
     def backward(self, paths: Paths, divisor: float) -> float:
         """Add to each `grad`, with the rewards divided by `divisor`, and return the loss."""
@@ -111,10 +129,7 @@ class FusedDQN:
         target = (reward.reshape(len(frames), -1) + discount * future).ravel()
         inputs = [columns[as_path(key)].take(frames, 0) for key in self._inputs]
         values = self._online.forward(inputs, learning=True)
-        parts = [columns[as_path(key)].take(frames, 0) for key in group.action_keys]
-        choices = np.concatenate(
-            [part.reshape(len(values), -1) for part in parts], 1, dtype=np.int64, casting="unsafe"
-        )
+        choices = self._choices(frames)
         count, counted = len(values), self._counted(frames, ends, terminated)
         if counted is not None:
             count, choices = max(int(counted.sum()), 1), choices * counted[:, None]

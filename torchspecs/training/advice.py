@@ -11,7 +11,9 @@ from torchspecs.actions.groups import as_path
 from torchspecs.envs.masks.places import wrappers_of
 from torchspecs.envs.registry import simulation_of
 from torchspecs.envs.wrapped import each_transform
+from torchspecs.networks.normalization import state_specs
 from torchspecs.training.algorithms.registry import ALGORITHMS
+from torchspecs.training.options import Options
 
 
 def warn_of_outside_statistics(env: EnvBase) -> None:
@@ -38,6 +40,19 @@ def _running_normalizer(env: EnvBase) -> str | None:
     layers = [*outer, *(layer for one in inner for layer in wrappers_of(one))]
     names = (kind.__name__ for layer in layers for kind in type(layer).__mro__)
     return next((name for name in names if name == "NormalizeObservation"), None)
+
+
+def warn_of_an_unread_state(env: EnvBase, options: Options) -> None:
+    """Warn if the critic or the mixer would read a global state that the adapter leaves out."""
+    simulator = simulation_of(env).simulator
+    wanted = options.central_critic is True or options.algorithm == "qmix"
+    offered = hasattr(simulator, "possible_agents") and hasattr(simulator, "state_space")
+    if wanted and offered and not state_specs(env):
+        warn_caller(
+            "The env's state() is not read, so the agents' observations stand in for it. To have it"
+            " read, pass torchrl.envs.PettingZooWrapper(env, return_state=True,"
+            " categorical_actions=True)."
+        )
 
 
 def warn_of_batch_norm(modules: Iterable[Any]) -> None:

@@ -2,7 +2,8 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 from torchspecs.errors import RunError, SetupError, unknown_name
@@ -12,6 +13,8 @@ from torchspecs.training.options import Options
 
 # A batch from few envs is made longer: to this share of the run, and to this many minibatches.
 _SHARE_OF_THE_RUN, _LEAST_MINIBATCHES = 1 / 32, 2
+_OF_THE_LAYERS = ("recurrent", "hidden", "share_params", "central_critic")
+_OF_THE_PROBLEM = ("env_kwargs", "missions", "mask_form", "idle_branches")
 
 
 class Choice:
@@ -51,6 +54,45 @@ def refuse_change(name: str, stored: str | None, asked: str | None) -> None:
             f"this run has the {name} {stored}, so it does not fit {asked}. Resume it with its own"
             f" {name}, or choose another folder."
         )
+
+
+def resumed_with(given: Mapping[str, Any], stored: Mapping[str, Any]) -> dict[str, Any]:
+    """`given`, for a resumed run. Format 1 wrote True for the critic that is now "agents"."""
+    repeats = given.get("central_critic") is True and stored["central_critic"] == "agents"
+    return {**given, "central_critic": "agents"} if repeats else dict(given)
+
+
+@contextmanager
+def naming_other_layers(earlier: Mapping[str, Any], options: Options) -> Iterator[None]:
+    """Where weights do not fit, blame an option that has changed the layers."""
+    try:
+        yield
+    except RunError as error:
+        for name in _OF_THE_LAYERS if isinstance(error.__cause__, RuntimeError) else ():
+            if name in earlier and earlier[name] != getattr(options, name):
+                raise RunError(
+                    f"these weights were trained with {name}={earlier[name]!r}, so they do not fit"
+                    f" {getattr(options, name)!r}. Leave `{name}` out, or start a new run."
+                ) from error
+        raise
+
+
+def changes_of_the_problem(
+    before: Mapping[str, Any], now: Mapping[str, Any], also: Iterable[str] = ()
+) -> list[str]:
+    """What differs between two runs' headers, of all that decides the rewards and legal actions."""
+
+    def problem(header: Mapping[str, Any]) -> dict[str, Any]:
+        rules = [list(form["rules"]) for form in header["specs"]["native"].values()]
+        return {
+            **{name: header["options"][name] for name in _OF_THE_PROBLEM},
+            **{name: header[name] for name in also},
+            "rule": (rules, "dependent" in header["needs"]),
+            "mask_hook": "mask_hook" in header["needs"],
+            "mask": header["specs"]["mask_source"],
+        }
+
+    return [name for name, value in problem(now).items() if problem(before)[name] != value]
 
 
 def refuse_task_options(options: Mapping[str, Any]) -> None:

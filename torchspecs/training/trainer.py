@@ -21,7 +21,13 @@ from torchspecs.policies.group_net import Nets
 from torchspecs.tasks.registry import as_task
 from torchspecs.training import advice
 from torchspecs.training.algorithms.registry import ALGORITHMS
-from torchspecs.training.choosing import Choice, refuse_change, refuse_task_options
+from torchspecs.training.choosing import (
+    Choice,
+    naming_other_layers,
+    refuse_change,
+    refuse_task_options,
+    resumed_with,
+)
 from torchspecs.training.collection import collecting
 from torchspecs.training.loop import Now, Training
 from torchspecs.training.models import add_critics, build_policy, by_group
@@ -184,7 +190,8 @@ def train(
         stored = folder.read() if resume else {}
         if not (resume or overwrite):
             folder.refuse_to_overwrite()
-        choice = Choice(given, stored.get("options") or (start.options if start else {}), task)
+        earlier = stored.get("options") or (start.options if start else {})
+        choice = Choice(resumed_with(given, earlier) if stored else given, earlier, task)
         chosen = choice.options
         if stored:
             require_code(stored, **code)
@@ -210,7 +217,9 @@ def train(
         policy = build_policy(env, chosen, net, mask_hook)
         add_critics(env, policy, chosen, critic)
         if start and not stored:
-            start.load_into(policy, env)
+            with naming_other_layers(earlier, chosen):
+                start.load_into(policy, env)
+        advice.warn_of_an_unread_state(env, chosen)
         advice.warn_of_outside_statistics(env)
         advice.warn_of_batch_norm([*by_group(env, net).values(), *by_group(env, critic).values()])
         learner = ALGORITHMS[chosen.algorithm](env, policy, chosen)
@@ -227,7 +236,8 @@ def train(
         saver = Saver(folder, header, learner)
         if stored:
             check_fit(stored, env)
-            saver.restore(stored)
+            with naming_other_layers(earlier, chosen):
+                saver.restore(stored)
         done = saver.progress
         evaluations = Evaluations(envs.evaluation, policy, chosen, done, envs.figures)
         batches = stack.enter_context(collecting(recipe, env, policy, seeds[3], ray))

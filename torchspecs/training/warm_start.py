@@ -59,7 +59,8 @@ class WarmStart:
         trained_with = remembered(init)["options"]
         options = {name: trained_with.get(name) for name in SELECTION}
         options |= _options_of([actor.net for actor in actors])
-        options["algorithm"] = "dqn" if isinstance(init, MaskedQPolicy) else "ppo"
+        by_class = "dqn" if isinstance(init, MaskedQPolicy) else "ppo"
+        options["algorithm"] = trained_with.get("algorithm", by_class)
         if net is None and "hidden" not in options:
             net = copy.deepcopy({actor.group.name: actor.net.net for actor in actors})
         content = {"task": None, "needs": [], "specs": record_specs(actors[0].env)}
@@ -82,7 +83,7 @@ class WarmStart:
             check_fit(self.content, env)
             load_weights(policy, self.content["policy"])
         except RunError as error:
-            raise RunError(f"cannot start from `init`: {error}") from error
+            raise RunError(f"cannot start from `init`: {error}") from error.__cause__
         load_critics_that_fit(policy, self.content["critics"])
 
 
@@ -99,7 +100,7 @@ def _shape_of(owner: GroupNet) -> dict[str, Any]:
     net = owner.net.copies[0] if owner.per_agent else owner.net
     layers = [*net.body, net.head[0]] if isinstance(net, RecurrentNetwork) else [*net.head]
     hidden = [layer.out_features for layer in layers if isinstance(layer, nn.Linear)][:-1]
-    options = {"share_params": not owner.per_agent}
+    options = {"share_params": not owner.per_agent, "recurrent": None}
     if isinstance(net, RecurrentNetwork):
         cell = "lstm" if len(net.state_keys) == 2 else "gru"
         return {**options, "hidden": (*hidden, net.size), "recurrent": cell}

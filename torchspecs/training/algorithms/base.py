@@ -64,6 +64,9 @@ class Algorithm(ABC, Generic[Policy]):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Restore `state`, whose tensors are on the CPU. The policy is already restored."""
 
+    def resume_at(self, progress: float) -> None:
+        """Set what a resumed run's first batch is collected with."""
+
     def experience(self) -> dict[str, Any] | None:
         """What is too large to save every few seconds, and what resuming can do without."""
         return None

@@ -1,9 +1,12 @@
 """Deep Q-learning."""
 
 from collections.abc import Mapping
+from functools import reduce
 from itertools import chain
 from typing import Any, ClassVar, cast
 
+import numpy as np
+from numpy import ndarray
 from torch import nn
 
 from torchspecs._compat.torch_modules import Fingerprint
@@ -43,6 +46,9 @@ class DQN(QLearning):
         trained = chain(*(fused.parameters for fused in self._fused))
         self._adam = ClippedAdam(self.optimizer, trained)
 
+    def _is_greedy_on_arrays(self, rows: ndarray) -> ndarray:
+        return reduce(np.logical_and, [fused.is_greedy(rows) for fused in self._fused])
+
     def _learn(self, replay: Replay, frames: int) -> dict[str, float]:
         self._fuse(replay)
         if self._needs_sequences or not self._fused:
@@ -50,7 +56,7 @@ class DQN(QLearning):
         losses: list[float] = []
         for rows, _ in self._minibatches(replay, frames):
             self._adam.zero_grad()
-            paths = replay.paths(rows, self.options.gamma)
+            paths = replay.paths(rows, self.options.gamma, self._is_greedy_on_arrays)
             pairs = zip(self._fused, self.scales.divisors, strict=True)
             losses = [fused.backward(paths, divisor) for fused, divisor in pairs]
             self._adam.step()

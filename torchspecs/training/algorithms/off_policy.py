@@ -4,6 +4,7 @@ import logging
 import math
 from abc import abstractmethod
 from collections.abc import Iterator
+from functools import partial
 from itertools import pairwise
 from typing import Any, ClassVar
 
@@ -17,7 +18,7 @@ from torchrl.envs import EnvBase
 from torchspecs._compat.python import warn_caller
 from torchspecs._memory import require_memory
 from torchspecs.actions.groups import as_path, groups_of
-from torchspecs.errors import SpecError
+from torchspecs.errors import SpecError, TorchSpecsError
 from torchspecs.losses.off_policy import OffPolicyLoss
 from torchspecs.policies.actor import Actor
 from torchspecs.policies.base import actors_of
@@ -26,6 +27,7 @@ from torchspecs.training.algorithms.adam import ClippedAdam
 from torchspecs.training.algorithms.base import Algorithm, Policy
 from torchspecs.training.algorithms.replay import Replay, stored_sizes
 from torchspecs.training.algorithms.scales import RewardScales
+from torchspecs.training.algorithms.spans import is_greedy
 from torchspecs.training.algorithms.targets import Targets
 from torchspecs.training.algorithms.waits import Waits
 from torchspecs.training.options import Options
@@ -95,6 +97,7 @@ class OffPolicy(Algorithm[Policy]):
         self.optimizer = torch.optim.Adam(parameters, 0.0, eps=1e-5, fused=True)
         # `_owed` is the fraction of a gradient step that earlier batches have left over.
         self._seen, self._longest_wait, self._owed = 0, 0, 0.999
+        self._is_spoilt = False
 
     def _checked_capacity(self) -> int:
         options, each = self.options, sum(self._sizes.values())
@@ -125,17 +128,22 @@ class OffPolicy(Algorithm[Policy]):
         """Set what the next batch is collected with, and return figures."""
 
     def _spans(self, batch: TensorDictBase) -> ndarray | None:
-        """The number of steps that each frame's target covers; None for one each."""
+        """The most steps that each frame's target may cover; None for one each."""
         return None
 
     def update(self, batch: TensorDictBase, progress: float) -> dict[str, float]:
         options = self.options
+        largest = self.scales.largest_rewards(batch)  # Raises before a NaN gets into the buffer.
         replay = self._store(batch)
-        self.scales.update(batch, replay)
+        self.scales.update(batch, largest, replay)
         figures = self._follow_schedules(min(progress + batch.numel() / options.frames, 1))
         if self._seen >= self._warmup:
             self.optimizer.param_groups[0]["lr"] = options.scheduled("lr", progress)
-            figures |= self._learn(replay, batch.numel())
+            try:
+                figures |= self._learn(replay, batch.numel())
+            except TorchSpecsError:
+                self._is_spoilt = True  # The step that is at fault would stop every resume too.
+                raise
         each = sum(column.strides[0] for column in replay.columns.values())
         return {**figures, "replay_frames": len(replay), "replay_mb": len(replay) * each / 1e6}
 
@@ -194,9 +202,13 @@ class OffPolicy(Algorithm[Policy]):
         """The metrics of the last minibatch, from the losses' mean outputs."""
         return {"loss": float(result.get("loss"))}
 
+    def _is_greedy(self, replay: Replay, rows: ndarray) -> ndarray:
+        return is_greedy(self.actors, replay.tensordict(rows).to(self.options.device))
+
     def _sample(self, replay: Replay, rows: ndarray, ahead: int) -> TensorDictBase:
         if rows.ndim == 1:
-            sample = replay.transitions(replay.paths(rows, self.options.gamma), self._reward_keys)
+            paths = replay.paths(rows, self.options.gamma, partial(self._is_greedy, replay))
+            sample = replay.transitions(paths, self._reward_keys)
         else:
             sample = replay.tensordict(rows)
         if ahead:
@@ -213,7 +225,12 @@ class OffPolicy(Algorithm[Policy]):
         self.optimizer.load_state_dict(state["optimizer"])
         self.targets.load_state_dict(state["targets"])
 
+    def resume_at(self, progress: float) -> None:
+        self._follow_schedules(progress)
+
     def experience(self) -> dict[str, Any] | None:
+        if self._is_spoilt:
+            return {}
         if self._replay is None:
             return None  # The stored one, if there is one, is still the newest.
         counts = {"seen": self._seen, "longest_wait": self._longest_wait}

@@ -1,7 +1,7 @@
 """A replay buffer: a ring of the newest steps of every env, in main memory."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -51,7 +51,7 @@ class Replay:
 
     Attributes:
         columns: By key, `[steps * envs, ...]` values. A frame's row is `step * envs + env`.
-        spans: By row, the number of steps that the frame's target covers.
+        spans: By row, the most steps that the frame's target may cover.
         filled: The number of steps held so far.
     """
 
@@ -118,12 +118,18 @@ class Replay:
         oldest = (self._cursor - self.filled) * self.envs
         return (oldest + starts.numpy() + np.arange(length) * self.envs) % (self.steps * self.envs)
 
-    def paths(self, rows: ndarray, gamma: float) -> Paths:
-        """Follow each frame through the steps that its target covers."""
+    def paths(self, rows: ndarray, gamma: float, follows: Callable[[ndarray], ndarray]) -> Paths:
+        """Follow each frame through its span, up to the first later row that fails `follows`."""
         spans = self.spans.take(rows)
         ahead = np.arange(spans.max())[:, None]
-        covered = (rows + np.minimum(ahead, spans - 1) * self.envs) % len(self.spans)
-        return Paths(covered, (ahead < spans) * gamma**ahead, spans)
+
+        def covered() -> ndarray:
+            return (rows + np.minimum(ahead, spans - 1) * self.envs) % len(self.spans)
+
+        if len(ahead) > 1:
+            passed = follows(covered()[1:].ravel()).reshape(-1, len(rows))
+            spans = np.minimum(spans, 1 + np.logical_and.accumulate(passed).sum(0))
+        return Paths(covered(), (ahead < spans) * gamma**ahead, spans)
 
     def transitions(self, paths: Paths, rewards: Iterable[Key]) -> TensorDictBase:
         """A copy of each path as one step, as from TorchRL's `MultiStep`."""

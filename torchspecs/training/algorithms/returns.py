@@ -11,6 +11,15 @@ from torchspecs.losses.scan import scan_forward
 from torchspecs.policies.critic import ReturnScale
 
 
+def require_finite(group: Group, reward: Tensor) -> None:
+    """Raise for a reward that is NaN or infinite."""
+    if not (finite := reward.isfinite()).all():
+        raise SetupError(
+            f"{group} paid a reward of {reward[~finite][0].item()}, so the gradient is not"
+            " finite, and training stops to protect the weights. Make the env pay finite ones."
+        )
+
+
 class ReturnTracker:
     """Sums each agent's discounted rewards across consecutive batches."""
 
@@ -22,11 +31,7 @@ class ReturnTracker:
         """Add an `[envs, time]` batch to the scale."""
         group, following = self._group, batch.get("next")
         reward = agent_rewards(group, following).movedim(1, 0).double()
-        if not (finite := reward.isfinite()).all():
-            raise SetupError(
-                f"{group} paid a reward of {reward[~finite][0].item()}, so the gradient is not"
-                " finite, and training stops to protect the weights. Make the env pay finite ones."
-            )
+        require_finite(group, reward)
         discount = self._gamma * (~agent_flags(group, following, "done")).movedim(1, 0).double()
         # A step's discount applies to the sum that it hands on.
         carry = torch.cat([torch.ones_like(discount[:1]), discount[:-1]])

@@ -1,5 +1,6 @@
 """Scales the raw rewards of a replay buffer when they are sampled."""
 
+import math
 from typing import cast
 
 import numpy as np
@@ -9,7 +10,7 @@ from torchspecs.losses.advantage import agent_rewards
 from torchspecs.policies.actor import Actor
 from torchspecs.policies.critic import Critic
 from torchspecs.training.algorithms.replay import Replay
-from torchspecs.training.algorithms.returns import ReturnTracker
+from torchspecs.training.algorithms.returns import ReturnTracker, require_finite
 
 _FRAMES_PER_UPDATE = 128
 
@@ -32,10 +33,19 @@ class RewardScales:
         self._largest, self._steps = np.full(len(actors), -1.0), 0
         self.divisors = [1.0] * len(actors)
 
-    def update(self, batch: TensorDictBase, replay: Replay) -> None:
+    def largest_rewards(self, batch: TensorDictBase) -> list[float]:
+        """Each group's, by absolute value. Raises if one is not finite."""
+        largest = []
+        for group in self._groups:
+            reward = agent_rewards(group, batch.get("next"))
+            largest.append(float(reward.abs().max()))
+            if not math.isfinite(largest[-1]):
+                require_finite(group, reward)
+        return largest
+
+    def update(self, batch: TensorDictBase, largest: list[float], replay: Replay) -> None:
         """Count an `[envs, time]` batch, which is the newest in `replay`."""
-        following, steps = batch.get("next"), batch.shape[1]
-        largest = [float(agent_rewards(group, following).abs().max()) for group in self._groups]
+        steps = batch.shape[1]
         self._steps += steps
         has_room = self._steps + steps <= replay.steps
         is_usual = (self._largest >= largest).all()

@@ -1,20 +1,24 @@
 """Decides how many steps of rewards each Q-learning target sums before it bootstraps."""
 
+from typing import cast
+
 import numpy as np
+import torch
 from numpy import ndarray
 from tensordict import NestedKey, TensorDictBase
+from torch import Tensor
 
-from torchspecs.actions.branch_arrays import branch_arrays
+from torchspecs.actions.limits import read_limits
 from torchspecs.policies.actor import Actor
+from torchspecs.policies.q_policy import best_choices, value_of
 
 MOST_STEPS = 3
 
 
 def spans(actors: list[Actor], batch: TensorDictBase) -> ndarray:
-    """For each frame of an `[envs, time]` batch, the number of steps that its target covers.
+    """For each frame of an `[envs, time]` batch, the most steps that its target may cover.
 
-    It stops at the end of the batch or of an episode, where an agent comes or goes, and before a
-    step on which one explored, whose rewards are not the greedy policy's.
+    It stops at the end of the batch or of an episode, and where an agent comes or goes.
     """
     (envs, steps), following = batch.shape, batch.get("next")
 
@@ -22,21 +26,34 @@ def spans(actors: list[Actor], batch: TensorDictBase) -> ndarray:
         return td.get(key).numpy(force=True).reshape(envs, steps, -1)
 
     joins = ~read(following, "done")[:, :-1, 0]
-    for actor in actors:
-        group = actor.group
+    for group in (actor.group for actor in actors):
         for key in (group.active_key, *[group.key("done")] * bool(group.prefix)):
             if batch.get(key, None) is not None:
                 joins &= (read(batch, key) == read(following, key)).all(-1)[:, :-1]
-        values = batch.get(group.key("action_value")).float().numpy(force=True).ravel()
-        masked = np.where(read(batch, group.mask_key).ravel(), values, -np.inf)
-        starts = branch_arrays(group.branches, len(values) // group.spec.mask_size).starts
-        choices = group.read_actions(batch).discrete.numpy(force=True).ravel()
-        greedy = masked[starts + choices] >= np.maximum.reduceat(masked, starts)
-        greedy = greedy.reshape(envs, steps, -1, len(group.branches)).all(-1)
-        if batch.get(group.active_key, None) is not None:
-            greedy |= ~read(batch, group.active_key)
-        joins &= greedy.all(-1)[:, 1:]
     span = np.ones((envs, steps), np.int8)
     for _ in range(MOST_STEPS - 1):
         span[:, :-1] = 1 + joins * span[:, 1:]
     return span
+
+
+@torch.no_grad()
+def is_greedy(actors: list[Actor], steps: TensorDictBase) -> ndarray:
+    """For each stored step, whether today's nets rank every active agent's action first.
+
+    Only then are its rewards those of the greedy policy. The net that collected it cannot tell:
+    its mistakes would stay in the targets for as long as the buffer holds them.
+    """
+    greedy = np.ones(len(steps), bool)
+    for actor in actors:
+        group, limits = actor.group, read_limits(actor.group, steps)
+        values = actor.net(steps, limits.mask)[0]
+        # The stored mask already holds what hooks and Dependent rules said of this action.
+        searches = limits.joint is not None and not actor.dependent
+        masks = actor.branch_masks(steps, limits) if searches else None
+        best = best_choices(values, group.branches, limits, masks).choices
+        taken = group.read_actions(steps).discrete
+        own = value_of(values, taken, group.branches) >= value_of(values, best, group.branches)
+        if (acts := cast(Tensor | None, steps.get(group.active_key, None))) is not None:
+            own = own | ~acts.reshape(own.shape)
+        greedy &= own.reshape(len(steps), -1).all(-1).numpy(force=True)
+    return greedy

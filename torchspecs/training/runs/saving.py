@@ -2,12 +2,14 @@
 
 import math
 import time
+from pathlib import Path
 from typing import Any
 
 from torchspecs._compat.python import warn_caller
 from torchspecs.errors import RunError
 from torchspecs.policies.base import actors_of
 from torchspecs.training.algorithms.base import Algorithm
+from torchspecs.training.choosing import changes_of_the_problem
 from torchspecs.training.progress import Progress
 from torchspecs.training.runs.checkpoints import read_archive, write_archive
 from torchspecs.training.runs.folder import RunFolder
@@ -39,17 +41,24 @@ class Saver:
         load_weights(algorithm, content["learner"])
         self.progress = Progress(**content["progress"], history=folder.history(content))
         self._owns_the_files = True
-        if best := self._optional(folder.best):
+        algorithm.resume_at(min(self.progress.frames / algorithm.options.frames, 1))
+        if best := self._optional(folder.best, "eval_env"):
             self._best_return = best["mean_return"]
-        if stored := self._optional(folder.experience):
-            algorithm.load_experience(stored["experience"])
+        if experience := self._optional(folder.experience).get("experience"):
+            algorithm.load_experience(experience)
 
-    def _optional(self, path: Any) -> dict[str, Any]:
+    def _optional(self, path: Path, *also: str) -> dict[str, Any]:
+        """A file's content, unless it is missing, damaged, or from another set-up of the env."""
+        lead = "The run goes on without this file, and will replace it:"
         try:
-            return read_archive(path) if path.exists() else {}
+            content = read_archive(path) if path.exists() else {}
         except RunError as error:
-            warn_caller(f"The run goes on without this file, and will replace it: {error}")
+            warn_caller(f"{lead} {error}")
             return {}
+        if content and (changed := changes_of_the_problem(content, self._header, also)):
+            warn_caller(f"{lead} {path} was written with another {' and '.join(changed)}.")
+            return {}
+        return content
 
     def _models(self) -> dict[str, Any]:
         policy, progress = self._algorithm.policy, self.progress
@@ -98,4 +107,4 @@ class Saver:
         self.save()
         self.folder.draw(self.progress.history, title)
         if (experience := self._algorithm.experience()) is not None:
-            write_archive(self.folder.experience, {"experience": experience})
+            write_archive(self.folder.experience, {**self._header, "experience": experience})
