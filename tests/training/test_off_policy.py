@@ -311,7 +311,7 @@ def test_a_resume_on_another_problem_starts_a_new_buffer_and_a_new_best(train, c
     first = train(Fork, "dqn", frames=1024)
     assert first.mean_return == 10
     with pytest.warns(UserWarning, match=rf"(replay|best)\.pt was written with another {name}"):
-        result = train(Fork, "dqn", frames=2048, tau=0.3, epochs=8, resume=True, **change)
+        result = train(Fork, "dqn", frames=2048, epochs=8, epsilon=1, resume=True, **change)
     assert (column(result, "replay_frames")[-1], result.mean_return) == (1024, 3)
     assert RunFolder(result.out, best=True).read()["mean_return"] == 3
 
