@@ -1,8 +1,8 @@
 """Frames per second of `ts.train(algorithm="dqn")` and Stable-Baselines3's DQN.
 
 Both have the same env, layers, minibatch, exploration, warm-up and gradient steps per frame. Ours
-also masks, normalises, learns by double DQN and moves its target at every step. Neither clock
-counts start-up or evaluation.
+also masks, learns by double DQN on up to three steps, and moves its target at every step. Neither
+normalises observations, and neither clock counts start-up or evaluation.
 """
 
 import tempfile
@@ -18,7 +18,7 @@ import torchspecs as ts
 from benchmarks.cheap_envs import Flat
 from benchmarks.harness import Result, compare_speeds
 
-FRAMES, WARMUP, EPSILON = 4096, 256, 0.05
+GRADIENT_STEPS, WARMUP, EPSILON = 1024, 256, 0.05
 # The name, the number of envs, the steps between updates, the minibatch, and its gradient steps.
 CASES = (
     ("1 env, an update every 4 steps", 1, 4, 32, 1),
@@ -33,7 +33,7 @@ def our_speed(num_envs, steps, minibatch, updates):
         result = ts.train(
             Flat,
             algorithm="dqn",
-            frames=FRAMES,
+            frames=GRADIENT_STEPS // updates * num_envs * steps,
             num_envs=num_envs,
             steps=steps,
             minibatch=minibatch,
@@ -41,6 +41,7 @@ def our_speed(num_envs, steps, minibatch, updates):
             warmup=WARMUP,
             epsilon=EPSILON,
             hidden=(64, 64),
+            normalize=False,
             eval_episodes=1,
             out=out,
         )
@@ -48,10 +49,11 @@ def our_speed(num_envs, steps, minibatch, updates):
 
 
 def peer_speed(num_envs, steps, minibatch, updates):
+    frames = GRADIENT_STEPS // updates * num_envs * steps
     model = DQN(
         "MlpPolicy",
         DummyVecEnv([Flat] * num_envs),
-        buffer_size=FRAMES,
+        buffer_size=frames,
         learning_starts=WARMUP - 1,
         batch_size=minibatch,
         train_freq=steps,
@@ -62,7 +64,7 @@ def peer_speed(num_envs, steps, minibatch, updates):
         device="cpu",
     )
     start = time.perf_counter()
-    model.learn(FRAMES)
+    model.learn(frames)
     return model.num_timesteps / (time.perf_counter() - start)
 
 

@@ -59,20 +59,22 @@ class Standardizer(nn.Module):
 
     def update(self, values: Tensor) -> None:
         """Add `[rows, ...]` finite values. Workers share the buffers, so they change in place."""
-        count, mean, squares, others = self.moments
-        rows, values = len(values), values.double()
-        others += ((values != 0) & (values != 1)).sum(0)
-        own_mean = values.mean(0)
+        moments, seen = self.moments.numpy(force=True), values.double().numpy(force=True)
+        count, mean, squares, others = moments.reshape(4, -1)
+        seen = seen.reshape(rows := len(seen), -1)
+        others += ((seen != 0) & (seen != 1)).sum(0)
+        own_mean = seen.sum(0) / rows
         change = own_mean - mean
-        squares += (values - own_mean).square().sum(0) + change**2 * count * rows / (count + rows)
+        squares += np.square(seen - own_mean).sum(0) + change**2 * count * rows / (count + rows)
         count += rows
         mean += change * rows / count
-        spread = (squares / count).sqrt()
-        noise = _ROUNDING_ERRORS * torch.finfo(self.shift.dtype).eps * mean.abs()
-        varies = spread > noise.clamp(min=torch.finfo(torch.float32).tiny)
-        spread = torch.where(varies, spread, mean.abs().clamp(min=1))
-        self.shift.copy_(torch.where(others > 0, mean, 0))
-        self.scale.copy_(torch.where(others > 0, 1 / spread, 1))
+        spread, size = np.sqrt(squares / count), np.abs(mean)
+        noise = _ROUNDING_ERRORS * torch.finfo(self.shift.dtype).eps * size
+        varies = spread > np.maximum(noise, np.finfo(np.float32).tiny)
+        spread = np.where(varies, spread, np.maximum(size, 1))
+        shift, scale = np.where(others > 0, mean, 0), np.where(others > 0, 1 / spread, 1)
+        for buffer, value in ((self.moments, moments), (self.shift, shift), (self.scale, scale)):
+            buffer.copy_(torch.from_numpy(value.reshape(buffer.shape)))
 
 
 class Normalizer(nn.Module):

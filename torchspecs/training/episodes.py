@@ -46,6 +46,17 @@ class EpisodeSums:
         self.started = started[-1] & ~done[-1]
         return started & done, sums
 
+    def returns(self, batch: TensorDictBase) -> list[float]:
+        """`add` without figures: the returns of the episodes that end in the batch."""
+        group, following = self._group, batch.get("next")
+        if group.prefix or group.active_key in batch.keys() or following.get("done").any():
+            ended, sums = self.add(batch, {})
+            return sums["return"][ended].tolist()
+        # Most short batches end no episode, and the scans would cost a third of a gradient step.
+        reward = agent_rewards(group, following).sum(1, dtype=torch.float64)
+        self._sums["return"] = reward.add_(self._sums.get("return", 0))
+        return []
+
 
 def mask_figures(group: Group, td: TensorDictBase) -> tuple[int, float]:
     """How many actions in `td` its masks forbid, and the share of actions that they allow."""

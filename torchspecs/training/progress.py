@@ -39,10 +39,7 @@ class BatchFigures:
 
     def read(self, batch: TensorDictBase) -> tuple[Row, int]:
         """The batch's metrics, and its number of illegal actions."""
-        returns: dict[str, list[float]] = {}
-        for group, sums in self._sums.items():
-            ended, totals = sums.add(batch, {})
-            returns[group.name or "agent"] = totals["return"][ended].tolist()
+        returns = {group.name or "agent": sums.returns(batch) for group, sums in self._sums.items()}
         illegal, shares = zip(*(mask_figures(group, batch) for group in self._sums), strict=True)
         row = {"allowed_share": statistics.fmean(shares)}
         if everyone := [value for values in returns.values() for value in values]:

@@ -12,7 +12,7 @@ from torchspecs.policies.critic import Critic
 from torchspecs.training.algorithms.replay import Replay
 from torchspecs.training.algorithms.returns import ReturnTracker, require_finite
 
-_FRAMES_PER_UPDATE = 128
+_FRAMES_PER_UPDATE = 512
 
 
 class RewardScales:
