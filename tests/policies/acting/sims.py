@@ -83,7 +83,9 @@ def assert_same(action, expected):
         for pair in zip(action, expected, strict=True):
             assert_same(*pair)
     else:
-        np.testing.assert_allclose(action, expected, atol=1e-5, strict=True)
+        action, expected = np.asarray(action), np.asarray(expected)
+        assert (action.shape, action.dtype) == (expected.shape, expected.dtype)
+        np.testing.assert_allclose(action, expected, atol=1e-5)
 
 
 def assert_follows(env, simulator, policy, act, steps=10, on_reset=lambda: None):
