@@ -33,3 +33,7 @@ class Task:
     mask: MaskRequest = field(default_factory=MaskRequest)
     constructor: Callable[[], Any] | None = None
     tuned: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # A BenchMARL folder holds its task, and an older one lacks the newer fields.
+        vars(self).update(vars(Task(state["build"])), **state)
