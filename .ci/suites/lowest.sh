@@ -14,7 +14,8 @@ micromamba create -q -y -p "$prefix" -c conda-forge "python=$python" pip \
 long=(
   tests/diagnostics/test_checker.py tests/export/test_{engines,fallbacks}.py
   tests/masking/test_discovery.py tests/policies/test_{action_spaces,second_call}.py
-  tests/training/test_{loop,ppo,rollouts}.py tests/envs/test_smac.py
+  tests/training/test_{control,critics,figures,loop,ppo,rollouts}.py
+  tests/envs/test_smac.py tests/cli/test_seeds.py
 )
 "$prefix/bin/python" -m pytest -q -m "not slow" "${long[@]/#/--ignore=}"
 "$prefix/bin/python" -m pytest -q tests/test_docs.py -m slow -k "README.md or index.md"
