@@ -326,7 +326,7 @@ class Glitch(Fork):
     def step(self, action):
         seen, reward, ended, _, info = super().step(action)
         self.left -= 1
-        if self.left or not self.place:
+        if self.left:
             return seen, reward, ended, False, info
         if self.place == "reward":
             return seen, np.nan, ended, False, info

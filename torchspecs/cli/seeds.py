@@ -9,7 +9,7 @@ from torchspecs.errors import RunError, SetupError
 from torchspecs.tasks.registry import as_task
 from torchspecs.training.runs.comparison import RETURN, find_groups, save_comparison
 from torchspecs.training.runs.folder import RunFolder
-from torchspecs.training.runs.seeds import finished_result, plan_seeds, seeds_in
+from torchspecs.training.runs.seeds import finished_result, plan_seeds
 from torchspecs.training.runs.spread import spread_of
 from torchspecs.training.trainer import train
 
@@ -33,7 +33,7 @@ def _places(out: Path, curve: Path) -> dict[str, str]:
 
 
 def _refuse_folder_of_seeds(folder: RunFolder) -> None:
-    if not folder.checkpoint.exists() and (seeds := seeds_in(folder.path)):
+    if not folder.checkpoint.exists() and (seeds := folder.seeds()):
         raise RunError(
             f"{folder.path} holds one run per seed. To resume them, add --seeds"
             f" {','.join(map(str, seeds))}"

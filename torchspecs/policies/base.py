@@ -200,11 +200,13 @@ def _note_other_weights(
 ) -> None:
     """The critics are outside the state dict, so they stay those of the old weights."""
     critics = [actor.critic for actor in actors_of(policy) if actor.critic is not None]
-    for name, old in policy.state_dict(prefix=prefix).items() if critics else ():
-        new = weights.get(name, old)
-        if isinstance(old, Tensor) and (is_lazy(old) or not old.equal(new.to(old))):
-            for critic in critics:
-                critic.is_stale = True
+    if critics and any(
+        is_lazy(old) or not old.equal(weights.get(name, old).to(old))
+        for name, old in policy.state_dict(prefix=prefix).items()
+        if isinstance(old, Tensor)
+    ):
+        for critic in critics:
+            critic.is_stale = True
 
 
 def is_greedy() -> bool:

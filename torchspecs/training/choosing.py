@@ -13,7 +13,7 @@ from torchspecs.training.options import Options
 
 # A batch from few envs is made longer: to this share of the run, and to this many minibatches.
 _SHARE_OF_THE_RUN, _LEAST_MINIBATCHES = 1 / 32, 2
-_OF_THE_LAYERS = ("recurrent", "hidden", "share_params", "central_critic")
+OF_THE_LAYERS = ("recurrent", "hidden", "share_params", "central_critic")
 _OF_THE_PROBLEM = ("env_kwargs", "missions", "mask_form", "idle_branches")
 
 
@@ -68,7 +68,7 @@ def naming_other_layers(earlier: Mapping[str, Any], options: Options) -> Iterato
     try:
         yield
     except RunError as error:
-        for name in _OF_THE_LAYERS if isinstance(error.__cause__, RuntimeError) else ():
+        for name in OF_THE_LAYERS if isinstance(error.__cause__, RuntimeError) else ():
             if name in earlier and earlier[name] != getattr(options, name):
                 raise RunError(
                     f"these weights were trained with {name}={earlier[name]!r}, so they do not fit"
@@ -92,7 +92,8 @@ def changes_of_the_problem(
             "mask": header["specs"]["mask_source"],
         }
 
-    return [name for name, value in problem(now).items() if problem(before)[name] != value]
+    old = problem(before)
+    return [name for name, value in problem(now).items() if old[name] != value]
 
 
 def refuse_task_options(options: Mapping[str, Any]) -> None:

@@ -16,6 +16,7 @@ from torchspecs.policies.base import PolicyBase, actors_of
 from torchspecs.policies.group_net import OUR_NETWORKS, GroupNet, Nets
 from torchspecs.policies.q_policy import MaskedQPolicy
 from torchspecs.training.algorithms.registry import ALGORITHMS
+from torchspecs.training.choosing import OF_THE_LAYERS
 from torchspecs.training.options import SELECTION
 from torchspecs.training.policy_env import remembered
 from torchspecs.training.runs.folder import RunFolder
@@ -24,7 +25,7 @@ from torchspecs.training.runs.spec_records import record_specs
 from torchspecs.training.runs.weights import load_critics_that_fit, load_weights
 
 # The options that decide which weights there are.
-_SHAPING = ("algorithm", "hidden", "recurrent", "normalize", "share_params", "central_critic")
+_SHAPING = ("algorithm", "normalize", *OF_THE_LAYERS)
 
 
 @dataclass(frozen=True)

@@ -89,8 +89,8 @@ class GivenMasks:
         if callable(mask):
             raise SetupError("`mask` is a function. Call it, and pass what it returns.")
         source = self._native.source or ""
-        name = source.removeprefix('info["').removesuffix('"]')
-        if isinstance(mask, Mapping) and name in mask and source.startswith("info["):
+        from_info = isinstance(mask, Mapping) and source.startswith("info[")
+        if from_info and source.removeprefix('info["').removesuffix('"]') in mask:
             raise SetupError(f"`mask` is the whole info. Pass {source}.")
 
     def _missing(self, has_own: bool) -> SetupError:

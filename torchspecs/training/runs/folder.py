@@ -77,6 +77,12 @@ class RunFolder:
                 for folder in self._made:
                     folder.rmdir()
 
+    def seeds(self) -> list[int]:
+        """The seeds that have a run below this folder."""
+        files = self.path.glob("seed-*/checkpoint.pt")
+        names = (file.parent.name.removeprefix("seed-") for file in files)
+        return sorted(int(name) for name in names if name.isdecimal())
+
     def refuse_to_overwrite(self) -> None:
         """Raise if the folder holds any of a run's files."""
         if any(file.exists() for file in self._files):
@@ -99,10 +105,9 @@ class RunFolder:
                 f"{self.path} has no best.pt: no evaluation of the run gave a finite return, or it"
                 " is of format 1. Leave `best` out."
             )
-        if seeds := sorted(self.path.glob("seed-*/checkpoint.pt")):
-            raise RunError(
-                f"{self.path} holds one run per seed. Give one, such as {seeds[0].parent}."
-            )
+        if seeds := self.seeds():
+            first = self.path / f"seed-{seeds[0]}"
+            raise RunError(f"{self.path} holds one run per seed. Give one, such as {first}.")
         raise RunError(
             f"there is no run in {self.path}: it has no checkpoint.pt. Give the folder that"
             " `train` wrote."

@@ -16,12 +16,6 @@ from torchspecs.training.runs.folder import RunFolder
 from torchspecs.training.runs.spec_records import env_from_record
 
 
-def seeds_in(out: Path) -> list[int]:
-    """The seeds that have a run below `out`."""
-    names = (file.parent.name.removeprefix("seed-") for file in out.glob("seed-*/checkpoint.pt"))
-    return sorted(int(name) for name in names if name.isdecimal())
-
-
 def plan_seeds(
     out: Path, seeds: Sequence[int], arguments: Mapping[str, Any]
 ) -> list[dict[str, Any]]:
@@ -42,7 +36,7 @@ def plan_seeds(
         return list(plans.values())
     if arguments.get("overwrite"):
         raise SetupError("--resume continues the runs, and --overwrite replaces them. Give one.")
-    started = seeds_in(out)
+    started = RunFolder(out).seeds()
     shared = _shared_options(out, [s for s in started if s in plans] or started, arguments)
     for seed in plans.keys() - {*started}:
         RunFolder(plans[seed]["out"]).refuse_to_overwrite()

@@ -7,6 +7,7 @@ from torch import nn
 
 from torchspecs.errors import RunError
 from torchspecs.policies.base import PolicyBase, actors_of
+from torchspecs.policies.critic import Critic
 from torchspecs.training.algorithms.base import Algorithm
 
 
@@ -27,6 +28,8 @@ def load_weights(target: nn.Module | Algorithm[Any], weights: dict[str, Any]) ->
             "this run does not fit the env or net: its weights are for other observations or"
             f" layers. {detail}"
         ) from error
+    if isinstance(target, Critic):
+        target.is_stale = False
 
 
 def _normalizes(keys: Iterable[str]) -> bool:
@@ -38,7 +41,6 @@ def load_critics(policy: PolicyBase, stored: Sequence[Any]) -> None:
     for actor, weights in zip(actors_of(policy), stored, strict=True):
         if actor.critic is not None:
             load_weights(actor.critic, weights)
-            actor.critic.is_stale = False
 
 
 def load_critics_that_fit(policy: PolicyBase, stored: Sequence[Any]) -> list[str]:
@@ -47,7 +49,6 @@ def load_critics_that_fit(policy: PolicyBase, stored: Sequence[Any]) -> list[str
     for actor, weights in zip(actors_of(policy), stored, strict=True):
         if actor.critic is not None and weights and _fits(actor.critic.state_dict(), weights):
             load_weights(actor.critic, weights)
-            actor.critic.is_stale = False
         else:
             others.append(actor.group.name)
     return others
