@@ -10,6 +10,7 @@ import torchspecs as ts
 from benchmarks.cheap_envs import Structured
 from tests.envs.zoo_toys import ParallelRunners
 from tests.losses.games import Market, play
+from tests.toys import Bandit
 from torchspecs.losses.dqn_gradient import FusedDQN
 from torchspecs.policies.base import actor_of
 from torchspecs.training.algorithms.replay import Replay, stored_sizes
@@ -111,3 +112,19 @@ def test_a_target_sums_up_to_three_steps_of_greedy_play():
         expected = sum(0.9**k * reward for k, reward in enumerate(rewards))
         assert step["next", "reward"].item() == pytest.approx(expected, abs=1e-6)
         assert step["next", "observation"].equal(following["observation"][row, end])
+
+
+def test_under_a_joint_mask_a_step_is_greedy_if_it_took_the_best_combination():
+    allowed = ~torch.eye(3, dtype=torch.bool)
+    env = ts.with_mask(Bandit(spaces.MultiDiscrete([3, 3]), length=5), ts.Joint(lambda td: allowed))
+    net = torch.nn.Linear(2, 6)
+    # Branch by branch the best is (0, 1), which is worth 3. (1, 0) is worth 6.
+    scores = torch.tensor([2.0, 1, 0, 5, 1, 0])
+    net.load_state_dict({"weight": torch.zeros(6, 2), "bias": scores})
+    policy = ts.MaskedQPolicy(env, net, epsilon=1.0)
+    actor, batch = actor_of(policy), play(env, policy, 60).reshape(1, 60)
+    replay = Replay(stored_sizes([actor]), 1, 60)
+    replay.add(batch)
+    expected = [action == [1, 0] for action in batch["action"][0].tolist()]
+    assert any(expected)
+    assert is_greedy([actor], replay.tensordict(np.arange(60))).tolist() == expected
