@@ -26,6 +26,8 @@ if TYPE_CHECKING:
     from torchspecs.missions.wrapper import with_missions as with_missions
     from torchspecs.networks.decoder import ObservationDecoder as ObservationDecoder
     from torchspecs.networks.encoder import ObservationEncoder as ObservationEncoder
+    from torchspecs.networks.shaped.candidate import CandidateNet as CandidateNet
+    from torchspecs.networks.shaped.grid import GridNet as GridNet
     from torchspecs.observations.wrapper import select_observations as select_observations
     from torchspecs.policies.hook import MaskHook as MaskHook
     from torchspecs.policies.q_policy import MaskedQPolicy as MaskedQPolicy
@@ -55,6 +57,8 @@ _NAMES = {
     "losses.factory": "make_loss",
     "networks.decoder": "ObservationDecoder",
     "networks.encoder": "ObservationEncoder",
+    "networks.shaped.candidate": "CandidateNet",
+    "networks.shaped.grid": "GridNet",
     "policies.hook": "MaskHook",
     "policies.q_policy": "MaskedQPolicy",
     "policies.stochastic": "MaskedPolicy",

@@ -72,6 +72,9 @@ def train(
     epsilon: Annotated[
         str | None, _replay("The chance of a random legal action.", metavar=_SCHEDULE)
     ] = None,
+    network: Annotated[
+        str | None, _nets("auto (the default), mlp, grid or candidates.", metavar="NAME")
+    ] = None,
     hidden: Annotated[str | None, _nets("Layer sizes, as in 64,64.")] = None,
     normalize: Annotated[
         bool | None, _nets("Normalise observations and returns (default).")

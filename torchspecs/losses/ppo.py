@@ -14,6 +14,8 @@ from torchspecs._compat.torchrl import set_value_estimator
 from torchspecs.actions.groups import Group
 from torchspecs.errors import SetupError, unknown_name
 from torchspecs.losses.advantage import DecisionGAE, active_agents
+from torchspecs.losses.shaped_value import ShapedCritic
+from torchspecs.networks.shaped.base import ShapedNet
 from torchspecs.losses.state_value import default_critic
 from torchspecs.masking.legality import check_stored_actions
 from torchspecs.networks.inputs import input_specs
@@ -42,6 +44,8 @@ def ppo_loss(
     chosen, env = actor.group, actor.env
     if critic is None:
         critic = default_critic(actor, hidden, central=central_critic)
+    elif isinstance(critic, ShapedNet):
+        critic = ShapedCritic(actor, critic)
     elif not isinstance(critic, TensorDictModuleBase):
         inputs = list(input_specs(env, chosen))
         critic = TensorDictModule(critic, inputs, [chosen.key("state_value")])

@@ -131,7 +131,9 @@ def q_networks(actor: Actor, critic: nn.Module | Sequence[nn.Module] | None) -> 
     def wrapped(net: nn.Module | None) -> GroupNet:
         if isinstance(net, GroupNet):
             return net
-        made = GroupNet(actor.env, actor.group, net, "action_value")
+        like = actor.net.shaped if net is None else None
+        shaped = like and type(like).of(actor.env, actor.group, like.layout, like.hidden)
+        made = GroupNet(actor.env, actor.group, shaped or net, "action_value")
         materialise(actor, made, None)
         return moved_to_policy(actor, made) if net is None else made
 

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from torchspecs.actions.groups import as_path
 from torchspecs.errors import SetupError
+from torchspecs.losses.shaped_value import ShapedCritic
 from torchspecs.networks.dense import DenseNet
 from torchspecs.networks.inputs import VectorFeatures
 from torchspecs.networks.mlp import DefaultNetwork, default_encoder, mlp
@@ -43,7 +44,7 @@ class DefaultCritic(TensorDictModule):
         return tensordict.set(key, super().forward(self.normalizer(tensordict)).get(key))
 
 
-def default_critic(actor: Actor, hidden: Sequence[int], *, central: bool | str) -> DefaultCritic:
+def default_critic(actor: Actor, hidden: Sequence[int], *, central: bool | str) -> TensorDictModuleBase:
     """A central one sees the whole group, and the global state unless `central` is "agents".
 
     It reads the actor's recurrent states in place of a memory of its own.
@@ -54,6 +55,8 @@ def default_critic(actor: Actor, hidden: Sequence[int], *, central: bool | str) 
     state = {
         key: spec for key, spec in state.items() if key not in actor.net.in_keys or group.prefix
     }
+    if actor.net.shaped:
+        return ShapedCritic(actor, None, state if state or (central and group.agent_shape) else None)
     net: nn.Module
     if state or memory_keys or (central and group.agent_shape):
         net = _WideCritic(actor, hidden, bool(central), memory_keys, state).to(env.device)

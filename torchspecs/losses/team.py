@@ -111,6 +111,8 @@ class MaskedQMixLoss(MaskedVDNLoss):
 class DefaultMixing(nn.Module):
     """TorchRL's QMIX mixer, on the env's root "state" or else on what the acting agents observe."""
 
+    state_scale = value_scale = 1.0
+
     def __init__(self, env: EnvBase, group: Group, size: int = _EMBEDDING) -> None:
         super().__init__()
         (agents,) = group.agent_shape
@@ -120,6 +122,7 @@ class DefaultMixing(nn.Module):
         else:
             self._keys, self.encoder, each = default_encoder(env, group)
             inputs = agents * each
+        self.inputs = inputs
         self.mixer = QMixer((inputs,), size, agents, env.device)
 
     def forward(self, td: TensorDictBase, values: Tensor, acting: Tensor) -> Tensor:
@@ -128,7 +131,20 @@ class DefaultMixing(nn.Module):
         else:
             features = self.encoder(*(td.get(key) for key in self._keys))
             state = torch.where(acting.unsqueeze(-1), features, 0)
-        return self.mixer(values.contiguous(), state.reshape(*td.batch_size, -1).contiguous())
+        state = state.reshape(*td.batch_size, -1) * self.state_scale
+        return self.mixer(values.contiguous(), state.contiguous()) * self.value_scale
+
+
+class DampedMixing(DefaultMixing):
+    """For a standardised state, it starts near a sum of the agents' values, and changes slowly.
+
+    Undamped, it multiplies each value by about a fifth of `size`, and the noise of learning with it.
+    """
+
+    def __init__(self, env: EnvBase, group: Group, size: int) -> None:
+        super().__init__(env, group, size)
+        self.state_scale = min(2 / math.sqrt(self.inputs), 1)
+        self.value_scale = min(16 / size, 1)
 
 
 class GivenMixing(nn.Module):

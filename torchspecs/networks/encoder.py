@@ -62,7 +62,7 @@ def orthogonal(layer: Any, gain: float = math.sqrt(2)) -> Any:
     return layer
 
 
-class _ImageEncoder(nn.Module):
+class ImageEncoder(nn.Module):
     def __init__(self, layout: ImageLayout) -> None:
         super().__init__()
         self._layout, self.convolutions = layout, nn.Sequential()
@@ -105,7 +105,7 @@ class ObservationEncoder(nn.Module):
         self.out_features = feature_count(len(images), len(inputs))
         self._shapes = [tuple(spec.shape) for spec in inputs.values()]
         self._is_image = [key in images for key in inputs]
-        self.cnns = nn.ModuleList(_ImageEncoder(layout) for layout in images.values())
+        self.cnns = nn.ModuleList(ImageEncoder(layout) for layout in images.values())
         self.vectors: VectorFeatures | None = None
         if vectors:
             self.vectors = VectorFeatures(vectors)
@@ -146,3 +146,6 @@ class ObservationEncoder(nn.Module):
                     " that the encoder was built for."
                 )
         return values
+
+
+_ImageEncoder = ImageEncoder  # Its name in the first release's pickles.

@@ -19,10 +19,13 @@ from torchspecs.observations.selection import observation_keys, offered_keys, on
 CLIP = 10.0
 # A spread of this many rounding errors is no signal.
 _ROUNDING_ERRORS = 4
+_LEAST_FLAG_SPREAD = 0.2
 
 
 class Standardizer(nn.Module):
     """For one observation, entry by entry. An entry that has only been 0 or 1 is left as it is.
+
+    Along `shared` axes, such as the rows of a table, the entries have the same statistics.
 
     Attributes:
         moments: Each entry's count, mean, sum of squared deviations, and count of values other than
@@ -32,13 +35,16 @@ class Standardizer(nn.Module):
     moments: Tensor
     shift: Tensor
     scale: Tensor
+    shared: tuple[int, ...] = ()
 
-    def __init__(self, spec: specs.TensorSpec) -> None:
+    def __init__(self, spec: specs.TensorSpec, shared: tuple[int, ...] = ()) -> None:
         super().__init__()
+        self.shared = shared
+        shape = [1 if axis in shared else size for axis, size in enumerate(spec.shape)]
         exact = torch.float64 if spec.dtype == torch.float64 else torch.float32
-        self.register_buffer("moments", torch.zeros(4, *spec.shape, dtype=torch.float64))
-        self.register_buffer("shift", torch.zeros(spec.shape, dtype=exact))
-        self.register_buffer("scale", torch.ones(spec.shape))
+        self.register_buffer("moments", torch.zeros(4, *shape, dtype=torch.float64))
+        self.register_buffer("shift", torch.zeros(shape, dtype=exact))
+        self.register_buffer("scale", torch.ones(shape))
 
     def forward(self, value: Tensor) -> Tensor:
         centred = (value.to(self.shift.dtype) - self.shift).to(self.scale.dtype)
@@ -57,6 +63,13 @@ class Standardizer(nn.Module):
 
         return standardize
 
+    def samples(self, values: Tensor) -> Tensor:
+        """Observations as `[samples, ...]`, where each place along the shared axes is a sample."""
+        axes = self.shift.ndim
+        values = values.reshape(-1, *values.shape[values.ndim - axes :])
+        moved = [1 + axis for axis in self.shared]
+        return values.movedim(moved, list(range(1, 1 + len(moved)))).flatten(0, len(moved))
+
     def update(self, values: Tensor) -> None:
         """Add `[rows, ...]` finite values. Workers share the buffers, so they change in place."""
         moments, seen = self.moments.numpy(force=True), values.double().numpy(force=True)
@@ -73,17 +86,52 @@ class Standardizer(nn.Module):
         varies = spread > np.maximum(noise, np.finfo(np.float32).tiny)
         spread = np.where(varies, spread, np.maximum(size, 1))
         shift, scale = np.where(others > 0, mean, 0), np.where(others > 0, 1 / spread, 1)
+        if len(self.shared) > 1:
+            # Most cells of a board are alike. Centred flags leave only the pieces, and rare ones grow.
+            shift, scale = mean, np.where(others > 0, scale, 1 / np.maximum(spread, _LEAST_FLAG_SPREAD))
         for buffer, value in ((self.moments, moments), (self.shift, shift), (self.scale, scale)):
             buffer.copy_(torch.from_numpy(value.reshape(buffer.shape)))
 
 
-class Normalizer(nn.Module):
-    """A group's `Standardizer`s. Its agents share them."""
+class RowStandardizer(Standardizer):
+    """For a table. A column's statistics are those of the allowed rows, where it varies there.
 
-    def __init__(self, readings: Mapping[NestedKey, specs.TensorSpec], group: Group) -> None:
+    Masked rows often hold a filler such as 1e9. But a column such as "busy for" varies only there.
+    """
+
+    def __init__(self, spec: specs.TensorSpec, shared: tuple[int, ...]) -> None:
+        super().__init__(spec, shared)
+        self.of_all_rows = Standardizer(spec, shared)
+
+    def update_rows(self, values: Tensor, allowed: Tensor) -> None:
+        """Add `[rows, ...]` finite values, of which `allowed` marks the allowed rows."""
+        wider = self.of_all_rows
+        wider.update(values)
+        if allowed.any():
+            self.update(values[allowed])
+        count, mean, squares, _ = self.moments
+        varies = squares > count * (_ROUNDING_ERRORS * torch.finfo(self.shift.dtype).eps * mean) ** 2
+        self.shift.copy_(torch.where(varies, self.shift, wider.shift))
+        self.scale.copy_(torch.where(varies, self.scale, wider.scale))
+
+
+class Normalizer(nn.Module):
+    """A group's `Standardizer`s. Its agents share them.
+
+    `shared_axes` are a `ShapedNet`'s. One axis is a table's rows, and two are a board.
+    """
+
+    def __init__(
+        self,
+        readings: Mapping[NestedKey, specs.TensorSpec],
+        group: Group,
+        shared_axes: Mapping[NestedKey, tuple[int, ...]] | None = None,
+    ) -> None:
         super().__init__()
-        self.keys, self._group = list(readings), group
-        self.entries = nn.ModuleList(map(Standardizer, readings.values()))
+        self.keys, self._group, self.entries = list(readings), group, nn.ModuleList()
+        for key, spec in readings.items():
+            shared = (shared_axes or {}).get(key, ())
+            self.entries.append((RowStandardizer if len(shared) == 1 else Standardizer)(spec, shared))
 
     def of(self, key: NestedKey) -> Standardizer | None:
         """None for an entry that is left as it is."""
@@ -102,24 +150,38 @@ class Normalizer(nn.Module):
         return [entry and entry.on_arrays() for entry in map(self.of, keys)]
 
     @torch.no_grad()
-    def update(self, batch: TensorDictBase) -> None:
-        """Add the states that the group acted in. A waiting agent's observation may be blank."""
-        active, samples = batch.get(self._group.active_key, None), []
+    def update(
+        self,
+        batch: TensorDictBase,
+        counted_rows: Mapping[NestedKey, tuple[Tensor, Tensor]] | None = None,
+    ) -> None:
+        """Add the states that the group acted in. A waiting agent's observation may be blank.
+
+        `counted_rows` are a `ShapedNet`'s.
+        """
+        active, updates = batch.get(self._group.active_key, None), []
         for key in self.keys:
             entry, values = self.of(key), batch.get(key)
             assert entry is not None
-            leading = values.shape[: values.ndim - entry.shift.ndim]
-            values = values.reshape(leading.numel(), *entry.shift.shape)
+            states = values.shape[: values.ndim - entry.shift.ndim].numel()
+            values = entry.samples(values)
+            allowed, kept = (counted_rows or {}).get(key, (None, None))
             if active is not None:
-                values = values[active.reshape(len(values), -1).any(-1)]
+                acts = active.reshape(states, -1).any(-1, keepdim=True)
+                kept = acts.expand(-1, len(values) // states) if kept is None else kept & acts
+            if kept is not None:
+                values, allowed = values[kept.flatten()], None if allowed is None else allowed[kept]
             if values.is_floating_point() and not values.isfinite().all():
                 raise SetupError(
                     f"the observation {key!r} holds {values[~values.isfinite()][0].item()}, which"
                     " cannot be normalised. Make the env give finite numbers."
                 )
-            samples += [(entry, values)] if len(values) else []
-        for entry, values in samples:
-            entry.update(values)
+            updates += [(entry, values, allowed)] if len(values) else []
+        for entry, values, allowed in updates:
+            if allowed is not None and isinstance(entry, RowStandardizer):
+                entry.update_rows(values, allowed)
+            else:
+                entry.update(values)
 
 
 def state_specs(env: EnvBase) -> dict[NestedKey, specs.TensorSpec]:

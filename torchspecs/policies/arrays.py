@@ -126,6 +126,12 @@ class _ArrayQActor(_ArrayActor):
         return self._keys
 
 
+def _acts_on_arrays(actor: Actor) -> bool:
+    # A critic that reads the mask needs the history of a hook's changes to it.
+    needs_history = actor.hooks and actor.critic and actor.group.mask_key in actor.critic.in_keys
+    return not (actor.has_dependent_branches or actor.net.takes_tensordict or needs_history)
+
+
 def policy_on_arrays(
     policy: Callable[[TensorDictBase], Any], layout: ArrayLayout
 ) -> Callable[[Arrays], None]:
@@ -135,7 +141,7 @@ def policy_on_arrays(
     """
     if (type(policy) is MaskedPolicy or type(policy) is MaskedQPolicy) and is_unaltered(policy):
         actors = actors_of(policy)
-        if not any(actor.has_dependent_branches or actor.net.takes_tensordict for actor in actors):
+        if all(map(_acts_on_arrays, actors)):
             on_arrays = [
                 _ArrayQActor(actor, layout, policy.epsilon)
                 if isinstance(policy, MaskedQPolicy)

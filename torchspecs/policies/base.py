@@ -71,6 +71,9 @@ class PolicyBase(TensorDictModuleBase):
             rules, is_unmasked = dependent[group.name], group.name in unmasked
             flags = is_unmasked, validate, narrowing.idle
             actors.append(Actor(group, env, net, narrowing, history, rules, *flags))
+            # A replay buffer keeps the mask of the draw, which gives the earlier choices away.
+            learns_values = net.output_key == group.key("action_value")
+            net.hides_mask = learns_values and actors[-1].has_dependent_branches
         self._set_actors(actors)
 
     def _set_actors(self, actors: Iterable[Actor]) -> None:

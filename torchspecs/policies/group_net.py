@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, cast
 
+import torch
 from tensordict import NestedKey, TensorDictBase
 from tensordict.nn import TensorDictModuleBase
 from torch import Tensor, nn
@@ -19,27 +20,32 @@ from torchspecs.networks.mlp import DefaultNetwork, output_size
 from torchspecs.networks.normalization import Normalizer, readings_of
 from torchspecs.networks.per_agent import PerAgentModule, PerAgentNetwork
 from torchspecs.networks.recurrent import RecurrentNetwork
+from torchspecs.networks.shaped.base import ShapedNet
 from torchspecs.observations.image_layout import ImageLayout
 from torchspecs.observations.selection import one_spec
 
 Nets = nn.Module | Mapping[Any, nn.Module] | None
 # Our networks: those that take one tensor per key, and all of them.
-_BY_KEY = DefaultNetwork, PerAgentNetwork
+_BY_KEY = DefaultNetwork, PerAgentNetwork, ShapedNet
 OUR_NETWORKS = *_BY_KEY, RecurrentNetwork, PerAgentModule
+
+
+def by_group(env: EnvBase, modules: Nets) -> dict[str, Any]:
+    """`{group: module}`, from that or from one module for all."""
+    groups = groups_of(env)
+    if isinstance(modules, Mapping | nn.ModuleDict):
+        return {pick_group(groups, name).name: module for name, module in modules.items()}
+    return dict.fromkeys(groups, modules)
 
 
 def group_nets(env: EnvBase, net: Nets, output: str) -> list["GroupNet"]:
     """One `GroupNet` per group. A tensordict module writes `output` beside the action."""
     groups = groups_of(env)
-    given: Mapping[str, Any]
-    if isinstance(net, Mapping | nn.ModuleDict):
-        given = {pick_group(groups, name).name: module for name, module in net.items()}
-    elif net is None or len(groups) == 1 or isinstance(net, TensorDictModuleBase):
-        given = dict.fromkeys(groups, net)
-    else:
+    if len(groups) > 1 and not isinstance(net, Mapping | nn.ModuleDict | TensorDictModuleBase | None):
         raise SetupError(
             f"this env has several groups, {list(groups)}. Give one net per group: {{group: net}}."
         )
+    given = by_group(env, net)
     return [GroupNet(env, group, given.get(name), output) for name, group in groups.items()]
 
 
@@ -48,7 +54,10 @@ class GroupNet(nn.Module):
 
     Attributes:
         normalizer: Standardises the net's inputs, and a critic's.
+        hides_mask: Whether a `ShapedNet` is kept from seeing the mask.
     """
+
+    hides_mask = _holds_shaped = False
 
     def __init__(self, env: EnvBase, group: Group, net: Any, output: str) -> None:
         super().__init__()
@@ -61,8 +70,10 @@ class GroupNet(nn.Module):
         self.takes_tensordict = isinstance(self.net, TensorDictModuleBase)
         self.extra_keys: list[NestedKey] = []
         self._images: dict[NestedKey, ImageLayout] = {}
-        encoders = [part for part in self.net.modules() if isinstance(part, ObservationEncoder)]
+        readers = ObservationEncoder | ShapedNet
+        encoders = [part for part in self.net.modules() if isinstance(part, readers)]
         self._has_encoder = bool(encoders)
+        self._holds_shaped = any(isinstance(part, ShapedNet) for part in encoders)
         if self.takes_tensordict or isinstance(self.net, _BY_KEY):
             self.in_keys = list(cast(Any, self.net).in_keys)
         elif encoders:
@@ -78,6 +89,8 @@ class GroupNet(nn.Module):
             self.extra_keys = [key for key in written if key not in {*masks, "_"}]
         casts = self._has_encoder or self.features is not None or isinstance(self.net, OUR_NETWORKS)
         self._readings = readings_of(env, group, self.in_keys, integers=casts)
+        for key in self.shaped.flag_planes if self.shaped else ():
+            self._readings[key] = one_spec(env, key, group)
         self._device = env.device
         self.register_load_state_dict_pre_hook(_follow_normalization)
 
@@ -93,7 +106,21 @@ class GroupNet(nn.Module):
             self.normalizer = None
         elif self.normalizer is None and self._readings:
             device = next((weight.device for weight in self.parameters()), self._device)
-            self.normalizer = Normalizer(self._readings, self.group).to(device)
+            shaped = (part for part in self.net.modules() if isinstance(part, ShapedNet))
+            shared = next((part.shared_axes for part in shaped), None)
+            self.normalizer = Normalizer(self._readings, self.group, shared).to(device)
+
+    @torch.no_grad()
+    def update_statistics(self, batch: TensorDictBase) -> None:
+        """Add a batch to the normaliser, if there is one."""
+        if self.normalizer is not None:
+            self.normalizer.update(batch, self.shaped and self.shaped.counted_rows(batch))
+
+    @property
+    def shaped(self) -> ShapedNet | None:
+        """The net, or its first agent's, if it is a `CandidateNet` or a `GridNet`."""
+        net = self.net.copies[0] if isinstance(self.net, PerAgentNetwork) else self.net
+        return net if isinstance(net, ShapedNet) else None
 
     @property
     def per_agent(self) -> bool:
@@ -131,15 +158,24 @@ class GroupNet(nn.Module):
         A tensordict module's other outputs, such as a recurrent state, are written into `td`.
         """
         if not self.takes_tensordict:
-            return self._checked(td, self.unchecked(td)), None
+            return self._checked(td, self.unchecked(td, mask)), None
         output, mask = self._run_module(td, mask)
         return self._checked(td, output), mask
 
-    def unchecked(self, td: TensorDictBase) -> Any:
+    def unchecked(self, td: TensorDictBase, mask: Tensor | None = None) -> Any:
         """The net's output, of whatever shape."""
         if self.takes_tensordict:
             return self._run_module(td, None)[0]
-        return self._run_plain(self.normalizer(td) if self.normalizer else td)
+        seen = self.normalizer(td) if self.normalizer else td
+        if not self._holds_shaped:
+            return self._run_plain(seen)
+        # Never the tensordict's mask: a hook has narrowed it in a stored step, and not yet in acting.
+        mask = None if self.hides_mask else mask
+        if self.shaped:
+            raw = self._inputs(td) if self.normalizer else None
+            return self.net(*self._inputs(seen), mask=mask, raw=raw)
+        seen = seen.exclude(self.group.mask_key).copy()
+        return self._run_plain(seen if mask is None else seen.set(self.group.mask_key, mask))
 
     def _run_module(self, td: TensorDictBase, mask: Tensor | None) -> tuple[Any, Tensor | None]:
         group, scratch = self.group, self.normalizer(td) if self.normalizer else td.copy()
@@ -162,7 +198,7 @@ class GroupNet(nn.Module):
             mask = read_mask(written, group.parts, group.axes(td), subject)
         return output, mask
 
-    def _run_plain(self, td: TensorDictBase) -> Any:
+    def _inputs(self, td: TensorDictBase) -> list[Tensor]:
         inputs = [td.get(key, None) for key in self.in_keys]
         for key, value in zip(self.in_keys, inputs, strict=True):
             if value is None:
@@ -170,6 +206,10 @@ class GroupNet(nn.Module):
                     f"the tensordict has no {key!r}. Pass the root tensordict, from the env that"
                     " the policy was built for."
                 )
+        return inputs
+
+    def _run_plain(self, td: TensorDictBase) -> Any:
+        inputs = self._inputs(td)
         if isinstance(self.net, _BY_KEY):
             return self.net(*inputs)
         if self._has_encoder:
@@ -208,11 +248,18 @@ class GroupNet(nn.Module):
         )
 
 
-def _follow_normalization(net: GroupNet, weights: Mapping[str, Any], prefix: str, *_: Any) -> None:
+def _follow_normalization(net: GroupNet, weights: dict[str, Any], prefix: str, *_: Any) -> None:
     """Weights work only with the statistics that they were trained with, or with none."""
     own = [key.removeprefix(prefix) for key in weights if key.startswith(prefix)]
     if own:
         net.normalize(any(key.startswith("normalizer.") for key in own))
+    # A global state grows with the env. Only critics read it, and those no longer fit then.
+    for at, key in enumerate(net.normalizer.keys if net.normalizer else ()):
+        name = f"{prefix}normalizer.entries.{at}."
+        fresh = cast(Any, net.normalizer).of(key).state_dict(prefix=name)
+        stored = weights.get(f"{name}shift")
+        if key not in net.in_keys and stored is not None and stored.shape != fresh[f"{name}shift"].shape:
+            weights.update(fresh)
 
 
 def _check_images_fit(net: nn.Module, images: Mapping[NestedKey, ImageLayout], keys: int) -> None:

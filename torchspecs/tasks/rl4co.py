@@ -17,6 +17,15 @@ from torchspecs.tasks.task import Task
 _LEFT_OUT = {"pdp_ruin_repair", "tsp_kopt", "dpp", "mdpp"}
 # The only reward is at the end, so it is not discounted.
 _PPO_DEFAULTS = {"frames": 500_000, "num_envs": 128, "steps": 32, "minibatch": 512, "gamma": 1.0}
+_TSP_DEFAULTS = {
+    **_PPO_DEFAULTS,
+    "frames": 1_300_000,
+    "steps": 20,
+    "minibatch": 256,
+    "epochs": 2,
+    "lmbda": 0.8,
+    "entropy": 0.0,
+}
 _GENERATOR_DEFAULTS = {"mtvrp": {"variant_preset": "all"}}
 
 
@@ -29,7 +38,8 @@ def names() -> list[str]:
 def task(name: str) -> Task:
     """The task for one of `names()`."""
     kind = require("rl4co.envs", "rl4co").ENV_REGISTRY[name]
-    return Task(partial(_build, name, kind), tuned={"ppo": _PPO_DEFAULTS}, render_kwargs={})
+    defaults = _TSP_DEFAULTS if name == "tsp" else _PPO_DEFAULTS
+    return Task(partial(_build, name, kind), tuned={"ppo": defaults}, render_kwargs={})
 
 
 def _parameters(kind: type) -> set[str]:

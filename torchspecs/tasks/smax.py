@@ -21,13 +21,25 @@ _SET_BY_THE_MAP = {"scenario", "num_allies", "num_enemies"}
 _SET_BY_THE_MAP |= {"smacv2_position_generation", "smacv2_unit_type_generation"}
 # A dead ally's last move is learned from only if the same batch holds the battle's end.
 _PPO_DEFAULTS = {
-    "frames": 500_000,
+    "frames": 900_000,
     "num_envs": 64,
     "steps": 64,
     "minibatch": 512,
     "lr": 2e-3,
     "hidden": (128, 128),
 }
+_Q_DEFAULTS = {
+    "frames": 1_200_000,
+    "num_envs": 128,
+    "minibatch": 256,
+    "epochs": 1,
+    "lr": 7e-4,
+    "epsilon": (1.0, 0.03, 0.1),
+    "buffer_size": 250_000,
+    "tau": 0.02,
+    "hidden": (128, 128),
+}
+_TUNED = {"ppo": _PPO_DEFAULTS, "qmix": _Q_DEFAULTS}
 
 
 def names() -> list[str]:
@@ -38,7 +50,7 @@ def names() -> list[str]:
 def task(name: str) -> Task:
     """The task for one of `names()`."""
     build = partial(_build, name, tuple(vars(import_smax().map_name_to_scenario(name)).items()))
-    return Task(build, tuned={"ppo": _PPO_DEFAULTS}, figures=_figures, render_kwargs={})
+    return Task(build, tuned=_TUNED, figures=_figures, render_kwargs={})
 
 
 def _build(name: str, scenario: Any, num_envs: int | None, **kwargs: Any) -> Adapter:

@@ -13,6 +13,7 @@ from torchspecs.training.options import Options
 
 # A batch from few envs is made longer: to this share of the run, and to this many minibatches.
 _SHARE_OF_THE_RUN, _LEAST_MINIBATCHES = 1 / 32, 2
+_LEAST_STEPS = 32
 OF_THE_LAYERS = ("recurrent", "hidden", "share_params", "central_critic")
 _OF_THE_PROBLEM = ("env_kwargs", "missions", "mask_form", "idle_branches")
 
@@ -33,18 +34,27 @@ class Choice:
         if name not in ALGORITHMS:
             raise SetupError(unknown_name("algorithm", name, ALGORITHMS))
         layers.insert(0, task.tuned.get(name, {}) if task else {})
-        self._has_steps = any(layer.get("steps") is not None for layer in layers)
-        self._defaults = Options.of(ALGORITHMS[name].defaults)
-        self.options = Options.of(ALGORITHMS[name].defaults, *layers)
+        self._algorithm, self._layers = ALGORITHMS[name], layers
+        self.options = Options.of(self._algorithm.defaults, *layers)
 
-    def for_envs(self, count: int) -> Options:
-        """The options, with default `steps` that make a useful batch from this many envs."""
-        options, usual = self.options, self._defaults.num_envs * self._defaults.steps
-        if self._has_steps:
+    def for_network(self, network: str) -> Options:
+        """The options, with the defaults that suit this network."""
+        return Options.of(*self._defaults(network), *self._layers, {"network": network})
+
+    def _defaults(self, network: str) -> list[Mapping[str, Any]]:
+        return [self._algorithm.defaults, self._algorithm.network_defaults.get(network, {})]
+
+    def for_envs(self, network: str, count: int) -> Options:
+        """`for_network`, with default `steps` that make a useful batch from this many envs."""
+        options, (_, own) = self.for_network(network), self._defaults(network)
+        if any(layer.get("steps") is not None for layer in self._layers):
             return options
+        defaults = Options.of(*self._defaults(network))
         wanted = max(options.frames * _SHARE_OF_THE_RUN, _LEAST_MINIBATCHES * options.minibatch)
-        steps = math.ceil(min(wanted, usual, options.frames) / count)
-        return dataclasses.replace(options, steps=max(steps, options.steps))
+        steps = math.ceil(min(wanted, defaults.num_envs * defaults.steps, options.frames) / count)
+        # A short run would get too few of a network's long batches.
+        least = min(options.steps, _LEAST_STEPS) if own else options.steps
+        return dataclasses.replace(options, steps=max(steps, least))
 
 
 def refuse_change(name: str, stored: str | None, asked: str | None) -> None:

@@ -16,8 +16,10 @@ from torchspecs.errors import SetupError
 from torchspecs.networks.mlp import DefaultNetwork, default_encoder, output_size
 from torchspecs.networks.per_agent import PerAgentModule, PerAgentNetwork
 from torchspecs.networks.recurrent import RecurrentNetwork
+from torchspecs.networks.shaped.choice import SHAPED, Design
+from torchspecs.training.designs import Designs
 from torchspecs.policies.base import PolicyBase, actors_of
-from torchspecs.policies.group_net import Nets
+from torchspecs.policies.group_net import Nets, by_group
 from torchspecs.training.algorithms.registry import ALGORITHMS
 from torchspecs.training.options import Options
 
@@ -26,8 +28,10 @@ _BYTES_PER_WEIGHT = 2 * 4 * 4
 _MOST_WEIGHTS = 10**9
 
 
-def build_policy(env: EnvBase, options: Options, net: Nets, mask_hook: Rules) -> PolicyBase:
-    """The algorithm's policy, on the user's net or else on the one that the options describe."""
+def build_policy(
+    env: EnvBase, options: Options, net: Nets, mask_hook: Rules, designs: Designs | None = None
+) -> PolicyBase:
+    """The algorithm's policy, on the user's net or else on those of `designs`, or on MLPs."""
     own = {name: module for name, module in by_group(env, net).items() if module is not None}
     if own and (options.recurrent or not options.share_params):
         option = "`recurrent`" if options.recurrent else "share_params=False"
@@ -36,7 +40,10 @@ def build_policy(env: EnvBase, options: Options, net: Nets, mask_hook: Rules) ->
             " of your own needs an env with TorchRL's InitTracker and the net's primer."
         )
     if net is None:
-        net = {name: _default_net(env, group, options) for name, group in groups_of(env).items()}
+        net = {
+            name: _default_net(env, group, options, (designs or {}).get(name, Design("mlp")))
+            for name, group in groups_of(env).items()
+        }
     policy = ALGORITHMS[options.algorithm].build_policy(env, net, mask_hook, options).to(env.device)
     if own:
         _set_eval_mode(policy)
@@ -46,7 +53,7 @@ def build_policy(env: EnvBase, options: Options, net: Nets, mask_hook: Rules) ->
                 "the net writes the mask, so it counts as a hook, and hooks see raw observations."
                 " Leave `normalize` out, or compute the mask in `mask_hook`."
             )
-        ours = actor.group.name not in own
+        ours = actor.group.name not in own or actor.net.shaped is not None
         actor.net.normalize(ours if options.normalize is None else options.normalize)
     return policy
 
@@ -63,21 +70,13 @@ def add_critics(env: EnvBase, policy: PolicyBase, options: Options, critic: Nets
             _set_eval_mode(given)
 
 
-def by_group(env: EnvBase, modules: Nets) -> dict[str, Any]:
-    """`{group: module}`, from that or from one module for all."""
-    groups = groups_of(env)
-    if isinstance(modules, Mapping | nn.ModuleDict):
-        return {pick_group(groups, name).name: module for name, module in modules.items()}
-    return dict.fromkeys(groups, modules)
-
-
 def _set_eval_mode(module: nn.Module) -> None:
     """Dropout would randomise actions and log-probabilities. cuDNN's RNNs need train mode."""
     for part in module.modules():
         part.training = isinstance(part, nn.RNNBase)
 
 
-def _default_net(env: EnvBase, group: Group, options: Options) -> nn.Module:
+def _default_net(env: EnvBase, group: Group, options: Options, design: Design) -> nn.Module:
     hidden, separate = options.hidden, not options.share_params and group.agent_shape
     _require_room(env, group, hidden, torch.Size(separate or ()).numel(), options.device)
     if options.recurrent:
@@ -85,6 +84,8 @@ def _default_net(env: EnvBase, group: Group, options: Options) -> nn.Module:
         build: Any = partial(RecurrentNetwork, env, group, options.recurrent, hidden, output=output)
         return PerAgentModule(group, build) if separate else build()
     build = partial(DefaultNetwork, env, group, output_size(group), hidden)
+    if design.kind in SHAPED:
+        build = partial(SHAPED[design.kind].of, env, group, design.layout, hidden)
     return PerAgentNetwork(env, group, build) if separate else build()
 
 

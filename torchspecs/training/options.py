@@ -12,6 +12,7 @@ from torchspecs.envs.masks.request import MaskRequest
 from torchspecs.errors import SetupError, unknown_name
 from torchspecs.missions.file import read_mission_file
 from torchspecs.networks.recurrent import CELLS
+from torchspecs.networks.shaped.choice import NETWORKS
 
 # The minimum and maximum of each number. The maximum catches a typo before it exhausts memory.
 _WHOLE_NUMBERS = {
@@ -36,6 +37,7 @@ _REAL_NUMBERS = {
     "clip": (1e-6, 0.999),
     "target_return": (-math.inf, math.inf),
 }
+_NAMED = {"recurrent": ("recurrent cell", CELLS), "network": ("network", NETWORKS)}
 _SCHEDULES = {"lr": (1e-12, 10), "entropy": (0, 100), "epsilon": (0, 1)}
 # A number, `(start, end)`, or `(start, end, share of the run)`.
 Schedule = float | tuple[float, ...]
@@ -74,6 +76,7 @@ class Options:
     warmup: int | None = None
     tau: float = 0.01
     epsilon: Schedule = (1.0, 0.05, 0.5)
+    network: str = "auto"
     hidden: tuple[int, ...] = (64, 64)
     central_critic: bool | str = False
     normalize: bool | None = None
@@ -142,10 +145,13 @@ def _checked(name: str, value: Any) -> Any:
         return getattr(MaskRequest(**{name: value}), name)
     if name == "algorithm":
         return str(value).strip().lower()
-    if name == "recurrent":
-        if str(value).lower() not in CELLS:
-            raise SetupError(unknown_name("recurrent cell", value, CELLS))
-        return str(value).lower()
+    if name in _NAMED:
+        what, known = _NAMED[name]
+        if not isinstance(value, str) and name == "network":
+            raise SetupError(f"network is a {type(value).__name__}; expected one of {list(known)}. Pass a module as `net`.")
+        if str(value).strip().lower() not in known:
+            raise SetupError(unknown_name(what, value, known))
+        return str(value).strip().lower()
     if name in ("mlp_keys", "cnn_keys"):
         return (value,) if isinstance(value, str) else tuple(value)
     if name == "missions" and isinstance(value, str | os.PathLike):

@@ -16,6 +16,7 @@ from torchspecs.errors import MaskWarning, SetupError, listed
 from torchspecs.masking.action_spec import RULE, mask_info
 from torchspecs.masking.wrapper import is_masked
 from torchspecs.networks.inputs import category_sizes
+from torchspecs.networks.shaped.candidate import CandidateNet
 from torchspecs.observations.selection import MISSIONS, dotted, offered_keys, one_spec, selection_of
 from torchspecs.policies.actor import Actor
 from torchspecs.policies.base import PolicyBase, actors_of, hooked_groups
@@ -100,7 +101,10 @@ def check_policy_fits(policy: PolicyBase, env: EnvBase, task_id: str | None) -> 
     for name, actor in actors.items():
         ours, theirs, where = actor.group, groups[name], f" of group {name!r}" if name else ""
         if ours.spec != theirs.spec:
-            raise _misfit(f"its actions{where} are {ours.spec}, and the env's are {theirs.spec}")
+            problem = f"its actions{where} are {ours.spec}, and the env's are {theirs.spec}"
+            if isinstance(actor.net.shaped, CandidateNet):
+                raise _misfit(problem, "For more rows, load the run with ts.load(run, env=env).")
+            raise _misfit(problem)
         if ours.action_keys != theirs.action_keys:
             raise _misfit(f"it writes {ours.action_keys}, and the env reads {theirs.action_keys}")
         for key in ours.action_keys if ours.agent_shape == theirs.agent_shape else ():

@@ -1,5 +1,6 @@
 """The envs that a run holds in its own process."""
 
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -11,7 +12,7 @@ from torchspecs.tasks.registry import as_task
 from torchspecs.tasks.task import StepFigures
 from torchspecs.training.options import Options
 from torchspecs.training.recipe import EnvRecipe
-from torchspecs.training.runs.loading import check_fit
+from torchspecs.training.runs.fit import check_fit
 from torchspecs.training.runs.spec_records import record_specs
 
 
@@ -24,9 +25,12 @@ class RunEnvs(NamedTuple):
 
 
 def open_envs(
-    stack: ExitStack, recipe: EnvRecipe, eval_env: Any, seeds: list[int], *, in_workers: bool
+    stack: ExitStack, recipe: EnvRecipe, eval_env: Any, seeds: list[int], envs_like: Callable[[EnvBase], int], *, in_workers: bool
 ) -> RunEnvs:
-    """Build the envs. `stack` closes those of a task; the caller's own stay open."""
+    """Build the envs. `stack` closes those of a task; the caller's own stay open.
+
+    `envs_like(env)` gives the number of training envs for a task with this env's specs.
+    """
     options, count = recipe.options, _evaluation_envs(recipe.options)
 
     def build(how: EnvRecipe, num_envs: int, seed: int) -> EnvBase:
@@ -39,11 +43,14 @@ def open_envs(
         scored = recipe
         training = evaluation = build(recipe, count, seeds[0])
         if recipe.task and not in_workers:
-            training = build(replace(recipe, quiet=True), options.num_envs, seeds[1])
+            training = build(replace(recipe, quiet=True), envs_like(evaluation), seeds[1])
     else:
         source = as_task(eval_env)[1] or eval_env
         scored = replace(recipe, source=source, options=replace(options, env_kwargs={}))
         training = build(recipe, 1 if in_workers else options.num_envs, seeds[1])
+        if recipe.task and not in_workers and (wanted := envs_like(training)) != options.num_envs:
+            training.close(raise_if_closed=False)
+            training = build(replace(recipe, quiet=True), wanted, seeds[1])
         evaluation = build(scored, count, seeds[0])
         try:
             check_fit({"task": None, "needs": [], "specs": record_specs(training)}, evaluation)

@@ -1,10 +1,13 @@
 """`train`: sets up a run from its arguments, and starts the loop."""
 
+import logging
 import os
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, field, replace
+from functools import partial
+from torchrl.envs import EnvBase
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +20,7 @@ from torchspecs.envs.masks.request import MaskPlace
 from torchspecs.errors import SetupError
 from torchspecs.masking.action_spec import mask_info
 from torchspecs.policies.base import PolicyBase
-from torchspecs.policies.group_net import Nets
+from torchspecs.policies.group_net import Nets, by_group
 from torchspecs.tasks.registry import as_task
 from torchspecs.training import advice
 from torchspecs.training.algorithms.registry import ALGORITHMS
@@ -29,15 +32,17 @@ from torchspecs.training.choosing import (
     resumed_with,
 )
 from torchspecs.training.collection import collecting
+from torchspecs.training.designs import choose_designs, common_kind, describe, design_records, stored_designs
 from torchspecs.training.loop import Now, Training
-from torchspecs.training.models import add_critics, build_policy, by_group
+from torchspecs.training.models import add_critics, build_policy
 from torchspecs.training.options import Options
 from torchspecs.training.policy_env import remember_env_options
 from torchspecs.training.progress import reporting
 from torchspecs.training.recipe import EnvRecipe
 from torchspecs.training.run_envs import open_envs
 from torchspecs.training.runs.folder import RunFolder
-from torchspecs.training.runs.loading import check_fit, has_one_agent, require_code
+from torchspecs.training.runs.fit import check_fit
+from torchspecs.training.runs.loading import has_one_agent, require_code
 from torchspecs.training.runs.saving import Saver
 from torchspecs.training.runs.spec_records import record_specs
 from torchspecs.training.schedule import Evaluations
@@ -78,6 +83,7 @@ class TrainResult:
         by_mission: As from `evaluate`.
         cut_episodes: As from `evaluate`.
         nonfinite_episodes: As from `evaluate`.
+        network: Which network each group got, and why. It is empty for your own `net`.
     """
 
     policy: PolicyBase
@@ -95,6 +101,7 @@ class TrainResult:
     by_mission: dict[str, float] = field(default_factory=dict)
     cut_episodes: int = 0
     nonfinite_episodes: int = 0
+    network: str = ""
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update({"by_group": {}, "by_mission": {}, **state})  # For older pickles.
@@ -104,6 +111,7 @@ def train(
     task_or_env: Any,
     *,
     algorithm: str | None = None,
+    network: str | None = None,
     seed: int | None = None,
     frames: int | None = None,
     target_return: float | None = None,
@@ -136,6 +144,8 @@ def train(
         task_or_env: A task id, a factory, "module:function", or anything that `with_mask` takes.
             An env is used as it is, for evaluation too, and stays open.
         algorithm: "ppo" (the default), "dqn", "iql", "vdn", "qmix" or "sac".
+        network: "mlp", "grid" (a `GridNet`), "candidates" (a `CandidateNet`), or "auto" (the
+            default), which chooses from the env's specs.
         seed: Seeds the envs, the weights and the sampling. Default 0.
         frames: Stop after this many env steps, rounded up to whole batches.
         target_return: Stop once the greedy policy averages this over `eval_episodes` episodes.
@@ -170,10 +180,12 @@ def train(
             f"callback is a {type(callback).__name__}; expected one function of one argument, which"
             " has `frames`, `figures`, `policy` and `stop()`."
         )
+    if net is not None and str(network or "auto").strip().lower() != "auto":
+        raise SetupError("`network` picks one of our networks, and `net` replaces it. Give one.")
     function = mask if callable(mask) else None
     given = {"algorithm": algorithm, "seed": seed, "frames": frames, **options}
     given |= {"target_return": target_return, "normalize": normalize, "eval_every": eval_every}
-    given |= {"threads": threads, "mask": None if function else mask}
+    given |= {"network": network, "threads": threads, "mask": None if function else mask}
     given |= {"mask_form": mask_form, "idle_branches": idle_branches}
     task_id, task = as_task(task_or_env)
     title = task_id or "env"
@@ -209,12 +221,20 @@ def train(
         recipe = EnvRecipe(task or task_or_env, chosen, rule, function, *flags)
         in_workers = bool(chosen.workers) or ray is not None
         other = None if eval_env is task_or_env or eval_env == (task_id or ()) else eval_env
-        envs = open_envs(stack, recipe, other, seeds[1:3], in_workers=in_workers)
+        before = stored_designs(stored) if stored else start and start.designs
+        designs_for = partial(choose_designs, options=chosen, net=net, earlier=before)
+
+        def envs_like(env: EnvBase) -> int:
+            return choice.for_network(common_kind(designs_for(env))).num_envs
+
+        envs = open_envs(stack, recipe, other, seeds[1:3], envs_like, in_workers=in_workers)
         env = envs.training
-        chosen = choice.for_envs(chosen.num_envs if task else env.batch_size.numel())
+        designs = designs_for(env)
+        count = envs_like(env) if task else env.batch_size.numel()
+        chosen = choice.for_envs(common_kind(designs), count)
         recipe = replace(recipe, options=chosen, quiet=True)
 
-        policy = build_policy(env, chosen, net, mask_hook)
+        policy = build_policy(env, chosen, net, mask_hook, designs)
         add_critics(env, policy, chosen, critic)
         if start and not stored:
             with naming_other_layers(earlier, chosen):
@@ -223,14 +243,17 @@ def train(
         advice.warn_of_outside_statistics(env)
         advice.warn_of_batch_norm([*by_group(env, net).values(), *by_group(env, critic).values()])
         learner = ALGORITHMS[chosen.algorithm](env, policy, chosen)
-        if progress and learner.summary:
-            print(learner.summary, file=sys.stderr)
+        said = describe(designs) if net is None else ""
+        for line in filter(None, (*said.splitlines(), learner.summary)):
+            logging.getLogger("torchspecs").info(line)
+            if progress:
+                print(line, file=sys.stderr)
 
         needs = [name for name, value in code.items() if value is not None]
         needs += ["dependent"] if any(mask_info(env).dependent.values()) else []
         remember_env_options(policy, chosen, task_id, mask_info(env).source_text, needs)
         header: dict[str, Any] = {"task": task_id, "needs": needs, "options": asdict(chosen)}
-        header |= {"specs": record_specs(env)}
+        header |= {"specs": record_specs(env), "networks": design_records(designs)}
         header |= {"eval_env": other if isinstance(other, str) else other is not None}
         header |= {"init": stored.get("init") if stored else start and start.origin}
         saver = Saver(folder, header, learner)
@@ -248,7 +271,7 @@ def train(
 
     totals = {name: getattr(done, name) for name in ("frames", "seconds", "illegal_actions")}
     scores = {name: getattr(evaluation, name) for name in _OF_THE_EVALUATION}
-    return TrainResult(policy, out=folder.path, **totals, **scores)
+    return TrainResult(policy, out=folder.path, network=said, **totals, **scores)
 
 
 def _isolate(stack: ExitStack, options: Options, frames: int) -> list[int]:

@@ -12,6 +12,9 @@ from torchspecs.actions.rules import Rules
 from torchspecs.errors import RunError, SetupError
 from torchspecs.networks.inputs import CategoryLayer
 from torchspecs.networks.recurrent import RecurrentNetwork
+from torchspecs.networks.shaped.base import ShapedNet
+from torchspecs.networks.shaped.choice import SHAPED
+from torchspecs.training.designs import Designs, design_records, designs_of, stored_designs
 from torchspecs.policies.base import PolicyBase, actors_of
 from torchspecs.policies.group_net import OUR_NETWORKS, GroupNet, Nets
 from torchspecs.policies.q_policy import MaskedQPolicy
@@ -20,7 +23,8 @@ from torchspecs.training.choosing import OF_THE_LAYERS
 from torchspecs.training.options import SELECTION
 from torchspecs.training.policy_env import remembered
 from torchspecs.training.runs.folder import RunFolder
-from torchspecs.training.runs.loading import check_fit, require_code
+from torchspecs.training.runs.fit import check_fit
+from torchspecs.training.runs.loading import require_code
 from torchspecs.training.runs.spec_records import record_specs
 from torchspecs.training.runs.weights import load_critics_that_fit, load_weights
 
@@ -40,6 +44,10 @@ class WarmStart:
     options: dict[str, Any]
     net: Nets
     origin: str | bool = True
+
+    @property
+    def designs(self) -> Designs:
+        return stored_designs(self.content)
 
     @classmethod
     def of(cls, init: Any, net: Nets, mask_hook: Rules) -> "WarmStart":
@@ -65,6 +73,7 @@ class WarmStart:
         if net is None and "hidden" not in options:
             net = copy.deepcopy({actor.group.name: actor.net.net for actor in actors})
         content = {"task": None, "needs": [], "specs": record_specs(actors[0].env)}
+        content["networks"] = design_records(designs_of(init))
         critics = [actor.critic and actor.critic.state_dict() for actor in actors]
         return cls({**content, "policy": init.state_dict(), "critics": critics}, options, net)
 
@@ -81,7 +90,7 @@ class WarmStart:
     def load_into(self, policy: PolicyBase, env: EnvBase) -> None:
         """Copy the weights and the statistics. A critic with other layers starts untrained."""
         try:
-            check_fit(self.content, env)
+            check_fit(self.content, env, rows_may_differ=True)
             load_weights(policy, self.content["policy"])
         except RunError as error:
             raise RunError(f"cannot start from `init`: {error}") from error.__cause__
@@ -91,7 +100,7 @@ class WarmStart:
 def _options_of(nets: list[GroupNet]) -> dict[str, Any]:
     """The options that build these nets again; if none do, only `normalize`."""
     normalizes = any(net.normalizer is not None for net in nets)
-    found = [_shape_of(net) if type(net.net) in OUR_NETWORKS else {} for net in nets]
+    found = [_shape_of(net) if type(net.net) in (*OUR_NETWORKS, *SHAPED.values()) else {} for net in nets]
     if not found[0] or any(each != found[0] for each in found):
         return {"normalize": normalizes}
     return {**found[0], "normalize": None if normalizes else False}
@@ -99,9 +108,11 @@ def _options_of(nets: list[GroupNet]) -> dict[str, Any]:
 
 def _shape_of(owner: GroupNet) -> dict[str, Any]:
     net = owner.net.copies[0] if owner.per_agent else owner.net
+    options = {"share_params": not owner.per_agent, "recurrent": None}
+    if isinstance(net, ShapedNet):
+        return {**options, "hidden": net.hidden}
     layers = [*net.body, net.head[0]] if isinstance(net, RecurrentNetwork) else [*net.head]
     hidden = [layer.out_features for layer in layers if isinstance(layer, nn.Linear)][:-1]
-    options = {"share_params": not owner.per_agent, "recurrent": None}
     if isinstance(net, RecurrentNetwork):
         cell = "lstm" if len(net.state_keys) == 2 else "gru"
         return {**options, "hidden": (*hidden, net.size), "recurrent": cell}

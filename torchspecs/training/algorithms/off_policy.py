@@ -1,6 +1,5 @@
 """What the algorithms that learn from a replay buffer share."""
 
-import logging
 import math
 from abc import abstractmethod
 from collections.abc import Iterator
@@ -105,7 +104,6 @@ class OffPolicy(Algorithm[Policy]):
         what = f"a replay buffer of {frames:,} frames, at {decimal(each)} each,"
         require_memory(frames * each, what, "Lower `buffer_size`.")
         self.summary = f"Replay buffer: {frames:,} frames, {decimal(frames * each)} when full."
-        logging.getLogger("torchspecs").info(self.summary)
         return frames
 
     def _checked_warmup(self) -> int:

@@ -1,9 +1,9 @@
 """Proximal policy optimisation."""
 
 import statistics
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from itertools import chain
-from typing import Any, cast
+from typing import Any, ClassVar, cast
 
 import torch
 from tensordict import TensorDictBase
@@ -16,6 +16,8 @@ from torchspecs.actions.rules import Rules
 from torchspecs.errors import SetupError
 from torchspecs.losses.ppo import GroupPPOLoss, ppo_loss
 from torchspecs.losses.ppo_gradient import FusedPPO, PlainPPO
+from torchspecs.losses.shaped_value import ShapedCritic
+from torchspecs.networks.shaped.base import ShapedNet
 from torchspecs.losses.state_value import OwnCritic, default_critic
 from torchspecs.policies.actor import Actor
 from torchspecs.policies.base import actors_of
@@ -46,6 +48,12 @@ class PPO(Algorithm[MaskedPolicy]):
     """One loss and one return scale per group, under one optimiser."""
 
     own_options = ("lmbda", "entropy", "clip", "target_kl", "central_critic")
+    network_defaults: ClassVar[Mapping[str, Mapping[str, Any]]] = {
+        # The episodes of such tasks are equally long, so the envs stay in step. A batch has to hold
+        # whole episodes, or the critic forgets one part of them while it learns another.
+        "candidates": {"steps": 256, "lr": 3e-3, "entropy": (0.01, 0.0, 0.5)},
+        "grid": {"num_envs": 8, "lr": 2e-3, "lmbda": 0.8},
+    }
 
     @staticmethod
     def build_policy(env: EnvBase, net: Nets, mask_hook: Rules, options: Options) -> MaskedPolicy:
@@ -60,6 +68,8 @@ class PPO(Algorithm[MaskedPolicy]):
                 "`central_critic` picks the default critic, and `critic` replaces it. Name your"
                 " critic's inputs, as in TensorDictModule(critic, ['state'], ['state_value'])."
             )
+        if isinstance(own, ShapedNet):
+            return StateValue(ShapedCritic(actor, own))
         return StateValue(OwnCritic(actor, own, normalize=bool(options.normalize)))
 
     def __init__(self, env: EnvBase, policy: MaskedPolicy, options: Options) -> None:

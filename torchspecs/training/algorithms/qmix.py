@@ -4,7 +4,7 @@ from typing import cast
 
 from torch import nn
 
-from torchspecs.losses.team import DefaultMixing, MaskedQMixLoss
+from torchspecs.losses.team import DampedMixing, MaskedQMixLoss
 from torchspecs.policies.actor import Actor
 from torchspecs.training.algorithms.q_learning import BestValue
 from torchspecs.training.algorithms.vdn import VDN
@@ -18,7 +18,7 @@ class QMIX(VDN):
     def build_critic(actor: Actor, own: nn.Module | None, options: Options) -> BestValue:
         critic = VDN.build_critic(actor, own, options)
         # Here, so that `init` brings the mixer that the agents' values were learned for.
-        critic.mixing = DefaultMixing(actor.env, actor.group, options.hidden[-1])
+        critic.mixing = DampedMixing(actor.env, actor.group, options.hidden[-1])
         return critic
 
     def _loss(self, actor: Actor) -> MaskedQMixLoss:

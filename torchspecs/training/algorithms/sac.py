@@ -16,6 +16,7 @@ from torchspecs.errors import SpecError
 from torchspecs.losses.sac import MaskedSACLoss, expected_value, q_networks
 from torchspecs.networks.mlp import DefaultNetwork, default_encoder, mlp
 from torchspecs.networks.per_agent import PerAgentNetwork
+from torchspecs.networks.shaped.base import ShapedNet
 from torchspecs.policies.actor import Actor
 from torchspecs.policies.critic import Critic
 from torchspecs.policies.group_net import OUR_NETWORKS, GroupNet, Nets
@@ -98,13 +99,15 @@ class SAC(OffPolicy[MaskedPolicy]):
                 ' Dependent mask ties the branches together. Use algorithm="ppo" or "dqn".'
             )
         build: Any = partial(DefaultNetwork, env, group, group.spec.mask_size, options.hidden)
+        if like := actor.net.shaped:
+            build = partial(type(like).of, env, group, like.layout, like.hidden)
         if actor.memory_keys:
             build = partial(_QWithMemory, actor, options.hidden)
         if actor.net.per_agent:
             build = partial(PerAgentNetwork, env, group, build)
         ours = (with_random_biases(build()).to(env.device) for _ in range(2))
         nets = q_networks(actor, list(ours) if own is None else own)
-        if own is None or options.normalize:
+        if own is None or options.normalize or isinstance(own, ShapedNet):
             for net in cast(list[GroupNet], nets):
                 net.normalizer = actor.net.normalizer
         for part in () if own is None else nets.modules():  # The copy, too, runs without dropout.

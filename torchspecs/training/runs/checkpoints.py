@@ -8,6 +8,7 @@ import torch
 
 from torchspecs._files import atomic_path
 from torchspecs.errors import RunError
+from torchspecs.networks.shaped.choice import NETWORKS
 from torchspecs.training.algorithms.registry import ALGORITHMS
 
 FORMAT, VERSION = "torchspecs-run", 2
@@ -59,6 +60,13 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
         raise RunError(f"{path} is damaged: it lacks {sorted(missing)}.")
     if content["version"] == 1:
         _upgrade_from_1(content)
+    content["options"].setdefault("network", "mlp")
+    kinds = {design[0] for design in content.setdefault("networks", {}).values()}
+    if unknown := kinds.difference(NETWORKS):
+        raise RunError(
+            f"{path} was trained with the network {min(unknown)!r:.40}, which this torchspecs lacks."
+            " Upgrade torchspecs."
+        )
     if (algorithm := str(content["options"]["algorithm"])) not in ALGORITHMS:
         raise RunError(
             f"{path} was trained with the algorithm {algorithm!r:.40}, and this torchspecs has"

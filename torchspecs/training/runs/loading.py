@@ -17,6 +17,8 @@ from torchspecs.masking.action_spec import mask_info
 from torchspecs.observations.selection import dotted, offered_keys, one_spec
 from torchspecs.policies.base import PolicyBase, actor_of
 from torchspecs.policies.group_net import Nets
+from torchspecs.training.designs import stored_designs
+from torchspecs.training.runs.fit import check_fit
 from torchspecs.training.models import add_critics, build_policy
 from torchspecs.training.options import Options
 from torchspecs.training.policy_env import remember_env_options
@@ -40,7 +42,8 @@ def load(
     Args:
         run_folder: The folder that `train` wrote.
         env: An env from `load_env` or `with_mask`, to build the policy for and check it against.
-            It is needed only where the env had a `Dependent` rule of your own.
+            It is needed where the env had a `Dependent` rule of your own, and to run a
+            `CandidateNet` on another number of rows.
         net: A net like the one that `train` was given, if it was given one. Its weights are loaded.
         mask_hook: The hook that `train` was given, if it was given one.
         critic: A critic like the one that `train` was given. Only `policy.value` needs it.
@@ -58,11 +61,11 @@ def load(
         env = load_env(run_folder)
     if env is not None:
         env = env if isinstance(env, EnvBase) else load_env(run_folder, env=env)
-        check_fit(content, env)
+        check_fit(content, env, rows_may_differ=True)
     # Initialising weights that are then overwritten must not advance the caller's generator.
     with torch.random.fork_rng(devices=[]):
         env = env or env_from_record(content["specs"], content["needs"])
-        policy = build_policy(env, options, net, mask_hook)
+        policy = build_policy(env, options, net, mask_hook, stored_designs(content))
         if critic is not None or "critic" not in content["needs"]:
             add_critics(env, policy, options, critic)
     load_weights(policy, content["policy"])
@@ -100,7 +103,7 @@ def load_env(
     if num_envs is not None and recipe.task is None:
         raise SetupError("`num_envs` is for building envs from a task id; `env` is already built.")
     built = recipe.build(num_envs, seed)
-    check_fit(content, built)
+    check_fit(content, built, rows_may_differ=True)
     return built
 
 
@@ -140,41 +143,3 @@ def require_code(content: dict[str, Any], **given: Any) -> None:
                 f"this run was trained with your own {name}, and a run folder holds no code. Pass"
                 f" it again, from Python, as `{name}=`."
             )
-
-
-def check_fit(content: dict[str, Any], env: EnvBase) -> None:
-    """Raise if `env` has other actions or observations than the run was trained on."""
-    stored = env_from_record(content["specs"])
-    for what, describe in (("actions", _actions), ("observations", _observations)):
-        if describe(stored) != describe(env):
-            raise RunError(
-                f"this run does not fit the env: it was trained on {content['task'] or 'an env'},"
-                f" with the {what} {describe(stored)}, and the env has {describe(env)}."
-            )
-    if "dependent" in content["needs"] and not any(mask_info(env).dependent.values()):
-        raise RunError(
-            "this run does not fit the env: it was trained under a Dependent rule, and the env has"
-            " none. Build the env with that rule."
-        )
-    info, source = mask_info(env), content["specs"].get("mask_source")
-    meant = info.search[0] is False or not info.mask_keys
-    if source and not (info.source_text or meant):
-        warn_caller(
-            f"This run was trained with a mask ({source!s:.200}), and the env has none, so the"
-            " policy may take illegal actions. Pass the env through ts.with_mask as it was then, or"
-            " pass mask=False.",
-            MaskWarning,
-        )
-
-
-def _actions(env: EnvBase) -> dict[str, Any]:
-    return {name or "agent": group.spec for name, group in groups_of(env).items()}
-
-
-def _observations(env: EnvBase) -> dict[str, list[int]]:
-    """One agent's shape of each observation, so that a group may have more agents or fewer."""
-    return {
-        dotted(key): list(one_spec(env, key, group).shape)
-        for group in groups_of(env).values()
-        for key in offered_keys(env, group.prefix)
-    }

@@ -16,7 +16,8 @@ from torchspecs.training.evaluation import Evaluation, evaluate
 from torchspecs.training.mission_numbers import with_trained_numbers
 from torchspecs.training.rollouts import Policy
 from torchspecs.training.runs.folder import RunFolder
-from torchspecs.training.runs.loading import check_fit, load, recipe_of, require_code
+from torchspecs.training.runs.fit import check_fit
+from torchspecs.training.runs.loading import load, recipe_of, require_code
 
 
 class Playback:
@@ -41,7 +42,7 @@ class Playback:
     def _policy(self, env: EnvBase) -> Policy:
         if not self._other_missions:
             return load(self._run, env=env)
-        check_fit(self._content, env)
+        check_fit(self._content, env, rows_may_differ=True)
         return with_trained_numbers(load(self._run), env, self._content["options"].get("missions"))
 
     def evaluate(self, episodes: int, seed: int) -> Evaluation:

@@ -1,0 +1,1 @@
+"""What `train` reaches on other people's tasks, beside their published results."""

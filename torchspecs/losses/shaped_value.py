@@ -1,0 +1,78 @@
+"""A critic on the summary of a `CandidateNet` or a `GridNet`."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from tensordict import NestedKey, TensorDictBase
+from tensordict.nn import TensorDictModuleBase
+from torch import Tensor, nn
+
+from torchspecs.actions.history import Stage, rewound
+from torchspecs.networks.encoder import orthogonal
+from torchspecs.networks.inputs import VectorFeatures
+from torchspecs.networks.mlp import mlp
+from torchspecs.networks.per_agent import PerAgentNetwork
+from torchspecs.networks.shaped.base import ShapedNet
+from torchspecs.policies.actor import Actor
+
+
+class _Value(nn.Module):
+    def __init__(self, trunk: ShapedNet, head: nn.Module | None = None) -> None:
+        super().__init__()
+        self.trunk, self.in_keys = trunk, trunk.in_keys
+        self.head = head or orthogonal(nn.Linear(trunk.hidden[-1], 1), 1.0)
+
+    def forward(self, *inputs: Tensor, **seen: Any) -> Tensor:
+        return self.head(self.trunk.summary(*inputs, **seen))
+
+
+class ShapedCritic(TensorDictModuleBase):
+    """Like the actor's net, or around the user's `own`. With a `state`, even empty, it is central.
+
+    It reads the env's own mask. The stored one may depend on the action, and "next" has met no hook.
+    """
+
+    def __init__(
+        self,
+        actor: Actor,
+        own: ShapedNet | None = None,
+        state: Mapping[NestedKey, Any] | None = None,
+    ) -> None:
+        super().__init__()
+        env, like, self._group = actor.env, own or actor.net.shaped, actor.group
+        assert like is not None
+        group, self.normalizer = actor.group, actor.net.normalizer
+
+        def trunk() -> ShapedNet:
+            return own or type(like).of(env, group, like.layout, like.hidden, acts=False)
+
+        self.team: nn.Module | None = None
+        self.state, self._state_keys = VectorFeatures(state or {}), list(state or ())
+        if state is not None:
+            agents = torch.Size(group.agent_shape).numel()
+            self.net: nn.Module = _Value(trunk(), nn.Identity())
+            self.team = mlp(agents * like.hidden[-1] + self.state.size, like.hidden[-1:], agents, 1)
+        elif actor.net.per_agent and own is None:
+            self.net = PerAgentNetwork(env, group, lambda: _Value(trunk()))
+        else:
+            self.net = _Value(trunk())
+        has_mask = group.mask_key in actor.narrowing.env_keys and not actor.unmasked
+        self._observed, self._reads_mask = like.in_keys, like.reads_mask and has_mask
+        self.in_keys = [*like.in_keys, *self._state_keys, *[group.mask_key] * self._reads_mask]
+        self.out_keys = [group.key("state_value")]
+        self.to(next(like.parameters()))
+
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        group, mask = self._group, None
+        seen = self.normalizer(tensordict) if self.normalizer else tensordict
+        if self._reads_mask:
+            stored = tensordict.get(group.mask_key).bool()
+            mask = rewound(group, tensordict, group.mask_key, stored, Stage.STATE)[0]
+        raw = [tensordict.get(key) for key in self._observed]
+        value = self.net(*map(seen.get, self._observed), mask=mask, raw=raw)
+        if self.team is not None:
+            parts = [value.flatten(tensordict.ndim)]
+            parts += [self.state(*map(seen.get, self._state_keys))] if self._state_keys else []
+            value = self.team(torch.cat(parts, -1)).reshape(*group.leading_shape(tensordict), 1)
+        return tensordict.set(self.out_keys[0], value)

@@ -1,0 +1,172 @@
+"""What `CandidateNet` and `GridNet` share: how they are called, and their context."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, Self
+
+import torch
+from tensordict import NestedKey, TensorDictBase
+from torch import Tensor, nn
+from torchrl.data import TensorSpec
+from torchrl.envs import EnvBase
+
+from torchspecs._arguments import whole_number
+from torchspecs.actions.groups import Group, groups_of, pick_group
+from torchspecs.errors import SetupError
+from torchspecs.networks.encoder import IMAGE_FEATURES, ImageEncoder, orthogonal
+from torchspecs.networks.inputs import VectorFeatures, image_inputs, input_specs
+
+Values = Mapping[NestedKey, Tensor]
+# Adam moves a weight by about `lr` per step, and the gate should close within a few hundred.
+_GATE_SPEED = 20.0
+
+
+class Seen(NamedTuple):
+    """A network's inputs, each with one leading axis. `scaled` are `raw` once normalised."""
+
+    raw: Values
+    scaled: Values
+    mask: Tensor | None
+
+
+class ShapedNet(nn.Module):
+    """Maps a tensordict, or one tensor per key of `in_keys`, to one output per action.
+
+    Attributes:
+        in_keys: The observations that it reads.
+        kind: Its name for `train`.
+        flag_planes: The observations of 0 and 1 that are to be normalised all the same.
+        layout: Which observation plays which part, in built-in types that a run folder can store.
+        shared_axes: By key, the axes along which values share their statistics.
+    """
+
+    kind = ""
+    reads_mask = False
+    flag_planes: Sequence[NestedKey] = ()
+    layout: Any
+    shared_axes: dict[NestedKey, tuple[int, ...]]
+
+    def _read_specs(
+        self, env: EnvBase, group: NestedKey | None, hidden: Sequence[int]
+    ) -> tuple[Group, dict[NestedKey, TensorSpec]]:
+        chosen = pick_group(groups_of(env), group)
+        inputs = input_specs(env, chosen, with_mission=True)
+        sizes = hidden if isinstance(hidden, list | tuple) else [hidden]
+        self.hidden = tuple(whole_number("a size in hidden", n, 1, 65_536) for n in sizes or [0])
+        self.in_keys, self._mask_key = list(inputs), chosen.mask_key
+        self._shapes = {key: tuple(spec.shape) for key, spec in inputs.items()}
+        return chosen, inputs
+
+    def _build(self, env: EnvBase, group: Group, layout: Any, *, acts: bool) -> None:
+        """Create the layers. Without `acts`, only those that `summary` needs."""
+        raise NotImplementedError
+
+    @classmethod
+    def of(
+        cls, env: EnvBase, group: Group, layout: Any, hidden: Sequence[int], *, acts: bool = True
+    ) -> Self:
+        """The network with a known layout."""
+        net = cls.__new__(cls)
+        nn.Module.__init__(net)
+        net._read_specs(env, group.name, hidden)
+        net._build(env, group, layout, acts=acts)
+        return net.to(env.device)
+
+    def _outputs(self, seen: Seen) -> Tensor:
+        raise NotImplementedError
+
+    def _summary(self, seen: Seen) -> Tensor:
+        raise NotImplementedError
+
+    def _may_grow(self, key: NestedKey) -> int | None:
+        """The axis of this observation that may have any length."""
+        return None
+
+    def forward(self, *given: Any, mask: Tensor | None = None, raw: Any = None) -> Tensor:
+        """`[..., outputs]`. If the inputs are normalised, `raw` holds them as the env gave them."""
+        seen, leading = self._seen(given, mask, raw)
+        return _unflattened(self._outputs(seen), leading)
+
+    def summary(self, *given: Any, mask: Tensor | None = None, raw: Any = None) -> Tensor:
+        """`[..., hidden[-1]]` features of the whole state, for a critic."""
+        seen, leading = self._seen(given, mask, raw)
+        return _unflattened(self._summary(seen), leading)
+
+    def counted_rows(self, td: TensorDictBase) -> dict[NestedKey, tuple[Tensor, Tensor]]:
+        """By table, its allowed rows and its rows that are not blank, each `[states, rows]`."""
+        return {}
+
+    def _seen(self, given: Any, mask: Tensor | None, raw: Any) -> tuple[Seen, Any]:
+        if len(given) == 1 and isinstance(given[0], TensorDictBase | dict):
+            mask = given[0].get(self._mask_key, None) if mask is None else mask
+            given = [given[0].get(key, None) for key in self.in_keys]
+        if len(given) != len(self.in_keys) or not all(isinstance(v, Tensor) for v in given):
+            raise SetupError(
+                f"a {type(self).__name__} takes the env's root tensordict, or one tensor for each"
+                f" of {self.in_keys}."
+            )
+        leading = given[0].shape[: given[0].ndim - len(self._shapes[self.in_keys[0]])]
+        axes = len(leading)
+        if not torch.jit.is_tracing():
+            self._check_shapes(given, tuple(leading))
+
+        def flat(values: Sequence[Tensor]) -> Values:
+            return {key: _flat(v, axes) for key, v in zip(self.in_keys, values, strict=True)}
+
+        scaled = flat(given)
+        mask = _flat(mask, axes).bool() if mask is not None and self.reads_mask else None
+        return Seen(scaled if raw is None else flat(raw), scaled, mask), leading
+
+    def _check_shapes(self, given: Sequence[Tensor], leading: tuple[int, ...]) -> None:
+        for (key, shape), value in zip(self._shapes.items(), given, strict=True):
+            found, expected = list(value.shape), [*leading, *shape]
+            if (axis := self._may_grow(key)) is not None and len(found) == len(expected):
+                expected[len(leading) + axis] = found[len(leading) + axis]
+            if found != expected:
+                raise SetupError(
+                    f"{key!r} has shape {found}; expected {expected}, as in the env that this"
+                    f" {type(self).__name__} was built for."
+                )
+
+
+def _flat(value: Tensor, axes: int) -> Tensor:
+    return value.flatten(0, axes - 1) if axes else value.unsqueeze(0)
+
+
+def _unflattened(value: Tensor, leading: Any) -> Tensor:
+    return value if len(leading) == 1 else value.reshape(*leading, value.shape[-1])
+
+
+class Context(nn.Module):
+    """The other observations as a list of `[states, size]` features."""
+
+    def __init__(self, env: EnvBase, group: Group, inputs: Mapping[NestedKey, TensorSpec]) -> None:
+        super().__init__()
+        images = {key: found for key, found in image_inputs(env, group).items() if key in inputs}
+        vectors = {key: spec for key, spec in inputs.items() if key not in images}
+        self._image_keys, self._vector_keys = list(images), list(vectors)
+        self.cnns = nn.ModuleList(map(ImageEncoder, images.values()))
+        self.vectors = VectorFeatures(vectors)
+        self.size = self.vectors.size + IMAGE_FEATURES * len(images)
+
+    def forward(self, values: Values) -> list[Tensor]:
+        features = [cnn(values[key]) for cnn, key in zip(self.cnns, self._image_keys, strict=True)]
+        if self._vector_keys:
+            features.append(self.vectors(*(values[key] for key in self._vector_keys)))
+        return features
+
+
+class ExtraActions(nn.Module):
+    """Scores a branch's extra actions, such as a no-op, and joins them to the places' scores.
+
+    The specs do not say whether they come first or last, so a gate learns that.
+    """
+
+    def __init__(self, features: int, extra: int) -> None:
+        super().__init__()
+        self.scores = orthogonal(nn.Linear(features, extra), 0.01)
+        self.gate = nn.Parameter(torch.zeros(1))
+
+    def forward(self, places: Tensor, summary: Tensor) -> Tensor:
+        extra = self.scores(summary)
+        last, first = torch.cat([places, extra], -1), torch.cat([extra, places], -1)
+        return last + (first - last) * (_GATE_SPEED * self.gate).sigmoid()

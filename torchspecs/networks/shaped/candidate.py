@@ -1,0 +1,290 @@
+"""`CandidateNet`: scores each of many like things with the same weights."""
+
+import math
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import pairwise
+from typing import Any, cast
+
+import torch
+from tensordict import NestedKey, TensorDictBase
+from torch import Tensor, nn
+from torch.nn.functional import pad
+from torchrl.envs import EnvBase
+
+from torchspecs.actions.groups import Group, as_key, as_path
+from torchspecs.errors import SetupError, SpecError, UnknownNameError, unknown_name
+from torchspecs.networks.encoder import orthogonal
+from torchspecs.networks.inputs import image_inputs, input_specs
+from torchspecs.networks.mlp import DEFAULT_HIDDEN, mlp, output_size
+from torchspecs.networks.shaped.base import Context, ExtraActions, Seen, ShapedNet
+from torchspecs.networks.shaped.row_layout import Inputs, find_rows, row_sets
+from torchspecs.networks.shaped.rows import RowReader, Rows
+from torchspecs.observations.selection import dotted
+
+K = lambda name, default: float(os.environ.get(name, default))
+# Attention costs the square of the rows. A net that is built for more has none.
+MOST_ATTENDING_ROWS = 256
+_KEY_SIZE, _NO_ATTENTION = 8, -1e4
+
+
+class CandidateNet(ShapedNet):
+    """For an action that chooses one row of an observation: a job, a city, a unit.
+
+    Every row is scored with the same weights, after attention between the rows, and with the other
+    observations as context. A small MLP over all rows adds what is particular to a row's place.
+    The net also runs on more or fewer rows than it was built for.
+
+    Args:
+        env: The env, for its specs only.
+        key: The observation that has one row per action, or a list of them. By default, all that
+            have.
+        group: Whose network it is; required if there are several groups.
+        hidden: The sizes of the MLP's layers. A row has half as many features as the first.
+    """
+
+    kind, reads_mask = "candidates", True
+
+    def __init__(
+        self,
+        env: EnvBase,
+        key: NestedKey | Sequence[NestedKey] | None = None,
+        *,
+        group: NestedKey | None = None,
+        hidden: Sequence[int] = DEFAULT_HIDDEN,
+    ) -> None:
+        super().__init__()
+        chosen, _ = self._read_specs(env, group, hidden)
+        self._build(env, chosen, required_rows(env, chosen, key), acts=True)
+        self.to(env.device)
+
+    def _build(self, env: EnvBase, group: Group, layout: Any, *, acts: bool) -> None:
+        self.layout, inputs = layout, input_specs(env, group, with_mission=True)
+        sets = row_sets(layout)
+        self._readers = readers = [RowReader(rows, inputs, group.branches) for rows in sets]
+        self._branches, self._continuous = group.branches, 2 * group.spec.continuous_size
+        self._row_axes = {table.key: table.axis for rows in sets for table in rows.tables}
+        self.shared_axes = {key: (axis,) for key, axis in self._row_axes.items()}
+        read = {*self._row_axes, *(key for rows in sets for key in rows.indices)}
+        self.context = Context(env, group, {k: spec for k, spec in inputs.items() if k not in read})
+        shared = self.context.size + sum(reader.looked_up_size + 2 for reader in readers)
+        width, flat = max(self.hidden[0] // 2, 2) // 2 * 2, self.hidden[0]
+        self.embed = nn.ModuleList(orthogonal(nn.Linear(r.size, width)) for r in readers)
+        self.embed_context = orthogonal(nn.Linear(shared, width), 1.0)
+        attends = acts and layout["attention"] and K("ATT", 1)
+        self.attention = _Attention(width) if attends else None
+        self.mix = orthogonal(nn.Linear(width * (2 if attends else 1), width))
+        pooled = shared + 2 * width * len(readers)
+        self.pooled = orthogonal(nn.Linear(pooled, flat), 1.0)
+        self.by_place = nn.ModuleList(_FromPlaces(r.count, r.size, flat) for r in readers)
+        self.head = nn.Sequential(nn.ReLU())
+        for pair in pairwise(self.hidden):
+            self.head.extend([orthogonal(nn.Linear(*pair)), nn.ReLU()])
+        if acts:
+            self._add_heads(group, width, self.hidden[-1])
+
+    def _add_heads(self, group: Group, width: int, features: int) -> None:
+        per_row = [len(reader.extras) or sum(reader.own_branches) for reader in self._readers]
+        pairs = list(zip(self._readers, per_row, strict=True))
+        self.scores = nn.ModuleList(orthogonal(nn.Linear(width, n), K("OG", 0.01)) for n in per_row)
+        self.place_scores = nn.ModuleList(_ToPlaces(r.count, n, features) for r, n in pairs)
+        self.to_rows = orthogonal(nn.Linear(features, 1), 0.01)
+        extras = {at: extra for reader in self._readers for at, extra in reader.extras.items()}
+        self.extra_actions = nn.ModuleDict(
+            {str(at): ExtraActions(features, extra) for at, extra in extras.items() if extra}
+        )
+        by_row = sum(r.count * n for r, n in pairs) + sum(extras.values())
+        others = output_size(group) - by_row
+        self.others = orthogonal(nn.Linear(features, others), 0.01) if others else None
+
+    def _may_grow(self, key: NestedKey) -> int | None:
+        return self._row_axes.get(key)
+
+    def _rows(self, seen: Seen) -> list[Rows]:
+        masks: Any = None if seen.mask is None else [seen.mask]
+        if masks and self._readers[0].extras:
+            sizes = self._sizes(seen)
+            if sum(sizes) != int(masks[0].shape[-1]):
+                raise SetupError(
+                    f"the mask has {masks[0].shape[-1]} entries, and these rows make {sum(sizes)}"
+                    " actions. Pass an observation and a mask of the same state."
+                )
+            masks = masks[0].split(sizes, -1) if len(sizes) > 1 else masks
+        dtype = self.pooled.weight.dtype
+        return [reader.read(seen, masks, dtype) for reader in self._readers]
+
+    def _sizes(self, seen: Seen) -> list[int]:
+        """Each branch's size, for the number of rows in these inputs."""
+        sizes = list(self._branches)
+        for reader in self._readers:
+            for at, extra in reader.extras.items():
+                sizes[at] = reader.count_in(seen) + extra
+        return sizes
+
+    def counted_rows(self, td: TensorDictBase) -> dict[NestedKey, tuple[Tensor, Tensor]]:
+        pairs = zip(self._readers, self._rows(self._seen([td], None, None)[0]), strict=True)
+        return {key: flags for reader, rows in pairs for key, flags in reader.counted(rows).items()}
+
+    def _encode(self, seen: Seen) -> tuple[Sequence[Tensor], Tensor]:
+        """Each set's `[states, rows, width]` features, and the summary."""
+        sets, dtype = self._rows(seen), self.pooled.weight.dtype
+        # Each pool is a mean: over the rows that are present, and over those that are allowed.
+        pools = [torch.stack([rows.present, rows.maybe_allowed], 1).to(dtype) for rows in sets]
+        counts = [pool.sum(-1) for pool in pools]
+        looked_up = (part for rows in sets for part in rows.looked_up)
+        amounts = ((count + 1).log() - 2 for count in counts)
+        shared = torch.cat([*self.context(seen.scaled), *looked_up, *amounts], -1)
+        embedded = [embed(rows.features) for embed, rows in zip(self.embed, sets, strict=True)]
+        hidden = (_joined(embedded, 1) + self.embed_context(shared).unsqueeze(1)).relu()
+        if self.attention is not None:
+            hidden = torch.cat([hidden, self.attention(hidden, _joined(pools, 2))], -1)
+        hidden = self.mix(hidden).relu()
+        sizes = [reader.count_in(seen) for reader in self._readers]
+        by_set = hidden.split(sizes, 1) if len(sizes) > 1 else [hidden]
+        means = (
+            (pool @ own / count.clamp(min=1).unsqueeze(-1)).flatten(1)
+            for pool, own, count in zip(pools, by_set, counts, strict=True)
+        )
+        summary = self.pooled(torch.cat([shared, *means], -1))
+        for by_place, rows in zip(self.by_place, sets, strict=True):
+            if K("FLAT", 1) if hasattr(self, "scores") else K("CFLAT", 1):
+                summary = summary + by_place(rows.features)
+        return by_set, self.head(summary)
+
+    def _summary(self, seen: Seen) -> Tensor:
+        return self._encode(seen)[1]
+
+    def _outputs(self, seen: Seen) -> Tensor:
+        by_set, summary = self._encode(seen)
+        scored: dict[int, Tensor] = {}
+        others = [] if self.others is None else [self.others(summary)]
+        # A softmax ignores this term, but Q-values need the state's own value.
+        level = self.to_rows(summary).unsqueeze(1)
+        heads = zip(self._readers, by_set, self.scores, self.place_scores, strict=True)
+        for reader, hidden, score, by_place in heads:
+            scores = score(hidden) + level
+            if K("FLAT", 1):
+                scores = scores + by_place(summary, int(hidden.shape[1]))
+            if reader.own_branches:
+                return _joined([scores.flatten(1), *others], -1)
+            for column, (at, extra) in enumerate(reader.extras.items()):
+                own = scores.select(2, column)
+                scored[at] = self.extra_actions[str(at)](own, summary) if extra else own
+        sizes = [size for at, size in enumerate(self._branches) if at not in scored]
+        sizes += [self._continuous] * bool(self._continuous)
+        rest = iter(others[0].split(sizes, -1) if len(sizes) > 1 else others)
+        parts = [scored[at] if at in scored else next(rest) for at in range(len(self._branches))]
+        return _joined([*parts, *rest], -1)
+
+
+def _joined(parts: Sequence[Tensor], axis: int) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(list(parts), axis)
+
+
+class _Attention(nn.Module):
+    """Two heads: one looks at every row that is present, and one at the allowed rows."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.project = orthogonal(nn.Linear(width, 4 * _KEY_SIZE), 1.0)
+
+    def forward(self, rows: Tensor, visible: Tensor) -> Tensor:
+        """`rows` are `[states, rows, width]`, and `visible` is 0 or 1 as `[states, 2, rows]`."""
+        projected, heads = self.project(rows).split(_KEY_SIZE, -1), []
+        for head, values in enumerate(rows.split(int(rows.shape[-1]) // 2, -1)):
+            queries, keys = projected[2 * head : 2 * head + 2]
+            seen = visible[:, head : head + 1]
+            scores = torch.baddbmm(
+                (1 - seen) * _NO_ATTENTION, queries, keys.transpose(1, 2), alpha=_KEY_SIZE**-0.5
+            )
+            heads.append(scores.softmax(-1) @ values * seen.amax(-1, keepdim=True))
+        return torch.cat(heads, -1)
+
+
+class _ByPlace(nn.Module):
+    """Weights for each row that the net was built for. Any further row has zeros."""
+
+    def __init__(self, rows: int, size: int, features: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.zeros(rows, size, features))
+        self.scale = nn.Parameter(torch.zeros(1))
+        self.register_load_state_dict_pre_hook(_fit_the_rows)
+
+    def gate(self):
+        if K("GATE", 0):
+            return (K("G0", 0.3) + K("GATE", 0) * self.scale)
+        return K("G0", 1)
+
+
+def _resized(value: Tensor, axis: int, rows: int) -> Tensor:
+    """Cut a tensor of three axes to this many rows, or fill it with zeros."""
+    missing = rows - int(value.shape[axis])
+    if missing <= 0:
+        return value.narrow(axis, 0, rows) if missing else value
+    return pad(value, (0, 0) * (2 - axis) + (0, missing))
+
+
+def _fit_the_rows(module: _ByPlace, weights: dict[str, Any], prefix: str, *_: Any) -> None:
+    stored = weights.get(f"{prefix}weight")
+    if isinstance(stored, Tensor) and stored.ndim == 3:
+        weights[f"{prefix}weight"] = _resized(stored, 0, len(module.weight))
+
+
+class _FromPlaces(_ByPlace):
+    def __init__(self, rows: int, size: int, features: int) -> None:
+        super().__init__(rows, size, features)
+        nn.init.normal_(self.weight, std=K("FI", 1) / math.sqrt(rows * size))
+
+    def forward(self, rows: Tensor) -> Tensor:
+        own = _resized(rows, 1, int(self.weight.shape[0]))
+        return own.flatten(1) @ self.weight.flatten(0, 1) * self.gate()
+
+
+class _ToPlaces(_ByPlace):
+    def forward(self, summary: Tensor, rows: int) -> Tensor:
+        scores = summary @ self.weight.flatten(0, 1).T * self.gate()
+        return _resized(scores.reshape(-1, *self.weight.shape[:2]), 1, rows)
+
+
+def row_layout(env: EnvBase, group: Group, named: Sequence[NestedKey] = (), *, sure: bool) -> Any:
+    """A `CandidateNet`'s layout; None if no observation has rows."""
+    inputs, images = input_specs(env, group, with_mission=True), image_inputs(env, group)
+    inputs = {key: spec for key, spec in inputs.items() if key not in images or key in named}
+    sets = find_rows(inputs, group.branches, named, sure=sure)
+    rows = [([tuple(table) for table in tables], *rest) for tables, *rest in sets]
+    attends = sum(each.count(inputs) for each in sets) <= MOST_ATTENDING_ROWS
+    return {"rows": rows, "attention": attends} if sets else None
+
+
+def required_rows(env: EnvBase, group: Group, key: Any = None) -> Any:
+    """`row_layout`, or an error that says what was looked for."""
+    inputs = input_specs(env, group, with_mission=True)
+    named = _named_keys(inputs, group, key)
+    layout = None if named else row_layout(env, group, sure=True)
+    layout = layout or row_layout(env, group, named, sure=False)
+    found = {table[0] for rows in layout["rows"] for table in rows[0]} if layout else set()
+    if missing := [each for each in named or (() if layout else inputs) if each not in found]:
+        shapes = ", ".join(f"{dotted(each)!r} {list(inputs[each].shape)}" for each in missing)
+        actions = f"{list(group.branches[:8])} choices" if group.branches else "no discrete action"
+        raise SpecError(
+            f"a CandidateNet needs an observation with one row per action, of shape [actions,"
+            f" features]. Found {shapes}, and {group} has {actions}. Reshape the observation in"
+            ' the env, or use network="mlp".'
+        )
+    return layout
+
+
+def _named_keys(inputs: Inputs, group: Group, key: Any) -> list[NestedKey]:
+    """A key may be full or within the group, and dotted or a tuple."""
+    names: Mapping[str, NestedKey] = {
+        **{dotted(as_key(as_path(each)[len(group.prefix) :])): each for each in inputs},
+        **{dotted(each): each for each in inputs},
+    }
+    given = key if isinstance(key, list) else [] if key is None else [key]
+    if isinstance(key, tuple) and ".".join(map(str, key)) not in names:
+        given = list(key)
+    texts = [".".join(map(str, each)) if isinstance(each, tuple) else str(each) for each in given]
+    for text in cast(Iterable[str], texts):
+        if text not in names:
+            raise UnknownNameError(unknown_name("observation", text, map(dotted, inputs)))
+    return [names[text] for text in texts]

@@ -1,0 +1,92 @@
+"""Chooses a group's network from its specs, and says why."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from torchrl.envs import EnvBase
+
+from torchspecs.actions.groups import Group
+from torchspecs.networks.inputs import image_inputs, input_specs
+from torchspecs.networks.shaped.base import ShapedNet
+from torchspecs.networks.shaped.board_layout import chooses_cells, find_board, heads
+from torchspecs.networks.shaped.candidate import CandidateNet, required_rows, row_layout
+from torchspecs.networks.shaped.grid import GridNet, required_board
+from torchspecs.networks.shaped.row_layout import Inputs, value_range
+from torchspecs.observations.selection import dotted
+
+SHAPED: Mapping[str, type[ShapedNet]] = {kind.kind: kind for kind in (GridNet, CandidateNet)}
+NETWORKS = ("auto", "mlp", *SHAPED)
+# One convolution sees all of a smaller board, and so shares nothing.
+_SMALLEST_SIDE = 4
+# A 2-D array with more values per cell is more likely a table of amounts.
+_MOST_PIECES = 16
+
+
+class Design(NamedTuple):
+    """A network's name and its layout, in built-in types, with the reason for choosing it."""
+
+    kind: str
+    layout: Any = None
+    reason: str = ""
+
+
+def design_for(env: EnvBase, group: Group, network: str) -> Design:
+    """The design for one of `NETWORKS`."""
+    if network == "auto":
+        return _from_the_specs(env, group)
+    if network == "mlp":
+        return Design(network)
+    return Design(network, (required_board if network == "grid" else required_rows)(env, group))
+
+
+def _from_the_specs(env: EnvBase, group: Group) -> Design:
+    inputs, images = input_specs(env, group, with_mission=True), image_inputs(env, group)
+    board = find_board(inputs, group.branches)
+    if board and min(board["size"]) >= _SMALLEST_SIDE:
+        if chooses_cells(*board["size"], group.branches) and not _is_a_table(env, group, board):
+            return _grid(board, "with actions per cell")
+    board = find_board({key: inputs[key] for key in inputs if key not in images}, group.branches)
+    if board and min(board["size"]) < _SMALLEST_SIDE:
+        board = None
+    rows = row_layout(env, group, sure=True)
+    if board and _is_a_board(inputs, board, group, has_rows=rows is not None):
+        places = {head.place for head in heads(*board["size"], group.branches)}
+        return _grid(board, f"with an action per {' and '.join(sorted(places))}" * bool(places))
+    if rows:
+        keys = [dotted(table[0]) for tables, *_ in rows["rows"] for table in tables]
+        verb = "has" if len(keys) == 1 else "have"
+        return Design("candidates", rows, f"{_listed(keys)} {verb} a row for each thing to choose")
+    if images:
+        return Design("mlp", None, f"{dotted(next(iter(images)))!r} is an image, which gets a CNN")
+    return Design("mlp", None, "no observation is a board, or has one row per action")
+
+
+def _is_a_table(env: EnvBase, group: Group, board: Any) -> bool:
+    """Whether the cells are as many as one branch's choices by chance, beside a table of those."""
+    rows, keys = row_layout(env, group, sure=True), {key for key, _ in board["boards"]}
+    tables = [table[0] for tables, *_ in rows["rows"] for table in tables] if rows else []
+    return len(group.branches) == 1 and bool(set(tables) - keys)
+
+
+def _is_a_board(inputs: Inputs, board: Any, group: Group, *, has_rows: bool) -> bool:
+    key, axis = max(board["boards"], key=lambda entry: inputs[entry[0]].shape.numel())
+    ends, (height, width) = value_range(inputs[key]), board["size"]
+    has_pieces = ends is not None and ends[1] - ends[0] < _MOST_PIECES
+    if not has_rows:
+        return has_pieces or axis is not None
+    # Connect Four is 6 x 7 with 7 actions, and so are 6 jobs with 7 features and a no-op.
+    fits_the_width = width in group.branches
+    return (has_pieces and (fits_the_width or axis is not None)) or (
+        axis is not None and (fits_the_width or height == width)
+    )
+
+
+def _grid(board: Any, detail: str) -> Design:
+    keys = [dotted(key) for key, _ in board["boards"]]
+    what = "{} x {} board".format(*board["size"])
+    reason = f"{_listed(keys)} {'is' if len(keys) == 1 else 'are'} a {what} {detail}"
+    return Design("grid", board, reason.strip())
+
+
+def _listed(keys: list[str]) -> str:
+    return ", ".join(map(repr, keys[:4])) + (f" and {len(keys) - 4} more" if len(keys) > 4 else "")

@@ -1,0 +1,177 @@
+"""`GridNet`: convolutions over a board or a map."""
+
+import math
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any
+
+import torch
+from tensordict import NestedKey
+from torch import Tensor, nn
+from torchrl.data import TensorSpec
+from torchrl.envs import EnvBase
+
+from torchspecs.actions.groups import Group
+from torchspecs.errors import SpecError
+from torchspecs.networks.encoder import centred, orthogonal
+from torchspecs.networks.inputs import image_inputs, input_specs
+from torchspecs.networks.mlp import DEFAULT_HIDDEN, mlp, output_size
+from torchspecs.networks.shaped.base import Context, ExtraActions, Seen, ShapedNet
+from torchspecs.networks.shaped.board_layout import Head, find_board, has_own_branches, heads
+from torchspecs.networks.shaped.row_layout import is_flag, value_range
+from torchspecs.observations.selection import dotted
+
+# Whole numbers with few values name a kind of piece, and get a channel per value.
+_MOST_KINDS, _MOST_CODED_CHANNELS = 32, 64
+# The summary reads the board at this many cells per side at most.
+_SUMMARY_SIDE = 12
+# Above this many outputs, a weight from the summary to each would outweigh the rest of the net.
+_MOST_DENSE_OUTPUTS = 8192
+
+
+class GridNet(ShapedNet):
+    """For a board or a map, as `[H, W]`, `[H, W, C]` or `[C, H, W]`.
+
+    An action that chooses a cell, a column or a row is scored at that place, and so are branches
+    that every cell has. The other actions are scored from a summary of the whole board. Other
+    observations are context.
+
+    Args:
+        env: The env, for its specs only.
+        group: Whose network it is; required if there are several groups.
+        hidden: Each size gives a 3 x 3 convolution with a quarter as many channels, and a layer of
+            the summary.
+    """
+
+    kind = "grid"
+
+    def __init__(
+        self,
+        env: EnvBase,
+        *,
+        group: NestedKey | None = None,
+        hidden: Sequence[int] = DEFAULT_HIDDEN,
+    ) -> None:
+        super().__init__()
+        chosen, _ = self._read_specs(env, group, hidden)
+        self._build(env, chosen, required_board(env, chosen), acts=True)
+        self.to(env.device)
+
+    def _build(self, env: EnvBase, group: Group, layout: Any, *, acts: bool) -> None:
+        self.layout, inputs = layout, input_specs(env, group, with_mission=True)
+        self._size, self._axes = tuple(layout["size"]), dict(layout["boards"])
+        self._images = {k: found for k, found in image_inputs(env, group).items() if k in self._axes}
+        self.shared_axes = {key: (0, 1) if axis != 0 else (1, 2) for key, axis in self._axes.items()}
+        depths = {key: inputs[key].shape.numel() // math.prod(self._size) for key in self._axes}
+        self._kinds = {key: _kinds(inputs[key], depth) for key, depth in depths.items()}
+        self.flag_planes = [key for key in self._axes if is_flag(inputs[key])]
+        others = {key: spec for key, spec in inputs.items() if key not in self._axes}
+        self.context = Context(env, group, others)
+        depth = sum(depths[key] * max(len(kinds), 1) for key, kinds in self._kinds.items())
+        channels = [depth, *(max(size // 4, 1) for size in self.hidden)]
+        self.convolutions = nn.ModuleList(
+            orthogonal(nn.Conv2d(*pair, 3, padding=1)) for pair in pairwise(channels)
+        )
+        self.embed_context = None
+        if others:
+            self.embed_context = orthogonal(nn.Linear(self.context.size, channels[1]), 1.0)
+        strides = tuple(math.ceil(side / _SUMMARY_SIDE) for side in self._size)
+        self.shrink = nn.MaxPool2d(strides, ceil_mode=True) if max(strides) > 1 else nn.Identity()
+        cells = math.prod(math.ceil(n / by) for n, by in zip(self._size, strides, strict=True))
+        self.head = mlp(channels[-1] * (cells + 1) + self.context.size, self.hidden, 1, 1.0)[:-1]
+        if acts:
+            self._add_heads(group, channels[-1], self.hidden[-1])
+
+    def _add_heads(self, group: Group, channels: int, features: int) -> None:
+        (height, width), self._branches = self._size, group.branches
+        self._heads = heads(height, width, group.branches)
+        self._own_branches = has_own_branches(height, width, group.branches)
+        self._continuous = 2 * group.spec.continuous_size
+        if self._own_branches:  # As one branch with several actions per cell.
+            self._branches = (group.spec.mask_size,)
+            self._heads = [Head(0, "cell", group.spec.mask_size // (height * width))]
+        reads = {"cell": channels, "column": channels * height, "row": channels * width}
+        self.scores = nn.ModuleList(
+            orthogonal(nn.Linear(reads[head.place], head.each), 0.01) for head in self._heads
+        )
+        by_cell = any(head.place == "cell" for head in self._heads)
+        self.to_cells = orthogonal(nn.Linear(features, channels), 0.01) if by_cell else None
+        self.extra_actions = nn.ModuleDict(
+            {str(h.branch): ExtraActions(features, h.extra) for h in self._heads if h.extra}
+        )
+        # The summary scores every action too, in case the actions number the cells in another way.
+        placed = {head.branch for head in self._heads}
+        is_large = output_size(group) > _MOST_DENSE_OUTPUTS or self._own_branches
+        sizes = [1 if is_large and at in placed else n for at, n in enumerate(self._branches)]
+        self._dense_sizes = sizes + [self._continuous] * bool(self._continuous)
+        self.dense = orthogonal(nn.Linear(features, sum(self._dense_sizes)), 0.01)
+
+    def _channels_last(self, seen: Seen, key: NestedKey) -> Tensor:
+        dtype, kinds = self.convolutions[0].weight.dtype, self._kinds[key]
+        value, axis = (seen.raw if kinds else seen.scaled)[key], self._axes[key]
+        value = value.unsqueeze(-1) if axis is None else value if axis else value.permute(0, 2, 3, 1)
+        if kinds:
+            known = torch.arange(kinds.start, kinds.stop, device=value.device)
+            value = (value.long().unsqueeze(-1) == known).flatten(3)
+        elif key in self._images:
+            value = centred(value, self._images[key], dtype)
+        return value.to(dtype)
+
+    def _encode(self, seen: Seen) -> tuple[Tensor, Tensor]:
+        """The `[states, H, W, channels]` features, and the summary."""
+        boards = [self._channels_last(seen, key) for key in self._axes]
+        # In memory the channels stay last, which is the faster order on a CPU.
+        cells = (boards[0] if len(boards) == 1 else torch.cat(boards, -1)).permute(0, 3, 1, 2)
+        context = self.context(seen.scaled)
+        for layer, convolution in enumerate(self.convolutions):
+            cells = convolution(cells)
+            if not layer and self.embed_context is not None:
+                cells = cells + self.embed_context(torch.cat(context, -1))[..., None, None]
+            cells = cells.relu()
+        overview, cells = (each.permute(0, 2, 3, 1) for each in (self.shrink(cells), cells))
+        # Adam moves every weight alike, so many inputs would soon saturate the layer after them.
+        flat = overview.flatten(1) * min(1.0, 16 / math.sqrt(self.head[0].in_features))
+        return cells, self.head(torch.cat([flat, cells.mean((1, 2)), *context], -1))
+
+    def _summary(self, seen: Seen) -> Tensor:
+        return self._encode(seen)[1]
+
+    def _outputs(self, seen: Seen) -> Tensor:
+        cells, summary = self._encode(seen)
+        dense = self.dense(summary)
+        if not self._heads:
+            return dense
+        parts = list(dense.split(self._dense_sizes, -1) if len(self._dense_sizes) > 1 else [dense])
+        informed = cells
+        if self.to_cells is not None:
+            informed = (cells + self.to_cells(summary)[:, None, None]).relu()
+        for head, score in zip(self._heads, self.scores, strict=True):
+            if head.place == "cell":
+                own = score(informed).flatten(1)
+            else:
+                lines = cells.transpose(1, 2) if head.place == "column" else cells
+                own = score(lines.flatten(2)).flatten(1)
+            if head.extra:
+                own = self.extra_actions[str(head.branch)](own, summary)
+            parts[head.branch] = parts[head.branch] + own
+        return parts[0] if len(parts) == 1 else torch.cat(parts, -1)
+
+
+def _kinds(spec: TensorSpec, depth: int) -> range:
+    """The values that each get a channel; none if the values are amounts or flags."""
+    low, high = value_range(spec) or (0, 0)
+    kinds = high - low + 1
+    is_coded = 2 < kinds <= _MOST_KINDS and kinds * depth <= _MOST_CODED_CHANNELS
+    return range(low, high + 1) if is_coded else range(0)
+
+
+def required_board(env: EnvBase, group: Group) -> Any:
+    """A `GridNet`'s layout, or an error that says what was looked for."""
+    inputs = input_specs(env, group, with_mission=True)
+    if (layout := find_board(inputs, group.branches)) is None:
+        shapes = ", ".join(f"{dotted(key)!r} {list(spec.shape)}" for key, spec in inputs.items())
+        raise SpecError(
+            f"a GridNet needs an observation of shape [H, W], [H, W, C] or [C, H, W], and {group}"
+            f' has {shapes}. Reshape the observation in the env, or use network="mlp".'
+        )
+    return layout

@@ -1,0 +1,145 @@
+"""Gathers one set of rows from its observations: their features, and which of them count."""
+
+import math
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import NamedTuple
+
+import torch
+from tensordict import NestedKey
+from torch import Tensor
+from torch.nn.functional import pad
+
+from torchspecs.errors import SetupError
+from torchspecs.networks.inputs import category_sizes
+from torchspecs.networks.shaped.base import Seen
+from torchspecs.networks.shaped.row_layout import Inputs, RowSet, Table
+
+# Fewer equal values in a row may be chance, as in the point (3, 3).
+_FEWEST_EQUAL = 3
+
+
+class Rows(NamedTuple):
+    """`features` are `[states, rows, size]`, and 0 in a blank row. Flags are `[states, rows]`.
+
+    Attributes:
+        looked_up: The rows that the indices name, as `[states, size]`.
+        present: The rows that are not blank. A blank one is masked, and filled with one value.
+        allowed: The rows that the mask allows, whether extra actions come first or last.
+        maybe_allowed: Those that it allows in one of these two cases.
+    """
+
+    features: Tensor
+    looked_up: list[Tensor]
+    present: Tensor
+    allowed: Tensor
+    maybe_allowed: Tensor
+
+
+class RowReader:
+    """It has no weights, and takes any number of rows.
+
+    Attributes:
+        extras: By branch that chooses a row, its number of other actions.
+        own_branches: The branches that each row has, if none chooses a row.
+    """
+
+    def __init__(self, rows: RowSet, inputs: Inputs, branches: Sequence[int]) -> None:
+        self.tables, self._indices = rows.tables, rows.indices
+        self.count = count = rows.count(inputs)
+        self.extras = {at: branches[at] - count for at in rows.branches}
+        self.own_branches = () if rows.branches else tuple(branches[: len(branches) // count])
+        self._categories, self._cells, columns = {}, {}, 0
+        for key, axis, gap in self.tables:
+            spec, sizes = inputs[key], set(category_sizes(inputs[key]))
+            self._cells[key] = math.prod(spec.shape) // spec.shape[axis]
+            # Categories that number the rows would differ on more rows, so they count as numbers.
+            is_coded = len(sizes) == 1 and not sizes & {count, count + 1} and max(sizes) > 2
+            self._categories[key] = max(sizes) if is_coded else 0
+            columns += self._cells[key] * max(self._categories[key], 1) * (2 if gap else 1)
+        lookups = sum(math.prod(inputs[key].shape) for key in self._indices)
+        self._view_count = sum(2 if extra else 1 for extra in self.extras.values()) or 1
+        self.size = columns + self._view_count + lookups * (1 + columns)
+        self.looked_up_size = lookups * (1 + columns)
+
+    def count_in(self, seen: Seen) -> int:
+        """The number of rows in these inputs."""
+        counts = {key: int(seen.raw[key].shape[1 + axis]) - gap for key, axis, gap in self.tables}
+        if len(set(counts.values())) > 1:
+            raise SetupError(
+                f"these observations were read as columns of one table, and now give the numbers"
+                f" of rows {counts}. Name the table's own: ts.CandidateNet(env, key=[...])."
+            )
+        return counts[self.tables[0].key]
+
+    def read(self, seen: Seen, masks: Sequence[Tensor] | None, dtype: torch.dtype) -> Rows:
+        """`masks` has each branch's mask; with own branches, the whole mask alone."""
+        count = self.count_in(seen)
+        raw = [self._by_row(seen.raw[t.key], t) for t in self.tables if not t.gap]
+        cells = _joined([each.float() for each in raw])
+        places = torch.arange(count, device=cells.device)
+        picks = [
+            index.unsqueeze(-1) == places
+            for key in self._indices
+            for index in seen.raw[key].long().unsqueeze(-1).flatten(1).unbind(1)
+        ]
+        views, allowed, maybe_allowed = self._views(masks, count, cells)
+        highest, lowest = cells.amax(-1), cells.amin(-1)
+        present = allowed | (highest > lowest)  # False for NaN.
+        if sum(self._cells[t.key] for t in self.tables if not t.gap) < _FEWEST_EQUAL:
+            present = present | (highest > 0)
+        for pick in picks:
+            present = present | (pick & (highest == highest))
+        columns = _joined([part for t in self.tables for part in self._columns(seen, t, dtype)])
+        columns = torch.where(present.unsqueeze(-1), columns, 0.0)
+        parts, looked_up = [columns, torch.stack(views, -1).to(dtype)], []
+        for pick in picks:
+            flag = pick.to(dtype).unsqueeze(-1)
+            row = (flag * columns).sum(1, keepdim=True)
+            parts += [flag, (columns - row).abs()]
+            looked_up += [row.flatten(1), flag.sum(1)]
+        features = torch.cat(parts, -1) * present.unsqueeze(-1).to(dtype)
+        return Rows(features, looked_up, present, allowed, maybe_allowed & present)
+
+    def _views(
+        self, masks: Sequence[Tensor] | None, count: int, cells: Tensor
+    ) -> tuple[list[Tensor], Tensor, Tensor]:
+        """The masks by row, and the rows that are allowed for sure and perhaps."""
+        if masks is None:
+            every = torch.ones_like(cells[..., 0]) > 0
+            return [every] * self._view_count, every, every
+        if self.own_branches:
+            choices = masks[0].float().reshape(-1, count, sum(self.own_branches)).sum(-1)
+            has_a_choice = choices > len(self.own_branches)
+            return [has_a_choice], has_a_choice, has_a_choice
+        views, sure, maybe = [], [], []
+        for at, extra in self.extras.items():
+            last, first = masks[at][:, :count], masks[at][:, extra:]
+            views += [last, first] if extra else [last]
+            sure.append(last & first if extra else last)
+            maybe.append(last | first if extra else last)
+        return views, *([*accumulate(each, torch.logical_or)][-1] for each in (sure, maybe))
+
+    def _by_row(self, value: Tensor, table: Table) -> Tensor:
+        value = value.transpose(1, 2) if table.axis else value
+        return value.unsqueeze(-1).flatten(2)
+
+    def _columns(self, seen: Seen, table: Table, dtype: torch.dtype) -> list[Tensor]:
+        """A table of another length is aligned with the first row, and again with the last."""
+        key, _, gap = table
+        if size := self._categories[key]:
+            codes = self._by_row(seen.raw[key], table).long().unsqueeze(-1)
+            value = (codes == torch.arange(size, device=codes.device)).flatten(2).to(dtype)
+        else:
+            value = self._by_row(seen.scaled[key], table).to(dtype)
+        if gap > 0:
+            return [value[:, :-gap], value[:, gap:]]
+        return [pad(value, (0, 0, 0, -gap)), pad(value, (0, 0, -gap, 0))] if gap else [value]
+
+    def counted(self, rows: Rows) -> dict[NestedKey, tuple[Tensor, Tensor]]:
+        """By table, the rows that its statistics come from."""
+        return {table.key: (rows.allowed, rows.present) for table in self.tables if not table.gap}
+
+
+def _joined(parts: list[Tensor]) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(parts, -1)

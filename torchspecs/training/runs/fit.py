@@ -1,0 +1,89 @@
+"""Checks that an env has the actions and observations that a run was trained on."""
+
+from typing import Any
+
+from torchrl.envs import EnvBase
+
+from torchspecs._compat.python import warn_caller
+from torchspecs.actions.groups import Group, groups_of
+from torchspecs.errors import MaskWarning, RunError
+from torchspecs.masking.action_spec import mask_info
+from torchspecs.networks.inputs import input_specs
+from torchspecs.networks.shaped.candidate import CandidateNet
+from torchspecs.networks.shaped.row_layout import row_sets
+from torchspecs.observations.selection import dotted, offered_keys, one_spec
+from torchspecs.training.designs import stored_designs
+from torchspecs.training.runs.spec_records import env_from_record
+
+
+def check_fit(content: dict[str, Any], env: EnvBase, *, rows_may_differ: bool = False) -> None:
+    """Raise if `env` does not fit. With `rows_may_differ`, a `CandidateNet` takes any number."""
+    stored = env_from_record(content["specs"])
+    resized = _resized_groups(content, stored, env) if "networks" in content else set()
+    for what, describe in (("actions", _actions), ("observations", _observations)):
+        had, has = (describe(one, resized if rows_may_differ else set()) for one in (stored, env))
+        if had != has:
+            advice = " For another number of rows, use `init` or ts.load(run, env=env)."
+            raise RunError(
+                f"this run does not fit the env: it was trained on {content['task'] or 'an env'},"
+                f" with the {what} {had}, and the env has {has}.{advice * bool(resized)}"
+            )
+    if "dependent" in content["needs"] and not any(mask_info(env).dependent.values()):
+        raise RunError(
+            "this run does not fit the env: it was trained under a Dependent rule, and the env has"
+            " none. Build the env with that rule."
+        )
+    info, source = mask_info(env), content["specs"].get("mask_source")
+    meant = info.search[0] is False or not info.mask_keys
+    if source and not (info.source_text or meant):
+        warn_caller(
+            f"This run was trained with a mask ({source!s:.200}), and the env has none, so the"
+            " policy may take illegal actions. Pass the env through ts.with_mask as it was then, or"
+            " pass mask=False.",
+            MaskWarning,
+        )
+
+
+def _actions(env: EnvBase, skipped: set[str]) -> dict[str, Any]:
+    groups = groups_of(env).items()
+    return {name or "agent": group.spec for name, group in groups if name not in skipped}
+
+
+def _observations(env: EnvBase, skipped: set[str]) -> dict[str, list[int]]:
+    """One agent's shape of each observation, so that a group may have more agents or fewer."""
+    return {
+        dotted(key): list(one_spec(env, key, group).shape)
+        for name, group in groups_of(env).items()
+        for key in offered_keys(env, group.prefix)
+        if name not in skipped
+    }
+
+
+def _resized_groups(content: dict[str, Any], stored: EnvBase, env: EnvBase) -> set[str]:
+    """The groups with a `CandidateNet` whose specs differ in the number of rows at most."""
+    before, now = groups_of(stored), groups_of(env)
+    return {
+        name
+        for name, (kind, layout, _) in stored_designs(content).items()
+        if kind == CandidateNet.kind and name in now
+        if _without_rows(stored, before[name], layout) == _without_rows(env, now[name], layout)
+    }
+
+
+def _without_rows(env: EnvBase, group: Group, layout: Any) -> Any:
+    """The shapes that the net depends on, with the number of rows taken out of each."""
+    inputs = input_specs(env, group, with_mission=True)
+    shapes, branches = {key: list(spec.shape) for key, spec in inputs.items()}, list(group.branches)
+    try:
+        for rows in row_sets(layout):
+            count = rows.count(inputs)
+            for key, axis, _ in rows.tables:
+                shapes[key][axis] -= count
+            for at in rows.branches:
+                branches[at] -= count
+            if not rows.branches:
+                own = branches[: len(branches) // count]
+                branches = own if own * count == branches else []
+    except LookupError:
+        return None
+    return shapes, branches, group.spec.continuous_size, group.action_keys
