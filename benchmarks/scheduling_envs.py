@@ -62,7 +62,9 @@ class Columns(Table):
 
     def seen(self):
         seen = {"duration": 60 * self.duration, "weight": self.weight, "due": 60 * self.due}
-        return {key: np.float32(value) for key, value in {**seen, "clock": [60 * self.clock]}.items()}
+        return {
+            key: np.float32(value) for key, value in {**seen, "clock": [60 * self.clock]}.items()
+        }
 
 
 class Padded(Table):

@@ -14,6 +14,7 @@ CONTESTS = {
     "tsp": "tsp:TSP",
     "ta01": "job_shop:TA01",
     "job-shop": "job_shop:UNSEEN",
+    "scheduling": "scheduling:LAYOUTS",
     "mappo": "smax:MAPPO",
     "qmix": "smax:QMIX",
 }
@@ -37,10 +38,15 @@ def main():
     parser.add_argument("--only", choices=["ours", "peer"])
     parser.add_argument("--seconds", type=float, help="the peer's time, if the task sets none")
     args = parser.parse_args()
-    contest = pkgutil.resolve_name(f"benchmarks.published.{CONTESTS[args.name]}")
+    found = pkgutil.resolve_name(f"benchmarks.published.{CONTESTS[args.name]}")
+    for contest in found if isinstance(found, list) else [found]:
+        if args.only == "peer" and not (contest.seconds or args.seconds):
+            parser.error("this task gives the peer as long as ours took. Pass --seconds.")
+        hold(contest, args)
+
+
+def hold(contest, args):
     seconds = contest.seconds or args.seconds
-    if args.only == "peer" and not seconds:
-        parser.error("this task gives the peer as long as ours took. Pass --seconds.")
     print(f"{contest.title}. Goal: {contest.goal}.")
     for name, score in contest.references().items():
         print(f"{name}: {score:.5g}")

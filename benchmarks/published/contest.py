@@ -1,4 +1,4 @@
-"""Trains our policy or MaskablePPO's within a budget. Both come back as `act(observation, mask)`."""
+"""Trains our policy or MaskablePPO's within a budget. Both give `act(observation, mask)`."""
 
 import tempfile
 import time

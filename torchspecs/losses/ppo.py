@@ -15,11 +15,11 @@ from torchspecs.actions.groups import Group
 from torchspecs.errors import SetupError, unknown_name
 from torchspecs.losses.advantage import DecisionGAE, active_agents
 from torchspecs.losses.shaped_value import ShapedCritic
-from torchspecs.networks.shaped.base import ShapedNet
 from torchspecs.losses.state_value import default_critic
 from torchspecs.masking.legality import check_stored_actions
 from torchspecs.networks.inputs import input_specs
 from torchspecs.networks.mlp import DEFAULT_HIDDEN
+from torchspecs.networks.shaped.base import ShapedNet
 from torchspecs.policies.base import actor_of
 from torchspecs.policies.stochastic import MaskedPolicy
 

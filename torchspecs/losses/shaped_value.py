@@ -30,7 +30,7 @@ class _Value(nn.Module):
 class ShapedCritic(TensorDictModuleBase):
     """Like the actor's net, or around the user's `own`. With a `state`, even empty, it is central.
 
-    It reads the env's own mask. The stored one may depend on the action, and "next" has met no hook.
+    It reads the env's own mask: the stored one may depend on the action, and "next" has no hook's.
     """
 
     def __init__(

@@ -44,7 +44,9 @@ class DefaultCritic(TensorDictModule):
         return tensordict.set(key, super().forward(self.normalizer(tensordict)).get(key))
 
 
-def default_critic(actor: Actor, hidden: Sequence[int], *, central: bool | str) -> TensorDictModuleBase:
+def default_critic(
+    actor: Actor, hidden: Sequence[int], *, central: bool | str
+) -> TensorDictModuleBase:
     """A central one sees the whole group, and the global state unless `central` is "agents".
 
     It reads the actor's recurrent states in place of a memory of its own.
@@ -56,7 +58,9 @@ def default_critic(actor: Actor, hidden: Sequence[int], *, central: bool | str) 
         key: spec for key, spec in state.items() if key not in actor.net.in_keys or group.prefix
     }
     if actor.net.shaped:
-        return ShapedCritic(actor, None, state if state or (central and group.agent_shape) else None)
+        return ShapedCritic(
+            actor, None, state if state or (central and group.agent_shape) else None
+        )
     net: nn.Module
     if state or memory_keys or (central and group.agent_shape):
         net = _WideCritic(actor, hidden, bool(central), memory_keys, state).to(env.device)

@@ -138,7 +138,7 @@ class DefaultMixing(nn.Module):
 class DampedMixing(DefaultMixing):
     """For a standardised state, it starts near a sum of the agents' values, and changes slowly.
 
-    Undamped, it multiplies each value by about a fifth of `size`, and the noise of learning with it.
+    Undamped, it multiplies each value, and the noise of its learning, by about a fifth of `size`.
     """
 
     def __init__(self, env: EnvBase, group: Group, size: int) -> None:

@@ -87,8 +87,11 @@ class Standardizer(nn.Module):
         spread = np.where(varies, spread, np.maximum(size, 1))
         shift, scale = np.where(others > 0, mean, 0), np.where(others > 0, 1 / spread, 1)
         if len(self.shared) > 1:
-            # Most cells of a board are alike. Centred flags leave only the pieces, and rare ones grow.
-            shift, scale = mean, np.where(others > 0, scale, 1 / np.maximum(spread, _LEAST_FLAG_SPREAD))
+            # Most cells of a board are alike. Standardised, the flags of the pieces stand out.
+            shift, scale = (
+                mean,
+                np.where(others > 0, scale, 1 / np.maximum(spread, _LEAST_FLAG_SPREAD)),
+            )
         for buffer, value in ((self.moments, moments), (self.shift, shift), (self.scale, scale)):
             buffer.copy_(torch.from_numpy(value.reshape(buffer.shape)))
 
@@ -110,7 +113,9 @@ class RowStandardizer(Standardizer):
         if allowed.any():
             self.update(values[allowed])
         count, mean, squares, _ = self.moments
-        varies = squares > count * (_ROUNDING_ERRORS * torch.finfo(self.shift.dtype).eps * mean) ** 2
+        varies = (
+            squares > count * (_ROUNDING_ERRORS * torch.finfo(self.shift.dtype).eps * mean) ** 2
+        )
         self.shift.copy_(torch.where(varies, self.shift, wider.shift))
         self.scale.copy_(torch.where(varies, self.scale, wider.scale))
 
@@ -131,7 +136,9 @@ class Normalizer(nn.Module):
         self.keys, self._group, self.entries = list(readings), group, nn.ModuleList()
         for key, spec in readings.items():
             shared = (shared_axes or {}).get(key, ())
-            self.entries.append((RowStandardizer if len(shared) == 1 else Standardizer)(spec, shared))
+            self.entries.append(
+                (RowStandardizer if len(shared) == 1 else Standardizer)(spec, shared)
+            )
 
     def of(self, key: NestedKey) -> Standardizer | None:
         """None for an entry that is left as it is."""

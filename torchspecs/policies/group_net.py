@@ -41,7 +41,9 @@ def by_group(env: EnvBase, modules: Nets) -> dict[str, Any]:
 def group_nets(env: EnvBase, net: Nets, output: str) -> list["GroupNet"]:
     """One `GroupNet` per group. A tensordict module writes `output` beside the action."""
     groups = groups_of(env)
-    if len(groups) > 1 and not isinstance(net, Mapping | nn.ModuleDict | TensorDictModuleBase | None):
+    if len(groups) > 1 and not isinstance(
+        net, Mapping | nn.ModuleDict | TensorDictModuleBase | None
+    ):
         raise SetupError(
             f"this env has several groups, {list(groups)}. Give one net per group: {{group: net}}."
         )
@@ -114,7 +116,7 @@ class GroupNet(nn.Module):
     def update_statistics(self, batch: TensorDictBase) -> None:
         """Add a batch to the normaliser, if there is one."""
         if self.normalizer is not None:
-            self.normalizer.update(batch, self.shaped and self.shaped.counted_rows(batch))
+            self.normalizer.update(batch, self.shaped.counted_rows(batch) if self.shaped else {})
 
     @property
     def shaped(self) -> ShapedNet | None:
@@ -169,7 +171,7 @@ class GroupNet(nn.Module):
         seen = self.normalizer(td) if self.normalizer else td
         if not self._holds_shaped:
             return self._run_plain(seen)
-        # Never the tensordict's mask: a hook has narrowed it in a stored step, and not yet in acting.
+        # Never the tensordict's mask: hooks have narrowed it in a stored step, but not in acting.
         mask = None if self.hides_mask else mask
         if self.shaped:
             raw = self._inputs(td) if self.normalizer else None
@@ -258,7 +260,11 @@ def _follow_normalization(net: GroupNet, weights: dict[str, Any], prefix: str, *
         name = f"{prefix}normalizer.entries.{at}."
         fresh = cast(Any, net.normalizer).of(key).state_dict(prefix=name)
         stored = weights.get(f"{name}shift")
-        if key not in net.in_keys and stored is not None and stored.shape != fresh[f"{name}shift"].shape:
+        if (
+            key not in net.in_keys
+            and stored is not None
+            and stored.shape != fresh[f"{name}shift"].shape
+        ):
             weights.update(fresh)
 
 

@@ -13,7 +13,8 @@ from torchspecs.training.options import Options
 
 # A batch from few envs is made longer: to this share of the run, and to this many minibatches.
 _SHARE_OF_THE_RUN, _LEAST_MINIBATCHES = 1 / 32, 2
-_LEAST_STEPS = 32
+# A network's own defaults are for long runs. A short one gets smaller batches, and so more of them.
+_LEAST_STEPS, _LEAST_MINIBATCH, _MINIBATCH_SHARE = 32, 128, 1 / 512
 OF_THE_LAYERS = ("recurrent", "hidden", "share_params", "central_critic")
 _OF_THE_PROBLEM = ("env_kwargs", "missions", "mask_form", "idle_branches")
 
@@ -45,16 +46,21 @@ class Choice:
         return [self._algorithm.defaults, self._algorithm.network_defaults.get(network, {})]
 
     def for_envs(self, network: str, count: int) -> Options:
-        """`for_network`, with default `steps` that make a useful batch from this many envs."""
+        """`for_network`, with a default batch and minibatch that suit this many envs and frames."""
         options, (_, own) = self.for_network(network), self._defaults(network)
-        if any(layer.get("steps") is not None for layer in self._layers):
+        if "minibatch" in own and self._is_open("minibatch"):
+            size = max(int(options.frames * _MINIBATCH_SHARE), _LEAST_MINIBATCH)
+            options = dataclasses.replace(options, minibatch=min(size, options.minibatch))
+        if not self._is_open("steps"):
             return options
         defaults = Options.of(*self._defaults(network))
         wanted = max(options.frames * _SHARE_OF_THE_RUN, _LEAST_MINIBATCHES * options.minibatch)
         steps = math.ceil(min(wanted, defaults.num_envs * defaults.steps, options.frames) / count)
-        # A short run would get too few of a network's long batches.
         least = min(options.steps, _LEAST_STEPS) if own else options.steps
         return dataclasses.replace(options, steps=max(steps, least))
+
+    def _is_open(self, option: str) -> bool:
+        return all(layer.get(option) is None for layer in self._layers)
 
 
 def refuse_change(name: str, stored: str | None, asked: str | None) -> None:

@@ -16,10 +16,8 @@ from torchspecs.training.options import Options
 Designs = Mapping[str, Design]
 
 
-def choose_designs(
-    env: EnvBase, options: Options, net: Nets, earlier: Designs | None
-) -> Designs:
-    """By group. `net` is the user's own, and `earlier` are the designs of the weights to be loaded."""
+def choose_designs(env: EnvBase, options: Options, net: Nets, earlier: Designs | None) -> Designs:
+    """By group. `net` is the user's own, and `earlier` are those of the weights to be loaded."""
     network, groups = options.network, groups_of(env)
     if options.recurrent and network not in ("auto", "mlp"):
         raise SetupError(

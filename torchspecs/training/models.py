@@ -1,6 +1,5 @@
 """Builds a run's policy, with its normalisers and critics, from the options."""
 
-from collections.abc import Mapping
 from functools import partial
 from itertools import pairwise
 from typing import Any
@@ -10,17 +9,17 @@ from torch import nn
 from torchrl.envs import EnvBase
 
 from torchspecs._memory import require_memory
-from torchspecs.actions.groups import Group, groups_of, pick_group
+from torchspecs.actions.groups import Group, groups_of
 from torchspecs.actions.rules import Rules
 from torchspecs.errors import SetupError
 from torchspecs.networks.mlp import DefaultNetwork, default_encoder, output_size
 from torchspecs.networks.per_agent import PerAgentModule, PerAgentNetwork
 from torchspecs.networks.recurrent import RecurrentNetwork
 from torchspecs.networks.shaped.choice import SHAPED, Design
-from torchspecs.training.designs import Designs
 from torchspecs.policies.base import PolicyBase, actors_of
 from torchspecs.policies.group_net import Nets, by_group
 from torchspecs.training.algorithms.registry import ALGORITHMS
+from torchspecs.training.designs import Designs
 from torchspecs.training.options import Options
 
 # An actor and a critic, each with float32 weights, their gradients and Adam's two moments.

@@ -148,7 +148,10 @@ def _checked(name: str, value: Any) -> Any:
     if name in _NAMED:
         what, known = _NAMED[name]
         if not isinstance(value, str) and name == "network":
-            raise SetupError(f"network is a {type(value).__name__}; expected one of {list(known)}. Pass a module as `net`.")
+            raise SetupError(
+                f"network is a {type(value).__name__}; expected one of {list(known)}."
+                " Pass a module as `net`."
+            )
         if str(value).strip().lower() not in known:
             raise SetupError(unknown_name(what, value, known))
         return str(value).strip().lower()

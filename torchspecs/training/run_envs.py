@@ -25,7 +25,13 @@ class RunEnvs(NamedTuple):
 
 
 def open_envs(
-    stack: ExitStack, recipe: EnvRecipe, eval_env: Any, seeds: list[int], envs_like: Callable[[EnvBase], int], *, in_workers: bool
+    stack: ExitStack,
+    recipe: EnvRecipe,
+    eval_env: Any,
+    seeds: list[int],
+    envs_like: Callable[[EnvBase], int],
+    *,
+    in_workers: bool,
 ) -> RunEnvs:
     """Build the envs. `stack` closes those of a task; the caller's own stay open.
 

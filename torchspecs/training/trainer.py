@@ -7,12 +7,12 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
-from torchrl.envs import EnvBase
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from torchrl.envs import EnvBase
 
 from torchspecs._compat.python import warn_caller
 from torchspecs.actions.rules import Rules
@@ -32,7 +32,13 @@ from torchspecs.training.choosing import (
     resumed_with,
 )
 from torchspecs.training.collection import collecting
-from torchspecs.training.designs import choose_designs, common_kind, describe, design_records, stored_designs
+from torchspecs.training.designs import (
+    choose_designs,
+    common_kind,
+    describe,
+    design_records,
+    stored_designs,
+)
 from torchspecs.training.loop import Now, Training
 from torchspecs.training.models import add_critics, build_policy
 from torchspecs.training.options import Options
@@ -40,8 +46,8 @@ from torchspecs.training.policy_env import remember_env_options
 from torchspecs.training.progress import reporting
 from torchspecs.training.recipe import EnvRecipe
 from torchspecs.training.run_envs import open_envs
-from torchspecs.training.runs.folder import RunFolder
 from torchspecs.training.runs.fit import check_fit
+from torchspecs.training.runs.folder import RunFolder
 from torchspecs.training.runs.loading import has_one_agent, require_code
 from torchspecs.training.runs.saving import Saver
 from torchspecs.training.runs.spec_records import record_specs
@@ -221,7 +227,7 @@ def train(
         recipe = EnvRecipe(task or task_or_env, chosen, rule, function, *flags)
         in_workers = bool(chosen.workers) or ray is not None
         other = None if eval_env is task_or_env or eval_env == (task_id or ()) else eval_env
-        before = stored_designs(stored) if stored else start and start.designs
+        before = stored_designs(stored) if stored else start.designs if start else None
         designs_for = partial(choose_designs, options=chosen, net=net, earlier=before)
 
         def envs_like(env: EnvBase) -> int:

@@ -14,16 +14,16 @@ from torchspecs.networks.inputs import CategoryLayer
 from torchspecs.networks.recurrent import RecurrentNetwork
 from torchspecs.networks.shaped.base import ShapedNet
 from torchspecs.networks.shaped.choice import SHAPED
-from torchspecs.training.designs import Designs, design_records, designs_of, stored_designs
 from torchspecs.policies.base import PolicyBase, actors_of
 from torchspecs.policies.group_net import OUR_NETWORKS, GroupNet, Nets
 from torchspecs.policies.q_policy import MaskedQPolicy
 from torchspecs.training.algorithms.registry import ALGORITHMS
 from torchspecs.training.choosing import OF_THE_LAYERS
+from torchspecs.training.designs import Designs, design_records, designs_of, stored_designs
 from torchspecs.training.options import SELECTION
 from torchspecs.training.policy_env import remembered
-from torchspecs.training.runs.folder import RunFolder
 from torchspecs.training.runs.fit import check_fit
+from torchspecs.training.runs.folder import RunFolder
 from torchspecs.training.runs.loading import require_code
 from torchspecs.training.runs.spec_records import record_specs
 from torchspecs.training.runs.weights import load_critics_that_fit, load_weights
@@ -100,7 +100,9 @@ class WarmStart:
 def _options_of(nets: list[GroupNet]) -> dict[str, Any]:
     """The options that build these nets again; if none do, only `normalize`."""
     normalizes = any(net.normalizer is not None for net in nets)
-    found = [_shape_of(net) if type(net.net) in (*OUR_NETWORKS, *SHAPED.values()) else {} for net in nets]
+    found = [
+        _shape_of(net) if type(net.net) in (*OUR_NETWORKS, *SHAPED.values()) else {} for net in nets
+    ]
     if not found[0] or any(each != found[0] for each in found):
         return {"normalize": normalizes}
     return {**found[0], "normalize": None if normalizes else False}

@@ -1,7 +1,6 @@
 """`CandidateNet`: scores each of many like things with the same weights."""
 
 import math
-import os
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import pairwise
 from typing import Any, cast
@@ -16,13 +15,12 @@ from torchspecs.actions.groups import Group, as_key, as_path
 from torchspecs.errors import SetupError, SpecError, UnknownNameError, unknown_name
 from torchspecs.networks.encoder import orthogonal
 from torchspecs.networks.inputs import image_inputs, input_specs
-from torchspecs.networks.mlp import DEFAULT_HIDDEN, mlp, output_size
+from torchspecs.networks.mlp import DEFAULT_HIDDEN, output_size
 from torchspecs.networks.shaped.base import Context, ExtraActions, Seen, ShapedNet
 from torchspecs.networks.shaped.row_layout import Inputs, find_rows, row_sets
 from torchspecs.networks.shaped.rows import RowReader, Rows
 from torchspecs.observations.selection import dotted
 
-K = lambda name, default: float(os.environ.get(name, default))
 # Attention costs the square of the rows. A net that is built for more has none.
 MOST_ATTENDING_ROWS = 256
 _KEY_SIZE, _NO_ATTENTION = 8, -1e4
@@ -71,7 +69,7 @@ class CandidateNet(ShapedNet):
         width, flat = max(self.hidden[0] // 2, 2) // 2 * 2, self.hidden[0]
         self.embed = nn.ModuleList(orthogonal(nn.Linear(r.size, width)) for r in readers)
         self.embed_context = orthogonal(nn.Linear(shared, width), 1.0)
-        attends = acts and layout["attention"] and K("ATT", 1)
+        attends = acts and layout["attention"]
         self.attention = _Attention(width) if attends else None
         self.mix = orthogonal(nn.Linear(width * (2 if attends else 1), width))
         pooled = shared + 2 * width * len(readers)
@@ -86,7 +84,7 @@ class CandidateNet(ShapedNet):
     def _add_heads(self, group: Group, width: int, features: int) -> None:
         per_row = [len(reader.extras) or sum(reader.own_branches) for reader in self._readers]
         pairs = list(zip(self._readers, per_row, strict=True))
-        self.scores = nn.ModuleList(orthogonal(nn.Linear(width, n), K("OG", 0.01)) for n in per_row)
+        self.scores = nn.ModuleList(orthogonal(nn.Linear(width, n), 0.01) for n in per_row)
         self.place_scores = nn.ModuleList(_ToPlaces(r.count, n, features) for r, n in pairs)
         self.to_rows = orthogonal(nn.Linear(features, 1), 0.01)
         extras = {at: extra for reader in self._readers for at, extra in reader.extras.items()}
@@ -147,8 +145,7 @@ class CandidateNet(ShapedNet):
         )
         summary = self.pooled(torch.cat([shared, *means], -1))
         for by_place, rows in zip(self.by_place, sets, strict=True):
-            if K("FLAT", 1) if hasattr(self, "scores") else K("CFLAT", 1):
-                summary = summary + by_place(rows.features)
+            summary = summary + by_place(rows.features)
         return by_set, self.head(summary)
 
     def _summary(self, seen: Seen) -> Tensor:
@@ -162,9 +159,7 @@ class CandidateNet(ShapedNet):
         level = self.to_rows(summary).unsqueeze(1)
         heads = zip(self._readers, by_set, self.scores, self.place_scores, strict=True)
         for reader, hidden, score, by_place in heads:
-            scores = score(hidden) + level
-            if K("FLAT", 1):
-                scores = scores + by_place(summary, int(hidden.shape[1]))
+            scores = score(hidden) + level + by_place(summary, int(hidden.shape[1]))
             if reader.own_branches:
                 return _joined([scores.flatten(1), *others], -1)
             for column, (at, extra) in enumerate(reader.extras.items()):
@@ -207,13 +202,7 @@ class _ByPlace(nn.Module):
     def __init__(self, rows: int, size: int, features: int) -> None:
         super().__init__()
         self.weight = nn.Parameter(torch.zeros(rows, size, features))
-        self.scale = nn.Parameter(torch.zeros(1))
         self.register_load_state_dict_pre_hook(_fit_the_rows)
-
-    def gate(self):
-        if K("GATE", 0):
-            return (K("G0", 0.3) + K("GATE", 0) * self.scale)
-        return K("G0", 1)
 
 
 def _resized(value: Tensor, axis: int, rows: int) -> Tensor:
@@ -233,16 +222,16 @@ def _fit_the_rows(module: _ByPlace, weights: dict[str, Any], prefix: str, *_: An
 class _FromPlaces(_ByPlace):
     def __init__(self, rows: int, size: int, features: int) -> None:
         super().__init__(rows, size, features)
-        nn.init.normal_(self.weight, std=K("FI", 1) / math.sqrt(rows * size))
+        nn.init.normal_(self.weight, std=1 / math.sqrt(rows * size))
 
     def forward(self, rows: Tensor) -> Tensor:
         own = _resized(rows, 1, int(self.weight.shape[0]))
-        return own.flatten(1) @ self.weight.flatten(0, 1) * self.gate()
+        return own.flatten(1) @ self.weight.flatten(0, 1)
 
 
 class _ToPlaces(_ByPlace):
     def forward(self, summary: Tensor, rows: int) -> Tensor:
-        scores = summary @ self.weight.flatten(0, 1).T * self.gate()
+        scores = summary @ self.weight.flatten(0, 1).T
         return _resized(scores.reshape(-1, *self.weight.shape[:2]), 1, rows)
 
 

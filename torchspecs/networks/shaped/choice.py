@@ -41,16 +41,13 @@ def design_for(env: EnvBase, group: Group, network: str) -> Design:
 
 def _from_the_specs(env: EnvBase, group: Group) -> Design:
     inputs, images = input_specs(env, group, with_mission=True), image_inputs(env, group)
-    board = find_board(inputs, group.branches)
-    if board and min(board["size"]) >= _SMALLEST_SIDE:
-        if chooses_cells(*board["size"], group.branches) and not _is_a_table(env, group, board):
-            return _grid(board, "with actions per cell")
-    board = find_board({key: inputs[key] for key in inputs if key not in images}, group.branches)
-    if board and min(board["size"]) < _SMALLEST_SIDE:
-        board = None
-    rows = row_layout(env, group, sure=True)
+    rows, board = row_layout(env, group, sure=True), _large_board(inputs, group)
+    if board and _has_actions_per_cell(board, rows, group):
+        return _grid(board, "with actions per cell")
+    board = _large_board({key: inputs[key] for key in inputs if key not in images}, group)
     if board and _is_a_board(inputs, board, group, has_rows=rows is not None):
-        places = {head.place for head in heads(*board["size"], group.branches)}
+        height, width = board["size"]
+        places = {head.place for head in heads(height, width, group.branches)}
         return _grid(board, f"with an action per {' and '.join(sorted(places))}" * bool(places))
     if rows:
         keys = [dotted(table[0]) for tables, *_ in rows["rows"] for table in tables]
@@ -61,11 +58,17 @@ def _from_the_specs(env: EnvBase, group: Group) -> Design:
     return Design("mlp", None, "no observation is a board, or has one row per action")
 
 
-def _is_a_table(env: EnvBase, group: Group, board: Any) -> bool:
-    """Whether the cells are as many as one branch's choices by chance, beside a table of those."""
-    rows, keys = row_layout(env, group, sure=True), {key for key, _ in board["boards"]}
-    tables = [table[0] for tables, *_ in rows["rows"] for table in tables] if rows else []
-    return len(group.branches) == 1 and bool(set(tables) - keys)
+def _large_board(inputs: Inputs, group: Group) -> Any:
+    board = find_board(inputs, group.branches)
+    return board if board and min(board["size"]) >= _SMALLEST_SIDE else None
+
+
+def _has_actions_per_cell(board: Any, rows: Any, group: Group) -> bool:
+    """Not if the one branch also has a table of its own: then the sizes agree by chance."""
+    (height, width), keys = board["size"], {key for key, _ in board["boards"]}
+    tables = {table[0] for tables, *_ in rows["rows"] for table in tables} if rows else set()
+    by_chance = len(group.branches) == 1 and bool(tables - keys)
+    return chooses_cells(height, width, group.branches) and not by_chance
 
 
 def _is_a_board(inputs: Inputs, board: Any, group: Group, *, has_rows: bool) -> bool:

@@ -60,8 +60,12 @@ class GridNet(ShapedNet):
     def _build(self, env: EnvBase, group: Group, layout: Any, *, acts: bool) -> None:
         self.layout, inputs = layout, input_specs(env, group, with_mission=True)
         self._size, self._axes = tuple(layout["size"]), dict(layout["boards"])
-        self._images = {k: found for k, found in image_inputs(env, group).items() if k in self._axes}
-        self.shared_axes = {key: (0, 1) if axis != 0 else (1, 2) for key, axis in self._axes.items()}
+        self._images = {
+            k: found for k, found in image_inputs(env, group).items() if k in self._axes
+        }
+        self.shared_axes = {
+            key: (0, 1) if axis != 0 else (1, 2) for key, axis in self._axes.items()
+        }
         depths = {key: inputs[key].shape.numel() // math.prod(self._size) for key in self._axes}
         self._kinds = {key: _kinds(inputs[key], depth) for key, depth in depths.items()}
         self.flag_planes = [key for key in self._axes if is_flag(inputs[key])]
@@ -78,7 +82,10 @@ class GridNet(ShapedNet):
         strides = tuple(math.ceil(side / _SUMMARY_SIDE) for side in self._size)
         self.shrink = nn.MaxPool2d(strides, ceil_mode=True) if max(strides) > 1 else nn.Identity()
         cells = math.prod(math.ceil(n / by) for n, by in zip(self._size, strides, strict=True))
-        self.head = mlp(channels[-1] * (cells + 1) + self.context.size, self.hidden, 1, 1.0)[:-1]
+        features = channels[-1] * (cells + 1) + self.context.size
+        # Adam moves every weight alike, so many inputs would soon saturate the layer after them.
+        self._damping = min(1.0, 16 / math.sqrt(features))
+        self.head = mlp(features, self.hidden, 1, 1.0)[:-1]
         if acts:
             self._add_heads(group, channels[-1], self.hidden[-1])
 
@@ -107,9 +114,11 @@ class GridNet(ShapedNet):
         self.dense = orthogonal(nn.Linear(features, sum(self._dense_sizes)), 0.01)
 
     def _channels_last(self, seen: Seen, key: NestedKey) -> Tensor:
-        dtype, kinds = self.convolutions[0].weight.dtype, self._kinds[key]
+        dtype, kinds = next(self.parameters()).dtype, self._kinds[key]
         value, axis = (seen.raw if kinds else seen.scaled)[key], self._axes[key]
-        value = value.unsqueeze(-1) if axis is None else value if axis else value.permute(0, 2, 3, 1)
+        value = (
+            value.unsqueeze(-1) if axis is None else value if axis else value.permute(0, 2, 3, 1)
+        )
         if kinds:
             known = torch.arange(kinds.start, kinds.stop, device=value.device)
             value = (value.long().unsqueeze(-1) == known).flatten(3)
@@ -129,8 +138,7 @@ class GridNet(ShapedNet):
                 cells = cells + self.embed_context(torch.cat(context, -1))[..., None, None]
             cells = cells.relu()
         overview, cells = (each.permute(0, 2, 3, 1) for each in (self.shrink(cells), cells))
-        # Adam moves every weight alike, so many inputs would soon saturate the layer after them.
-        flat = overview.flatten(1) * min(1.0, 16 / math.sqrt(self.head[0].in_features))
+        flat = overview.flatten(1) * self._damping
         return cells, self.head(torch.cat([flat, cells.mean((1, 2)), *context], -1))
 
     def _summary(self, seen: Seen) -> Tensor:

@@ -55,12 +55,15 @@ def find_rows(
     With `sure`, only those that are unlikely to be a coincidence of sizes.
     """
     free = {key: spec for key, spec in inputs.items() if spec.ndim and key in (named or inputs)}
-    unclaimed, found = dict(enumerate(branches)), []
+    unclaimed = dict(enumerate(branches))
+    found: list[RowSet] = []
     while votes := _votes(free, branches, unclaimed, sure):
         count = max(votes, key=lambda n: (votes[n], n in branches))
         chosen = [at for at, size in unclaimed.items() if _chooses(size, count, sure)]
         # A branch that matches another table exactly is that table's.
-        chosen = [at for at in chosen if branches[at] == count or branches[at] not in votes] or chosen
+        chosen = [
+            at for at in chosen if branches[at] == count or branches[at] not in votes
+        ] or chosen
         if repeats(branches, count) and not found:
             chosen = []
         gaps = [gap for gap in (*(branches[at] - count for at in chosen), -1) if gap]

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from itertools import accumulate
+from functools import reduce
 from typing import NamedTuple
 
 import torch
@@ -118,7 +118,7 @@ class RowReader:
             views += [last, first] if extra else [last]
             sure.append(last & first if extra else last)
             maybe.append(last | first if extra else last)
-        return views, *([*accumulate(each, torch.logical_or)][-1] for each in (sure, maybe))
+        return views, reduce(torch.logical_or, sure), reduce(torch.logical_or, maybe)
 
     def _by_row(self, value: Tensor, table: Table) -> Tensor:
         value = value.transpose(1, 2) if table.axis else value

@@ -17,8 +17,8 @@ from torchspecs.errors import SetupError
 from torchspecs.losses.ppo import GroupPPOLoss, ppo_loss
 from torchspecs.losses.ppo_gradient import FusedPPO, PlainPPO
 from torchspecs.losses.shaped_value import ShapedCritic
-from torchspecs.networks.shaped.base import ShapedNet
 from torchspecs.losses.state_value import OwnCritic, default_critic
+from torchspecs.networks.shaped.base import ShapedNet
 from torchspecs.policies.actor import Actor
 from torchspecs.policies.base import actors_of
 from torchspecs.policies.critic import Critic
@@ -51,7 +51,7 @@ class PPO(Algorithm[MaskedPolicy]):
     network_defaults: ClassVar[Mapping[str, Mapping[str, Any]]] = {
         # The episodes of such tasks are equally long, so the envs stay in step. A batch has to hold
         # whole episodes, or the critic forgets one part of them while it learns another.
-        "candidates": {"steps": 256, "lr": 3e-3, "entropy": (0.01, 0.0, 0.5)},
+        "candidates": {"steps": 256, "minibatch": 512, "lr": 3e-3, "entropy": (0.02, 0.0)},
         "grid": {"num_envs": 8, "lr": 2e-3, "lmbda": 0.8},
     }
 

@@ -64,8 +64,8 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
     kinds = {design[0] for design in content.setdefault("networks", {}).values()}
     if unknown := kinds.difference(NETWORKS):
         raise RunError(
-            f"{path} was trained with the network {min(unknown)!r:.40}, which this torchspecs lacks."
-            " Upgrade torchspecs."
+            f"{path} was trained with the network {min(unknown)!r:.40}, which this torchspecs"
+            " lacks. Upgrade torchspecs."
         )
     if (algorithm := str(content["options"]["algorithm"])) not in ALGORITHMS:
         raise RunError(

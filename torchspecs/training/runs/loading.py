@@ -8,21 +8,18 @@ from typing import Any
 import torch
 from torchrl.envs import EnvBase
 
-from torchspecs._compat.python import warn_caller
 from torchspecs.actions.groups import groups_of
 from torchspecs.actions.rules import Rules
 from torchspecs.envs.masks.request import MaskPlace
-from torchspecs.errors import MaskWarning, RunError, SetupError
-from torchspecs.masking.action_spec import mask_info
-from torchspecs.observations.selection import dotted, offered_keys, one_spec
+from torchspecs.errors import RunError, SetupError
 from torchspecs.policies.base import PolicyBase, actor_of
 from torchspecs.policies.group_net import Nets
 from torchspecs.training.designs import stored_designs
-from torchspecs.training.runs.fit import check_fit
 from torchspecs.training.models import add_critics, build_policy
 from torchspecs.training.options import Options
 from torchspecs.training.policy_env import remember_env_options
 from torchspecs.training.recipe import EnvRecipe
+from torchspecs.training.runs.fit import check_fit
 from torchspecs.training.runs.folder import RunFolder
 from torchspecs.training.runs.spec_records import env_from_record
 from torchspecs.training.runs.weights import load_critics, load_critics_that_fit, load_weights

@@ -15,8 +15,8 @@ from torchspecs.training.animation import save_gif
 from torchspecs.training.evaluation import Evaluation, evaluate
 from torchspecs.training.mission_numbers import with_trained_numbers
 from torchspecs.training.rollouts import Policy
-from torchspecs.training.runs.folder import RunFolder
 from torchspecs.training.runs.fit import check_fit
+from torchspecs.training.runs.folder import RunFolder
 from torchspecs.training.runs.loading import load, recipe_of, require_code
 
 
