@@ -44,5 +44,12 @@ docs: .venv/installed-dev
 bench: .venv/installed-dev
 	$(BIN)/python -m benchmarks
 
-evidence: .venv/installed-dev
-	$(BIN)/python -m benchmarks.evidence
+.venvs/others/built: .venv/installed-dev .ci/suites/others.sh
+	bash .ci/suites/others.sh --build
+	touch $@
+
+published-%: .venvs/others/built
+	.venvs/others/bin/python -m benchmarks.published $*
+
+evidence: .venvs/others/built
+	OMP_NUM_THREADS=1 .venvs/others/bin/python -m benchmarks.published.evidence

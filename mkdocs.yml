@@ -27,6 +27,7 @@ nav:
       - Finding an env's mask: finding-masks.md
       - Policies and hooks: policies.md
       - Training: training.md
+      - Networks: networks.md
       - Using a trained policy: acting.md
       - Run folders: runs.md
       - Experiments: experiments.md
@@ -53,6 +54,7 @@ nav:
       - BenchMARL: benchmarl.md
   - Migrating: migrating.md
   - Errors and limits: errors.md
+  - Learning results: results.md
   - Performance: performance.md
   - API reference: api.md
   - Architecture: architecture.md

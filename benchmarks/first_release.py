@@ -26,7 +26,8 @@ def train(task, **options):
 
 
 def self_play_speed():
-    result = train("pettingzoo/connect_four", frames=3 * 128 * 48, **SELF_PLAY)
+    mlp = {"network": "mlp"} if hasattr(ts, "GridNet") else {}  # The first release has no other.
+    result = train("pettingzoo/connect_four", frames=3 * 128 * 48, **SELF_PLAY, **mlp)
     return result.frames / result.seconds
 
 

@@ -10,7 +10,7 @@ from gymnasium import spaces
 
 from benchmarks.published.contest import Contest, Outcome, play, train_ours, train_peer
 
-FRAMES, BEST_RETURN = 100_000, 40
+FRAMES, BEST_RETURN = 50_000, 40
 
 np.int = int  # gym-microrts predates NumPy 1.24, and gym 0.24's registry.
 with patch.object(old_gym.envs, "registry", type("Registry", (), {"env_specs": ["Microrts-v0"]})):
@@ -42,10 +42,26 @@ class Mining(gymnasium.Env):
         return self.game.action_mask.astype(bool)
 
 
+def train_mining(seed, frames, **options):
+    """What `train_ours` returns, then the frames and mean return of each batch's episodes."""
+    points = []
+
+    def watch(now):
+        if "train_return" in now.figures:
+            points.append((now.frames, now.figures["train_return"]))
+
+    options |= {"frames": frames, "idle_branches": True, "eval_episodes": 1}
+    return *train_ours(Mining, seed, math.inf, watch, **options), points
+
+
+def steps_to_the_best(points):
+    """When all the episodes that ended in one batch first had the best return."""
+    return next((frames for frames, mean in points if mean >= BEST_RETURN), math.inf)
+
+
 def _ours(seed):
-    result, took = train_ours(
-        Mining, seed, math.inf, frames=FRAMES, idle_branches=True, eval_episodes=1
-    )
+    result, took, points = train_mining(seed, FRAMES)
+    print(f"Training episodes reached {BEST_RETURN} after {steps_to_the_best(points):,} steps.")
     return Outcome(play(Mining(), result.policy.act), result.frames, took)
 
 

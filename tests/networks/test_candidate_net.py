@@ -99,6 +99,22 @@ def test_a_masked_row_that_carries_something_counts():
     assert not torch.allclose(net(state(rows, mask))[:4].diff(), net(state(other, mask))[:4].diff())
 
 
+@pytest.mark.parametrize("columns", [1, 3])
+def test_an_allowed_row_of_equal_values_counts_beside_a_masked_one(columns):
+    net = ts.CandidateNet(ts.with_mask(Noise(box(6, columns), 7)), "observation")
+    first, second = torch.rand(6, columns).expand(2, -1, -1).clone()
+    first[2], second[2] = -5, -1
+    mask = torch.arange(7) != 3
+    assert not torch.equal(net(first, mask=mask), net(second, mask=mask))
+
+
+@pytest.mark.parametrize("filler", [999, np.inf])
+def test_padding_of_two_columns_changes_no_logit(filler):
+    net, rows = ts.CandidateNet(ts.with_mask(Noise(box(6, 2), 6))), torch.rand(6, 2)
+    padded = torch.cat([rows, torch.full((2, 2), filler)])
+    torch.testing.assert_close(net(padded, mask=torch.arange(8) < 6)[:6], net(rows))
+
+
 def test_a_state_dict_fits_a_net_for_more_rows():
     small, large = random_net(env_of(5, extra=1)), random_net(env := env_of(9, extra=1))
     large.load_state_dict(small.state_dict())

@@ -20,6 +20,10 @@ CASES = {
     "a table of something else": (box(20, 6), 3, "mlp"),
     "tic-tac-toe": (flags(3, 3, 2), 9, "mlp"),
     "a camera": (CAMERA, 16, "mlp"),
+    "a window of prices": (box(30, 3), 3, "mlp"),
+    "five cars and five manoeuvres": (box(5, 5), 5, "mlp"),
+    "four ghosts in a maze": ({"ghosts": box(4, 2), "maze": flags(9, 8)}, 5, "grid"),
+    "a table whose other axes multiply to its rows": (box(20, 5, 4), 20, "candidates"),
     "a table": (box(10, 4), 10, "candidates"),
     "a table of whole numbers": (spaces.Box(0, 9, (10, 4), np.int64), 10, "candidates"),
     "features first": (box(4, 10), 10, "candidates"),
@@ -92,6 +96,11 @@ def test_any_specs_give_a_working_net_or_a_clear_refusal(kind, observed, branche
         assert kind != "auto"
         return
     assert len(env.rollout(2, ts.MaskedPolicy(env, net))) == 2
+
+
+def test_an_action_per_column_decides_the_channel_order():
+    assert ts.GridNet(ts.with_mask(Noise(flags(6, 7, 12), 7))).layout["size"] == (6, 7)
+    assert ts.GridNet(ts.with_mask(Noise(flags(6, 7, 12), 12))).layout["size"] == (7, 12)
 
 
 def test_a_net_that_finds_nothing_says_what_it_needs():

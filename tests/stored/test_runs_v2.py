@@ -28,4 +28,4 @@ def test_it_resumes_with_its_history_and_its_buffer(name, tmp_path, monkeypatch)
     ts.train(RUNS[name][0], out=run, resume=True, frames=40)
     *earlier, last = RunFolder(run).history()
     assert earlier == before
-    assert last.get("replay_frames") == (None if name == "ppo" else 40)
+    assert last.get("replay_frames") == (40 if name in ("dqn", "qmix", "sac") else None)

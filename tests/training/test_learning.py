@@ -56,11 +56,9 @@ def test_each_kind_of_space_trains_to_its_optimum(learn, name):
 
 @pytest.mark.slow
 def test_taxi_is_solved_with_the_mask_and_not_without(tmp_path):
-    from benchmarks.evidence import train_unmasked
-
     masked = ts.train("gym/Taxi-v4", target_return=7, out=tmp_path / "masked")
     assert (masked.mean_return >= 7, masked.illegal_actions) == (True, 0)
-    unmasked = train_unmasked("gym/Taxi-v4", frames=masked.frames, out=tmp_path / "not")
+    unmasked = ts.train("gym/Taxi-v4", mask=False, frames=masked.frames, out=tmp_path / "not")
     assert unmasked.mean_return < -20
 
 

@@ -6,11 +6,13 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
+from gymnasium import spaces
 
 import torchspecs as ts
 from benchmarks import scheduling_envs
 from tests.networks.shaped_envs import Auction, Noise, NoisyTeam, Treasure, box, flags
 from torchspecs.policies.base import actor_of
+from torchspecs.training.algorithms.adam import ClippedAdam
 from torchspecs.training.runs.folder import RunFolder
 
 SPACES = {"candidates": (box(6, 3), 7), "grid": (flags(4, 5, 2), 20)}
@@ -168,6 +170,89 @@ def test_a_run_goes_on_with_more_rows_only_as_a_new_run(tmp_path):
         ts.train(larger, init=init, out=tmp_path / str(at), lr=1e-12, **SHORT)
         nets = [actor_of(each).net.net for each in (ts.load(tmp_path / str(at)), policy)]
         assert_same_weights(*(net.mix for net in nets))
+        critics = [actor_of(each).critic for each in (ts.load(tmp_path / str(at)), policy)]
+        assert_same_weights(*(critic.net.net.head for critic in critics))
+
+
+def test_kinds_of_rows_keep_their_columns_on_as_many_rows_as_kinds(tmp_path):
+    def factory(rows):
+        return partial(Noise, {"jobs": box(rows, 3), "kind": [8] * rows}, rows)
+
+    ts.train(factory(6), out=tmp_path, **SHORT)
+    env = factory(8)()
+    assert np.isfinite(ts.load(tmp_path, env=factory(8)).value(env.reset()[0], env.mask))
+
+
+def test_a_context_that_grows_with_the_rows_is_refused_with_what_may_grow(tmp_path):
+    ts.train(partial(Noise, {"jobs": box(6, 3), "step": 12}, 6), out=tmp_path, **SHORT)
+    with pytest.raises(ts.RunError, match=r"if \['jobs'\] and the branches \[0\] all change"):
+        ts.load(tmp_path, env=Noise({"jobs": box(9, 3), "step": 18}, 9))
+
+
+class Marked(Noise):
+    """A row's or a cell's first value says whether it is allowed."""
+
+    def __init__(self, shape, first):
+        super().__init__(box(*shape), int(np.prod(shape[:-1])) + 1)
+        self.first = first
+
+    def step(self, action):
+        seen, *rest = super().step(action)
+        seen[..., 0] = (self.mask[1:] if self.first else self.mask[:-1]).reshape(seen.shape[:-1])
+        return seen, *rest
+
+
+@pytest.mark.parametrize("shape", [(8, 3), (4, 5, 2)])
+@pytest.mark.parametrize("first", [False, True])
+def test_the_masks_alone_tell_where_the_no_op_is(shape, first, tmp_path):
+    policy = ts.train(partial(Marked, shape, first), algorithm="sac", out=tmp_path, **SHORT).policy
+    actor = actor_of(policy)
+    for net in (actor.net, *actor.critic.nets):
+        assert net.net.extra_actions["0"].chance_of_first().item() == pytest.approx(int(first), abs=1e-6)
+
+
+class Gappy(Noise):
+    """Masked rows hold NaN, also in a vector that has an entry for the no-op."""
+
+    def __init__(self):
+        super().__init__({"jobs": box(8, 3), "bonus": box(9)}, 9)
+
+    def step(self, action):
+        seen, *rest = super().step(action)
+        seen["jobs"][~self.mask[:8]] = seen["bonus"][~self.mask] = np.nan
+        return seen, *rest
+
+
+def test_a_table_that_is_padded_with_nan_trains_and_acts(tmp_path):
+    policy, env = ts.train(Gappy, out=tmp_path, **SHORT).policy, Gappy()
+    assert env.mask[policy.act(env.reset(seed=0)[0], env.mask)]
+
+
+def test_a_net_inside_ones_own_module_gets_the_raw_pieces(tmp_path):
+    env = ts.with_mask(Noise(spaces.Box(0, 2, (6, 7), np.int8), 7))
+    net, options = ts.GridNet(env), {**SHORT, "num_envs": None}
+    own = torch.nn.Sequential(net)
+    policy = ts.train(env, net=own, normalize=True, out=tmp_path, **options).policy
+    td = env.reset()
+    torch.testing.assert_close(actor_of(policy).net(td, None)[0], net(td))
+
+
+def test_a_net_or_weights_from_elsewhere_say_how_to_fix_it(tmp_path):
+    factory = partial(Noise, {"jobs": box(6, 3), "clock": box(1)}, 6)
+    env = ts.with_mask(factory())
+    with pytest.raises(ts.SetupError, match="Build it on the env with its missions and selected"):
+        ts.train(factory, net=ts.CandidateNet(env), mlp_keys=["jobs"], out=tmp_path, **SHORT)
+    weights = ts.train(factory, out=tmp_path, **SHORT).policy.state_dict()
+    with pytest.raises(ts.RunError, match=r"pass ts\.CandidateNet\(env\) as `net`"):
+        ts.MaskedPolicy(env).load_state_dict(weights)
+    ts.MaskedPolicy(env, ts.CandidateNet(env)).load_state_dict(weights)
+
+
+def test_weights_for_a_rows_place_decay_without_a_gradient():
+    weights = torch.nn.Parameter(torch.ones(2)), torch.nn.Parameter(torch.ones(2))
+    adam = ClippedAdam(torch.optim.Adam(weights, 0.01, fused=True), weights, weights[:1])
+    adam.step()
+    assert [weight[0].item() for weight in weights] == pytest.approx([0.99, 1])
 
 
 @pytest.mark.parametrize("no_op", ["first", "last"])

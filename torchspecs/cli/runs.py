@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from torchspecs.cli import arguments as shared, printing
+from torchspecs.cli import arguments as shared, printing, values
 
 OtherTask = Annotated[
     str | None, Option(help="A task id or module:function, in place of the run's own.")
@@ -26,6 +26,7 @@ def evaluate(
     best: Best = False,
     task: OtherTask = None,
     missions: shared.Missions = None,
+    env_arg: shared.EnvArgs = None,
     task_rule: shared.TaskRule = None,
     as_json: shared.Json = False,
     mask: shared.Mask = None,
@@ -36,7 +37,8 @@ def evaluate(
     from torchspecs.training.runs.folder import RunFolder
     from torchspecs.training.runs.playback import Playback
 
-    changes = {"missions": missions, "task_rule": task_rule}
+    changes: dict[str, Any] = {"missions": missions, "task_rule": task_rule}
+    changes |= {"env_kwargs": values.env_kwargs(env_arg or [])}
     changes |= shared.mask_options(mask, mask_form, idle_branches)
     checkpoint = RunFolder(run, best=best).checkpoint
     playback = Playback(checkpoint, task and shared.task_id(task), **changes)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from torchspecs.actions.history import Stage, rewound
 from torchspecs.networks.encoder import orthogonal
-from torchspecs.networks.inputs import VectorFeatures
+from torchspecs.networks.inputs import VectorFeatures, input_specs
 from torchspecs.networks.mlp import mlp
 from torchspecs.networks.per_agent import PerAgentNetwork
 from torchspecs.networks.shaped.base import ShapedNet
@@ -42,6 +42,7 @@ class ShapedCritic(TensorDictModuleBase):
         super().__init__()
         env, like, self._group = actor.env, own or actor.net.shaped, actor.group
         assert like is not None
+        like.require_inputs(input_specs(env, actor.group, with_mission=True))
         group, self.normalizer = actor.group, actor.net.normalizer
 
         def trunk() -> ShapedNet:

@@ -19,6 +19,7 @@ from torchspecs.actions.limits import Limits, narrow, read_limits, resolve_empty
 from torchspecs.actions.rules import Rule
 from torchspecs.masking.native_form import NativeForm
 from torchspecs.networks.inputs import InputShapes
+from torchspecs.networks.shaped.base import ShapedNet
 from torchspecs.policies.critic import Critic
 from torchspecs.policies.env_specs import EnvSpecs
 from torchspecs.policies.group_net import GroupNet
@@ -126,6 +127,13 @@ class Actor:
         # A MaskHook may have added a joint mask that this actor's specs do not show.
         keys = self.recorded_keys or ([] if final.joint is None else [group.mask_key])
         self.history.write(group, td, keys, own, given, limits, final)
+
+    def update_statistics(self, batch: TensorDictBase) -> None:
+        """Add a batch to what the net and the critic gather without gradients."""
+        self.net.update_statistics(batch)
+        for part in (*self.net.modules(), *(self.critic.modules() if self.critic else ())):
+            if isinstance(part, ShapedNet):
+                part.weigh_orders(batch)
 
     def for_given_limits(self) -> Self:
         """This actor with every check, for a new tensordict, in which no limit is left over."""

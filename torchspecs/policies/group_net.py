@@ -12,7 +12,7 @@ from torchrl.envs import EnvBase
 from torchspecs.actions.groups import Group, groups_of, pick_group
 from torchspecs.actions.limits import all_allowed
 from torchspecs.actions.values import read_mask
-from torchspecs.errors import SetupError
+from torchspecs.errors import RunError, SetupError
 from torchspecs.networks.dense import DenseNet
 from torchspecs.networks.encoder import ObservationEncoder
 from torchspecs.networks.inputs import VectorFeatures, image_inputs, image_refusal, input_specs
@@ -20,7 +20,7 @@ from torchspecs.networks.mlp import DefaultNetwork, output_size
 from torchspecs.networks.normalization import Normalizer, readings_of
 from torchspecs.networks.per_agent import PerAgentModule, PerAgentNetwork
 from torchspecs.networks.recurrent import RecurrentNetwork
-from torchspecs.networks.shaped.base import ShapedNet
+from torchspecs.networks.shaped.base import RAW, ShapedNet
 from torchspecs.observations.image_layout import ImageLayout
 from torchspecs.observations.selection import one_spec
 
@@ -91,10 +91,12 @@ class GroupNet(nn.Module):
             self.extra_keys = [key for key in written if key not in {*masks, "_"}]
         casts = self._has_encoder or self.features is not None or isinstance(self.net, OUR_NETWORKS)
         self._readings = readings_of(env, group, self.in_keys, integers=casts)
-        for key in self.shaped.flag_planes if self.shaped else ():
-            self._readings[key] = one_spec(env, key, group)
+        if part := _first_shaped(self.net):
+            part.require_inputs(input_specs(env, group, with_mission=True))
+            self._readings |= {key: one_spec(env, key, group) for key in part.flag_planes}
         self._device = env.device
         self.register_load_state_dict_pre_hook(_follow_normalization)
+        self.register_load_state_dict_pre_hook(_refuse_another_network)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -108,15 +110,15 @@ class GroupNet(nn.Module):
             self.normalizer = None
         elif self.normalizer is None and self._readings:
             device = next((weight.device for weight in self.parameters()), self._device)
-            shaped = (part for part in self.net.modules() if isinstance(part, ShapedNet))
-            shared = next((part.shared_axes for part in shaped), None)
+            shared = part.shared_axes if (part := _first_shaped(self.net)) else None
             self.normalizer = Normalizer(self._readings, self.group, shared).to(device)
 
     @torch.no_grad()
     def update_statistics(self, batch: TensorDictBase) -> None:
         """Add a batch to the normaliser, if there is one."""
         if self.normalizer is not None:
-            self.normalizer.update(batch, self.shaped.counted_rows(batch) if self.shaped else {})
+            part = _first_shaped(self.net)
+            self.normalizer.update(batch, part.counted_rows(batch) if part else {})
 
     @property
     def shaped(self) -> ShapedNet | None:
@@ -176,7 +178,7 @@ class GroupNet(nn.Module):
         if self.shaped:
             raw = self._inputs(td) if self.normalizer else None
             return self.net(*self._inputs(seen), mask=mask, raw=raw)
-        seen = seen.exclude(self.group.mask_key).copy()
+        seen = seen.exclude(self.group.mask_key).copy().set(RAW, td.select(*self.in_keys))
         return self._run_plain(seen if mask is None else seen.set(self.group.mask_key, mask))
 
     def _run_module(self, td: TensorDictBase, mask: Tensor | None) -> tuple[Any, Tensor | None]:
@@ -248,6 +250,19 @@ class GroupNet(nn.Module):
             f"the net{owner} gave {found}; expected shape {list(expected)}: {layout}. To write a"
             " mask too, make it a tensordict module."
         )
+
+
+def _first_shaped(net: nn.Module) -> ShapedNet | None:
+    return next((part for part in net.modules() if isinstance(part, ShapedNet)), None)
+
+
+def _refuse_another_network(net: GroupNet, weights: Mapping[str, Any], prefix: str, *_: Any) -> None:
+    for layer, name in (("mix", "CandidateNet"), ("dense", "GridNet")):
+        if isinstance(net.net, DefaultNetwork) and f"{prefix}net.{layer}.weight" in weights:
+            raise RunError(
+                f"these are the weights of a {name}, and this policy has an MLP. Open the run with"
+                f' ts.load, pass ts.{name}(env) as `net`, or train with network="mlp".'
+            )
 
 
 def _follow_normalization(net: GroupNet, weights: dict[str, Any], prefix: str, *_: Any) -> None:

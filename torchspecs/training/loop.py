@@ -122,7 +122,7 @@ class Training:
         with self._interrupts.deferred():
             # First, so that the weights are fitted to the statistics that they will act with.
             for actor in self._actors:
-                actor.net.update_statistics(batch)
+                actor.update_statistics(batch)
                 if actor.critic is not None:
                     actor.critic.is_stale = False
             learned = self.algorithm.update(batch, progress.frames / self.algorithm.options.frames)

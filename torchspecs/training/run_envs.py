@@ -59,9 +59,11 @@ def open_envs(
             training = build(replace(recipe, quiet=True), wanted, seeds[1])
         evaluation = build(scored, count, seeds[0])
         try:
-            check_fit({"task": None, "needs": [], "specs": record_specs(training)}, evaluation)
+            content = {"task": None, "needs": [], "networks": {}, "specs": record_specs(training)}
+            check_fit(content, evaluation)
         except RunError as error:
-            raise SetupError(f"cannot evaluate on `eval_env`: {error}") from error
+            raise SetupError(f"cannot evaluate on `eval_env`: {error} A CandidateNet can be evaluated on more rows"
+ " after training, with ts.load(run, env=env).") from error
     return RunEnvs(training, evaluation, scored.task.figures if scored.task else None)
 
 

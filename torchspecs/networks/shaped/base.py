@@ -15,9 +15,9 @@ from torchspecs.errors import SetupError
 from torchspecs.networks.encoder import IMAGE_FEATURES, ImageEncoder, orthogonal
 from torchspecs.networks.inputs import VectorFeatures, image_inputs, input_specs
 
+# Where a tensordict of normalised observations holds them as the env gave them.
+RAW = "raw_observations"
 Values = Mapping[NestedKey, Tensor]
-# Adam moves a weight by about `lr` per step, and the gate should close within a few hundred.
-_GATE_SPEED = 20.0
 
 
 class Seen(NamedTuple):
@@ -71,6 +71,15 @@ class ShapedNet(nn.Module):
         net._build(env, group, layout, acts=acts)
         return net.to(env.device)
 
+    def require_inputs(self, inputs: Mapping[NestedKey, TensorSpec]) -> None:
+        """Raise unless these are the observations that it was built for."""
+        if set(inputs) != set(self.in_keys):
+            raise SetupError(
+                f"this {type(self).__name__} reads {self.in_keys}, and the env offers {list(inputs)}."
+                " Build it on the env with its missions and selected observations, or let `train`"
+                f' build it: network="{self.kind}".'
+            )
+
     def _outputs(self, seen: Seen) -> Tensor:
         raise NotImplementedError
 
@@ -91,6 +100,19 @@ class ShapedNet(nn.Module):
         seen, leading = self._seen(given, mask, raw)
         return _unflattened(self._summary(seen), leading)
 
+    def weigh_orders(self, batch: TensorDictBase) -> None:
+        """Show a batch to each `ExtraActions` that has not seen enough."""
+        gates = getattr(self, "extra_actions", {})
+        if any(gate.wants_evidence for gate in gates.values()):
+            seen, leading = self._seen([batch], None, None)
+            mask = _flat(batch.get(self._mask_key), len(leading)).bool()
+            for branch, (places, own) in self._places_and_masks(seen._replace(mask=mask)).items():
+                gates[str(branch)].weigh(places.nan_to_num(0, 0, 0), own)
+
+    def _places_and_masks(self, seen: Seen) -> dict[int, tuple[Tensor, Tensor]]:
+        """By branch with extra actions, the arguments of its `ExtraActions.weigh`."""
+        raise NotImplementedError
+
     def counted_rows(self, td: TensorDictBase) -> dict[NestedKey, tuple[Tensor, Tensor]]:
         """By table, its allowed rows and its rows that are not blank, each `[states, rows]`."""
         return {}
@@ -98,6 +120,8 @@ class ShapedNet(nn.Module):
     def _seen(self, given: Any, mask: Tensor | None, raw: Any) -> tuple[Seen, Any]:
         if len(given) == 1 and isinstance(given[0], TensorDictBase | dict):
             mask = given[0].get(self._mask_key, None) if mask is None else mask
+            if (before := given[0].get(RAW, None)) is not None:
+                raw = [before.get(key) for key in self.in_keys]
             given = [given[0].get(key, None) for key in self.in_keys]
         if len(given) != len(self.in_keys) or not all(isinstance(v, Tensor) for v in given):
             raise SetupError(
@@ -153,20 +177,3 @@ class Context(nn.Module):
         if self._vector_keys:
             features.append(self.vectors(*(values[key] for key in self._vector_keys)))
         return features
-
-
-class ExtraActions(nn.Module):
-    """Scores a branch's extra actions, such as a no-op, and joins them to the places' scores.
-
-    The specs do not say whether they come first or last, so a gate learns that.
-    """
-
-    def __init__(self, features: int, extra: int) -> None:
-        super().__init__()
-        self.scores = orthogonal(nn.Linear(features, extra), 0.01)
-        self.gate = nn.Parameter(torch.zeros(1))
-
-    def forward(self, places: Tensor, summary: Tensor) -> Tensor:
-        extra = self.scores(summary)
-        last, first = torch.cat([places, extra], -1), torch.cat([extra, places], -1)
-        return last + (first - last) * (_GATE_SPEED * self.gate).sigmoid()

@@ -72,10 +72,10 @@ def find_board(inputs: Inputs, branches: Sequence[int]) -> dict | None:
     """The board's size, and the channel axis of each observation of that size."""
     readings = [(spec, plane) for spec in inputs.values() for plane in planes(spec)]
 
-    def evidence(reading: tuple[TensorSpec, Plane]) -> tuple[bool, int]:
+    def evidence(reading: tuple[TensorSpec, Plane]) -> tuple[bool, int, bool]:
         size = reading[1][:2]
         alike = {id(spec): spec.shape.numel() for spec, plane in readings if plane[:2] == size}
-        return chooses_cells(*size, branches), sum(alike.values())
+        return chooses_cells(*size, branches), sum(alike.values()), list(branches) == [size[1]]
 
     if not readings:
         return None

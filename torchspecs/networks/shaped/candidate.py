@@ -16,7 +16,9 @@ from torchspecs.errors import SetupError, SpecError, UnknownNameError, unknown_n
 from torchspecs.networks.encoder import orthogonal
 from torchspecs.networks.inputs import image_inputs, input_specs
 from torchspecs.networks.mlp import DEFAULT_HIDDEN, output_size
-from torchspecs.networks.shaped.base import Context, ExtraActions, Seen, ShapedNet
+from torchspecs.networks.shaped.base import Context, Seen, ShapedNet
+from torchspecs.networks.shaped.extra_actions import ExtraActions
+from torchspecs.networks.shaped.places import FromPlaces, ToPlaces
 from torchspecs.networks.shaped.row_layout import Inputs, find_rows, row_sets
 from torchspecs.networks.shaped.rows import RowReader, Rows
 from torchspecs.observations.selection import dotted
@@ -63,7 +65,7 @@ class CandidateNet(ShapedNet):
         self._branches, self._continuous = group.branches, 2 * group.spec.continuous_size
         self._row_axes = {table.key: table.axis for rows in sets for table in rows.tables}
         self.shared_axes = {key: (axis,) for key, axis in self._row_axes.items()}
-        read = {*self._row_axes, *(key for rows in sets for key in rows.indices)}
+        read = {key for rows in sets for key in rows.keys}
         self.context = Context(env, group, {k: spec for k, spec in inputs.items() if k not in read})
         shared = self.context.size + sum(reader.looked_up_size + 2 for reader in readers)
         width, flat = max(self.hidden[0] // 2, 2) // 2 * 2, self.hidden[0]
@@ -74,7 +76,7 @@ class CandidateNet(ShapedNet):
         self.mix = orthogonal(nn.Linear(width * (2 if attends else 1), width))
         pooled = shared + 2 * width * len(readers)
         self.pooled = orthogonal(nn.Linear(pooled, flat), 1.0)
-        self.by_place = nn.ModuleList(_FromPlaces(r.count, r.size, flat) for r in readers)
+        self.by_place = nn.ModuleList(FromPlaces(r.count, r.size, flat) for r in readers)
         self.head = nn.Sequential(nn.ReLU())
         for pair in pairwise(self.hidden):
             self.head.extend([orthogonal(nn.Linear(*pair)), nn.ReLU()])
@@ -85,7 +87,7 @@ class CandidateNet(ShapedNet):
         per_row = [len(reader.extras) or sum(reader.own_branches) for reader in self._readers]
         pairs = list(zip(self._readers, per_row, strict=True))
         self.scores = nn.ModuleList(orthogonal(nn.Linear(width, n), 0.01) for n in per_row)
-        self.place_scores = nn.ModuleList(_ToPlaces(r.count, n, features) for r, n in pairs)
+        self.place_scores = nn.ModuleList(ToPlaces(r.count, n, features) for r, n in pairs)
         self.to_rows = orthogonal(nn.Linear(features, 1), 0.01)
         extras = {at: extra for reader in self._readers for at, extra in reader.extras.items()}
         self.extra_actions = nn.ModuleDict(
@@ -122,6 +124,17 @@ class CandidateNet(ShapedNet):
     def counted_rows(self, td: TensorDictBase) -> dict[NestedKey, tuple[Tensor, Tensor]]:
         pairs = zip(self._readers, self._rows(self._seen([td], None, None)[0]), strict=True)
         return {key: flags for reader, rows in pairs for key, flags in reader.counted(rows).items()}
+
+    def _places_and_masks(self, seen: Seen) -> dict[int, tuple[Tensor, Tensor]]:
+        masks = cast(Tensor, seen.mask).split(self._sizes(seen), -1)
+        # Read without the mask, the features cannot give it away.
+        pairs = zip(self._readers, self._rows(seen._replace(mask=None)), strict=True)
+        return {
+            at: (rows.features, masks[at])
+            for reader, rows in pairs
+            for at, extra in reader.extras.items()
+            if extra
+        }
 
     def _encode(self, seen: Seen) -> tuple[Sequence[Tensor], Tensor]:
         """Each set's `[states, rows, width]` features, and the summary."""
@@ -196,52 +209,13 @@ class _Attention(nn.Module):
         return torch.cat(heads, -1)
 
 
-class _ByPlace(nn.Module):
-    """Weights for each row that the net was built for. Any further row has zeros."""
-
-    def __init__(self, rows: int, size: int, features: int) -> None:
-        super().__init__()
-        self.weight = nn.Parameter(torch.zeros(rows, size, features))
-        self.register_load_state_dict_pre_hook(_fit_the_rows)
-
-
-def _resized(value: Tensor, axis: int, rows: int) -> Tensor:
-    """Cut a tensor of three axes to this many rows, or fill it with zeros."""
-    missing = rows - int(value.shape[axis])
-    if missing <= 0:
-        return value.narrow(axis, 0, rows) if missing else value
-    return pad(value, (0, 0) * (2 - axis) + (0, missing))
-
-
-def _fit_the_rows(module: _ByPlace, weights: dict[str, Any], prefix: str, *_: Any) -> None:
-    stored = weights.get(f"{prefix}weight")
-    if isinstance(stored, Tensor) and stored.ndim == 3:
-        weights[f"{prefix}weight"] = _resized(stored, 0, len(module.weight))
-
-
-class _FromPlaces(_ByPlace):
-    def __init__(self, rows: int, size: int, features: int) -> None:
-        super().__init__(rows, size, features)
-        nn.init.normal_(self.weight, std=1 / math.sqrt(rows * size))
-
-    def forward(self, rows: Tensor) -> Tensor:
-        own = _resized(rows, 1, int(self.weight.shape[0]))
-        return own.flatten(1) @ self.weight.flatten(0, 1)
-
-
-class _ToPlaces(_ByPlace):
-    def forward(self, summary: Tensor, rows: int) -> Tensor:
-        scores = summary @ self.weight.flatten(0, 1).T
-        return _resized(scores.reshape(-1, *self.weight.shape[:2]), 1, rows)
-
-
 def row_layout(env: EnvBase, group: Group, named: Sequence[NestedKey] = (), *, sure: bool) -> Any:
     """A `CandidateNet`'s layout; None if no observation has rows."""
     inputs, images = input_specs(env, group, with_mission=True), image_inputs(env, group)
     inputs = {key: spec for key, spec in inputs.items() if key not in images or key in named}
     sets = find_rows(inputs, group.branches, named, sure=sure)
     rows = [([tuple(table) for table in tables], *rest) for tables, *rest in sets]
-    attends = sum(each.count(inputs) for each in sets) <= MOST_ATTENDING_ROWS
+    attends = sum(each.size(inputs) for each in sets) <= MOST_ATTENDING_ROWS
     return {"rows": rows, "attention": attends} if sets else None
 
 

@@ -42,13 +42,11 @@ def design_for(env: EnvBase, group: Group, network: str) -> Design:
 def _from_the_specs(env: EnvBase, group: Group) -> Design:
     inputs, images = input_specs(env, group, with_mission=True), image_inputs(env, group)
     rows, board = row_layout(env, group, sure=True), _large_board(inputs, group)
-    if board and _has_actions_per_cell(board, rows, group):
+    if board and _has_actions_per_cell(inputs, board, rows, group):
         return _grid(board, "with actions per cell")
     board = _large_board({key: inputs[key] for key in inputs if key not in images}, group)
     if board and _is_a_board(inputs, board, group, has_rows=rows is not None):
-        height, width = board["size"]
-        places = {head.place for head in heads(height, width, group.branches)}
-        return _grid(board, f"with an action per {' and '.join(sorted(places))}" * bool(places))
+        return _grid(board, "")
     if rows:
         keys = [dotted(table[0]) for tables, *_ in rows["rows"] for table in tables]
         verb = "has" if len(keys) == 1 else "have"
@@ -63,11 +61,12 @@ def _large_board(inputs: Inputs, group: Group) -> Any:
     return board if board and min(board["size"]) >= _SMALLEST_SIDE else None
 
 
-def _has_actions_per_cell(board: Any, rows: Any, group: Group) -> bool:
+def _has_actions_per_cell(inputs: Inputs, board: Any, rows: Any, group: Group) -> bool:
     """Not if the one branch also has a table of its own: then the sizes agree by chance."""
     (height, width), keys = board["size"], {key for key, _ in board["boards"]}
     tables = {table[0] for tables, *_ in rows["rows"] for table in tables} if rows else set()
-    by_chance = len(group.branches) == 1 and bool(tables - keys)
+    amounts = {key for key, axis in board["boards"] if axis == 0 and not value_range(inputs[key])}
+    by_chance = len(group.branches) == 1 and bool(tables - (keys - amounts))
     return chooses_cells(height, width, group.branches) and not by_chance
 
 
@@ -79,6 +78,8 @@ def _is_a_board(inputs: Inputs, board: Any, group: Group, *, has_rows: bool) -> 
         return has_pieces or axis is not None
     # Connect Four is 6 x 7 with 7 actions, and so are 6 jobs with 7 features and a no-op.
     fits_the_width = width in group.branches
+    if not has_pieces and inputs[key].shape[0] in group.branches:
+        return False
     return (has_pieces and (fits_the_width or axis is not None)) or (
         axis is not None and (fits_the_width or height == width)
     )

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import Any
+from typing import Any, cast
 
 import torch
 from tensordict import NestedKey
@@ -16,7 +16,8 @@ from torchspecs.errors import SpecError
 from torchspecs.networks.encoder import centred, orthogonal
 from torchspecs.networks.inputs import image_inputs, input_specs
 from torchspecs.networks.mlp import DEFAULT_HIDDEN, mlp, output_size
-from torchspecs.networks.shaped.base import Context, ExtraActions, Seen, ShapedNet
+from torchspecs.networks.shaped.base import Context, Seen, ShapedNet
+from torchspecs.networks.shaped.extra_actions import ExtraActions
 from torchspecs.networks.shaped.board_layout import Head, find_board, has_own_branches, heads
 from torchspecs.networks.shaped.row_layout import is_flag, value_range
 from torchspecs.observations.selection import dotted
@@ -125,6 +126,15 @@ class GridNet(ShapedNet):
         elif key in self._images:
             value = centred(value, self._images[key], dtype)
         return value.to(dtype)
+
+    def _places_and_masks(self, seen: Seen) -> dict[int, tuple[Tensor, Tensor]]:
+        cells = torch.cat([self._channels_last(seen, key) for key in self._axes], -1).flatten(1, 2)
+        masks = cast(Tensor, seen.mask).split(list(self._branches), -1)
+        return {
+            head.branch: (cells.repeat_interleave(head.each, 1), masks[head.branch])
+            for head in self._heads
+            if head.extra
+        }
 
     def _encode(self, seen: Seen) -> tuple[Tensor, Tensor]:
         """The `[states, H, W, channels]` features, and the summary."""

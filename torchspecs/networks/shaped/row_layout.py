@@ -13,15 +13,19 @@ from torchspecs.networks.inputs import category_sizes
 
 Inputs = Mapping[NestedKey, specs.TensorSpec]
 # Beyond these, equal sizes are more likely a coincidence, unless the user names the key.
-_MOST_EXTRA_ACTIONS, _FEWEST_ROWS, _FEWEST_IN_A_VECTOR, _MOST_INDICES = 3, 3, 5, 4
+_MOST_EXTRA_ACTIONS, _FEWEST_ROWS, _FEW, _MOST_INDICES = 3, 3, 5, 4
 
 
 class Table(NamedTuple):
-    """An observation whose `axis` runs over the rows, and is `gap` longer than their number."""
+    """An observation whose `axis` runs over the rows, and is `gap` longer than their number.
+
+    With `categories`, each of its values gets that many columns.
+    """
 
     key: NestedKey
     axis: int
     gap: int
+    categories: int
 
 
 class RowSet(NamedTuple):
@@ -36,9 +40,13 @@ class RowSet(NamedTuple):
     indices: tuple[NestedKey, ...]
     branches: tuple[int, ...]
 
-    def count(self, inputs: Inputs) -> int:
+    @property
+    def keys(self) -> set[NestedKey]:
+        return {*self.indices, *(table.key for table in self.tables)}
+
+    def size(self, inputs: Inputs) -> int:
         """The number of rows."""
-        key, axis, gap = self.tables[0]
+        key, axis, gap, _ = self.tables[0]
         return int(inputs[key].shape[axis]) - gap
 
 
@@ -70,18 +78,14 @@ def find_rows(
         gaps = [gap for gap in gaps if count + gap not in votes or len(unclaimed) == len(chosen)]
         tables = [table for key, spec in free.items() for table in _table(key, spec, count, gaps)]
         taken = {table.key for table in tables}
-        if not sure or _is_convincing(tables, inputs, count):
-            used = taken.union(*(_keys(each) for each in found))
+        if not sure or _is_convincing(tables, inputs, count, [branches[at] for at in chosen]):
+            used = taken.union(*(each.keys for each in found))
             indices = [k for k, spec in inputs.items() if k not in used and _points(spec, count)]
             found.append(RowSet(tuple(tables), tuple(indices), tuple(chosen)))
             unclaimed = {at: n for at, n in unclaimed.items() if chosen and at not in chosen}
-        used = taken.union(*(_keys(each) for each in found))
+        used = taken.union(*(each.keys for each in found))
         free = {key: spec for key, spec in free.items() if key not in used}
     return found
-
-
-def _keys(rows: RowSet) -> set[NestedKey]:
-    return {*rows.indices, *(table.key for table in rows.tables)}
 
 
 def _votes(
@@ -117,18 +121,25 @@ def repeats(branches: Sequence[int], count: int) -> bool:
 
 
 def _table(key: NestedKey, spec: specs.TensorSpec, count: int, gaps: list[int]) -> Iterator[Table]:
-    exact = [Table(key, axis, 0) for axis in _axes(spec) if spec.shape[axis] == count]
+    sizes = set(category_sizes(spec))
+    # Categories that number the rows would differ on more rows, so they count as numbers.
+    coded = max(sizes) if len(sizes) == 1 and not sizes & {1, 2, count, count + 1} else 0
+    exact = [Table(key, axis, 0, coded) for axis in _axes(spec) if spec.shape[axis] == count]
     # With few rows, a small vector of context would often pass for a column with a gap.
-    near = [Table(key, 0, gap) for gap in gaps if spec.shape[0] == count + gap]
-    yield from [*exact, *near * (count > _FEWEST_IN_A_VECTOR or is_flag(spec))][:1]
+    near = [Table(key, 0, gap, coded) for gap in gaps if spec.shape[0] == count + gap]
+    yield from [*exact, *near * (count > _FEW or is_flag(spec))][:1]
 
 
-def _is_convincing(tables: list[Table], inputs: Inputs, count: int) -> bool:
-    """A lone vector may be anything, and flags may be a copy of the mask."""
-    exact = [inputs[table.key] for table in tables if not table.gap]
-    if any(math.prod(spec.shape) > count for spec in exact):
-        return True
-    return count >= _FEWEST_IN_A_VECTOR and len(exact) > 1 and not all(map(is_flag, exact))
+def _is_convincing(tables: list[Table], inputs: Inputs, count: int, sizes: list[int]) -> bool:
+    """Small sizes often agree by chance. `sizes` are those of the branches that choose a row."""
+    exact = [(table, inputs[table.key]) for table in tables if not table.gap]
+    wide = [(table, spec) for table, spec in exact if math.prod(spec.shape) > count]
+    if len(exact) == 1 and tuple(exact[0][1].shape) == (count, count):
+        return count > _FEW and bool(sizes)  # Otherwise it is more likely a small board.
+    if count < _FEW:
+        return any(not table.axis for table, _ in wide) and count in (sizes or [count])
+    # A lone vector may be anything, and flags may be a copy of the mask.
+    return bool(wide) or (len(exact) > 1 and not all(is_flag(spec) for _, spec in exact))
 
 
 def is_flag(spec: specs.TensorSpec) -> bool:

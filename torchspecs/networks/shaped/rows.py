@@ -15,8 +15,8 @@ from torchspecs.networks.inputs import category_sizes
 from torchspecs.networks.shaped.base import Seen
 from torchspecs.networks.shaped.row_layout import Inputs, RowSet, Table
 
-# Fewer equal values in a row may be chance, as in the point (3, 3).
-_FEWEST_EQUAL = 3
+# A row that has this or more in every column stands for "none".
+_HUGE = 1e6
 
 
 class Rows(NamedTuple):
@@ -46,17 +46,13 @@ class RowReader:
 
     def __init__(self, rows: RowSet, inputs: Inputs, branches: Sequence[int]) -> None:
         self.tables, self._indices = rows.tables, rows.indices
-        self.count = count = rows.count(inputs)
+        self.count = count = rows.size(inputs)
         self.extras = {at: branches[at] - count for at in rows.branches}
         self.own_branches = () if rows.branches else tuple(branches[: len(branches) // count])
-        self._categories, self._cells, columns = {}, {}, 0
-        for key, axis, gap in self.tables:
-            spec, sizes = inputs[key], set(category_sizes(inputs[key]))
-            self._cells[key] = math.prod(spec.shape) // spec.shape[axis]
-            # Categories that number the rows would differ on more rows, so they count as numbers.
-            is_coded = len(sizes) == 1 and not sizes & {count, count + 1} and max(sizes) > 2
-            self._categories[key] = max(sizes) if is_coded else 0
-            columns += self._cells[key] * max(self._categories[key], 1) * (2 if gap else 1)
+        columns = 0
+        for key, axis, gap, categories in self.tables:
+            cells = math.prod(inputs[key].shape) // inputs[key].shape[axis]
+            columns += cells * max(categories, 1) * (2 if gap else 1)
         lookups = sum(math.prod(inputs[key].shape) for key in self._indices)
         self._view_count = sum(2 if extra else 1 for extra in self.extras.values()) or 1
         self.size = columns + self._view_count + lookups * (1 + columns)
@@ -64,7 +60,7 @@ class RowReader:
 
     def count_in(self, seen: Seen) -> int:
         """The number of rows in these inputs."""
-        counts = {key: int(seen.raw[key].shape[1 + axis]) - gap for key, axis, gap in self.tables}
+        counts = {key: int(seen.raw[key].shape[1 + axis]) - gap for key, axis, gap, _ in self.tables}
         if len(set(counts.values())) > 1:
             raise SetupError(
                 f"these observations were read as columns of one table, and now give the numbers"
@@ -84,12 +80,7 @@ class RowReader:
             for index in seen.raw[key].long().unsqueeze(-1).flatten(1).unbind(1)
         ]
         views, allowed, maybe_allowed = self._views(masks, count, cells)
-        highest, lowest = cells.amax(-1), cells.amin(-1)
-        present = allowed | (highest > lowest)  # False for NaN.
-        if sum(self._cells[t.key] for t in self.tables if not t.gap) < _FEWEST_EQUAL:
-            present = present | (highest > 0)
-        for pick in picks:
-            present = present | (pick & (highest == highest))
+        present = _present(cells, picks, *((allowed, maybe_allowed) if masks else (~allowed, allowed)))
         columns = _joined([part for t in self.tables for part in self._columns(seen, t, dtype)])
         columns = torch.where(present.unsqueeze(-1), columns, 0.0)
         parts, looked_up = [columns, torch.stack(views, -1).to(dtype)], []
@@ -99,7 +90,7 @@ class RowReader:
             parts += [flag, (columns - row).abs()]
             looked_up += [row.flatten(1), flag.sum(1)]
         features = torch.cat(parts, -1) * present.unsqueeze(-1).to(dtype)
-        return Rows(features, looked_up, present, allowed, maybe_allowed & present)
+        return Rows(features, looked_up, present, allowed & present, maybe_allowed & present)
 
     def _views(
         self, masks: Sequence[Tensor] | None, count: int, cells: Tensor
@@ -126,19 +117,43 @@ class RowReader:
 
     def _columns(self, seen: Seen, table: Table, dtype: torch.dtype) -> list[Tensor]:
         """A table of another length is aligned with the first row, and again with the last."""
-        key, _, gap = table
-        if size := self._categories[key]:
+        key, _, gap, size = table
+        if size:
             codes = self._by_row(seen.raw[key], table).long().unsqueeze(-1)
             value = (codes == torch.arange(size, device=codes.device)).flatten(2).to(dtype)
         else:
             value = self._by_row(seen.scaled[key], table).to(dtype)
+        if gap:  # A filler must not reach the neighbouring row.
+            value = torch.where(value.abs() < math.inf, value, 0.0)
         if gap > 0:
             return [value[:, :-gap], value[:, gap:]]
         return [pad(value, (0, 0, 0, -gap)), pad(value, (0, 0, -gap, 0))] if gap else [value]
 
     def counted(self, rows: Rows) -> dict[NestedKey, tuple[Tensor, Tensor]]:
         """By table, the rows that its statistics come from."""
-        return {table.key: (rows.allowed, rows.present) for table in self.tables if not table.gap}
+        return {
+            key: (_aligned(rows.allowed, gap), _aligned(rows.allowed, gap) if gap else rows.present)
+            for key, _, gap, _ in self.tables
+        }
+
+
+def _aligned(flags: Tensor, gap: int) -> Tensor:
+    """For a table that is `gap` longer: the rows whose flag is set in both of its alignments."""
+    if gap < 0:
+        return flags[:, :gap] & flags[:, -gap:]
+    return pad(flags, (0, gap), value=True) & pad(flags, (gap, 0), value=True)
+
+
+def _present(cells: Tensor, picks: list[Tensor], allowed: Tensor, maybe_allowed: Tensor) -> Tensor:
+    """The rows that carry something. One that may be allowed is left out only if it is a filler."""
+    highest, lowest = cells.amax(-1), cells.amin(-1)
+    is_finite = highest.abs() + lowest.abs() < math.inf
+    varies, is_wide = highest > lowest, int(cells.shape[-1]) > 1
+    if is_wide:
+        is_kept = varies | (maybe_allowed & (highest != 0) & (highest.abs() < _HUGE))
+    else:
+        is_kept = (highest != 0) & (maybe_allowed | (highest != -1))
+    return allowed | (is_finite & reduce(torch.logical_or, picks, is_kept))
 
 
 def _joined(parts: list[Tensor]) -> Tensor:

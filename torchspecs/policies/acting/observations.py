@@ -52,6 +52,9 @@ class ObservationReader:
         own, depth = set(observation_keys(env, group.prefix)), len(group.prefix)
         self.shared = {k: Entry(dotted(k), one_spec(env, k, None)) for k in keys if k not in own}
         self._paths = {key: as_path(key)[depth:] for key in keys if key in own}
+        # A CandidateNet takes NaN as padding.
+        shaped = actor.net.shaped
+        self._tables = shaped.shared_axes if shaped and shaped.reads_mask else {}
         self.own: dict[NestedKey, Entry | Camera] = {}
         # The simulator's own names that a selection has replaced.
         self._free = [name for name in _UNNAMED if group.key(name) not in own]
@@ -93,7 +96,8 @@ class ObservationReader:
         for key in self.own if others else needed:
             value = missions[key] if key in missions else self._find(observation, key)
             if value is not None:
-                arrays[key], shapes[key] = self.own[key].read(value, finite=key in needed)
+                finite = key in needed and key not in self._tables
+                arrays[key], shapes[key] = self.own[key].read(value, finite=finite)
             elif key in needed:
                 raise self._missing(observation, key)
         if len(distinct := set(shapes.values())) == 1:

@@ -17,9 +17,11 @@ class ClippedAdam:
 
     `steady` lists float32 parameters if those, and no others, get a gradient at every step. Their
     `grad`s are then views of one vector, since a call per parameter is most of a small net's cost.
+    Each step shrinks the `decayed` parameters by the share `lr`.
     """
 
-    def __init__(self, adam: torch.optim.Adam, steady: Iterable[nn.Parameter] = ()) -> None:
+    def __init__(self, adam: torch.optim.Adam, steady: Iterable[nn.Parameter] = (), decayed: Iterable[nn.Parameter] = ()) -> None:
+        self._decayed = [weight.data for weight in decayed if weight.requires_grad]
         self._adam, parameters = adam, list(dict.fromkeys(steady))
         self._vector: Tensor | None = None
         self._bare_step: Callable[[], None] | None = None
@@ -52,6 +54,8 @@ class ClippedAdam:
                 "a gradient is not finite, so training stops to protect the weights. Look for"
                 " NaN or inf in the env's observations and rewards, or lower `lr`."
             )
+        for weight in self._decayed:
+            weight.mul_(max(1 - self._adam.param_groups[0]["lr"], 0))
         if self._bare_step:
             self._bare_step()
         else:  # The first step creates Adam's state.

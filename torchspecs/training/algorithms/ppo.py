@@ -19,6 +19,7 @@ from torchspecs.losses.ppo_gradient import FusedPPO, PlainPPO
 from torchspecs.losses.shaped_value import ShapedCritic
 from torchspecs.losses.state_value import OwnCritic, default_critic
 from torchspecs.networks.shaped.base import ShapedNet
+from torchspecs.networks.shaped.places import ByPlace
 from torchspecs.policies.actor import Actor
 from torchspecs.policies.base import actors_of
 from torchspecs.policies.critic import Critic
@@ -99,7 +100,10 @@ class PPO(Algorithm[MaskedPolicy]):
             for group, critic in zip(self.groups, critics, strict=True)
         ]
         # A user's critic may share layers with the policy.
-        parameters = list(nn.ModuleList([policy, *critics]).parameters())
+        trained = nn.ModuleList([policy, *critics])
+        parameters = list(trained.parameters())
+        # Where rows are interchangeable these get only noise, which Adam would pile up.
+        self._by_place = [part.weight for part in trained.modules() if isinstance(part, ByPlace)]
         self.optimizer = torch.optim.Adam(parameters, 0.0, eps=1e-5, fused=True)
 
     def state_dict(self) -> dict[str, Any]:
@@ -119,7 +123,7 @@ class PPO(Algorithm[MaskedPolicy]):
             batch.set(("next", *group.prefix, "reward"), returns.scaled(batch.get("next")))
         learners = self._learners(batch)
         steady = [learner.steady_parameters for learner in learners]
-        adam = ClippedAdam(self.optimizer, chain(*steady) if all(steady) else ())
+        adam = ClippedAdam(self.optimizer, chain(*steady) if all(steady) else (), self._by_place)
         minibatches = (some for _ in range(options.epochs) for some in self._minibatches(batch))
         figures = {}
         with set_recurrent_mode(self._recurrent):

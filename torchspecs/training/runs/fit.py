@@ -8,7 +8,7 @@ from torchspecs._compat.python import warn_caller
 from torchspecs.actions.groups import Group, groups_of
 from torchspecs.errors import MaskWarning, RunError
 from torchspecs.masking.action_spec import mask_info
-from torchspecs.networks.inputs import input_specs
+from torchspecs.networks.inputs import category_sizes, input_specs
 from torchspecs.networks.shaped.candidate import CandidateNet
 from torchspecs.networks.shaped.row_layout import row_sets
 from torchspecs.observations.selection import dotted, offered_keys, one_spec
@@ -19,14 +19,15 @@ from torchspecs.training.runs.spec_records import env_from_record
 def check_fit(content: dict[str, Any], env: EnvBase, *, rows_may_differ: bool = False) -> None:
     """Raise if `env` does not fit. With `rows_may_differ`, a `CandidateNet` takes any number."""
     stored = env_from_record(content["specs"])
-    resized = _resized_groups(content, stored, env) if "networks" in content else set()
+    resized = _resized_groups(content, stored, env)
     for what, describe in (("actions", _actions), ("observations", _observations)):
         had, has = (describe(one, resized if rows_may_differ else set()) for one in (stored, env))
         if had != has:
             advice = " For another number of rows, use `init` or ts.load(run, env=env)."
+            advice = advice if resized else _what_may_grow(content)
             raise RunError(
                 f"this run does not fit the env: it was trained on {content['task'] or 'an env'},"
-                f" with the {what} {had}, and the env has {has}.{advice * bool(resized)}"
+                f" with the {what} {had}, and the env has {has}.{advice}"
             )
     if "dependent" in content["needs"] and not any(mask_info(env).dependent.values()):
         raise RunError(
@@ -42,6 +43,20 @@ def check_fit(content: dict[str, Any], env: EnvBase, *, rows_may_differ: bool = 
             " pass mask=False.",
             MaskWarning,
         )
+
+
+def _what_may_grow(content: dict[str, Any]) -> str:
+    for kind, layout, _ in stored_designs(content).values():
+        if kind == CandidateNet.kind:
+            sets = row_sets(layout)
+            tables = [dotted(table.key) for rows in sets for table in rows.tables]
+            return (
+                f" Its CandidateNet takes another number of rows, if {tables} and the branches"
+                f" {[at for rows in sets for at in rows.branches]} all change by that, and nothing"
+                " else does. To choose what counts as rows, train with net=ts.CandidateNet(env,"
+                " key=...) or with `mlp_keys`."
+            )
+    return ""
 
 
 def _actions(env: EnvBase, skipped: set[str]) -> dict[str, Any]:
@@ -76,14 +91,17 @@ def _without_rows(env: EnvBase, group: Group, layout: Any) -> Any:
     shapes, branches = {key: list(spec.shape) for key, spec in inputs.items()}, list(group.branches)
     try:
         for rows in row_sets(layout):
-            count = rows.count(inputs)
-            for key, axis, _ in rows.tables:
+            count = rows.size(inputs)
+            for key, axis, *_ in rows.tables:
                 shapes[key][axis] -= count
             for at in rows.branches:
                 branches[at] -= count
             if not rows.branches:
                 own = branches[: len(branches) // count]
                 branches = own if own * count == branches else []
+        # The categories of the context each have weights.
+        read = {key for rows in row_sets(layout) for key in rows.keys}
+        shapes |= {k: [*shapes[k], *category_sizes(v)] for k, v in inputs.items() if k not in read}
     except LookupError:
         return None
     return shapes, branches, group.spec.continuous_size, group.action_keys

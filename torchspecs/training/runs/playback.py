@@ -21,11 +21,15 @@ from torchspecs.training.runs.loading import load, recipe_of, require_code
 
 
 class Playback:
-    """A run with its own task, or with `task`; `changes` replace options such as `missions`."""
+    """A run with its own task, or with `task`; `changes` replace options such as `missions`.
+
+    Of `env_kwargs` they replace only those that they name.
+    """
 
     def __init__(self, run: str | os.PathLike[str], task: str | None, **changes: Any) -> None:
         content = RunFolder(run).read()
         require_code(content, net=None, mask_hook=None)
+        changes["env_kwargs"] = {**content["options"]["env_kwargs"], **changes.get("env_kwargs", {})}
         self._content, self._other_missions = content, changes.get("missions") is not None
         self._run, self._recipe = run, recipe_of(content, task, None, None, changes)
 
@@ -42,7 +46,7 @@ class Playback:
     def _policy(self, env: EnvBase) -> Policy:
         if not self._other_missions:
             return load(self._run, env=env)
-        check_fit(self._content, env, rows_may_differ=True)
+        check_fit(self._content, env)
         return with_trained_numbers(load(self._run), env, self._content["options"].get("missions"))
 
     def evaluate(self, episodes: int, seed: int) -> Evaluation:

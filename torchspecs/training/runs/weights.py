@@ -6,6 +6,7 @@ from typing import Any
 from torch import nn
 
 from torchspecs.errors import RunError
+from torchspecs.networks.shaped.places import ByPlace
 from torchspecs.policies.base import PolicyBase, actors_of
 from torchspecs.policies.critic import Critic
 from torchspecs.training.algorithms.base import Algorithm
@@ -47,15 +48,18 @@ def load_critics_that_fit(policy: PolicyBase, stored: Sequence[Any]) -> list[str
     """`load_critics`, for those whose layers are as stored. Returns the other groups' names."""
     others = []
     for actor, weights in zip(actors_of(policy), stored, strict=True):
-        if actor.critic is not None and weights and _fits(actor.critic.state_dict(), weights):
+        if actor.critic is not None and weights and _fits(actor.critic, weights):
             load_weights(actor.critic, weights)
         else:
             others.append(actor.group.name)
     return others
 
 
-def _fits(own: Mapping[str, Any], weights: Mapping[str, Any]) -> bool:
+def _fits(critic: Critic, weights: Mapping[str, Any]) -> bool:
+    own = critic.state_dict()
+    parts = critic.named_modules(remove_duplicate=False)
+    any_rows = {f"{name}.weight" for name, part in parts if isinstance(part, ByPlace)}
     return own.keys() == weights.keys() and all(
-        nn.parameter.is_lazy(value) or value.shape == weights[key].shape
+        nn.parameter.is_lazy(value) or value.shape[key in any_rows :] == weights[key].shape[key in any_rows :]
         for key, value in own.items()
     )
