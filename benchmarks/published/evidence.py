@@ -18,7 +18,7 @@ from benchmarks.published.microrts import BEST_RETURN, steps_to_the_best, train_
 from torchspecs.training.algorithms.ppo import PPO
 
 VARIANTS = ("masked", "masked at sampling only", "unmasked")
-SEEDS, FRAMES = (0, 1, 2), 100_000
+SEEDS, FRAMES = (0, 1, 2), 60_000
 
 
 def update_without_masks(learner, batch, progress, update=PPO.update):

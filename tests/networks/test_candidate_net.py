@@ -43,12 +43,16 @@ def reference(net, td):
     present = [i for i in every if jobs[i].any() or (mask[i] and mask[i + 1]) or i == at]
     allowed = [i for i in present if mask[i] or mask[i + 1]]
     counts = np.log([1 + len(present), 1 + len(allowed)]) - 2
-    shared = np.r_[td["clock"], jobs[at], 1, counts]
-    rows = [np.r_[jobs[i], mask[i], mask[i + 1], i == at, abs(jobs[i] - jobs[at])] for i in every]
+    spread = np.sqrt(jobs[allowed].var(0) + 1e-3)
+    standing = ((jobs - jobs[allowed].mean(0)) / spread).clip(-3, 3)
+    shared = np.r_[td["clock"], spread, jobs[at], 1, counts]
+    rows = [
+        np.r_[jobs[i], standing[i], mask[i], mask[i + 1], i == at, abs(jobs[i] - jobs[at])]
+        for i in every
+    ]
     rows = np.array([row * (i in present) for i, row in enumerate(rows)])
-    first = np.array([layer("embed.0", row) + layer("embed_context", shared) for row in rows]).clip(
-        0
-    )
+    first = np.array([layer("embed.0", row) + layer("embed_context", shared) for row in rows])
+    first = (first + 5 * weights["embed_place.0.weight"][:, 0]).clip(0)
     projected = np.array([layer("attention.project", row) for row in first]).reshape(-1, 2, 2, 8)
 
     def attended(i, head, seen):

@@ -7,6 +7,7 @@ from hypothesis import given, strategies as st
 import torchspecs as ts
 from tests.networks.shaped_envs import Noise, box, flags
 from torchspecs.actions.groups import groups_of
+from torchspecs.networks.shaped.base import shaped_net
 from torchspecs.networks.shaped.choice import SHAPED, design_for
 
 PIECES = spaces.Box(-1, 1, (6, 7), np.int8)
@@ -55,7 +56,11 @@ CASES = {
 def built(env, kind="auto"):
     (group,) = groups_of(env).values()
     design = design_for(env, group, kind)
-    net = SHAPED[design.kind].of(env, group, design.layout, (16, 16)) if design.layout else None
+    net = (
+        shaped_net(SHAPED[design.kind], env, group, design.layout, (16, 16))
+        if design.layout
+        else None
+    )
     return design, net
 
 

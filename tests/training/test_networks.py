@@ -208,7 +208,9 @@ def test_the_masks_alone_tell_where_the_no_op_is(shape, first, tmp_path):
     policy = ts.train(partial(Marked, shape, first), algorithm="sac", out=tmp_path, **SHORT).policy
     actor = actor_of(policy)
     for net in (actor.net, *actor.critic.nets):
-        assert net.net.extra_actions["0"].chance_of_first().item() == pytest.approx(int(first), abs=1e-6)
+        assert net.net.extra_actions["0"].chance_of_first().item() == pytest.approx(
+            int(first), abs=1e-6
+        )
 
 
 class Gappy(Noise):
@@ -252,7 +254,7 @@ def test_weights_for_a_rows_place_decay_without_a_gradient():
     weights = torch.nn.Parameter(torch.ones(2)), torch.nn.Parameter(torch.ones(2))
     adam = ClippedAdam(torch.optim.Adam(weights, 0.01, fused=True), weights, weights[:1])
     adam.step()
-    assert [weight[0].item() for weight in weights] == pytest.approx([0.99, 1])
+    assert [weight[0].item() for weight in weights] == pytest.approx([0.998, 1])
 
 
 @pytest.mark.parametrize("no_op", ["first", "last"])

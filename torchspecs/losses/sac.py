@@ -15,6 +15,7 @@ from torchspecs.actions.limits import all_allowed
 from torchspecs.distributions.categorical import MaskedCategorical
 from torchspecs.errors import SetupError, SpecError
 from torchspecs.losses.off_policy import OffPolicyLoss, materialise, moved_to_policy
+from torchspecs.networks.shaped.base import shaped_net
 from torchspecs.policies.actor import Actor
 from torchspecs.policies.group_net import GroupNet
 from torchspecs.policies.q_policy import value_of
@@ -132,7 +133,7 @@ def q_networks(actor: Actor, critic: nn.Module | Sequence[nn.Module] | None) -> 
         if isinstance(net, GroupNet):
             return net
         like = actor.net.shaped if net is None else None
-        shaped = like and type(like).of(actor.env, actor.group, like.layout, like.hidden)
+        shaped = like and shaped_net(type(like), actor.env, actor.group, like.layout, like.hidden)
         made = GroupNet(actor.env, actor.group, shaped or net, "action_value")
         materialise(actor, made, None)
         return moved_to_policy(actor, made) if net is None else made

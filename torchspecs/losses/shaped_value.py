@@ -10,10 +10,10 @@ from torch import Tensor, nn
 
 from torchspecs.actions.history import Stage, rewound
 from torchspecs.networks.encoder import orthogonal
-from torchspecs.networks.inputs import VectorFeatures, input_specs
+from torchspecs.networks.inputs import VectorFeatures
 from torchspecs.networks.mlp import mlp
 from torchspecs.networks.per_agent import PerAgentNetwork
-from torchspecs.networks.shaped.base import ShapedNet
+from torchspecs.networks.shaped.base import ShapedNet, require_inputs, shaped_net
 from torchspecs.policies.actor import Actor
 
 
@@ -42,11 +42,11 @@ class ShapedCritic(TensorDictModuleBase):
         super().__init__()
         env, like, self._group = actor.env, own or actor.net.shaped, actor.group
         assert like is not None
-        like.require_inputs(input_specs(env, actor.group, with_mission=True))
+        require_inputs(like, env, actor.group)
         group, self.normalizer = actor.group, actor.net.normalizer
 
         def trunk() -> ShapedNet:
-            return own or type(like).of(env, group, like.layout, like.hidden, acts=False)
+            return own or shaped_net(type(like), env, group, like.layout, like.hidden, acts=False)
 
         self.team: nn.Module | None = None
         self.state, self._state_keys = VectorFeatures(state or {}), list(state or ())

@@ -19,7 +19,7 @@ from torchspecs.actions.limits import Limits, narrow, read_limits, resolve_empty
 from torchspecs.actions.rules import Rule
 from torchspecs.masking.native_form import NativeForm
 from torchspecs.networks.inputs import InputShapes
-from torchspecs.networks.shaped.base import ShapedNet
+from torchspecs.networks.shaped.base import ShapedNet, weigh_orders
 from torchspecs.policies.critic import Critic
 from torchspecs.policies.env_specs import EnvSpecs
 from torchspecs.policies.group_net import GroupNet
@@ -133,7 +133,7 @@ class Actor:
         self.net.update_statistics(batch)
         for part in (*self.net.modules(), *(self.critic.modules() if self.critic else ())):
             if isinstance(part, ShapedNet):
-                part.weigh_orders(batch)
+                weigh_orders(part, batch)
 
     def for_given_limits(self) -> Self:
         """This actor with every check, for a new tensordict, in which no limit is left over."""

@@ -20,7 +20,7 @@ from torchspecs.networks.mlp import DefaultNetwork, output_size
 from torchspecs.networks.normalization import Normalizer, readings_of
 from torchspecs.networks.per_agent import PerAgentModule, PerAgentNetwork
 from torchspecs.networks.recurrent import RecurrentNetwork
-from torchspecs.networks.shaped.base import RAW, ShapedNet
+from torchspecs.networks.shaped.base import RAW, ShapedNet, counted_rows, require_inputs
 from torchspecs.observations.image_layout import ImageLayout
 from torchspecs.observations.selection import one_spec
 
@@ -92,7 +92,7 @@ class GroupNet(nn.Module):
         casts = self._has_encoder or self.features is not None or isinstance(self.net, OUR_NETWORKS)
         self._readings = readings_of(env, group, self.in_keys, integers=casts)
         if part := _first_shaped(self.net):
-            part.require_inputs(input_specs(env, group, with_mission=True))
+            require_inputs(part, env, group)
             self._readings |= {key: one_spec(env, key, group) for key in part.flag_planes}
         self._device = env.device
         self.register_load_state_dict_pre_hook(_follow_normalization)
@@ -118,7 +118,7 @@ class GroupNet(nn.Module):
         """Add a batch to the normaliser, if there is one."""
         if self.normalizer is not None:
             part = _first_shaped(self.net)
-            self.normalizer.update(batch, part.counted_rows(batch) if part else {})
+            self.normalizer.update(batch, counted_rows(part, batch) if part else {})
 
     @property
     def shaped(self) -> ShapedNet | None:
@@ -256,7 +256,9 @@ def _first_shaped(net: nn.Module) -> ShapedNet | None:
     return next((part for part in net.modules() if isinstance(part, ShapedNet)), None)
 
 
-def _refuse_another_network(net: GroupNet, weights: Mapping[str, Any], prefix: str, *_: Any) -> None:
+def _refuse_another_network(
+    net: GroupNet, weights: Mapping[str, Any], prefix: str, *_: Any
+) -> None:
     for layer, name in (("mix", "CandidateNet"), ("dense", "GridNet")):
         if isinstance(net.net, DefaultNetwork) and f"{prefix}net.{layer}.weight" in weights:
             raise RunError(

@@ -15,6 +15,7 @@ from torchspecs.errors import SetupError
 from torchspecs.networks.mlp import DefaultNetwork, default_encoder, output_size
 from torchspecs.networks.per_agent import PerAgentModule, PerAgentNetwork
 from torchspecs.networks.recurrent import RecurrentNetwork
+from torchspecs.networks.shaped.base import shaped_net
 from torchspecs.networks.shaped.choice import SHAPED, Design
 from torchspecs.policies.base import PolicyBase, actors_of
 from torchspecs.policies.group_net import Nets, by_group
@@ -84,7 +85,7 @@ def _default_net(env: EnvBase, group: Group, options: Options, design: Design) -
         return PerAgentModule(group, build) if separate else build()
     build = partial(DefaultNetwork, env, group, output_size(group), hidden)
     if design.kind in SHAPED:
-        build = partial(SHAPED[design.kind].of, env, group, design.layout, hidden)
+        build = partial(shaped_net, SHAPED[design.kind], env, group, design.layout, hidden)
     return PerAgentNetwork(env, group, build) if separate else build()
 
 

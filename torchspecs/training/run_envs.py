@@ -59,11 +59,18 @@ def open_envs(
             training = build(replace(recipe, quiet=True), wanted, seeds[1])
         evaluation = build(scored, count, seeds[0])
         try:
-            content = {"task": None, "needs": [], "networks": {}, "specs": record_specs(training)}
+            content: dict[str, Any] = {
+                "task": None,
+                "needs": [],
+                "networks": {},
+                "specs": record_specs(training),
+            }
             check_fit(content, evaluation)
         except RunError as error:
-            raise SetupError(f"cannot evaluate on `eval_env`: {error} A CandidateNet can be evaluated on more rows"
- " after training, with ts.load(run, env=env).") from error
+            raise SetupError(
+                f"cannot evaluate on `eval_env`: {error} A CandidateNet can be evaluated on more"
+                " rows after training, with ts.load(run, env=env)."
+            ) from error
     return RunEnvs(training, evaluation, scored.task.figures if scored.task else None)
 
 

@@ -1,7 +1,7 @@
 """What `CandidateNet` and `GridNet` share: how they are called, and their context."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import torch
 from tensordict import NestedKey, TensorDictBase
@@ -12,7 +12,7 @@ from torchrl.envs import EnvBase
 from torchspecs._arguments import whole_number
 from torchspecs.actions.groups import Group, groups_of, pick_group
 from torchspecs.errors import SetupError
-from torchspecs.networks.encoder import IMAGE_FEATURES, ImageEncoder, orthogonal
+from torchspecs.networks.encoder import IMAGE_FEATURES, ImageEncoder
 from torchspecs.networks.inputs import VectorFeatures, image_inputs, input_specs
 
 # Where a tensordict of normalised observations holds them as the env gave them.
@@ -39,9 +39,9 @@ class ShapedNet(nn.Module):
         shared_axes: By key, the axes along which values share their statistics.
     """
 
-    kind = ""
-    reads_mask = False
-    flag_planes: Sequence[NestedKey] = ()
+    kind: str
+    reads_mask: bool
+    flag_planes: Sequence[NestedKey]
     layout: Any
     shared_axes: dict[NestedKey, tuple[int, ...]]
 
@@ -59,26 +59,6 @@ class ShapedNet(nn.Module):
     def _build(self, env: EnvBase, group: Group, layout: Any, *, acts: bool) -> None:
         """Create the layers. Without `acts`, only those that `summary` needs."""
         raise NotImplementedError
-
-    @classmethod
-    def of(
-        cls, env: EnvBase, group: Group, layout: Any, hidden: Sequence[int], *, acts: bool = True
-    ) -> Self:
-        """The network with a known layout."""
-        net = cls.__new__(cls)
-        nn.Module.__init__(net)
-        net._read_specs(env, group.name, hidden)
-        net._build(env, group, layout, acts=acts)
-        return net.to(env.device)
-
-    def require_inputs(self, inputs: Mapping[NestedKey, TensorSpec]) -> None:
-        """Raise unless these are the observations that it was built for."""
-        if set(inputs) != set(self.in_keys):
-            raise SetupError(
-                f"this {type(self).__name__} reads {self.in_keys}, and the env offers {list(inputs)}."
-                " Build it on the env with its missions and selected observations, or let `train`"
-                f' build it: network="{self.kind}".'
-            )
 
     def _outputs(self, seen: Seen) -> Tensor:
         raise NotImplementedError
@@ -100,21 +80,11 @@ class ShapedNet(nn.Module):
         seen, leading = self._seen(given, mask, raw)
         return _unflattened(self._summary(seen), leading)
 
-    def weigh_orders(self, batch: TensorDictBase) -> None:
-        """Show a batch to each `ExtraActions` that has not seen enough."""
-        gates = getattr(self, "extra_actions", {})
-        if any(gate.wants_evidence for gate in gates.values()):
-            seen, leading = self._seen([batch], None, None)
-            mask = _flat(batch.get(self._mask_key), len(leading)).bool()
-            for branch, (places, own) in self._places_and_masks(seen._replace(mask=mask)).items():
-                gates[str(branch)].weigh(places.nan_to_num(0, 0, 0), own)
-
     def _places_and_masks(self, seen: Seen) -> dict[int, tuple[Tensor, Tensor]]:
         """By branch with extra actions, the arguments of its `ExtraActions.weigh`."""
         raise NotImplementedError
 
-    def counted_rows(self, td: TensorDictBase) -> dict[NestedKey, tuple[Tensor, Tensor]]:
-        """By table, its allowed rows and its rows that are not blank, each `[states, rows]`."""
+    def _counted_rows(self, td: TensorDictBase) -> dict[NestedKey, tuple[Tensor, Tensor]]:
         return {}
 
     def _seen(self, given: Any, mask: Tensor | None, raw: Any) -> tuple[Seen, Any]:
@@ -150,6 +120,48 @@ class ShapedNet(nn.Module):
                     f"{key!r} has shape {found}; expected {expected}, as in the env that this"
                     f" {type(self).__name__} was built for."
                 )
+
+
+def shaped_net(
+    cls: type[ShapedNet],
+    env: EnvBase,
+    group: Group,
+    layout: Any,
+    hidden: Sequence[int],
+    *,
+    acts: bool = True,
+) -> ShapedNet:
+    """The network with a known layout. Without `acts` it gives only a summary."""
+    net = cls.__new__(cls)
+    nn.Module.__init__(net)
+    net._read_specs(env, group.name, hidden)
+    net._build(env, group, layout, acts=acts)
+    return net.to(env.device)
+
+
+def require_inputs(net: ShapedNet, env: EnvBase, group: Group) -> None:
+    """Raise unless the group has the observations that `net` was built for."""
+    if set(inputs := input_specs(env, group, with_mission=True)) != set(net.in_keys):
+        raise SetupError(
+            f"this {type(net).__name__} reads {net.in_keys}, and the env offers {list(inputs)}."
+            " Build it on the env with its missions and selected observations, or let `train`"
+            f' build it: network="{net.kind}".'
+        )
+
+
+def counted_rows(net: ShapedNet, td: TensorDictBase) -> dict[NestedKey, tuple[Tensor, Tensor]]:
+    """By table, its allowed rows and its rows that are not blank, each `[states, rows]`."""
+    return net._counted_rows(td)
+
+
+def weigh_orders(net: ShapedNet, batch: TensorDictBase) -> None:
+    """Show a batch to each of the net's `ExtraActions`, until they have seen enough."""
+    gates = getattr(net, "extra_actions", {})
+    if any(gate.wants_evidence for gate in gates.values()):
+        seen, leading = net._seen([batch], None, None)
+        mask = _flat(batch.get(net._mask_key), len(leading)).bool()
+        for branch, (places, own) in net._places_and_masks(seen._replace(mask=mask)).items():
+            gates[str(branch)].weigh(places.nan_to_num(0, 0, 0), own)
 
 
 def _flat(value: Tensor, axes: int) -> Tensor:

@@ -1,6 +1,5 @@
 """`CandidateNet`: scores each of many like things with the same weights."""
 
-import math
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import pairwise
 from typing import Any, cast
@@ -8,7 +7,6 @@ from typing import Any, cast
 import torch
 from tensordict import NestedKey, TensorDictBase
 from torch import Tensor, nn
-from torch.nn.functional import pad
 from torchrl.envs import EnvBase
 
 from torchspecs.actions.groups import Group, as_key, as_path
@@ -18,7 +16,7 @@ from torchspecs.networks.inputs import image_inputs, input_specs
 from torchspecs.networks.mlp import DEFAULT_HIDDEN, output_size
 from torchspecs.networks.shaped.base import Context, Seen, ShapedNet
 from torchspecs.networks.shaped.extra_actions import ExtraActions
-from torchspecs.networks.shaped.places import FromPlaces, ToPlaces
+from torchspecs.networks.shaped.places import FromPlaces, PlaceEmbedding, ToPlaces
 from torchspecs.networks.shaped.row_layout import Inputs, find_rows, row_sets
 from torchspecs.networks.shaped.rows import RowReader, Rows
 from torchspecs.observations.selection import dotted
@@ -32,7 +30,7 @@ class CandidateNet(ShapedNet):
     """For an action that chooses one row of an observation: a job, a city, a unit.
 
     Every row is scored with the same weights, after attention between the rows, and with the other
-    observations as context. A small MLP over all rows adds what is particular to a row's place.
+    observations as context. Further weights, for each place, add what is particular to a row there.
     The net also runs on more or fewer rows than it was built for.
 
     Args:
@@ -42,8 +40,6 @@ class CandidateNet(ShapedNet):
         group: Whose network it is; required if there are several groups.
         hidden: The sizes of the MLP's layers. A row has half as many features as the first.
     """
-
-    kind, reads_mask = "candidates", True
 
     def __init__(
         self,
@@ -59,6 +55,7 @@ class CandidateNet(ShapedNet):
         self.to(env.device)
 
     def _build(self, env: EnvBase, group: Group, layout: Any, *, acts: bool) -> None:
+        self.kind, self.reads_mask, self.flag_planes = "candidates", True, ()
         self.layout, inputs = layout, input_specs(env, group, with_mission=True)
         sets = row_sets(layout)
         self._readers = readers = [RowReader(rows, inputs, group.branches) for rows in sets]
@@ -70,6 +67,7 @@ class CandidateNet(ShapedNet):
         shared = self.context.size + sum(reader.looked_up_size + 2 for reader in readers)
         width, flat = max(self.hidden[0] // 2, 2) // 2 * 2, self.hidden[0]
         self.embed = nn.ModuleList(orthogonal(nn.Linear(r.size, width)) for r in readers)
+        self.embed_place = nn.ModuleList(PlaceEmbedding(r.count, width) for r in readers)
         self.embed_context = orthogonal(nn.Linear(shared, width), 1.0)
         attends = acts and layout["attention"]
         self.attention = _Attention(width) if attends else None
@@ -121,7 +119,7 @@ class CandidateNet(ShapedNet):
                 sizes[at] = reader.count_in(seen) + extra
         return sizes
 
-    def counted_rows(self, td: TensorDictBase) -> dict[NestedKey, tuple[Tensor, Tensor]]:
+    def _counted_rows(self, td: TensorDictBase) -> dict[NestedKey, tuple[Tensor, Tensor]]:
         pairs = zip(self._readers, self._rows(self._seen([td], None, None)[0]), strict=True)
         return {key: flags for reader, rows in pairs for key, flags in reader.counted(rows).items()}
 
@@ -145,7 +143,10 @@ class CandidateNet(ShapedNet):
         looked_up = (part for rows in sets for part in rows.looked_up)
         amounts = ((count + 1).log() - 2 for count in counts)
         shared = torch.cat([*self.context(seen.scaled), *looked_up, *amounts], -1)
-        embedded = [embed(rows.features) for embed, rows in zip(self.embed, sets, strict=True)]
+        embedded = [
+            place(embed(rows.features))
+            for embed, place, rows in zip(self.embed, self.embed_place, sets, strict=True)
+        ]
         hidden = (_joined(embedded, 1) + self.embed_context(shared).unsqueeze(1)).relu()
         if self.attention is not None:
             hidden = torch.cat([hidden, self.attention(hidden, _joined(pools, 2))], -1)

@@ -8,13 +8,13 @@ from torchrl.envs import EnvBase
 from torchspecs.actions.groups import Group
 from torchspecs.networks.inputs import image_inputs, input_specs
 from torchspecs.networks.shaped.base import ShapedNet
-from torchspecs.networks.shaped.board_layout import chooses_cells, find_board, heads
+from torchspecs.networks.shaped.board_layout import chooses_cells, find_board
 from torchspecs.networks.shaped.candidate import CandidateNet, required_rows, row_layout
 from torchspecs.networks.shaped.grid import GridNet, required_board
 from torchspecs.networks.shaped.row_layout import Inputs, value_range
 from torchspecs.observations.selection import dotted
 
-SHAPED: Mapping[str, type[ShapedNet]] = {kind.kind: kind for kind in (GridNet, CandidateNet)}
+SHAPED: Mapping[str, type[ShapedNet]] = {"grid": GridNet, "candidates": CandidateNet}
 NETWORKS = ("auto", "mlp", *SHAPED)
 # One convolution sees all of a smaller board, and so shares nothing.
 _SMALLEST_SIDE = 4

@@ -15,8 +15,8 @@ _MOST_STATES, _MOST_PLACES_PER_BATCH = 2048, 50_000
 class ExtraActions(nn.Module):
     """Scores the extra actions, and joins them to the places' scores.
 
-    The specs do not give the order, so a gate blends both. It follows the evidence of the masks, and
-    learns the rest from the rewards.
+    The specs do not give the order, so a gate blends both. It follows the evidence of the masks,
+    and learns the rest from the rewards.
 
     Attributes:
         errors: The number of states weighed, then the squared errors for "last" and for "first".
@@ -48,15 +48,20 @@ class ExtraActions(nn.Module):
     def weigh(self, places: Tensor, mask: Tensor) -> None:
         """See in which order the `[states, places, size]` features best predict a branch's mask.
 
-        In the right order a row shows whether it is allowed, and an extra action has its own habits.
+        In the right order a row shows whether it is allowed, and an extra action has its own rate.
         """
         count, extra = places.shape[1], self.scores.out_features
         some = slice(None, None, len(mask) * count // _MOST_PLACES_PER_BATCH + 1)
         features, allowed = places[some].flatten(0, 1).double().cpu(), mask[some].double().cpu()
         features = (features - features.mean(0)) / (features.std(0) + 1e-12)
         errors = [float(len(mask))]
-        for own, others in (allowed.split([count, extra], 1), allowed.split([extra, count], 1)[::-1]):
+        for own, others in (
+            allowed.split([count, extra], 1),
+            allowed.split([extra, count], 1)[::-1],
+        ):
             target = own.reshape(-1, 1) - own.mean()
             fitted = features @ torch.linalg.lstsq(features, target, driver="gelsd").solution
-            errors.append(float((target - fitted).square().sum() + (others - others.mean(0)).square().sum()))
+            errors.append(
+                float((target - fitted).square().sum() + (others - others.mean(0)).square().sum())
+            )
         self.errors += self.errors.new_tensor(errors)

@@ -17,8 +17,8 @@ from torchspecs.networks.encoder import centred, orthogonal
 from torchspecs.networks.inputs import image_inputs, input_specs
 from torchspecs.networks.mlp import DEFAULT_HIDDEN, mlp, output_size
 from torchspecs.networks.shaped.base import Context, Seen, ShapedNet
-from torchspecs.networks.shaped.extra_actions import ExtraActions
 from torchspecs.networks.shaped.board_layout import Head, find_board, has_own_branches, heads
+from torchspecs.networks.shaped.extra_actions import ExtraActions
 from torchspecs.networks.shaped.row_layout import is_flag, value_range
 from torchspecs.observations.selection import dotted
 
@@ -44,8 +44,6 @@ class GridNet(ShapedNet):
             the summary.
     """
 
-    kind = "grid"
-
     def __init__(
         self,
         env: EnvBase,
@@ -59,6 +57,7 @@ class GridNet(ShapedNet):
         self.to(env.device)
 
     def _build(self, env: EnvBase, group: Group, layout: Any, *, acts: bool) -> None:
+        self.kind, self.reads_mask = "grid", False
         self.layout, inputs = layout, input_specs(env, group, with_mission=True)
         self._size, self._axes = tuple(layout["size"]), dict(layout["boards"])
         self._images = {

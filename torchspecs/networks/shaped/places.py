@@ -7,6 +7,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
+# A place's vector has one weight per feature, where a layer has many that move together.
+_EMBEDDING_SPEED = 5.0
+
 
 class ByPlace(nn.Module):
     """Weights for each row that the net was built for. Any further row has zeros."""
@@ -51,3 +54,13 @@ class ToPlaces(ByPlace):
         return _resized(scores.reshape(-1, *self.weight.shape[:2]), 1, rows)
 
 
+class PlaceEmbedding(ByPlace):
+    """Adds a learned vector to each of `[states, rows, features]`."""
+
+    def __init__(self, rows: int, features: int) -> None:
+        super().__init__(rows, 1, features)
+
+    def forward(self, rows: Tensor) -> Tensor:
+        return (
+            rows + _resized(self.weight, 0, int(rows.shape[1])).transpose(0, 1) * _EMBEDDING_SPEED
+        )

@@ -11,12 +11,12 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from torchspecs.errors import SetupError
-from torchspecs.networks.inputs import category_sizes
 from torchspecs.networks.shaped.base import Seen
 from torchspecs.networks.shaped.row_layout import Inputs, RowSet, Table
 
 # A row that has this or more in every column stands for "none".
 _HUGE = 1e6
+_LEAST_VARIANCE, _MOST_SPREADS = 1e-3, 3.0
 
 
 class Rows(NamedTuple):
@@ -55,12 +55,14 @@ class RowReader:
             columns += cells * max(categories, 1) * (2 if gap else 1)
         lookups = sum(math.prod(inputs[key].shape) for key in self._indices)
         self._view_count = sum(2 if extra else 1 for extra in self.extras.values()) or 1
-        self.size = columns + self._view_count + lookups * (1 + columns)
-        self.looked_up_size = lookups * (1 + columns)
+        self.size = 2 * columns + self._view_count + lookups * (1 + columns)
+        self.looked_up_size = columns + lookups * (1 + columns)
 
     def count_in(self, seen: Seen) -> int:
         """The number of rows in these inputs."""
-        counts = {key: int(seen.raw[key].shape[1 + axis]) - gap for key, axis, gap, _ in self.tables}
+        counts = {
+            key: int(seen.raw[key].shape[1 + axis]) - gap for key, axis, gap, _ in self.tables
+        }
         if len(set(counts.values())) > 1:
             raise SetupError(
                 f"these observations were read as columns of one table, and now give the numbers"
@@ -80,10 +82,13 @@ class RowReader:
             for index in seen.raw[key].long().unsqueeze(-1).flatten(1).unbind(1)
         ]
         views, allowed, maybe_allowed = self._views(masks, count, cells)
-        present = _present(cells, picks, *((allowed, maybe_allowed) if masks else (~allowed, allowed)))
+        present = _present(
+            cells, picks, *((allowed, maybe_allowed) if masks else (~allowed, allowed))
+        )
         columns = _joined([part for t in self.tables for part in self._columns(seen, t, dtype)])
         columns = torch.where(present.unsqueeze(-1), columns, 0.0)
-        parts, looked_up = [columns, torch.stack(views, -1).to(dtype)], []
+        standing, spread = _standing(columns, (maybe_allowed & present).to(dtype))
+        parts, looked_up = [columns, standing, torch.stack(views, -1).to(dtype)], [spread]
         for pick in picks:
             flag = pick.to(dtype).unsqueeze(-1)
             row = (flag * columns).sum(1, keepdim=True)
@@ -135,6 +140,18 @@ class RowReader:
             key: (_aligned(rows.allowed, gap), _aligned(rows.allowed, gap) if gap else rows.present)
             for key, _, gap, _ in self.tables
         }
+
+
+def _standing(columns: Tensor, allowed: Tensor) -> tuple[Tensor, Tensor]:
+    """Each value as a z-score among the allowed rows of its state, and each column's spread.
+
+    What decides between rows is often small beside how they all drift during an episode.
+    """
+    shares = (allowed / allowed.sum(-1, keepdim=True).clamp(min=1)).unsqueeze(1)
+    centred = columns - shares @ columns
+    variance = shares @ (centred * centred)
+    spread = (variance + _LEAST_VARIANCE).sqrt()
+    return (centred / spread).clamp(-_MOST_SPREADS, _MOST_SPREADS), spread.flatten(1)
 
 
 def _aligned(flags: Tensor, gap: int) -> Tensor:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torchspecs._compat.torch import bare_adam_step
 from torchspecs.errors import SetupError
 
-_MAX_GRADIENT_NORM = 0.5
+_MAX_GRADIENT_NORM, _DECAY = 0.5, 0.2
 
 
 class ClippedAdam:
@@ -17,10 +17,15 @@ class ClippedAdam:
 
     `steady` lists float32 parameters if those, and no others, get a gradient at every step. Their
     `grad`s are then views of one vector, since a call per parameter is most of a small net's cost.
-    Each step shrinks the `decayed` parameters by the share `lr`.
+    The `decayed` parameters have weight decay, as in AdamW.
     """
 
-    def __init__(self, adam: torch.optim.Adam, steady: Iterable[nn.Parameter] = (), decayed: Iterable[nn.Parameter] = ()) -> None:
+    def __init__(
+        self,
+        adam: torch.optim.Adam,
+        steady: Iterable[nn.Parameter] = (),
+        decayed: Iterable[nn.Parameter] = (),
+    ) -> None:
         self._decayed = [weight.data for weight in decayed if weight.requires_grad]
         self._adam, parameters = adam, list(dict.fromkeys(steady))
         self._vector: Tensor | None = None
@@ -55,7 +60,7 @@ class ClippedAdam:
                 " NaN or inf in the env's observations and rewards, or lower `lr`."
             )
         for weight in self._decayed:
-            weight.mul_(max(1 - self._adam.param_groups[0]["lr"], 0))
+            weight.mul_(max(1 - self._adam.param_groups[0]["lr"] * _DECAY, 0))
         if self._bare_step:
             self._bare_step()
         else:  # The first step creates Adam's state.

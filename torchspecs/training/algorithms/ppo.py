@@ -52,7 +52,14 @@ class PPO(Algorithm[MaskedPolicy]):
     network_defaults: ClassVar[Mapping[str, Mapping[str, Any]]] = {
         # The episodes of such tasks are equally long, so the envs stay in step. A batch has to hold
         # whole episodes, or the critic forgets one part of them while it learns another.
-        "candidates": {"steps": 256, "minibatch": 512, "lr": 3e-3, "entropy": (0.02, 0.0)},
+        "candidates": {
+            "steps": 256,
+            "minibatch": 512,
+            "epochs": 3,
+            "gamma": 0.997,
+            "lr": 3e-3,
+            "entropy": (0.01, 0.0),
+        },
         "grid": {"num_envs": 8, "lr": 2e-3, "lmbda": 0.8},
     }
 

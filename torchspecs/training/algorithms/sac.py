@@ -16,7 +16,7 @@ from torchspecs.errors import SpecError
 from torchspecs.losses.sac import MaskedSACLoss, expected_value, q_networks
 from torchspecs.networks.mlp import DefaultNetwork, default_encoder, mlp
 from torchspecs.networks.per_agent import PerAgentNetwork
-from torchspecs.networks.shaped.base import ShapedNet
+from torchspecs.networks.shaped.base import ShapedNet, shaped_net
 from torchspecs.policies.actor import Actor
 from torchspecs.policies.critic import Critic
 from torchspecs.policies.group_net import OUR_NETWORKS, GroupNet, Nets
@@ -100,7 +100,7 @@ class SAC(OffPolicy[MaskedPolicy]):
             )
         build: Any = partial(DefaultNetwork, env, group, group.spec.mask_size, options.hidden)
         if like := actor.net.shaped:
-            build = partial(type(like).of, env, group, like.layout, like.hidden)
+            build = partial(shaped_net, type(like), env, group, like.layout, like.hidden)
         if actor.memory_keys:
             build = partial(_QWithMemory, actor, options.hidden)
         if actor.net.per_agent:

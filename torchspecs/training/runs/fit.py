@@ -9,7 +9,6 @@ from torchspecs.actions.groups import Group, groups_of
 from torchspecs.errors import MaskWarning, RunError
 from torchspecs.masking.action_spec import mask_info
 from torchspecs.networks.inputs import category_sizes, input_specs
-from torchspecs.networks.shaped.candidate import CandidateNet
 from torchspecs.networks.shaped.row_layout import row_sets
 from torchspecs.observations.selection import dotted, offered_keys, one_spec
 from torchspecs.training.designs import stored_designs
@@ -47,7 +46,7 @@ def check_fit(content: dict[str, Any], env: EnvBase, *, rows_may_differ: bool = 
 
 def _what_may_grow(content: dict[str, Any]) -> str:
     for kind, layout, _ in stored_designs(content).values():
-        if kind == CandidateNet.kind:
+        if kind == "candidates":
             sets = row_sets(layout)
             tables = [dotted(table.key) for rows in sets for table in rows.tables]
             return (
@@ -80,7 +79,7 @@ def _resized_groups(content: dict[str, Any], stored: EnvBase, env: EnvBase) -> s
     return {
         name
         for name, (kind, layout, _) in stored_designs(content).items()
-        if kind == CandidateNet.kind and name in now
+        if kind == "candidates" and name in now
         if _without_rows(stored, before[name], layout) == _without_rows(env, now[name], layout)
     }
 

@@ -29,7 +29,10 @@ class Playback:
     def __init__(self, run: str | os.PathLike[str], task: str | None, **changes: Any) -> None:
         content = RunFolder(run).read()
         require_code(content, net=None, mask_hook=None)
-        changes["env_kwargs"] = {**content["options"]["env_kwargs"], **changes.get("env_kwargs", {})}
+        changes["env_kwargs"] = {
+            **content["options"]["env_kwargs"],
+            **changes.get("env_kwargs", {}),
+        }
         self._content, self._other_missions = content, changes.get("missions") is not None
         self._run, self._recipe = run, recipe_of(content, task, None, None, changes)
 

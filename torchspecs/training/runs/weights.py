@@ -60,6 +60,7 @@ def _fits(critic: Critic, weights: Mapping[str, Any]) -> bool:
     parts = critic.named_modules(remove_duplicate=False)
     any_rows = {f"{name}.weight" for name, part in parts if isinstance(part, ByPlace)}
     return own.keys() == weights.keys() and all(
-        nn.parameter.is_lazy(value) or value.shape[key in any_rows :] == weights[key].shape[key in any_rows :]
+        nn.parameter.is_lazy(value)
+        or value.shape[key in any_rows :] == weights[key].shape[key in any_rows :]
         for key, value in own.items()
     )
