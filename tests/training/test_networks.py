@@ -92,6 +92,13 @@ def test_a_run_keeps_its_network_and_its_defaults(tmp_path):
     assert [options_of(tmp_path)[name] for name in ("network", "num_envs")] == ["grid", 8]
 
 
+def test_init_brings_its_network_to_a_task_that_has_another(tmp_path):
+    task, first = "pettingzoo/connect_four", tmp_path / "first"
+    policy = ts.train(task, network="grid", hidden=8, out=first, **SHORT).policy
+    for at, init in enumerate([first, policy]):
+        assert "grid" in ts.train(task, init=init, out=tmp_path / str(at), **SHORT).network
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -227,7 +234,8 @@ class Gappy(Noise):
 
 def test_a_table_that_is_padded_with_nan_trains_and_acts(tmp_path):
     policy, env = ts.train(Gappy, out=tmp_path, **SHORT).policy, Gappy()
-    assert env.mask[policy.act(env.reset(seed=0)[0], env.mask)]
+    seen, _ = env.reset(seed=0)
+    assert env.mask[policy.act(seen, env.mask)]
 
 
 def test_a_net_inside_ones_own_module_gets_the_raw_pieces(tmp_path):

@@ -12,6 +12,7 @@ _SELF_PLAY = {"num_envs": 64, "steps": 64, "minibatch": 512, "epochs": 3, "hidde
 _PPO_DEFAULTS: dict[str, dict[str, Any]] = {
     "connect_four": {
         **_SELF_PLAY,
+        "network": "mlp",  # These settings are tuned for it. A GridNet takes six times as long.
         "frames": 500_000,
         "num_envs": 128,
         "steps": 48,

@@ -19,7 +19,7 @@ from torchspecs.policies.group_net import OUR_NETWORKS, GroupNet, Nets
 from torchspecs.policies.q_policy import MaskedQPolicy
 from torchspecs.training.algorithms.registry import ALGORITHMS
 from torchspecs.training.choosing import OF_THE_LAYERS
-from torchspecs.training.designs import Designs, design_records, designs_of, stored_designs
+from torchspecs.training.designs import Designs, common_kind, design_records, designs_of, stored_designs
 from torchspecs.training.options import SELECTION
 from torchspecs.training.policy_env import remembered
 from torchspecs.training.runs.fit import check_fit
@@ -29,7 +29,7 @@ from torchspecs.training.runs.spec_records import record_specs
 from torchspecs.training.runs.weights import load_critics_that_fit, load_weights
 
 # The options that decide which weights there are.
-_SHAPING = ("algorithm", "normalize", *OF_THE_LAYERS)
+_SHAPING = ("algorithm", "network", "normalize", *OF_THE_LAYERS)
 
 
 @dataclass(frozen=True)
@@ -73,6 +73,7 @@ class WarmStart:
         if net is None and "hidden" not in options:
             net = copy.deepcopy({actor.group.name: actor.net.net for actor in actors})
         content = {"task": None, "needs": [], "specs": record_specs(actors[0].env)}
+        options["network"] = common_kind(designs_of(init))
         content["networks"] = design_records(designs_of(init))
         critics = [actor.critic and actor.critic.state_dict() for actor in actors]
         return cls({**content, "policy": init.state_dict(), "critics": critics}, options, net)
