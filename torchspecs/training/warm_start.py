@@ -19,7 +19,13 @@ from torchspecs.policies.group_net import OUR_NETWORKS, GroupNet, Nets
 from torchspecs.policies.q_policy import MaskedQPolicy
 from torchspecs.training.algorithms.registry import ALGORITHMS
 from torchspecs.training.choosing import OF_THE_LAYERS
-from torchspecs.training.designs import Designs, common_kind, design_records, designs_of, stored_designs
+from torchspecs.training.designs import (
+    Designs,
+    common_kind,
+    design_records,
+    designs_of,
+    stored_designs,
+)
 from torchspecs.training.options import SELECTION
 from torchspecs.training.policy_env import remembered
 from torchspecs.training.runs.fit import check_fit
