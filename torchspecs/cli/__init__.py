@@ -16,6 +16,7 @@ app = typer.Typer(
 )
 app.command("train")(training.train)
 app.command("eval")(runs.evaluate)
+app.command("play")(runs.play)
 app.command("compare")(comparing.compare)
 app.command("export")(runs.export)
 app.command("list")(inspecting.list_tasks)

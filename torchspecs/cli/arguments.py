@@ -24,6 +24,13 @@ EnvArgs = Annotated[
 TaskRule = Annotated[
     bool | None, Option("--task-rule/--no-task-rule", help="Apply the task's own rule (default).")
 ]
+Opponent = Annotated[
+    str | None,
+    Option(
+        metavar="NAME",
+        help="In a game: random, minimax[:PLIES], mcts[:SIMULATIONS], pool, self or a run folder.",
+    ),
+]
 Mask = Annotated[
     str | None,
     Option(

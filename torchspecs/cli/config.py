@@ -14,11 +14,12 @@ from torchspecs.cli import values
 from torchspecs.errors import SetupError, TorchSpecsError, UnknownNameError
 from torchspecs.missions.file import mission_settings
 from torchspecs.missions.parsing import known_fields, read_tree, spelling, typed
+from torchspecs.training.opponents.names import is_name
 from torchspecs.training.options import Options
 from torchspecs.training.trainer import train
 
 _CODE = ("net", "mask_hook", "rule", "critic", "callback")
-_TEXT = ("task", "eval_env", "ray", "out", "init")
+_TEXT = ("task", "eval_env", "ray", "out", "init", "opponent")
 _PATHS = ("out", "init", "missions")
 _SWITCHES = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _FLAG_NAMES = {"env_arg": "env_kwargs", "env_args": "env_kwargs", "task_or_env": "task"}
@@ -143,8 +144,14 @@ def _value(name: str, value: Any, kinds: set[Any]) -> Any:
     return None if text.lower() == "none" else typed(value)
 
 
+def _is_path(text: str, folder: Path) -> bool:
+    """Any other text is a misspelt name, which gets a suggestion."""
+    return len(Path(text).parts) > 1 or os.path.exists(folder / text)
+
+
 def _located(name: str, value: Any, folder: Path) -> Any:
     """`value`, with its paths taken as relative to the config file."""
-    if name in _PATHS and isinstance(value, str):
+    is_run = name == "opponent" and isinstance(value, str) and not is_name(value)
+    if (name in _PATHS and isinstance(value, str)) or (is_run and _is_path(value, folder)):
         return folder / os.path.expanduser(value.strip())
     return mission_settings(value, folder) if name == "missions" else value

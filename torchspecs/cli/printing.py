@@ -15,6 +15,7 @@ from rich.console import Console
 from torchspecs._text import printable
 
 _NAME_WIDTH = 18
+_OUTCOMES = {"wins": "win", "draws": "draw", "losses": "loss"}
 
 
 @contextmanager
@@ -40,6 +41,11 @@ def say(line: str) -> None:
     print(printable(line))
 
 
+def say_lines(text: str) -> None:
+    """Print text that has lines of its own, such as a board."""
+    print(_lines(text))
+
+
 def complain(message: str, error: BaseException | None = None) -> None:
     """Print to standard error, with the notes on `error`, such as where a run is saved."""
     print(_lines("\n".join([message, *getattr(error, "__notes__", ())])), file=sys.stderr)
@@ -56,6 +62,8 @@ def scores(result: Any) -> dict[str, Any]:
         "mean_return": result.mean_return,
         "standard_error": result.standard_error,
         "win_rate": result.win_rate,
+        "outcomes": result.outcomes,
+        "by_seat": result.by_seat,
         "figures": result.figures,
         "return_by_group": result.by_group,
         "return_by_mission": result.by_mission,
@@ -63,7 +71,7 @@ def scores(result: Any) -> dict[str, Any]:
         "illegal_actions": result.illegal_actions,
         "episodes": result.episodes,
     }
-    optional = ("win_rate", "return_by_mission")
+    optional = ("win_rate", "outcomes", "by_seat", "return_by_mission")
     return {k: v for k, v in found.items() if k not in optional or v not in (None, {})}
 
 
@@ -84,8 +92,18 @@ def print_result(result: Mapping[str, Any], *, as_json: bool) -> None:
     if result["mask_source"] is None:  # Nothing could have counted as illegal.
         shown["mask_source"] = "no mask"
         del shown["illegal_actions"]
+    seats = shown.pop("by_seat", {}) | {"all": shown.pop("outcomes", None)}
     for key, value in shown.items():
         print_entry(key, value)
+    if seats["all"]:
+        print_table([["seat", "games", *_OUTCOMES], *(_record(*pair) for pair in seats.items())])
+
+
+def _record(seat: str, record: Mapping[str, float]) -> list[str]:
+    shares = (
+        f"{record[f'{k}_rate']:.1%} +/- {record[f'{k}_error']:.1%}" for k in _OUTCOMES.values()
+    )
+    return [seat, str(record["games"]), *shares]
 
 
 def print_entry(key: str, value: Any) -> None:

@@ -1,5 +1,6 @@
-"""`torchspecs eval` and `export`, which open a run."""
+"""`torchspecs eval`, `play` and `export`, which open a run."""
 
+import secrets
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -13,14 +14,19 @@ OtherTask = Annotated[
 Best = Annotated[
     bool, Option("--best", help="Take the weights of the best evaluation, not the last ones.")
 ]
+Simulations = Annotated[
+    int | None, Option(metavar="N", help="In a game, the policy guides a tree search of this size.")
+]
+Sample = Annotated[bool, Option("--sample", help="Sample the actions; by default greedy.")]
 
 
 def evaluate(
     run: shared.Run,
     episodes: Annotated[int, Option(min=1, help="Episodes to play.")] = 300,
-    seed: Annotated[
-        int, Option(min=0, max=2**32 - 1, help="Seeds the envs and a random opponent.")
-    ] = 0,
+    seed: Annotated[int, Option(min=0, max=2**32 - 1, help="Seeds the envs and the opponent.")] = 0,
+    opponent: shared.Opponent = None,
+    simulations: Simulations = None,
+    sample: Sample = False,
     gif: Annotated[Path | None, Option(help="Save one episode as an animation.")] = None,
     plot: Annotated[Path | None, Option(help="Save a plot of one episode's masks.")] = None,
     best: Best = False,
@@ -33,13 +39,14 @@ def evaluate(
     mask_form: shared.MaskForm = None,
     idle_branches: shared.IdleBranches = None,
 ) -> None:
-    """Play a run's greedy policy; in a turn-based game, against a random opponent."""
+    """Score a run's policy; in a game, against an opponent, by default a random one."""
     from torchspecs.training.runs.folder import RunFolder
     from torchspecs.training.runs.playback import Playback
 
     changes: dict[str, Any] = {"missions": missions, "task_rule": task_rule}
     changes |= {"env_kwargs": values.env_kwargs(env_arg or [])}
     changes |= shared.mask_options(mask, mask_form, idle_branches)
+    changes |= {"opponent": opponent, "simulations": simulations, "greedy": not sample}
     checkpoint = RunFolder(run, best=best).checkpoint
     playback = Playback(checkpoint, task and shared.task_id(task), **changes)
     pictures = {}
@@ -49,6 +56,32 @@ def evaluate(
         pictures["plot"] = str(playback.save_mask_plot(plot, seed))
     result = playback.evaluate(episodes, seed)
     printing.print_result(printing.scores(result) | pictures, as_json=as_json)
+
+
+def play(
+    run: shared.Run,
+    seat: Annotated[str, Option(help="Your agent, by its name or by its number from 0.")] = "0",
+    simulations: Simulations = None,
+    sample: Sample = False,
+    seed: Annotated[
+        int | None, Option(min=0, max=2**32 - 1, help="Seeds the deal; by default a new one.")
+    ] = None,
+    best: Best = False,
+    task: OtherTask = None,
+    env_arg: shared.EnvArgs = None,
+) -> None:
+    """Play a game against a run's policy, in the terminal."""
+    from torchspecs.cli.playing import play_game
+    from torchspecs.training.runs.folder import RunFolder
+    from torchspecs.training.runs.playback import Playback
+
+    style: dict[str, Any] = {"simulations": simulations, "greedy": not sample}
+    style |= {"env_kwargs": values.env_kwargs(env_arg or [])}
+    playback = Playback(
+        RunFolder(run, best=best).checkpoint, task and shared.task_id(task), **style
+    )
+    with playback.playing(1, secrets.randbits(31) if seed is None else seed) as parts:
+        play_game(*parts, seat)
 
 
 def export(

@@ -50,6 +50,7 @@ def train(
     init: Annotated[
         Path | None, Option(metavar="RUN", help="Start from this run's weights.")
     ] = None,
+    opponent: shared.Opponent = None,
     missions: shared.Missions = None,
     env_arg: shared.EnvArgs = None,
     task_rule: shared.TaskRule = None,

@@ -33,6 +33,7 @@ SIMULATORS = {
     "smarts": ".smarts.adapter:Smarts",
     "gymnasium.core.Env": ".gym.adapter:GymBatch",
     "pettingzoo": ".pettingzoo.adapter:PettingZooBatch",
+    "pyspiel.Game": ".openspiel.adapter:OpenSpielBatch",
     "vmas": ".vmas.adapter:Vmas",
     "mlagents_envs": ".unity.adapter:Unity",
 }
@@ -52,7 +53,8 @@ def _kind_of(env: Any) -> Any:
         return pkgutil.resolve_name(f"torchspecs.envs{kind}" if kind[0] == "." else kind)
     raise SetupError(
         f"got {env!r:.60}, a {type(env).__name__}; expected a TorchRL, Gymnasium, PettingZoo, VMAS,"
-        f" ML-Agents, SMARTS, EnvPool or SMAC-style env.{how_to_convert(env, names)}"
+        " ML-Agents, SMARTS, EnvPool or SMAC-style env, or an OpenSpiel game."
+        f"{how_to_convert(env, names)}"
     )
 
 

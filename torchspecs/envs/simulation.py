@@ -8,6 +8,7 @@ import numpy as np
 from torchrl.envs import EnvBase
 
 from torchspecs._compat.torchrl_envs import Workers
+from torchspecs.envs.games import Games
 from torchspecs.envs.infos import Sink
 from torchspecs.envs.masks.native import NativeMask
 from torchspecs.envs.masks.request import Found, MaskRequest
@@ -70,6 +71,15 @@ class Simulation:
                 native.report()
             self._add_masks()
         return {name: native.found for name, native in natives.items()}
+
+    @property
+    def is_contest(self) -> bool:
+        """Whether an evaluation gives the other seats to a random player, unless told otherwise."""
+        return self.turn_based
+
+    def games(self) -> Games | None:
+        """None unless there are seats for an opponent, each with an "active" flag."""
+        return Games() if self.turn_based else None
 
     def mask_holder(self) -> Any:
         """An object beside the simulator whose members may give the mask."""

@@ -14,6 +14,7 @@ from torchspecs.distributions.arguments import upcast
 from torchspecs.distributions.fast.scored import ScoredChoices
 from torchspecs.losses.advantage import active_agents, agent_flags, by_agent
 from torchspecs.losses.ppo import GroupPPOLoss
+from torchspecs.losses.shaped_value import ShapedCritic
 from torchspecs.losses.state_value import DefaultCritic
 from torchspecs.networks.dense import DenseNet
 from torchspecs.policies.action_distribution import ActionDistribution
@@ -85,8 +86,20 @@ class _Autograd:
             self._output.backward(torch.from_numpy(gradient).to(self._output.dtype))
 
 
+class _ByRow(_Autograd):
+    """A net that sees each agent alone, and so runs only on the rows that count."""
+
+    def __init__(self, net: Callable[[list[Tensor]], Tensor], inputs: Sequence[ndarray]) -> None:
+        self._on_rows, self._inputs = net, inputs
+
+    def forward(self, frames: ndarray, rows: ndarray, kept: ndarray | None) -> ndarray:
+        inputs = [torch.from_numpy(each.take(rows, 0)) for each in self._inputs]
+        self._output = upcast(self._on_rows(inputs))
+        return self._output.numpy(force=True)
+
+
 class _ByAgent:
-    """An MLP that sees each agent alone, and so runs only on the rows that count."""
+    """The same for an MLP, without autograd."""
 
     def __init__(self, net: DenseNet, inputs: Sequence[ndarray]) -> None:
         self._net, self._inputs, self.backward = net, inputs, net.backward
@@ -136,11 +149,12 @@ class FusedPPO(PlainPPO):
         dense, counted = actor.net.on_arrays(actor.env), rows.get(group.key("credited"), None)
         if dense:
             dense.expect_few_shapes(counted is None)
-        self._actor: Any = (
-            _Autograd(lambda td: actor.net(td, td.get(group.mask_key))[0], rows)
-            if dense is None
-            else _ByAgent(dense, self._by_agent(rows, actor.net.in_keys))
-        )
+            self._actor: Any = _ByAgent(dense, self._by_agent(rows, actor.net.in_keys))
+        elif counted is not None and actor.net.scores_rows:
+            inputs = self._by_agent(rows, [*actor.net.in_keys, group.mask_key])
+            self._actor = _ByRow(lambda some: actor.net.on_rows(some[:-1], some[-1]), inputs)
+        else:
+            self._actor = _Autograd(lambda td: actor.net(td, td.get(group.mask_key))[0], rows)
         self._critic = self._critic_on(rows, few_shapes=counted is None)
         if dense and self._dense_critic:
             trained = (*actor.net.parameters(), *critic.parameters())
@@ -165,6 +179,8 @@ class FusedPPO(PlainPPO):
 
     def _critic_on(self, frames: TensorDictBase, *, few_shapes: bool) -> Any:
         critic, key = self.loss.critic_network, self._group.key("state_value")
+        if not few_shapes and isinstance(critic, ShapedCritic) and critic.scores_rows:
+            return _ByRow(critic.on_rows, self._by_agent(frames, critic.in_keys))
         if (dense := self._dense_critic) is None:
             return _Autograd(lambda td: critic(td).get(key), frames)
         dense.expect_few_shapes(few_shapes)

@@ -1,6 +1,6 @@
 """A critic on the summary of a `CandidateNet` or a `GridNet`."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -63,6 +63,16 @@ class ShapedCritic(TensorDictModuleBase):
         self.in_keys = [*like.in_keys, *self._state_keys, *[group.mask_key] * self._reads_mask]
         self.out_keys = [group.key("state_value")]
         self.to(next(like.parameters()))
+
+    @property
+    def scores_rows(self) -> bool:
+        """Whether `on_rows` works: an agent's value follows from its own observations alone."""
+        return self.team is None and isinstance(self.net, _Value) and not self._reads_mask
+
+    def on_rows(self, inputs: Sequence[Tensor]) -> Tensor:
+        """The values of some agents alone, from one `[rows, ...]` tensor per key of `in_keys`."""
+        seen = self.normalizer.each(self._observed, inputs) if self.normalizer else inputs
+        return self.net(*seen, raw=inputs)
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         group, mask = self._group, None

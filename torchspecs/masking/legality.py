@@ -32,6 +32,7 @@ def check_actions(
     state: TensorDictBase,
     limits: Limits,
     dependent: Sequence[Rule],
+    advice: str | None = None,
 ) -> None:
     """Raise if an action in `td` lies outside `limits`, those of the env's own `state`."""
     if limits.mask is None and limits.bounds is None:
@@ -48,7 +49,7 @@ def check_actions(
             options = mask[tuple(row)].split(list(group.branches))[branch].nonzero()[:, 0].tolist()
             choice = discrete[tuple(index)]
             doubt = ", or a value that is not a single action" if choice == -1 else ""
-            advice = _advice(group) + (_DEPENDENT_ADVICE if dependent else "")
+            advice = advice or _advice(group) + (_DEPENDENT_ADVICE if dependent else "")
             raise IllegalActionError(
                 f"{group.locate(row)} took action {choice}{doubt}{group.describe_branch(branch)};"
                 f" allowed: {listed(options, 20)}. {advice}"
@@ -59,7 +60,7 @@ def check_actions(
             at = tuple(index)
             raise IllegalActionError(
                 f"{group.locate(index[:-1])} took {continuous[at]:g} in continuous dimension"
-                f" {index[-1]}; allowed: {low[at]:g} to {high[at]:g}. {_advice(group)}"
+                f" {index[-1]}; allowed: {low[at]:g} to {high[at]:g}. {advice or _advice(group)}"
             )
 
 

@@ -152,6 +152,11 @@ class Normalizer(nn.Module):
                 seen.set(key, entry(value))
         return seen
 
+    def each(self, keys: Iterable[NestedKey], values: Iterable[Tensor]) -> list[Tensor]:
+        """`forward` on one tensor per key."""
+        pairs = zip(map(self.of, keys), values, strict=True)
+        return [value if entry is None else entry(value) for entry, value in pairs]
+
     def on_arrays(self, keys: Iterable[NestedKey]) -> list[Callable[[ndarray], ndarray] | None]:
         """A function, or None, for each of these keys."""
         return [entry and entry.on_arrays() for entry in map(self.of, keys)]

@@ -48,6 +48,7 @@ class _ArrayActor:
         plain_mask = group.stores_indices and group.mask_key in actor.narrowing.env_keys
         rows = math.prod(self._leading)
         self._chooser = gumbel_chooser(group.branches, rows) if plain_mask else None
+        self._skips_waiting = actor.net.scores_rows and self._chooser is not None
         self._greedy = is_greedy()
         self._noise = self._noises(greedy=self._greedy)
 
@@ -60,13 +61,16 @@ class _ArrayActor:
         """Write the action, its log-probability and the limits that it met into `state`."""
         actor, layout, group = self._actor, self._layout, self._actor.group
         td: Any = None
-        if actor.hooks or not (self._dense and self._chooser):
+        by_row = self._skips_waiting and group.active_key in state
+        if actor.hooks or not ((self._dense or by_row) and self._chooser):
             td = layout.tensordict(state)
             limits = actor.apply_hooks(td, actor.limits_from_env(td))
             if actor.hooks and limits.mask is not None:
                 state[group.mask_key] = layout.array(limits.mask)
         if self._dense:
             scores = self._dense.forward([state[key] for key in self._inputs])
+        elif by_row:
+            scores = self._scores_of_the_active(state)
         else:
             scores = layout.array(actor.net(td, limits.mask)[0])
         if self._chooser and (
@@ -81,6 +85,18 @@ class _ArrayActor:
         state.update({key: layout.array(td.get(key)) for key in (*group.action_keys, *keys)})
         pairs = zip(group.limit_keys, limits, strict=True)
         state.update({key: layout.array(value) for key, value in pairs if value is not None})
+
+    def _scores_of_the_active(self, state: Arrays) -> ndarray:
+        """The others score 0. In a game of turns, they are most of the rows."""
+        group = self._actor.group
+        acts = state[group.active_key].reshape(self._leading)
+        scores = np.zeros((*self._leading, group.spec.mask_size), np.float32)
+        if any_true(acts):
+            *inputs, mask = (
+                torch.from_numpy(state[key][acts]) for key in (*self._inputs, group.mask_key)
+            )
+            scores[acts] = self._actor.net.on_rows(inputs, mask).float().numpy(force=True)
+        return scores
 
     def _quickly(self, chooser: GumbelChooser, scores: ndarray, mask: ndarray) -> Arrays | None:
         """The entries to write; None if a branch is empty or its scores are not usable."""

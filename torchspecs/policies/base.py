@@ -16,6 +16,7 @@ from torchspecs.actions.groups import Group, pick_group
 from torchspecs.actions.history import History, history_keys
 from torchspecs.actions.limits import Limits
 from torchspecs.actions.rules import Dependent, Rule, Rules
+from torchspecs.envs.openspiel.view import is_state
 from torchspecs.errors import MaskWarning, SetupError
 from torchspecs.masking.action_spec import mask_info
 from torchspecs.masking.lost_mask import lost_mask
@@ -23,6 +24,7 @@ from torchspecs.networks.inputs import check_input_shapes
 from torchspecs.policies.acting.agents import act, value
 from torchspecs.policies.acting.memory import Memory
 from torchspecs.policies.acting.player import Chooser
+from torchspecs.policies.acting.positions import from_state, searched
 from torchspecs.policies.acting.rows import Given
 from torchspecs.policies.actor import Actor
 from torchspecs.policies.env_specs import EnvSpecs
@@ -137,11 +139,13 @@ class PolicyBase(TensorDictModuleBase):
         bounds: Any = None,
         mission: Any = None,
         state: Any = None,
+        simulations: int | None = None,
     ) -> Any:
         """The action for an observation as the simulator gives it, in the form that it takes.
 
         Args:
-            observation: One agent's, a batch of those, or `{agent: observation}`.
+            observation: One agent's, a batch of those, or `{agent: observation}`. In an
+                OpenSpiel game, the `pyspiel.State` does for both this and the mask.
             mask: In the form that the env gave it in training. It is needed if the env had a mask
                 that is not in the observation, or a rule. False allows every action.
             greedy: False draws the action, as in training.
@@ -152,12 +156,17 @@ class PolicyBase(TensorDictModuleBase):
             bounds: `(low, high)` for continuous actions, if the env had a `Bounds` rule.
             mission: The name or the number of the agent's mission, if the env had missions.
             state: The global state, or a dict of the entries outside the group, if they are read.
+            simulations: For a `pyspiel.State`, guide a tree search of this size.
 
         Returns:
             An int for a `Discrete` space; else an array, or a dict or tuple of those. A batch gives
             arrays with its axes in front, and `{agent: observation}` gives `{agent: action}`.
         """
         given = Given(observation, mask, mask_form, bounds, mission, state, memory)
+        if is_state(observation):
+            given, agent = from_state(self._actors, given, agent)
+        if simulations is not None:
+            return searched(self._actors, observation, given.mask, simulations)
         return act(self._chooser(), self._actors, given, group, agent, greedy=greedy)
 
     def value(
@@ -178,6 +187,8 @@ class PolicyBase(TensorDictModuleBase):
         Only what the critic reads is needed. `memory` is not advanced, so call this before `act`.
         """
         given = Given(observation, mask, mask_form, None, mission, state, memory)
+        if is_state(observation):
+            given, agent = from_state(self._actors, given, agent)
         return value(self._actors, given, group, agent)
 
     def memory(self) -> Memory:

@@ -50,6 +50,15 @@ class Critic(nn.Module):
         super().__init__()
         self.in_keys, self.scale = list(in_keys), ReturnScale()
 
+    @property
+    def scores_rows(self) -> bool:
+        """Whether `on_rows` works: an agent's value follows from its own observations alone."""
+        return False
+
+    def on_rows(self, inputs: list[Tensor]) -> Tensor:
+        """`forward` for some agents alone, from one `[rows, ...]` tensor per key of `in_keys`."""
+        raise NotImplementedError
+
     def scaled_value(self, actor: "Actor", td: TensorDictBase) -> Tensor:
         """`forward` in the units that are learned. It may write into `td`."""
         raise NotImplementedError

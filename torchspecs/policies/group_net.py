@@ -1,6 +1,6 @@
 """Runs a group's network, in whichever form the user gave it."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, cast
 
 import torch
@@ -180,6 +180,16 @@ class GroupNet(nn.Module):
             return self.net(*self._inputs(seen), mask=mask, raw=raw)
         seen = seen.exclude(self.group.mask_key).copy().set(RAW, td.select(*self.in_keys))
         return self._run_plain(seen if mask is None else seen.set(self.group.mask_key, mask))
+
+    @property
+    def scores_rows(self) -> bool:
+        """Whether `on_rows` works: the net is a `ShapedNet`, and its agents share it."""
+        return isinstance(self.net, ShapedNet)
+
+    def on_rows(self, inputs: Sequence[Tensor], mask: Tensor | None) -> Tensor:
+        """The output for some agents alone, from one `[rows, ...]` tensor per key of `in_keys`."""
+        seen = self.normalizer.each(self.in_keys, inputs) if self.normalizer else inputs
+        return self.net(*seen, mask=None if self.hides_mask else mask, raw=inputs)
 
     def _run_module(self, td: TensorDictBase, mask: Tensor | None) -> tuple[Any, Tensor | None]:
         group, scratch = self.group, self.normalizer(td) if self.normalizer else td.copy()

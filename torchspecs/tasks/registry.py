@@ -24,8 +24,8 @@ from torchspecs.tasks.skirmish import Skirmish, in_reach
 from torchspecs.tasks.task import Task
 
 ENTRY_POINT_GROUP = "torchspecs.tasks"
-# Each prefix has a module here with `names()` and `task(name)`.
-_FAMILIES = ("gym", "vmas", "pettingzoo", "rl4co", "smax", "envpool")
+# Each prefix has a module here with `names()` and `task(name)`, and perhaps `has(name)`.
+_FAMILIES = ("gym", "vmas", "pettingzoo", "openspiel", "rl4co", "smax", "envpool")
 
 _registered: dict[str, Task] = {}
 
@@ -75,6 +75,10 @@ def _family(prefix: str) -> ModuleType:
     return importlib.import_module(f"torchspecs.tasks.{prefix}")
 
 
+def _has(family: ModuleType, name: str) -> bool:
+    return family.has(name) if hasattr(family, "has") else name in family.names()
+
+
 def list_tasks() -> list[str]:
     """The id of every task, less those of simulators that are not installed."""
     ids = {*_registered, *entry_points(group=ENTRY_POINT_GROUP).names}
@@ -95,7 +99,7 @@ def find_task(task_id: str) -> tuple[str, Task]:
     if wanted in _registered:
         return wanted, _registered[wanted]
     prefix, _, name = wanted.partition("/")
-    if prefix.lower() in _FAMILIES and name in _family(prefix.lower()).names():
+    if prefix.lower() in _FAMILIES and _has(_family(prefix.lower()), name):
         return f"{prefix.lower()}/{name}", _family(prefix.lower()).task(name)
     for entry in entry_points(group=ENTRY_POINT_GROUP, name=wanted):
         factory = entry.load()  # Importing its module may register it, with a rule.

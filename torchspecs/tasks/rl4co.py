@@ -19,7 +19,7 @@ _LEFT_OUT = {"pdp_ruin_repair", "tsp_kopt", "dpp", "mdpp"}
 _PPO_DEFAULTS = {"frames": 500_000, "num_envs": 128, "steps": 32, "minibatch": 512, "gamma": 1.0}
 _TSP_DEFAULTS = {
     **_PPO_DEFAULTS,
-    "frames": 1_300_000,
+    "frames": 1_700_000,
     "steps": 20,
     "minibatch": 256,
     "epochs": 2,

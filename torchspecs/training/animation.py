@@ -16,6 +16,7 @@ from torchspecs.envs.registry import simulation_of
 from torchspecs.envs.simulation import HOW_TO_RENDER
 from torchspecs.errors import SetupError
 from torchspecs.training.evaluation import evaluate
+from torchspecs.training.opponents.base import Opponent
 from torchspecs.training.rollouts import Policy
 
 _MAX_FRAMES, _MAX_SIDE = 500, 480
@@ -27,7 +28,12 @@ class _LongEnough(Exception):
 
 
 def save_gif(
-    env: EnvBase, policy: Policy, path: str | os.PathLike[str], *, greedy: bool = True
+    env: EnvBase,
+    policy: Policy,
+    path: str | os.PathLike[str],
+    *,
+    greedy: bool = True,
+    opponent: Opponent | None = None,
 ) -> Path:
     """Animate one episode of the first env, or its first 500 steps."""
     frames: list[Image.Image] = []
@@ -45,7 +51,7 @@ def save_gif(
         return policy(td)
 
     with suppress(_LongEnough):
-        evaluate(env, act, 1, on_step=capture, greedy=greedy)
+        evaluate(env, act, 1, on_step=capture, greedy=greedy, opponent=opponent)
     duration = 1000 * float(np.clip(6 / len(frames), *_SECONDS_PER_FRAME))
     with atomic_path(file := Path(path).expanduser()) as scratch:
         first, *rest = frames

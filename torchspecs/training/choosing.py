@@ -104,6 +104,10 @@ def changes_of_the_problem(
             **{name: header["options"][name] for name in _OF_THE_PROBLEM},
             **{name: header[name] for name in also},
             "rule": (rules, "dependent" in header["needs"]),
+            "opponent": (
+                header["options"].get("opponent") or "self",
+                "opponent" in header["needs"],
+            ),
             "mask_hook": "mask_hook" in header["needs"],
             "mask": header["specs"]["mask_source"],
         }

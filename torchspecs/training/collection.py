@@ -25,6 +25,7 @@ from torchspecs.envs.wrapped import on_arrays
 from torchspecs.errors import SetupError, SimulatorError
 from torchspecs.policies.base import PolicyBase, actors_of
 from torchspecs.training.figures import Figures, FileMailbox, Mailbox, RunFigures
+from torchspecs.training.opponents.sparring import Corner, Outbox, Sparring
 from torchspecs.training.recipe import EnvRecipe
 from torchspecs.training.rollouts import ArrayRollouts
 
@@ -46,20 +47,31 @@ class Batches(NamedTuple):
 
 @contextmanager
 def collecting(
-    recipe: EnvRecipe, env: EnvBase, policy: PolicyBase, seed: int, ray: str | None
+    recipe: EnvRecipe,
+    env: EnvBase,
+    policy: PolicyBase,
+    sparring: Sparring,
+    seed: int,
+    ray: str | None,
 ) -> Iterator[Batches]:
     """Start collecting. `env` is this process's own; workers build theirs from `recipe`."""
     steps, groups = recipe.options.steps, [actor.group for actor in actors_of(policy)]
     if ray is not None or recipe.options.workers:
-        with _in_workers(recipe, policy, seed, ray) as (collect, take):
+        with _in_workers(recipe, policy, sparring, seed, ray) as (collect, take):
             yield Batches(lambda: collect().reshape(-1, steps), RunFigures(groups, take))
         return
-    mailbox = Mailbox()
+    mailbox, corner = Mailbox(), Corner(sparring.rival)
     with (
         simulation_of(env).reading_infos(mailbox.put),
-        _here(env, policy, steps) as (collect, reset),
+        _here(corner.around(env), policy, steps) as (collect, reset),
     ):
-        yield Batches(collect, RunFigures(groups, mailbox.take), reset)
+
+        def next_batch() -> TensorDictBase:
+            if sparring.pool:
+                corner.load(sparring.pool.draw())
+            return collect()
+
+        yield Batches(next_batch, RunFigures(groups, mailbox.take), reset)
 
 
 @contextmanager
@@ -85,18 +97,20 @@ def _here(
 class _WorkerEnv(PickledWhole):
     """Builds one worker's share of the envs, and seeds that worker's random generators."""
 
-    def __init__(self, recipe: EnvRecipe, num_envs: int, seed: int, mailbox: Mailbox) -> None:
+    def __init__(
+        self, recipe: EnvRecipe, num_envs: int, seed: int, mailbox: Mailbox, corner: Corner
+    ) -> None:
         self._recipe, self._num_envs, self._seed = recipe, num_envs, seed
-        self._main_process, self._mailbox = os.getpid(), mailbox
+        self._main_process, self._mailbox, self._corner = os.getpid(), mailbox, corner
 
     def __call__(self) -> EnvBase:
         if os.getpid() != self._main_process:
             torch.manual_seed(self._seed)
             np.random.seed(self._seed)  # For rules and hooks that draw from NumPy.
-        env = self._recipe.build(self._num_envs, self._seed)
+        env = self._corner.around(self._recipe.build(self._num_envs, self._seed))
         reading = ExitStack()  # It lasts as long as the env.
         reading.enter_context(simulation_of(env).reading_infos(self._mailbox.put))
-        vars(env).update(figure_mailbox=self._mailbox, figure_reading=reading)
+        vars(env).update(figure_mailbox=self._mailbox, figure_reading=reading, corner=self._corner)
         return env
 
 
@@ -116,7 +130,7 @@ def _worker_failures() -> Iterator[None]:
 
 @contextmanager
 def _in_workers(
-    recipe: EnvRecipe, policy: PolicyBase, seed: int, ray_address: str | None
+    recipe: EnvRecipe, policy: PolicyBase, sparring: Sparring, seed: int, ray_address: str | None
 ) -> Iterator[tuple[Callable[[], TensorDictBase], Callable[[], list[Figures]]]]:
     """Start the workers, yield functions for their next batch and its figures, and stop them."""
     options = recipe.options
@@ -129,15 +143,19 @@ def _in_workers(
     seeds = (np.random.SeedSequence(seed).generate_state(count) // 2).tolist()
     common = {**_COMMON, "frames_per_batch": options.num_envs * options.steps}
     with ExitStack() as stack:
-        mailboxes = [Mailbox() for _ in seeds]
+        mailboxes, inbox, pool = [Mailbox() for _ in seeds], None, sparring.pool
         if ray_address is None:
             folder = Path(stack.enter_context(TemporaryDirectory(ignore_cleanup_errors=True)))
             mailboxes = [FileMailbox(folder / str(index)) for index in range(count)]
+            inbox = folder if pool else None
+            send_pool: Callable[[Any], Any] = Outbox(folder).send
         else:
             require("ray", "ray")
             stack.enter_context(connected_to_ray(ray_address))
         share = options.num_envs // count
-        builders = [_WorkerEnv(recipe, share, *own) for own in zip(seeds, mailboxes, strict=True)]
+        corners = [Corner(sparring.rival, index * share, inbox) for index in range(count)]
+        shares = zip(seeds, mailboxes, corners, strict=True)
+        builders = [_WorkerEnv(recipe, share, *own) for own in shares]
         with _worker_failures(), warnings.catch_warnings():
             # Workers read the weights in place, which is safe: they never run during an update.
             warnings.filterwarnings("ignore", "SharedMemWeightSyncScheme", FutureWarning)
@@ -148,18 +166,22 @@ def _in_workers(
             else:
                 collector = _ray_collector(builders, policy, common)
                 send_weights = partial(_send_over_ray, collector, policy)
+                send_pool = partial(_call_over_ray, collector, "env.corner.load")
         batches = iter(collector)
 
         def collect() -> TensorDictBase:
             with _worker_failures():
                 send_weights()
+                if pool:
+                    send_pool(pool.draw())
                 return next(batches)
 
         def take() -> list[Figures]:
             if ray_address is None:
                 return [figures for mailbox in mailboxes for figures in mailbox.take()]
             with _worker_failures():
-                return _take_over_ray(collector)
+                each = _call_over_ray(collector, "env.figure_mailbox.take")
+            return [figures for some in each for figures in some]
 
         try:
             yield collect, take
@@ -190,10 +212,11 @@ def _ray_collector(builders: list[_WorkerEnv], policy: PolicyBase, common: dict[
     )
 
 
-def _take_over_ray(collector: Any) -> list[Figures]:
-    workers = collector.remote_collectors
-    calls = [each.cascade_execute.remote("env.figure_mailbox.take") for each in workers]
-    return [figures for some in require("ray", "ray").get(calls) for figures in some]
+def _call_over_ray(collector: Any, method: str, *arguments: Any) -> list[Any]:
+    calls = [
+        each.cascade_execute.remote(method, *arguments) for each in collector.remote_collectors
+    ]
+    return require("ray", "ray").get(calls)
 
 
 def _send_over_ray(collector: Any, policy: PolicyBase) -> None:

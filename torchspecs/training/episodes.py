@@ -25,16 +25,17 @@ class EpisodeSums:
         self.started: Tensor | bool = False
 
     def add(
-        self, batch: TensorDictBase, figures: Mapping[str, Tensor]
+        self, batch: TensorDictBase, figures: Mapping[str, Tensor], *, seated: bool = False
     ) -> tuple[Tensor, dict[str, Tensor]]:
         """Add an `[envs, time]` batch's rewards, as "return", and its figures for each step.
 
         Returns where an agent's episode ends, and the sums so far, as `[time, envs, n_agents]`.
+        For `seated` agents an episode is a whole game, even one that ends before their turn.
         """
         group, following = self._group, batch.get("next")
         done = agent_flags(group, following, "done").transpose(0, 1)
         goes_on = torch.cat([torch.ones_like(done[:1]), ~done[:-1]])
-        acts = active_agents(group, batch)
+        acts = ~agent_flags(group, batch, "done") if seated else active_agents(group, batch)
         started = torch.ones_like(done)
         if acts is not None:
             started = scan_forward(acts.transpose(0, 1), goes_on, self.started)

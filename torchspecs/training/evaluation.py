@@ -4,7 +4,6 @@ import math
 import statistics
 from collections.abc import Callable
 
-import numpy as np
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor
@@ -12,7 +11,6 @@ from torchrl.envs import EnvBase, ExplorationType, set_exploration_type
 
 from torchspecs._compat.python import warn_caller
 from torchspecs.actions.groups import groups_of
-from torchspecs.actions.limits import where_rows
 from torchspecs.diagnostics.columns import RENAMED
 from torchspecs.envs.registry import simulation_of
 from torchspecs.envs.wrapped import layers
@@ -20,13 +18,17 @@ from torchspecs.policies.base import mask_source
 from torchspecs.tasks.task import StepFigures
 from torchspecs.training.episodes import mask_figures
 from torchspecs.training.figures import FigureMeans
+from torchspecs.training.opponents.base import Opponent, RandomOpponent
+from torchspecs.training.opponents.seats import Seats, seated
+from torchspecs.training.outcomes import record, results_by_seat
 from torchspecs.training.rollouts import Policy, Rollouts, rollouts_of
 from torchspecs.training.scores import Evaluation as Evaluation, mean, means_by_key, standard_error
-from torchspecs.training.tally import SCORED, Endings, Episode, GroupEpisodes
+from torchspecs.training.tally import Endings, Episode, GroupEpisodes
 
 # An env with no time limit may loop forever under a greedy policy.
 MAX_EPISODE_STEPS = 10_000
 _MIN_EPISODES_TO_STOP_EARLY = 16
+_MOVES, _LEAST_REPEATS = "_moves", 5
 # Episodes are counted batch by batch. Batches grow, so that few steps are played beyond the need.
 _STEPS_PER_SPARE_STEP, _FRAMES_PER_BATCH = 8, 2048
 
@@ -42,11 +44,13 @@ def evaluate(
     enough: Callable[[int, int], bool] | None = None,
     on_step: Callable[[TensorDictBase], None] | None = None,
     greedy: bool = True,
+    opponent: Opponent | None = None,
+    warns_of_repeats: bool = True,
 ) -> Evaluation:
     """Play `episodes` episodes, in rounds of one per env.
 
     It stops after an earlier round if the mean is clearly under `stop_below`, or if
-    `enough(frames, episodes)` is true.
+    `enough(frames, episodes)` is true. In a game, the `opponent` is by default a random one.
     """
     rollouts, size, endings = rollouts_of(env, on_step), env.batch_size.numel(), Endings()
     rollouts.reset()
@@ -56,8 +60,11 @@ def evaluate(
         for group in groups_of(env).values()
     ]
     simulation, source = simulation_of(env), mask_source(env, policy)
-    if simulation.turn_based:
-        policy = _with_random_opponents(env, policy, rollouts)
+    if opponent is None and simulation.is_contest:
+        opponent = RandomOpponent(env, "'random'")
+    if opponent is not None:
+        policy = seated(policy, Seats(opponent), lambda: rollouts.episodes)
+    may_repeat = greedy and opponent is not None and opponent.is_policy
     finished: list[Episode] = []
     steps = illegal = round_start = rounds = 0
     complete, longest = True, 1 if on_step else max(_FRAMES_PER_BATCH // size, 1)
@@ -73,7 +80,8 @@ def evaluate(
             games, by_step = _games_before(batch, rollouts), figures(batch) if figures else {}
             for tracker in trackers:
                 illegal += mask_figures(tracker.group, batch)[0]
-                finished += tracker.add(batch, by_step, games)
+                own = {_MOVES: batch.get(tracker.group.active_key)} if may_repeat else {}
+                finished += tracker.add(batch, by_step | own, games)
             if (fewest := _rounds_played(trackers, quota)) > rounds:
                 rounds, round_start = fewest, steps
                 below = stop_below is not None and _is_clearly_below(finished, stop_below)
@@ -86,7 +94,12 @@ def evaluate(
     played = max(int(tracker.by_env().minimum(quota).sum()) for tracker in trackers)
     result = Evaluation(math.nan, played, steps * size, illegal, complete=complete)
     result.mask_source = source
-    _score(result, env, finished, has_games=bool(rollouts.episodes.any()))
+    if opponent is not None:
+        _add_outcomes(result, env, finished)
+    if may_repeat and warns_of_repeats:
+        _warn_of_repeats(finished)
+    scored = [each for each in finished if each.scored]
+    _score(result, env, scored, has_games=bool(rollouts.episodes.any()))
     return result
 
 
@@ -124,9 +137,9 @@ def _score(result: Evaluation, env: EnvBase, finished: list[Episode], *, has_gam
     result.by_group = {name: by_group[name] for name in names if name in by_group}
     result.by_mission = _by_mission(env, finished) if has_missions(env) else {}
     own = means_by_key(pair for each in finished for pair in each.sums.items())
-    own.pop("return", None)
-    if simulation_of(env).turn_based:
-        own["win_rate"] = mean([float(value > 0) for value in returns])
+    own = {name: value for name, value in own.items() if name not in ("return", _MOVES)}
+    if result.outcomes:
+        own["win_rate"] = result.outcomes["win_rate"]
     told = FigureMeans().of(each.info for each in finished)
     result.figures = own | {RENAMED + n if n in own else n: value for n, value in told.items()}
     pairs = list(zip(samples, finished, strict=True))
@@ -155,7 +168,7 @@ def _by_mission(env: EnvBase, finished: list[Episode]) -> dict[str, float]:
 
 
 def _is_clearly_below(finished: list[Episode], target: float) -> bool:
-    returns = [episode.sums["return"] for episode in finished]
+    returns = [episode.sums["return"] for episode in finished if episode.scored]
     if len(returns) < _MIN_EPISODES_TO_STOP_EARLY:
         return False
     # Use quantiles, so that outliers do not widen the margin.
@@ -163,21 +176,24 @@ def _is_clearly_below(finished: list[Episode], target: float) -> bool:
     return mean(returns) + (high - low) / math.sqrt(len(returns)) < target
 
 
-def _with_random_opponents(env: EnvBase, policy: Policy, rollouts: Rollouts) -> Policy:
-    """Keep the policy's action for one player per game, in rotation; the others act randomly."""
-    groups = groups_of(env).values()
-    players = [math.prod(group.agent_shape) for group in groups]
+def _add_outcomes(result: Evaluation, env: EnvBase, finished: list[Episode]) -> None:
+    results, names = results_by_seat(finished), simulation_of(env).group_map or {}
+    for name, group in groups_of(env).items():
+        for place in range(group.agent_shape[0]):
+            if some := results.get((name, place)):
+                seat = names[name][place] if name in names else f"{name}_{place}"
+                result.by_seat[str(seat)] = record(some)
+    result.outcomes = record([one for some in results.values() for one in some])
 
-    def act(td: TensorDictBase) -> TensorDictBase:
-        random_td = env.rand_action(td.copy())
-        td = policy(td)
-        seats = (np.arange(td.numel()) + rollouts.episodes) % sum(players)
-        scored = torch.eye(sum(players), dtype=torch.bool, device=env.device)[seats]
-        for group, own in zip(groups, scored.split(players, dim=-1), strict=True):
-            td.set(group.key(SCORED), own := own.reshape(group.leading_shape(td)))
-            for key in [*group.action_keys, group.mask_key]:
-                if (value := td.get(key, None)) is not None:
-                    td.set(key, where_rows(own, value, random_td.get(key)))
-        return td
 
-    return act
+def _warn_of_repeats(finished: list[Episode]) -> None:
+    """Two greedy policies play the same game over and over, unless chance has a part in it."""
+    scored = [each for each in finished if each.scored]
+    seats = {(each.group, each.agent) for each in scored}
+    games = {(each.group, each.agent, each.sums[_MOVES], each.sums["return"]) for each in scored}
+    if len(games) == len(seats) and len(scored) >= _LEAST_REPEATS * len(seats):
+        warn_caller(
+            "Both players are greedy, and each seat's games all had the same length and result."
+            " They are probably one game repeated, so the error means nothing. For varied games,"
+            " let both sample: greedy=False, or --sample."
+        )

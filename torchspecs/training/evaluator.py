@@ -22,9 +22,10 @@ from torchspecs.errors import SetupError
 from torchspecs.networks.modes import eval_mode
 from torchspecs.policies.base import PolicyBase, mask_source
 from torchspecs.tasks.registry import as_task
-from torchspecs.training import evaluation
 from torchspecs.training.animation import save_gif
+from torchspecs.training.contest import Contest
 from torchspecs.training.mission_numbers import with_trained_numbers
+from torchspecs.training.opponents.choice import Rival
 from torchspecs.training.policy_env import check_policy_fits, recipe_for, remembered
 from torchspecs.training.recipe import EnvRecipe
 from torchspecs.training.rollouts import Policy
@@ -38,9 +39,11 @@ def evaluate(
     episodes: int = 100,
     seed: int | None = None,
     greedy: bool = True,
+    opponent: Any = None,
+    simulations: int | None = None,
     gif: str | os.PathLike[str] | None = None,
 ) -> Evaluation:
-    """Play a policy for some episodes; in a turn-based game, against random opponents.
+    """Play a policy for some episodes; in a game, from each seat in turn against an opponent.
 
     For a policy from `train` or `load`, the env gets the mask options, missions, selected
     observations and memory that it was trained with.
@@ -51,13 +54,16 @@ def evaluate(
             An env is reset and played, and stays open.
         episodes: How many to play.
         seed: Seeds the env and every random choice. Your own random state is left alone.
-        greedy: False samples the actions.
+        greedy: False samples the actions, those of an opposing policy too.
+        opponent: "random" (the default), "minimax", "mcts", "pool", "self", a run folder, a
+            policy, or a function from an observation and a mask to an action.
+        simulations: The policy guides a tree search of this size before each move.
         gif: A file in which to save one more episode as an animation.
 
     Returns:
         An object with `mean_return`, `standard_error`, `illegal_actions`, `win_rate`, `figures`,
-        `by_group`, `by_mission`, `episodes`, `mask_source`, `cut_episodes` and
-        `nonfinite_episodes`.
+        `outcomes`, `by_seat`, `by_group`, `by_mission`, `episodes`, `mask_source`, `cut_episodes`
+        and `nonfinite_episodes`.
 
     Warns:
         MaskWarning: The policy's own env had a mask or a rule, and this one has none.
@@ -74,14 +80,16 @@ def evaluate(
         if isinstance(policy, PolicyBase):
             check_policy_fits(policy, env, task_id)
         player = _player(policy, recipe, env)
+        rival = None if opponent is None else Rival.of(opponent, policy, env)
+        contest = Contest(policy, rival, simulations, greedy=greedy)
         if gif is not None:  # First, so that an env that cannot render is found out at once.
             shown = _opened(stack, recipe, 1, seed, **task.render_kwargs) if task else env
-            save_gif(shown, player, gif, greedy=greedy)
+            save_gif(shown, contest.player(shown, player), gif, **contest.options(shown))
         if seed is not None:
             env.set_seed(seed)
         _seed_generators(seed)
         figures = task.figures if task else None
-        result = evaluation.evaluate(env, player, episodes, figures=figures, greedy=greedy)
+        result = contest.evaluate(env, player, episodes, figures)
         return dataclasses.replace(result, mask_source=mask_source(env, policy))
 
 

@@ -13,6 +13,7 @@ from torchspecs.errors import SetupError, unknown_name
 from torchspecs.missions.file import read_mission_file
 from torchspecs.networks.recurrent import CELLS
 from torchspecs.networks.shaped.choice import NETWORKS
+from torchspecs.training.opponents.names import spelled
 
 # The minimum and maximum of each number. The maximum catches a typo before it exhausts memory.
 _WHOLE_NUMBERS = {
@@ -82,6 +83,7 @@ class Options:
     normalize: bool | None = None
     share_params: bool = True
     recurrent: str | None = None
+    opponent: str | None = None
     eval_episodes: int | None = None
     eval_every: int | None = None
     task_rule: bool = True
@@ -143,6 +145,8 @@ def _checked(name: str, value: Any) -> Any:
         return tuple(whole_number("a size in hidden", size, 1, 65_536) for size in sizes or [0])
     if name in ("mask", "mask_form"):
         return getattr(MaskRequest(**{name: value}), name)
+    if name == "opponent":
+        return spelled(value)
     if name == "algorithm":
         return str(value).strip().lower()
     if name in _NAMED:

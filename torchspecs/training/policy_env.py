@@ -90,7 +90,9 @@ def _taken_by(task: Task, arguments: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in arguments.items() if name not in fixed}
 
 
-def check_policy_fits(policy: PolicyBase, env: EnvBase, task_id: str | None) -> None:
+def check_policy_fits(
+    policy: PolicyBase, env: EnvBase, task_id: str | None, *, has_own_memory: bool = False
+) -> None:
     """Raise if `policy` cannot act in `env`, and warn if the env lacks a mask that it had.
 
     `task_id` is that of the task which has built `env`, if one has.
@@ -124,7 +126,8 @@ def check_policy_fits(policy: PolicyBase, env: EnvBase, task_id: str | None) -> 
             raise _misfit(
                 f"the env has a Dependent rule, which the policy{where} was not built for"
             )
-        _check_inputs(policy, actor, env)
+        kept = [*actor.memory_keys, "is_init"] if has_own_memory and actor.memory_keys else []
+        _check_inputs(policy, actor, env, [*policy.out_keys, *kept])
     _warn_of_a_lost_mask(policy, env, task_id)
 
 
@@ -136,10 +139,10 @@ def _groups(names: Any) -> str:
     return "a single agent" if list(names) == [""] else f"the groups {listed(list(names), 8)}"
 
 
-def _check_inputs(policy: PolicyBase, actor: Actor, env: EnvBase) -> None:
+def _check_inputs(policy: PolicyBase, actor: Actor, env: EnvBase, supplied: list[Any]) -> None:
     group, known = actor.group, actor.env.observation_spec.keys(True, True)
     present = env.observation_spec.keys(True, True)
-    for key in (key for key in actor.net.in_keys if key in known and key not in policy.out_keys):
+    for key in (key for key in actor.net.in_keys if key in known and key not in supplied):
         if key not in present:
             offered = [dotted(other) for other in offered_keys(env, group.prefix)]
             raise _misfit(

@@ -7,7 +7,9 @@ from torchrl.envs import EnvBase
 
 from torchspecs.policies.base import PolicyBase
 from torchspecs.tasks.task import StepFigures
+from torchspecs.training.contest import exploitability
 from torchspecs.training.evaluation import Evaluation, evaluate
+from torchspecs.training.opponents.base import Opponent
 from torchspecs.training.options import Options
 from torchspecs.training.progress import Progress
 
@@ -32,7 +34,9 @@ class Evaluations:
         options: Options,
         progress: Progress,
         figures: StepFigures | None,
+        opponent: Opponent | None = None,
     ) -> None:
+        self._opponent = opponent
         self._env, self._policy, self._figures = env, policy, figures
         self._options, self._progress = options, progress
         self._next, self._target_gaps = self._after(0), iter(_TRAINING_PER_TARGET_CHECK)
@@ -72,6 +76,11 @@ class Evaluations:
 
     def last(self) -> Evaluation:
         """The evaluation that the run reports."""
+        evaluation = self._last()
+        evaluation.figures |= exploitability(self._env, self._policy, greedy=True)
+        return evaluation
+
+    def _last(self) -> Evaluation:
         if self._options.eval_episodes:
             return self._evaluate(self._options.eval_episodes)
         budget = max(_LAST_EVALUATION_SHARE * self._progress.seconds, _LAST_EVALUATION_MIN_SECONDS)
@@ -83,6 +92,7 @@ class Evaluations:
         return self._evaluate(self._options.most_eval_episodes, enough=is_enough)
 
     def _evaluate(self, episodes: int, **stops: Any) -> Evaluation:
-        evaluation = evaluate(self._env, self._policy, episodes, figures=self._figures, **stops)
+        options = {"opponent": self._opponent, "warns_of_repeats": False, **stops}
+        evaluation = evaluate(self._env, self._policy, episodes, figures=self._figures, **options)
         self._progress.illegal_actions += evaluation.illegal_actions
         return evaluation

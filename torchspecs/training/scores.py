@@ -11,7 +11,7 @@ Key = TypeVar("Key", bound=Hashable)
 
 @dataclass
 class Evaluation:
-    """What `evaluate` returns. In a turn-based game, it is of the policy against random play.
+    """What `evaluate` returns. In a game with an opponent, it is of the policy's seat.
 
     Attributes:
         mean_return: The return, averaged over agents and episodes.
@@ -28,6 +28,9 @@ class Evaluation:
         by_group: The mean return by group name. A single agent is the group "agent".
         cut_episodes: Episodes that were cut at the step limit, and count with their return so far.
         nonfinite_episodes: Episodes whose return is NaN or infinite.
+        outcomes: In a game with an opponent: "games", "wins", "draws" and "losses", with
+            "win_rate" and its standard error "win_error", and the same for "draw" and "loss".
+        by_seat: The same by the name of the agent that the policy played.
     """
 
     mean_return: float
@@ -42,10 +45,12 @@ class Evaluation:
     by_group: dict[str, float] = field(default_factory=dict)
     cut_episodes: int = 0
     nonfinite_episodes: int = 0
+    outcomes: dict[str, float] = field(default_factory=dict)
+    by_seat: dict[str, dict[str, float]] = field(default_factory=dict)
 
     @property
     def win_rate(self) -> float | None:
-        """The share of games won, in a turn-based game or where a figure has this name."""
+        """The share of games won, in a game with an opponent or where a figure has this name."""
         return self.figures.get("win_rate")
 
     def columns(self) -> dict[str, float]:

@@ -11,18 +11,23 @@ from torchspecs.envs.infos import Ending
 from torchspecs.training.episodes import EpisodeSums
 from torchspecs.training.figures import Figures, figures_where, info_entries
 
-# Marks, in a turn-based game, the player whose moves are the policy's.
+# Marks, in a game with an opponent, the player whose moves are the policy's.
 SCORED = "plays_the_policy"
 
 
 class Episode(NamedTuple):
-    """One agent's episode. `number` counts the agent's earlier ones, and `game` its env's."""
+    """One agent's episode. `number` counts the agent's earlier ones, and `game` its env's.
+
+    An opponent's is not `scored`.
+    """
 
     group: str
     env: int
     game: int
+    agent: int
     number: int
     cut: bool
+    scored: bool
     mission: tuple[int, ...]
     sums: dict[str, float]
     info: Figures
@@ -64,7 +69,8 @@ class GroupEpisodes:
 
         `games` is the number of episodes that each env had finished before each step.
         """
-        ended, sums = self.sums.add(batch, figures)
+        seated = batch.get(self.group.key(SCORED), None) is not None
+        ended, sums = self.sums.add(batch, figures, seated=seated)
         self._newest = batch, games, sums
         return self._counted(ended, cut=False) if ended.any() else []
 
@@ -79,8 +85,8 @@ class GroupEpisodes:
         numbers = self.played + ended.cumsum(0) - 1
         self.played = numbers[-1] + 1
         counted = ended & (numbers < self.quota)
-        if (scored := batch.get(self.group.key(SCORED), None)) is not None:
-            counted &= scored.transpose(0, 1)
+        marks = batch.get(self.group.key(SCORED), None)
+        scored = (counted if marks is None else marks.transpose(0, 1))[counted].tolist()
         entries = (batch.get(key, None) for key in self._mission_keys)
         missions = [one.transpose(0, 1)[counted].tolist() for one in entries if one is not None]
         totals = {name: total[counted].tolist() for name, total in sums.items()}
@@ -91,7 +97,7 @@ class GroupEpisodes:
         return [
             Episode(
                 self.group.name or "agent",
-                *(env, game, number, cut),
+                *(env, game, agent, number, cut, scored[i]),
                 mission=tuple(column[i] for column in missions),
                 sums={name: column[i] for name, column in totals.items()},
                 info=infos[i] | self._endings.of(env, game, self.group.name, agent),

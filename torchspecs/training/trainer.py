@@ -41,6 +41,8 @@ from torchspecs.training.designs import (
 )
 from torchspecs.training.loop import Now, Training
 from torchspecs.training.models import add_critics, build_policy
+from torchspecs.training.opponents.names import is_text
+from torchspecs.training.opponents.sparring import Sparring
 from torchspecs.training.options import Options
 from torchspecs.training.policy_env import remember_env_options
 from torchspecs.training.progress import reporting
@@ -65,6 +67,8 @@ _OF_THE_EVALUATION = (
     "by_mission",
     "cut_episodes",
     "nonfinite_episodes",
+    "outcomes",
+    "by_seat",
 )
 
 
@@ -90,6 +94,8 @@ class TrainResult:
         cut_episodes: As from `evaluate`.
         nonfinite_episodes: As from `evaluate`.
         network: Which network each group got, and why. It is empty for your own `net`.
+        outcomes: As from `evaluate`.
+        by_seat: As from `evaluate`.
     """
 
     policy: PolicyBase
@@ -108,9 +114,12 @@ class TrainResult:
     cut_episodes: int = 0
     nonfinite_episodes: int = 0
     network: str = ""
+    outcomes: dict[str, float] = field(default_factory=dict)
+    by_seat: dict[str, dict[str, float]] = field(default_factory=dict)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({"by_group": {}, "by_mission": {}, **state})  # For older pickles.
+        newer = ("by_group", "by_mission", "outcomes", "by_seat")  # An older pickle lacks these.
+        vars(self).update({name: {} for name in newer}, **state)
 
 
 def train(
@@ -125,6 +134,7 @@ def train(
     resume: bool = False,
     overwrite: bool = False,
     init: Any = None,
+    opponent: Any = None,
     net: Nets = None,
     critic: Nets = None,
     normalize: bool | None = None,
@@ -159,6 +169,9 @@ def train(
         resume: Continue the run in `out`.
         overwrite: Replace the run in `out`.
         init: A run folder or a policy whose weights to start from. A resumed run ignores it.
+        opponent: In a game, who plays the other seats: "self" (the default), "pool", "random",
+            "minimax", "mcts", a run folder, a policy, or a function from an observation and a mask
+            to an action.
         net: As for `MaskedPolicy`.
         critic: Your own critic, or `{group: critic}`. It gets the inputs that a `net` would.
         normalize: Standardise the observations. By default on for our networks and off for yours.
@@ -193,6 +206,8 @@ def train(
     given |= {"target_return": target_return, "normalize": normalize, "eval_every": eval_every}
     given |= {"network": network, "threads": threads, "mask": None if function else mask}
     given |= {"mask_form": mask_form, "idle_branches": idle_branches}
+    own_opponent = None if is_text(opponent) else opponent
+    given |= {"opponent": opponent if own_opponent is None else "self"}
     task_id, task = as_task(task_or_env)
     title = task_id or "env"
 
@@ -212,7 +227,7 @@ def train(
         choice = Choice(resumed_with(given, earlier) if stored else given, earlier, task)
         chosen = choice.options
         if stored:
-            require_code(stored, **code)
+            require_code(stored, **code, opponent=opponent)
             refuse_change("task", stored["task"], task_id)
             refuse_change("algorithm", stored["options"]["algorithm"], chosen.algorithm)
             eval_env = _same_eval_env(stored, eval_env)
@@ -255,6 +270,8 @@ def train(
             if progress:
                 print(line, file=sys.stderr)
 
+        sparring = Sparring.of(chosen.opponent, own_opponent, policy, env)
+        code |= {"opponent": own_opponent}
         needs = [name for name, value in code.items() if value is not None]
         needs += ["dependent"] if any(mask_info(env).dependent.values()) else []
         remember_env_options(policy, chosen, task_id, mask_info(env).source_text, needs)
@@ -262,14 +279,15 @@ def train(
         header |= {"specs": record_specs(env), "networks": design_records(designs)}
         header |= {"eval_env": other if isinstance(other, str) else other is not None}
         header |= {"init": stored.get("init") if stored else start and start.origin}
-        saver = Saver(folder, header, learner)
+        saver = Saver(folder, header, learner, sparring.pool)
         if stored:
             check_fit(stored, env)
             with naming_other_layers(earlier, chosen):
                 saver.restore(stored)
         done = saver.progress
-        evaluations = Evaluations(envs.evaluation, policy, chosen, done, envs.figures)
-        batches = stack.enter_context(collecting(recipe, env, policy, seeds[3], ray))
+        judge = sparring.judge(envs.evaluation)
+        evaluations = Evaluations(envs.evaluation, policy, chosen, done, envs.figures, judge)
+        batches = stack.enter_context(collecting(recipe, env, policy, sparring, seeds[3], ray))
         logs = folder.path if tensorboard else None
         with reporting(title, chosen.frames, bar=progress, tensorboard=logs) as report:
             parts = env, learner, batches, evaluations, saver, report, callback

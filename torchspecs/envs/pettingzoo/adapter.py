@@ -11,9 +11,11 @@ from torchrl.envs import EnvBase, PettingZooWrapper
 from torchspecs._compat.torchrl_envs import WithActiveAgents, with_active_agents
 from torchspecs.actions.groups import groups_of, mask_spec
 from torchspecs.envs.adapter import Adapter, ByGroup
+from torchspecs.envs.games import Games
 from torchspecs.envs.masks.native import NativeMask
 from torchspecs.envs.masks.places import Seat, wrappers_of
-from torchspecs.envs.pettingzoo.games import Agent, game_of
+from torchspecs.envs.pettingzoo.games import ZooGames
+from torchspecs.envs.pettingzoo.play import Agent, game_of
 from torchspecs.envs.tables import AgentGroup, group_by_role
 from torchspecs.envs.torchrl_envs import TorchRLEnv
 from torchspecs.errors import SetupError, SpecError
@@ -58,8 +60,13 @@ class PettingZooBatch(Adapter):
             for name, some in self.group_map.items()
             for index, agent in enumerate(some)
         }
+        self._seen: dict[tuple[int, Agent], Any] = {}
         together = () if self.turn_based else agents
         self._seats = [{agent: Seat(env, agent, together) for agent in agents} for env in envs]
+
+    def games(self) -> Games | None:
+        seats = {agent: (self.groups[name], at) for agent, (name, at) in self._indices.items()}
+        return ZooGames(self._games, seats, self._seen) if len(seats) > 1 else None
 
     def _probe(self) -> None:
         game = self._games[0]
@@ -90,6 +97,7 @@ class PettingZooBatch(Adapter):
             self.infos.ended(env, info, self._indices[agent])
         if acts or observation is not None:
             group.observe_one(row, observation)
+            self._seen[env, agent] = observation
             if acts or agent in game.ended:
                 seat = self._seats[env][agent] if acts else None
                 group.read_mask(row, observation, info, seat, done=not acts)
@@ -143,6 +151,9 @@ class TorchRLZoo(TorchRLEnv):
             observations[name, "active"] = Categorical(2, (len(agents),), env.device, torch.bool)
         observations.update(mask_spec(groups.values(), env.device))
         return with_active_agents(env, observations, _WrapperMasks(env))
+
+    def games(self) -> Games | None:
+        return Games() if len(self._env.possible_agents) > 1 else None
 
     @property
     def native_masks(self) -> dict[str, NativeMask]:

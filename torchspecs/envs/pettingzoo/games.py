@@ -1,172 +1,101 @@
-"""PettingZoo's two interfaces, turn-based and parallel, behind one."""
+"""PettingZoo's games, for opponents, a search and a person."""
 
-import random
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from torchspecs._compat.pettingzoo import game_in_turns, is_bare_converter, position, without_checks
-from torchspecs._extras import require
-from torchspecs.errors import SimulatorError
-
-Agent = Hashable
-# Takes an agent, its observation and its info, before the simulator can refill them.
-Observer = Callable[[Agent, Any, Any], None]
-
-
-class Game:
-    """One simulator, and how its last reset or step left it.
-
-    A subclass's `reset` and `step` report what each agent sees. `step` plays the actions of those
-    `acting`, and returns the rewards that this pays to anyone.
-
-    Attributes:
-        acting: Who acts next or, once the game is truncated, would have.
-        ended: `(terminated, truncated)` of each agent that is out.
-        flags: `(terminated, truncated)` of the game, which ends with its last agent.
-    """
-
-    turn_based = True
-
-    def __init__(self, simulator: Any) -> None:
-        self.simulator = simulator
-        self._seed: int | None = None
-        self.acting: list[Agent] = []
-        self.ended: dict[Agent, tuple[bool, bool]] = {}
-        self.flags = (False, False)
-
-    def _next_seed(self, seed: int | None) -> int | None:
-        # Hanabi forgets a seed at its next reset, and takes none above 31 bits.
-        if (seed := self._seed if seed is None else seed) is None:
-            return None
-        self._seed = random.Random(seed).getrandbits(64)
-        return seed % 2**31
-
-    def _finish(self, last: list[Agent], next_up: list[Agent]) -> None:
-        flags = [self.ended[agent] for agent in last]
-        self.flags = all(ended for ended, _ in flags), any(cut for _, cut in flags)
-        self.acting = [agent for agent in next_up if agent in last and not self.ended[agent][0]]
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_position": list(position(self.simulator.unwrapped))}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        for owner, attributes in state.pop("_position"):
-            vars(owner).update(attributes)
-        vars(self).update(state)
+from torchspecs._compat.pettingzoo import classic_move_name, hides_information
+from torchspecs.envs.games import Games
+from torchspecs.envs.masks.places import ABSENT, Seat, member
+from torchspecs.envs.pettingzoo.forks import Fork
+from torchspecs.envs.pettingzoo.play import Agent, Game, TurnBasedGame
+from torchspecs.envs.tables import AgentGroup
 
 
-class TurnBasedGame(Game):
-    """An `AECEnv`. Agents are observed at the start, on their turns, and as they go out."""
+class ZooGames(Games):
+    """`seats` has each agent's group and its place there. `seen` is by env and agent."""
 
-    def __init__(self, simulator: Any) -> None:
-        super().__init__(simulator)
-        self._state = without_checks(simulator)
-        self._mask: list[Any] = []
+    def __init__(
+        self,
+        games: Sequence[Game],
+        seats: Mapping[Agent, tuple[AgentGroup, int]],
+        seen: Mapping[tuple[int, Agent], Any],
+    ) -> None:
+        self._games, self._seats, self._seen = games, seats, seen
 
-    def reset(self, seed: int | None, options: Any, observe: Observer) -> None:
-        self.simulator.reset(seed=self._next_seed(seed), options=options)
-        self.acting, self.ended, self.flags = [self._state.agent_selection], {}, (False, False)
-        self._present = list(self._state.agents)
-        for agent in self._present:
-            self._show(agent, observe)
+    def observation(self, env: int, agent: Agent) -> Any:
+        return self._seen[env, agent]
 
-    def step(self, actions: Mapping[Agent, Any], observe: Observer) -> Mapping[Agent, float]:
-        action, mask = actions[self.acting[0]], self._mask
-        # The wrappers' checks take half as long as a move, and would pass an allowed one anyway.
-        if type(action) is int and 0 <= action < len(mask) and mask[action] == 1:
-            self._state.step(action)
-        else:
-            if self.simulator is not self._state:  # They judge by the last mask that they saw.
-                self.simulator.observe(self.acting[0])
-            self.simulator.step(action)
-        rewards = dict(self._state.rewards)
-        last: list[Agent] = []
-        # An agent that is out gets one more turn, on which it must pass None.
-        for _ in range(len(self._present) + len(self._state.agents) + 1):
-            selected = self._state.agent_selection
-            self.acting = []
-            last += self._take_out(observe)
-            if not self._present:
-                self._finish(last, [selected])
-                return rewards
-            if selected in self._present:
-                self.acting = [selected]
-                self._show(selected, observe)
-                return rewards
-            self.simulator.step(None)
-        raise SimulatorError(
-            f"the env keeps selecting {selected!r}, who is out of the game. Its step() must call"
-            " self._was_dead_step(action) for an agent that is terminated or truncated."
+    def search_problem(self) -> str | None:
+        game, parts = self._games[0], [group.actions.parts for group, _ in self._seats.values()]
+        if not game.turn_based:
+            return "its players move at once"
+        if not isinstance(game, TurnBasedGame):
+            return "it is inside a parallel wrapper; pass the turn-based env itself"
+        if hides_information(game.simulator.unwrapped):
+            return "it hides information, which a search would see"
+        is_plain = len(parts[0]) == 1 and parts[0][0].form == "discrete" and not parts[0][0].path
+        if not is_plain or len(set(parts)) > 1:
+            return "its players do not share one Discrete action space"
+        return None
+
+    def position(self, env: int) -> Fork:
+        game = self._games[env]
+        assert isinstance(game, TurnBasedGame)
+        return Fork(game, list(self._seats), self._mask, self._start(game.acting[0]))
+
+    def _start(self, agent: Agent) -> int:
+        return sum(self._seats[agent][0].actions.parts[0].start)
+
+    def _mask(self, simulator: Any, agent: Agent, observation: Any, info: Any) -> np.ndarray:
+        (group, place), seat = self._seats[agent], Seat(simulator, agent)
+        if group.native:
+            group.native.find(place, observation, info, seat)
+        if source := group.native and group.native.source_of(place):
+            return source.reader.read([source.place.read(observation, info, seat)])[0].copy()
+        return np.ones(group.mask_size, bool)
+
+    def turn(self, position: Fork) -> tuple[Any, Any, np.ndarray]:
+        return position.mover, position.observation, position.mask
+
+    def board(self, env: int, agent: Agent) -> str | None:
+        simulator = self._games[env].simulator
+        core = simulator.unwrapped
+        if "ansi" in getattr(core, "metadata", {}).get("render_modes", ()):
+            mode, core.render_mode = getattr(core, "render_mode", None), "ansi"
+            try:
+                return str(core.render())
+            finally:
+                core.render_mode = mode
+        in_turns = isinstance(self._games[env], TurnBasedGame)
+        seen = simulator.observe(agent) if in_turns else self._seen.get((env, agent))
+        if isinstance(seen, Mapping):
+            seen = {name: value for name, value in seen.items() if name != "action_mask"}
+            seen = seen["observation"] if list(seen) == ["observation"] else seen
+        return _drawn(seen, self._seats[agent][0].mask_size)
+
+    def move_name(self, env: int, agent: Agent, action: int) -> str:
+        simulator = self._games[env].simulator
+        if (meanings := member(simulator, "get_action_meanings")) is not ABSENT:
+            return str(meanings()[action])
+        return classic_move_name(simulator.unwrapped, agent, action) or str(
+            action + self._start(agent)
         )
 
-    def _take_out(self, observe: Observer) -> list[Agent]:
-        """Bring `ended` up to date, and return who has just gone out."""
-        agents, ended, cut = self._state.agents, self._state.terminations, self._state.truncations
-        before, self._present = self._present, [a for a in agents if not (ended[a] or cut[a])]
-        if before == self._present:
-            return []
-        gone = [agent for agent in before if agent not in self._present]
-        for agent in gone:
-            listed = agent in agents
-            self.ended[agent] = (bool(ended[agent]), bool(cut[agent])) if listed else (True, False)
-            if listed:
-                self._show(agent, observe)
-        for agent in self._present:
-            self.ended.pop(agent, None)
-        return gone
 
-    def _show(self, agent: Agent, observe: Observer) -> None:
-        observation = self._state.observe(agent)
-        if agent in self.acting:
-            mask = observation.get("action_mask") if isinstance(observation, dict) else None
-            self._mask = mask.tolist() if isinstance(mask, np.ndarray) else []
-        observe(agent, observation, self._state.infos.get(agent, {}))
-
-
-class ParallelGame(Game):
-    """A `ParallelEnv`. Every live agent acts on every step, unless it wraps a turn-based game."""
-
-    def __init__(self, simulator: Any) -> None:
-        super().__init__(simulator)
-        self._turns = game_in_turns(simulator)
-        self.turn_based = self._turns is not None
-
-    def _next_up(self) -> list[Agent]:
-        in_turns = self.turn_based and self._present
-        return [self._turns.agent_selection] if in_turns else self._present
-
-    def reset(self, seed: int | None, options: Any, observe: Observer) -> None:
-        observations, infos = self.simulator.reset(seed=self._next_seed(seed), options=options)
-        self._present, self.ended, self.flags = list(self.simulator.agents), {}, (False, False)
-        self.acting = self._next_up()
-        for agent in self._present:
-            observe(agent, observations[agent], infos.get(agent, {}))
-
-    def step(self, actions: Mapping[Agent, Any], observe: Observer) -> Mapping[Agent, float]:
-        before = self._present
-        chosen = {agent: actions[agent] for agent in self.acting}
-        observations, rewards, ended, cut, infos = self.simulator.step(chosen)
-        self._present = [a for a in self.simulator.agents if not (ended.get(a) or cut.get(a))]
-        self.acting = self._next_up()
-        gone = [agent for agent in before if agent not in self._present]
-        for agent in gone:
-            self.ended[agent] = bool(ended.get(agent) or not cut.get(agent)), bool(cut.get(agent))
-        for agent in self._present:
-            self.ended.pop(agent, None)
-        for agent in self.acting:
-            observe(agent, observations[agent], infos.get(agent, {}))
-        for agent in gone:
-            observe(agent, observations.get(agent), infos.get(agent, {}))
-        if not self.acting:
-            self._finish(gone, gone)
-        return rewards
-
-
-def game_of(env: Any) -> TurnBasedGame | ParallelGame:
-    """The game that plays a PettingZoo env."""
-    if is_bare_converter(env):  # It would observe every agent on every move.
-        return TurnBasedGame(game_in_turns(env))
-    parallel = isinstance(env, require("pettingzoo", "pettingzoo").ParallelEnv)
-    return ParallelGame(env) if parallel else TurnBasedGame(env)
+def _drawn(observation: Any, actions: int) -> str:
+    """Two planes of 0 and 1 are read as a board, the observer's pieces first."""
+    if isinstance(observation, Mapping):
+        return "\n".join(f"{name}: {value}" for name, value in observation.items())
+    planes = np.asarray(observation)
+    if planes.ndim != 3 or planes.shape[2] != 2 or not np.isin(planes, (0, 1)).all():
+        return str(planes)
+    height, width, _ = planes.shape
+    empty = (
+        np.arange(actions).reshape(height, width).astype(str) if actions == height * width else "."
+    )
+    rows = np.where(planes[..., 0], "X", np.where(planes[..., 1], "O", empty)).tolist()
+    rows += [list(map(str, range(width)))] * (actions == width)
+    size = max(len(cell) for row in rows for cell in row)
+    return "\n".join([*(" ".join(cell.rjust(size) for cell in row) for row in rows), "You are X."])

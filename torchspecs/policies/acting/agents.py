@@ -6,6 +6,8 @@ from contextlib import suppress
 from numbers import Integral
 from typing import Any
 
+import numpy as np
+from numpy import ndarray
 from tensordict import NestedKey
 
 from torchspecs.actions.groups import as_path, pick_group
@@ -47,6 +49,24 @@ def act(
     return _asked(actors, given, group, agent, read, answer)
 
 
+def chances(actors: Actors, given: Given, agent: Any) -> ndarray:
+    """The softmax of one agent's scores over the allowed actions of its one branch, in float64."""
+    actor, seat = seat_of(actors, agent)
+    player = player_of(actor)
+    rows = player.reader.read(given, seat, player.needed, others=player.has_functions)
+    scores, mask = player.scores(rows, given)
+    scores = np.where(mask, scores.astype(np.float64), -np.inf)
+    weights = np.exp(scores - scores.max(1, keepdims=True))
+    return (weights / weights.sum(1, keepdims=True)).reshape(*rows.leading, -1)
+
+
+def allowed(actors: Actors, given: Given, agent: Any) -> ndarray:
+    """One agent's mask as it was given, as bools."""
+    actor, seat = seat_of(actors, agent)
+    player = player_of(actor)
+    return player.reader.read(given, seat, player.needed, others=False).arrays[actor.group.mask_key]
+
+
 def value(actors: Actors, given: Given, group: NestedKey | None, agent: Any) -> Any:
     """`policy.value`. A mask is read only for a critic that asks for it."""
     with suppress(LimitsNeededError):
@@ -82,7 +102,7 @@ def _asked(
         name = pick_group({name: actor.group for name, actor in actors.items()}, group).name
         actors = {name: actors[name]}
     if not _is_by_agent(actors, given.observation, agent):
-        actor, seat = _seat(actors, agent)
+        actor, seat = seat_of(actors, agent)
         rows = read(actor, given, seat)
         return answer(actor, rows)(slice(None), rows.leading)
     if agent is not None:
@@ -92,7 +112,7 @@ def _asked(
         )
     members: dict[Actor, dict[Any, Rows]] = {}
     for name in given.observation:
-        actor, seat = _seat(actors, name)
+        actor, seat = seat_of(actors, name)
         members.setdefault(actor, {})[name] = read(actor, _share(given, name), seat)
     answers = {}
     for actor, each in members.items():
@@ -131,7 +151,7 @@ def _share(given: Given, agent: Any) -> Given:
     return given._replace(**shares)
 
 
-def _seat(actors: Actors, agent: Any) -> tuple[Actor, int | None]:
+def seat_of(actors: Actors, agent: Any) -> tuple[Actor, int | None]:
     """An agent's actor and its place in the group, from its name or else its number."""
     for actor in () if agent is None else actors.values():
         if str(agent) in actor.native.agents:

@@ -100,6 +100,31 @@ class Player:
                 )
         return None
 
+    def scores(self, rows: Rows, given: Given) -> tuple[ndarray, ndarray]:
+        """The net's output and the mask after the hooks, each `[rows, sum(branches)]`."""
+        actor, arrays = self._actor, rows.arrays
+        mask, keys = arrays[actor.group.mask_key], actor.net.in_keys
+        with torch.no_grad(), _naming_missing_entries(actor):
+            if self._may_be_quick and (dense := self._dense_net()):
+                return dense.forward([arrays[key] for key in keys]), mask
+            if self._may_be_quick and actor.net.scores_rows:
+                *inputs, allowed = self._tensors(rows, [*keys, actor.group.mask_key])
+                return actor.net.on_rows(inputs, allowed).float().numpy(force=True), mask
+            with _in_eval_mode(actor):
+                scene, run = self._scene(actor, rows, given, self.needed), _scores_and_masks
+                both = self._by_env(actor, partial(run, actor), scene.tensordict())[:2]
+        scores, allowed = (scene.given_rows(each).flatten(0, 1) for each in both)
+        return scores.float().numpy(force=True), allowed.numpy(force=True)
+
+    def _tensors(self, rows: Rows, keys: list[Any]) -> list[Tensor]:
+        device, own = next(self._actor.net.parameters()).device, self.reader.observations.own
+        return [
+            torch.as_tensor(rows.arrays[key]).to(
+                device, own[key].spec.dtype if key in own else None
+            )
+            for key in keys
+        ]
+
     def _act_in_scene(
         self, chooser: Chooser, rows: Rows, given: Given, *, greedy: bool
     ) -> tuple[ndarray, ndarray]:
@@ -166,6 +191,9 @@ class Player:
         if 0 in rows.leading:
             return np.zeros(0, np.float32)
         actor = self._actor
+        if self._may_be_quick and critic.scores_rows:
+            with torch.no_grad():
+                return critic.on_rows(self._tensors(rows, critic.in_keys)).numpy(force=True)
         if actor.group.mask_key not in keys:
             actor = copy(actor)
             vars(actor)["limits_from_env"] = _ask_for_limits

@@ -41,6 +41,14 @@ class StateValue(Critic):
         super().__init__(net.in_keys)
         self.net = net
 
+    @property
+    def scores_rows(self) -> bool:
+        return isinstance(self.net, ShapedCritic) and self.net.scores_rows
+
+    def on_rows(self, inputs: list[Tensor]) -> Tensor:
+        value = self.net.on_rows(inputs).squeeze(-1)
+        return value * self.scale.divisor.to(value)
+
     def scaled_value(self, actor: Actor, td: TensorDictBase) -> Tensor:
         return self.net(td).get(actor.group.key("state_value")).squeeze(-1)
 

@@ -3,6 +3,7 @@
 import dataclasses
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from torchspecs.policies.base import PolicyBase, actor_of
 from torchspecs.policies.group_net import Nets
 from torchspecs.training.designs import stored_designs
 from torchspecs.training.models import add_critics, build_policy
+from torchspecs.training.opponents.pool import keep_copies
 from torchspecs.training.options import Options
 from torchspecs.training.policy_env import remember_env_options
 from torchspecs.training.recipe import EnvRecipe
@@ -46,7 +48,7 @@ def load(
         critic: A critic like the one that `train` was given. Only `policy.value` needs it.
         best: Take the weights of the best evaluation, not the last ones.
     """
-    content = RunFolder(run_folder, best=best).read()
+    content = (folder := RunFolder(run_folder, best=best)).read()
     require_code(content, net=net, mask_hook=mask_hook)
     options = Options.of(content["options"], {"device": "cpu"})
     if env is None and "dependent" in content["needs"]:
@@ -66,6 +68,9 @@ def load(
         if critic is not None or "critic" not in content["needs"]:
             add_critics(env, policy, options, critic)
     load_weights(policy, content["policy"])
+    if options.opponent == "pool":
+        with suppress(RunError):  # best.pt has no pool, and must open without the other file.
+            keep_copies(policy, content.get("pool") or RunFolder(folder.path).read().get("pool"))
     source = content["specs"].get("mask_source")
     remember_env_options(policy, options, content["task"], source, content["needs"])
     if critic is not None:

@@ -11,9 +11,12 @@ from tensordict import TensorDictBase
 from torchrl.envs import EnvBase
 
 from torchspecs.diagnostics.mask_plot import plot_masks
+from torchspecs.policies.base import PolicyBase
 from torchspecs.training.animation import save_gif
+from torchspecs.training.contest import Contest
 from torchspecs.training.evaluation import Evaluation, evaluate
 from torchspecs.training.mission_numbers import with_trained_numbers
+from torchspecs.training.opponents.choice import Rival
 from torchspecs.training.rollouts import Policy
 from torchspecs.training.runs.fit import check_fit
 from torchspecs.training.runs.folder import RunFolder
@@ -23,10 +26,20 @@ from torchspecs.training.runs.loading import load, recipe_of, require_code
 class Playback:
     """A run with its own task, or with `task`; `changes` replace options such as `missions`.
 
-    Of `env_kwargs` they replace only those that they name.
+    Of `env_kwargs` they replace only those that they name. The keywords are those of `evaluate`.
     """
 
-    def __init__(self, run: str | os.PathLike[str], task: str | None, **changes: Any) -> None:
+    def __init__(
+        self,
+        run: str | os.PathLike[str],
+        task: str | None,
+        *,
+        opponent: str | None = None,
+        simulations: int | None = None,
+        greedy: bool = True,
+        **changes: Any,
+    ) -> None:
+        self._style = opponent, simulations, greedy
         content = RunFolder(run).read()
         require_code(content, net=None, mask_hook=None)
         changes["env_kwargs"] = {
@@ -37,36 +50,48 @@ class Playback:
         self._run, self._recipe = run, recipe_of(content, task, None, None, changes)
 
     @contextmanager
-    def _playing(self, num_envs: int, seed: int, **kwargs: Any) -> Iterator[tuple[EnvBase, Policy]]:
+    def playing(
+        self, num_envs: int, seed: int, **kwargs: Any
+    ) -> Iterator[tuple[EnvBase, Policy, Contest]]:
+        """An env, the run's policy as it has to be called there, and how it is to play."""
         env = self._recipe.build(num_envs, seed, **kwargs)
         try:
             with torch.random.fork_rng(devices=[]):
                 torch.manual_seed(seed)
-                yield env, self._policy(env)
+                policy, player = self._policy(env)
+                opponent, simulations, greedy = self._style
+                rival = None if opponent is None else Rival.of(opponent, policy, env)
+                yield env, player, Contest(policy, rival, simulations, greedy)
         finally:
             env.close(raise_if_closed=False)
 
-    def _policy(self, env: EnvBase) -> Policy:
+    def _policy(self, env: EnvBase) -> tuple[PolicyBase, Policy]:
         if not self._other_missions:
-            return load(self._run, env=env)
+            return (policy := load(self._run, env=env)), policy
         check_fit(self._content, env)
-        return with_trained_numbers(load(self._run), env, self._content["options"].get("missions"))
+        policy = load(self._run)
+        return policy, with_trained_numbers(policy, env, self._content["options"].get("missions"))
 
     def evaluate(self, episodes: int, seed: int) -> Evaluation:
-        """The figures of the greedy policy."""
-        task = self._recipe.task
-        with self._playing(min(episodes, self._recipe.options.num_envs), seed) as (env, policy):
-            return evaluate(env, policy, episodes, figures=task.figures if task else None)
+        """The policy's figures."""
+        task, count = self._recipe.task, min(episodes, self._recipe.options.num_envs)
+        with self.playing(count, seed) as (env, player, contest):
+            return contest.evaluate(env, player, episodes, task.figures if task else None)
 
     def save_mask_plot(self, path: Path, seed: int) -> Path:
         """Plot which actions were allowed and taken in one episode."""
         steps: list[TensorDictBase] = []
-        with self._playing(1, seed) as (env, policy):
-            evaluate(env, policy, 1, on_step=lambda step: steps.append(step.clone()))
+        with self.playing(1, seed) as (env, player, contest):
+            options = {"on_step": lambda step: steps.append(step.clone()), **contest.options(env)}
+            evaluate(env, contest.player(env, player), 1, **options)
             return plot_masks(env, torch.stack(steps, dim=len(env.batch_size)), path)
 
     def save_gif(self, path: Path, seed: int) -> Path:
         """Animate one episode, or its first 500 steps."""
         task = self._recipe.task
-        with self._playing(1, seed, **(task.render_kwargs if task else {})) as (env, policy):
-            return save_gif(env, policy, path)
+        with self.playing(1, seed, **(task.render_kwargs if task else {})) as (
+            env,
+            player,
+            contest,
+        ):
+            return save_gif(env, contest.player(env, player), path, **contest.options(env))

@@ -10,6 +10,7 @@ from torchspecs.errors import RunError
 from torchspecs.policies.base import actors_of
 from torchspecs.training.algorithms.base import Algorithm
 from torchspecs.training.choosing import changes_of_the_problem
+from torchspecs.training.opponents.pool import Pool
 from torchspecs.training.progress import Progress
 from torchspecs.training.runs.checkpoints import read_archive, write_archive
 from torchspecs.training.runs.folder import RunFolder
@@ -27,8 +28,10 @@ class Saver:
     Nothing is written before the first update, so a faulty set-up cannot overwrite a run.
     """
 
-    def __init__(self, folder: RunFolder, header: dict[str, Any], algorithm: Algorithm) -> None:
-        self.folder, self.progress = folder, Progress()
+    def __init__(
+        self, folder: RunFolder, header: dict[str, Any], algorithm: Algorithm, pool: Pool | None
+    ) -> None:
+        self.folder, self.progress, self._pool = folder, Progress(), pool
         self._header, self._algorithm = header, algorithm
         self._metrics = MetricsFile(folder.metrics)
         self._owns_the_files, self._best_return, self._next_save = False, -math.inf, -math.inf
@@ -39,6 +42,8 @@ class Saver:
         load_weights(algorithm.policy, content["policy"])
         load_critics(algorithm.policy, content["critics"])
         load_weights(algorithm, content["learner"])
+        if self._pool and content.get("pool"):
+            self._pool.load_state_dict(content["pool"])
         self.progress = Progress(**content["progress"], history=folder.history(content))
         self._owns_the_files = True
         algorithm.resume_at(min(self.progress.frames / algorithm.options.frames, 1))
@@ -69,7 +74,9 @@ class Saver:
 
     def _save_last(self) -> None:
         folder = self.folder
-        write_archive(folder.last, {**self._models(), "learner": self._algorithm.state_dict()})
+        state = {"learner": self._algorithm.state_dict()}
+        state |= {"pool": self._pool.state_dict()} if self._pool else {}
+        write_archive(folder.last, {**self._models(), **state})
         if not self._owns_the_files:  # They are of the run that this one overwrites.
             for file in (folder.best, folder.experience, folder.metrics, folder.curve):
                 file.unlink(missing_ok=True)

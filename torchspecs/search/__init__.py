@@ -1,0 +1,1 @@
+"""OpenSpiel's searches and its exploitability, on our games and policies."""

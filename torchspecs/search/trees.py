@@ -1,0 +1,120 @@
+"""Chooses a move with OpenSpiel's minimax or its Monte Carlo tree search.
+
+A position is a `pyspiel.State`, or has its methods. `allowed` are the moves that may be chosen in
+it, which a rule may have made fewer than the legal ones.
+"""
+
+from collections.abc import Callable, Sequence
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+
+from torchspecs._arguments import whole_number
+from torchspecs._extras import require
+from torchspecs.envs.games import Games
+from torchspecs.errors import SetupError
+
+MOST_SIMULATIONS = 100_000
+_UCT_EXPLORATION, _PUCT_EXPLORATION = 2.0, 2.0
+# From an agent, its observation and its mask.
+Opinion = Callable[[Any, Any, np.ndarray], Any]
+
+
+def _algorithm(name: str) -> ModuleType:
+    return require(f"open_spiel.python.algorithms.{name}", "openspiel")
+
+
+def require_searchable(games: Games, players: int, who: str, fix: str) -> None:
+    """Raise unless `who` can search these games."""
+    problem = games.search_problem() or (players != 2 and f"it has {players} players, and not two")
+    if problem:
+        raise SetupError(f"{who} cannot search this game: {problem}. {fix}")
+    _algorithm("mcts")
+
+
+def checked_simulations(simulations: Any) -> int:
+    """One simulation would not even look at the moves."""
+    return whole_number("simulations", simulations, 2, MOST_SIMULATIONS)
+
+
+def seeded_by_torch() -> np.random.RandomState:
+    """A generator for the searches, which the seed of a run or an evaluation then decides."""
+    return np.random.RandomState(int(torch.randint(2**31, (), device="cpu")))
+
+
+def minimax_moves(position: Any, allowed: Sequence[int], plies: int) -> list[int]:
+    """All the moves that are best when looking this far ahead. An open game counts as a draw."""
+    minimax, me, game = _algorithm("minimax"), position.current_player(), position.get_game()
+    has_chance = game.get_type().chance_mode.name != "DETERMINISTIC"
+
+    def so_far(state: Any) -> float:
+        return state.player_return(me)
+
+    def value(move: int) -> float:
+        (after := position.clone()).apply_action(move)
+        if has_chance:
+            return minimax.expectiminimax(after, plies - 1, so_far, me)[0]
+        return minimax.alpha_beta_search(game, after, so_far, plies - 1, me)[0]
+
+    # One search per move, since OpenSpiel's own result is only the first of the best.
+    values = np.array([value(move) for move in allowed])
+    return np.array(allowed)[values >= values.max() - 1e-9].tolist()
+
+
+class Guide:
+    """An evaluator for OpenSpiel's MCTS, from a policy's chances and its critic's value."""
+
+    def __init__(self, games: Games, chances: Opinion, value: Opinion) -> None:
+        self._games, self._chances, self._value = games, chances, value
+
+    def prior(self, position: Any) -> list[tuple[int, float]]:
+        if position.is_chance_node():
+            return position.chance_outcomes()
+        chances = self._chances(*self._games.turn(position))
+        # A hook's mask gives a chance of 0.
+        return [(move, chances[move]) for move in position.legal_actions() if chances[move]]
+
+    def evaluate(self, position: Any) -> np.ndarray:
+        value = self._value(*self._games.turn(position))
+        shares = [value, -value] if position.current_player() == 0 else [-value, value]
+        return np.add(position.returns(), shares)
+
+
+class _FromRoot:
+    """Keeps an evaluator to the allowed moves in the first position that it is asked about."""
+
+    def __init__(self, evaluator: Any, allowed: Sequence[int]) -> None:
+        self._evaluator, self._allowed, self.evaluate = evaluator, set(allowed), evaluator.evaluate
+
+    def prior(self, position: Any) -> list[tuple[int, float]]:
+        pairs, allowed, self._allowed = self._evaluator.prior(position), self._allowed, set()
+        if not allowed:
+            return pairs
+        kept = [pair for pair in pairs if pair[0] in allowed] or [(move, 1) for move in allowed]
+        total = sum(chance for _, chance in kept)
+        return [(move, chance / total) for move, chance in kept]
+
+
+def mcts_move(
+    position: Any,
+    allowed: Sequence[int],
+    simulations: int,
+    random: np.random.RandomState,
+    guide: Guide | None = None,
+) -> int:
+    """The move that the search settles on. With no `guide`, it plays each leaf out at random."""
+    if len(allowed) == 1:
+        return allowed[0]
+    mcts = _algorithm("mcts")
+    bot = mcts.MCTSBot(
+        position.get_game(),
+        _PUCT_EXPLORATION if guide else _UCT_EXPLORATION,
+        simulations,
+        _FromRoot(guide or mcts.RandomRolloutEvaluator(1, random), allowed),
+        random_state=random,
+        child_selection_fn=mcts.SearchNode.puct_value if guide else mcts.SearchNode.uct_value,
+        dont_return_chance_node=guide is not None,
+    )
+    return int(bot.step(position))

@@ -1,0 +1,105 @@
+"""An evaluation with what a game adds: an opponent, a search, and the exploitability."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from tensordict import TensorDictBase
+from torchrl.envs import EnvBase
+
+from torchspecs.envs.openspiel.games import player_name
+from torchspecs.envs.registry import simulation_of
+from torchspecs.envs.wrapped import each_transform
+from torchspecs.errors import SetupError
+from torchspecs.masking.action_spec import RULE, mask_info
+from torchspecs.masking.transform import MaskTransform
+from torchspecs.policies.acting.agents import chances
+from torchspecs.policies.acting.rows import Given
+from torchspecs.policies.base import PolicyBase, actors_of
+from torchspecs.policies.q_policy import MaskedQPolicy
+from torchspecs.search.exploitability import Decisions, small_tree
+from torchspecs.tasks.task import StepFigures
+from torchspecs.training.evaluation import Evaluation, evaluate
+from torchspecs.training.opponents.choice import Rival
+from torchspecs.training.opponents.searching import GuidedSearch
+from torchspecs.training.rollouts import Policy
+from torchspecs.training.tally import SCORED
+
+
+@dataclass(frozen=True)
+class Contest:
+    """How `policy` is to be evaluated. A `player` is that policy, or a function around it."""
+
+    policy: Any
+    rival: Rival | None = None
+    simulations: int | None = None
+    greedy: bool = True
+
+    def player(self, env: EnvBase, player: Policy) -> Policy:
+        """Who moves in the policy's seat."""
+        if self.simulations is None:
+            return player
+        return _with_search(env, self.policy, self.simulations)
+
+    def options(self, env: EnvBase) -> dict[str, Any]:
+        """The keywords for `evaluate`."""
+        return {"greedy": self.greedy, "opponent": self.rival and self.rival.in_env(env)}
+
+    def evaluate(
+        self, env: EnvBase, player: Policy, episodes: int, figures: StepFigures | None
+    ) -> Evaluation:
+        """Play all the episodes."""
+        options = {"figures": figures, **self.options(env)}
+        result = evaluate(env, self.player(env, player), episodes, **options)
+        result.figures |= exploitability(env, self.policy, greedy=self.greedy)
+        return result
+
+
+def _with_search(env: EnvBase, policy: Any, simulations: int) -> Policy:
+    """The policy as the guide of a search. It moves in the seats that are marked `SCORED`."""
+    if simulation_of(env).games() is None:
+        raise SetupError(
+            "`simulations` is for a game of two players, and this env is none. Leave it out."
+        )
+    search = GuidedSearch(env, policy, simulations)
+
+    def act(td: TensorDictBase) -> TensorDictBase:
+        state = search.layout.arrays(td)
+        for group in search.groups.values():
+            state[group.active_key] = state[group.active_key] & state[group.key(SCORED)]
+        for key, array in search.act(state).items():
+            td.set(key, search.layout.tensor(array).to(env.device or "cpu"))
+        return td
+
+    return act
+
+
+def exploitability(env: EnvBase, policy: Any, *, greedy: bool) -> dict[str, float]:
+    """The figures of a small OpenSpiel game with hidden information; for any other, none."""
+    games = simulation_of(env).games()
+    if not (games and games.spiel and isinstance(policy, PolicyBase)):
+        return {}
+    actors = {actor.group.name: actor for actor in actors_of(policy)}
+    # These would have to be played along each history.
+    has_past = any(actor.memory_keys for actor in actors.values())
+    is_plain = all(isinstance(one, MaskTransform) for one in each_transform(env))
+    if has_past or not is_plain or RULE in mask_info(env).sources.get("player", ()):
+        return {}
+    if (tree := small_tree(games.spiel)) is None:
+        return {}
+
+    def best(player: int, own: Decisions) -> np.ndarray:
+        moves = policy.act(own.observations, own.masks, agent=player_name(player))
+        return moves[:, None] == np.arange(own.masks.shape[1])
+
+    def sampled(player: int, own: Decisions) -> np.ndarray:
+        if isinstance(policy, MaskedQPolicy):
+            uniform = own.masks / own.masks.sum(1, keepdims=True)
+            return policy.epsilon * uniform + (1 - policy.epsilon) * best(player, own)
+        given = Given(own.observations, own.masks, "allowed", None, None, None, None)
+        return chances(actors, given, player_name(player))
+
+    mixed = tree.exploitability(sampled)
+    if not greedy:
+        return {"exploitability": mixed}
+    return {"exploitability": tree.exploitability(best), "sampled_exploitability": mixed}
