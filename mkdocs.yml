@@ -32,6 +32,7 @@ nav:
       - Run folders: runs.md
       - Experiments: experiments.md
       - Evaluation: evaluation.md
+      - Board and card games: games.md
       - Algorithms: algorithms.md
       - Action spaces: action-spaces.md
       - Distributions: distributions.md
@@ -48,6 +49,7 @@ nav:
       - rl4co: rl4co.md
       - EnvPool: envpool.md
       - PettingZoo: pettingzoo.md
+      - OpenSpiel: openspiel.md
       - Unity: unity.md
       - Godot: godot.md
       - SMARTS: smarts.md

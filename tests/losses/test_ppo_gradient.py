@@ -49,7 +49,14 @@ def on(env, net=None):
     return env, ts.MaskedPolicy(env, net)
 
 
+def in_turns(kind):
+    env = ts.make("openspiel/connect_four", num_envs=3, seed=0)
+    return on(env, kind(env, hidden=(8,)))
+
+
 OTHERS = {
+    "a GridNet, in turns": lambda: in_turns(ts.GridNet),
+    "a CandidateNet, in turns": lambda: in_turns(ts.CandidateNet),
     "one-hot": lambda: on(Market(one_hot=True, truncates=True, envs=3)),
     "random turns, truncated": lambda: on(Table(3, truncates=True)),
     "tied layers": lambda: on(Table(), tied()),

@@ -34,6 +34,7 @@ from torchspecs.diagnostics.curve import MAX_FIGURE_PANELS, curve_figure
 from torchspecs.training.algorithms.registry import ALGORITHMS
 from torchspecs.training.collection import collecting
 from torchspecs.training.figures import MAX_FIGURES
+from torchspecs.training.opponents.sparring import Sparring
 from torchspecs.training.options import Options
 from torchspecs.training.progress import reporting
 from torchspecs.training.recipe import EnvRecipe
@@ -50,7 +51,7 @@ def batch_figures(env, steps):
     """Those of two batches in a row."""
     env = ts.with_mask(env)
     recipe = EnvRecipe(env, Options(steps=steps))
-    with collecting(recipe, env, ts.MaskedPolicy(env), 0, None) as batches:
+    with collecting(recipe, env, ts.MaskedPolicy(env), Sparring(), 0, None) as batches:
         return [batches.figures(batches.collect()) for _ in range(2)]
 
 

@@ -55,7 +55,7 @@ def test_chess_trains_with_a_warning_of_its_shared_reward(warnings_of):
 @pytest.mark.parametrize("batch", [lambda make: make(), partial(SerialEnv, 2)])
 def test_a_game_that_pays_its_return_on_every_step_gets_a_warning(warnings_of, batch):
     (message,) = warnings_of(batch(lambda: OpenSpielEnv("cliff_walking(horizon=4)")))
-    assert re.search(r"pays the return so far.*OpenSpielCompatibilityV0", message)
+    assert re.search(r"pays the return so far.*openspiel/cliff_walking", message)
 
 
 def test_that_game_pays_each_reward_once_through_shimmy():

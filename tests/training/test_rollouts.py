@@ -66,6 +66,20 @@ def test_a_sampled_action_has_the_log_probability_that_the_loss_gives_it(name):
         torch.testing.assert_close(batch[group.log_prob_key], expected)
 
 
+@pytest.mark.parametrize("kind", [ts.GridNet, ts.CandidateNet])
+def test_a_shaped_net_that_skips_the_waiting_players_scores_the_mover_alike(kind):
+    env = ts.make("openspiel/connect_four", num_envs=3, seed=0)
+    policy = ts.MaskedPolicy(env, kind(env, hidden=(8,)))
+    for parameter in policy.parameters():
+        nn.init.normal_(parameter, std=0.3)
+    batch = started(env).collect(policy, 30)
+    moves, expected = (
+        batch["player", "active"],
+        policy.get_dist(batch).log_prob(batch["player", "action"]),
+    )
+    torch.testing.assert_close(batch["player", "action_log_prob"][moves], expected[moves])
+
+
 @pytest.mark.parametrize("actions", [5, 3000], ids=["few logits", "many logits"])
 def test_actions_are_drawn_with_the_policys_probabilities(actions):
     env = ts.with_mask(bandits(8, spaces.Discrete(actions)), lambda td: torch.arange(actions) < 4)

@@ -6,8 +6,10 @@ import pytest
 import torch
 
 import torchspecs as ts
+from tests.games.toys import Stones
 from tests.training.tasks import QUICK, Doors, Mortal
 from torchspecs.training.collection import collecting
+from torchspecs.training.opponents.sparring import Sparring
 from torchspecs.training.options import Options
 from torchspecs.training.recipe import EnvRecipe
 
@@ -23,7 +25,7 @@ def workers_get_rules_hooks_missions_seeds_and_weights(ray):
         lambda td: torch.arange(9) != banned,
     )
     policy = ts.MaskedPolicy(recipe.build(1, 0), mask_hook=lambda td: torch.arange(9) != banned + 1)
-    with collecting(recipe, None, policy, 0, ray) as workers:
+    with collecting(recipe, None, policy, Sparring(), 0, ray) as workers:
         for _ in range(3):
             batch = workers.collect()
             agents = batch["agents"]
@@ -35,6 +37,24 @@ def workers_get_rules_hooks_missions_seeds_and_weights(ray):
             with torch.no_grad():
                 for parameter in policy.parameters():
                     parameter.add_(0.05 * torch.randn_like(parameter))
+
+
+def the_pool_reaches_the_workers(ray, workers=2):
+    options = {"workers": workers, "num_envs": 16, "steps": 4, "env_kwargs": {"stones": 60}}
+    recipe = EnvRecipe.of(Stones, Options.of(options))
+    env, net = recipe.build(16, 0), torch.nn.Linear(61, 3)
+    policy = ts.MaskedPolicy(env, net)
+    with collecting(recipe, env, policy, Sparring.of("pool", None, policy, env), 0, ray) as batches:
+        for newest in range(3):
+            with torch.no_grad():
+                net.weight.zero_(), net.bias.copy_(99 * torch.eye(3)[newest])
+            batch = batches.collect()
+            seen = batch["player", "observation"], batch["next", "player", "observation"]
+            before, after = (each.argmax(-1).amin(-1) for each in seen)
+            ours = batch["player", "active"].any(-1)
+            assert ours.float().mean() == 0.5
+            assert (before - after)[ours].unique().tolist() == [newest + 1]
+            assert (before - after)[~ours].max() == newest + 1
 
 
 def a_dead_worker_ends_the_run_and_it_resumes(ray, out):

@@ -31,8 +31,8 @@ class OpenSpiel(TorchRLEnv):
         if game.get_type().reward_model.name == "REWARDS":
             self.reward_problem = (
                 f"{self.name} pays the return so far on every step, and {game} has rewards before"
-                " its end, which are then counted many times. Use"
-                " shimmy.OpenSpielCompatibilityV0(game_name=...), which pays each reward once."
+                " its end, which are then counted many times. Use the task"
+                f' "openspiel/{game.get_type().short_name}", which pays each reward once.'
             )
 
     @classmethod

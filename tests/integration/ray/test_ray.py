@@ -20,6 +20,10 @@ def test_workers_get_rules_hooks_missions_seeds_and_weights():
     worker_checks.workers_get_rules_hooks_missions_seeds_and_weights("local")
 
 
+def test_the_pool_reaches_the_workers():
+    worker_checks.the_pool_reaches_the_workers("local")
+
+
 def test_a_dead_worker_ends_the_run_and_it_resumes(tmp_path):
     worker_checks.a_dead_worker_ends_the_run_and_it_resumes("local", tmp_path)
 
