@@ -17,6 +17,9 @@ CONTESTS = {
     "scheduling": "scheduling:LAYOUTS",
     "mappo": "smax:MAPPO",
     "qmix": "smax:QMIX",
+    "pettingzoo-four": "board_games:PETTINGZOO",
+    "openspiel-four": "board_games:OPENSPIEL",
+    "tic-tac-toe": "board_games:TIC_TAC_TOE",
 }
 
 

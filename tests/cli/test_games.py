@@ -50,6 +50,9 @@ def test_a_pettingzoo_board_is_drawn_from_the_observation(play):
     [
         ("pettingzoo/chess", "nf3\n", "You play Nf3."),
         ("pettingzoo/rps", "PAPER\n", "You play paper."),
+        ("pettingzoo/leduc_holdem", "fold\n", "On the table: none."),
+        ("pettingzoo/texas_holdem_no_limit", "", "Your hand: ['"),
+        ("pettingzoo/hanabi", "", "Life tokens: 3"),
         ("openspiel/goofspiel", "13\n", "You play Bid: 13."),
         ("openspiel/othello", "d3\n", "You play d3."),
         ("examples.own_game:Domineering", "c2\n", "2 . . | . ."),
@@ -57,6 +60,14 @@ def test_a_pettingzoo_board_is_drawn_from_the_observation(play):
 )
 def test_moves_go_by_their_names(play, task, typed, said):
     assert said in play(task, typed)
+
+
+def test_a_secret_move_is_shown_only_after_yours(play):
+    before, _, after = play("pettingzoo/rps", "rock\n", "--seat", "1").partition("You play rock.")
+    assert "player_0 plays" not in before
+    assert "Their last move: none." in before
+    assert "Their last move: " in after
+    assert "none" not in after
 
 
 def test_hidden_cards_and_moves_stay_hidden(play):
@@ -126,6 +137,7 @@ def test_opponents_go_by_name_in_both_commands(cli):
     flags = ["eval", "run", "--episodes", "6", "--json", "--opponent"]
     perfect = last_json(cli(*flags, "minimax:9"))
     assert (perfect["win_rate"], perfect["by_seat"]["player_1"]["games"]) == (0, 3)
+    assert perfect["opponent"] == "minimax:9"
     assert last_json(cli(*flags, "run", "--sample"))["outcomes"]["games"] == 6
     assert "Did you mean 'mcts'" in cli(*flags, "mtcs", status=2)
 

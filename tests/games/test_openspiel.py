@@ -114,6 +114,12 @@ def test_a_game_of_one_player_is_a_single_agent():
     assert ts.evaluate(ts.MaskedPolicy(env), env, episodes=2).win_rate is None
 
 
+def test_a_gif_is_refused_with_the_way_to_watch(tmp_path):
+    env = ts.make("openspiel/tic_tac_toe")
+    with pytest.raises(ts.SetupError, match="torchspecs play"):
+        ts.evaluate(ts.MaskedPolicy(env), env, gif=tmp_path / "game.gif")
+
+
 def test_a_factory_may_return_a_game(tmp_path):
     run = ts.train(
         lambda: pyspiel.load_game("nim"), frames=64, num_envs=4, eval_episodes=4, out=tmp_path
@@ -164,6 +170,19 @@ class TestActOnAState:
             state.apply_action(0)
         for simulations in (None, 8):
             assert policy.act(state, [1, 0, 0, 0, 0, 1, 0], simulations=simulations) == 5
+
+    def test_a_mask_that_leaves_nothing_is_refused(self, policy):
+        state = pyspiel.load_game("connect_four").new_initial_state()
+        for simulations in (None, 8):
+            with pytest.raises(ts.NoLegalActionError):
+                policy.act(state, [0] * 7, simulations=simulations)
+
+    def test_the_rule_of_its_training_is_asked_for(self):
+        env = ts.make("openspiel/tic_tac_toe", rule=lambda td: torch.arange(9).expand(2, 9) != 4)
+        policy, state = ts.MaskedPolicy(env), env.simulator.game.new_initial_state()
+        with pytest.raises(ts.SetupError, match="trained under the env's rule"):
+            policy.act(state)
+        assert policy.act(state, np.arange(9) == 2) == 2
 
     def test_the_tensor_alone_is_refused_by_name(self, policy):
         with pytest.raises(ts.TorchSpecsError, match="seat"):

@@ -11,7 +11,7 @@ from hypothesis import given, strategies as st
 from torchrl.envs import PettingZooWrapper, StepCounter, TransformedEnv
 
 import torchspecs as ts
-from tests.games.toys import Stones, on_tensordicts, perfect, stones_left, take_one
+from tests.games.toys import Bids, Stones, on_tensordicts, perfect, stones_left, take_one
 from torchspecs.training.algorithms.ppo import PPO
 from torchspecs.training.opponents.names import spelled
 from torchspecs.training.opponents.pool import MOST_COPIES
@@ -49,8 +49,28 @@ def test_wins_and_losses_are_counted_by_seat(pay):
 
 
 def test_equal_returns_are_a_draw():
-    result = ts.evaluate(on_tensordicts(perfect), partial(Stones, pay=(0.5, 0.5)), episodes=8)
+    game = partial(Stones, pay=(0.5, 0.5))
+    result = ts.evaluate(on_tensordicts(perfect), game, opponent=perfect, episodes=8)
     assert counts(result) == {"player_0": (0, 4, 0), "player_1": (0, 4, 0)}
+
+
+@pytest.mark.parametrize(("pay", "win_rate"), [(1, 1), (0, 0), (-1, 0)])
+def test_a_team_wins_with_a_positive_return(pay, win_rate):
+    game = partial(Stones, pay=(pay, pay))
+    assert ts.evaluate(on_tensordicts(perfect), game, episodes=4).win_rate == win_rate
+
+
+@pytest.mark.parametrize("bid", [1.5, math.nan])
+def test_a_continuous_move_out_of_its_space_names_the_opponent(bid):
+    with pytest.raises(ts.IllegalActionError, match="the opponent '<lambda>' returned"):
+        ts.evaluate(ts.MaskedPolicy(env := ts.with_mask(Bids())), env, opponent=lambda *_: [bid])
+    assert (
+        ts.evaluate(ts.MaskedPolicy(env), env, opponent=lambda *_: [0.1], episodes=2).win_rate == 0
+    )
+
+
+def test_a_parallel_game_with_a_pool_is_evaluated_against_random_play(tmp_path):
+    assert ts.train(Bids, opponent="pool", frames=32, out=tmp_path, **TINY).outcomes["games"] == 4
 
 
 def test_a_game_that_ends_before_the_policys_turn_counts():
@@ -237,6 +257,10 @@ class TestPolicies:
         )
         assert all(value.equal(before[key]) for key, value in master.policy.state_dict().items())
 
+    def test_a_run_does_not_write_over_its_opponent(self, master):
+        with pytest.raises(ts.SetupError, match="would replace"):
+            ts.train(Stones, opponent=master.out, out=master.out, overwrite=True)
+
     def test_a_policy_of_another_game_is_refused(self, master):
         with pytest.raises(ts.SetupError, match=r"the opponent '.*' cannot play here: .* shape"):
             ts.evaluate(on_tensordicts(perfect), partial(Stones, 5), opponent=master.out)
@@ -301,6 +325,12 @@ class TestPool:
         assert MOST_COPIES / 2 < len(copies) <= MOST_COPIES
         for kept, then in zip(copies, [first, *history[3:39:4]], strict=True):
             assert all(value.equal(then[key]) for key, value in kept.items())
+
+    def test_it_outlasts_a_spell_with_another_opponent(self, tmp_path):
+        self.train(tmp_path, 3, opponent="pool")
+        with pytest.warns(UserWarning, match="another opponent"):
+            self.train(tmp_path, 4, opponent="random", resume=True)
+        assert len(RunFolder(tmp_path).read()["pool"]["copies"]) == 3
 
     def test_a_seed_gives_the_same_run(self, tmp_path):
         one, two = (self.train(tmp_path / name, 4, opponent="pool").policy for name in "ab")

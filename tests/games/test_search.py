@@ -120,6 +120,24 @@ def test_a_search_refuses_a_game_whose_only_mask_is_a_rule():
         ts.evaluate(on_tensordicts(take_one), env, opponent="minimax")
 
 
+def test_minimax_tells_positions_apart_that_look_alike():
+    class Blind(Stones):
+        def observe(self, agent):
+            return {**super().observe(agent), "observation": np.zeros(self.stones + 1, np.float32)}
+
+    result = ts.evaluate(
+        on_tensordicts(take_one), partial(Blind, 10), opponent="minimax:10", episodes=8
+    )
+    assert result.win_rate == 0
+
+
+def test_a_search_refuses_a_game_whose_copies_would_move_the_real_one():
+    game = Stones()
+    game.moves = {"take": lambda count: setattr(game, "left", game.left - count)}
+    with pytest.raises(ts.SetupError, match="'moves' holds a function"):
+        ts.evaluate(on_tensordicts(take_one), game, opponent="minimax")
+
+
 @pytest.mark.parametrize("name", ["chess-v6", "go-v6", "tictactoe-v3"])
 def test_a_search_leaves_a_classic_game_as_it_was(name):
     kwargs = {"board_size": 5} if "go" in name else {}
@@ -176,6 +194,7 @@ class TestGuidedSearch:
         [
             (Stones, {}, 1, "simulations is 1"),
             (Stones, {"recurrent": "gru"}, 8, "recurrent"),
+            (Stones, {"central_critic": True}, 8, "cannot guide a search"),
             ("openspiel/kuhn_poker", {}, 8, "hides information"),
             ("gym/CartPole-v1", {}, 8, "game of two players"),
         ],

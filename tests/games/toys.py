@@ -4,7 +4,7 @@ from typing import ClassVar
 
 import numpy as np
 from gymnasium import spaces
-from pettingzoo import AECEnv
+from pettingzoo import AECEnv, ParallelEnv
 
 
 class Stones(AECEnv):
@@ -64,6 +64,29 @@ class Stones(AECEnv):
         self.agent_selection = self.agents[(self.agents.index(mover) + 1) % len(self.agents)]
         self._tell()
         self._accumulate_rewards()
+
+
+class Bids(ParallelEnv):
+    """Both players bid at once, from 0 to 0.1, and the higher bid wins."""
+
+    metadata: ClassVar = {"name": "bids"}
+    possible_agents: ClassVar = ["player_0", "player_1"]
+
+    def observation_space(self, agent):
+        return spaces.Discrete(2)
+
+    def action_space(self, agent):
+        return spaces.Box(0, 0.1, (1,), np.float32)
+
+    def reset(self, seed=None, options=None):
+        self.agents = self.possible_agents[:]
+        return dict.fromkeys(self.agents, 0), {agent: {} for agent in self.agents}
+
+    def step(self, bids):
+        assert all(self.action_space(agent).contains(bid) for agent, bid in bids.items())
+        lead, self.agents = np.sign(bids["player_0"] - bids["player_1"]).item(), []
+        both = (dict.fromkeys(bids, value) for value in (True, False, {}))
+        return dict.fromkeys(bids, 1), {"player_0": lead, "player_1": -lead}, *both
 
 
 def stones_left(observation):

@@ -64,9 +64,7 @@ def test_taxi_is_solved_with_the_mask_and_not_without(tmp_path):
 
 @pytest.mark.slow
 def test_self_play_beats_a_random_opponent(tmp_path):
-    result = ts.train(
-        "pettingzoo/tictactoe", gamma=0.8, entropy=0.3, eval_episodes=200, out=tmp_path
-    )
+    result = ts.train("pettingzoo/tictactoe", frames=60_000, eval_episodes=200, out=tmp_path)
     assert result.figures["win_rate"] > 0.78
     assert result.illegal_actions == 0
 

@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 from gymnasium.wrappers import TransformObservation
-from shimmy import OpenSpielCompatibilityV0
 from torchrl.envs import (
     ChessEnv,
     OpenSpielEnv,
@@ -58,10 +57,12 @@ def test_a_game_that_pays_its_return_on_every_step_gets_a_warning(warnings_of, b
     assert re.search(r"pays the return so far.*openspiel/cliff_walking", message)
 
 
-def test_that_game_pays_each_reward_once_through_shimmy():
-    horizon = {"game_name": "cliff_walking", "config": {"horizon": 4}}
+def test_that_game_pays_each_reward_once_as_a_task():
     totals = []
-    for raw in (OpenSpielEnv("cliff_walking(horizon=4)"), OpenSpielCompatibilityV0(**horizon)):
+    for raw in (
+        OpenSpielEnv("cliff_walking(horizon=4)"),
+        ts.make("openspiel/cliff_walking", horizon=4),
+    ):
         env = ts.with_mask(raw, lambda td: [0, 1, 0, 0])  # Up, away from the cliff.
         totals.append(env.rollout(4)["next"][env.reward_key].sum())
     assert totals == [-1 - 2 - 3 - 4, -4]

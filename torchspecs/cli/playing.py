@@ -104,7 +104,10 @@ def play_game(env: EnvBase, player: Policy, contest: Contest, seat: str) -> None
     scores = ", ".join(
         f"{agent} {total:g}" for agent, total in zip(person.agents, returns, strict=True)
     )
-    printing.say(f"{_ENDINGS[outcome(returns[person.seat], returns.tolist())]} Returns: {scores}.")
+    result = outcome(returns[person.seat], returns.tolist())
+    # Equal returns other than 0 may be a draw, or a team's score.
+    ending = _ENDINGS[result] if result or not returns.any() else "The game is over."
+    printing.say(f"{ending} Returns: {scores}.")
 
 
 def _announce(person: Person, td: TensorDictBase) -> None:

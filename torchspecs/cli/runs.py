@@ -40,6 +40,7 @@ def evaluate(
     idle_branches: shared.IdleBranches = None,
 ) -> None:
     """Score a run's policy; in a game, against an opponent, by default a random one."""
+    from torchspecs.training.opponents.names import spelled
     from torchspecs.training.runs.folder import RunFolder
     from torchspecs.training.runs.playback import Playback
 
@@ -55,7 +56,8 @@ def evaluate(
     if plot:
         pictures["plot"] = str(playback.save_mask_plot(plot, seed))
     result = playback.evaluate(episodes, seed)
-    printing.print_result(printing.scores(result) | pictures, as_json=as_json)
+    against = {"opponent": spelled(opponent or "random")} if result.outcomes else {}
+    printing.print_result(printing.scores(result) | against | pictures, as_json=as_json)
 
 
 def play(

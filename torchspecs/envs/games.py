@@ -1,5 +1,6 @@
 """What opponents, a search and a person may ask about a batch of games."""
 
+from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
@@ -28,6 +29,10 @@ class Games:
     def position(self, env: int) -> Any:
         """A copy of the game as it stands, with the methods of a `pyspiel.State`."""
         raise NotImplementedError
+
+    def identity(self, position: Any) -> Hashable | None:
+        """What is equal only for equal positions; None if nothing is known to be."""
+        return None
 
     def turn(self, position: Any) -> tuple[Any, Any, np.ndarray]:
         """Who is to move in a position, with that agent's observation and mask."""

@@ -8,8 +8,10 @@ from torchspecs._extras import require
 from torchspecs.envs.openspiel.adapter import OpenSpielBatch
 from torchspecs.envs.openspiel.view import why_unplayable
 from torchspecs.errors import SetupError, unknown_name
-from torchspecs.tasks.self_play import self_play_defaults
+from torchspecs.tasks.self_play import ANY_GAME, CONNECT_FOUR, TIC_TAC_TOE
 from torchspecs.tasks.task import Task
+
+_PPO_DEFAULTS = {"connect_four": {**CONNECT_FOUR, "frames": 3_000_000}, "tic_tac_toe": TIC_TAC_TOE}
 
 
 def _kinds() -> dict[str, Any]:
@@ -19,7 +21,9 @@ def _kinds() -> dict[str, Any]:
 
 def names() -> list[str]:
     """The games, without the prefix."""
-    return [name for name, kind in _kinds().items() if not why_unplayable(kind)]
+    usable = (kind for kind in _kinds().values() if not why_unplayable(kind))
+    # Some only wrap another game, or read one from a file. They work once they have parameters.
+    return [kind.short_name for kind in usable if kind.default_loadable]
 
 
 def has(name: str) -> bool:
@@ -29,7 +33,7 @@ def has(name: str) -> bool:
 
 def task(name: str) -> Task:
     """The task for a name that it `has`."""
-    defaults = self_play_defaults(name.partition("(")[0].strip())
+    defaults = _PPO_DEFAULTS.get(name.partition("(")[0].strip(), ANY_GAME)
     return Task(partial(_build, name), tuned={"ppo": defaults}, render_kwargs={})
 
 
@@ -43,7 +47,7 @@ def _build(text: str, num_envs: int | None, **kwargs: Any) -> OpenSpielBatch:
     except (pyspiel.SpielError, LookupError, TypeError) as error:
         raise SetupError(
             f"OpenSpiel could not load {text!r:.100} with the parameters {kwargs!r:.200}:"
-            f" {error!s:.300}. Correct them; OpenSpiel's list of games describes each."
+            f" {error!s:.300}. OpenSpiel's list of games describes the parameters of each."
         ) from error
     adapter.batched = num_envs is not None
     return adapter

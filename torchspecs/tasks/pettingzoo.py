@@ -6,23 +6,10 @@ from typing import Any
 from torchspecs._extras import require
 from torchspecs.envs.pettingzoo.adapter import PettingZooBatch
 from torchspecs.errors import MissingExtraError
+from torchspecs.tasks.self_play import CONNECT_FOUR, TIC_TAC_TOE
 from torchspecs.tasks.task import Task
 
-_SELF_PLAY = {"num_envs": 64, "steps": 64, "minibatch": 512, "epochs": 3, "hidden": (128, 128)}
-_PPO_DEFAULTS: dict[str, dict[str, Any]] = {
-    "connect_four": {
-        **_SELF_PLAY,
-        "network": "mlp",  # These settings are tuned for it. A GridNet takes six times as long.
-        "frames": 500_000,
-        "num_envs": 128,
-        "steps": 48,
-        "lr": 3e-3,
-        "gamma": 0.8,
-        "lmbda": 0.9,
-        "entropy": 0.25,
-    },
-    "tictactoe": {**_SELF_PLAY, "frames": 100_000, "steps": 16, "lr": 3e-3, "entropy": 0.05},
-}
+_PPO_DEFAULTS = {"connect_four": {**CONNECT_FOUR, "frames": 1_300_000}, "tictactoe": TIC_TAC_TOE}
 
 
 def _registered() -> dict[str, tuple[str, Any]]:

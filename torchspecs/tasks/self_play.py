@@ -2,10 +2,23 @@
 
 from typing import Any
 
-_ANY_GAME = {"num_envs": 64, "steps": 64, "minibatch": 512, "epochs": 3, "hidden": (128, 128)}
-_BY_GAME: dict[str, dict[str, Any]] = {}
-
-
-def self_play_defaults(game: str) -> dict[str, Any]:
-    """For a game by OpenSpiel's name."""
-    return {**_ANY_GAME, **_BY_GAME.get(game, {})}
+ANY_GAME: dict[str, Any] = {
+    "frames": 500_000,
+    "num_envs": 64,
+    "steps": 64,
+    "minibatch": 512,
+    "epochs": 2,
+}
+ANY_GAME |= {"entropy": 0.05}
+# A high entropy keeps both sides blundering, so that the policy meets odd positions and learns to
+# punish them. A low gamma prefers the quick win, and a low lmbda keeps the blunders out of targets.
+_SHORT_GAME = {"num_envs": 256, "minibatch": 256, "lr": 3e-3, "lmbda": 0.5}
+CONNECT_FOUR = {**_SHORT_GAME, "steps": 24, "epochs": 1, "gamma": 0.85, "entropy": 0.4}
+TIC_TAC_TOE: dict[str, Any] = {
+    **_SHORT_GAME,
+    "steps": 16,
+    "epochs": 2,
+    "gamma": 0.9,
+    "entropy": 0.4,
+}
+TIC_TAC_TOE |= {"frames": 600_000, "hidden": (128, 128)}

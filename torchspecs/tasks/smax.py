@@ -21,7 +21,7 @@ _SET_BY_THE_MAP = {"scenario", "num_allies", "num_enemies"}
 _SET_BY_THE_MAP |= {"smacv2_position_generation", "smacv2_unit_type_generation"}
 # A dead ally's last move is learned from only if the same batch holds the battle's end.
 _PPO_DEFAULTS = {
-    "frames": 900_000,
+    "frames": 1_300_000,
     "num_envs": 64,
     "steps": 64,
     "minibatch": 512,

@@ -41,7 +41,7 @@ def save_gif(
     render = (lambda: env.render()[0]) if workers else getattr(env, "render", lambda: None)
 
     def capture(_: object = None) -> None:
-        frames.append(_picture(render))
+        frames.append(_picture(render, env))
         if len(frames) == _MAX_FRAMES:
             raise _LongEnough
 
@@ -59,14 +59,16 @@ def save_gif(
     return file
 
 
-def _picture(render: Callable[[], Any]) -> Image.Image:
+def _picture(render: Callable[[], Any], env: EnvBase) -> Image.Image:
     advice = "An animation needs an env that renders RGB arrays, with a display if it asks for one."
     try:
         frame = render()
     except Exception as error:  # Each simulator has its own error for a missing display.
         raise SetupError(f"the env cannot render: {error}. {advice}") from error
     if not isinstance(frame, np.ndarray) or frame.ndim != 3:
-        raise SetupError(f"the env's render() gave no picture. {advice} {HOW_TO_RENDER}")
+        problem = isinstance(frame, str) and simulation_of(env).render_problem()
+        fix = problem or HOW_TO_RENDER
+        raise SetupError(f"the env's render() gave no picture. {advice} {fix}")
     image = Image.fromarray(frame.astype(np.uint8))
     image.thumbnail((_MAX_SIDE, _MAX_SIDE))
     return image

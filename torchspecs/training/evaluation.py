@@ -61,7 +61,7 @@ def evaluate(
     ]
     simulation, source = simulation_of(env), mask_source(env, policy)
     if opponent is None and simulation.is_contest:
-        opponent = RandomOpponent(env, "'random'")
+        opponent = RandomOpponent(env)
     if opponent is not None:
         policy = seated(policy, Seats(opponent), lambda: rollouts.episodes)
     may_repeat = greedy and opponent is not None and opponent.is_policy
@@ -95,7 +95,7 @@ def evaluate(
     result = Evaluation(math.nan, played, steps * size, illegal, complete=complete)
     result.mask_source = source
     if opponent is not None:
-        _add_outcomes(result, env, finished)
+        _add_outcomes(result, opponent, finished)
     if may_repeat and warns_of_repeats:
         _warn_of_repeats(finished)
     scored = [each for each in finished if each.scored]
@@ -176,9 +176,10 @@ def _is_clearly_below(finished: list[Episode], target: float) -> bool:
     return mean(returns) + (high - low) / math.sqrt(len(returns)) < target
 
 
-def _add_outcomes(result: Evaluation, env: EnvBase, finished: list[Episode]) -> None:
-    results, names = results_by_seat(finished), simulation_of(env).group_map or {}
-    for name, group in groups_of(env).items():
+def _add_outcomes(result: Evaluation, opponent: Opponent, finished: list[Episode]) -> None:
+    results = results_by_seat(finished, may_cooperate=isinstance(opponent, RandomOpponent))
+    names = opponent.group_map
+    for name, group in opponent.groups.items():
         for place in range(group.agent_shape[0]):
             if some := results.get((name, place)):
                 seat = names[name][place] if name in names else f"{name}_{place}"

@@ -17,16 +17,23 @@ def outcome(own: float, returns: Sequence[float]) -> int:
     return int(lead > margin) - int(lead < -margin)
 
 
-def results_by_seat(episodes: Iterable[Episode]) -> dict[tuple[str, int], list[int]]:
-    """The `outcome` of each of the policy's games, by its group and its place there."""
+def results_by_seat(
+    episodes: Iterable[Episode], *, may_cooperate: bool
+) -> dict[tuple[str, int], list[int]]:
+    """The `outcome` of each of the policy's games, by its group and its place there.
+
+    With `may_cooperate`, players whose returns never differ are a team, and are compared with 0.
+    """
     games = defaultdict(list)
     for episode in episodes:
         games[episode.env, episode.game].append(episode)
+    returns = {game: [each.sums["return"] for each in some] for game, some in games.items()}
+    is_team = may_cooperate and all(len(set(some)) == 1 for some in returns.values())
     results = defaultdict(list)
-    for players in games.values():
-        returns = [each.sums["return"] for each in players]
+    for game, players in games.items():
         for each in (player for player in players if player.scored):
-            results[each.group, each.agent].append(outcome(each.sums["return"], returns))
+            result = outcome(each.sums["return"], [0.0] if is_team else returns[game])
+            results[each.group, each.agent].append(result)
     return results
 
 

@@ -42,7 +42,7 @@ from torchspecs.training.designs import (
 from torchspecs.training.loop import Now, Training
 from torchspecs.training.models import add_critics, build_policy
 from torchspecs.training.opponents.names import is_text
-from torchspecs.training.opponents.sparring import Sparring
+from torchspecs.training.opponents.sparring import Sparring, refuse_own_folder
 from torchspecs.training.options import Options
 from torchspecs.training.policy_env import remember_env_options
 from torchspecs.training.progress import reporting
@@ -233,6 +233,7 @@ def train(
             eval_env = _same_eval_env(stored, eval_env)
         elif start:
             start.require_algorithm(chosen.algorithm)
+        refuse_own_folder(chosen.opponent, folder)
         if task is None:
             refuse_task_options({**options, "ray": ray})
         advice.warn_of_unread_options(chosen.algorithm, given)

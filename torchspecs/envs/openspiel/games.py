@@ -1,6 +1,6 @@
 """OpenSpiel's games, for opponents, a search and a person."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -41,6 +41,9 @@ class SpielGames(Games):
 
     def position(self, env: int) -> Any:
         return self._matches[env].state.clone()
+
+    def identity(self, position: Any) -> Hashable:
+        return tuple(position.history())
 
     def turn(self, position: Any) -> tuple[Any, Any, np.ndarray]:
         view, player = self.view, position.current_player()

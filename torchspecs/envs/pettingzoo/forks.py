@@ -33,6 +33,10 @@ class Fork:
             self.mask = self._mask_of(self._game.simulator, agent, observation, info)
             self.mover, self.observation = agent, observation
 
+    @property
+    def simulator(self) -> Any:
+        return self._game.simulator
+
     def clone(self) -> "Fork":
         other = copy.copy(self)
         other._game = self._game.forked()

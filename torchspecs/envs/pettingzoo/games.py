@@ -1,13 +1,19 @@
 """PettingZoo's games, for opponents, a search and a person."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from torchspecs._compat.pettingzoo import classic_move_name, hides_information
+from torchspecs._compat.env_copies import shared_function
+from torchspecs._compat.pettingzoo_classic import (
+    classic_board,
+    classic_move_name,
+    classic_text,
+    hides_information,
+)
 from torchspecs.envs.games import Games
-from torchspecs.envs.masks.places import ABSENT, Seat, member
+from torchspecs.envs.masks.places import ABSENT, Seat, member, wrappers_of
 from torchspecs.envs.pettingzoo.forks import Fork
 from torchspecs.envs.pettingzoo.play import Agent, Game, TurnBasedGame
 from torchspecs.envs.tables import AgentGroup
@@ -23,6 +29,9 @@ class ZooGames(Games):
         seen: Mapping[tuple[int, Agent], Any],
     ) -> None:
         self._games, self._seats, self._seen = games, seats, seen
+        # In such a game the players really move at once, as in rock-paper-scissors.
+        metadata = getattr(games[0].simulator.unwrapped, "metadata", {})
+        self.shows_moves = not (games[0].turn_based and metadata.get("is_parallelizable"))
 
     def observation(self, env: int, agent: Agent) -> Any:
         return self._seen[env, agent]
@@ -35,6 +44,11 @@ class ZooGames(Games):
             return "it is inside a parallel wrapper; pass the turn-based env itself"
         if hides_information(game.simulator.unwrapped):
             return "it hides information, which a search would see"
+        if name := shared_function(list(wrappers_of(game.simulator))):
+            return (
+                f"its attribute {name!r} holds a function that is tied to the real game, so a copy"
+                " would move that one; make it a method"
+            )
         is_plain = len(parts[0]) == 1 and parts[0][0].form == "discrete" and not parts[0][0].path
         if not is_plain or len(set(parts)) > 1:
             return "its players do not share one Discrete action space"
@@ -56,6 +70,9 @@ class ZooGames(Games):
             return source.reader.read([source.place.read(observation, info, seat)])[0].copy()
         return np.ones(group.mask_size, bool)
 
+    def identity(self, position: Fork) -> Hashable | None:
+        return classic_board(position.simulator.unwrapped)
+
     def turn(self, position: Fork) -> tuple[Any, Any, np.ndarray]:
         return position.mover, position.observation, position.mask
 
@@ -65,9 +82,11 @@ class ZooGames(Games):
         if "ansi" in getattr(core, "metadata", {}).get("render_modes", ()):
             mode, core.render_mode = getattr(core, "render_mode", None), "ansi"
             try:
-                return str(core.render())
+                return None if (text := core.render()) is None else str(text)
             finally:
                 core.render_mode = mode
+        if text := classic_text(core, agent):
+            return text
         in_turns = isinstance(self._games[env], TurnBasedGame)
         seen = simulator.observe(agent) if in_turns else self._seen.get((env, agent))
         if isinstance(seen, Mapping):

@@ -6,13 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from torchspecs._compat.pettingzoo import (
-    fork,
-    game_in_turns,
-    is_bare_converter,
-    position,
-    without_checks,
-)
+from torchspecs._compat.env_copies import fork
+from torchspecs._compat.pettingzoo import game_in_turns, is_bare_converter, position, without_checks
 from torchspecs._extras import require
 from torchspecs.envs.masks.places import wrappers_of
 from torchspecs.errors import SimulatorError

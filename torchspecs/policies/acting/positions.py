@@ -1,5 +1,6 @@
 """A policy in the positions of a game: OpenSpiel's states in `act`, and the guide of a search."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -7,7 +8,7 @@ import numpy as np
 from torchspecs.envs.games import Games
 from torchspecs.envs.openspiel.games import SpielGames, player_name
 from torchspecs.envs.openspiel.view import is_state
-from torchspecs.errors import SetupError
+from torchspecs.errors import NoLegalActionError, SetupError
 from torchspecs.policies.acting import agents
 from torchspecs.policies.acting.rows import Given
 from torchspecs.search.trees import (
@@ -36,7 +37,9 @@ def from_state(actors: agents.Actors, given: Given, agent: Any) -> tuple[Given, 
     if not mask.any():
         raise SetupError(f"player {player} has no move in this state. Leave `agent` out.")
     given = given._replace(observation=view.observation(state, player))
-    if given.mask is not None and given.mask is not False:
+    # The state knows nothing of the env's rules, so `allowed` asks for their result.
+    has_rules = bool(agents.seat_of(actors, name)[0].native.rules)
+    if given.mask is not False and (given.mask is not None or has_rules):
         mask &= agents.allowed(actors, given, name).reshape(mask.shape)
     return given._replace(mask=mask, mask_form="allowed"), name
 
@@ -53,14 +56,19 @@ def guide_of(actors: agents.Actors, games: Games, players: int) -> Guide:
                 f" ts.load has; pass `critic=` to ts.load if it was your own. Or: {_WITHOUT}"
             )
 
-    def given(observation: Any, mask: np.ndarray) -> Given:
-        return Given(observation, mask, "allowed", None, None, None, None)
+    def ask(question: Any, agent: Any, observation: Any, mask: np.ndarray) -> Any:
+        try:
+            return question(Given(observation, mask, "allowed", None, None, None, None), str(agent))
+        except SetupError as error:
+            raise SetupError(
+                "this policy cannot guide a search, which shows it one player's observation alone:"
+                f" no central critic's inputs, past frames or mission. {_WITHOUT}"
+            ) from error
 
-    return Guide(
-        games,
-        lambda agent, *seen: agents.chances(actors, given(*seen), str(agent)),
-        lambda agent, *seen: agents.value(actors, given(*seen), None, str(agent)),
-    )
+    def value(given: Given, agent: str) -> float:
+        return agents.value(actors, given, None, agent)
+
+    return Guide(games, partial(ask, partial(agents.chances, actors)), partial(ask, value))
 
 
 def searched(actors: agents.Actors, state: Any, mask: np.ndarray, simulations: Any) -> int:
@@ -71,5 +79,7 @@ def searched(actors: agents.Actors, state: Any, mask: np.ndarray, simulations: A
             "a search plays ahead, which an observation cannot do. Pass the game's pyspiel.State in"
             " its place. For a PettingZoo game, ts.evaluate and `torchspecs play` can search."
         )
+    if not mask.any():
+        raise NoLegalActionError("`mask` forbids every legal move of this state. Allow one.")
     guide = guide_of(actors, SpielGames(state.get_game()), state.num_players())
     return mcts_move(state, np.flatnonzero(mask).tolist(), count, seeded_by_torch(), guide)

@@ -54,6 +54,9 @@ def layout_of(env: EnvBase) -> ArrayLayout:
 class RandomOpponent(Opponent):
     """Draws uniformly from the legal moves."""
 
+    def __init__(self, env: EnvBase) -> None:
+        super().__init__(env, "'random'")
+
     def act(self, state: Arrays) -> Arrays:
         td = self.layout.tensordict(state)
         return self.layout.arrays(self.env.rand_action(td.to(self.env.device or "cpu")))
@@ -103,7 +106,7 @@ class FunctionOpponent(MoveByMove):
             if (values := _stored(part, action)) is None:
                 raise IllegalActionError(
                     f"the opponent {self.name} returned {action!r:.80}, which is no action of"
-                    f" {group}, {group.spec}. Make it return one that its `mask` allows."
+                    f" {group}, {group.spec}. Make it return one that is allowed."
                 )
             kinds[not part.is_continuous].extend(values)
         return kinds
@@ -126,11 +129,13 @@ def _stored(part: ActionPart, action: Any) -> list[Any] | None:
         if np.asarray(action).dtype.kind not in "biuf":
             return None
         values = np.asarray(action, float).reshape(part.size) - np.array(part.start or 0)
-        if (
-            part.is_continuous
-            or ((values % 1 == 0) & (values >= 0) & (values < part.branches)).all()
-        ):
-            return values.tolist()
+        if part.is_continuous:
+            # In the part's own type: a float32 bound of 0.1 is not 0.1.
+            own, low, high = (np.array(one, part.dtype) for one in (values, part.low, part.high))
+            fits = (own >= low) & (own <= high)
+        else:
+            fits = (values % 1 == 0) & (values >= 0) & (values < part.branches)
+        return values.tolist() if fits.all() else None
     return None
 
 

@@ -86,7 +86,7 @@ class Rival:
         kind, _, number = self.player.partition(":")
         if kind in _SEARCHERS:
             return _SEARCHERS[kind](env, self.name, int(number))
-        return RandomOpponent(env, self.name)
+        return RandomOpponent(env)
 
 
 def require_game(env: EnvBase, what: str) -> None:

@@ -1,7 +1,5 @@
 """Players that search: OpenSpiel's own, and a policy that guides its MCTS."""
 
-import pickle
-from hashlib import blake2b
 from typing import Any
 
 import numpy as np
@@ -24,7 +22,7 @@ from torchspecs.search.trees import (
 )
 from torchspecs.training.opponents.base import MoveByMove
 
-_MOST_REMEMBERED = 100_000
+_MOST_REMEMBERED = 10_000
 
 
 class _Searcher(MoveByMove):
@@ -57,15 +55,14 @@ class Minimax(_Searcher):
 
     def __init__(self, env: EnvBase, name: str, plies: int) -> None:
         super().__init__(env, name, f"the opponent {name}", _OTHERS)
-        self._plies, self._known = plies, dict[bytes, list[int]]()
+        self._plies, self._known = plies, dict[Any, list[int]]()
 
     def _search(self, position: Any, allowed: list[int]) -> int:
         # Openings come up again and again, and take the longest to search.
-        seen = position.history() if self.games.spiel else self.games.turn(position)
-        key = blake2b(pickle.dumps((seen, allowed))).digest()
+        key = self.games.identity(position), tuple(allowed)
         if (best := self._known.get(key)) is None:
             best = minimax_moves(position, allowed, self._plies)
-            if len(self._known) < _MOST_REMEMBERED:
+            if key[0] is not None and len(self._known) < _MOST_REMEMBERED:
                 self._known[key] = best
         return int(self._random.choice(best))
 

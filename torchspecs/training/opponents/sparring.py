@@ -7,11 +7,14 @@ from typing import Any
 import torch
 from torchrl.envs import EnvBase
 
+from torchspecs.errors import SetupError
 from torchspecs.policies.base import PolicyBase
-from torchspecs.training.opponents.base import Opponent
+from torchspecs.training.opponents.base import Opponent, RandomOpponent
 from torchspecs.training.opponents.choice import Rival, require_game
+from torchspecs.training.opponents.names import is_name
 from torchspecs.training.opponents.pool import Pool, Weights
 from torchspecs.training.opponents.seats import against
+from torchspecs.training.runs.folder import RunFolder
 
 
 @dataclass(frozen=True)
@@ -34,7 +37,18 @@ class Sparring:
 
     def judge(self, env: EnvBase) -> Opponent | None:
         """Whom evaluations are against. A pool grows with the learner, and so shows no progress."""
-        return self.rival.in_env(env) if self.rival and not self.pool else None
+        if self.pool:
+            return RandomOpponent(env)
+        return self.rival.in_env(env) if self.rival else None
+
+
+def refuse_own_folder(name: str | None, folder: RunFolder) -> None:
+    """Raise if a run would write over the opponent that a resume has to load again."""
+    if name and not is_name(name) and RunFolder(name).path.resolve() == folder.path.resolve():
+        raise SetupError(
+            f"the opponent is in {folder.path}, which this run would replace. Train into another"
+            ' folder, with `init` to start from the same weights, or use opponent="pool".'
+        )
 
 
 class Corner:

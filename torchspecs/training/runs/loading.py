@@ -68,7 +68,7 @@ def load(
         if critic is not None or "critic" not in content["needs"]:
             add_critics(env, policy, options, critic)
     load_weights(policy, content["policy"])
-    if options.opponent == "pool":
+    if options.opponent == "pool" or content.get("pool"):
         with suppress(RunError):  # best.pt has no pool, and must open without the other file.
             keep_copies(policy, content.get("pool") or RunFolder(folder.path).read().get("pool"))
     source = content["specs"].get("mask_source")

@@ -32,6 +32,7 @@ class Saver:
         self, folder: RunFolder, header: dict[str, Any], algorithm: Algorithm, pool: Pool | None
     ) -> None:
         self.folder, self.progress, self._pool = folder, Progress(), pool
+        self._stored_pool: dict[str, Any] | None = None
         self._header, self._algorithm = header, algorithm
         self._metrics = MetricsFile(folder.metrics)
         self._owns_the_files, self._best_return, self._next_save = False, -math.inf, -math.inf
@@ -42,8 +43,9 @@ class Saver:
         load_weights(algorithm.policy, content["policy"])
         load_critics(algorithm.policy, content["critics"])
         load_weights(algorithm, content["learner"])
-        if self._pool and content.get("pool"):
-            self._pool.load_state_dict(content["pool"])
+        self._stored_pool = content.get("pool")  # It outlasts a spell with another opponent.
+        if self._pool and self._stored_pool:
+            self._pool.load_state_dict(self._stored_pool)
         self.progress = Progress(**content["progress"], history=folder.history(content))
         self._owns_the_files = True
         algorithm.resume_at(min(self.progress.frames / algorithm.options.frames, 1))
@@ -74,8 +76,8 @@ class Saver:
 
     def _save_last(self) -> None:
         folder = self.folder
-        state = {"learner": self._algorithm.state_dict()}
-        state |= {"pool": self._pool.state_dict()} if self._pool else {}
+        pool = self._pool.state_dict() if self._pool else self._stored_pool
+        state = {"learner": self._algorithm.state_dict(), "pool": pool}
         write_archive(folder.last, {**self._models(), **state})
         if not self._owns_the_files:  # They are of the run that this one overwrites.
             for file in (folder.best, folder.experience, folder.metrics, folder.curve):
