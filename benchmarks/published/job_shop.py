@@ -78,4 +78,4 @@ def _contest(title, goal, instance, seconds, frames):
 
 
 TA01 = _contest("Job shop, ta01", "a makespan of 1360 or less", "ta01", 180, 480_000)
-UNSEEN = _contest("Job shop, ta01 to ta10, unseen", "1480 or less", None, 600, 1_600_000)
+UNSEEN = _contest("Job shop, ta01 to ta10, unseen", "1480 or less", None, 600, 1_200_000)

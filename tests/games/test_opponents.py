@@ -48,6 +48,11 @@ def test_wins_and_losses_are_counted_by_seat(pay):
     assert result.outcomes["win_error"] == pytest.approx(0.5 / math.sqrt(49))
 
 
+def test_a_policy_that_writes_no_action_is_told_so():
+    with pytest.raises(ts.IllegalActionError, match=r"the action .* is missing"):
+        ts.evaluate(lambda td: td, Stones)
+
+
 def test_equal_returns_are_a_draw():
     game = partial(Stones, pay=(0.5, 0.5))
     result = ts.evaluate(on_tensordicts(perfect), game, opponent=perfect, episodes=8)

@@ -5,9 +5,8 @@ import os
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -47,6 +46,7 @@ from torchspecs.training.options import Options
 from torchspecs.training.policy_env import remember_env_options
 from torchspecs.training.progress import reporting
 from torchspecs.training.recipe import EnvRecipe
+from torchspecs.training.result import OF_THE_EVALUATION, TrainResult as TrainResult
 from torchspecs.training.run_envs import open_envs
 from torchspecs.training.runs.fit import check_fit
 from torchspecs.training.runs.folder import RunFolder
@@ -55,71 +55,6 @@ from torchspecs.training.runs.saving import Saver
 from torchspecs.training.runs.spec_records import record_specs
 from torchspecs.training.schedule import Evaluations
 from torchspecs.training.warm_start import WarmStart
-
-_OF_THE_EVALUATION = (
-    "mean_return",
-    "standard_error",
-    "episodes",
-    "mask_source",
-    "figures",
-    "win_rate",
-    "by_group",
-    "by_mission",
-    "cut_episodes",
-    "nonfinite_episodes",
-    "outcomes",
-    "by_seat",
-)
-
-
-@dataclass(frozen=True)
-class TrainResult:
-    """What `train` returns.
-
-    Attributes:
-        policy: The trained policy.
-        frames: Env steps trained on, those before a resume included.
-        seconds: Time spent collecting and learning, not starting up or evaluating.
-        mean_return: The greedy policy's return, averaged over agents and episodes.
-        illegal_actions: Actions, in training and evaluation, that their mask forbade.
-        figures: The task's and the env's own figures from that evaluation, such as a makespan.
-        out: The run folder.
-        episodes: The number of episodes in that evaluation.
-        mask_source: Where the mask came from. With None nothing masked, so no action could count
-            as illegal.
-        standard_error: Of `mean_return`.
-        win_rate: As from `evaluate`.
-        by_group: As from `evaluate`.
-        by_mission: As from `evaluate`.
-        cut_episodes: As from `evaluate`.
-        nonfinite_episodes: As from `evaluate`.
-        network: Which network each group got, and why. It is empty for your own `net`.
-        outcomes: As from `evaluate`.
-        by_seat: As from `evaluate`.
-    """
-
-    policy: PolicyBase
-    frames: int
-    seconds: float
-    mean_return: float
-    illegal_actions: int
-    figures: dict[str, float]
-    out: Path
-    episodes: int = 0
-    mask_source: str | None = None
-    standard_error: float = 0.0
-    win_rate: float | None = None
-    by_group: dict[str, float] = field(default_factory=dict)
-    by_mission: dict[str, float] = field(default_factory=dict)
-    cut_episodes: int = 0
-    nonfinite_episodes: int = 0
-    network: str = ""
-    outcomes: dict[str, float] = field(default_factory=dict)
-    by_seat: dict[str, dict[str, float]] = field(default_factory=dict)
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        newer = ("by_group", "by_mission", "outcomes", "by_seat")  # An older pickle lacks these.
-        vars(self).update({name: {} for name in newer}, **state)
 
 
 def train(
@@ -295,7 +230,7 @@ def train(
             evaluation = Training(*parts, shares_env=envs.evaluation is env and not task).run(title)
 
     totals = {name: getattr(done, name) for name in ("frames", "seconds", "illegal_actions")}
-    scores = {name: getattr(evaluation, name) for name in _OF_THE_EVALUATION}
+    scores = {name: getattr(evaluation, name) for name in OF_THE_EVALUATION}
     return TrainResult(policy, out=folder.path, network=said, **totals, **scores)
 
 

@@ -115,6 +115,8 @@ def seated(policy: Policy, seats: Seats, finished: Callable[[], Any]) -> Policy:
         }
         marks = {group.key(SCORED): seats.own[group.name] for group in seats.groups}
         td = policy(seats.write(td, marks))
+        for group in seats.groups:
+            group.read_actions(td)  # Raises if the policy wrote none, or the wrong shape.
         ours = {key: seats.layout.array(td.get(key)) for key in theirs}
         return seats.write(td, seats.merged(ours, theirs) | marks)
 
