@@ -4,7 +4,6 @@ python examples/own_game.py
 torchspecs play runs/domineering --task examples.own_game:Domineering --simulations 64
 """
 
-import argparse
 from typing import ClassVar
 
 import numpy as np
@@ -77,24 +76,19 @@ class Domineering(AECEnv):
         return (cells if self.agent_selection == "upright" else cells.T).ravel().tolist()
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--frames", type=int, default=100_000)
-    parser.add_argument("--episodes", type=int, default=100)
-    parser.add_argument("--out", default="runs/domineering")
-    args = parser.parse_args()
-
+def main(frames=200_000, episodes=100, out="runs/domineering"):
     options = {"num_envs": 64, "epochs": 2, "entropy": 0.1}
     run = ts.train(
-        Domineering, opponent="pool", frames=args.frames, out=args.out, overwrite=True, **options
+        Domineering, opponent="pool", frames=frames, out=out, overwrite=True, **options
     )
     for opponent in ("random", "minimax"):
         result = ts.evaluate(
-            run.policy, Domineering, opponent=opponent, episodes=args.episodes, seed=0
+            run.policy, Domineering, opponent=opponent, episodes=episodes, seed=0
         )
         seats = ", ".join(f"{seat} {each['win_rate']:.0%}" for seat, each in result.by_seat.items())
         print(f"Against {opponent}: {result.win_rate:.0%} wins ({seats})")
-    print(f"Your turn: torchspecs play {args.out} --task examples.own_game:Domineering")
+    print(f"Your turn: torchspecs play {out} --task examples.own_game:Domineering")
+    return result
 
 
 if __name__ == "__main__":

@@ -213,7 +213,7 @@ def test_best_takes_the_weights_of_the_best_evaluation(cli):
 def test_a_game_prints_its_win_rate_and_two_groups_their_own_returns(cli):
     few = [*TINY, "--eval-episodes", "4"]
     cli("train", "pettingzoo/tictactoe", *few, "--out", "game")
-    assert cli("eval", "game", "--episodes", "4").count("win") == 1
+    assert cli("eval", "game", "--episodes", "4").count("win rate") == 1
     assert 0 <= last_json(cli("eval", "game", "--episodes", "4", "--json"))["win_rate"] <= 1
     printed = cli("train", "vmas/simple_speaker_listener", *few, "--env-arg", "max_steps=2")
     assert all(text in printed for text in ("standard error", "\n  speaker ", "\n  listener "))

@@ -1,7 +1,7 @@
 import pytest
 from optuna.trial import TrialState
 
-from examples import from_maskable_ppo, tune_optuna, warm_start
+from examples import from_maskable_ppo, own_game, tune_optuna, warm_start
 from torchspecs.training.runs.folder import RunFolder
 
 pytestmark = pytest.mark.slow
@@ -26,6 +26,11 @@ def test_optuna_prunes_a_poor_trial_and_its_run_is_kept(tmp_path):
     last = RunFolder(tmp_path / f"trial-{pruned.number}").history()[-1]
     assert last["frames"] == pruned.last_step < 4_096
     assert last["greedy_return"] == pruned.value < study.best_value
+
+
+def test_the_own_game_is_learned_well_enough_to_beat_minimax(tmp_path):
+    result = own_game.main(frames=30_000, episodes=40, out=tmp_path)
+    assert (result.win_rate > 0.6, result.illegal_actions) == (True, 0)
 
 
 def test_training_goes_on_from_the_cloned_heuristic(tmp_path):

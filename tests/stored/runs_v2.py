@@ -24,6 +24,7 @@ RUNS = {
     "qmix": ("vmas/navigation", {**NAVIGATION, "share_params": False}),
     "sac": ("gym/FrozenLake-v1", {}),
     "candidates": (TABLES, {"algorithm": "ppo", "hidden": (8, 4)}),
+    "pool": ("openspiel/kuhn_poker", {"algorithm": "ppo", "opponent": "pool"}),
     "grid": (BOARD, {"algorithm": "ppo", "hidden": (8, 4)}),
 }
 

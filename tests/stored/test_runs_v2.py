@@ -29,3 +29,5 @@ def test_it_resumes_with_its_history_and_its_buffer(name, tmp_path, monkeypatch)
     *earlier, last = RunFolder(run).history()
     assert earlier == before
     assert last.get("replay_frames") == (40 if name in ("dqn", "qmix", "sac") else None)
+    copies = (RunFolder(run).read()["pool"] or {}).get("copies", [])
+    assert len(copies) == (5 if name == "pool" else 0)

@@ -1,4 +1,5 @@
 import numpy as np
+import pyspiel
 import pytest
 from gymnasium import spaces
 
@@ -67,6 +68,20 @@ def test_self_play_beats_a_random_opponent(tmp_path):
     result = ts.train("pettingzoo/tictactoe", frames=60_000, eval_episodes=200, out=tmp_path)
     assert result.figures["win_rate"] > 0.78
     assert result.illegal_actions == 0
+
+
+@pytest.mark.slow
+def test_tic_tac_toe_is_never_lost_whatever_the_opponent_plays(tmp_path):
+    policy = ts.train("openspiel/tic_tac_toe", eval_episodes=2, out=tmp_path).policy
+
+    def worst(state, seat):
+        if state.is_terminal():
+            return state.returns()[seat]
+        moves = [policy.act(state)] if state.current_player() == seat else state.legal_actions()
+        return min(worst(state.child(move), seat) for move in moves)
+
+    start = pyspiel.load_game("tic_tac_toe").new_initial_state()
+    assert [worst(start, seat) for seat in (0, 1)] == [0, 0]
 
 
 @pytest.mark.slow
