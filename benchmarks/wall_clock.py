@@ -13,6 +13,7 @@ import torch
 import torchspecs as ts
 from benchmarks.cheap_envs import Flat
 from benchmarks.equal_settings import our_speed
+from benchmarks.first_release import SELF_PLAY
 from benchmarks.harness import Result, compare_speeds
 
 SECONDS = 60
@@ -33,7 +34,7 @@ RUNS = {
     "16 envs with a 1 ms step": ("benchmark/slow", {}),
     "Taxi, with a target that is never met": ("gym/Taxi-v4", {"target_return": 9}),
     "vmas/navigation": ("vmas/navigation", {}),
-    "Connect Four": ("pettingzoo/connect_four", {}),
+    "Connect Four": ("pettingzoo/connect_four", {**SELF_PLAY, "network": "mlp"}),
 }
 
 

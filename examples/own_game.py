@@ -78,13 +78,9 @@ class Domineering(AECEnv):
 
 def main(frames=200_000, episodes=100, out="runs/domineering"):
     options = {"num_envs": 64, "epochs": 2, "entropy": 0.1}
-    run = ts.train(
-        Domineering, opponent="pool", frames=frames, out=out, overwrite=True, **options
-    )
+    run = ts.train(Domineering, opponent="pool", frames=frames, out=out, overwrite=True, **options)
     for opponent in ("random", "minimax"):
-        result = ts.evaluate(
-            run.policy, Domineering, opponent=opponent, episodes=episodes, seed=0
-        )
+        result = ts.evaluate(run.policy, Domineering, opponent=opponent, episodes=episodes, seed=0)
         seats = ", ".join(f"{seat} {each['win_rate']:.0%}" for seat, each in result.by_seat.items())
         print(f"Against {opponent}: {result.win_rate:.0%} wins ({seats})")
     print(f"Your turn: torchspecs play {out} --task examples.own_game:Domineering")

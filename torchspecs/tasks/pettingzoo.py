@@ -9,7 +9,10 @@ from torchspecs.errors import MissingExtraError
 from torchspecs.tasks.self_play import CONNECT_FOUR, TIC_TAC_TOE
 from torchspecs.tasks.task import Task
 
-_PPO_DEFAULTS = {"connect_four": {**CONNECT_FOUR, "frames": 1_300_000}, "tictactoe": TIC_TAC_TOE}
+_PPO_DEFAULTS = {
+    "connect_four": {**CONNECT_FOUR, "frames": 1_300_000},
+    "tictactoe": {**TIC_TAC_TOE, "frames": 900_000, "entropy": 0.3},
+}
 
 
 def _registered() -> dict[str, tuple[str, Any]]:
