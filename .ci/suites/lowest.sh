@@ -15,7 +15,9 @@ long=(
   tests/diagnostics/test_checker.py tests/export/test_{engines,fallbacks}.py
   tests/masking/test_discovery.py tests/policies/test_{action_spaces,second_call}.py
   tests/training/test_{control,critics,figures,loop,ppo,rollouts}.py
-  tests/envs/test_smac.py tests/cli/test_{games,seeds}.py tests/games/test_opponents.py
+  tests/envs/test_smac.py tests/cli/test_{games,seeds}.py tests/games/test_{opponents,search}.py
+  tests/training/test_{evaluate,failures,networks,normalize,off_policy}.py
+  tests/cli/test_{compare,config,networks}.py
 )
 "$prefix/bin/python" -m pytest -q -m "not slow" "${long[@]/#/--ignore=}"
 "$prefix/bin/python" -m pytest -q tests/test_docs.py -m slow -k "README.md or index.md"
