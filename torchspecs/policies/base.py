@@ -239,6 +239,11 @@ def actors_of(policy: PolicyBase) -> list[Actor]:
     return list(policy._actors.values())
 
 
+def actors_by_group(policy: PolicyBase) -> dict[str, Actor]:
+    """`actors_of`, by the name of each group."""
+    return dict(policy._actors)
+
+
 def with_actor(policy: Policy, actor: Actor) -> Policy:
     """A view of `policy` that runs `actor` alone, on the same parameters."""
     view = shallow_copy(policy)

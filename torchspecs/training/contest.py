@@ -15,7 +15,7 @@ from torchspecs.masking.action_spec import RULE, mask_info
 from torchspecs.masking.transform import MaskTransform
 from torchspecs.policies.acting.agents import chances
 from torchspecs.policies.acting.rows import Given
-from torchspecs.policies.base import PolicyBase, actors_of
+from torchspecs.policies.base import PolicyBase, actors_by_group
 from torchspecs.policies.q_policy import MaskedQPolicy
 from torchspecs.search.exploitability import Decisions, small_tree
 from torchspecs.tasks.task import StepFigures
@@ -79,7 +79,7 @@ def exploitability(env: EnvBase, policy: Any, *, greedy: bool) -> dict[str, floa
     games = simulation_of(env).games()
     if not (games and games.spiel and isinstance(policy, PolicyBase)):
         return {}
-    actors = {actor.group.name: actor for actor in actors_of(policy)}
+    actors = actors_by_group(policy)
     # These would have to be played along each history.
     has_past = any(actor.memory_keys for actor in actors.values())
     is_plain = all(isinstance(one, MaskTransform) for one in each_transform(env))

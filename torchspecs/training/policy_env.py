@@ -19,7 +19,7 @@ from torchspecs.networks.inputs import category_sizes
 from torchspecs.networks.shaped.candidate import CandidateNet
 from torchspecs.observations.selection import MISSIONS, dotted, offered_keys, one_spec, selection_of
 from torchspecs.policies.actor import Actor
-from torchspecs.policies.base import PolicyBase, actors_of, hooked_groups
+from torchspecs.policies.base import PolicyBase, actors_by_group, actors_of, hooked_groups
 from torchspecs.tasks.registry import names_code
 from torchspecs.tasks.task import Task
 from torchspecs.training.evaluation import has_missions
@@ -97,7 +97,7 @@ def check_policy_fits(
 
     `task_id` is that of the task which has built `env`, if one has.
     """
-    actors, groups = {actor.group.name: actor for actor in actors_of(policy)}, groups_of(env)
+    actors, groups = actors_by_group(policy), groups_of(env)
     if actors.keys() != groups.keys():
         raise _misfit(f"it acts for {_groups(actors)}, and the env has {_groups(groups)}")
     for name, actor in actors.items():

@@ -53,9 +53,6 @@ class Fork:
     def current_player(self) -> int:
         return self._agents.index(self.mover)
 
-    def num_players(self) -> int:
-        return len(self._agents)
-
     def is_terminal(self) -> bool:
         return any(self._game.flags)
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from torchspecs.envs.games import Games
 from torchspecs.envs.openspiel.games import SpielGames, player_name
-from torchspecs.envs.openspiel.view import is_state
+from torchspecs.envs.openspiel.view import View, is_state
 from torchspecs.errors import NoLegalActionError, SetupError
 from torchspecs.policies.acting import agents
 from torchspecs.policies.acting.rows import Given
@@ -28,7 +28,7 @@ def from_state(actors: agents.Actors, given: Given, agent: Any) -> tuple[Given, 
     if state.is_terminal() or state.is_chance_node():
         why = "the game is over" if state.is_terminal() else "chance moves next"
         raise SetupError(f"nobody acts in this state: {why}. Pass a state in which a player does.")
-    view, player = SpielGames(state.get_game()).view, state.current_player()
+    view, player = View(state.get_game()), state.current_player()
     if agent is not None:
         player = agents.seat_of(actors, agent)[1] or 0
     elif player < 0:

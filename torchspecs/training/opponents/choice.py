@@ -1,6 +1,5 @@
 """From the argument `opponent` to the one who plays."""
 
-import os
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,7 +15,7 @@ from torchspecs.training.opponents.base import (
     RandomOpponent,
     require_two_arguments,
 )
-from torchspecs.training.opponents.names import PLAIN, SEARCHES, is_text, spelled
+from torchspecs.training.opponents.names import PLAIN, SEARCHES, is_name, is_text, spelled
 from torchspecs.training.opponents.policies import PolicyOpponent
 from torchspecs.training.opponents.pool import past_copies
 from torchspecs.training.opponents.searching import Mcts, Minimax
@@ -62,7 +61,7 @@ class Rival:
             raise SetupError('opponent="self" needs a policy that is a module. Name another.')
         if text in ("self", "pool"):
             return cls(repr(text), past_copies(policy) if text == "pool" else [policy])
-        if not os.path.isabs(text):
+        if is_name(text):
             return cls(repr(text), text)
         try:
             return cls(repr(text), [load(text)])._checked(env)

@@ -11,7 +11,7 @@ from torchspecs.envs.games import Games
 from torchspecs.errors import SetupError
 from torchspecs.masking.action_spec import mask_info
 from torchspecs.policies.acting.positions import guide_of
-from torchspecs.policies.base import PolicyBase, actors_of
+from torchspecs.policies.base import PolicyBase, actors_by_group
 from torchspecs.search.trees import (
     Guide,
     checked_simulations,
@@ -88,7 +88,7 @@ class GuidedSearch(_Searcher):
             raise SetupError(
                 "only a policy from ts.train or ts.load guides a search. Leave `simulations` out."
             )
-        actors = {actor.group.name: actor for actor in actors_of(policy)}
+        actors = actors_by_group(policy)
         self._guide: Guide = guide_of(actors, self.games, self._players)
 
     def _search(self, position: Any, allowed: list[int]) -> int:
