@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from torchspecs.cli import comparing, inspecting, printing, runs, training
+from torchspecs.cli import comparing, exporting, inspecting, printing, runs, training
 from torchspecs.errors import TorchSpecsError
 
 app = typer.Typer(
@@ -18,7 +18,7 @@ app.command("train")(training.train)
 app.command("eval")(runs.evaluate)
 app.command("play")(runs.play)
 app.command("compare")(comparing.compare)
-app.command("export")(runs.export)
+app.command("export")(exporting.export)
 app.command("list")(inspecting.list_tasks)
 app.command("show")(inspecting.show)
 app.command("check")(inspecting.check)

@@ -1,4 +1,4 @@
-"""`torchspecs eval`, `play` and `export`, which open a run."""
+"""`torchspecs eval` and `play`, which open a run."""
 
 import secrets
 from pathlib import Path
@@ -84,33 +84,3 @@ def play(
     )
     with playback.playing(1, secrets.randbits(31) if seed is None else seed) as parts:
         play_game(*parts, seat)
-
-
-def export(
-    run: shared.Run,
-    target: Annotated[str, Option(help="generic, unity or godot.")] = "generic",
-    out: Annotated[
-        Path | None, Option(help="The model; by default RUN/TARGET.onnx, or TARGET-best.onnx.")
-    ] = None,
-    group: Annotated[str | None, Option(help="The group, where there are several.")] = None,
-    stochastic: Annotated[bool, Option("--stochastic", help="Sample; by default greedy.")] = False,
-    logits: Annotated[bool, Option("--logits", help="Give the masked logits too.")] = False,
-    agent_axis: Annotated[
-        bool, Option("--agent-axis", help="A row is the whole group, as separate weights need.")
-    ] = False,
-    best: Best = False,
-    task: OtherTask = None,
-) -> None:
-    """Export a run's policy as one ONNX file, mask included, and verify it."""
-    from torchspecs.export.writer import export_onnx
-    from torchspecs.training.runs.folder import RunFolder
-    from torchspecs.training.runs.loading import load, load_env
-
-    env = load_env(run, env=shared.task_id(task)) if task else None
-    folder = RunFolder(run, best=best)
-    policy = load(folder.checkpoint, env=env)
-    suffix = "-best" if folder.checkpoint == folder.best else ""
-    path = out or folder.path / f"{target.strip().lower()}{suffix}.onnx"
-    options: dict[str, Any] = {"deterministic": not stochastic, "group": group, "logits": logits}
-    export_onnx(policy, path, target=target, agent_axis=agent_axis, **options)
-    printing.say(f"Exported and verified {path}")

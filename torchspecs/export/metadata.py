@@ -3,9 +3,12 @@
 import dataclasses
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
+from torchspecs._extras import require
+from torchspecs.actions.parts import ActionPart
 from torchspecs.actions.spec import ActionSpec, parts_of
 from torchspecs.errors import ExportError
 from torchspecs.export.targets.base import Settings
@@ -16,8 +19,11 @@ _VERSION, _SPEC, _SETTINGS = (
 )
 
 
-def describe_spec(spec: ActionSpec) -> dict[str, Any]:
-    """An action spec as JSON that any parser takes: an open bound is null."""
+def describe_spec(spec: ActionSpec, native: Sequence[ActionPart] = ()) -> dict[str, Any]:
+    """An action spec as JSON that any parser takes: an open bound is null.
+
+    The starts are those of `native`, the simulator's parts, since an env's specs count from 0.
+    """
     return {
         "continuous_size": spec.continuous_size,
         "discrete_branches": list(spec.discrete_branches),
@@ -28,20 +34,32 @@ def describe_spec(spec: ActionSpec) -> dict[str, Any]:
                 "name": part.name,
                 "continuous_size": len(part.low),
                 "discrete_branches": list(part.branches),
-                "start": list(part.start or (0,) * len(part.branches)),
+                "start": list(own.start or (0,) * len(part.branches)),
             }
-            for part in parts_of(spec)
+            for part, own in zip(parts_of(spec), native or parts_of(spec), strict=True)
         ],
     }
 
 
-def write_metadata(settings: Settings, spec: ActionSpec) -> dict[str, str]:
+def write_metadata(
+    settings: Settings, spec: ActionSpec, native: Sequence[ActionPart]
+) -> dict[str, str]:
     """The entries for a model's `metadata_props`."""
     return {
         _VERSION: str(FORMAT_VERSION),
-        _SPEC: json.dumps(describe_spec(spec)),
+        _SPEC: json.dumps(describe_spec(spec, native)),
         _SETTINGS: json.dumps(dataclasses.asdict(settings)),
     }
+
+
+def group_in(path: Path) -> str | None:
+    """The group of the model in a file; None if there is no model of ours."""
+    onnx = require("onnx", "onnx")
+    try:
+        entries = onnx.load_model_from_string(path.read_bytes()).metadata_props
+        return json.loads({entry.key: entry.value for entry in entries}[_SETTINGS])["group"]
+    except Exception:  # Protobuf's errors are among them.
+        return None
 
 
 def read_metadata(entries: Mapping[str, str], subject: str) -> tuple[Settings, ActionSpec]:

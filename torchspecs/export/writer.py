@@ -2,12 +2,15 @@
 
 import os
 from pathlib import Path
+from typing import Any
 
 from tensordict import NestedKey
 
+from torchspecs._compat.python import warn_caller
 from torchspecs._extras import require
 from torchspecs._files import atomic_path
 from torchspecs.errors import ExportError
+from torchspecs.export.duties import Duty, duties, refuse_dropped_limits
 from torchspecs.export.metadata import write_metadata
 from torchspecs.export.targets.base import Settings
 from torchspecs.export.targets.registry import prepared_target, require_policy
@@ -50,8 +53,31 @@ def export_onnx(
 
     Raises:
         ExportError: A hook or the net cannot be traced, the target cannot hold one of the policy's
-            features, or the model disagrees with the policy.
+            features, the env normalises observations by running statistics, or the model
+            disagrees with the policy.
+
+    Warns:
+        UserWarning: The game must do the work of one of the env's rules or wrappers.
     """
+    options: dict[str, Any] = {"group": group, "logits": logits, "agent_axis": agent_axis}
+    file, left = write_model(policy, path, target=target, deterministic=deterministic, **options)
+    for duty in left:
+        if duty.is_python_code:
+            warn_caller(duty.text)
+    return file
+
+
+def write_model(
+    policy: PolicyBase,
+    path: str | os.PathLike[str],
+    *,
+    target: str,
+    deterministic: bool,
+    group: NestedKey | None,
+    logits: bool,
+    agent_axis: bool,
+) -> tuple[Path, list[Duty]]:
+    """`export_onnx`, which returns all that is left to the game, and warns of nothing."""
     require_policy(policy)
     onnx = require("onnx", "onnx")
     actor, file = actor_of(policy, group), Path(path).expanduser()
@@ -63,10 +89,21 @@ def export_onnx(
         refuse_outside_state(rule.fn, repr(rule.name))
     refuse_outside_state(actor.net.net, "the net")
     with prepared_target(policy, settings) as prepared:
-        model = trace(prepared)
-    onnx.helper.set_model_props(model, write_metadata(settings, actor.group.spec))
+        refuse_dropped_limits(prepared)
+        model, left = trace(prepared), list(duties(prepared))
+        ignored = prepared.fit_to_runtime(model)
+    metadata = write_metadata(settings, actor.group.spec, actor.native.parts)
+    onnx.helper.set_model_props(model, metadata)
     content = model.SerializeToString()
-    verify_model(policy, content, "the exported model")
+    try:
+        verify_model(policy, content, "the exported model")
+    except ExportError as error:
+        if not ignored:
+            raise
+        raise ExportError(
+            f"the {settings.target} target's runtime ignores {' and '.join(ignored)}. Build the net"
+            f' without that, or use target="generic". With it ignored, {error}'
+        ) from error
     with atomic_path(file, ExportError) as scratch:
         scratch.write_bytes(content)
-    return file
+    return file, left

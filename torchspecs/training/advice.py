@@ -4,42 +4,25 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from torch import nn
-from torchrl.envs import EnvBase, VecNorm, VecNormV2
+from torchrl.envs import EnvBase
 
 from torchspecs._compat.python import warn_caller
-from torchspecs.actions.groups import as_path
-from torchspecs.envs.masks.places import wrappers_of
 from torchspecs.envs.registry import simulation_of
-from torchspecs.envs.wrapped import each_transform
 from torchspecs.networks.normalization import state_specs
+from torchspecs.policies.env_specs import preprocessing_of
 from torchspecs.training.algorithms.registry import ALGORITHMS
 from torchspecs.training.options import Options
 
 
 def warn_of_outside_statistics(env: EnvBase) -> None:
     """Warn if a wrapper normalises observations by running statistics of its own."""
-    if name := _running_normalizer(env):
+    for name in preprocessing_of(env).running[:1]:
         warn_caller(
             f"The env's {name} keeps statistics that are in neither the run folder nor an export,"
-            " so the policy will be worse on any other copy of the env. Remove it: `normalize`,"
-            " which is on unless you give a `net`, keeps them in the policy."
+            " so the policy will be worse on any other copy of the env, and export will refuse it."
+            " Remove it: `normalize`, which is on unless you give a `net`, keeps them in the"
+            " policy."
         )
-
-
-def _running_normalizer(env: EnvBase) -> str | None:
-    for part in each_transform(env):
-        keys = part.in_keys if isinstance(part, VecNorm | VecNormV2) else ()
-        if any(as_path(key)[-1] != "reward" for key in keys):
-            return type(part).__name__
-    simulation = simulation_of(env)
-    if running := simulation.workers.running() if simulation.workers else []:
-        return _running_normalizer(running[0])
-    outer = list(wrappers_of(simulation.simulator))
-    # A vector env's own envs may be wrapped one by one.
-    inner = [e for layer in outer for e in getattr(layer, "__dict__", {}).get("envs", [])[:1]]
-    layers = [*outer, *(layer for one in inner for layer in wrappers_of(one))]
-    names = (kind.__name__ for layer in layers for kind in type(layer).__mro__)
-    return next((name for name in names if name == "NormalizeObservation"), None)
 
 
 def warn_of_an_unread_state(env: EnvBase, options: Options) -> None:

@@ -45,6 +45,7 @@ class Target(ABC):
     opset: ClassVar[int]
     # The outputs without a batch axis.
     constants: ClassVar[tuple[str, ...]] = ()
+    mask_input: ClassVar[str] = "action_mask"
     inputs: list[Port]
 
     def __init__(self, ports: Ports, settings: Settings) -> None:
@@ -66,12 +67,24 @@ class Target(ABC):
     def read(self, outputs: Named) -> Iterator[Reading]:
         """The greedy actions, the sampled ones, or both: whichever the outputs hold."""
 
-    def check(self, graph: Any, also_read: list[Port]) -> None:
-        """Raise if the consumer cannot run the graph, which reads ports beyond `inputs`."""
+    def check(self, also_read: list[Port]) -> None:
+        """Raise if the consumer cannot feed these ports, which the graph reads beyond `inputs`."""
         self.refuse(also_read)
+
+    def fit_to_runtime(self, model: Any) -> list[str]:
+        """Edit the traced model for the consumer, or raise. Returns the settings that it lost."""
+        return []
 
     def refuse(self, ports: list[Port]) -> None:
         """Raise if there are ports, which this target's engine cannot feed."""
+        for port in (port for port in ports if port.role == "limit"):
+            kind = "Bounds" if port.key == self.ports.group.bounds_key else "Joint"
+            raise ExportError(
+                f"the policy acts under the env's {port.name!r}, for which the"
+                f' {self.settings.target} target has no input. Export with target="generic", or'
+                " make it a hook, which the model holds: ts.load(run, env=env_without_it,"
+                f" mask_hook=ts.{kind}(fn))."
+            )
         if ports:
             names = ", ".join(repr(port.name) for port in ports)
             raise ExportError(

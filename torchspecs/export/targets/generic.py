@@ -1,7 +1,6 @@
 """The generic target: the env's own names and types in, integer actions out."""
 
 from collections.abc import Iterator
-from typing import Any
 
 from torch import Tensor
 
@@ -47,5 +46,5 @@ class Generic(Target):
             {port.name: outputs[f"next_{port.name}"] for port in self.ports.of("state")},
         )
 
-    def check(self, graph: Any, also_read: list[Port]) -> None:
+    def check(self, also_read: list[Port]) -> None:
         """Whatever else a hook or the net reads is one more input."""

@@ -26,6 +26,7 @@ def require_policy(policy: Any) -> None:
         raise SetupError(
             f"expected a MaskedPolicy or MaskedQPolicy, got a {type(policy).__name__}. Wrap a net"
             " with ts.MaskedPolicy(env, net), or read a run's policy with ts.load(run_folder)."
+            " Give the function of a MaskHook to the policy as `mask_hook`, or the model lacks it."
         )
     if any(map(torch.nn.parameter.is_lazy, policy.parameters())):
         raise SetupError("the net has lazy layers without weights yet. Run the policy once first.")

@@ -8,19 +8,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchspecs.errors import ExportError
 from torchspecs.export.graph.decision import Decision
 from torchspecs.export.graph.ports import Named, Port, Ports
+from torchspecs.export.targets import sentis
 from torchspecs.export.targets.base import Reading, Settings, Target, from_floats
 
 _CONTRACT_VERSION = 3
-_NOT_IMPORTED = re.compile("If|Loop|Scan|GRU|RNN|.*Sequence.*")
 
 
 class Unity(Target):
     """Unity feeds float32 alone, and reads discrete actions as integers and all else as floats."""
 
     opset = 15
+    mask_input = "action_masks"
     constants = (
         "version_number",
         "memory_size",
@@ -91,14 +91,10 @@ class Unity(Target):
                 states=self._states_in(outputs["recurrent_out"]) if self._states else {},
             )
 
-    def check(self, graph: Any, also_read: list[Port]) -> None:
-        self.refuse(also_read)
-        for node in graph.node:
-            if _NOT_IMPORTED.fullmatch(node.op_type):
-                raise ExportError(
-                    f"the net or a hook needs the ONNX operator {node.op_type}, which Unity does"
-                    ' not import. Write it with plain tensor operations, or use target="generic".'
-                )
+    def fit_to_runtime(self, model: Any) -> list[str]:
+        sentis.rewrite_types(model)
+        sentis.refuse_other_operators(model.graph)
+        return sentis.drop_ignored_attributes(model.graph)
 
 
 def _sensor_order(port: Port) -> tuple[int, int]:

@@ -56,6 +56,14 @@ def _cumsum(value: Tensor, *args: Any, **kwargs: Any) -> Any:
     return value.long().cumsum(*args, **kwargs) if value.dtype == torch.bool else NotImplemented
 
 
+def _eye(n: Any, m: Any = None, *, dtype: Any = None, device: Any = None, **others: Any) -> Any:
+    """Unity has no `EyeLike`, and onnxruntime none for bools."""
+    if others:
+        return NotImplemented
+    diagonal = torch.arange(n).unsqueeze(-1) == torch.arange(n if m is None else m)
+    return diagonal.to(dtype or torch.get_default_dtype())
+
+
 def _with_integer(name: str) -> Callable[..., Any]:
     """The tracer fails on a bool as a method's scalar, as in `mask.scatter(-1, i, False)`."""
 
@@ -149,6 +157,7 @@ REWRITES: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(["add", "__add__"], _add),
     **{name: _with_integer(name) for name in _TAKE_A_SCALAR},
     "cumsum": _cumsum,
+    "eye": _eye,
     "copy_": _copy,
     "squeeze": _squeeze,
     "__setitem__": _assign,

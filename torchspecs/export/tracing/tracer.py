@@ -1,21 +1,19 @@
 """Traces a policy's decision into an ONNX graph with a dynamic batch."""
 
-import io
-import warnings
-from collections.abc import Callable
 from itertools import count
 from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from torchspecs._compat.torch_modules import silence_onnx_log
 from torchspecs._extras import require
-from torchspecs.errors import ExportError, TorchSpecsError
+from torchspecs.errors import ExportError
 from torchspecs.export.graph.decision import Decision
+from torchspecs.export.graph.editing import select_bools_as_integers
 from torchspecs.export.graph.ports import Named
 from torchspecs.export.graph.random_states import random_states
 from torchspecs.export.targets.base import Target
+from torchspecs.export.tracing.exporter import exported
 from torchspecs.export.tracing.guard import TraceGuard
 from torchspecs.export.tracing.hook_audit import refuse_randomness
 from torchspecs.export.tracing.rewrites import agents_in_turn
@@ -23,12 +21,6 @@ from torchspecs.export.tracing.rewrites import agents_in_turn
 # The newest that onnxruntime 1.15, which Godot's plugin ships, can load.
 _IR_VERSION = 8
 _MIN_BATCH = 53
-
-
-class _Traced(nn.Module):
-    def __init__(self, fn: Callable[..., tuple[Tensor, ...]]) -> None:
-        super().__init__()
-        self.forward = fn
 
 
 def trace(target: Target) -> Any:
@@ -63,17 +55,17 @@ def trace(target: Target) -> Any:
     outputs = target.outputs(decide(example), example)
     if clash := sorted(outputs.keys() & example.keys()):
         raise ExportError(f"the observation {clash[0]!r} has the name of an output. Rename it.")
-    model = _exported(traced, example, list(outputs), target)
+    model = exported(traced, example, list(outputs), target.constants, target.opset)
     graph = model.graph
     read = {value.name for value in graph.input}
     also_read = [port for port in spare if port.name in read and port.name not in fed]
-    target.check(graph, also_read)
+    target.check(also_read)
     # The exporter drops inputs that nothing reads, which the consumer feeds all the same.
     names = [*fed, *(port.name for port in also_read)]
     _declare(graph.input, {name: example[name] for name in names}, target)
     _declare(graph.output, outputs, target)
     model.ir_version = _IR_VERSION
-    _select_bools_as_integers(model)
+    select_bools_as_integers(model)
     return model
 
 
@@ -100,35 +92,6 @@ def _agent_shape(target: Target, rows: Named) -> tuple[int, ...]:
     return (1,) * len(full)
 
 
-def _exported(fn: Callable[..., Any], example: Named, outputs: list[str], target: Target) -> Any:
-    stream = io.BytesIO()
-    batched = [name for name in [*example, *outputs] if name not in target.constants]
-    # The newer exporter cannot write these opsets. The tracer warns of every check of a shape;
-    # the guard and the verification tell the harmful cases from those.
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        try:
-            torch.onnx.export(
-                _Traced(fn),
-                tuple(example.values()),
-                stream,  # type: ignore[arg-type]
-                dynamo=False,
-                opset_version=target.opset,
-                input_names=list(example),
-                output_names=outputs,
-                dynamic_axes={name: {0: "batch"} for name in batched},
-            )
-        except TorchSpecsError:
-            raise
-        except Exception as error:
-            reason = str(error).strip().partition("\n")[0].rstrip(".")
-            raise ExportError(
-                f"the net or a hook cannot be traced to ONNX opset {target.opset}: {reason:.300}."
-                " Write that step with other torch operations."
-            ) from error
-    return require("onnx", "onnx").load_model_from_string(stream.getvalue())
-
-
 def _declare(slots: Any, values: Named, target: Target) -> None:
     """Give a graph's inputs or outputs their full shapes, from which the engines read sizes."""
     helper = require("onnx", "onnx").helper
@@ -137,25 +100,3 @@ def _declare(slots: Any, values: Named, target: Target) -> None:
         shape = list(value.shape) if name in target.constants else ["batch", *value.shape[1:]]
         kind = helper.np_dtype_to_tensor_dtype(value.numpy().dtype)
         slots.append(helper.make_tensor_value_info(name, kind, shape))
-
-
-def _select_bools_as_integers(model: Any) -> None:
-    """Rewrite each `Where` between bools, as in `mask[rows] = False`: onnxruntime has none."""
-    onnx = require("onnx", "onnx")
-    kinds, make_node = onnx.TensorProto, onnx.helper.make_node
-    inferred = onnx.shape_inference.infer_shapes(model).graph.value_info
-    bools = {value.name for value in inferred if value.type.tensor_type.elem_type == kinds.BOOL}
-    nodes = []
-    for node in model.graph.node:
-        if node.op_type != "Where" or node.output[0] not in bools:
-            nodes.append(node)
-            continue
-        yes, no, result = (f"{node.output[0]}_{part}" for part in ("yes", "no", "result"))
-        nodes += [
-            make_node("Cast", [node.input[1]], [yes], to=kinds.INT32),
-            make_node("Cast", [node.input[2]], [no], to=kinds.INT32),
-            make_node("Where", [node.input[0], yes, no], [result]),
-            make_node("Cast", [result], node.output, to=kinds.BOOL),
-        ]
-    del model.graph.node[:]
-    model.graph.node.extend(nodes)

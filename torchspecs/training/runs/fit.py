@@ -4,19 +4,24 @@ from typing import Any
 
 from torchrl.envs import EnvBase
 
-from torchspecs._compat.python import warn_caller
 from torchspecs.actions.groups import Group, groups_of
-from torchspecs.errors import MaskWarning, RunError
-from torchspecs.masking.action_spec import mask_info
+from torchspecs.errors import RunError
 from torchspecs.networks.inputs import category_sizes, input_specs
 from torchspecs.networks.shaped.row_layout import row_sets
 from torchspecs.observations.selection import dotted, offered_keys, one_spec
 from torchspecs.training.designs import stored_designs
+from torchspecs.training.runs.lost_limits import check_limits
 from torchspecs.training.runs.spec_records import env_from_record
 
 
 def check_fit(content: dict[str, Any], env: EnvBase, *, rows_may_differ: bool = False) -> None:
-    """Raise if `env` does not fit. With `rows_may_differ`, a `CandidateNet` takes any number."""
+    """Raise if `env` does not fit, and warn if it lacks a limit that the run had."""
+    check_specs(content, env, rows_may_differ=rows_may_differ)
+    check_limits(content, env, {}, strict=False)
+
+
+def check_specs(content: dict[str, Any], env: EnvBase, *, rows_may_differ: bool) -> None:
+    """Raise for other specs. With `rows_may_differ`, a `CandidateNet` takes any number."""
     stored = env_from_record(content["specs"])
     resized = _resized_groups(content, stored, env)
     for what, describe in (("actions", _actions), ("observations", _observations)):
@@ -28,20 +33,6 @@ def check_fit(content: dict[str, Any], env: EnvBase, *, rows_may_differ: bool = 
                 f"this run does not fit the env: it was trained on {content['task'] or 'an env'},"
                 f" with the {what} {had}, and the env has {has}.{advice}"
             )
-    if "dependent" in content["needs"] and not any(mask_info(env).dependent.values()):
-        raise RunError(
-            "this run does not fit the env: it was trained under a Dependent rule, and the env has"
-            " none. Build the env with that rule."
-        )
-    info, source = mask_info(env), content["specs"].get("mask_source")
-    meant = info.search[0] is False or not info.mask_keys
-    if source and not (info.source_text or meant):
-        warn_caller(
-            f"This run was trained with a mask ({source!s:.200}), and the env has none, so the"
-            " policy may take illegal actions. Pass the env through ts.with_mask as it was then, or"
-            " pass mask=False.",
-            MaskWarning,
-        )
 
 
 def _what_may_grow(content: dict[str, Any]) -> str:

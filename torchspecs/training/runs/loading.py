@@ -9,11 +9,13 @@ from typing import Any
 import torch
 from torchrl.envs import EnvBase
 
+from torchspecs._compat.python import warn_caller
 from torchspecs.actions.groups import groups_of
-from torchspecs.actions.rules import Rules
+from torchspecs.actions.rules import Rules, rules_by_group
 from torchspecs.envs.masks.request import MaskPlace
+from torchspecs.envs.preprocessing import Preprocessing
 from torchspecs.errors import RunError, SetupError
-from torchspecs.policies.base import PolicyBase, actor_of
+from torchspecs.policies.base import PolicyBase, actor_of, actors_of
 from torchspecs.policies.group_net import Nets
 from torchspecs.training.designs import stored_designs
 from torchspecs.training.models import add_critics, build_policy
@@ -21,8 +23,9 @@ from torchspecs.training.opponents.pool import keep_copies
 from torchspecs.training.options import Options
 from torchspecs.training.policy_env import remember_env_options
 from torchspecs.training.recipe import EnvRecipe
-from torchspecs.training.runs.fit import check_fit
+from torchspecs.training.runs.fit import check_specs
 from torchspecs.training.runs.folder import RunFolder
+from torchspecs.training.runs.lost_limits import check_limits
 from torchspecs.training.runs.spec_records import env_from_record
 from torchspecs.training.runs.weights import load_critics, load_critics_that_fit, load_weights
 
@@ -44,11 +47,25 @@ def load(
             It is needed where the env had a `Dependent` rule of your own, and to run a
             `CandidateNet` on another number of rows.
         net: A net like the one that `train` was given, if it was given one. Its weights are loaded.
-        mask_hook: The hook that `train` was given, if it was given one.
+        mask_hook: The hook that `train` was given, if it was given one. A hook may also take the
+            place of a rule that `env` lacks.
         critic: A critic like the one that `train` was given. Only `policy.value` needs it.
         best: Take the weights of the best evaluation, not the last ones.
     """
-    content = (folder := RunFolder(run_folder, best=best)).read()
+    return open_policy(RunFolder(run_folder, best=best), env, net, mask_hook, critic)
+
+
+def open_policy(
+    folder: RunFolder,
+    env: Any,
+    net: Nets = None,
+    mask_hook: Rules = None,
+    critic: Nets = None,
+    *,
+    strict: bool = True,
+) -> PolicyBase:
+    """`load`. Without `strict`, an env that lacks the run's bounds or joint mask is no error."""
+    content, lost = folder.read(), {}
     require_code(content, net=net, mask_hook=mask_hook)
     options = Options.of(content["options"], {"device": "cpu"})
     if env is None and "dependent" in content["needs"]:
@@ -57,17 +74,24 @@ def load(
                 "this run's env had a Dependent rule, and a run folder holds no code. Pass the env"
                 " again: ts.load(run_folder, env=env)."
             )
-        env = load_env(run_folder)
+        env = content["task"]
     if env is not None:
-        env = env if isinstance(env, EnvBase) else load_env(run_folder, env=env)
-        check_fit(content, env, rows_may_differ=True)
+        if not isinstance(env, EnvBase):
+            is_new_hook = mask_hook is not None and "mask_hook" not in content["needs"]
+            env = recipe_of(content, env, [] if is_new_hook else None, None, {}).build(None, None)
+        check_specs(content, env, rows_may_differ=True)
+        lost = check_limits(content, env, rules_by_group(mask_hook, groups_of(env)), strict=strict)
     # Initialising weights that are then overwritten must not advance the caller's generator.
     with torch.random.fork_rng(devices=[]):
-        env = env or env_from_record(content["specs"], content["needs"])
+        stored = env_from_record(content["specs"], content["needs"])
+        env = env or stored
         policy = build_policy(env, options, net, mask_hook, stored_designs(content))
         if critic is not None or "critic" not in content["needs"]:
             add_critics(env, policy, options, critic)
     load_weights(policy, content["policy"])
+    specs = actors_of(policy)[0].env
+    specs.lost_limits = lost
+    specs.preprocessing = _with_lost_layers(specs.preprocessing, stored.preprocessing)
     if options.opponent == "pool" or content.get("pool"):
         with suppress(RunError):  # best.pt has no pool, and must open without the other file.
             keep_copies(policy, content.get("pool") or RunFolder(folder.path).read().get("pool"))
@@ -79,6 +103,18 @@ def load(
         for name in load_critics_that_fit(policy, content["critics"]):
             actor_of(policy, name).critic = None
     return policy
+
+
+def _with_lost_layers(now: Preprocessing, then: Preprocessing) -> Preprocessing:
+    """The weights still expect the work of layers that the env has lost. One may be frozen now."""
+    present = {name for names in now for name in names}
+    lost = Preprocessing(*(tuple(n for n in names if n not in present) for names in then))
+    for name in lost.running[:1]:
+        warn_caller(
+            f"This run was trained on observations that {name} had normalised, and the env has no"
+            " such layer, so the policy will be worse. Pass the env with it, and its statistics."
+        )
+    return Preprocessing(*(own + more for own, more in zip(now, lost, strict=True)))
 
 
 def load_env(
@@ -105,7 +141,8 @@ def load_env(
     if num_envs is not None and recipe.task is None:
         raise SetupError("`num_envs` is for building envs from a task id; `env` is already built.")
     built = recipe.build(num_envs, seed)
-    check_fit(content, built, rows_may_differ=True)
+    check_specs(content, built, rows_may_differ=True)
+    check_limits(content, built, {}, strict=True)
     return built
 
 

@@ -11,17 +11,19 @@ from torchrl.envs import EnvBase
 
 from torchspecs.actions.groups import groups_of
 from torchspecs.actions.parts import ActionPart
+from torchspecs.envs.preprocessing import Preprocessing
 from torchspecs.errors import RunError
 from torchspecs.masking.action_spec import RULE, MaskedActionSpec, MaskInfo, mask_info
 from torchspecs.masking.native_form import NativeForm
 from torchspecs.observations.selection import SelectedObservations, Selection, selection_of
-from torchspecs.policies.env_specs import EnvSpecs, mission_numbers, native_forms
+from torchspecs.policies.env_specs import EnvSpecs, mission_numbers, native_forms, preprocessing_of
 
 _SPECS = ("observation_spec", *(f"full_{x}_spec" for x in ("state", "action", "reward", "done")))
 
 
 def record_specs(env: EnvBase) -> dict[str, Any]:
     """The specs of one env of the batch."""
+    dependent = mask_info(env).dependent
     return {
         **{name: _record(getattr(env, name), len(env.batch_size)) for name in _SPECS},
         "selection": selection_of(env)._asdict(),
@@ -29,6 +31,8 @@ def record_specs(env: EnvBase) -> dict[str, Any]:
         "mask_source": mask_info(env).source_text,
         "idle_branches": mask_info(env).idle,
         "native": {name: _form_record(form) for name, form in native_forms(env).items()},
+        "dependent": {name: [rule.name for rule in rules] for name, rules in dependent.items()},
+        "preprocessing": preprocessing_of(env)._asdict(),
         "mission_numbers": dict(mission_numbers(env)),
         "batch_dims": len(env.batch_size),
     }
@@ -42,6 +46,7 @@ def env_from_record(record: dict[str, Any], needs: Collection[str] = ()) -> EnvS
     try:
         built = {name: _rebuilt(record[name]) for name in _SPECS}
         native = {name: _form(each) for name, each in record.get("native", {}).items()}
+        preprocessing = Preprocessing(**record.get("preprocessing", {}))
     except (KeyError, TypeError, AttributeError) as error:
         raise RunError(f"the checkpoint is damaged: cannot read its specs ({error!r}).") from error
     env = EnvSpecs(SimpleNamespace(device=torch.device("cpu"), batch_size=torch.Size(), **built))
@@ -51,7 +56,7 @@ def env_from_record(record: dict[str, Any], needs: Collection[str] = ()) -> EnvS
     env.full_action_spec = MaskedActionSpec.of(built["full_action_spec"], info)
     env.native = native or {name: _early_form(record, name, needs) for name in groups_of(env)}
     env.missions = record.get("mission_numbers", {})
-    env.hook_batch_dims = record.get("batch_dims")
+    env.hook_batch_dims, env.preprocessing = record.get("batch_dims"), preprocessing
     return env
 
 

@@ -1,0 +1,70 @@
+"""Where `torchspecs export` writes, and what it says."""
+
+from pathlib import Path
+
+import pytest
+import torch
+from gymnasium import spaces
+
+import torchspecs as ts
+from tests.stored.samples import SETS
+from tests.toys import Bandit
+from torchspecs.cli.exporting import _path_for_group
+from torchspecs.export.metadata import group_in
+from torchspecs.training.runs.folder import RunFolder
+
+TINY = {"frames": 4, "steps": 4, "epochs": 1, "eval_episodes": 1, "hidden": (4,)}
+
+
+@pytest.fixture(autouse=True)
+def no_curve(monkeypatch):
+    monkeypatch.setattr(RunFolder, "draw", lambda *_: None)
+
+
+def dial():
+    return Bandit(spaces.Box(-1, 1, (2,)))
+
+
+def not_left(td):
+    return torch.tensor([False, True, True])
+
+
+def test_a_second_group_never_replaces_the_model_of_the_first(cli):
+    ts.train("vmas/simple_tag", num_envs=1, env_kwargs={"max_steps": 4}, out="run", **TINY)
+    for group in ("agent", "adversary", "adversary", "agent"):
+        cli("export", "run", "--group", group)
+    assert "generic-best.onnx" in cli("export", "run", "--group", "adversary", "--best")
+    assert {path.name: group_in(path) for path in Path("run").glob("*.onnx")} == {
+        "generic.onnx": "agent",
+        "generic-adversary.onnx": "adversary",
+        "generic-best.onnx": "adversary",
+    }
+    for group, name in [
+        ("../Runner?team=0", "generic-Runner-team-0.onnx"),
+        ("adversary?", "generic-adversary-2.onnx"),
+        ("best", "generic-best-group.onnx"),
+    ]:
+        assert _path_for_group(Path("run"), "generic", group, ".onnx") == Path("run", name)
+
+
+def test_a_task_without_the_runs_bounds_is_refused(cli):
+    ts.train(ts.with_mask(dial(), ts.Bounds(lambda td: (0.5, 0.75))), out="run", **TINY)
+    assert "a Bounds rule" in cli("export", "run", "--task", f"{__name__}:dial", status=2)
+    assert "mask_hook=ts.Bounds" in cli("export", "run", "--target", "godot", status=2)
+    assert not list(Path("run").glob("*.onnx"))
+    assert "(low, high) in 'action_bounds'" in cli("export", "run")
+
+
+def test_it_says_what_the_game_must_do(cli):
+    ts.train(Bandit(spaces.Discrete(3, start=-1)), rule=not_left, out="run", **TINY)
+    assert cli("export", "run", "--target", "unity").splitlines()[1:] == [
+        "The model does not hold the rule 'not_left': the game must compute that, and send it in"
+        " 'action_masks', 1 where allowed.",
+        "Choices count from 0: the game must add [-1] to 'action'.",
+    ]
+
+
+def test_it_says_what_a_run_of_format_1_leaves_unknown(cli):
+    said = cli("export", str(SETS[0] / "runs" / "taxi"), "--out", "taxi.onnx")
+    assert "any rule that narrowed it" in said
+    assert "does not record its env's wrappers" in said

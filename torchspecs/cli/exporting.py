@@ -1,0 +1,63 @@
+"""`torchspecs export`."""
+
+import re
+from itertools import chain, count
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Option
+
+from torchspecs.cli import arguments as shared, printing
+from torchspecs.cli.runs import Best, OtherTask
+
+
+def export(
+    run: shared.Run,
+    target: Annotated[str, Option(help="generic, unity or godot.")] = "generic",
+    out: Annotated[
+        Path | None,
+        Option(help="The model; by default RUN/TARGET.onnx, with -GROUP and -best as needed."),
+    ] = None,
+    group: Annotated[str | None, Option(help="The group, where there are several.")] = None,
+    stochastic: Annotated[bool, Option("--stochastic", help="Sample; by default greedy.")] = False,
+    logits: Annotated[bool, Option("--logits", help="Give the masked logits too.")] = False,
+    agent_axis: Annotated[
+        bool, Option("--agent-axis", help="A row is the whole group, as separate weights need.")
+    ] = False,
+    best: Best = False,
+    task: OtherTask = None,
+) -> None:
+    """Export a run's policy as one ONNX file, verify it, and say what the game must supply."""
+    from torchspecs.export.writer import write_model
+    from torchspecs.policies.base import actor_of, actors_of
+    from torchspecs.training.runs.folder import RunFolder
+    from torchspecs.training.runs.loading import load
+
+    folder = RunFolder(run, best=best)
+    policy = load(folder.checkpoint, env=shared.task_id(task) if task else None)
+    stem, name = target.strip().lower(), actor_of(policy, group).group.name
+    end = "-best.onnx" if folder.checkpoint == folder.best else ".onnx"
+    path = out or folder.path / f"{stem}{end}"
+    if out is None and len(actors_of(policy)) > 1:
+        path = _path_for_group(folder.path, stem, name, end)
+    options: dict[str, Any] = {"deterministic": not stochastic, "group": group, "logits": logits}
+    _, duties = write_model(policy, path, target=target, agent_axis=agent_axis, **options)
+    printing.say(f"Exported and verified {path}")
+    for duty in duties:
+        printing.say(duty.text)
+    if not task and "preprocessing" not in folder.read()["specs"]:
+        printing.say(
+            "This run does not record its env's wrappers. If one normalised or changed the"
+            " observations or actions, the game must do the same."
+        )
+
+
+def _path_for_group(folder: Path, stem: str, group: str, end: str) -> Path:
+    """The first of the usual names that holds no model of another group."""
+    from torchspecs.export.metadata import group_in
+
+    word = re.sub(r"[^\w-]+", "-", group).strip("-")[:100] or "group"
+    word += "-group" * word.lower().endswith("best")  # Such a name is that of the best weights.
+    middles = chain(["", f"-{word}"], (f"-{word}-{number}" for number in count(2)))
+    paths = (folder / f"{stem}{middle}{end}" for middle in middles)
+    return next(path for path in paths if group_in(path) in (None, group))
