@@ -58,6 +58,7 @@ CnnKeys = Annotated[
     list[str] | None, Option(help="Image observations, comma-separated.", rich_help_panel=_PANEL)
 ]
 FrameStack = Annotated[int | None, Option(help="Frames in each image.", rich_help_panel=_PANEL)]
+VectorStack = Annotated[int | None, Option(help="Steps in each vector.", rich_help_panel=_PANEL)]
 Grayscale = Annotated[
     bool | None,
     Option("--grayscale/--no-grayscale", help="One channel for images.", rich_help_panel=_PANEL),

@@ -93,6 +93,7 @@ def train(
     mlp_keys: shared.MlpKeys = None,
     cnn_keys: shared.CnnKeys = None,
     frame_stack: shared.FrameStack = None,
+    vector_stack: shared.VectorStack = None,
     grayscale: shared.Grayscale = None,
     screen_size: shared.ScreenSize = None,
     workers: Annotated[int | None, _scale("Processes to split the envs across.")] = None,

@@ -19,9 +19,9 @@ from torchspecs.observations.image_layout import ImageLayout
 from torchspecs.observations.selection import (
     MISSIONS,
     dotted,
+    input_keys,
     is_under,
     observation_keys,
-    offered_keys,
     one_spec,
     selection_of,
 )
@@ -35,14 +35,14 @@ def input_specs(
     These are the ones that `select_observations` chose, or else all of the group's.
     """
     selection, offered = selection_of(env), set(env.observation_spec.keys(True, True))
-    chosen = [*selection.images, *selection.vectors]
+    chosen = [*selection.images, *selection.vectors, *selection.stackings]
     if lost := [key for key in chosen if key not in offered]:
         raise SetupError(
             f"{dotted(lost[0])!r} was selected, and a later transform has removed or renamed it."
             " Call select_observations after that transform."
         )
     own, depth = observation_keys(env, group.prefix), len(group.prefix)
-    keys = [key for key in chosen if key in own] or offered_keys(env, group.prefix)
+    keys = input_keys(env, group, selection)
     if with_mission:
         keys += [key for key in own if as_path(key)[depth] in MISSIONS and key not in keys]
     if not keys:
@@ -51,6 +51,12 @@ def input_specs(
             " `net`, which names the keys it reads."
         )
     return {key: one_spec(env, key, group) for key in keys}
+
+
+def step_specs(env: EnvBase, group: Group) -> dict[NestedKey, specs.TensorSpec]:
+    """The group's inputs without the axis of `vector_stack`, which is no row and no board side."""
+    stacked, inputs = selection_of(env).stackings, input_specs(env, group, with_mission=True)
+    return {key: spec[0] if key in stacked else spec for key, spec in inputs.items()}
 
 
 def image_inputs(env: EnvBase, group: Group) -> dict[NestedKey, ImageLayout]:

@@ -37,7 +37,7 @@ def mlp(in_size: int, hidden: Sequence[int], out_size: int, out_gain: float) -> 
 
 def default_encoder(env: EnvBase, group: Group) -> tuple[list[NestedKey], nn.Module, int]:
     """The keys that a group's network reads, a module from them to a vector, and its size."""
-    if image_inputs(env, group) or any(selection_of(env)):
+    if image_inputs(env, group) or selection_of(env).images or selection_of(env).vectors:
         encoder = ObservationEncoder(env, group=group.name)
         return encoder.in_keys, encoder, encoder.out_features
     inputs = input_specs(env, group, with_mission=True)

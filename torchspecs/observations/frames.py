@@ -1,5 +1,6 @@
-"""Turns an env's images into small uint8 frames, and stacks them over time."""
+"""Turns an env's images into small uint8 frames."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -7,20 +8,21 @@ import numpy as np
 from torchspecs._arguments import whole_number
 from torchspecs._extras import require
 from torchspecs.errors import SetupError, SpecError
+from torchspecs.observations.history import Stacking
 from torchspecs.observations.image_layout import ImageLayout
-
-_MAX_HISTORY_BYTES = 2**28
 
 
 class FrameFormat:
-    """The format of every selected image. `shape` is `[C, H, W]` or `[frames, C, H, W]`."""
+    """The format of every selected image. `frame_shape` is `[C, H, W]`."""
 
     def __init__(
         self, screen_size: int, grayscale: bool, frame_stack: int, frame_dilation: int
     ) -> None:
         self.size = whole_number("screen_size", screen_size, 1, 1024)
-        self.stack = whole_number("frame_stack", frame_stack, 1, 64)
-        self.dilation = whole_number("frame_dilation", frame_dilation, 1, 64)
+        self.stacking = Stacking(
+            whole_number("frame_stack", frame_stack, 1, 64),
+            whole_number("frame_dilation", frame_dilation, 1, 64),
+        )
         if bool in (type(screen_size), type(frame_stack), type(frame_dilation)):
             raise SetupError(
                 "screen_size, frame_stack and frame_dilation each take a whole number."
@@ -29,14 +31,9 @@ class FrameFormat:
             raise SetupError(f"grayscale is {grayscale!r:.60}; expected True or False.")
         self.grayscale = bool(grayscale)
         self.frame_shape = (1 if grayscale else 3, self.size, self.size)
-        self.shape = (self.stack, *self.frame_shape) if self.stack > 1 else self.frame_shape
-        self.span = (self.stack - 1) * self.dilation + 1
-        if (held := self.span * int(np.prod(self.frame_shape))) > _MAX_HISTORY_BYTES:
-            raise SetupError(
-                f"this stack would hold {held >> 20:,} MiB of past frames for each image of each"
-                f" env; the limit is {_MAX_HISTORY_BYTES >> 20} MiB. Lower screen_size,"
-                " frame_stack or frame_dilation."
-            )
+        self.stacking.require_room(
+            math.prod(self.frame_shape), "each image", "screen_size, frame_stack"
+        )
 
     def frames(self, images: Sequence[np.ndarray]) -> np.ndarray:
         """`[n, C, H, W]` from uint8 images of any size, each `[H, W]` or `[H, W, 1, 3 or 4]`."""
@@ -65,25 +62,3 @@ def as_bytes(image: np.ndarray, layout: ImageLayout, name: str) -> np.ndarray:
             )
         image = scaled.astype(np.uint8)
     return image if layout.channels_last or image.ndim == 2 else image.transpose(1, 2, 0)
-
-
-class FrameHistory:
-    """A ring buffer of past frames for each of `rows` cameras, each advanced independently."""
-
-    def __init__(self, rows: int, form: FrameFormat) -> None:
-        self.rows = rows
-        self._ring = np.zeros((rows, form.span, *form.frame_shape), np.uint8)
-        self._newest = np.zeros(rows, np.intp)
-        self._ages = np.arange(form.span - 1, -1, -form.dilation)
-
-    def add(self, rows: np.ndarray, frames: np.ndarray, restart: np.ndarray) -> None:
-        """Add a frame to each of `rows`. Where `restart` is True, fill the history with it."""
-        self._newest[rows] = (self._newest[rows] + 1) % self._ring.shape[1]
-        self._ring[rows, self._newest[rows]] = frames
-        if restart.any():
-            self._ring[rows[restart]] = frames[restart, None]
-
-    def stacks(self) -> np.ndarray:
-        """A new `[rows, frames, C, H, W]` array, oldest first."""
-        slots = (self._newest[:, None] - self._ages) % self._ring.shape[1]
-        return self._ring[np.arange(self.rows)[:, None], slots]

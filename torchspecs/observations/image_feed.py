@@ -1,20 +1,21 @@
-"""One selected image, from its source to the stack that each group sees."""
+"""The frames of one selected image, from an observation or from the renderer."""
 
 import copy
-import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
-from tensordict import NestedKey, TensorDictBase
+from torchrl.data import Bounded
 from torchrl.envs import EnvBase
 
+from torchspecs.envs.codecs import as_array
 from torchspecs.envs.registry import simulation_of
 from torchspecs.envs.simulation import HOW_TO_RENDER
 from torchspecs.envs.wrapped import layers
 from torchspecs.errors import SetupError, SimulatorError
-from torchspecs.observations.frames import FrameFormat, FrameHistory, as_bytes
+from torchspecs.observations.feed import Feed, Read
+from torchspecs.observations.frames import FrameFormat, as_bytes
 from torchspecs.observations.image_layout import ImageLayout
 from torchspecs.observations.names import Route
 from torchspecs.observations.selection import dotted
@@ -52,79 +53,28 @@ def _checked(frame: Any) -> np.ndarray:
     return image
 
 
-class ImageFeed:
-    """Keeps the past frames of one image, for every env and agent that has it."""
+class ImageFeed(Feed):
+    """Resizes each image before it enters the stack."""
+
+    option = "frame_stack"
 
     def __init__(self, route: Route, source: ImageLayout | Renderer, form: FrameFormat) -> None:
-        self._route, self._source, self._form = route, source, form
-        self._agent_shape = route.owner.agent_shape if route.owner else ()
-        self._agents = math.prod(self._agent_shape)
-        self._history: FrameHistory | None = None
-        self._ended = np.zeros(0, bool)
+        frame = Bounded(0, 255, torch.Size(form.frame_shape), "cpu", torch.uint8)
+        super().__init__(route, frame, form.stacking)
+        self._source, self._form = source, form
 
-    def blank(self) -> "ImageFeed":
-        """A copy with an empty frame history."""
-        return ImageFeed(self._route, copy.copy(self._source), self._form)
+    def blank(self) -> Self:
+        twin = super().blank()
+        twin._source = copy.copy(self._source)
+        return twin
 
     def follow(self, env: EnvBase) -> None:
-        """Take rendered frames from `env`."""
         if isinstance(self._source, Renderer):
             self._source.follow(env)
 
-    def advance(
-        self, td: TensorDictBase, envs: np.ndarray, *, reset: bool
-    ) -> dict[NestedKey, torch.Tensor]:
-        """Take a new frame from each of `envs`, by flat index; the others keep their stacks."""
-        history = self._history_for(td.batch_size.numel() * self._agents, reset=reset)
-        rows = (envs[:, None] * self._agents + np.arange(self._agents)).reshape(-1)
-        sees, begins, ends = self._agent_events(td)
-        rows = rows if reset else rows[sees[rows]]
-        restart = (self._ended | begins)[rows] | reset
-        history.add(rows, self._form.frames(self._images(td, rows)), restart)
-        self._ended[rows] = ends[rows]
-        stacks = torch.from_numpy(history.stacks()).to(td.device)
-        seen = {}
-        for key, group in self._route.targets.items():
-            agents = self._agent_shape or (1,) * len(group.agent_shape)
-            shaped = stacks.view(*td.batch_size, *agents, *self._form.shape)
-            seen[key] = shaped.expand(*group.leading_shape(td), *self._form.shape).contiguous()
-        return seen
-
-    def _history_for(self, rows: int, *, reset: bool) -> FrameHistory:
-        if self._history is None or self._history.rows != rows:
-            if not reset and self._form.stack > 1:
-                raise SetupError(
-                    "frame_stack needs the batch that is stepped to be the one that was reset."
-                    " Call reset() first, and keep the batch size."
-                )
-            self._history, self._ended = FrameHistory(rows, self._form), np.zeros(rows, bool)
-        return self._history
-
-    def _images(self, td: TensorDictBase, rows: np.ndarray) -> list[np.ndarray]:
+    def _frames(self, read: Read, rows: np.ndarray) -> np.ndarray:
         if isinstance(self._source, Renderer):
-            return self._source(rows.tolist())
-        layout, key = self._source, self._route.source
-        images = td.get(key).numpy(force=True).reshape(-1, *layout.shape)
-        return [as_bytes(images[row], layout, dotted(key)) for row in rows]
-
-    def _agent_events(self, td: TensorDictBase) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Per row: whether there is a new frame, an episode begins, and an episode ends.
-
-        Agents can wait, and end while their env goes on; the next in that row starts a new stack.
-        """
-        group, nobody = self._route.owner, np.zeros(len(self._ended), bool)
-        if group is None or not group.prefix or self._form.stack == 1:
-            return ~nobody, nobody, nobody
-        active, done = _flags(td, group.active_key), _flags(td, group.key("done"))
-        done = nobody if done is None else done
-        if active is None:
-            return ~nobody, nobody, done
-        # An agent that is done and acts, in an env that goes on, was restarted within the step.
-        over = _flags(td, "done")
-        begins = done & active & ~(nobody if over is None else over.repeat(self._agents))
-        return active | done, begins, (done & ~begins) | ~active
-
-
-def _flags(td: TensorDictBase, key: NestedKey) -> np.ndarray | None:
-    flags = td.get(key, None)
-    return None if flags is None else flags.numpy(force=True).reshape(-1)
+            return self._form.frames(self._source(rows.tolist()))
+        layout, key = self._source, self.route.source
+        images = as_array(read(key)).reshape(-1, *layout.shape)
+        return self._form.frames([as_bytes(images[row], layout, dotted(key)) for row in rows])

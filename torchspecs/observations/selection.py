@@ -7,11 +7,12 @@ from torchrl.data import NonTensor, StackedComposite, TensorSpec
 from torchrl.envs import EnvBase
 
 from torchspecs._compat.torchrl import ExtendedComposite
-from torchspecs.actions.groups import Group, as_path, groups_of
+from torchspecs.actions.groups import Group, as_key, as_path, groups_of
 from torchspecs.actions.limits import LIMITS
 from torchspecs.envs.wrapped import layers
 from torchspecs.errors import SpecError
 from torchspecs.masking.transform import TRANSFORM_STATE
+from torchspecs.observations.history import Stacking
 from torchspecs.observations.image_layout import ImageLayout, is_picture, layout_of
 
 # The default networks read these beside any selection.
@@ -33,16 +34,24 @@ class Selection(NamedTuple):
     """Full keys of the selected images and vectors, and of those that a decoder rebuilds.
 
     `origins` holds each image's `ImageOrigin` as a plain tuple, which a run folder can store.
+    `stacks` holds the key, size and dilation of each stacked vector, named in `vectors` or not.
     """
 
     images: tuple[NestedKey, ...] = ()
     vectors: tuple[NestedKey, ...] = ()
     decoded: tuple[NestedKey, ...] = ()
     origins: tuple[tuple[Any, ...], ...] = ()
+    stacks: tuple[tuple[NestedKey, int, int], ...] = ()
+
+    @property
+    def stackings(self) -> dict[NestedKey, Stacking]:
+        """`stacks`, by key."""
+        return {key: Stacking(size, dilation) for key, size, dilation in self.stacks}
 
     def image_layout(self, key: NestedKey, spec: TensorSpec) -> ImageLayout | None:
         """The layout of one agent's observation, if networks take it as an image."""
-        is_image = key in self.images or (key not in self.vectors and is_picture(spec))
+        is_vector = key in self.vectors or key in self.stackings
+        is_image = key in self.images or (not is_vector and is_picture(spec))
         return layout_of(spec, channels_first=key in self.images) if is_image else None
 
 
@@ -79,6 +88,20 @@ def observation_keys(env: EnvBase, prefix: tuple[str, ...]) -> list[NestedKey]:
 def offered_keys(env: EnvBase, prefix: tuple[str, ...]) -> list[NestedKey]:
     """Those of `observation_keys` that are not bookkeeping."""
     return [k for k in observation_keys(env, prefix) if as_path(k)[len(prefix)] not in BOOKKEEPING]
+
+
+def input_keys(env: EnvBase, group: Group, selection: Selection) -> list[NestedKey]:
+    """What a group's network sees: its selected keys, or else all its observations."""
+    own = observation_keys(env, group.prefix)
+    chosen = [key for key in (*selection.images, *selection.vectors) if key in own]
+    copies = set(map(raw_key, selection.stackings)).difference(selection.stackings)
+    return chosen or [key for key in offered_keys(env, group.prefix) if key not in copies]
+
+
+def raw_key(key: NestedKey) -> NestedKey:
+    """Where an observation is kept as it was, for rules, once it is resized or stacked."""
+    *parents, name = as_path(key)
+    return as_key((*parents, f"raw_{name}"))
 
 
 def is_under(key: NestedKey, prefix: tuple[str, ...]) -> bool:

@@ -1,60 +1,63 @@
 """The transform that renames and prepares the selected observations."""
 
+import math
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from tensordict import NestedKey, TensorDictBase
-from torchrl.data import Bounded, Composite
+from torchrl.data import Composite
 from torchrl.envs import EnvBase
 
-from torchspecs.actions.groups import as_key, as_path
+from torchspecs.actions.groups import as_key
 from torchspecs.actions.rules import Dependent, Rule
 from torchspecs.envs.arrays import ArrayEnv, ArrayLayer
-from torchspecs.envs.codecs import Arrays
+from torchspecs.envs.codecs import Arrays, as_array
 from torchspecs.errors import SetupError
 from torchspecs.masking.action_spec import MaskedActionSpec, mask_info
 from torchspecs.masking.transform import ResettingTransform, state_keys
-from torchspecs.observations.frames import FrameFormat
-from torchspecs.observations.image_feed import ImageFeed, Renderer
-from torchspecs.observations.image_layout import layout_of
-from torchspecs.observations.names import Names, Route
-from torchspecs.observations.selection import SelectedObservations, Selection, dotted
+from torchspecs.observations.feed import Feed, Read
+from torchspecs.observations.names import Route
+from torchspecs.observations.selection import SelectedObservations, Selection, dotted, raw_key
+
+_STACKED = "observation", "stacked"
 
 
 class SelectionTransform(ResettingTransform):
     """Writes each selected observation under its name, and marks the selection on the spec."""
 
     def __init__(
-        self,
-        env: EnvBase,
-        names: Names,
-        vectors: list[Route],
-        images: list[Route],
-        form: FrameFormat,
-        selection: Selection,
+        self, env: EnvBase, vectors: list[Route], feeds: list[Feed], selection: Selection
     ) -> None:
         super().__init__(env)
-        self._selection, self._images, self._shape = selection, images, form.shape
-        self._copies = [route for route in vectors if route.source not in route.targets]
-        self._feeds = [ImageFeed(route, _source(env, names, route), form) for route in images]
+        self._selection, self._feeds = selection, feeds
+        fed = [feed.route for feed in feeds]
+        self._copies = [r for r in vectors if r.source not in r.targets and r not in fed]
+        self._prepared = [key for route in fed for key in route.targets]
         state = set(env.full_state_spec.keys(True, True))
-        if clash := state.intersection(selection.images):
+        if clash := next((key for key in self._prepared if key in state), None):
+            kind, change = ("image", "resized") if clash in selection.images else _STACKED
             raise SetupError(
-                f"the env reads the image {dotted(clash.pop())!r} back as its state, so it cannot"
-                " be resized in place. Select a copy, made with RenameTransform."
+                f"the env reads the {kind} {dotted(clash)!r} back as its state, so it cannot"
+                f" be {change} in place. Select a copy, made with RenameTransform."
             )
-        replaced = [r for r in (*self._copies, *images) if r.owner and r.source not in state]
+        replaced = [r for r in (*self._copies, *fed) if r.owner and r.source not in state]
         self._dropped = [route.source for route in replaced]
-        # Where each of those is found afterwards. A raw image is large: it is kept only for the
+        # Where each of those is found afterwards. A raw frame may be large: it is kept only for the
         # rules that get the outer tensordict: Dependent ones, and those of a stateless env.
         self._old_names = {r.source: next(iter(r.targets)) for r in replaced if r in self._copies}
-        raw = {r.source: _raw_key(r.source) for r in replaced if r in images}
+        raw = {r.source: raw_key(r.source) for r in replaced if r in fed}
         has_dependent = any(mask_info(env).dependent.values())
         # `state_keys` comes last: on a batched env it may have to build a worker's env.
         keeps_raw = raw and (has_dependent or not env.batch_locked or state_keys(env))
         self._raw: dict[NestedKey, NestedKey] = raw if keeps_raw else {}
+        if taken := set(self._raw.values()).intersection(env.observation_spec.keys(True, True)):
+            raise SetupError(
+                f"the env has an observation {dotted(taken.pop())!r}, and that name is needed to"
+                " keep another one as it was, for the rules. Rename it."
+            )
         self._old_names |= self._raw
 
     def layer_on(self, inner: ArrayEnv) -> ArrayEnv:
@@ -66,7 +69,7 @@ class SelectionTransform(ResettingTransform):
         return copied
 
     def _copied(self, read: Callable[[NestedKey], Any], batch_dims: int) -> dict[NestedKey, Any]:
-        """The raw images and the renamed vectors under their new keys, as tensors or as specs."""
+        """The raw frames and the renamed vectors under their new keys, as tensors or as specs."""
         new = {kept: read(source) for source, kept in self._raw.items()}
         for source, owner, targets in self._copies:
             for key, group in targets.items():
@@ -74,15 +77,25 @@ class SelectionTransform(ResettingTransform):
                 new[key] = value if owner else _shared(value, batch_dims, group.agent_shape)
         return new
 
+    def _stacks(self, read: Read, batch: tuple[int, ...], envs: Any, *, reset: bool) -> Arrays:
+        """Advance the stacks of `envs`, by flat index; None means all."""
+        envs = np.arange(math.prod(batch)) if envs is None else np.array(envs, int)
+        stacks = Arrays()
+        for feed in self._feeds:
+            if reset:
+                feed.follow(self.container)
+            stacks |= feed.advance(read, batch, envs, reset=reset)
+        return stacks
+
     def written(self, td: TensorDictBase, marks: Any, *, reset: bool) -> TensorDictBase:
         """`td` with the selection. `marks` says which envs have moved; None means all."""
-        new = self._copied(td.get, td.ndim)
-        if self._feeds:
-            count = td.batch_size.numel()
-            chosen = np.ones(count) if marks is None else marks.numpy(force=True)
-            envs = np.flatnonzero(chosen.reshape(count, -1).any(-1))
-            for feed in self._feeds:
-                new |= feed.advance(td, envs, reset=reset)
+        new, envs = self._copied(td.get, td.ndim), None
+        if self._feeds and marks is not None:
+            envs = np.flatnonzero(marks.numpy(force=True).reshape(td.numel(), -1).any(-1))
+        stacks = self._stacks(partial(td.get, default=None), td.batch_size, envs, reset=reset)
+        for feed in self._feeds:
+            for key in feed.route.targets:
+                new[key] = torch.from_numpy(stacks[key]).to(td.device, feed.spec.dtype)
         if not new:
             return td
         # A new tensordict: the env below may keep the one that it returned.
@@ -91,26 +104,39 @@ class SelectionTransform(ResettingTransform):
             written.set(key, value)
         return written
 
+    def written_arrays(self, arrays: Arrays, count: int, envs: Any, *, reset: bool) -> Arrays:
+        """`written`, on the arrays of `count` envs, of which `envs` have moved."""
+        copies = self._copied(lambda key: torch.as_tensor(arrays[key]), 1)
+        kept = {key: value for key, value in arrays.items() if key not in self._dropped}
+        kept |= {key: as_array(value) for key, value in copies.items()}
+        return kept | self._stacks(arrays.get, (count,), envs, reset=reset)
+
+    def with_old_vectors(self, td: TensorDictBase) -> TensorDictBase:
+        """A shallow copy that has each vector under its old name, and of a stack the newest."""
+        restored = _with_old_names(td, self._old_names, ())
+        for source, owner, targets in (feed.route for feed in self._feeds):
+            if owner and (key := next(iter(targets))) in self._selection.stackings:
+                restored.set(source, td.get(key).select(len(owner.leading_shape(td)), -1))
+        return restored
+
     def after_reset(self, td: TensorDictBase, marks: Any) -> TensorDictBase:
-        for feed in self._feeds:
-            feed.follow(self.container)
         return self.written(td, marks, reset=True)
 
     def _step(self, tensordict: TensorDictBase, next_tensordict: TensorDictBase) -> TensorDictBase:
         return self.written(next_tensordict, tensordict.get("_step", None), reset=False)
 
     def _inv_call(self, tensordict: TensorDictBase) -> TensorDictBase:
-        # The env below must not take a resized image for its own.
-        return _with_old_names(tensordict, self._old_names, self._selection.images)
+        # The env below must not take a resized image or a stack for its own.
+        return _with_old_names(tensordict, self._old_names, self._prepared)
 
     def transform_observation_spec(self, observation_spec: Composite) -> Composite:
         spec, batch = observation_spec, observation_spec.shape
         new = self._copied(lambda key: spec[key].clone(), len(batch))
-        for route in self._images:
-            for key, group in route.targets.items():
-                frame = Bounded(0, 255, torch.Size(self._shape), spec.device, torch.uint8)
-                new[key] = frame.expand(*batch, *group.agent_shape, *self._shape)
-        for route in (*self._copies, *self._images):
+        for feed in self._feeds:
+            one = feed.spec.to(spec.device) if spec.device else feed.spec
+            for key, group in feed.route.targets.items():
+                new[key] = one.expand(*batch, *group.agent_shape, *one.shape).clone()
+        for route in (*self._copies, *(feed.route for feed in self._feeds)):
             for group in route.targets.values():
                 if group.prefix and as_key(group.prefix) not in spec.keys(True):
                     spec[group.prefix] = Composite(shape=(*batch, *group.agent_shape))
@@ -131,20 +157,17 @@ class SelectionTransform(ResettingTransform):
 
 
 class _SelectionArrays(ArrayLayer):
-    """Runs the transform itself, whose work on images outweighs a tensordict's cost."""
-
     def __init__(self, inner: ArrayEnv, transform: SelectionTransform) -> None:
         super().__init__(inner)
         self._transform = transform
 
     def reset(self, envs: list[int] | None, **kwargs: Any) -> Arrays:
-        td = self.layout.tensordict(self.inner.reset(envs, **kwargs))
-        marks = None if envs is None else torch.from_numpy(np.isin(range(td.numel()), envs))
-        return self.layout.arrays(self._transform.after_reset(td, marks))
+        arrays = self.inner.reset(envs, **kwargs)
+        return self._transform.written_arrays(arrays, self.layout.num_envs, envs, reset=True)
 
     def step(self, actions: Arrays) -> Arrays:
-        td = self.layout.tensordict(self.inner.step(actions))
-        return self.layout.arrays(self._transform.written(td, None, reset=False))
+        arrays = self.inner.step(actions)
+        return self._transform.written_arrays(arrays, self.layout.num_envs, None, reset=False)
 
 
 class _UnderOldNames:
@@ -170,17 +193,6 @@ def _with_old_names(
         if (value := td.get(new, None)) is not None:
             restored.set(old, value)
     return restored
-
-
-def _source(env: EnvBase, names: Names, route: Route) -> Any:
-    if route.source is None:
-        return Renderer(env, names.why_rendered(route))
-    return layout_of(names.spec(route.source))
-
-
-def _raw_key(key: NestedKey) -> NestedKey:
-    *parents, name = as_path(key)
-    return as_key((*parents, f"raw_{name}"))
 
 
 def _shared(value: Any, batch_dims: int, agent_shape: tuple[int, ...]) -> Any:

@@ -22,7 +22,7 @@ def choose_designs(env: EnvBase, options: Options, net: Nets, earlier: Designs |
     if options.recurrent and network not in ("auto", "mlp"):
         raise SetupError(
             f'network="{network}" has no memory. Leave out `recurrent` or `network`; frame_stack'
-            " or the env can put the past into the observation."
+            " and vector_stack can put the past into the observation."
         )
     if net is not None:
         return {name: _design_of(by_group(env, net).get(name)) for name in groups}

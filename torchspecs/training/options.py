@@ -43,7 +43,7 @@ _SCHEDULES = {"lr": (1e-12, 10), "entropy": (0, 100), "epsilon": (0, 1)}
 # A number, `(start, end)`, or `(start, end, share of the run)`.
 Schedule = float | tuple[float, ...]
 # The arguments of `select_observations`.
-SELECTION = ("mlp_keys", "cnn_keys", "frame_stack", "grayscale", "screen_size")
+SELECTION = ("mlp_keys", "cnn_keys", "frame_stack", "vector_stack", "grayscale", "screen_size")
 
 _TYPES: dict[str, type] = {
     **dict.fromkeys(["anneal", "task_rule", "grayscale", "idle_branches"], bool),
@@ -95,6 +95,7 @@ class Options:
     mlp_keys: tuple[str, ...] = ()
     cnn_keys: tuple[str, ...] = ()
     frame_stack: int = 1
+    vector_stack: int = 1
     grayscale: bool = False
     screen_size: int = 64
     workers: int = 0

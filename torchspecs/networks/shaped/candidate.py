@@ -12,14 +12,14 @@ from torchrl.envs import EnvBase
 from torchspecs.actions.groups import Group, as_key, as_path
 from torchspecs.errors import SetupError, SpecError, UnknownNameError, unknown_name
 from torchspecs.networks.encoder import orthogonal
-from torchspecs.networks.inputs import image_inputs, input_specs
+from torchspecs.networks.inputs import image_inputs, input_specs, step_specs
 from torchspecs.networks.mlp import DEFAULT_HIDDEN, output_size
 from torchspecs.networks.shaped.base import Context, Seen, ShapedNet
 from torchspecs.networks.shaped.extra_actions import ExtraActions
 from torchspecs.networks.shaped.places import FromPlaces, PlaceEmbedding, ToPlaces
 from torchspecs.networks.shaped.row_layout import Inputs, find_rows, row_sets
 from torchspecs.networks.shaped.rows import RowReader, Rows
-from torchspecs.observations.selection import dotted
+from torchspecs.observations.selection import dotted, selection_of
 
 # Attention costs the square of the rows. A net that is built for more has none.
 MOST_ATTENDING_ROWS = 256
@@ -212,17 +212,21 @@ class _Attention(nn.Module):
 
 def row_layout(env: EnvBase, group: Group, named: Sequence[NestedKey] = (), *, sure: bool) -> Any:
     """A `CandidateNet`'s layout; None if no observation has rows."""
-    inputs, images = input_specs(env, group, with_mission=True), image_inputs(env, group)
+    inputs, images = step_specs(env, group), image_inputs(env, group)
     inputs = {key: spec for key, spec in inputs.items() if key not in images or key in named}
     sets = find_rows(inputs, group.branches, named, sure=sure)
-    rows = [([tuple(table) for table in tables], *rest) for tables, *rest in sets]
+    stacked = selection_of(env).stackings
+    rows = [
+        ([tuple(t._replace(axis=t.axis + (t.key in stacked))) for t in tables], *rest)
+        for tables, *rest in sets
+    ]
     attends = sum(each.size(inputs) for each in sets) <= MOST_ATTENDING_ROWS
     return {"rows": rows, "attention": attends} if sets else None
 
 
 def required_rows(env: EnvBase, group: Group, key: Any = None) -> Any:
     """`row_layout`, or an error that says what was looked for."""
-    inputs = input_specs(env, group, with_mission=True)
+    inputs = step_specs(env, group)
     named = _named_keys(inputs, group, key)
     layout = None if named else row_layout(env, group, sure=True)
     layout = layout or row_layout(env, group, named, sure=False)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from torchrl.envs import EnvBase
 
 from torchspecs.actions.groups import Group
-from torchspecs.networks.inputs import image_inputs, input_specs
+from torchspecs.networks.inputs import image_inputs, step_specs
 from torchspecs.networks.shaped.base import ShapedNet
 from torchspecs.networks.shaped.board_layout import chooses_cells, find_board
 from torchspecs.networks.shaped.candidate import CandidateNet, required_rows, row_layout
@@ -40,7 +40,7 @@ def design_for(env: EnvBase, group: Group, network: str) -> Design:
 
 
 def _from_the_specs(env: EnvBase, group: Group) -> Design:
-    inputs, images = input_specs(env, group, with_mission=True), image_inputs(env, group)
+    inputs, images = step_specs(env, group), image_inputs(env, group)
     rows, board = row_layout(env, group, sure=True), _large_board(inputs, group)
     if board and _has_actions_per_cell(inputs, board, rows, group):
         return _grid(board, "with actions per cell")

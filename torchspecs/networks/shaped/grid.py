@@ -1,7 +1,7 @@
 """`GridNet`: convolutions over a board or a map."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from itertools import pairwise
 from typing import Any, cast
 
@@ -14,13 +14,13 @@ from torchrl.envs import EnvBase
 from torchspecs.actions.groups import Group
 from torchspecs.errors import SpecError
 from torchspecs.networks.encoder import centred, orthogonal
-from torchspecs.networks.inputs import image_inputs, input_specs
+from torchspecs.networks.inputs import image_inputs, input_specs, step_specs
 from torchspecs.networks.mlp import DEFAULT_HIDDEN, mlp, output_size
 from torchspecs.networks.shaped.base import Context, Seen, ShapedNet
 from torchspecs.networks.shaped.board_layout import Head, find_board, has_own_branches, heads
 from torchspecs.networks.shaped.extra_actions import ExtraActions
 from torchspecs.networks.shaped.row_layout import is_flag, value_range
-from torchspecs.observations.selection import dotted
+from torchspecs.observations.selection import dotted, selection_of
 
 # Whole numbers with few values name a kind of piece, and get a channel per value.
 _MOST_KINDS, _MOST_CODED_CHANNELS = 32, 64
@@ -44,6 +44,8 @@ class GridNet(ShapedNet):
             the summary.
     """
 
+    _stacked: Collection[NestedKey] = ()  # For nets that were saved without it.
+
     def __init__(
         self,
         env: EnvBase,
@@ -63,9 +65,9 @@ class GridNet(ShapedNet):
         self._images = {
             k: found for k, found in image_inputs(env, group).items() if k in self._axes
         }
-        self.shared_axes = {
-            key: (0, 1) if axis != 0 else (1, 2) for key, axis in self._axes.items()
-        }
+        self._stacked = self._axes.keys() & selection_of(env).stackings.keys()
+        heights = {key: (axis == 0) + (key in self._stacked) for key, axis in self._axes.items()}
+        self.shared_axes = {key: (axis, axis + 1) for key, axis in heights.items()}
         depths = {key: inputs[key].shape.numel() // math.prod(self._size) for key in self._axes}
         self._kinds = {key: _kinds(inputs[key], depth) for key, depth in depths.items()}
         self.flag_planes = [key for key in self._axes if is_flag(inputs[key])]
@@ -116,9 +118,11 @@ class GridNet(ShapedNet):
     def _channels_last(self, seen: Seen, key: NestedKey) -> Tensor:
         dtype, kinds = next(self.parameters()).dtype, self._kinds[key]
         value, axis = (seen.raw if kinds else seen.scaled)[key], self._axes[key]
-        value = (
-            value.unsqueeze(-1) if axis is None else value if axis else value.permute(0, 2, 3, 1)
-        )
+        if key in self._stacked:  # The steps become channels.
+            order = (0, 3, 4, 1, 2) if axis == 0 else (0, 2, 3, 1, 4)
+            value = (value.unsqueeze(-1) if axis is None else value).permute(order).flatten(3)
+        elif axis != 2:
+            value = value.unsqueeze(-1) if axis is None else value.permute(0, 2, 3, 1)
         if kinds:
             known = torch.arange(kinds.start, kinds.stop, device=value.device)
             value = (value.long().unsqueeze(-1) == known).flatten(3)
@@ -184,7 +188,7 @@ def _kinds(spec: TensorSpec, depth: int) -> range:
 
 def required_board(env: EnvBase, group: Group) -> Any:
     """A `GridNet`'s layout, or an error that says what was looked for."""
-    inputs = input_specs(env, group, with_mission=True)
+    inputs = step_specs(env, group)
     if (layout := find_board(inputs, group.branches)) is None:
         shapes = ", ".join(f"{dotted(key)!r} {list(spec.shape)}" for key, spec in inputs.items())
         raise SpecError(

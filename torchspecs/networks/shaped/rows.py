@@ -117,7 +117,7 @@ class RowReader:
         return views, reduce(torch.logical_or, sure), reduce(torch.logical_or, maybe)
 
     def _by_row(self, value: Tensor, table: Table) -> Tensor:
-        value = value.transpose(1, 2) if table.axis else value
+        value = value.transpose(1, 1 + table.axis) if table.axis else value
         return value.unsqueeze(-1).flatten(2)
 
     def _columns(self, seen: Seen, table: Table, dtype: torch.dtype) -> list[Tensor]:

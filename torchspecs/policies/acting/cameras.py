@@ -25,6 +25,7 @@ class Camera:
         self.name, self.spec, shape = name, spec, tuple(spec.shape)
         stack = shape[0] if len(shape) == 4 else 1
         self.form = FrameFormat(shape[-1], shape[-3] == 1, stack, origin.dilation if origin else 1)
+        self.stacking = self.form.stacking
         self.is_rendered = origin is not None and origin.source is None
         self._layout = ImageLayout(*origin.layout) if origin and origin.layout else None
 

@@ -13,6 +13,7 @@ from torchrl import data as specs
 from torchspecs.actions.branch_arrays import all_true, any_true
 from torchspecs.errors import SpecError
 from torchspecs.networks.inputs import category_sizes, same_layout
+from torchspecs.observations.history import Stacking
 
 Shape = tuple[int, ...]
 
@@ -91,10 +92,15 @@ class Entry:
         name: For messages.
         spec: One agent's.
         start: The simulator's value for category 0.
+        stacking: If `spec` is that of a stack, of which one step is read.
     """
 
-    def __init__(self, name: str, spec: specs.TensorSpec, start: Any = None) -> None:
-        self.name, self.spec, self.shape = name, spec, tuple(spec.shape)
+    def __init__(
+        self, name: str, spec: specs.TensorSpec, start: Any = None, stacking: Stacking | None = None
+    ) -> None:
+        self.name, self.spec, self.stacking = name, spec, stacking or Stacking()
+        spec = spec[0] if stacking else spec
+        self.shape = tuple(spec.shape)
         self._start = None if start is None else np.array(start)
         known = torch.float32 if spec.dtype == torch.bfloat16 else spec.dtype
         self._dtype = torch.empty(0, dtype=known).numpy().dtype

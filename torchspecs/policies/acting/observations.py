@@ -19,6 +19,7 @@ from torchspecs.observations.selection import (
     dotted,
     observation_keys,
     one_spec,
+    raw_key,
     selection_of,
 )
 from torchspecs.policies.acting.cameras import Camera
@@ -58,21 +59,24 @@ class ObservationReader:
         self.own: dict[NestedKey, Entry | Camera] = {}
         # The simulator's own names that a selection has replaced.
         self._free = [name for name in _UNNAMED if group.key(name) not in own]
+        stackings = selection.stackings
+        # Dependent rules read an image or a stacked vector as it was, under this name.
+        self._raw = {
+            raw_key(source): key
+            for key in (*selection.images, *stackings)
+            for source in (key, *(map(group.key, self._free) if key in self._selected else ()))
+            if key in own
+        }
         for key, path in self._paths.items():
             name, spec = ".".join(path), one_spec(env, key, group)
             if key in selection.images:
                 self.own[key] = Camera(name, spec, origins.get(key))
             else:
-                renamed = key in self._selected and "observation" in self._free
-                start = starts.get(path, starts.get(("observation",)) if renamed else None)
-                self.own[key] = Entry(name, spec, start)
-        # Dependent rules read a selected image as it was, under this name.
-        self._raw = {
-            group.key(f"raw_{name}"): key
-            for key in selection.images
-            for name in (as_path(key)[-1], *self._free)
-            if key in own
-        }
+                source = self._raw.get(key, key)
+                renamed = source in self._selected and "observation" in self._free
+                unnamed = starts.get(("observation",)) if renamed else None
+                start = starts.get(self._paths[source], unnamed)
+                self.own[key] = Entry(name, spec, start, stackings.get(key))
         seen = [key for key in actor.net.in_keys if self._paths.get(key, ("info",))[0] != "info"]
         seen = [key for key in seen if self._paths[key][0] not in BOOKKEEPING]
         observed = [key for key in seen if not getattr(self.own[key], "is_rendered", False)] or seen
@@ -123,8 +127,9 @@ class ObservationReader:
             isinstance(observation, Mapping)
             or (is_list_of_records(observation) and isinstance(observation[0], Mapping))
         )
-        if is_named and (value := find(observation, path)) is not None:
-            return value
+        for place in dict.fromkeys([self._paths[key], path]) if is_named else ():
+            if (value := find(observation, place)) is not None:
+                return value
         if path[0] == "observation" and (len(path) > 1 or not is_named):
             return find(observation, path[1:])
         if self._raw.get(key, key) != self._sole:

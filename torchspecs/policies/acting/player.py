@@ -25,6 +25,7 @@ from torchspecs.networks.modes import eval_mode
 from torchspecs.observations.selection import dotted
 from torchspecs.policies.acting.actions import ActionWriter
 from torchspecs.policies.acting.company import require_independence, unnamed_agent
+from torchspecs.policies.acting.entries import Entry
 from torchspecs.policies.acting.rows import Given, RowReader, Rows
 from torchspecs.policies.acting.scene import Scene
 from torchspecs.policies.actor import Actor
@@ -56,7 +57,8 @@ class Player:
         self.needed = [*actor.net.in_keys, *actor.memory_keys, group.mask_key, group.bounds_key]
         own = self.reader.observations.own
         self._may_be_quick = not (self.has_functions or group.spec.continuous_size) and all(
-            key in own and not hasattr(own[key], "form") for key in actor.net.in_keys
+            isinstance(entry := own.get(key), Entry) and entry.stacking.size == 1
+            for key in actor.net.in_keys
         )
         self._fingerprint: Fingerprint | None = None
         self._dense: DenseNet | None = None

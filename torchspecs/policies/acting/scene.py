@@ -14,7 +14,6 @@ from torchspecs.actions.spec import bounds_of
 from torchspecs.errors import SetupError
 from torchspecs.networks.inputs import category_sizes
 from torchspecs.observations.selection import is_under, one_spec
-from torchspecs.policies.acting.cameras import Camera
 from torchspecs.policies.acting.memory import Memory, Past
 from torchspecs.policies.acting.observations import ObservationReader
 from torchspecs.policies.acting.rows import Given, Rows
@@ -57,7 +56,7 @@ class Scene:
         self._past: Past | None = None
         self._frames: dict[NestedKey, Tensor] = {}
         self._states = actor.memory_keys if {*actor.memory_keys} & {*needed} else []
-        stacked = [key for key in self._own if _is_stacked(reader.own.get(key))]
+        stacked = [k for k in self._own if k in reader.own and reader.own[k].stacking.size > 1]
         if self._states or stacked:
             self._recall(given.memory, stacked)
 
@@ -77,11 +76,11 @@ class Scene:
             )
         self._past = past = memory.of(group.name, self._rows.batch, self._agents)
         for key in stacked:
-            form, frame = self._reader.own[key].form, self._own[key].unsqueeze(2)  # type: ignore[union-attr]
-            before = past.recall(key, self.seats, frame.expand(-1, -1, form.span, -1, -1, -1))
+            stacking, frame = self._reader.own[key].stacking, self._own[key].unsqueeze(2)
+            before = past.recall(key, self.seats, frame.repeat_interleave(stacking.span, 2))
             assert before is not None
             self._frames[key] = torch.cat([before[:, :, 1:], frame], 2)
-            self._own[key] = self._frames[key][:, :, :: form.dilation]
+            self._own[key] = self._frames[key][:, :, :: stacking.dilation]
         starts = torch.from_numpy(~past.started.any(1, keepdims=True)).to(self._device)
         self._shared["is_init"], known = starts, set(actor.env.observation_spec.keys(True, True))
         for key in self._states:
@@ -142,10 +141,6 @@ class Scene:
             else:
                 self._past.shared[key] = state
         self._past.keep(self.seats, entries)
-
-
-def _is_stacked(entry: object) -> bool:
-    return isinstance(entry, Camera) and entry.form.stack > 1
 
 
 def _something_else(value: Tensor, spec: specs.TensorSpec) -> Tensor:
