@@ -5,6 +5,7 @@ It needs only the standard library, and runs as a program too, taking the plugin
 
 import contextlib
 import json
+import math
 import random
 import socket
 import sys
@@ -78,8 +79,39 @@ class Controller:
         self.done = self.steps == self.length
         self.reset() if self.done else self.deal()
 
+    def get_done(self):
+        return self.done
+
+    def set_done_false(self):
+        self.done = False
+
+    def zero_reward(self):
+        self.reward = 0.0
+
     def illegal_count(self):
         return self.illegal
+
+
+def argmax_from(start, logits):
+    """The plugin's argmax. It starts from -inf since September 2025, and from 0 before."""
+    return logits.index(max(logits)) if max(logits) > start else 0
+
+
+def plugin_actions(output, action_space, start=-math.inf):
+    """One agent's actions, taken from a model's `output` by the rules of the plugin."""
+    kinds = {entry["action_type"] for entry in action_space.values()}
+    total = sum(entry["size"] for entry in action_space.values())
+    stride = 1 if kinds == {"continuous"} and total == len(output) else 2
+    actions = {}
+    for name, entry in action_space.items():
+        block = output[: entry["size"]]
+        if entry["action_type"] == "discrete":
+            actions[name], output = argmax_from(start, block), output[len(block) :]
+        else:
+            actions[name] = [min(max(value, -1), 1) for value in block]
+            output = output[stride * len(block) :]
+    assert not output
+    return actions
 
 
 def framed(body):

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import torchspecs as ts
-from tests.godot_game import SPACES, Controller, Game
+from tests.godot_game import SPACES, Controller, Game, plugin_actions
 
 SETTINGS = {"steps": 16, "lr": 5e-3, "gamma": 0.5, "eval_episodes": 64}
 
@@ -21,13 +21,7 @@ def act_as_the_plugin_does(session, agent):
     """Feed every key of get_obs(), and walk the output in the order of get_action_space()."""
     feed = {key: np.array([value], np.float32) for key, value in agent.get_obs().items()}
     output, _ = session.run(["output", "state_outs"], {**feed, "state_ins": np.ones(1, np.float32)})
-    rest, action = output[0], {}
-    for name, (size, kind) in agent.space.items():
-        if kind == "discrete":
-            action[name], rest = int(rest[:size].argmax()), rest[size:]
-        else:
-            action[name], rest = rest[:size].clip(-1, 1).tolist(), rest[2 * size :]
-    agent.set_action(action)
+    agent.set_action(plugin_actions(output[0].tolist(), agent.get_action_space(), start=0))
 
 
 @pytest.mark.slow

@@ -8,17 +8,8 @@ from gymnasium import spaces
 from torchrl.envs import StepCounter, TransformedEnv
 
 import torchspecs as ts
-from tests.export.models import (
-    HYBRID,
-    TARGETS,
-    Model,
-    Watcher,
-    godot_actions,
-    greedy,
-    masked_bandit,
-    opinionated,
-)
-from tests.godot_game import SPACES, Controller, Game
+from tests.export.models import HYBRID, TARGETS, Model, Watcher, greedy, masked_bandit, opinionated
+from tests.godot_game import SPACES, Controller, Game, plugin_actions
 from torchspecs.actions.groups import groups_of
 from torchspecs.networks.recurrent import RecurrentNetwork, with_memory
 from torchspecs.policies.base import actor_of
@@ -130,7 +121,7 @@ def test_a_godot_policy_exports_to_every_target_and_plays_its_game(tmp_path, spa
             for key, value in agent.get_obs().items()
         }
         output = model(**seen, state_ins=torch.ones(1))["output"][0].tolist()
-        action = godot_actions(output, agent.get_action_space())
+        action = plugin_actions(output, agent.get_action_space())
         td = actor_of(policy).env.observation_spec.zero()[:1].update(seen)
         for name, expected in greedy(policy, td)["action"][0].items():
             assert action[name] == pytest.approx(expected.tolist(), abs=1e-5)

@@ -7,9 +7,9 @@ import torch
 from gymnasium import spaces
 
 import torchspecs as ts
-from tests.export.models import HYBRID, Model, Watcher, godot_actions, masked_bandit, opinionated
+from tests.export.models import HYBRID, Model, Watcher, masked_bandit, opinionated
 from tests.export.test_hooks import TRACEABLE
-from tests.godot_game import SPACES, Controller, Game
+from tests.godot_game import SPACES, Controller, Game, plugin_actions
 
 PAIRS = spaces.MultiDiscrete([3, 3])
 DIAGONAL = ts.Joint(lambda td: torch.eye(3))
@@ -45,7 +45,7 @@ def test_the_model_plays_the_game_legally(tmp_path, space, deterministic):
     for _ in range(50):
         seen = {key: torch.tensor([value]).float() for key, value in agent.get_obs().items()}
         output = model(**seen, state_ins=torch.ones(1))["output"][0].tolist()
-        agent.set_action(godot_actions(output, agent.get_action_space()))
+        agent.set_action(plugin_actions(output, agent.get_action_space(), start=0))
     assert (len(agent.actions), agent.illegal) == (50, 0)
 
 

@@ -10,12 +10,17 @@ from torchspecs.export.graph.decision import FORBIDDEN, Decision
 from torchspecs.export.graph.ports import Named, Ports
 from torchspecs.export.targets.base import Reading, Settings, Target, from_floats
 
+_BELOW_ONE = 1 - 2**-24
+# Less this, FORBIDDEN is still finite in float32.
+_MAX_SCORE = 1e38
+
 
 class Godot(Target):
     """The plugin feeds every key of the game's observation, and no other, as flat floats.
 
     It walks `output` in the order of the action space. It takes the argmax of a discrete action's
-    logits or samples from them, and cuts a continuous action's values to -1..1.
+    logits or samples from them, and cuts a continuous action's values to -1..1. Before September
+    2025 its argmax started from 0 and fell back on the first choice, so the chosen logit is 1.
     """
 
     opset = 17
@@ -38,6 +43,11 @@ class Godot(Target):
         is_masked = ports.group.mask_key in ports.actor.env.observation_spec.keys(True)
         is_masked &= not ports.actor.unmasked
         self.inputs = ports.of("observation", "unselected") + ports.of("mask") * is_masked
+        if any(port.name == "state_ins" for port in self.inputs):
+            raise ExportError(
+                "the observation 'state_ins' has the name of an input that Godot's plugin adds."
+                " Rename it."
+            )
 
     def feed(self, rows: Named) -> dict[str, Tensor]:
         batch = len(next(iter(rows.values())))
@@ -56,13 +66,11 @@ class Godot(Target):
         logits: list[Tensor] = []
         if branches := self.spec.discrete_branches:
             choices, scores = decision.discrete(sample=sample)
-            logits = list(scores.split(list(branches), dim=-1))
-            if sample or decision.is_dependent:
-                # The plugin treats each action alone, so a choice made here must be the only one.
-                logits = [
-                    torch.where(choices[:, index : index + 1] == torch.arange(size), 0.0, FORBIDDEN)
-                    for index, size in enumerate(branches)
-                ]
+            # The plugin treats each action alone, so a choice made here must be the only one.
+            is_final = sample or decision.is_dependent
+            for index, own in enumerate(scores.split(list(branches), dim=-1)):
+                chosen = choices[:, index : index + 1] == torch.arange(branches[index])
+                logits.append(torch.where(chosen, 1.0, FORBIDDEN if is_final else _below_one(own)))
         values = decision.continuous(sample=sample).float() if self.spec.continuous_size else None
         blocks, used = [], 0
         for part in self.ports.group.parts:
@@ -85,3 +93,9 @@ class Godot(Target):
                 rest = rest[:, part.size * (1 + self.spec.is_hybrid) :]
         discrete, continuous = (torch.cat(own, -1) if own else None for own in (choices, values))
         yield Reading(self.settings.deterministic, discrete, continuous)
+
+
+def _below_one(scores: Tensor) -> Tensor:
+    """Scores with the same softmax, of which the largest is just under 1, so none ties with 1."""
+    scores = scores.clamp(max=_MAX_SCORE)
+    return scores - scores.amax(-1, keepdim=True) + _BELOW_ONE
