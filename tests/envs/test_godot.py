@@ -91,7 +91,8 @@ def test_agents_finish_on_their_own_and_nobody_else_is_reset(lengths):
         assert (data["obs"][row, :, 2] * 8).tolist() == [step % length for step in range(11)]
         rewards = data["next", "reward"][row, length : 2 * length]
         assert data["next", "episode_reward"][row, 2 * length - 1] == rewards.sum()
-        assert (agent.resets, agent.illegal) == (2, 0)  # One on connecting, one for the rollout.
+        # One on connecting and one for the rollout; if all end at once, one to find out why.
+        assert (agent.resets, agent.illegal) == (2 + (max(lengths) == 1), 0)
     assert not data["done"].any()
     assert torch.equal(data["action_mask"][:, 1:], data["next", "action_mask"][:, :-1])
 

@@ -10,7 +10,8 @@ import numpy as np
 
 from torchspecs.envs.adapter import Adapter, ByGroup
 from torchspecs.envs.adapter_env import AdapterEnv
-from torchspecs.envs.godot.connection import GodotLink, each_agent, field
+from torchspecs.envs.godot.connection import GodotLink, each_agent
+from torchspecs.envs.godot.resets import Resetter
 from torchspecs.envs.godot.spaces import agent_count, groups_of_game
 from torchspecs.envs.infos import InfoReader
 from torchspecs.errors import SetupError, SimulatorError
@@ -27,8 +28,9 @@ class GodotEnv(AdapterEnv):
 
     Each of the game's agents is one env of the batch, with its observations under their own names
     and its actions under `("action", name)`. Where agents have several policy names, there is no
-    batch and each name is a group. The observation `"action_mask"` is the game's mask: 1 for
-    allowed, over the discrete actions in the order of their declaration. `with_mask` enforces it.
+    batch and each name is a group. The observation `"action_mask"` is the game's mask, 1 for
+    allowed: a dictionary by action name, or one array over the discrete actions in the order of
+    their declaration. `with_mask` enforces it.
 
     Args:
         game: The exported game's executable, or a whole command as a list. Without one, the env
@@ -70,7 +72,7 @@ class GodotEnv(AdapterEnv):
 
     def call(self, method: str) -> list[Any]:
         """Call a method without arguments on every AIController, and return what each returns."""
-        return field(self._link.ask({"type": "call", "method": method}, "call"), "returns")
+        return self._link.call(method)
 
 
 class Godot(Adapter):
@@ -85,9 +87,9 @@ class Godot(Adapter):
 
     def __init__(self, link: GodotLink) -> None:
         self._link, info = link, link.greet()
-        self._count = agent_count(info)
+        self._count, self._resetter = agent_count(info), Resetter(link)
         # Only an observation shows whether the game sends a mask.
-        first = each_agent(link.ask({"type": "reset"}, "reset"), "obs", self._count, dict)
+        first = each_agent(self._resetter.reset(), "obs", self._count, dict)
         self._groups = groups_of_game(info, first)
         self.batched = "" in self._groups
         super().__init__([], self._groups, started=True)
@@ -98,7 +100,7 @@ class Godot(Adapter):
             group.update(sent)
 
     def _reset(self, envs: list[int], seeds: list[int | None], options: Any) -> None:
-        self._observe(self._link.ask({"type": "reset"}, "reset"))
+        self._observe(self._resetter.reset())
 
     def _step(self, envs: list[int], actions: ByGroup) -> None:
         chosen: dict[int, Any] = {}
@@ -112,7 +114,9 @@ class Godot(Adapter):
                 f"the game sent the rewards {rewards!r:.80}; expected finite numbers. Check"
                 " get_reward() for a division by zero."
             )
-        ended = each_agent(reply, "done", self._count, int | float)
+        each_agent(reply, "done", self._count, int | float)
+        reply = self._resetter.checked(reply, [group.agents for group in self._groups.values()])
+        rewards, ended = reply["reward"], reply["done"]
         self._observe(reply)
         for group in self._groups.values():
             group.pay(group.rows, [float(rewards[agent]) for agent in group.agents])

@@ -88,6 +88,10 @@ class GodotLink:
             self.close()
             raise
 
+    def call(self, method: str) -> list[Any]:
+        """Call a method without arguments on every AIController, and return what each returns."""
+        return field(self.ask({"type": "call", "method": method}, "call"), "returns")
+
     def _send(self, message: dict[str, Any]) -> None:
         body = json.dumps(message).encode()
         self._socket.settimeout(self._timeout)

@@ -13,13 +13,14 @@ from torchspecs.actions.spec import ActionSpec
 from torchspecs.actions.values import as_bool, read_mask
 from torchspecs.envs.codecs import Arrays
 from torchspecs.envs.godot.connection import each_agent, field
+from torchspecs.envs.godot.key_order import report_lost_order, sorts_keys
+from torchspecs.envs.godot.names import check_action_name, check_entry_name
 from torchspecs.envs.tables import AgentGroup
 from torchspecs.errors import IllegalActionError, SimulatorError, SpecError
 
 MAX_AGENTS = 100_000
 _MASK = "action_mask"
 _MISFITS = (TypeError, ValueError, OverflowError)
-_TAKEN = {"action", "active", "done", "info", "next", "reward", "terminated", "truncated"}
 
 
 class _Observation(NamedTuple):
@@ -69,7 +70,7 @@ class _Observation(NamedTuple):
 
 
 def _observation(name: str, entry: Any, first: Any) -> _Observation:
-    _check_name("observation", name)
+    check_entry_name("observation", name)
     entry = entry if isinstance(entry, dict) else {"found": entry}
     size, space = entry.get("size"), str(entry.get("space")).strip().lower()
     sizes: list[Any] = size if isinstance(size, list) else [size]
@@ -86,14 +87,6 @@ def _observation(name: str, entry: Any, first: Any) -> _Observation:
     )
 
 
-def _check_name(kind: str, name: str) -> None:
-    if name in _TAKEN or not name:
-        raise SpecError(
-            f"the game has the {kind} {name!r}, a name that is empty or that TorchRL keeps for"
-            " itself. Rename it in the AIController."
-        )
-
-
 class PolicyGroup(AgentGroup):
     """The agents that share a policy name, and so their spaces.
 
@@ -105,6 +98,8 @@ class PolicyGroup(AgentGroup):
         self, agents: list[int], observations: dict[str, Any], actions: Any, sent: list[Any]
     ) -> None:
         self.agents, first = agents, sent[agents[0]]
+        for name in actions:
+            check_action_name(name)
         actions = ActionSpec.of(actions)
         self._observations = [
             _observation(name, entry, first.get(name))
@@ -197,7 +192,7 @@ def agent_count(info: dict[str, Any]) -> int:
 
 def groups_of_game(info: dict[str, Any], first: list[dict[str, Any]]) -> dict[str, PolicyGroup]:
     """The groups of an "env_info" message, by policy name; a lone one is named ""."""
-    count = len(first)
+    count, is_sorted = len(first), sorts_keys(info)
     # Older releases of the plugin send no policy names, and one space for all agents.
     info = {"agent_policy_names": ["shared_policy"] * count, **info}
     observations, actions = (
@@ -208,7 +203,7 @@ def groups_of_game(info: dict[str, Any], first: list[dict[str, Any]]) -> dict[st
     )
     members: dict[str, list[int]] = {}
     for agent, name in enumerate(each_agent(info, "agent_policy_names", count, str)):
-        _check_name("policy name", name)
+        check_entry_name("policy name", name)
         members.setdefault(name, []).append(agent)
         head = members[name][0]
         # The order of the actions counts: it is the order of the mask.
@@ -219,7 +214,10 @@ def groups_of_game(info: dict[str, Any], first: list[dict[str, Any]]) -> dict[st
                 f" {'observation' if same_actions else 'action'} spaces differ. Split the group:"
                 " give each kind of AIController its own policy_name."
             )
-    return {
+    groups = {
         name * (len(members) > 1): PolicyGroup(some, observations[some[0]], actions[some[0]], first)
         for name, some in members.items()
     }
+    for group in groups.values() if is_sorted else ():
+        report_lost_order(group.actions.parts, [first[agent].get(_MASK) for agent in group.agents])
+    return groups
