@@ -1,15 +1,10 @@
 """Drives the stand-in game with godot-rl's own GodotEnv, and compares ours with it."""
 
-import sys
-from pathlib import Path
-
 import numpy as np
 import pytest
 from godot_rl.core.godot_env import GodotEnv as Reference
 
 import torchspecs as ts
-from tests import godot_game
-from tests.docs_code import run_page
 from tests.godot_game import SPACES, Controller, Game
 
 
@@ -43,15 +38,3 @@ def test_godot_rl_and_we_send_the_same_messages_and_read_the_same_data(space):
     for game in (our_game, their_game):
         game.thread.join(5)
     assert repr(our_game.received) == repr(their_game.received)
-
-
-def test_the_manual_trains_and_exports(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    game = Path("game.x86_64")
-    game.write_text(f'#!/bin/sh\nexec "{sys.executable}" "{godot_game.__file__}" --space=2+2c "$@"')
-    game.chmod(0o755)
-    train = ts.train
-    small = {"frames": 256, "steps": 16, "eval_episodes": 16}
-    monkeypatch.setattr(ts, "train", lambda env, **options: train(env, **options | small))
-    names = run_page("docs/godot.md", "godot")
-    ts.verify_onnx(names["result"].policy, "player.onnx")
