@@ -57,7 +57,10 @@ def _of_limits(target: Target) -> Iterator[Duty]:
     if _takes_mask(target):
         inputs = [target.mask_input, *filter(None, [limits.get(group.joint_key)])]
         send = f"send it in {' and '.join(map(repr, inputs))}, 1 where allowed"
-        absent = [f"the rule {name!r}" for name in native.rules]
+        # An early run has no names for its rules.
+        absent = [
+            f"the rule {name!r}" if native.complete else "the run's rule" for name in native.rules
+        ]
         absent += [one.text for one in lost if one.is_mask and not one.maybe_hooked]
         if absent:
             own = f", combined with its own mask ({native.source})" if native.source else ""
