@@ -181,7 +181,8 @@ TWO = spaces.Discrete(2)
     [
         (spaces.Dict(say=spaces.Text(5)), "'say' is a Text"),
         (spaces.Tuple([TWO, spaces.Graph(TWO, None)]), "'1' is a Graph"),
-        (spaces.Dict(n=spaces.Box(0, 5, (1,), int)), "'n' is a Box of int64"),
+        (spaces.Dict(n=spaces.Box(0, 2**40, (1,), int)), "'n' holds 1 int64.*Box of floats"),
+        (specs.Bounded(-1, 1, (1,), dtype=torch.int8), "int8 from -1.*without TorchRL's wrapper"),
         (spaces.Dict(aim=spaces.Box(0, 1, (0,))), r"'aim' has size \[0\]"),
         (spaces.Dict(a=spaces.Dict()), "'a' is empty"),
         (spaces.Dict({0: TWO}), "the key 0"),

@@ -4,8 +4,9 @@ import copy
 import multiprocessing
 import os
 import random
+import warnings
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import lru_cache
 from typing import Any
 
@@ -51,6 +52,10 @@ class Session:
     @property
     def road_map(self) -> Any:
         return self.env.unwrapped.smarts.road_map
+
+    @property
+    def step_seconds(self) -> float:
+        return self.env.unwrapped.smarts.fixed_timestep_sec or 0.1  # SMARTS's own default.
 
     def __getstate__(self) -> dict[str, Any]:
         if self._spec is None:
@@ -122,7 +127,7 @@ class Session:
         formatter = self.env.unwrapped._action_formatter
         if formatter.action_options.name != "full":
             actions = {agent: action for agent, action in actions.items() if agent in self._driving}
-        with self.own_random_stream(), remembered_maps():
+        with self.own_random_stream(), remembered_maps(), _taking_lists(actions):
             result = self.env.step(actions)
         self._driving = {agent for agent, info in result[-1].items() if not info["done"]}
         return result
@@ -152,6 +157,16 @@ class Session:
     def close(self) -> None:
         if self._env is not None:
             self._env.close()
+
+
+def _taking_lists(actions: Mapping[str, Any]) -> AbstractContextManager[Any]:
+    """The Direct controller takes only a list, and SMARTS's check of the action warns of one."""
+    has_list = any(isinstance(action, list) for action in actions.values())
+    return (
+        warnings.catch_warnings(action="ignore", category=UserWarning)
+        if has_list
+        else nullcontext()
+    )
 
 
 def _needs_sumo(scenario: Any) -> bool:

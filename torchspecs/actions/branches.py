@@ -1,11 +1,15 @@
 """Tensor operations on masks of several branches, with no loop over the branches."""
 
+import math
 from functools import lru_cache
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from torchspecs._compat.torch import is_eager
+
+_HUGE, _NEAR_ZERO = 1e9, 1e6
 
 
 @lru_cache(maxsize=64)
@@ -75,12 +79,28 @@ def draw_allowed(
     return columns - branch_layout(branches, mask.device)[1]
 
 
+def stands_for_unbounded(low: Any, high: Any) -> Any:
+    """Whether a range, of numbers or tensors, is too wide to be meant, as -1e10 to 1e10 is.
+
+    One that lies far from 0 as a whole is meant.
+    """
+    return (high / 2 - low / 2 >= _HUGE) & (low < _NEAR_ZERO) & (high > -_NEAR_ZERO)
+
+
+def real_ends(low: Any, high: Any) -> tuple[Any, Any]:
+    """Where `low` and `high`, tensors or arrays, are bounds, and do not stand for none."""
+    is_meant = ~stands_for_unbounded(low, high)
+    has_low = (low > -math.inf) & (is_meant | (low > -_HUGE))
+    return has_low, (high < math.inf) & (is_meant | (high < _HUGE))
+
+
 def draw_within(bounds: Tensor, generator: torch.Generator | None = None) -> Tensor:
-    """Draw inside `[..., size, 2]` bounds: uniform where both are finite, else from a normal."""
+    """Draw inside `[..., size, 2]` bounds: uniform where both are meant, else from a normal."""
     low, high = bounds.unbind(-1)
+    has_low, has_high = real_ends(low, high)
     uniform = torch.rand(low.shape, dtype=low.dtype, device=low.device, generator=generator)
     normal = torch.randn(low.shape, dtype=low.dtype, device=low.device, generator=generator)
-    one_sided = torch.where(low.isfinite(), low + normal.abs(), high - normal.abs())
-    drawn = torch.where(low.isfinite() | high.isfinite(), one_sided, normal)
+    one_sided = torch.where(has_low, low + normal.abs(), high - normal.abs())
+    drawn = torch.where(has_low | has_high, one_sided, normal)
     between = low * (1 - uniform) + high * uniform
-    return torch.where(low.isfinite() & high.isfinite(), between, drawn).clamp(low, high)
+    return torch.where(has_low & has_high, between, drawn).clamp(low, high)

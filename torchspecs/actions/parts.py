@@ -20,7 +20,8 @@ class ActionPart:
     """A leaf of an action space, with all that is needed to rebuild its native values.
 
     `path` leads to the leaf: a string for a dict's key, an int for a tuple's position. `shape` is
-    that of one agent's value; one-hot forms leave their last axis out of it.
+    that of one agent's value; one-hot forms leave their last axis out of it. `is_integer_box`
+    marks a discrete part whose native values are always arrays.
     """
 
     path: Path
@@ -31,6 +32,7 @@ class ActionPart:
     start: tuple[int, ...] = ()
     low: tuple[float, ...] = ()
     high: tuple[float, ...] = ()
+    is_integer_box: bool = False
 
     def __post_init__(self) -> None:
         what = describe_path(self.path)
@@ -57,6 +59,11 @@ class ActionPart:
     @property
     def is_continuous(self) -> bool:
         return self.form == "box"
+
+    @property
+    def is_python_int(self) -> bool:
+        """Whether the simulator takes one plain number, as from a `Discrete`."""
+        return self.form == "discrete" and not self.is_integer_box
 
     @property
     def size(self) -> int:

@@ -10,11 +10,13 @@ import torch
 from gymnasium import spaces
 from torchrl import data as specs
 
-from torchspecs.actions.parts import ActionPart, Path, describe_path
+from torchspecs.actions.parts import ActionPart, Form, Path, describe_path
 from torchspecs.errors import SpecError, unknown_name
 
 MAX_DEPTH = 32
 MAX_SIZE = 1_000_000
+# Each whole number in a range gets a logit of its own.
+_MOST_INTEGERS = 2**16
 
 
 def read_parts(space: Any, path: Path = ()) -> Iterator[ActionPart]:
@@ -67,11 +69,27 @@ def _gymnasium_part(space: Any, path: Path) -> ActionPart:
     if isinstance(space, spaces.Box) and dtype.startswith("float"):
         low, high = _flat(space.low), _flat(space.high)
         return ActionPart(path, "box", space.shape, dtype, low=low, high=high)
-    kind = f"Box of {dtype}" if isinstance(space, spaces.Box) else type(space).__name__
+    if isinstance(space, spaces.Box):
+        return _integer_box(path, space.shape, dtype, _flat(space.low), _flat(space.high))
     raise SpecError(
-        f"{describe_path(path)} is a {kind}, which is not supported. Use Discrete, MultiDiscrete,"
-        " MultiBinary or a Box of floats, alone or in a Dict or Tuple."
+        f"{describe_path(path)} is a {type(space).__name__}, which is not supported. Use Discrete,"
+        " MultiDiscrete, MultiBinary or Box, alone or in a Dict or Tuple."
     )
+
+
+def _integer_box(path: Path, shape: tuple[int, ...], dtype: str, low: Any, high: Any) -> ActionPart:
+    """One branch per entry, with a choice for each whole number between its bounds."""
+    sizes = tuple(last - first + 1 for first, last in zip(low, high, strict=True))
+    if max(sizes, default=0) > _MOST_INTEGERS or sum(sizes) > MAX_SIZE:
+        raise SpecError(
+            f"{describe_path(path)} holds {len(sizes):,} {dtype} from {min(low)} to {max(high)},"
+            f" and each value would be a choice; expected at most {_MOST_INTEGERS:,} per entry and"
+            f" {MAX_SIZE:,} in all. Narrow its bounds, or make it a Box of floats and round in the"
+            " env."
+        )
+    form: Form = "multi_discrete" if shape else "discrete"
+    start = tuple(map(int, low)) if any(low) else ()
+    return ActionPart(path, form, shape, dtype, sizes, start, is_integer_box=True)
 
 
 def _torchrl_parts(spec: specs.TensorSpec, path: Path) -> Iterator[ActionPart]:
@@ -101,16 +119,24 @@ def torchrl_part(leaf: specs.TensorSpec, path: Path, leading: int) -> ActionPart
         return ActionPart(path, "binary", shape, dtype, (2,) * math.prod(shape))
     if isinstance(leaf, specs.Categorical):
         return ActionPart(path, "discrete", shape, dtype, (int(leaf.space.n),) * math.prod(shape))
-    if isinstance(leaf, specs.Bounded) and leaf.dtype.is_floating_point:
+    if isinstance(leaf, specs.Bounded):
         low = _shared_by_all(leaf.space.low.expand(leaf.shape), path, leading)
         high = _shared_by_all(leaf.space.high.expand(leaf.shape), path, leading)
-        return ActionPart(path, "box", shape, dtype, low=low, high=high)
+        if leaf.dtype.is_floating_point:
+            return ActionPart(path, "box", shape, dtype, low=low, high=high)
+        if any(low):
+            raise SpecError(
+                f"{describe_path(path)} is a Bounded of {dtype} from {min(low)}; expected whole"
+                " numbers from 0, as a tensordict holds discrete actions. Pass the Gymnasium env"
+                " without TorchRL's wrapper, or use a Categorical and add the offset in the env."
+            )
+        return _integer_box(path, shape, dtype, low, high)
     if isinstance(leaf, specs.Unbounded) and leaf.dtype.is_floating_point:
         low, high = ((end,) * math.prod(shape) for end in (-math.inf, math.inf))
         return ActionPart(path, "box", shape, dtype, low=low, high=high)
     raise SpecError(
         f"{describe_path(path)} is a {type(leaf).__name__} of {dtype}, which is not supported."
-        " Use a categorical, one-hot or binary spec, or a Bounded or Unbounded one of floats."
+        " Use a categorical, one-hot or binary spec, a Bounded one, or an Unbounded one of floats."
     )
 
 

@@ -40,6 +40,10 @@ def gymnasium_space(part: ActionPart) -> spaces.Space[Any]:
     if part.form == "binary" and part.shape:
         return spaces.MultiBinary(part.shape[0] if len(part.shape) == 1 else part.shape)
     start = np.array(part.start or (0,) * part.size).reshape(part.shape)
+    if part.is_integer_box:
+        last = start + np.reshape(part.branches, part.shape) - 1
+        low, high = (np.asarray(end, part.dtype) for end in (start, last))
+        return spaces.Box(low, high, part.shape, np.dtype(part.dtype).type)
     integer = part.dtype != "bool" and "int" in part.dtype and "one_hot" not in part.form
     dtype = np.dtype(part.dtype if integer else "int64").type
     if not part.shape:

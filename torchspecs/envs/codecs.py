@@ -181,10 +181,10 @@ def as_array(values: Any) -> np.ndarray:
 
 
 def _native_rows(part: ActionPart, stored: Any) -> list[Any]:
-    if part.form == "discrete" and type(stored) is np.ndarray and not part.start:
+    if part.is_python_int and type(stored) is np.ndarray and not part.start:
         return stored.ravel().astype(np.int64, copy=False).tolist()
     array = native_values(part, as_array(stored).reshape(-1, *part.shape))
-    return array.tolist() if part.form == "discrete" else [np.asarray(row) for row in array]
+    return array.tolist() if part.is_python_int else [np.asarray(row) for row in array]
 
 
 class ActionCodec:

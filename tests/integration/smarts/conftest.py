@@ -51,8 +51,8 @@ def hiway(crossing):
 
     made = []
 
-    def make(agents=3, steps=30, kind=AgentType.Laner, folder=crossing, **kwargs):
-        interface = AgentInterface.from_type(kind, max_episode_steps=steps)
+    def make(agents=3, steps=30, kind=AgentType.Laner, folder=crossing, interface=None, **kwargs):
+        interface = interface or AgentInterface.from_type(kind, max_episode_steps=steps)
         interfaces = {f"car_{index}": interface for index in range(agents)}
         options = {"scenarios": [str(folder)], "agent_interfaces": interfaces, "headless": True}
         with remembered_maps():  # Only to be quick.

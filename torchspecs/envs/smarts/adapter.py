@@ -8,6 +8,7 @@ from gymnasium import spaces
 
 from torchspecs._compat.smarts import Session
 from torchspecs.envs.adapter import Adapter, ByGroup
+from torchspecs.envs.smarts.controls import Controls
 from torchspecs.envs.smarts.missions import SmartsBackend
 from torchspecs.envs.tables import AgentGroup, group_by_role
 from torchspecs.errors import SetupError
@@ -44,12 +45,24 @@ class Smarts(Adapter):
                 " form. Leave observation_options and action_options at their defaults."
             )
         interfaces, groups = self.session.interfaces, {}
-        kinds = {a: (env.observation_space[a], env.action_space[a]) for a in interfaces}
+        kinds = {
+            agent: (env.observation_space[agent], env.action_space[agent], interface.action.name)
+            for agent, interface in interfaces.items()
+        }
         self.group_map = group_by_role(kinds)
+        self._controls: dict[str, Controls] = {}
+        self._seen: dict[str, Any] = {}
         for name, some in self.group_map.items():
-            (seen, actions), in_lanes = kinds[some[0]], interfaces[some[0]].action.name == "Lane"
-            shape, seen = (1, len(some)), _numeric(seen)
-            groups[name] = AgentGroup(shape, seen, actions, mask=in_lanes, independent=True)
+            seen, actions, kind = kinds[some[0]]
+            self._controls[name] = controls = Controls(kind, actions, self.session.step_seconds)
+            self._seen[name] = seen = _numeric(seen)
+            groups[name] = AgentGroup(
+                (1, len(some)),
+                seen,
+                controls.space,
+                mask=controls.has_mask,
+                independent=True,
+            )
         super().__init__([], groups)
 
     @property
@@ -69,7 +82,8 @@ class Smarts(Adapter):
     def _step(self, envs: list[int], actions: ByGroup) -> None:
         chosen: dict[str, Any] = {}
         for name, group in self.groups.items():
-            chosen |= zip(self.group_map[name], group.actions.each(actions[name]), strict=True)
+            each = map(self._controls[name].native, group.actions.each(actions[name]))
+            chosen |= zip(self.group_map[name], each, strict=True)
         observations, rewards, *_, infos = self.session.step(chosen)
         if not isinstance(rewards, Mapping):  # One sum, in environment_return_mode "environment".
             rewards = {agent: info["reward"] for agent, info in infos.items()}
@@ -79,9 +93,9 @@ class Smarts(Adapter):
         for name, group in self.groups.items():
             for row, agent in enumerate(self.group_map[name]):
                 if agent in infos:
-                    group.observe([row], [observations[agent]])
+                    group.observe([row], [_filled(self._seen[name], observations[agent])])
                     group.pay([row], [float(rewards.get(agent, 0))])
-                    self._read_info(group, row, agent, infos[agent])
+                    self._read_info(name, row, agent, infos[agent])
                     if self.infos and infos[agent]["done"]:
                         self.infos.ended(0, infos[agent], (name, row))
         ended, cut = (
@@ -90,8 +104,13 @@ class Smarts(Adapter):
         )
         self.root.finish(self.root.rows, ended.all(), (ended | cut).all() and cut.any())
 
-    def _read_info(self, group: AgentGroup, row: int, agent: str, info: Mapping[str, Any]) -> None:
-        raw, done = info["env_obs"], info["done"]
+    def _read_info(self, name: str, row: int, agent: str, info: Mapping[str, Any]) -> None:
+        group, controls, raw, done = (
+            self.groups[name],
+            self._controls[name],
+            info["env_obs"],
+            info["done"],
+        )
         criteria = self.session.interfaces[agent].done_criteria
         cut = raw.events.reached_max_episode_steps and not any(
             getattr(raw.events, event) and (criterion is None or getattr(criteria, criterion))
@@ -99,21 +118,21 @@ class Smarts(Adapter):
         )
         group.arrays["active"][row] = not done
         group.finish([row], done and not cut, done and cut)
-        if "action_mask" in group.arrays:
-            sides = _lanes_beside(self.session.road_map, raw.ego_vehicle_state.lane_id)
-            group.arrays["action_mask"][row] = [True, True, *sides]  # Keep, slow down, left, right.
+        if controls.has_mask:
+            lane = raw.ego_vehicle_state.lane_id
+            group.arrays["action_mask"][row] = controls.mask(self.session.road_map, lane)
 
     def close(self) -> None:
         self.session.close()
 
 
-def _lanes_beside(road_map: Any, lane_id: str) -> list[bool]:
-    """Whether a car may drive in the lane to the left, and in the one to the right."""
-    lane = None if lane_id == "off_lane" else road_map.lane_by_id(lane_id)
-    if lane is None:
-        return [False, False]
-    sides = (lane.lane_to_left, lane.lane_to_right)
-    return [bool(other and same_way and other.is_drivable) for other, same_way in sides]
+def _filled(space: Any, value: Any) -> Any:
+    """An observation with 0 for what SMARTS lacks and gives as NaN, such as a lane position."""
+    if isinstance(space, spaces.Dict):
+        return {name: _filled(part, value[name]) for name, part in space.items()}
+    if not (isinstance(space, spaces.Box) and (missing := np.isnan(value)).any()):
+        return value
+    return np.where(missing, 0, value) if missing.ndim else np.zeros(space.shape, space.dtype)
 
 
 def _numeric(space: Any) -> Any:

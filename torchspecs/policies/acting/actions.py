@@ -31,7 +31,7 @@ class ActionWriter:
             flat: Any = continuous if part.is_continuous else discrete
             array = native_values(part, flat[:, columns].reshape(-1, *part.shape))
             array = array.reshape(leading + part.shape)
-            is_int = not (array.ndim or part.is_continuous)
+            is_int = not (array.ndim or part.is_continuous or part.is_integer_box)
             leaves.append((part.path, int(array) if is_int else array))
         return nest(leaves, lambda items: {str(name): value for name, value in items})
 
