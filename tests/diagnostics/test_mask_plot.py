@@ -78,7 +78,7 @@ def test_what_cannot_be_drawn_is_an_error_that_says_why(tmp_path):
         ((env, torch.zeros(3), path), "a Tensor"),
         ((env, rollout.exclude("action_mask"), path), "has no 'action_mask'"),
         ((env, rollout.exclude("action"), path), "does not fit"),
-        ((ts.make("gym/Pendulum-v1"), rollout, path), "no discrete action"),
+        ((ts.make("gym/Pendulum-v1"), rollout, path), "does not fit"),
     ]:
         with pytest.raises(ts.SetupError, match=cause):
             ts.plot_masks(*arguments)

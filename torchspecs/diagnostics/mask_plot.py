@@ -2,45 +2,40 @@
 
 import os
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
-from matplotlib.axes import Axes
-from matplotlib.axis import Axis
-from matplotlib.colors import ListedColormap
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
-from matplotlib.ticker import FuncFormatter, MaxNLocator
 from tensordict import TensorDictBase
+from torch import Tensor
 from torchrl.envs import EnvBase
 
 from torchspecs.actions.groups import Group
-from torchspecs.actions.limits import inactive_rows, read_limits
+from torchspecs.actions.limits import inactive_rows, read_limits, spec_bounds
 from torchspecs.diagnostics.figures import save_figure
+from torchspecs.diagnostics.panels import (
+    CELLS,
+    ILLEGAL,
+    TAKEN,
+    BoundsPanel,
+    BranchPanel,
+    Panel,
+    draw_panel,
+)
 from torchspecs.diagnostics.spec_checks import masked_groups
 from torchspecs.envs.registry import simulation_of
 from torchspecs.errors import IllegalActionError, SetupError
 
-_CELLS = {"forbidden": "#4a5160", "allowed": "#bfe3c9", "not acting": "#ffffff"}
-_TAKEN, _ILLEGAL = "#0b4fd0", "#ff3b30"
-# Above this many actions or steps, a panel leaves out those in which nothing happens.
-_MAX_IN_FULL = 40
 _MAX_PANELS = 64
 _PANELS_PER_COLUMN = 8
 
 
-class _Panel(NamedTuple):
-    """One branch of one agent: `allowed` is `[steps, n]`, `taken` and `acting` are `[steps]`."""
-
-    title: str
-    allowed: np.ndarray
-    taken: np.ndarray
-    acting: np.ndarray
-
-
 def plot_masks(env: EnvBase, rollout: TensorDictBase, path: str | os.PathLike[str]) -> Path:
     """Draw which actions each agent was allowed, and took, on each step of an episode.
+
+    A continuous action is drawn between its bounds, as rules and hooks had narrowed them.
 
     Args:
         env: The env, for its specs and the names of its agents.
@@ -55,30 +50,31 @@ def plot_masks(env: EnvBase, rollout: TensorDictBase, path: str | os.PathLike[st
 
 
 def mask_figure(env: EnvBase, rollout: TensorDictBase) -> Figure:
-    """One panel for each branch of each agent."""
-    groups = [group for group in masked_groups(env) if group.branches]
-    if not groups:
-        raise SetupError("this env has no discrete action, so there is no mask to draw.")
+    """One panel for each branch and each continuous dimension of each agent."""
     episode = _first_episode(rollout)
-    panels = [panel for group in groups for panel in _panels(env, group, episode)]
-    shown = panels[:_MAX_PANELS]
+    panels = [panel for group in masked_groups(env) for panel in _panels(env, group, episode)]
+    kept = sorted(range(len(panels)), key=lambda at: _is_plain(panels[at]))[:_MAX_PANELS]
+    shown = [panels[at] for at in sorted(kept)]
     columns = -(-len(shown) // _PANELS_PER_COLUMN)
     rows = -(-len(shown) // columns)
-    tallest = max(len(_actions_shown(panel)) for panel in shown)
-    height = 0.6 + min(max(0.16 * tallest, 0.7), 5 if rows < 3 else 2.5)
-    size = (8 if columns == 1 else 5 * columns, 0.8 + height * rows)
+    most = 5 if rows < 3 else 2.5
+    lines = [shown[row * columns : (row + 1) * columns] for row in range(rows)]
+    heights = [min(max((panel.inches() for panel in line), default=1), most) for line in lines]
+    size = (8 if columns == 1 else 5 * columns, 0.8 + 0.6 * rows + sum(heights))
     figure = Figure(figsize=size, layout="constrained")
+    grid = figure.add_gridspec(rows, columns, height_ratios=heights)
     for index, panel in enumerate(shown):
-        axes = figure.add_subplot(rows, columns, index + 1)
-        _draw(axes, panel)
+        axes = figure.add_subplot(grid[index])
+        draw_panel(axes, panel)
         if index >= len(shown) - columns:
             axes.set_xlabel("step")
     if len(shown) < len(panels):
-        figure.suptitle(f"The first {len(shown)} of {len(panels)} agents and branches")
-    handles = [Patch(facecolor=fill, edgecolor="grey", label=name) for name, fill in _CELLS.items()]
+        which = "The first " if max(kept) < len(shown) else ""
+        figure.suptitle(f"{which}{len(shown)} of {len(panels)} agents and branches or dimensions")
+    handles = [Patch(facecolor=fill, edgecolor="grey", label=name) for name, fill in CELLS.items()]
     marks = [
-        Line2D([], [], color=_TAKEN, marker="o", linestyle="", label="taken"),
-        Line2D([], [], color=_ILLEGAL, marker="X", linestyle="", label="taken, illegal"),
+        Line2D([], [], color=TAKEN, marker="o", linestyle="", label="taken"),
+        Line2D([], [], color=ILLEGAL, marker="X", linestyle="", label="taken, illegal"),
     ]
     figure.legend(handles=[*handles, *marks], loc="outside lower center", ncols=5, frameon=False)
     return figure
@@ -99,69 +95,65 @@ def _first_episode(rollout: TensorDictBase) -> TensorDictBase:
     return (steps[: int(ends[0]) + 1] if len(ends) else steps).cpu()
 
 
-def _panels(env: EnvBase, group: Group, episode: TensorDictBase) -> list[_Panel]:
-    mask = read_limits(group, episode).mask
-    if mask is None:
+def _is_plain(panel: Panel) -> bool:
+    """Whether it shows bounds that never change. If there is no room for all, those go first."""
+    if isinstance(panel, BranchPanel):
+        return False
+    bounds = panel.allowed[panel.acting]
+    return bool((bounds == bounds[:1]).all())
+
+
+def _panels(env: EnvBase, group: Group, episode: TensorDictBase) -> list[Panel]:
+    mask, _, bounds = read_limits(group, episode)
+    lacks_bounds = bounds is None and group.bounds_key in env.observation_spec.keys(True, True)
+    if lacks_bounds or (group.branches and mask is None):
         raise SetupError(
-            f"the rollout has no {group.mask_key!r}. Collect it from ts.with_mask(env), and pass"
-            " that env."
+            f"the rollout has no {group.bounds_key if lacks_bounds else group.mask_key!r}. Collect"
+            " it from ts.with_mask(env), and pass that env."
         )
     try:
-        choices = group.read_actions(episode).discrete
+        values, choices = group.read_actions(episode)
     except IllegalActionError as error:
         raise SetupError(f"the rollout does not fit this env: {error}") from error
-    steps = len(episode)
-    masks = mask.reshape(steps, -1, mask.shape[-1]).split(list(group.branches), dim=-1)
-    taken = choices.reshape(steps, -1, len(group.branches)).numpy()
-    acting = ~inactive_rows(group, episode).reshape(steps, -1).numpy()
-    names = (simulation_of(env).group_map or {}).get(group.name, [])
-    if len(names) != acting.shape[1]:
-        names = [f"{group.name} {i}" if group.name else "" for i in range(acting.shape[1])]
-    panels = []
-    for agent, name in enumerate(names):
-        for branch, allowed in enumerate(masks):
-            words = [str(name), group.describe_branch(branch).removeprefix(" in ")]
-            own = allowed[:, agent].numpy(), taken[:, agent, branch], acting[:, agent]
-            panels.append(_Panel(", ".join(filter(None, words)), *own))
-    return panels
+    acting = ~inactive_rows(group, episode).reshape(len(episode), -1).numpy()
+
+    def by_agent(entry: Tensor) -> Any:
+        return entry.detach().reshape(*acting.shape, *entry.shape[1 + len(group.agent_shape) :])
+
+    # Each panel's class, its name, and what is allowed and taken, as `[steps, agents, ...]`.
+    parts: list[tuple[Any, str, Tensor, Tensor]] = []
+    for at, allowed in enumerate(() if mask is None else mask.split(list(group.branches), -1)):
+        name = group.describe_branch(at).removeprefix(" in ") or _lone_branch(group)
+        parts.append((BranchPanel, name, by_agent(allowed), by_agent(choices[..., at])))
+    bounds = spec_bounds(group, episode) if bounds is None else bounds
+    for at, name in enumerate(_dimensions(group)):
+        ends, value = bounds[..., at, :].double(), values[..., at].double()
+        parts.append((BoundsPanel, name, by_agent(ends), by_agent(value)))
+    agents = (simulation_of(env).group_map or {}).get(group.name, [])
+    if len(agents) != acting.shape[1]:
+        agents = [f"{group.name} {i}" if group.name else "" for i in range(acting.shape[1])]
+    return [
+        kind(
+            ", ".join(filter(None, [str(agent), name])),
+            allowed[:, at].numpy(),
+            taken[:, at].numpy(),
+            acting[:, at],
+        )
+        for at, agent in enumerate(agents)
+        for kind, name, allowed, taken in parts
+    ]
 
 
-def _actions_shown(panel: _Panel) -> np.ndarray:
-    actions = np.arange(panel.allowed.shape[1])
-    used = panel.allowed[panel.acting].any(0) | np.isin(actions, panel.taken[panel.acting])
-    return actions if len(actions) <= _MAX_IN_FULL or not used.any() else actions[used]
+def _lone_branch(group: Group) -> str:
+    """The name of the only branch, where continuous dimensions are drawn beside it."""
+    return "" if group.spec.is_discrete else next(p.name for p in group.parts if p.branches)
 
 
-def _draw(axes: Axes, panel: _Panel) -> None:
-    times = np.arange(len(panel.acting))
-    # In a long game, the other agents' turns would turn its panel into stripes.
-    skips = len(times) > _MAX_IN_FULL and 0 < panel.acting.sum() < len(times)
-    if skips:
-        times = times[panel.acting]
-        panel = _Panel(panel.title, *(values[times] for values in panel[1:]))
-    actions, (steps, size) = _actions_shown(panel), panel.allowed.shape
-    cells = np.where(panel.acting, panel.allowed[:, actions].T, 2).astype(np.uint8)
-    colours = ListedColormap(list(_CELLS.values()))
-    # Blending colours, where cells outnumber pixels, keeps a lone allowed action in sight.
-    blend = "nearest" if len(actions) <= 250 and steps <= 400 else "hanning"
-    axes.imshow(colours(cells, bytes=True), aspect="auto", origin="lower", interpolation=blend)
-    moves = np.flatnonzero(panel.acting)
-    taken = panel.taken[moves]
-    legal = (taken >= 0) & (taken < size) & panel.allowed[moves, taken.clip(0, size - 1)]
-    rows = np.searchsorted(actions, taken).clip(max=len(actions) - 1)
-    area = float(np.clip(1500 / steps, 5, 30))
-    axes.scatter(moves[legal], rows[legal], area, _TAKEN, edgecolors="white", linewidths=0.4)
-    axes.scatter(moves[~legal], rows[~legal], 2 * area, _ILLEGAL, marker="X", linewidths=0)
-    axes.set(xlim=(-0.5, steps - 0.5), ylim=(-0.5, len(actions) - 0.5), ylabel="action")
-    _number(axes.xaxis, times)
-    _number(axes.yaxis, actions)
-    fewer = f"the {len(actions)} of {size} actions ever allowed or taken" * (len(actions) < size)
-    title = ", ".join(filter(None, [panel.title, "on its own turns" * bool(skips), fewer]))
-    axes.set_title(title, loc="left", fontsize=10, parse_math=False, usetex=False)
-
-
-def _number(axis: Axis, numbers: np.ndarray) -> None:
-    """Label cells with the steps or actions that they stand for."""
-    labels = dict(enumerate(map(str, numbers)))
-    axis.set_major_locator(MaxNLocator(9, integer=True, min_n_ticks=1))
-    axis.set_major_formatter(FuncFormatter(lambda cell, _: labels.get(round(cell), "")))
+def _dimensions(group: Group) -> list[str]:
+    """The continuous dimensions' names, such as "aim[1]"."""
+    return [
+        part.name + (str(list(index)) if part.size > 1 else "")
+        for part in group.parts
+        if part.is_continuous
+        for index in np.ndindex(part.shape)
+    ]
