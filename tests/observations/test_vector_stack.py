@@ -11,12 +11,10 @@ from gymnasium import spaces
 from gymnasium.vector import SyncVectorEnv
 from hypothesis import given, settings, strategies as st
 from torchrl.envs import (
-    Compose,
     ExplorationType,
     FlattenObservation,
     GymWrapper,
     PendulumEnv,
-    RenameTransform,
     SerialEnv,
     TransformedEnv,
     check_env_specs,
@@ -126,23 +124,13 @@ def test_the_loop_on_arrays_gives_torchrls_stacks(name):
 
 
 def test_an_agent_stacks_what_it_saw_itself_and_all_share_the_envs_stack():
-    corner = Compose(RenameTransform([("agents", "eye")], [("agents", "row")]))
-    corner.append(FlattenObservation(-2, -1, in_keys=[("agents", "row")]))
-    slots = TransformedEnv(Slots(), corner)
-    env = ts.select_observations(slots, mlp_keys=["row", "time"], vector_stack=3)
-    td, stacks = env.reset(), []
-    for _ in range(6):
-        td = env.step_mdp(env.rand_step(td))
-        stacks.append(td["agents", "row"][..., 0].tolist())
-    assert stacks == [
-        [[1, 1, 2], [11, 11, 11]],
-        [[1, 2, 3], [11, 11, 11]],
-        [[1, 2, 3], [11, 11, 12]],
-        [[7, 7, 7], [11, 12, 13]],
-        [[7, 7, 8], [21, 21, 21]],
-        [[7, 8, 9], [21, 21, 22]],
-    ]
-    assert td["agents", "time"][..., 0].tolist() == [[4, 5, 6]] * 2
+    rows = TransformedEnv(Slots(), FlattenObservation(-2, -1, in_keys=[("agents", "eye")]))
+    env = ts.select_observations(rows, mlp_keys=["eye", "time"], vector_stack=3)
+    frames = ts.select_observations(Slots(), cnn_keys="eye", frame_stack=3)
+    found, expected = (one.rollout(6)["next", "agents"] for one in (env, frames))
+    assert torch.equal(found["eye"][..., 0], expected["eye"][..., 0, 0, 0])
+    assert found["eye"][-1, ..., 0].tolist() == [[7, 8, 9], [21, 21, 22]]
+    assert found["time"][-1, ..., 0].tolist() == [[4, 5, 6]] * 2
 
 
 def test_the_mask_the_mission_and_active_are_not_stacked():
