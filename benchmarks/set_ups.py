@@ -33,6 +33,10 @@ def with_missions(num_envs):
     return ts.with_missions(batch(num_envs), {"a": 0, "b": 1}, apply=lambda env, mission: None)
 
 
+def factory_with_missions():
+    return ts.with_missions(Flat(), {"a": 0, "b": 1}, apply=lambda env, mission: None)
+
+
 def net(activation):
     return nn.Sequential(
         nn.Linear(64, 64), activation(), nn.Linear(64, 64), activation(), nn.Linear(64, 32)
@@ -48,6 +52,7 @@ SET_UPS = {
     "A rule": (Flat, {"rule": same_mask}),
     "A hook": (Flat, {"mask_hook": same_mask}),
     "Missions": (with_missions, {}),
+    "A factory that returns a wrapped env": (factory_with_missions, {}),
     "Your own Sequential of Linear and ReLU": (Flat, {"net": net(nn.ReLU)}),
     "Any other net of your own": (Flat, {"net": net(nn.GELU)}),
     "Continuous actions": (Continuous, {}),

@@ -94,6 +94,13 @@ def test_an_exported_model_agrees_with_its_run(folder, target):
     ts.verify_onnx(policy, folder / "models" / f"{target}.onnx")
 
 
+def test_a_run_knows_its_missions_by_name(folder, tmp_path):
+    run = shutil.copytree(folder / "runs" / "navigation_gru", tmp_path / "run")
+    reordered = dict(reversed(samples.MISSIONS.items()))
+    ts.train("vmas/navigation", out=run, resume=True, frames=33, missions=reordered)
+    assert ts.load_env(run).mission_name(0) == "north"
+
+
 @pytest.mark.parametrize("name", samples.MISSION_FILES)
 def test_a_mission_file_deals_the_same_missions(folder, name):
     dealt = json.loads((folder / "missions" / "dealt.json").read_text())

@@ -3,16 +3,20 @@
 import gymnasium as gym
 import numpy as np
 import torch
+import vmas
 from gymnasium import spaces
 from tensordict.nn import TensorDictModule
 from torch import nn
+from torchrl.envs import SerialEnv
 
 import torchspecs as ts
 from tests.envs.zoo_toys import ParallelRunners, TurnRunners
 from tests.masking.offers import Cells, Fixed, Offer, as_indices
 from tests.toys import Bandit, Ring, ring_rule
+from tests.vmas_arena import Arena, never_rests
 from torchspecs.envs.gym.adapter import GymBatch
 from torchspecs.envs.pettingzoo.adapter import PettingZooBatch
+from torchspecs.missions.renumbering import renumbered
 
 HYBRID = spaces.Dict(
     move=spaces.MultiDiscrete([3, 2]), fire=spaces.MultiBinary(2), aim=spaces.Box(-1, 1, (2,))
@@ -121,6 +125,18 @@ SET_UPS = {
         {"net": TensorDictModule(nn.Linear(2, 3), ["observation"], ["logits"])},
     ),
     "missions": with_missions,
+    "renumbered missions": lambda n: renumbered(with_missions(n), {"": ["c", "d", "a", "b"]}),
+    "workers with rules": lambda n: ts.with_mask(
+        SerialEnv(n, [lambda i=i: ts.with_mask(Ring(length=2 + i), ring_rule) for i in range(n)])
+    ),
+    "missions over workers": lambda n: ts.with_missions(
+        ts.with_mask(SerialEnv(n, lambda: ts.with_mask(ParallelRunners(limit=3)))),
+        list("abcd"),
+        apply=lambda simulator, missions: None,
+    ),
+    "VMAS with deaths": lambda n: ts.with_mask(
+        vmas.make_env(Arena(), n, continuous_actions=False, max_steps=5), never_rests
+    ),
     "images": picture,
     "dead agents": lambda n: ts.with_mask(
         PettingZooBatch([ParallelRunners(limit=2 + i) for i in range(n)])

@@ -21,4 +21,4 @@ def test_returns_are_summed_across_batches_of_any_length(seed, steps):
         running[done[:, time]] = 0
     entries = {"reward": torch.tensor(rewards)[..., None], "done": torch.tensor(done)[..., None]}
     batches = TensorDict({"next": entries}, [2, 30]).split(steps, 1)
-    assert [each for batch in batches for each in sums.returns(batch)] == pytest.approx(expected)
+    assert [each for batch in batches for each in sums.returns(batch)[0]] == pytest.approx(expected)

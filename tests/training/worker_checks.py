@@ -18,14 +18,13 @@ MISSIONS = {f"m{n}": {"start": [n / 3 - 0.7, 0.8], "goal": [0.7 - n / 3, -0.8]} 
 
 def workers_get_rules_hooks_missions_seeds_and_weights(ray):
     options = Options.of({"workers": 2, "num_envs": 8, "steps": 6, "missions": MISSIONS})
-    banned = 3
     recipe = EnvRecipe.of(
         "vmas/navigation",
-        Options.of(vars(options), {"task_rule": False}),
-        lambda td: torch.arange(9) != banned,
+        Options.of(vars(options), {"task_rule": False, "env_kwargs": {"max_steps": 5}}),
+        lambda td: torch.arange(9) != 3,
     )
-    policy = ts.MaskedPolicy(recipe.build(1, 0), mask_hook=lambda td: torch.arange(9) != banned + 1)
-    with collecting(recipe, None, policy, Sparring(), 0, ray) as workers:
+    policy = ts.MaskedPolicy(env := recipe.build(1, 0), mask_hook=lambda td: torch.arange(9) != 4)
+    with collecting(recipe.after(env), None, policy, Sparring(), 0, ray) as workers:
         for _ in range(3):
             batch = workers.collect()
             agents = batch["agents"]
@@ -37,6 +36,9 @@ def workers_get_rules_hooks_missions_seeds_and_weights(ray):
             with torch.no_grad():
                 for parameter in policy.parameters():
                     parameter.add_(0.05 * torch.randn_like(parameter))
+        assert (agents["mission"] == 2).any()
+        workers.set_mission_weights({"m2": 0})
+        assert (workers.collect()["agents", "mission"][:, -1] != 2).all()
 
 
 def the_pool_reaches_the_workers(ray, workers=2):

@@ -1,11 +1,14 @@
 """Uses of VMAS's internals, and of those of its `navigation` scenario."""
 
+import copy
 import inspect
+import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
 
@@ -14,6 +17,27 @@ class RandomStream:
 
     def __init__(self, simulator: Any) -> None:
         self._simulator, self._state = simulator, list(simulator.vmas_random_state)
+        # The shared stream follows the last seed that any simulator was given. This one's own seed
+        # is not kept, but its first state was drawn from it.
+        if not self._follows_own_seed():
+            evidence = torch.cat([_world_state(simulator).view(torch.uint8), self._state[0]])
+            with self:
+                simulator.seed(zlib.crc32(evidence.numpy().tobytes()))
+
+    def _follows_own_seed(self) -> bool:
+        """Whether the shared stream's seed gives the state that the simulator is in."""
+        generator = torch.Generator()
+        generator.set_state(self._state[0])
+        kept = list(self._state)
+        try:
+            with self:
+                twin = copy.deepcopy(self._simulator)
+                twin.reset(seed=generator.initial_seed() % 2**32, return_observations=False)
+        except Exception:  # A user's scenario may hold anything.
+            return False
+        finally:
+            self._state = kept
+        return _world_state(twin).equal(_world_state(self._simulator))
 
     def __enter__(self) -> None:
         shared = self._simulator.vmas_random_state
@@ -21,6 +45,18 @@ class RandomStream:
 
     def __exit__(self, *error: object) -> None:
         self.__enter__()  # Swaps them back.
+
+
+def _world_state(simulator: Any) -> Tensor:
+    states = (entity.state for entity in simulator.world.entities)
+    parts = [part for state in states for part in (state.pos, state.vel, state.rot)]
+    return torch.cat(parts, -1).detach().flatten().cpu()
+
+
+def is_scenario_class(value: Any) -> bool:
+    """Whether this is a subclass of `BaseScenario`, asked without importing VMAS."""
+    bases = value.__mro__ if isinstance(value, type) else ()
+    return any(base.__module__ == "vmas.simulator.scenario" for base in bases)
 
 
 def is_navigation(simulator: Any) -> bool:

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from benchmarl.algorithms.common import Algorithm
-from tensordict import NestedKey
 from tensordict.nn import ProbabilisticTensorDictModule
 from torch import Tensor, nn
 from torchrl import modules
@@ -14,6 +13,7 @@ from torchrl.objectives import DiscreteSACLoss, PPOLoss
 
 from torchspecs._compat.torchrl import run_without_vmap
 from torchspecs.actions.groups import Group
+from torchspecs.benchmarl.dead_agents import mean_of_the_living
 from torchspecs.distributions.categorical import MaskedCategorical
 
 
@@ -46,11 +46,15 @@ def configure_for_masks(algorithm: Algorithm, group: Group) -> None:
         own = getattr(algorithm, "algorithms_map", {}).get(group.name, algorithm)
         if getattr(own, "target_entropy", None) == "auto":
             weight = loss.target_entropy.item() / (math.log(group.branches[0]) or 1)
-            loss.register_forward_pre_hook(partial(_set_target_entropy, group.mask_key, weight))
+            loss.register_forward_pre_hook(partial(_set_target_entropy, group, weight))
 
 
 def _set_target_entropy(
-    key: NestedKey, weight: float, loss: nn.Module, args: tuple[Any, ...]
+    group: Group, weight: float, loss: nn.Module, args: tuple[Any, ...]
 ) -> None:
     """Target a share of the entropy that the batch's masks permit, or alpha grows without end."""
-    loss.target_entropy = weight * args[0].get(key).sum(-1).log().mean()
+    most = args[0].get(group.mask_key).sum(-1).log()
+    if loss.reduction == "none":  # The dead are left out.
+        loss.target_entropy = weight * mean_of_the_living(most, args[0].get(group.active_key))
+    else:
+        loss.target_entropy = weight * most.mean()

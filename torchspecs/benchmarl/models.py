@@ -11,6 +11,7 @@ from torchspecs.actions.groups import Group, as_path
 from torchspecs.actions.limits import Limits, all_allowed, resolve_empty_rows
 from torchspecs.actions.values import read_mask
 from torchspecs.errors import SetupError
+from torchspecs.masking.dead_agents import without_emptied_inactive
 from torchspecs.policies.hook import Narrowing
 
 
@@ -53,7 +54,7 @@ class MaskingActor(TensorDictModuleBase):
         limits = self._narrowing.limits_from_env(group, tensordict)
         if not replayed:
             limits = self._narrowing.narrowed(group, tensordict, limits)
-        mask = limits.mask
+        given, mask = limits, limits.mask
         assert mask is not None
         # A copy, since the model may write its mask in place.
         tensordict = self._run(tensordict.set(group.mask_key, mask.clone()))
@@ -61,7 +62,8 @@ class MaskingActor(TensorDictModuleBase):
             subject = f"the model {type(self.model).__name__} wrote {group.mask_key!r} with"
             written = tensordict.get(group.mask_key, mask)
             mask = mask & read_mask(written, group.parts, group.axes(tensordict), subject)
-            mask = resolve_empty_rows(group, tensordict, Limits(mask)).mask
+            limits = without_emptied_inactive(group, tensordict, Limits(mask), given)
+            mask = resolve_empty_rows(group, tensordict, limits).mask
         return tensordict.set(group.mask_key, mask)
 
     def _run(self, td: TensorDictBase) -> TensorDictBase:

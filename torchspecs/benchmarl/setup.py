@@ -11,9 +11,11 @@ from torchrl.data import Composite
 
 from torchspecs.actions.branches import draw_allowed
 from torchspecs.actions.groups import Group, as_path
+from torchspecs.benchmarl.dead_agents import leave_out_the_dead
 from torchspecs.benchmarl.hooks import Hooks
 from torchspecs.benchmarl.losses import configure_for_masks
 from torchspecs.benchmarl.models import Critic, MaskingActor, WrappingConfig
+from torchspecs.envs.registry import simulation_of
 
 
 class MaskedSetup:
@@ -41,9 +43,12 @@ class MaskedSetup:
         experiment.critic_model_config = WrappingConfig(own[1], critic)
         original()
         experiment.model_config, experiment.critic_model_config = own
-        for name in experiment.group_map:
-            if narrowing.groups[name].branches:
-                configure_for_masks(experiment.algorithm, narrowing.groups[name])
+        has_deaths = simulation_of(experiment.test_env).has_deaths
+        for group in (narrowing.groups[name] for name in experiment.group_map):
+            if group.branches:
+                configure_for_masks(experiment.algorithm, group)
+            if has_deaths:
+                leave_out_the_dead(experiment.algorithm.get_loss_and_updater(group.name)[0], group)
 
     def collector(self, experiment: Any, original: Callable[[], None]) -> None:
         config = experiment.config

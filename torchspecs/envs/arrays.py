@@ -22,6 +22,10 @@ class ArrayLayout:
     def __init__(self, batch_size: torch.Size, agents: Mapping[str, int]) -> None:
         self.num_envs, self._batch_size, self._agents = batch_size.numel(), batch_size, agents
 
+    def batched(self, count: int) -> "ArrayLayout":
+        """That of a batch of such envs."""
+        return ArrayLayout(torch.Size([count]), self._agents)
+
     def tensor(self, array: Any) -> Tensor:
         """One entry, in the env's batch size."""
         array = array if self._batch_size else array[0, ...]

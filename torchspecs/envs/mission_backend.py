@@ -33,9 +33,10 @@ class EpisodeStart(NamedTuple):
 
     Attributes:
         loaded: What the back end's `load` made of the scenario.
-        number: The scenario's place in the queue.
+        number: The scenario's, as the entry "scenario" shows it.
         envs: `[k]` indices into the batch.
         choices: `[k, n_agents]` indices into the scenario's missions.
+        numbers: Those of the scenario's missions, as the entry "mission" shows them.
     """
 
     scenario: Any
@@ -43,6 +44,7 @@ class EpisodeStart(NamedTuple):
     number: int
     envs: np.ndarray
     choices: np.ndarray
+    numbers: np.ndarray
 
 
 class Backend(Protocol):

@@ -28,6 +28,7 @@ class Simulation:
         simulators: The raw envs: one per env, or one that holds the whole batch.
         name: What messages call the env.
         turn_based: Whether one agent acts at a time.
+        has_deaths: Whether an agent that is not "active" is dead, and has action 0 alone.
         group_map: Each group's agents, if the simulator names them.
         max_steps: The step limit of an episode, if it is known.
         workers: Those of a serial or parallel env, which hold the simulators.
@@ -37,6 +38,7 @@ class Simulation:
     """
 
     turn_based = False
+    has_deaths = False
     group_map: Mapping[str, list[Any]] | None = None
     max_steps: int | None = None
     workers: Workers | None = None
@@ -139,8 +141,8 @@ class Simulation:
         """How missions reach the simulator when the user gives no `apply`."""
         raise SetupError(
             "missions are built in for VMAS navigation and SMARTS, and this env is neither. Pass"
-            " with_missions(..., apply=fn), where fn(simulator, assignment) hands {agent: mission}"
-            " to the simulator before it resets."
+            " apply=fn to ts.with_missions or ts.register, where fn(simulator, assignment) hands"
+            " {agent: mission} to the simulator before it resets."
         )
 
     def reading_infos(self, sink: Sink, first_env: int = 0) -> AbstractContextManager[None]:

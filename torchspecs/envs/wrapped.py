@@ -1,19 +1,22 @@
 """The env class that holds our transforms."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import torch
 from tensordict import TensorDictBase
-from torchrl.envs import Compose, EnvBase, Transform, TransformedEnv
+from torchrl.data import StackedComposite
+from torchrl.envs import Compose, EnvBase, SerialEnv, Transform, TransformedEnv
 
 from torchspecs._arguments import checked_seed
 from torchspecs._compat.torchrl import is_patched, step_through
+from torchspecs._compat.torchrl_envs import Workers
 from torchspecs._pickling import PickledWhole
 from torchspecs.actions.branch_arrays import any_true
 from torchspecs.envs.adapter_env import AdapterEnv
 from torchspecs.envs.arrays import ArrayEnv
 from torchspecs.envs.registry import simulation_of
+from torchspecs.envs.serial_arrays import SerialArrays
 
 _CPU = torch.device("cpu")
 Kind = TypeVar("Kind", bound=Transform)
@@ -25,7 +28,9 @@ class WrappedEnv(PickledWhole, TransformedEnv):
     # An override here, even an inherited one, makes an outer TransformedEnv skip its own spec.
     rand_action = EnvBase.rand_action
 
+    # For `with_missions`, which comes later.
     last_seed: int | None = None
+    task_apply: Callable[..., object] | None = None
 
     @property
     def mask_source(self) -> str | None:
@@ -34,7 +39,6 @@ class WrappedEnv(PickledWhole, TransformedEnv):
         return next(filter(None, sources), None)
 
     def set_seed(self, seed: int | None = None, static_seed: bool = False) -> int | None:
-        # For layers that are added later and draw at random.
         self.last_seed = seed = None if seed is None else checked_seed(seed)
         if seed is not None and not isinstance(self.base_env, WrappedEnv):
             seed = simulation_of(self).usable_seed(seed)
@@ -97,12 +101,23 @@ class OnArrays(Transform):
 
 
 def on_arrays(env: EnvBase) -> ArrayEnv | None:
-    """`env` on arrays, if it is made of an adapter and of our own wrappers, on the CPU."""
+    """`env` on arrays, if it is made of adapters and of our own wrappers, on the CPU."""
     if isinstance(env, AdapterEnv):
         return env._on_arrays()
+    if type(env) is SerialEnv and _is_plain_batch(env):
+        if env.is_closed:
+            env.start()
+        workers = [on_arrays(worker) for worker in Workers(env).running()]
+        return SerialArrays([*filter(None, workers)]) if all(workers) else None
     ours = isinstance(env, WrappedEnv) and not is_patched(env)
     inner = on_arrays(env.base_env) if ours else None
     return inner and env.layer_on(inner)
+
+
+def _is_plain_batch(env: EnvBase) -> bool:
+    """Whether the workers are alike, on the CPU, and no batches themselves."""
+    alike = not isinstance(env.observation_spec, StackedComposite)
+    return alike and env.ndim == 1 and env.device == _CPU and not is_patched(env)
 
 
 def wrap(env: EnvBase, transform: Transform) -> WrappedEnv:

@@ -45,7 +45,7 @@ class _GroupMask:
         group, transform, mask_key = self._group, self._transform, self._group.mask_key
         if self._adopted:
             state.update(self._arrays(self._adopted.limits(group, self._layout.tensordict(state))))
-        if self._rules or not self._mask_alone or transform.idle:
+        if self._rules or not self._mask_alone or transform.idle or transform.has_deaths:
             state.update(self._arrays(transform.narrowed(group, self._layout.tensordict(state))))
         elif mask_key not in state:
             state[mask_key] = np.ones(self._mask_shape, bool)

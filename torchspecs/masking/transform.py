@@ -34,6 +34,7 @@ from torchspecs.masking.action_spec import CurrentState, MaskedActionSpec, mask_
 from torchspecs.masking.adopted import FromPlace
 from torchspecs.masking.adoption import OwnMasks
 from torchspecs.masking.arrays import MaskArrays
+from torchspecs.masking.dead_agents import with_dead_at_rest
 from torchspecs.masking.legality import check_actions
 from torchspecs.masking.native_form import NativeForm, simulator_forms
 
@@ -93,6 +94,7 @@ class MaskTransform(ResettingTransform):
         self.groups = groups_of(env)
         self.rules = rules_by_group(rule, self.groups)
         self.checked, self.current = checked, CurrentState()
+        self.has_deaths = simulation_of(env).has_deaths
         self.adopted, offered = own.adopted, set(env.observation_spec.keys(True))
         for name, adopted in own.adopted.items():
             offered.update(self.groups[name].limit_keys[: 1 + adopted.is_joint])
@@ -151,7 +153,8 @@ class MaskTransform(ResettingTransform):
         """The limits that the env below gives in `state`, narrowed by the rules."""
         native = read_limits(group, state, self._native_keys)
         limits = narrow(group, state, native, self.rules[group.name], "rule", self.checked)
-        return idled(group, limits, native) if self.idle else limits
+        limits = idled(group, limits, native) if self.idle else limits
+        return with_dead_at_rest(group, state, limits) if self.has_deaths else limits
 
     def _adopt(self, td: TensorDictBase, *, from_state: bool = False) -> None:
         """Put the env's own masks beside their actions."""
@@ -161,7 +164,8 @@ class MaskTransform(ResettingTransform):
 
     def _final_native_mask(self, group: Group, td: TensorDictBase) -> ndarray | None:
         """The env's own mask, if it is small and the only limit, and leaves no row empty."""
-        if self.rules[group.name] or self._native_keys & {*group.limit_keys} != {group.mask_key}:
+        alone = self._native_keys & {*group.limit_keys} == {group.mask_key}
+        if self.rules[group.name] or self.has_deaths or not alone:
             return None
         mask = td.get(group.mask_key, None)
         ready = isinstance(mask, Tensor) and mask.dtype == torch.bool and group.branches

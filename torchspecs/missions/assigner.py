@@ -6,10 +6,20 @@ from typing import Any, get_args
 import numpy as np
 
 from torchspecs._arguments import checked_seed
+from torchspecs._compat.python import warn_caller
 from torchspecs.envs.mission_backend import EpisodeStart, describe_mission
 from torchspecs.errors import SetupError, UnknownNameError, unknown_name
-from torchspecs.missions.scenarios import Scenario, generated
-from torchspecs.missions.strategies import Strategy, choose, mixed
+from torchspecs.missions.numbering import (
+    MissionNames,
+    Numbering,
+    entry_sizes,
+    extended,
+    known_missions,
+    numbers_of,
+)
+from torchspecs.missions.scenarios import Scenario, generated, surveyed
+from torchspecs.missions.strategies import Strategy, choose, choose_by_weight, mixed
+from torchspecs.missions.weights import checked_weights, weights_in
 
 
 class Progress:
@@ -29,7 +39,10 @@ class Progress:
 
 
 class Assigner:
-    """Computes assignments. The position in the queue is kept by the caller, as a `Progress`."""
+    """Computes assignments. The position in the queue is kept by the caller, as a `Progress`.
+
+    The names in `before` keep the numbers that they have there.
+    """
 
     def __init__(
         self,
@@ -37,9 +50,11 @@ class Assigner:
         agents: Sequence[str],
         load: Callable[[Scenario], Any],
         *,
-        strategy: Strategy,
-        allow_repeats: bool,
-        pinned: Mapping[str, str] | None,
+        before: MissionNames,
+        strategy: Strategy = "shuffle",
+        allow_repeats: bool = False,
+        pinned: Mapping[str, str] | None = None,
+        weights: Mapping[str, float] | None = None,
     ) -> None:
         self._strategy: Any = str(strategy).strip().lower()
         if self._strategy not in get_args(Strategy):
@@ -49,12 +64,45 @@ class Assigner:
         self.scenarios, self.agents, self._load = tuple(scenarios), list(agents), load
         self._repeats = allow_repeats
         self._pinned = self._read_requests(pinned, "pinned")
-        # One call of a mission function shows how many it makes, and any mistake, at once.
-        self.samples = [generated(s, 0) if callable(s.missions) else s for s in scenarios]
-        self.most_missions = max(len(sample.missions) for sample in self.samples)
-        self._loaded = [load(sample) for sample in self.samples]
-        for sample in self.samples:
-            self._requested_indices(sample, self._pinned)
+        self.settings = {"strategy": strategy, "allow_repeats": allow_repeats, "pinned": pinned}
+        # A sample of a mission function shows any mistake at once.
+        self._samples, names = zip(*map(surveyed, scenarios), strict=True)
+        played = {sample.name: some for sample, some in zip(self._samples, names, strict=True)}
+        self.numbering = Numbering(extended(before, played), played)
+        self._room = entry_sizes(self.numbering.names)["mission"]
+        self._places = [list(self.numbering.names).index(name) for name in played]
+        self._prepared = [self._prepare(sample) for sample in self._samples]
+        self.set_weights(weights)
+
+    def set_weights(self, weights: Any) -> None:
+        """For the assignments to come. Weights that cannot serve the agents change nothing."""
+        checked = checked_weights(weights, self.numbering.names)
+        if checked and self._strategy != "shuffle":
+            raise SetupError(
+                f"weights steer a random draw, and strategy={self._strategy!r} makes none. Use"
+                ' strategy="shuffle", or leave the weights out.'
+            )
+        arrays = [weights_in(sample, checked) for sample in self._samples]
+        for sample, array in zip(self._samples, arrays, strict=True):
+            self._choices(sample, array, self._pinned, np.zeros(1, np.uint64), np.zeros(1, int))
+        self._weights, self._weight_arrays = checked, arrays
+
+    def _prepare(self, scenario: Scenario) -> tuple[Any, np.ndarray]:
+        """What the back end makes of a scenario, and the numbers of its missions."""
+        known = known_missions(self.numbering.names, scenario.name)
+        numbers = numbers_of(list(scenario.missions), known, self._room)
+        return self._load(scenario), np.array(numbers)
+
+    def _generated(self, scenario: Scenario, key: int) -> Scenario:
+        episode, known = generated(scenario, key), self.numbering.played.get(scenario.name)
+        if known is not None and not episode.missions.keys() <= set(known):
+            # The text has no new name, so that it is shown once.
+            warn_caller(
+                f"A mission function gave a name beyond {known!r:.200}, which it gave when the env"
+                " was wrapped. Such a mission borrows another's number, in the policy's input and"
+                " in the results. Return every name each time, and steer the draw with weights."
+            )
+        return episode
 
     def peek(self, progress: Progress, env: int) -> Scenario:
         """The scenario of the env's next episode from the queue."""
@@ -79,14 +127,17 @@ class Assigner:
         for number in np.unique(numbers).tolist():
             rows = np.flatnonzero(numbers == number)
             known = number < len(self.scenarios)
+            place = self._places[number] if known else len(self.numbering.names)
             scenario = self.scenarios[number] if known else override
             parts: list[tuple[Scenario, Any]] = [(scenario, rows)]
             if callable(scenario.missions):
-                parts = [(generated(scenario, int(keys[row])), [row]) for row in rows]
+                parts = [(self._generated(scenario, int(keys[row])), [row]) for row in rows]
             for part, some in parts:
-                loaded = self._loaded[number] if known and part is scenario else self._load(part)
-                choices = self._choices(part, requests, keys[some], turns[some])
-                starts.append(EpisodeStart(part, loaded, number, envs[some], choices))
+                ready = known and part is scenario
+                loaded, shown = self._prepared[number] if ready else self._prepare(part)
+                weights = self._weight_arrays[number] if ready else weights_in(part, self._weights)
+                choices = self._choices(part, weights, requests, keys[some], turns[some])
+                starts.append(EpisodeStart(part, loaded, place, envs[some], choices, shown))
         return starts
 
     def _number_of(self, scenario: Any) -> int:
@@ -130,17 +181,17 @@ class Assigner:
     def _requested_indices(self, scenario: Scenario, requests: dict[str, str]) -> dict[str, int]:
         """The mission index of each agent in `requests`, if the scenario can serve all agents."""
         count = len(scenario.missions)
-        owner = f"scenario {scenario.name!r}" if scenario.name else "the episode"
+        owner = _owner(scenario)
         if count < len(self.agents) and not self._repeats:
             raise SetupError(
                 f"{owner} has {count} missions for {len(self.agents)} agents. Add missions, or"
                 " pass allow_repeats=True to let agents share one."
             )
-        if count > self.most_missions:
+        if count > self._room:
             raise SetupError(
                 f'{owner} has {count} missions, and the spec of "mission" has room for'
-                f" {self.most_missions}: the most that with_missions was given. List the scenario"
-                " there; a mission function must make the same number each time."
+                f" {self._room}: the most that with_missions was given. List the scenario"
+                " there; a mission function must not make more than at first."
             )
         indices = {name: index for index, name in enumerate(scenario.missions)} if requests else {}
         holders: dict[str, str] = {}
@@ -158,14 +209,33 @@ class Assigner:
         return {agent: indices[name] for agent, name in requests.items()}
 
     def _choices(
-        self, scenario: Scenario, requests: dict[str, str], keys: np.ndarray, turns: np.ndarray
+        self,
+        scenario: Scenario,
+        weights: np.ndarray | None,
+        requests: dict[str, str],
+        keys: np.ndarray,
+        turns: np.ndarray,
     ) -> np.ndarray:
         requested = self._requested_indices(scenario, requests)
         row = np.array([requested.get(agent, -1) for agent in self.agents])
         free, drawing = np.arange(len(scenario.missions)), np.flatnonzero(row < 0)
         if not self._repeats:
             free = np.delete(free, row[row >= 0])
-        drawn = choose(self._strategy, keys, turns, len(drawing), len(free), repeats=self._repeats)
+        count, repeats = len(drawing), self._repeats
+        if weights is None or not count:
+            drawn = choose(self._strategy, keys, turns, count, len(free), repeats=repeats)
+        elif (possible := np.count_nonzero(weights[free])) < (1 if repeats else count):
+            raise SetupError(
+                f"{_owner(scenario)} has {possible} free missions with a weight above 0, and"
+                f" {count} agents draw from them. Give more missions a weight"
+                + (", or pass allow_repeats=True." if possible else ".")
+            )
+        else:
+            drawn = choose_by_weight(keys, count, weights[free], repeats=repeats)
         choices = np.tile(row, (len(keys), 1))
         choices[:, drawing] = free[drawn]
         return choices
+
+
+def _owner(scenario: Scenario) -> str:
+    return f"scenario {scenario.name!r}" if scenario.name else "the episode"

@@ -12,27 +12,60 @@ from torchrl.data import Categorical, Composite
 from torchrl.envs import Compose, EnvBase, Transform
 
 from torchspecs._arguments import checked_seed
-from torchspecs.actions.groups import groups_of
+from torchspecs.actions.groups import as_path, groups_of
 from torchspecs.envs.arrays import ArrayEnv, ArrayLayer
 from torchspecs.envs.codecs import Arrays
 from torchspecs.envs.mission_backend import Assignment, Backend, EpisodeStart
 from torchspecs.envs.registry import simulation_of
-from torchspecs.envs.wrapped import WrappedEnv
-from torchspecs.errors import SetupError, UnknownNameError
+from torchspecs.envs.wrapped import WrappedEnv, layers
+from torchspecs.errors import SetupError
 from torchspecs.missions.assigner import Assigner, Progress
+from torchspecs.missions.numbering import MissionNames, Numbering, entry_sizes
 from torchspecs.missions.scenarios import Scenario
 
 
-class MissionEnv(WrappedEnv):
+class NumberedEnv(WrappedEnv):
+    """A layer that writes the entries "mission" and "scenario"."""
+
+    def __init__(self, env: EnvBase, transform: Transform, numbering: Numbering) -> None:
+        super().__init__(env, transform, auto_unwrap=False)
+        self._numbering = numbering
+
+    def mission_name(self, mission: int, scenario: int = 0) -> str:
+        """The name behind the entries "mission" and "scenario"; "scenario/mission" if several."""
+        return self._numbering.name(mission, scenario)
+
+
+def numbering_of(env: EnvBase) -> Numbering | None:
+    """None unless `env`, or each of its workers, has been through `with_missions`."""
+    for layer in layers(env):
+        if isinstance(layer, NumberedEnv):
+            return layer._numbering
+    workers = simulation_of(env).workers
+    if not workers or all(as_path(key)[-1] != "mission" for key in env.observation_spec.keys(True)):
+        return None
+    if running := workers.running():
+        return numbering_of(running[0])
+    with workers.sample() as worker:
+        return numbering_of(worker)
+
+
+def mission_names(env: EnvBase) -> MissionNames:
+    """Empty for an env without missions."""
+    return numbering.names if (numbering := numbering_of(env)) else {}
+
+
+class MissionEnv(NumberedEnv):
     """What `with_missions` adds. Its public methods can be called on any env that wraps it."""
 
     def __init__(
         self, env: EnvBase, assigner: Assigner, backend: Backend, seed: int | None
     ) -> None:
-        super().__init__(env, Compose(MissionTransform(env, assigner)), auto_unwrap=False)
+        super().__init__(env, Compose(MissionTransform(env, assigner)), assigner.numbering)
         self._assigner, self._backend = assigner, backend
         self._progress = Progress(seed, env.batch_size.numel())
         self._played = np.full(env.batch_size.numel(), None, object)  # Each env's scenario.
+        self._choices = np.zeros((len(self._played), len(assigner.agents)), np.int64)
 
     @property
     def scenarios(self) -> tuple[Scenario, ...]:
@@ -48,19 +81,12 @@ class MissionEnv(WrappedEnv):
         env = self._checked(env_index)
         if self._played[env] is None:
             raise SetupError(f"env {env} has no missions until it is reset. Call reset() first.")
-        choices = self.transform[0].indices["mission"][env].tolist()
+        choices = self._choices[env].tolist()
         return Assignment(self._played[env], self._assigner.agents, choices, env)
 
-    def mission_name(self, mission: int, scenario: int = 0) -> str:
-        """The name behind the entries "mission" and "scenario"; "scenario/mission" if several."""
-        samples, mission, scenario = self._assigner.samples, int(mission), int(scenario)
-        if not (0 <= scenario < len(samples) and 0 <= mission < len(samples[scenario].missions)):
-            raise UnknownNameError(
-                f"there is no mission {mission} in scenario {scenario} of the queue. For a scenario"
-                " that was passed to reset, read env.assignment().names."
-            )
-        name = list(samples[scenario].missions)[mission]
-        return f"{samples[scenario].name}/{name}" if len(samples) > 1 else name
+    def set_mission_weights(self, weights: Mapping[str, float] | None) -> None:
+        """Replace the `weights` of `with_missions`, for the episodes that begin from now on."""
+        self._assigner.set_weights(weights)
 
     def _checked(self, env_index: int) -> int:
         if env_index not in range(len(self._played)):
@@ -76,16 +102,16 @@ class MissionEnv(WrappedEnv):
         return _MissionArrays(inner, self) if len(self.transform) == 1 else None
 
     def _reset(self, tensordict: TensorDictBase | None = None, **kwargs: Any) -> TensorDictBase:
-        if "mission_starts" in kwargs:  # This is a worker, and the batch has assigned its missions.
-            surrounding = self._beginning(kwargs.pop("mission_starts"), kwargs)
-        else:
-            surrounding = self._assigning(self._marked(tensordict), kwargs)
-        with surrounding:
+        with self._assigning(self._marked(tensordict), kwargs):
             return super()._reset(tensordict, **kwargs)
 
     @contextmanager
     def _assigning(self, envs: np.ndarray, kwargs: dict[str, Any]) -> Iterator[None]:
         """Surround a reset of `envs` with these keyword arguments, which it may change."""
+        if "mission_starts" in kwargs:  # This is a worker, and the batch has assigned its missions.
+            with self._beginning(kwargs.pop("mission_starts"), kwargs):
+                yield
+            return
         options = kwargs.pop("options", None) or {}
         if not isinstance(options, Mapping):
             raise SetupError(f'options is {options!r:.60}; expected {{"missions": {{...}}}}.')
@@ -119,7 +145,7 @@ class MissionEnv(WrappedEnv):
             report.indices = before
             raise
         for start in starts:
-            self._played[start.envs] = start.scenario
+            self._played[start.envs], self._choices[start.envs] = start.scenario, start.choices
 
 
 class _MissionArrays(ArrayLayer):
@@ -144,10 +170,7 @@ class MissionTransform(Transform):
     def __init__(self, env: EnvBase, assigner: Assigner) -> None:
         super().__init__()
         self._groups = list(groups_of(env).values())
-        self._sizes = {"mission": assigner.most_missions}
-        if len(assigner.scenarios) > 1:
-            # The last value stands for a scenario that was passed to reset.
-            self._sizes["scenario"] = len(assigner.scenarios) + 1
+        self._sizes = entry_sizes(assigner.numbering.names)
         # Workers have made this check, and written these entries too.
         taken = set() if simulation_of(env).workers else set(env.observation_spec.keys(True))
         for key in taken.intersection(g.key(n) for g in self._groups for n in self._sizes):
@@ -162,7 +185,8 @@ class MissionTransform(Transform):
         self.indices = {name: array.copy() for name, array in self.indices.items()}
         for start in starts:
             for name, array in self.indices.items():
-                array[start.envs] = start.choices if name == "mission" else start.number
+                is_mission = name == "mission"
+                array[start.envs] = start.numbers[start.choices] if is_mission else start.number
 
     def entries(self, batch_size: Sequence[int]) -> Arrays:
         """New arrays of the current indices, by key."""

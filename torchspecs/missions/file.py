@@ -1,15 +1,16 @@
 """Reads a YAML or JSON mission file into keyword arguments for `with_missions`."""
 
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from torchspecs.errors import SetupError, TorchSpecsError
+from torchspecs.errors import SetupError, TorchSpecsError, UnknownNameError, unknown_name
 from torchspecs.missions.parsing import known_fields, read_tree, spelling, typed
 from torchspecs.missions.scenarios import read_scenarios
 
 _VERSION = 1
-_SETTINGS = ("missions", "scenarios", "strategy", "allow_repeats", "pinned", "version")
+_SETTINGS = ("missions", "scenarios", "strategy", "allow_repeats", "pinned", "weights", "version")
 
 
 def read_mission_file(path: str | os.PathLike[str]) -> dict[str, Any]:
@@ -21,6 +22,17 @@ def read_mission_file(path: str | os.PathLike[str]) -> dict[str, Any]:
     except TorchSpecsError as error:
         raise type(error)(f"mission file {str(file)!r}: {error}") from error
     return settings
+
+
+def as_settings(missions: Any) -> dict[str, Any]:
+    """Keyword arguments for `with_missions`, from those, a file, or the missions alone."""
+    if isinstance(missions, str | os.PathLike):
+        return read_mission_file(missions)
+    if not (isinstance(missions, Mapping) and {"missions", "scenarios"} & set(missions)):
+        return {"missions": missions}
+    for name in missions.keys() - {*_SETTINGS[:-1], "seed"}:
+        raise UnknownNameError(unknown_name("mission setting", name, _SETTINGS[:-1]))
+    return dict(missions)
 
 
 def mission_settings(tree: Any, folder: Path) -> dict[str, Any]:
@@ -43,14 +55,21 @@ def mission_settings(tree: Any, folder: Path) -> dict[str, Any]:
     if "pinned" in fields:
         if not isinstance(fields["pinned"], dict):
             raise SetupError(f"pinned is {fields['pinned']!r:.60}; expected {{agent: mission}}.")
-        settings["pinned"] = {agent: str(name).strip() for agent, name in fields["pinned"].items()}
+        settings["pinned"] = {
+            agent: _name(name, f"the mission that {agent!r} is pinned to")
+            for agent, name in fields["pinned"].items()
+        }
+    if "weights" in fields:
+        settings["weights"] = typed(fields["weights"])
     return settings
 
 
 def _refuse_stray_settings(tree: Any) -> None:
     """In a file of only missions, a setting would be mistaken for a mission."""
     for key in tree if isinstance(tree, dict) else ():
-        if spelling(key) in _SETTINGS:
+        # Version 1 also lets a mission be called "weights".
+        weighs = isinstance(tree[key], dict) and tree[key] and tree[key].keys() <= tree.keys()
+        if spelling(key) in _SETTINGS and (spelling(key) != "weights" or weighs):
             others = [name for name in tree if spelling(name) not in _SETTINGS]
             raise SetupError(
                 f"it has the setting {key!r} but no 'missions' or 'scenarios'; its other keys are"
@@ -68,11 +87,18 @@ def _by_name(tree: Any, kind: str) -> dict[str, Any]:
     named = {}
     for index, entry in enumerate(tree):
         keys = [key for key in entry if key.lower() == "name"] if isinstance(entry, dict) else []
-        name = str(entry[keys[0]]).strip() if keys else str(index)
+        name = _name(entry[keys[0]], f"{kind} {index + 1}") if keys else str(index)
         if name in named:
             raise SetupError(f"duplicate {kind} name {name!r}. Give each a name of its own.")
         named[name] = {k: v for k, v in entry.items() if k != keys[0]} if keys else entry
     return named
+
+
+def _name(value: Any, owner: str) -> str:
+    if typed(value) is None or isinstance(value, dict | list) or not str(value).strip():
+        found = "empty" if not typed(value) else f"{value!r:.60}"
+        raise SetupError(f"the name of {owner} is {found}; expected text. Give it a name.")
+    return str(value).strip()
 
 
 def _missions(tree: Any) -> dict[str, Any]:

@@ -9,6 +9,8 @@ import numpy as np
 
 from torchspecs.errors import SetupError, UnknownNameError, unknown_name
 
+_CALLS_THAT_AGREE, _CALLS_WITH_NO_NEW_NAME, _MOST_VARYING_NAMES = 32, 500, 500
+
 
 @dataclass(frozen=True)
 class Scenario:
@@ -46,6 +48,33 @@ class Scenario:
 def generated(scenario: Scenario, seed: int) -> Scenario:
     """A scenario whose missions come from a function, with one episode's missions in its place."""
     return replace(scenario, missions=scenario.missions(np.random.default_rng(seed)))
+
+
+def surveyed(scenario: Scenario) -> tuple[Scenario, list[str]]:
+    """One episode of a scenario, and every name that its episodes have.
+
+    A function that leaves its generator alone is called once, since it may be counting its calls.
+    One that never runs out of new names has only those of its first call.
+    """
+    if not callable(scenario.missions):
+        return scenario, list(scenario.missions)
+    generator = np.random.default_rng(0)
+    unused = generator.bit_generator.state
+    sample = replace(scenario, missions=scenario.missions(generator))
+    counts, seed, last_new = Counter(sample.missions.keys()), 0, 0
+    patience = 0 if generator.bit_generator.state == unused else _CALLS_THAT_AGREE
+    while seed - last_new < patience:
+        seed += 1
+        names = generated(scenario, seed).missions.keys()
+        if names != counts.keys():
+            last_new = last_new if names <= counts.keys() else seed
+            patience = max(_CALLS_WITH_NO_NEW_NAME, 10 * len(counts))
+        counts.update(names)
+        if len(counts) > _MOST_VARYING_NAMES and last_new:
+            return sample, list(sample.missions)
+        if seed == _CALLS_THAT_AGREE and max(counts.values()) == 1:
+            return sample, list(sample.missions)
+    return sample, list(counts)
 
 
 def read_scenarios(missions: Any, scenarios: Any) -> tuple[Scenario, ...]:

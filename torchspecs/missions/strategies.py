@@ -61,6 +61,30 @@ def choose(
     return digits if repeats else _without_repeats(digits, missions)
 
 
+def choose_by_weight(
+    keys: np.ndarray, agents: int, weights: np.ndarray, *, repeats: bool
+) -> np.ndarray:
+    """`choose` for "shuffle", where a mission is drawn in proportion to its weight.
+
+    Without repeats, each draw is among those still free, and the agents get them in random order.
+    """
+    (possible,) = weights.nonzero()
+    own, count = weights[possible] / weights.max(), len(possible)
+    if repeats:
+        edges = own.cumsum()
+        return possible[edges[:-1].searchsorted(_uniform(keys, np.arange(agents)) * edges[-1])]
+    # The first to ring among exponential clocks are such draws.
+    rings = np.log(-np.log(_uniform(keys, np.arange(count)))) - np.log(weights[possible])
+    drawn = np.sort(rings.argpartition(agents - 1)[:, :agents])
+    order = mixed(keys[:, None], count + np.arange(agents)).argsort()
+    return possible[np.take_along_axis(drawn, order, 1)]
+
+
+def _uniform(keys: np.ndarray, draws: np.ndarray) -> np.ndarray:
+    """`[envs, draws]` numbers strictly between 0 and 1."""
+    return ((mixed(keys[:, None], draws) >> 12) + 0.5) / 2**52
+
+
 def _without_repeats(digits: np.ndarray, missions: int) -> np.ndarray:
     """The first steps of a Fisher-Yates shuffle in every env; `digits` say what each step swaps."""
     rows = np.arange(len(digits))

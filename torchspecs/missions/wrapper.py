@@ -17,8 +17,9 @@ from torchspecs.envs.wrapped import WrappedEnv, layers, restacked, transforms_in
 from torchspecs.errors import SetupError
 from torchspecs.masking.transform import MaskTransform
 from torchspecs.missions.assigner import Assigner
-from torchspecs.missions.env import MissionEnv, agent_names
+from torchspecs.missions.env import MissionEnv, NumberedEnv, agent_names, numbering_of
 from torchspecs.missions.file import read_mission_file
+from torchspecs.missions.numbering import MissionNames
 from torchspecs.missions.scenarios import Scenario, read_scenarios
 from torchspecs.missions.strategies import Strategy
 
@@ -31,6 +32,7 @@ def with_missions(
     strategy: Strategy | None = None,
     allow_repeats: bool | None = None,
     pinned: Mapping[str, str] | None = None,
+    weights: Mapping[str, float] | None = None,
     apply: Callable[[Any, Any], object] | None = None,
     seed: int | None = None,
 ) -> EnvBase:
@@ -50,15 +52,18 @@ def with_missions(
             agent the first mission, and so on. "cycle" goes through every assignment.
         allow_repeats: Let agents share a mission. By default they do not.
         pinned: `{agent: mission name}`, for every episode.
+        weights: `{mission name: weight}`. A mission is drawn in proportion to its weight, which is
+            1 if it is not named.
         apply: For any other env: `apply(simulator, assignment)`, called just before each reset of
             the raw env. `assignment` is `{agent: mission}`, with `.names`, `.scenario` and
-            `.env_index`. A lone agent is called "agent".
+            `.env_index`. A lone agent is called "agent". By default it is that of `env`'s task.
         seed: Seeds the assignment, as `env.set_seed` does later. By default it is the seed that
             `env` was last given through one of our wrappers, if any.
 
     Returns:
         A new TorchRL env over the same simulator, which also has `peek_scenario(env_index=0)`,
-        `assignment(env_index=0)`, `mission_name(mission, scenario=0)` and `scenarios`.
+        `assignment(env_index=0)`, `mission_name(mission, scenario=0)`,
+        `set_mission_weights(weights)` and `scenarios`.
     """
     given = {
         "missions": missions,
@@ -66,39 +71,80 @@ def with_missions(
         "strategy": strategy,
         "allow_repeats": allow_repeats,
         "pinned": pinned,
+        "weights": weights,
     }
-    settings: dict[str, Any] = {"strategy": "shuffle", "allow_repeats": False, "pinned": None}
-    if isinstance(missions, str | os.PathLike):
-        settings |= read_mission_file(given.pop("missions"))
+    is_file = isinstance(missions, str | os.PathLike)
+    settings = read_mission_file(given.pop("missions")) if is_file else {}
     settings |= {name: value for name, value in given.items() if value is not None}
-    queue = read_scenarios(settings.pop("missions", None), settings.pop("scenarios", None))
-    return _with_queue(env, queue, settings, apply, seed)
+    env = to_torchrl(env)
+    if numbering_of(env):
+        raise SetupError("this env already has missions. Pass the env that they were added to.")
+    return with_other_missions(env, settings, apply, seed)
+
+
+def with_other_missions(
+    env: Any,
+    settings: Mapping[str, Any],
+    apply: Any = None,
+    seed: int | None = None,
+    before: MissionNames | None = None,
+) -> EnvBase:
+    """`with_missions(env, **settings)`, in place of any missions that `env` has.
+
+    Their way into the simulator stays, and so do their numbers, which its rules may rely on. In an
+    env without missions, the names in `before` keep theirs.
+    """
+    own = dict(settings)
+    queue = read_scenarios(own.pop("missions", None), own.pop("scenarios", None))
+    seed = own.pop("seed", seed)
+    return _with_queue(env, queue, own, apply, seed, before or {})
 
 
 def _with_queue(
-    env: Any, queue: Sequence[Scenario], settings: dict[str, Any], apply: Any, seed: int | None
+    env: Any,
+    queue: Sequence[Scenario],
+    settings: dict[str, Any],
+    apply: Any,
+    seed: int | None,
+    before: MissionNames,
 ) -> EnvBase:
-    stack = list(layers(to_torchrl(env)))
-    if any(isinstance(layer, MissionEnv) for layer in stack):
-        raise SetupError("this env already has missions. Pass the env that they were added to.")
-    if seed is None:
-        seeds = (layer.last_seed for layer in stack if isinstance(layer, WrappedEnv))
-        seed = next((last for last in seeds if last is not None), None)
-    base = stack[-1]
-    simulation = simulation_of(base)
+    stack = [layer for layer in layers(to_torchrl(env)) if type(layer) is not NumberedEnv]
+    seed = _outermost(stack, "last_seed") if seed is None else seed
+    apply = _outermost(stack, "task_apply") if apply is None else apply
+    old = next((layer for layer in stack if isinstance(layer, MissionEnv)), None)
+    base, simulation = stack[-1], simulation_of(stack[-1])
     if workers := simulation.workers:
-        add = partial(_with_queue, queue=queue, settings=settings, apply=apply, seed=None)
-        base, backend, agents = _workers_with_missions(base, workers, add, seed)
-    elif apply is None:
-        agents = agent_names(base)
-        backend = simulation.mission_backend(agents)
+        add = partial(
+            _with_queue, queue=queue, settings=settings, apply=apply, seed=None, before=before
+        )
+        base, backend, assigner = _workers_with_missions(base, workers, add, seed)
     else:
-        agents, simulators = agent_names(base), simulation.simulators or [base]
-        backend = FunctionBackend(simulators, simulation.num_envs, agents, apply)
-    assigner = Assigner(queue, agents, backend.load, **settings)
-    masked = [layer for layer in stack if transforms_in(layer, MaskTransform)]
-    below = stack[len(masked)] if base is stack[-1] else restacked(stack[len(masked) : -1], base)
-    return restacked(masked, MissionEnv(below, assigner, backend, seed))
+        agents = agent_names(base)
+        if old is not None:
+            settings, before = old._assigner.settings | settings, old._numbering.names
+        backend = old._backend if old is not None else _backend(base, agents, apply)
+        assigner = Assigner(queue, agents, backend.load, before=before, **settings)
+    # Rules see the missions, and so does whatever saw the old ones.
+    count = stack.index(old) if old is not None else sum(map(_has_mask_transform, stack))
+    above, rest = stack[:count], stack[count + (old is not None) :]
+    below = rest[0] if base is stack[-1] else restacked(rest[:-1], base)
+    return restacked(above, MissionEnv(below, assigner, backend, seed))
+
+
+def _has_mask_transform(env: EnvBase) -> bool:
+    return bool(transforms_in(env, MaskTransform))
+
+
+def _outermost(stack: Sequence[EnvBase], attribute: str) -> Any:
+    values = (getattr(layer, attribute) for layer in stack if isinstance(layer, WrappedEnv))
+    return next((value for value in values if value is not None), None)
+
+
+def _backend(base: EnvBase, agents: Sequence[str], apply: Any) -> Backend:
+    simulation = simulation_of(base)
+    if apply is None:
+        return simulation.mission_backend(agents)
+    return FunctionBackend(simulation.simulators or [base], simulation.num_envs, agents, apply)
 
 
 class _WorkersBackend:
@@ -120,8 +166,8 @@ class _WorkersBackend:
 
 def _workers_with_missions(
     batch: EnvBase, workers: Workers, add: Callable[..., EnvBase], seed: int | None
-) -> tuple[EnvBase, Backend, list[str]]:
-    """A new batch whose workers can apply missions, its back end, and the agents' names."""
+) -> tuple[EnvBase, Backend, Assigner]:
+    """A new batch whose workers can apply missions, its back end, and a worker's assigner."""
     if len(batch.batch_size) > 1:
         raise SetupError(
             f"each worker of this {type(batch).__name__} is a batch of its own. Call with_missions"
@@ -132,4 +178,4 @@ def _workers_with_missions(
     rebuilt = workers.rebuilt(add)
     if seed is not None:
         rebuilt.set_seed(checked_seed(seed))
-    return rebuilt, _WorkersBackend(workers.count, inner._backend.load), inner._assigner.agents
+    return rebuilt, _WorkersBackend(workers.count, inner._backend.load), inner._assigner

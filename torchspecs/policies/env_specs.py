@@ -1,18 +1,15 @@
 """What a policy remembers of its env."""
 
-from collections.abc import Mapping
-from contextlib import suppress
-from itertools import count
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from torchrl.envs import EnvBase
 
 from torchspecs.envs.preprocessing import Preprocessing, find_preprocessing
-from torchspecs.envs.wrapped import layers
-from torchspecs.errors import UnknownNameError
 from torchspecs.masking.action_spec import mask_info, plain_spec
 from torchspecs.masking.native_form import NativeForm, simulator_forms
-from torchspecs.missions.env import MissionEnv
+from torchspecs.missions.env import mission_names
+from torchspecs.missions.numbering import MissionNames, numbers_by_name
 from torchspecs.observations.selection import SelectedObservations, selection_of
 
 
@@ -29,7 +26,7 @@ class EnvSpecs(EnvBase):
 
     Attributes:
         native: By group, the simulator's own forms.
-        missions: Each mission's number and its scenario's, by name.
+        mission_names: Each scenario's mission names, in the order of their numbers.
         hook_batch_dims: Of the tensordicts that hooks got. A run's specs are those of one env.
         preprocessing: The env's, and that of the env in which the policy was trained.
         lost_limits: By group, for a policy from `load`.
@@ -37,7 +34,7 @@ class EnvSpecs(EnvBase):
 
     # For policies that were saved without these.
     native: Mapping[str, NativeForm] = {}
-    missions: Mapping[str, tuple[int, int]] = {}
+    mission_names: Mapping[str, Sequence[str]] = {}
     hook_batch_dims: int | None = None
     preprocessing = Preprocessing()
     lost_limits: Mapping[str, list[LostLimit]] = {}
@@ -52,11 +49,16 @@ class EnvSpecs(EnvBase):
         self.full_action_spec = plain_spec(env.full_action_spec)
         self.full_reward_spec = env.full_reward_spec.clone()
         self.full_done_spec = env.full_done_spec.clone()
-        self.native, self.missions = native_forms(env), mission_numbers(env)
+        self.native, self.mission_names = native_forms(env), missions_of(env)
         self.preprocessing = preprocessing_of(env)
         self.hook_batch_dims = (
             env.hook_batch_dims if isinstance(env, EnvSpecs) else len(env.batch_size)
         )
+
+    @property
+    def missions(self) -> dict[str, tuple[int, int]]:
+        """Each mission's number and its scenario's, by name."""
+        return numbers_by_name(self.mission_names)
 
     def _reset(self, tensordict: Any = None, **kwargs: Any) -> Any:
         raise NotImplementedError("specs alone cannot be reset or stepped")
@@ -81,18 +83,8 @@ def preprocessing_of(env: EnvBase) -> Preprocessing:
     return find_preprocessing(env)
 
 
-def mission_numbers(env: EnvBase) -> Mapping[str, tuple[int, int]]:
-    """The entries "mission" and "scenario" for each name that `env.mission_name` gives."""
-    if isinstance(env, EnvSpecs):
-        return env.missions
-    numbers: dict[str, tuple[int, int]] = {}
-    for layer in (one for one in layers(env) if isinstance(one, MissionEnv)):
-        for place, scenario in enumerate(layer.scenarios):
-            prefix = f"{scenario.name}/" if len(layer.scenarios) > 1 else ""
-            if not callable(scenario.missions):
-                numbers |= {prefix + name: (i, place) for i, name in enumerate(scenario.missions)}
-                continue
-            with suppress(UnknownNameError):  # Which ends a generated scenario's missions.
-                for mission in count():
-                    numbers[layer.mission_name(mission, place)] = mission, place
-    return numbers
+def missions_of(env: EnvBase) -> MissionNames:
+    """`mission_names`, for specs too."""
+    if isinstance(env, EnvSpecs) or not isinstance(env, EnvBase):
+        return getattr(env, "mission_names", {})
+    return mission_names(env)

@@ -24,6 +24,7 @@ from torchspecs.actions.limits import (
 from torchspecs.actions.rules import Dependent, Rules, is_network, rules_by_group
 from torchspecs.errors import SetupError
 from torchspecs.masking.action_spec import mask_info
+from torchspecs.masking.dead_agents import without_emptied_inactive
 from torchspecs.masking.lost_mask import lost_mask
 
 
@@ -61,7 +62,10 @@ class Narrowing(nn.Module):
     ) -> Limits:
         """`given`, narrowed by the hooks. A row may be left empty."""
         limits = narrow(group, td, given, self.hooks[group.name], "hook", validate)
-        return idled(group, limits, given) if self.idle and self.hooks[group.name] else limits
+        if not self.hooks[group.name]:
+            return limits
+        limits = idled(group, limits, given) if self.idle else limits
+        return without_emptied_inactive(group, td, limits, given)
 
     def keys_of(self, group: Group) -> list[NestedKey]:
         """The keys of a group's limits once its hooks have run."""

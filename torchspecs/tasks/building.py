@@ -15,6 +15,7 @@ from torchspecs.envs.masks.request import MaskRequest
 from torchspecs.envs.registry import simulation_of, to_torchrl
 from torchspecs.errors import SetupError, UnknownNameError
 from torchspecs.masking.wrapper import OnIllegal, is_masked, masked
+from torchspecs.missions.wrapper import with_other_missions
 from torchspecs.tasks.task import Task
 
 _OF_MAKE = ("num_envs", "seed", "device", "rule", "task_rule", "on_illegal")
@@ -54,6 +55,10 @@ def build_env(
             raise
         warn_caller(f"`mask` went to the env's **kwargs alone: {error}")
         env = with_options(left)
+    if task.missions:
+        env = with_other_missions(env, task.missions, task.apply)
+    elif task.apply:
+        vars(env)["task_apply"] = task.apply
     if seed is not None:
         env.set_seed(seed)
     return env

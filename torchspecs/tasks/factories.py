@@ -10,6 +10,8 @@ from torchrl.envs import EnvBase, SerialEnv
 from torchspecs._compat.torchrl_envs import constructor_of
 from torchspecs.envs.registry import batch_adapter, to_torchrl
 from torchspecs.errors import SetupError
+from torchspecs.missions.env import mission_names
+from torchspecs.missions.renumbering import renumbered
 
 
 def build_with(factory: Callable[..., Any] | str, num_envs: int | None, /, **kwargs: Any) -> Any:
@@ -31,13 +33,14 @@ def build_with(factory: Callable[..., Any] | str, num_envs: int | None, /, **kwa
         raise SetupError(
             "the factory returned the same env twice. Make it build a new one each time."
         )
+    names = mission_names(adapted)  # A factory may list them in another order each time.
     adapted.close(raise_if_closed=False)
     if adapted.batch_size:
         raise SetupError(
             f"the factory made a batch of {list(adapted.batch_size)} envs, not {num_envs}. Give it"
             " a `num_envs` parameter."
         )
-    return SerialEnv(num_envs, lambda: to_torchrl(create(**kwargs)))
+    return SerialEnv(num_envs, lambda: renumbered(to_torchrl(create(**kwargs)), names))
 
 
 def resolve_factory(factory: Callable[..., Any] | str) -> Callable[..., Any]:

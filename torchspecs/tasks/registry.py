@@ -13,11 +13,13 @@ import torch
 from torchrl.data import Composite
 from torchrl.envs import EnvBase
 
+from torchspecs._compat.vmas import is_scenario_class
 from torchspecs.actions.groups import groups_of, mask_spec
 from torchspecs.actions.rules import Dependent, Rules
 from torchspecs.envs.masks.request import MASK_OPTIONS, MaskPlace, MaskRequest
 from torchspecs.envs.registry import to_torchrl
 from torchspecs.errors import MissingExtraError, SetupError, UnknownTaskError, unknown_name
+from torchspecs.missions.file import as_settings
 from torchspecs.tasks.building import build_env
 from torchspecs.tasks.factories import build_with, resolve_factory
 from torchspecs.tasks.skirmish import Skirmish, in_reach
@@ -27,7 +29,8 @@ ENTRY_POINT_GROUP = "torchspecs.tasks"
 # Each prefix has a module here with `names()` and `task(name)`, and perhaps `has(name)`.
 _FAMILIES = ("gym", "vmas", "pettingzoo", "openspiel", "rl4co", "smax", "envpool")
 
-_registered: dict[str, Task] = {}
+# Functions, so that a "module:function" is imported only when its task is used.
+_registered: dict[str, Callable[[], Task]] = {}
 
 
 def register(
@@ -38,6 +41,8 @@ def register(
     mask: MaskPlace = None,
     mask_form: str | None = None,
     idle_branches: bool = False,
+    missions: Any = None,
+    apply: Callable[[Any, Any], object] | None = None,
     train_defaults: Mapping[str, Any] | None = None,
 ) -> None:
     """Add a task, or replace the one of this id.
@@ -45,11 +50,15 @@ def register(
     Args:
         task_id: Its name, by convention "project/task".
         factory: A callable or "module:function" that returns anything `with_mask` takes. It gets
-            `make`'s extra keyword arguments, and `num_envs` too if it has that parameter.
+            `make`'s extra keyword arguments, and `num_envs` too if it has that parameter. Or a VMAS
+            scenario's class, whose `make_world` gets those arguments.
         rule: The task's own rule.
         mask: As for `with_mask`.
         mask_form: As for `with_mask`.
         idle_branches: As for `with_mask`.
+        missions: The task's own, as `with_missions` takes them, or a dict of its keyword arguments.
+            Those that `train` is given replace them.
+        apply: As for `with_missions`. It serves any missions that the task's env is given.
         train_defaults: Options of `train` that suit the task.
     """
     if not isinstance(task_id, str) or not task_id.strip():
@@ -59,15 +68,21 @@ def register(
             f"the factory of {task_id!r} is {factory!r:.60}; expected a callable or"
             ' "module:function". For an env that you already have, use ts.with_mask or ts.train.'
         )
-    _registered[task_id.strip()] = dataclasses.replace(
-        _task_of(factory),
-        rule_for=lambda env: rule,
-        train_defaults=dict(train_defaults or {}),
-        mask=MaskRequest(mask, mask_form, idle_branches),
-    )
+    if not (apply is None or callable(apply)):
+        raise SetupError(f"apply is {apply!r:.60}; expected a function of (simulator, assignment).")
+    fields: dict[str, Any] = {
+        "rule_for": lambda env: rule,
+        "train_defaults": dict(train_defaults or {}),
+        "mask": MaskRequest(mask, mask_form, idle_branches),
+        "missions": None if missions is None else as_settings(missions),
+        "apply": apply,
+    }
+    _registered[task_id.strip()] = lambda: dataclasses.replace(_task_of(factory), **fields)
 
 
 def _task_of(factory: Callable[..., Any] | str) -> Task:
+    if is_scenario_class(found := resolve_factory(factory)):
+        return _family("vmas").scenario_task(found)
     return Task(partial(build_with, factory), constructor=partial(resolve_factory, factory))
 
 
@@ -97,13 +112,13 @@ def find_task(task_id: str) -> tuple[str, Task]:
         )
     wanted = task_id.strip()
     if wanted in _registered:
-        return wanted, _registered[wanted]
+        return wanted, _registered[wanted]()
     prefix, _, name = wanted.partition("/")
     if prefix.lower() in _FAMILIES and _has(_family(prefix.lower()), name):
         return f"{prefix.lower()}/{name}", _family(prefix.lower()).task(name)
     for entry in entry_points(group=ENTRY_POINT_GROUP, name=wanted):
         factory = entry.load()  # Importing its module may register it, with a rule.
-        return wanted, _registered.get(wanted) or _task_of(factory)
+        return wanted, _registered.get(wanted, partial(_task_of, factory))()
     known = list_tasks()
     alike = [candidate for candidate in known if candidate.lower() == wanted.lower()]
     if len(alike) == 1:

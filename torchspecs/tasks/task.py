@@ -23,6 +23,7 @@ class Task:
     rule for that env once adapted. With `render_kwargs`, `build` gives an env that can render.
     `constructor()` gives the callable that `kwargs` reach, where that is the user's own.
     `train_defaults` hold for every algorithm, and `tuned` for the one that it names.
+    `missions` are keyword arguments for `with_missions`, and `apply` serves those and any others.
     """
 
     build: Callable[..., Any]
@@ -33,6 +34,8 @@ class Task:
     mask: MaskRequest = field(default_factory=MaskRequest)
     constructor: Callable[[], Any] | None = None
     tuned: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    missions: Mapping[str, Any] | None = None
+    apply: Callable[[Any, Any], object] | None = None
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # A BenchMARL folder holds its task, and an older one lacks the newer fields.

@@ -25,21 +25,26 @@ def names() -> list[str]:
 
 def task(name: str) -> Task:
     """The task for one of `names()`."""
-    build = partial(_build, name)
     if name == "navigation":
         return Task(
-            build,
+            partial(_build, name),
             navigation_shield,
             figures=_navigation_figures,
             render_kwargs={},
             tuned={"ppo": _NAVIGATION_DEFAULTS},
         )
-    return Task(build, tuned={"ppo": _PPO_DEFAULTS}, render_kwargs={})
+    return scenario_task(name)
 
 
-def _build(name: str, num_envs: int | None, **kwargs: Any) -> Any:
+def scenario_task(scenario: str | type) -> Task:
+    """The task for a scenario's name, or for a user's own subclass of `BaseScenario`."""
+    return Task(partial(_build, scenario), tuned={"ppo": _PPO_DEFAULTS}, render_kwargs={})
+
+
+def _build(source: str | type, num_envs: int | None, /, **kwargs: Any) -> Any:
+    scenario = source if isinstance(source, str) else source()
     options = {"continuous_actions": False, "max_steps": _MAX_STEPS, **kwargs}
-    return require("vmas", "vmas").make_env(name, num_envs=num_envs or 1, **options)
+    return require("vmas", "vmas").make_env(scenario, num_envs=num_envs or 1, **options)
 
 
 def _navigation_figures(step: TensorDictBase) -> dict[str, Tensor]:

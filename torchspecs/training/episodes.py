@@ -47,16 +47,23 @@ class EpisodeSums:
         self.started = started[-1] & ~done[-1]
         return started & done, sums
 
-    def returns(self, batch: TensorDictBase) -> list[float]:
-        """`add` without figures: the returns of the episodes that end in the batch."""
+    def returns(self, batch: TensorDictBase) -> tuple[list[float], Tensor | None]:
+        """`add` without figures: the returns of the episodes that end in the batch, and where."""
         group, following = self._group, batch.get("next")
         if group.prefix or group.active_key in batch.keys() or following.get("done").any():
             ended, sums = self.add(batch, {})
-            return sums["return"][ended].tolist()
+            return sums["return"][ended].tolist(), ended
         # Most short batches end no episode, and the scans would cost a third of a gradient step.
         reward = agent_rewards(group, following).sum(1, dtype=torch.float64)
         self._sums["return"] = reward.add_(self._sums.get("return", 0))
-        return []
+        return [], None
+
+
+def missions_where(group: Group, batch: TensorDictBase, chosen: Tensor) -> list[tuple[int, ...]]:
+    """The "mission", and any "scenario", where the `[time, envs, n_agents]` flags are set."""
+    entries = (batch.get(group.key(name), None) for name in ("mission", "scenario"))
+    columns = (one.transpose(0, 1)[chosen].tolist() for one in entries if one is not None)
+    return list(zip(*columns, strict=True))
 
 
 def mask_figures(group: Group, td: TensorDictBase) -> tuple[int, float]:

@@ -13,7 +13,7 @@ from torchspecs._compat.python import warn_caller
 from torchspecs.actions.groups import groups_of
 from torchspecs.diagnostics.columns import RENAMED
 from torchspecs.envs.registry import simulation_of
-from torchspecs.envs.wrapped import layers
+from torchspecs.missions.env import numbering_of
 from torchspecs.policies.base import mask_source
 from torchspecs.tasks.task import StepFigures
 from torchspecs.training.episodes import mask_figures
@@ -22,7 +22,13 @@ from torchspecs.training.opponents.base import Opponent, RandomOpponent
 from torchspecs.training.opponents.seats import Seats, seated
 from torchspecs.training.outcomes import record, results_by_seat
 from torchspecs.training.rollouts import Policy, Rollouts, rollouts_of
-from torchspecs.training.scores import Evaluation as Evaluation, mean, means_by_key, standard_error
+from torchspecs.training.scores import (
+    Evaluation as Evaluation,
+    mean,
+    means_by_key,
+    means_by_mission,
+    standard_error,
+)
 from torchspecs.training.tally import Endings, Episode, GroupEpisodes
 
 # An env with no time limit may loop forever under a greedy policy.
@@ -55,8 +61,9 @@ def evaluate(
     rollouts, size, endings = rollouts_of(env, on_step), env.batch_size.numel(), Endings()
     rollouts.reset()
     quota = (episodes - torch.arange(size, device=env.device) + size - 1) // size
+    numbering = numbering_of(env)
     trackers = [
-        GroupEpisodes(group, quota, endings, has_missions=has_missions(env))
+        GroupEpisodes(group, quota, endings, has_missions=numbering is not None)
         for group in groups_of(env).values()
     ]
     simulation, source = simulation_of(env), mask_source(env, policy)
@@ -100,13 +107,10 @@ def evaluate(
         _warn_of_repeats(finished)
     scored = [each for each in finished if each.scored]
     _score(result, env, scored, has_games=bool(rollouts.episodes.any()))
+    if numbering is not None:
+        returns = ((each.mission, each.sums["return"]) for each in scored)
+        result.by_mission = means_by_mission(numbering, returns)
     return result
-
-
-def has_missions(env: EnvBase) -> bool:
-    """Whether `env` has been through `with_missions`."""
-    # The classes are asked: the workers of a ParallelEnv die of an unknown attribute.
-    return any(hasattr(type(layer), "mission_name") for layer in layers(env))
 
 
 def _rounds_played(trackers: list[GroupEpisodes], quota: Tensor) -> int:
@@ -135,7 +139,6 @@ def _score(result: Evaluation, env: EnvBase, finished: list[Episode], *, has_gam
     by_group = means_by_key((each.group, each.sums["return"]) for each in finished)
     names = (name or "agent" for name in groups_of(env))
     result.by_group = {name: by_group[name] for name in names if name in by_group}
-    result.by_mission = _by_mission(env, finished) if has_missions(env) else {}
     own = means_by_key(pair for each in finished for pair in each.sums.items())
     own = {name: value for name, value in own.items() if name not in ("return", _MOVES)}
     if result.outcomes:
@@ -160,11 +163,6 @@ def _games_before(batch: TensorDictBase, rollouts: Rollouts) -> Tensor:
         return total.expand(batch.shape)
     done = done.reshape(*batch.shape, -1).any(-1)
     return total.to(done.device) - done.flip(1).cumsum(1).flip(1)
-
-
-def _by_mission(env: EnvBase, finished: list[Episode]) -> dict[str, float]:
-    returns = means_by_key((each.mission, each.sums["return"]) for each in finished)
-    return {env.mission_name(*key): returns[key] for key in sorted(returns)}
 
 
 def _is_clearly_below(finished: list[Episode], target: float) -> bool:

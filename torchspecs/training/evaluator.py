@@ -19,14 +19,14 @@ from torchrl.envs import EnvBase
 from torchspecs._arguments import checked_seed, short_seed, whole_number
 from torchspecs._random import random_states_kept
 from torchspecs.errors import SetupError
+from torchspecs.missions.renumbering import with_trained_numbers
 from torchspecs.networks.modes import eval_mode
 from torchspecs.policies.base import PolicyBase, mask_source
 from torchspecs.tasks.registry import as_task
 from torchspecs.training.animation import save_gif
 from torchspecs.training.contest import Contest
-from torchspecs.training.mission_numbers import with_trained_numbers
 from torchspecs.training.opponents.choice import Rival
-from torchspecs.training.policy_env import check_policy_fits, recipe_for, remembered
+from torchspecs.training.policy_env import check_policy_fits, recipe_for
 from torchspecs.training.recipe import EnvRecipe
 from torchspecs.training.rollouts import Policy
 from torchspecs.training.scores import Evaluation
@@ -164,7 +164,7 @@ def _opened(
     stack: ExitStack, recipe: EnvRecipe, num_envs: int, seed: int | None, **kwargs: Any
 ) -> EnvBase:
     """An env from `recipe`, which `stack` closes unless it is the caller's."""
-    env = recipe.build(num_envs, seed, **kwargs)
+    env = recipe.with_own_numbers(num_envs, seed, **kwargs)
     if recipe.task:
         stack.callback(env.close, raise_if_closed=False)
     return env
@@ -173,10 +173,7 @@ def _opened(
 def _player(policy: Any, recipe: EnvRecipe, env: EnvBase) -> Policy:
     if not isinstance(policy, PolicyBase):
         return _writing_in_place(policy)
-    trained = remembered(policy)["options"].get("missions")
-    if trained and not recipe.options.missions:  # The env came with missions of its own.
-        return with_trained_numbers(policy, env, trained)
-    return policy
+    return with_trained_numbers(policy, env, recipe.trained_names)
 
 
 def _writing_in_place(policy: Any) -> Policy:

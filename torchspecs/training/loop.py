@@ -8,15 +8,21 @@ from typing import Any
 from torchrl.envs import EnvBase
 
 from torchspecs.errors import RunError
+from torchspecs.missions.env import numbering_of
+from torchspecs.missions.numbering import numbers_by_name
 from torchspecs.policies.base import PolicyBase, actors_of
 from torchspecs.training.algorithms.base import Algorithm
 from torchspecs.training.collection import Batches
+from torchspecs.training.curriculum import SetWeights
 from torchspecs.training.evaluation import Evaluation
 from torchspecs.training.interrupts import Interrupts
 from torchspecs.training.progress import BatchFigures, Row
 from torchspecs.training.rewards import check_rewards
 from torchspecs.training.runs.saving import Saver
 from torchspecs.training.schedule import Evaluations
+from torchspecs.training.scores import mission_columns
+
+_MOST_MISSION_COLUMNS = 100
 
 
 @dataclass(frozen=True)
@@ -28,12 +34,15 @@ class Now:
         figures: The batch's row of metrics.csv. It has "greedy_return" after an evaluation.
         policy: The policy that is being trained.
         stop: Call it to end the run after this batch.
+        set_mission_weights: Call it with `{mission name: weight}` to steer the training envs'
+            next episodes.
     """
 
     frames: int
     figures: dict[str, float]
     policy: PolicyBase = field(repr=False)
     stop: Callable[[], None] = field(repr=False)
+    set_mission_weights: SetWeights = field(repr=False)
 
 
 @dataclass
@@ -56,7 +65,9 @@ class Training:
 
     def __post_init__(self) -> None:
         self._actors, self._interrupts = actors_of(self.algorithm.policy), Interrupts()
-        self._stopped = False
+        self._stopped, numbering = False, numbering_of(self.env)
+        few = numbering and len(numbers_by_name(numbering.played)) <= _MOST_MISSION_COLUMNS
+        self._numbering = numbering if few else None
 
     def run(self, title: str) -> Evaluation:
         """Train until the budget or the target is reached, and return the last evaluation.
@@ -96,7 +107,8 @@ class Training:
             evaluation = evaluations.last() if is_last else evaluations.if_due()
             self._record(row, evaluation)
             if self.callback is not None:
-                self.callback(Now(progress.frames, dict(row), self.algorithm.policy, self._stop))
+                controls = self._stop, self.batches.set_mission_weights
+                self.callback(Now(progress.frames, dict(row), self.algorithm.policy, *controls))
             if evaluation is not None and (is_last or evaluations.meets_the_target(evaluation)):
                 return evaluation
             if self._stopped:
@@ -110,7 +122,7 @@ class Training:
         return evaluations.last()
 
     def _new_figures(self) -> BatchFigures:
-        return BatchFigures(actor.group for actor in self._actors)
+        return BatchFigures((actor.group for actor in self._actors), self._numbering)
 
     def _learn(self, figures: BatchFigures) -> Row:
         """Collect one batch, update on it, and add its row to the history."""
@@ -137,6 +149,8 @@ class Training:
     def _record(self, row: Row, evaluation: Evaluation | None) -> None:
         if evaluation is not None:
             row.update(evaluation.columns())
+            if self._numbering:
+                row.update(mission_columns("greedy_return", evaluation.by_mission))
             with self._interrupts.deferred():
                 self.saver.save_if_best(evaluation.mean_return)
         self.report(row)

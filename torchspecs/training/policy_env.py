@@ -15,6 +15,8 @@ from torchspecs.envs.wrapped import transforms_in
 from torchspecs.errors import MaskWarning, SetupError, listed
 from torchspecs.masking.action_spec import RULE, mask_info
 from torchspecs.masking.wrapper import is_masked
+from torchspecs.missions.env import mission_names
+from torchspecs.missions.numbering import MissionNames
 from torchspecs.networks.inputs import category_sizes
 from torchspecs.networks.shaped.candidate import CandidateNet
 from torchspecs.observations.selection import MISSIONS, dotted, offered_keys, one_spec, selection_of
@@ -22,7 +24,6 @@ from torchspecs.policies.actor import Actor
 from torchspecs.policies.base import PolicyBase, actors_by_group, actors_of, hooked_groups
 from torchspecs.tasks.registry import names_code
 from torchspecs.tasks.task import Task
-from torchspecs.training.evaluation import has_missions
 from torchspecs.training.options import SELECTION, Options
 from torchspecs.training.recipe import EnvRecipe
 
@@ -68,7 +69,7 @@ def recipe_for(policy: Any, task_id: str | None, source: Any, device: str) -> En
         present = [
             *(MASK_OPTIONS if is_masked(env) else ()),
             *(SELECTION if any(selection_of(env)) else ()),
-            *(["missions"] if has_missions(env) else ()),
+            *(["missions"] if mission_names(env) else ()),
             *(["recurrent"] if transforms_in(env, InitTracker) else ()),
         ]
         options = {name: value for name, value in options.items() if name not in present}
@@ -76,7 +77,18 @@ def recipe_for(policy: Any, task_id: str | None, source: Any, device: str) -> En
     chosen = Options.of(usual, options, {"device": device})
     is_ours = isinstance(policy, PolicyBase)
     one_agent = is_ours and [actor.group.name for actor in actors_of(policy)] == [""]
-    return EnvRecipe(source, chosen, quiet=bool(hooked_groups(policy)), one_agent=one_agent)
+    return EnvRecipe(
+        source,
+        chosen,
+        quiet=bool(hooked_groups(policy)),
+        one_agent=one_agent,
+        trained_names=_trained_names(policy) if is_ours else {},
+        keeps_own_missions=task_id != memory["task"],
+    )
+
+
+def _trained_names(policy: PolicyBase) -> MissionNames:
+    return actors_of(policy)[0].env.mission_names
 
 
 def _taken_by(task: Task, arguments: dict[str, Any]) -> dict[str, Any]:
@@ -143,6 +155,8 @@ def _check_inputs(policy: PolicyBase, actor: Actor, env: EnvBase, supplied: list
     group, known = actor.group, actor.env.observation_spec.keys(True, True)
     present = env.observation_spec.keys(True, True)
     for key in (key for key in actor.net.in_keys if key in known and key not in supplied):
+        if as_path(key)[-1] in MISSIONS and _trained_names(policy) and mission_names(env):
+            continue  # They are matched by name.
         if key not in present:
             offered = [dotted(other) for other in offered_keys(env, group.prefix)]
             raise _misfit(
@@ -158,8 +172,7 @@ def _check_inputs(policy: PolicyBase, actor: Actor, env: EnvBase, supplied: list
                 f" {list(has.shape)}"
             )
         sizes = category_sizes(had), category_sizes(has)
-        renumbered = as_path(key)[-1] in MISSIONS and remembered(policy)["options"].get("missions")
-        if any(new > old for old, new in zip(*sizes, strict=False)) and not renumbered:
+        if any(new > old for old, new in zip(*sizes, strict=False)):
             raise _misfit(
                 f"it knows {max(sizes[0])} values of {dotted(key)!r}, and the env has"
                 f" {max(sizes[1])}"

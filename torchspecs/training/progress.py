@@ -14,8 +14,9 @@ from torchspecs._extras import require
 from torchspecs._text import printable
 from torchspecs.actions.groups import Group
 from torchspecs.diagnostics.columns import figure_in
-from torchspecs.training.episodes import EpisodeSums, mask_figures
-from torchspecs.training.scores import mean
+from torchspecs.missions.numbering import Numbering
+from torchspecs.training.episodes import EpisodeSums, mask_figures, missions_where
+from torchspecs.training.scores import mean, means_by_mission, mission_columns
 
 Row = dict[str, float]
 _FIGURES_ON_THE_BAR, _LONGEST_NAME = 2, 16
@@ -32,20 +33,32 @@ class Progress:
 
 
 class BatchFigures:
-    """Reads returns and mask figures from consecutive `[envs, time]` batches."""
+    """Reads returns and mask figures from consecutive `[envs, time]` batches.
 
-    def __init__(self, groups: Iterable[Group]) -> None:
+    With a `numbering`, it reads the returns by mission too.
+    """
+
+    def __init__(self, groups: Iterable[Group], numbering: Numbering | None = None) -> None:
         self._sums = {group: EpisodeSums(group) for group in groups}
+        self._numbering = numbering
 
     def read(self, batch: TensorDictBase) -> tuple[Row, int]:
         """The batch's metrics, and its number of illegal actions."""
-        returns = {group.name or "agent": sums.returns(batch) for group, sums in self._sums.items()}
+        returns: dict[str, list[float]] = {}
+        by_mission: list[tuple[tuple[int, ...], float]] = []
+        for group, sums in self._sums.items():
+            values, ended = sums.returns(batch)
+            returns[group.name or "agent"] = values
+            if self._numbering and ended is not None:
+                by_mission += zip(missions_where(group, batch, ended), values, strict=True)
         illegal, shares = zip(*(mask_figures(group, batch) for group in self._sums), strict=True)
         row = {"allowed_share": statistics.fmean(shares)}
         if everyone := [value for values in returns.values() for value in values]:
             row["train_return"] = mean(everyone)
         if len(returns) > 1:
             row |= {f"train_return/{name}": mean(some) for name, some in returns.items() if some}
+        if self._numbering:
+            row |= mission_columns("train_return", means_by_mission(self._numbering, by_mission))
         return row, sum(illegal)
 
 

@@ -1,7 +1,7 @@
 """How a run's envs are built from its options."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torchrl.envs import EnvBase
@@ -12,7 +12,10 @@ from torchspecs.envs.masks.request import MASK_OPTIONS, MaskRequest
 from torchspecs.envs.wrapped import transforms_in
 from torchspecs.masking.transform import MaskTransform
 from torchspecs.masking.wrapper import masked
-from torchspecs.missions.wrapper import with_missions
+from torchspecs.missions.env import mission_names
+from torchspecs.missions.numbering import MissionNames
+from torchspecs.missions.renumbering import renumbered
+from torchspecs.missions.wrapper import with_other_missions
 from torchspecs.networks.recurrent import with_memory
 from torchspecs.observations.wrapper import needs_renderer, select_observations
 from torchspecs.tasks.building import build_with_arguments
@@ -27,6 +30,10 @@ class EnvRecipe:
 
     With a task it builds any number of envs, in any process. With `quiet` it gives no
     `MaskWarning`: a hook masks, or an earlier env of the run has given it.
+
+    Attributes:
+        trained_names: The numbers that the policy knows its missions by, if it has been trained.
+        keeps_own_missions: The missions of the options are only for an env that has none.
     """
 
     source: Any
@@ -35,6 +42,8 @@ class EnvRecipe:
     mask_function: Callable[[Any], Any] | None = None
     quiet: bool = False
     one_agent: bool = False
+    trained_names: MissionNames = field(default_factory=dict)
+    keeps_own_missions: bool = False
 
     @classmethod
     def of(cls, task_or_env: Any, options: Options, *code: Any) -> "EnvRecipe":
@@ -44,15 +53,23 @@ class EnvRecipe:
     def task(self) -> Task | None:
         return self.source if isinstance(self.source, Task) else None
 
+    def after(self, env: EnvBase) -> "EnvRecipe":
+        """For more envs like `env`, which it has built."""
+        return replace(self, quiet=True, trained_names=mission_names(env))
+
     def build(self, num_envs: int | None, seed: int | None, **overrides: Any) -> EnvBase:
         """The env that the policy acts in. `overrides` go to the simulator."""
+        return renumbered(self.with_own_numbers(num_envs, seed, **overrides), self.trained_names)
+
+    def with_own_numbers(self, num_envs: int | None, seed: int | None, **overrides: Any) -> EnvBase:
+        """`build`, for any missions. The policy must then go through `with_trained_numbers`."""
         options, selection = self.options, self._selection()
         env = self._masked(num_envs, overrides)
         if selection and self.task and needs_renderer(env, **selection):
             env.close(raise_if_closed=False)
             env = self._masked(num_envs, {**self.task.render_kwargs, **overrides})
-        if options.missions:
-            env = with_missions(env, **options.missions)
+        if options.missions and not (self.keeps_own_missions and mission_names(env)):
+            env = with_other_missions(env, options.missions, before=self.trained_names)
         if selection:
             env = select_observations(env, **selection)
         if options.recurrent:

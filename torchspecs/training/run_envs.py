@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from torchrl.envs import EnvBase
 
 from torchspecs.errors import RunError, SetupError
+from torchspecs.missions.env import mission_names
 from torchspecs.tasks.registry import as_task
 from torchspecs.tasks.task import StepFigures
 from torchspecs.training.options import Options
@@ -49,14 +50,15 @@ def open_envs(
         scored = recipe
         training = evaluation = build(recipe, count, seeds[0])
         if recipe.task and not in_workers:
-            training = build(replace(recipe, quiet=True), envs_like(evaluation), seeds[1])
+            training = build(recipe.after(evaluation), envs_like(evaluation), seeds[1])
     else:
         source = as_task(eval_env)[1] or eval_env
-        scored = replace(recipe, source=source, options=replace(options, env_kwargs={}))
         training = build(recipe, 1 if in_workers else options.num_envs, seeds[1])
         if recipe.task and not in_workers and (wanted := envs_like(training)) != options.num_envs:
             training.close(raise_if_closed=False)
-            training = build(replace(recipe, quiet=True), wanted, seeds[1])
+            training = build(recipe.after(training), wanted, seeds[1])
+        scored = replace(recipe, source=source, options=replace(options, env_kwargs={}))
+        scored = replace(scored, trained_names=mission_names(training), keeps_own_missions=True)
         evaluation = build(scored, count, seeds[0])
         try:
             content: dict[str, Any] = {

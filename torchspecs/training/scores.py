@@ -6,6 +6,8 @@ from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import TypeVar
 
+from torchspecs.missions.numbering import Numbering
+
 Key = TypeVar("Key", bound=Hashable)
 
 
@@ -77,6 +79,19 @@ def means_by_key(pairs: Iterable[tuple[Key, float]]) -> dict[Key, float]:
     for key, value in pairs:
         values[key].append(value)
     return {key: mean(some) for key, some in values.items()}
+
+
+def means_by_mission(
+    numbering: Numbering, pairs: Iterable[tuple[tuple[int, ...], float]]
+) -> dict[str, float]:
+    """The mean by name, from values that each come with their "mission" and any "scenario"."""
+    means = means_by_key(pairs)
+    return {numbering.name(*numbers): means[numbers] for numbers in sorted(means)}
+
+
+def mission_columns(kind: str, means: dict[str, float]) -> dict[str, float]:
+    """Those of a run's metrics, such as "train_return/mission/north"."""
+    return {f"{kind}/mission/{name}": value for name, value in means.items()}
 
 
 def standard_error(values: Sequence[float], episodes: Sequence[Hashable]) -> float:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from torchspecs.actions.groups import Group
 from torchspecs.envs.infos import Ending
-from torchspecs.training.episodes import EpisodeSums
+from torchspecs.training.episodes import EpisodeSums, missions_where
 from torchspecs.training.figures import Figures, figures_where, info_entries
 
 # Marks, in a game with an opponent, the player whose moves are the policy's.
@@ -58,7 +58,7 @@ class GroupEpisodes:
         self, group: Group, quota: Tensor, endings: Endings, *, has_missions: bool
     ) -> None:
         self.group, self.sums, self._endings = group, EpisodeSums(group), endings
-        self._mission_keys = [group.key("mission"), group.key("scenario")] if has_missions else []
+        self._has_missions = has_missions
         self.quota = quota.reshape(quota.shape + (1,) * len(group.agent_shape))
         self.played = quota.new_zeros(len(quota), *group.agent_shape)
 
@@ -87,8 +87,7 @@ class GroupEpisodes:
         counted = ended & (numbers < self.quota)
         marks = batch.get(self.group.key(SCORED), None)
         scored = (counted if marks is None else marks.transpose(0, 1))[counted].tolist()
-        entries = (batch.get(key, None) for key in self._mission_keys)
-        missions = [one.transpose(0, 1)[counted].tolist() for one in entries if one is not None]
+        missions = missions_where(self.group, batch, counted) if self._has_missions else None
         totals = {name: total[counted].tolist() for name, total in sums.items()}
         held = {} if cut else info_entries(self.group, batch.get("next"))
         infos = figures_where({name: one.transpose(0, 1) for name, one in held.items()}, counted)
@@ -98,7 +97,7 @@ class GroupEpisodes:
             Episode(
                 self.group.name or "agent",
                 *(env, game, agent, number, cut, scored[i]),
-                mission=tuple(column[i] for column in missions),
+                mission=missions[i] if missions else (),
                 sums={name: column[i] for name, column in totals.items()},
                 info=infos[i] | self._endings.of(env, game, self.group.name, agent),
             )

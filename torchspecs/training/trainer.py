@@ -110,8 +110,8 @@ def train(
         net: As for `MaskedPolicy`.
         critic: Your own critic, or `{group: critic}`. It gets the inputs that a `net` would.
         normalize: Standardise the observations. By default on for our networks and off for yours.
-        callback: Called after each batch with `now`, which has `frames`, `figures`, `policy` and
-            `stop()`.
+        callback: Called after each batch with `now`, which has `frames`, `figures`, `policy`,
+            `stop()` and `set_mission_weights(weights)`.
         eval_env: A task, factory or env to evaluate on, in place of the training one.
         eval_every: Frames between evaluations. By default they take a small share of the run.
         mask_hook: As for `MaskedPolicy`.
@@ -175,7 +175,8 @@ def train(
         seeds = _isolate(stack, chosen, stored["progress"]["frames"] if stored else 0)
 
         flags = mask_hook is not None, bool(stored) and has_one_agent(stored)
-        recipe = EnvRecipe(task or task_or_env, chosen, rule, function, *flags)
+        trained = (stored or (start.content if start else {})).get("specs", {}).get("missions", {})
+        recipe = EnvRecipe(task or task_or_env, chosen, rule, function, *flags, trained)
         in_workers = bool(chosen.workers) or ray is not None
         other = None if eval_env is task_or_env or eval_env == (task_id or ()) else eval_env
         before = stored_designs(stored) if stored else start.designs if start else None
@@ -189,7 +190,7 @@ def train(
         designs = designs_for(env)
         count = envs_like(env) if task else env.batch_size.numel()
         chosen = choice.for_envs(common_kind(designs), count)
-        recipe = replace(recipe, options=chosen, quiet=True)
+        recipe = replace(recipe.after(env), options=chosen)
 
         policy = build_policy(env, chosen, net, mask_hook, designs)
         add_critics(env, policy, chosen, critic)

@@ -7,11 +7,12 @@ import numpy as np
 import torch
 from gymnasium import spaces
 from torch import Tensor
-from torchrl.data import Composite, Unbounded
+from torchrl.data import Categorical, Composite, Unbounded
 from torchrl.envs import EnvBase
 
 from torchspecs._arguments import short_seed
-from torchspecs._compat.vmas import RandomStream, is_navigation
+from torchspecs._compat.torchrl_envs import wrapped_simulator
+from torchspecs._compat.vmas import RandomStream, is_navigation, is_scenario_class
 from torchspecs.actions.spec import ActionSpec
 from torchspecs.envs.adapter import Adapter, ByGroup
 from torchspecs.envs.adapter_env import AdapterEnv
@@ -20,8 +21,10 @@ from torchspecs.envs.mission_backend import Backend
 from torchspecs.envs.simulation import Simulation
 from torchspecs.envs.tables import AgentGroup, group_by_role
 from torchspecs.envs.torchrl_envs import TorchRLEnv
+from torchspecs.envs.vmas.deaths import dead_agents, marks_deaths
 from torchspecs.envs.vmas.missions import NavigationBackend
 from torchspecs.envs.vmas.scenario_masks import ScenarioView
+from torchspecs.errors import SetupError
 
 
 class _VmasSimulation(Simulation):
@@ -57,18 +60,34 @@ class TorchRLVmas(_VmasSimulation, TorchRLEnv):
 
     is_opaque = False
 
+    @classmethod
+    def adapt(cls, env: EnvBase) -> EnvBase:
+        """Our own adapter on the same simulator if agents die, which TorchRL's cannot tell."""
+        simulator = wrapped_simulator(env)
+        if not marks_deaths(simulator.scenario):
+            return env
+        if not (simulator.continuous_actions or env.categorical_actions):
+            raise SetupError(
+                "this scenario marks agents as dead, which needs integer actions, and the env takes"
+                " one-hot ones. Create it with categorical_actions=True."
+            )
+        return _VmasEnv(Vmas(simulator, env.group_map), allow_done_after_reset=True)
+
 
 class Vmas(_VmasSimulation, Adapter):
     """Works on tensors, on the simulator's device. It differs from TorchRL's wrapper in three ways.
 
     Running out of steps is a truncation, so that learners bootstrap from it. Each simulator has
     its own random stream. Agents whose spaces differ are never put in one group.
+
+    Death ends an agent's episode. After that step it is given action 0, and no reward.
     """
 
     takes_copies = False
     group_map: dict[str, list[str]]
 
-    def __init__(self, simulator: Any) -> None:
+    def __init__(self, simulator: Any, group_map: dict[str, list[str]] | None = None) -> None:
+        self.has_deaths = marks_deaths(simulator.scenario)
         self.scenario, self.max_steps = simulator.scenario, simulator.max_steps
         self.device, self._stream = simulator.device, RandomStream(simulator)
         self._names = [agent.name for agent in simulator.agents]
@@ -81,16 +100,28 @@ class Vmas(_VmasSimulation, Adapter):
             )
             for agent in simulator.agents
         }
-        self.group_map, groups = group_by_role(kinds), {}
+        self.group_map, groups = group_map or group_by_role(kinds), {}
         for name, some in self.group_map.items():
             seen = {k: Unbounded(v.shape[1:], dtype=v.dtype) for k, v in entries[some[0]].items()}
+            seen |= {"active": Categorical(2, dtype=torch.bool)} if self.has_deaths else {}
             shape = (simulator.num_envs, len(some))
             groups[name] = AgentGroup(shape, Composite(seen), kinds[some[0]][0], mask=False)
+            groups[name].has_flags = self.has_deaths
         super().__init__([simulator], groups, started=True)
+        with self._stream:
+            self._dead = self._dead_now()
 
     @classmethod
     def adapt(cls, env: Any) -> EnvBase:
+        if is_scenario_class(type(env)):
+            raise SetupError(
+                f"got a VMAS scenario, {type(env).__name__}, and not an env. Pass its class to"
+                " ts.register or ts.train, or build the env with vmas.make_env(scenario, ...)."
+            )
         return _VmasEnv(cls(env), allow_done_after_reset=True)
+
+    def _dead_now(self) -> dict[str, Tensor]:
+        return dead_agents(self.simulator) if self.has_deaths else {}
 
     def _seed(self, seed: int) -> None:
         with self._stream:
@@ -106,10 +137,13 @@ class Vmas(_VmasSimulation, Adapter):
             )
         }
 
-    def _write(self, entries: dict[str, Arrays], ended: Tensor) -> None:
+    def _write(self, entries: dict[str, Arrays], ended: Tensor, *, stepped: bool) -> None:
         limit = self.simulator.max_steps
         cut = torch.zeros_like(ended) if limit is None else self.simulator.steps >= limit
         self.root.arrays.update(terminated=ended.unsqueeze(-1), truncated=cut.unsqueeze(-1))
+        for agent, dead in self._dead.items():
+            flags = {"terminated": (ended | dead) & stepped, "truncated": cut & ~dead & stepped}
+            entries[agent] |= {"active": ~dead} | {k: v.unsqueeze(-1) for k, v in flags.items()}
         for name, some in self.group_map.items():
             for key in entries[some[0]]:
                 stacked = torch.stack([entries[agent][key] for agent in some], 1)
@@ -122,22 +156,26 @@ class Vmas(_VmasSimulation, Adapter):
             else:
                 for env in envs:
                     self.simulator.reset_at(env, return_observations=False)
-            entries = self._entries(*_sense(self.simulator))
-        self._write(entries, torch.zeros_like(self.simulator.steps, dtype=torch.bool))
+            entries, self._dead = self._entries(*_sense(self.simulator)), self._dead_now()
+        ended = torch.zeros_like(self.simulator.steps, dtype=torch.bool)
+        self._write(entries, ended, stepped=False)
 
     def _step(self, envs: list[int], actions: ByGroup) -> None:
         # As in TorchRL's wrapper, the envs that are left out move too.
         chosen: dict[str, Tensor] = {}
         for name, some in self.group_map.items():
             chosen |= zip(some, torch.as_tensor(actions[name]["action"]).unbind(1), strict=True)
+        chosen, dead_before = _zeroed(chosen, self._dead), self._dead
         with self._stream:
             seen, rewards, *flags, infos = self.simulator.step([chosen[a] for a in self._names])
+            self._dead = self._dead_now()
         entries = self._entries(seen, infos)
-        for entry, reward in zip(entries.values(), _listed(rewards), strict=True):
-            entry["reward"] = reward.reshape(-1, 1).float()
+        paid = dict(zip(self._names, _listed(rewards), strict=True))
+        for agent, reward in _zeroed(paid, dead_before).items():
+            entries[agent]["reward"] = reward.reshape(-1, 1).float()
         # A single flag mixes the scenario's own end with the step limit.
         mixed = len(flags) == 1 and self.simulator.max_steps is not None
-        self._write(entries, self.scenario.done().clone() if mixed else flags[0])
+        self._write(entries, self.scenario.done().clone() if mixed else flags[0], stepped=True)
 
     def render(self, mode: str = "rgb_array", **kwargs: Any) -> Any:
         """VMAS's picture of one env; by default the first, as an array."""
@@ -148,6 +186,14 @@ class _VmasEnv(AdapterEnv):
     def to(self, device: Any) -> EnvBase:
         self.simulator.to(device)
         return super().to(device)
+
+
+def _zeroed(values: dict[str, Tensor], dead: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Each agent's `[num_envs, ...]` values, with zeros where it is dead."""
+    for agent, rows in dead.items():
+        own = values[agent]
+        values[agent] = own.masked_fill(rows.to(own.device).reshape(-1, *[1] * (own.ndim - 1)), 0)
+    return values
 
 
 def _sense(simulator: Any) -> Any:

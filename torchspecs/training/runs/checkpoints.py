@@ -8,6 +8,7 @@ import torch
 
 from torchspecs._files import atomic_path
 from torchspecs.errors import RunError
+from torchspecs.missions.scenarios import read_scenarios
 from torchspecs.networks.shaped.choice import NETWORKS
 from torchspecs.training.algorithms.registry import ALGORITHMS
 
@@ -81,6 +82,9 @@ def _upgrade_from_1(content: dict[str, Any]) -> None:
     options |= {"algorithm": "ppo", "normalize": False}
     options["central_critic"] = options.get("central_critic") and "agents"
     content["history"] = content["progress"].pop("history")
+    if given := options.get("missions"):  # It has the names only if `train` was given the missions.
+        queue = read_scenarios(given.get("missions"), given.get("scenarios"))
+        content["specs"]["missions"] = {one.name: list(one.missions) for one in queue}
     critics: dict[str, dict[str, Any]] = {}
     for old, new in (("critics", "net"), ("scales", "scale")):
         for key, value in learner.pop(old).items():

@@ -15,6 +15,8 @@ from torchspecs.actions.rules import Rules, rules_by_group
 from torchspecs.envs.masks.request import MaskPlace
 from torchspecs.envs.preprocessing import Preprocessing
 from torchspecs.errors import RunError, SetupError
+from torchspecs.missions.numbering import MissionNames
+from torchspecs.missions.renumbering import renumbered
 from torchspecs.policies.base import PolicyBase, actor_of, actors_of
 from torchspecs.policies.group_net import Nets
 from torchspecs.training.designs import stored_designs
@@ -80,6 +82,7 @@ def open_policy(
             is_new_hook = mask_hook is not None and "mask_hook" not in content["needs"]
             env = recipe_of(content, env, [] if is_new_hook else None, None, {}).build(None, None)
         check_specs(content, env, rows_may_differ=True)
+        env = _numbered_as_trained(env, content["specs"].get("missions", {}))
         lost = check_limits(content, env, rules_by_group(mask_hook, groups_of(env)), strict=strict)
     # Initialising weights that are then overwritten must not advance the caller's generator.
     with torch.random.fork_rng(devices=[]):
@@ -103,6 +106,15 @@ def open_policy(
         for name in load_critics_that_fit(policy, content["critics"]):
             actor_of(policy, name).critic = None
     return policy
+
+
+def _numbered_as_trained(env: EnvBase, trained: MissionNames) -> EnvBase:
+    if (numbered := renumbered(env, trained)) is not env:
+        warn_caller(
+            "This env numbers its missions otherwise than the run did, so the policy would mistake"
+            " one for another. Act in the env from ts.load_env(run_folder, env=env)."
+        )
+    return numbered
 
 
 def _with_lost_layers(now: Preprocessing, then: Preprocessing) -> Preprocessing:
@@ -164,9 +176,8 @@ def recipe_of(
         )
     options = Options.of(content["options"], {"device": "cpu"}, changes)
     code = rule, mask if callable(mask) else None, "mask_hook" in content["needs"]
-    return EnvRecipe.of(
-        source, dataclasses.replace(options, workers=0), *code, has_one_agent(content)
-    )
+    known = has_one_agent(content), content["specs"].get("missions", {})
+    return EnvRecipe.of(source, dataclasses.replace(options, workers=0), *code, *known)
 
 
 def has_one_agent(content: dict[str, Any]) -> bool:

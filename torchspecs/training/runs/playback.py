@@ -11,16 +11,18 @@ from tensordict import TensorDictBase
 from torchrl.envs import EnvBase
 
 from torchspecs.diagnostics.mask_plot import plot_masks
+from torchspecs.missions.env import mission_names
+from torchspecs.missions.numbering import is_same
+from torchspecs.missions.renumbering import with_trained_numbers
 from torchspecs.policies.base import PolicyBase
 from torchspecs.training.animation import save_gif
 from torchspecs.training.contest import Contest
 from torchspecs.training.evaluation import Evaluation, evaluate
-from torchspecs.training.mission_numbers import with_trained_numbers
 from torchspecs.training.opponents.choice import Rival
 from torchspecs.training.rollouts import Policy
 from torchspecs.training.runs.fit import check_fit
 from torchspecs.training.runs.folder import RunFolder
-from torchspecs.training.runs.loading import load, recipe_of, require_code
+from torchspecs.training.runs.loading import load, open_policy, recipe_of, require_code
 
 
 class Playback:
@@ -46,15 +48,15 @@ class Playback:
             **content["options"]["env_kwargs"],
             **changes.get("env_kwargs", {}),
         }
-        self._content, self._other_missions = content, changes.get("missions") is not None
-        self._run, self._recipe = run, recipe_of(content, task, None, None, changes)
+        self._run, self._content = run, content
+        self._recipe = recipe_of(content, task, None, None, changes)
 
     @contextmanager
     def playing(
         self, num_envs: int, seed: int, **kwargs: Any
     ) -> Iterator[tuple[EnvBase, Policy, Contest]]:
         """An env, the run's policy as it has to be called there, and how it is to play."""
-        env = self._recipe.build(num_envs, seed, **kwargs)
+        env = self._recipe.with_own_numbers(num_envs, seed, **kwargs)
         try:
             with torch.random.fork_rng(devices=[]):
                 torch.manual_seed(seed)
@@ -66,11 +68,12 @@ class Playback:
             env.close(raise_if_closed=False)
 
     def _policy(self, env: EnvBase) -> tuple[PolicyBase, Policy]:
-        if not self._other_missions:
-            return (policy := load(self._run, env=env)), policy
+        if is_same(mission_names(env), trained := self._recipe.trained_names):
+            same_rule = self._recipe.options.task_rule == self._content["options"]["task_rule"]
+            return (policy := open_policy(RunFolder(self._run), env, strict=same_rule)), policy
         check_fit(self._content, env)
         policy = load(self._run)
-        return policy, with_trained_numbers(policy, env, self._content["options"].get("missions"))
+        return policy, with_trained_numbers(policy, env, trained)
 
     def evaluate(self, episodes: int, seed: int) -> Evaluation:
         """The policy's figures."""

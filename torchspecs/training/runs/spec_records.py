@@ -16,7 +16,7 @@ from torchspecs.errors import RunError
 from torchspecs.masking.action_spec import RULE, MaskedActionSpec, MaskInfo, mask_info
 from torchspecs.masking.native_form import NativeForm
 from torchspecs.observations.selection import SelectedObservations, Selection, selection_of
-from torchspecs.policies.env_specs import EnvSpecs, mission_numbers, native_forms, preprocessing_of
+from torchspecs.policies.env_specs import EnvSpecs, missions_of, native_forms, preprocessing_of
 
 _SPECS = ("observation_spec", *(f"full_{x}_spec" for x in ("state", "action", "reward", "done")))
 
@@ -33,7 +33,7 @@ def record_specs(env: EnvBase) -> dict[str, Any]:
         "native": {name: _form_record(form) for name, form in native_forms(env).items()},
         "dependent": {name: [rule.name for rule in rules] for name, rules in dependent.items()},
         "preprocessing": preprocessing_of(env)._asdict(),
-        "mission_numbers": dict(mission_numbers(env)),
+        "missions": {scenario: list(names) for scenario, names in missions_of(env).items()},
         "batch_dims": len(env.batch_size),
     }
 
@@ -55,7 +55,7 @@ def env_from_record(record: dict[str, Any], needs: Collection[str] = ()) -> EnvS
     env.observation_spec = SelectedObservations.of(built["observation_spec"], selection)
     env.full_action_spec = MaskedActionSpec.of(built["full_action_spec"], info)
     env.native = native or {name: _early_form(record, name, needs) for name in groups_of(env)}
-    env.missions = record.get("mission_numbers", {})
+    env.mission_names = record.get("missions", {})
     env.hook_batch_dims, env.preprocessing = record.get("batch_dims"), preprocessing
     return env
 
