@@ -10,7 +10,10 @@ import typer.main
 
 import torchspecs as ts
 from torchspecs.cli import app
+from torchspecs.policies.acting.memory import Memory
+from torchspecs.training.loop import Now
 from torchspecs.training.options import Options
+from torchspecs.training.scores import Evaluation
 
 PINNED = Path(__file__).parent / "data" / "public_api.txt"
 
@@ -20,7 +23,7 @@ def arguments(name, fn):
     for position, parameter in enumerate(inspect.signature(fn).parameters.values()):
         positional = parameter.kind == parameter.POSITIONAL_OR_KEYWORD
         default = "" if parameter.default is parameter.empty else f" = {parameter.default!r}"
-        if parameter.name != "self":
+        if parameter.name != "self" and not parameter.name.startswith("_"):
             yield f"{name}({position if positional else '*'}: {parameter.name}{default})"
 
 
@@ -39,6 +42,9 @@ def surface():
         lines.update((members if inspect.isclass(value) else arguments)(name, value))
     lines.update(f"train(option: {field.name})" for field in dataclasses.fields(Options))
     lines.update(f"train().{field.name}" for field in dataclasses.fields(ts.TrainResult))
+    for label, cls in {"evaluate()": Evaluation, "now": Now, "memory()": Memory}.items():
+        fields = getattr(cls, "__dataclass_fields__", ())
+        lines.update(f"{label}.{name}" for name in (*fields, *vars(cls)) if name[0] != "_")
     for name, command in typer.main.get_command(app).commands.items():
         flags = (flag for option in command.params for flag in option.opts + option.secondary_opts)
         lines.update(f"$ {name} {flag}" for flag in flags)

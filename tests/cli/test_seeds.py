@@ -8,8 +8,10 @@ from PIL import Image
 
 import torchspecs as ts
 from tests.cli.common import SHOP, TINY, last_json
+from tests.training import mission_tasks
 from torchspecs.cli import seeds as command, values
 from torchspecs.training.runs.folder import RunFolder
+from torchspecs.training.runs.seeds import finished_result
 
 TRAIN = ["train", SHOP, *TINY, "--eval-episodes", "4"]
 
@@ -121,3 +123,11 @@ def test_a_mistake_is_refused_before_any_seed_trains(cli, arguments, message):
 @pytest.mark.parametrize("text", ["0,1,2,5", " 0, 1, 2, 5, ", "[0,1,2,5]", "0-2,5"])
 def test_seeds_may_be_written_in_several_ways(text):
     assert values.seeds("--seeds", text) == [0, 1, 2, 5]
+
+
+def test_a_finished_seed_still_gives_its_returns_by_mission(tmp_path):
+    mission_tasks.register()
+    result = ts.train("test/lock-own", frames=8, steps=8, eval_episodes=24, out=tmp_path)
+    stored = finished_result({"task": "test/lock-own", "out": tmp_path, "resume": True})
+    assert stored["return_by_mission"] == pytest.approx(result.by_mission)
+    assert list(stored["return_by_group"]) == ["agent"]

@@ -85,3 +85,36 @@ def test_a_game_that_restarts_its_only_agent_is_not_reset_for_each_episode(tmp_p
     env.close()
     # To read the spaces, to train and to evaluate.
     assert sum(message["type"] == "reset" for message in game.received) == 3
+
+
+class Counted(Controller):
+    """Its episodes pay 1 per step, so a return tells whose episode it was."""
+
+    def set_action(self, action):
+        super().set_action(action)
+        self.reward = 1.0
+
+
+@pytest.mark.parametrize(("episodes", "mean"), [(1, 7), (2, 4.5), (3, 4), (4, 3.5), (7, 3)])
+def test_with_several_policies_the_first_episodes_to_begin_are_those_reported(episodes, mean):
+    agents = [Counted(length=length) for length in (7, 2, 3)]
+    agents[0].policy_name = "pilot"
+    env = ts.with_mask(ts.GodotEnv(port=Game(agents).start()))
+    result = ts.evaluate(ts.MaskedPolicy(env), env, episodes=episodes)
+    env.close()
+    assert (result.episodes, result.mean_return) == (episodes, mean)
+    assert result.frames <= 8
+
+
+def test_a_run_is_not_resumed_on_actions_in_another_order(tmp_path, monkeypatch):
+    def game(*names):
+        monkeypatch.setitem(SPACES, "two", dict.fromkeys(names, (3, "discrete")))
+        return ts.GodotEnv(port=Game([Controller("two")]).start())
+
+    options = {"frames": 8, "steps": 8, "eval_episodes": 1, "out": tmp_path}
+    policy = ts.train(game("walk", "aim"), **options).policy
+    order = r"order \['walk', 'aim'\], and the env's in the order \['aim', 'walk'\]"
+    with pytest.raises(ts.RunError, match=order):
+        ts.train(game("aim", "walk"), resume=True, **options)
+    with pytest.raises(ts.SetupError, match=order):
+        ts.evaluate(policy, game("aim", "walk"))

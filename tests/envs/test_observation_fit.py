@@ -9,6 +9,7 @@ from gymnasium import spaces
 from pettingzoo import ParallelEnv
 
 import torchspecs as ts
+from tests.toys import Bandit
 
 IMAGE = np.arange(72, dtype=np.uint8).reshape(4, 6, 3)
 PIXELS = spaces.Box(0, 255, IMAGE.shape, np.uint8)
@@ -111,3 +112,12 @@ def test_values_that_the_dtype_cannot_hold_are_refused(observed, space, value, s
 def test_an_observation_that_loses_nothing_is_converted(observed, space, value):
     expected = np.array(value, space.dtype).reshape(space.shape)
     np.testing.assert_array_equal(observed(space, value), expected, strict=True)
+
+
+@pytest.mark.parametrize("kind", ["observation", "action"])
+@pytest.mark.parametrize("name", ["shape", "device"])
+def test_a_name_that_a_spec_cannot_hold_is_refused(kind, name):
+    env = Bandit(spaces.Discrete(2))
+    setattr(env, f"{kind}_space", spaces.Dict({name: spaces.Discrete(2)}))
+    with pytest.raises(ts.SpecError, match=f"the {kind} '{name}' has a name that TorchRL keeps"):
+        ts.with_mask(env)

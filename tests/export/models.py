@@ -58,20 +58,3 @@ class Model:
     def __call__(self, **feed):
         results = self.session.run(None, {k: v.contiguous().numpy() for k, v in feed.items()})
         return dict(zip(self.outputs, map(torch.from_numpy, results), strict=True))
-
-
-def godot_actions(output, action_space):
-    """One agent's actions, taken from `output` by the rules of Godot's plugin."""
-    kinds = {entry["action_type"] for entry in action_space.values()}
-    total = sum(entry["size"] for entry in action_space.values())
-    stride = 1 if kinds == {"continuous"} and total == len(output) else 2
-    actions = {}
-    for name, entry in action_space.items():
-        block = output[: entry["size"]]
-        if entry["action_type"] == "discrete":
-            actions[name], output = block.index(max(block)), output[len(block) :]
-        else:
-            actions[name] = [min(max(value, -1), 1) for value in block]
-            output = output[stride * len(block) :]
-    assert not output
-    return actions

@@ -7,6 +7,7 @@ from tensordict import TensorDict
 
 import torchspecs as ts
 from tests.networks.shaped_envs import Noise, box
+from torchspecs.networks.shaped.base import summary_of
 from torchspecs.policies.base import actor_of
 
 
@@ -84,7 +85,7 @@ def test_padding_changes_no_logit(seed, padded, filler):
     rows, mask = draw.normal(size=(5, 3)), draw.random(5) < 0.6
     longer = state(np.r_[rows, np.full((padded, 3), filler)], np.r_[mask, [False] * padded])
     torch.testing.assert_close(net(longer)[:5], net(state(rows, mask)))
-    torch.testing.assert_close(net.summary(longer), net.summary(state(rows, mask)))
+    torch.testing.assert_close(summary_of(net, longer), summary_of(net, state(rows, mask)))
     assert net(longer).isfinite().all()
 
 

@@ -141,7 +141,7 @@ def test_the_past_of_a_row_or_a_cell_reaches_that_place(space, net, place, actio
         ("gym/Taxi-v4", {"algorithm": "dqn", "warmup": 16, "env_kwargs": {"max_episode_steps": 9}}),
         ("gym/CartPole-v1", {"algorithm": "sac", "warmup": 16, "mlp_keys": "state"}),
         ("pettingzoo/tictactoe", {"opponent": "pool"}),
-        ("vmas/dropout", {"algorithm": "qmix", "warmup": 16, "env_kwargs": {"max_steps": 5}}),
+        ("vmas/navigation", {"algorithm": "qmix", "warmup": 16, "env_kwargs": {"max_steps": 5}}),
     ],
 )
 def test_a_run_keeps_its_stack_in_resume_init_evaluation_and_export(task, options, tmp_path):
@@ -168,3 +168,9 @@ def test_the_commands_and_a_config_file_take_it(tmp_path):
         command = ["train", "gym/CartPole-v1", "--config", str(config), "--overwrite", *flags]
         assert CliRunner().invoke(app, [*command, "--out", str(tmp_path / "run")]).exit_code == 0
         assert ts.load_env(tmp_path / "run").reset()["observation"].shape == (stack, 4)
+
+
+def test_unity_gets_a_stack_as_one_flat_vector(tmp_path):
+    policy = ts.MaskedPolicy(ts.select_observations(ts.make("gym/CartPole-v1"), vector_stack=3))
+    model = onnx.load(ts.export_onnx(policy, tmp_path / "model.onnx", target="unity"))
+    assert [axis.dim_value for axis in model.graph.input[0].type.tensor_type.shape.dim][1:] == [12]

@@ -370,4 +370,4 @@ def test_train_says_what_went_wrong_in_its_evaluation(tmp_path, monkeypatch):
     broken = Bandit(spaces.Discrete(2), lambda action: math.nan, length=99)
     with pytest.warns(UserWarning, match="NaN or infinite"), pytest.warns(match="did not end"):
         result = ts.train(Bandit(spaces.Discrete(2)), eval_env=broken, out=tmp_path, **ON_AN_ENV)
-    assert (result.cut_episodes, result.nonfinite_episodes) == (1, 1)
+    assert math.isnan(result.mean_return)

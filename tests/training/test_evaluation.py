@@ -20,7 +20,7 @@ def rings(length):
 @pytest.mark.parametrize(("target", "episodes", "complete"), [(2.1, 16, False), (2, 40, True)])
 def test_an_evaluation_stops_early_only_when_clearly_below_its_target(target, episodes, complete):
     result = evaluate(*rings(2), 40, stop_below=target)
-    assert (result.mean_return, result.episodes, result.complete) == (2, episodes, complete)
+    assert (result.mean_return, result.episodes, result._complete) == (2, episodes, complete)
 
 
 def test_an_endless_episode_is_cut_and_counted(monkeypatch):
@@ -47,7 +47,7 @@ def test_the_policy_is_evaluated_greedily():
 def test_an_evaluation_that_is_cut_short_does_not_favour_short_episodes():
     env = ts.with_mask(GymBatch([Ring(length=1), Ring(length=9)]))
     result = evaluate(env, ts.MaskedPolicy(env), 100, enough=lambda frames, _: frames > 20)
-    assert (result.mean_return, result.episodes, result.complete) == (5, 4, False)
+    assert (result.mean_return, result.episodes, result._complete) == (5, 4, False)
 
 
 @pytest.mark.parametrize("task", ["gym/CartPole-v1", "pettingzoo/tictactoe", "demo/skirmish"])

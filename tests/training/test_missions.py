@@ -11,6 +11,8 @@ from torchrl.envs.utils import check_env_specs
 
 import torchspecs as ts
 from tests.training.mission_tasks import KEYS, Lock, register, set_key, some, with_keys
+from torchspecs.diagnostics.curve import curve_figure
+from torchspecs.training.runs.folder import RunFolder
 from torchspecs.training.runs.playback import Playback
 
 register()
@@ -47,6 +49,8 @@ def test_each_mission_is_learned_and_reported(trained):
     assert ts.evaluate(ts.load(result.out), task, seed=0).by_mission == SOLVED
     header = (result.out / "metrics.csv").read_text().splitlines()[0].split(",")
     assert {"train_return/mission/b", "greedy_return/mission/c"} <= set(header)
+    returns, _, missions = curve_figure(RunFolder(result.out).history(), task).axes
+    assert (len(returns.lines), len(missions.lines)) == (2, 3)
 
 
 @pytest.mark.parametrize("names", ["cab", "c", "cb"])

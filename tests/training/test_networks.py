@@ -11,6 +11,7 @@ from gymnasium import spaces
 import torchspecs as ts
 from benchmarks import scheduling_envs
 from tests.networks.shaped_envs import Auction, Noise, NoisyTeam, Treasure, box, flags
+from torchspecs.losses import shaped_value
 from torchspecs.policies.base import actor_of
 from torchspecs.training.algorithms.adam import ClippedAdam
 from torchspecs.training.runs.folder import RunFolder
@@ -140,16 +141,16 @@ def test_a_losss_default_critic_is_like_the_net(name):
 
 
 def test_the_critic_sees_the_envs_mask_whatever_a_hook_makes_of_it(tmp_path, monkeypatch):
-    counts, summary = set(), ts.CandidateNet.summary
+    counts, summary = set(), shaped_value.summary_of
 
-    def watched(net, *inputs, mask, raw):
+    def watched(net, *inputs, mask, _raw):
         counts.update(mask.sum(-1).flatten().tolist())
-        return summary(net, *inputs, mask=mask, raw=raw)
+        return summary(net, *inputs, mask=mask, _raw=_raw)
 
     def first_three(td):
         return td["action_mask"].cumsum(-1) <= 3
 
-    monkeypatch.setattr(ts.CandidateNet, "summary", watched)
+    monkeypatch.setattr(shaped_value, "summary_of", watched)
     ts.train(Auction, mask_hook=first_three, out=tmp_path, **SHORT)
     assert counts == {6}
 
@@ -296,7 +297,7 @@ def test_q_learning_learns_candidates(tmp_path):
 
 @pytest.mark.slow
 def test_scheduling_in_raw_units_matches_a_dispatching_rule(tmp_path):
-    policy = ts.train(scheduling_envs.Columns, frames=100_000, eval_episodes=1, out=tmp_path).policy
+    policy = ts.train(scheduling_envs.Columns, frames=30_000, eval_episodes=1, out=tmp_path).policy
     env = scheduling_envs.Columns()
     ours, rule = (
         scheduling_envs.mean_cost(env, act, 100) for act in (policy.act, lambda *_: env.atc())

@@ -3,14 +3,14 @@
 import inspect
 import sys
 from collections.abc import Callable
-from functools import wraps
+from functools import lru_cache, wraps
 from typing import Any, Self
 
 import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import nn
 from torchrl.collectors import Collector
-from torchrl.data import Composite
+from torchrl.data import Categorical, Composite
 from torchrl.envs import EnvBase, ParallelEnv
 from torchrl.objectives import LossModule
 
@@ -153,3 +153,13 @@ class ExtendedComposite(Composite):
     squeeze = _keeping_extra("squeeze")
     to = _keeping_extra("to")
     unsqueeze = _keeping_extra("unsqueeze")
+
+
+@lru_cache(maxsize=1024)
+def fits_a_spec(name: str) -> bool:
+    """Whether a spec can hold this key. Which ones clash depends on TorchRL's version."""
+    try:
+        Composite({name: Categorical(2)}).expand(2).clone().to("cpu")
+    except (AttributeError, TypeError):
+        return False
+    return bool(name)

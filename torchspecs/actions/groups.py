@@ -37,7 +37,11 @@ class Group:
     Attributes:
         agent_shape: `(n_agents,)`, or `()` where there is no agent axis.
         action_keys: The key of each of the spec's parts.
+        scales_to_huge_bounds: Whether a net's outputs span a range such as -1e10 to 1e10, as they
+            do for the weights of the first release.
     """
+
+    scales_to_huge_bounds = True  # For policies that were saved without it.
 
     def __init__(
         self,
@@ -55,6 +59,7 @@ class Group:
         self.joint_key = self.key("joint_mask")
         self.bounds_key = self.key("action_bounds")
         self.active_key = self.key("active")
+        self.scales_to_huge_bounds = False
 
     def __str__(self) -> str:
         return f"group {self.name!r}" if self.name else "this env"

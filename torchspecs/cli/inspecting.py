@@ -30,7 +30,7 @@ def show(
     cnn_keys: shared.CnnKeys = None,
     frame_stack: shared.FrameStack = None,
     vector_stack: shared.VectorStack = None,
-    grayscale: shared.Grayscale = None,
+    grayscale: Annotated[bool, Option("--grayscale", help="One channel for images.")] = False,
     screen_size: shared.ScreenSize = None,
     mask: shared.Mask = None,
     mask_form: shared.MaskForm = None,

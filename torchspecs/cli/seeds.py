@@ -79,7 +79,7 @@ def _summary(results: list[dict[str, Any]]) -> dict[str, Any]:
     """One run's keys, with means over seeds for the scores and totals for the counts."""
     returns = spread_of([result["mean_return"] for result in results])
     counts = ("illegal_actions", "frames", "seconds")
-    # A finished seed has not stored its returns by mission.
+    # With very many missions, a finished seed has not stored their returns.
     complete = [key for key in _BY_NAME if all(key in result for result in results)]
     return {
         "seeds": [result["seed"] for result in results],

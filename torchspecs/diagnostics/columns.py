@@ -7,6 +7,8 @@ OWN_COLUMNS = {
     *("entropy", "kl", "lr", "loss", "epsilon", "replay_frames", "replay_mb"),
 }
 GREEDY, RENAMED = "greedy/", "info/"
+# After "train_return/" or "greedy_return/", it tells a mission's name from a group's.
+MISSION = "mission/"
 _OWN_PREFIXES = ("train_return/", "greedy_return/", GREEDY)
 
 

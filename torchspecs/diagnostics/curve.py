@@ -6,14 +6,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from torchspecs._text import printable
-from torchspecs.diagnostics.columns import GREEDY, column_of, figure_in
+from torchspecs.diagnostics.columns import GREEDY, MISSION, column_of, figure_in
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 History = Sequence[Mapping[str, float]]
 MAX_FIGURE_PANELS = 10
-_MAX_GROUPS, _LONGEST_LABEL = 6, 36
+_MAX_GROUPS, _MAX_MISSIONS, _LONGEST_LABEL = 6, 10, 36
+_BY_MISSION = f"train_return/{MISSION}"
 _PLAIN: dict[str, Any] = {"parse_math": False, "usetex": False}
 
 
@@ -23,14 +24,16 @@ def plot_curve(history: History, title: str, path: Path) -> None:
 
 
 def curve_figure(history: History, title: str) -> "Figure":
-    """A panel for the returns, one for the masks, and one for each of the first figures."""
+    """A panel for the returns, the masks, a few missions, and each of the first figures."""
     # Matplotlib takes half a second to load, which only a finished run should pay.
     from matplotlib.figure import Figure
     from matplotlib.ticker import EngFormatter, PercentFormatter
 
     columns = list(dict.fromkeys(name for row in history for name in row))
     figures = _figures(columns)[:MAX_FIGURE_PANELS]
-    count = 2 + len(figures)
+    missions = [column for column in columns if column.startswith(_BY_MISSION)]
+    missions = missions if len(missions) <= _MAX_MISSIONS else []
+    count = 2 + bool(missions) + len(figures)
     across = 2 if count in (2, 4) else 3
     down = math.ceil(count / across)
     figure = Figure(figsize=(4.5 * across, 0.4 + 3 * down), dpi=110, layout="constrained")
@@ -40,6 +43,8 @@ def curve_figure(history: History, title: str) -> "Figure":
     allowed.plot(*_series(history, "allowed_share"), color="tab:green")
     allowed.set(ylabel="actions allowed", ylim=(0, 1.05))
     allowed.yaxis.set_major_formatter(PercentFormatter(1))
+    if missions:
+        _draw_missions(others.pop(0), history, missions)
     for axes, name in zip(others, figures, strict=True):
         _draw_pair(axes, history, column_of(name), GREEDY + name, ("C0", "C1"))
         axes.set_ylabel(drawable(name), **_PLAIN)
@@ -87,13 +92,26 @@ def _draw_pair(
 def _draw_returns(axes: Any, history: History, columns: list[str]) -> None:
     """With several groups, one colour each: a mean over predators and prey says little."""
     parts = (column.partition("/") for column in columns)
-    groups = dict.fromkeys(g for kind, _, g in parts if kind in ("train_return", "greedy_return"))
-    groups.pop("", None)
-    for index, group in enumerate(list(groups)[:_MAX_GROUPS]):
+    names = dict.fromkeys(g for kind, _, g in parts if kind in ("train_return", "greedy_return"))
+    groups = [name for name in names if name and not name.startswith(MISSION)]
+    for index, group in enumerate(groups[:_MAX_GROUPS]):
         pair = f"train_return/{group}", f"greedy_return/{group}"
         _draw_pair(axes, history, *pair, (f"C{index}",) * 2, drawable(group))
     if not groups:
         _draw_pair(axes, history, "train_return", "greedy_return", ("C0", "C1"))
     axes.set_ylabel("return of an episode")
     for text in axes.legend(frameon=False, fontsize="small" if groups else None).get_texts():
+        text.set(**_PLAIN)
+
+
+def _draw_missions(axes: Any, history: History, columns: list[str]) -> None:
+    """A line breaks off where its mission was not played."""
+    frames = [row["frames"] for row in history]
+    lines = [
+        axes.plot(frames, [row.get(column, math.nan) for row in history], ".-", markersize=3)[0]
+        for column in columns
+    ]
+    axes.set_ylabel("return while training, by mission")
+    names = [drawable(column.removeprefix(_BY_MISSION)) for column in columns]
+    for text in axes.legend(lines, names, fontsize="small").get_texts():
         text.set(**_PLAIN)

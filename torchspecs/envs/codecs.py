@@ -12,7 +12,8 @@ from gymnasium import spaces
 from tensordict import NestedKey
 from torchrl import data as specs
 
-from torchspecs.actions.groups import as_key
+from torchspecs._compat.torchrl import fits_a_spec
+from torchspecs.actions.groups import as_key, as_path
 from torchspecs.actions.parts import ActionPart, Path
 from torchspecs.actions.spec import ActionSpec, parts_of
 from torchspecs.actions.write_spaces import native_values, nest
@@ -135,7 +136,7 @@ def _leaves(space: Any, path: Path, names: tuple[str, ...] | None) -> Iterator[_
     names = ("observation",) if names is None else names
     if isinstance(space, spaces.Dict | spaces.Tuple):
         for step, child in space.items() if isinstance(space, spaces.Dict) else enumerate(space):
-            if not names and step in _RESERVED:
+            if (not names and step in _RESERVED) or not fits_a_spec(str(step)):
                 raise SpecError(
                     f"the observation {step!r} has a name that TorchRL keeps for itself. Rename it,"
                     " for instance with gymnasium.wrappers.TransformObservation."
@@ -194,6 +195,10 @@ class ActionCodec:
         self.action_spec = ActionSpec.of(space)
         self.parts = parts_of(self.action_spec)
         self.keys = [as_key(("action", *map(str, part.path))) for part in self.parts]
+        for name in (name for key in self.keys for name in as_path(key) if not fits_a_spec(name)):
+            raise SpecError(
+                f"the action {name!r} has a name that TorchRL keeps for itself. Rename it."
+            )
 
     def spec(self) -> specs.Composite:
         """One agent's spec."""

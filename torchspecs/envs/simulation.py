@@ -29,6 +29,7 @@ class Simulation:
         name: What messages call the env.
         turn_based: Whether one agent acts at a time.
         has_deaths: Whether an agent that is not "active" is dead, and has action 0 alone.
+        never_ends: Whether only the agents have episodes, each restarting on its own.
         group_map: Each group's agents, if the simulator names them.
         max_steps: The step limit of an episode, if it is known.
         workers: Those of a serial or parallel env, which hold the simulators.
@@ -39,6 +40,7 @@ class Simulation:
 
     turn_based = False
     has_deaths = False
+    never_ends = False
     group_map: Mapping[str, list[Any]] | None = None
     max_steps: int | None = None
     workers: Workers | None = None

@@ -13,7 +13,7 @@ from torchspecs.networks.encoder import orthogonal
 from torchspecs.networks.inputs import VectorFeatures
 from torchspecs.networks.mlp import mlp
 from torchspecs.networks.per_agent import PerAgentNetwork
-from torchspecs.networks.shaped.base import ShapedNet, require_inputs, shaped_net
+from torchspecs.networks.shaped.base import ShapedNet, require_inputs, shaped_net, summary_of
 from torchspecs.policies.actor import Actor
 
 
@@ -24,7 +24,7 @@ class _Value(nn.Module):
         self.head = head or orthogonal(nn.Linear(trunk.hidden[-1], 1), 1.0)
 
     def forward(self, *inputs: Tensor, **seen: Any) -> Tensor:
-        return self.head(self.trunk.summary(*inputs, **seen))
+        return self.head(summary_of(self.trunk, *inputs, **seen))
 
 
 class ShapedCritic(TensorDictModuleBase):
@@ -72,7 +72,7 @@ class ShapedCritic(TensorDictModuleBase):
     def on_rows(self, inputs: Sequence[Tensor]) -> Tensor:
         """The values of some agents alone, from one `[rows, ...]` tensor per key of `in_keys`."""
         seen = self.normalizer.each(self._observed, inputs) if self.normalizer else inputs
-        return self.net(*seen, raw=inputs)
+        return self.net(*seen, _raw=inputs)
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         group, mask = self._group, None
@@ -81,7 +81,7 @@ class ShapedCritic(TensorDictModuleBase):
             stored = tensordict.get(group.mask_key).bool()
             mask = rewound(group, tensordict, group.mask_key, stored, Stage.STATE)[0]
         raw = [tensordict.get(key) for key in self._observed]
-        value = self.net(*map(seen.get, self._observed), mask=mask, raw=raw)
+        value = self.net(*map(seen.get, self._observed), mask=mask, _raw=raw)
         if self.team is not None:
             parts = [value.flatten(tensordict.ndim)]
             parts += [self.state(*map(seen.get, self._state_keys))] if self._state_keys else []

@@ -11,6 +11,7 @@ from tensordict import TensorDict
 from torch import Tensor
 from torch.distributions import Distribution, kl_divergence, register_kl
 
+from torchspecs.actions.branches import stands_for_unbounded
 from torchspecs.actions.groups import Group, as_path
 from torchspecs.actions.limits import Limits
 from torchspecs.actions.spec import Actions, bounds_of
@@ -20,6 +21,7 @@ from torchspecs.distributions.categorical import MaskedCategorical
 from torchspecs.distributions.dependent import DependentCategorical
 from torchspecs.distributions.multi_categorical import MaskedMultiCategorical
 from torchspecs.distributions.truncated_normal import TruncatedNormal
+from torchspecs.policies.huge_bounds import WIDEST_SCALED
 
 # The spread of a continuous action, in half-widths of its range: at least, and at an output of 0.
 _LEAST_SPREAD, _FIRST_SPREAD = 1e-3, 0.6
@@ -28,12 +30,12 @@ _SPREAD_SHIFT = math.log(math.expm1(_FIRST_SPREAD))
 
 def location_and_scale(group: Group, output: Tensor) -> tuple[Tensor, Tensor]:
     """The normal's parameters. Outputs of -1 and 1 are a bounded dimension's two ends."""
-    ranges = zip(group.spec.low, group.spec.high, strict=True)
     frames = [
         ((low + high) / 2, (high - low) / 2)
-        if 0 < high - low < 1e30
+        if 0 < high - low < WIDEST_SCALED
+        and (group.scales_to_huge_bounds or not stands_for_unbounded(low, high))
         else (min(max(0, low), high), 1)
-        for low, high in ranges
+        for low, high in zip(group.spec.low, group.spec.high, strict=True)
     ]
     centre, half_width = output.new_tensor(frames).unbind(-1)
     location, spread = output[..., group.spec.mask_size :].chunk(2, dim=-1)

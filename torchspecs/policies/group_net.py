@@ -23,6 +23,7 @@ from torchspecs.networks.recurrent import RecurrentNetwork
 from torchspecs.networks.shaped.base import RAW, ShapedNet, counted_rows, require_inputs
 from torchspecs.observations.image_layout import ImageLayout
 from torchspecs.observations.selection import one_spec
+from torchspecs.policies.huge_bounds import mark_huge_bounds
 
 Nets = nn.Module | Mapping[Any, nn.Module] | None
 # Our networks: those that take one tensor per key, and all of them.
@@ -97,6 +98,7 @@ class GroupNet(nn.Module):
         self._device = env.device
         self.register_load_state_dict_pre_hook(_follow_normalization)
         self.register_load_state_dict_pre_hook(_refuse_another_network)
+        mark_huge_bounds(self, group, env.device)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -177,7 +179,7 @@ class GroupNet(nn.Module):
         mask = None if self.hides_mask else mask
         if self.shaped:
             raw = self._inputs(td) if self.normalizer else None
-            return self.net(*self._inputs(seen), mask=mask, raw=raw)
+            return self.net(*self._inputs(seen), mask=mask, _raw=raw)
         seen = seen.exclude(self.group.mask_key).copy().set(RAW, td.select(*self.in_keys))
         return self._run_plain(seen if mask is None else seen.set(self.group.mask_key, mask))
 
@@ -189,7 +191,7 @@ class GroupNet(nn.Module):
     def on_rows(self, inputs: Sequence[Tensor], mask: Tensor | None) -> Tensor:
         """The output for some agents alone, from one `[rows, ...]` tensor per key of `in_keys`."""
         seen = self.normalizer.each(self.in_keys, inputs) if self.normalizer else inputs
-        return self.net(*seen, mask=None if self.hides_mask else mask, raw=inputs)
+        return self.net(*seen, mask=None if self.hides_mask else mask, _raw=inputs)
 
     def _run_module(self, td: TensorDictBase, mask: Tensor | None) -> tuple[Any, Tensor | None]:
         group, scratch = self.group, self.normalizer(td) if self.normalizer else td.copy()

@@ -3,6 +3,7 @@
 import math
 import statistics
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from tensordict import TensorDictBase
@@ -14,6 +15,7 @@ from torchspecs.actions.groups import groups_of
 from torchspecs.diagnostics.columns import RENAMED
 from torchspecs.envs.registry import simulation_of
 from torchspecs.missions.env import numbering_of
+from torchspecs.observations.wrapper import before_selection
 from torchspecs.policies.base import mask_source
 from torchspecs.tasks.task import StepFigures
 from torchspecs.training.episodes import mask_figures
@@ -21,6 +23,7 @@ from torchspecs.training.figures import FigureMeans
 from torchspecs.training.opponents.base import Opponent, RandomOpponent
 from torchspecs.training.opponents.seats import Seats, seated
 from torchspecs.training.outcomes import record, results_by_seat
+from torchspecs.training.restarting import TicketedEpisodes, Tickets
 from torchspecs.training.rollouts import Policy, Rollouts, rollouts_of
 from torchspecs.training.scores import (
     Evaluation as Evaluation,
@@ -61,12 +64,11 @@ def evaluate(
     rollouts, size, endings = rollouts_of(env, on_step), env.batch_size.numel(), Endings()
     rollouts.reset()
     quota = (episodes - torch.arange(size, device=env.device) + size - 1) // size
-    numbering = numbering_of(env)
-    trackers = [
-        GroupEpisodes(group, quota, endings, has_missions=numbering is not None)
-        for group in groups_of(env).values()
-    ]
-    simulation, source = simulation_of(env), mask_source(env, policy)
+    simulation, source, numbering = simulation_of(env), mask_source(env, policy), numbering_of(env)
+    groups = groups_of(env).values()
+    tickets = Tickets(groups, episodes) if simulation.never_ends else None
+    track = partial(TicketedEpisodes, tickets) if tickets else GroupEpisodes
+    trackers = [track(group, quota, endings, has_missions=bool(numbering)) for group in groups]
     if opponent is None and simulation.is_contest:
         opponent = RandomOpponent(env)
     if opponent is not None:
@@ -84,7 +86,10 @@ def evaluate(
                 break
             count = min(max(steps // _STEPS_PER_SPARE_STEP, 1), longest, left)
             batch, steps = rollouts.collect(policy, count), steps + count
-            games, by_step = _games_before(batch, rollouts), figures(batch) if figures else {}
+            games = _games_before(batch, rollouts)
+            by_step = figures(before_selection(env, batch)) if figures else {}
+            if tickets:
+                tickets.deal(batch)
             for tracker in trackers:
                 illegal += mask_figures(tracker.group, batch)[0]
                 own = {_MOVES: batch.get(tracker.group.active_key)} if may_repeat else {}
@@ -99,7 +104,7 @@ def evaluate(
         finished = [each for each in finished if each.number < rounds]
         quota = quota.clamp(max=rounds)
     played = max(int(tracker.by_env().minimum(quota).sum()) for tracker in trackers)
-    result = Evaluation(math.nan, played, steps * size, illegal, complete=complete)
+    result = Evaluation(math.nan, played, steps * size, illegal, _complete=complete)
     result.mask_source = source
     if opponent is not None:
         _add_outcomes(result, opponent, finished)

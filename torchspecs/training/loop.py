@@ -20,7 +20,7 @@ from torchspecs.training.progress import BatchFigures, Row
 from torchspecs.training.rewards import check_rewards
 from torchspecs.training.runs.saving import Saver
 from torchspecs.training.schedule import Evaluations
-from torchspecs.training.scores import mission_columns
+from torchspecs.training.scores import columns_of, mission_columns
 
 _MOST_MISSION_COLUMNS = 100
 
@@ -148,7 +148,7 @@ class Training:
 
     def _record(self, row: Row, evaluation: Evaluation | None) -> None:
         if evaluation is not None:
-            row.update(evaluation.columns())
+            row.update(columns_of(evaluation))
             if self._numbering:
                 row.update(mission_columns("greedy_return", evaluation.by_mission))
             with self._interrupts.deferred():

@@ -9,7 +9,7 @@ from typing import Any
 from torchrl.envs import EnvBase, InitTracker
 
 from torchspecs._compat.python import warn_caller
-from torchspecs.actions.groups import as_path, groups_of
+from torchspecs.actions.groups import Group, as_path, groups_of
 from torchspecs.envs.masks.request import MASK_OPTIONS
 from torchspecs.envs.wrapped import transforms_in
 from torchspecs.errors import MaskWarning, SetupError, listed
@@ -32,6 +32,7 @@ _OF_THE_ENV = (
     *("num_envs", "task_rule", "env_kwargs"),
 )
 _ATTRIBUTE = "_trained_on"
+RESTORE_THE_ORDER = "Have the env declare them in the order of the training."
 
 
 def remember_env_options(
@@ -114,6 +115,8 @@ def check_policy_fits(
         raise _misfit(f"it acts for {_groups(actors)}, and the env has {_groups(groups)}")
     for name, actor in actors.items():
         ours, theirs, where = actor.group, groups[name], f" of group {name!r}" if name else ""
+        if swapped := other_order(ours, theirs):
+            raise _misfit(swapped, RESTORE_THE_ORDER)
         if ours.spec != theirs.spec:
             problem = f"its actions{where} are {ours.spec}, and the env's are {theirs.spec}"
             if isinstance(actor.net.shaped, CandidateNet):
@@ -141,6 +144,16 @@ def check_policy_fits(
         kept = [*actor.memory_keys, "is_init"] if has_own_memory and actor.memory_keys else []
         _check_inputs(policy, actor, env, [*policy.out_keys, *kept])
     _warn_of_a_lost_mask(policy, env, task_id)
+
+
+def other_order(trained: Group, now: Group) -> str | None:
+    """Say so if the same named actions have changed places, which equal sizes would hide."""
+    had, has = ([part.name for part in group.parts if part.branches] for group in (trained, now))
+    if had == has:
+        had, has = ([p.name for p in group.parts if not p.branches] for group in (trained, now))
+    if had == has or sorted(had) != sorted(has):
+        return None
+    return f"its actions are in the order {had}, and the env's in the order {has}"
 
 
 def _misfit(problem: str, fix: str = "Evaluate it on an env like its own.") -> SetupError:

@@ -1,6 +1,6 @@
 """What `train` returns."""
 
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +15,6 @@ OF_THE_EVALUATION = (
     "win_rate",
     "by_group",
     "by_mission",
-    "cut_episodes",
-    "nonfinite_episodes",
     "outcomes",
     "by_seat",
 )
@@ -41,8 +39,6 @@ class TrainResult:
         win_rate: As from `evaluate`.
         by_group: As from `evaluate`.
         by_mission: As from `evaluate`.
-        cut_episodes: As from `evaluate`.
-        nonfinite_episodes: As from `evaluate`.
         network: Which network each group got, and why. It is empty for your own `net`.
         outcomes: As from `evaluate`.
         by_seat: As from `evaluate`.
@@ -55,14 +51,13 @@ class TrainResult:
     illegal_actions: int
     figures: dict[str, float]
     out: Path
+    _: KW_ONLY
     episodes: int = 0
     mask_source: str | None = None
     standard_error: float = 0.0
     win_rate: float | None = None
     by_group: dict[str, float] = field(default_factory=dict)
     by_mission: dict[str, float] = field(default_factory=dict)
-    cut_episodes: int = 0
-    nonfinite_episodes: int = 0
     network: str = ""
     outcomes: dict[str, float] = field(default_factory=dict)
     by_seat: dict[str, dict[str, float]] = field(default_factory=dict)

@@ -45,7 +45,7 @@ class Evaluations:
         target = self._options.target_return
         # A rare bad episode widens the standard error, so a policy that has them trains on.
         lower_bound = evaluation.mean_return - evaluation.standard_error
-        return target is not None and evaluation.complete and lower_bound >= target
+        return target is not None and evaluation._complete and lower_bound >= target
 
     def if_due(self) -> Evaluation | None:
         """An evaluation along the way, or None if it is too early for one."""

@@ -6,6 +6,7 @@ from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import TypeVar
 
+from torchspecs.diagnostics.columns import MISSION
 from torchspecs.missions.numbering import Numbering
 
 Key = TypeVar("Key", bound=Hashable)
@@ -23,7 +24,6 @@ class Evaluation:
         figures: The means of the task's own figures, and of the numbers that the env puts in
             `info` at the end of an episode.
         by_mission: The mean return by mission name.
-        complete: False if it stopped before all the episodes that were asked for.
         standard_error: That of `mean_return`, over the env's episodes. It is 0 for one episode.
         mask_source: Where the mask came from. With None nothing masked, so no action could count
             as illegal.
@@ -41,7 +41,7 @@ class Evaluation:
     illegal_actions: int
     figures: dict[str, float] = field(default_factory=dict)
     by_mission: dict[str, float] = field(default_factory=dict)
-    complete: bool = True
+    _complete: bool = field(default=True, repr=False)  # False if `train` cut it short.
     standard_error: float = 0.0
     mask_source: str | None = None
     by_group: dict[str, float] = field(default_factory=dict)
@@ -55,14 +55,15 @@ class Evaluation:
         """The share of games won, in a game with an opponent or where a figure has this name."""
         return self.figures.get("win_rate")
 
-    def columns(self) -> dict[str, float]:
-        """The entries that this adds to a row of a run's metrics."""
-        groups = self.by_group if len(self.by_group) > 1 else {}
-        return {
-            "greedy_return": self.mean_return,
-            **{f"greedy_return/{name}": value for name, value in groups.items()},
-            **{f"greedy/{name}": value for name, value in self.figures.items()},
-        }
+
+def columns_of(result: Evaluation) -> dict[str, float]:
+    """The entries that an evaluation adds to a row of a run's metrics."""
+    groups = result.by_group if len(result.by_group) > 1 else {}
+    return {
+        "greedy_return": result.mean_return,
+        **{f"greedy_return/{name}": value for name, value in groups.items()},
+        **{f"greedy/{name}": value for name, value in result.figures.items()},
+    }
 
 
 def mean(values: Sequence[float]) -> float:
@@ -91,7 +92,7 @@ def means_by_mission(
 
 def mission_columns(kind: str, means: dict[str, float]) -> dict[str, float]:
     """Those of a run's metrics, such as "train_return/mission/north"."""
-    return {f"{kind}/mission/{name}": value for name, value in means.items()}
+    return {f"{kind}/{MISSION}{name}": value for name, value in means.items()}
 
 
 def standard_error(values: Sequence[float], episodes: Sequence[Hashable]) -> float:

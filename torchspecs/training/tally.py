@@ -77,7 +77,7 @@ class GroupEpisodes:
     def cut(self, envs: Tensor) -> list[Episode]:
         """End the episodes that are under way in the envs that `envs` marks."""
         ended = self._newest[2]["return"].bool().zero_()
-        ended[-1] = envs.reshape(self.quota.shape) & self.sums.started
+        ended[-1] = envs.reshape(-1, *[1] * len(self.group.agent_shape)) & self.sums.started
         return self._counted(ended, cut=True)
 
     def _counted(self, ended: Tensor, *, cut: bool) -> list[Episode]:
@@ -114,6 +114,6 @@ class GroupEpisodes:
         if active is None:
             return bool((self.played < self.quota).any())
         playing = active.reshape(self.played.shape) | self.sums.started
-        if not playing.any():  # Between two episodes, as in Unity.
+        if not playing.any():  # Between two episodes.
             return bool((self.by_env() < self.quota.flatten()).any())
         return bool(((self.played < self.quota) & playing).any())

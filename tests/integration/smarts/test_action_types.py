@@ -37,14 +37,17 @@ def flat(action):
 
 
 @pytest.mark.parametrize("kind", ActionSpaceType, ids=lambda kind: kind.name)
-def test_random_actions_are_small_and_are_taken(hiway, kind, crossing, tmp_path):
+def test_random_actions_and_a_fresh_policys_are_small_and_are_taken(
+    hiway, kind, crossing, tmp_path
+):
     torch.manual_seed(0)
     folder = with_tire_model(crossing, tmp_path / "mpc") if kind.name == "MPC" else crossing
     env = driving(hiway, kind, folder=folder)
-    batch = env.rollout(4)
-    assert flat(batch["car", "action"]).abs().max() < 110
-    assert batch["next"][POSITION].abs().max() < 300
-    assert all(value.isfinite().all() for value in batch.values(True, True))
+    for policy in (None, ts.MaskedPolicy(env)):
+        batch = env.rollout(4, policy)
+        assert flat(batch["car", "action"]).abs().max() < 110
+        assert batch["next"][POSITION].abs().max() < 300
+        assert all(value.isfinite().all() for value in batch.values(True, True))
 
 
 def test_a_lane_change_by_number_is_masked_to_the_lanes_that_exist_and_reaches_them(hiway):

@@ -228,6 +228,13 @@ def test_an_evaluation_plays_on_through_steps_in_which_nobody_decides(tmp_path):
     assert game.time == 7  # The third ending.
 
 
+def test_the_episodes_of_all_agents_count_towards_those_asked_for():
+    arena = Arena(periods=(1,) * 6)
+    env = ts.with_mask(unity_over(arena))
+    assert ts.evaluate(ts.MaskedPolicy(env), env, episodes=12).episodes == 12
+    assert arena.decisions == 12 * 4
+
+
 def test_a_recurrent_policy_starts_each_episode_with_an_empty_memory(tmp_path):
     frames = of_a({"decide": [1]}, {}, {"decide": [1]}, {"end": [1]}, {}, {"decide": [2]})
     game = Scripted([*frames, {"A": {"end": [2]}}])

@@ -92,6 +92,7 @@ class Godot(Adapter):
         first = each_agent(self._resetter.reset(), "obs", self._count, dict)
         self._groups = groups_of_game(info, first)
         self.batched = "" in self._groups
+        self.never_ends = not self.batched
         super().__init__([], self._groups, started=True)
 
     def _observe(self, reply: dict[str, Any]) -> None:

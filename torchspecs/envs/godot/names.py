@@ -3,8 +3,7 @@
 import re
 import warnings
 
-from torchrl.data import Categorical, Composite
-
+from torchspecs._compat.torchrl import fits_a_spec
 from torchspecs.errors import SpecError
 
 # Entries that no env works without.
@@ -20,13 +19,13 @@ _SOMETIMES_TAKEN = re.compile(
 
 def check_action_name(name: str) -> None:
     """Raise unless a spec can hold this name. Actions have a level of keys to themselves."""
-    if not _fits_a_spec(name):
+    if not fits_a_spec(name):
         raise _refusal("action", name)
 
 
 def check_entry_name(kind: str, name: str) -> None:
     """The same for an observation or a policy name, which sits among TorchRL's entries and ours."""
-    if name in _TAKEN or not _fits_a_spec(name):
+    if name in _TAKEN or not fits_a_spec(name):
         raise _refusal(kind, name)
     if _SOMETIMES_TAKEN.fullmatch(name):
         warnings.warn(
@@ -34,15 +33,6 @@ def check_entry_name(kind: str, name: str) -> None:
             " so it may be overwritten or left out of the network. Rename it in the AIController.",
             stacklevel=2,
         )
-
-
-def _fits_a_spec(name: str) -> bool:
-    # TorchRL passes keys on as keyword arguments, and which of those clash depends on its version.
-    try:
-        Composite({name: Categorical(2)}).expand(2).clone().to("cpu")
-    except (AttributeError, TypeError):
-        return False
-    return bool(name)
 
 
 def _refusal(kind: str, name: str) -> SpecError:

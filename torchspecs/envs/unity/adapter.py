@@ -52,6 +52,7 @@ class Unity(Adapter):
     """Steps the Unity env of a `UnityEnv`. Unity takes its seed once, as it starts."""
 
     takes_copies = batched = _closed = False
+    never_ends = True
     mask_source = "DecisionSteps.action_mask"
 
     def __init__(self, env: Any, slots: int | Mapping[str, int] | None) -> None:

@@ -33,6 +33,7 @@ class Port:
         spec: The spec of one row's value.
         per_agent: Whether the tensordict has an agent axis that a row lacks.
         image: Its layout, if it is an image.
+        is_stack: Whether it holds the last few steps of a vector.
     """
 
     name: str
@@ -41,6 +42,7 @@ class Port:
     spec: specs.TensorSpec
     per_agent: bool
     image: ImageLayout | None
+    is_stack: bool
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -79,6 +81,7 @@ class Ports:
             group.mask_key: "mask",
         }
         depth, selection = len(group.prefix), selection_of(env)
+        stacked = selection.stackings
         others = self._agent_shapes.keys() - {group.prefix, ()}
         for key, spec in found.items():
             path = as_path(key)
@@ -93,7 +96,7 @@ class Ports:
             row = (spec[(0,) * leading] if leading else spec).to("cpu")
             other: Role = "unselected" if inside and path[depth] not in BOOKKEEPING else "extra"
             image = selection.image_layout(key, row)
-            yield Port(name, key, roles.get(key, other), row, per_agent, image)
+            yield Port(name, key, roles.get(key, other), row, per_agent, image, key in stacked)
 
     def as_rows(self, value: Tensor) -> Tensor:
         """A `[envs, n_agents, ...]` value of the group's as `[rows, ...]`."""

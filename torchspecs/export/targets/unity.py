@@ -108,6 +108,8 @@ def _as_sensor(rows: Tensor, port: Port) -> Tensor:
     value = rows.float()
     if port.image is not None:
         return port.image.planes(value) / (255 if rows.dtype == torch.uint8 else 1)
+    if port.is_stack:  # A vector sensor has one axis.
+        return value.flatten(1)
     if not port.shape:
         return value.unsqueeze(-1)
     return value.flatten(1, -3) if len(port.shape) > 3 else value

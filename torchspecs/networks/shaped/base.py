@@ -57,7 +57,7 @@ class ShapedNet(nn.Module):
         return chosen, inputs
 
     def _build(self, env: EnvBase, group: Group, layout: Any, *, acts: bool) -> None:
-        """Create the layers. Without `acts`, only those that `summary` needs."""
+        """Create the layers. Without `acts`, only those that `summary_of` needs."""
         raise NotImplementedError
 
     def _outputs(self, seen: Seen) -> Tensor:
@@ -70,15 +70,11 @@ class ShapedNet(nn.Module):
         """The axis of this observation that may have any length."""
         return None
 
-    def forward(self, *given: Any, mask: Tensor | None = None, raw: Any = None) -> Tensor:
-        """`[..., outputs]`. If the inputs are normalised, `raw` holds them as the env gave them."""
-        seen, leading = self._seen(given, mask, raw)
+    def forward(self, *given: Any, mask: Tensor | None = None, _raw: Any = None) -> Tensor:
+        """`[..., outputs]`."""
+        # A policy that normalises the inputs also passes them as the env gave them.
+        seen, leading = self._seen(given, mask, _raw)
         return _unflattened(self._outputs(seen), leading)
-
-    def summary(self, *given: Any, mask: Tensor | None = None, raw: Any = None) -> Tensor:
-        """`[..., hidden[-1]]` features of the whole state, for a critic."""
-        seen, leading = self._seen(given, mask, raw)
-        return _unflattened(self._summary(seen), leading)
 
     def _places_and_masks(self, seen: Seen) -> dict[int, tuple[Tensor, Tensor]]:
         """By branch with extra actions, the arguments of its `ExtraActions.weigh`."""
@@ -137,6 +133,12 @@ def shaped_net(
     net._read_specs(env, group.name, hidden)
     net._build(env, group, layout, acts=acts)
     return net.to(env.device)
+
+
+def summary_of(net: ShapedNet, *given: Any, mask: Tensor | None = None, _raw: Any = None) -> Tensor:
+    """`[..., hidden[-1]]` features of the whole state, for a critic."""
+    seen, leading = net._seen(given, mask, _raw)
+    return _unflattened(net._summary(seen), leading)
 
 
 def require_inputs(net: ShapedNet, env: EnvBase, group: Group) -> None:

@@ -74,14 +74,15 @@ class Memory:
                 )
             started[flags] = False
 
-    def of(self, group: str, batch: Shape, agents: int) -> Past:
-        """A group's part."""
-        past = self._groups.get(group)
-        if past is None or not past.started.any():
-            past = self._groups[group] = Past(batch, agents)
-        if (past.batch, past.started.shape[1]) != (batch, agents):
-            raise SetupError(
-                f"this memory is for a batch of shape {list(past.batch)}, and the observation has"
-                f" {list(batch)}. Keep one memory for each env or batch, or call memory.reset()."
-            )
-        return past
+
+def past_of(memory: Memory, group: str, batch: Shape, agents: int) -> Past:
+    """A group's part of a memory."""
+    past = memory._groups.get(group)
+    if past is None or not past.started.any():
+        past = memory._groups[group] = Past(batch, agents)
+    if (past.batch, past.started.shape[1]) != (batch, agents):
+        raise SetupError(
+            f"this memory is for a batch of shape {list(past.batch)}, and the observation has"
+            f" {list(batch)}. Keep one memory for each env or batch, or call memory.reset()."
+        )
+    return past

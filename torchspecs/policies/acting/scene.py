@@ -14,7 +14,7 @@ from torchspecs.actions.spec import bounds_of
 from torchspecs.errors import SetupError
 from torchspecs.networks.inputs import category_sizes
 from torchspecs.observations.selection import is_under, one_spec
-from torchspecs.policies.acting.memory import Memory, Past
+from torchspecs.policies.acting.memory import Memory, Past, past_of
 from torchspecs.policies.acting.observations import ObservationReader
 from torchspecs.policies.acting.rows import Given, Rows
 from torchspecs.policies.actor import Actor
@@ -74,7 +74,7 @@ class Scene:
                 f" memory of the episode.{found} Make one with `memory = policy.memory()`, pass"
                 " `memory=memory` at every step, and call `memory.reset()` when an episode ends."
             )
-        self._past = past = memory.of(group.name, self._rows.batch, self._agents)
+        self._past = past = past_of(memory, group.name, self._rows.batch, self._agents)
         for key in stacked:
             stacking, frame = self._reader.own[key].stacking, self._own[key].unsqueeze(2)
             before = past.recall(key, self.seats, frame.repeat_interleave(stacking.span, 2))

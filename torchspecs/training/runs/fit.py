@@ -10,6 +10,7 @@ from torchspecs.networks.inputs import category_sizes, input_specs
 from torchspecs.networks.shaped.row_layout import row_sets
 from torchspecs.observations.selection import dotted, offered_keys, one_spec
 from torchspecs.training.designs import stored_designs
+from torchspecs.training.policy_env import RESTORE_THE_ORDER, other_order
 from torchspecs.training.runs.lost_limits import check_limits
 from torchspecs.training.runs.spec_records import env_from_record
 
@@ -24,6 +25,9 @@ def check_specs(content: dict[str, Any], env: EnvBase, *, rows_may_differ: bool)
     """Raise for other specs. With `rows_may_differ`, a `CandidateNet` takes any number."""
     stored = env_from_record(content["specs"])
     resized = _resized_groups(content, stored, env)
+    for name, group in groups_of(env).items():
+        if problem := other_order(groups_of(stored).get(name, group), group):
+            raise RunError(f"this run does not fit the env: {problem}. {RESTORE_THE_ORDER}")
     for what, describe in (("actions", _actions), ("observations", _observations)):
         had, has = (describe(one, resized if rows_may_differ else set()) for one in (stored, env))
         if had != has:

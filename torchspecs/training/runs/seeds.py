@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from torchspecs.actions.groups import groups_of
-from torchspecs.diagnostics.columns import GREEDY
+from torchspecs.diagnostics.columns import GREEDY, MISSION
 from torchspecs.errors import RunError, SetupError, listed
 from torchspecs.training.algorithms.registry import ALGORITHMS
 from torchspecs.training.choosing import refuse_change
@@ -108,10 +108,14 @@ def finished_result(plan: Mapping[str, Any]) -> dict[str, Any] | None:
     if not is_same or not (met or last["frames"] >= stored["frames"]):
         return None
     names = (name or "agent" for name in groups_of(env_from_record(content["specs"])))
+    parts = _below(f"{RETURN}/", last)
+    by_group = {name: value for name, value in parts.items() if not name.startswith(MISSION)}
+    by_mission = _below(MISSION, parts)
     return {
         "mean_return": last[RETURN],
         "figures": _below(GREEDY, last),
-        "return_by_group": _below(f"{RETURN}/", last) or dict.fromkeys(names, last[RETURN]),
+        "return_by_group": by_group or dict.fromkeys(names, last[RETURN]),
+        **({"return_by_mission": by_mission} if by_mission else {}),
         "mask_source": content["specs"].get("mask_source"),
         **{name: content["progress"][name] for name in ("illegal_actions", "frames", "seconds")},
     }
