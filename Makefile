@@ -19,7 +19,7 @@ demo: .venv/installed
 	$(BIN)/torchspecs train gym/Taxi-v4 --seed $(SEED) --target-return 7
 
 test: .venv/installed-dev
-	$(BIN)/pytest -q -n 2 -m "not slow"
+	$(BIN)/pytest -q -n 2 --dist worksteal -m "not slow"
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
@@ -32,7 +32,7 @@ LONGEST := $(filter $(SUITES),others lowest torchrl benchmarl)
 
 # The slow tests, then each integration in a venv of its own: two at a time, the longest first.
 test-all: test
-	$(BIN)/pytest -q -n 2 -m slow
+	$(BIN)/pytest -q -n 2 --dist worksteal -m slow
 	$(MAKE) -j 2 $(addprefix suite-,$(LONGEST) $(filter-out $(LONGEST),$(SUITES)))
 
 suite-%: .venv/installed-dev

@@ -26,17 +26,17 @@ class Arena(BaseScenario):
             agent.set_pos(torch.rand(count, 2) * 0.1, batch_index=env_index)
 
     def process_action(self, agent):
-        self.moves_of_the_dead += int(agent.action.u[self.is_dead(agent)].count_nonzero())
+        self.moves_of_the_dead += int(agent.action.u[self.marked_dead(agent)].count_nonzero())
 
     def post_step(self):
         self.age += 1
 
-    def is_dead(self, agent):
+    def marked_dead(self, agent):
         return self.age >= agent.lifetime
 
     def observation(self, agent):
         seen = torch.cat([agent.state.pos, agent.goal], -1)
-        return seen.masked_fill(self.is_dead(agent).unsqueeze(-1), self.junk)
+        return seen.masked_fill(self.marked_dead(agent).unsqueeze(-1), self.junk)
 
     def reward(self, agent):
         progress = (agent.state.vel * agent.goal).sum(-1)

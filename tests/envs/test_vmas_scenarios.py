@@ -5,9 +5,11 @@ import torch
 import vmas
 from torchrl.envs import VmasEnv
 from torchrl.envs.utils import check_env_specs
+from typer.testing import CliRunner
 
 import torchspecs as ts
 from tests.vmas_arena import GOALS, LIFETIMES, Arena, never_rests, set_goals
+from torchspecs.cli import app
 
 ts.register("test/arena", Arena, rule=never_rests, missions=GOALS, apply=set_goals)
 ts.register("test/arena-by-name", "tests.vmas_arena:Arena", rule=never_rests)
@@ -55,6 +57,50 @@ def test_the_dead_never_move_and_earn_nothing(form):
     assert not batch["next", "agents", "reward"][:, ~ALIVE[:6]].any()
 
 
+def test_the_dead_have_no_force_where_no_action_stands_for_none():
+    class Even(Arena):
+        def make_world(self, *arguments):
+            world = super().make_world(*arguments)
+            for agent in world.agents:
+                agent.discrete_action_nvec = [4, 4]
+            return world
+
+    env = ts.with_mask(vmas.make_env(Even(), **OPTIONS))
+    assert env.rollout(6)["agents", "action_mask"].shape[-1] == 16
+    assert env.scenario.moves_of_the_dead == 0
+
+
+def test_a_dependent_rule_leaves_the_dead_their_action():
+    rule = ts.Dependent(lambda td, chosen: [False, True, True])
+    env = ts.make("test/arena", task_rule=False, rule=rule, multidiscrete_actions=True, **OPTIONS)
+    for policy in (None, ts.MaskedPolicy(env)):
+        actions = env.rollout(6, policy)["agents", "action"]
+        assert torch.equal(actions > 0, ALIVE[:6, :, None].expand(4, -1, -1, 2))
+
+
+def test_an_evaluation_ends_though_a_whole_group_is_never_alive():
+    class Ghost(Arena):
+        def make_world(self, *arguments):
+            world = super().make_world(*arguments)
+            world.agents[0].lifetime, world.agents[0]._name = 0, "ghost_0"
+            return world
+
+    env = ts.with_mask(vmas.make_env(Ghost(), **OPTIONS))
+    result = ts.evaluate(ts.MaskedPolicy(env), env, episodes=8)
+    assert (result.episodes, list(result.by_group), result.frames) == (8, ["agent"], 48)
+
+
+def test_a_scenarios_own_mask_is_found_or_the_right_line_is_given():
+    def env_with(method):
+        return vmas.make_env(type("Own", (Arena,), {"action_mask": method})(), **OPTIONS)
+
+    allowed = (torch.arange(9) == 4).expand(4, -1)
+    env = ts.with_mask(env_with(lambda self, a: allowed))
+    assert (env.rollout(2)["agents", "action"] == 4).all()
+    with pytest.warns(ts.MaskWarning, match=r"lambda env: env.scenario.action_mask\(i=...\)"):
+        ts.with_mask(env_with(lambda self, i: allowed))
+
+
 def test_a_joint_rule_leaves_the_dead_one_combination():
     rule = ts.Joint(lambda td: ~torch.eye(3, dtype=torch.bool))
     env = ts.make("test/arena", task_rule=False, rule=rule, multidiscrete_actions=True, **OPTIONS)
@@ -86,19 +132,19 @@ def test_an_own_scenario_learns_its_missions_under_its_rule(tmp_path):
     assert torch.equal(agents["observation"][..., 2:], goals[agents["mission"]])
 
 
-@pytest.mark.parametrize("value", [None, torch.zeros(3), torch.full((4,), 0.5), "no"])
-def test_a_wrong_answer_from_is_dead_is_named(value):
+@pytest.mark.parametrize("value", [None, torch.zeros(3), torch.full((4,), 0.5), torch.tensor(True)])
+def test_a_wrong_answer_from_marked_dead_is_named(value):
     scenario = type("Odd", (Arena,), {})()
     simulator = vmas.make_env(scenario, **OPTIONS)
     scenario.observation = lambda agent: agent.state.pos
-    scenario.is_dead = lambda agent: value
-    with pytest.raises(ts.SpecError, match=r"is_dead\(agent_0\) returned.*one bool per env"):
+    scenario.marked_dead = lambda agent: value
+    with pytest.raises(ts.SpecError, match=r"marked_dead\(agent_0\) returned.*one bool per env"):
         ts.with_mask(simulator)
 
 
-def test_another_kind_of_is_dead_is_left_alone():
+def test_another_kind_of_marked_dead_is_left_alone():
     simulator = vmas.make_env("navigation", **OPTIONS)
-    simulator.scenario.is_dead = torch.zeros(4)
+    simulator.scenario.marked_dead = torch.zeros(4)
     with pytest.warns(UserWarning, match="not a method of one agent"):
         assert "active" not in ts.with_mask(simulator).reset()["agents"].keys()
 
@@ -106,6 +152,13 @@ def test_another_kind_of_is_dead_is_left_alone():
 def test_a_scenario_is_not_taken_for_an_env():
     with pytest.raises(ts.SetupError, match="Pass its class"):
         ts.with_mask(Arena())
+    with pytest.raises(ts.SetupError, match="It is a VMAS scenario"):
+        ts.with_mask(Arena)
+
+
+def test_the_check_command_takes_a_scenarios_class():
+    result = CliRunner().invoke(app, ["check", "tests.vmas_arena:Arena", "--env-arg", "junk=1"])
+    assert result.exit_code == 0, result.output
 
 
 def starts(*seeds, scenario="navigation"):

@@ -371,3 +371,9 @@ def test_train_says_what_went_wrong_in_its_evaluation(tmp_path, monkeypatch):
     with pytest.warns(UserWarning, match="NaN or infinite"), pytest.warns(match="did not end"):
         result = ts.train(Bandit(spaces.Discrete(2)), eval_env=broken, out=tmp_path, **ON_AN_ENV)
     assert math.isnan(result.mean_return)
+
+
+def test_an_env_without_the_policys_bounds_is_refused_with_the_way_out():
+    policy = ts.MaskedPolicy(ts.make("gym/Pendulum-v1", rule=ts.Bounds(lambda td: (-1, 1))))
+    with pytest.raises(ts.SetupError, match=r"had a Bounds rule.*Pass ts.with_mask\(env, rule\)"):
+        ts.evaluate(policy, "gym/Pendulum-v1")

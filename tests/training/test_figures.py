@@ -162,8 +162,9 @@ def test_vmas_reports_the_info_of_the_last_step():
     assert ts.evaluate(policy, make(), episodes=2, seed=0).figures == expected
 
 
-@pytest.mark.parametrize("names", [("a", "a"), ("a", "b")])
-def test_a_godot_game_reports_each_agents_info(names):
+# One policy: three episodes of each agent. Two: the first six episodes to begin, five of them short.
+@pytest.mark.parametrize(("names", "laps"), [("aa", (1 + 4) / 2), ("ab", (5 * 1 + 4) / 6)])
+def test_a_godot_game_reports_each_agents_info(names, laps):
     def tell(game, reply):
         reply["info"] = [{"laps": agent.length} for agent in game.agents]
 
@@ -171,7 +172,7 @@ def test_a_godot_game_reports_each_agents_info(names):
     for agent, name in zip(agents, names, strict=True):
         agent.policy_name = name
     with closing(ts.GodotEnv(port=Game(agents, tell).start())) as env:
-        assert figures(env) == {"laps": 2.5}
+        assert figures(env) == {"laps": laps}
         assert batch_figures(env, 4) == [{"laps": (4 * 1 + 4) / 5}] * 2
 
 

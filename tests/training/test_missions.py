@@ -4,13 +4,16 @@ import json
 import shutil
 from itertools import cycle
 
+import onnx
 import pytest
 import torch
-from torchrl.envs import ParallelEnv
+from torchrl.envs import ParallelEnv, SerialEnv
 from torchrl.envs.utils import check_env_specs
+from typer.testing import CliRunner
 
 import torchspecs as ts
 from tests.training.mission_tasks import KEYS, Lock, register, set_key, some, with_keys
+from torchspecs.cli import app
 from torchspecs.diagnostics.curve import curve_figure
 from torchspecs.training.runs.folder import RunFolder
 from torchspecs.training.runs.playback import Playback
@@ -128,6 +131,88 @@ def test_a_factory_may_list_its_missions_otherwise_each_time():
     batch = ts.make("test/lock-shuffled", num_envs=3).rollout(30, break_when_any_done=False)
     paid = batch[batch["next", "reward"][..., 0] > 0]
     assert len(set(zip(paid["mission"].tolist(), paid["action"].tolist(), strict=True))) == 3
+
+
+def paying(**options):
+    """Key 0 opens the first third of the missions."""
+    ts.register("test/lock-paying", lambda: ts.with_missions(Lock(), apply=set_key, **options))
+    return "test/lock-paying"
+
+
+def first_key(td):
+    return td.set("action", torch.zeros(td.shape, dtype=torch.int64))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"missions": KEYS, "strategy": "cycle"},
+        {"missions": lambda rng: KEYS, "strategy": "cycle"},
+        {"scenarios": {name: {"missions": some(name)} for name in KEYS}},
+    ],
+)
+@pytest.mark.parametrize("episodes", [3, 18])
+def test_an_evaluation_plays_each_scenario_and_assignment_equally_often(options, episodes):
+    own = SerialEnv(2, lambda: ts.with_missions(Lock(), apply=set_key, **options))
+    for source in (paying(**options), own):
+        result = ts.evaluate(first_key, source, episodes=episodes)
+        assert (result.mean_return, len(result.by_mission)) == (pytest.approx(1 / 3), 3)
+
+
+def test_the_batch_of_a_factory_has_the_missions_as_a_whole():
+    env = ts.make(paying(missions=KEYS, strategy="cycle"), num_envs=4)
+    assert env.reset()["mission"].tolist() == [0, 1, 2, 0]
+    assert (env.mission_name(1), env.assignment(2).names) == ("b", {"agent": "c"})
+
+
+def test_each_env_of_a_factory_keeps_missions_of_its_own():
+    keys = cycle(range(3))
+
+    def factory():
+        return ts.with_missions(Lock(), {"only": {"key": next(keys)}}, apply=set_key)
+
+    assert ts.evaluate(first_key, factory, episodes=3).by_mission == {"only": pytest.approx(1 / 3)}
+
+
+def test_workers_that_disagree_on_the_numbers_are_not_reported_by_mission():
+    env = SerialEnv(2, [lambda: with_keys("ab"), lambda: with_keys("ba")])
+    with pytest.warns(UserWarning, match="no results are given by mission"):
+        assert ts.evaluate(first_key, env, episodes=4).by_mission == {}
+
+
+def test_the_apply_of_register_replaces_that_of_the_factory():
+    given = []
+    ts.register(
+        "test/lock-twice", with_keys, missions=some("b"), apply=lambda _, a: given.append(a)
+    )
+    ts.make("test/lock-twice").reset()
+    assert given == [{"agent": KEYS["b"]}]
+
+
+def test_an_opponent_sees_its_missions_under_its_own_numbers():
+    def game(order):
+        env = ts.make("pettingzoo/tictactoe", num_envs=2)
+        pins = {"player_1": "x", "player_2": "y"}
+        return ts.with_missions(env, dict.fromkeys(order), pinned=pins, apply=lambda *_: None)
+
+    seen = set()
+
+    def watch(td):
+        seen.update(map(tuple, td["player", "mission"].tolist()))
+        return [True] * 9
+
+    env, opponent = game("yx"), ts.MaskedPolicy(game("xy"), mask_hook=watch)
+    seen.clear()
+    ts.evaluate(ts.MaskedPolicy(env), env, opponent=opponent, episodes=2)
+    assert seen == {(0, 1)}
+
+
+@pytest.mark.parametrize("trained", ["apply"], indirect=True)
+def test_an_exported_model_names_its_missions(trained, tmp_path):
+    said = CliRunner().invoke(app, ["export", str(trained[1].out), "--out", str(tmp_path / "m")])
+    assert "mission: a is 0; b is 1; c is 2." in " ".join(said.output.split())
+    entries = {entry.key: entry.value for entry in onnx.load(tmp_path / "m").metadata_props}
+    assert json.loads(entries["torchspecs.missions"]) == {"": ["a", "b", "c"]}
 
 
 def test_a_run_trained_without_missions_is_evaluated_on_any(tmp_path):

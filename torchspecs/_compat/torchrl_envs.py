@@ -61,6 +61,12 @@ class Workers:
         local = isinstance(self._batch, SerialEnv) and not self._batch.is_closed
         return self._batch._envs if local else []
 
+    def started(self) -> list[EnvBase]:
+        """`running`, after starting those of a serial env."""
+        if isinstance(self._batch, SerialEnv) and self._batch.is_closed:
+            self._batch.start()
+        return self.running()
+
     @contextmanager
     def sample(self, change: Change = lambda env: env) -> Iterator[EnvBase]:
         """A new env like the first worker's, which may not have started or be out of reach."""

@@ -3,7 +3,7 @@
 import copy
 import inspect
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -78,6 +78,26 @@ def reset_navigation(simulator: Any, agents: Sequence[Any], envs: Tensor, places
         # The reward is the fall in this value, so a stale one would pay for the jump.
         shaping = (start - goal).norm(dim=-1) * simulator.scenario.pos_shaping_factor
         agent.pos_shaping = agent.pos_shaping.index_put(at, shaping)
+
+
+@contextmanager
+def held_still(scenario: Any, rows: Mapping[str, Tensor]) -> Iterator[None]:
+    """Within the block, each named agent has no force and no voice in its flagged envs.
+
+    Action 0 would not do: among an even number of choices, none stands for no force.
+    """
+
+    def process(agent: Any) -> None:
+        for name in ("u", "c") if agent.name in rows else ():
+            if (value := getattr(agent.action, name)) is not None:
+                setattr(agent.action, name, value.masked_fill(rows[agent.name].unsqueeze(-1), 0))
+        type(scenario).env_process_action(scenario, agent)
+
+    scenario.env_process_action = process
+    try:
+        yield
+    finally:
+        del scenario.env_process_action
 
 
 @contextmanager

@@ -38,7 +38,7 @@ class NextBranchMask:
         group, branch, (mask, joint, _) = self.group, len(chosen), self.limits
         assert mask is not None
         size = group.branches[branch]
-        mask = mask.narrow(-1, sum(group.branches[:branch]), size)
+        mask = own = mask.narrow(-1, sum(group.branches[:branch]), size)
         if joint is not None:
             mask = mask & self._joint_options(joint, chosen)
         for rule in self.functions:
@@ -59,6 +59,8 @@ class NextBranchMask:
                 f" after choosing {earlier}. Make {names} forbid an earlier choice that leads"
                 " nowhere, or use ts.Joint, which does that by itself."
             )
+        if checked and empty.any():  # A dead agent keeps its one action.
+            return torch.where(empty, own | ~own.any(-1, keepdim=True), mask)
         return mask | empty
 
     def _joint_options(self, joint: Tensor, chosen: Sequence[Tensor]) -> Tensor:

@@ -74,6 +74,7 @@ def check(
     idle_branches: shared.IdleBranches = None,
 ) -> None:
     """Look for faults in a task's masks; exit 1 on one. The function may return (env, policy)."""
+    from torchspecs._compat.vmas import is_scenario_class
     from torchspecs.diagnostics.checker import check as run
     from torchspecs.envs.masks.request import MaskRequest
     from torchspecs.masking.wrapper import masked
@@ -83,8 +84,8 @@ def check(
 
     kwargs, policy = values.env_kwargs(env_arg or []), []
     options = shared.mask_options(mask, mask_form, idle_branches)
-    if ":" in shared.task_id(task):
-        check_call(create := resolve_factory(task), kwargs)
+    if ":" in shared.task_id(task) and not is_scenario_class(create := resolve_factory(task)):
+        check_call(create, kwargs)
         env, *policy = subject if isinstance(subject := create(**kwargs), tuple) else [subject]
         if (request := MaskRequest().updated(**options)) != MaskRequest():
             env = masked(env, None, request, "raise", quiet=True)

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from torchrl.envs import EnvBase, SerialEnv
+from torchrl.envs import EnvBase
 
 from torchspecs._compat.torchrl_envs import Change, Workers, wrapped_simulator
 from torchspecs.actions.groups import as_path
@@ -66,10 +66,8 @@ class TorchRLBatch(Simulation):
 
     @contextmanager
     def reading_infos(self, sink: Sink, first_env: int = 0) -> Iterator[None]:
-        if isinstance(self.simulator, SerialEnv) and self.simulator.is_closed:
-            self.simulator.start()
         with ExitStack() as stack:
-            for index, worker in enumerate(self.workers.running()):
+            for index, worker in enumerate(self.workers.started()):
                 first = first_env + index * worker.batch_size.numel()
                 stack.enter_context(simulation_of(worker).reading_infos(sink, first))
             yield

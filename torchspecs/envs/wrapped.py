@@ -105,9 +105,7 @@ def on_arrays(env: EnvBase) -> ArrayEnv | None:
     if isinstance(env, AdapterEnv):
         return env._on_arrays()
     if type(env) is SerialEnv and _is_plain_batch(env):
-        if env.is_closed:
-            env.start()
-        workers = [on_arrays(worker) for worker in Workers(env).running()]
+        workers = [on_arrays(worker) for worker in Workers(env).started()]
         return SerialArrays([*filter(None, workers)]) if all(workers) else None
     ours = isinstance(env, WrappedEnv) and not is_patched(env)
     inner = on_arrays(env.base_env) if ours else None

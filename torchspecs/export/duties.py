@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from torchspecs.errors import ExportError
 from torchspecs.export.targets.base import Target
+from torchspecs.observations.selection import MISSIONS
 
 
 class Duty(NamedTuple):
@@ -42,6 +43,13 @@ def duties(target: Target) -> Iterator[Duty]:
         yield Duty(f"The model does not hold {names}: the game must do that to its observations.")
     if names := ", ".join(actor.env.preprocessing.actions):
         yield Duty(f"The model does not hold {names}: the game must do that to the actions.")
+    if inputs := [p.name for p in target.inputs if p.name in MISSIONS]:
+        known = {name: pair[: len(inputs)] for name, pair in actor.env.missions.items()}
+        shown = (f"{name} is {', '.join(map(str, pair))}" for name, pair in known.items())
+        text = f"The game must send the index of the {' and the '.join(sorted(inputs))}"
+        yield Duty(
+            f"{text}: {'; '.join(shown):.300}." if known else f"{text}.", is_python_code=False
+        )
     for part in (part for part in actor.native.parts if part.start):
         text = f"Choices count from 0: the game must add {list(part.start)} to {part.name!r}."
         yield Duty(text, is_python_code=False)

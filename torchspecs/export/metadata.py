@@ -14,8 +14,8 @@ from torchspecs.errors import ExportError
 from torchspecs.export.targets.base import Settings
 
 FORMAT_VERSION = 1
-_VERSION, _SPEC, _SETTINGS = (
-    f"torchspecs.{name}" for name in ("format_version", "action_spec", "settings")
+_VERSION, _SPEC, _SETTINGS, _MISSIONS = (
+    f"torchspecs.{name}" for name in ("format_version", "action_spec", "settings", "missions")
 )
 
 
@@ -42,13 +42,14 @@ def describe_spec(spec: ActionSpec, native: Sequence[ActionPart] = ()) -> dict[s
 
 
 def write_metadata(
-    settings: Settings, spec: ActionSpec, native: Sequence[ActionPart]
+    settings: Settings, spec: ActionSpec, native: Sequence[ActionPart], missions: Mapping[str, Any]
 ) -> dict[str, str]:
     """The entries for a model's `metadata_props`."""
     return {
         _VERSION: str(FORMAT_VERSION),
         _SPEC: json.dumps(describe_spec(spec, native)),
         _SETTINGS: json.dumps(dataclasses.asdict(settings)),
+        **({_MISSIONS: json.dumps(missions)} if missions else {}),
     }
 
 

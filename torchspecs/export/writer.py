@@ -92,7 +92,9 @@ def write_model(
         refuse_dropped_limits(prepared)
         model, left = trace(prepared), list(duties(prepared))
         ignored = prepared.fit_to_runtime(model)
-    metadata = write_metadata(settings, actor.group.spec, actor.native.parts)
+    metadata = write_metadata(
+        settings, actor.group.spec, actor.native.parts, actor.env.mission_names
+    )
     onnx.helper.set_model_props(model, metadata)
     content = model.SerializeToString()
     try:

@@ -31,6 +31,8 @@ def without_emptied_inactive(
     active = td.get(group.active_key, None)
     if active is None or limits.mask is None or given.mask is None or not is_eager():
         return limits
+    if limits.mask is given.mask:
+        return limits
     has_action = ~empty_branches(limits.mask, group.branches).any(-1)
     return _where(active.reshape(has_action.shape) | has_action, limits, given)
 

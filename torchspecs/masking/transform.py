@@ -34,7 +34,7 @@ from torchspecs.masking.action_spec import CurrentState, MaskedActionSpec, mask_
 from torchspecs.masking.adopted import FromPlace
 from torchspecs.masking.adoption import OwnMasks
 from torchspecs.masking.arrays import MaskArrays
-from torchspecs.masking.dead_agents import with_dead_at_rest
+from torchspecs.masking.dead_agents import with_dead_at_rest, without_emptied_inactive
 from torchspecs.masking.legality import check_actions
 from torchspecs.masking.native_form import NativeForm, simulator_forms
 
@@ -154,7 +154,9 @@ class MaskTransform(ResettingTransform):
         native = read_limits(group, state, self._native_keys)
         limits = narrow(group, state, native, self.rules[group.name], "rule", self.checked)
         limits = idled(group, limits, native) if self.idle else limits
-        return with_dead_at_rest(group, state, limits) if self.has_deaths else limits
+        if self.has_deaths:
+            return with_dead_at_rest(group, state, limits)
+        return without_emptied_inactive(group, state, limits, native)
 
     def _adopt(self, td: TensorDictBase, *, from_state: bool = False) -> None:
         """Put the env's own masks beside their actions."""

@@ -29,6 +29,19 @@ class Progress:
         entropy = None if seed is None else checked_seed(seed) % 2**128
         self.key = int(np.random.SeedSequence(entropy).generate_state(1, np.uint64)[0])
         self.queued, self.out_of_turn = np.zeros((2, envs), np.int64)
+        self.share_queue(0, None)
+
+    def share_queue(self, first_env: int, total: int | None) -> None:
+        """From now on, these envs take turns with `total` in all; with None, each is on its own."""
+        self._first_env, self._total, self._before = first_env, total, self.queued.copy()
+
+    def places(self, envs: np.ndarray, scenarios: int) -> tuple[np.ndarray, np.ndarray]:
+        """Each env's next place in the cycle of assignments, and in the queue."""
+        if self._total is not None:
+            rounds = (self.queued - self._before)[envs]
+            return np.divmod(rounds * self._total + self._first_env + envs, scenarios)
+        turns, numbers = np.divmod(self.queued[envs], scenarios)
+        return turns + envs, numbers  # The envs of a batch start a cycle at different places.
 
     def episodes(self, *, queued: bool) -> np.ndarray:
         return self.queued if queued else self.out_of_turn
@@ -85,7 +98,7 @@ class Assigner:
         arrays = [weights_in(sample, checked) for sample in self._samples]
         for sample, array in zip(self._samples, arrays, strict=True):
             self._choices(sample, array, self._pinned, np.zeros(1, np.uint64), np.zeros(1, int))
-        self._weights, self._weight_arrays = checked, arrays
+        self.weights, self._weight_arrays = checked, arrays
 
     def _prepare(self, scenario: Scenario) -> tuple[Any, np.ndarray]:
         """What the back end makes of a scenario, and the numbers of its missions."""
@@ -106,7 +119,7 @@ class Assigner:
 
     def peek(self, progress: Progress, env: int) -> Scenario:
         """The scenario of the env's next episode from the queue."""
-        scenario = self.scenarios[progress.queued[env] % len(self.scenarios)]
+        scenario = self.scenarios[progress.places(np.array([env]), len(self.scenarios))[1][0]]
         if not callable(scenario.missions):
             return scenario
         return generated(scenario, int(progress.keys(np.array([env]), queued=True)[0]))
@@ -117,12 +130,12 @@ class Assigner:
         """The next episode of `envs`, given the reset options "missions" and "scenario"."""
         requests = self._with_pins(self._read_requests(requests, 'options["missions"]'))
         queued = override is None
-        keys, turns = progress.keys(envs, queued=queued), progress.episodes(queued=queued)[envs]
+        keys = progress.keys(envs, queued=queued)
         if queued:
-            turns, numbers = np.divmod(turns, len(self.scenarios))
+            turns, numbers = progress.places(envs, len(self.scenarios))
         else:
+            turns = progress.out_of_turn[envs] + envs
             numbers = np.full(len(envs), self._number_of(override))
-        turns = turns + envs  # The envs of a batch start a cycle at different places.
         starts = []
         for number in np.unique(numbers).tolist():
             rows = np.flatnonzero(numbers == number)
@@ -135,7 +148,7 @@ class Assigner:
             for part, some in parts:
                 ready = known and part is scenario
                 loaded, shown = self._prepared[number] if ready else self._prepare(part)
-                weights = self._weight_arrays[number] if ready else weights_in(part, self._weights)
+                weights = self._weight_arrays[number] if ready else weights_in(part, self.weights)
                 choices = self._choices(part, weights, requests, keys[some], turns[some])
                 starts.append(EpisodeStart(part, loaded, place, envs[some], choices, shown))
         return starts

@@ -12,6 +12,7 @@ from torchrl.data import Categorical, Composite
 from torchrl.envs import Compose, EnvBase, Transform
 
 from torchspecs._arguments import checked_seed
+from torchspecs._compat.python import warn_caller
 from torchspecs.actions.groups import as_path, groups_of
 from torchspecs.envs.arrays import ArrayEnv, ArrayLayer
 from torchspecs.envs.codecs import Arrays
@@ -20,7 +21,7 @@ from torchspecs.envs.registry import simulation_of
 from torchspecs.envs.wrapped import WrappedEnv, layers
 from torchspecs.errors import SetupError
 from torchspecs.missions.assigner import Assigner, Progress
-from torchspecs.missions.numbering import MissionNames, Numbering, entry_sizes
+from torchspecs.missions.numbering import MissionNames, Numbering, entry_sizes, is_same
 from torchspecs.missions.scenarios import Scenario
 
 
@@ -42,12 +43,49 @@ def numbering_of(env: EnvBase) -> Numbering | None:
         if isinstance(layer, NumberedEnv):
             return layer._numbering
     workers = simulation_of(env).workers
-    if not workers or all(as_path(key)[-1] != "mission" for key in env.observation_spec.keys(True)):
+    if not (workers and has_mission_entry(env)):
         return None
-    if running := workers.running():
-        return numbering_of(running[0])
-    with workers.sample() as worker:
-        return numbering_of(worker)
+    if not (running := workers.running()):
+        with workers.sample() as worker:
+            return numbering_of(worker)
+    first, *others = map(numbering_of, running)
+    if all(first and other and is_same(first.names, other.names) for other in others):
+        return first
+    if first:
+        warn_caller(
+            "The envs of this batch list other missions, or the same in another order. One index"
+            " thus stands for several, and no results are given by mission. Give each env the same"
+            " missions, or call ts.with_missions on the whole batch."
+        )
+    return None
+
+
+def has_mission_entry(env: EnvBase) -> bool:
+    """A quick test, before a worker is built to be asked."""
+    return any(as_path(key)[-1] == "mission" for key in env.observation_spec.keys(True))
+
+
+def mission_layer(env: EnvBase) -> "MissionEnv | None":
+    """The layer that assigns `env`'s missions, unless that is inside its workers."""
+    return next((layer for layer in layers(env) if isinstance(layer, MissionEnv)), None)
+
+
+@contextmanager
+def taking_turns(env: EnvBase) -> Iterator[None]:
+    """Within the block, the envs of a batch share one pass through the scenarios and the cycle.
+
+    An evaluation plays few episodes per env, which would otherwise all be the first of the queue.
+    """
+    workers = None if mission_layer(env) else simulation_of(env).workers
+    found = map(mission_layer, workers.running() if workers else [env])
+    shares = [layer._progress for layer in found if layer is not None]
+    for index, progress in enumerate(shares):
+        progress.share_queue(index * len(progress.queued), env.batch_size.numel())
+    try:
+        yield
+    finally:
+        for progress in shares:
+            progress.share_queue(0, None)
 
 
 def mission_names(env: EnvBase) -> MissionNames:
@@ -62,7 +100,7 @@ class MissionEnv(NumberedEnv):
         self, env: EnvBase, assigner: Assigner, backend: Backend, seed: int | None
     ) -> None:
         super().__init__(env, Compose(MissionTransform(env, assigner)), assigner.numbering)
-        self._assigner, self._backend = assigner, backend
+        self._assigner, self._backend, self._seed = assigner, backend, seed
         self._progress = Progress(seed, env.batch_size.numel())
         self._played = np.full(env.batch_size.numel(), None, object)  # Each env's scenario.
         self._choices = np.zeros((len(self._played), len(assigner.agents)), np.int64)

@@ -33,6 +33,12 @@ def with_trained_numbers(policy: Any, env: EnvBase, trained: MissionNames) -> Ca
     return play
 
 
+def trained_entries(env: EnvBase, trained: MissionNames) -> Callable[[Arrays], Arrays]:
+    """A function from a state of `env` to the entries that such a policy is to see otherwise."""
+    transform = _transform_for(env, trained)
+    return lambda state: transform.entries(state.__getitem__) if transform else {}
+
+
 def renumbered(env: EnvBase, trained: MissionNames) -> EnvBase:
     """`env` with the `trained` numbers. Its rules, which are below, go on seeing its own."""
     if (transform := _transform_for(env, trained)) is None:

@@ -1,27 +1,32 @@
 """`with_missions`: finds an env's back end, and puts the mission layer under its masks."""
 
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-import numpy as np
 from torchrl.envs import EnvBase
 
 from torchspecs._arguments import checked_seed
 from torchspecs._compat.torchrl_envs import Workers
-from torchspecs.envs.mission_backend import Backend, EpisodeStart, FunctionBackend
+from torchspecs.envs.mission_backend import Backend, FunctionBackend
 from torchspecs.envs.registry import simulation_of, to_torchrl
 from torchspecs.envs.wrapped import WrappedEnv, layers, restacked, transforms_in
 from torchspecs.errors import SetupError
 from torchspecs.masking.transform import MaskTransform
 from torchspecs.missions.assigner import Assigner
-from torchspecs.missions.env import MissionEnv, NumberedEnv, agent_names, numbering_of
+from torchspecs.missions.env import (
+    MissionEnv,
+    NumberedEnv,
+    agent_names,
+    mission_layer,
+    numbering_of,
+)
 from torchspecs.missions.file import read_mission_file
 from torchspecs.missions.numbering import MissionNames
 from torchspecs.missions.scenarios import Scenario, read_scenarios
 from torchspecs.missions.strategies import Strategy
+from torchspecs.missions.workers import WorkersBackend
 
 
 def with_missions(
@@ -91,8 +96,8 @@ def with_other_missions(
 ) -> EnvBase:
     """`with_missions(env, **settings)`, in place of any missions that `env` has.
 
-    Their way into the simulator stays, and so do their numbers, which its rules may rely on. In an
-    env without missions, the names in `before` keep theirs.
+    Their numbers stay, since its rules may rely on those, and with no `apply` their way into the
+    simulator. In an env without missions, the names in `before` keep theirs.
     """
     own = dict(settings)
     queue = read_scenarios(own.pop("missions", None), own.pop("scenarios", None))
@@ -111,7 +116,7 @@ def _with_queue(
     stack = [layer for layer in layers(to_torchrl(env)) if type(layer) is not NumberedEnv]
     seed = _outermost(stack, "last_seed") if seed is None else seed
     apply = _outermost(stack, "task_apply") if apply is None else apply
-    old = next((layer for layer in stack if isinstance(layer, MissionEnv)), None)
+    old = mission_layer(stack[0])
     base, simulation = stack[-1], simulation_of(stack[-1])
     if workers := simulation.workers:
         add = partial(
@@ -122,7 +127,7 @@ def _with_queue(
         agents = agent_names(base)
         if old is not None:
             settings, before = old._assigner.settings | settings, old._numbering.names
-        backend = old._backend if old is not None else _backend(base, agents, apply)
+        backend = old._backend if old and apply is None else _backend(base, agents, apply)
         assigner = Assigner(queue, agents, backend.load, before=before, **settings)
     # Rules see the missions, and so does whatever saw the old ones.
     count = stack.index(old) if old is not None else sum(map(_has_mask_transform, stack))
@@ -147,23 +152,6 @@ def _backend(base: EnvBase, agents: Sequence[str], apply: Any) -> Backend:
     return FunctionBackend(simulation.simulators or [base], simulation.num_envs, agents, apply)
 
 
-class _WorkersBackend:
-    """Sends each worker of a serial or parallel env its share, already checked."""
-
-    def __init__(self, count: int, load: Callable[[Any], Any]) -> None:
-        self._count, self.load = count, load
-
-    @contextmanager
-    def applying(self, starts: Sequence[EpisodeStart], kwargs: dict[str, Any]) -> Iterator[None]:
-        shares = [dict(own) for own in kwargs.get("list_of_kwargs", [{}] * self._count)]
-        for start in starts:
-            for env, choices in zip(start.envs, start.choices, strict=True):
-                own = start._replace(envs=np.zeros(1, np.int64), choices=choices[None])
-                shares[env]["mission_starts"] = [own]
-        kwargs["list_of_kwargs"] = shares
-        yield
-
-
 def _workers_with_missions(
     batch: EnvBase, workers: Workers, add: Callable[..., EnvBase], seed: int | None
 ) -> tuple[EnvBase, Backend, Assigner]:
@@ -174,8 +162,9 @@ def _workers_with_missions(
             " inside the function that creates a worker."
         )
     with workers.sample(add) as worker:
-        inner = next(layer for layer in layers(worker) if isinstance(layer, MissionEnv))
+        inner = mission_layer(worker)
+    assert inner is not None
     rebuilt = workers.rebuilt(add)
     if seed is not None:
         rebuilt.set_seed(checked_seed(seed))
-    return rebuilt, _WorkersBackend(workers.count, inner._backend.load), inner._assigner
+    return rebuilt, WorkersBackend(workers.count, inner._backend.load), inner._assigner

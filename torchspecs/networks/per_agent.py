@@ -42,14 +42,16 @@ class PerAgentNetwork(nn.Module):
         self.in_keys = self.copies[0].in_keys
         self._dims = one_spec(env, self.in_keys[0], group).ndim
 
-    def forward(self, *observations: Tensor, mask: Tensor | None = None, raw: Any = None) -> Tensor:
-        """`mask` and `raw` are for a `ShapedNet`."""
+    def forward(
+        self, *observations: Tensor, mask: Tensor | None = None, _raw: Any = None
+    ) -> Tensor:
+        """`mask` and `_raw` are for a `ShapedNet`."""
         axis = observations[0].ndim - self._dims - 1
         _require_every_agent(observations[0].shape[axis], self.copies)
         outputs = []
         for agent, net in enumerate(self.copies):
             seen: dict[str, Any] = {} if mask is None else {"mask": mask.select(axis, agent)}
-            seen |= {} if raw is None else {"raw": [value.select(axis, agent) for value in raw]}
+            seen |= {} if _raw is None else {"_raw": [value.select(axis, agent) for value in _raw]}
             outputs.append(net(*(value.select(axis, agent) for value in observations), **seen))
         return torch.stack(outputs, axis)
 

@@ -15,6 +15,7 @@ from torchspecs.envs.masks.request import MaskRequest
 from torchspecs.envs.registry import simulation_of, to_torchrl
 from torchspecs.errors import SetupError, UnknownNameError
 from torchspecs.masking.wrapper import OnIllegal, is_masked, masked
+from torchspecs.missions.workers import assigned_as_a_batch
 from torchspecs.missions.wrapper import with_other_missions
 from torchspecs.tasks.task import Task
 
@@ -55,6 +56,7 @@ def build_env(
             raise
         warn_caller(f"`mask` went to the env's **kwargs alone: {error}")
         env = with_options(left)
+    env = assigned_as_a_batch(env)
     if task.missions:
         env = with_other_missions(env, task.missions, task.apply)
     elif task.apply:

@@ -11,6 +11,7 @@ from torchspecs._compat.torchrl_envs import constructor_of
 from torchspecs.envs.registry import batch_adapter, to_torchrl
 from torchspecs.errors import SetupError
 from torchspecs.missions.env import mission_names
+from torchspecs.missions.numbering import MissionNames, numbers_by_name
 from torchspecs.missions.renumbering import renumbered
 
 
@@ -40,7 +41,12 @@ def build_with(factory: Callable[..., Any] | str, num_envs: int | None, /, **kwa
             f"the factory made a batch of {list(adapted.batch_size)} envs, not {num_envs}. Give it"
             " a `num_envs` parameter."
         )
-    return SerialEnv(num_envs, lambda: renumbered(to_torchrl(create(**kwargs)), names))
+    return SerialEnv(num_envs, lambda: _in_order(to_torchrl(create(**kwargs)), names))
+
+
+def _in_order(env: EnvBase, names: MissionNames) -> EnvBase:
+    has_the_same = numbers_by_name(mission_names(env)).keys() == numbers_by_name(names).keys()
+    return renumbered(env, names) if has_the_same else env
 
 
 def resolve_factory(factory: Callable[..., Any] | str) -> Callable[..., Any]:

@@ -3,6 +3,7 @@
 import math
 import statistics
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 
 import torch
@@ -14,7 +15,7 @@ from torchspecs._compat.python import warn_caller
 from torchspecs.actions.groups import groups_of
 from torchspecs.diagnostics.columns import RENAMED
 from torchspecs.envs.registry import simulation_of
-from torchspecs.missions.env import numbering_of
+from torchspecs.missions.env import numbering_of, taking_turns
 from torchspecs.observations.wrapper import before_selection
 from torchspecs.policies.base import mask_source
 from torchspecs.tasks.task import StepFigures
@@ -62,7 +63,6 @@ def evaluate(
     `enough(frames, episodes)` is true. In a game, the `opponent` is by default a random one.
     """
     rollouts, size, endings = rollouts_of(env, on_step), env.batch_size.numel(), Endings()
-    rollouts.reset()
     quota = (episodes - torch.arange(size, device=env.device) + size - 1) // size
     simulation, source, numbering = simulation_of(env), mask_source(env, policy), numbering_of(env)
     groups = groups_of(env).values()
@@ -78,7 +78,10 @@ def evaluate(
     steps = illegal = round_start = rounds = 0
     complete, longest = True, 1 if on_step else max(_FRAMES_PER_BATCH // size, 1)
     exploration = ExplorationType.DETERMINISTIC if greedy else ExplorationType.RANDOM
-    with simulation.reading_infos(endings.put), set_exploration_type(exploration):
+    with taking_turns(env), ExitStack() as stack:
+        rollouts.reset()
+        stack.enter_context(simulation.reading_infos(endings.put))
+        stack.enter_context(set_exploration_type(exploration))
         while any(tracker.needs_more(rollouts.state) for tracker in trackers):
             left = round_start + MAX_EPISODE_STEPS - steps
             if not left:

@@ -141,6 +141,13 @@ def check_policy_fits(
             raise _misfit(
                 f"the env has a Dependent rule, which the policy{where} was not built for"
             )
+        for key in {*actor.narrowing.env_keys} & {ours.joint_key, ours.bounds_key}:
+            if key not in env.observation_spec.keys(True, True):
+                kind = "Bounds" if key == ours.bounds_key else "Joint"
+                raise _misfit(
+                    f"its own env had a {kind} rule or mask{where}, which this one lacks",
+                    "Pass ts.with_mask(env, rule) or ts.make(task, rule=rule).",
+                )
         kept = [*actor.memory_keys, "is_init"] if has_own_memory and actor.memory_keys else []
         _check_inputs(policy, actor, env, [*policy.out_keys, *kept])
     _warn_of_a_lost_mask(policy, env, task_id)

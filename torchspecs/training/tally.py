@@ -61,6 +61,7 @@ class GroupEpisodes:
         self._has_missions = has_missions
         self.quota = quota.reshape(quota.shape + (1,) * len(group.agent_shape))
         self.played = quota.new_zeros(len(quota), *group.agent_shape)
+        self._games = quota.new_zeros(len(quota))
 
     def add(
         self, batch: TensorDictBase, figures: dict[str, Tensor], games: Tensor
@@ -72,6 +73,10 @@ class GroupEpisodes:
         seated = batch.get(self.group.key(SCORED), None) is not None
         ended, sums = self.sums.add(batch, figures, seated=seated)
         self._newest = batch, games, sums
+        last = batch.get(("next", "done"), None)
+        self._games = games[:, -1] + (
+            0 if last is None else last[:, -1].reshape(len(games), -1).any(-1)
+        )
         return self._counted(ended, cut=False) if ended.any() else []
 
     def cut(self, envs: Tensor) -> list[Episode]:
@@ -105,8 +110,8 @@ class GroupEpisodes:
         ]
 
     def by_env(self) -> Tensor:
-        """The episodes that each env has finished."""
-        return self.played.reshape(len(self.played), -1).amax(-1)
+        """The episodes that each env has finished, even if this group had no part in them."""
+        return self.played.reshape(len(self.played), -1).amax(-1).maximum(self._games)
 
     def needs_more(self, td: TensorDictBase) -> bool:
         """Whether an agent that is playing, or about to, has not finished its quota."""
@@ -114,6 +119,5 @@ class GroupEpisodes:
         if active is None:
             return bool((self.played < self.quota).any())
         playing = active.reshape(self.played.shape) | self.sums.started
-        if not playing.any():  # Between two episodes.
-            return bool((self.by_env() < self.quota.flatten()).any())
-        return bool(((self.played < self.quota) & playing).any())
+        is_behind = (self.by_env() < self.quota.flatten()).any()
+        return bool(is_behind or ((self.played < self.quota) & playing).any())

@@ -6,6 +6,7 @@ from typing import Any
 
 import gymnasium
 
+from torchspecs._compat.vmas import is_scenario_class
 from torchspecs.envs.masks.places import wrappers_of
 from torchspecs.errors import SetupError
 
@@ -27,6 +28,8 @@ def how_to_convert(env: Any, class_names: Collection[str]) -> str:
     """What to do with an env that no adapter takes, as the end of a message."""
     if isinstance(env, str):
         return " For a task id, use ts.make."
+    if is_scenario_class(env):
+        return " It is a VMAS scenario: pass it to ts.register, and build the env with ts.make."
     if isinstance(env, type) or inspect.isfunction(env):
         return " Call it to make the env, or pass it to ts.register."
     if "gym.core.Env" in class_names:

@@ -59,4 +59,5 @@ class FirstState:
         call = f"env.{name}({', '.join(needed)})"
         if self.seat and len(needed) == 1:
             return f"mask=lambda env, {needed[0]}: {call}"
-        return f"mask=lambda env: env.{name}({', '.join(f'{one}=...' for one in needed)})"
+        owner = getattr(type(self.env), "reached_by", "env")
+        return f"mask=lambda env: {owner}.{name}({', '.join(f'{one}=...' for one in needed)})"

@@ -1,6 +1,7 @@
 """A VMAS simulator, under the same keys as in TorchRL's own wrapper."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from torchrl.envs import EnvBase
 
 from torchspecs._arguments import short_seed
 from torchspecs._compat.torchrl_envs import wrapped_simulator
-from torchspecs._compat.vmas import RandomStream, is_navigation, is_scenario_class
+from torchspecs._compat.vmas import RandomStream, held_still, is_navigation, is_scenario_class
 from torchspecs.actions.spec import ActionSpec
 from torchspecs.envs.adapter import Adapter, ByGroup
 from torchspecs.envs.adapter_env import AdapterEnv
@@ -80,7 +81,7 @@ class Vmas(_VmasSimulation, Adapter):
     Running out of steps is a truncation, so that learners bootstrap from it. Each simulator has
     its own random stream. Agents whose spaces differ are never put in one group.
 
-    Death ends an agent's episode. After that step it is given action 0, and no reward.
+    Death ends an agent's episode. After that step it has no force, and no reward.
     """
 
     takes_copies = False
@@ -166,7 +167,7 @@ class Vmas(_VmasSimulation, Adapter):
         for name, some in self.group_map.items():
             chosen |= zip(some, torch.as_tensor(actions[name]["action"]).unbind(1), strict=True)
         chosen, dead_before = _zeroed(chosen, self._dead), self._dead
-        with self._stream:
+        with self._stream, held_still(self.scenario, self._dead) if self._dead else nullcontext():
             seen, rewards, *flags, infos = self.simulator.step([chosen[a] for a in self._names])
             self._dead = self._dead_now()
         entries = self._entries(seen, infos)

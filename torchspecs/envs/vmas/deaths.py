@@ -1,4 +1,4 @@
-"""The agents that a VMAS scenario marks as dead, with a method `is_dead(agent)`."""
+"""The agents that a VMAS scenario marks as dead, with a method `marked_dead(agent)`."""
 
 from typing import Any
 
@@ -12,12 +12,12 @@ from torchspecs.errors import SpecError
 
 def marks_deaths(scenario: Any) -> bool:
     """Whether the scenario has the method."""
-    method = getattr(scenario, "is_dead", None)
+    method = getattr(scenario, "marked_dead", None)
     usable = callable(method) and len(required_parameters(method)) == 1
     if method is not None and not usable:
         warn_caller(
-            f"{type(scenario).__name__}.is_dead is not a method of one agent, so no agent counts as"
-            " dead. To mark agents as dead, define `def is_dead(self, agent)`."
+            f"{type(scenario).__name__}.marked_dead is not a method of one agent, so no agent"
+            " counts as dead. To mark agents as dead, define `def marked_dead(self, agent)`."
         )
     return usable
 
@@ -28,18 +28,18 @@ def dead_agents(simulator: Any) -> dict[str, Tensor]:
 
 
 def _flags(simulator: Any, agent: Any) -> Tensor:
-    value, count = simulator.scenario.is_dead(agent), simulator.num_envs
+    value, count = simulator.scenario.marked_dead(agent), simulator.num_envs
     try:
         flags = torch.as_tensor(value, device=simulator.device)
     except (TypeError, ValueError, RuntimeError):
         found = f"{value!r:.60}"
     else:
         found = f"{flags.dtype} of shape {list(flags.shape)}"
-        if flags.shape in ((), (count,), (count, 1)) and (
-            flags.dtype == torch.bool or ((flags == 0) | (flags == 1)).all()
-        ):
+        # A lone tensor is more likely a stray `.any()` than an answer for every env.
+        fits = isinstance(value, bool) or flags.shape in ((count,), (count, 1))
+        if fits and (flags.dtype == torch.bool or ((flags == 0) | (flags == 1)).all()):
             return flags.reshape(-1).expand(count) != 0
     raise SpecError(
-        f"is_dead({agent.name}) returned {found}; expected one bool per env, in the shape"
+        f"marked_dead({agent.name}) returned {found}; expected one bool per env, in the shape"
         f" [{count}]. Return a comparison, such as `agent.health <= 0`."
     )

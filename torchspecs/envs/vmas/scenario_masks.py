@@ -6,9 +6,14 @@ from typing import Any
 
 from torchspecs.envs.masks.places import required_parameters
 
+_AGENT_PARAMETERS = {"agent", "a", "ag", "entity", "player", "robot"}
+
 
 class ScenarioView:
     """A scenario whose methods of one agent, and lists by agent, give a dict by agent."""
+
+    # How a user's `mask` function, which gets the simulator, comes to these members.
+    reached_by = "env.scenario"
 
     def __init__(self, scenario: Any, agents: Sequence[Any]) -> None:
         self._scenario, self._agents = scenario, list(agents)
@@ -23,7 +28,7 @@ class ScenarioView:
         if not callable(value):
             return self._by_agent(value)
         needed = required_parameters(value)
-        if needed == ["agent"]:
+        if len(needed) == 1 and needed[0] in _AGENT_PARAMETERS:
             return lambda: {agent.name: value(agent) for agent in self._agents}
         return value if needed else partial(self._called, value)
 

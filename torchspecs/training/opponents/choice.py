@@ -92,8 +92,9 @@ def require_game(env: EnvBase, what: str) -> None:
     """Raise unless the env has seats to hand out."""
     simulation = simulation_of(env)
     if simulation.games() is None:
-        batched = " It is a batch of TorchRL envs: pass the game's own factory." * bool(
-            simulation.workers
+        batched = bool(simulation.workers) * (
+            " It is a batch of TorchRL envs, as from a factory that returns a wrapped game. Pass"
+            " the raw game's own factory to ts.register, with its `rule`, `missions` and `apply`."
         )
         raise SetupError(
             f"{what} needs a game of two or more players, from PettingZoo, OpenSpiel or EnvPool,"

@@ -9,6 +9,7 @@ from torchrl.envs import EnvBase
 
 from torchspecs.actions.groups import as_path
 from torchspecs.envs.codecs import Arrays
+from torchspecs.missions.renumbering import trained_entries
 from torchspecs.networks.modes import eval_mode
 from torchspecs.policies.arrays import policy_on_arrays
 from torchspecs.policies.base import PolicyBase, actors_of
@@ -25,6 +26,9 @@ class PolicyOpponent(Opponent):
         self._policies, envs = list(policies), self.layout.num_envs
         self._drawn = np.zeros(envs, np.int64)
         self._memories = [_blank_memory(policy, envs) for policy in policies]
+        first = policies[0]  # The others are copies of it.
+        trained = actors_of(first)[0].env.mission_names if isinstance(first, PolicyBase) else {}
+        self._as_trained = trained_entries(env, trained)
 
     def begin(self, envs: np.ndarray) -> None:
         if len(self._policies) > 1:
@@ -36,7 +40,7 @@ class PolicyOpponent(Opponent):
 
     @torch.no_grad()
     def act(self, state: Arrays) -> Arrays:
-        groups, actions = self.groups.values(), Arrays()
+        groups, actions, state = self.groups.values(), Arrays(), state | self._as_trained(state)
         for number, memory in enumerate(self._memories):
             envs, own = self._drawn == number, {**state, **memory}
             for group in groups:
