@@ -23,7 +23,7 @@ def arguments(name, fn):
     for position, parameter in enumerate(inspect.signature(fn).parameters.values()):
         positional = parameter.kind == parameter.POSITIONAL_OR_KEYWORD
         default = "" if parameter.default is parameter.empty else f" = {parameter.default!r}"
-        if parameter.name != "self" and not parameter.name.startswith("_"):
+        if parameter.name != "self" and (positional or not parameter.name.startswith("_")):
             yield f"{name}({position if positional else '*'}: {parameter.name}{default})"
 
 

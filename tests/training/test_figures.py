@@ -162,7 +162,7 @@ def test_vmas_reports_the_info_of_the_last_step():
     assert ts.evaluate(policy, make(), episodes=2, seed=0).figures == expected
 
 
-# One policy: three episodes of each agent. Two: the first six episodes to begin, five of them short.
+# One policy: three episodes of each agent. Two: the first six to begin, five of them short.
 @pytest.mark.parametrize(("names", "laps"), [("aa", (1 + 4) / 2), ("ab", (5 * 1 + 4) / 6)])
 def test_a_godot_game_reports_each_agents_info(names, laps):
     def tell(game, reply):
