@@ -17,7 +17,8 @@ long=(
   tests/training/test_{control,critics,figures,loop,ppo,rollouts}.py
   tests/envs/test_smac.py tests/cli/test_{games,seeds}.py tests/games/test_{opponents,search}.py
   tests/training/test_{evaluate,failures,networks,normalize,off_policy}.py
-  tests/cli/test_{compare,config,networks}.py
+  tests/cli/test_{compare,config,networks}.py tests/training/test_missions.py
+  tests/observations/test_stacked_policies.py tests/envs/test_vmas_scenarios.py
 )
 "$prefix/bin/python" -m pytest -q -m "not slow" "${long[@]/#/--ignore=}"
 "$prefix/bin/python" -m pytest -q tests/test_docs.py -m slow -k "README.md or index.md"
