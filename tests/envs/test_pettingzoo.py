@@ -223,6 +223,19 @@ def test_a_rule_may_leave_nothing_to_a_waiting_agent_but_not_to_the_one_on_turn(
         ts.make("pettingzoo/tictactoe", rule=lambda td: [False] * 9).reset()
 
 
+def test_a_rule_that_leaves_a_retired_agent_nothing_keeps_its_own_mask():
+    def living_only(td):
+        return td["runner", "action_mask"] & td["runner", "active"].unsqueeze(-1)
+
+    plain, ruled = (
+        ts.with_mask(ParallelRunners(lives=(2, 4)), rule).rollout(10)["runner"]
+        for rule in (None, living_only)
+    )
+    retired = ~ruled["active"]
+    assert retired.sum() == 2
+    assert torch.equal(ruled["action_mask"][retired], plain["action_mask"][retired])
+
+
 def test_an_agent_that_joins_late_is_inactive_until_then():
     class Late(ParallelRunners):
         def reset(self, seed=None, options=None):
