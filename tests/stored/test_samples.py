@@ -83,7 +83,10 @@ def test_a_run_resumes_with_its_history_and_its_optimiser(folder, name, tmp_path
     after = list(csv.DictReader((run / "metrics.csv").read_text().splitlines()))
     assert result.frames == 40
     assert [{key: row[key] for key in before[0]} for row in after[: len(before)]] == before
-    samples.assert_behaves(result.policy, expected(folder, "runs", name))
+    # A normaliser's statistics go on following the data, so only the weights must stay.
+    _, stored = samples.open_run(folder / "runs" / name, name)
+    torch.testing.assert_close(list(result.policy.parameters()), list(stored.parameters()))
+    samples.assert_behaves(stored, expected(folder, "runs", name))
     optimiser = torch.load(run / "checkpoint.pt", weights_only=True)["learner"]["optimizer"]
     assert optimiser["state"][0]["step"] == len(after)
 

@@ -17,6 +17,7 @@ import torchspecs as ts
 from tests.integration.benchmarl.market import MarketTask, build, not_price
 from tests.stored.samples import flat, no_dropoff
 from tests.toys import Ring, ring_rule
+from tests.vmas_arena import GOALS, Arena, never_rests, set_goals
 from torchspecs.benchmarl import masked_task
 
 
@@ -32,6 +33,11 @@ class Threshold(nn.Module):
 def registered():
     ts.register("stored/ring", Ring, rule=ring_rule)
     return "stored/ring"
+
+
+def arena():
+    ts.register("stored/arena", Arena, rule=never_rests, missions=GOALS, apply=set_goals)
+    return masked_task("stored/arena", max_steps=4)
 
 
 EXPERIMENTS = {
@@ -52,6 +58,8 @@ EXPERIMENTS = {
     },
     "tictactoe": lambda: {"algorithm": "ippo", "task": "pettingzoo/tictactoe"},
     "registered": lambda: {"algorithm": "iql", "task": registered()},
+    "arena": lambda: {"algorithm": "qmix", "task": arena()},
+    "masac": lambda: {"algorithm": "masac", "task": MarketTask(env_mask=True)},
 }
 SETTINGS = {
     "checkpoint_at_end": True,
