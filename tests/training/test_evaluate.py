@@ -141,12 +141,10 @@ def test_a_policy_with_its_own_memory_needs_no_set_up():
 
 
 @pytest.mark.parametrize("had", [(Ring(),), (Ring(None), ring_rule)])
-def test_an_env_that_lacks_the_policys_mask_is_pointed_out(had):
-    policy = policy_for(*had)
-    with pytest.warns(ts.MaskWarning, match="had a mask"):
-        assert ts.evaluate(policy, Ring(None), episodes=1).mask_source is None
+def test_an_env_that_lacks_the_policys_mask_is_refused(had):
+    with pytest.raises(ts.SetupError, match=r"had a (mask|rule)"):
+        ts.evaluate(policy_for(*had), Ring(None), episodes=1)
     with no_mask_warning():
-        ts.evaluate(policy, ts.with_mask(Ring(None), mask=False), episodes=1)
         ts.evaluate(policy_for(Ring(None), mask_hook=ring_rule), Ring(None), episodes=1)
 
 
@@ -280,9 +278,9 @@ def test_a_function_of_an_observation_and_a_mask_is_shown_the_form_of_a_policy()
         ts.evaluate(lambda observation, mask: 0, Shop)
 
 
-def test_a_rule_of_the_training_that_the_env_lacks_is_pointed_out(tmp_path):
+def test_a_rule_of_the_training_that_the_env_lacks_is_refused(tmp_path):
     ts.train(Ring(), rule=ring_rule, out=tmp_path, **ON_AN_ENV)
-    with pytest.warns(ts.MaskWarning, match="had a rule"):
+    with pytest.raises(ts.SetupError, match="had a rule"):
         ts.evaluate(ts.load(tmp_path), Ring(), episodes=1)
     with no_mask_warning():
         ts.evaluate(ts.load(tmp_path), ts.with_mask(Ring(), ring_rule), episodes=1)
@@ -290,15 +288,15 @@ def test_a_rule_of_the_training_that_the_env_lacks_is_pointed_out(tmp_path):
 
 def test_a_tasks_own_rule_and_mask_do_not_pass_for_the_users(tmp_path):
     ts.register("test/ruled", Ring, rule=ring_rule)
-    ruled = ts.train("test/ruled", rule=ring_rule, out=tmp_path / "a", **QUICK).policy
-    with pytest.warns(ts.MaskWarning, match="had a rule"):
+    ruled = ts.load(ts.train("test/ruled", rule=ring_rule, out=tmp_path / "a", **QUICK).out)
+    with pytest.raises(ts.SetupError, match="had a rule"):
         ts.evaluate(ruled, "test/ruled", episodes=1)
 
     def mask(ring):
         return np.arange(4) == ring.position % 4
 
-    narrowed = ts.train(Ring(), mask=mask, out=tmp_path / "b", **ON_AN_ENV).policy
-    with pytest.warns(ts.MaskWarning, match="had a mask"):
+    narrowed = ts.load(ts.train(Ring(), mask=mask, out=tmp_path / "b", **ON_AN_ENV).out)
+    with pytest.raises(ts.SetupError, match="had a mask"):
         ts.evaluate(narrowed, Ring(), episodes=1)
     with no_mask_warning():
         ts.evaluate(narrowed, ts.with_mask(Ring(), mask=mask), episodes=1)

@@ -3,11 +3,9 @@
 import dataclasses
 import inspect
 import os
-import random
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from itertools import chain
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -16,8 +14,7 @@ from tensordict import TensorDictBase
 from torch import nn
 from torchrl.envs import EnvBase
 
-from torchspecs._arguments import checked_seed, short_seed, whole_number
-from torchspecs._random import random_states_kept
+from torchspecs._arguments import checked_seed, whole_number
 from torchspecs.errors import SetupError
 from torchspecs.missions.renumbering import with_trained_numbers
 from torchspecs.networks.modes import eval_mode
@@ -25,8 +22,9 @@ from torchspecs.policies.base import PolicyBase, mask_source
 from torchspecs.tasks.registry import as_task
 from torchspecs.training.animation import save_gif
 from torchspecs.training.contest import Contest
+from torchspecs.training.generators import generators_kept, seed_generators
 from torchspecs.training.opponents.choice import Rival
-from torchspecs.training.policy_env import check_policy_fits, recipe_for
+from torchspecs.training.policy_env import check_policy_fits, recipe_for, with_kept_rules
 from torchspecs.training.recipe import EnvRecipe
 from torchspecs.training.rollouts import Policy
 from torchspecs.training.scores import Evaluation
@@ -46,7 +44,7 @@ def evaluate(
     """Play a policy for some episodes; in a game, from each seat in turn against an opponent.
 
     For a policy from `train` or `load`, the env gets the mask options, missions, selected
-    observations and memory that it was trained with.
+    observations and memory that it was trained with; from `train`, its rule too.
 
     Args:
         policy: One of ours, or any function or module that writes actions into a tensordict.
@@ -65,20 +63,21 @@ def evaluate(
         `outcomes`, `by_seat`, `by_group`, `by_mission`, `episodes`, `mask_source`, `cut_episodes`
         and `nonfinite_episodes`.
 
-    Warns:
-        MaskWarning: The policy's own env had a mask or a rule, and this one has none.
+    Raises:
+        SetupError: The env does not fit the policy, or lacks a mask or a rule that its own had.
     """
     episodes = whole_number("episodes", episodes, 1, 1_000_000)
     seed = None if seed is None else checked_seed(seed)
     _check_arguments(policy, greedy, gif)
     device = _device(policy, task_or_env)
     with _isolated(policy), ExitStack() as stack:
-        _seed_generators(seed)
+        seed_generators(seed)
         task_id, task = as_task(task_or_env)
         recipe = recipe_for(policy, task_id, task or task_or_env, str(device))
+        recipe = with_kept_rules(policy, recipe)
         env = _opened(stack, recipe, min(episodes, recipe.options.num_envs), seed)
         if isinstance(policy, PolicyBase):
-            check_policy_fits(policy, env, task_id)
+            check_policy_fits(policy, env)
         player = _player(policy, recipe, env)
         rival = None if opponent is None else Rival.of(opponent, policy, env)
         contest = Contest(policy, rival, simulations, greedy=greedy)
@@ -87,7 +86,7 @@ def evaluate(
             save_gif(shown, contest.player(shown, player), gif, **contest.options(shown))
         if seed is not None:
             env.set_seed(seed)
-        _seed_generators(seed)
+        seed_generators(seed)
         figures = task.figures if task else None
         result = contest.evaluate(env, player, episodes, figures)
         return dataclasses.replace(result, mask_source=mask_source(env, policy))
@@ -136,28 +135,13 @@ def _device(policy: Any, task_or_env: Any) -> torch.device:
 def _isolated(policy: Any) -> Iterator[None]:
     """One thread, and the policy in eval mode. Afterwards all is as it was, random states too."""
     with ExitStack() as stack:
-        stack.enter_context(random_states_kept(SimpleNamespace()))
-        stack.enter_context(torch.random.fork_rng(devices=range(_gpus_in_use())))
+        stack.enter_context(generators_kept())
         stack.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(1)
         # The env outlives this call, and must not be left holding inference tensors.
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(eval_mode(policy))
         yield
-
-
-def _gpus_in_use() -> int:
-    return torch.cuda.device_count() if torch.cuda.is_initialized() else 0
-
-
-def _seed_generators(seed: int | None) -> None:
-    """Seed the global generators, which envs and rules may draw from too."""
-    chosen = random.SystemRandom().getrandbits(31) if seed is None else short_seed(seed)
-    random.seed(chosen)
-    np.random.seed(chosen)
-    torch.default_generator.manual_seed(chosen)
-    if _gpus_in_use():
-        torch.cuda.manual_seed_all(chosen)
 
 
 def _opened(

@@ -1,19 +1,20 @@
 """What a trained policy remembers of its env, and how another env is set up and checked for it."""
 
 import inspect
-import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from torchrl.envs import EnvBase, InitTracker
 
-from torchspecs._compat.python import warn_caller
 from torchspecs.actions.groups import Group, as_path, groups_of
+from torchspecs.actions.rules import Rules
 from torchspecs.envs.masks.request import MASK_OPTIONS
 from torchspecs.envs.wrapped import transforms_in
-from torchspecs.errors import MaskWarning, SetupError, listed
-from torchspecs.masking.action_spec import RULE, mask_info
+from torchspecs.errors import SetupError, TorchSpecsError, listed
+from torchspecs.masking.action_spec import mask_info
 from torchspecs.masking.wrapper import is_masked
 from torchspecs.missions.env import mission_names
 from torchspecs.missions.numbering import MissionNames
@@ -24,6 +25,7 @@ from torchspecs.policies.actor import Actor
 from torchspecs.policies.base import PolicyBase, actors_by_group, actors_of, hooked_groups
 from torchspecs.tasks.registry import names_code
 from torchspecs.tasks.task import Task
+from torchspecs.training.lost_rules import lacks_a_rule, lacks_the_mask, lost_limit_key
 from torchspecs.training.options import SELECTION, Options
 from torchspecs.training.recipe import EnvRecipe
 
@@ -33,6 +35,9 @@ _OF_THE_ENV = (
 )
 _ATTRIBUTE = "_trained_on"
 RESTORE_THE_ORDER = "Have the env declare them in the order of the training."
+MaskFunction = Callable[[Any], Any]
+# Not on the policy itself, which is pickled and copied: a function may hold a whole simulator.
+_KEPT: WeakKeyDictionary[PolicyBase, tuple[Rules, MaskFunction | None]] = WeakKeyDictionary()
 
 
 def remember_env_options(
@@ -49,6 +54,12 @@ def remember_env_options(
     kept = {name: getattr(options, name) for name in (*_OF_THE_ENV, "algorithm")}
     note = {"options": kept, "task": task_id, "mask_source": mask_source, "needs": list(needs)}
     setattr(policy, _ATTRIBUTE, note)
+
+
+def keep_rules(policy: PolicyBase, rule: Rules, mask_function: MaskFunction | None) -> None:
+    """Keep the functions that `train` was given, for as long as this policy object lives."""
+    if rule is not None or mask_function is not None:
+        _KEPT[policy] = (rule, mask_function)
 
 
 def remembered(policy: Any) -> dict[str, Any]:
@@ -88,6 +99,30 @@ def recipe_for(policy: Any, task_id: str | None, source: Any, device: str) -> En
     )
 
 
+def with_kept_rules(policy: Any, recipe: EnvRecipe) -> EnvRecipe:
+    """`recipe`, with those of the policy's kept functions that its env would lack."""
+    if not isinstance(policy, PolicyBase) or policy not in _KEPT:
+        return recipe
+    rule, mask_function = _KEPT[policy]
+    try:
+        env = replace(recipe, quiet=True).with_own_numbers(1, None)
+    except TorchSpecsError:  # An env whose mask is in doubt is refused without them.
+        return replace(recipe, rule=rule, mask_function=mask_function)
+    needs = remembered(policy)["needs"]
+    groups = groups_of(env)
+    for actor in actors_of(policy):
+        if actor.group.name not in groups:
+            continue
+        lacks_dependent = actor.dependent and not mask_info(env).dependent.get(actor.group.name)
+        if lacks_dependent or lost_limit_key(actor, env) or lacks_a_rule(actor, env, needs):
+            recipe = replace(recipe, rule=rule)
+        if lacks_the_mask(actor, env, needs):
+            recipe = replace(recipe, mask_function=mask_function)
+    if recipe.task:
+        env.close(raise_if_closed=False)
+    return recipe
+
+
 def _trained_names(policy: PolicyBase) -> MissionNames:
     return actors_of(policy)[0].env.mission_names
 
@@ -103,13 +138,8 @@ def _taken_by(task: Task, arguments: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in arguments.items() if name not in fixed}
 
 
-def check_policy_fits(
-    policy: PolicyBase, env: EnvBase, task_id: str | None, *, has_own_memory: bool = False
-) -> None:
-    """Raise if `policy` cannot act in `env`, and warn if the env lacks a mask that it had.
-
-    `task_id` is that of the task which has built `env`, if one has.
-    """
+def check_policy_fits(policy: PolicyBase, env: EnvBase, *, has_own_memory: bool = False) -> None:
+    """Raise if `policy` cannot act in `env`, or if the env lacks a mask or rule that it had."""
     actors, groups = actors_by_group(policy), groups_of(env)
     if actors.keys() != groups.keys():
         raise _misfit(f"it acts for {_groups(actors)}, and the env has {_groups(groups)}")
@@ -141,16 +171,14 @@ def check_policy_fits(
             raise _misfit(
                 f"the env has a Dependent rule, which the policy{where} was not built for"
             )
-        for key in {*actor.narrowing.env_keys} & {ours.joint_key, ours.bounds_key}:
-            if key not in env.observation_spec.keys(True, True):
-                kind = "Bounds" if key == ours.bounds_key else "Joint"
-                raise _misfit(
-                    f"its own env had a {kind} rule or mask{where}, which this one lacks",
-                    "Pass ts.with_mask(env, rule) or ts.make(task, rule=rule).",
-                )
+        if kind := lost_limit_key(actor, env):
+            raise _misfit(
+                f"its own env had a {kind} rule or mask{where}, which this one lacks",
+                "Pass ts.with_mask(env, rule) or ts.make(task, rule=rule).",
+            )
         kept = [*actor.memory_keys, "is_init"] if has_own_memory and actor.memory_keys else []
         _check_inputs(policy, actor, env, [*policy.out_keys, *kept])
-    _warn_of_a_lost_mask(policy, env, task_id)
+        _refuse_a_lost_mask(policy, actor, env)
 
 
 def other_order(trained: Group, now: Group) -> str | None:
@@ -199,30 +227,25 @@ def _check_inputs(policy: PolicyBase, actor: Actor, env: EnvBase, supplied: list
             )
 
 
-def _warn_of_a_lost_mask(policy: PolicyBase, env: EnvBase, task_id: str | None) -> None:
-    info, memory = mask_info(env), remembered(policy)
-    source = memory["mask_source"] or ""
-    had = {part.rpartition(": ")[2] for part in re.split(" and |; ", source)} - {"", "no mask"}
-    has = {text for texts in info.sources.values() for text in texts}
-    # The rule of a task reads the same as the user's, which `train` had on top of it.
-    only_the_tasks = "rule" in memory["needs"] and task_id is not None and task_id == memory["task"]
-    lost_own = had - {RULE} and not (had - {RULE} <= has if "mask" in memory["needs"] else has)
-    if (RULE in had and RULE not in has) or only_the_tasks:
-        lost, fix = "a rule", "ts.with_mask(env, rule) or ts.make(task, rule=rule)"
-    elif info.search[0] is False:
-        return
-    elif lost_own or any(_has_lost_its_mask(actor, env) for actor in actors_of(policy)):
-        lost, fix = f"a mask ({source:.200})" if source else "a mask", "ts.with_mask(env, ...)"
-    else:
-        return
-    warn_caller(
-        f"The policy's own env had {lost}, which this env lacks. So the policy may take actions"
-        f" that were illegal there, and `illegal_actions` will not count them. Pass {fix}.",
-        MaskWarning,
-    )
-
-
-def _has_lost_its_mask(actor: Actor, env: EnvBase) -> bool:
-    group = actor.group
-    had_one = group.mask_key in actor.narrowing.env_keys and not actor.unmasked
-    return had_one and not mask_info(env).sources.get(group.name)
+def _refuse_a_lost_mask(policy: PolicyBase, actor: Actor, env: EnvBase) -> None:
+    memory = remembered(policy)
+    needs = memory["needs"]
+    if memory["options"] and actor.hooks and "mask_hook" not in needs:
+        return  # It was given to `load`, to take the place of the env's limits.
+    where = f" for {actor.group}" if actor.group.name else ""
+    harm = "so it could take illegal actions that nothing would count"
+    if lacks_a_rule(actor, env, needs):
+        names = f" ({listed(actor.native.rules, 4)})" if actor.native.rules else ""
+        raise _misfit(
+            f"its own env had a rule{where} that this one lacks{names}, {harm}",
+            "Pass ts.with_mask(env, rule) or ts.make(task, rule=rule). To play without a rule,"
+            " put one in its place that allows everything:"
+            f" lambda td: torch.ones_like(td[{actor.group.mask_key!r}]).",
+        )
+    if lacks_the_mask(actor, env, needs):
+        source = f" ({actor.native.source:.200})" if actor.native.source else ""
+        raise _misfit(
+            f"its own env had a mask{where} that this one lacks{source}, {harm}",
+            "Say where it is with ts.with_mask(env, mask=...), or play without one:"
+            " ts.with_mask(env, mask=False).",
+        )

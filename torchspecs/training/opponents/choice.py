@@ -71,7 +71,7 @@ class Rival:
     def _checked(self, env: EnvBase) -> "Rival":
         try:
             if isinstance(self.player[0], PolicyBase):
-                check_policy_fits(self.player[0], env, None, has_own_memory=True)
+                check_policy_fits(self.player[0], env, has_own_memory=True)
         except SetupError as error:
             raise SetupError(f"the opponent {self.name} cannot play here: {error}") from error
         return self
