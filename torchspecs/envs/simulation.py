@@ -29,6 +29,9 @@ class Simulation:
         name: What messages call the env.
         turn_based: Whether one agent acts at a time.
         has_deaths: Whether an agent that is not "active" is dead, and has action 0 alone.
+        pays_the_dead: Whether an agent that is not "active" is dead, and shares the team's rewards
+            until the team's episode ends.
+        teams: By group, the name of its team, where their spaces keep teammates in several groups.
         never_ends: Whether only the agents have episodes, each restarting on its own.
         group_map: Each group's agents, if the simulator names them.
         max_steps: The step limit of an episode, if it is known.
@@ -40,6 +43,8 @@ class Simulation:
 
     turn_based = False
     has_deaths = False
+    pays_the_dead = False
+    teams: Mapping[str, str] = {}
     never_ends = False
     group_map: Mapping[str, list[Any]] | None = None
     max_steps: int | None = None
