@@ -74,7 +74,7 @@ def test_entropy_and_kl_along_a_path_average_to_the_joint_ones():
 def test_the_taken_action_replays_its_stored_masks_whatever_happens_to_the_buffers():
     masks = Masks((2,))
     dist = DependentCategorical(torch.randn(2, 8), BRANCHES, masks)
-    path = dist.take(lambda branch: branch.sample())
+    path = dist.take(greedy=False)
     action, calls = path.choices.clone(), masks.calls
     before = dist.log_prob(action), dist.entropy()
     path.mask.fill_(True)

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.distributions import kl_divergence, register_kl
 
 from torchspecs._compat.torch import is_eager
-from torchspecs.actions.branches import empty_branches, is_allowed
+from torchspecs.actions.branches import branch_layout, empty_branches, is_allowed
 from torchspecs.actions.walk import BranchMasks, Path, walk
 from torchspecs.distributions.arguments import check_comparable, expanded_shape, read_value
 from torchspecs.distributions.base import BaseDistribution, all_combinations
@@ -46,7 +46,9 @@ class DependentCategorical(BaseDistribution):
     """An autoregressive distribution over branches. `log_prob` is exact for any action.
 
     `entropy` and KL sum over the branches along one path: `taken` if given, else a fresh sample.
-    Both are unbiased estimates of the joint quantity when the path comes from this distribution.
+    They and their gradients are unbiased estimates when the path comes from this distribution.
+    `widest`, the mask from before any choice, only lowers the variance of the entropy's gradient.
+
     The taken action is scored under its stored masks, without asking `masks` again. Telling that
     action from others reads values; where that is ruled out (`torch.compile`, or an accelerator
     with `validate_args=False`), `masks` is asked and its answer for that action is dropped.
@@ -61,8 +63,10 @@ class DependentCategorical(BaseDistribution):
         masks: BranchMasks,
         taken: Path | None = None,
         validate_args: bool | None = None,
+        widest: Tensor | None = None,
     ) -> None:
         self.branches = tuple(branches)
+        self._widest = widest
         self._logits, self._masks, self._validate = logits, masks, validate_args is not False
         self._taken = taken and _copied(taken)
         super().__init__(logits.shape[:-1], torch.Size([len(branches)]), validate_args=False)
@@ -76,9 +80,13 @@ class DependentCategorical(BaseDistribution):
             lambda branch, mask: pick(MaskedCategorical(logits[branch], mask, self._validate)),
         )
 
-    def take(self, pick: Callable[[MaskedCategorical], Tensor]) -> Path:
-        """Walk, and score that action under the masks it met from now on."""
-        path = self.walk(pick)
+    def greedy_path(self) -> Path:
+        """The greedy choice in each branch in turn, since mask functions cannot be searched."""
+        return self.walk(lambda branch: branch.mode)
+
+    def take(self, *, greedy: bool) -> Path:
+        """Choose an action, and score it under the masks it met from now on."""
+        path = self.greedy_path() if greedy else self.walk(MaskedCategorical.sample)
         self._taken = _copied(path)
         return path
 
@@ -98,8 +106,7 @@ class DependentCategorical(BaseDistribution):
 
     @property
     def mode(self) -> Tensor:
-        """The greedy choice in each branch in turn."""
-        return self.walk(lambda branch: branch.mode).choices
+        return self.greedy_path().choices
 
     def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
         shape = (*sample_shape, *self.batch_shape)
@@ -121,7 +128,30 @@ class DependentCategorical(BaseDistribution):
         return torch.where(legal, self._under(mask).log_prob(value), -math.inf)
 
     def entropy(self) -> Tensor:
-        return self._under(self._path().mask).entropy()
+        path = self._path()
+        along = self._under(path.mask)
+        entropy = along.entropy()
+        if not entropy.requires_grad:
+            return entropy
+        log_probs = along.logits
+        terms = _entropy_terms(log_probs.detach())
+        if self._widest is not None:  # A baseline, which no choice changes.
+            terms = terms - _entropy_terms(self._under(self._widest).logits.detach())
+        return entropy + self._path_term(path, log_probs, terms)
+
+    def _path_term(self, path: Path, log_probs: Tensor, terms: Tensor) -> Tensor:
+        """Zero, with the gradient that a sum of `terms` has through which path is taken.
+
+        Each choice is credited with the terms of the branches after it, as in REINFORCE. Both
+        tensors are `[..., sum(branches)]`.
+        """
+        sizes, first, _ = branch_layout(self.branches, log_probs.device)
+        running = terms.cumsum(-1)
+        later = running[..., -1:] - running.index_select(-1, first + sizes - 1)
+        inside = torch.minimum(path.choices.clamp(min=0), sizes - 1)
+        chosen = log_probs.gather(-1, first + inside)
+        chosen = torch.where((inside == path.choices) & chosen.isfinite(), chosen, 0)
+        return ((chosen - chosen.detach()) * later).sum(-1)
 
     def enumerate_support(self, expand: bool = True) -> Tensor:
         return all_combinations(self, self.branches, self._logits.device, expand=expand)
@@ -136,7 +166,12 @@ class DependentCategorical(BaseDistribution):
             _RepeatedMasks(self._masks, self.batch_shape, shape),
             self._taken and Path(*(part.expand(*shape, -1) for part in self._taken)),
             self._validate,
+            None if self._widest is None else self._widest.expand(*shape, -1),
         )
+
+
+def _entropy_terms(log_probs: Tensor) -> Tensor:
+    return (-log_probs.exp() * log_probs).nan_to_num(0, 0, 0)
 
 
 def _copied(path: Path) -> Path:
@@ -150,5 +185,11 @@ def _kl(p: DependentCategorical, q: DependentCategorical) -> Tensor:
     p, q = p.expand(shape), q.expand(shape)
     path = p._path()
     theirs = q._masks_along(path.choices)
-    total = kl_divergence(p._under(path.mask), q._under(theirs))
+    p_along = p._under(path.mask)
+    q_along = q._under(theirs)
+    total = kl_divergence(p_along, q_along)
+    if total.requires_grad:
+        log_probs = p_along.logits
+        terms = (log_probs.exp() * (log_probs - q_along.logits)).detach().nan_to_num(0, 0, 0)
+        total = total + p._path_term(path, log_probs, terms)
     return torch.where(empty_branches(theirs, q.branches).any(-1), math.inf, total)

@@ -12,13 +12,15 @@ from torch import Tensor
 from torch.distributions import Distribution, kl_divergence, register_kl
 
 from torchspecs.actions.branches import stands_for_unbounded
+from torchspecs.actions.dependent import NextBranchMask
 from torchspecs.actions.groups import Group, as_path
 from torchspecs.actions.limits import Limits
 from torchspecs.actions.spec import Actions, bounds_of
-from torchspecs.actions.walk import BranchMasks, Path
+from torchspecs.actions.walk import Path
 from torchspecs.distributions.base import BaseDistribution
 from torchspecs.distributions.categorical import MaskedCategorical
 from torchspecs.distributions.dependent import DependentCategorical
+from torchspecs.distributions.joint import JointCategorical
 from torchspecs.distributions.multi_categorical import MaskedMultiCategorical
 from torchspecs.distributions.truncated_normal import TruncatedNormal
 from torchspecs.policies.huge_bounds import WIDEST_SCALED
@@ -58,7 +60,7 @@ class ActionDistribution(BaseDistribution):
         group: Group,
         output: Tensor,
         limits: Limits,
-        masks: BranchMasks | None = None,
+        masks: NextBranchMask | None = None,
         taken: Path | None = None,
         *,
         validate: bool = True,
@@ -69,8 +71,20 @@ class ActionDistribution(BaseDistribution):
         self.continuous: Any = None
         if limits.mask is not None:
             logits = output if group.spec.is_discrete else output[..., : group.spec.mask_size]
-            if masks is not None:
-                self.discrete = DependentCategorical(logits, group.branches, masks, taken, validate)
+            if masks is not None and limits.joint is not None and not masks.functions:
+                self.discrete = JointCategorical(
+                    logits,
+                    group.branches,
+                    masks,
+                    taken,
+                    validate,
+                    mask=limits.mask,
+                    joint=limits.joint,
+                )
+            elif masks is not None:
+                self.discrete = DependentCategorical(
+                    logits, group.branches, masks, taken, validate, widest=limits.mask
+                )
             elif len(group.branches) == 1:
                 self.discrete = MaskedCategorical(logits, limits.mask, validate_args=validate)
             else:
@@ -101,8 +115,10 @@ class ActionDistribution(BaseDistribution):
         def pick(distribution: Any) -> Any:
             return distribution and (distribution.mode if greedy else distribution.sample())
 
-        is_dependent = isinstance(self.discrete, DependentCategorical)
-        path = self.discrete.take(pick) if is_dependent else Path(pick(self.discrete), self._mask)
+        if isinstance(self.discrete, DependentCategorical):
+            path = self.discrete.take(greedy=greedy)
+        else:
+            path = Path(pick(self.discrete), self._mask)
         return self._as_actions(pick(self.continuous), path.choices), path.mask
 
     def flat_log_prob(self, actions: Actions) -> Tensor:

@@ -1,0 +1,133 @@
+"""Branches chosen in order under a joint mask, which lists the combinations for exact sums."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributions import register_kl
+
+from torchspecs.actions.limits import narrow_joint
+from torchspecs.actions.walk import BranchMasks, Path
+from torchspecs.distributions.arguments import check_comparable, upcast
+from torchspecs.distributions.categorical import MaskedCategorical
+from torchspecs.distributions.dependent import DependentCategorical
+
+# Finite stand-ins for -inf, so that a first choice that leads nowhere makes no NaN.
+_LOWEST_LOGIT = -1e30
+_FORBIDDEN = -1e35
+_IMPOSSIBLE = _LOWEST_LOGIT / 2
+
+
+def combination_log_probs(logits: Sequence[Tensor], joint: Tensor) -> Tensor:
+    """The `[..., prod(branches)]` log-probability of each combination, last branch fastest.
+
+    `logits` has one `[..., n]` tensor per branch, and `joint` is the flattened joint mask. A
+    forbidden combination gets a huge negative number. An exported graph runs this too.
+    """
+    leading = joint.shape[:-1]
+    options: list[Tensor] = []  # By branch: [..., earlier combinations, n].
+    for own in reversed(logits):
+        options.insert(0, joint.reshape(*leading, -1, int(own.shape[-1])))
+        joint = options[0].any(-1)
+    table = torch.zeros_like(logits[0][..., :1])
+    for own, allowed in zip(logits, options, strict=True):
+        masked = torch.where(allowed, own.clamp(min=_LOWEST_LOGIT).unsqueeze(-2), _FORBIDDEN)
+        table = (table.unsqueeze(-1) + masked.log_softmax(-1)).flatten(-2)
+    return table
+
+
+def most_likely(
+    logits: Sequence[Tensor], joint: Tensor, argmax: Callable[[Tensor, Tensor], Tensor]
+) -> list[Tensor]:
+    """Each branch's choice in the likeliest combination, as `argmax(table, joint)` finds it."""
+    index = argmax(combination_log_probs(logits, joint), joint)
+    choices: list[Tensor] = []
+    for own in reversed(logits):
+        size = int(own.shape[-1])
+        rest = index.div(size, rounding_mode="floor")
+        choices.insert(0, index - rest * size)
+        index = rest
+    return choices
+
+
+class JointCategorical(DependentCategorical):
+    """A `DependentCategorical` whose entropy, KL and mode are exact.
+
+    Args:
+        mask: `[..., sum(branches)]`, from before any choice.
+        joint: `[..., *branches]`.
+    """
+
+    def __init__(
+        self,
+        logits: Tensor,
+        branches: Sequence[int],
+        masks: BranchMasks,
+        taken: Path | None = None,
+        validate_args: bool | None = None,
+        *,
+        mask: Tensor,
+        joint: Tensor,
+    ) -> None:
+        super().__init__(logits, branches, masks, taken, validate_args)
+        self._mask = mask
+        self._joint = joint
+
+    def _by_branch(self) -> Sequence[Tensor]:
+        return upcast(self._logits).split(list(self.branches), -1)
+
+    def _combinations(self) -> Tensor:
+        _, joint = narrow_joint(self._mask, self._joint, self.branches)
+        return joint.flatten(-len(self.branches))
+
+    def _table(self) -> Tensor:
+        return combination_log_probs(self._by_branch(), self._combinations())
+
+    def greedy_path(self) -> Path:
+        """The likeliest combination; the first of them in a tie."""
+        with torch.no_grad():
+            best = iter(most_likely(self._by_branch(), self._combinations(), _argmax))
+
+        def follow(branch: MaskedCategorical) -> Tensor:
+            return next(best)
+
+        return self.walk(follow)
+
+    def entropy(self) -> Tensor:
+        table = self._table()
+        return -(table.exp() * _zero_impossible(table)).sum(-1).to(self._logits.dtype)
+
+    def expand(self, batch_shape: Sequence[int], _instance: Any = None) -> "JointCategorical":
+        wide = super().expand(batch_shape)
+        return JointCategorical(
+            wide._logits,
+            self.branches,
+            wide._masks,
+            wide._taken,
+            self._validate,
+            mask=self._mask.expand(*wide.batch_shape, -1),
+            joint=self._joint.expand(*wide.batch_shape, *self.branches),
+        )
+
+
+def _argmax(table: Tensor, joint: Tensor) -> Tensor:
+    # NaN ranks first, so that the walk meets the broken logit and names it.
+    return torch.where(joint, table.nan_to_num(nan=math.inf), -math.inf).argmax(-1)
+
+
+def _zero_impossible(table: Tensor) -> Tensor:
+    # A huge factor would overflow when the loss is scaled up.
+    return torch.where(table < _IMPOSSIBLE, 0, table)
+
+
+@register_kl(JointCategorical, JointCategorical)
+def _kl(p: JointCategorical, q: JointCategorical) -> Tensor:
+    check_comparable(p, q, p.branches, q.branches)
+    ours = p._table()
+    theirs = q._table()
+    total = (ours.exp() * (_zero_impossible(ours) - _zero_impossible(theirs))).sum(-1)
+    uncovered = ((ours >= _IMPOSSIBLE) & (theirs < _IMPOSSIBLE)).any(-1)
+    dtype = torch.promote_types(p._logits.dtype, q._logits.dtype)
+    return torch.where(uncovered, math.inf, total).to(dtype)
