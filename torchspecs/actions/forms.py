@@ -154,6 +154,10 @@ class MaskReader:
         subject: The start of a message, for a mask that is not the env's.
     """
 
+    # For a subclass that reads through a wrapper; see `NativeForm`.
+    renumbering: tuple[int, ...] = ()
+    simulator_choices = (0, 0)
+
     def __init__(
         self, parts: Parts, form: str | None, source: str, *, named_mask: bool, subject: str = ""
     ) -> None:

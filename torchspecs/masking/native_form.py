@@ -37,6 +37,9 @@ class NativeForm(NamedTuple):
         joint_rule: Whether one of those is a `Joint`.
         complete: False where nothing is known of where the mask came from.
         is_named: Whether `mask=` said where it is. No other place counts then.
+        renumbering: Under a wrapper that renumbers the actions, the entry of the simulator's mask
+            for each of the policy's choices.
+        simulator_choices: The size and the start of the simulator's `Discrete` then.
     """
 
     agents: tuple[str, ...] = ()
@@ -50,6 +53,8 @@ class NativeForm(NamedTuple):
     joint_rule: bool = False
     complete: bool = False
     is_named: bool = False
+    renumbering: tuple[int, ...] = ()
+    simulator_choices: tuple[int, int] = (0, 0)
 
     @property
     def path(self) -> tuple[str, ...]:
@@ -60,7 +65,12 @@ class NativeForm(NamedTuple):
     def read_by(self, reader: MaskReader) -> "NativeForm":
         """With the form and the layout in which `reader` reads."""
         names = (name for name, layout in LAYOUTS.items() if layout is reader.layout)
-        return self._replace(form=reader.form, layout=next(names, None))
+        return self._replace(
+            form=reader.form,
+            layout=next(names, None),
+            renumbering=reader.renumbering,
+            simulator_choices=reader.simulator_choices,
+        )
 
     def masked(self, found: Found | None, request: MaskRequest, rules: list[Rule]) -> "NativeForm":
         """With what one more `with_mask` has `found`, if it searched, and with its rules."""

@@ -89,6 +89,10 @@ class NativeMask:
         """The source of an agent that has been searched."""
         return self._sources.get(agent)
 
+    def replace_source(self, agent: int, source: Source) -> None:
+        """Read an agent's mask with another reader from now on."""
+        self._sources[agent] = source
+
     def find(self, agent: int, observation: Any, info: Any, simulator: Any, **options: Any) -> None:
         """`search`, once for each agent."""
         if agent not in self._sources:
