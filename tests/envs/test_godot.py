@@ -120,9 +120,9 @@ def test_a_step_limit_for_all_agents_resets_the_game():
     assert [(agent.resets, agent.steps) for agent in game.agents] == [(3, 2), (3, 2)]
 
 
-def test_an_image_arrives_as_bytes_in_its_declared_shape():
+def test_an_image_arrives_as_bytes_with_its_channels_last():
     raw, _ = connect(controllers(image=True))
-    expected = torch.arange(60, dtype=torch.uint8).reshape(3, 4, 5).expand(3, -1, -1, -1)
+    expected = torch.arange(60, dtype=torch.uint8).reshape(4, 5, 3).expand(3, -1, -1, -1)
     torch.testing.assert_close(raw.reset()["camera_2d"], expected)
 
 

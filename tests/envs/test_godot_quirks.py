@@ -1,7 +1,6 @@
 """What engines, plugins and games do beside the protocol: sorted keys, resets, and names."""
 
 import json
-import warnings
 
 import pytest
 import torch
@@ -41,20 +40,6 @@ def lists(allowed):
     return list(allowed.values())
 
 
-@pytest.mark.parametrize(("form", "sizes"), [(flat, (4, 3)), (flat, (3, 3)), (lists, (3, 3))])
-def test_a_mask_whose_order_may_be_lost_gets_a_warning_with_the_way_out(form, sizes):
-    agent = with_actions(turn=sizes[0], item=sizes[1])
-    with pytest.warns(ts.MaskWarning, match=r"order 'item', 'turn';.*\{\"item\": \[\.\.\.\], "):
-        connect([agent], sending(form, sort=True))
-
-
-def test_a_flat_mask_that_is_in_sorted_order_still_works():
-    with pytest.warns(ts.MaskWarning):
-        raw, _ = connect([with_actions(item=3, turn=4)], sending(flat, sort=True))
-    ts.with_mask(raw).rollout(30, break_when_any_done=False)
-    assert raw.call("illegal_count") == [0]
-
-
 def test_lists_whose_lengths_show_a_wrong_order_are_refused_with_the_way_out():
     with pytest.raises(ts.MaskShapeError, match="dict of masks by action name"):
         connect([with_actions(turn=4, item=3)], sending(lists, sort=True))
@@ -71,12 +56,10 @@ def test_lists_whose_lengths_show_a_wrong_order_are_refused_with_the_way_out():
     ],
 )
 @pytest.mark.filterwarnings("error::torchspecs.MaskWarning")
-def test_a_mask_whose_order_is_certain_is_obeyed_without_a_warning(space, form, sort, caplog):
+def test_a_mask_whose_order_is_certain_is_obeyed_without_a_warning(space, form, sort):
     raw, _ = connect([with_actions(**space)], sending(form, sort=sort))
     ts.with_mask(raw).rollout(30, break_when_any_done=False)
     assert raw.call("illegal_count") == [0]
-    order = ", ".join(map(repr, sorted(space)))
-    assert (f"have the order {order}. An exported model" in caplog.text) == sort
 
 
 class Steady(Controller):
@@ -169,8 +152,6 @@ def test_no_entry_of_ours_can_be_taken_in_silence(kind):
     names = BOOKKEEPING | {"collector", "_reset", "_step", "advantage", "td_error"}
     for make in (ts.MaskedPolicy, ts.MaskedQPolicy):
         names |= set(env.rollout(2, make(env, mask_hook=lambda td: [True] * 15)).keys())
-    with warnings.catch_warnings():
-        warnings.simplefilter("error", UserWarning)
-        for name in names - MISSIONS - {"obs", "action_mask"}:
-            with pytest.raises((ts.SpecError, UserWarning), match=f"{kind} '{name}'.*Rename it"):
-                connect_with_name(kind, name)
+    for name in names - MISSIONS - {"obs", "action_mask"}:
+        with pytest.raises(ts.SpecError, match=f"{kind} '{name}'.*Rename it"):
+            connect_with_name(kind, name)

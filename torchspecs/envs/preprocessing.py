@@ -1,7 +1,8 @@
 """Finds the wrappers and transforms that stand between a simulator and the policy."""
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from contextlib import suppress
+from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 import gymnasium as gym
@@ -10,9 +11,10 @@ from torchrl import envs
 from torchrl.envs import EnvBase
 
 from torchspecs.actions.groups import as_path
-from torchspecs.envs.masks.places import wrappers_of
+from torchspecs.envs.gym.layers import class_names, layers_of
 from torchspecs.envs.registry import simulation_of
-from torchspecs.envs.wrapped import OnArrays, WrappedEnv, each_transform, layers
+from torchspecs.envs.wrapped import OnArrays, each_transform, layers
+from torchspecs.errors import SetupError
 
 _NORMALIZER = "NormalizeObservation"
 # By the names of base classes, Gymnasium's and SuperSuit's.
@@ -32,11 +34,14 @@ class Preprocessing(NamedTuple):
         running: They normalise observations by statistics that still change.
         observations: They change observations in a fixed way.
         actions: They change actions on their way to the simulator.
+        unordered: Not layers, but the groups whose actions a game has sent in sorted order, so
+            that the order which it declares is unknown.
     """
 
     running: tuple[str, ...] = ()
     observations: tuple[str, ...] = ()
     actions: tuple[str, ...] = ()
+    unordered: tuple[str, ...] = ()
 
 
 def find_preprocessing(env: EnvBase) -> Preprocessing:
@@ -46,20 +51,39 @@ def find_preprocessing(env: EnvBase) -> Preprocessing:
     return Preprocessing(*(tuple(name for of, name in found if of == field) for field in fields))
 
 
+def refuse_running_statistics(env: EnvBase) -> None:
+    """Raise if a layer normalises observations by statistics that a run could not store."""
+    for name in find_preprocessing(env).running:
+        freeze = "env.update_running_mean = False" if name == _NORMALIZER else "transform.freeze()"
+        raise SetupError(
+            f"the env's {name} keeps running statistics that neither a run folder nor an export"
+            " can hold, so the trained policy would be worse on any other copy of the env. Remove"
+            " it, and pass normalize=True, which keeps the statistics in the policy. If you store"
+            f" and restore them yourself, freeze the layer first: {freeze}."
+        )
+
+
 def _layers_of(env: EnvBase) -> Iterator[tuple[str, str]]:
     """Each layer's field in `Preprocessing`, and its name."""
     for part in each_transform(env):
         if not isinstance(part, _KEEP_VALUES):
             yield from _of_transform(part)
-    simulation, (*outer, base) = simulation_of(env), layers(env)
+    simulation = simulation_of(env)
+    yield from (("unordered", group) for group in simulation.unordered)
     if not simulation.workers:
         yield from _of_simulator(simulation.simulator)
     elif running := simulation.workers.running():
         yield from _layers_of(running[0])
-    elif any(isinstance(layer, WrappedEnv) for layer in outer):
-        # A sample runs the user's factory once more, which only `with_mask` has done before.
+    else:
+        *_, base = layers(env)
         if base not in _of_workers:
-            with torch.random.fork_rng(devices=[]), simulation.workers.sample() as worker:
+            _of_workers[base] = []
+            # One more simulator may find its port taken by the workers'.
+            with (
+                suppress(Exception),
+                torch.random.fork_rng(devices=[]),
+                simulation.workers.sample() as worker,
+            ):
                 _of_workers[base] = list(_layers_of(worker))
         yield from _of_workers[base]
 
@@ -73,23 +97,24 @@ def _of_transform(part: envs.Transform) -> Iterator[tuple[str, str]]:
         yield "actions", name
 
 
-def _of_simulator(simulator: Any) -> Iterator[tuple[str, str]]:
-    for layer in wrappers_of(simulator):
-        name, kinds = type(layer).__name__, {kind.__name__ for kind in type(layer).__mro__}
-        if _NORMALIZER in kinds and getattr(layer, "update_running_mean", True):
+def _of_simulator(simulator: object) -> Iterator[tuple[str, str]]:
+    processes = None
+    for layer in layers_of(simulator):
+        name = type(layer).__name__
+        kinds = class_names(layer)
+        if _NORMALIZER in kinds and _still_updates(layer, processes):
             yield "running", _NORMALIZER
         elif kinds & _OF_OBSERVATIONS:
             yield "observations", name
         elif kinds & _OF_ACTIONS:
             yield "actions", name
-        elif isinstance(layer, gym.vector.SyncVectorEnv) or "DummyVecEnv" in kinds:
-            yield from _of_simulator(layer.envs[0])
         elif isinstance(layer, gym.vector.AsyncVectorEnv) and not layer.closed:
-            yield from _of_processes(layer)
+            processes = layer
 
 
-def _of_processes(vector: gym.vector.AsyncVectorEnv) -> Iterator[tuple[str, str]]:
-    """Wrappers in other processes can only be asked for their attributes."""
-    if all(vector.call("has_wrapper_attr", name)[0] for name in ("obs_rms", "update_running_mean")):
-        moves = vector.get_attr("update_running_mean")[0]
-        yield "running" if moves else "observations", _NORMALIZER
+def _still_updates(normalizer: object, processes: gym.vector.AsyncVectorEnv | None) -> bool:
+    """Below `processes`, the layer is a sample's, and the workers' may have been frozen since."""
+    if processes is None:
+        return getattr(normalizer, "update_running_mean", True)
+    has_switch = hasattr(normalizer, "update_running_mean")
+    return not has_switch or any(processes.get_attr("update_running_mean"))

@@ -27,7 +27,7 @@ def test_godot_rl_and_we_send_the_same_messages_and_read_the_same_data(space):
     for step in data.unbind(1):
         for key in reference.observation_space:
             theirs = np.array([one[key] for one in observations])
-            np.testing.assert_allclose(step[key].numpy().astype(float), theirs)
+            np.testing.assert_allclose(step[key].numpy().astype(float).ravel(), theirs.ravel())
         actions = [step["action", name].numpy() for name in SPACES[space]]
         observations, rewards, done, _, _ = reference.step(actions)
         np.testing.assert_allclose(step["next", "reward"][:, 0], rewards, rtol=1e-6)

@@ -11,6 +11,7 @@ import numpy as np
 from torchspecs.envs.adapter import Adapter, ByGroup
 from torchspecs.envs.adapter_env import AdapterEnv
 from torchspecs.envs.godot.connection import GodotLink, each_agent
+from torchspecs.envs.godot.key_order import ActionOrder
 from torchspecs.envs.godot.resets import Resetter
 from torchspecs.envs.godot.spaces import agent_count, groups_of_game
 from torchspecs.envs.infos import InfoReader
@@ -40,6 +41,8 @@ class GodotEnv(AdapterEnv):
         timeout: Seconds to wait for the game to connect, and then for each of its replies.
         seed: Seeds `game` as it starts. The protocol cannot seed it later.
         show_window: Let `game` render, which camera observations need.
+        action_order: For a game that sorts JSON keys, as Godot 3 does: the names in
+            `get_action_space()`, as declared. With several policy names, one list for each.
 
     Raises:
         SimulatorError: The game does not connect, hangs, quits or breaks the protocol.
@@ -54,6 +57,7 @@ class GodotEnv(AdapterEnv):
         timeout: float = 60.0,
         seed: int = 0,
         show_window: bool = False,
+        action_order: ActionOrder | None = None,
     ) -> None:
         if not isinstance(timeout, int | float) or not 0 < timeout < math.inf:
             raise SetupError(f"timeout is {timeout!r}; expected a number of seconds above 0.")
@@ -64,7 +68,7 @@ class GodotEnv(AdapterEnv):
             _log.warning("Waiting for a Godot game on %s:%s. Press Play in the editor.", host, port)
         link = GodotLink(command, host, port, timeout)
         try:
-            super().__init__(Godot(link))
+            super().__init__(Godot(link, action_order))
         except BaseException:
             link.close()
             raise
@@ -85,12 +89,13 @@ class Godot(Adapter):
     no_partial_step = "a Godot game moves all of them. Roll out with break_when_any_done=False."
     mask_source = 'obs["action_mask"]'
 
-    def __init__(self, link: GodotLink) -> None:
+    def __init__(self, link: GodotLink, action_order: ActionOrder | None) -> None:
         self._link, info = link, link.greet()
         self._count, self._resetter = agent_count(info), Resetter(link)
         # Only an observation shows whether the game sends a mask.
         first = each_agent(self._resetter.reset(), "obs", self._count, dict)
-        self._groups = groups_of_game(info, first)
+        self._groups = groups_of_game(info, first, action_order)
+        self.unordered = tuple(name for name, group in self._groups.items() if not group.is_ordered)
         self.batched = "" in self._groups
         self.never_ends = not self.batched
         super().__init__([], self._groups, started=True)

@@ -1,14 +1,13 @@
-"""Warns where an engine has sorted its JSON keys, which loses the order of the game's actions."""
+"""The order of a game's actions, which is lost where the engine sorts its JSON keys."""
 
-import logging
-import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torchspecs.actions.parts import ActionPart
-from torchspecs.errors import MaskWarning, listed
+from torchspecs.errors import SetupError, listed
 
-_log = logging.getLogger(__name__)
+# The names in `get_action_space()`, for all agents or by policy name.
+ActionOrder = Sequence[str] | Mapping[str, Sequence[str]]
 
 
 def sorts_keys(info: dict[str, Any]) -> bool:
@@ -16,29 +15,39 @@ def sorts_keys(info: dict[str, Any]) -> bool:
     return list(info) == sorted(info)
 
 
-def report_lost_order(parts: Sequence[ActionPart], masks: list[Any]) -> None:
-    """Say what depends on the order of a group's sorted actions, given each agent's mask or None.
+def declared_order(
+    order: ActionOrder | None, policy: str, sent: list[str], *, is_sorted: bool
+) -> list[str] | None:
+    """One policy's action names as the game declares them; None if nothing shows that."""
+    given = order.get(policy) if isinstance(order, Mapping) else order
+    if given is None:
+        return None if is_sorted and len(sent) > 1 else sent
+    if not isinstance(given, list | tuple) or sorted(given, key=str) != sorted(sent):
+        raise SetupError(
+            f"action_order is {given!r:.80}; expected a list with each of {listed(sent, 12)} once,"
+            " in the order of get_action_space(). If the policy names have different actions, pass"
+            f" one list for each: action_order={{{policy!r}: [...], ...}}."
+        )
+    if not is_sorted and list(given) != sent:
+        raise SetupError(
+            f"action_order is {given!r:.80}, and the game declares {listed(sent, 12)}. It keeps"
+            " the order of its keys, so leave action_order out."
+        )
+    return list(given)
 
-    The game may have declared them in this very order, and nothing shows that. So it is no error.
-    """
-    if len(parts) < 2:
-        return
-    _log.warning(
-        "This game sorts JSON keys, so its actions have the order %s. An exported model keeps it:"
-        " declare them in this order in the game that runs the model.",
-        listed([part.name for part in parts], 12),
-    )
+
+def require_named_masks(parts: Sequence[ActionPart], masks: list[Any]) -> None:
+    """For actions of unknown order, raise if a mask can only be read in that order."""
     discrete = [part for part in parts if part.branches]
     sizes = [part.branches[0] for part in discrete]
     if len(discrete) > 1 and any(_depends_on_order(mask, sizes) for mask in masks):
         by_name = ", ".join(f'"{part.name}": [...]' for part in discrete[:12])
-        warnings.warn(
+        raise SetupError(
             "the game sorts JSON keys, as Godot 3 and plugins before December 2023 do, so the order"
-            ' of get_action_space() is lost. Its "action_mask" is read in the order'
-            f" {listed([part.name for part in discrete], 12)}; in any other, illegal actions will"
-            f' be taken. Send it by action name: "action_mask": {{{by_name}}}.',
-            MaskWarning,
-            stacklevel=2,
+            ' of get_action_space() is lost, and its "action_mask" has no names. Pass'
+            f" GodotEnv(..., action_order=[...]), with {listed([one.name for one in parts], 12)} in"
+            " the order in which the game declares them. Or send the mask by action name:"
+            f' "action_mask": {{{by_name}}}.'
         )
 
 

@@ -1,7 +1,6 @@
 """The names that a game cannot give to its actions, observations and policies."""
 
 import re
-import warnings
 
 from torchspecs._compat.torchrl import fits_a_spec
 from torchspecs.errors import SpecError
@@ -9,7 +8,7 @@ from torchspecs.errors import SpecError
 # Entries that no env works without.
 _TAKEN = {"action", "active", "done", "info", "next", "reward", "terminated", "truncated"}
 _TAKEN |= {"action_log_prob", "collector", "joint_mask", "_reset", "_step"}
-# Entries that only some transforms, policies and losses use.
+# Entries of some transforms, policies and losses, which would overwrite the game's or hide them.
 _SOMETIMES_TAKEN = re.compile(
     "is_init|step_count|episode_reward|recurrent_state(_h|_c)?|action_bounds"
     "|(action_mask|joint_mask|action_bounds)_(history|stamp)|(chosen_)?action_value"
@@ -25,18 +24,12 @@ def check_action_name(name: str) -> None:
 
 def check_entry_name(kind: str, name: str) -> None:
     """The same for an observation or a policy name, which sits among TorchRL's entries and ours."""
-    if name in _TAKEN or not fits_a_spec(name):
+    if name in _TAKEN or _SOMETIMES_TAKEN.fullmatch(name) or not fits_a_spec(name):
         raise _refusal(kind, name)
-    if _SOMETIMES_TAKEN.fullmatch(name):
-        warnings.warn(
-            f"the game has the {kind} {name!r}, a name that training uses for an entry of its own,"
-            " so it may be overwritten or left out of the network. Rename it in the AIController.",
-            stacklevel=2,
-        )
 
 
 def _refusal(kind: str, name: str) -> SpecError:
     return SpecError(
-        f"the game has the {kind} {name!r}, a name that is empty or that TorchRL keeps for"
+        f"the game has the {kind} {name!r}, a name that is empty or that training keeps for"
         " itself. Rename it in the AIController."
     )

@@ -13,7 +13,12 @@ from torchspecs.actions.spec import ActionSpec
 from torchspecs.actions.values import as_bool, read_mask
 from torchspecs.envs.codecs import Arrays
 from torchspecs.envs.godot.connection import each_agent, field
-from torchspecs.envs.godot.key_order import report_lost_order, sorts_keys
+from torchspecs.envs.godot.key_order import (
+    ActionOrder,
+    declared_order,
+    require_named_masks,
+    sorts_keys,
+)
 from torchspecs.envs.godot.names import check_action_name, check_entry_name
 from torchspecs.envs.tables import AgentGroup
 from torchspecs.errors import IllegalActionError, SimulatorError, SpecError
@@ -77,8 +82,10 @@ def _observation(name: str, entry: Any, first: Any) -> _Observation:
     # Godot's JSON has one number type, so 3 may arrive as 3.0.
     if all(isinstance(n, int | float) and 1 <= n < 2**31 and n == int(n) for n in sizes):
         shape = tuple(map(int, sizes))
+        if space == "box" and "2d" in name and not isinstance(first, list):
+            return _Observation(name, _channels_last(shape), is_image=True)
         if space == "box":
-            return _Observation(name, shape, is_image="2d" in name and not isinstance(first, list))
+            return _Observation(name, shape)
         if space == "discrete" and len(shape) == 1:
             return _Observation(name, (), categories=shape[0])
     raise SpecError(
@@ -87,17 +94,33 @@ def _observation(name: str, entry: Any, first: Any) -> _Observation:
     )
 
 
+def _channels_last(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """The plugin's cameras declare `[3, H, W]`, and send their bytes pixel by pixel."""
+    if len(shape) == 3 and shape[0] in (3, 4) and shape[2] not in (1, 3, 4):
+        return *shape[1:], shape[0]
+    return shape
+
+
 class PolicyGroup(AgentGroup):
     """The agents that share a policy name, and so their spaces.
 
     Attributes:
         agents: Their positions in the game's messages.
+        is_ordered: Whether the actions are known to be in the order that the game declares.
     """
 
     def __init__(
-        self, agents: list[int], observations: dict[str, Any], actions: Any, sent: list[Any]
+        self,
+        agents: list[int],
+        observations: dict[str, Any],
+        actions: Any,
+        sent: list[Any],
+        *,
+        is_ordered: bool,
     ) -> None:
-        self.agents, first = agents, sent[agents[0]]
+        self.agents = agents
+        self.is_ordered = is_ordered
+        first = sent[agents[0]]
         for name in actions:
             check_action_name(name)
         actions = ActionSpec.of(actions)
@@ -151,6 +174,8 @@ class PolicyGroup(AgentGroup):
         return [sent[agent][name] for agent in self.agents]
 
     def _masks(self, masks: list[Any]) -> torch.Tensor:
+        if not self.is_ordered:
+            require_named_masks(self.actions.parts, masks)
         # Flat masks are read at once; other forms and mistakes go agent by agent.
         with contextlib.suppress(*_MISFITS):
             flat = np.array(masks)
@@ -190,7 +215,9 @@ def agent_count(info: dict[str, Any]) -> int:
     return int(count)
 
 
-def groups_of_game(info: dict[str, Any], first: list[dict[str, Any]]) -> dict[str, PolicyGroup]:
+def groups_of_game(
+    info: dict[str, Any], first: list[dict[str, Any]], action_order: ActionOrder | None
+) -> dict[str, PolicyGroup]:
     """The groups of an "env_info" message, by policy name; a lone one is named ""."""
     count, is_sorted = len(first), sorts_keys(info)
     # Older releases of the plugin send no policy names, and one space for all agents.
@@ -214,10 +241,12 @@ def groups_of_game(info: dict[str, Any], first: list[dict[str, Any]]) -> dict[st
                 f" {'observation' if same_actions else 'action'} spaces differ. Split the group:"
                 " give each kind of AIController its own policy_name."
             )
-    groups = {
-        name * (len(members) > 1): PolicyGroup(some, observations[some[0]], actions[some[0]], first)
-        for name, some in members.items()
-    }
-    for group in groups.values() if is_sorted else ():
-        report_lost_order(group.actions.parts, [first[agent].get(_MASK) for agent in group.agents])
+    groups = {}
+    for name, agents in members.items():
+        sent = actions[agents[0]]
+        order = declared_order(action_order, name, list(sent), is_sorted=is_sorted)
+        space = {action: sent[action] for action in order or sent}
+        groups[name if len(members) > 1 else ""] = PolicyGroup(
+            agents, observations[agents[0]], space, first, is_ordered=order is not None
+        )
     return groups
