@@ -44,6 +44,7 @@ class Adapter(Simulation):
         restarted: The envs that began a new episode by themselves in the last step.
         infos: If it is set, `_step` gives it the info of each episode that ends.
         borrowed: The simulators were made elsewhere, so only a call of `close` closes them.
+        unordered: The groups whose actions the simulator may declare in another order.
     """
 
     takes_copies: ClassVar[bool] = True
@@ -55,6 +56,7 @@ class Adapter(Simulation):
     root_spec: Composite | None = None
     infos: InfoReader | None = None
     borrowed = False
+    unordered: tuple[str, ...] = ()
 
     def __init__(
         self, simulators: Sequence[Any], groups: Mapping[str, AgentGroup], *, started: bool = False

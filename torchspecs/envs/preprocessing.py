@@ -11,6 +11,7 @@ from torchrl import envs
 from torchrl.envs import EnvBase
 
 from torchspecs.actions.groups import as_path
+from torchspecs.envs.adapter import Adapter
 from torchspecs.envs.gym.layers import class_names, layers_of
 from torchspecs.envs.registry import simulation_of
 from torchspecs.envs.wrapped import OnArrays, each_transform, layers
@@ -69,7 +70,8 @@ def _layers_of(env: EnvBase) -> Iterator[tuple[str, str]]:
         if not isinstance(part, _KEEP_VALUES):
             yield from _of_transform(part)
     simulation = simulation_of(env)
-    yield from (("unordered", group) for group in simulation.unordered)
+    if isinstance(simulation, Adapter):
+        yield from (("unordered", group) for group in simulation.unordered)
     if not simulation.workers:
         yield from _of_simulator(simulation.simulator)
     elif running := simulation.workers.running():

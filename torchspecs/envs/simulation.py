@@ -39,7 +39,6 @@ class Simulation:
         gym_env: The Gymnasium env in which `check` looks for a mask that was lost.
         is_opaque: Whether only a reset shows if the env has a mask, which nothing has looked for.
         reward_problem: Why training on the rewards goes wrong, and a way out, if that is known.
-        unordered: The groups whose actions the simulator may declare in another order.
     """
 
     turn_based = False
@@ -53,7 +52,6 @@ class Simulation:
     gym_env: Any = None
     is_opaque = False
     reward_problem: str | None = None
-    unordered: tuple[str, ...] = ()
 
     def __init__(self, simulators: Sequence[Any], num_envs: int, name: str) -> None:
         self._simulators, self.num_envs, self.name = list(simulators), num_envs, name

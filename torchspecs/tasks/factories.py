@@ -16,7 +16,10 @@ from torchspecs.missions.renumbering import renumbered
 
 
 def build_with(factory: Callable[..., Any] | str, num_envs: int | None, /, **kwargs: Any) -> Any:
-    """One env, or a batch of `num_envs` by the fastest way that suits what the factory returns."""
+    """One env, or a batch of `num_envs` by the fastest way that suits what the factory returns.
+
+    A batch that the factory builds by itself is taken as it is, whatever its size.
+    """
     create = resolve_factory(factory)
     count = _signature(create, kwargs)[0].parameters.get("num_envs")
     if count is not None and (num_envs is not None or count.default is count.empty):
@@ -28,7 +31,7 @@ def build_with(factory: Callable[..., Any] | str, num_envs: int | None, /, **kwa
     if adapter := batch_adapter(first):
         return adapter([first, *(create(**kwargs) for _ in range(num_envs - 1))])
     adapted = to_torchrl(first)
-    if adapted.batch_size == (num_envs,):
+    if adapted.batch_size:
         return adapted
     if create(**kwargs) is first:
         raise SetupError(
@@ -36,11 +39,6 @@ def build_with(factory: Callable[..., Any] | str, num_envs: int | None, /, **kwa
         )
     names = mission_names(adapted)  # A factory may list them in another order each time.
     adapted.close(raise_if_closed=False)
-    if adapted.batch_size:
-        raise SetupError(
-            f"the factory made a batch of {list(adapted.batch_size)} envs, not {num_envs}. Give it"
-            " a `num_envs` parameter."
-        )
     return SerialEnv(num_envs, lambda: _in_order(to_torchrl(create(**kwargs)), names))
 
 

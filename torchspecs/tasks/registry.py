@@ -170,7 +170,7 @@ def make(
     """
     task = task_id if isinstance(task_id, Task) else find_task(task_id)[1]
     shared = {name: kwargs.pop(name) for name in MASK_OPTIONS if name in kwargs}
-    return build_env(
+    env = build_env(
         task,
         kwargs,
         shared=shared,
@@ -181,6 +181,13 @@ def make(
         task_rule=task_rule,
         on_illegal=on_illegal,
     )
+    if num_envs is not None and env.batch_size.numel() != int(num_envs):
+        env.close(raise_if_closed=False)
+        raise SetupError(
+            f"the factory made a batch of {list(env.batch_size)} envs, not {num_envs}. Leave"
+            " num_envs out, or give the factory a `num_envs` parameter."
+        )
+    return env
 
 
 def action_mask_spec(env_or_task_id: Any) -> Composite:

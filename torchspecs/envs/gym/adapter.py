@@ -7,9 +7,10 @@ import gymnasium
 
 from torchspecs._arguments import short_seed
 from torchspecs.envs.adapter import Adapter, ByGroup
-from torchspecs.envs.gym.conversions import first_reset, old_step
+from torchspecs.envs.gym.conversions import first_reset
 from torchspecs.envs.masks.places import wrappers_of
 from torchspecs.envs.simulation import Simulation
+from torchspecs.envs.step_results import blame_result, one_number, wrong_result
 from torchspecs.envs.tables import AgentGroup
 from torchspecs.errors import SetupError
 
@@ -48,15 +49,19 @@ class GymBatch(Adapter):
         chosen = agent.actions.each(actions[""])
         simulators, read_mask = self._simulators, agent.read_mask
         for env in envs:
-            result = simulators[env].step(chosen[env])
+            try:
+                result = simulators[env].step(chosen[env])
+            except (AssertionError, TypeError, ValueError) as error:
+                blame_result(simulators[env], error)
+                raise
             try:
                 observation, reward, ended, cut, info = result
-            except ValueError:
-                raise old_step(simulators[env], result) from None
+            except (TypeError, ValueError):
+                raise wrong_result(simulators[env], result) from None
             read_mask(env, observation, info, simulators[env], done=ended or cut)
             if (ended or cut) and self.infos:
                 self.infos.ended(env, info)
-            results.append((observation, float(reward), ended, cut))
+            results.append((observation, one_number(reward), ended, cut))
         observations, rewards, *flags = zip(*results, strict=True)
         agent.observe(envs, observations)
         agent.pay(envs, rewards)

@@ -91,12 +91,3 @@ def is_reset_result(result: Any) -> bool:
 
 def _is_info(value: Any) -> bool:
     return value is None or hasattr(value, "keys")
-
-
-def old_step(env: Any, result: Any) -> SetupError:
-    """The error for a `step` that does not return Gymnasium's five values."""
-    return SetupError(
-        f"the step() of {type(env.unwrapped).__name__} returns {len(result)} values; Gymnasium"
-        " requires (observation, reward, terminated, truncated, info). If its third is `done`,"
-        " return `observation, reward, done, False, info`."
-    )
