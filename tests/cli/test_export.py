@@ -67,4 +67,4 @@ def test_it_says_what_the_game_must_do(cli):
 def test_it_says_what_a_run_of_format_1_leaves_unknown(cli):
     said = cli("export", str(SETS[0] / "runs" / "taxi"), "--out", "taxi.onnx")
     assert "any rule that narrowed it" in said
-    assert "does not record its env's wrappers" in said
+    assert "format 1, which does not record its env's wrappers" in said

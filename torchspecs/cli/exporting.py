@@ -3,7 +3,7 @@
 import re
 from itertools import chain, count
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Option
 
@@ -24,6 +24,9 @@ def export(
     agent_axis: Annotated[
         bool, Option("--agent-axis", help="A row is the whole group, as separate weights need.")
     ] = False,
+    action_order: Annotated[
+        str | None, Option(help="For Godot: the actions as the game declares them, as in b,a.")
+    ] = None,
     best: Best = False,
     task: OtherTask = None,
 ) -> None:
@@ -40,16 +43,20 @@ def export(
     path = out or folder.path / f"{stem}{end}"
     if out is None and len(actors_of(policy)) > 1:
         path = _path_for_group(folder.path, stem, name, end)
-    options: dict[str, Any] = {"deterministic": not stochastic, "group": group, "logits": logits}
-    _, duties = write_model(policy, path, target=target, agent_axis=agent_axis, **options)
+    order = [name.strip() for name in action_order.split(",")] if action_order else None
+    _, duties = write_model(
+        policy,
+        path,
+        target=target,
+        deterministic=not stochastic,
+        group=group,
+        logits=logits,
+        agent_axis=agent_axis,
+        action_order=order,
+    )
     printing.say(f"Exported and verified {path}")
     for duty in duties:
         printing.say(duty.text)
-    if not task and "preprocessing" not in folder.read()["specs"]:
-        printing.say(
-            "This run does not record its env's wrappers. If one normalised or changed the"
-            " observations or actions, the game must do the same."
-        )
 
 
 def _path_for_group(folder: Path, stem: str, group: str, end: str) -> Path:

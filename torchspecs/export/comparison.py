@@ -39,6 +39,8 @@ class Reference:
         fallbacks = Fallbacks(ports.actor, self._td)
         self._output, self._limits = fallbacks.output, fallbacks.strictest
         self._is_dependent = fallbacks.is_dependent
+        self._no_legal_action = fallbacks.no_legal_action
+        self._active = states.get(ports.group.active_key).unsqueeze(-1)
         if self._output.isnan().all():
             raise ExportError(
                 "the net gives only NaN. Export a checkpoint from before it diverged."
@@ -77,6 +79,11 @@ class Reference:
                 bounds = self._limits.bounds.where(self._has_room().unsqueeze(-1), bounds)
             inside = values.clamp(*bounds.to(values.dtype).unbind(-1))
             _check_close("continuous action, which has to be within bounds,", values, inside)
+        if reading.no_legal_action is not None:
+            chosen = None if reading.discrete is None else self._shaped(reading.discrete)
+            wrong = self._shaped(reading.no_legal_action)[..., 0] != self._no_legal_action(chosen)
+            if wrong.any():
+                raise Mismatch(f"its 'no_legal_action' differs in {_share(wrong)}")
         for port in self._ports.of("state"):
             expected = self._td.get(next_key(port.key))
             expected = self._ports.as_rows(expected) if port.per_agent else expected
@@ -92,6 +99,7 @@ class Reference:
         filled = torch.stack([own.any(-1) for own in mask.split(branches, dim=-1)], dim=-1)
         if self._is_dependent:
             filled = filled.cummin(-1).values
+        filled = filled & self._active
         has_choice = filled.repeat_interleave(torch.tensor(branches), dim=-1)
         return mask & has_choice, has_choice
 

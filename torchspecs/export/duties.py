@@ -4,15 +4,16 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from torchspecs.errors import ExportError
+from torchspecs.export.graph.starts import action_starts
 from torchspecs.export.targets.base import Target
 from torchspecs.observations.selection import MISSIONS
 
 
 class Duty(NamedTuple):
-    """A sentence on what the game must do. `is_python_code`: in training, Python did that."""
+    """A sentence on what the game must do. `warns`: Python did that in training, unseen."""
 
     text: str
-    is_python_code: bool = True
+    warns: bool = True
 
 
 def refuse_dropped_limits(target: Target) -> None:
@@ -47,15 +48,31 @@ def duties(target: Target) -> Iterator[Duty]:
         known = {name: pair[: len(inputs)] for name, pair in actor.env.missions.items()}
         shown = (f"{name} is {', '.join(map(str, pair))}" for name, pair in known.items())
         text = f"The game must send the index of the {' and the '.join(sorted(inputs))}"
+        yield Duty(f"{text}: {'; '.join(shown):.300}." if known else f"{text}.", warns=False)
+    yield from _of_starts(target)
+    if actor.env.hook_batch_dims is None:  # Only what format 1 stored lacks it.
         yield Duty(
-            f"{text}: {'; '.join(shown):.300}." if known else f"{text}.", is_python_code=False
+            "This policy was stored in format 1, which does not record its env's wrappers, or"
+            " where its discrete values start. The game must do what those did. To have them"
+            " checked, load the run on its env: ts.load(run, env=env), or --task."
         )
-    for part in (part for part in actor.native.parts if part.start):
-        text = f"Choices count from 0: the game must add {list(part.start)} to {part.name!r}."
-        yield Duty(text, is_python_code=False)
-    for path, start in actor.native.starts.items():
-        text = f"Categories count from 0: the game must subtract {start} from {'.'.join(path)!r}."
-        yield Duty(text, is_python_code=False)
+
+
+def _of_starts(target: Target) -> Iterator[Duty]:
+    actor = target.ports.actor
+    if target.settings.target == "generic" and (starts := action_starts(actor)):
+        yield Duty(
+            f"The env's choices start at {starts}: the game must read 'env_actions', since"
+            " 'discrete_actions' counts from 0."
+        )
+    else:  # An engine takes the index of a choice.
+        for part in (part for part in actor.native.parts if any(part.start)):
+            yield Duty(
+                f"Choices count from 0: the game must add {list(part.start)} to {part.name!r}."
+            )
+    for port in (port for port in target.inputs if port.start is not None):
+        text = f"The game must send {port.name!r} as the simulator gives it, from {port.start}."
+        yield Duty(text, warns=False)
 
 
 def _of_limits(target: Target) -> Iterator[Duty]:
@@ -78,7 +95,7 @@ def _of_limits(target: Target) -> Iterator[Duty]:
         elif native.source or (not (native.complete or actor.unmasked) and _env_has_mask(target)):
             source = native.source or "with any rule that narrowed it"
             text = f"The env's mask ({source}) is an input: the game must {send}."
-            yield Duty(text, is_python_code=source.startswith("function "))
+            yield Duty(text, warns=source.startswith("function "))
     if name := limits.get(group.bounds_key):
         yield Duty(
             "The model does not hold the env's Bounds rule: the game must compute it, and send"

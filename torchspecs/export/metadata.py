@@ -11,12 +11,15 @@ from torchspecs._extras import require
 from torchspecs.actions.parts import ActionPart
 from torchspecs.actions.spec import ActionSpec, parts_of
 from torchspecs.errors import ExportError
+from torchspecs.export.graph.starts import Start
 from torchspecs.export.targets.base import Settings
 
 FORMAT_VERSION = 1
 _VERSION, _SPEC, _SETTINGS, _MISSIONS = (
     f"torchspecs.{name}" for name in ("format_version", "action_spec", "settings", "missions")
 )
+# A model without this entry counts every category from 0, whatever its simulator does.
+STARTS = "torchspecs.observation_starts"
 
 
 def describe_spec(spec: ActionSpec, native: Sequence[ActionPart] = ()) -> dict[str, Any]:
@@ -42,14 +45,22 @@ def describe_spec(spec: ActionSpec, native: Sequence[ActionPart] = ()) -> dict[s
 
 
 def write_metadata(
-    settings: Settings, spec: ActionSpec, native: Sequence[ActionPart], missions: Mapping[str, Any]
+    settings: Settings,
+    spec: ActionSpec,
+    native: Sequence[ActionPart],
+    missions: Mapping[str, Any],
+    starts: Mapping[str, Start],
 ) -> dict[str, str]:
     """The entries for a model's `metadata_props`."""
+    arguments = dataclasses.asdict(settings)
+    if not settings.action_order:
+        del arguments["action_order"]
     return {
         _VERSION: str(FORMAT_VERSION),
         _SPEC: json.dumps(describe_spec(spec, native)),
-        _SETTINGS: json.dumps(dataclasses.asdict(settings)),
+        _SETTINGS: json.dumps(arguments),
         **({_MISSIONS: json.dumps(missions)} if missions else {}),
+        **({STARTS: json.dumps(starts)} if starts else {}),
     }
 
 

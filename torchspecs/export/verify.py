@@ -9,17 +9,16 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
-from torchspecs._extras import require
 from torchspecs.errors import ExportError
 from torchspecs.export.comparison import Mismatch, Reference, check_signs
+from torchspecs.export.destination import MAX_BYTES
 from torchspecs.export.graph.random_states import random_states
-from torchspecs.export.metadata import describe_spec, read_metadata
+from torchspecs.export.metadata import STARTS, describe_spec, read_metadata
+from torchspecs.export.runtime import quiet_onnxruntime
 from torchspecs.export.targets.base import Target
 from torchspecs.export.targets.registry import prepared_target, require_policy
 from torchspecs.policies.base import PolicyBase, actor_of
 
-# Protocol buffers, and so a one-file model, end here.
-_MAX_BYTES = 2**31
 _GREEDY_ROWS, _SAMPLED_ROWS, _MIN_ROWS = 1024, 16384, 256
 # Input values in one batch and in all, which is what keeps images quick.
 _BATCH_VALUES, _ALL_VALUES = 2**21, 2**23
@@ -42,7 +41,7 @@ def verify_onnx(policy: PolicyBase, path: str | os.PathLike[str]) -> None:
     require_policy(policy)
     file = Path(path).expanduser()
     try:
-        if file.stat().st_size > _MAX_BYTES:
+        if file.stat().st_size > MAX_BYTES:
             raise ExportError(f"{str(file)!r} is over 2 GiB, more than an ONNX file can hold.")
         content = file.read_bytes()
     except OSError as error:
@@ -53,7 +52,8 @@ def verify_onnx(policy: PolicyBase, path: str | os.PathLike[str]) -> None:
 def verify_model(policy: PolicyBase, content: bytes, subject: str) -> None:
     """`verify_onnx` for a serialised model, which messages call `subject`."""
     session = _session(content, subject)
-    settings, spec = read_metadata(session.get_modelmeta().custom_metadata_map, subject)
+    metadata = session.get_modelmeta().custom_metadata_map
+    settings, spec = read_metadata(metadata, subject)
     group = actor_of(policy, settings.group).group
     if spec != group.spec:
         found, expected = (
@@ -64,7 +64,7 @@ def verify_model(policy: PolicyBase, content: bytes, subject: str) -> None:
             f"{subject} has the actions {found}, and the policy has {expected}. Pass the policy"
             " that it was exported from."
         )
-    with prepared_target(policy, settings) as target:
+    with prepared_target(policy, settings, with_starts=STARTS in metadata) as target:
         try:
             _compare(target, session)
         except Mismatch as mismatch:
@@ -74,7 +74,7 @@ def verify_model(policy: PolicyBase, content: bytes, subject: str) -> None:
 
 
 def _session(content: bytes, subject: str) -> Any:
-    runtime = require("onnxruntime", "onnx")
+    runtime = quiet_onnxruntime()
     options = runtime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
     options.log_severity_level = 4  # Its errors arrive as exceptions too.

@@ -1,8 +1,8 @@
 """Writes a policy as one ONNX file."""
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from tensordict import NestedKey
 
@@ -10,8 +10,10 @@ from torchspecs._compat.python import warn_caller
 from torchspecs._extras import require
 from torchspecs._files import atomic_path
 from torchspecs.errors import ExportError
+from torchspecs.export.destination import check_destination
 from torchspecs.export.duties import Duty, duties, refuse_dropped_limits
 from torchspecs.export.metadata import write_metadata
+from torchspecs.export.runtime import quiet_onnxruntime
 from torchspecs.export.targets.base import Settings
 from torchspecs.export.targets.registry import prepared_target, require_policy
 from torchspecs.export.tracing.hook_audit import refuse_outside_state
@@ -29,17 +31,19 @@ def export_onnx(
     group: NestedKey | None = None,
     logits: bool = False,
     agent_axis: bool = False,
+    action_order: Sequence[str] | None = None,
 ) -> Path:
     """Write a policy, with its masking, as one ONNX file, after verifying it against the policy.
 
     The mask is an input, and an empty row counts as all allowed. Where a hook leaves nothing of
-    it, the hook is ignored. The batch is dynamic, with one row per agent. If anything fails, a file
-    that is already at `path` stays as it is.
+    it, the hook is ignored, and the generic target's `no_legal_action` output says so. The batch is
+    dynamic, with one row per agent. If anything fails, a file that is already at `path` stays as
+    it is. onnxruntime's telemetry is turned off for the process.
 
     Args:
         policy: A `MaskedPolicy` or `MaskedQPolicy`. Its hooks become part of the model, so they
             must be torch operations on the tensordict.
-        path: The file to write.
+        path: The file to write. An earlier model is replaced, and no other file.
         target: `"generic"` for any ONNX runtime, `"unity"` for ML-Agents, or `"godot"` for the
             Godot RL Agents plugin.
         deterministic: With False the model samples; a Q policy's is epsilon-greedy.
@@ -47,22 +51,32 @@ def export_onnx(
         logits: Add the masked logits, or action values, as an output. Generic target only.
         agent_axis: Make a row `[n_agents, ...]`, for a net or hook that tells the agents of a group
             apart or looks across them. Generic target only.
+        action_order: The actions' names in the order of the game's `get_action_space()`, if the
+            game sorted them in training. Godot target only.
 
     Returns:
         The file's path.
 
     Raises:
         ExportError: A hook or the net cannot be traced, the target cannot hold one of the policy's
-            features, the env normalises observations by running statistics, or the model
-            disagrees with the policy.
+            features, the env normalises observations by running statistics, the model disagrees
+            with the policy, or `path` is a run's file or holds something other than a model.
 
     Warns:
         UserWarning: The game must do the work of one of the env's rules or wrappers.
     """
-    options: dict[str, Any] = {"group": group, "logits": logits, "agent_axis": agent_axis}
-    file, left = write_model(policy, path, target=target, deterministic=deterministic, **options)
+    file, left = write_model(
+        policy,
+        path,
+        target=target,
+        deterministic=deterministic,
+        group=group,
+        logits=logits,
+        agent_axis=agent_axis,
+        action_order=action_order,
+    )
     for duty in left:
-        if duty.is_python_code:
+        if duty.warns:
             warn_caller(duty.text)
     return file
 
@@ -76,15 +90,22 @@ def write_model(
     group: NestedKey | None,
     logits: bool,
     agent_axis: bool,
+    action_order: Sequence[str] | None,
 ) -> tuple[Path, list[Duty]]:
     """`export_onnx`, which returns all that is left to the game, and warns of nothing."""
     require_policy(policy)
     onnx = require("onnx", "onnx")
     actor, file = actor_of(policy, group), Path(path).expanduser()
-    flags = map(bool, (deterministic, logits, agent_axis))
-    settings = Settings(str(target).strip().lower(), actor.group.name, *flags)
-    if file.is_dir():
-        raise ExportError(f"{str(file)!r} is a folder. Name a file, such as 'policy.onnx'.")
+    settings = Settings(
+        target=str(target).strip().lower(),
+        group=actor.group.name,
+        deterministic=bool(deterministic),
+        logits=bool(logits),
+        agent_axis=bool(agent_axis),
+        action_order=tuple(action_order or ()),
+    )
+    check_destination(file)
+    quiet_onnxruntime()  # Before torch's exporter can import it.
     for rule in (*actor.hooks, *actor.dependent):
         refuse_outside_state(rule.fn, repr(rule.name))
     refuse_outside_state(actor.net.net, "the net")
@@ -92,8 +113,11 @@ def write_model(
         refuse_dropped_limits(prepared)
         model, left = trace(prepared), list(duties(prepared))
         ignored = prepared.fit_to_runtime(model)
+    read = {value.name for value in model.graph.input}
+    ports = [port for port in prepared.ports if port in prepared.inputs or port.name in read]
+    starts = {port.name: port.start for port in ports if port.start is not None}
     metadata = write_metadata(
-        settings, actor.group.spec, actor.native.parts, actor.env.mission_names
+        settings, actor.group.spec, actor.native.parts, actor.env.mission_names, starts
     )
     onnx.helper.set_model_props(model, metadata)
     content = model.SerializeToString()

@@ -3,6 +3,7 @@
 The policy's own distributions pick their method by looking at the data, so they cannot be traced.
 """
 
+import math
 from collections.abc import Sequence
 from functools import reduce
 
@@ -11,11 +12,13 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 from torchspecs.actions.dependent import NextBranchMask
-from torchspecs.actions.limits import narrow
+from torchspecs.actions.groups import Group
+from torchspecs.actions.limits import Limits, narrow
 from torchspecs.actions.spec import bounds_of
 from torchspecs.actions.walk import best_combination, walk
 from torchspecs.export.graph.ports import Named, Port, Ports, next_key
 from torchspecs.export.graph.sampling import gumbel_like, truncated_normal, uniform_like
+from torchspecs.networks.recurrent import RecurrentNetwork
 from torchspecs.policies.action_distribution import location_and_scale
 from torchspecs.policies.actor import Actor
 from torchspecs.policies.q_policy import MaskedQPolicy
@@ -37,6 +40,7 @@ class Decision:
         self._group, self._td = actor.group, ports.tensordict(rows, agent_shape)
         self._limits = Fallbacks(actor, self._td)
         self._output, self.is_dependent = self._limits.output, self._limits.is_dependent
+        self._choices: Tensor | None = None
 
     def next_state(self, port: Port) -> Tensor:
         """The new value of a recurrent state."""
@@ -69,6 +73,7 @@ class Decision:
             return _argmax(shifted + gumbel_like(shifted), mask)
 
         choices = walk(branches, limits.mask, pick).choices
+        self._choices = choices
         return self._row(choices), self._row(torch.cat(masked, -1))
 
     def continuous(self, *, sample: bool) -> Tensor:
@@ -79,10 +84,21 @@ class Decision:
             value = truncated_normal(value, scale, low.float(), high.float(), uniform_like(value))
         return self._row(torch.minimum(torch.maximum(value.to(low.dtype), low), high))
 
+    def no_legal_action(self) -> Tensor:
+        """`[rows]`: where the limits left nothing, on the way to what `discrete` last chose."""
+        return self._row(self._limits.no_legal_action(self._choices))
+
     def _row(self, value: Tensor) -> Tensor:
         for _ in self._group.agent_shape if self._ports.by_agent else ():
             value = value.select(1, 0)
         return value
+
+
+def may_leave_nothing(actor: Actor) -> bool:
+    """Whether the model holds limits of its own, so that the game cannot tell when none is left."""
+    net = actor.net
+    may_write_limits = net.takes_tensordict and not isinstance(net.net, RecurrentNetwork)
+    return bool(actor.hooks or actor.dependent or may_write_limits)
 
 
 def _masked(scores: Tensor, mask: Tensor) -> Tensor:
@@ -109,12 +125,16 @@ class Fallbacks:
 
     def __init__(self, actor: Actor, td: TensorDictBase) -> None:
         group, given = actor.group, actor.limits_from_env(td)
+        self._empty_as_given: list[Tensor] = []
         if given.mask is not None:
-            opened = [_opened(own, actor.idle) for own in split(given.mask, group.branches)]
+            by_branch = split(given.mask, group.branches)
+            self._empty_as_given = [] if actor.idle else [_is_empty(own) for own in by_branch]
+            opened = [_opened(own, actor.idle) for own in by_branch]
             given = given._replace(mask=torch.cat(opened, -1))
         self.output, self.strictest = actor.scores_and_limits(td, given)
         self.is_dependent = bool(actor.dependent) or self.strictest.joint is not None
-        levels = [(self.strictest, actor.dependent)]
+        first = _idled(group, self.strictest, given) if actor.idle else self.strictest
+        levels = [(first, actor.dependent)]
         if actor.hooks or actor.net.takes_tensordict:
             of_env = [rule for rule in actor.dependent if rule not in actor.hooks]
             levels.append((narrow(group, td, given, (), "hook"), of_env))
@@ -126,6 +146,22 @@ class Fallbacks:
         """The mask of branch `len(chosen)`, which is never empty."""
         each = (NextBranchMask(self._group, self._td, *level) for level in self._levels)
         return _first_not_empty([masks(chosen, strict=False) for masks in each])
+
+    def no_legal_action(self, choices: Tensor | None) -> Tensor:
+        """`[envs, n_agents]`: where the policy would raise, on its way to `choices`."""
+        limits, dependent = self._levels[0]
+        empty = list(self._empty_as_given)
+        if choices is not None:
+            masks = NextBranchMask(self._group, self._td, limits, dependent)
+            chosen = choices.unbind(-1)
+            empty += [_is_empty(masks(chosen[:k], strict=False)) for k in range(len(chosen))]
+        if limits.bounds is not None:
+            low, high = limits.bounds.unbind(-1)
+            empty.append(~_is_empty(low > high))
+        active = self._td.get(self._group.active_key)
+        if not empty:
+            return active & ~active
+        return active & reduce(torch.logical_or, empty).squeeze(-1)
 
     def combinations(self) -> Tensor:
         """The joint mask, flattened, which is never empty."""
@@ -154,6 +190,25 @@ def _opened(mask: Tensor, idle: bool) -> Tensor:
     """An empty branch allows everything, or if it is `idle` action 0 alone."""
     empty = _is_empty(mask)
     return mask | (empty & (torch.arange(mask.shape[-1]) == 0) if idle else empty)
+
+
+def _idled(group: Group, limits: Limits, given: Limits) -> Limits:
+    """`actions.limits.idled`, whose writes in place cannot be traced."""
+    mask, joint, bounds = limits
+    if mask is None or given.mask is None:
+        return limits
+    by_branch = split(mask, group.branches)
+    offered = split(given.mask, group.branches)
+    rests = [_is_empty(own) & other[..., :1] for own, other in zip(by_branch, offered, strict=True)]
+    if joint is not None:  # It leaves all branches empty, or none.
+        rests = [reduce(torch.logical_and, rests)] * len(rests)
+        zeros = torch.arange(math.prod(group.branches)) == 0
+        joint = joint | (rests[0] & zeros).reshape(joint.shape)
+    opened = [
+        own | (rest & (torch.arange(size) == 0))
+        for own, rest, size in zip(by_branch, rests, group.branches, strict=True)
+    ]
+    return Limits(torch.cat(opened, -1), joint, bounds)
 
 
 def _first_not_empty(masks: Sequence[Tensor]) -> Tensor:

@@ -11,6 +11,7 @@ from torchrl import data as specs
 
 from torchspecs.actions.groups import as_path, groups_of
 from torchspecs.errors import SpecError
+from torchspecs.export.graph.starts import Start, observation_starts
 from torchspecs.networks.inputs import input_specs
 from torchspecs.observations.image_layout import ImageLayout
 from torchspecs.observations.selection import BOOKKEEPING, is_under, selection_of
@@ -20,8 +21,6 @@ from torchspecs.policies.base import PolicyBase, actor_of
 # "unselected" is an observation that the net does not see, and "extra" any other entry of the env.
 Role = Literal["observation", "unselected", "mask", "limit", "state", "extra"]
 Named = Mapping[str, Tensor]
-
-_NEVER_INPUTS = {"is_init", "active"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,6 +33,7 @@ class Port:
         per_agent: Whether the tensordict has an agent axis that a row lacks.
         image: Its layout, if it is an image.
         is_stack: Whether it holds the last few steps of a vector.
+        start: What the consumer sends for category 0, if that is not 0.
     """
 
     name: str
@@ -43,6 +43,7 @@ class Port:
     per_agent: bool
     image: ImageLayout | None
     is_stack: bool
+    start: Start | None
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -50,13 +51,22 @@ class Port:
 
 
 class Ports:
-    """A one-group policy's ports. A row is one agent, or with `agent_axis` the whole group."""
+    """A one-group policy's ports. A row is one agent, or with `agent_axis` the whole group.
 
-    def __init__(self, policy: PolicyBase, *, agent_axis: bool) -> None:
+    Args:
+        with_starts: Whether categories arrive as the simulator counts them, and not from 0.
+        with_active: Whether the group's "active" is a port. If not, every agent acts.
+    """
+
+    def __init__(
+        self, policy: PolicyBase, *, agent_axis: bool, with_starts: bool, with_active: bool = False
+    ) -> None:
         self.policy, self.actor = policy, actor_of(policy)
         self.group = group = self.actor.group
         self.by_agent = bool(group.agent_shape) and not agent_axis
         self._agent_shapes = {g.prefix: g.agent_shape for g in groups_of(self.actor.env).values()}
+        self._starts = observation_starts(self.actor) if with_starts else {}
+        self._left_out = set() if with_active else {group.active_key}
         self._all = {port.name: port for port in self._find()}
 
     def __iter__(self) -> Iterator[Port]:
@@ -85,7 +95,9 @@ class Ports:
         others = self._agent_shapes.keys() - {group.prefix, ()}
         for key, spec in found.items():
             path = as_path(key)
-            if isinstance(spec, specs.NonTensor) or -1 in spec.shape or path[-1] in _NEVER_INPUTS:
+            if isinstance(spec, specs.NonTensor) or -1 in spec.shape or path[-1] == "is_init":
+                continue
+            if key in self._left_out:
                 continue
             inside = is_under(key, group.prefix) and not any(is_under(key, o) for o in others)
             name = ".".join(path[depth:] if inside else path)
@@ -96,21 +108,27 @@ class Ports:
             row = (spec[(0,) * leading] if leading else spec).to("cpu")
             other: Role = "unselected" if inside and path[depth] not in BOOKKEEPING else "extra"
             image = selection.image_layout(key, row)
-            yield Port(name, key, roles.get(key, other), row, per_agent, image, key in stacked)
+            role = roles.get(key, other)
+            start = self._starts.get(key)
+            yield Port(name, key, role, row, per_agent, image, key in stacked, start)
 
     def as_rows(self, value: Tensor) -> Tensor:
         """A `[envs, n_agents, ...]` value of the group's as `[rows, ...]`."""
         return value.flatten(0, len(self.group.agent_shape)) if self.by_agent else value
 
     def rows_of(self, td: Any) -> dict[str, Tensor]:
-        """Each port's `[rows, ...]` value in a root tensordict with one batch axis."""
+        """What is sent for each port, `[rows, ...]`, from a root tensordict with one batch axis."""
         agents = torch.Size(self.group.agent_shape).numel() if self.by_agent else 1
-        return {
-            port.name: self.as_rows(td.get(port.key))
-            if port.per_agent
-            else td.get(port.key).repeat_interleave(agents, dim=0)
-            for port in self
-        }
+        rows = {}
+        for port in self:
+            value = td.get(port.key)
+            if port.start is not None:
+                value = value + torch.tensor(port.start, dtype=value.dtype)
+            if port.per_agent:
+                rows[port.name] = self.as_rows(value)
+            else:
+                rows[port.name] = value.repeat_interleave(agents, dim=0)
+        return rows
 
     def blank(self, envs: int, agent_shape: tuple[int, ...]) -> TensorDict:
         """A root tensordict in mid-episode, in which every agent acts, without the ports."""
@@ -128,6 +146,8 @@ class Ports:
         td = self.blank(len(next(iter(rows.values()))), agent_shape)
         for port in self:
             value = rows[port.name]
+            if port.start is not None:
+                value = value - torch.tensor(port.start, dtype=value.dtype)
             for size in agent_shape[::-1] if port.per_agent else ():
                 value = value.unsqueeze(1)
                 value = torch.cat([value] * size, dim=1) if size > 1 else value

@@ -1,7 +1,7 @@
 """What each target says about a model's inputs and outputs."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
@@ -21,6 +21,7 @@ class Settings:
     deterministic: bool
     logits: bool
     agent_axis: bool
+    action_order: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,7 @@ class Reading:
     continuous: Tensor | None = None
     logits: Tensor | None = None
     states: Named = field(default_factory=dict)
+    no_legal_action: Tensor | None = None
 
 
 class Target(ABC):

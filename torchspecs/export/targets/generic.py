@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator
 
+import torch
 from torch import Tensor
 
 from torchspecs.errors import SetupError
-from torchspecs.export.graph.decision import Decision
+from torchspecs.export.graph.decision import Decision, may_leave_nothing
 from torchspecs.export.graph.ports import Named, Port, Ports
+from torchspecs.export.graph.starts import action_starts
 from torchspecs.export.targets.base import Reading, Settings, Target
 
 
@@ -35,7 +37,14 @@ class Generic(Target):
         if self.spec.continuous_size:
             outputs["continuous_actions"] = decision.continuous(sample=sample)
         states = {f"next_{port.name}": decision.next_state(port) for port in self.ports.of("state")}
-        return outputs | (logits if self.settings.logits else {}) | states
+        outputs |= logits if self.settings.logits else {}
+        outputs |= states
+        # These come last, for programs that take the outputs by position.
+        if starts := action_starts(self.ports.actor):
+            outputs["env_actions"] = outputs["discrete_actions"] + torch.tensor(starts)
+        if may_leave_nothing(self.ports.actor):
+            outputs["no_legal_action"] = decision.no_legal_action()
+        return outputs
 
     def read(self, outputs: Named) -> Iterator[Reading]:
         yield Reading(
@@ -44,6 +53,7 @@ class Generic(Target):
             outputs["continuous_actions"] if self.spec.continuous_size else None,
             outputs["logits"] if self.settings.logits else None,
             {port.name: outputs[f"next_{port.name}"] for port in self.ports.of("state")},
+            outputs.get("no_legal_action"),
         )
 
     def check(self, also_read: list[Port]) -> None:

@@ -1,11 +1,12 @@
 """The Godot target: what the Godot RL Agents plugin feeds, and how it reads `output`."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
 
-from torchspecs.errors import ExportError
+from torchspecs.actions.parts import ActionPart
+from torchspecs.errors import ExportError, SetupError
 from torchspecs.export.graph.decision import FORBIDDEN, Decision
 from torchspecs.export.graph.ports import Named, Ports
 from torchspecs.export.targets.base import Reading, Settings, Target, from_floats
@@ -28,6 +29,7 @@ class Godot(Target):
     def __init__(self, ports: Ports, settings: Settings) -> None:
         super().__init__(ports, settings)
         self.refuse(ports.of("limit"))
+        self._declared = _declared_parts(ports, settings.action_order)
         if ports.of("state"):
             raise ExportError(
                 "the policy is recurrent, and Godot's plugin never feeds a state back to the model."
@@ -52,12 +54,21 @@ class Godot(Target):
     def feed(self, rows: Named) -> dict[str, Tensor]:
         batch = len(next(iter(rows.values())))
         feed = {port.name: rows[port.name].float().reshape(batch, -1) for port in self.inputs}
+        for port in self.ports.of("mask"):
+            if port.name in feed:
+                feed[port.name] = _reordered(
+                    feed[port.name], self.ports.group.parts, self._declared
+                )
         return feed | {"state_ins": torch.ones(batch)}
 
     def rows(self, feed: Named) -> dict[str, Tensor]:
         rows = {port.name: from_floats(feed[port.name], port) for port in self.inputs}
         for port in self.ports.of("mask"):
-            if port.name not in rows:
+            if port.name in rows:
+                rows[port.name] = _reordered(
+                    rows[port.name], self._declared, self.ports.group.parts
+                )
+            else:
                 rows[port.name] = torch.ones(len(feed["state_ins"]), *port.shape, dtype=torch.bool)
         return rows
 
@@ -72,27 +83,58 @@ class Godot(Target):
                 chosen = choices[:, index : index + 1] == torch.arange(branches[index])
                 logits.append(torch.where(chosen, 1.0, FORBIDDEN if is_final else _below_one(own)))
         values = decision.continuous(sample=sample).float() if self.spec.continuous_size else None
-        blocks, used = [], 0
+        by_part = {}
+        used = 0
         for part in self.ports.group.parts:
-            blocks += [logits.pop(0) for _ in part.branches]
+            blocks = [logits.pop(0) for _ in part.branches]
             if values is not None and part.is_continuous:
                 blocks.append(values[:, used : used + part.size])
                 used += part.size
                 if self.spec.is_hybrid:  # The plugin skips as many log-deviations.
                     blocks.append(torch.zeros_like(blocks[-1]))
-        return {"output": torch.cat(blocks, dim=-1), "state_outs": feed["state_ins"] + 0}
+            by_part[part] = blocks
+        output = torch.cat([block for part in self._declared for block in by_part[part]], dim=-1)
+        return {"output": output, "state_outs": feed["state_ins"] + 0}
 
     def read(self, outputs: Named) -> Iterator[Reading]:
-        rest, choices, values = outputs["output"], [], []
+        widths = [
+            part.size * (1 + self.spec.is_hybrid) if part.is_continuous else sum(part.branches)
+            for part in self._declared
+        ]
+        blocks = dict(zip(self._declared, outputs["output"].split(widths, dim=-1), strict=True))
+        choices = []
+        values = []
         for part in self.ports.group.parts:
-            for size in part.branches:
-                choices.append(rest[:, :size].argmax(-1, keepdim=True))
-                rest = rest[:, size:]
             if part.is_continuous:
-                values.append(rest[:, : part.size].clamp(-1, 1))
-                rest = rest[:, part.size * (1 + self.spec.is_hybrid) :]
+                values.append(blocks[part][:, : part.size].clamp(-1, 1))
+            else:
+                by_branch = blocks[part].split(list(part.branches), dim=-1)
+                choices += [logits.argmax(-1, keepdim=True) for logits in by_branch]
         discrete, continuous = (torch.cat(own, -1) if own else None for own in (choices, values))
         yield Reading(self.settings.deterministic, discrete, continuous)
+
+
+def _declared_parts(ports: Ports, order: Sequence[str]) -> Sequence[ActionPart]:
+    """The policy's actions, in the order of the game's `get_action_space()`."""
+    parts = {part.name: part for part in ports.group.parts}
+    if not order:
+        return ports.group.parts
+    if sorted(map(str, order)) != sorted(parts):
+        raise SetupError(
+            f"action_order is {list(order)}; expected each of {list(parts)} once, in the order of"
+            " the game's get_action_space()."
+        )
+    return [parts[name] for name in order]
+
+
+def _reordered(mask: Tensor, given: Sequence[ActionPart], wanted: Sequence[ActionPart]) -> Tensor:
+    """A flat mask over the parts `given`, as one over the same parts in the order `wanted`."""
+    discrete = [part for part in given if part.branches]
+    order = [discrete.index(part) for part in wanted if part.branches]
+    if order == sorted(order):
+        return mask
+    blocks = mask.split([sum(part.branches) for part in discrete], dim=-1)
+    return torch.cat([blocks[index] for index in order], dim=-1)
 
 
 def _below_one(scores: Tensor) -> Tensor:

@@ -11,6 +11,7 @@ from torchrl.modules import set_recurrent_mode
 
 from torchspecs.errors import ExportError, SetupError, UnknownNameError, unknown_name
 from torchspecs.export.graph.ports import Ports
+from torchspecs.export.graph.teammates import reads_active_teammates
 from torchspecs.export.targets.base import Settings, Target
 from torchspecs.export.targets.generic import Generic
 from torchspecs.export.targets.godot import Godot
@@ -32,7 +33,7 @@ def require_policy(policy: Any) -> None:
         raise SetupError("the net has lazy layers without weights yet. Run the policy once first.")
 
 
-def _make_target(policy: PolicyBase, settings: Settings) -> Target:
+def _make_target(policy: PolicyBase, settings: Settings, with_starts: bool) -> Target:
     """The target that `settings` name, fit to the policy."""
     if settings.target not in TARGETS:
         raise UnknownNameError(unknown_name("target", settings.target, TARGETS))
@@ -42,16 +43,48 @@ def _make_target(policy: PolicyBase, settings: Settings) -> Target:
                 f"{option}=True is for the generic target; the {settings.target} target's inputs"
                 " and outputs are fixed by the engine."
             )
-    ports = Ports(policy, agent_axis=settings.agent_axis)
+    if settings.action_order and settings.target != "godot":
+        raise SetupError(
+            f"action_order is for the godot target; the {settings.target} target keeps the"
+            " policy's order. Leave it out."
+        )
+    ports = Ports(policy, agent_axis=settings.agent_axis, with_starts=with_starts)
+    target = TARGETS[settings.target](ports, settings)
+    with _user_errors_explained():
+        if not reads_active_teammates(ports):
+            return target
+    if not settings.agent_axis:
+        raise ExportError(
+            f"a hook or the net reads {ports.group.active_key!r} of other agents, and a row of this"
+            ' model is one agent. Export with target="generic" and agent_axis=True, which makes it'
+            " an input, or put what is needed into each agent's observation."
+        )
+    ports = Ports(policy, agent_axis=True, with_starts=with_starts, with_active=True)
     return TARGETS[settings.target](ports, settings)
 
 
 @contextmanager
-def prepared_target(policy: PolicyBase, settings: Settings) -> Iterator[Target]:
+def _user_errors_explained() -> Iterator[None]:
+    try:
+        yield
+    except ExportError:
+        raise
+    except Exception as error:  # The user's code meets states that it has not met before.
+        raise ExportError(
+            f"the net or a hook failed on random states: {type(error).__name__}:"
+            f" {error!s:.300}\nTo be exported, each must take a batch of any size, with any"
+            " observations that the env's specs allow, and read no other entry."
+        ) from error
+
+
+@contextmanager
+def prepared_target(
+    policy: PolicyBase, settings: Settings, *, with_starts: bool = True
+) -> Iterator[Target]:
     """The target for one group's policy, with the errors of user code explained.
 
     Its policy is in eval mode, in float32 on the CPU, and raises no error for an empty row. The
-    policy and torch's random state are restored afterwards.
+    policy and torch's random state are restored afterwards. `with_starts` is as for `Ports`.
     """
     actor = actor_of(policy, settings.group)
     view = with_actor(policy, actor.for_export(actor.group.agent_shape))
@@ -62,17 +95,9 @@ def prepared_target(policy: PolicyBase, settings: Settings) -> Iterator[Target]:
     try:
         with torch.no_grad(), torch.random.fork_rng(devices=[]), set_recurrent_mode(False):
             torch.default_generator.manual_seed(0)
-            target = _make_target(view.eval(), settings)
-            try:
+            target = _make_target(view.eval(), settings, with_starts)
+            with _user_errors_explained():
                 yield target
-            except ExportError:
-                raise
-            except Exception as error:  # The user's code meets states that it has not met before.
-                raise ExportError(
-                    f"the net or a hook failed on random states: {type(error).__name__}:"
-                    f" {error!s:.300}\nTo be exported, each must take a batch of any size, with any"
-                    " observations that the env's specs allow, and read no other entry."
-                ) from error
     finally:
         for module, training in modes:
             module.training = training

@@ -1,0 +1,40 @@
+"""Discrete values that a simulator does not count from 0, though every env's specs do."""
+
+from tensordict import NestedKey
+from torchrl.data import MultiOneHot, OneHot
+
+from torchspecs.actions.groups import groups_of
+from torchspecs.networks.inputs import category_sizes
+from torchspecs.observations.selection import observation_keys, one_spec, raw_key, selection_of
+from torchspecs.policies.actor import Actor
+
+# One number, or one for each entry of a `MultiDiscrete`.
+Start = int | list["Start"]
+
+
+def observation_starts(actor: Actor) -> dict[NestedKey, Start]:
+    """The simulator's value for category 0, by the key of each observation where that is not 0."""
+    env = actor.env
+    starts = {}
+    for name, group in groups_of(env).items():
+        own = observation_keys(env, group.prefix)
+        native = env.native.get(name)
+        for path, start in native.starts.items() if native else ():
+            keys = [group.key(*path)]
+            if keys[0] not in own and path == ("observation",):  # A selection has named it.
+                keys += selection_of(env).vectors
+            for key in own:
+                if key not in (*keys, *map(raw_key, keys)):
+                    continue
+                spec = one_spec(env, key, group)
+                if category_sizes(spec) and not isinstance(spec, OneHot | MultiOneHot):
+                    starts[key] = start
+    return starts
+
+
+def action_starts(actor: Actor) -> list[int]:
+    """The simulator's value for choice 0 of each branch; empty if all of them are 0."""
+    starts = [
+        start for part in actor.native.parts for start in part.start or [0] * len(part.branches)
+    ]
+    return starts if any(starts) else []
