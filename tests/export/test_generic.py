@@ -104,7 +104,7 @@ def test_dependent_actions_never_meet(tmp_path, rule, make):
     feed = {"observation": torch.zeros(3000, 2), "action_mask": torch.ones(3000, 6).bool()}
     if isinstance(rule, ts.Joint):
         feed["joint_mask"] = NOT_BOTH_ONE.expand(3000, 3, 3)
-    searched = isinstance(rule, ts.Joint) and make is ts.MaskedQPolicy
+    searched = isinstance(rule, ts.Joint)
     best = export(policy, tmp_path)(**feed)["discrete_actions"]
     assert best.unique(dim=0).tolist() == [[0, 1] if searched else [1, 2]]
     drawn = export(policy, tmp_path, deterministic=False)(**feed)["discrete_actions"]

@@ -10,6 +10,7 @@ from torchrl.envs import ExplorationType, set_exploration_type
 from torchspecs.actions.branches import branch_layout, is_allowed
 from torchspecs.actions.dependent import NextBranchMask
 from torchspecs.actions.limits import spec_bounds
+from torchspecs.distributions.joint import combination_log_probs
 from torchspecs.errors import ExportError
 from torchspecs.export.graph.decision import Fallbacks
 from torchspecs.export.graph.ports import Ports, next_key
@@ -127,6 +128,9 @@ class Reference:
         gaps, differs = best - scores.gather(-1, choices + first), choices != discrete
         if isinstance(self._policy, MaskedQPolicy) and not self._dependent:
             gaps, differs = gaps.sum(-1, keepdim=True), differs.any(-1, keepdim=True)
+        elif self._is_dependent and not self._dependent:
+            gaps = self._joint_log_prob(discrete) - self._joint_log_prob(choices)
+            differs = differs.any(-1, keepdim=True)
         elif self._is_dependent:
             differs &= differs.cumsum(-1) == 1  # After a tie the two follow different masks.
         slack = _TOLERANCE * best.abs().amax(-1, keepdim=True)
@@ -136,6 +140,15 @@ class Reference:
                 f"its greedy action differs in {_share(wrong)}, such as"
                 f" {choices[wrong][0].tolist()} for the policy's {discrete[wrong][0].tolist()}"
             )
+
+    def _joint_log_prob(self, choices: Tensor) -> Tensor:
+        """`[..., 1]`, under the joint mask alone."""
+        branches, joint = self._group.branches, self._limits.joint
+        assert joint is not None
+        logits = self._output[..., : sum(branches)].split(list(branches), -1)
+        table = combination_log_probs(logits, joint.flatten(-len(branches)))
+        strides = torch.tensor([math.prod(branches[k + 1 :]) for k in range(len(branches))])
+        return table.gather(-1, (choices * strides).sum(-1, keepdim=True))
 
     def signs(self, reading: Reading) -> dict[str, Tensor]:
         """Sign tests of the model's draws against the policy's: `[2, tests]` wins and losses.

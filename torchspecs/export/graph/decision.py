@@ -16,6 +16,7 @@ from torchspecs.actions.groups import Group
 from torchspecs.actions.limits import Limits, narrow
 from torchspecs.actions.spec import bounds_of
 from torchspecs.actions.walk import best_combination, walk
+from torchspecs.distributions.joint import most_likely
 from torchspecs.export.graph.ports import Named, Port, Ports, next_key
 from torchspecs.export.graph.sampling import gumbel_like, truncated_normal, uniform_like
 from torchspecs.networks.recurrent import RecurrentNetwork
@@ -58,6 +59,8 @@ class Decision:
             if limits.is_dependent and not self._ports.actor.dependent:
                 joint = limits.combinations()
                 best = best_combination(by_branch, lambda table: _argmax(table, joint, explores))
+        elif not sample and limits.is_dependent and not self._ports.actor.dependent:
+            best = most_likely(by_branch, limits.combinations(), _argmax)
         masked: list[Tensor] = []
 
         def pick(branch: int, mask: Tensor) -> Tensor:
