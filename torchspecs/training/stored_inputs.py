@@ -1,0 +1,60 @@
+"""Keeps a stored run's networks to the inputs that they were built with."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torchrl.data import Composite
+from torchrl.envs import EnvBase, Transform
+
+from torchspecs.actions.groups import groups_of
+from torchspecs.envs.wrapped import wrap
+from torchspecs.masking.action_spec import MaskedActionSpec, MaskInfo, mask_info
+from torchspecs.training.options import Options
+
+
+def inputs_for_run(
+    env: EnvBase, options: Options, resumed: Mapping[str, Any], init: Mapping[str, Any]
+) -> EnvBase:
+    """The specs to build a run's networks on, given the checkpoints that it takes weights from.
+
+    A new run that learns as a team gets every input, even if its critics then start untrained.
+    """
+    as_team = options.central_critic or options.algorithm in ("vdn", "qmix")
+    source = resumed or ({} if as_team else init)
+    return with_stored_inputs(env, source.get("specs"))
+
+
+def with_stored_inputs(env: EnvBase, record: Mapping[str, Any] | None) -> EnvBase:
+    """`env`'s specs, less a global state and teams that a run's recorded specs lack.
+
+    Normalisers, central critics and mixers have weights for both. The result is for building
+    those, and not for stepping.
+    """
+    if not record or "" in groups_of(env):  # A single agent's "state" is its own observation.
+        return env
+    had_state = "state" in record["observation_spec"]["entries"]
+    hides_state = not had_state and "state" in env.observation_spec.keys()
+    info = mask_info(env)
+    had_teams = any(form.get("team") for form in record.get("native", {}).values())
+    hides_teams = not had_teams and any(form.team for form in info.native.values())
+    if hides_teams:
+        forms = {name: form._replace(team=None) for name, form in info.native.items()}
+        info = info._replace(native=forms)
+    if hides_state or hides_teams:
+        return wrap(env, _FewerInputs(info, hides_state=hides_state))
+    return env
+
+
+class _FewerInputs(Transform):
+    def __init__(self, info: MaskInfo, *, hides_state: bool) -> None:
+        super().__init__()
+        self._info = info
+        self._hides_state = hides_state
+
+    def transform_observation_spec(self, observation_spec: Composite) -> Composite:
+        if self._hides_state:
+            del observation_spec["state"]
+        return observation_spec
+
+    def transform_action_spec(self, action_spec: Composite) -> Composite:
+        return MaskedActionSpec.of(action_spec, self._info)
