@@ -22,7 +22,7 @@ class Walk(EnvBase):
         super().__init__(batch_size=(2,))
         self.slip, self.key, self.noise = slip, key, noise
         self.place, self.time = torch.zeros(2, 3, 1), 0
-        self.mask = mask_at(self.place)
+        self.buffer = mask_at(self.place)
         seen = Composite(
             agents=Composite(observation=Unbounded((2, 3, 1)), shape=(2, 3)), shape=(2,)
         )
@@ -42,7 +42,7 @@ class Walk(EnvBase):
             self.place = (self.place + torch.randint(2, (2, 3, 1))) % 5
         mask = mask_at(self.place)
         if self.slip == "aliased":
-            mask = self.mask.copy_(mask)
+            mask = self.buffer.copy_(mask)
         elif self.slip == f"late {call}":
             mask = before
         elif self.slip == "empty" and self.time == 3:

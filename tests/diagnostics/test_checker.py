@@ -161,8 +161,7 @@ def test_a_mask_named_mask_is_a_fault_until_something_reads_it():
     assert check(ts.with_mask(TicTacToeEnv(), mask="mask")).findings == []
     key = ("agents", "mask")
     assert codes(check(Walk(key=key), ts.MaskedPolicy(Walk(key=key)))) >= {"illegal-action"}
-    with pytest.warns(ts.MaskWarning):
-        assert codes(check(ts.with_mask(Walk(key=key)))) == {"unadopted-mask"}
+    assert codes(check(ts.with_mask(Walk(key=key), lambda td: [True] * 5))) == {"unadopted-mask"}
 
 
 def test_a_mask_in_a_groups_info_is_a_fault_until_it_is_adopted():
@@ -222,16 +221,18 @@ DROPPED = {
     "action_masks()": lambda: gym_wrapper(Ring("method")),
     "serial workers": lambda: SerialEnv(2, taxi),
     "a transform": lambda: excluding(ts.make("gym/Taxi-v4")),
-    "a transform under a rule": lambda: ts.with_mask(
-        excluding(ts.make("gym/Taxi-v4")), lambda td: [True] * 5 + [False]
-    ),
-    "a Gymnasium wrapper": lambda: ts.with_mask(NoInfo(gym.make("Taxi-v4"))),
+    "a Gymnasium wrapper": lambda: ts.with_mask(NoInfo(Ring("info"))),
 }
 
 
 @pytest.mark.parametrize("name", DROPPED)
 def test_a_dropped_native_mask_is_a_fault(name):
     assert codes(check(DROPPED[name]())) - {"error"} == {"dropped-mask"}
+
+
+def test_a_rule_does_not_stand_in_for_a_mask_that_a_transform_drops():
+    with pytest.raises(ts.SetupError, match="ExcludeTransform"):
+        ts.with_mask(excluding(ts.make("gym/Taxi-v4")), lambda td: [True] * 5 + [False])
 
 
 @pytest.mark.slow

@@ -53,13 +53,15 @@ def assert_follows_the_ring(env):
     assert masks.reshape(-1, 5, 4).tolist() == [EPISODE] * 2 * env.batch_size.numel()
 
 
-def line_to_adopt(env, **options):
-    """The options of `with_mask` that the warning about `env` tells the user to write."""
-    with pytest.warns(ts.MaskWarning, match="mask=False") as caught:
-        assert ts.with_mask(env, **options).mask_source is None
-    (warning,) = [one for one in caught if one.category is ts.MaskWarning]
-    assert warning.filename == __file__
-    return eval(f"dict({re.search(r'with_mask[(]env, (.*?)[)][.,]', str(warning.message))[1]})")
+def options_in(message):
+    return eval(f"dict({re.search(r'with_mask[(]env, (.*?)[)][.,]', str(message))[1]})")
+
+
+def line_to_adopt(env):
+    """The options of `with_mask` that the refusal of `env` tells the user to write."""
+    with pytest.raises(ts.SetupError, match="mask=False") as raised:
+        ts.with_mask(env)
+    return options_in(raised.value)
 
 
 def codes(report, severity):
@@ -142,7 +144,7 @@ def test_each_agents_mask_is_adopted(kind, arguments):
 
 
 @pytest.mark.parametrize("kind", [ParallelOffer, TurnOffer])
-def test_agents_with_no_mask_have_no_source_and_a_likely_one_gets_a_warning(kind):
+def test_agents_with_no_mask_have_no_source_and_a_likely_one_is_refused(kind):
     assert ts.with_mask(ParallelRunners(source=None)).mask_source is None
     env = ts.with_mask(kind("info", "mask"), **line_to_adopt(kind("info", "mask")))
     assert env.mask_source == 'info["mask"]'
@@ -180,7 +182,7 @@ BY_NAME = [
 
 @pytest.mark.parametrize("holder", ["plain", "vector", "GymWrapper", "SerialEnv"])
 @pytest.mark.parametrize("arguments", BY_NAME)
-def test_a_likely_name_gets_a_warning_whose_lines_work(arguments, holder):
+def test_a_likely_name_is_refused_with_lines_that_work(arguments, holder):
     def build():
         return HOLDERS[holder](partial(Offer, *arguments))
 
@@ -192,13 +194,19 @@ def test_a_likely_name_gets_a_warning_whose_lines_work(arguments, holder):
 def test_a_likely_name_is_a_fault_unless_it_is_answered(arguments):
     assert codes(ts.check(Offer(*arguments), steps=5), "fault") == {"unadopted-mask"}
     assert ts.check(ts.with_mask(Offer(*arguments), mask=False), steps=5).findings == []
-    ruled = ts.with_mask(Offer(*arguments), lambda td: [True] * 4)
-    assert (ruled.mask_source, ts.check(ruled, steps=5).findings) == ("rule", [])
+    simulator = Offer(*arguments)
+    ruled = ts.with_mask(simulator, lambda td: ring_mask(simulator.position))
+    assert ruled.mask_source == "rule"
+    assert ts.check(ruled, steps=5).findings == []
 
 
 def test_a_likely_shape_is_only_a_warning():
     arguments = "info", "doors", as_int8
-    assert_follows_the_ring(ts.with_mask(Offer(*arguments), **line_to_adopt(Offer(*arguments))))
+    with pytest.warns(ts.MaskWarning, match="mask=False") as caught:
+        assert ts.with_mask(Offer(*arguments)).mask_source is None
+    (warning,) = [one for one in caught if one.category is ts.MaskWarning]
+    assert warning.filename == __file__
+    assert_follows_the_ring(ts.with_mask(Offer(*arguments), **options_in(warning.message)))
     report = ts.check(Offer(*arguments), steps=5)
     assert (report.ok, codes(report, "warning")) == (True, {"unadopted-mask"})
     assert "no mask" in str(report)

@@ -37,19 +37,18 @@ def having(simulator, **members):
         ("method", "legal_actions", [1, 2, 3, 4]),
         ("attribute", "valid_actions", [0, 3, -1, -1]),
         ("attribute", "valid_actions", []),
-        ("attribute", "action_mask", None),
     ],
 )
-def test_a_member_that_cannot_be_read_gets_a_warning(place, name, value):
-    with pytest.warns(ts.MaskWarning, match=name):
-        assert ts.with_mask(Offer(place, name, lambda mask: value)).mask_source is None
+def test_a_member_that_cannot_be_read_is_refused(place, name, value):
+    with pytest.raises(ts.SetupError, match=name):
+        ts.with_mask(Offer(place, name, lambda mask: value))
 
 
 def test_a_list_of_all_actions_hides_no_other_mask():
     every = {"available_actions": [0, 1, 2, 3]}
     env = ts.with_mask(having(Offer("attribute", "valid_actions", as_indices), **every))
     assert env.mask_source == "attribute valid_actions"
-    with pytest.warns(ts.MaskWarning, match='mask="mask"'):
+    with pytest.raises(ts.SetupError, match='mask="mask"'):
         ts.with_mask(having(Offer("info", "mask"), **every))
     assert ts.with_mask(having(Offer(None), **every)).mask_source == "attribute available_actions"
 
@@ -68,10 +67,9 @@ def test_constants_and_helpers_are_no_masks():
     assert ts.with_mask(switches).reset()["action_mask"].all()
 
 
-def test_an_attribute_with_two_readings_is_asked_about_and_stops_nothing():
-    with pytest.warns(ts.MaskWarning, match='mask_form="indices"'):
-        env = ts.with_mask(having(Fixed(spaces.Discrete(2)), valid_actions=[0, 1]))
-    assert env.reset()["action_mask"].all()
+def test_an_attribute_with_two_readings_is_asked_about():
+    with pytest.raises(ts.SetupError, match='mask_form="indices"'):
+        ts.with_mask(having(Fixed(spaces.Discrete(2)), valid_actions=[0, 1]))
 
 
 def test_a_method_that_stops_giving_a_mask_is_an_error():
@@ -88,9 +86,9 @@ class Late(Offer):
 
 
 @pytest.mark.parametrize("name", ["valid_actions", "actionMask", "legal_moves", "mask"])
-def test_a_mask_that_comes_only_with_a_step_is_a_warning_and_a_fault(name):
+def test_a_mask_that_comes_only_with_a_step_is_an_error_and_a_fault(name):
     env = ts.with_mask(Late("info", name))
-    with pytest.warns(ts.MaskWarning, match="not on reset"):
+    with pytest.raises(ts.SetupError, match="not on reset"):
         env.rollout(2)
     assert [one.code for one in ts.check(Late("info", name), steps=2).findings] == [
         "unadopted-mask"
@@ -133,14 +131,14 @@ def listing(place):
     ],
 )
 def test_a_mask_below_a_layer_that_renumbers_actions_is_not_adopted(build):
-    with pytest.warns(ts.MaskWarning, match="(TransformAction|Mirror) changes the actions"):
-        assert ts.with_mask(build()).mask_source is None
+    with pytest.raises(ts.SetupError, match=r"(TransformAction|Mirror) changes the actions"):
+        ts.with_mask(build())
 
 
-def test_a_likely_mask_that_a_layer_drops_gets_a_warning():
-    with pytest.warns(ts.MaskWarning, match="FlattenObservation"):
+def test_a_likely_mask_that_a_layer_drops_is_refused():
+    with pytest.raises(ts.SetupError, match="FlattenObservation"):
         ts.with_mask(FlattenObservation(Offer("obs", "mask")))
-    with pytest.warns(ts.MaskWarning, match="ExcludeTransform"):
+    with pytest.raises(ts.SetupError, match="ExcludeTransform"):
         ts.with_mask(TransformedEnv(TicTacToeEnv(), ExcludeTransform("mask")))
 
 
@@ -169,7 +167,7 @@ def test_each_agent_gets_its_own_mask(method):
 
 
 def test_one_mask_for_all_agents_is_not_adopted_and_a_function_may_take_the_agent():
-    with pytest.warns(ts.MaskWarning, match="same for all agents"):
+    with pytest.raises(ts.SetupError, match="same for all agents"):
         ts.with_mask(runners(lambda simulator: ring_mask(0)))
     env = ts.with_mask(ParallelOffer(None, None), mask=lambda env, agent: of_one(env, agent))
     assert not env.rollout(12, break_when_any_done=False)["runner", "action_mask"].all()

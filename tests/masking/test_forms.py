@@ -98,8 +98,8 @@ def test_the_indices_of_the_only_discrete_part_need_no_nesting():
         ("mask", [0, -np.inf, 0, 0], "added to the logits"),
     ],
 )
-def test_a_mask_that_cannot_be_read_gets_a_warning_with_the_cause(name, value, cause):
-    with pytest.warns(ts.MaskWarning, match=cause):
+def test_a_mask_that_cannot_be_read_is_refused_with_the_cause(name, value, cause):
+    with pytest.raises(ts.SetupError, match=cause):
         mask_of(FOUR, value, name)
 
 

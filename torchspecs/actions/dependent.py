@@ -2,16 +2,19 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
 from torchspecs._compat.torch import is_eager
+from torchspecs.actions.calls import ask
 from torchspecs.actions.groups import Group
 from torchspecs.actions.limits import Limits, first_without_action
 from torchspecs.actions.rules import Rule, describe_rule
-from torchspecs.actions.values import as_bool, fit_shape
+from torchspecs.actions.values import Axes, as_bool, fit_shape
 from torchspecs.errors import NoLegalActionError
 
 
@@ -43,10 +46,9 @@ class NextBranchMask:
             mask = mask & self._joint_options(joint, chosen)
         for rule in self.functions:
             subject = f"{describe_rule(rule, 'function', group)}, for branch {branch},"
-            value = rule.fn(self.td, tuple(chosen))
-            given = as_bool(value, subject, size, may_wait=self.validate).to(mask.device)
-            advice = "Dependent returns the mask of one branch: number len(chosen)."
-            mask = mask & fit_shape(given, group.axes(self.td), (size,), subject, advice)
+            read = partial(self._read, size, subject)
+            given = ask(rule, "Dependent function", group, self.td, read, tuple(chosen))
+            mask = mask & given.to(mask.device)
         if not strict:
             return mask
         empty = ~mask.any(-1, keepdim=True)
@@ -62,6 +64,11 @@ class NextBranchMask:
         if checked and empty.any():  # A dead agent keeps its one action.
             return torch.where(empty, own | ~own.any(-1, keepdim=True), mask)
         return mask | empty
+
+    def _read(self, size: int, subject: str, value: Any, axes: Axes) -> Tensor:
+        given = as_bool(value, subject, size, may_wait=self.validate)
+        advice = "Dependent returns the mask of one branch: number len(chosen)."
+        return fit_shape(given, axes, (size,), subject, advice)
 
     def _joint_options(self, joint: Tensor, chosen: Sequence[Tensor]) -> Tensor:
         branches, leading = self.group.branches, joint.shape[: -len(self.group.branches)]

@@ -1,7 +1,7 @@
 """Works out which form a simulator's mask has, and reads its masks in that form."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from operator import attrgetter
 from typing import Any, NamedTuple
@@ -231,6 +231,19 @@ class MaskReader:
             or (layout is PADDED and self.layout is INDICES)
         }
         hint = "".join(f' If it holds {m}, pass mask_form="{f}".' for f, m in others.items())
+        if self.layout is INDICES and tables_that_fit(value, self._parts):
+            hint = (
+                " This looks like one entry per action. Give the mask in one form in every state."
+            )
+        named = [part for part in self._parts if part.branches and part.path]
+        keys = list(dict.fromkeys(p.path[0] for p in named if isinstance(p.path[0], str)))
+        may_be_lists = expected.form == "indices" or not (self._named_mask or self.layout)
+        if len(keys) > 1 and may_be_lists and not isinstance(value, Mapping):
+            by_name = ", ".join(f'"{key}": [...]' for key in keys[:12])
+            return MaskValueError(
+                f"{self._subject} {_shown(value)}; expected a dict, since the action is a Dict."
+                f" Give the allowed actions' numbers by name: {{{by_name}}}."
+            )
         if expected in (FLAT, ROWS, RESHAPED):
             try:
                 read_mask(value, self._parts, {}, self._subject)

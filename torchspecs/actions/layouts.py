@@ -109,6 +109,8 @@ def indices(value: Any, parts: Parts, inverted: bool, padded: bool = False) -> n
         chosen = whole_numbers(given)
         if chosen.ndim != 1:
             raise MisfitError
+        if not padded and len(chosen) == size and _is_zeros_and_ones(chosen):
+            raise MisfitError
         return _marked((size,), chosen[chosen != -1] if padded and start > -1 else chosen, start)
 
     def of_part(given: Any, part: ActionPart) -> np.ndarray:
@@ -119,6 +121,12 @@ def indices(value: Any, parts: Parts, inverted: bool, padded: bool = False) -> n
         with suppress(MisfitError):
             return of_branch(value, part.branches[0], (part.start or [0])[0]) ^ inverted
     return np.concatenate(list(_by_part(value, parts, 0, of_part)))
+
+
+def _is_zeros_and_ones(chosen: np.ndarray) -> bool:
+    """Whether a list with an entry for every action is a mask, as it repeats 0 or 1."""
+    distinct = set(chosen.tolist())
+    return distinct <= {0, 1} and len(distinct) < len(chosen)
 
 
 padded_indices = partial(indices, padded=True)

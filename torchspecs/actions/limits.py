@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection, Iterable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -11,10 +12,11 @@ from torch import Tensor
 from torchspecs._compat.torch import is_eager
 from torchspecs.actions.branch_arrays import quick_tests
 from torchspecs.actions.branches import branch_layout, empty_branches, open_branches
+from torchspecs.actions.calls import ask
 from torchspecs.actions.groups import Group
 from torchspecs.actions.rules import Bounds, Dependent, Joint, Rule, describe_rule
 from torchspecs.actions.spec import bounds_of
-from torchspecs.actions.values import as_bool, as_tensor, fit_shape, read_mask
+from torchspecs.actions.values import Axes, as_bool, as_tensor, fit_shape, read_mask
 from torchspecs.errors import MaskValueError, NoLegalActionError
 
 # A policy overwrites these entries, so a network that read them could not be replayed.
@@ -111,28 +113,37 @@ def narrow(
         # Copies, so that a function that edits a limit in place cannot widen ours.
         view = td.copy()
         write_limits(group, view, Limits(mask, joint, bounds).cloned())
-        value, subject = rule.fn(view), describe_rule(rule, role, group)
+        subject = describe_rule(rule, role, group)
         if isinstance(rule, Bounds):
             bounds = spec_bounds(group, td) if bounds is None else bounds
-            bounds = _narrowed_bounds(group, td, bounds, value, subject, validate)
+            read = partial(_narrowed_bounds, group, bounds, subject, validate)
+            bounds = ask(rule, role, group, view, read)
             continue
         assert mask is not None
-        if not validate and isinstance(value, Tensor) and not value.is_cpu:
-            value = value.bool()
+        read = partial(_given_mask, group, isinstance(rule, Joint), subject, validate)
+        given = ask(rule, role, group, view, read).to(mask.device)
         if isinstance(rule, Joint):
-            advice = "A joint mask has one axis per branch."
-            given = as_bool(value, subject).to(mask.device)
-            given = fit_shape(given, group.axes(td), group.branches, subject, advice)
             joint = given.clone() if joint is None else joint & given
         else:
-            mask = mask & read_mask(value, group.parts, group.axes(td), subject).to(mask.device)
+            mask = mask & given
     if joint is not None and mask is not None:
         mask, joint = narrow_joint(mask, joint, group.branches)
     return Limits(mask, joint, bounds)
 
 
+def _given_mask(
+    group: Group, is_joint: bool, subject: str, validate: bool, value: Any, axes: Axes
+) -> Tensor:
+    if not validate and isinstance(value, Tensor) and not value.is_cpu:
+        value = value.bool()
+    if not is_joint:
+        return read_mask(value, group.parts, axes, subject)
+    advice = "A joint mask has one axis per branch."
+    return fit_shape(as_bool(value, subject), axes, group.branches, subject, advice)
+
+
 def _narrowed_bounds(
-    group: Group, td: TensorDictBase, bounds: Tensor, value: Any, subject: str, validate: bool
+    group: Group, bounds: Tensor, subject: str, validate: bool, value: Any, axes: Axes
 ) -> Tensor:
     if not isinstance(value, tuple | list) or len(value) != 2:
         found = "None" if value is None else f"a {type(value).__name__}"
@@ -142,7 +153,7 @@ def _narrowed_bounds(
         end = as_tensor(given, subject).detach().to(bounds)
         if end.ndim:
             advice = "A bound is a number, or has one entry per continuous dimension."
-            end = fit_shape(end, group.axes(td), (group.spec.continuous_size,), subject, advice)
+            end = fit_shape(end, axes, (group.spec.continuous_size,), subject, advice)
         if (validate or end.is_cpu) and is_eager() and end.isnan().any():
             raise MaskValueError(f"{subject} a bound that is NaN. Use inf for an open end.")
         ends.append(end)

@@ -23,6 +23,7 @@ def read_parts(space: Any, path: Path = ()) -> Iterator[ActionPart]:
     """Yield the leaves of a Gymnasium space, a TorchRL spec or a Godot dict, in its own order."""
     if len(path) > MAX_DEPTH:
         raise SpecError(f"{describe_path(path[:3])} is nested more than {MAX_DEPTH} levels deep.")
+    refuse_old_gym(space, describe_path(path))
     if isinstance(space, specs.TensorSpec):
         yield from _torchrl_parts(space, path)
     elif isinstance(space, spaces.Dict | spaces.Tuple):
@@ -42,6 +43,16 @@ def read_parts(space: Any, path: Path = ()) -> Iterator[ActionPart]:
                 yield _godot_part(entry, (*path, name))
     else:
         yield _gymnasium_part(space, path)
+
+
+def refuse_old_gym(space: object, what: str) -> None:
+    """Raise for a space of the package that Gymnasium replaced, whose classes have its names."""
+    if any(kind.__module__.startswith("gym.spaces") for kind in type(space).__mro__):
+        raise SpecError(
+            f"{what} is a {type(space).__name__} of the old `gym` package; expected one of"
+            " `gymnasium`. Write `from gymnasium import spaces` in place of `from gym import"
+            " spaces`."
+        )
 
 
 def _check_name(name: Any, path: Path) -> None:

@@ -19,6 +19,9 @@ MAX_JOINT_ENTRIES = 1_000_000
 class Rule(PickledWhole):
     """A user's function that returns a plain mask."""
 
+    # Whether its `[k, n]` results have been found to be for k agents, and not for k envs.
+    has_agent_rows = False
+
     def __init__(self, fn: Callable[..., Any]) -> None:
         if not callable(fn):
             raise SetupError(
@@ -121,7 +124,9 @@ def _check_signature(rule: Rule) -> None:
     except ValueError:
         return  # Some built-in callables have no signature to look at.
     except TypeError:
-        advice = "" if isinstance(rule, Dependent) else " Wrap `fn(td, chosen)` in ts.Dependent."
+        advice = f" Write `lambda {', '.join(wanted)}: ...`; td is the state's tensordict."
+        if len(inspect.signature(rule.fn).parameters) == 2 and not isinstance(rule, Dependent):
+            advice = " Wrap `fn(td, chosen)` in ts.Dependent."
         raise SetupError(
             f"{rule.name!r} cannot be called as fn({', '.join(wanted)}).{advice}"
         ) from None

@@ -18,6 +18,15 @@ from torchspecs.errors import MaskShapeError, MaskValueError, unknown_name
 # A mask's leading axes, by what they count: {"envs": (64,), "agents": (4,)}.
 Axes = Mapping[str, tuple[int, ...]]
 
+
+class UnsureAxes(dict[str, tuple[int, ...]]):
+    """`Axes` under which a value that may have a row per env, and not per agent, is not read."""
+
+
+class AmbiguousAxesError(Exception):
+    """A value without the env axes has their shape all the same."""
+
+
 _INDICES = (
     "These look like the indices of the allowed actions: make a mask of False, and set"
     " mask[indices] = True."
@@ -96,6 +105,8 @@ def fit_shape(
     if found == expected:
         return value
     if len(found) >= len(last) and found == expected[len(expected) - len(found) :]:
+        if isinstance(axes, UnsureAxes) and found[: -len(last)] == axes["envs"]:
+            raise AmbiguousAxesError
         return value.expand(expected)
     counts = [f"{math.prod(sizes)} {name}" for name, sizes in (axes or {}).items() if sizes]
     meaning = ", ".join([*counts, f"{' x '.join(map(str, last)) or 1} actions"])

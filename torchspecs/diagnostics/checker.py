@@ -1,5 +1,6 @@
 """Finds what is wrong with an env's masks and a policy's use of them."""
 
+import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -10,13 +11,15 @@ from torchrl.envs import EnvBase
 from torchspecs import errors
 from torchspecs._arguments import whole_number
 from torchspecs.diagnostics.inner_masks import dropped_mask, mask_transforms, recording_inner_masks
-from torchspecs.diagnostics.own_masks import note_unadopted, source_of, was_searched
+from torchspecs.diagnostics.own_masks import note_suspect, note_unadopted, source_of, was_searched
 from torchspecs.diagnostics.report import Findings, Report
 from torchspecs.diagnostics.rule_checks import checks_on, repeating_rules
 from torchspecs.diagnostics.spec_checks import check_form, masked_groups, note_stray_key
 from torchspecs.diagnostics.trial import Trial
 from torchspecs.envs.masks.request import MaskRequest
-from torchspecs.masking.wrapper import masked
+from torchspecs.masking.doubts import UnadoptedMaskError
+from torchspecs.masking.wrapper import NO_MASK, masked
+from torchspecs.policies.base import hooked_groups
 from torchspecs.tasks.building import build_env
 from torchspecs.tasks.registry import find_task
 
@@ -38,11 +41,7 @@ _KNOWN_ERRORS = {
     errors.MaskShapeError: ("bad-mask", _BAD_MASK),
     errors.MaskValueError: ("bad-mask", _BAD_MASK),
 }
-_OTHER_ERROR = (
-    "error",
-    "Fix any other fault first. If the simulator refuses an allowed action, the mask is stale or"
-    " too wide. env.rollout(100, policy) gives the traceback.",
-)
+_TRACEBACK = "env.rollout(100, policy) gives the traceback."
 
 
 def check(env: Any, policy: Any = None, *, steps: int = 200) -> Report:
@@ -72,12 +71,11 @@ def check(env: Any, policy: Any = None, *, steps: int = 200) -> Report:
         stack.enter_context(torch.random.fork_rng(devices=[]))
         torch.default_generator.manual_seed(0)
         try:
-            if isinstance(env, str):
-                env = build_env(find_task(env)[1], {}, seed=0, quiet=True)
-                stack.callback(env.close, raise_if_closed=False)
-            elif not isinstance(env, EnvBase):
-                env = masked(env, None, MaskRequest(), "raise", quiet=True)
+            env = _as_torchrl(env, policy, stack)
             trial = Trial(env, policy, masked_groups(env), found)
+        except UnadoptedMaskError as error:
+            note_suspect(error.suspect, error.group, found)
+            return found.report(0)
         except errors.SpecError as error:
             found.fault("bad-space", None, str(error), "Change the env's spaces as this says.")
             return found.report(0)
@@ -87,6 +85,19 @@ def check(env: Any, policy: Any = None, *, steps: int = 200) -> Report:
         restricts = any(trial.histories[group].restricts for group in used)
         source = source_of(env, used, policy) or ("the policy" if restricts else None)
         return found.report(trial.steps, source)
+
+
+def _as_torchrl(env: Any, policy: Any, stack: ExitStack) -> EnvBase:
+    if isinstance(env, EnvBase):
+        return env
+    has_hook = bool(hooked_groups(policy))
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", NO_MASK, errors.MaskWarning)  # The report has it.
+        if not isinstance(env, str):
+            return masked(env, None, MaskRequest(), "raise", quiet=has_hook)
+        built = build_env(find_task(env)[1], {}, seed=0, quiet=has_hook)
+    stack.callback(built.close, raise_if_closed=False)
+    return built
 
 
 def _examine(env: EnvBase, policy: Any, trial: Trial, steps: int, found: Findings) -> None:
@@ -138,9 +149,29 @@ def _examine(env: EnvBase, policy: Any, trial: Trial, steps: int, found: Finding
 def _reporting_errors(trial: Trial, found: Findings) -> Iterator[None]:
     try:
         yield
+    except UnadoptedMaskError as error:
+        note_suspect(error.suspect, error.group, found)
     except Exception as error:
-        code, fix = _KNOWN_ERRORS.get(type(error), _OTHER_ERROR)  # type: ignore[arg-type]
+        other = "error", _fix_for_other_error(trial, error)
+        code, fix = _KNOWN_ERRORS.get(type(error), other)  # type: ignore[arg-type]
         problem = f"{trial.stage} raised {type(error).__name__} on step {trial.steps}: {error}"
         if code == "empty-row":
             problem = f"A mask has an empty row on step {trial.steps}: {error}"
         found.fault(code, None, problem, fix)
+
+
+def _fix_for_other_error(trial: Trial, error: Exception) -> str:
+    if isinstance(error, errors.TorchSpecsError):
+        return "Do as this error says."
+    if not trial.is_stepping:
+        return f"Correct the code that raised it. {_TRACEBACK}"
+    if trial.is_masked:
+        return (
+            "Fix any other fault first. If the simulator refuses an allowed action, the mask is"
+            f" stale or too wide. {_TRACEBACK}"
+        )
+    advice = " If the env refuses some actions, forbid them: env = ts.with_mask(env, rule)."
+    return (
+        "The env has no mask, and its own step() raised."
+        f"{advice if trial.histories else ''} {_TRACEBACK}"
+    )

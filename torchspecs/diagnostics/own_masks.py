@@ -7,7 +7,7 @@ from typing import Any
 from tensordict import NestedKey
 from torchrl.envs import ActionMask, EnvBase
 
-from torchspecs.actions.groups import Group, as_path, groups_of
+from torchspecs.actions.groups import Group, as_path
 from torchspecs.diagnostics.report import Findings
 from torchspecs.diagnostics.spec_checks import specified_keys
 from torchspecs.envs.gym.conversions import is_reset_result
@@ -19,7 +19,6 @@ from torchspecs.envs.masks.state import FirstState
 from torchspecs.envs.registry import simulation_of
 from torchspecs.envs.wrapped import layers, transforms_in
 from torchspecs.masking.action_spec import mask_info
-from torchspecs.masking.adopted import spec_masks
 from torchspecs.masking.adoption import own_masks
 from torchspecs.policies.base import hooked_groups, mask_source
 
@@ -48,19 +47,19 @@ def note_unadopted(env: EnvBase, group: Group, policy: Any, found: Findings) -> 
     if group.name in hooked_groups(policy):
         return
     for suspect in list(_suspects(env, group, policy))[:1]:
-        note = found.fault if suspect.doubt >= Doubt.NAME else found.warn
-        where = f"In group {group.name!r}: " * bool(group.name)
-        note("unadopted-mask", group.name, where + suspect.problem, suspect.fix)
+        note_suspect(suspect, group.name, found)
+
+
+def note_suspect(suspect: Suspect, group: str, found: Findings) -> None:
+    """Report something that looks like a group's mask."""
+    note = found.fault if suspect.doubt >= Doubt.NAME else found.warn
+    where = f"In group {group!r}: " * bool(group)
+    note("unadopted-mask", group, where + suspect.problem, suspect.fix)
 
 
 def _suspects(env: EnvBase, group: Group, policy: Any) -> Iterator[Suspect]:
     if (info := mask_info(env)).mask_keys:
-        native = simulation_of(env).native_masks.get(group.name)
-        if native and native.late and not info.sources.get(group.name):
-            yield native.late
         yield from info.suspects.get(group.name, ())
-        if not (info.sources.get(group.name) or info.search[0] is False):
-            yield from _late_on_spec(env, group)
         return
     # A policy's use of a mask under another key is checked like that of any other.
     is_read = policy is not None or transforms_in(env, ActionMask)
@@ -73,14 +72,6 @@ def _suspects(env: EnvBase, group: Group, policy: Any) -> Iterator[Suspect]:
     if offer.source:
         problem = f"The env offers a mask in {offer.source}, where no policy looks for it."
         yield Suspect(Doubt.NAME, problem, "env = ts.with_mask(env)")
-
-
-def _late_on_spec(env: EnvBase, group: Group) -> Iterator[Suspect]:
-    *_, base = layers(env)
-    own = groups_of(base).get(group.name)
-    if own and any(mask is not None for mask in spec_masks(base, own)):
-        problem = "The env puts a mask on its action spec in step(), and none in reset()."
-        yield Suspect(Doubt.NAME, problem, "Update the spec's mask in reset() too.")
 
 
 def _offer(env: EnvBase, group: Group) -> Found:

@@ -23,6 +23,7 @@ class _Repeated:
 
     def __init__(self, rule: Rule) -> None:
         self._fn, self.__name__ = rule.fn, rule.name
+        self.__wrapped__ = rule.fn
         self.lags, self.varies = 0, False
 
     def __call__(self, td: TensorDictBase) -> Any:

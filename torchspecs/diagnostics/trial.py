@@ -17,9 +17,12 @@ from torchspecs.diagnostics.inner_masks import current_inner_masks
 from torchspecs.diagnostics.policy_checks import Choice, first_extra
 from torchspecs.diagnostics.report import Findings
 from torchspecs.diagnostics.spec_checks import check_form, is_mask_name, specified_keys, stray_keys
+from torchspecs.masking.action_spec import mask_info
 
 # A simulator may take turns between a few buffers.
 _MASKS_WATCHED_PER_GROUP = 12
+_STEP = "env.step()"
+_MASKED_STEP = "env.step(), given an action that its mask allows,"
 
 
 class Trial:
@@ -66,11 +69,23 @@ class Trial:
             self._watch("policy", td)
             for group, mask in acted_under.items():
                 self.histories[group].note_decisions(mask[~inactive_rows(group, state)])
-            self.stage = "env.step(), given an action that its mask allows,"
+            self.stage = _MASKED_STEP if self.is_masked else _STEP
             stepped, state = self._env.step_and_maybe_reset(td.clone())
             self.steps += 1
             self._inspect_output(stepped.get("next"), "step")
             fresh = self._finished(stepped.get("next"))
+
+    @property
+    def is_stepping(self) -> bool:
+        """Whether the stage is the env's step."""
+        return self.stage in (_STEP, _MASKED_STEP)
+
+    @property
+    def is_masked(self) -> bool:
+        """Whether the env has a mask or a rule of any kind."""
+        if (info := mask_info(self._env)).mask_keys:
+            return info.source_text is not None
+        return any(key in self._from_env for group in self.groups for key in group.limit_keys)
 
     def unread_masks(self) -> list[NestedKey]:
         """The masks that sit beside no action, less those that merely repeat a real one."""

@@ -43,13 +43,18 @@ class FromPlace(Adopted):
         # Once it has been overwritten, an "action_mask" in another form cannot be read again.
         self.in_state = source.place.is_entry and source.place.path != ("action_mask",)
 
-    def limits(self, group: Group, td: TensorDictBase) -> Limits:
-        (place, reader), leading = self._source, group.leading_shape(td)
+    def rows(self, group: Group, td: TensorDictBase) -> Any:
+        """The mask of each env and agent, as the env gives it."""
+        place = self._source.place
         own = td.get(group.prefix) if group.prefix and place.kind != "root" else td
         value = place.read(own, None, self._simulator)
         if value is None:
             raise MaskValueError(f"the env gave {place} on its first reset, and now gives none.")
-        allowed = reader.read(rows_of(share(group, self._agents, value), leading, place))
+        return rows_of(share(group, self._agents, value), group.leading_shape(td), place)
+
+    def limits(self, group: Group, td: TensorDictBase) -> Limits:
+        leading = group.leading_shape(td)
+        allowed = self.reader.read(self.rows(group, td))
         arrays = (marginals(allowed), allowed) if self.is_joint else (allowed,)
         tensors = (torch.from_numpy(one.reshape(leading + one.shape[1:])) for one in arrays)
         return Limits(*(tensor.to(device_of(td)) for tensor in tensors))

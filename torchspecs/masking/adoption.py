@@ -1,5 +1,6 @@
 """Searches what shows only on a TorchRL env: its tensordicts, its action spec and its members."""
 
+from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -9,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 from tensordict import NestedKey, TensorDictBase
-from torchrl.data import NonTensor
+from torchrl.data import Composite, NonTensor
 from torchrl.envs import ActionMask, EnvBase, Transform
 
 from torchspecs._random import random_states_kept
@@ -17,11 +18,14 @@ from torchspecs.actions.groups import Group, as_path, groups_of
 from torchspecs.actions.limits import LIMITS
 from torchspecs.actions.values import read_mask
 from torchspecs.envs.masks import names
+from torchspecs.envs.masks.order import doubt_of_order, may_be_sorted
 from torchspecs.envs.masks.places import entry_text
-from torchspecs.envs.masks.request import SILENCE, Doubt, Found, MaskRequest, Suspect
+from torchspecs.envs.masks.request import Doubt, Found, MaskRequest, Suspect
 from torchspecs.envs.masks.rows import first_row
-from torchspecs.envs.masks.search import search
+from torchspecs.envs.masks.search import Source, search
 from torchspecs.envs.masks.state import FirstState
+from torchspecs.envs.masks.suspects import below_a_transform
+from torchspecs.envs.masks.watch import Watch
 from torchspecs.envs.registry import simulation_of
 from torchspecs.envs.wrapped import each_transform, layers, transforms_in
 from torchspecs.errors import MaskShapeError, MaskValueError
@@ -29,10 +33,17 @@ from torchspecs.masking.adopted import Adopted, FromPlace, FromSpec, share, spec
 
 
 class OwnMasks(NamedTuple):
-    """By group: what was found, and the masks that `with_mask` has to write itself."""
+    """By group: what was found, and the masks that `with_mask` has to write itself.
+
+    Attributes:
+        doubted: What reads each suspect that shows only on the TorchRL env.
+        members: An object whose attributes may yet give a mask, and the watch on it.
+    """
 
     found: dict[str, Found]
     adopted: dict[str, Adopted]
+    doubted: Mapping[str, dict[Suspect, FromPlace]] = {}
+    members: Mapping[str, tuple[Watch, Any]] = {}
 
 
 def own_masks(env: EnvBase, request: MaskRequest, below: Mapping[str, Found]) -> OwnMasks:
@@ -42,14 +53,16 @@ def own_masks(env: EnvBase, request: MaskRequest, below: Mapping[str, Found]) ->
         if group.branches:
             adopted, own.found[name] = _search(env, group, request, below.get(name), state)
             own.adopted.update({name: adopted} if adopted else {})
-    return own
+    return own._replace(doubted=state.doubted, members=state.members)
 
 
 class _OneReset:
-    """The result of one reset, which is made only if it is needed."""
+    """The result of one reset, which is made only if it is needed, and what it leaves in doubt."""
 
     def __init__(self, env: EnvBase) -> None:
         self._env, self._td = env, None
+        self.doubted: dict[str, dict[Suspect, FromPlace]] = defaultdict(dict)
+        self.members: dict[str, tuple[Watch, Any]] = {}
         *_, self.base = layers(env)
         self.groups = groups_of(self.base)
         # A mask that is on the spec already may be left over from an earlier state.
@@ -81,7 +94,8 @@ def _search(
         if blank:
             return None, below
         if not request.mask_form and _is_ready(env, group, keys):
-            return None, Found(entry_text(group.mask_key, group.prefix))
+            source = entry_text(group.mask_key, group.prefix)
+            return None, Found(source, _order_doubts(env, group, source))
         if below.as_asked:
             return None, Found(suspects=_lost_in_transforms(env, group, keys), as_asked=True)
         request = replace(request, mask=_key_of_action_mask(env, group))
@@ -120,12 +134,11 @@ def _search_state(
     on_spec = spec_masks(state.base, inner) if _may_use_spec(group, request, state) else []
     masked = any(mask is not None for mask in on_spec)
     if masked and layer:
-        problem = f"The env's action spec has a mask, and {layer} changes the actions."
-        fix = f"Apply that transform above with_mask. {SILENCE}"
-        return None, Found(suspects=(Suspect(Doubt.NAME, problem, fix),))
+        return None, Found(suspects=(below_a_transform("its action spec", layer),))
     if masked and any(map(_is_new, on_spec, state.old_masks[group.name])):
         return FromSpec(state.base, inner), Found("the action spec")
     suspects, known = {s.problem: s for s in below.suspects}, below.known
+    dormant = below.dormant
     agents = (simulation_of(env).group_map or {}).get(group.name, [])
     own = state.of(group.prefix)
     leading = (*own.batch_size[: len(env.batch_size)], *group.agent_shape)
@@ -135,15 +148,39 @@ def _search_state(
     for observation, simulator, kind in views:
         one_row = partial(_first_row, group, agents, leading)
         first = FirstState(request, group.parts, observation, None, simulator, kind, one_row, layer)
-        source, found = search(first)
+        first.may_reset = isinstance(simulator, EnvBase)
+        with random_states_kept(state.base), torch.no_grad():
+            source, found = search(first)
         if source and (found.as_asked or not request.names_a_place):
             return FromPlace(source, simulator, agents), found
         known += found.known
         if not below.suspects:
             suspects |= {one.problem: one for one in found.suspects}
+            for one in found.suspects:
+                if one.place:
+                    reader = FromPlace(
+                        Source(one.place, first.reader(one.place)), simulator, agents
+                    )
+                    state.doubted[group.name].setdefault(one, reader)
+        if simulator is not None and request.mask is None and group.name not in state.members:
+            watch = Watch(group.parts)
+            watch.begin(first, [place for place in found.dormant if not place.is_entry])
+            state.members[group.name] = watch, simulator
+            dormant += tuple(place for place in found.dormant if not place.is_entry)
     if masked and not any(one.doubt >= Doubt.NAME for one in suspects.values()):
         return FromSpec(state.base, inner), Found("the action spec")
-    return None, Found(suspects=tuple(suspects.values()), known=known)
+    return None, Found(suspects=tuple(suspects.values()), known=known, dormant=dormant)
+
+
+def _order_doubts(env: EnvBase, group: Group, source: str) -> tuple[Suspect, ...]:
+    """For a flat mask in the observation of a Gymnasium env that TorchRL wraps."""
+    simulator = simulation_of(env).gym_env
+    spec = env.observation_spec[group.mask_key]
+    if simulator is None or isinstance(spec, Composite):
+        return ()
+    if not may_be_sorted(group.parts, getattr(simulator, "action_space", None)):
+        return ()
+    return doubt_of_order(source, spec.zero(), group.parts, None)
 
 
 def _may_use_spec(group: Group, request: MaskRequest, state: _OneReset) -> bool:
@@ -204,6 +241,8 @@ def _has_promising_key(env: EnvBase, group: Group) -> bool:
         fits = tuple(spec.shape) == shape
         if names.is_certain(name) or names.suggests_actions(name):
             return True
+        if len(group.branches) > 1 and name not in LIMITS and names.could_be_mask(name):
+            return True  # It may be for one part of the action.
         if fits and name not in LIMITS and (names.could_be_mask(name) or spec.dtype.itemsize == 1):
             return True
     return False

@@ -4,6 +4,7 @@ import math
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from tensordict import TensorDictBase
 
 from torchspecs.actions.branch_arrays import branch_arrays
 from torchspecs.actions.groups import Group
@@ -80,6 +81,12 @@ class MaskArrays(ArrayLayer):
         self._transform, self._state = transform, Arrays()
         limited = (g for g in transform.groups.values() if transform.limit_keys & {*g.limit_keys})
         self._groups = [_GroupMask(group, transform, inner) for group in limited]
+        self._continuous = {
+            key: group
+            for group in transform.groups.values()
+            for key, part in zip(group.action_keys, group.parts, strict=True)
+            if part.is_continuous
+        }
         self._has_dependent = any(map(transform.dependent, transform.groups.values()))
 
     def _written(self, state: Arrays, envs: list[int] | None) -> Arrays:
@@ -98,13 +105,28 @@ class MaskArrays(ArrayLayer):
         return self._written(state, envs)
 
     def step(self, actions: Arrays) -> Arrays:
-        for group in self._groups if self._transform.checked else ():
-            group.check(actions, self._state)
+        if self._transform.checked:
+            self._check(actions)
         return self._written(self.inner.step(actions), None)
 
-    def _publish(self) -> None:
+    def _check(self, actions: Arrays) -> None:
+        as_tensordict = self.layout.tensordict
+        for group in self._groups:
+            group.check(actions, self._state)
+        for key, owner in self._continuous.items():
+            if np.isnan(actions[key]).any():
+                check_actions(owner, as_tensordict(actions), self._seen(), Limits(), ())
+        for guard in self._transform.guards.values():
+            if guard.has_work:
+                self._transform.check_doubts(as_tensordict(actions), self._seen())
+                break
+
+    def _seen(self) -> TensorDictBase:
         limits = {key: value for group in self._groups for key, value in group.limits.items()}
-        self._transform.current.advance(self.layout.tensordict({**self._state, **limits}))
+        return self.layout.tensordict({**self._state, **limits})
+
+    def _publish(self) -> None:
+        self._transform.current.advance(self._seen())
 
     def hand_back(self) -> None:
         if self._state:

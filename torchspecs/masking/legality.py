@@ -35,6 +35,8 @@ def check_actions(
     advice: str | None = None,
 ) -> None:
     """Raise if an action in `td` lies outside `limits`, those of the env's own `state`."""
+    if group.spec.continuous_size:
+        _refuse_nan(group, td, state)
     if limits.mask is None and limits.bounds is None:
         return
     if not dependent and _plainly_legal(group, td, limits):
@@ -62,6 +64,19 @@ def check_actions(
                 f"{group.locate(index[:-1])} took {continuous[at]:g} in continuous dimension"
                 f" {index[-1]}; allowed: {low[at]:g} to {high[at]:g}. {advice or _advice(group)}"
             )
+
+
+def _refuse_nan(group: Group, td: TensorDictBase, state: TensorDictBase) -> None:
+    values = (td.get(key, None) for key in group.action_keys)
+    if not any(isinstance(value, Tensor) and value.isnan().any() for value in values):
+        return
+    continuous, _ = group.read_actions(td)
+    if index := _first_illegal(group, td, state, ~continuous.isnan()):
+        raise IllegalActionError(
+            f"{group.locate(index[:-1])} took nan in continuous dimension {index[-1]}; expected a"
+            " number. Look for a NaN in the observations, or in the policy's weights, which a lower"
+            " learning rate may prevent."
+        )
 
 
 def _advice(group: Group) -> str:

@@ -40,6 +40,8 @@ class NativeForm(NamedTuple):
         renumbering: Under a wrapper that renumbers the actions, the entry of the simulator's mask
             for each of the policy's choices.
         simulator_choices: The size and the start of the simulator's `Discrete` then.
+        pays_the_dead: Whether an inactive agent is dead and still paid, rather than waiting.
+        team: The name that the group shares with its teammates in other groups, if it has any.
     """
 
     agents: tuple[str, ...] = ()
@@ -55,6 +57,8 @@ class NativeForm(NamedTuple):
     is_named: bool = False
     renumbering: tuple[int, ...] = ()
     simulator_choices: tuple[int, int] = (0, 0)
+    pays_the_dead: bool = False
+    team: str | None = None
 
     @property
     def path(self) -> tuple[str, ...]:
@@ -97,7 +101,11 @@ def simulator_forms(env: EnvBase) -> dict[str, NativeForm]:
 
 def _form(simulation: Simulation, group: Group) -> NativeForm:
     agents = (simulation.group_map or {}).get(group.name, [])
-    form = NativeForm(tuple(map(str, agents)))
+    form = NativeForm(
+        tuple(map(str, agents)),
+        pays_the_dead=simulation.pays_the_dead,
+        team=simulation.teams.get(group.name),
+    )
     if native := simulation.native_masks.get(group.name):
         form = form._replace(source=native.found.source, form=native.request.mask_form)
         if source := next(filter(None, map(native.source_of, range(len(agents) or 1))), None):

@@ -34,7 +34,9 @@ from torchspecs.masking.action_spec import CurrentState, MaskedActionSpec, mask_
 from torchspecs.masking.adopted import FromPlace
 from torchspecs.masking.adoption import OwnMasks
 from torchspecs.masking.arrays import MaskArrays
+from torchspecs.masking.changed_bounds import BoundsGuard
 from torchspecs.masking.dead_agents import with_dead_at_rest, without_emptied_inactive
+from torchspecs.masking.doubts import Guard
 from torchspecs.masking.legality import check_actions
 from torchspecs.masking.native_form import NativeForm, simulator_forms
 
@@ -85,6 +87,7 @@ class MaskTransform(ResettingTransform):
         current: The newest state, with private copies of its limits, which no caller can widen.
         limit_keys: The keys of the limits that it writes.
         adopted: By group, the env's own masks that are not yet beside their actions.
+        guards: By group, what compares the actions with a mask that was not adopted.
     """
 
     def __init__(
@@ -94,6 +97,7 @@ class MaskTransform(ResettingTransform):
         self.groups = groups_of(env)
         self.rules = rules_by_group(rule, self.groups)
         self.checked, self.current = checked, CurrentState()
+        self.guards: dict[str, Guard | BoundsGuard] = {}
         self.has_deaths = simulation_of(env).has_deaths
         self.adopted, offered = own.adopted, set(env.observation_spec.keys(True))
         for name, adopted in own.adopted.items():
@@ -217,7 +221,14 @@ class MaskTransform(ResettingTransform):
             for group in self.groups.values():
                 limits = read_limits(group, state, self.limit_keys)
                 check_actions(group, tensordict, state, limits, self.dependent(group))
+            self.check_doubts(tensordict, state)
         return tensordict
+
+    def check_doubts(self, actions: TensorDictBase, state: TensorDictBase) -> None:
+        """Raise if something that may be the env's mask forbids these actions."""
+        for name, guard in self.guards.items():
+            if guard.has_work:
+                guard.check(actions, state, read_limits(self.groups[name], state, self.limit_keys))
 
     def _state_stepped_from(self, td: TensorDictBase) -> TensorDictBase:
         """The newest state, or for a stateless env the one in `td`, with the env's own limits."""

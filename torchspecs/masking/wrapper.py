@@ -8,25 +8,23 @@ from typing import Any, Literal
 from torchrl.envs import EnvBase
 
 from torchspecs._compat.python import warn_caller
-from torchspecs.actions.rules import Rules, any_rule
+from torchspecs.actions.groups import Group
+from torchspecs.actions.rules import Rule, Rules, any_rule
 from torchspecs.envs.adapter_env import AdapterEnv
 from torchspecs.envs.masks.request import Doubt, Found, MaskPlace, MaskRequest
 from torchspecs.envs.registry import simulation_of, to_torchrl
 from torchspecs.envs.torchrl_envs import TorchRLBatch
-from torchspecs.envs.wrapped import WrappedEnv, layers, restacked, wrap
-from torchspecs.errors import (
-    MaskShapeError,
-    MaskWarning,
-    SetupError,
-    UnknownNameError,
-    unknown_name,
-)
+from torchspecs.envs.wrapped import WrappedEnv, layers, restacked, transforms_in, wrap
+from torchspecs.errors import MaskWarning, SetupError, UnknownNameError, unknown_name
 from torchspecs.masking.action_spec import MaskedActionSpec, mask_info, search_key
 from torchspecs.masking.adoption import OwnMasks, own_masks
+from torchspecs.masking.changed_bounds import BoundsGuard
+from torchspecs.masking.doubts import Guard, refusal, refuse_at_once
 from torchspecs.masking.transform import MaskTransform
 from torchspecs.masking.unchecked_steps import warn_of_unchecked_steps
 
 OnIllegal = Literal["raise", "ignore"]
+NO_MASK = "No action mask is at work."
 
 
 def with_mask(
@@ -58,9 +56,12 @@ def with_mask(
         A TorchRL env whose random actions obey the mask too. Its `mask_source` says where the mask
         comes from, and is None if nothing masks.
 
+    Raises:
+        SetupError: Something in the env is named like a mask, and cannot be adopted for certain.
+            With a rule, that comes at the first action which the rule allows and it forbids.
+
     Warns:
-        MaskWarning: Nothing masks, and something in the env looks like a mask; or a layer of
-            the env steps the simulator by itself, past the check.
+        MaskWarning: Nothing masks, and something in the env has a mask's shape and values.
     """
     return masked(env, rule, MaskRequest(mask, mask_form, idle_branches), on_illegal)
 
@@ -68,7 +69,7 @@ def with_mask(
 def masked(
     env: Any, rule: Rules, request: MaskRequest, on_illegal: OnIllegal, *, quiet: bool = False
 ) -> EnvBase:
-    """`with_mask`. With `quiet`, the caller masks in its own way, or reports what was missed."""
+    """`with_mask`. With `quiet`, a hook may be masking, so a doubt waits for the steps."""
     if on_illegal not in ("raise", "ignore"):
         raise SetupError(f'on_illegal is {on_illegal!r}; expected "raise" or "ignore".')
     if is_masked(env) and search_key(request) not in ((None, None), mask_info(env).search):
@@ -79,15 +80,18 @@ def masked(
         env = to_torchrl(env, request)
         if (single := _as_one_agent(env, rule, request, on_illegal)) is not None:
             return single
-        base, own = _searched(env, request, on_illegal)
+        base, own = _searched(env, request, on_illegal, defers=quiet or any_rule(rule))
         _refuse_unmet_request(request, own.found)
     transform = MaskTransform(base, rule, request, own, checked=on_illegal == "raise")
-    natives = simulation_of(base).native_masks
     for name, rules in transform.rules.items():
-        if name in natives:
-            natives[name].has_rule |= bool(rules) or quiet
-        if not again and name in own.found:
-            _report(own.found[name], name, has_rule=bool(rules), quiet=quiet)
+        if name in own.found:
+            _report(own.found[name], name, rules, quiet=quiet)
+    if not again and request.mask is not False:
+        transform.guards = _guards(base, transform, own)
+    for layer in (transform, *transforms_in(base, MaskTransform)):
+        for name, guard in layer.guards.items():
+            if isinstance(guard, Guard):
+                guard.note_rules(transform.rules.get(name, ()), may_have_hook=quiet)
     warn_of_unchecked_steps(base, transform)
     return wrap(base, transform)
 
@@ -129,19 +133,29 @@ def _unwrapped(env: EnvBase, rule: Rules, request: MaskRequest) -> tuple[Any, Ru
 
 
 def _searched(
-    env: EnvBase, request: MaskRequest, on_illegal: OnIllegal
+    env: EnvBase, request: MaskRequest, on_illegal: OnIllegal, *, defers: bool = False
 ) -> tuple[EnvBase, OwnMasks]:
-    """The env, with new workers if only they can read its mask, and what was found in it."""
+    """The env, with new workers if only they can read its mask, and what was found in it.
+
+    With `defers`, the actions are to be compared with any suspect, which the workers then do.
+    """
     simulation = simulation_of(env)
     if not isinstance(simulation, TorchRLBatch):
         return env, own_masks(env, request, simulation.find_masks(request))
     with simulation.workers.sample(partial(to_torchrl, request=request)) as worker:
-        found, adopted = _searched(worker, request, on_illegal)[1]
+        found, adopted, *_ = _searched(worker, request, on_illegal)[1]
     asked = any(one.as_asked if request.names_a_place else one.source for one in found.values())
-    if request.mask is not False and asked and (adopted or request.search != (None, None)):
+    reads = asked and (adopted or request.search != (None, None))
+    follows = any(_needs_following(one, defers) for one in found.values())
+    if request.mask is not False and (reads or follows):
         in_worker = partial(masked, rule=None, request=request, on_illegal=on_illegal, quiet=True)
         env = restacked(list(layers(env))[:-1], simulation.rebuilt(in_worker))
     return env, own_masks(env, request, found)
+
+
+def _needs_following(found: Found, defers: bool) -> bool:
+    doubted = any(one.place and one.doubt >= Doubt.NAME for one in found.suspects)
+    return bool(found.dormant) or (defers and doubted)
 
 
 def _refuse_unmet_request(request: MaskRequest, found: Mapping[str, Found]) -> None:
@@ -165,15 +179,39 @@ def _refuse_unmet_request(request: MaskRequest, found: Mapping[str, Found]) -> N
         )
 
 
-def _report(found: Found, group: str, *, has_rule: bool, quiet: bool) -> None:
-    """Raise for a mask that is sure and cannot be used, and warn of one that is likely."""
-    if not found.suspects:
+def _report(found: Found, group: str, rules: list[Rule], *, quiet: bool) -> None:
+    """Raise for what is named like a mask, and warn of what only has the shape of one."""
+    for suspect in found.suspects:
+        if suspect.doubt is Doubt.HIDDEN:
+            raise refusal(suspect, group)
+    if quiet:
         return
-    suspect = max(found.suspects, key=lambda one: one.doubt)
-    text = f"in group {group!r}: {suspect}" if group else str(suspect)
-    if suspect.doubt is Doubt.HIDDEN or (suspect.doubt is Doubt.LOST and not has_rule):
-        raise SetupError(text)
-    if suspect.doubt is Doubt.AMBIGUOUS and not has_rule:
-        raise MaskShapeError(text)
-    if not (has_rule or quiet):
-        warn_caller(f"No action mask is at work. {text[0].upper()}{text[1:]}", MaskWarning)
+    refuse_at_once(found.suspects, group, rules)
+    if found.suspects and not rules:
+        where = f"In group {group!r}: " if group else ""
+        warn_caller(f"{NO_MASK} {where}{found.suspects[0]}", MaskWarning)
+
+
+def _guards(
+    env: EnvBase, transform: MaskTransform, own: OwnMasks
+) -> dict[str, Guard | BoundsGuard]:
+    guards: dict[str, Guard | BoundsGuard] = {}
+    for name, group in transform.groups.items():
+        if guard := _guard(env, group, own) if name in own.found else BoundsGuard.of(env, group):
+            guards[name] = guard
+    return guards
+
+
+def _guard(env: EnvBase, group: Group, own: OwnMasks) -> Guard:
+    found = own.found[group.name]
+    native = simulation_of(env).native_masks.get(group.name)
+    guard = Guard(group, native and native.watch, is_masked=bool(found.source))
+    if native and found.source and not native.found.source:
+        native.watch.seeks_masks = False
+    *_, base = layers(env)
+    if isinstance(base.full_action_spec, MaskedActionSpec):
+        return guard  # Each worker has a guard of its own.
+    guard.follow(found.suspects, own.doubted.get(group.name, {}))
+    if not found.source:
+        guard.follow_torchrl_env(base, own.members.get(group.name))
+    return guard

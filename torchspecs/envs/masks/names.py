@@ -18,8 +18,18 @@ _ADJECTIVE = "|".join([*_ALLOWED, _LOOSE, _FORBIDDEN])
 _VERB = "(get|compute|calc|calculate|find|list|make|build|generate|current|next)"
 _NUMBERS = "list|ids|idx|idxs|indices|indexes|set"
 _NOUN = rf"(actions|moves|(action|move)s?_({_NUMBERS}))"
-_ACTIONS = re.compile(rf"({_VERB}_)*({_ADJECTIVE})_(agent_)?{_NOUN}")
-_MASK = re.compile(rf"({_VERB}_)*(({_ADJECTIVE})_)?((action|move)s?_(space_)?)?mask(s|_fn)?")
+_OWNER = "(agent|player|my|own|cur|curr|all|env|step)"
+_START = rf"(({_VERB}|{_OWNER})_)*"
+_END = r"(_(by|for|of|in|from|as|at|with|per)_\w+|_now|_array|_vector|_flat|_dict)?"
+_ACTIONS = re.compile(
+    rf"({_VERB}_)*({_FORBIDDEN})_(agent_)?{_NOUN}"
+    # A longer name for what is forbidden is more often a tally, as "invalid_moves_per_episode" is.
+    rf"|{_START}({'|'.join(_ALLOWED)}|{_LOOSE})_((agent|next)_)?{_NOUN}{_END}"
+)
+_MASK = re.compile(
+    rf"({_VERB}_)*(({_ADJECTIVE})_)?mask(s|_fn)?"
+    rf"|{_START}(({_ADJECTIVE})_)?(action|move)s?_(space_)?mask(s|_fn)?{_END}"
+)
 
 
 def normalised(name: object) -> str:
@@ -54,6 +64,26 @@ def may_name_a_mask(name: object) -> bool:
     return is_certain(name) or suggests_mask(name) or suggests_actions(name)
 
 
+def is_mask_of(name: object, part: str | int) -> bool:
+    """Whether it means only the mask of this part of the action, as "move_mask" does of "move"."""
+    own = normalised(part)
+    return normalised(name) in (f"{own}_mask", f"{own}_masks", f"{own}_action_mask")
+
+
+def offers_part(name: object, part: str | int) -> bool:
+    """Whether it sounds like what is allowed in this part, as "valid_targets" does in "target"."""
+    own = re.escape(normalised(part))
+    masks = rf"(({_ADJECTIVE})_)?{own}s?_(action_)?masks?|(action_)?masks?_{own}"
+    lists = rf"({_ADJECTIVE})_{own}(s|_actions|_({_NUMBERS}))"
+    return bool(re.fullmatch(rf"{_START}({masks}|{lists})", normalised(name)))
+
+
+def makes_something(name: object) -> bool:
+    """Whether a method of this name may change the simulator."""
+    return bool(re.match("_*(make|build|generate|next)_(?!legal|valid)", normalised(name)))
+
+
+@lru_cache(maxsize=1024)
 def could_be_mask(name: object) -> bool:
     """Whether it has a word that counts once the value has a mask's shape."""
     words = set(normalised(name).split("_"))

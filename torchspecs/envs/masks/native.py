@@ -1,23 +1,19 @@
 """One group's own mask, from the first search to each step."""
 
 from collections import defaultdict
-from collections.abc import Mapping
-from copy import copy
 from typing import Any
 
 import numpy as np
 
-from torchspecs._compat.python import warn_caller
-from torchspecs.actions.forms import MaskReader, marginals, tables_that_fit
+from torchspecs.actions.forms import MaskReader, marginals
 from torchspecs.actions.layouts import Parts
-from torchspecs.envs.masks.names import is_certain, may_name_a_mask, suggests_actions
-from torchspecs.envs.masks.request import SILENCE, Doubt, Found, MaskRequest, Suspect
+from torchspecs.envs.masks.request import SILENCE, Doubt, Found, MaskRequest
 from torchspecs.envs.masks.search import Source, search
 from torchspecs.envs.masks.state import FirstState
-from torchspecs.envs.masks.suspects import hidden_mask, is_collection
-from torchspecs.errors import MaskShapeError, MaskWarning, SetupError
+from torchspecs.envs.masks.suspects import hidden_mask
+from torchspecs.envs.masks.watch import Watch, snapshot
+from torchspecs.errors import MaskShapeError, SetupError
 
-_MOST_INFO_KEYS = 1024
 # Some rows, and their new entries.
 Written = tuple[list[int], dict[str, np.ndarray]]
 
@@ -29,12 +25,11 @@ class NativeMask:
         found: What was found for the group as a whole.
         is_joint: Whether the masks are over combinations of branches.
         is_reported: Whether the first search is over.
-        late: A likely mask that showed only after that.
-        has_rule: Whether a rule masks the group, so that a mask that is missed needs no warning.
+        watch: Follows what may limit the actions, and is not adopted.
     """
 
     def __init__(self, parts: Parts) -> None:
-        self._parts, self.has_rule = parts, False
+        self._parts = parts
         self.ask(MaskRequest())
 
     def ask(self, request: MaskRequest) -> None:
@@ -43,8 +38,8 @@ class NativeMask:
         self._sources: dict[int, Source | None] = {}
         self._offers: dict[MaskReader, dict[int, Any]] = defaultdict(dict)
         self._ready: list[Written] = []
-        self._info_keys: set[Any] = set()
-        self.late: Suspect | None = None
+        self.watch = Watch(self._parts)
+        self.watch.seeks_masks = request.mask is None
 
     def is_due(self, request: MaskRequest | None) -> bool:
         """Whether a search is needed for `request`; for None, whether none has been made."""
@@ -70,13 +65,21 @@ class NativeMask:
             if self.found.as_asked or known.place.read(observation, info, simulator) is not None:
                 return known
         state = FirstState(self.request, self._parts, observation, info, simulator, **options)
+        state.may_reset = not self.is_reported
         source, found = search(state)
+        if self.is_reported and source and source.place.is_stored and not self.found.source:
+            # What was doubted in the first agent is not adopted in the next.
+            source = None if self.found.suspects else source
+        if source is None:
+            self.watch.begin(state, found.dormant)
         if not self.is_reported:
             self.is_joint |= bool(source and source.reader.is_joint)
             self.found = self.found if self.found.source or self.found.suspects else found
             self.found = found if source and not self.found.source else self.found
-        elif new := [one for one in found.suspects if one not in self.found.suspects]:
-            self._note_late(new[0])
+        else:
+            for suspect in found.suspects:
+                if suspect.doubt >= Doubt.NAME and suspect not in self.found.suspects:
+                    self.watch.add(suspect)
         return source
 
     def note_hidden(self, observation_spaces: list[Any]) -> None:
@@ -108,9 +111,11 @@ class NativeMask:
             source = next(filter(None, self._sources.values()), None)
         else:
             source = self._sources[agent] = self.search(observation, info, simulator)
+        if self.is_reported:
+            self.watch.look_at_space(row, simulator)
         if source is None:
-            if info and not self._info_keys.issuperset(info) and agent in self._sources:
-                self._look_at_new_keys(info)
+            if agent in self._sources:
+                self.watch.look_for_masks(row, observation, info, simulator, done)
             return
         try:
             mask = source.place.read(observation, info, simulator)
@@ -125,7 +130,7 @@ class NativeMask:
                 f" from every reset() and step(). {SILENCE}"
             )
         # Copied now, since the simulator may refill it; converted later, all at once.
-        self._offers[source.reader][row] = mask.copy() if type(mask) is np.ndarray else copy(mask)
+        self._offers[source.reader][row] = snapshot(mask)
 
     def offer_batch(self, rows: list[int], reader: MaskReader, masks: Any) -> None:
         """`offer` for masks that have been taken from their place already."""
@@ -152,28 +157,3 @@ class NativeMask:
         if self.is_joint:
             return {"action_mask": marginals(allowed), "joint_mask": allowed}
         return {"action_mask": allowed}
-
-    def _look_at_new_keys(self, info: Mapping[str, Any]) -> None:
-        new = [name for name in info if name not in self._info_keys]
-        if len(self._info_keys) < _MOST_INFO_KEYS:
-            self._info_keys.update(new)
-        for name in filter(may_name_a_mask, new) if self.request.mask is None else ():
-            value, listed = info[name], is_certain(name) or suggests_actions(name)
-            if not (is_collection(value) and (listed or tables_that_fit(value, self._parts))):
-                continue
-            problem = (
-                f'the env gives info["{name}"] on step but not on reset, so the first action of'
-                " each episode would be unmasked."
-            )
-            if name == "action_mask":
-                self._info_keys.discard(name)
-                raise SetupError(f"{problem} Return it from reset() too.")
-            if not self.found.suspects and name not in self.found.known:
-                fix = f"Return it from reset() too. {SILENCE}"
-                self._note_late(Suspect(Doubt.NAME, f"No mask was adopted: {problem}", fix))
-
-    def _note_late(self, suspect: Suspect) -> None:
-        if suspect.doubt >= Doubt.NAME and not self.late:
-            self.late = suspect
-            if not self.has_rule:
-                warn_caller(str(suspect), MaskWarning)

@@ -1,7 +1,7 @@
 """The places where a simulator may keep its mask, and how to read each."""
 
 import inspect
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any, Literal, NamedTuple
@@ -23,12 +23,12 @@ class Seat(NamedTuple):
     agent: Hashable
     agents: Sequence[Hashable] = ()
 
-    def share(self, value: Any) -> Any:
-        """The agent's own part of a value that may be for all agents."""
+    def share(self, value: Any, *, by_row: bool = True) -> Any:
+        """The agent's own part of a value that may be for all agents, in a dict or `by_row`."""
         if isinstance(value, Mapping) and self.agent in value:
             return value[self.agent]
         rows = isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 1
-        if rows and self.agents and len(value) and hasattr(value[0], "__len__"):
+        if by_row and rows and self.agents and len(value) and hasattr(value[0], "__len__"):
             for agents in (self.agents, getattr(self.simulator, "agents", ())):  # All, or the live.
                 if len(value) == len(agents) and self.agent in agents:
                     return value[agents.index(self.agent)]
@@ -80,7 +80,9 @@ class Place:
             return value
         if type(simulator) is Seat:
             arguments = (simulator.agent,) if self.takes_agent else ()
-            return simulator.share(self._from(simulator.simulator, *arguments))
+            value = self._from(simulator.simulator, *arguments)
+            # What was asked for one agent has a row per branch, however many agents there are.
+            return simulator.share(value, by_row=not self.takes_agent)
         return None if simulator is None else self._from(simulator)
 
     def _from(self, simulator: Any, *arguments: Any) -> Any:
@@ -96,6 +98,13 @@ class Place:
 def _listed(value: Any) -> Any:
     """A generator's items, since it can be read only once."""
     return list(value) if hasattr(value, "__next__") else value
+
+
+def is_collection(value: Any) -> bool:
+    """Whether it has items, unlike a flag, a count or a space."""
+    if hasattr(value, "shape"):
+        return hasattr(value, "dtype") and hasattr(value, "tolist") and len(value.shape) > 0
+    return isinstance(value, Collection) and not isinstance(value, str | bytes)
 
 
 def entry_text(key: str | tuple[str, ...], prefix: tuple[str, ...]) -> str:

@@ -7,6 +7,7 @@ from enum import IntEnum
 from typing import Any, Literal, NamedTuple, Self
 
 from torchspecs.actions.forms import FORMS
+from torchspecs.envs.masks.places import Place
 from torchspecs.errors import SetupError, unknown_name
 
 MaskPlace = str | Callable[[Any], Any] | Literal[False] | None
@@ -18,13 +19,15 @@ SILENCE = "If it is no action mask, pass mask=False."
 class MaskRequest:
     """The arguments of `with_mask` that go by these names, checked.
 
-    With `one_agent`, an env that could be a team is one agent, as it was in a stored run.
+    With `one_agent`, an env that could be a team is one agent, as it was in a stored run. With
+    `from_run`, the name in `mask` was read from a run folder, which may not choose code to call.
     """
 
     mask: MaskPlace = None
     mask_form: str | None = None
     idle_branches: bool = False
     one_agent: bool = field(default=False, compare=False)
+    from_run: bool = field(default=False, compare=False)
 
     def __post_init__(self) -> None:
         mask, form = self.mask, self.mask_form
@@ -61,7 +64,8 @@ class MaskRequest:
         given = {name: value for name, value in given.items() if value is not None}
         moved = _last_name(given.get("mask", self.mask)) != _last_name(self.mask)
         kept = {"mask": self.mask, "mask_form": None if moved else self.mask_form}
-        return type(self)(**{**kept, "idle_branches": self.idle_branches, **given})
+        kept |= {"idle_branches": self.idle_branches, "from_run": self.from_run}
+        return type(self)(**{**kept, **given})
 
 
 def _last_name(place: MaskPlace) -> Any:
@@ -72,21 +76,29 @@ def _last_name(place: MaskPlace) -> Any:
 class Doubt(IntEnum):
     """Why something is thought to be a mask, from the weakest reason up."""
 
+    # Only this one is a warning.
     SHAPE = 0
     NAME = 1
-    # These are masks for sure. They are an error, unless a rule may be standing in for them.
+    # These are masks for sure.
     AMBIGUOUS = 2
     LOST = 3
-    # An error even with a rule, which cannot see such a mask.
+    # No rule can stand in for this one, since none can see it.
     HIDDEN = 4
 
 
 class Suspect(NamedTuple):
-    """Something that looks like a mask and was not adopted: what was seen, and what to write."""
+    """Something that looks like a mask and was not adopted: what was seen, and what to write.
+
+    Attributes:
+        place: Where it can be read, so that a rule's actions can be compared with it.
+        name: Its name, by which a rule may use it.
+    """
 
     doubt: Doubt
     problem: str
     fix: str
+    place: Place | None = None
+    name: str = ""
 
     def __str__(self) -> str:
         return f"{self.problem} {self.fix}"
@@ -99,9 +111,11 @@ class Found(NamedTuple):
         source: Where the adopted mask is, as text.
         as_asked: Whether that is the place that the user named.
         known: The names that were there to be chosen.
+        dormant: Places named like a mask that hold None or every action, and may yet limit them.
     """
 
     source: str | None = None
     suspects: tuple[Suspect, ...] = ()
     as_asked: bool = False
     known: tuple[str, ...] = ()
+    dormant: tuple[Place, ...] = ()

@@ -1,5 +1,6 @@
 """Searches one agent's first state for its mask. It calls only methods known to give one."""
 
+import inspect
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
@@ -7,23 +8,29 @@ from typing import Any, NamedTuple
 
 from torchspecs.actions.forms import MaskReader
 from torchspecs.envs.masks import names
+from torchspecs.envs.masks.by_part import part_places
+from torchspecs.envs.masks.order import doubt_of_order, may_be_sorted
 from torchspecs.envs.masks.places import (
     Place,
     is_class_constant,
+    is_collection,
+    member,
     member_place,
     renumbering_wrapper,
     required_parameters,
+    wrappers_of,
 )
 from torchspecs.envs.masks.request import SILENCE, Doubt, Found, Suspect
 from torchspecs.envs.masks.state import FirstState
 from torchspecs.envs.masks.suspects import (
-    is_collection,
+    below_a_transform,
+    dormant_in,
     is_table_of_actions,
     suspect_at,
     suspects_in,
     unreadable,
 )
-from torchspecs.errors import MaskShapeError, MaskValueError, SetupError
+from torchspecs.errors import MaskShapeError, MaskValueError, RunError, SetupError
 
 # Whatever is in one of these is the mask, so what cannot be read there is an error.
 STANDARD = {'obs["action_mask"]', 'info["action_mask"]', 'td["action_mask"]', "action_masks()"}
@@ -41,11 +48,27 @@ def search(state: FirstState) -> tuple[Source | None, Found]:
     if state.request.mask is False:
         return None, Found()
     if state.request.names_a_place and (place := _named_place(state)):
-        return _as_asked(state, place), Found(str(place), as_asked=True)
+        asked = _as_asked(state, place)
+        return asked, Found(str(place), _order_doubts(state, asked), as_asked=True)
     keys = [".".join(place.path) for place in state.entries]
     known = (*keys, *(name for name in state.members if name[0] != "_"))
     source, suspects = _Unasked(state).run()
-    return source, Found(source and str(source.place), suspects, known=known)
+    if source:
+        return source, Found(str(source.place), _order_doubts(state, source), known=known)
+    return None, Found(None, suspects, known=known, dormant=tuple(dormant_in(state)))
+
+
+def _order_doubts(state: FirstState, source: Source) -> tuple[Suspect, ...]:
+    """A tensordict's actions keep the order in which they were written."""
+    space = getattr(state.env, "action_space", None)
+    if (
+        state.observed != "obs"
+        or source.reader.layout is None
+        or not may_be_sorted(state.parts, space)
+    ):
+        return ()
+    value = state.value(source.place)
+    return doubt_of_order(str(source.place), value, state.parts, state.request.mask_form)
 
 
 def _as_asked(state: FirstState, place: Place) -> Source:
@@ -68,17 +91,41 @@ def _named_place(state: FirstState) -> Place | None:
     if callable(asked):
         return None if state.env is None else _function_place(state, asked)
     assert isinstance(asked, str)
+    if (by_part := part_places(state)[0]) and by_part.goes_by(asked):
+        return by_part
     entries = [place for place in state.entries if place.goes_by(asked)]
     if entries := entries or [place for place in state.entries if place.name == asked]:
         return entries[0]
     name = asked.removeprefix("attribute ").removesuffix("()")
+    is_untrusted = state.request.from_run and not names.may_name_a_mask(name)
+    if is_untrusted and _is_code(state.env, name):  # Asked first, since a look runs a property.
+        raise _stored_code(name)
     found = state.env is not None and member_place(state.simulator, name)
+    if is_untrusted and found and found[0].kind == "method":
+        raise _stored_code(name)
     if found and found[1]:
         raise SetupError(
             f"mask={asked!r} names a method that needs arguments. Pass a function that gives"
             f" them: {state.function_for(name, found[1])}."
         )
     return found[0] if found else None
+
+
+def _is_code(simulator: object, name: str) -> bool:
+    """Whether this member is a method or a property."""
+    for layer in wrappers_of(simulator):
+        found = inspect.getattr_static(layer, name, None)
+        if callable(found) or (hasattr(found, "__get__") and not inspect.ismemberdescriptor(found)):
+            return True
+    return False
+
+
+def _stored_code(name: str) -> RunError:
+    return RunError(
+        f"this run takes its mask from the env's {name!r}, and a run folder never chooses code to"
+        f" call. If that gives the mask, name it again: --mask {name}, or mask={name!r} in"
+        " ts.train, ts.load_env or ts.with_mask."
+    )
 
 
 def _function_place(state: FirstState, function: Callable[..., Any]) -> Place:
@@ -91,6 +138,12 @@ def _function_place(state: FirstState, function: Callable[..., Any]) -> Place:
             f"the mask function {name!r} takes {needed}, and gets the raw simulator; in PettingZoo"
             " it may take the agent too. A function of the tensordict is a rule: pass it as `rule`."
         )
+    if not _takes_an_argument(function):
+        raise SetupError(
+            f"the mask function {name!r} takes no argument; expected one, the raw simulator, since"
+            " each env of a batch has its own mask. Write mask=lambda env: ..., or name the env's"
+            ' method: mask="name".'
+        )
     place = Place("function", (name,), function, takes_agent=len(needed) == 2)
     try:
         state.value(place)
@@ -101,12 +154,23 @@ def _function_place(state: FirstState, function: Callable[..., Any]) -> Place:
     return place
 
 
+def _takes_an_argument(function: Callable[..., Any]) -> bool:
+    try:
+        inspect.signature(function).bind_partial(None)
+    except ValueError:  # Compiled functions may have no signature.
+        return True
+    except TypeError:
+        return False
+    return True
+
+
 class _Unasked:
     """A search among the places whose names mean only the mask."""
 
     def __init__(self, state: FirstState) -> None:
         self._state = state
         self._suspects: dict[str, Suspect] = {}
+        self._parts_named: set[str] = set()
 
     def run(self) -> tuple[Source | None, tuple[Suspect, ...]]:
         state, sources = self._state, list[Source]()
@@ -119,10 +183,13 @@ class _Unasked:
                 return source, ()
             sources += filter(None, [self._adopted(place)])
         if live := [source for source in sources if not self._may_be_fixed(source.place)]:
-            doubt = self._disagreement(live)
+            doubt = self._disagreement(live) or self._doubt_of_constant(live[0])
             return (None, (doubt,)) if doubt else (live[0], ())
+        if by_part := self._by_part():
+            return by_part, ()
         for name, suspect in suspects_in(state):
-            self._suspects.setdefault(name, suspect)
+            if name not in self._parts_named:
+                self._suspects.setdefault(name, suspect)
         for source in sources:
             self._suspects.pop(source.place.name, None)
         suspects = sorted(self._suspects.values(), key=lambda suspect: -suspect.doubt)
@@ -130,6 +197,43 @@ class _Unasked:
         if sources and not (suspects and suspects[0].doubt >= Doubt.NAME):
             return sources[0], ()
         return None, tuple(suspects)
+
+    def _by_part(self) -> Source | None:
+        """The masks of the action's parts, if each is named for its part. Others are suspects."""
+        state = self._state
+        whole, unplaced = part_places(state)
+        for place in unplaced:
+            problem = f"The env's {place} looks like the mask of one branch, and several fit it."
+            fix = f'Give one mask per branch, together, as "action_mask". {SILENCE}'
+            self._suspects[place.name] = Suspect(Doubt.NAME, problem, fix, name=place.name)
+        if whole is None:
+            return None
+        self._parts_named = {place.name for place in whole.places}
+        if not whole.has_one_form(state):
+            problem = f"The parts of the env's {whole} have different forms."
+            fix = f"Give each as one bool per action, True where allowed. {SILENCE}"
+            self._suspects[whole.name] = Suspect(Doubt.NAME, problem, fix, name=whole.name)
+        elif whole.is_certain and not self._suspects:
+            return self._adopted(whole)
+        else:
+            self._suspects[whole.name] = suspect_at(state, whole, Doubt.NAME)
+        return None
+
+    def _doubt_of_constant(self, source: Source) -> Suspect | None:
+        """A list in a plain attribute that a reset leaves alone may say what each action does."""
+        state, place = self._state, source.place
+        is_a_list = source.reader.layout and source.reader.layout.form == "indices"
+        if not (place.is_stored and is_a_list and not state.request.mask_form):
+            return None
+        if not (state.may_reset and hasattr(state.env, "reset")):
+            return None
+        value = member(state.env, place.name)
+        before = repr(value)
+        state.env.reset()
+        if member(state.env, place.name) is not value or repr(value) != before:
+            return None
+        remark = "A reset leaves it as it is, so it may be a fixed table."
+        return suspect_at(state, place, Doubt.NAME, remark, state.argument_for(place))
 
     def _certain_places(self) -> list[Place]:
         state = self._state
@@ -174,17 +278,21 @@ class _Unasked:
             return None
         if not is_collection(value) or is_table_of_actions(state, place, value):
             return None
+        if state.observed != "obs" and state.renumbered_by and not place.is_entry:
+            self._suspects[place.name] = below_a_transform(str(place), state.renumbered_by)
+            return None
         if remark := self._reason_to_distrust(place, value):
-            self._doubt(place, remark)
+            # One that is empty after a reset can be compared with a rule's actions later.
+            self._doubt(place, remark, state.argument_for(place) if len(value) else "")
             return None
         source = Source(place, state.reader(place))
         try:
             source.reader.settle(value)
         except (MaskShapeError, MaskValueError) as error:
-            suspect = unreadable(str(error))
+            suspect = unreadable(place, str(error))
             if source.reader.readings(value):
                 doubt = Doubt.NAME if place.is_stored else Doubt.AMBIGUOUS
-                suspect = Suspect(doubt, str(error), SILENCE)
+                suspect = Suspect(doubt, str(error), SILENCE, name=place.name)
             self._suspects[place.name] = suspect
             return None
         return source

@@ -20,6 +20,7 @@ class FirstState:
         observed: The kind of `Place` that the observation's entries have.
         one_row: Takes one agent's share of a value that is for a whole batch.
         renumbered_by: The name of a layer above the simulator that changes the actions.
+        may_reset: Whether the simulator may be reset once more, since no episode is under way.
     """
 
     request: MaskRequest
@@ -30,6 +31,7 @@ class FirstState:
     observed: str = "obs"
     one_row: Callable[[Any], Any] = lambda value: value
     renumbered_by: str | None = None
+    may_reset: bool = False
 
     def __post_init__(self) -> None:
         self.seat = self.simulator if type(self.simulator) is Seat else None

@@ -1,6 +1,6 @@
 """What looks like a mask, by its name or its values, and is not certain enough to be adopted."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -9,7 +9,7 @@ import numpy as np
 from torchspecs.actions.forms import tables_that_fit
 from torchspecs.actions.layouts import Parts, branches_of, numbers
 from torchspecs.envs.masks import names
-from torchspecs.envs.masks.places import Place, member_place
+from torchspecs.envs.masks.places import Place, is_collection, member_place, renumbering_wrapper
 from torchspecs.envs.masks.request import SILENCE, Doubt, Suspect
 from torchspecs.envs.masks.state import FirstState
 from torchspecs.errors import MaskShapeError
@@ -20,18 +20,29 @@ _MOST_LEVELS = 4
 def suspect_at(
     state: FirstState, place: Place, doubt: Doubt, remark: str = "", line: str = ""
 ) -> Suspect:
-    """A suspect with the line that adopts it."""
+    """A suspect with the line that adopts it. With a `line` of its own, it cannot be read as is."""
+    renumbered = state.renumbered_by or renumbering_wrapper(state.env, place)
+    has_effects = place.kind == "method" and names.makes_something(place.name)
+    readable = None if line or renumbered or has_effects else place
     line = line or state.argument_for(place)
     line += ', mask_form="forbidden"' * names.suggests_forbidden(place.name)
     evidence = "is named like" if doubt is Doubt.NAME or remark else "has the shape and values of"
     problem = f"The env's {place} {evidence} an action mask, and was not adopted. {remark}"
-    return Suspect(doubt, problem.strip(), f"To adopt it: ts.with_mask(env, {line}). {SILENCE}")
+    fix = f"To adopt it: ts.with_mask(env, {line}). {SILENCE}"
+    return Suspect(doubt, problem.strip(), fix, readable, place.name)
 
 
-def unreadable(problem: str) -> Suspect:
+def unreadable(place: Place, problem: str) -> Suspect:
     """A suspect that no `mask_form` describes."""
     fix = f"Or pass a function that converts it: mask=lambda env: ... {SILENCE}"
-    return Suspect(Doubt.NAME, f"The env offers a mask that cannot be read: {problem}", fix)
+    problem = f"The env offers a mask that cannot be read: {problem}"
+    return Suspect(Doubt.NAME, problem, fix, name=place.name)
+
+
+def below_a_transform(source: str, transform: str) -> Suspect:
+    """A mask whose numbers may not be those of the actions that a TorchRL transform takes."""
+    problem = f"The env has a mask in {source}, and {transform} changes the actions."
+    return Suspect(Doubt.NAME, problem, f"Apply that transform above with_mask. {SILENCE}")
 
 
 def suspects_in(state: FirstState) -> Iterator[tuple[str, Suspect]]:
@@ -49,6 +60,23 @@ def suspects_in(state: FirstState) -> Iterator[tuple[str, Suspect]]:
                     yield name, suspect
 
 
+def dormant_in(state: FirstState) -> Iterator[Place]:
+    """The entries and attributes that are named like a mask, and hold None or a table."""
+    places = [place for place in state.entries if names.may_name_a_mask(place.name)]
+    for name in state.members:
+        if name[0] != "_" and names.may_name_a_mask(name):
+            with suppress(Exception):  # A property may fail, and then offers nothing.
+                found = member_place(state.simulator, name)
+                places += [found[0]] if found and found[0].is_stored else []
+    for place in places:
+        with suppress(MaskShapeError):
+            value = state.value(place)
+            if value is None or (is_collection(value) and is_table_of_actions(state, place, value)):
+                yield place
+            elif names.is_certain(place.name) and is_collection(value):
+                yield place  # A class's list of all actions, which an episode may replace.
+
+
 def _member(state: FirstState, name: str) -> Suspect | None:
     if not (found := member_place(state.simulator, name)):
         return None
@@ -64,7 +92,7 @@ def _member(state: FirstState, name: str) -> Suspect | None:
 
 def _by_value(state: FirstState, place: Place) -> Suspect | None:
     value, name = state.value(place), place.name
-    if value is None and names.is_certain(name):
+    if value is None and names.is_certain(name):  # It is refused once it shows.
         return suspect_at(state, place, Doubt.SHAPE, "It is None after a reset; set it there.")
     if not is_collection(value):
         return None
@@ -74,7 +102,7 @@ def _by_value(state: FirstState, place: Place) -> Suspect | None:
     if fits and (names.could_be_mask(name) or names.is_certain(name)):
         return suspect_at(state, place, Doubt.NAME)
     if names.suggests_mask(name) and _is_added_to_logits(value, state.parts):
-        return unreadable(f"the values of {place} look as if they are added to the logits.")
+        return unreadable(place, f"the values of {place} look as if they are added to the logits.")
     if names.suggests_actions(name):
         return suspect_at(state, place, Doubt.NAME)
     if fits and place.is_entry and _looks_like_a_mask(place, value):
@@ -94,13 +122,6 @@ def is_table_of_actions(state: FirstState, place: Place, value: Any) -> bool:
     if not place.is_stored or repeats or (array is not None and array.dtype == bool):
         return False
     return names.may_list_all_actions(place.name) or not state.reader(place).readings(value)
-
-
-def is_collection(value: Any) -> bool:
-    """Whether it has items, unlike a flag, a count or a space."""
-    if hasattr(value, "shape"):
-        return hasattr(value, "dtype") and hasattr(value, "tolist") and len(value.shape) > 0
-    return isinstance(value, Collection) and not isinstance(value, str | bytes)
 
 
 def _looks_like_a_mask(place: Place, value: Any) -> bool:
