@@ -216,6 +216,8 @@ class MaskReader:
             self.settle(mask)
         assert self.layout is not None
         try:
+            if self.layout is INDICES:
+                return layouts.indices(mask, self._parts, self.form == "forbidden", strict=True)
             return self.layout.read(mask, self._parts, self.form == "forbidden")
         except MisfitError:
             raise self.misfit(mask) from None

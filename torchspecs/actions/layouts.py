@@ -102,14 +102,19 @@ may_be_set = partial(nested, bits=_may_be_set)
 off_on_or_free = partial(nested, bits=_off_on_or_free)
 
 
-def indices(value: Any, parts: Parts, inverted: bool, padded: bool = False) -> np.ndarray:
-    """For each branch, a collection of actions as the simulator numbers them."""
+def indices(
+    value: Any, parts: Parts, inverted: bool, padded: bool = False, strict: bool = False
+) -> np.ndarray:
+    """For each branch, a collection of actions as the simulator numbers them.
+
+    With `strict`, a 0 or a 1 for every action is not taken for a list that repeats those two.
+    """
 
     def of_branch(given: Any, size: int, start: int) -> np.ndarray:
         chosen = whole_numbers(given)
         if chosen.ndim != 1:
             raise MisfitError
-        if not padded and len(chosen) == size and _is_zeros_and_ones(chosen):
+        if strict and len(chosen) == size and _is_zeros_and_ones(chosen):
             raise MisfitError
         return _marked((size,), chosen[chosen != -1] if padded and start > -1 else chosen, start)
 
