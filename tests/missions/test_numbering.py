@@ -42,10 +42,12 @@ def test_a_function_that_ignores_its_generator_is_called_once_per_episode():
     assert [int(env.reset()["observation"]) for _ in range(3)] == [1, 2, 3]
 
 
-def test_names_that_never_repeat_go_by_position_with_a_warning():
+def test_names_that_never_repeat_are_refused_and_a_list_goes_by_position():
     env = with_doors(lambda rng: {str(rng.random()): DOORS[n] for n in "ab"}, strategy="cycle")
-    with pytest.warns(UserWarning, match="borrows another's number"):
-        assert [int(env.reset()["mission"]) for _ in range(4)] == [0, 1, 0, 1]
+    with pytest.raises(ts.SetupError, match="return a list"):
+        env.reset()
+    env = with_doors(lambda rng: [DOORS[n] for n in rng.permutation(["a", "b"])], strategy="cycle")
+    assert [int(env.reset()["mission"]) for _ in range(4)] == [0, 1, 0, 1]
 
 
 @given(NAMES, NAMES)

@@ -85,13 +85,13 @@ def test_an_eval_env_leaves_the_training_episodes_whole(tmp_path):
     assert (column(result, "train_return"), result.mean_return) == ([None, 5, None, 5], 2)
 
 
-def test_a_resumed_run_keeps_a_task_id_as_its_eval_env_and_warns_of_losing_another(train):
+def test_a_resumed_run_keeps_a_task_id_as_its_eval_env_and_asks_for_another_again(train):
     ts.register("test/long", partial(Ring, length=7))
     train(Ring, eval_env="test/long")
     assert train(Ring, resume=True).mean_return == 7
-    train(Ring, resume=True, eval_env=Ring())
-    with pytest.warns(UserWarning, match="Pass `eval_env` again"):
-        assert train(Ring, resume=True).mean_return == 5
+    train(Ring, overwrite=True, eval_env=Ring())
+    with pytest.raises(ts.RunError, match="`eval_env=`"):
+        train(Ring, resume=True)
 
 
 @pytest.mark.parametrize("source", ["run", "policy"])

@@ -156,8 +156,8 @@ def test_metrics_that_a_spreadsheet_saved_resume_and_broken_ones_are_named(
 ):
     metrics = shutil.copytree(small_run[0], tmp_path, dirs_exist_ok=True) / "metrics.csv"
     text = metrics.read_text()
-    metrics.write_text(text.replace(",", ";"))
-    with pytest.raises(ts.RunError, match=r"cannot read row 1 of .*metrics\.csv"):
+    metrics.write_text(text.replace("64,", "many,", 1))
+    with pytest.raises(ts.RunError, match=r"cannot read .*metrics\.csv: in line 2"):
         train(resume=True)
     metrics.write_text("\ufeff" + text.replace("\n", "\n,,\n\n"))
     assert train(resume=True, frames=3 * BATCH).frames == saved_frames(tmp_path)

@@ -86,9 +86,9 @@ def test_a_run_with_a_mask_function_asks_for_it_again(tmp_path):
 def test_a_run_says_when_its_env_comes_back_without_the_mask(tmp_path):
     env = ts.with_mask(Offer(None), mask=lambda env: ring_mask(env.position))
     ts.train(env, out=tmp_path, frames=8, steps=8, eval_episodes=1)
-    with pytest.warns(ts.MaskWarning, match="trained with a mask"):
+    with pytest.raises(ts.RunError, match="trained under a mask"):
         ts.load_env(tmp_path, env=Offer(None))
-    with pytest.warns(ts.MaskWarning, match="trained with a mask"):
+    with pytest.raises(ts.RunError, match="trained under a mask"):
         ts.train(Offer(None), out=tmp_path, resume=True, frames=16)
     assert ts.load_env(tmp_path, env=Offer("info", "mask"), mask=False).mask_source is None
 

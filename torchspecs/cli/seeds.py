@@ -42,7 +42,8 @@ def _refuse_folder_of_seeds(folder: RunFolder) -> None:
 
 def train_seeds(options: Mapping[str, Any], *, as_json: bool) -> None:
     """Train one run per seed, one after another, and print their results."""
-    arguments = {**options, "task": as_task(options["task"])[0]}  # As a run spells it.
+    # The id as a run spells it.
+    arguments = {**options, "task": as_task(shared.task_id(options["task"]))[0]}
     seeds, given = arguments.pop("seeds"), arguments.pop("out", None)
     if given is None and arguments.get("resume"):
         raise SetupError("to resume, name the folder of the seeds with --out.")

@@ -6,7 +6,6 @@ from typing import Any, get_args
 import numpy as np
 
 from torchspecs._arguments import checked_seed
-from torchspecs._compat.python import warn_caller
 from torchspecs.envs.mission_backend import EpisodeStart, describe_mission
 from torchspecs.errors import SetupError, UnknownNameError, unknown_name
 from torchspecs.missions.numbering import (
@@ -109,11 +108,12 @@ class Assigner:
     def _generated(self, scenario: Scenario, key: int) -> Scenario:
         episode, known = generated(scenario, key), self.numbering.played.get(scenario.name)
         if known is not None and not episode.missions.keys() <= set(known):
-            # The text has no new name, so that it is shown once.
-            warn_caller(
-                f"A mission function gave a name beyond {known!r:.200}, which it gave when the env"
-                " was wrapped. Such a mission borrows another's number, in the policy's input and"
-                " in the results. Return every name each time, and steer the draw with weights."
+            new = next(name for name in episode.missions if name not in known)
+            raise SetupError(
+                f"a mission function gave the name {new!r:.60}, beyond {known!r:.200}, which it"
+                " gave when the env was wrapped. The policy and the results would take that mission"
+                " for another. Return every name each time, and steer the draw with weights; or"
+                " return a list, whose missions go by their place."
             )
         return episode
 

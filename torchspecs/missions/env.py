@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
@@ -70,22 +70,46 @@ def mission_layer(env: EnvBase) -> "MissionEnv | None":
     return next((layer for layer in layers(env) if isinstance(layer, MissionEnv)), None)
 
 
+def _assigning_layers(env: EnvBase) -> list["MissionEnv"]:
+    """The layer that assigns `env`'s missions, or those of its workers in this process."""
+    workers = None if mission_layer(env) else simulation_of(env).workers
+    found = map(mission_layer, workers.running() if workers else [env])
+    return [layer for layer in found if layer is not None]
+
+
 @contextmanager
 def taking_turns(env: EnvBase) -> Iterator[None]:
     """Within the block, the envs of a batch share one pass through the scenarios and the cycle.
 
     An evaluation plays few episodes per env, which would otherwise all be the first of the queue.
+    It also has the weights that `evaluating_with_present_weights` has kept.
     """
-    workers = None if mission_layer(env) else simulation_of(env).workers
-    found = map(mission_layer, workers.running() if workers else [env])
-    shares = [layer._progress for layer in found if layer is not None]
-    for index, progress in enumerate(shares):
-        progress.share_queue(index * len(progress.queued), env.batch_size.numel())
-    try:
+    with ExitStack() as stack:
+        for index, layer in enumerate(_assigning_layers(env)):
+            progress = layer._progress
+            progress.share_queue(index * len(progress.queued), env.batch_size.numel())
+            stack.callback(progress.share_queue, 0, None)
+            if layer._evaluation_weights is not None:
+                stack.callback(layer.set_mission_weights, layer._assigner.weights)
+                layer.set_mission_weights(layer._evaluation_weights)
         yield
+
+
+@contextmanager
+def evaluating_with_present_weights(env: EnvBase) -> Iterator[bool]:
+    """Weights that are set within the block reach no evaluation, and end with it.
+
+    Yields False for an env without missions, or whose own are in other processes.
+    """
+    found = _assigning_layers(env) if has_mission_entry(env) else []
+    for layer in found:
+        layer._evaluation_weights = layer._assigner.weights
+    try:
+        yield bool(found)
     finally:
-        for progress in shares:
-            progress.share_queue(0, None)
+        for layer in found:
+            layer.set_mission_weights(layer._evaluation_weights)
+            layer._evaluation_weights = None
 
 
 def mission_names(env: EnvBase) -> MissionNames:
@@ -95,6 +119,8 @@ def mission_names(env: EnvBase) -> MissionNames:
 
 class MissionEnv(NumberedEnv):
     """What `with_missions` adds. Its public methods can be called on any env that wraps it."""
+
+    _evaluation_weights: Mapping[str, float] | None = None
 
     def __init__(
         self, env: EnvBase, assigner: Assigner, backend: Backend, seed: int | None

@@ -1,6 +1,8 @@
 """Shows a policy each mission under the number that its name had in training."""
 
+import copy
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -21,16 +23,42 @@ from torchspecs.missions.numbering import MissionNames, Numbering, entry_sizes, 
 _Pair = tuple[int, int]
 
 
+class EnvMissions:
+    """Shows a policy the missions of the env that it was loaded for, under the trained numbers."""
+
+    def __init__(self, transform: "_Renumber") -> None:
+        self._transform = transform
+
+    @classmethod
+    def of(cls, env: EnvBase, trained: MissionNames) -> "EnvMissions | None":
+        """None if the env has the trained numbers."""
+        transform = _transform_for(env, trained)
+        return None if transform is None else cls(transform)
+
+    def seen(self, td: TensorDictBase) -> TensorDictBase:
+        """A copy of `td` with the trained numbers."""
+        return self._transform.renumber(td.copy())
+
+    def play(self, policy: Callable[[TensorDictBase], Any], td: TensorDictBase) -> TensorDictBase:
+        """Have `policy` write into `td`, whose own numbers stay."""
+        keys = [key for pair in self._transform.keys for key in pair]
+        return td.update(policy(self.seen(td)).exclude(*keys))
+
+
+def taking_trained_numbers(policy: Any) -> Any:
+    """`policy`, or a view of it if it was loaded for an env with other numbers."""
+    if getattr(policy, "env_missions", None) is None:
+        return policy
+    view = copy.copy(policy)
+    view.env_missions = None
+    return view
+
+
 def with_trained_numbers(policy: Any, env: EnvBase, trained: MissionNames) -> Callable[..., Any]:
     """`policy`, ready for `env`. It may get one number for missions that the env tells apart."""
-    if (transform := _transform_for(env, trained)) is None:
-        return policy
-    keys = [key for pair in transform.keys for key in pair]
-
-    def play(td: TensorDictBase) -> TensorDictBase:
-        return td.update(policy(transform.renumber(td.copy())).exclude(*keys))
-
-    return play
+    policy = taking_trained_numbers(policy)
+    missions = EnvMissions.of(env, trained)
+    return policy if missions is None else partial(missions.play, policy)
 
 
 def trained_entries(env: EnvBase, trained: MissionNames) -> Callable[[Arrays], Arrays]:

@@ -36,6 +36,8 @@ def save_gif(
     opponent: Opponent | None = None,
 ) -> Path:
     """Animate one episode of the first env, or its first 500 steps."""
+    file = Path(path).expanduser()
+    _check_destination(file)
     frames: list[Image.Image] = []
     workers = simulation_of(env).workers
     render = (lambda: env.render()[0]) if workers else getattr(env, "render", lambda: None)
@@ -53,10 +55,19 @@ def save_gif(
     with suppress(_LongEnough):
         evaluate(env, act, 1, on_step=capture, greedy=greedy, opponent=opponent)
     duration = 1000 * float(np.clip(6 / len(frames), *_SECONDS_PER_FRAME))
-    with atomic_path(file := Path(path).expanduser()) as scratch:
+    with atomic_path(file) as scratch:
         first, *rest = frames
         first.save(scratch, "GIF", save_all=True, append_images=rest, duration=duration, loop=0)
     return file
+
+
+def _check_destination(file: Path) -> None:
+    """A slip of the shell's completion must not cost a checkpoint."""
+    if file.suffix.lower() != ".gif" and file.is_file() and file.stat().st_size:
+        raise SetupError(
+            f"{str(file)!r} exists and is no GIF; expected a new file, or a .gif to replace. Name"
+            f" another, such as {str(file.with_name('episode.gif'))!r}."
+        )
 
 
 def _picture(render: Callable[[], Any], env: EnvBase) -> Image.Image:

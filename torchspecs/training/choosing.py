@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import os
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -9,12 +10,15 @@ from typing import Any
 from torchspecs.errors import RunError, SetupError, unknown_name
 from torchspecs.tasks.task import Task
 from torchspecs.training.algorithms.registry import ALGORITHMS
+from torchspecs.training.opponents.names import is_name
 from torchspecs.training.options import Options
 
 # A batch from few envs is made longer: to this share of the run, and to this many minibatches.
 _SHARE_OF_THE_RUN, _LEAST_MINIBATCHES = 1 / 32, 2
 # A network's own defaults are for long runs. A short one gets smaller batches, and so more of them.
 _LEAST_STEPS, _LEAST_MINIBATCH, _MINIBATCH_SHARE = 32, 128, 1 / 512
+# A batch from many envs is made shorter, to the same share of the run, but keeps this many steps.
+_FEWEST_STEPS = 4
 OF_THE_LAYERS = ("recurrent", "hidden", "share_params", "central_critic")
 _OF_THE_PROBLEM = ("env_kwargs", "missions", "mask_form", "idle_branches")
 
@@ -36,6 +40,7 @@ class Choice:
             raise SetupError(unknown_name("algorithm", name, ALGORITHMS))
         layers.insert(0, task.tuned.get(name, {}) if task else {})
         self._algorithm, self._layers = ALGORITHMS[name], layers
+        self._chosen = earlier, given
         self.options = Options.of(self._algorithm.defaults, *layers)
 
     def for_network(self, network: str) -> Options:
@@ -51,8 +56,21 @@ class Choice:
         if "minibatch" in own and self._is_open("minibatch"):
             size = max(int(options.frames * _MINIBATCH_SHARE), _LEAST_MINIBATCH)
             options = dataclasses.replace(options, minibatch=min(size, options.minibatch))
-        if not self._is_open("steps"):
-            return options
+        if self._is_open("steps"):
+            options = self._for_few_envs(options, network, count)
+        if all(layer.get("steps") is None for layer in self._chosen):
+            options = self._for_many_envs(options, network, count)
+        return options
+
+    def _for_many_envs(self, options: Options, network: str, count: int) -> Options:
+        """More envs than the defaults are for would leave a run only a few updates."""
+        usual = Options.of(*self._defaults(network), *self._layers[:2])
+        most = max(usual.num_envs * usual.steps, options.frames * _SHARE_OF_THE_RUN)
+        steps = max(math.ceil(most / count), _FEWEST_STEPS)
+        return dataclasses.replace(options, steps=min(steps, options.steps))
+
+    def _for_few_envs(self, options: Options, network: str, count: int) -> Options:
+        own = self._defaults(network)[1]
         defaults = Options.of(*self._defaults(network))
         wanted = max(options.frames * _SHARE_OF_THE_RUN, _LEAST_MINIBATCHES * options.minibatch)
         steps = math.ceil(min(wanted, defaults.num_envs * defaults.steps, options.frames) / count)
@@ -104,16 +122,18 @@ def changes_of_the_problem(
             **{name: header["options"][name] for name in _OF_THE_PROBLEM},
             **{name: header[name] for name in also},
             "rule": (rules, "dependent" in header["needs"]),
-            "opponent": (
-                header["options"].get("opponent") or "self",
-                "opponent" in header["needs"],
-            ),
+            "opponent": (_opponent_of(header), "opponent" in header["needs"]),
             "mask_hook": "mask_hook" in header["needs"],
             "mask": header["specs"]["mask_source"],
         }
 
     old = problem(before)
     return [name for name, value in problem(now).items() if old[name] != value]
+
+
+def _opponent_of(header: Mapping[str, Any]) -> str:
+    name: str = header["options"].get("opponent") or "self"
+    return name if is_name(name) else os.path.realpath(name)
 
 
 def refuse_task_options(options: Mapping[str, Any]) -> None:

@@ -1,7 +1,7 @@
 """Where a run's batches come from: this process, worker processes, or Ray."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -12,8 +12,10 @@ from torchrl.envs import EnvBase, ExplorationType, set_exploration_type
 from torchspecs._compat.torchrl import collector_options
 from torchspecs.envs.registry import simulation_of
 from torchspecs.envs.wrapped import on_arrays
+from torchspecs.errors import SetupError
+from torchspecs.missions.env import evaluating_with_present_weights, numbering_of
 from torchspecs.policies.base import PolicyBase, actors_of
-from torchspecs.training.curriculum import SetWeights, set_weights
+from torchspecs.training.curriculum import Curriculum, SetWeights, set_weights
 from torchspecs.training.figures import Mailbox, RunFigures
 from torchspecs.training.opponents.sparring import Corner, Sparring
 from torchspecs.training.recipe import EnvRecipe
@@ -42,26 +44,42 @@ def collecting(
     sparring: Sparring,
     seed: int,
     ray: str | None,
+    curriculum: Curriculum,
+    *,
+    shares_env: bool,
 ) -> Iterator[Batches]:
-    """Start collecting. `env` is this process's own; workers build theirs from `recipe`."""
+    """Start collecting. `env` is this process's own; workers build theirs from `recipe`.
+
+    With `shares_env`, the evaluations play in `env` too.
+    """
     steps, groups = recipe.options.steps, [actor.group for actor in actors_of(policy)]
     if ray is not None or recipe.options.workers:
-        with in_workers(recipe, policy, sparring, seed, ray) as (collect, take, weigh):
+        with in_workers(recipe, policy, sparring, seed, ray, curriculum) as started:
+            collect, take, weigh = started
             yield Batches(lambda: collect().reshape(-1, steps), RunFigures(groups, take), weigh)
         return
     mailbox, corner = Mailbox(), Corner(sparring.rival)
-    with (
-        simulation_of(env).reading_infos(mailbox.put),
-        _here(corner.around(env), policy, steps) as (collect, reset),
-    ):
+    with ExitStack() as stack:
+        keeps_weights = stack.enter_context(evaluating_with_present_weights(env))
+
+        def set_mission_weights(weights: Any) -> None:
+            if shares_env and numbering_of(env) and not keeps_weights:
+                raise SetupError(
+                    "new mission weights would steer the evaluations too, since they play in the"
+                    " same workers. Pass a second env as `eval_env`, or call ts.with_missions on"
+                    " the whole batch."
+                )
+            curriculum.weights = set_weights(env, weights)
+
+        if curriculum.weights is not None:
+            set_mission_weights(curriculum.weights)
+        stack.enter_context(simulation_of(env).reading_infos(mailbox.put))
+        collect, reset = stack.enter_context(_here(corner.around(env), policy, steps))
 
         def next_batch() -> TensorDictBase:
             if sparring.pool:
                 corner.load(sparring.pool.draw())
             return collect()
-
-        def set_mission_weights(weights: Any) -> None:
-            set_weights(env, weights)
 
         yield Batches(next_batch, RunFigures(groups, mailbox.take), set_mission_weights, reset)
 

@@ -2,6 +2,8 @@
 
 import json
 from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -9,11 +11,24 @@ from tensordict import TensorDictBase
 from torchrl.envs import Compose, EnvBase
 
 from torchspecs.envs.wrapped import WrappedEnv
-from torchspecs.errors import SetupError
+from torchspecs.errors import SetupError, UnknownNameError
 from torchspecs.missions.env import numbering_of
 from torchspecs.missions.weights import checked_weights
 
 SetWeights = Callable[[Mapping[str, float] | None], None]
+
+
+@dataclass
+class Curriculum:
+    """The weights that a callback set last; None while the missions have their own."""
+
+    weights: dict[str, float] | None = None
+
+    def restore(self, weights: object, specs: Mapping[str, Any]) -> None:
+        """Take a checkpoint's weights, unless the env has lost a mission that they name."""
+        if weights is not None and specs["missions"]:
+            with suppress(UnknownNameError):
+                self.weights = checked_weights(weights, specs["missions"])
 
 
 def set_weights(env: EnvBase, weights: Any) -> dict[str, float]:

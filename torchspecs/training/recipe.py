@@ -22,6 +22,7 @@ from torchspecs.tasks.building import build_with_arguments
 from torchspecs.tasks.registry import as_task
 from torchspecs.tasks.task import Task
 from torchspecs.training.options import SELECTION, Options
+from torchspecs.training.runs.stored_code import refuse_stored_arguments, refuse_stored_worlds
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,7 @@ class EnvRecipe:
     Attributes:
         trained_names: The numbers that the policy knows its missions by, if it has been trained.
         keeps_own_missions: The missions of the options are only for an env that has none.
+        from_run: The options that a run folder has chosen, as `taken_from_run` names them.
     """
 
     source: Any
@@ -44,6 +46,7 @@ class EnvRecipe:
     one_agent: bool = False
     trained_names: MissionNames = field(default_factory=dict)
     keeps_own_missions: bool = False
+    from_run: frozenset[str] = frozenset()
 
     @classmethod
     def of(cls, task_or_env: Any, options: Options, *code: Any) -> "EnvRecipe":
@@ -69,6 +72,7 @@ class EnvRecipe:
             env.close(raise_if_closed=False)
             env = self._masked(num_envs, {**self.task.render_kwargs, **overrides})
         if options.missions and not (self.keeps_own_missions and mission_names(env)):
+            refuse_stored_worlds(options, self.from_run)
             env = with_other_missions(env, options.missions, before=self.trained_names)
         if selection:
             env = select_observations(env, **selection)
@@ -82,7 +86,10 @@ class EnvRecipe:
         options = self.options
         ours = {name: getattr(options, name) for name in MASK_OPTIONS}
         ours |= {"mask": self.mask_function or options.mask, "one_agent": self.one_agent}
+        if self._mask_is_from_run():
+            ours["from_run"] = True
         if self.task:
+            refuse_stored_arguments(options, self.from_run)
             return build_with_arguments(
                 self.source,
                 {**options.env_kwargs, **overrides},
@@ -98,6 +105,13 @@ class EnvRecipe:
         if not ready or self.rule is not None or request != MaskRequest():
             env = masked(env, self.rule, request, "raise", quiet=self.quiet)
         return env.to(options.device)
+
+    def _mask_is_from_run(self) -> bool:
+        """Whether only the run folder names the mask's place, and not the caller or the task."""
+        name = self.options.mask
+        is_the_tasks = self.task is not None and self.task.mask.mask == name
+        is_chosen = isinstance(name, str) and not (self.mask_function or is_the_tasks)
+        return is_chosen and "mask" in self.from_run
 
     def _selection(self) -> dict[str, Any]:
         chosen = {name: getattr(self.options, name) for name in SELECTION}

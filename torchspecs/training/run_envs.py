@@ -13,16 +13,21 @@ from torchspecs.tasks.registry import as_task
 from torchspecs.tasks.task import StepFigures
 from torchspecs.training.options import Options
 from torchspecs.training.recipe import EnvRecipe
-from torchspecs.training.runs.fit import check_fit
+from torchspecs.training.runs.fit import check_specs
+from torchspecs.training.runs.lost_limits import check_limits
 from torchspecs.training.runs.spec_records import record_specs
 
 
 class RunEnvs(NamedTuple):
-    """With workers, `training` is only for its specs. `figures` are those of the evaluated task."""
+    """With workers, `training` is only for its specs. `figures` are those of the evaluated task.
+
+    `own_batch` is the size of the batch that a factory builds, if that is not the one asked for.
+    """
 
     training: EnvBase
     evaluation: EnvBase
     figures: StepFigures | None
+    own_batch: int | None
 
 
 def open_envs(
@@ -40,8 +45,13 @@ def open_envs(
     """
     options, count = recipe.options, _evaluation_envs(recipe.options)
 
+    own_batch = None
+
     def build(how: EnvRecipe, num_envs: int, seed: int) -> EnvBase:
+        nonlocal own_batch
         env = how.build(num_envs, seed)
+        if how.source is recipe.source and env.batch_size.numel() != num_envs:
+            own_batch = env.batch_size.numel()
         if how.task:
             stack.callback(env.close, raise_if_closed=False)
         return env
@@ -54,7 +64,8 @@ def open_envs(
     else:
         source = as_task(eval_env)[1] or eval_env
         training = build(recipe, 1 if in_workers else options.num_envs, seeds[1])
-        if recipe.task and not in_workers and (wanted := envs_like(training)) != options.num_envs:
+        wanted = envs_like(training)
+        if recipe.task and not in_workers and not own_batch and wanted != options.num_envs:
             training.close(raise_if_closed=False)
             training = build(recipe.after(training), wanted, seeds[1])
         scored = replace(recipe, source=source, options=replace(options, env_kwargs={}))
@@ -67,13 +78,17 @@ def open_envs(
                 "networks": {},
                 "specs": record_specs(training),
             }
-            check_fit(content, evaluation)
+            check_specs(content, evaluation, rows_may_differ=False)
         except RunError as error:
             raise SetupError(
                 f"cannot evaluate on `eval_env`: {error} A CandidateNet can be evaluated on more"
                 " rows after training, with ts.load(run, env=env)."
             ) from error
-    return RunEnvs(training, evaluation, scored.task.figures if scored.task else None)
+        try:
+            check_limits(content, evaluation, {})
+        except RunError as error:
+            raise SetupError(f"cannot evaluate on `eval_env`: {error}") from error
+    return RunEnvs(training, evaluation, scored.task.figures if scored.task else None, own_batch)
 
 
 def _evaluation_envs(options: Options) -> int:

@@ -1,5 +1,6 @@
 """`train`: sets up a run from its arguments, and starts the loop."""
 
+import inspect
 import logging
 import os
 import sys
@@ -11,18 +12,23 @@ from typing import Any
 
 import numpy as np
 import torch
+from rich.filesize import decimal
 from torchrl.envs import EnvBase
 
 from torchspecs._compat.python import warn_caller
-from torchspecs.actions.rules import Rules
+from torchspecs._memory import require_memory
+from torchspecs.actions.groups import groups_of
+from torchspecs.actions.rules import Rules, rules_by_group
 from torchspecs.envs.masks.request import MaskPlace
-from torchspecs.errors import SetupError
+from torchspecs.envs.preprocessing import refuse_running_statistics
+from torchspecs.errors import RunError, SetupError
 from torchspecs.masking.action_spec import mask_info
-from torchspecs.policies.base import PolicyBase
+from torchspecs.policies.base import PolicyBase, actors_of
 from torchspecs.policies.group_net import Nets, by_group
 from torchspecs.tasks.registry import as_task
 from torchspecs.training import advice
 from torchspecs.training.algorithms.registry import ALGORITHMS
+from torchspecs.training.algorithms.replay import stored_sizes
 from torchspecs.training.choosing import (
     Choice,
     naming_other_layers,
@@ -38,23 +44,31 @@ from torchspecs.training.designs import (
     design_records,
     stored_designs,
 )
+from torchspecs.training.generators import generators_kept, seed_generators
 from torchspecs.training.loop import Now, Training
 from torchspecs.training.models import add_critics, build_policy
 from torchspecs.training.opponents.names import is_text
 from torchspecs.training.opponents.sparring import Sparring, refuse_own_folder
 from torchspecs.training.options import Options
-from torchspecs.training.policy_env import remember_env_options
+from torchspecs.training.policy_env import keep_rules, remember_env_options, remembered
 from torchspecs.training.progress import reporting
 from torchspecs.training.recipe import EnvRecipe
 from torchspecs.training.result import OF_THE_EVALUATION, TrainResult as TrainResult
 from torchspecs.training.run_envs import open_envs
-from torchspecs.training.runs.fit import check_fit
+from torchspecs.training.runs.code_records import record_code
+from torchspecs.training.runs.finished import why_finished
+from torchspecs.training.runs.fit import check_fit, require_normalizing_layers, turns_off_task_rule
 from torchspecs.training.runs.folder import RunFolder
 from torchspecs.training.runs.loading import has_one_agent, require_code
+from torchspecs.training.runs.lost_limits import record_hooks
 from torchspecs.training.runs.saving import Saver
 from torchspecs.training.runs.spec_records import record_specs
+from torchspecs.training.runs.stored_code import taken_from_run
 from torchspecs.training.schedule import Evaluations
 from torchspecs.training.warm_start import WarmStart
+
+# Its steps one by one, and the tensors that they are stacked into.
+_COPIES_OF_A_BATCH = 2
 
 
 def train(
@@ -129,11 +143,9 @@ def train(
     """
     if resume and (overwrite or out is None):
         raise SetupError("to resume, name the run's folder with `out`, and leave `overwrite` out.")
-    if callback is not None and not callable(callback):
-        raise SetupError(
-            f"callback is a {type(callback).__name__}; expected one function of one argument, which"
-            " has `frames`, `figures`, `policy` and `stop()`."
-        )
+    if not isinstance(out, str | os.PathLike | None):
+        raise SetupError(f'out is {out!r:.60}; expected the name of a folder, such as "runs/mine".')
+    _check_callback(callback)
     if net is not None and str(network or "auto").strip().lower() != "auto":
         raise SetupError("`network` picks one of our networks, and `net` replaces it. Give one.")
     function = mask if callable(mask) else None
@@ -153,6 +165,8 @@ def train(
         net = start.net if start else net
         code = {"net": net, "critic": critic, "mask_hook": mask_hook, "rule": rule}
         code |= {"mask": function}
+        own_env = None if task_id else task_or_env
+        code_record = record_code({**code, "env": own_env, "opponent": own_opponent})
         folder = RunFolder.unused(title) if out is None else RunFolder(RunFolder(out).path)
         stack.enter_context(folder.claimed())
         stored = folder.read() if resume else {}
@@ -174,9 +188,17 @@ def train(
         advice.warn_of_unread_options(chosen.algorithm, given)
         seeds = _isolate(stack, chosen, stored["progress"]["frames"] if stored else 0)
 
-        flags = mask_hook is not None, bool(stored) and has_one_agent(stored)
         trained = (stored or (start.content if start else {})).get("specs", {}).get("missions", {})
-        recipe = EnvRecipe(task or task_or_env, chosen, rule, function, *flags, trained)
+        recipe = EnvRecipe(
+            task or task_or_env,
+            chosen,
+            rule,
+            function,
+            quiet=mask_hook is not None,
+            one_agent=bool(stored) and has_one_agent(stored),
+            trained_names=trained,
+            from_run=taken_from_run(earlier, given) if stored else frozenset(),
+        )
         in_workers = bool(chosen.workers) or ray is not None
         other = None if eval_env is task_or_env or eval_env == (task_id or ()) else eval_env
         before = stored_designs(stored) if stored else start.designs if start else None
@@ -187,52 +209,122 @@ def train(
 
         envs = open_envs(stack, recipe, other, seeds[1:3], envs_like, in_workers=in_workers)
         env = envs.training
+        refuse_running_statistics(env)
+        refuse_running_statistics(envs.evaluation)
         designs = designs_for(env)
         count = envs_like(env) if task else env.batch_size.numel()
+        if task and envs.own_batch is not None:
+            count = _count_of_own_batches(envs.own_batch, chosen, given.get("num_envs"))
         chosen = choice.for_envs(common_kind(designs), count)
+        if task:
+            chosen = replace(chosen, num_envs=count)
         recipe = replace(recipe.after(env), options=chosen)
 
         policy = build_policy(env, chosen, net, mask_hook, designs)
         add_critics(env, policy, chosen, critic)
+        _require_room_for_a_batch(policy, chosen, count)
         if start and not stored:
             with naming_other_layers(earlier, chosen):
-                start.load_into(policy, env)
+                start.load_into(policy, env, mask_hook, chosen)
         advice.warn_of_an_unread_state(env, chosen)
-        advice.warn_of_outside_statistics(env)
         advice.warn_of_batch_norm([*by_group(env, net).values(), *by_group(env, critic).values()])
         learner = ALGORITHMS[chosen.algorithm](env, policy, chosen)
         said = describe(designs) if net is None else ""
         for line in filter(None, (*said.splitlines(), learner.summary)):
-            logging.getLogger("torchspecs").info(line)
-            if progress:
-                print(line, file=sys.stderr)
+            _say(line, progress)
 
         sparring = Sparring.of(chosen.opponent, own_opponent, policy, env)
         code |= {"opponent": own_opponent}
         needs = [name for name, value in code.items() if value is not None]
         needs += ["dependent"] if any(mask_info(env).dependent.values()) else []
         remember_env_options(policy, chosen, task_id, mask_info(env).source_text, needs)
+        remembered(policy)["from_run"] = sorted(recipe.from_run)
+        keep_rules(policy, rule, function)
         header: dict[str, Any] = {"task": task_id, "needs": needs, "options": asdict(chosen)}
         header |= {"specs": record_specs(env), "networks": design_records(designs)}
         header |= {"eval_env": other if isinstance(other, str) else other is not None}
         header |= {"init": stored.get("init") if stored else start and start.origin}
+        header["hooks"] = record_hooks(rules_by_group(mask_hook, groups_of(env)))
+        header["code"] = code_record
         saver = Saver(folder, header, learner, sparring.pool)
         if stored:
-            check_fit(stored, env)
+            check_fit(
+                stored, env, mask_hook, without_task_rule=turns_off_task_rule(earlier, chosen)
+            )
+            require_normalizing_layers(stored, env)
             with naming_other_layers(earlier, chosen):
                 saver.restore(stored)
         done = saver.progress
         judge = sparring.judge(envs.evaluation)
         evaluations = Evaluations(envs.evaluation, policy, chosen, done, envs.figures, judge)
-        batches = stack.enter_context(collecting(recipe, env, policy, sparring, seeds[3], ray))
-        logs = folder.path if tensorboard else None
-        with reporting(title, chosen.frames, bar=progress, tensorboard=logs) as report:
-            parts = env, learner, batches, evaluations, saver, report, callback
-            evaluation = Training(*parts, shares_env=envs.evaluation is env and not task).run(title)
+        if stored and (reason := why_finished(stored, header, done.history)):
+            if (
+                done.frames < chosen.frames
+                or Options.of(earlier, {"device": chosen.device}) != chosen
+            ):
+                warn_caller(reason)
+            else:
+                _say(reason, progress)
+            if "history" in stored and stored["version"] > 1:
+                saver.catch_up()
+            evaluation = evaluations.last()
+        else:
+            shares_env = envs.evaluation is env and not task
+            sources = recipe, env, policy, sparring, seeds[3], ray, saver.curriculum
+            batches = stack.enter_context(collecting(*sources, shares_env=shares_env))
+            logs = folder.path if tensorboard else None
+            with reporting(title, chosen.frames, bar=progress, tensorboard=logs) as report:
+                parts = env, learner, batches, evaluations, saver, report, callback
+                evaluation = Training(*parts, shares_env=shares_env).run(title)
+            if evaluations.meets_the_target(evaluation):
+                saver.met_target = True
+                saver.save()
 
     totals = {name: getattr(done, name) for name in ("frames", "seconds", "illegal_actions")}
     scores = {name: getattr(evaluation, name) for name in OF_THE_EVALUATION}
     return TrainResult(policy, out=folder.path, network=said, **totals, **scores)
+
+
+def _check_callback(callback: object) -> None:
+    if callback is None:
+        return
+    expected = "one function of one argument, which has `frames`, `figures`, `policy` and `stop()`"
+    if not callable(callback):
+        raise SetupError(f"callback is a {type(callback).__name__}; expected {expected}.")
+    try:
+        signature = inspect.signature(callback)
+    except (TypeError, ValueError):  # A compiled function may have none.
+        return
+    try:
+        signature.bind(None)
+    except TypeError:
+        raise SetupError(
+            f"callback takes {signature}; expected {expected}. Write `def callback(now): ...`."
+        ) from None
+
+
+def _say(line: str, progress: bool) -> None:
+    logging.getLogger("torchspecs").info(line)
+    if progress:
+        print(line, file=sys.stderr)
+
+
+def _count_of_own_batches(size: int, options: Options, asked: int | None) -> int:
+    """The number of training envs, where the factory builds `size` whatever it is asked for."""
+    count = size * (options.workers or 1)
+    if asked not in (None, count):
+        raise SetupError(
+            f"the factory builds a batch of {size} envs, which makes {count} and not {asked}. Leave"
+            " `num_envs` out, or give the factory a `num_envs` parameter."
+        )
+    return count
+
+
+def _require_room_for_a_batch(policy: PolicyBase, options: Options, count: int) -> None:
+    each = sum(stored_sizes(actors_of(policy)).values())
+    what = f"a batch of {count:,} envs x {options.steps:,} steps, at {decimal(each)} a frame,"
+    size = _COPIES_OF_A_BATCH * count * options.steps * each
+    require_memory(size, f"collecting {what}", "Lower `steps` or `num_envs`.", options.device)
 
 
 def _isolate(stack: ExitStack, options: Options, frames: int) -> list[int]:
@@ -243,8 +335,10 @@ def _isolate(stack: ExitStack, options: Options, frames: int) -> list[int]:
     torch.set_num_threads(options.threads)
     stack.enter_context(torch.inference_mode(False))  # Which also turns gradients on.
     on_gpu = torch.device(options.device).type == "cuda"
+    stack.enter_context(generators_kept())
     stack.enter_context(torch.random.fork_rng(devices=[options.device] if on_gpu else []))
-    torch.manual_seed(seeds[0])
+    seed_generators(seeds[0])
+    torch.manual_seed(seeds[0])  # On every kind of device.
     return seeds
 
 
@@ -255,8 +349,8 @@ def _same_eval_env(stored: dict[str, Any], given: Any) -> Any:
         return given
     if isinstance(had, str) and ":" not in had:
         return had
-    warn_caller(
-        "This run had an `eval_env`, and now evaluates on its training env, so its curve and its"
-        " best checkpoint compare returns from both. Pass `eval_env` again to avoid that."
+    raise RunError(
+        "this run was evaluated on an `eval_env` of your own, which a run folder cannot hold. Pass"
+        " it again, as `eval_env=` or --eval-env. To evaluate on the training env from here on,"
+        " pass that as `eval_env` too."
     )
-    return None

@@ -26,11 +26,12 @@ from torchspecs.training.designs import (
     designs_of,
     stored_designs,
 )
-from torchspecs.training.options import SELECTION
+from torchspecs.training.options import SELECTION, Options
 from torchspecs.training.policy_env import remembered
-from torchspecs.training.runs.fit import check_fit
+from torchspecs.training.runs.fit import check_fit, turns_off_task_rule
 from torchspecs.training.runs.folder import RunFolder
 from torchspecs.training.runs.loading import require_code
+from torchspecs.training.runs.lost_limits import record_hooks
 from torchspecs.training.runs.spec_records import record_specs
 from torchspecs.training.runs.weights import load_critics_that_fit, load_weights
 
@@ -78,7 +79,11 @@ class WarmStart:
         options["algorithm"] = trained_with.get("algorithm", by_class)
         if net is None and "hidden" not in options:
             net = copy.deepcopy({actor.group.name: actor.net.net for actor in actors})
-        content = {"task": None, "needs": [], "specs": record_specs(actors[0].env)}
+        content: dict[str, Any] = {"task": None, "specs": record_specs(actors[0].env)}
+        has_dependent_rule = any(set(actor.dependent) - set(actor.hooks) for actor in actors)
+        content["needs"] = ["dependent"] if has_dependent_rule else []
+        content["hooks"] = record_hooks({actor.group.name: actor.hooks for actor in actors})
+        content["options"] = trained_with
         options["network"] = common_kind(designs_of(init))
         content["networks"] = design_records(designs_of(init))
         critics = [actor.critic and actor.critic.state_dict() for actor in actors]
@@ -94,10 +99,13 @@ class WarmStart:
                 f" Choose one of {fitting} as the algorithm."
             )
 
-    def load_into(self, policy: PolicyBase, env: EnvBase) -> None:
+    def load_into(
+        self, policy: PolicyBase, env: EnvBase, mask_hook: Rules, options: Options
+    ) -> None:
         """Copy the weights and the statistics. A critic with other layers starts untrained."""
+        is_off = turns_off_task_rule(self.content["options"], options)
         try:
-            check_fit(self.content, env, rows_may_differ=True)
+            check_fit(self.content, env, mask_hook, rows_may_differ=True, without_task_rule=is_off)
             load_weights(policy, self.content["policy"])
         except RunError as error:
             raise RunError(f"cannot start from `init`: {error}") from error.__cause__

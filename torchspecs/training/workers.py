@@ -24,12 +24,14 @@ from torchspecs.envs.registry import simulation_of
 from torchspecs.errors import SetupError, SimulatorError
 from torchspecs.policies.base import PolicyBase
 from torchspecs.training.curriculum import (
+    Curriculum,
     SetWeights,
     WeightsFromFile,
     send_mission_weights,
     set_weights,
 )
 from torchspecs.training.figures import Figures, FileMailbox, Mailbox
+from torchspecs.training.generators import seed_generators
 from torchspecs.training.opponents.sparring import Corner, Outbox, Sparring
 from torchspecs.training.recipe import EnvRecipe
 
@@ -44,20 +46,29 @@ class _WorkerEnv(PickledWhole):
         self,
         recipe: EnvRecipe,
         weights: Path | None,
+        first_weights: dict[str, float] | None,
         num_envs: int,
         seed: int,
         mailbox: Mailbox,
         corner: Corner,
     ) -> None:
         self._weights = weights if recipe.trained_names else None
+        self._first_weights = first_weights
         self._recipe, self._num_envs, self._seed = recipe, num_envs, seed
         self._main_process, self._mailbox, self._corner = os.getpid(), mailbox, corner
 
     def __call__(self) -> EnvBase:
         if os.getpid() != self._main_process:
-            torch.manual_seed(self._seed)
-            np.random.seed(self._seed)  # For rules and hooks that draw from NumPy.
+            seed_generators(self._seed)
         env: Any = self._corner.around(self._recipe.build(self._num_envs, self._seed))
+        if (size := env.batch_size.numel()) != self._num_envs:
+            raise SetupError(
+                f"the factory builds a batch of {size} envs, and each worker is to have"
+                f" {self._num_envs}. Set `num_envs` to {size} times `workers`, or give the factory"
+                " a `num_envs` parameter."
+            )
+        if self._first_weights is not None:
+            env.set_mission_weights(self._first_weights)
         if self._weights:
             env = WeightsFromFile(env, self._weights)
         reading = ExitStack()  # It lasts as long as the env.
@@ -82,7 +93,12 @@ def _worker_failures() -> Iterator[None]:
 
 @contextmanager
 def in_workers(
-    recipe: EnvRecipe, policy: PolicyBase, sparring: Sparring, seed: int, ray_address: str | None
+    recipe: EnvRecipe,
+    policy: PolicyBase,
+    sparring: Sparring,
+    seed: int,
+    ray_address: str | None,
+    curriculum: Curriculum,
 ) -> Iterator[tuple[Callable[[], TensorDictBase], Callable[[], list[Figures]], SetWeights]]:
     """Start the workers, and yield functions for their next batch, its figures and new weights."""
     options = recipe.options
@@ -108,7 +124,9 @@ def in_workers(
         share = options.num_envs // count
         corners = [Corner(sparring.rival, index * share, inbox) for index in range(count)]
         shares = zip(seeds, mailboxes, corners, strict=True)
-        builders = [_WorkerEnv(recipe, weights_file, share, *own) for own in shares]
+        builders = [
+            _WorkerEnv(recipe, weights_file, curriculum.weights, share, *own) for own in shares
+        ]
         with _worker_failures(), warnings.catch_warnings():
             # Workers read the weights in place, which is safe: they never run during an update.
             warnings.filterwarnings("ignore", "SharedMemWeightSyncScheme", FutureWarning)
@@ -144,6 +162,7 @@ def in_workers(
 
         def set_mission_weights(weights: Any) -> None:
             checked = set_weights(trial_env(), weights)
+            curriculum.weights = checked
             if weights_file:
                 send_mission_weights(weights_file, checked)
                 return

@@ -11,6 +11,7 @@ from torchspecs.errors import RunError
 from torchspecs.missions.scenarios import read_scenarios
 from torchspecs.networks.shaped.choice import NETWORKS
 from torchspecs.training.algorithms.registry import ALGORITHMS
+from torchspecs.training.runs.paths import with_absolute_paths, with_relative_paths
 
 FORMAT, VERSION = "torchspecs-run", 2
 _FIELDS = {"task", "options", "needs", "specs", "policy", "learner", "progress"}
@@ -19,6 +20,7 @@ _IS_A_FOLDER = 0x10  # In a zip entry's attributes. torch then reads nothing, an
 
 def write_archive(path: Path, content: dict[str, Any]) -> None:
     """Replace a file atomically."""
+    content = with_relative_paths(content, path.parent)
     with atomic_path(path, RunError) as scratch, scratch.open("wb") as file:
         try:
             torch.save({"format": FORMAT, "version": VERSION, **content}, file)
@@ -51,11 +53,35 @@ def read_archive(path: Path) -> dict[str, Any]:
             f"{path} has format version {content.get('version')!r}, newer than the {VERSION} that"
             " this torchspecs reads. Upgrade torchspecs."
         )
-    return content
+    if not _has_plain_settings(content):
+        raise RunError(f"{path} is damaged: its settings are not those that `train` writes.")
+    return with_absolute_paths(content, path.parent)
+
+
+def _has_plain_settings(content: dict[str, Any]) -> bool:
+    """`weights_only` still loads some classes and functions, which a task or a mask would call."""
+    options = content.get("options")
+    if not isinstance(options, dict) or not _is_plain(options):
+        return False
+    return (
+        all(isinstance(content.get(name), str | bool | None) for name in ("eval_env", "init"))
+        and isinstance(content.get("task"), str | None)
+        and isinstance(options.get("opponent"), str | None)
+        and isinstance(options.get("env_kwargs", {}), dict)
+        and isinstance(options.get("missions"), dict | list | tuple | None)
+    )
+
+
+def _is_plain(value: object) -> bool:
+    if isinstance(value, dict):
+        return _is_plain([*value, *value.values()])
+    if isinstance(value, list | tuple):
+        return all(map(_is_plain, value))
+    return isinstance(value, bool | int | float | str | None)
 
 
 def read_checkpoint(path: Path) -> dict[str, Any]:
-    """A checkpoint in the newest format. One of format 1 also has its "history"."""
+    """A checkpoint in the newest format. It has a "history" if metrics.csv may not."""
     content = read_archive(path)
     if missing := (_FIELDS if content["version"] == 1 else {*_FIELDS, "critics"}) - set(content):
         raise RunError(f"{path} is damaged: it lacks {sorted(missing)}.")

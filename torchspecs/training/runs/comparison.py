@@ -4,7 +4,7 @@ import dataclasses
 import json
 import os
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -20,6 +20,7 @@ RETURN = "greedy_return"
 _KIND = ("task", "algorithm")
 # How the settings begin that make returns incomparable.
 _OF_THE_ENV = ("env_kwargs.", "eval_env", "mask", "missions", "task_rule", "own_rule", "own_mask")
+_OF_THE_ENV += ("code.env", "code.rule", "code.mask")
 
 
 @dataclass(frozen=True)
@@ -60,7 +61,11 @@ def settings_of(content: Mapping[str, Any]) -> dict[str, Any]:
     options = dataclasses.asdict(Options()) | content["options"]
     own = {f"env_kwargs.{name}": value for name, value in options.pop("env_kwargs").items()}
     del options["seed"]
-    code = {f"own_{name}": True for name in content["needs"] if name != "dependent"}
+    code: dict[str, object] = {
+        f"own_{name}": True for name in content["needs"] if name != "dependent"
+    }
+    code |= {f"code.{name}": text for name, text in content.get("code", {}).items()}
+    code |= {"curriculum": content.get("mission_weights") is not None or None}
     header = {"task": content["task"], "eval_env": content.get("eval_env") or None}
     header |= {"init": bool(content.get("init")) or None}  # Each seed may have its own.
     # Through JSON, so that a tuple equals a list.
@@ -76,14 +81,12 @@ def differing(settings: Sequence[Mapping[str, Any]]) -> list[str]:
 def find_groups(paths: Iterable[Path]) -> list[RunGroup]:
     """Group the runs in or below `paths`. Runs of a group lie side by side in one folder."""
     folders = {each.resolve(): each for path in paths for each in _run_folders(path)}
-    alike: list[list[Run]] = []
+    alike: dict[tuple[Path, Hashable], list[Run]] = defaultdict(list)
     for run in map(_read, folders.values()):
-        same = (runs for runs in alike if _are_alike(runs[0], run))
-        if (runs := next(same, None)) is None:
-            alike.append(runs := [])
-        runs.append(run)
+        given = {name: value for name, value in run.settings.items() if value is not None}
+        alike[_home(run), _frozen(given)].append(run)
     groups = []
-    for runs in alike:
+    for runs in alike.values():
         # Two runs of one seed are no two samples. They differ in code, which a run does not hold.
         repeats = len({run.seed for run in runs}) < len(runs)
         groups += [[run] for run in runs] if repeats else [sorted(runs, key=lambda r: r.seed)]
@@ -119,27 +122,31 @@ def _home(run: Run) -> Path:
     return Path(os.path.abspath(run.path)).parent
 
 
-def _are_alike(one: Run, other: Run) -> bool:
-    return not differing([one.settings, other.settings]) and _home(one) == _home(other)
+def _frozen(value: Any) -> Hashable:
+    if isinstance(value, dict):
+        return frozenset((name, _frozen(item)) for name, item in value.items())
+    return tuple(map(_frozen, value)) if isinstance(value, list) else value
 
 
 def _names(groups: list[list[Run]]) -> list[str]:
     """Each group's own folder if it has one, and what sets it apart from the others."""
     firsts = [runs[0] for runs in groups]
     sharing = Counter(map(_home, firsts))
-    kinds = defaultdict(list)
+    kinds, tasks = defaultdict(list), defaultdict(list)
     for run in firsts:
-        kinds[tuple(run.settings[name] for name in _KIND)].append(run.settings)
+        kinds[_kind(run)].append(run.settings)
+        tasks[run.settings["task"]].append(run.settings)
     main = [name for name in differing([run.settings for run in firsts]) if name in _KIND]
+    # Each task and algorithm has defaults of its own, which would bury what the user varied.
+    varied = {kind: _worth_showing(settings) for kind, settings in kinds.items()}
+    of_the_env = {
+        task: [name for name in _worth_showing(settings) if name.startswith(_OF_THE_ENV)]
+        for task, settings in tasks.items()
+    }
     names = []
     for runs, run in zip(groups, firsts, strict=True):
-        # Each task and algorithm has defaults of its own, which would bury what the user varied.
-        varied = differing(kinds[tuple(run.settings[name] for name in _KIND)])
-        on_the_task = [
-            one.settings for one in firsts if one.settings["task"] == run.settings["task"]
-        ]
-        of_the_env = [name for name in differing(on_the_task) if name.startswith(_OF_THE_ENV)]
-        shown = {name: run.settings.get(name) for name in main + of_the_env + varied}
+        keys = main + of_the_env[run.settings["task"]] + varied[_kind(run)]
+        shown = {name: run.settings.get(name) for name in keys}
         apart = ", ".join(filter(None, map(_setting, shown, shown.values())))
         is_seed = len(runs) > 1 or run.path.name == f"seed-{run.seed}"
         folder = _home(run).name if sharing[_home(run)] == 1 else ""
@@ -152,12 +159,28 @@ def _names(groups: list[list[Run]]) -> list[str]:
     ]
 
 
+def _kind(run: Run) -> tuple[str, ...]:
+    return tuple(run.settings[name] for name in _KIND)
+
+
+def _worth_showing(settings: Sequence[Mapping[str, Any]]) -> list[str]:
+    """The settings that differ. Code is named only where the runs that have some differ in it."""
+    return [
+        name
+        for name in differing(settings)
+        if not name.startswith("code.") or len({each.get(name) for each in settings} - {None}) > 1
+    ]
+
+
 def _setting(name: str, value: Any) -> str:
     items = value if isinstance(value, list) else [value]
     text = ",".join(f"{item:.4g}" if isinstance(item, float) else str(item) for item in items)
     if name in _KIND or name.startswith("own_"):
         return "" if value is None else name if value is True else text
-    return f"{name.removeprefix('env_kwargs.')}={text if len(text) <= 40 else text[:37] + '...'}"
+    if name.startswith("code.") and value is None:
+        return ""
+    label = name.partition(".")[2] or name
+    return f"{label}={text if len(text) <= 40 else text[:37] + '...'}"
 
 
 def metrics_of(groups: Iterable[RunGroup]) -> list[str]:

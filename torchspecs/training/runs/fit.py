@@ -1,24 +1,53 @@
 """Checks that an env has the actions and observations that a run was trained on."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from torchrl.envs import EnvBase
 
 from torchspecs.actions.groups import Group, groups_of
+from torchspecs.actions.rules import Rules, rules_by_group
 from torchspecs.errors import RunError
 from torchspecs.networks.inputs import category_sizes, input_specs
 from torchspecs.networks.shaped.row_layout import row_sets
 from torchspecs.observations.selection import dotted, offered_keys, one_spec
+from torchspecs.policies.env_specs import LostLimit, preprocessing_of
 from torchspecs.training.designs import stored_designs
+from torchspecs.training.options import Options
 from torchspecs.training.policy_env import RESTORE_THE_ORDER, other_order
 from torchspecs.training.runs.lost_limits import check_limits
 from torchspecs.training.runs.spec_records import env_from_record
 
 
-def check_fit(content: dict[str, Any], env: EnvBase, *, rows_may_differ: bool = False) -> None:
-    """Raise if `env` does not fit, and warn if it lacks a limit that the run had."""
+def check_fit(
+    content: dict[str, Any],
+    env: EnvBase,
+    mask_hook: Rules = None,
+    *,
+    rows_may_differ: bool = False,
+    without_task_rule: bool = False,
+) -> dict[str, list[LostLimit]]:
+    """Raise if `env` does not fit, or lacks a limit that the run had. Returns `check_limits`."""
     check_specs(content, env, rows_may_differ=rows_may_differ)
-    check_limits(content, env, {}, strict=False)
+    hooks = rules_by_group(mask_hook, groups_of(env))
+    return check_limits(content, env, hooks, without_task_rule=without_task_rule)
+
+
+def turns_off_task_rule(earlier: Mapping[str, Any], options: Options) -> bool:
+    """Whether the caller has asked to do without a rule that the `earlier` options had."""
+    return earlier.get("task_rule", True) and not options.task_rule
+
+
+def require_normalizing_layers(content: dict[str, Any], env: EnvBase) -> None:
+    """Raise if the env lacks a layer that normalised the run's observations. It may be frozen."""
+    present = {name for names in preprocessing_of(env) for name in names}
+    for name in content["specs"].get("preprocessing", {}).get("running", ()):
+        if name not in present:
+            raise RunError(
+                f"this run was trained on observations that {name} had normalised, and the env has"
+                " no such layer, so the policy would misread them. Pass the env with that layer"
+                " and its statistics."
+            )
 
 
 def check_specs(content: dict[str, Any], env: EnvBase, *, rows_may_differ: bool) -> None:

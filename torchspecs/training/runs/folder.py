@@ -2,7 +2,8 @@
 
 import os
 import re
-from collections.abc import Iterator
+import shutil
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
@@ -12,7 +13,7 @@ import filelock
 
 from torchspecs._files import atomic_path, remove_scratch_files
 from torchspecs.diagnostics.curve import plot_curve
-from torchspecs.errors import RunError
+from torchspecs.errors import RunError, SetupError
 from torchspecs.training.runs.checkpoints import read_checkpoint
 from torchspecs.training.runs.metrics import MetricsFile, Row
 
@@ -25,6 +26,11 @@ class RunFolder:
     """
 
     def __init__(self, path: str | os.PathLike[str], *, best: bool = False) -> None:
+        if not isinstance(path, str | os.PathLike):
+            raise SetupError(
+                f'the run folder is {path!r:.60}; expected a path, such as "runs/mine". For what'
+                " `train` returned, pass `result.out`."
+            )
         path = Path(path).expanduser()
         is_file = path.name in ("checkpoint.pt", "best.pt") and not path.is_dir()
         self.path = path.parent if is_file else path
@@ -90,6 +96,22 @@ class RunFolder:
                 f"{self.path} already holds a run. Continue it with --resume (resume=True), replace"
                 " it with --overwrite (overwrite=True), or choose another folder."
             )
+
+    def set_aside(self, files: Iterable[Path], frames: int) -> Path:
+        """Move `files` to a new folder inside this one, with a copy of the run as it stands."""
+        names = (f"until-{frames}" + (f"-{number}" if number > 1 else "") for number in count(1))
+        kept = next(self.path / name for name in names if not os.path.lexists(self.path / name))
+        for file in filter(Path.exists, (self.metrics, self.last)):
+            with atomic_path(kept / file.name, RunError) as scratch:
+                shutil.copyfile(file, scratch)
+        for file in files:
+            try:
+                file.rename(kept / file.name)
+            except FileNotFoundError:
+                continue
+            except OSError as error:
+                raise RunError(f"cannot move {file} to {kept}: {error.strerror}.") from error
+        return kept
 
     def draw(self, history: list[Row], title: str) -> None:
         """Store the learning curve."""

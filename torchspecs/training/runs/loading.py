@@ -1,6 +1,5 @@
 """Opens a run folder."""
 
-import dataclasses
 import os
 from collections.abc import Mapping
 from contextlib import suppress
@@ -11,7 +10,7 @@ from torchrl.envs import EnvBase
 
 from torchspecs._compat.python import warn_caller
 from torchspecs.actions.groups import groups_of
-from torchspecs.actions.rules import Rules, rules_by_group
+from torchspecs.actions.rules import Rules
 from torchspecs.envs.masks.request import MaskPlace
 from torchspecs.envs.preprocessing import Preprocessing
 from torchspecs.errors import RunError, SetupError
@@ -19,16 +18,17 @@ from torchspecs.missions.numbering import MissionNames
 from torchspecs.missions.renumbering import renumbered
 from torchspecs.policies.base import PolicyBase, actor_of, actors_of
 from torchspecs.policies.group_net import Nets
+from torchspecs.tasks.registry import as_task
 from torchspecs.training.designs import stored_designs
 from torchspecs.training.models import add_critics, build_policy
 from torchspecs.training.opponents.pool import keep_copies
 from torchspecs.training.options import Options
-from torchspecs.training.policy_env import remember_env_options
+from torchspecs.training.policy_env import remember_env_options, remembered
 from torchspecs.training.recipe import EnvRecipe
-from torchspecs.training.runs.fit import check_specs
+from torchspecs.training.runs.fit import check_fit, require_normalizing_layers
 from torchspecs.training.runs.folder import RunFolder
-from torchspecs.training.runs.lost_limits import check_limits
 from torchspecs.training.runs.spec_records import env_from_record
+from torchspecs.training.runs.stored_code import taken_from_run
 from torchspecs.training.runs.weights import load_critics, load_critics_that_fit, load_weights
 
 
@@ -64,9 +64,9 @@ def open_policy(
     mask_hook: Rules = None,
     critic: Nets = None,
     *,
-    strict: bool = True,
+    without_task_rule: bool = False,
 ) -> PolicyBase:
-    """`load`. Without `strict`, an env that lacks the run's bounds or joint mask is no error."""
+    """`load`. With `without_task_rule`, an env that lacks a rule of the run's is no error."""
     content, lost = folder.read(), {}
     require_code(content, net=net, mask_hook=mask_hook)
     options = Options.of(content["options"], {"device": "cpu"})
@@ -81,9 +81,11 @@ def open_policy(
         if not isinstance(env, EnvBase):
             is_new_hook = mask_hook is not None and "mask_hook" not in content["needs"]
             env = recipe_of(content, env, [] if is_new_hook else None, None, {}).build(None, None)
-        check_specs(content, env, rows_may_differ=True)
+        lost = check_fit(
+            content, env, mask_hook, rows_may_differ=True, without_task_rule=without_task_rule
+        )
+        require_normalizing_layers(content, env)
         env = _numbered_as_trained(env, content["specs"].get("missions", {}))
-        lost = check_limits(content, env, rules_by_group(mask_hook, groups_of(env)), strict=strict)
     # Initialising weights that are then overwritten must not advance the caller's generator.
     with torch.random.fork_rng(devices=[]):
         stored = env_from_record(content["specs"], content["needs"])
@@ -100,6 +102,7 @@ def open_policy(
             keep_copies(policy, content.get("pool") or RunFolder(folder.path).read().get("pool"))
     source = content["specs"].get("mask_source")
     remember_env_options(policy, options, content["task"], source, content["needs"])
+    remembered(policy)["from_run"] = sorted(taken_from_run(content["options"], {}))
     if critic is not None:
         load_critics(policy, content["critics"])
     else:  # A central critic does not fit a group that has grown.
@@ -121,11 +124,6 @@ def _with_lost_layers(now: Preprocessing, then: Preprocessing) -> Preprocessing:
     """The weights still expect the work of layers that the env has lost. One may be frozen now."""
     present = {name for names in now for name in names}
     lost = Preprocessing(*(tuple(n for n in names if n not in present) for names in then))
-    for name in lost.running[:1]:
-        warn_caller(
-            f"This run was trained on observations that {name} had normalised, and the env has no"
-            " such layer, so the policy will be worse. Pass the env with it, and its statistics."
-        )
     return Preprocessing(*(own + more for own, more in zip(now, lost, strict=True)))
 
 
@@ -137,6 +135,8 @@ def load_env(
     seed: int | None = None,
     rule: Rules = None,
     mask: MaskPlace = None,
+    env_kwargs: Mapping[str, Any] | None = None,
+    missions: Any = None,
 ) -> EnvBase:
     """Build the env that a run's policy acts in, with its missions, observations and memory.
 
@@ -147,21 +147,28 @@ def load_env(
         seed: As for `make`.
         rule: The rule that `train` was given, if it was given one.
         mask: As for `with_mask`, in place of the run's. If that was a function, it is needed.
+        env_kwargs: Replace those of the run's that they name.
+        missions: As for `train`, in place of the run's.
     """
     content = RunFolder(run_folder).read()
-    recipe = recipe_of(content, env, rule, mask, {} if callable(mask) else {"mask": mask})
+    changes = {"env_kwargs": env_kwargs, "missions": missions}
+    changes["mask"] = None if callable(mask) else mask
+    recipe = recipe_of(content, env, rule, mask, changes)
     if num_envs is not None and recipe.task is None:
         raise SetupError("`num_envs` is for building envs from a task id; `env` is already built.")
     built = recipe.build(num_envs, seed)
-    check_specs(content, built, rows_may_differ=True)
-    check_limits(content, built, {}, strict=True)
+    check_fit(content, built, rows_may_differ=True)
+    require_normalizing_layers(content, built)
     return built
 
 
 def recipe_of(
     content: dict[str, Any], source: Any, rule: Rules, mask: Any, changes: Mapping[str, Any]
 ) -> EnvRecipe:
-    """A run's recipe, on `source` if given and else on the run's own task."""
+    """A run's recipe, on `source` if given and else on the run's own task.
+
+    `changes` replace its options; of `env_kwargs`, those that they name.
+    """
     require_code(content, rule=rule, mask=mask)
     source = content["task"] if source is None else source
     if source is None:
@@ -174,10 +181,19 @@ def recipe_of(
             f"this run was trained on {source!r}, and opening a run never imports code that it"
             f" names. If you trust that module, pass it: --task {source}, or env={source!r}"
         )
-    options = Options.of(content["options"], {"device": "cpu"}, changes)
-    code = rule, mask if callable(mask) else None, "mask_hook" in content["needs"]
-    known = has_one_agent(content), content["specs"].get("missions", {})
-    return EnvRecipe.of(source, dataclasses.replace(options, workers=0), *code, *known)
+    stored = content["options"]
+    arguments = Options.of({"env_kwargs": changes.get("env_kwargs")}).env_kwargs
+    fixed = {"device": "cpu", "workers": 0, "env_kwargs": {**stored["env_kwargs"], **arguments}}
+    return EnvRecipe(
+        as_task(source)[1] or source,
+        Options.of(stored, changes, fixed),
+        rule,
+        mask if callable(mask) else None,
+        quiet=True,
+        one_agent=has_one_agent(content),
+        trained_names=content["specs"].get("missions", {}),
+        from_run=taken_from_run(stored, changes),
+    )
 
 
 def has_one_agent(content: dict[str, Any]) -> bool:

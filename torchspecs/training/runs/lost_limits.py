@@ -15,6 +15,7 @@ from torchspecs.policies.env_specs import LostLimit, native_forms
 from torchspecs.training.runs.spec_records import env_from_record
 
 Hooks = Mapping[str, list[Rule]]
+_KINDS = {"Joint": Joint, "Dependent": Dependent, "Bounds": Bounds, "Rule": Rule}
 
 
 class _Loss(NamedTuple):
@@ -23,48 +24,72 @@ class _Loss(NamedTuple):
 
 
 def check_limits(
-    content: dict[str, Any], env: EnvBase, hooks: Hooks, *, strict: bool
+    content: dict[str, Any], env: EnvBase, hooks: Hooks, *, without_task_rule: bool = False
 ) -> dict[str, list[LostLimit]]:
-    """Warn of each group's lost limits, and return them. A hook of its kind stands in for one.
+    """Raise if a group has lost a limit, unless a new hook of its kind stands in for it.
 
-    With `strict`, raise for any but a plain mask: only that can still be given to the policy.
+    Returns the lost limits that are let pass: the task's rule, where the caller has turned that
+    off, and one for which an earlier checkpoint cannot show that the hook is new.
     """
     if "dependent" in content["needs"] and not any(mask_info(env).dependent.values()):
         raise _misfit("a Dependent rule", Dependent)
-    stored, lost = env_from_record(content["specs"], content["needs"]), {}
+    stored = env_from_record(content["specs"], content["needs"])
     before = groups_of(stored)
+    lost: dict[str, list[LostLimit]] = {}
     for name, group in groups_of(env).items():
-        where, own = f" for group {name!r}" if name else "", list[LostLimit]()
+        where = f" for group {name!r}" if name else ""
         for kind, text in _losses(content["specs"], stored, env, group) if name in before else ():
-            hooked = any(_stands_in(hook, kind) for hook in hooks.get(name, ()))
-            if strict and kind is not Rule and not hooked:
+            count = sum(_stands_in(type(hook), kind) for hook in hooks.get(name, ()))
+            earlier = _earlier_hooks(content, name, kind)
+            if earlier is not None and count > earlier:
+                continue
+            maybe_hooked = earlier is None and count > 0
+            if not (maybe_hooked or without_task_rule):
                 raise _misfit(text + where, kind)
-            # If the run had hooks too, this may be one of those.
-            if not hooked or "mask_hook" in content["needs"]:
-                own.append(LostLimit(text, is_mask=kind is Rule, maybe_hooked=hooked))
-        if own:
-            lost[name] = own
-            warn_caller(
-                f"This run was trained with {' and '.join(one.text for one in own)}{where}, which"
-                " the env lacks, so the policy may take illegal actions. Pass the env through"
-                " ts.with_mask as it was then, or pass mask=False to do without its own mask.",
-                MaskWarning,
-            )
+            lost.setdefault(name, []).append(LostLimit(text, kind is Rule, maybe_hooked))
+            if maybe_hooked:
+                warn_caller(
+                    f"This run was trained with {text}{where}, which the env lacks, and with hooks"
+                    " that it did not record. Make sure that `mask_hook` holds those and the rule.",
+                    MaskWarning,
+                )
     return lost
 
 
+def record_hooks(hooks: Hooks) -> dict[str, list[str]]:
+    """The kinds of each group's hooks."""
+    return {
+        name: [next(k for k, kind in _KINDS.items() if isinstance(hook, kind)) for hook in some]
+        for name, some in hooks.items()
+    }
+
+
+def _earlier_hooks(content: dict[str, Any], group: str, kind: type[Rule]) -> int | None:
+    """How many of the run's own hooks could pass for a rule of this kind; None if unknown."""
+    if "hooks" not in content:
+        return None if "mask_hook" in content["needs"] else 0
+    return sum(_stands_in(_KINDS[name], kind) for name in content["hooks"].get(group, ()))
+
+
 def _misfit(text: str, kind: type[Rule]) -> RunError:
+    problem = f"this run does not fit the env: it was trained under {text}, which the env lacks."
+    if kind is Rule:
+        return RunError(
+            f"{problem} The policy would take illegal actions. Give the env what it had then, with"
+            " `rule` or `mask`, or give the rule to the policy as one more `mask_hook`. To do"
+            " without the env's own mask, pass mask=False; in place of a rule, pass one that allows"
+            " every action."
+        )
     as_hook = f", or give it to the policy: ts.load(run, env=env, mask_hook=ts.{kind.__name__}(fn))"
     return RunError(
-        f"this run does not fit the env: it was trained under {text}, which the env lacks. Build"
-        f" the env with that rule{'' if kind is Dependent else as_hook}."
+        f"{problem} Build the env with that rule{'' if kind is Dependent else as_hook}."
     )
 
 
-def _stands_in(hook: Rule, kind: type[Rule]) -> bool:
+def _stands_in(hook: type[Rule], kind: type[Rule]) -> bool:
     if kind is Rule:
-        return not isinstance(hook, Bounds)
-    return isinstance(hook, Joint | Dependent if kind is Joint else kind)
+        return not issubclass(hook, Bounds)
+    return issubclass(hook, Joint | Dependent if kind is Joint else kind)
 
 
 def _losses(record: dict[str, Any], stored: EnvBase, env: EnvBase, group: Group) -> Iterator[_Loss]:
@@ -81,12 +106,13 @@ def _losses(record: dict[str, Any], stored: EnvBase, env: EnvBase, group: Group)
         yield _Loss(Joint, "a Joint rule" if before.joint_rule else "a joint mask")
         return
     if set_aside:
-        return
+        before = before._replace(source=None)
     is_masked = group.mask_key in has and group.name not in info.unmasked
     if "mask_source" not in record:  # Format 1 does not say where a mask came from.
-        if group.mask_key in had and group.name not in record["unmasked"] and not is_masked:
+        was_masked = group.mask_key in had and group.name not in record["unmasked"]
+        if was_masked and not is_masked and (before.rules or not set_aside):
             yield _Loss(Rule, "a mask")
-    elif record["mask_source"] and (now.complete or not is_masked):
+    elif now.complete or not is_masked:
         old, new = _sources(before), _sources(now)
         if len(old) > len(new):
             missing = [text for text in old if text not in new] or old[-1:]

@@ -20,7 +20,7 @@ from torchspecs.training.contest import Contest
 from torchspecs.training.evaluation import Evaluation, evaluate
 from torchspecs.training.opponents.choice import Rival
 from torchspecs.training.rollouts import Policy
-from torchspecs.training.runs.fit import check_fit
+from torchspecs.training.runs.fit import check_fit, turns_off_task_rule
 from torchspecs.training.runs.folder import RunFolder
 from torchspecs.training.runs.loading import load, open_policy, recipe_of, require_code
 
@@ -44,10 +44,6 @@ class Playback:
         self._style = opponent, simulations, greedy
         content = RunFolder(run).read()
         require_code(content, net=None, mask_hook=None)
-        changes["env_kwargs"] = {
-            **content["options"]["env_kwargs"],
-            **changes.get("env_kwargs", {}),
-        }
         self._run, self._content = run, content
         self._recipe = recipe_of(content, task, None, None, changes)
 
@@ -68,10 +64,11 @@ class Playback:
             env.close(raise_if_closed=False)
 
     def _policy(self, env: EnvBase) -> tuple[PolicyBase, Policy]:
+        is_off = turns_off_task_rule(self._content["options"], self._recipe.options)
         if is_same(mission_names(env), trained := self._recipe.trained_names):
-            same_rule = self._recipe.options.task_rule == self._content["options"]["task_rule"]
-            return (policy := open_policy(RunFolder(self._run), env, strict=same_rule)), policy
-        check_fit(self._content, env)
+            policy = open_policy(RunFolder(self._run), env, without_task_rule=is_off)
+            return policy, policy
+        check_fit(self._content, env, without_task_rule=is_off)
         policy = load(self._run)
         return policy, with_trained_numbers(policy, env, trained)
 

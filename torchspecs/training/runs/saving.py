@@ -2,14 +2,18 @@
 
 import math
 import time
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
+
+from torch import Tensor
 
 from torchspecs._compat.python import warn_caller
 from torchspecs.errors import RunError
 from torchspecs.policies.base import actors_of
 from torchspecs.training.algorithms.base import Algorithm
 from torchspecs.training.choosing import changes_of_the_problem
+from torchspecs.training.curriculum import Curriculum
 from torchspecs.training.opponents.pool import Pool
 from torchspecs.training.progress import Progress
 from torchspecs.training.runs.checkpoints import read_archive, write_archive
@@ -26,16 +30,32 @@ class Saver:
     """`header` holds the checkpoint's entries that never change.
 
     Nothing is written before the first update, so a faulty set-up cannot overwrite a run.
+
+    Attributes:
+        curriculum: The mission weights that the checkpoint keeps.
+        met_target: Whether the run has ended at its `target_return`.
     """
 
     def __init__(
         self, folder: RunFolder, header: dict[str, Any], algorithm: Algorithm, pool: Pool | None
     ) -> None:
-        self.folder, self.progress, self._pool = folder, Progress(), pool
+        self.folder = folder
+        self.progress = Progress()
+        self.curriculum = Curriculum()
+        self.met_target = False
+        self._header = header
+        self._algorithm = algorithm
+        self._pool = pool
         self._stored_pool: dict[str, Any] | None = None
-        self._header, self._algorithm = header, algorithm
         self._metrics = MetricsFile(folder.metrics)
-        self._owns_the_files, self._best_return, self._next_save = False, -math.inf, -math.inf
+        self._metrics_error: RunError | None = None
+        # The files that a resumed run cannot go on with, and why.
+        self._outdated: dict[Path, str] = {}
+        self._resumed_at = 0
+        self._owns_the_files = False
+        self._has_best = False
+        self._best_return = -math.inf
+        self._next_save = -math.inf
 
     def restore(self, content: dict[str, Any]) -> None:
         """Continue from a checkpoint."""
@@ -47,25 +67,35 @@ class Saver:
         if self._pool and self._stored_pool:
             self._pool.load_state_dict(self._stored_pool)
         self.progress = Progress(**content["progress"], history=folder.history(content))
+        self._resumed_at = self.progress.frames
         self._owns_the_files = True
+        if content["options"].get("missions") == self._header["options"]["missions"]:
+            self.curriculum.restore(content.get("mission_weights"), self._header["specs"])
         algorithm.resume_at(min(self.progress.frames / algorithm.options.frames, 1))
         if best := self._optional(folder.best, "eval_env"):
+            self._has_best = True
             self._best_return = best["mean_return"]
         if experience := self._optional(folder.experience).get("experience"):
             algorithm.load_experience(experience)
 
     def _optional(self, path: Path, *also: str) -> dict[str, Any]:
         """A file's content, unless it is missing, damaged, or from another set-up of the env."""
-        lead = "The run goes on without this file, and will replace it:"
         try:
             content = read_archive(path) if path.exists() else {}
-        except RunError as error:
-            warn_caller(f"{lead} {error}")
+        except RunError:
+            self._outdated[path] = f"{path.name} cannot be read"
             return {}
         if content and (changed := changes_of_the_problem(content, self._header, also)):
-            warn_caller(f"{lead} {path} was written with another {' and '.join(changed)}.")
+            self._outdated[path] = f"{path.name} was written with another {' and '.join(changed)}"
             return {}
         return content
+
+    def _keep_outdated_files(self) -> None:
+        if self._outdated:
+            reasons = ", and ".join(self._outdated.values())
+            kept = self.folder.set_aside(list(self._outdated), self._resumed_at)
+            self._outdated = {}
+            warn_caller(f"{reasons}. The run starts anew on that, and keeps what it had in {kept}.")
 
     def _models(self) -> dict[str, Any]:
         policy, progress = self._algorithm.policy, self.progress
@@ -75,24 +105,41 @@ class Saver:
         return {**self._header, **models, "progress": totals}
 
     def _save_last(self) -> None:
+        content = self._models()
+        content["learner"] = self._algorithm.state_dict()
+        content["pool"] = self._pool.state_dict() if self._pool else self._stored_pool
+        content["mission_weights"] = self.curriculum.weights
+        content["met_target"] = self.met_target
+        if self._metrics_error or not self._owns_the_files:  # metrics.csv is behind, or not ours.
+            content["history"] = [
+                {name: _plain(value) for name, value in row.items()}
+                for row in self.progress.history
+            ]
+        write_archive(self.folder.last, content)
+
+    def _take_over_the_files(self) -> None:
+        """Replace the run that this one overwrites: its checkpoint first, which may fail."""
         folder = self.folder
-        pool = self._pool.state_dict() if self._pool else self._stored_pool
-        state = {"learner": self._algorithm.state_dict(), "pool": pool}
-        write_archive(folder.last, {**self._models(), **state})
-        if not self._owns_the_files:  # They are of the run that this one overwrites.
-            for file in (folder.best, folder.experience, folder.metrics, folder.curve):
-                file.unlink(missing_ok=True)
-            self._owns_the_files = True
+        self._save_last()
+        for file in (folder.best, folder.experience):
+            file.unlink(missing_ok=True)
+        for file in (folder.metrics, folder.curve):
+            with suppress(OSError):  # Another program may have it open.
+                file.unlink()
+        self._owns_the_files = True
 
     def save(self) -> None:
         """Write the checkpoint, after the metrics: a resume drops rows that are ahead of it."""
         start = time.perf_counter()
+        self._keep_outdated_files()
         if not self._owns_the_files:
-            self._save_last()
+            self._take_over_the_files()
+        try:
             self._metrics.write(self.progress.history)
-        else:
-            self._metrics.write(self.progress.history)
-            self._save_last()
+            self._metrics_error = None
+        except RunError as error:  # On Windows, a spreadsheet locks the file that it shows.
+            self._metrics_error = error
+        self._save_last()
         now = time.perf_counter()
         self._next_save = now + max(_SECONDS_BETWEEN_SAVES, _TIME_PER_SAVING * (now - start))
 
@@ -103,17 +150,51 @@ class Saver:
     def save_if_best(self, mean_return: float) -> None:
         """Keep the weights if no earlier evaluation was better."""
         if mean_return >= self._best_return:
-            if not self._owns_the_files:
-                self._save_last()
-            content = {**self._models(), "learner": {}, "mean_return": mean_return}
-            write_archive(self.folder.best, content)
+            self.save_best(mean_return)
             self._best_return = mean_return
+
+    def save_best(self, mean_return: float) -> None:
+        """Write the current weights to best.pt."""
+        if self._outdated or not self._owns_the_files:
+            self.save()
+        content = {**self._models(), "learner": {}, "mean_return": mean_return}
+        write_archive(self.folder.best, content)
+        self._has_best = True
+
+    def best_weights(self) -> dict[str, Tensor] | None:
+        """The policy's state dict in best.pt, if that is of this run and this set-up."""
+        if self._has_best and self.folder.best.exists():
+            return read_archive(self.folder.best)["policy"]
+        return None
+
+    def rescore_best(self, mean_return: float) -> None:
+        """Give the weights in best.pt a new score."""
+        content = read_archive(self.folder.best)
+        write_archive(self.folder.best, {**content, "mean_return": mean_return})
 
     def finish(self, title: str) -> None:
         """Write everything, the most valuable first."""
-        if not self.progress.frames:
+        if self.progress.frames == self._resumed_at:
             return
         self.save()
-        self.folder.draw(self.progress.history, title)
         if (experience := self._algorithm.experience()) is not None:
             write_archive(self.folder.experience, {**self._header, "experience": experience})
+        try:
+            self.folder.draw(self.progress.history, title)
+        except RunError as error:
+            warn_caller(f"The run is saved, but for its picture: {error}")
+        if self._metrics_error:
+            warn_caller(
+                f"The run is saved, with its metrics inside checkpoint.pt: {self._metrics_error}"
+                " Close the program that has that file open. A resume then writes it."
+            )
+
+    def catch_up(self) -> None:
+        """Write the metrics that an earlier save could not, and leave the checkpoint as it is."""
+        with suppress(RunError):
+            self._metrics.write(self.progress.history)
+
+
+def _plain(value: float) -> float:
+    """A NumPy number would not load with `weights_only`."""
+    return value if type(value) is int else float(value)

@@ -12,7 +12,9 @@ from torchspecs.training.algorithms.registry import ALGORITHMS
 from torchspecs.training.choosing import refuse_change
 from torchspecs.training.options import Options
 from torchspecs.training.runs.comparison import RETURN, differing, settings_of
+from torchspecs.training.runs.finished import has_met_its_target
 from torchspecs.training.runs.folder import RunFolder
+from torchspecs.training.runs.loading import recipe_of
 from torchspecs.training.runs.spec_records import env_from_record
 
 
@@ -37,7 +39,10 @@ def plan_seeds(
     if arguments.get("overwrite"):
         raise SetupError("--resume continues the runs, and --overwrite replaces them. Give one.")
     started = RunFolder(out).seeds()
-    shared = _shared_options(out, [s for s in started if s in plans] or started, arguments)
+    alike = [seed for seed in started if seed in plans] or started
+    shared = _shared_options(out, alike, arguments)
+    if plans.keys() - {*started}:
+        _refuse_stored_code(RunFolder(out / f"seed-{alike[0]}").read(), arguments)
     for seed in plans.keys() - {*started}:
         RunFolder(plans[seed]["out"]).refuse_to_overwrite()
         # A seed that has not begun joins the others, though their flags were not repeated.
@@ -73,6 +78,14 @@ def _shared_options(out: Path, seeds: list[int], arguments: Mapping[str, Any]) -
     return _as_arguments(contents[0], arguments)
 
 
+def _refuse_stored_code(content: dict[str, Any], arguments: Mapping[str, Any]) -> None:
+    """A new seed gets the stored options as if they were given, so they are checked here."""
+    names = ("env_kwargs", "missions", "mask", "mask_form")
+    changes = {name: arguments.get(name) for name in names}
+    recipe = recipe_of({**content, "task": None}, arguments["task"], None, None, changes)
+    recipe.with_own_numbers(1, None).close(raise_if_closed=False)
+
+
 def _as_arguments(content: Mapping[str, Any], arguments: Mapping[str, Any]) -> dict[str, Any]:
     """The arguments that start a run like this one."""
     options, eval_env = content["options"], content.get("eval_env")
@@ -104,7 +117,7 @@ def finished_result(plan: Mapping[str, Any]) -> dict[str, Any] | None:
         return None
     is_same = all(asked[name] == stored.get(name) for name in given)
     is_same &= plan.get("eval_env") in (None, content.get("eval_env") or plan["task"])
-    met = stored["target_return"] is not None and last[RETURN] >= stored["target_return"]
+    met = has_met_its_target(content, history)
     if not is_same or not (met or last["frames"] >= stored["frames"]):
         return None
     names = (name or "agent" for name in groups_of(env_from_record(content["specs"])))

@@ -114,7 +114,7 @@ def _rebuilt(record: dict[str, Any]) -> specs.TensorSpec:
     if kind == "composite":
         entries = {name: _rebuilt(child) for name, child in record["entries"].items()}
         return specs.Composite(entries, shape=shape, device="cpu")
-    common = {"shape": shape, "dtype": getattr(torch, record["dtype"]), "device": "cpu"}
+    common = {"shape": shape, "dtype": vars(torch)[record["dtype"]], "device": "cpu"}
     if kind == "multi_one_hot":
         return specs.MultiOneHot(record["sizes"], **common)
     if kind == "one_hot":

@@ -1,0 +1,253 @@
+"""Nothing that a user trained is lost or relabelled, and a run keeps its masks."""
+
+import json
+import os
+import resource
+import shutil
+from functools import partial
+
+import gymnasium as gym
+import numpy as np
+import psutil
+import pytest
+import torch
+from gymnasium import spaces
+
+import torchspecs as ts
+from tests.guarantees import run_toys
+from tests.guarantees.run_toys import ALONE, TINY, Slots, files_of, not_the_third, rows_of
+
+command = run_toys.command
+ts.register("runs/slots", Slots, train_defaults=TINY)
+
+
+def same_weights(first, second):
+    pairs = zip(first.state_dict().values(), second.state_dict().values(), strict=True)
+    return all(torch.equal(*pair) for pair in pairs)
+
+
+@pytest.fixture(scope="module")
+def five_batches(tmp_path_factory):
+    return ts.train("runs/slots", frames=80, out=tmp_path_factory.mktemp("run")).out
+
+
+@pytest.fixture
+def run(five_batches, tmp_path):
+    return shutil.copytree(five_batches, tmp_path / "run")
+
+
+def test_a_resume_on_another_problem_keeps_the_best_weights_and_the_buffer(tmp_path):
+    first = ts.train("runs/slots", algorithm="dqn", frames=32, out=tmp_path)
+    before = {name: (tmp_path / name).read_bytes() for name in ("best.pt", "replay.pt")}
+    with pytest.warns(UserWarning, match=r"another env_kwargs.*until-32"):
+        ts.train("runs/slots", resume=True, frames=48, env_kwargs={"prize": -1.0}, out=tmp_path)
+    kept = tmp_path / "until-32"
+    assert {name: (kept / name).read_bytes() for name in before} == before
+    assert same_weights(ts.load(kept), first.policy)
+    assert rows_of(tmp_path)[-1]["replay_frames"] == "16"
+    assert torch.load(tmp_path / "best.pt", weights_only=True)["mean_return"] == -1
+
+
+def test_a_best_checkpoint_that_cannot_be_read_is_kept(run):
+    (run / "best.pt").write_bytes(b"from a later version")
+    with pytest.warns(UserWarning, match=r"best\.pt cannot be read"):
+        ts.train("runs/slots", resume=True, frames=96, out=run)
+    assert (run / "until-80" / "best.pt").read_bytes() == b"from a later version"
+
+
+def test_a_resume_without_its_eval_env_is_refused(tmp_path):
+    ts.train("runs/slots", eval_env=partial(Slots, 7.0), frames=16, out=tmp_path)
+    before = files_of(tmp_path)
+    resume = partial(ts.train, "runs/slots", resume=True, out=tmp_path)
+    with pytest.raises(ts.RunError, match="`eval_env=`"):
+        resume(frames=32)
+    assert files_of(tmp_path) == before
+    assert resume(frames=32, eval_env=partial(Slots, 7.0)).mean_return == 7
+    with pytest.warns(UserWarning, match="another eval_env"):
+        assert resume(frames=48, eval_env="runs/slots").mean_return == 1
+
+
+def in_german(text):
+    return text.replace(",", ";").replace(".", ",")
+
+
+@pytest.mark.parametrize("saved", [str, in_german], ids=["commas", "semicolons"])
+def test_metrics_that_a_spreadsheet_sorted_keep_every_row(run, saved):
+    before = rows_of(run)
+    header, *lines = (run / "metrics.csv").read_text().splitlines()
+    (run / "metrics.csv").write_text(saved("\n".join([header, *reversed(lines)])))
+    ts.train("runs/slots", resume=True, frames=96, out=run)
+    assert rows_of(run)[:-1] == before
+
+
+def test_frames_that_may_be_grouped_in_thousands_are_not_guessed(run):
+    (run / "metrics.csv").write_text("frames;seconds\n2.000;1\n")
+    with pytest.raises(ts.RunError, match=r"line 2, 'frames' is '2\.000'"):
+        ts.train("runs/slots", resume=True, frames=96, out=run)
+
+
+def test_a_run_goes_on_while_its_metrics_cannot_be_written(tmp_path):
+    metrics = tmp_path / "metrics.csv"
+
+    def block(now):  # No user can write to a folder as a file, not even root.
+        if not metrics.is_dir():
+            metrics.unlink(missing_ok=True)
+            metrics.mkdir()
+
+    with pytest.warns(UserWarning, match="Close the program"):
+        result = ts.train("runs/slots", frames=64, callback=block, out=tmp_path)
+    assert same_weights(ts.load(tmp_path), result.policy)
+    metrics.rmdir()
+    ts.train("runs/slots", resume=True, out=tmp_path)
+    assert [row["frames"] for row in rows_of(tmp_path)] == ["16", "32", "48", "64"]
+
+
+def test_a_finished_run_is_not_relabelled(run, command):
+    before = files_of(run)
+    with pytest.warns(UserWarning, match=r"nothing is trained or changed.*--frames"):
+        command("train", "runs/slots", "--out", run, "--resume", "--lr", "0.5")
+    assert files_of(run) == before
+
+
+def test_a_run_that_met_its_target_trains_on_only_for_a_higher_one(tmp_path):
+    train = partial(ts.train, "runs/slots", out=tmp_path)
+    first = train(frames=64, target_return=0.5)
+    before = files_of(tmp_path)
+    with pytest.warns(UserWarning, match="has met its target"):
+        assert train(resume=True).frames == first.frames < 64
+    assert files_of(tmp_path) == before
+    assert train(resume=True, target_return=2).frames == 64
+
+
+def test_an_animation_never_replaces_a_checkpoint(run, command):
+    before = files_of(run)
+    options = ["--task", "runs/filmed", "--gif", run / "best.pt"]
+    ts.register("runs/filmed", lambda render_mode=None: Slots())
+    assert "is no GIF" in command("eval", run, *options, status=2)
+    assert files_of(run) == before
+
+
+def test_runs_that_move_together_find_each_other_and_name_no_folder_above_them(
+    tmp_path, monkeypatch
+):
+    (tmp_path / "private").mkdir()
+    monkeypatch.chdir(tmp_path / "private")
+    train = partial(ts.train, "pettingzoo/tictactoe", network="mlp", **TINY)
+    train(frames=16, out="a")
+    train(frames=16, out="b", opponent="./a", init=os.path.abspath("a"))
+    assert not any(b"private" in data for data in files_of(tmp_path / "private" / "b").values())
+    monkeypatch.chdir(tmp_path)
+    os.rename("private", "moved")
+    assert train(frames=32, out="moved/b", resume=True).frames == 32
+    assert not list(tmp_path.glob("moved/b/until-*"))
+
+
+LIMITS = {
+    "mask": lambda: ts.with_mask(Slots()),
+    "rule": lambda: ts.with_mask(Slots(shows_mask=False), not_the_third),
+}
+
+
+@pytest.fixture(scope="module", params=LIMITS)
+def masked_run(request, tmp_path_factory):
+    out = tmp_path_factory.mktemp("masked")
+    return ts.train(LIMITS[request.param](), frames=16, out=out, **ALONE)
+
+
+@pytest.mark.parametrize("route", ["resume", "load", "load_env", "init run", "init policy"])
+def test_an_env_that_lost_its_mask_or_rule_is_refused(masked_run, route, tmp_path):
+    run = shutil.copytree(masked_run.out, tmp_path / "run")
+    simulator = Slots(shows_mask=False)
+    anew = {"frames": 16, "out": tmp_path / "new", **ALONE}
+    attempt = {
+        "resume": lambda env: ts.train(env, out=run, resume=True, frames=32),
+        "load": lambda env: ts.load(run, env=env),
+        "load_env": lambda env: ts.load_env(run, env=env),
+        "init run": lambda env: ts.train(env, init=run, **anew),
+        "init policy": lambda env: ts.train(env, init=masked_run.policy, **anew),
+    }[route]
+    with pytest.raises(ts.RunError, match="trained under a mask"):
+        attempt(simulator)
+    attempt(ts.with_mask(simulator, not_the_third))
+    assert simulator.illegal == 0
+
+
+def test_a_hook_or_an_open_rule_takes_the_place_of_a_lost_limit(masked_run):
+    simulator = Slots(shows_mask=False)
+    env = ts.with_mask(simulator)
+    policy = ts.load(masked_run.out, env=env, mask_hook=not_the_third)
+    env.rollout(30, policy, break_when_any_done=False)
+    assert simulator.illegal == 0
+    ts.load_env(masked_run.out, env=simulator, rule=lambda td: [True] * 3)
+
+
+def test_setting_the_envs_mask_aside_does_not_excuse_a_lost_rule(tmp_path):
+    ts.train(LIMITS["rule"](), frames=16, out=tmp_path, **ALONE)
+    with pytest.raises(ts.RunError, match="not_the_third"):
+        ts.load_env(tmp_path, env=Slots(), mask=False)
+
+
+def test_the_runs_own_hook_does_not_pass_for_its_lost_rule(tmp_path):
+    def not_the_first(td):
+        return [False, True, True]
+
+    ts.train(LIMITS["rule"](), mask_hook=not_the_first, frames=16, out=tmp_path, **ALONE)
+    with pytest.raises(ts.RunError, match="one more `mask_hook`"):
+        ts.load(tmp_path, env=Slots(shows_mask=False), mask_hook=not_the_first)
+    ts.load(tmp_path, env=Slots(shows_mask=False), mask_hook=[not_the_first, not_the_third])
+
+
+def test_compare_pools_only_the_runs_that_had_the_same_hook(command):
+    def without(arm):
+        return lambda td: np.arange(3) != arm
+
+    for seed, arm in enumerate([0, 1, 0]):
+        ts.train("runs/slots", mask_hook=without(arm), seed=seed, frames=16, out=f"all/{seed}")
+    groups = json.loads(command("compare", "all", "--json").splitlines()[-1])["groups"]
+    assert [group["seeds"] for group in groups] == [[0, 2], [1]]
+
+
+def test_many_envs_still_give_a_run_many_updates(tmp_path):
+    def stop(now):
+        now.stop()
+
+    result = ts.train(Slots, num_envs=1024, callback=stop, eval_episodes=4, out=tmp_path)
+    assert 200_000 / result.frames > 25
+
+
+class Wide(gym.Env):
+    observation_space = spaces.Box(0, 1, (10_000,), np.float32)
+    action_space = spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        return np.zeros(10_000, np.float32), {}
+
+    def step(self, action):
+        raise AssertionError("the run was to be refused")
+
+
+def test_a_batch_that_cannot_fit_is_refused_before_the_first_step(tmp_path):
+    with pytest.raises(ts.SetupError, match=r"64 envs x 100,000 steps.*Lower `steps`"):
+        ts.train(Wide, num_envs=64, steps=100_000, out=tmp_path)
+
+
+@pytest.mark.skipif(not hasattr(psutil, "RLIMIT_AS"), reason="only Linux enforces this limit")
+def test_a_batch_beyond_the_ulimit_is_refused(tmp_path):
+    before = resource.getrlimit(resource.RLIMIT_AS)
+    resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + 10**9, before[1]))
+    try:
+        with pytest.raises(ts.SetupError, match="Lower `steps`"):
+            ts.train(Wide, num_envs=4, steps=3_000, out=tmp_path)
+    finally:
+        resource.setrlimit(resource.RLIMIT_AS, before)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [({"callback": lambda: None}, r"def callback\(now\)"), ({"out": 5}, "out is 5")],
+)
+def test_a_wrong_argument_is_named_before_training(options, message, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(ts.SetupError, match=message):
+        ts.train("runs/slots", **options)
+    assert not os.listdir()

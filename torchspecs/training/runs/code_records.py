@@ -1,0 +1,93 @@
+"""Describes the user's own code, so that `compare` can tell two runs' hooks or envs apart."""
+
+import hashlib
+import inspect
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from functools import partial
+from types import CodeType, FunctionType
+
+import numpy as np
+import torch
+from torch import nn
+from torchrl.envs import EnvBase
+
+from torchspecs.actions.rules import Rule
+
+_MOST_LEVELS = 6
+_MOST_ITEMS = 100
+
+
+def record_code(code: Mapping[str, object]) -> dict[str, str]:
+    """For each part that is given, its name and a digest of its code and of the values it holds."""
+    records = {}
+    for part, value in code.items():
+        if value is not None:
+            text = repr(list(_facts(value, _MOST_LEVELS)))
+            digest = hashlib.sha256(text.encode(errors="replace")).hexdigest()
+            records[part] = f"{_name(value)}#{digest[:8]}"
+    return records
+
+
+def _name(value: object) -> str:
+    if isinstance(value, Rule):
+        return value.name
+    if isinstance(value, partial):
+        return _name(value.func)
+    return str(getattr(value, "__name__", type(value).__name__))
+
+
+def _facts(value: object, levels: int) -> Iterator[object]:
+    """What sets `value` apart, in a form that is the same in every process."""
+    yield value.__qualname__ if isinstance(value, type) else type(value).__qualname__
+    if value is None or isinstance(value, bool | int | float | str | bytes | np.generic):
+        yield repr(value)
+    elif isinstance(value, np.ndarray | torch.Tensor):
+        yield tuple(value.shape), repr(value.reshape(-1)[: _MOST_ITEMS**2].tolist())
+    elif isinstance(value, nn.Module) and not isinstance(value, EnvBase):
+        yield repr(value)  # Its layers. Its weights follow from the seed.
+    elif levels:
+        for part in _parts(value):
+            yield from _facts(part, levels - 1)
+
+
+def _parts(value: object) -> list[object]:
+    if isinstance(value, Mapping):
+        # Each run of a group has another seed, which its factory or its hook may hold.
+        pairs = [pair for pair in value.items() if "seed" not in str(pair[0]).lower()]
+        return [each for pair in pairs[:_MOST_ITEMS] for each in pair]
+    if isinstance(value, list | tuple):
+        return [len(value), *value[:_MOST_ITEMS]]
+    if isinstance(value, set | frozenset):
+        return [*sorted(map(repr, value))]
+    if isinstance(value, Rule):
+        return [value.fn]
+    if isinstance(value, partial):
+        return [value.func, value.args, value.keywords]
+    if inspect.ismethod(value):
+        return [value.__func__, _settings(value.__self__)]
+    if isinstance(value, FunctionType):
+        return [value.__code__, _values_read_by(value)]
+    if isinstance(value, CodeType):
+        return [value.co_code, value.co_names, *value.co_consts]
+    is_callable_object = callable(value) and not isinstance(value, type | EnvBase)
+    return [_settings(value)] if is_callable_object else []
+
+
+def _settings(owner: object) -> dict[str, object]:
+    """An object's attributes. Those of an env are its state, and so are left out."""
+    return {} if hasattr(owner, "step") else dict(getattr(owner, "__dict__", {}))
+
+
+def _values_read_by(function: FunctionType) -> dict[str, object]:
+    """Its defaults, and the variables of its closure and its module."""
+    parameters = inspect.signature(function).parameters.values()
+    values = {one.name: one.default for one in parameters if one.default is not one.empty}
+    with suppress(ValueError):  # A variable of the closure may be unset.
+        outer = inspect.getclosurevars(function)
+        values |= {**outer.globals, **outer.nonlocals}
+    # A library's functions go by their names: what they read is no choice of the user's.
+    for name, value in values.items():
+        if isinstance(value, FunctionType) and value.__module__ != function.__module__:
+            values[name] = value.__qualname__
+    return dict(sorted(values.items()))
