@@ -2,6 +2,7 @@ import pytest
 import torch
 from gymnasium import spaces
 from gymnasium.vector import SyncVectorEnv
+from tensordict.nn import TensorDictModule
 
 import torchspecs as ts
 from tests.toys import Bandit
@@ -39,6 +40,25 @@ def test_the_policy_compiles_whole_and_stays_legal_and_exact(case):
     torch.testing.assert_close(policy.get_dist(td).log_prob(td["action"]), td["action_log_prob"])
     assert td["action_log_prob"].isfinite().all()
     assert not td["action_mask"].all()
+
+
+@pytest.mark.slow
+def test_a_net_with_dropout_and_limits_of_its_own_compiles_whole():
+    class Net(torch.nn.Sequential):
+        def forward(self, observation):
+            bounds = torch.stack([observation.abs() / 2, observation.abs()], -1)
+            mask = (torch.arange(5) != 1).expand(len(observation), -1)
+            return super().forward(observation), mask, bounds
+
+    torch.compiler.reset()
+    env = bandits(HYBRID)
+    layers = Net(torch.nn.Linear(2, 9), torch.nn.Dropout())
+    net = TensorDictModule(layers, ["observation"], ["logits", "action_mask", "action_bounds"])
+    policy = ts.MaskedPolicy(env, net)
+    td = torch.compile(policy, fullgraph=True, backend="aot_eager")(env.reset())
+    torch.testing.assert_close(policy.get_dist(td).log_prob(td["action"]), td["action_log_prob"])
+    assert (td["action", "aim"] >= td["observation"].abs() / 2).all()
+    assert layers[1].training
 
 
 @pytest.mark.parametrize("kind", ["stochastic", "q"])

@@ -18,8 +18,10 @@ def states(count):
     return TensorDict(observation=torch.zeros(count, 2), batch_size=[count])
 
 
-def policy_on(space, values, hook, epsilon):
-    policy = ts.MaskedQPolicy(ts.with_mask(Bandit(space)), Constant(values), mask_hook=hook)
+def policy_on(space, values, hook, epsilon, **options):
+    policy = ts.MaskedQPolicy(
+        ts.with_mask(Bandit(space)), Constant(values), mask_hook=hook, **options
+    )
     policy.epsilon = epsilon
 
     def act(count):
@@ -52,7 +54,8 @@ def test_a_deterministic_exploration_type_is_greedy():
     st.lists(st.booleans(), min_size=4, max_size=4).filter(any),
 )
 def test_no_value_leads_to_a_forbidden_action(values, mask):
-    assert mask[policy_on(spaces.Discrete(4), values, lambda td: mask, 0)(1)["action"]]
+    act = policy_on(spaces.Discrete(4), values, lambda td: mask, 0, validate_args=False)
+    assert mask[act(1)["action"]]
 
 
 def test_allowed_values_of_minus_infinity_still_win():

@@ -133,9 +133,3 @@ OUTSIDE = {
 def test_statistics_that_the_run_cannot_hold_are_warned_of(tmp_path, name):
     with pytest.warns(UserWarning, match="neither the run folder nor an export.*`normalize`"):
         ts.train(OUTSIDE[name](), frames=8, steps=8, eval_episodes=1, out=tmp_path)
-
-
-def test_batch_norm_without_statistics_is_named(tmp_path):
-    net = nn.Sequential(nn.BatchNorm1d(4), nn.Linear(4, 4))
-    with pytest.warns(UserWarning, match="BatchNorm1d layer '0' has no statistics"):
-        ts.train(Gauges, net=net, out=tmp_path, **QUICK)

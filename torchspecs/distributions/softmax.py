@@ -54,6 +54,14 @@ def masked_softmax(
     return plain
 
 
+def broken_score(kind: str, action: int, row: str, score: float) -> SetupError:
+    """The error for a "logit" or a "value" that is NaN or +inf."""
+    return SetupError(
+        f"the {kind} of allowed action {action} in {row} is {score}; expected a finite number or"
+        " -inf. Look for NaN in the observations, or for training that has diverged."
+    )
+
+
 def _row_error(row: str, logits: Tensor, mask: Tensor) -> Exception:
     if not mask.any():
         return NoLegalActionError(
@@ -62,11 +70,7 @@ def _row_error(row: str, logits: Tensor, mask: Tensor) -> Exception:
         )
     broken = (mask & (logits.isnan() | logits.isposinf())).nonzero()
     if len(broken):
-        return SetupError(
-            f"the logit of allowed action {int(broken[0])} in {row} is {float(logits[broken[0]])};"
-            " expected a finite number or -inf. Look for NaN in the observations, or for training"
-            " that has diverged."
-        )
+        return broken_score("logit", int(broken[0]), row, float(logits[broken[0]]))
     return NoLegalActionError(
         f"every allowed action in {row} has a logit of -inf, so none can be chosen. Pass the"
         " logits as the network gave them, and let the mask alone forbid actions."

@@ -15,7 +15,7 @@ from torchspecs._compat.torch import is_eager
 from torchspecs.actions.dependent import NextBranchMask
 from torchspecs.actions.groups import Group, as_key, as_path
 from torchspecs.actions.history import History
-from torchspecs.actions.limits import Limits, narrow, read_limits, resolve_empty_rows, write_limits
+from torchspecs.actions.limits import Limits, read_limits, resolve_empty_rows, write_limits
 from torchspecs.actions.rules import Rule
 from torchspecs.masking.native_form import NativeForm
 from torchspecs.networks.inputs import InputShapes
@@ -24,6 +24,7 @@ from torchspecs.policies.critic import Critic
 from torchspecs.policies.env_specs import EnvSpecs
 from torchspecs.policies.group_net import GroupNet
 from torchspecs.policies.hook import Narrowing
+from torchspecs.policies.net_writes import standardised_limits
 
 # Writes a group's action from its scores and limits, and returns the mask that it was chosen under.
 Chooser = Callable[["Actor", TensorDictBase, Tensor, Limits], Tensor | None]
@@ -56,14 +57,24 @@ class Actor:
     critic: Critic | None = None
 
     def __post_init__(self) -> None:
+        self.find_limits()
+
+    def find_limits(self) -> None:
+        """Note which limits the group has, once the hooks and the net have run."""
         self.hooks = self.narrowing.hooks[self.group.name]
-        self.limit_keys = self.narrowing.keys_of(self.group)
+        known = [*self.narrowing.keys_of(self.group), *self.net.declared_limits]
+        self.limit_keys = [key for key in self.group.limit_keys if key in known]
         joint = self.group.joint_key in self.limit_keys
         self.has_dependent_branches = bool(self.dependent) or joint
         # The limits that acting may change, which therefore get a history.
         self.recorded_keys = [self.group.mask_key] if self.has_dependent_branches else []
-        if self.hooks or self.net.declares_mask:
+        if self.has_own_limits:
             self.recorded_keys = self.limit_keys
+
+    @property
+    def has_own_limits(self) -> bool:
+        """Whether a hook or the net narrows the env's limits."""
+        return bool(self.hooks or self.net.declared_limits)
 
     @property
     def memory_keys(self) -> list[NestedKey]:
@@ -94,16 +105,35 @@ class Actor:
 
     def scores_and_limits(self, td: TensorDictBase, given: Limits) -> tuple[Tensor, Limits]:
         """The net's output, and `given` narrowed by the hooks and the net. A row may be empty."""
-        group, limits = self.group, self.apply_hooks(td, given)
-        scores, written = self.net.forward(td, limits.mask)
-        if written is None or limits.mask is None:
+        limits = self.apply_hooks(td, given)
+        scores, narrowed = self.net.run(td, limits)
+        if narrowed is None:
             return scores, limits
-        mask = limits.mask & written
-        # A net may write a mask that its out_keys leave out, which must not reach the next step.
-        unknown = group.mask_key not in (*self.narrowing.env_keys, *self.narrowing.stale_keys)
-        if unknown and is_eager() and not torch.equal(mask, limits.mask):
-            self.narrowing.stale_keys.add(group.mask_key)
-        return scores, narrow(group, td, limits._replace(mask=mask), (), "hook")
+        if not self.net.declared_limits:
+            self._notice_undeclared(limits, narrowed)
+        elif self.net.normalizer is not None:
+            raise standardised_limits()
+        narrowed = self.narrowing.with_fallbacks(self.group, td, narrowed, given)
+        if self.net.declared_limits and self.net.reads_limits:
+            # A loss has only the final limits to show the net, and must get the same scores.
+            scores, _ = self.net.run(td, narrowed)
+        return scores, narrowed
+
+    def _notice_undeclared(self, limits: Limits, narrowed: Limits) -> None:
+        """A net may narrow a limit that its out_keys leave out."""
+        mask_key, narrowing = self.group.mask_key, self.narrowing
+        is_known = not self.group.branches or mask_key in (
+            *narrowing.env_keys,
+            *narrowing.stale_keys,
+        )
+        if not is_eager() or (is_known and self.net.normalizer is None):
+            return
+        pairs = zip(limits, narrowed, strict=True)
+        if all(old is None or new is None or torch.equal(old, new) for old, new in pairs):
+            return
+        if self.net.normalizer is not None:
+            raise standardised_limits()
+        narrowing.stale_keys.add(mask_key)  # It must not reach the next step.
 
     def resolve(self, td: TensorDictBase, limits: Limits) -> Limits:
         """`limits` with no empty row; one of an agent that must act raises, if `validate`."""

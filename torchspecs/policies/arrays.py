@@ -127,6 +127,8 @@ class _ArrayQActor(_ArrayActor):
         group, leading = self._actor.group, self._leading
         ranked = scores = scores.reshape(-1, group.spec.mask_size)
         if not self._greedy and any_true(explores := next(self._coins)):
+            if any_true(np.isnan(scores)):  # The noise would hide it.
+                return None
             noise = torch.rand(scores.shape, dtype=torch.float64, device="cpu").numpy()
             ranked = np.where(explores, noise, scores)
         if (choices := chooser.best(ranked, mask)) is None:

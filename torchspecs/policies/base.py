@@ -9,7 +9,6 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torchrl.envs import EnvBase, ExplorationType, exploration_type
 
-from torchspecs._compat.python import warn_caller
 from torchspecs._compat.torch_modules import is_unaltered, shallow_copy
 from torchspecs._compat.torchrl import silence_init_tracker_warning
 from torchspecs.actions.groups import Group, pick_group
@@ -17,7 +16,7 @@ from torchspecs.actions.history import History, history_keys
 from torchspecs.actions.limits import Limits
 from torchspecs.actions.rules import Dependent, Rule, Rules
 from torchspecs.envs.openspiel.view import is_state
-from torchspecs.errors import MaskWarning, SetupError
+from torchspecs.errors import SetupError
 from torchspecs.masking.action_spec import mask_info
 from torchspecs.masking.lost_mask import lost_mask
 from torchspecs.networks.inputs import check_input_shapes
@@ -53,9 +52,9 @@ class PolicyBase(TensorDictModuleBase):
         self.register_load_state_dict_pre_hook(_note_other_weights)
         for actor in self._actors.values():
             # A hook or the net may read the mask under its new name.
-            needs_mask = actor.group.branches and not (actor.unmasked or actor.recorded_keys)
+            needs_mask = actor.group.branches and not (actor.unmasked or actor.has_own_limits)
             if needs_mask and (loss := lost_mask([env], actor.group)):
-                warn_caller(loss, MaskWarning)
+                raise SetupError(loss)
 
     def _make_actors(
         self,
@@ -68,8 +67,7 @@ class PolicyBase(TensorDictModuleBase):
         history = History(narrowing.groups.values(), tensor_keys(env))
         for net in cast(Iterable[GroupNet], self._nets):
             group = net.group
-            if net.declares_mask and group.mask_key not in narrowing.env_keys:
-                narrowing.stale_keys.add(group.mask_key)
+            self._note_stale_limits(net)
             rules, is_unmasked = dependent[group.name], group.name in unmasked
             flags = is_unmasked, validate, narrowing.idle
             actors.append(Actor(group, env, net, narrowing, history, rules, *flags))
@@ -77,6 +75,14 @@ class PolicyBase(TensorDictModuleBase):
             learns_values = net.output_key == group.key("action_value")
             net.hides_mask = learns_values and actors[-1].has_dependent_branches
         self._set_actors(actors)
+
+    def _note_stale_limits(self, net: GroupNet) -> None:
+        """What the net writes and the env does not refresh is left over in the next step."""
+        narrowing = self._narrowing
+        if written := net.declared_limits:
+            if net.group.joint_key in written:  # It cuts each branch's mask too.
+                written.append(net.group.mask_key)
+            narrowing.stale_keys.update(set(written) - set(narrowing.env_keys))
 
     def _set_actors(self, actors: Iterable[Actor]) -> None:
         self._actors = {actor.group.name: actor for actor in actors}
@@ -99,6 +105,12 @@ class PolicyBase(TensorDictModuleBase):
         super().__setstate__(state)
         if "_actors" not in state:
             self._make_actors(*old)
+        for actor in self._actors.values():
+            # Saved by a release that did not read a net's bounds and joint mask.
+            if not set(actor.net.declared_limits) <= set(actor.recorded_keys):
+                self._note_stale_limits(actor.net)
+                actor.find_limits()
+                self._set_actors(self._actors.values())
 
     def _written_keys(self, group: Group) -> list[NestedKey]:
         """The entries that `forward` writes for a group, beside its actions and limits."""
@@ -258,7 +270,7 @@ silence_init_tracker_warning((PolicyBase, MaskHook))
 def hooked_groups(policy: Any) -> set[str]:
     """The groups that `policy` masks by itself, if it is one of ours."""
     actors = actors_of(policy) if isinstance(policy, PolicyBase) else []
-    return {actor.group.name for actor in actors if actor.hooks or actor.net.declares_mask}
+    return {actor.group.name for actor in actors if actor.has_own_limits}
 
 
 def mask_source(env: EnvBase, policy: Any) -> str | None:

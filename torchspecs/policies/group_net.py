@@ -10,8 +10,7 @@ from torch import Tensor, nn
 from torchrl.envs import EnvBase
 
 from torchspecs.actions.groups import Group, groups_of, pick_group
-from torchspecs.actions.limits import all_allowed
-from torchspecs.actions.values import read_mask
+from torchspecs.actions.limits import Limits, write_limits
 from torchspecs.errors import RunError, SetupError
 from torchspecs.networks.dense import DenseNet
 from torchspecs.networks.encoder import ObservationEncoder
@@ -24,11 +23,23 @@ from torchspecs.networks.shaped.base import RAW, ShapedNet, counted_rows, requir
 from torchspecs.observations.image_layout import ImageLayout
 from torchspecs.observations.selection import one_spec
 from torchspecs.policies.huge_bounds import mark_huge_bounds
+from torchspecs.policies.net_writes import (
+    check_out_keys,
+    dropped_entry,
+    entries,
+    first_rewritten,
+    narrowed_by_net,
+    offered_limits,
+    reserved_keys,
+    usable_limit_keys,
+)
 
 Nets = nn.Module | Mapping[Any, nn.Module] | None
 # Our networks: those that take one tensor per key, and all of them.
 _BY_KEY = DefaultNetwork, PerAgentNetwork, ShapedNet
 OUR_NETWORKS = *_BY_KEY, RecurrentNetwork, PerAgentModule
+# Those that no user subclasses. They write no limit, and have no dropout.
+_BUILT_IN = DefaultNetwork, PerAgentNetwork, RecurrentNetwork, PerAgentModule
 
 
 def by_group(env: EnvBase, modules: Nets) -> dict[str, Any]:
@@ -49,7 +60,12 @@ def group_nets(env: EnvBase, net: Nets, output: str) -> list["GroupNet"]:
             f"this env has several groups, {list(groups)}. Give one net per group: {{group: net}}."
         )
     given = by_group(env, net)
-    return [GroupNet(env, group, given.get(name), output) for name, group in groups.items()]
+    nets = [GroupNet(env, group, given.get(name), output) for name, group in groups.items()]
+    for one in nets:
+        served = [other.group for other in nets if other.net is one.net]
+        one.reserved_keys = reserved_keys(groups.values(), served)
+        check_out_keys(one.net, one.group, served, one.reserved_keys)
+    return nets
 
 
 class GroupNet(nn.Module):
@@ -58,9 +74,11 @@ class GroupNet(nn.Module):
     Attributes:
         normalizer: Standardises the net's inputs, and a critic's.
         hides_mask: Whether a `ShapedNet` is kept from seeing the mask.
+        reserved_keys: The entries that a policy's net must not write.
     """
 
     hides_mask = _holds_shaped = False
+    reserved_keys: Sequence[NestedKey] = ()
 
     def __init__(self, env: EnvBase, group: Group, net: Any, output: str) -> None:
         super().__init__()
@@ -87,9 +105,11 @@ class GroupNet(nn.Module):
             self.in_keys = list(inputs)
             self.features = VectorFeatures(inputs) if len(inputs) > 1 else None
         if self.takes_tensordict:
-            masks = {other.mask_key for other in groups_of(env).values()}
-            written = cast(Any, self.net).out_keys
-            self.extra_keys = [key for key in written if key not in {*masks, "_"}]
+            limits = {key for other in groups_of(env).values() for key in other.limit_keys}
+            # A net that works in place must get the same observations when a step is replayed.
+            observed = {*env.observation_spec.keys(True)} - {*env.state_spec.keys(True)}
+            kept = {*limits, *observed.intersection(self.in_keys), "_"}
+            self.extra_keys = [key for key in cast(Any, self.net).out_keys if key not in kept]
         casts = self._has_encoder or self.features is not None or isinstance(self.net, OUR_NETWORKS)
         self._readings = readings_of(env, group, self.in_keys, integers=casts)
         if part := _first_shaped(self.net):
@@ -134,9 +154,20 @@ class GroupNet(nn.Module):
         return isinstance(self.net, PerAgentNetwork | PerAgentModule)
 
     @property
-    def declares_mask(self) -> bool:
-        """Whether the net's out_keys say that it writes the group's mask."""
-        return self.group.mask_key in getattr(self.net, "out_keys", ())
+    def is_built_in(self) -> bool:
+        """Whether none of the user's code runs in the net."""
+        return isinstance(self.net, _BUILT_IN)
+
+    @property
+    def declared_limits(self) -> list[NestedKey]:
+        """The group's limits that the net's out_keys list."""
+        out_keys = getattr(self.net, "out_keys", ())
+        return [key for key in usable_limit_keys(self.group) if key in out_keys]
+
+    @property
+    def reads_limits(self) -> bool:
+        """Whether the net's output may depend on the group's limits."""
+        return self._holds_shaped or any(key in self.in_keys for key in self.group.limit_keys)
 
     def on_arrays(self, env: EnvBase) -> DenseNet | None:
         """The net as one that takes an array per key of `in_keys`, if it is an MLP."""
@@ -158,20 +189,30 @@ class GroupNet(nn.Module):
         dense = DenseNet.of(features, self.net, self)
         return dense if dense and dense.sizes == (features.size, output_size(self.group)) else None
 
-    def forward(self, td: TensorDictBase, mask: Tensor | None) -> tuple[Tensor, Tensor | None]:
-        """The `[*batch, n_agents, output_size]` output, and the mask if the net can write one.
-
-        A tensordict module's other outputs, such as a recurrent state, are written into `td`.
-        """
+    def forward(self, td: TensorDictBase, mask: Tensor | None) -> tuple[Tensor, Limits | None]:
+        """`run` under this mask, and the other limits that `td` holds."""
         if not self.takes_tensordict:
             return self._checked(td, self.unchecked(td, mask)), None
-        output, mask = self._run_module(td, mask)
-        return self._checked(td, output), mask
+        return self.run(td, self._with_stored(td, mask))
+
+    def run(self, td: TensorDictBase, limits: Limits) -> tuple[Tensor, Limits | None]:
+        """The `[*batch, n_agents, output_size]` output, and `limits` as the net narrows them.
+
+        Those are None for a net that cannot write any. A tensordict module's other outputs, such as
+        a recurrent state, are written into `td`.
+        """
+        if not self.takes_tensordict:
+            return self.forward(td, limits.mask)
+        output, narrowed = self._run_module(td, limits)
+        return self._checked(td, output), narrowed
+
+    def _with_stored(self, td: TensorDictBase, mask: Tensor | None) -> Limits:
+        return Limits(mask, td.get(self.group.joint_key, None), td.get(self.group.bounds_key, None))
 
     def unchecked(self, td: TensorDictBase, mask: Tensor | None = None) -> Any:
         """The net's output, of whatever shape."""
         if self.takes_tensordict:
-            return self._run_module(td, None)[0]
+            return self._call_module(td, self._offered(td, self._with_stored(td, None)))[0]
         seen = self.normalizer(td) if self.normalizer else td
         if not self._holds_shaped:
             return self._run_plain(seen)
@@ -193,26 +234,57 @@ class GroupNet(nn.Module):
         seen = self.normalizer.each(self.in_keys, inputs) if self.normalizer else inputs
         return self.net(*seen, mask=None if self.hides_mask else mask, _raw=inputs)
 
-    def _run_module(self, td: TensorDictBase, mask: Tensor | None) -> tuple[Any, Tensor | None]:
-        group, scratch = self.group, self.normalizer(td) if self.normalizer else td.copy()
-        if group.branches:
-            mask = all_allowed(group, td) if mask is None else mask
-            # A copy, since the net may write its mask in place.
-            scratch.set(group.mask_key, mask.clone())
+    def _offered(self, td: TensorDictBase, limits: Limits) -> Limits:
+        return offered_limits(self.group, td, limits, self.declared_limits)
+
+    def _run_module(self, td: TensorDictBase, limits: Limits) -> tuple[Any, Limits | None]:
+        if self.is_built_in:
+            return self._call_module(td, Limits())[0], None
+        offered = self._offered(td, limits)
+        before = entries(td, self.reserved_keys)
+        output, result = self._call_module(td, offered)
+        if (key := first_rewritten(before, result)) is not None:
+            raise dropped_entry(key, self.group)
+        return output, narrowed_by_net(self.group, result, offered)
+
+    def _call_module(self, td: TensorDictBase, offered: Limits) -> tuple[Any, TensorDictBase]:
+        """The output, and all that the net has left in its own copy of `td`."""
+        scratch = self.normalizer(td) if self.normalizer else td.copy()
+        for key in self.group.limit_keys:
+            if scratch.get(key, None) is not None:
+                scratch.del_(key)
+        # Copies, since the net may write a limit in place.
+        write_limits(self.group, scratch, offered.cloned())
         result = self.net(scratch)
-        scratch = scratch if result is None else result
-        output = scratch.get(self.output_key, None)
+        result = scratch if result is None else result
+        output = result.get(self.output_key, None)
         if output is None:
             raise SetupError(
                 f"the net did not write {self.output_key!r}; its out_keys are {self.net.out_keys}."
                 " Write that entry, beside the action."
             )
-        td.update(scratch.select(*self.extra_keys, strict=False))
-        if mask is not None:
-            subject = f"the net wrote {group.mask_key!r} with"
-            written = scratch.get(group.mask_key, mask)
-            mask = read_mask(written, group.parts, group.axes(td), subject)
-        return output, mask
+        td.update(result.select(*self.extra_keys, strict=False))
+        return output, result
+
+    def _call_with_encoder(self, td: TensorDictBase) -> Any:
+        """A plain module that holds an encoder gets the tensordict, but only to read from."""
+        group = self.group
+        before = entries(td, [*self.reserved_keys, *usable_limit_keys(group)])
+        scratch = td.copy()
+        for key in usable_limit_keys(group):
+            if isinstance(limit := before[key], Tensor):
+                scratch.set(key, limit.clone())
+        output = self.net(scratch)
+        key = first_rewritten(before, scratch) if self.reserved_keys else None
+        if key in self.reserved_keys:
+            raise dropped_entry(key, group)
+        if key is not None:
+            raise SetupError(
+                f"the net writes {key!r}, and of a plain module only the result is read. Make it a"
+                f" TensorDictModuleBase with out_keys = {[self.output_key, key]}, or compute that"
+                " entry in `mask_hook`."
+            )
+        return output
 
     def _inputs(self, td: TensorDictBase) -> list[Tensor]:
         inputs = [td.get(key, None) for key in self.in_keys]
@@ -229,7 +301,7 @@ class GroupNet(nn.Module):
         if isinstance(self.net, _BY_KEY):
             return self.net(*inputs)
         if self._has_encoder:
-            return self.net(td)
+            return self._call_with_encoder(td)
         value = inputs[0] if self.features is None else self.features(*inputs)
         weight = next(self.net.parameters(), value)
         castable = value.is_floating_point() and weight.is_floating_point()

@@ -62,8 +62,12 @@ class Narrowing(nn.Module):
     ) -> Limits:
         """`given`, narrowed by the hooks. A row may be left empty."""
         limits = narrow(group, td, given, self.hooks[group.name], "hook", validate)
-        if not self.hooks[group.name]:
-            return limits
+        return self.with_fallbacks(group, td, limits, given) if self.hooks[group.name] else limits
+
+    def with_fallbacks(
+        self, group: Group, td: TensorDictBase, limits: Limits, given: Limits
+    ) -> Limits:
+        """Where a model leaves an idle branch or an inactive agent nothing, give it its action."""
         limits = idled(group, limits, given) if self.idle else limits
         return without_emptied_inactive(group, td, limits, given)
 

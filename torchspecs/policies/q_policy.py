@@ -13,10 +13,11 @@ from torchspecs._compat.torch import is_eager
 from torchspecs.actions.branches import branch_layout
 from torchspecs.actions.dependent import NextBranchMask
 from torchspecs.actions.groups import Group, groups_of
-from torchspecs.actions.limits import Limits
+from torchspecs.actions.limits import Limits, inactive_rows
 from torchspecs.actions.rules import Rules
 from torchspecs.actions.spec import Actions
 from torchspecs.actions.walk import Path, best_combination, walk
+from torchspecs.distributions.softmax import broken_score, name_row
 from torchspecs.errors import SpecError
 from torchspecs.policies.actor import Actor
 from torchspecs.policies.base import is_greedy
@@ -91,6 +92,8 @@ def choose_best(
 ) -> Any:
     """Write an epsilon-greedy action and the values; return the mask that it was chosen under."""
     group, explores = actor.group, None
+    if actor.validate and is_eager():
+        _refuse_broken_values(group, td, scores.detach(), limits)
     if not is_greedy():
         explores = torch.rand(*scores.shape[:-1], 1, device=scores.device) < epsilon
     masks = actor.branch_masks(td, limits)
@@ -100,6 +103,18 @@ def choose_best(
     chosen_value = value_of(scores, choices, group.branches)
     td.set(group.key("chosen_action_value"), chosen_value.unsqueeze(-1))
     return mask
+
+
+def _refuse_broken_values(group: Group, td: TensorDictBase, values: Tensor, limits: Limits) -> None:
+    """Raise if an agent that acts has NaN among the values of its allowed actions."""
+    is_nan = values.isnan()
+    if not is_nan.any():
+        return
+    assert limits.mask is not None
+    broken = (is_nan & limits.mask & ~inactive_rows(group, td).unsqueeze(-1)).nonzero()
+    if len(broken):
+        *row, action = broken[0].tolist()
+        raise broken_score("value", action, name_row(row), math.nan)
 
 
 def value_of(values: Tensor, choices: Tensor, branches: tuple[int, ...]) -> Tensor:

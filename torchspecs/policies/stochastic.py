@@ -1,5 +1,6 @@
 """The stochastic policy."""
 
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -14,6 +15,8 @@ from torchspecs.actions.history import Stage, rewound
 from torchspecs.actions.limits import Limits, all_allowed
 from torchspecs.actions.rules import Rules
 from torchspecs.actions.walk import Path
+from torchspecs.errors import SetupError
+from torchspecs.networks.modes import batch_norms, eval_mode, has_statistics, tracks_statistics
 from torchspecs.policies.action_distribution import ActionDistribution
 from torchspecs.policies.actor import Actor
 from torchspecs.policies.base import actor_of, is_greedy
@@ -26,14 +29,15 @@ class MaskedPolicy(CarryingPolicy):
     """A stochastic actor for every group of an env, which never picks a forbidden action.
 
     It writes the action, `"action_log_prob"` and the mask that it acted under. It samples unless
-    TorchRL's exploration type is a deterministic one; then it is greedy.
+    TorchRL's exploration type is a deterministic one; then it is greedy. The net runs in eval mode,
+    so that a stored action gets its log-probability again.
 
     Args:
         env: The env, for its specs only.
         net: A module from the observation to logits, a tensordict module that writes `"logits"`
             beside the action, or `{group: net}`. By default an MLP that fits the specs. Continuous
             dimensions take two more outputs each, after the logits: locations, then spreads. A
-            tensordict module that writes the mask key counts as a hook.
+            tensordict module that writes a mask or bounds counts as a hook.
         mask_hook: `fn(td) -> mask`, `{group: fn}` or a list of those, which narrow the env's mask.
         recurrent: "gru" or "lstm" gives the default network a memory, with one state per agent.
         validate_args: False skips the checks that force a GPU sync. An agent with no allowed
@@ -67,7 +71,8 @@ class MaskedPolicy(CarryingPolicy):
     def _act(self, actor: Actor, td: TensorDictBase) -> None:
         is_stock = type(self)._choose is MaskedPolicy._choose and is_eager()
         if not (is_stock and quick_actor(actor).act(td, greedy=is_greedy())):
-            super()._act(actor, td)
+            with _repeatable(actor):
+                super()._act(actor, td)
 
     def _choose(self, actor: Actor, td: TensorDictBase, scores: Tensor, limits: Limits) -> Any:
         return choose_action(actor, td, scores, limits)
@@ -85,12 +90,33 @@ class MaskedPolicy(CarryingPolicy):
         if actor.dependent or limits.joint is not None:
             # Copies: these masks are read at each call, after the caller may have refilled them.
             limits, taken = _before_the_draw(actor.group, td, limits.cloned())
-        scores, _ = actor.net(td, limits.mask)
+        _refuse_batch_statistics(actor)
+        with _repeatable(actor):
+            scores, _ = actor.net(td, limits.mask)
         limits = actor.resolve(td, limits)
         masks = actor.branch_masks(td, limits)
         return ActionDistribution(
             actor.group, scores, limits, masks, taken, validate=actor.validate
         ).simplest()
+
+
+def _repeatable(actor: Actor) -> AbstractContextManager[None]:
+    """Dropout and a batch's statistics would change a log-probability between acting and replay."""
+    return nullcontext() if actor.net.is_built_in else eval_mode(actor.net.net)
+
+
+def _refuse_batch_statistics(actor: Actor) -> None:
+    """Raise for a BatchNorm layer that counts on the statistics of the batch."""
+    if actor.net.is_built_in or not is_eager():
+        return
+    for name, layer in batch_norms(actor.net.net):
+        if not tracks_statistics(layer) or (layer.training and not has_statistics(layer)):
+            raise SetupError(
+                f"the net's {type(layer).__name__} layer {name!r} has no running statistics. With"
+                " those of the batch, a stored action would not get its log-probability again."
+                " Use nn.LayerNorm in its place, or fit the layer first by calling the net itself"
+                " on observations."
+            )
 
 
 def choose_action(actor: Actor, td: TensorDictBase, scores: Tensor, limits: Limits) -> Any:

@@ -13,12 +13,14 @@ from torchspecs.actions.groups import Group, groups_of
 from torchspecs.actions.rules import Rules
 from torchspecs.errors import SetupError
 from torchspecs.networks.mlp import DefaultNetwork, default_encoder, output_size
+from torchspecs.networks.modes import batch_norms, has_statistics, set_eval_mode
 from torchspecs.networks.per_agent import PerAgentModule, PerAgentNetwork
 from torchspecs.networks.recurrent import RecurrentNetwork
 from torchspecs.networks.shaped.base import shaped_net
 from torchspecs.networks.shaped.choice import SHAPED, Design
 from torchspecs.policies.base import PolicyBase, actors_of
 from torchspecs.policies.group_net import Nets, by_group
+from torchspecs.policies.net_writes import standardised_limits
 from torchspecs.training.algorithms.registry import ALGORITHMS
 from torchspecs.training.designs import Designs
 from torchspecs.training.options import Options
@@ -46,13 +48,10 @@ def build_policy(
         }
     policy = ALGORITHMS[options.algorithm].build_policy(env, net, mask_hook, options).to(env.device)
     if own:
-        _set_eval_mode(policy)
+        set_eval_mode(policy)
     for actor in actors_of(policy):
-        if options.normalize and actor.net.declares_mask:
-            raise SetupError(
-                "the net writes the mask, so it counts as a hook, and hooks see raw observations."
-                " Leave `normalize` out, or compute the mask in `mask_hook`."
-            )
+        if options.normalize and actor.net.declared_limits:
+            raise standardised_limits()
         ours = actor.group.name not in own or actor.net.shaped is not None
         actor.net.normalize(ours if options.normalize is None else options.normalize)
     return policy
@@ -63,17 +62,26 @@ def add_critics(env: EnvBase, policy: PolicyBase, options: Options, critic: Nets
     own = by_group(env, critic)
     for actor in actors_of(policy):
         given = own.get(actor.group.name)
+        for module in given if isinstance(given, list | tuple) else [given]:
+            if isinstance(module, nn.Module):
+                set_eval_mode(module)
         actor.critic = ALGORITHMS[options.algorithm].build_critic(actor, given, options)
         if actor.critic is not None:
             actor.critic.to(env.device)
-        if given is not None:
-            _set_eval_mode(given)
 
 
-def _set_eval_mode(module: nn.Module) -> None:
-    """Dropout would randomise actions and log-probabilities. cuDNN's RNNs need train mode."""
-    for part in module.modules():
-        part.training = isinstance(part, nn.RNNBase)
+def refuse_unfitted_batch_norm(policy: PolicyBase) -> None:
+    """Raise for a BatchNorm layer without statistics, which it would never get in eval mode."""
+    for actor in actors_of(policy):
+        for role, module in (("net", actor.net.net), ("critic", actor.critic)):
+            for _, layer in [] if module is None else batch_norms(module):
+                if not has_statistics(layer):
+                    raise SetupError(
+                        f"the {role} has a layer without running statistics, {layer}, and it would"
+                        " get none: `train` runs your modules in eval mode, so that an output does"
+                        " not depend on the rest of the batch. To standardise the inputs, remove it"
+                        " and pass normalize=True. Between layers, use nn.LayerNorm."
+                    )
 
 
 def _default_net(env: EnvBase, group: Group, options: Options, design: Design) -> nn.Module:
