@@ -159,7 +159,7 @@ def policy_on_arrays(
     """
     if (type(policy) is MaskedPolicy or type(policy) is MaskedQPolicy) and is_unaltered(policy):
         actors = actors_of(policy)
-        if all(map(_acts_on_arrays, actors)):
+        if policy.env_missions is None and all(map(_acts_on_arrays, actors)):
             on_arrays = [
                 _ArrayQActor(actor, layout, policy.epsilon)
                 if isinstance(policy, MaskedQPolicy)

@@ -19,6 +19,7 @@ from torchspecs.envs.openspiel.view import is_state
 from torchspecs.errors import SetupError
 from torchspecs.masking.action_spec import mask_info
 from torchspecs.masking.lost_mask import lost_mask
+from torchspecs.missions.renumbering import EnvMissions, taking_trained_numbers
 from torchspecs.networks.inputs import check_input_shapes
 from torchspecs.policies.acting.agents import act, value
 from torchspecs.policies.acting.memory import Memory
@@ -35,6 +36,9 @@ Policy = TypeVar("Policy", bound="PolicyBase")
 
 class PolicyBase(TensorDictModuleBase):
     """Holds one `Actor` per group. It keeps the env's specs, never the env."""
+
+    # From `load`, for an env that numbers its missions otherwise than the run did.
+    env_missions: EnvMissions | None = None
 
     def __init__(
         self, env: EnvBase, net: Nets, mask_hook: Rules, output: str, *, validate: bool
@@ -127,6 +131,11 @@ class PolicyBase(TensorDictModuleBase):
                 f"a policy takes the env's root tensordict, which holds the mask; got a"
                 f" {type(tensordict).__name__}. Call it as policy(env.reset())."
             )
+        if self.env_missions is not None:
+            return self.env_missions.play(self._act_for_all, tensordict)
+        return self._act_for_all(tensordict)
+
+    def _act_for_all(self, tensordict: TensorDictBase) -> TensorDictBase:
         for actor in self._actors.values():
             try:
                 self._act(actor, tensordict)
@@ -213,7 +222,9 @@ class PolicyBase(TensorDictModuleBase):
         is_ours = all(method.__module__.startswith("torchspecs.") for method in methods)
         if is_ours and is_unaltered(self):
             return Chooser(self._act, True, hasattr(kind, "get_dist"))
-        return Chooser(lambda actor, td: with_actor(self, actor)(td), False, False)
+        # `act` takes a mission's name or its trained number.
+        policy = taking_trained_numbers(self)
+        return Chooser(lambda actor, td: with_actor(policy, actor)(td), False, False)
 
     def for_group(self, group: NestedKey | None) -> Self:
         """This policy for one group alone, with the same parameters: what TorchRL's losses take."""

@@ -84,6 +84,8 @@ class MaskedPolicy(CarryingPolicy):
         gets the log-probability that it was sampled with. Name `group` where there are several.
         """
         actor, td = actor_of(self, group), tensordict.copy()
+        if self.env_missions is not None:
+            td = self.env_missions.seen(td)
         limits, taken = actor.stored_limits(td), None
         if limits.mask is None and actor.group.branches:
             limits = limits._replace(mask=all_allowed(actor.group, td))
