@@ -85,7 +85,7 @@ def test_an_illegal_action_is_stopped_and_a_dead_agent_sends_the_no_op():
     assert td["state"][0] == 3
 
 
-def test_the_time_limit_truncates_only_the_living_and_a_finished_env_waits():
+def test_the_time_limit_truncates_the_dead_too_and_a_finished_env_waits():
     env = make(Original)
     td = env.reset()
     for _ in range(7):
@@ -94,7 +94,7 @@ def test_the_time_limit_truncates_only_the_living_and_a_finished_env_waits():
     assert 0 < late.sum() < 8
     assert torch.equal(td["truncated"][:, 0], late)
     assert torch.equal(td["terminated"][:, 0], ~late)
-    cut = late[:, None] & torch.tensor([False, True, True])
+    cut = late[:, None].expand(-1, 3)
     assert torch.equal(td["agents", "truncated"][..., 0], cut)
     assert torch.equal(td["agents", "terminated"][..., 0], ~cut)
 

@@ -97,7 +97,7 @@ def test_a_scenarios_own_mask_is_found_or_the_right_line_is_given():
     allowed = (torch.arange(9) == 4).expand(4, -1)
     env = ts.with_mask(env_with(lambda self, a: allowed))
     assert (env.rollout(2)["agents", "action"] == 4).all()
-    with pytest.warns(ts.MaskWarning, match=r"lambda env: env.scenario.action_mask\(i=...\)"):
+    with pytest.raises(ts.SetupError, match=r"lambda env: env.scenario.action_mask\(i=...\)"):
         ts.with_mask(env_with(lambda self, i: allowed))
 
 
@@ -140,13 +140,6 @@ def test_a_wrong_answer_from_marked_dead_is_named(value):
     scenario.marked_dead = lambda agent: value
     with pytest.raises(ts.SpecError, match=r"marked_dead\(agent_0\) returned.*one bool per env"):
         ts.with_mask(simulator)
-
-
-def test_another_kind_of_marked_dead_is_left_alone():
-    simulator = vmas.make_env("navigation", **OPTIONS)
-    simulator.scenario.marked_dead = torch.zeros(4)
-    with pytest.warns(UserWarning, match="not a method of one agent"):
-        assert "active" not in ts.with_mask(simulator).reset()["agents"].keys()
 
 
 def test_a_scenario_is_not_taken_for_an_env():

@@ -8,6 +8,7 @@ from gymnasium import spaces
 
 import torchspecs as ts
 from benchmarks.cheap_envs import Structured
+from tests.envs.smac_toys import Original
 from tests.envs.zoo_toys import ParallelRunners
 from tests.losses.games import Market, play
 from tests.toys import Bandit
@@ -38,6 +39,7 @@ ENVS = {
     "one agent": partial(Market, envs=3),
     "a group, truncated": partial(Market, 3, envs=2, truncates=True),
     "dead agents": lambda: ts.with_mask(ParallelRunners()),
+    "the dead are paid": lambda: ts.with_mask(Original()),
     "branches": lambda: ts.with_mask(Structured()),
     "categories, and an empty last mask": lambda: ts.with_mask(DeadEnd()),
 }

@@ -8,8 +8,10 @@ from hypothesis import given, settings, strategies as st
 from torch import nn
 
 import torchspecs as ts
+from tests.envs.smac_toys import Original
 from tests.losses.games import Market, Table
 from tests.training.set_ups import built
+from torchspecs.envs.smac.adapter import SmacBatch
 from torchspecs.losses.ppo_gradient import FusedPPO, PlainPPO
 from torchspecs.policies.base import actors_of
 from torchspecs.training.algorithms.ppo import PPO
@@ -59,6 +61,7 @@ OTHERS = {
     "a CandidateNet, in turns": lambda: in_turns(ts.CandidateNet),
     "one-hot": lambda: on(Market(one_hot=True, truncates=True, envs=3)),
     "random turns, truncated": lambda: on(Table(3, truncates=True)),
+    "the dead are paid": lambda: on(ts.with_mask(SmacBatch([Original(), Original()]))),
     "tied layers": lambda: on(Table(), tied()),
     "two activations": lambda: on(Table(), nn.Sequential(nn.Linear(2, 8), nn.Tanh(), nn.ReLU())),
     "agents mixed": lambda: on(Table(), Mixing(2, 8)),

@@ -82,14 +82,16 @@ def test_a_dead_agent_adds_nothing(name, flag):
     torch.testing.assert_close(gradients(loss, batch), before)
 
 
-@pytest.mark.parametrize("name", ["iql", "vdn"])
-def test_a_group_with_a_dead_agent_learns_as_one_without_it(name):
+@pytest.mark.parametrize(("name", "share"), [("iql", 1), ("vdn", 2 / 3)])
+def test_a_group_with_a_dead_agent_learns_as_one_without_it(name, share):
     net = nn.Linear(2, 8)
     three, two = (ts.make_loss(name, ts.MaskedQPolicy(Market(n), net)) for n in (3, 2))
     batch = play(ts.with_mask(Market(3)))
     smaller = batch.clone()
     for key in ("agents", ("next", "agents")):
         smaller[key] = batch[key][:, :, :2]
+    # A team's reward is the mean over all of it.
+    smaller["next", "agents", "reward"] = smaller["next", "agents", "reward"] * share
     torch.testing.assert_close(
         gradients(three, with_dead_agent(batch, "done")), gradients(two, smaller)
     )
@@ -111,10 +113,11 @@ def test_the_team_bootstraps_from_the_survivors_of_a_step():
 def test_a_team_whose_end_is_unclear_is_refused():
     env = Market(3)
     policy = ts.MaskedQPolicy(env)
-    batch = play(env, policy, 1)
+    batch = play(env, policy, 2)
     then = batch["next", "agents"]
-    then["active"] = torch.zeros(16, 1, 3, dtype=torch.bool)
-    then["done"] = then["terminated"] = (torch.arange(3) < 2).expand(16, 1, 3)[..., None]
+    then["active"] = torch.zeros(16, 2, 3, dtype=torch.bool)
+    for_one_step = torch.tensor([[True, True, False], [False, False, False]])
+    then["done"] = then["terminated"] = for_one_step.expand(16, 2, 3)[..., None]
     with pytest.raises(ts.SetupError, match="unclear whether the team's episode is over"):
         ts.make_loss("vdn", policy)(batch)
 

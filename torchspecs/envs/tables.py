@@ -189,13 +189,27 @@ class AgentGroup(Table):
 
 def group_by_role(kinds: Mapping[Any, Any]) -> dict[str, list[Any]]:
     """Group "<role>_<number>" agents by role, and others as "agents"; split unequal kinds."""
-    matches = [re.fullmatch(r"(.+)_\d+", str(agent)) for agent in kinds]
-    roles = [match[1] for match in matches if match]
-    if len(roles) < len(kinds) or set(roles) == {"agent"}:
-        roles = ["agents"] * len(kinds)
     groups: dict[str, list[Any]] = {}
-    for role in dict.fromkeys(roles):
-        some = [agent for agent, own in zip(kinds, roles, strict=True) if own == role]
+    for role, some in _by_role(list(kinds)).items():
         alike = all(kinds[agent] == kinds[some[0]] for agent in some)
         groups |= {role: some} if alike else {str(agent): [agent] for agent in some}
     return groups
+
+
+def split_teams(groups: Mapping[str, list[Any]]) -> dict[str, str]:
+    """The role of each group that `group_by_role` has split from the others of that role."""
+    roles = _by_role([agent for some in groups.values() for agent in some])
+    return {
+        str(agent): role for role, some in roles.items() if role not in groups for agent in some
+    }
+
+
+def _by_role(agents: list[Any]) -> dict[str, list[Any]]:
+    matches = [re.fullmatch(r"(.+)_\d+", str(agent)) for agent in agents]
+    roles = [match[1] for match in matches if match]
+    if len(roles) < len(agents) or set(roles) == {"agent"}:
+        return {"agents": agents}
+    members: dict[str, list[Any]] = {}
+    for agent, role in zip(agents, roles, strict=True):
+        members.setdefault(role, []).append(agent)
+    return members

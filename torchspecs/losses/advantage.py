@@ -47,12 +47,22 @@ class DecisionGAE(TensorDictModuleBase):
     Rewards that arrive while an agent waits go to its last move, and discounting counts its own
     moves. It writes `"advantage"`, `"value_target"` and, where agents can wait, `"credited"`:
     the moves whose outcome the batch holds.
+
+    With `pays_the_dead` an inactive agent is dead, not waiting. As in MAPPO, each of its steps is
+    discounted and bootstraps from the critic. Otherwise dying would bring later rewards nearer.
     """
 
     def __init__(
-        self, group: Group, critic: TensorDictModuleBase, gamma: float, lmbda: float
+        self,
+        group: Group,
+        critic: TensorDictModuleBase,
+        gamma: float,
+        lmbda: float,
+        *,
+        pays_the_dead: bool = False,
     ) -> None:
         super().__init__()
+        self.pays_the_dead = pays_the_dead
         self.group, self.critic, self.gamma, self.lmbda = group, critic, gamma, lmbda
         self.in_keys = [*critic.in_keys, "next"]
         self.out_keys = [group.key("advantage"), group.key("value_target")]
@@ -70,15 +80,20 @@ class DecisionGAE(TensorDictModuleBase):
         )
         return self.from_values(tensordict, value, next_value)
 
+    def valued_agents(self, td: TensorDictBase) -> Tensor | None:
+        """The agents whose value in a state is learned and used; None for all."""
+        return None if self.pays_the_dead else active_agents(self.group, td)
+
     def from_values(
         self, tensordict: TensorDictBase, value: Tensor, next_value: Tensor
     ) -> TensorDictBase:
         """`forward`, given the critic's `[*batch, n_agents]` values.
 
-        Only those of an agent that acts in that state, or is truncated there, reach an advantage.
+        Only those of `valued_agents`, and of an agent that is truncated, reach an advantage.
         """
         group, following = self.group, tensordict.get("next")
-        acts, acts_next = active_agents(group, tensordict), active_agents(group, following)
+        acts = self.valued_agents(tensordict)
+        acts_next = self.valued_agents(following)
         # A collector's ids tell whether the next row in time continues the same trajectory.
         ids = tensordict.get(("collector", "traj_ids"), None)
         everyone = torch.ones_like(value, dtype=torch.bool)
@@ -99,8 +114,8 @@ class DecisionGAE(TensorDictModuleBase):
         advantage, credited = (result.movedim(0, time) for result in results)
         tensordict.set(group.key("advantage"), advantage.unsqueeze(-1))
         tensordict.set(group.key("value_target"), (advantage + value).unsqueeze(-1))
-        if acts is not None:
-            tensordict.set(group.key("credited"), credited)
+        if (active := active_agents(group, tensordict)) is not None:
+            tensordict.set(group.key("credited"), credited & active)
         return tensordict
 
     def _scan(self, *columns: Tensor, waits: bool) -> tuple[Tensor, Tensor]:

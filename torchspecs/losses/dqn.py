@@ -1,5 +1,7 @@
 """Q-learning: DQN for one agent, independent Q-learning for a group."""
 
+from contextlib import AbstractContextManager
+
 import torch
 from tensordict import NestedKey, TensorDict, TensorDictBase, TensorDictParams
 from torch import Tensor
@@ -7,6 +9,7 @@ from torch import Tensor
 from torchspecs._compat.torch_modules import using_weights
 from torchspecs.errors import SetupError
 from torchspecs.losses.off_policy import OffPolicyLoss
+from torchspecs.losses.steps import GroupSteps
 from torchspecs.policies.group_net import GroupNet
 from torchspecs.policies.q_policy import MaskedQPolicy, best_choices, value_of
 
@@ -41,20 +44,34 @@ class MaskedDQNLoss(OffPolicyLoss):
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         """The `"loss"` of a batch of steps."""
-        now, following = self._states(tensordict)
-        acting = self._acting(tensordict)
-        value, next_value = self._agent_values(now, following, acting)
-        target, counted = self._target(tensordict, next_value, acting)
-        return TensorDict(loss=self._value_loss(tensordict, [value], target, counted))
+        return TensorDict(loss=self._independent_loss(self._steps, tensordict))
+
+    def _independent_loss(self, steps: GroupSteps, batch: TensorDictBase) -> Tensor:
+        """The loss of a group in which each agent learns from its own rewards."""
+        now, following = steps.states(batch)
+        value, next_value = self._agent_values(steps, now, following, steps.acting(batch))
+        target, counted = self._target(steps, batch, next_value)
+        return self._value_loss(batch, [value], target, counted)
+
+    def _weights(self, steps: GroupSteps, *, target: bool) -> AbstractContextManager[object]:
+        """A context in which a group's net has its online weights, or its target ones."""
+        params = self.target_value_network_params if target else self.value_network_params
+        return using_weights(self.value_network, params)
 
     def _agent_values(
-        self, now: TensorDictBase, following: TensorDictBase, acting: Tensor | None
+        self,
+        steps: GroupSteps,
+        now: TensorDictBase,
+        following: TensorDictBase,
+        acting: Tensor | None,
     ) -> tuple[Tensor, Tensor]:
         """The value of each agent's stored action, and of its best next one by the target net."""
-        actor, net, branches = self._actor, self.value_network, self._group.branches
-        choices, stored = self._stored(now, acting)
+        actor = steps.actor
+        net = actor.net
+        branches = actor.group.branches
+        choices, stored = steps.stored(now, acting)
         given, online_next_q = actor.limits_from_env(following), None
-        with using_weights(net, self.value_network_params):
+        with self._weights(steps, target=False):
             value = value_of(net(now, stored.mask)[0], choices, branches)
             # A net's own mask is the one that it writes now, not the one its target copy would.
             if self.double_dqn or net.takes_tensordict:
@@ -64,7 +81,7 @@ class MaskedDQNLoss(OffPolicyLoss):
             if online_next_q is None:
                 limits = actor.apply_hooks(following, given)
             limits = actor.resolve(following, limits)
-            with using_weights(net, self.target_value_network_params):
+            with self._weights(steps, target=True):
                 next_q = net(following, limits.mask)[0]
             ranked = online_next_q if self.double_dqn and online_next_q is not None else next_q
             best = best_choices(ranked, branches, limits, actor.branch_masks(following, limits))

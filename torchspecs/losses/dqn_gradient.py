@@ -36,6 +36,7 @@ class FusedDQN:
     ) -> None:
         self._group, self._gamma, self._columns = actor.group, gamma, columns
         self._online, self._target = nets
+        self._pays_the_dead = actor.native.pays_the_dead
         self._inputs, self._agents = actor.net.in_keys, math.prod(actor.group.agent_shape)
         ends = list(accumulate(actor.group.branches))
         self._branches = [slice(*pair) for pair in zip([0, *ends], ends, strict=False)]
@@ -75,13 +76,14 @@ class FusedDQN:
         return reduce(np.logical_or, [flag for flag in flags if flag is not None])
 
     def _counted(self, frames: ndarray, ends: ndarray, terminated: ndarray) -> ndarray | None:
-        """The rows of live agents that acted, and whose outcome is known; None for all."""
+        """The rows whose value is learned, and whose outcome is known; None for all."""
         group, flags = self._group, []
         if group.prefix:
             before = self._by_agent(frames, group.key("done"), following=False)
             after = self._by_agent(ends, group.key("done"), following=True)
             flags += [] if before is None or after is None else [~(before & after)]
-        if (acts := self._by_agent(frames, group.active_key, following=False)) is not None:
+        acts = self._by_agent(frames, group.active_key, following=False)
+        if acts is not None and not self._pays_the_dead:
             flags += [acts, terminated | self._by_agent(ends, group.active_key, following=True)]
         return reduce(np.logical_and, flags) if flags else None
 

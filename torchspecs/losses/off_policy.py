@@ -1,4 +1,4 @@
-"""What the off-policy losses share: reading a batch, targets, and the mean over acting agents."""
+"""What the off-policy losses share: targets, and the mean over the agents that count."""
 
 from functools import reduce
 from typing import Any, TypeVar
@@ -9,13 +9,10 @@ from torch import Tensor, nn
 from torchrl.objectives import LossModule, ValueEstimators, distance_loss
 
 from torchspecs._arguments import real_number
-from torchspecs._compat.torch import is_eager
-from torchspecs.actions.groups import as_path
-from torchspecs.actions.limits import LIMITS, Limits, all_allowed
 from torchspecs.errors import SetupError, unknown_name
-from torchspecs.losses.advantage import active_agents, agent_flags, agent_rewards, by_agent
-from torchspecs.losses.sequences import Outcome, after_waiting, continued, spread
-from torchspecs.masking.legality import check_stored_actions
+from torchspecs.losses.advantage import active_agents, agent_flags
+from torchspecs.losses.sequences import Outcome, after_waiting, spread
+from torchspecs.losses.steps import GroupSteps
 from torchspecs.policies.actor import Actor
 from torchspecs.policies.base import PolicyBase, actor_of
 
@@ -61,10 +58,8 @@ class OffPolicyLoss(LossModule):
         self._group, self.loss_function = actor.group, loss_function
         self.make_value_estimator(gamma=gamma)
         materialise(actor, actor.net, None)
+        self._steps = GroupSteps(actor)
         observed = list(actor.env.observation_spec.keys(True, True))
-        # A hook narrows the limits after "next" was written, so those may differ between steps.
-        keys, varying = observed + actor.memory_keys, {"is_init", *LIMITS}
-        self._state_keys = [key for key in keys if as_path(key)[-1] not in varying]
         self.in_keys = [*observed, *self._group.action_keys, "next"]
 
     def make_value_estimator(self, value_type: Any = None, **hyperparams: Any) -> None:
@@ -77,76 +72,19 @@ class OffPolicyLoss(LossModule):
         gamma = hyperparams.get("gamma", getattr(self, "gamma", None))
         self.gamma = real_number("gamma", gamma, 0, 1)
 
-    def _states(self, batch: TensorDictBase) -> tuple[TensorDictBase, TensorDictBase]:
-        """Copies of the states acted on and of those reached, for nets and hooks to write into."""
-        if not isinstance(batch, TensorDictBase) or batch.get("next", None) is None:
-            raise SetupError(
-                'the batch has no "next" entry. Pass steps as a rollout or a collector gives them.'
-            )
-        if not batch.ndim:
-            raise SetupError("the batch is a single step; give it an axis: batch.unsqueeze(0).")
-        now, following = batch.copy(), batch.get("next").copy()
-        if self._actor.memory_keys:
-            # Recurrent modules start again from the stored state wherever "is_init" is set.
-            starts = ~continued(batch, self._state_keys).roll(1, -1).unsqueeze(-1)
-            now.set("is_init", starts)
-            following.set("is_init", starts)
-        return now, following
-
-    def _live(self, batch: TensorDictBase) -> Tensor | None:
-        """The agents still in the episode, as `[*batch, n_agents]`; None if agents end together."""
-        group = self._group
-        if not group.prefix:
-            return None
-        before, after = (td.get(group.key("done"), None) for td in (batch, batch.get("next")))
-        if before is None or after is None:
-            return None
-        # Game engines raise the flag for one step, on which the agent starts its next episode.
-        return ~by_agent(group, batch, before & after)
-
-    def _acting(self, batch: TensorDictBase) -> Tensor | None:
-        """The agents that acted, as `[*batch, n_agents]`; None if everyone did."""
-        group, unpadded = self._group, batch.get(("collector", "mask"), None)
-        flags = [active_agents(group, batch), self._live(batch)]
-        flags.append(None if unpadded is None else by_agent(group, batch, unpadded))
-        given = [flag for flag in flags if flag is not None]
-        return reduce(torch.logical_and, given) if given else None
-
-    def _stored(self, batch: TensorDictBase, acting: Tensor | None) -> tuple[Tensor, Limits]:
-        """The stored choices and limits. An agent that did not act gets the first choice."""
-        group = self._group
-        limits, choices = self._actor.stored_limits(batch), group.read_actions(batch).discrete
-        if self._actor.validate and is_eager():
-            mask = all_allowed(group, batch) if limits.mask is None else limits.mask
-            check_stored_actions(group, mask, choices, acting)
-        return (choices if acting is None else choices * acting.unsqueeze(-1)), limits
-
-    def _step_outcome(
-        self, following: TensorDictBase, next_value: Tensor, acting: Tensor | None
-    ) -> Outcome:
-        group = self._group
-        for name in ("reward", "terminated"):
-            if following.get(group.key(name), None) is None and following.get(name, None) is None:
-                raise SetupError(
-                    f'the batch has no {name!r} under "next". Keep that entry in transforms and'
-                    " buffers that select keys."
-                )
-        terminated = agent_flags(group, following, "terminated")
-        known = torch.ones_like(terminated) if acting is None else acting
-        return Outcome(agent_rewards(group, following), terminated, next_value, known)
-
     def _target(
-        self, batch: TensorDictBase, next_value: Tensor, acting: Tensor | None
+        self, steps: GroupSteps, batch: TensorDictBase, next_value: Tensor
     ) -> tuple[Tensor, Tensor | None]:
         """Each agent's target, and whether it counts (None if all do), as `[*batch, n_agents]`."""
-        group, following = self._group, batch.get("next")
-        outcome = self._step_outcome(following, next_value, acting)
-        acts_next = active_agents(group, following)
-        if acts_next is None:
-            return self._discounted(batch, outcome), acting
-        done = agent_flags(group, following, "done")
+        following = batch.get("next")
+        valued = steps.valued(batch)
+        outcome = steps.outcome(following, next_value, valued)
+        acts_next = active_agents(steps.group, following)
+        if acts_next is None or steps.pays_the_dead:
+            return self._discounted(batch, outcome), valued
+        done = agent_flags(steps.group, following, "done")
         outcome = after_waiting(
-            batch, self._state_keys, outcome, acts_next, done, checks=self.checks_order
+            batch, steps.state_keys, outcome, acts_next, done, checks=self.checks_order
         )
         return self._discounted(batch, outcome), outcome.known
 

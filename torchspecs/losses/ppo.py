@@ -75,6 +75,7 @@ class GroupPPOLoss(ClipPPOLoss):
             raise SetupError(unknown_name("reduction", reduction, _REDUCTIONS))
         super().__init__(actor, critic, reduction="none", **{"functional": False, **options})
         self._group, self._standardises, self._reduction = group, normalize_advantage, reduction
+        self._pays_the_dead = actor_of(actor).native.pays_the_dead
         self.set_keys(
             advantage=group.key("advantage"),
             value_target=group.key("value_target"),
@@ -91,7 +92,10 @@ class GroupPPOLoss(ClipPPOLoss):
             )
         given = {name: real_number(name, value, 0, 1) for name, value in hyperparams.items()}
         self._discounts: dict[str, float] = {**getattr(self, "_discounts", {}), **given}
-        set_value_estimator(self, DecisionGAE(self._group, self.critic_network, **self._discounts))
+        estimator = DecisionGAE(
+            self._group, self.critic_network, **self._discounts, pays_the_dead=self._pays_the_dead
+        )
+        set_value_estimator(self, estimator)
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         """`loss_objective`, `loss_entropy` and `loss_critic`, beside TorchRL's diagnostics."""
@@ -110,7 +114,9 @@ class GroupPPOLoss(ClipPPOLoss):
             td.set(self.tensor_keys.advantage, _standardised(advantage, counted))
         out = super().forward(td)
         for name in [key for key in out.keys() if key.startswith("loss_")]:
-            out.set(name, self._reduced(out.get(name).reshape(advantage.shape[:-1]), counted))
+            # The advantages of the living bootstrap from the values of the dead.
+            rows = None if name == "loss_critic" and self._pays_the_dead else counted
+            out.set(name, self._reduced(out.get(name).reshape(advantage.shape[:-1]), rows))
         return out
 
     def _refuse_forbidden_actions(self, td: TensorDictBase, counted: Tensor | None) -> None:

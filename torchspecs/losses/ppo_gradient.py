@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from torchspecs.distributions.arguments import upcast
 from torchspecs.distributions.fast.scored import ScoredChoices
-from torchspecs.losses.advantage import active_agents, agent_flags, by_agent
+from torchspecs.losses.advantage import agent_flags, by_agent
 from torchspecs.losses.ppo import GroupPPOLoss
 from torchspecs.losses.shaped_value import ShapedCritic
 from torchspecs.losses.state_value import DefaultCritic
@@ -155,7 +155,8 @@ class FusedPPO(PlainPPO):
             self._actor = _ByRow(lambda some: actor.net.on_rows(some[:-1], some[-1]), inputs)
         else:
             self._actor = _Autograd(lambda td: actor.net(td, td.get(group.mask_key))[0], rows)
-        self._critic = self._critic_on(rows, few_shapes=counted is None)
+        self._pays_the_dead = actor.native.pays_the_dead
+        self._critic = self._critic_on(rows, few_shapes=counted is None or self._pays_the_dead)
         if dense and self._dense_critic:
             trained = (*actor.net.parameters(), *critic.parameters())
             self.steady_parameters = [weight for weight in trained if weight.requires_grad]
@@ -212,7 +213,8 @@ class FusedPPO(PlainPPO):
 
     def _with_advantages(self, batch: TensorDictBase) -> TensorDictBase:
         group, following = self._group, batch.get("next")
-        acts, acts_next = active_agents(group, batch), active_agents(group, following)
+        acts = self.loss.value_estimator.valued_agents(batch)
+        acts_next = self.loss.value_estimator.valued_agents(following)
         value = self._values(batch, acts)
         # Most next states are the following step's own, whose value is known by now.
         known = by_agent(group, batch, _repeats(batch, self.loss.critic_network.in_keys))
@@ -245,13 +247,15 @@ class FusedPPO(PlainPPO):
         of_log_prob = np.where(capped < gain, 0, gain * (-1 / count))
         of_entropy = np.full_like(of_log_prob, -self._entropy_coeff / count)
         self._actor.backward(scored.gradient(of_log_prob, of_entropy))
+        if self._pays_the_dead:  # The critic learns their values too.
+            rows, kept = self._rows_of(frames, None)
         error = self._critic.forward(frames, rows, kept)[:, 0] - self._target[rows]
-        self._critic.backward(error[:, None] * (2 * self._critic_coeff / count))
+        self._critic.backward(error[:, None] * (2 * self._critic_coeff / len(rows)))
         entropy = scored.entropy.sum() / count
         return {
             "loss_objective": -np.minimum(gain, capped).sum() / count,
             "loss_entropy": -self._entropy_coeff * entropy,
-            "loss_critic": self._critic_coeff * np.square(error).sum() / count,
+            "loss_critic": self._critic_coeff * np.square(error).sum() / len(rows),
             "entropy": entropy,
         }
 

@@ -81,9 +81,9 @@ class MaskedSACLoss(OffPolicyLoss):
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         """`loss_actor`, `loss_qvalue` and `loss_alpha`, beside `alpha` and both entropies."""
         group, actor = self._group, self._actor
-        now, following = self._states(tensordict)
-        acting = self._acting(tensordict)
-        choices, stored = self._stored(now, acting)
+        now, following = self._steps.states(tensordict)
+        acting = self._steps.acting(tensordict)
+        choices, stored = self._steps.stored(now, acting)
         mask = all_allowed(group, now) if stored.mask is None else stored.mask
         mask = open_branches(mask, empty_branches(mask, group.branches), group.branches)
         alpha = self.log_alpha.detach().exp()
@@ -99,7 +99,7 @@ class MaskedSACLoss(OffPolicyLoss):
             expected_q, entropy = expected_value(
                 next_logits, limits.mask, next_values, group.branches
             )
-        target, counted = self._target(tensordict, expected_q + alpha * entropy, acting)
+        target, counted = self._target(self._steps, tensordict, expected_q + alpha * entropy)
         values = self._values(self.qvalue_network_params, now, mask)
         taken = [value_of(value, choices, group.branches) for value in values]
         if acting is not None:

@@ -18,6 +18,7 @@ from torchspecs.networks.normalization import state_specs
 from torchspecs.networks.per_agent import PerAgentNetwork
 from torchspecs.policies.actor import Actor
 from torchspecs.policies.group_net import GroupNet
+from torchspecs.policies.teams import teammate_specs
 
 
 class DefaultCritic(TensorDictModule):
@@ -47,7 +48,7 @@ class DefaultCritic(TensorDictModule):
 def default_critic(
     actor: Actor, hidden: Sequence[int], *, central: bool | str
 ) -> TensorDictModuleBase:
-    """A central one sees the whole group, and the global state unless `central` is "agents".
+    """A central one sees the whole team, and the global state unless `central` is "agents".
 
     It reads the actor's recurrent states in place of a memory of its own.
     """
@@ -57,6 +58,8 @@ def default_critic(
     state = {
         key: spec for key, spec in state.items() if key not in actor.net.in_keys or group.prefix
     }
+    if central:
+        state |= teammate_specs(env, group)
     if actor.net.shaped:
         return ShapedCritic(
             actor, None, state if state or (central and group.agent_shape) else None

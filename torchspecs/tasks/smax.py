@@ -19,7 +19,6 @@ _BASELINES = {"see_enemy_actions": True, "walls_cause_death": True, "attack_mode
 _ATTACK_MODES = ("closest", "random")
 _SET_BY_THE_MAP = {"scenario", "num_allies", "num_enemies"}
 _SET_BY_THE_MAP |= {"smacv2_position_generation", "smacv2_unit_type_generation"}
-# A dead ally's last move is learned from only if the same batch holds the battle's end.
 _PPO_DEFAULTS = {
     "frames": 1_300_000,
     "num_envs": 64,

@@ -15,11 +15,9 @@ from typer.testing import CliRunner
 
 import torchspecs as ts
 from tests.docs_code import run_page
-from torchspecs.actions.groups import groups_of
 from torchspecs.cli import app
 from torchspecs.envs.registry import simulation_of
 from torchspecs.errors import IllegalActionError, SetupError, SpecError
-from torchspecs.losses.advantage import DecisionGAE
 from torchspecs.tasks.registry import find_task
 from torchspecs.training.evaluation import evaluate
 
@@ -77,7 +75,7 @@ def test_an_enemy_out_of_range_cannot_be_attacked():
 
 def test_a_dead_allys_last_move_gets_the_rest_of_the_teams_return():
     env, early_deaths = make(), 0
-    gae = DecisionGAE(groups_of(env)["agents"], ts.MaskedPolicy(env), gamma=1.0, lmbda=1.0)
+    gae = ts.make_loss("ppo", ts.MaskedPolicy(env), gamma=1.0, lmbda=1.0).value_estimator
     for battle in battles(env):
         values = torch.zeros(len(battle), 3)
         allies = gae.from_values(battle, values, values)["agents"]
@@ -99,7 +97,7 @@ def test_the_win_rate_is_the_share_of_battles_that_earn_the_bonus():
     assert result.mean_return == pytest.approx(np.mean(returns), rel=1e-5)
 
 
-def test_running_out_of_time_truncates_only_the_living():
+def test_running_out_of_time_truncates_the_dead_too():
     env = make()
     adapter, td = simulation_of(env), env.reset()
     while td["agents", "active"].all():
@@ -110,9 +108,9 @@ def test_running_out_of_time_truncates_only_the_living():
     last = env.step(charge(td))["next"]
     assert last["truncated"].all()
     assert not last["terminated"].any()
-    alive = last["agents", "active"].unsqueeze(-1)
-    assert torch.equal(last["agents", "truncated"], alive)
-    assert torch.equal(last["agents", "terminated"], ~alive)
+    assert not last["agents", "active"].all()
+    assert last["agents", "truncated"].all()
+    assert not last["agents", "terminated"].any()
 
 
 def test_with_mask_takes_jaxmarls_own_env():

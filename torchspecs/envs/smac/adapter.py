@@ -21,8 +21,10 @@ class SmacBatch(Adapter):
     """Steps teams in a loop. The agents are the group "agents".
 
     An agent that has only action 0, the no-op, is dead. It is inactive, but its episode lasts as
-    long as the team's, whose later rewards go to its last move.
+    long as the team's, whose later rewards it shares.
     """
+
+    pays_the_dead = True
 
     def __init__(self, envs: Sequence[Any]) -> None:
         self._teams = [Team(env) for env in envs]
@@ -86,8 +88,7 @@ class SmacBatch(Adapter):
         group.observe(rows, observations)
         alive = allowed[:, 1:].any(1) | ~allowed[:, 0]
         group.write(rows, {"active": alive, "action_mask": allowed})
-        # The critic never learns the value of a dead agent, so none bootstraps from it.
-        group.finish(rows, ended | (cut & ~alive), cut & alive)
+        group.finish(rows, [ended] * len(rows), [cut] * len(rows))
         self.root.finish([env], [ended], [cut])
         self._is_over[env] = ended or cut
         if self._state:

@@ -17,11 +17,12 @@ from torchspecs.errors import SpecError
 class Smax(Adapter):
     """The allies are the group "agents".
 
-    A dead ally is inactive, but its episode lasts as long as the battle: the team's later rewards
-    go to its last move, so that a sacrifice can pay.
+    A dead ally is inactive, but its episode lasts as long as the battle: it shares the team's later
+    rewards, so that a sacrifice can pay.
     """
 
     takes_copies = False
+    pays_the_dead = True
     mask_source = "get_avail_actions(state)"
 
     def __init__(self, simulator: Any, num_envs: int | None = None) -> None:
@@ -89,9 +90,8 @@ class Smax(Adapter):
             "active": alive,
             "reward": batch.reward,
             ("info", "won"): (stands & ~enemy_stands).repeat(allies.size, 1),
-            # The critic never learns the value of a dead ally, so none bootstraps from it.
-            "terminated": done & ~(cut & alive),
-            "truncated": cut & alive,
+            "terminated": (done & ~cut).repeat(allies.size, 1),
+            "truncated": cut.repeat(allies.size, 1),
         }
         rows = chosen.repeat(allies.size)
         for name, new in by_ally.items():

@@ -5,7 +5,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchspecs._compat.python import warn_caller
 from torchspecs.envs.masks.places import required_parameters
 from torchspecs.errors import SpecError
 
@@ -13,13 +12,15 @@ from torchspecs.errors import SpecError
 def marks_deaths(scenario: Any) -> bool:
     """Whether the scenario has the method."""
     method = getattr(scenario, "marked_dead", None)
-    usable = callable(method) and len(required_parameters(method)) == 1
-    if method is not None and not usable:
-        warn_caller(
-            f"{type(scenario).__name__}.marked_dead is not a method of one agent, so no agent"
-            " counts as dead. To mark agents as dead, define `def marked_dead(self, agent)`."
+    if method is None:
+        return False
+    if not callable(method) or len(required_parameters(method)) != 1:
+        raise SpecError(
+            f"{type(scenario).__name__}.marked_dead is {method!r:.60}; expected a method of one"
+            " agent. Define `def marked_dead(self, agent)`, which returns one bool per env. If it"
+            " is not meant to mark agents as dead, rename it."
         )
-    return usable
+    return True
 
 
 def dead_agents(simulator: Any) -> dict[str, Tensor]:

@@ -66,6 +66,9 @@ class Algorithm(ABC, Generic[Policy]):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Restore `state`, whose tensors are on the CPU. The policy is already restored."""
 
+    def play_one_seat(self) -> None:
+        """Learn against an opponent: in each game, only one agent's moves are the policy's."""
+
     def resume_at(self, progress: float) -> None:
         """Set what a resumed run's first batch is collected with."""
 

@@ -64,7 +64,7 @@ def with_random_biases(net: Any) -> Any:
 
 
 class OffPolicy(Algorithm[Policy]):
-    """One loss per group, under one optimiser and on one buffer of raw steps.
+    """One loss per group or team, under one optimiser and on one buffer of raw steps.
 
     Attributes:
         as_team: Whether a group's agents learn one value together.
@@ -84,12 +84,13 @@ class OffPolicy(Algorithm[Policy]):
         self._replay: Replay | None = None
         self._experience: dict[str, Any] | None = None
         self._warmup = self._checked_warmup()
-        self.losses = [self._loss(actor) for actor in actors]
+        teams = self._teams()
+        self.losses = [self._loss(team[0]) for team in teams]
         for loss in self.losses:
             loss.checks_order = False
         self.targets = Targets(self.losses, options.tau)
-        self.scales = RewardScales(actors, options.gamma)
-        self._waits = [Waits(actor.group, as_team=self.as_team) for actor in actors]
+        self.scales = RewardScales(teams, options.gamma)
+        self._waits = self._new_waits(as_team=self.as_team)
         self._recurrent = any(actor.memory_keys for actor in actors)
         # A user's critic may share layers with the policy.
         parameters = list(nn.ModuleList([policy, *critics]).parameters())
@@ -97,6 +98,14 @@ class OffPolicy(Algorithm[Policy]):
         # `_owed` is the fraction of a gradient step that earlier batches have left over.
         self._seen, self._longest_wait, self._owed = 0, 0, 0.999
         self._is_spoilt = False
+
+    def _teams(self) -> list[list[Actor]]:
+        """The actors that share each loss."""
+        return [[actor] for actor in self.actors]
+
+    def _new_waits(self, *, as_team: bool) -> list[Waits]:
+        waiting = (actor for actor in self.actors if not actor.native.pays_the_dead)
+        return [Waits(actor.group, as_team=as_team) for actor in waiting]
 
     def _checked_capacity(self) -> int:
         options, each = self.options, sum(self._sizes.values())
@@ -119,7 +128,7 @@ class OffPolicy(Algorithm[Policy]):
 
     @abstractmethod
     def _loss(self, actor: Actor) -> OffPolicyLoss:
-        """A group's loss."""
+        """The loss of this actor's team."""
 
     @abstractmethod
     def _follow_schedules(self, progress: float) -> dict[str, float]:
@@ -154,7 +163,7 @@ class OffPolicy(Algorithm[Policy]):
                 self._experience = None
         self._replay.add(batch, self._spans(batch))
         self._seen = max(self._seen + batch.numel(), len(self._replay))
-        longest = max(self._longest_wait, *(waits.longest_in(batch) for waits in self._waits))
+        longest = max([self._longest_wait, *(waits.longest_in(batch) for waits in self._waits)])
         self._longest_wait = min(longest, _LONGEST_WAIT)
         return self._replay
 

@@ -6,6 +6,7 @@ from torch import nn
 
 from torchspecs.losses.team import DampedMixing, MaskedQMixLoss
 from torchspecs.policies.actor import Actor
+from torchspecs.policies.teams import team_groups
 from torchspecs.training.algorithms.q_learning import BestValue
 from torchspecs.training.algorithms.vdn import VDN
 from torchspecs.training.options import Options
@@ -17,8 +18,10 @@ class QMIX(VDN):
     @staticmethod
     def build_critic(actor: Actor, own: nn.Module | None, options: Options) -> BestValue:
         critic = VDN.build_critic(actor, own, options)
-        # Here, so that `init` brings the mixer that the agents' values were learned for.
-        critic.mixing = DampedMixing(actor.env, actor.group, options.hidden[-1])
+        team = team_groups(actor.env, actor.group)
+        if team[0].name == actor.group.name:
+            # Here, so that `init` brings the mixer that the agents' values were learned for.
+            critic.mixing = DampedMixing(actor.env, team, options.hidden[-1])
         return critic
 
     def _loss(self, actor: Actor) -> MaskedQMixLoss:

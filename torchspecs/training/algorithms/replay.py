@@ -12,6 +12,7 @@ from torchrl.data import NonTensor, TensorSpec
 
 from torchspecs._compat.torchrl import unchecked_tensordict
 from torchspecs.actions.groups import as_path
+from torchspecs.errors import SetupError
 from torchspecs.losses.sequences import Paths
 from torchspecs.policies.actor import Actor
 
@@ -83,12 +84,22 @@ class Replay:
                 self._bfloats.add(key)
                 value = value.float()
             like = value[0, 0].numpy(force=True)
-            self.columns[key] = np.empty((self.steps * self.envs, *like.shape), like.dtype)
+            self.columns[key] = self._new_column(like)
             for depth in range(1, len(key)):
                 self._shapes[key[:depth]] = tuple(batch.get(key[:depth]).shape[2:])
         old, self._restored = self._restored, {}
         if all(k in old and old[k].shape[2:] == v.shape[1:] for k, v in self.columns.items()):
             self._write(old, old.get(_SPANS))
+
+    def _new_column(self, like: ndarray) -> ndarray:
+        frames = self.steps * self.envs
+        try:
+            return np.empty((frames, *like.shape), like.dtype)
+        except MemoryError as error:
+            raise SetupError(
+                f"a replay buffer of {frames:,} frames does not fit in memory: {error}. Lower"
+                " `buffer_size`."
+            ) from error
 
     def _write(self, values: Mapping[Key, ndarray], spans: ndarray | None) -> None:
         count = min(next(iter(values.values())).shape[1], self.steps)

@@ -25,11 +25,17 @@ class RewardScales:
         divisors: What each group's rewards are divided by.
     """
 
-    def __init__(self, actors: list[Actor], gamma: float) -> None:
+    def __init__(self, teams: list[list[Actor]], gamma: float) -> None:
+        actors = [actor for team in teams for actor in team]
         self._groups = [actor.group for actor in actors]
         self._scales = [cast(Critic, actor.critic).scale for actor in actors]
-        pairs = zip(self._groups, self._scales, strict=True)
-        self._trackers = [ReturnTracker(group, scale, gamma) for group, scale in pairs]
+        # A team's rewards are summed, so each of its groups' scales counts the returns of all.
+        self._trackers = [
+            ReturnTracker(paid.group, cast(Critic, actor.critic).scale, gamma)
+            for team in teams
+            for actor in team
+            for paid in team
+        ]
         self._largest, self._steps = np.full(len(actors), -1.0), 0
         self.divisors = [1.0] * len(actors)
 

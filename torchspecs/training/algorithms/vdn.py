@@ -1,17 +1,25 @@
 """Value decomposition networks."""
 
+from typing import cast
+
+from tensordict import TensorDictBase
 from torch import nn
+from torchrl.envs import EnvBase
 
 from torchspecs.errors import SpecError
 from torchspecs.losses.team import MaskedVDNLoss
 from torchspecs.policies.actor import Actor
+from torchspecs.policies.base import actor_of
+from torchspecs.policies.q_policy import MaskedQPolicy
+from torchspecs.policies.teams import team_groups
+from torchspecs.training.algorithms.cooperation import CooperationCheck
 from torchspecs.training.algorithms.iql import IQL
 from torchspecs.training.algorithms.q_learning import BestValue, QLearning
 from torchspecs.training.options import Options
 
 
 class VDN(QLearning):
-    """Each group is a team, whose value is the sum of its agents' values."""
+    """A team's value is the sum of its agents' values."""
 
     defaults = IQL.defaults
     as_team = True
@@ -25,6 +33,27 @@ class VDN(QLearning):
                 f' {found}. Use algorithm="dqn".'
             )
         return QLearning.build_critic(actor, own, options)
+
+    def __init__(self, env: EnvBase, policy: MaskedQPolicy, options: Options) -> None:
+        super().__init__(env, policy, options)
+        teams = ([actor.group for actor in team] for team in self._teams())
+        self._checks = [CooperationCheck(groups, options.algorithm) for groups in teams]
+
+    def _teams(self) -> list[list[Actor]]:
+        teams = (team_groups(actor.env, actor.group) for actor in self.actors)
+        distinct = {team[0].name: team for team in teams}.values()
+        return [[actor_of(self.policy, group.name) for group in team] for team in distinct]
+
+    def play_one_seat(self) -> None:
+        for loss in cast(list[MaskedVDNLoss], self.losses):
+            loss.plays_one_seat = True
+        self._waits = self._new_waits(as_team=False)
+        self._checks = []
+
+    def update(self, batch: TensorDictBase, progress: float) -> dict[str, float]:
+        for check in self._checks:
+            check.add(batch)
+        return super().update(batch, progress)
 
     def _loss(self, actor: Actor) -> MaskedVDNLoss:
         gamma = self.options.gamma

@@ -1,0 +1,160 @@
+"""Death is not a wait: time goes on for a dead agent that still shares its team's rewards."""
+
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings, strategies as st
+from tensordict.nn import TensorDictModule
+from torch import nn
+
+import torchspecs as ts
+
+pytestmark = pytest.mark.filterwarnings("ignore:No target network updater")
+GAMMA = 0.9
+NO_OP, WAIT, DIE = range(3)
+
+
+class Vigil:
+    """A SMAC-style pair. At the end it gets 1.0 if both live, and else `after_a_death`.
+
+    The first `mortals` agents may kill themselves in the first `chances` steps. The dead observe
+    zeros, as in SMAC.
+    """
+
+    def __init__(self, length=40, after_a_death=0.8, mortals=1, chances=1, times_out=False):
+        self.length = length
+        self.after_a_death = after_a_death
+        self.mortals = mortals
+        self.chances = chances
+        self.times_out = times_out
+
+    def get_env_info(self):
+        return {"n_agents": 2, "n_actions": 3, "obs_shape": 3}
+
+    def reset(self):
+        self.time = 0
+        self.alive = [True, True]
+
+    def get_obs(self):
+        seen = np.float32([1, self.time / self.length, all(self.alive)])
+        return [seen * alive for alive in self.alive]
+
+    def get_avail_agent_actions(self, agent):
+        may_die = agent < self.mortals and self.time < self.chances
+        return [0, 1, int(may_die)] if self.alive[agent] else [1, 0, 0]
+
+    def step(self, actions):
+        for agent, action in enumerate(actions):
+            assert self.get_avail_agent_actions(agent)[action]
+            self.alive[agent] &= action != DIE
+        self.time += 1
+        over = self.time == self.length
+        prize = 1.0 if all(self.alive) else self.after_a_death
+        return prize * over, over, {"episode_limit": over and self.times_out}
+
+
+def exact(tensor):
+    return tensor.detach().double().numpy()
+
+
+def linear(layer, td):
+    return exact(td["observation"]) @ exact(layer.weight).T + exact(layer.bias)
+
+
+def played(policy_class, seed, **options):
+    """A policy on a linear net, and 20 steps of it, in which agents die."""
+    torch.manual_seed(seed)
+    env = ts.with_mask(Vigil(length=6, chances=4, **options))
+    net = nn.Linear(3, 3)
+    explores = {"epsilon": 1.0} if policy_class is ts.MaskedQPolicy else {}
+    policy = policy_class(env, net, **explores)
+    with torch.no_grad():
+        batch = env.rollout(20, policy, break_when_any_done=False)
+    return policy, net, batch
+
+
+@settings(max_examples=10, deadline=None, derandomize=True)
+@given(st.integers(0, 2**31), st.booleans())
+def test_ppo_discounts_and_applies_lambda_at_every_step_of_the_dead(seed, times_out):
+    policy, _, batch = played(ts.MaskedPolicy, seed, mortals=2, times_out=times_out)
+    layer = nn.Linear(3, 1)
+    critic = TensorDictModule(layer, [("agents", "observation")], [("agents", "state_value")])
+    loss = ts.make_loss("ppo", policy, critic=critic, gamma=GAMMA, lmbda=0.7, loss_critic_type="l2")
+    loss.value_estimator(batch)
+    value = linear(layer, batch["agents"])
+    future = linear(layer, batch["next", "agents"]) * ~batch["next", "terminated"].numpy()[:, None]
+    advantage = exact(batch["next", "agents", "reward"]) + GAMMA * future - value
+    for time in reversed(range(len(batch) - 1)):
+        if not batch["next", "done"][time]:
+            advantage[time] += GAMMA * 0.7 * advantage[time + 1]
+    np.testing.assert_allclose(batch["agents", "advantage"], advantage, atol=1e-5)
+    out = loss(batch)
+    alive = batch["agents", "active"].numpy()
+    assert out["loss_objective"].item() == pytest.approx(-advantage[alive].mean(), abs=1e-5)
+    assert out["loss_critic"].item() == pytest.approx(np.square(advantage).mean(), rel=1e-4)
+
+
+def values_and_targets(net, batch):
+    """Each agent's Q-value and its best next one, which is 0 after a termination."""
+    now, then = batch["agents"], batch["next", "agents"]
+    value = np.take_along_axis(linear(net, now), now["action"].numpy()[..., None], -1)[..., 0]
+    future = np.where(then["action_mask"], linear(net, then), -np.inf).max(-1)
+    return value, future * ~batch["next", "terminated"].numpy()
+
+
+@pytest.mark.parametrize("times_out", [False, True])
+def test_iql_learns_the_dead_one_step_at_a_time_from_shuffled_steps(times_out):
+    policy, net, batch = played(ts.MaskedQPolicy, 0, times_out=times_out)
+    batch = batch[torch.randperm(len(batch))]
+    dead = ~batch["agents", "active"]
+    assert dead.any()
+    value, future = values_and_targets(net, batch)
+    errors = value - exact(batch["next", "agents", "reward"])[..., 0] - GAMMA * future
+    batch["agents", "action"][dead] = DIE  # The env sends the no-op, whatever is stored.
+    loss = ts.make_loss("iql", policy, gamma=GAMMA)
+    assert loss(batch)["loss"].item() == pytest.approx(np.square(errors).mean(), rel=1e-5)
+
+
+def test_vdn_discounts_the_steps_on_which_the_whole_team_is_dead():
+    policy, net, batch = played(ts.MaskedQPolicy, 0, mortals=2)
+    alive = batch["agents", "active"].numpy()
+    alive_next = batch["next", "agents", "active"].numpy()
+    assert not alive.any(-1).all()
+    value, future = values_and_targets(net, batch)
+    value = (value * (alive | ~alive.any(-1, keepdims=True))).sum(-1)
+    future = (future * (alive_next | ~alive_next.any(-1, keepdims=True))).sum(-1)
+    errors = value - exact(batch["next", "agents", "reward"])[:, 0, 0] - GAMMA * future
+    loss = ts.make_loss("vdn", policy, gamma=GAMMA)
+    assert loss(batch)["loss"].item() == pytest.approx(np.square(errors).mean(), rel=1e-5)
+
+
+def test_sac_learns_the_value_of_the_dead_and_takes_its_entropy_over_the_living():
+    policy, net, batch = played(ts.MaskedPolicy, 0)
+    critic = nn.Linear(3, 3)
+    options = {"gamma": GAMMA, "alpha_init": 0.5, "loss_function": "l2"}
+    out = ts.make_loss("sac", policy, critic=[critic], **options)(batch)
+
+    def soft_value(td):
+        weights = np.exp(linear(net, td)) * td["action_mask"].numpy()
+        chances = weights / weights.sum(-1, keepdims=True)
+        entropy = -(chances * np.log(np.where(chances > 0, chances, 1))).sum(-1)
+        return (chances * linear(critic, td)).sum(-1) + 0.5 * entropy, entropy
+
+    future = soft_value(batch["next", "agents"])[0] * ~batch["next", "terminated"].numpy()
+    value = values_and_targets(critic, batch)[0]
+    errors = value - exact(batch["next", "agents", "reward"])[..., 0] - GAMMA * future
+    assert out["loss_qvalue"].item() == pytest.approx(np.square(errors).mean(), rel=1e-5)
+    entropy = soft_value(batch["agents"])[1][batch["agents", "active"].numpy()]
+    assert out["entropy"].item() == pytest.approx(entropy.mean(), rel=1e-5)
+
+
+@pytest.mark.parametrize("algorithm", ["ppo", "iql", "sac"])
+@pytest.mark.parametrize(("after_a_death", "best"), [(0.8, 1.0), (1.5, 1.5)])
+def test_an_agent_kills_itself_only_if_that_pays(algorithm, after_a_death, best, tmp_path):
+    env = partial(Vigil, length=8, after_a_death=after_a_death)
+    options = {"frames": 6_000, "num_envs": 8, "steps": 16, "gamma": 0.95, "eval_episodes": 2}
+    options |= {} if algorithm == "ppo" else {"tau": 0.2, "epochs": 4}
+    result = ts.train(env, algorithm=algorithm, out=tmp_path, **options)
+    assert result.mean_return == pytest.approx(best)
