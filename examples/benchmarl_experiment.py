@@ -27,9 +27,10 @@ def speeds_up(observation):
 
 class CarefulMlp(Mlp):
     def _forward(self, tensordict):
-        if not self.is_critic:
+        key = self.agent_group, "action_mask"
+        if key in tensordict.keys(include_nested=True):  # A critic may get no mask.
             observation = tensordict[self.agent_group, "observation"]
-            tensordict[self.agent_group, "action_mask"] = ~speeds_up(observation)
+            tensordict[key] = tensordict[key] & ~speeds_up(observation)
         return super()._forward(tensordict)
 
 

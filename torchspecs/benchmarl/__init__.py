@@ -1,4 +1,4 @@
-"""Action masks in BenchMARL: `masked_task` and `MaskedExperiment`."""
+"""Action masks in BenchMARL: `masked_task`, `MaskedExperiment` and `MaskedBenchmark`."""
 
 from importlib.metadata import version
 from importlib.util import find_spec
@@ -17,7 +17,8 @@ if not _TORCHRL.startswith("0.11."):
     )
 require("benchmarl", "benchmarl")
 
+from torchspecs.benchmarl.benchmark import MaskedBenchmark  # noqa: E402
 from torchspecs.benchmarl.experiment import MaskedExperiment  # noqa: E402
 from torchspecs.benchmarl.tasks import masked_task  # noqa: E402
 
-__all__ = ["MaskedExperiment", "masked_task"]
+__all__ = ["MaskedBenchmark", "MaskedExperiment", "masked_task"]

@@ -1,25 +1,83 @@
-"""Leaves dead agents out of BenchMARL's losses, which would average over every agent."""
+"""Leaves agents that do not act out of BenchMARL's losses, which would average over every agent."""
 
+from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import torch
-from tensordict import TensorDict, TensorDictBase
+from benchmarl.algorithms import Mappo
+from benchmarl.algorithms.common import Algorithm
+from tensordict import NestedKey, TensorDict, TensorDictBase
 from torch import Tensor, nn
-from torchrl.objectives import DiscreteSACLoss, LossModule
+from torchrl.objectives import DiscreteSACLoss, SACLoss
 from torchrl.objectives.multiagent import QMixerLoss
 
-from torchspecs.actions.groups import Group
+from torchspecs.actions.groups import Group, as_path
+
+# The terms that fit a value. All others are the policy's. DQN calls its one term "loss".
+_VALUE_TERMS = {"loss", "loss_critic", "loss_qvalue"}
 
 
-def leave_out_the_dead(loss: LossModule, group: Group) -> None:
-    """Make `loss` the mean over the living. A team's value is mixed from theirs alone."""
+@dataclass(frozen=True)
+class Roster:
+    """Tells a group's agents apart in a state. Each result is `[*batch, n_agents]`.
+
+    Attributes:
+        pays_the_dead: Whether an inactive agent is dead, and shares the team's later rewards.
+    """
+
+    group: Group
+    pays_the_dead: bool
+
+    @property
+    def keys(self) -> list[NestedKey]:
+        """The entries that `dead` reads."""
+        return [self.group.active_key, self.group.key("terminated")]
+
+    def active(self, td: TensorDictBase) -> Tensor:
+        """Those whose action the env uses."""
+        return td.get(self.group.active_key)
+
+    def dead(self, td: TensorDictBase) -> Tensor:
+        """Those who will not act again, as against those who wait."""
+        inactive = ~self.active(td)
+        return inactive if self.pays_the_dead else inactive & self._terminated(td)
+
+    def in_team_value(self, td: TensorDictBase) -> Tensor:
+        """Those who stand for the team's value: the active, or else all who may still be paid."""
+        active = self.active(td)
+        nobody_acts = ~active.any(-1, keepdim=True)
+        return active | (nobody_acts & ~self._terminated(td))
+
+    def _terminated(self, td: TensorDictBase) -> Tensor:
+        flags = td.get(self.group.key("terminated"), None)
+        return torch.zeros_like(self.active(td)) if flags is None else flags.squeeze(-1)
+
+    def hide_the_dead(self, td: TensorDictBase, keys: list[NestedKey]) -> None:
+        """Zero their observations among `keys`, for a network that sees the whole team.
+
+        This is MAPPO's death masking. Many envs repeat a dead agent's last observation, which
+        would pass for that of a living one.
+        """
+        dead = self.dead(td)
+        for key in keys:
+            if as_path(key)[0] == self.group.name:
+                value = td.get(key)
+                rows = dead.reshape(*dead.shape, *(1,) * (value.ndim - dead.ndim))
+                td.set(key, value.masked_fill(rows, 0))
+
+
+def leave_out_the_dead(algorithm: Algorithm, roster: Roster) -> None:
+    """Make a group's loss the mean over those who act, and mix a team's value from theirs."""
+    name = roster.group.name
+    loss = algorithm.get_loss_and_updater(name)[0]
     if isinstance(loss, QMixerLoss):
         for mixer in {loss.mixer_network, loss.global_value_network[-1]}:
-            mixer.register_forward_pre_hook(partial(_zero_dead_values, group))
-    else:
-        loss.reduction = "none"
-        loss.register_forward_hook(partial(_reduced, group))
+            mixer.register_forward_pre_hook(partial(_prepare_mixing, roster))
+        return
+    own = getattr(algorithm, "algorithms_map", {}).get(name, algorithm)
+    has_team_value = isinstance(own, Mappo) and own.share_param_critic
+    loss.reduction = "none"
+    loss.register_forward_hook(partial(_reduced, roster, has_team_value))
 
 
 def mean_of_the_living(values: Tensor, alive: Tensor) -> Tensor:
@@ -27,19 +85,37 @@ def mean_of_the_living(values: Tensor, alive: Tensor) -> Tensor:
     return torch.where(alive, values.reshape(alive.shape), 0).sum() / alive.sum().clamp(min=1)
 
 
-def _zero_dead_values(group: Group, mixer: nn.Module, args: tuple[Any, ...]) -> None:
-    td, key = args[0], group.key("chosen_action_value")
-    td.set(key, torch.where(td.get(group.active_key).unsqueeze(-1), td.get(key), 0))
+def _prepare_mixing(roster: Roster, mixer: nn.Module, args: tuple[TensorDictBase]) -> None:
+    (td,) = args
+    values_key, *state_keys = mixer.in_keys
+    counted = roster.in_team_value(td).unsqueeze(-1)
+    td.set(values_key, torch.where(counted, td.get(values_key), 0))
+    roster.hide_the_dead(td, state_keys)
 
 
 def _reduced(
-    group: Group, loss: nn.Module, args: tuple[Any, ...], terms: TensorDictBase
+    roster: Roster,
+    has_team_value: bool,
+    loss: nn.Module,
+    args: tuple[TensorDictBase],
+    terms: TensorDictBase,
 ) -> TensorDictBase:
-    alive = args[0].get(group.active_key)
-    means = {
-        name: mean_of_the_living(value, alive) if name.startswith("loss") else value.mean()
-        for name, value in terms.items()
-    }
-    if isinstance(loss, DiscreteSACLoss):  # Unreduced, it reports no temperature.
+    (td,) = args
+    active = roster.active(td)
+    valued = active
+    if roster.pays_the_dead:
+        # Later rewards reach an agent's last move only through the value of the steps after it.
+        valued = roster.in_team_value(td) if has_team_value else torch.ones_like(active)
+    means = {}
+    for name, value in terms.items():
+        if name.startswith("loss"):
+            means[name] = mean_of_the_living(value, valued if name in _VALUE_TERMS else active)
+        else:
+            means[name] = value.mean()
+    if isinstance(loss, DiscreteSACLoss | SACLoss):  # Unreduced, they report no temperature.
         means["alpha"] = loss.log_alpha.detach().exp()
+    # A prioritised buffer would otherwise favour the errors that nothing ever corrects.
+    priority_key = getattr(loss.tensor_keys, "priority", None)
+    if priority_key and (priority := td.get(priority_key, None)) is not None:
+        td.set(priority_key, priority * valued.reshape(priority.shape))
     return TensorDict(means)

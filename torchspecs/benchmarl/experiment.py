@@ -16,8 +16,9 @@ from torchspecs._compat.benchmarl import ExperimentWithSteps
 from torchspecs.actions.rules import Rules
 from torchspecs.benchmarl.hooks import Hooks
 from torchspecs.benchmarl.setup import MaskedSetup
+from torchspecs.benchmarl.support import check_algorithm
 from torchspecs.benchmarl.tasks import masked_task
-from torchspecs.errors import RunError, SetupError, UnknownNameError, unknown_name
+from torchspecs.errors import RunError, UnknownNameError, unknown_name
 
 
 class MaskedExperiment(ExperimentWithSteps):
@@ -47,11 +48,7 @@ class MaskedExperiment(ExperimentWithSteps):
         rule: Rules = None,
         mask_hook: Rules = None,
     ) -> None:
-        if not algorithm_config.supports_discrete_actions():
-            raise SetupError(
-                f"{type(algorithm_config).__name__} takes continuous actions only, which have no"
-                " mask. Use IQL, VDN, QMIX, IPPO, MAPPO, ISAC or MASAC."
-            )
+        check_algorithm(algorithm_config)
         hooks = Hooks(mask_hook)
         # BenchMARL marks the critic's config in place, and with it an actor that shares it.
         critic_model_config = copy.deepcopy(critic_model_config or model_config)

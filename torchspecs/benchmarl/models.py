@@ -10,6 +10,7 @@ from tensordict.nn import TensorDictModuleBase
 from torchspecs.actions.groups import Group, as_path
 from torchspecs.actions.limits import Limits, all_allowed, resolve_empty_rows
 from torchspecs.actions.values import read_mask
+from torchspecs.benchmarl.dead_agents import Roster
 from torchspecs.errors import SetupError
 from torchspecs.masking.dead_agents import without_emptied_inactive
 from torchspecs.policies.hook import Narrowing
@@ -86,16 +87,26 @@ class Critic(TensorDictModuleBase):
     """Runs a model for its value alone: a mask that it writes is dropped.
 
     One model often serves as actor and critic, so it finds here what an actor would read.
+
+    Args:
+        roster: For a group whose agents may die. A central critic sees zeros for the dead.
     """
 
-    def __init__(self, model: Model, group: Group, observation_keys: list[NestedKey]) -> None:
+    def __init__(
+        self, model: Model, group: Group, observation_keys: list[NestedKey], roster: Roster | None
+    ) -> None:
         super().__init__()
         self.model, self.group = model, group
-        self.in_keys = list(dict.fromkeys([*model.in_keys, *observation_keys]))
+        self._observation_keys = observation_keys
+        self._roster = roster if model.centralised else None
+        flags = self._roster.keys if self._roster else []
+        self.in_keys = list(dict.fromkeys([*model.in_keys, *observation_keys, *flags]))
         self.out_keys = [key for key in model.out_keys if key != group.mask_key]
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         scratch = tensordict.copy().set(self.group.mask_key, all_allowed(self.group, tensordict))
+        if self._roster:
+            self._roster.hide_the_dead(scratch, self._observation_keys)
         try:
             scratch = self.model(scratch)
         except Exception as error:

@@ -11,10 +11,12 @@ from torchrl.data import Composite
 
 from torchspecs.actions.branches import draw_allowed
 from torchspecs.actions.groups import Group, as_path
-from torchspecs.benchmarl.dead_agents import leave_out_the_dead
+from torchspecs.benchmarl.dead_agents import Roster, leave_out_the_dead
 from torchspecs.benchmarl.hooks import Hooks
 from torchspecs.benchmarl.losses import configure_for_masks
 from torchspecs.benchmarl.models import Critic, MaskingActor, WrappingConfig
+from torchspecs.benchmarl.support import check_statistics
+from torchspecs.benchmarl.turns import TurnCredit
 from torchspecs.envs.registry import simulation_of
 
 
@@ -25,7 +27,17 @@ class MaskedSetup:
         self._hooks = hooks
 
     def algorithm(self, experiment: Any, original: Callable[[], None]) -> None:
-        narrowing = self._hooks.bind(experiment.test_env)
+        env = experiment.test_env
+        if experiment.config.restore_file is None:
+            check_statistics(env)
+        narrowing = self._hooks.bind(env)
+        groups = [narrowing.groups[name] for name in experiment.group_map]
+        pays_the_dead = simulation_of(env).pays_the_dead
+        rosters = {
+            group.name: Roster(group, pays_the_dead)
+            for group in groups
+            if group.active_key in env.observation_spec.keys(True, True)
+        }
 
         def actor(model: Model) -> TensorDictModuleBase:
             group = narrowing.groups[model.agent_group]
@@ -35,7 +47,9 @@ class MaskedSetup:
             group = narrowing.groups[model.agent_group]
             observed = experiment.observation_spec[group.name].keys(True, True)
             keys = [group.key(*as_path(key)) for key in observed]
-            return Critic(model, group, keys) if group.branches else model
+            if not group.branches:
+                return model
+            return Critic(model, group, keys, rosters.get(group.name))
 
         # The algorithm keeps these two; logs and callbacks go on seeing the user's own.
         own = experiment.model_config, experiment.critic_model_config
@@ -43,12 +57,15 @@ class MaskedSetup:
         experiment.critic_model_config = WrappingConfig(own[1], critic)
         original()
         experiment.model_config, experiment.critic_model_config = own
-        has_deaths = simulation_of(experiment.test_env).has_deaths
-        for group in (narrowing.groups[name] for name in experiment.group_map):
+        algorithm = experiment.algorithm
+        for group in groups:
             if group.branches:
-                configure_for_masks(experiment.algorithm, group)
-            if has_deaths:
-                leave_out_the_dead(experiment.algorithm.get_loss_and_updater(group.name)[0], group)
+                configure_for_masks(algorithm, group)
+        for roster in rosters.values():
+            leave_out_the_dead(algorithm, roster)
+        if rosters and not pays_the_dead:
+            may_wait = {name: roster.group for name, roster in rosters.items()}
+            algorithm.process_batch = TurnCredit(algorithm, may_wait)
 
     def collector(self, experiment: Any, original: Callable[[], None]) -> None:
         config = experiment.config

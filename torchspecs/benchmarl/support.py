@@ -2,10 +2,12 @@
 
 from collections.abc import Mapping
 
+from benchmarl.algorithms.common import AlgorithmConfig
 from torchrl.envs import EnvBase
 
 from torchspecs.actions.groups import groups_of
 from torchspecs.actions.rules import Bounds, Dependent, Rule
+from torchspecs.envs.preprocessing import find_preprocessing
 from torchspecs.envs.wrapped import transforms_in
 from torchspecs.errors import SetupError
 from torchspecs.masking.transform import MaskTransform
@@ -39,6 +41,26 @@ def checked_for_benchmarl(env: EnvBase) -> EnvBase:
     for transform in transforms_in(env, MaskTransform):
         check_functions(transform.rules)
     return env
+
+
+def check_algorithm(config: AlgorithmConfig) -> None:
+    """Raise for an algorithm that has no discrete actions."""
+    if not config.supports_discrete_actions():
+        raise SetupError(
+            f"{type(config).__name__} takes continuous actions only, which have no mask. Use IQL,"
+            " VDN, QMIX, IPPO, MAPPO, ISAC or MASAC."
+        )
+
+
+def check_statistics(env: EnvBase) -> None:
+    """Raise for running statistics, of which training and evaluation would each have their own."""
+    for name in find_preprocessing(env).running:
+        raise SetupError(
+            f"the task's {name} keeps running statistics, which BenchMARL neither shares with its"
+            " evaluation env nor stores, so the policy would be judged on other inputs than it"
+            " learned from. Use fixed ones: ObservationNorm(loc, scale, in_keys,"
+            " standard_normal=True)."
+        )
 
 
 def check_functions(by_group: Mapping[str, list[Rule]]) -> None:

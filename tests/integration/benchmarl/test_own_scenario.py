@@ -39,9 +39,8 @@ def test_the_dead_add_nothing_to_any_loss(tmp_path, algorithm):
     expected, changed = losses(experiment, batch), batch.clone()
     if algorithm == "qmix":
         changed["agents", "action"][~batch[ACTIVE]] = 5
-    elif algorithm not in ("mappo", "masac"):  # Their critics see the whole team, as QMIX does.
-        for td in (changed, changed["next"]):
-            td["agents", "features"][~td[ACTIVE]] = 9.0
+    for td in (changed, changed["next"]):
+        td["agents", "features"][~td[ACTIVE]] = 9.0
     if algorithm not in ("vdn", "qmix"):  # A team's reward is 0 for the dead.
         changed["next", "agents", "reward"][~batch[ACTIVE]] = 9.0
     assert losses(experiment, changed) == pytest.approx(expected)

@@ -1,0 +1,104 @@
+"""A benchmark obeys every mask, in each of its experiments."""
+
+import pytest
+import torch
+from benchmarl.algorithms import algorithm_config_registry
+from benchmarl.benchmark import Benchmark
+from benchmarl.environments import VmasTask
+from torchrl.envs import ObservationNorm, VecNorm
+
+import torchspecs as ts
+from tests.docs_code import blocks
+from tests.integration.benchmarl.market import (
+    ALGORITHMS,
+    MarketTask,
+    Recorder,
+    build,
+    forbid_price_4,
+    mlp,
+    model_that,
+    not_price,
+    prices_paid,
+    run,
+    settings,
+)
+from torchspecs.benchmarl import MaskedBenchmark, masked_task
+
+pytestmark = pytest.mark.filterwarnings("ignore:No episode terminated")
+
+
+def algorithms(*names):
+    return [algorithm_config_registry[name].get_from_yaml() for name in names]
+
+
+def recorded(benchmark):
+    """Run each experiment, and give the batches that it collected."""
+    for experiment in benchmark.get_experiments():
+        recorder = Recorder()
+        experiment.callbacks.append(recorder)
+        experiment.run()
+        yield recorder.batches
+
+
+def _unless_critic(model, td):
+    if not model.is_critic:
+        forbid_price_4(model, td)
+
+
+def test_a_model_that_asks_whether_it_is_a_critic_masks_in_every_experiment(tmp_path):
+    benchmark = MaskedBenchmark(
+        algorithms("mappo", "qmix"),
+        model_that(_unless_critic),
+        [MarketTask(), MarketTask(env_mask=True)],
+        {0, 1},
+        settings(tmp_path),
+        rule=not_price(2),
+        mask_hook=not_price(3),
+    )
+    paid = [prices_paid(batches) for batches in recorded(benchmark)]
+    assert paid == [{0, 1}, {0, 1}, {0}, {0}] * 2
+
+
+@pytest.mark.parametrize("kind", [Benchmark, MaskedBenchmark])
+def test_the_manuals_model_is_obeyed_under_both_benchmarks(tmp_path, monkeypatch, kind):
+    (tmp_path / "careful_page.py").write_text(blocks("docs/benchmarl.md", "benchmarl")[0])
+    monkeypatch.syspath_prepend(tmp_path)
+    from careful_page import CarefulMlpConfig
+
+    task = VmasTask.NAVIGATION.get_from_yaml()
+    task.config.update(max_steps=3)
+    task = masked_task(task, lambda td: torch.arange(9) != 0)
+    config = settings(tmp_path, off_policy_init_random_frames=0, evaluation=False)
+    benchmark = kind(algorithms(*ALGORITHMS), mlp(CarefulMlpConfig), [task], {0}, config)
+    for batches in recorded(benchmark):
+        agents = torch.cat(batches)["agents"]
+        pushes_right = agents["action"] >= 6
+        far_right = agents["observation"][..., 0] > 0.5
+        assert far_right.any()
+        assert pushes_right.any()
+        assert not (pushes_right & far_right).any()
+        assert (agents["action"] != 0).all()
+
+
+def test_an_algorithm_without_masks_is_refused_before_the_first_experiment(tmp_path):
+    with pytest.raises(ts.SetupError, match="continuous actions only"):
+        MaskedBenchmark(algorithms("iql", "maddpg"), mlp(), [MarketTask()], {0}, settings(tmp_path))
+
+
+class NormalizedMarket(MarketTask):
+    running = True
+
+    def get_env_transforms(self, env):
+        keys = [("agents", "observation")]
+        if self.running:
+            return [VecNorm(keys)]
+        return [ObservationNorm(2.0, 1.4, keys, standard_normal=True)]
+
+
+@pytest.mark.filterwarnings("ignore:.*VecNorm")
+def test_statistics_that_evaluation_would_not_share_are_refused(tmp_path):
+    task = NormalizedMarket()
+    with pytest.raises(ts.SetupError, match=r"VecNorm.*ObservationNorm\(loc, scale"):
+        build(tmp_path, "iql", task)
+    task.running = False
+    run(tmp_path, "iql", task)
