@@ -64,6 +64,19 @@ def test_it_says_what_the_game_must_do(cli):
     ]
 
 
+def test_the_env_is_built_with_the_arguments_that_are_given_again(cli):
+    ts.train("gym/FrozenLake-v1", out="run", **TINY)
+    assert "Exported" in cli("export", "run", "--env-arg", "is_slippery=false")
+    assert "does not fit" in cli("export", "run", "--env-arg", "map_name=8x8", status=2)
+
+
+def test_godots_actions_are_reordered_by_name(cli):
+    actions = spaces.Dict(a=spaces.Discrete(2), b=spaces.Discrete(3))
+    ts.train(Bandit(actions), out="run", **TINY)
+    cli("export", "run", "--target", "godot", "--action-order", "b, a")
+    assert b'"action_order": ["b", "a"]' in Path("run/godot.onnx").read_bytes()
+
+
 def test_it_says_what_a_run_of_format_1_leaves_unknown(cli):
     said = cli("export", str(SETS[0] / "runs" / "taxi"), "--out", "taxi.onnx")
     assert "any rule that narrowed it" in said

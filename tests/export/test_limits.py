@@ -45,6 +45,12 @@ def doors(simulator):
     return np.array([1, 1, 0, 1, 1, 0], bool)
 
 
+def frozen():
+    env = Normalized(Pair())
+    env.update_running_mean = False
+    return env
+
+
 SET_UPS = {
     "rule": (Pair, {"rule": not_first}),
     "function": (Pair, {"mask": doors}),
@@ -53,7 +59,7 @@ SET_UPS = {
     "bounds and hook": (Dial, {"rule": ts.Bounds(narrow), "mask_hook": ts.Bounds(narrow)}),
     "joint": (Pair, {"rule": ts.Joint(ones_only)}),
     "dependent": (Pair, {"rule": [ts.Dependent(second_differs), ts.Dependent(lambda *_: [1] * 3)]}),
-    "running": (lambda: Normalized(Pair()), {}),
+    "frozen": (frozen, {}),
     "rescaled": (lambda: gym.wrappers.RescaleObservation(Pair(), np.float32(0), np.float32(1)), {}),
 }
 
@@ -122,8 +128,8 @@ def test_a_run_does_not_load_on_an_env_without_its_rule(trained, name, kind):
 
 
 def test_a_policy_opened_without_its_bounds_on_purpose_is_not_exported(trained, export):
-    with pytest.warns(ts.MaskWarning, match="a Bounds rule"):
-        policy = open_policy(RunFolder(trained("bounds").out), ts.with_mask(Dial()), strict=False)
+    folder = RunFolder(trained("bounds").out)
+    policy = open_policy(folder, ts.with_mask(Dial()), without_task_rule=True)
     with pytest.raises(ts.ExportError, match="trained with a Bounds rule"):
         export(policy)
 
@@ -151,36 +157,31 @@ def test_an_engine_refuses_a_rule_and_takes_it_as_a_hook(trained, export, name, 
         assert (found.get("discrete_actions", choices) == 1).all()
 
 
-def test_the_runs_own_hook_does_not_pass_for_its_lost_rule(trained, export):
+def test_the_runs_own_hook_does_not_pass_for_its_lost_rule(trained):
     run, env = trained("bounds and hook").out, ts.with_mask(Dial())
-    with pytest.warns(ts.MaskWarning, match="a Bounds rule"):
-        policy = ts.load(run, env=env, mask_hook=ts.Bounds(narrow))
-    with pytest.warns(UserWarning, match="a Bounds rule.*only if one of its hooks"):
-        export(policy)
+    with pytest.raises(ts.RunError, match="a Bounds rule"):
+        ts.load(run, env=env, mask_hook=ts.Bounds(narrow))
 
 
-def test_a_rule_is_missed_where_the_envs_own_mask_remains(trained, export):
-    with pytest.warns(ts.MaskWarning, match="the rule 'not_first'"):
-        policy = ts.load(trained("rule and function").out, env=ts.with_mask(Pair(), mask=doors))
-    with pytest.warns(UserWarning, match="the rule 'not_first'.*send it in 'action_mask'"):
-        export(policy, "godot")
+def test_a_rule_is_missed_where_the_envs_own_mask_remains(trained):
+    with pytest.raises(ts.RunError, match="the rule 'not_first'"):
+        ts.load(trained("rule and function").out, env=ts.with_mask(Pair(), mask=doors))
 
 
 def test_a_godot_model_without_an_input_for_the_runs_mask_is_refused(trained, export):
-    with pytest.warns(ts.MaskWarning, match="the rule 'not_first'"):
-        policy = ts.load(trained("rule").out, env=ts.with_mask(Pair()))
+    policy = open_policy(
+        RunFolder(trained("rule").out), ts.with_mask(Pair()), without_task_rule=True
+    )
     with pytest.raises(ts.ExportError, match=r"'not_first'.*no input.*no `env`"):
         export(policy, "godot")
 
 
-def test_a_run_of_format_1_misses_its_mask_too(export):
+def test_a_run_of_format_1_misses_its_mask_too():
     env = gym.make("Taxi-v4")
     blind = gym.Wrapper(gym.make("FrozenLake-v1"))
     blind.observation_space, blind.action_space = env.observation_space, env.action_space
-    with pytest.warns(ts.MaskWarning, match="trained with a mask"):
-        policy = ts.load(SETS[0] / "runs" / "taxi", env=ts.with_mask(blind))
-    with pytest.raises(ts.ExportError, match="trained with a mask"):
-        export(policy, "godot")
+    with pytest.raises(ts.RunError, match="trained under a mask"):
+        ts.load(SETS[0] / "runs" / "taxi", env=ts.with_mask(blind))
 
 
 def test_a_run_of_format_1_misses_its_bounds_too(trained, tmp_path):
@@ -193,21 +194,27 @@ def test_a_run_of_format_1_misses_its_bounds_too(trained, tmp_path):
         ts.load(run, env=ts.with_mask(Dial()))
 
 
+@pytest.fixture
+def running(trained, tmp_path):
+    """A run as an earlier release wrote it, when `train` still took running statistics."""
+    run = shutil.copytree(trained("frozen").out, tmp_path / "running")
+    content = torch.load(run / "checkpoint.pt", weights_only=True)
+    content["specs"]["preprocessing"] = {"running": ("NormalizeObservation",)}
+    torch.save(content, run / "checkpoint.pt")
+    return run
+
+
 @pytest.mark.parametrize("target", TARGETS)
-def test_running_statistics_outside_the_policy_are_refused(trained, export, tmp_path, target):
-    with pytest.warns(UserWarning, match="that NormalizeObservation had normalised"):
-        on_a_bare_env = ts.load(trained("running").out, env=Pair())
-    for policy in (*every_route(trained("running"), tmp_path), on_a_bare_env):
+def test_running_statistics_outside_the_policy_are_refused(running, export, tmp_path, target):
+    for policy in (ts.load(running), ts.MaskedPolicy(ts.with_mask(Normalized(Pair())))):
         with pytest.raises(ts.ExportError, match=r"NormalizeObservation.*`normalize`.*freeze"):
             export(policy, target)
     assert not (tmp_path / "m").exists()
 
 
-def test_frozen_statistics_are_left_to_the_game(trained, export):
-    env = Normalized(Pair())
-    env.update_running_mean = False
+def test_frozen_statistics_are_left_to_the_game(running, export):
     with pytest.warns(UserWarning, match="does not hold NormalizeObservation"):
-        export(ts.load(trained("running").out, env=env))
+        export(ts.load(running, env=frozen()))
 
 
 def test_the_metadata_gives_the_simulators_starts(tmp_path):

@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import sys
+from contextlib import closing
 from importlib.metadata import entry_points
 from pathlib import Path
 
@@ -16,9 +17,10 @@ import torch
 from gymnasium import spaces
 from pettingzoo import ParallelEnv as ParallelGame
 from tensordict.nn import TensorDictModule, TensorDictSequential
-from torchrl.envs import SerialEnv
+from torchrl.envs import ParallelEnv, SerialEnv
 
 import torchspecs as ts
+from tests.godot_game import Controller, Game, framed
 
 DATA = Path(__file__).parents[1] / "data"
 T = True
@@ -140,6 +142,23 @@ def test_the_model_says_where_a_hook_leaves_no_continuous_value(file):
     ts.export_onnx(ts.MaskedPolicy(env, mask_hook=ts.Bounds(above)), file, deterministic=False)
     found = run(file, observation=np.array([[0.25, 0], [0.5, 0], [0.75, 0]], np.float32))
     assert found["no_legal_action"].tolist() == [F, F, T]
+
+
+def test_bounds_that_the_net_writes_are_in_the_model(file):
+    def bounds(observation):
+        low = 2 * observation[..., :1]
+        return torch.stack([low, torch.ones_like(low)], -1)
+
+    env = ts.with_mask(Judge(action_space=spaces.Box(-1, 1, (1,))))
+    net = TensorDictSequential(
+        TensorDictModule(torch.nn.Linear(2, 2), ["observation"], ["logits"]),
+        TensorDictModule(bounds, ["observation"], ["action_bounds"]),
+    )
+    ts.export_onnx(ts.MaskedPolicy(env, net), file, deterministic=False)
+    observations = np.array([[0.4, 0]] * 64 + [[0.75, 0]], np.float32)
+    found = run(file, observation=observations)
+    assert found["continuous_actions"][:-1].min() >= np.float32(0.8)
+    assert found["no_legal_action"].tolist() == [F] * 64 + [T]
 
 
 def test_the_other_outputs_keep_their_places(file):
@@ -305,6 +324,51 @@ def test_a_godot_model_follows_the_order_that_the_game_declares(file):
     assert output[:4].argmax() == 3
     assert output[4] == pytest.approx(policy.act(observation[0], [T] * 7)["aim"][0], abs=1e-5)
     assert output[6:].argmax() == 1
+
+
+def test_a_godot_model_for_a_game_that_sorts_its_keys_needs_their_order(file):
+    def sorting(game, reply):
+        for observation in reply.get("obs", []):
+            observation["action_mask"] = agent.allowed
+        return framed(json.dumps(reply, sort_keys=True).encode())
+
+    agent = Controller()
+    agent.space = {"turn": (4, "discrete"), "item": (3, "discrete")}
+    agent.deal()
+    with closing(ts.GodotEnv(port=Game([agent], sorting).start(), timeout=20)) as game:
+        policy = ts.MaskedPolicy(ts.with_mask(game))
+    with pytest.raises(ts.ExportError, match="action_order="):
+        ts.export_onnx(policy, file, target="godot")
+    assert not file.exists()
+    ts.export_onnx(policy, file, target="godot", action_order=["turn", "item"])
+    mask = np.array([[0, 0, 1, 0, 1, 0, 0]], np.float32)
+    size = onnx.load(file).graph.input[0].type.tensor_type.shape.dim[1].dim_value
+    (output,) = run(file, obs=np.zeros((1, size), np.float32), action_mask=mask)["output"]
+    assert [output[:4].argmax(), output[4:].argmax()] == [2, 0]
+
+
+# Wrappers in other processes.
+
+
+def normalized():
+    return gym.wrappers.NormalizeObservation(Judge())
+
+
+def rescaled():
+    return gym.wrappers.RescaleObservation(Judge(), np.float32(0), np.float32(1))
+
+
+def test_running_statistics_in_the_workers_of_a_parallel_env_are_refused(file):
+    env = ParallelEnv(2, lambda: ts.with_mask(normalized()))
+    with pytest.raises(ts.ExportError, match="NormalizeObservation"):
+        ts.export_onnx(ts.MaskedPolicy(env), file)
+
+
+def test_a_wrapper_in_the_workers_of_a_vector_env_is_left_to_the_game_by_name(file):
+    with closing(gym.vector.AsyncVectorEnv([rescaled], context="fork")) as vector:
+        policy = ts.MaskedPolicy(ts.with_mask(vector))
+    with pytest.warns(UserWarning, match="does not hold RescaleObservation"):
+        ts.export_onnx(policy, file)
 
 
 # What an export must leave alone.

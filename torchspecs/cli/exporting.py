@@ -7,7 +7,7 @@ from typing import Annotated
 
 from typer import Option
 
-from torchspecs.cli import arguments as shared, printing
+from torchspecs.cli import arguments as shared, printing, values
 from torchspecs.cli.runs import Best, OtherTask
 
 
@@ -29,15 +29,19 @@ def export(
     ] = None,
     best: Best = False,
     task: OtherTask = None,
+    env_arg: shared.EnvArgs = None,
 ) -> None:
     """Export a run's policy as one ONNX file, verify it, and say what the game must supply."""
     from torchspecs.export.writer import write_model
     from torchspecs.policies.base import actor_of, actors_of
     from torchspecs.training.runs.folder import RunFolder
-    from torchspecs.training.runs.loading import load
+    from torchspecs.training.runs.loading import load, load_env
 
     folder = RunFolder(run, best=best)
-    policy = load(folder.checkpoint, env=shared.task_id(task) if task else None)
+    env: object = shared.task_id(task) if task else None
+    if env_arg:
+        env = load_env(folder.checkpoint, env=env, env_kwargs=values.env_kwargs(env_arg))
+    policy = load(folder.checkpoint, env=env)
     stem, name = target.strip().lower(), actor_of(policy, group).group.name
     end = "-best.onnx" if folder.checkpoint == folder.best else ".onnx"
     path = out or folder.path / f"{stem}{end}"

@@ -27,6 +27,14 @@ def refuse_dropped_limits(target: Target) -> None:
             " layer (.freeze(), or update_running_mean = False), load the weights for that env, as"
             " with ts.load(run, env=env), and have the game apply the same statistics."
         )
+    needs_order = target.settings.target == "godot" and not target.settings.action_order
+    if needs_order and actor.group.name in actor.env.preprocessing.unordered:
+        names = [part.name for part in actor.group.parts]
+        raise ExportError(
+            f"the game sent its actions sorted, as {names}, and Godot's plugin reads a model's"
+            " output in the order of get_action_space(), which may be another. Give that order:"
+            f" action_order={names}, or --action-order {','.join(names)}, rearranged to match."
+        )
     for lost in actor.env.lost_limits.get(actor.group.name, ()):
         if not (lost.maybe_hooked or (lost.is_mask and _takes_mask(target))):
             raise ExportError(
@@ -49,7 +57,7 @@ def duties(target: Target) -> Iterator[Duty]:
         shown = (f"{name} is {', '.join(map(str, pair))}" for name, pair in known.items())
         text = f"The game must send the index of the {' and the '.join(sorted(inputs))}"
         yield Duty(f"{text}: {'; '.join(shown):.300}." if known else f"{text}.", warns=False)
-    yield from _of_starts(target)
+    yield from _of_numbering(target)
     if actor.env.hook_batch_dims is None:  # Only what format 1 stored lacks it.
         yield Duty(
             "This policy was stored in format 1, which does not record its env's wrappers, or"
@@ -58,7 +66,7 @@ def duties(target: Target) -> Iterator[Duty]:
         )
 
 
-def _of_starts(target: Target) -> Iterator[Duty]:
+def _of_numbering(target: Target) -> Iterator[Duty]:
     actor = target.ports.actor
     if target.settings.target == "generic" and (starts := action_starts(actor)):
         yield Duty(
@@ -73,6 +81,12 @@ def _of_starts(target: Target) -> Iterator[Duty]:
     for port in (port for port in target.inputs if port.start is not None):
         text = f"The game must send {port.name!r} as the simulator gives it, from {port.start}."
         yield Duty(text, warns=False)
+    if any(port.renumbering for port in target.inputs):
+        text = (
+            f"The game must send {target.mask_input!r} as the simulator numbers its actions, below"
+            " the wrapper that renumbers them."
+        )
+        yield Duty(text)
 
 
 def _of_limits(target: Target) -> Iterator[Duty]:

@@ -11,15 +11,15 @@ from torchspecs._extras import require
 from torchspecs.actions.parts import ActionPart
 from torchspecs.actions.spec import ActionSpec, parts_of
 from torchspecs.errors import ExportError
-from torchspecs.export.graph.starts import Start
+from torchspecs.export.graph.ports import Port
 from torchspecs.export.targets.base import Settings
 
 FORMAT_VERSION = 1
 _VERSION, _SPEC, _SETTINGS, _MISSIONS = (
     f"torchspecs.{name}" for name in ("format_version", "action_spec", "settings", "missions")
 )
-# A model without this entry counts every category from 0, whatever its simulator does.
-STARTS = "torchspecs.observation_starts"
+_STARTS = "torchspecs.observation_starts"
+_RENUMBERING = "torchspecs.mask_entries"
 
 
 def describe_spec(spec: ActionSpec, native: Sequence[ActionPart] = ()) -> dict[str, Any]:
@@ -49,19 +49,27 @@ def write_metadata(
     spec: ActionSpec,
     native: Sequence[ActionPart],
     missions: Mapping[str, Any],
-    starts: Mapping[str, Start],
+    inputs: Sequence[Port],
 ) -> dict[str, str]:
     """The entries for a model's `metadata_props`."""
     arguments = dataclasses.asdict(settings)
     if not settings.action_order:
         del arguments["action_order"]
+    starts = {port.name: port.start for port in inputs if port.start is not None}
+    renumbering = next((port.renumbering for port in inputs if port.renumbering), None)
     return {
         _VERSION: str(FORMAT_VERSION),
         _SPEC: json.dumps(describe_spec(spec, native)),
         _SETTINGS: json.dumps(arguments),
         **({_MISSIONS: json.dumps(missions)} if missions else {}),
-        **({STARTS: json.dumps(starts)} if starts else {}),
+        **({_STARTS: json.dumps(starts)} if starts else {}),
+        **({_RENUMBERING: json.dumps(renumbering)} if renumbering else {}),
     }
+
+
+def takes_native_inputs(entries: Mapping[str, str]) -> bool:
+    """Whether a model takes its simulator's numbers. Without these entries it takes the env's."""
+    return _STARTS in entries or _RENUMBERING in entries
 
 
 def group_in(path: Path) -> str | None:

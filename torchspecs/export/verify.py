@@ -13,7 +13,7 @@ from torchspecs.errors import ExportError
 from torchspecs.export.comparison import Mismatch, Reference, check_signs
 from torchspecs.export.destination import MAX_BYTES
 from torchspecs.export.graph.random_states import random_states
-from torchspecs.export.metadata import STARTS, describe_spec, read_metadata
+from torchspecs.export.metadata import describe_spec, read_metadata, takes_native_inputs
 from torchspecs.export.runtime import quiet_onnxruntime
 from torchspecs.export.targets.base import Target
 from torchspecs.export.targets.registry import prepared_target, require_policy
@@ -64,7 +64,7 @@ def verify_model(policy: PolicyBase, content: bytes, subject: str) -> None:
             f"{subject} has the actions {found}, and the policy has {expected}. Pass the policy"
             " that it was exported from."
         )
-    with prepared_target(policy, settings, with_starts=STARTS in metadata) as target:
+    with prepared_target(policy, settings, native=takes_native_inputs(metadata)) as target:
         try:
             _compare(target, session)
         except Mismatch as mismatch:
@@ -135,6 +135,11 @@ def _likely_causes(target: Target) -> str:
         "Either it was exported from other weights, or the net or a hook depends on something that"
         " is not in the tensordict, such as a counter or the other envs of the batch."
     )
+    if target.ports.group.joint_key in target.ports.actor.limit_keys:
+        causes += (
+            " Under a joint mask, a model from torchspecs 0.1 chooses branch by branch, and not the"
+            " likeliest combination: export it again."
+        )
     if target.ports.by_agent:
         causes += (
             " A row of this model is one agent: if they tell a group's agents apart or look across"

@@ -115,9 +115,8 @@ def write_model(
         ignored = prepared.fit_to_runtime(model)
     read = {value.name for value in model.graph.input}
     ports = [port for port in prepared.ports if port in prepared.inputs or port.name in read]
-    starts = {port.name: port.start for port in ports if port.start is not None}
     metadata = write_metadata(
-        settings, actor.group.spec, actor.native.parts, actor.env.mission_names, starts
+        settings, actor.group.spec, actor.native.parts, actor.env.mission_names, ports
     )
     onnx.helper.set_model_props(model, metadata)
     content = model.SerializeToString()

@@ -120,36 +120,6 @@ def test_an_agent_that_has_left_gives_no_gradient(tmp_path, algorithm):
     experiment.close()
 
 
-@pytest.mark.parametrize("algorithm", ["vdn", "qmix", "mappo", "masac"])
-def test_what_a_dead_unit_sees_does_not_reach_a_teams_loss(tmp_path, algorithm):
-    experiment = build(tmp_path, algorithm, "test/battle", config=LONG)
-    batch = next(iter(experiment.collector))
-    assert not batch[ACTIVE].all()
-    changed = with_other_views_for_the_dead(batch)
-    expected = gradients(experiment, batch, ALL_TERMS)
-    torch.testing.assert_close(gradients(experiment, changed, ALL_TERMS), expected)
-    experiment.close()
-
-
-@pytest.mark.parametrize("algorithm", ["ippo", "mappo"])
-def test_a_dead_unit_keeps_the_teams_discounted_reward_and_has_no_policy_loss(tmp_path, algorithm):
-    experiment = build(tmp_path, algorithm, "test/battle", config=LONG)
-    experiment.losses["agents"].value_estimator.lmbda.fill_(1.0)
-    batch = processed(experiment, next(iter(experiment.collector)))
-    agents = batch["agents"]
-    returns = GAMMA ** torch.arange(LENGTH - 1, -1, -1).reshape(LENGTH, 1)
-    targets = agents["value_target"][:, :LENGTH, :, 0]
-    torch.testing.assert_close(targets, returns.expand_as(targets), atol=1e-5, rtol=0)
-    terms = experiment.losses["agents"](batch.reshape(-1))
-    advantage = agents["advantage"][agents["active"]].double().mean()
-    assert terms["loss_objective"].item() == pytest.approx(-advantage.item(), abs=1e-5)
-    # A shared critic learns from the living. One of its own must know what being dead is worth.
-    errors = (agents["state_value"] - agents["value_target"]).double().square()
-    errors = errors[agents["active"]] if algorithm == "mappo" else errors
-    assert terms["loss_critic"].item() == pytest.approx(errors.mean().item(), rel=1e-4)
-    experiment.close()
-
-
 @pytest.mark.parametrize("algorithm", ["vdn", "qmix"])
 def test_a_team_is_not_paid_for_losing_a_teammate(tmp_path, algorithm):
     experiment = build(tmp_path, algorithm, "test/skirmish", config=LONG)

@@ -34,6 +34,8 @@ class Port:
         image: Its layout, if it is an image.
         is_stack: Whether it holds the last few steps of a vector.
         start: What the consumer sends for category 0, if that is not 0.
+        renumbering: For a mask below a wrapper that renumbers the actions, the entry of what the
+            consumer sends for each of the policy's choices.
     """
 
     name: str
@@ -44,28 +46,44 @@ class Port:
     image: ImageLayout | None
     is_stack: bool
     start: Start | None
+    renumbering: tuple[int, ...]
 
     @property
     def shape(self) -> tuple[int, ...]:
         return tuple(self.spec.shape)
+
+    def sent(self, value: Tensor) -> Tensor:
+        """A tensordict's value, as the consumer sends it."""
+        if self.renumbering:
+            entries = torch.tensor(self.renumbering)
+            counts = torch.zeros(*value.shape[:-1], self.shape[-1], dtype=torch.int32)
+            return counts.index_add(-1, entries, value.int()) > 0
+        return value if self.start is None else value + torch.tensor(self.start, dtype=value.dtype)
+
+    def received(self, value: Tensor) -> Tensor:
+        """The inverse of `sent`; it is traced."""
+        if self.renumbering:
+            return value.index_select(value.ndim - 1, torch.tensor(self.renumbering))
+        return value if self.start is None else value - torch.tensor(self.start, dtype=value.dtype)
 
 
 class Ports:
     """A one-group policy's ports. A row is one agent, or with `agent_axis` the whole group.
 
     Args:
-        with_starts: Whether categories arrive as the simulator counts them, and not from 0.
+        native: Whether categories and the mask's entries arrive as the simulator numbers them.
         with_active: Whether the group's "active" is a port. If not, every agent acts.
     """
 
     def __init__(
-        self, policy: PolicyBase, *, agent_axis: bool, with_starts: bool, with_active: bool = False
+        self, policy: PolicyBase, *, agent_axis: bool, native: bool, with_active: bool = False
     ) -> None:
         self.policy, self.actor = policy, actor_of(policy)
         self.group = group = self.actor.group
         self.by_agent = bool(group.agent_shape) and not agent_axis
         self._agent_shapes = {g.prefix: g.agent_shape for g in groups_of(self.actor.env).values()}
-        self._starts = observation_starts(self.actor) if with_starts else {}
+        self._starts = observation_starts(self.actor) if native else {}
+        self._renumbering = self.actor.native.renumbering if native else ()
         self._left_out = set() if with_active else {group.active_key}
         self._all = {port.name: port for port in self._find()}
 
@@ -110,7 +128,11 @@ class Ports:
             image = selection.image_layout(key, row)
             role = roles.get(key, other)
             start = self._starts.get(key)
-            yield Port(name, key, role, row, per_agent, image, key in stacked, start)
+            renumbering = self._renumbering if role == "mask" else ()
+            if renumbering:
+                size = self.actor.native.simulator_choices[0]
+                row = specs.Binary(shape=torch.Size([*row.shape[:-1], size]), dtype=torch.bool)
+            yield Port(name, key, role, row, per_agent, image, key in stacked, start, renumbering)
 
     def as_rows(self, value: Tensor) -> Tensor:
         """A `[envs, n_agents, ...]` value of the group's as `[rows, ...]`."""
@@ -121,9 +143,7 @@ class Ports:
         agents = torch.Size(self.group.agent_shape).numel() if self.by_agent else 1
         rows = {}
         for port in self:
-            value = td.get(port.key)
-            if port.start is not None:
-                value = value + torch.tensor(port.start, dtype=value.dtype)
+            value = port.sent(td.get(port.key))
             if port.per_agent:
                 rows[port.name] = self.as_rows(value)
             else:
@@ -145,9 +165,7 @@ class Ports:
         """Rows as a root tensordict: each is an env whose agents all see what that row holds."""
         td = self.blank(len(next(iter(rows.values()))), agent_shape)
         for port in self:
-            value = rows[port.name]
-            if port.start is not None:
-                value = value - torch.tensor(port.start, dtype=value.dtype)
+            value = port.received(rows[port.name])
             for size in agent_shape[::-1] if port.per_agent else ():
                 value = value.unsqueeze(1)
                 value = torch.cat([value] * size, dim=1) if size > 1 else value

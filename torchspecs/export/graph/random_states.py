@@ -24,6 +24,7 @@ def random_states(ports: Ports, envs: int) -> TensorDict:
         if port.role == "mask":
             rows = (*leading, *port.shape[:-1])
             value = torch.cat([_mask((*rows, size)) for size in group.branches], dim=-1)
+            value = port.received(port.sent(value))  # Choices that share an entry must agree.
         elif port.key == group.joint_key:
             value = torch.rand(*leading, *port.shape) < 0.6
         elif port.key == group.bounds_key:

@@ -33,7 +33,7 @@ def require_policy(policy: Any) -> None:
         raise SetupError("the net has lazy layers without weights yet. Run the policy once first.")
 
 
-def _make_target(policy: PolicyBase, settings: Settings, with_starts: bool) -> Target:
+def _make_target(policy: PolicyBase, settings: Settings, native: bool) -> Target:
     """The target that `settings` name, fit to the policy."""
     if settings.target not in TARGETS:
         raise UnknownNameError(unknown_name("target", settings.target, TARGETS))
@@ -48,7 +48,7 @@ def _make_target(policy: PolicyBase, settings: Settings, with_starts: bool) -> T
             f"action_order is for the godot target; the {settings.target} target keeps the"
             " policy's order. Leave it out."
         )
-    ports = Ports(policy, agent_axis=settings.agent_axis, with_starts=with_starts)
+    ports = Ports(policy, agent_axis=settings.agent_axis, native=native)
     target = TARGETS[settings.target](ports, settings)
     with _user_errors_explained():
         if not reads_active_teammates(ports):
@@ -59,7 +59,7 @@ def _make_target(policy: PolicyBase, settings: Settings, with_starts: bool) -> T
             ' model is one agent. Export with target="generic" and agent_axis=True, which makes it'
             " an input, or put what is needed into each agent's observation."
         )
-    ports = Ports(policy, agent_axis=True, with_starts=with_starts, with_active=True)
+    ports = Ports(policy, agent_axis=True, native=native, with_active=True)
     return TARGETS[settings.target](ports, settings)
 
 
@@ -79,12 +79,12 @@ def _user_errors_explained() -> Iterator[None]:
 
 @contextmanager
 def prepared_target(
-    policy: PolicyBase, settings: Settings, *, with_starts: bool = True
+    policy: PolicyBase, settings: Settings, *, native: bool = True
 ) -> Iterator[Target]:
     """The target for one group's policy, with the errors of user code explained.
 
     Its policy is in eval mode, in float32 on the CPU, and raises no error for an empty row. The
-    policy and torch's random state are restored afterwards. `with_starts` is as for `Ports`.
+    policy and torch's random state are restored afterwards. `native` is as for `Ports`.
     """
     actor = actor_of(policy, settings.group)
     view = with_actor(policy, actor.for_export(actor.group.agent_shape))
@@ -95,7 +95,7 @@ def prepared_target(
     try:
         with torch.no_grad(), torch.random.fork_rng(devices=[]), set_recurrent_mode(False):
             torch.default_generator.manual_seed(0)
-            target = _make_target(view.eval(), settings, with_starts)
+            target = _make_target(view.eval(), settings, native)
             with _user_errors_explained():
                 yield target
     finally:
