@@ -27,11 +27,13 @@ def noops():
     return envs.NoopResetEnv(20, random=False)
 
 
-def warned_of(env, rule=None, **options):
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
+def refused(env, rule=None, **options):
+    """The layer that `with_mask` names, if any."""
+    try:
         ts.with_mask(env, rule, **options)
-    return {str(w.message).split()[0] for w in caught if w.category is ts.MaskWarning}
+    except ts.SetupError as error:
+        return {str(error).split()[0]}
+    return set()
 
 
 class OwnSkip(envs.FrameSkipTransform):
@@ -50,13 +52,7 @@ STEPPING = [
 @pytest.mark.parametrize(("source", "rule"), [("info", None), (None, ring_rule)])
 def test_a_transform_that_steps_below_the_mask_is_named(make, source, rule):
     env = TransformedEnv(ring(source), Compose(StepCounter(), transform := make()))
-    assert warned_of(env, rule) == {type(transform).__name__}
-
-
-def test_the_warning_points_at_the_callers_line():
-    with pytest.warns(ts.MaskWarning, match=r"^NoopResetEnv steps.*Apply it above") as caught:
-        ts.with_mask(TransformedEnv(ring(), noops()))
-    assert [w.filename for w in caught if w.category is ts.MaskWarning] == [__file__]
+    assert refused(env, rule) == {type(transform).__name__}
 
 
 @pytest.mark.parametrize("started", [False, True])
@@ -65,25 +61,25 @@ def test_it_is_named_inside_the_workers_of_a_batch_too(started, source, rule):
     batch = SerialEnv(2, lambda: TransformedEnv(ring(source), envs.FrameSkipTransform(2)))
     if started:
         batch.reset()
-    assert warned_of(batch, rule) == {"FrameSkipTransform"}
+    assert refused(batch, rule) == {"FrameSkipTransform"}
 
 
 def test_a_simulator_that_repeats_actions_is_named():
-    assert warned_of(ring(frame_skip=2)) == {"GymWrapper(frame_skip=2)"}
-    assert warned_of(gym.wrappers.StickyAction(Ring(), 0.5)) == {"StickyAction"}
+    assert refused(ring(frame_skip=2)) == {"GymWrapper(frame_skip=2)"}
+    assert refused(gym.wrappers.StickyAction(Ring(), 0.5)) == {"StickyAction"}
 
 
-def test_there_is_no_warning_where_no_illegal_action_can_slip_through():
-    assert not warned_of(TransformedEnv(ring(None), noops()))
-    assert not warned_of(TransformedEnv(ring(), envs.FrameSkipTransform(1)))
-    assert not warned_of(TransformedEnv(ring(), noops()), on_illegal="ignore")
-    assert not warned_of(TransformedEnv(ts.with_mask(ring()), noops()))
-    assert not warned_of(TransformedEnv(envs.ChessEnv(), noops()))
+def test_nothing_is_refused_where_no_illegal_action_can_slip_through():
+    assert not refused(TransformedEnv(ring(None), noops()))
+    assert not refused(TransformedEnv(ring(), envs.FrameSkipTransform(1)))
+    assert not refused(TransformedEnv(ring(), noops()), on_illegal="ignore")
+    assert not refused(TransformedEnv(ts.with_mask(ring()), noops()))
+    assert not refused(TransformedEnv(envs.ChessEnv(), noops()))
 
 
 def test_a_rule_above_the_transform_is_not_covered_by_a_mask_below_it():
     env = TransformedEnv(ts.with_mask(ring()), noops())
-    assert warned_of(env, lambda td: [1, 1, 1, 0]) == {"NoopResetEnv"}
+    assert refused(env, lambda td: [1, 1, 1, 0]) == {"NoopResetEnv"}
 
 
 @pytest.mark.parametrize("make", [lambda: Ring(length=50), ring])

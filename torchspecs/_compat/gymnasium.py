@@ -5,6 +5,9 @@ Gymnasium has no list of an env's settings, so they are found among its attribut
 
 from contextlib import suppress
 from copy import deepcopy
+from dataclasses import is_dataclass
+from operator import is_
+from types import SimpleNamespace
 from typing import Any
 
 import cloudpickle
@@ -19,30 +22,66 @@ _FIX = 'Create it with gymnasium.make_vec(..., vectorization_mode="sync")'
 _ABSENT = object()
 
 
-def plain_copies(vector: Any) -> list[gymnasium.Env[Any, Any]]:
-    """One plain env for each env of `vector`."""
-    spec, count = vector.spec, vector.num_envs
-    problem = f"{type(vector.unwrapped).__name__} cannot reset only some of its envs"
-    if vector is not vector.unwrapped or spec is None or spec.entry_point is None:
-        raise SetupError(f'{problem}. {_FIX} or "async".')
-    fresh, other = gymnasium.make_vec(spec), gymnasium.make_vec(spec)
-    settings = _settings(vector, fresh, other)
-    kwargs = {name: value for name, value in spec.kwargs.items() if name not in _VECTOR_ONLY}
-    if "max_episode_steps" in settings:  # A plain env has it in a wrapper.
-        kwargs["max_episode_steps"] = int(settings.pop("max_episode_steps"))
-    envs = [gymnasium.make(spec.id, **kwargs) for _ in range(count)]
-    for name, value in settings.items():
-        default = getattr(fresh, name)
+class PlainCopies:
+    """One plain env for each env of a vector env that is registered with both entry points."""
+
+    def __init__(self, vector: Any) -> None:
+        self._vector = vector
+        spec = vector.spec
+        kwargs = {name: value for name, value in spec.kwargs.items() if name not in _VECTOR_ONLY}
+        if isinstance(limit := getattr(vector, "max_episode_steps", None), int):
+            kwargs["max_episode_steps"] = limit
+        self.envs = [gymnasium.make(spec.id, **kwargs) for _ in range(vector.num_envs)]
+        self._carried: set[str] = set()
+        self._carry_over()
+
+    def follow_settings(self) -> None:
+        """Carry over what the user has changed since. Nothing else touches the vector env."""
+        now = vars(self._vector)
+        is_kept = len(now) == len(self._values) and all(map(is_, now.values(), self._values))
+        if not (is_kept and all(_same(now[name], old) for name, old in self._contents.items())):
+            self._carry_over()
+
+    def _carry_over(self) -> None:
+        vector = self._vector
+        fresh = gymnasium.make_vec(vector.spec)
+        settings = _settings(vector, fresh, gymnasium.make_vec(vector.spec))
+        # A setting may have got its default back.
+        settings |= {name: getattr(vector, name) for name in self._carried - settings.keys()}
+        for name, value in settings.items():
+            self._set(name, value, getattr(fresh, name))
+            self._carried.add(name)
+        self._values = list(vars(vector).values())
+        self._contents = {
+            name: deepcopy(value)
+            for name, value in vars(vector).items()
+            if name not in _NOT_SETTINGS and _is_plain_data(value)
+        }
+
+    def _set(self, name: str, value: Any, default: Any) -> None:
+        # A plain env has its step limit in a wrapper.
+        if name == "max_episode_steps" and self.envs[0].has_wrapper_attr("_max_episode_steps"):
+            for env in self.envs:
+                env.set_wrapper_attr("_max_episode_steps", int(value))
+            return
         per_env = np.isscalar(default) and isinstance(value, np.ndarray) and value.ndim > 0
-        shared = _same(default, getattr(envs[0].unwrapped, name, _ABSENT))
-        if not shared or (per_env and value.shape != (count,)):
+        own = getattr(self.envs[0].unwrapped, name, _ABSENT)
+        shared = name in self._carried or _same(default, own)
+        if not shared or (per_env and value.shape != (len(self.envs),)):
             raise SetupError(
-                f"{problem}, so plain envs take its place, and its changed {name!r} cannot be"
-                f" carried over to those. {_FIX}, and change each `env.unwrapped` in its `envs`."
+                f"{type(self._vector).__name__} cannot reset only some of its envs, so plain envs"
+                f" take its place, and its changed {name!r} cannot be carried over to those."
+                f" {_FIX}, and change each `env.unwrapped` in its `envs`."
             )
-        for index, env in enumerate(envs):
+        for index, env in enumerate(self.envs):
             setattr(env.unwrapped, name, deepcopy(value[index] if per_env else value))
-    return envs
+
+
+def _is_plain_data(value: Any) -> bool:
+    """Whether it may be changed in place, and is cheap to compare."""
+    if isinstance(value, list):
+        return all(map(np.isscalar, value))
+    return isinstance(value, np.ndarray | dict | SimpleNamespace) or is_dataclass(value)
 
 
 def _settings(vector: Any, fresh: Any, other: Any) -> dict[str, Any]:

@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from tensordict import TensorDictBase
 from torchrl.data import Composite
-from torchrl.envs import EnvBase, PettingZooWrapper, SerialEnv
+from torchrl.envs import EnvBase, PettingZooWrapper, SerialEnv, Transform
 
+from torchspecs._compat.relay import Relay
 from torchspecs._compat.torch_modules import swapped
 from torchspecs._pickling import PickledWhole
 
@@ -34,7 +35,13 @@ def constructor_of(create: Any) -> tuple[Callable[..., Any], set[str]]:
 
 def wrapped_simulator(env: EnvBase) -> Any:
     """What one of TorchRL's wrappers holds; any other env itself."""
-    return vars(env).get("_env", env)
+    simulator = vars(env).get("_env", env)
+    return simulator.relayed_env if isinstance(simulator, Relay) else simulator
+
+
+def replace_simulator(wrapper: EnvBase, other: object) -> None:
+    """Have one of TorchRL's wrappers reset and step `other`."""
+    vars(wrapper)["_env"] = other
 
 
 def simulator_replaced(wrapper: EnvBase, other: Any) -> AbstractContextManager[None]:
@@ -45,6 +52,17 @@ def simulator_replaced(wrapper: EnvBase, other: Any) -> AbstractContextManager[N
 def reset_info(wrapper: EnvBase) -> Any:
     """Reset the env in a `GymWrapper` and return its info, whichever Gym it is written for."""
     return wrapper._reset_output_transform(wrapper._env.reset())[1]
+
+
+def overrides_inverse(transform: Transform) -> bool:
+    """Whether a user's transform may rewrite actions without listing them in `in_keys_inv`."""
+    methods = type(transform).inv, type(transform)._inv_call
+    return not all(method.__module__.startswith(("torchrl.", "tensordict.")) for method in methods)
+
+
+def after_reset(transform: Transform, state: TensorDictBase) -> TensorDictBase:
+    """What one transform of an env makes of the result of a full reset."""
+    return transform._reset(state.empty(), state)
 
 
 Change = Callable[[EnvBase], EnvBase]

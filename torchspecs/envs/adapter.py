@@ -1,7 +1,7 @@
 """The base of every simulator's adapter. It works on arrays, and knows no tensordict."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import Any, ClassVar
 
 import numpy as np
@@ -14,6 +14,7 @@ from torchspecs.envs.masks.native import NativeMask
 from torchspecs.envs.masks.request import Found, MaskRequest
 from torchspecs.envs.simulation import Simulation
 from torchspecs.envs.tables import AgentGroup, Table
+from torchspecs.envs.wrapper_guard import Member, WrapperGuard
 from torchspecs.errors import SetupError
 
 # Arrays of `[num_envs, *agent_shape, ...]` by group. "" is a single agent, and the envs' flags.
@@ -56,6 +57,7 @@ class Adapter(Simulation):
     root_spec: Composite | None = None
     infos: InfoReader | None = None
     borrowed = False
+    _guard: WrapperGuard | None = None
     unordered: tuple[str, ...] = ()
 
     def __init__(
@@ -101,6 +103,36 @@ class Adapter(Simulation):
             if native.found.source or "action_mask" in self.groups[name].arrays:
                 self.groups[name].add_mask(joint=native.is_joint)
 
+    def guard_wrappers(self, checked: bool, *, repeats_are_safe: bool) -> None:
+        """With `checked`, stop any illegal action that a wrapper of a simulator sends by itself."""
+        self._guard = None
+        if checked and self.native_masks and (envs := self._wrapped_envs()):
+            members = {
+                agent: Member(group.native, index, group.actions.parts)
+                for name, group in self.groups.items()
+                for index, agent in enumerate(self._agents_in(name))
+            }
+            guard = WrapperGuard(envs, members, repeats_are_safe=repeats_are_safe)
+            self._guard = guard if guard.has_work else None
+
+    def _wrapped_envs(self) -> Sequence[Any]:
+        """One simulator for each env, if they are in this process."""
+        return self.simulators if self.takes_copies else ()
+
+    def _agents_in(self, group: str) -> Sequence[Hashable]:
+        return (self.group_map or {}).get(group, ()) if group else [None]
+
+    def _actions_by_agent(
+        self, envs: list[int], actions: ByGroup
+    ) -> dict[int, dict[Hashable, Any]]:
+        by_env: dict[int, dict[Hashable, Any]] = {env: {} for env in envs}
+        for name, group in self.groups.items():
+            native = group.actions.each(actions[name])
+            for index, agent in enumerate(self._agents_in(name)):
+                for env in envs:
+                    by_env[env][agent] = native[env * group.size + index]
+        return by_env
+
     def seed(self, seed: int | None) -> None:
         """Seed the episodes to come. None changes nothing."""
         if seed is not None:
@@ -123,7 +155,8 @@ class Adapter(Simulation):
         for table in self._tables.values():
             table.clear(slice(None) if len(chosen) == self.num_envs else table.rows_of(chosen))
         if due:
-            self._reset(due, [self._seeds.pop(env, None) for env in due], options)
+            with self._guard.watching({env: {} for env in due}) if self._guard else nullcontext():
+                self._reset(due, [self._seeds.pop(env, None) for env in due], options)
         self._unstarted.difference_update(chosen)
         if self.infos:
             self.infos.began(chosen)
@@ -144,7 +177,10 @@ class Adapter(Simulation):
             raise SetupError("the env was stepped before its first reset. Call env.reset() first.")
         for group in self.groups.values():
             group.arrays["reward"] = np.zeros((len(group.rows), 1), np.float32)
-        if chosen:
+        if self._guard and chosen:
+            with self._guard.watching(self._actions_by_agent(chosen, actions)):
+                self._step(chosen, actions)
+        elif chosen:
             self._step(chosen, actions)
         return {name: table.read(reward=True) for name, table in self._tables.items()}
 

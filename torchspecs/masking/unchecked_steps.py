@@ -1,37 +1,73 @@
-"""Warns of layers below `with_mask` that step the simulator by themselves, past its check."""
+"""Refuses the layers below `with_mask` that would get an action past its check."""
 
 from collections.abc import Iterator
 
-import gymnasium
-from gymnasium.vector import SyncVectorEnv, VectorEnv
 from torchrl.envs import ActionMask, EnvBase
 
-from torchspecs._compat.python import warn_caller
+from torchspecs.envs.adapter import Adapter
+from torchspecs.envs.gym.layers import class_names, has_safe_repeats, layers_of, repeats_actions
+from torchspecs.envs.gym.torchrl_wrapper import TorchRLGym
 from torchspecs.envs.registry import simulation_of
 from torchspecs.envs.wrapped import each_transform, layers
-from torchspecs.errors import MaskWarning
-from torchspecs.masking.action_spec import MaskedActionSpec
+from torchspecs.errors import SetupError
+from torchspecs.masking.action_spec import RULE, MaskedActionSpec
+from torchspecs.masking.action_transforms import refuse_renumbering_transforms
 from torchspecs.masking.transform import MaskTransform
 
-# By name, since not every release of TorchRL or Gymnasium has each of them.
-_TRANSFORMS = {"ConditionalPolicySwitch", "FrameSkipTransform", "NoopResetEnv"}
-_GYM_WRAPPERS = {"AtariPreprocessing", "MaxAndSkipObservation", "RepeatAction", "StickyAction"}
+# By name, since not every release of TorchRL has each of them.
+_STEPPING = {"ConditionalPolicySwitch", "FrameSkipTransform", "MultiAction", "NoopResetEnv"}
 _MOVE = (
     "Apply it above with_mask, which then sees each step: TransformedEnv(ts.with_mask(env), ...)"
 )
-_REMOVE = "Leave it out, unless an allowed action always stays allowed"
+_REMOVE = "Leave it out"
 
 
-def warn_of_unchecked_steps(env: EnvBase, above: MaskTransform) -> None:
-    """Warn of each layer of `env` that can take an action which the transform `above` forbids."""
-    if not (above.checked and above.mask_source):
-        return
-    for name, fix in dict(_stepping_layers(env, any(above.rules.values()))).items():
-        warn_caller(
+def refuse_unchecked_steps(env: EnvBase, above: MaskTransform) -> None:
+    """Raise if a layer of `env` can take an action which the transform `above` forbids.
+
+    What a wrapper does shows only as it runs, so this also puts the simulator's guard on or off.
+    """
+    source = above.mask_source if above.checked else None
+    if source:
+        _refuse_layers(env, source, any(above.rules.values()), is_safe=False)
+    simulation = simulation_of(env)
+    if isinstance(simulation, Adapter | TorchRLGym) and not _has_mask_below(env):
+        has_own_mask = source not in (None, RULE)
+        simulation.guard_wrappers(has_own_mask, repeats_are_safe=_is_declared_safe(env))
+
+
+def _refuse_layers(env: EnvBase, source: str, has_rule: bool, *, is_safe: bool) -> None:
+    is_safe = is_safe or _is_declared_safe(env)
+    for name, fix in () if is_safe else _stepping_layers(env, has_rule):
+        raise SetupError(
             f"{name} steps the env by itself below with_mask, so illegal actions can reach the"
-            f" simulator unchecked. {fix}.",
-            MaskWarning,
+            f" simulator unchecked. {fix}. If its steps are always legal, as when an allowed action"
+            " stays allowed, say so before you pass the env or return it from a factory:"
+            f" `layer.repeats_are_safe = True`, where `layer` is the {name.partition('(')[0]}."
         )
+    if source != RULE:
+        refuse_renumbering_transforms(env, source)
+    *_, base = layers(env)
+    workers = simulation_of(base).workers
+    if not workers or (_has_mask_below(env) and not has_rule):
+        return
+    # Masked workers judge for themselves, and one more simulator may find its port taken by theirs.
+    are_masked = isinstance(base.full_action_spec, MaskedActionSpec)
+    if running := workers.running():
+        _refuse_layers(running[0], source, has_rule, is_safe=is_safe)
+    elif not are_masked or (has_rule and base.is_closed):
+        with workers.sample() as worker:
+            _refuse_layers(worker, source, has_rule, is_safe=is_safe)
+
+
+def _has_mask_below(env: EnvBase) -> bool:
+    return any(isinstance(transform, MaskTransform) for transform in each_transform(env))
+
+
+def _is_declared_safe(env: EnvBase) -> bool:
+    """Whether the simulator, or any layer around it, has `repeats_are_safe`."""
+    inside = (layer for one in simulation_of(env).simulators for layer in layers_of(one))
+    return has_safe_repeats([*layers(env), *each_transform(env), *inside])
 
 
 def _stepping_layers(env: EnvBase, has_rule: bool) -> Iterator[tuple[str, str]]:
@@ -39,8 +75,8 @@ def _stepping_layers(env: EnvBase, has_rule: bool) -> Iterator[tuple[str, str]]:
     transforms = each_transform(env)
     for index, transform in enumerate(transforms):
         if not has_rule and isinstance(transform, MaskTransform):
-            return  # That with_mask has warned of what is below it.
-        kinds = _kinds(transform) & _TRANSFORMS
+            return  # That with_mask has judged what is below it.
+        kinds = class_names(transform) & _STEPPING
         # TorchRL's ActionMask makes random actions legal, and checks no others.
         guards = (MaskTransform, ActionMask) if kinds == {"NoopResetEnv"} else MaskTransform
         guarded = not has_rule and any(isinstance(below, guards) for below in transforms[index:])
@@ -49,28 +85,9 @@ def _stepping_layers(env: EnvBase, has_rule: bool) -> Iterator[tuple[str, str]]:
     *_, base = layers(env)
     if vars(base).get("frame_skip", 1) > 1:
         yield f"{type(base).__name__}(frame_skip={base.frame_skip})", _REMOVE
-    simulation = simulation_of(base)
-    vector = simulation.simulator
-    is_sync = isinstance(vector, VectorEnv) and isinstance(vector.unwrapped, SyncVectorEnv)
-    wrapper = vector.unwrapped.envs[0] if is_sync else simulation.gym_env
-    while isinstance(wrapper, gymnasium.Wrapper):
-        if _kinds(wrapper) & _GYM_WRAPPERS:
-            yield type(wrapper).__name__, _REMOVE
-        wrapper = wrapper.env
-    yield from _in_workers(base, has_rule)
+    for simulator in simulation_of(base).simulators:
+        for layer in filter(repeats_actions, layers_of(simulator)):
+            yield type(layer).__name__, _REMOVE
 
 
-def _in_workers(batch: EnvBase, has_rule: bool) -> Iterator[tuple[str, str]]:
-    if not (workers := simulation_of(batch).workers):
-        return
-    # Masked workers warn for themselves, and one more simulator may find its port taken by theirs.
-    are_masked = isinstance(batch.full_action_spec, MaskedActionSpec)
-    if running := workers.running():
-        yield from _stepping_layers(running[0], has_rule)
-    elif not are_masked or (has_rule and batch.is_closed):
-        with workers.sample() as worker:
-            yield from _stepping_layers(worker, has_rule)
-
-
-def _kinds(layer: object) -> set[str]:
-    return {cls.__name__ for cls in type(layer).__mro__}
+warn_of_unchecked_steps = refuse_unchecked_steps

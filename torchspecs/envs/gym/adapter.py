@@ -7,12 +7,11 @@ import gymnasium
 
 from torchspecs._arguments import short_seed
 from torchspecs.envs.adapter import Adapter, ByGroup
+from torchspecs.envs.gym.action_wrappers import follow_action_wrappers
 from torchspecs.envs.gym.conversions import first_reset
 from torchspecs.envs.masks.places import wrappers_of
-from torchspecs.envs.simulation import Simulation
 from torchspecs.envs.step_results import blame_result, one_number, wrong_result
 from torchspecs.envs.tables import AgentGroup
-from torchspecs.errors import SetupError
 
 
 def observation_spaces(env: Any) -> list[Any]:
@@ -34,6 +33,7 @@ class GymBatch(Adapter):
         native = self.native_masks[""]
         native.find(0, *state, self.gym_env)
         native.note_hidden(observation_spaces(self.gym_env))
+        follow_action_wrappers(native, self.gym_env)
 
     def _reset(self, envs: list[int], seeds: list[int | None], options: Any) -> None:
         agent, observations = self.groups[""], []
@@ -66,17 +66,3 @@ class GymBatch(Adapter):
         agent.observe(envs, observations)
         agent.pay(envs, rewards)
         agent.finish(envs, *flags)
-
-
-class Sb3Batch(Simulation):
-    """Stable-Baselines3's `DummyVecEnv`, whose envs are stepped directly."""
-
-    @classmethod
-    def adapt(cls, env: Any) -> GymBatch:
-        if env is not env.unwrapped:
-            raise SetupError(
-                f"Stable-Baselines3's {type(env).__name__} resets envs by itself, which hides their"
-                " last masks. Pass the DummyVecEnv inside it, `env.unwrapped`, and wrap each of its"
-                " envs with Gymnasium's wrappers."
-            )
-        return GymBatch(env.envs)

@@ -42,7 +42,10 @@ def how_to_convert(env: Any, class_names: Collection[str]) -> str:
             f" shimmy):\n{_SHIMMY.format(version, inner)}"
         )
     if "stable_baselines3" in class_names:
-        return " Pass a Gymnasium vector env: gymnasium.vector.AsyncVectorEnv(env_fns)."
+        return (
+            " Pass a Gymnasium vector env: gymnasium.vector.AsyncVectorEnv(env_fns). If the VecEnv"
+            " or a wrapper of it has action_masks(), move that method to each env."
+        )
     return ""
 
 

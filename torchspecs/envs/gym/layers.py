@@ -1,14 +1,18 @@
 """Lists the wrappers around a simulator, through a vector env and into its first env."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing, suppress
 from weakref import WeakKeyDictionary
 
 import gymnasium
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
+from torchrl.envs import EnvBase
 
 from torchspecs.envs.masks.places import wrappers_of
 
+# Gymnasium's, Stable-Baselines3's and SuperSuit's.
+_REPEATING = {"MaxAndSkipObservation", "StickyAction", "MaxAndSkipEnv", "StickyActionEnv"}
+_REPEATING |= {"frame_skip_gym", "frame_skip_aec", "frame_skip_par"}
 _samples: "WeakKeyDictionary[AsyncVectorEnv, gymnasium.Env | None]" = WeakKeyDictionary()
 
 
@@ -19,7 +23,8 @@ def class_names(layer: object) -> set[str]:
 
 def layers_of(simulator: object) -> Iterator[object]:
     """Each wrapper and the env inside, outermost first."""
-    for layer in wrappers_of(simulator):
+    # A TorchRL batch would pass the search for an inner env on to its workers.
+    for layer in [simulator] if isinstance(simulator, EnvBase) else wrappers_of(simulator):
         yield layer
         if isinstance(layer, SyncVectorEnv) or "DummyVecEnv" in class_names(layer):
             yield from layers_of(layer.envs[0])
@@ -34,3 +39,23 @@ def sample_of(vector: AsyncVectorEnv) -> gymnasium.Env | None:
         with suppress(Exception), closing(vector.env_fns[0]()) as sample:
             _samples[vector] = sample
     return _samples[vector]
+
+
+def has_safe_repeats(holders: Iterable[object]) -> bool:
+    """Whether any of these says `repeats_are_safe`."""
+    # Not with getattr on the object, which a batch of envs passes on to its workers.
+    return any(
+        getattr(holder, "__dict__", {}).get("repeats_are_safe")
+        or getattr(type(holder), "repeats_are_safe", False)
+        for holder in holders
+    )
+
+
+def repeats_actions(layer: object) -> bool:
+    """Whether this is a known wrapper that sends an action again, in a state that may forbid it."""
+    kinds = class_names(layer)
+    if "AtariPreprocessing" in kinds:
+        return vars(layer).get("frame_skip") != 1
+    if "RepeatAction" in kinds:
+        return vars(layer).get("num_repeats") != 1
+    return bool(kinds & _REPEATING) and vars(layer).get("repeat_action_probability") != 0

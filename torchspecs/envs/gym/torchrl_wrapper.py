@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any
+from typing import Any, SupportsIndex
 
 import gymnasium
 import numpy as np
@@ -12,15 +12,29 @@ from torchrl.data import Binary, Composite
 from torchrl.envs import GymWrapper
 from torchrl.envs.gym_like import BaseInfoDictReader
 
-from torchspecs._compat.torchrl_envs import reset_info, simulator_replaced, wrapped_simulator
+from torchspecs._compat.relay import Relay
+from torchspecs._compat.torchrl_envs import (
+    replace_simulator,
+    reset_info,
+    simulator_replaced,
+    wrapped_simulator,
+)
+from torchspecs.actions.forms import MaskReader
 from torchspecs.actions.groups import Group, groups_of, mask_spec, pick_group
+from torchspecs.actions.layouts import Parts
+from torchspecs.envs.choices import parts_in
+from torchspecs.envs.gym.action_wrappers import follow_action_wrappers, renumbering_in
 from torchspecs.envs.gym.adapter import observation_spaces
 from torchspecs.envs.gym.conversions import first_reset
+from torchspecs.envs.gym.layers import has_safe_repeats, layers_of
 from torchspecs.envs.infos import InfoReader, Sink
 from torchspecs.envs.masks.names import CERTAIN, is_certain
 from torchspecs.envs.masks.native import NativeMask
+from torchspecs.envs.masks.places import Place
 from torchspecs.envs.masks.request import Doubt, Found, MaskRequest, Suspect
+from torchspecs.envs.masks.search import Source
 from torchspecs.envs.torchrl_envs import TorchRLEnv
+from torchspecs.envs.wrapper_guard import Member, WrapperGuard
 from torchspecs.errors import SetupError
 
 
@@ -54,6 +68,27 @@ class _FigureReader(InfoReader):
             self.began([0])
         elif tensordict.get("done"):
             self.ended(0, info)
+
+
+class _Guarded(Relay):
+    """The Gymnasium env as TorchRL's wrapper sees it, with a guard on each reset and step."""
+
+    __slots__ = ("_wrapper_guard",)
+
+    def __init__(self, env: gymnasium.Env, guard: WrapperGuard) -> None:
+        super().__init__(env)
+        object.__setattr__(self, "_wrapper_guard", guard)
+
+    def reset(self, **options: Any) -> Any:
+        with self._wrapper_guard.watching({0: {}}):
+            return self.relayed_env.reset(**options)
+
+    def step(self, action: Any) -> Any:
+        with self._wrapper_guard.watching({0: {None: action}}):
+            return self.relayed_env.step(action)
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        return _Guarded, (self.relayed_env, self._wrapper_guard)
 
 
 class TorchRLGym(TorchRLEnv):
@@ -100,9 +135,36 @@ class TorchRLGym(TorchRLEnv):
 
     def find_masks(self, request: MaskRequest | None) -> dict[str, Found]:
         env, asked = self._env, request is not None and request.mask is None
+        if asked and not _readers(env) and (suspects := self._below_action_wrappers()):
+            return {"": Found(suspects=suspects)}
         if not (asked and env.batch_size) or "action_mask" in env.observation_spec:
             return super().find_masks(request)
         return {"": Found(suspects=_lost_in_vector(self.gym_env, reset_info(env)))}
+
+    def guard_wrappers(self, checked: bool, *, repeats_are_safe: bool) -> None:
+        """As for an `Adapter`."""
+        env = self.gym_env
+        replace_simulator(self._env, env)
+        if not (checked and isinstance(env, gymnasium.Env)):
+            return
+        parts = parts_in(env.action_space)
+        if not (native := self.native_masks.get("")):  # TorchRL itself copies an observed mask.
+            native = NativeMask(parts)
+            native.replace_source(0, _observed_mask(parts))
+        if native.source_of(0):
+            members = {None: Member(native, 0, parts)}
+            guard = WrapperGuard([env], members, repeats_are_safe=repeats_are_safe)
+            replace_simulator(self._env, _Guarded(env, guard) if guard.has_work else env)
+
+    def _below_action_wrappers(self) -> tuple[Suspect, ...]:
+        """TorchRL itself copies an observed mask, and knows nothing of the wrappers above it."""
+        if self._env.batch_size or "action_mask" not in self._env.observation_spec:
+            return ()
+        source = _observed_mask(pick_group(groups_of(self._env), None).parts)
+        if renumbering_in(self.gym_env, source) is None:
+            return ()
+        problem = f"a wrapper changes the actions, and TorchRL's leaves {source.place} as it is."
+        return (Suspect(Doubt.HIDDEN, problem, "Pass the Gymnasium env itself to ts.with_mask."),)
 
     def _probe(self) -> None:
         (reader,) = _readers(self._env)
@@ -112,10 +174,19 @@ class TorchRLGym(TorchRLEnv):
             info = reset_info(self._env)
         reader.native.find(0, None, info, reader.simulator)
         reader.native.note_hidden(observation_spaces(reader.simulator))
+        if isinstance(reader.simulator, gymnasium.Env):
+            follow_action_wrappers(reader.native, reader.simulator)
+        # Already here, since the workers of a batch get no with_mask of their own.
+        self.guard_wrappers(True, repeats_are_safe=has_safe_repeats(layers_of(self.gym_env)))
 
     def _add_masks(self) -> None:
         (reader,) = _readers(self._env)
         self._env.observation_spec = self._env.observation_spec.clone().update(reader.info_spec)
+
+
+def _observed_mask(parts: Parts) -> Source:
+    place = Place("obs", ("action_mask",))
+    return Source(place, MaskReader(parts, None, str(place), named_mask=True))
 
 
 def _readers(env: GymWrapper) -> list[_MaskReader]:

@@ -16,6 +16,7 @@ from torchspecs.actions.branches import empty_branches
 from torchspecs.actions.forms import LAYOUTS, Layout, MaskReader, marginals, tables_that_fit
 from torchspecs.actions.layouts import MisfitError, numbers
 from torchspecs.actions.limits import Limits, idled, narrow_joint
+from torchspecs.envs.gym.action_wrappers import RenumberedReader
 from torchspecs.envs.masks.request import MaskRequest
 from torchspecs.envs.masks.rows import rows_of
 from torchspecs.errors import MaskShapeError, NoLegalActionError, SetupError
@@ -121,6 +122,8 @@ class GivenMasks:
         self, value: Any, asked: str | None, layout: Layout | None, leading: Shape, name: str
     ) -> ndarray:
         """New bools: a flat mask or a joint one for each row. `asked` is the caller's form."""
+        if self._native.renumbering and not asked:
+            return self._renumbered(value, leading, name)
         form, size = asked or self._native.form, self._group.spec.mask_size
         layout = layout if form == self._native.form else None
         if layout in _FLAT and form in (None, "allowed", "forbidden"):
@@ -135,6 +138,20 @@ class GivenMasks:
         if len({row.shape for row in rows}) > 1:
             raise MaskShapeError(f"{name} is a joint mask in some rows only. Use one form for all.")
         return np.stack(rows) if rows else np.zeros((0, size), bool)
+
+    def _renumbered(self, value: Any, leading: Shape, name: str) -> ndarray:
+        """The simulator's own masks, in the numbers of the wrapper that the policy acts through."""
+        native = self._native
+        if native.rules and name == "`mask`":
+            raise MaskShapeError(
+                "the env's own mask is in other numbers than its rule's, since a wrapper renumbers"
+                f" the actions. Take the entries {list(native.renumbering)!r:.80} of the former,"
+                ' combine them with the rule\'s, and pass mask_form="allowed".'
+            )
+        source = native.source or "mask"
+        reader = RenumberedReader(native.renumbering, native.simulator_choices, native.form, source)
+        reader.inner.layout = self._layout
+        return reader.read(_split(value, leading, name))
 
     def _is_by_branch(self, value: Any, leading: Shape, name: str) -> bool:
         """Whether this is a list with a batch of masks for each branch, as Unity gives."""
