@@ -113,8 +113,9 @@ def lossy(request):
 @pytest.mark.parametrize("kind", [ts.MaskedPolicy, ts.MaskedQPolicy])
 def test_a_policy_that_gets_no_mask_names_the_transform_that_took_it(lossy, kind):
     env, cause = lossy
-    with pytest.warns(ts.MaskWarning, match=cause):
-        policy = kind(env)
+    with pytest.raises(ts.SetupError, match=cause):
+        kind(env)
+    policy = kind(env, mask_hook=lambda td: [True] * 4)  # A hook might have read it elsewhere.
     with pytest.raises(ts.IllegalActionError, match=cause) as error:
         env.rollout(100, policy, break_when_any_done=False)
     assert "MaskedPolicy" not in str(error.value)
@@ -139,7 +140,7 @@ def test_the_transform_is_named_for_a_policy_of_the_env_below_it(lossy):
 
 def test_train_and_check_name_the_transform(lossy, tmp_path):
     env, cause = lossy
-    with pytest.warns(ts.MaskWarning), pytest.raises(ts.IllegalActionError, match=cause):
+    with pytest.raises(ts.SetupError, match=cause):
         ts.train(env, out=tmp_path / "run", frames=128)
     (finding,) = ts.check(env, always(3), steps=4).findings
     assert finding.code == "dropped-mask"
