@@ -15,6 +15,7 @@ from torchrl import data as specs
 from torchspecs._compat.torchrl import fits_a_spec
 from torchspecs.actions.groups import as_key, as_path
 from torchspecs.actions.parts import ActionPart, Path
+from torchspecs.actions.read_spaces import refuse_old_gym
 from torchspecs.actions.spec import ActionSpec, parts_of
 from torchspecs.actions.write_spaces import native_values, nest
 from torchspecs.envs.masks.names import is_certain
@@ -133,6 +134,7 @@ def _cast(leaf: _Leaf, given: np.ndarray) -> np.ndarray:
 
 
 def _leaves(space: Any, path: Path, names: tuple[str, ...] | None) -> Iterator[_Leaf]:
+    refuse_old_gym(space, "the observation space")
     names = ("observation",) if names is None else names
     if isinstance(space, spaces.Dict | spaces.Tuple):
         for step, child in space.items() if isinstance(space, spaces.Dict) else enumerate(space):

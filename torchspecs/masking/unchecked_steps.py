@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from torchrl.envs import ActionMask, EnvBase
 
+from torchspecs.envs.action_transforms import refuse_renumbering_transforms
 from torchspecs.envs.adapter import Adapter
 from torchspecs.envs.gym.layers import class_names, has_safe_repeats, layers_of, repeats_actions
 from torchspecs.envs.gym.torchrl_wrapper import TorchRLGym
@@ -11,7 +12,6 @@ from torchspecs.envs.registry import simulation_of
 from torchspecs.envs.wrapped import each_transform, layers
 from torchspecs.errors import SetupError
 from torchspecs.masking.action_spec import RULE, MaskedActionSpec
-from torchspecs.masking.action_transforms import refuse_renumbering_transforms
 from torchspecs.masking.transform import MaskTransform
 
 # By name, since not every release of TorchRL has each of them.

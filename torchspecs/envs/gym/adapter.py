@@ -6,6 +6,7 @@ from typing import Any
 import gymnasium
 
 from torchspecs._arguments import short_seed
+from torchspecs.actions.read_spaces import refuse_old_gym
 from torchspecs.envs.adapter import Adapter, ByGroup
 from torchspecs.envs.gym.action_wrappers import follow_action_wrappers
 from torchspecs.envs.gym.conversions import first_reset
@@ -24,6 +25,7 @@ class GymBatch(Adapter):
 
     def __init__(self, envs: Sequence[gymnasium.Env[Any, Any]]) -> None:
         self.gym_env = first = envs[0]
+        refuse_old_gym(first.observation_space, "the observation space")
         agent = AgentGroup((len(envs),), first.observation_space, first.action_space, mask=None)
         super().__init__(envs, {"": agent}, started=len(envs) == 1)
         self._first_state: tuple[Any, Any] | None = first_reset(first)
