@@ -33,6 +33,7 @@ from torchspecs.policies.net_writes import (
     reserved_keys,
     usable_limit_keys,
 )
+from torchspecs.policies.teams import teammate_readings
 
 Nets = nn.Module | Mapping[Any, nn.Module] | None
 # Our networks: those that take one tensor per key, and all of them.
@@ -115,6 +116,7 @@ class GroupNet(nn.Module):
         if part := _first_shaped(self.net):
             require_inputs(part, env, group)
             self._readings |= {key: one_spec(env, key, group) for key in part.flag_planes}
+        self._readings |= teammate_readings(env, group)  # For a central critic or a mixer.
         self._device = env.device
         self.register_load_state_dict_pre_hook(_follow_normalization)
         self.register_load_state_dict_pre_hook(_refuse_another_network)
@@ -361,11 +363,8 @@ def _follow_normalization(net: GroupNet, weights: dict[str, Any], prefix: str, *
         name = f"{prefix}normalizer.entries.{at}."
         fresh = cast(Any, net.normalizer).of(key).state_dict(prefix=name)
         stored = weights.get(f"{name}shift")
-        if (
-            key not in net.in_keys
-            and stored is not None
-            and stored.shape != fresh[f"{name}shift"].shape
-        ):
+        fits = stored is not None and stored.shape == fresh[f"{name}shift"].shape
+        if own and key not in net.in_keys and not fits:
             weights.update(fresh)
 
 

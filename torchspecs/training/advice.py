@@ -9,20 +9,8 @@ from torchrl.envs import EnvBase
 from torchspecs._compat.python import warn_caller
 from torchspecs.envs.registry import simulation_of
 from torchspecs.networks.normalization import state_specs
-from torchspecs.policies.env_specs import preprocessing_of
 from torchspecs.training.algorithms.registry import ALGORITHMS
 from torchspecs.training.options import Options
-
-
-def warn_of_outside_statistics(env: EnvBase) -> None:
-    """Warn if a wrapper normalises observations by running statistics of its own."""
-    for name in preprocessing_of(env).running[:1]:
-        warn_caller(
-            f"The env's {name} keeps statistics that are in neither the run folder nor an export,"
-            " so the policy will be worse on any other copy of the env, and export will refuse it."
-            " Remove it: `normalize`, which is on unless you give a `net`, keeps them in the"
-            " policy."
-        )
 
 
 def warn_of_an_unread_state(env: EnvBase, options: Options) -> None:
@@ -32,7 +20,8 @@ def warn_of_an_unread_state(env: EnvBase, options: Options) -> None:
     offered = hasattr(simulator, "possible_agents") and hasattr(simulator, "state_space")
     if wanted and offered and not state_specs(env):
         warn_caller(
-            "The env's state() is not read, so the agents' observations stand in for it. To have it"
+            "The env's state() is not read: it gives no numbers or more than 16,384, or TorchRL's"
+            " wrapper lacks return_state. So the agents' observations stand in for it. To have it"
             " read, pass torchrl.envs.PettingZooWrapper(env, return_state=True,"
             " categorical_actions=True)."
         )

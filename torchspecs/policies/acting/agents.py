@@ -15,6 +15,7 @@ from torchspecs.errors import SetupError, UnknownNameError, unknown_name
 from torchspecs.policies.acting.entries import Shape
 from torchspecs.policies.acting.player import Chooser, LimitsNeededError, player_of
 from torchspecs.policies.acting.rows import Given, Rows, joined
+from torchspecs.policies.acting.teammates import with_teammates
 from torchspecs.policies.actor import Actor
 
 Actors = Mapping[str, Actor]
@@ -84,7 +85,8 @@ def _value(
 
     def answer(actor: Actor, rows: Rows) -> Answer:
         player = player_of(actor)
-        values = player.value(actor.critic, rows, given, player.value_keys(actor, limits=limits))
+        seen = with_teammates(actors, actor, given)
+        values = player.value(actor.critic, rows, seen, player.value_keys(actor, limits=limits))
         return lambda some, shape: values[some].reshape(shape) if shape else values[some].item()
 
     return _asked(actors, given, group, agent, read, answer)
