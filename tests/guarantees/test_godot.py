@@ -111,3 +111,17 @@ def test_an_observation_that_the_network_would_not_get_is_refused():
 
     with pytest.raises(ts.SpecError, match=r"'step_count'.*Rename it"):
         connect([Counting()], by_name)
+
+
+def test_a_mask_under_another_name_is_not_left_out():
+    class Misnamed(Controller):
+        def get_obs_space(self):
+            return {"obs": super().get_obs_space()["obs"]}
+
+        def get_obs(self):
+            observation = super().get_obs()
+            observation["valid_actions"] = observation.pop("action_mask")
+            return observation
+
+    with pytest.raises(ts.SpecError, match=r"'valid_actions'.*send it as .action_mask"):
+        ts.GodotEnv(port=Game([Misnamed()]).start(), timeout=20)

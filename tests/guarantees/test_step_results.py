@@ -95,3 +95,10 @@ def test_an_agents_reward_must_be_one_number():
     assert rewards_of(paying_both(np.array([2.0])), "agents") == [2] * 4
     with pytest.raises(ts.SetupError, match="the reward of the agent 'left'"):
         rewards_of(paying_both([1.0, 2.0]), "agents")
+
+
+def test_an_observation_cannot_pass_for_the_flag_that_turns_the_checks_off():
+    env = Doors()
+    env.observation_space = gym.spaces.Dict(active=gym.spaces.Discrete(2))
+    with pytest.raises(ts.SpecError, match=r"named 'active'.*Rename it"):
+        ts.with_mask(env)

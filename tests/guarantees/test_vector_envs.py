@@ -79,6 +79,15 @@ def test_a_vector_env_with_no_single_env_behind_it_gives_true_episodes(mode, pla
     assert vector.illegal == 0
 
 
+@pytest.mark.parametrize("mode", list(AutoresetMode))
+def test_a_stack_of_such_an_env_never_mixes_episodes(mode):
+    env = ts.select_observations(ts.with_mask(ManyDoors(mode)), vector_stack=2)
+    steps = env.rollout(12, break_when_any_done=False)
+    real = steps.get("active", torch.ones(6, 12, dtype=torch.bool))
+    before, now = steps["observation"][real][..., 0].unbind(-1)
+    assert torch.equal(before, (now - 1).clamp(min=0))
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("algorithm", ["ppo", "dqn"])
 @pytest.mark.parametrize("mode", [AutoresetMode.NEXT_STEP, AutoresetMode.SAME_STEP])

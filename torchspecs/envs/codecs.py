@@ -143,6 +143,11 @@ def _leaves(space: Any, path: Path, names: tuple[str, ...] | None) -> Iterator[_
                     f"the observation {step!r} has a name that TorchRL keeps for itself. Rename it,"
                     " for instance with gymnasium.wrappers.TransformObservation."
                 )
+            if not names and step == "active":
+                raise SpecError(
+                    "the env has an observation named 'active', the key that says who acts. Rename"
+                    " it, for instance with gymnasium.wrappers.TransformObservation."
+                )
             # A list of legal actions has no fixed length, so it becomes the mask and nothing else.
             listed = isinstance(child, spaces.Sequence) and is_certain(step)
             if path or not (step == "action_mask" or listed):

@@ -67,7 +67,7 @@ class Feed:
                 )
             self._history, self._ended = None, np.zeros(count, bool)
         rows = (envs[:, None] * self._agents + np.arange(self._agents)).reshape(-1)
-        sees, begins, ends = self._agent_events(read)
+        sees, begins, ends = self._agent_events(read, reset=reset)
         rows = rows if reset else rows[sees[rows]]
         frames = self._frames(read, rows)
         self._history = self._history or FrameHistory(count, self._stacking, frames)
@@ -81,14 +81,22 @@ class Feed:
             seen[key] = own.reshape(*batch, *group.agent_shape, *shape)
         return seen
 
-    def _agent_events(self, read: Read) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    def _agent_events(
+        self, read: Read, *, reset: bool
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Per row: whether there is a new frame, an episode begins, and an episode ends.
 
         Agents can wait, and end while their env goes on; the next in that row starts a new stack.
         """
         group, nobody = self.route.owner, np.zeros(len(self._ended), bool)
-        if group is None or not group.prefix or self._stacking.size == 1:
+        if self._stacking.size == 1:
             return ~nobody, nobody, nobody
+        if group is None or not group.prefix:
+            # A vector env that spends a step on its reset shows the first observation after that.
+            active = _flags(read, "active") if reset else None
+            if active is None or active.shape != nobody.shape:
+                return ~nobody, nobody, nobody
+            return ~nobody, nobody, np.logical_not(active)
         active, done = _flags(read, group.active_key), _flags(read, group.key("done"))
         done = nobody if done is None else done
         if active is None:

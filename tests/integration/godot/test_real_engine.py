@@ -19,9 +19,6 @@ GAME = ROOT / "examples/godot_game"
 SETTINGS = {"frames": 10_000, "steps": 16, "lr": 5e-3, "gamma": 0.5}
 
 # Edits of the game's scripts: (file, text, replacement).
-WEAPON = '\t\t"weapon": {"size": 4, "action_type": "discrete"},\n'
-DODGE = '\t\t"dodge": {"size": 3, "action_type": "discrete"},\n'
-ALPHABETICAL = [("duelist.gd", WEAPON, ""), ("duelist.gd", DODGE, DODGE + WEAPON)]
 FLAT_MASK = ("duelist.gd", "if onnx_model:", "if true:")
 NO_MASK = ("duelist.gd", ', "action_mask": mask', "")
 MODEL_PLAYS = ("controller.gd", "onnx_model = null", "onnx_model = Reference.new()")
@@ -125,17 +122,16 @@ def test_a_run_is_saved_when_the_engine_dies_in_mid_episode_and_goes_on_with_a_n
         assert not any(env.call("illegal_count"))
 
 
-def illegal_at_random(command):
-    with closing(ts.GodotEnv(command)) as env:
+def illegal_at_random(command, **options):
+    with closing(ts.GodotEnv(command, **options)) as env:
         ts.with_mask(env).rollout(3)
         return sum(env.call("illegal_count"))
 
 
-def test_a_flat_mask_gets_a_warning_where_the_engine_may_have_changed_the_order(game):
-    with pytest.warns(ts.MaskWarning, match="Send it by action name"):
-        assert illegal_at_random(game(FLAT_MASK)) > 10
-    with pytest.warns(ts.MaskWarning, match="Send it by action name"):
-        assert illegal_at_random(game(FLAT_MASK, *ALPHABETICAL)) == 0
+def test_a_flat_mask_needs_the_order_where_the_engine_may_have_changed_it(game):
+    with pytest.raises(ts.SetupError, match="action_order="):
+        illegal_at_random(game(FLAT_MASK))
+    assert illegal_at_random(game(FLAT_MASK), action_order=["weapon", "aim", "dodge"]) == 0
     assert illegal_at_random(game(FLAT_MASK, *KEEPS_ORDER)) == 0
 
 
@@ -170,13 +166,19 @@ def play(model, command, start):
 
 
 @pytest.mark.parametrize("start", [0, -math.inf], ids=["old plugin", "new plugin"])
-def test_a_model_from_sorted_keys_plays_a_game_that_declares_that_order(manual, game, start):
-    mean_return, illegal = play(manual[1], game(MODEL_PLAYS, DECLARES, *ALPHABETICAL), start)
+def test_the_manuals_model_plays_the_game_as_it_is(manual, game, start):
+    mean_return, illegal = play(manual[1], game(MODEL_PLAYS, DECLARES), start)
     assert (mean_return > 3.6, illegal) == (True, 0)
 
 
-def test_and_breaks_the_rules_of_a_game_that_declares_another(manual, game):
-    assert play(manual[1], game(MODEL_PLAYS, DECLARES), -math.inf)[1] > 50
+def test_a_model_from_sorted_keys_is_refused_until_it_has_the_order(game, tmp_path):
+    with closing(ts.with_mask(ts.GodotEnv(game()))) as env:
+        policy = ts.MaskedPolicy(env)
+    with pytest.raises(ts.ExportError, match="action_order"):
+        ts.export_onnx(policy, tmp_path / "m.onnx", target="godot")
+    order = ["weapon", "aim", "dodge"]
+    model = ts.export_onnx(policy, tmp_path / "m.onnx", target="godot", action_order=order)
+    assert play(model, game(MODEL_PLAYS, DECLARES), 0)[1] == 0
 
 
 @pytest.mark.parametrize("deterministic", [True, False])

@@ -20,6 +20,7 @@ from torchspecs.envs.godot.key_order import (
     sorts_keys,
 )
 from torchspecs.envs.godot.names import check_action_name, check_entry_name
+from torchspecs.envs.masks.names import may_name_a_mask
 from torchspecs.envs.tables import AgentGroup
 from torchspecs.errors import IllegalActionError, SimulatorError, SpecError
 
@@ -132,7 +133,15 @@ class PolicyGroup(AgentGroup):
         # The plugin's own get_obs_space() declares "obs" alone, so the mask need not be declared.
         self._has_mask = bool(actions.mask_size) and (_MASK in first or _MASK in observations)
         used = {one.name for one in self._observations} | ({_MASK} if self._has_mask else set())
-        if unused := sorted(first.keys() - used):
+        unused = sorted(first.keys() - used)
+        suspect = next(filter(may_name_a_mask, unused), None)
+        if suspect and actions.mask_size and not self._has_mask:
+            raise SpecError(
+                f"get_obs() returns {suspect!r}, which is named like an action mask, and is not in"
+                f' get_obs_space(). If it is the mask, send it as "{_MASK}". If not, declare'
+                " it, or stop sending it."
+            )
+        if unused:
             warnings.warn(
                 f"get_obs() returns {unused}, which training leaves out, and an exported model will"
                 " refuse. Declare them in get_obs_space(), or stop sending them.",

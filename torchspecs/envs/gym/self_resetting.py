@@ -9,7 +9,7 @@ from torchrl.data import Categorical
 
 from torchspecs.envs.adapter import ByGroup
 from torchspecs.envs.gym.vector import GymVector, autoreset_mode
-from torchspecs.errors import SetupError, SpecError
+from torchspecs.errors import SetupError
 
 
 class SelfResetting(GymVector):
@@ -28,14 +28,9 @@ class SelfResetting(GymVector):
         super().__init__(env)
         self._is_declared = autoreset_mode(env) is not None
         self._resetting = np.zeros(self.num_envs, bool)
-        if self._resets_in_step:
-            return
-        if "active" in self._agent.spec.keys():
-            raise SpecError(
-                "the env has an observation named 'active', the key that says who acts. Rename it."
-            )
-        self._agent.spec["active"] = Categorical(2, dtype=torch.bool)
-        self._agent.arrays["active"] = np.ones(self.num_envs, bool)
+        if not self._resets_in_step:
+            self._agent.spec["active"] = Categorical(2, dtype=torch.bool)
+            self._agent.arrays["active"] = np.ones(self.num_envs, bool)
 
     def _refuse_late_reading(self) -> None:
         """There is no other mode to ask for. A last state without a mask allows everything."""
