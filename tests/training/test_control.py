@@ -203,4 +203,4 @@ def test_an_option_of_another_algorithm_is_warned_of(train):
         train(buffer_size=1000)
     with warnings.catch_warnings():
         warnings.simplefilter("error", UserWarning)
-        train(resume=True, clip=0.1)
+        train(resume=True, clip=0.1, frames=192)

@@ -89,8 +89,6 @@ def test_a_factory_whose_order_has_changed_resumes_and_its_rule_holds(trained, t
     batch = env.rollout(9, break_when_any_done=False)
     assert torch.equal(batch["action_mask"][..., 0], batch["mission"] != 2)
     assert torch.equal(batch["next", "reward"][..., 0] > 0, batch["action"] == batch["mission"])
-    with pytest.warns(UserWarning, match="numbers its missions otherwise.*load_env"):
-        ts.load(first.out, env=with_keys("cab"))
 
 
 def test_a_mission_that_the_policy_never_met_is_named(trained, tmp_path):

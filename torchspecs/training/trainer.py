@@ -24,7 +24,7 @@ from torchspecs.envs.preprocessing import refuse_running_statistics
 from torchspecs.errors import RunError, SetupError
 from torchspecs.masking.action_spec import mask_info
 from torchspecs.policies.base import PolicyBase, actors_of
-from torchspecs.policies.group_net import Nets, by_group
+from torchspecs.policies.group_net import Nets
 from torchspecs.tasks.registry import as_task
 from torchspecs.training import advice
 from torchspecs.training.algorithms.registry import ALGORITHMS
@@ -46,7 +46,7 @@ from torchspecs.training.designs import (
 )
 from torchspecs.training.generators import generators_kept, seed_generators
 from torchspecs.training.loop import Now, Training
-from torchspecs.training.models import add_critics, build_policy
+from torchspecs.training.models import add_critics, build_policy, refuse_unfitted_batch_norm
 from torchspecs.training.opponents.names import is_text
 from torchspecs.training.opponents.sparring import Sparring, refuse_own_folder
 from torchspecs.training.options import Options
@@ -65,6 +65,7 @@ from torchspecs.training.runs.saving import Saver
 from torchspecs.training.runs.spec_records import record_specs
 from torchspecs.training.runs.stored_code import taken_from_run
 from torchspecs.training.schedule import Evaluations
+from torchspecs.training.stored_inputs import inputs_for_run
 from torchspecs.training.warm_start import WarmStart
 
 # Its steps one by one, and the tensors that they are stacked into.
@@ -220,20 +221,24 @@ def train(
             chosen = replace(chosen, num_envs=count)
         recipe = replace(recipe.after(env), options=chosen)
 
-        policy = build_policy(env, chosen, net, mask_hook, designs)
-        add_critics(env, policy, chosen, critic)
+        inputs = inputs_for_run(env, chosen, stored, start.content if start else {})
+        policy = build_policy(inputs, chosen, net, mask_hook, designs)
+        add_critics(inputs, policy, chosen, critic)
         _require_room_for_a_batch(policy, chosen, count)
         if start and not stored:
             with naming_other_layers(earlier, chosen):
                 start.load_into(policy, env, mask_hook, chosen)
         advice.warn_of_an_unread_state(env, chosen)
-        advice.warn_of_batch_norm([*by_group(env, net).values(), *by_group(env, critic).values()])
+        if not stored:  # A resumed run's statistics come with its weights.
+            refuse_unfitted_batch_norm(policy)
         learner = ALGORITHMS[chosen.algorithm](env, policy, chosen)
         said = describe(designs) if net is None else ""
         for line in filter(None, (*said.splitlines(), learner.summary)):
             _say(line, progress)
 
         sparring = Sparring.of(chosen.opponent, own_opponent, policy, env)
+        if sparring.rival:
+            learner.play_one_seat()
         code |= {"opponent": own_opponent}
         needs = [name for name, value in code.items() if value is not None]
         needs += ["dependent"] if any(mask_info(env).dependent.values()) else []
@@ -241,7 +246,7 @@ def train(
         remembered(policy)["from_run"] = sorted(recipe.from_run)
         keep_rules(policy, rule, function)
         header: dict[str, Any] = {"task": task_id, "needs": needs, "options": asdict(chosen)}
-        header |= {"specs": record_specs(env), "networks": design_records(designs)}
+        header |= {"specs": record_specs(inputs), "networks": design_records(designs)}
         header |= {"eval_env": other if isinstance(other, str) else other is not None}
         header |= {"init": stored.get("init") if stored else start and start.origin}
         header["hooks"] = record_hooks(rules_by_group(mask_hook, groups_of(env)))

@@ -8,15 +8,14 @@ from typing import Any
 import torch
 from torchrl.envs import EnvBase
 
-from torchspecs._compat.python import warn_caller
 from torchspecs.actions.groups import groups_of
 from torchspecs.actions.rules import Rules
 from torchspecs.envs.masks.request import MaskPlace
 from torchspecs.envs.preprocessing import Preprocessing
 from torchspecs.errors import RunError, SetupError
-from torchspecs.missions.numbering import MissionNames
-from torchspecs.missions.renumbering import renumbered
+from torchspecs.missions.renumbering import EnvMissions, renumbered
 from torchspecs.policies.base import PolicyBase, actor_of, actors_of
+from torchspecs.policies.env_specs import LostLimit
 from torchspecs.policies.group_net import Nets
 from torchspecs.tasks.registry import as_task
 from torchspecs.training.designs import stored_designs
@@ -30,6 +29,7 @@ from torchspecs.training.runs.folder import RunFolder
 from torchspecs.training.runs.spec_records import env_from_record
 from torchspecs.training.runs.stored_code import taken_from_run
 from torchspecs.training.runs.weights import load_critics, load_critics_that_fit, load_weights
+from torchspecs.training.stored_inputs import with_stored_inputs
 
 
 def load(
@@ -47,7 +47,7 @@ def load(
         run_folder: The folder that `train` wrote.
         env: An env from `load_env` or `with_mask`, to build the policy for and check it against.
             It is needed where the env had a `Dependent` rule of your own, and to run a
-            `CandidateNet` on another number of rows.
+            `CandidateNet` on another number of rows. Its missions are matched by name.
         net: A net like the one that `train` was given, if it was given one. Its weights are loaded.
         mask_hook: The hook that `train` was given, if it was given one. A hook may also take the
             place of a rule that `env` lacks.
@@ -67,7 +67,9 @@ def open_policy(
     without_task_rule: bool = False,
 ) -> PolicyBase:
     """`load`. With `without_task_rule`, an env that lacks a rule of the run's is no error."""
-    content, lost = folder.read(), {}
+    content = folder.read()
+    lost: dict[str, list[LostLimit]] = {}
+    env_missions = None
     require_code(content, net=net, mask_hook=mask_hook)
     options = Options.of(content["options"], {"device": "cpu"})
     if env is None and "dependent" in content["needs"]:
@@ -85,15 +87,18 @@ def open_policy(
             content, env, mask_hook, rows_may_differ=True, without_task_rule=without_task_rule
         )
         require_normalizing_layers(content, env)
-        env = _numbered_as_trained(env, content["specs"].get("missions", {}))
+        trained_names = content["specs"].get("missions", {})
+        env_missions = EnvMissions.of(env, trained_names)
+        env = renumbered(env, trained_names)
     # Initialising weights that are then overwritten must not advance the caller's generator.
     with torch.random.fork_rng(devices=[]):
         stored = env_from_record(content["specs"], content["needs"])
-        env = env or stored
+        env = with_stored_inputs(env, content["specs"]) if env else stored
         policy = build_policy(env, options, net, mask_hook, stored_designs(content))
         if critic is not None or "critic" not in content["needs"]:
             add_critics(env, policy, options, critic)
     load_weights(policy, content["policy"])
+    policy.env_missions = env_missions
     specs = actors_of(policy)[0].env
     specs.lost_limits = lost
     specs.preprocessing = _with_lost_layers(specs.preprocessing, stored.preprocessing)
@@ -109,15 +114,6 @@ def open_policy(
         for name in load_critics_that_fit(policy, content["critics"]):
             actor_of(policy, name).critic = None
     return policy
-
-
-def _numbered_as_trained(env: EnvBase, trained: MissionNames) -> EnvBase:
-    if (numbered := renumbered(env, trained)) is not env:
-        warn_caller(
-            "This env numbers its missions otherwise than the run did, so the policy would mistake"
-            " one for another. Act in the env from ts.load_env(run_folder, env=env)."
-        )
-    return numbered
 
 
 def _with_lost_layers(now: Preprocessing, then: Preprocessing) -> Preprocessing:

@@ -66,8 +66,8 @@ def _code_named_by(text: str, *, is_path: bool = False) -> str | None:
         return "a module"
     path = os.path.expanduser(text)
     if os.path.isdir(path):
-        # A bare word such as "data" may be a folder's name by chance.
-        is_meant = is_path or not text.isidentifier()
+        # A word such as "data", or a map's tile such as ".", is a folder's name by chance.
+        is_meant = is_path or (len(text) > 1 and bool(os.path.dirname(text)))
         files = (os.path.join(top, name) for top, _, names in os.walk(path) for name in names)
         return "a folder that may hold code" if is_meant and not all(map(_is_data, files)) else None
     # An engine adds its platform's suffix to a game's path, so the file itself need not exist.
