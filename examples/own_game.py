@@ -22,7 +22,8 @@ class Domineering(AECEnv):
     and one network can learn from both.
     """
 
-    metadata: ClassVar = {"name": "domineering", "render_modes": ["ansi"]}
+    # With no hidden cards and no dice, a search may play ahead in copies of the game.
+    metadata: ClassVar = {"name": "domineering", "render_modes": ["ansi"], "hides_nothing": True}
 
     def __init__(self):
         self.possible_agents = ["upright", "flat"]

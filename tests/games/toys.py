@@ -13,7 +13,7 @@ class Stones(AECEnv):
     `pay` is for the winner and for the others. With `listed`, the mask is a list in the info.
     """
 
-    metadata: ClassVar = {"name": "stones"}
+    metadata: ClassVar = {"name": "stones", "hides_nothing": True}
 
     def __init__(self, stones=9, players=2, pay=(1, -1), start=0, listed=False):
         self.possible_agents = [f"player_{seat}" for seat in range(players)]

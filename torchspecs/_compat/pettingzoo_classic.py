@@ -18,9 +18,16 @@ def _classic_name(game: Any) -> str | None:
     return module.rpartition(".")[2] if module.startswith("pettingzoo.classic") else None
 
 
-def hides_information(game: Any) -> bool:
-    """Whether this is one of the classic card games. Other envs do not say."""
-    return _classic_name(game) not in (None, *_OPEN_GAMES)
+def hides_information(game: Any) -> bool | None:
+    """Whether this is one of the classic card games; None for an env that is no classic."""
+    name = _classic_name(game)
+    return None if name is None else name not in _OPEN_GAMES
+
+
+def is_cooperative(game: Any) -> bool | None:
+    """Whether this is the classic game whose players are a team; None for any other env."""
+    name = _classic_name(game)
+    return None if name is None else name == "hanabi"
 
 
 def classic_board(game: Any) -> Hashable | None:

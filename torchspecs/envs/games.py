@@ -13,10 +13,12 @@ class Games:
 
     Attributes:
         shows_moves: Whether every player sees the others' moves.
+        is_cooperative: Whether the players are one team; None if the game does not say.
         spiel: The `pyspiel.Game`, if it is one.
     """
 
     shows_moves = True
+    is_cooperative: bool | None = None
     spiel: Any = None
 
     def observation(self, env: int, agent: Any) -> Any:

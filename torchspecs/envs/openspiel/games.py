@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from torchspecs.envs.games import Games
-from torchspecs.envs.openspiel.view import View, hides_information
+from torchspecs.envs.openspiel.view import View, hides_information, is_cooperative
 
 
 def player_name(player: int) -> str:
@@ -24,6 +24,7 @@ class SpielGames(Games):
     def __init__(self, game: Any, matches: Sequence[Any] = ()) -> None:
         self.spiel, self.view, self._matches = game, View(game), matches
         self.shows_moves = not hides_information(game) or game.max_game_length() == 1
+        self.is_cooperative = is_cooperative(game)
 
     def observation(self, env: int, agent: Any) -> Any:
         return self.view.observation(self._matches[env].state, _number(agent))

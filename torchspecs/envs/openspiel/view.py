@@ -19,6 +19,11 @@ def hides_information(game: Any) -> bool:
     return game.get_type().information.name != "PERFECT_INFORMATION"
 
 
+def is_cooperative(game: Any) -> bool:
+    """Whether all players are paid the same."""
+    return game.get_type().utility.name == "IDENTICAL"
+
+
 def why_unplayable(kind: Any) -> str | None:
     """Why games of this `pyspiel.GameType` cannot be an env."""
     if kind.dynamics.name == "MEAN_FIELD":

@@ -60,10 +60,12 @@ class Fork:
         return False
 
     def returns(self) -> list[float]:
-        return self._returns
+        """Less their mean, so that a draw is worth 0 whatever it pays, as the searches expect."""
+        mean = sum(self._returns) / len(self._returns)
+        return [total - mean for total in self._returns]
 
     def player_return(self, player: int) -> float:
-        return self._returns[player]
+        return self.returns()[player]
 
     def get_game(self) -> Any:
         """PettingZoo does not describe a game, so it is taken to be a usual one: a win pays 1."""

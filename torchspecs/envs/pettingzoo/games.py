@@ -11,6 +11,7 @@ from torchspecs._compat.pettingzoo_classic import (
     classic_move_name,
     classic_text,
     hides_information,
+    is_cooperative,
 )
 from torchspecs.envs.games import Games
 from torchspecs.envs.masks.places import ABSENT, Seat, member, wrappers_of
@@ -29,9 +30,13 @@ class ZooGames(Games):
         seen: Mapping[tuple[int, Agent], Any],
     ) -> None:
         self._games, self._seats, self._seen = games, seats, seen
-        # In such a game the players really move at once, as in rock-paper-scissors.
-        metadata = getattr(games[0].simulator.unwrapped, "metadata", {})
-        self.shows_moves = not (games[0].turn_based and metadata.get("is_parallelizable"))
+        simulator = games[0].simulator
+        # The players of such a game really move at once, as in rock-paper-scissors.
+        self._moves_at_once = bool(_declared(simulator, "is_parallelizable"))
+        self.shows_moves = not (games[0].turn_based and self._moves_at_once)
+        self.is_cooperative = _declared(simulator, "cooperative")
+        if self.is_cooperative is None:
+            self.is_cooperative = is_cooperative(simulator.unwrapped)
 
     def observation(self, env: int, agent: Agent) -> Any:
         return self._seen[env, agent]
@@ -42,8 +47,19 @@ class ZooGames(Games):
             return "its players move at once"
         if not isinstance(game, TurnBasedGame):
             return "it is inside a parallel wrapper; pass the turn-based env itself"
-        if hides_information(game.simulator.unwrapped):
+        if self._moves_at_once:
+            return "its players move at once, and a search would see the move that came first"
+        if self.is_cooperative:
+            return "its players are a team"
+        hides = hides_information(game.simulator.unwrapped)
+        if hides:
             return "it hides information, which a search would see"
+        if hides is None and not _declared(game.simulator, "hides_nothing"):
+            return (
+                "a search plays ahead in copies of the env, where it would see any hidden card and"
+                " the next dice. If the players see the whole state and no move depends on chance,"
+                ' add "hides_nothing": True to the env\'s `metadata`'
+            )
         if name := shared_function(list(wrappers_of(game.simulator))):
             return (
                 f"its attribute {name!r} holds a function that is tied to the real game, so a copy"
@@ -101,6 +117,14 @@ class ZooGames(Games):
         return classic_move_name(simulator.unwrapped, agent, action) or str(
             action + self._start(agent)
         )
+
+
+def _declared(simulator: Any, key: str) -> bool | None:
+    """An entry of the outermost `metadata` that has it."""
+    for layer in wrappers_of(simulator):
+        if key in (metadata := getattr(layer, "metadata", None) or {}):
+            return bool(metadata[key])
+    return None
 
 
 def _drawn(observation: Any, actions: int) -> str:

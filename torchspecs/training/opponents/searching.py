@@ -12,6 +12,7 @@ from torchspecs.errors import SetupError
 from torchspecs.masking.action_spec import mask_info
 from torchspecs.policies.acting.positions import guide_of
 from torchspecs.policies.base import PolicyBase, actors_by_group
+from torchspecs.search.costs import require_few_playouts, require_shallow
 from torchspecs.search.trees import (
     Guide,
     checked_simulations,
@@ -38,16 +39,25 @@ class _Searcher(MoveByMove):
                 ' search plays ahead without it. Have the env give an "action_mask".'
             )
         self._random = seeded_by_torch()
+        self._who = who
+        self._is_affordable = False
 
     def choose(self, state: Arrays, group: Group, env: int, place: int) -> tuple[Any, Any]:
         allowed = np.flatnonzero(state[group.mask_key][env, place]).tolist()
-        return (), self._search(self.games.position(env), allowed)
+        position = self.games.position(env)
+        if not self._is_affordable:
+            self._check_cost(position)
+            self._is_affordable = True
+        return (), self._search(position, allowed)
+
+    def _check_cost(self, position: Any) -> None:
+        """Raise if a search from the first position that it meets would not answer."""
 
     def _search(self, position: Any, allowed: list[int]) -> int:
         raise NotImplementedError
 
 
-_OTHERS = 'Play against "random", "pool", a run or a function.'
+_OTHERS = 'Otherwise play against "random", "pool", a run or a function.'
 
 
 class Minimax(_Searcher):
@@ -56,6 +66,9 @@ class Minimax(_Searcher):
     def __init__(self, env: EnvBase, name: str, plies: int) -> None:
         super().__init__(env, name, f"the opponent {name}", _OTHERS)
         self._plies, self._known = plies, dict[Any, list[int]]()
+
+    def _check_cost(self, position: Any) -> None:
+        require_shallow(position, self._plies, self._who)
 
     def _search(self, position: Any, allowed: list[int]) -> int:
         # Openings come up again and again, and take the longest to search.
@@ -73,6 +86,9 @@ class Mcts(_Searcher):
     def __init__(self, env: EnvBase, name: str, simulations: int) -> None:
         super().__init__(env, name, f"the opponent {name}", _OTHERS)
         self._simulations = simulations
+
+    def _check_cost(self, position: Any) -> None:
+        require_few_playouts(position, self._simulations, self._who)
 
     def _search(self, position: Any, allowed: list[int]) -> int:
         return mcts_move(position, allowed, self._simulations, self._random)
