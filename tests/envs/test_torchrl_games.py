@@ -137,5 +137,5 @@ def test_tic_tac_toe_is_played_on_empty_cells(single_player):
 
 
 def test_tic_tac_toe_asks_for_the_name_of_its_mask():
-    with pytest.warns(ts.MaskWarning, match=r'ts\.with_mask\(env, mask="mask"\)'):
-        assert ts.with_mask(TicTacToeEnv()).mask_source is None
+    with pytest.raises(ts.SetupError, match=r'ts\.with_mask\(env, mask="mask"\)'):
+        ts.with_mask(TicTacToeEnv())

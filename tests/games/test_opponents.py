@@ -59,12 +59,6 @@ def test_equal_returns_are_a_draw():
     assert counts(result) == {"player_0": (0, 4, 0), "player_1": (0, 4, 0)}
 
 
-@pytest.mark.parametrize(("pay", "win_rate"), [(1, 1), (0, 0), (-1, 0)])
-def test_a_team_wins_with_a_positive_return(pay, win_rate):
-    game = partial(Stones, pay=(pay, pay))
-    assert ts.evaluate(on_tensordicts(perfect), game, episodes=4).win_rate == win_rate
-
-
 @pytest.mark.parametrize("bid", [1.5, math.nan])
 def test_a_continuous_move_out_of_its_space_names_the_opponent(bid):
     with pytest.raises(ts.IllegalActionError, match="the opponent '<lambda>' returned"):

@@ -219,7 +219,7 @@ def test_a_cut_episode_is_said_and_cuts_no_other(monkeypatch):
     with pytest.warns(UserWarning, match="did not end within 7 steps"):
         result = ts.evaluate(policy_for(Shop()), env, episodes=10)
     assert (result.cut_episodes, result.episodes, result.figures) == (1, 3, {"makespan": 30})
-    assert result.mean_return == pytest.approx((7 + 3 + 3) / 3)
+    assert math.isnan(result.mean_return)
 
 
 def test_the_limit_spares_an_episode_of_just_that_length_and_an_env_that_does_not_count(

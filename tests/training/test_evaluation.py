@@ -25,7 +25,7 @@ def test_an_evaluation_stops_early_only_when_clearly_below_its_target(target, ep
 
 def test_an_endless_episode_is_cut_and_counted(monkeypatch):
     monkeypatch.setattr(evaluation, "MAX_EPISODE_STEPS", 6)
-    assert evaluate(*rings(99), 8).mean_return == 6
+    assert evaluate(*rings(99), 8).cut_episodes == 8
     assert evaluate(*rings(4), 24).episodes == 24  # The limit is per episode.
 
 

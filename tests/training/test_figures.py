@@ -33,6 +33,7 @@ from torchspecs.diagnostics.columns import OWN_COLUMNS, column_of, figure_in
 from torchspecs.diagnostics.curve import MAX_FIGURE_PANELS, curve_figure
 from torchspecs.training.algorithms.registry import ALGORITHMS
 from torchspecs.training.collection import collecting
+from torchspecs.training.curriculum import Curriculum
 from torchspecs.training.figures import MAX_FIGURES
 from torchspecs.training.opponents.sparring import Sparring
 from torchspecs.training.options import Options
@@ -51,7 +52,8 @@ def batch_figures(env, steps):
     """Those of two batches in a row."""
     env = ts.with_mask(env)
     recipe = EnvRecipe(env, Options(steps=steps))
-    with collecting(recipe, env, ts.MaskedPolicy(env), Sparring(), 0, None) as batches:
+    parts = recipe, env, ts.MaskedPolicy(env), Sparring(), 0, None, Curriculum()
+    with collecting(*parts, shares_env=False) as batches:
         return [batches.figures(batches.collect()) for _ in range(2)]
 
 

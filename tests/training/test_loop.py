@@ -12,7 +12,7 @@ import torchspecs as ts
 from tests.toys import Bandit, Ring
 from tests.training.tasks import QUICK
 from tests.training.toy_algorithm import ReplayQ
-from torchspecs.training import loop, schedule
+from torchspecs.training import loop
 from torchspecs.training.algorithms.registry import ALGORITHMS
 
 BATCH = QUICK["num_envs"] * QUICK["steps"]
@@ -144,8 +144,7 @@ def test_a_run_has_its_own_thread_count_and_leaves_the_callers(train_on, threads
 def slow_run(tmp_path, monkeypatch):
     """Trains where a step takes `seconds` on the loop's clock; gives the result and that clock."""
     now = [0.0]
-    for module in (loop, schedule):
-        monkeypatch.setattr(module, "time", SimpleNamespace(perf_counter=lambda: now[0]))
+    monkeypatch.setattr(loop, "time", SimpleNamespace(perf_counter=lambda: now[0]))
 
     def run(seconds, **options):
         def pay(action):
@@ -159,15 +158,19 @@ def slow_run(tmp_path, monkeypatch):
     return run
 
 
-def test_evaluation_takes_a_small_share_of_a_slow_run_and_none_of_its_seconds(slow_run):
+def test_evaluation_keeps_to_its_budget_and_takes_none_of_a_runs_seconds(slow_run):
     result, wall = slow_run(0.005)
     assert result.seconds == pytest.approx(60)
-    assert 60 < wall < 60 / 0.85
-    assert 10 < result.episodes < 300
+    assert 60 < wall < 60 + 0.005 * 1.125 * (6_000 + 12_000 / 10)
 
 
-def test_the_last_evaluation_is_whole_if_that_is_quick(slow_run):
-    assert slow_run(1e-4, frames=400)[0].episodes == 300
+@pytest.mark.parametrize(
+    ("length", "least", "most"), [(20, 300, 300), (100, 100, 114), (2000, 10, 10)]
+)
+def test_the_last_evaluation_is_budgeted_in_frames(tmp_path, length, least, most):
+    options = {"num_envs": 2, "steps": 8, "frames": 16, "out": tmp_path}
+    result = ts.train(lambda: Bandit(spaces.Discrete(2), length=length), **options)
+    assert least <= result.episodes <= most
 
 
 def test_eval_episodes_are_all_played_however_slow(slow_run):

@@ -1,7 +1,7 @@
 """`train` says so where a reward is missing, or is not the acting agent's."""
 
-import re
 import warnings
+from contextlib import nullcontext
 from functools import partial
 
 import numpy as np
@@ -12,8 +12,6 @@ from torchrl.envs import (
     ChessEnv,
     OpenSpielEnv,
     RenameTransform,
-    RewardClipping,
-    SerialEnv,
     StepCounter,
     TicTacToeEnv,
     Transform,
@@ -46,18 +44,12 @@ def short(env):
     return TransformedEnv(env, StepCounter(6))
 
 
-def test_chess_trains_with_a_warning_of_its_shared_reward(warnings_of):
-    (message,) = warnings_of(short(ChessEnv(include_fen=True, include_legal_moves=True)))
-    assert re.search(r"share one reward.*pettingzoo/chess", message)
+def test_chess_is_refused_for_its_shared_reward(train):
+    with pytest.raises(ts.SetupError, match=r"share one reward.*pettingzoo/chess"):
+        train(short(ChessEnv(include_fen=True, include_legal_moves=True)))
 
 
-@pytest.mark.parametrize("batch", [lambda make: make(), partial(SerialEnv, 2)])
-def test_a_game_that_pays_its_return_on_every_step_gets_a_warning(warnings_of, batch):
-    (message,) = warnings_of(batch(lambda: OpenSpielEnv("cliff_walking(horizon=4)")))
-    assert re.search(r"pays the return so far.*openspiel/cliff_walking", message)
-
-
-def test_that_game_pays_each_reward_once_as_a_task():
+def test_a_game_that_pays_its_return_on_every_step_pays_each_reward_once_as_a_task():
     totals = []
     for raw in (
         OpenSpielEnv("cliff_walking(horizon=4)"),
@@ -68,9 +60,15 @@ def test_that_game_pays_each_reward_once_as_a_task():
     assert totals == [-1 - 2 - 3 - 4, -4]
 
 
-def test_a_transform_of_the_reward_is_taken_to_correct_it(warnings_of):
+def test_your_own_transform_of_the_reward_is_taken_to_correct_it(warnings_of):
+    class OnePerStep(Transform):
+        def _apply_transform(self, reward):
+            return reward.clamp(min=-1)
+
     env = OpenSpielEnv("cliff_walking(horizon=4)")
-    assert not warnings_of(TransformedEnv(env, RewardClipping(-1, 1, in_keys=env.reward_keys)))
+    correction = OnePerStep(env.reward_keys, env.reward_keys)
+    correction.set_missing_tolerance(True)
+    assert not warnings_of(TransformedEnv(env, correction))
 
 
 def test_two_rewards_behind_one_action_are_refused(train, tmp_path):
@@ -101,11 +99,12 @@ def test_a_reward_under_another_name_is_found(train):
 
 
 @pytest.mark.parametrize(
-    ("turn", "warns"),
+    ("turn", "is_refused"),
     [(lambda t: t % 2, True), (lambda t: t % 3, True), (lambda t: t, False), (np.sin, False)],
     ids=["two players", "three players", "a count", "an angle"],
 )
-def test_players_who_share_an_action_get_a_warning(warnings_of, turn, warns):
+def test_players_who_share_an_action_are_refused(train, turn, is_refused):
     space = spaces.Dict(turn=spaces.Box(-1, 100, (1,)))
     env = TransformObservation(Ring(), lambda t: {"turn": np.float32([turn(np.sum(t))])}, space)
-    assert any("took turns" in message for message in warnings_of(env)) == warns
+    with pytest.raises(ts.SetupError, match="took turns") if is_refused else nullcontext():
+        train(env)

@@ -31,7 +31,6 @@ def mend_open_spiel(wrapper: Any) -> None:
     if wrapper.parallel:
         wrapper._update_action_mask = partial(_mask_every_player, wrapper)
         wrapper._update_action_mask()
-        return
     observations = wrapper.observation_spec.clone()
     for group, agents in wrapper.group_map.items():
         observations[group, "active"] = Categorical(2, (len(agents),), wrapper.device, torch.bool)
@@ -49,9 +48,9 @@ def _state_of(wrapper: Any, exclude_reward: bool = False) -> TensorDictBase:
     for group, agents in wrapper.group_map.items():
         if not exclude_reward:  # TorchRL leaves out the last axis, which fails in a batched env.
             td.set((group, "reward"), td.get((group, "reward")).reshape(-1, 1))
-        if not wrapper.parallel:
-            active = [wrapper.agent_names_to_indices_map[agent] == player for agent in agents]
-            td.set((group, "active"), torch.tensor(active, device=wrapper.device))
+        numbers = [wrapper.agent_names_to_indices_map[agent] for agent in agents]
+        active = [wrapper.parallel or number == player for number in numbers]
+        td.set((group, "active"), torch.tensor(active, device=wrapper.device))
     return td
 
 

@@ -38,7 +38,8 @@ class Simulation:
         workers: Those of a serial or parallel env, which hold the simulators.
         gym_env: The Gymnasium env in which `check` looks for a mask that was lost.
         is_opaque: Whether only a reset shows if the env has a mask, which nothing has looked for.
-        reward_problem: Why training on the rewards goes wrong, and a way out, if that is known.
+        reward_problem: Why the rewards do not add up to the return, and a way out, if they do not.
+        turn_problem: That rivals take turns at one action, and a way out, if that is known.
     """
 
     turn_based = False
@@ -52,6 +53,7 @@ class Simulation:
     gym_env: Any = None
     is_opaque = False
     reward_problem: str | None = None
+    turn_problem: str | None = None
 
     def __init__(self, simulators: Sequence[Any], num_envs: int, name: str) -> None:
         self._simulators, self.num_envs, self.name = list(simulators), num_envs, name

@@ -3,16 +3,18 @@
 from torchrl.envs import EnvBase
 
 from torchspecs._compat.torchrl_games import fit_legal_moves_spec, mend_open_spiel
+from torchspecs.envs.games import Games
+from torchspecs.envs.openspiel.view import is_cooperative
 from torchspecs.envs.torchrl_envs import TorchRLEnv
 
 
 class Chess(TorchRLEnv):
     """TorchRL's `ChessEnv`."""
 
-    reward_problem = (
-        "In ChessEnv both sides move through one action and share one reward, 1 for whoever mates,"
-        " so they learn to help each other. It gives the board as text, which the default network"
-        ' does not read. For self-play on the board, use ts.train("pettingzoo/chess").'
+    turn_problem = (
+        "in ChessEnv both sides move through one action and share one reward, 1 for whoever mates,"
+        " so they would learn to help each other."
+        ' For self-play on the board, use ts.train("pettingzoo/chess").'
     )
 
     @classmethod
@@ -27,13 +29,24 @@ class OpenSpiel(TorchRLEnv):
     def __init__(self, env: EnvBase) -> None:
         super().__init__(env)
         game = self.simulator.get_game()
-        self.turn_based = not env.parallel and game.num_players() > 1
+        self.turn_based = not env.parallel and self.is_contest
         if game.get_type().reward_model.name == "REWARDS":
             self.reward_problem = (
                 f"{self.name} pays the return so far on every step, and {game} has rewards before"
-                " its end, which are then counted many times. Use the task"
-                f' "openspiel/{game.get_type().short_name}", which pays each reward once.'
+                " its end, which would be counted many times. Use the task"
+                f' "openspiel/{str(game).removesuffix("()")}", which pays each reward once.'
             )
+
+    @property
+    def is_contest(self) -> bool:
+        return self.simulator.num_players() > 1
+
+    def games(self) -> Games | None:
+        if not self.is_contest:
+            return None
+        games = Games()
+        games.is_cooperative = is_cooperative(self.simulator.get_game())
+        return games
 
     @classmethod
     def adapt(cls, env: EnvBase) -> EnvBase:

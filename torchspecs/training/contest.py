@@ -9,6 +9,7 @@ from torchrl.envs import EnvBase
 
 from torchspecs.envs.openspiel.games import player_name
 from torchspecs.envs.registry import simulation_of
+from torchspecs.envs.seating import seating_of
 from torchspecs.envs.wrapped import each_transform
 from torchspecs.errors import SetupError
 from torchspecs.masking.action_spec import RULE, mask_info
@@ -22,6 +23,7 @@ from torchspecs.tasks.task import StepFigures
 from torchspecs.training.evaluation import Evaluation, evaluate
 from torchspecs.training.opponents.choice import Rival
 from torchspecs.training.opponents.searching import GuidedSearch
+from torchspecs.training.rewards import refuse_false_returns
 from torchspecs.training.rollouts import Policy
 from torchspecs.training.tally import SCORED
 
@@ -49,6 +51,7 @@ class Contest:
         self, env: EnvBase, player: Policy, episodes: int, figures: StepFigures | None
     ) -> Evaluation:
         """Play all the episodes."""
+        refuse_false_returns(env)
         options = {"figures": figures, **self.options(env)}
         result = evaluate(env, self.player(env, player), episodes, **options)
         result.figures |= exploitability(env, self.policy, greedy=self.greedy)
@@ -57,7 +60,7 @@ class Contest:
 
 def _with_search(env: EnvBase, policy: Any, simulations: int) -> Policy:
     """The policy as the guide of a search. It moves in the seats that are marked `SCORED`."""
-    if simulation_of(env).games() is None:
+    if seating_of(env).games is None:
         raise SetupError(
             "`simulations` is for a game of two players, and this env is none. Leave it out."
         )

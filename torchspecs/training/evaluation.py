@@ -15,15 +15,16 @@ from torchspecs._compat.python import warn_caller
 from torchspecs.actions.groups import groups_of
 from torchspecs.diagnostics.columns import RENAMED
 from torchspecs.envs.registry import simulation_of
+from torchspecs.envs.seating import seating_of
 from torchspecs.missions.env import numbering_of, taking_turns
 from torchspecs.observations.wrapper import before_selection
 from torchspecs.policies.base import mask_source
 from torchspecs.tasks.task import StepFigures
-from torchspecs.training.episodes import mask_figures
 from torchspecs.training.figures import FigureMeans
+from torchspecs.training.limit_figures import illegal_actions
 from torchspecs.training.opponents.base import Opponent, RandomOpponent
 from torchspecs.training.opponents.seats import Seats, seated
-from torchspecs.training.outcomes import record, results_by_seat
+from torchspecs.training.outcomes import record, results_by_seat, win_and_lose_together
 from torchspecs.training.restarting import TicketedEpisodes, Tickets
 from torchspecs.training.rollouts import Policy, Rollouts, rollouts_of
 from torchspecs.training.scores import (
@@ -33,10 +34,13 @@ from torchspecs.training.scores import (
     means_by_mission,
     standard_error,
 )
+from torchspecs.training.step_limits import declared_step_limit
 from torchspecs.training.tally import Endings, Episode, GroupEpisodes
 
 # An env with no time limit may loop forever under a greedy policy.
 MAX_EPISODE_STEPS = 10_000
+# A declared limit beyond this stands for "none".
+_LONGEST_DECLARED_LIMIT = 1_000_000
 _MIN_EPISODES_TO_STOP_EARLY = 16
 _MOVES, _LEAST_REPEATS = "_moves", 5
 # Episodes are counted batch by batch. Batches grow, so that few steps are played beyond the need.
@@ -69,7 +73,7 @@ def evaluate(
     tickets = Tickets(groups, episodes) if simulation.never_ends else None
     track = partial(TicketedEpisodes, tickets) if tickets else GroupEpisodes
     trackers = [track(group, quota, endings, has_missions=bool(numbering)) for group in groups]
-    if opponent is None and simulation.is_contest:
+    if opponent is None and seating_of(env).is_contest:
         opponent = RandomOpponent(env)
     if opponent is not None:
         policy = seated(policy, Seats(opponent), lambda: rollouts.episodes)
@@ -77,15 +81,18 @@ def evaluate(
     finished: list[Episode] = []
     steps = illegal = round_start = rounds = 0
     complete, longest = True, 1 if on_step else max(_FRAMES_PER_BATCH // size, 1)
+    limit = MAX_EPISODE_STEPS
     exploration = ExplorationType.DETERMINISTIC if greedy else ExplorationType.RANDOM
     with taking_turns(env), ExitStack() as stack:
         rollouts.reset()
         stack.enter_context(simulation.reading_infos(endings.put))
         stack.enter_context(set_exploration_type(exploration))
         while any(tracker.needs_more(rollouts.state) for tracker in trackers):
-            left = round_start + MAX_EPISODE_STEPS - steps
+            if steps - round_start == MAX_EPISODE_STEPS:  # Asking may build another env.
+                limit = max(limit, min(declared_step_limit(env), _LONGEST_DECLARED_LIMIT))
+            left = round_start + limit - steps
             if not left:
-                finished += _cut_at_the_limit(trackers, rounds)
+                finished += _cut_at_the_limit(trackers, rounds, limit)
                 break
             count = min(max(steps // _STEPS_PER_SPARE_STEP, 1), longest, left)
             batch, steps = rollouts.collect(policy, count), steps + count
@@ -94,7 +101,7 @@ def evaluate(
             if tickets:
                 tickets.deal(batch)
             for tracker in trackers:
-                illegal += mask_figures(tracker.group, batch)[0]
+                illegal += illegal_actions(tracker.group, batch)
                 own = {_MOVES: batch.get(tracker.group.active_key)} if may_repeat else {}
                 finished += tracker.add(batch, by_step | own, games)
             if (fewest := _rounds_played(trackers, quota)) > rounds:
@@ -116,7 +123,7 @@ def evaluate(
     scored = [each for each in finished if each.scored]
     _score(result, env, scored, has_games=bool(rollouts.episodes.any()))
     if numbering is not None:
-        returns = ((each.mission, each.sums["return"]) for each in scored)
+        returns = ((each.mission, each.totals["return"]) for each in scored)
         result.by_mission = means_by_mission(numbering, returns)
     return result
 
@@ -127,12 +134,12 @@ def _rounds_played(trackers: list[GroupEpisodes], quota: Tensor) -> int:
     return int(torch.where(played < quota, played, quota.max()).min())
 
 
-def _cut_at_the_limit(trackers: list[GroupEpisodes], rounds: int) -> list[Episode]:
+def _cut_at_the_limit(trackers: list[GroupEpisodes], rounds: int, limit: int) -> list[Episode]:
     # The text has no count, so that a run's many evaluations show it once.
     warn_caller(
-        f"An episode did not end within {MAX_EPISODE_STEPS:,} steps. It counts with its return so"
-        " far, and the evaluation stopped there, perhaps with fewer episodes than were asked for."
-        " Give the env a step limit, such as Gymnasium's TimeLimit or TorchRL's StepCounter."
+        f"An episode did not end within {limit:,} steps, so the evaluation stopped and its mean"
+        " return is NaN. Give the env a step limit, as with Gymnasium's TimeLimit(env, steps) or"
+        f" TorchRL's StepCounter(steps). Up to {_LONGEST_DECLARED_LIMIT:,} are played in full."
     )
     # The other envs are in episodes that began later.
     return [each for tracker in trackers for each in tracker.cut(tracker.by_env() <= rounds)]
@@ -140,20 +147,21 @@ def _cut_at_the_limit(trackers: list[GroupEpisodes], rounds: int) -> list[Episod
 
 def _score(result: Evaluation, env: EnvBase, finished: list[Episode], *, has_games: bool) -> None:
     """Fill in what follows from the episodes."""
-    returns = [each.sums["return"] for each in finished]
+    returns = [each.totals["return"] for each in finished]
     # In an env that never ends, as in Unity, only the agents have episodes.
     samples = [(each.env, each.game if has_games else each.number) for each in finished]
     result.mean_return, result.standard_error = mean(returns), standard_error(returns, samples)
-    by_group = means_by_key((each.group, each.sums["return"]) for each in finished)
+    by_group = means_by_key((each.group, each.totals["return"]) for each in finished)
     names = (name or "agent" for name in groups_of(env))
     result.by_group = {name: by_group[name] for name in names if name in by_group}
-    own = means_by_key(pair for each in finished for pair in each.sums.items())
+    own = means_by_key(pair for each in finished for pair in each.totals.items())
     own = {name: value for name, value in own.items() if name not in ("return", _MOVES)}
     if result.outcomes:
         own["win_rate"] = result.outcomes["win_rate"]
     told = FigureMeans().of(each.info for each in finished)
     result.figures = own | {RENAMED + n if n in own else n: value for n, value in told.items()}
     pairs = list(zip(samples, finished, strict=True))
+    result._returns = means_by_key((sample, each.sums["return"]) for sample, each in pairs)
     result.cut_episodes = len({sample for sample, each in pairs if each.cut})
     faulty = {sample for sample, each in pairs if not math.isfinite(each.sums["return"])}
     result.nonfinite_episodes = len(faulty)
@@ -183,7 +191,10 @@ def _is_clearly_below(finished: list[Episode], target: float) -> bool:
 
 
 def _add_outcomes(result: Evaluation, opponent: Opponent, finished: list[Episode]) -> None:
-    results = results_by_seat(finished, may_cooperate=isinstance(opponent, RandomOpponent))
+    is_team = opponent.games and opponent.games.is_cooperative
+    if is_team is None:
+        is_team = isinstance(opponent, RandomOpponent) and win_and_lose_together(finished)
+    results = results_by_seat(finished, is_team=is_team)
     names = opponent.group_map
     for name, group in opponent.groups.items():
         for place in range(group.agent_shape[0]):

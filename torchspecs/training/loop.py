@@ -12,6 +12,7 @@ from torchspecs.missions.env import numbering_of
 from torchspecs.missions.numbering import numbers_by_name
 from torchspecs.policies.base import PolicyBase, actors_of
 from torchspecs.training.algorithms.base import Algorithm
+from torchspecs.training.best import BestWeights
 from torchspecs.training.collection import Batches
 from torchspecs.training.curriculum import SetWeights
 from torchspecs.training.evaluation import Evaluation
@@ -68,6 +69,9 @@ class Training:
         self._stopped, numbering = False, numbering_of(self.env)
         few = numbering and len(numbers_by_name(numbering.played)) <= _MOST_MISSION_COLUMNS
         self._numbering = numbering if few else None
+        self._rewards_are_checked = False
+        policy = self.algorithm.policy
+        self._best = BestWeights(policy, self.evaluations, self.saver, self._interrupts)
 
     def run(self, title: str) -> Evaluation:
         """Train until the budget or the target is reached, and return the last evaluation.
@@ -104,15 +108,22 @@ class Training:
         while progress.frames < budget:
             row = self._learn(figures)
             is_last = progress.frames >= budget
-            evaluation = evaluations.last() if is_last else evaluations.if_due()
-            self._record(row, evaluation)
+            evaluation = None
+            if is_last or evaluations.is_due():
+                play = evaluations.last if is_last else evaluations.along_the_way
+                evaluation = self._evaluate(play)
+                is_last = is_last or evaluations.meets_the_target(evaluation)
+                self._record(row, evaluation, is_final=is_last)
+            self.report(row)
             if self.callback is not None:
                 controls = self._stop, self.batches.set_mission_weights
                 self.callback(Now(progress.frames, dict(row), self.algorithm.policy, *controls))
-            if evaluation is not None and (is_last or evaluations.meets_the_target(evaluation)):
+            if evaluation is not None and is_last:
                 return evaluation
             if self._stopped:
-                self._record(row, evaluation := evaluations.last())
+                evaluation = self._evaluate(evaluations.last)
+                self._record(row, evaluation, is_final=True)
+                self.report(row)
                 return evaluation
             if evaluation is not None and self.shares_env:
                 self.batches.restart()
@@ -128,8 +139,9 @@ class Training:
         """Collect one batch, update on it, and add its row to the history."""
         progress, start = self.saver.progress, time.perf_counter()
         batch = self.batches.collect()
-        if not progress.frames:
+        if not self._rewards_are_checked:
             check_rewards(self.env, batch)
+            self._rewards_are_checked = True
         row, illegal = figures.read(batch)
         with self._interrupts.deferred():
             # First, so that the weights are fitted to the statistics that they will act with.
@@ -146,11 +158,14 @@ class Training:
         row.update(self.batches.figures(batch, row))
         return row
 
-    def _record(self, row: Row, evaluation: Evaluation | None) -> None:
-        if evaluation is not None:
-            row.update(columns_of(evaluation))
-            if self._numbering:
-                row.update(mission_columns("greedy_return", evaluation.by_mission))
-            with self._interrupts.deferred():
-                self.saver.save_if_best(evaluation.mean_return)
-        self.report(row)
+    def _evaluate(self, play: Callable[[], Evaluation]) -> Evaluation:
+        # An evaluation may take long, and a process that is killed gets no chance to save.
+        with self._interrupts.deferred():
+            self.saver.save_if_due()
+        return play()
+
+    def _record(self, row: Row, evaluation: Evaluation, *, is_final: bool) -> None:
+        row.update(columns_of(evaluation))
+        if self._numbering:
+            row.update(mission_columns("greedy_return", evaluation.by_mission))
+        self._best.offer(evaluation, is_final=is_final)

@@ -18,23 +18,41 @@ def outcome(own: float, returns: Sequence[float]) -> int:
 
 
 def results_by_seat(
-    episodes: Iterable[Episode], *, may_cooperate: bool
+    episodes: Iterable[Episode], *, is_team: bool
 ) -> dict[tuple[str, int], list[int]]:
     """The `outcome` of each of the policy's games, by its group and its place there.
 
-    With `may_cooperate`, players whose returns never differ are a team, and are compared with 0.
+    The players of a team are compared with 0, and not with each other.
     """
+    results = defaultdict(list)
+    for players in _decided_games(episodes):
+        returns = [0.0] if is_team else [each.sums["return"] for each in players]
+        for each in (player for player in players if player.scored):
+            results[each.group, each.agent].append(outcome(each.sums["return"], returns))
+    return results
+
+
+def win_and_lose_together(episodes: Iterable[Episode]) -> bool:
+    """Whether the players' returns never differ, and are above 0 in some games and not in all.
+
+    Equal returns alone prove nothing: rivals get those too, when every game is a draw.
+    """
+    returns = [{each.sums["return"] for each in players} for players in _decided_games(episodes)]
+    if any(len(distinct) > 1 for distinct in returns):
+        return False
+    return {max(distinct) > 0 for distinct in returns} == {True, False}
+
+
+def _decided_games(episodes: Iterable[Episode]) -> list[list[Episode]]:
+    """The players of each game that has ended with finite returns."""
     games = defaultdict(list)
     for episode in episodes:
         games[episode.env, episode.game].append(episode)
-    returns = {game: [each.sums["return"] for each in some] for game, some in games.items()}
-    is_team = may_cooperate and all(len(set(some)) == 1 for some in returns.values())
-    results = defaultdict(list)
-    for game, players in games.items():
-        for each in (player for player in players if player.scored):
-            result = outcome(each.sums["return"], [0.0] if is_team else returns[game])
-            results[each.group, each.agent].append(result)
-    return results
+    return [
+        players
+        for players in games.values()
+        if all(math.isfinite(each.totals["return"]) for each in players)
+    ]
 
 
 def record(results: Sequence[int]) -> dict[str, float]:

@@ -96,6 +96,7 @@ def recipe_for(policy: Any, task_id: str | None, source: Any, device: str) -> En
         one_agent=one_agent,
         trained_names=_trained_names(policy) if is_ours else {},
         keeps_own_missions=task_id != memory["task"],
+        from_run=frozenset(memory.get("from_run", ())),
     )
 
 

@@ -15,7 +15,8 @@ from torchspecs._text import printable
 from torchspecs.actions.groups import Group
 from torchspecs.diagnostics.columns import figure_in
 from torchspecs.missions.numbering import Numbering
-from torchspecs.training.episodes import EpisodeSums, mask_figures, missions_where
+from torchspecs.training.episodes import EpisodeSums, missions_where
+from torchspecs.training.limit_figures import allowed_share, illegal_actions
 from torchspecs.training.scores import mean, means_by_mission, mission_columns
 
 Row = dict[str, float]
@@ -51,15 +52,17 @@ class BatchFigures:
             returns[group.name or "agent"] = values
             if self._numbering and ended is not None:
                 by_mission += zip(missions_where(group, batch, ended), values, strict=True)
-        illegal, shares = zip(*(mask_figures(group, batch) for group in self._sums), strict=True)
-        row = {"allowed_share": statistics.fmean(shares)}
+        row: Row = {}
+        shares = (allowed_share(group, batch) for group in self._sums)
+        if known := [share for share in shares if share is not None]:
+            row["allowed_share"] = statistics.fmean(known)
         if everyone := [value for values in returns.values() for value in values]:
             row["train_return"] = mean(everyone)
         if len(returns) > 1:
             row |= {f"train_return/{name}": mean(some) for name, some in returns.items() if some}
         if self._numbering:
             row |= mission_columns("train_return", means_by_mission(self._numbering, by_mission))
-        return row, sum(illegal)
+        return row, sum(illegal_actions(group, batch) for group in self._sums)
 
 
 @contextmanager

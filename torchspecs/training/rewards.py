@@ -4,13 +4,13 @@ from tensordict import NestedKey, TensorDictBase
 from torch import Tensor
 from torchrl.envs import EnvBase
 
-from torchspecs._compat.python import warn_caller
 from torchspecs.actions.groups import Group, groups_of
 from torchspecs.envs.registry import simulation_of
+from torchspecs.envs.simulation import Simulation
 from torchspecs.envs.wrapped import each_transform
 from torchspecs.errors import SetupError, listed
 
-_TURN_NAMES = ("turn", "current_player", "active_player", "to_move", "to_play")
+_TURN_NAMES = ("turn", "current_player", "active_player", "to_move", "to_play", "whose_turn")
 _SELF_PLAY = (
     "For self-play, give each player its own action and reward, as a PettingZoo game does:"
     ' ts.train("pettingzoo/tictactoe") is an example.'
@@ -18,12 +18,21 @@ _SELF_PLAY = (
 
 
 def check_rewards(env: EnvBase, batch: TensorDictBase) -> None:
-    """Raise if a group has no reward in a batch from `env`, and warn if it seems the wrong one."""
+    """Raise if a group has no reward in a batch from `env`, or one that is not its own."""
     groups = list(groups_of(env).values())
     # A transform may write a reward that no spec declares, so the batch is asked.
     _refuse_unpaid(groups, set(batch.get("next").keys(True)), env.reward_keys)
-    if problem := _known_problem(env) or _shared_turns(groups, batch):
-        warn_caller(problem)
+    refuse_false_returns(env)
+    simulation = _uncorrected(env)
+    if problem := (simulation and simulation.turn_problem) or _shared_turns(groups, batch):
+        raise SetupError(problem)
+
+
+def refuse_false_returns(env: EnvBase) -> None:
+    """Raise if the env's rewards are known not to add up to the game's return."""
+    simulation = _uncorrected(env)
+    if simulation and simulation.reward_problem:
+        raise SetupError(simulation.reward_problem)
 
 
 def _refuse_unpaid(groups: list[Group], present: set[NestedKey], keys: list[NestedKey]) -> None:
@@ -42,13 +51,23 @@ def _refuse_unpaid(groups: list[Group], present: set[NestedKey], keys: list[Nest
         raise SetupError(f"{found} Move the group's reward there, as in {rename}.")
 
 
-def _known_problem(env: EnvBase) -> str | None:
-    written = {key for part in each_transform(env) for key in getattr(part, "out_keys", None) or ()}
-    if not written.isdisjoint(env.reward_keys):  # The user has corrected it.
-        return None
+def _uncorrected(env: EnvBase) -> Simulation | None:
+    """The simulation that pays the rewards; None if a transform of the user's rewrites them."""
+    for transform in each_transform(env):
+        # TorchRL's own only scale, clip or move them.
+        is_users = not type(transform).__module__.startswith("torchrl.")
+        if is_users and set(getattr(transform, "out_keys", None) or ()) & set(env.reward_keys):
+            return None
     simulation = simulation_of(env)
-    running = simulation.workers.running() if simulation.workers else []
-    return _known_problem(running[0]) if running else simulation.reward_problem
+    if simulation.workers is None:
+        return simulation
+    if running := simulation.workers.running():
+        return _uncorrected(running[0])
+    # Asking builds one more env, so only those are asked that may be TorchRL's games.
+    if set(_TURN_NAMES).isdisjoint(env.observation_spec.keys()):
+        return None
+    with simulation.workers.sample() as worker:
+        return _uncorrected(worker)
 
 
 def _shared_turns(groups: list[Group], batch: TensorDictBase) -> str | None:
@@ -62,8 +81,9 @@ def _shared_turns(groups: list[Group], batch: TensorDictBase) -> str | None:
         # A count of turns only rises, and a steering angle is no whole number.
         if (following > now).any() and (following < now).any() and (now == now.long()).all():
             return (
-                f"The observation {key!r} goes back and forth, as if players took turns at one"
+                f"the observation {key!r} goes back and forth, as if players took turns at one"
                 " action. train takes them for one agent and maximises the sum of their rewards, so"
-                f" opponents would learn to help each other. {_SELF_PLAY}"
+                f" opponents would learn to help each other. {_SELF_PLAY} If one agent makes every"
+                " move, or the players are a team, give that observation another name."
             )
     return None

@@ -1,17 +1,19 @@
 """When a run evaluates its policy, and on how many episodes."""
 
-import time
 from typing import Any
 
+import numpy as np
 from torchrl.envs import EnvBase
 
 from torchspecs.policies.base import PolicyBase
 from torchspecs.tasks.task import StepFigures
 from torchspecs.training.contest import exploitability
 from torchspecs.training.evaluation import Evaluation, evaluate
+from torchspecs.training.generators import generators_kept, seed_generators
 from torchspecs.training.opponents.base import Opponent
 from torchspecs.training.options import Options
 from torchspecs.training.progress import Progress
+from torchspecs.training.rewards import refuse_false_returns
 
 # The minimum number of training frames per evaluation frame.
 _TRAINING_PER_EVALUATION = 12
@@ -19,9 +21,11 @@ _TRAINING_PER_EVALUATION = 12
 _TRAINING_PER_TARGET_CHECK = range(7, 15)
 # Without a target: the most evaluations along the curve, and the share of episodes in each.
 _CURVE_POINTS, _CURVE_SHARE = 10, 0.1
-# Unless `eval_episodes` is given, the last evaluation gets this share of the training time.
-_LAST_EVALUATION_SHARE, _LAST_EVALUATION_MIN_SECONDS = 0.05, 3.0
+# Unless `eval_episodes` is given, the last evaluation gets this share of the run's frames.
+_LAST_EVALUATION_SHARE, _LAST_EVALUATION_MIN_FRAMES = 0.1, 10_000
 _LAST_EVALUATION_MIN_EPISODES = 10
+# What a seed is for. Each has its own, so that no evaluation repeats the luck of another.
+_CURVE, _TARGET, _CONFIRMATION, _LAST, _TRAINING = range(1, 6)
 
 
 class Evaluations:
@@ -36,10 +40,12 @@ class Evaluations:
         figures: StepFigures | None,
         opponent: Opponent | None = None,
     ) -> None:
+        refuse_false_returns(env)
         self._opponent = opponent
         self._env, self._policy, self._figures = env, policy, figures
         self._options, self._progress = options, progress
         self._next, self._target_gaps = self._after(0), iter(_TRAINING_PER_TARGET_CHECK)
+        self._newest_seed = 0
 
     def meets_the_target(self, evaluation: Evaluation) -> bool:
         target = self._options.target_return
@@ -47,25 +53,29 @@ class Evaluations:
         lower_bound = evaluation.mean_return - evaluation.standard_error
         return target is not None and evaluation._complete and lower_bound >= target
 
-    def if_due(self) -> Evaluation | None:
-        """An evaluation along the way, or None if it is too early for one."""
+    def is_due(self) -> bool:
+        """Whether it is time for an evaluation along the way."""
+        return self._progress.frames >= self._next
+
+    def along_the_way(self) -> Evaluation:
+        """A point of the curve, or a check of the target."""
         options = self._options
-        if self._progress.frames < self._next:
-            return None
         episodes, target = options.most_eval_episodes, options.target_return
         few = round(max(episodes * _CURVE_SHARE, self._env.batch_size.numel()))
         if target is not None:
-            evaluation = self._evaluate(episodes, stop_below=target)
+            evaluation = self._evaluate(episodes, self._seed(_TARGET), stop_below=target)
             if self.meets_the_target(evaluation):
                 # Among many evaluations one passes by luck, so confirm it on a fresh sample.
-                evaluation = self._evaluate(episodes, stop_below=target)
+                evaluation = self._evaluate(episodes, self._seed(_CONFIRMATION), stop_below=target)
             gap = evaluation.frames * next(self._target_gaps, _TRAINING_PER_TARGET_CHECK[-1])
         elif options.eval_every:
-            evaluation, gap = self._evaluate(options.eval_episodes or few), 0
+            evaluation = self._evaluate(options.eval_episodes or few, self._seed(_CURVE))
+            gap = 0
         else:
             min_gap = options.frames // _CURVE_POINTS
             budget = min_gap / _TRAINING_PER_EVALUATION
-            evaluation = self._evaluate(few, enough=lambda played, _: played >= budget)
+            seed = self._seed(_CURVE)
+            evaluation = self._evaluate(few, seed, enough=lambda played, _: played >= budget)
             gap = max(evaluation.frames * _TRAINING_PER_EVALUATION, min_gap)
         self._next = self._after(gap)
         return evaluation
@@ -81,18 +91,35 @@ class Evaluations:
         return evaluation
 
     def _last(self) -> Evaluation:
+        seed = self._seed(_LAST)
         if self._options.eval_episodes:
-            return self._evaluate(self._options.eval_episodes)
-        budget = max(_LAST_EVALUATION_SHARE * self._progress.seconds, _LAST_EVALUATION_MIN_SECONDS)
-        deadline = time.perf_counter() + budget
+            return self._evaluate(self._options.eval_episodes, seed)
+        budget = max(_LAST_EVALUATION_SHARE * self._progress.frames, _LAST_EVALUATION_MIN_FRAMES)
 
         def is_enough(frames: int, episodes: int) -> bool:
-            return episodes >= _LAST_EVALUATION_MIN_EPISODES and time.perf_counter() > deadline
+            return episodes >= _LAST_EVALUATION_MIN_EPISODES and frames >= budget
 
-        return self._evaluate(self._options.most_eval_episodes, enough=is_enough)
+        return self._evaluate(self._options.most_eval_episodes, seed, enough=is_enough)
 
-    def _evaluate(self, episodes: int, **stops: Any) -> Evaluation:
+    def again(self, episodes: int) -> Evaluation:
+        """The first episodes of the newest evaluation once more, with the policy as it is now."""
+        return self._evaluate(max(episodes, 1), self._newest_seed)
+
+    def _seed(self, purpose: int) -> int:
+        """The points of a curve share theirs, so that only the weights differ between them."""
+        frames = 0 if purpose == _CURVE else self._progress.frames
+        sequence = np.random.SeedSequence([self._options.seed, frames, purpose])
+        return int(sequence.generate_state(1)[0] // 2)
+
+    def _evaluate(self, episodes: int, seed: int, **stops: Any) -> Evaluation:
+        self._newest_seed = seed
+        env = self._env
         options = {"opponent": self._opponent, "warns_of_repeats": False, **stops}
-        evaluation = evaluate(self._env, self._policy, episodes, figures=self._figures, **options)
+        with generators_kept():
+            env.set_seed(seed)
+            seed_generators(seed)
+            evaluation = evaluate(env, self._policy, episodes, figures=self._figures, **options)
+            # Training may go on in this env, and must not meet the same episodes each time.
+            env.set_seed(self._seed(_TRAINING))
         self._progress.illegal_actions += evaluation.illegal_actions
         return evaluation

@@ -28,7 +28,7 @@ class Evaluation:
         mask_source: Where the mask came from. With None nothing masked, so no action could count
             as illegal.
         by_group: The mean return by group name. A single agent is the group "agent".
-        cut_episodes: Episodes that were cut at the step limit, and count with their return so far.
+        cut_episodes: Episodes that did not end. They have no return, so the means are NaN.
         nonfinite_episodes: Episodes whose return is NaN or infinite.
         outcomes: In a game with an opponent: "games", "wins", "draws" and "losses", with
             "win_rate" and its standard error "win_error", and the same for "draw" and "loss".
@@ -49,6 +49,8 @@ class Evaluation:
     nonfinite_episodes: int = 0
     outcomes: dict[str, float] = field(default_factory=dict)
     by_seat: dict[str, dict[str, float]] = field(default_factory=dict)
+    # Each episode's mean return, by its env and its number there; that of a cut one so far.
+    _returns: dict[tuple[int, int], float] = field(default_factory=dict, repr=False, compare=False)
 
     @property
     def win_rate(self) -> float | None:

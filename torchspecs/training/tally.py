@@ -1,5 +1,6 @@
 """Follows the episodes of an evaluation, and picks those that count."""
 
+import math
 from collections import defaultdict
 from typing import Any, NamedTuple
 
@@ -31,6 +32,11 @@ class Episode(NamedTuple):
     mission: tuple[int, ...]
     sums: dict[str, float]
     info: Figures
+
+    @property
+    def totals(self) -> dict[str, float]:
+        """The `sums` of a whole episode. Those of one that was cut are unknown."""
+        return dict.fromkeys(self.sums, math.nan) if self.cut else self.sums
 
 
 class Endings:

@@ -15,7 +15,7 @@ from torchspecs.actions.parts import ActionPart
 from torchspecs.actions.spec import Actions
 from torchspecs.envs.arrays import ArrayLayout
 from torchspecs.envs.codecs import Arrays
-from torchspecs.envs.registry import simulation_of
+from torchspecs.envs.seating import seating_of
 from torchspecs.errors import IllegalActionError, SetupError
 from torchspecs.masking.action_spec import mask_info
 from torchspecs.observations.selection import offered_keys
@@ -32,9 +32,10 @@ class Opponent(ABC):
     is_policy = False
 
     def __init__(self, env: EnvBase, name: str) -> None:
-        simulation = simulation_of(env)
+        seating = seating_of(env)
         self.env, self.name, self.groups = env, name, groups_of(env)
-        self.games, self.group_map = simulation.games(), simulation.group_map or {}
+        self.games = seating.games
+        self.group_map = seating.group_map
         self.layout = layout_of(env)
 
     def begin(self, envs: np.ndarray) -> None:  # noqa: B027

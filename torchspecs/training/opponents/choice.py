@@ -6,7 +6,7 @@ from typing import Any
 from tensordict.nn import TensorDictModuleBase
 from torchrl.envs import EnvBase
 
-from torchspecs.envs.registry import simulation_of
+from torchspecs.envs.seating import seating_of
 from torchspecs.errors import RunError, SetupError
 from torchspecs.policies.base import PolicyBase
 from torchspecs.training.opponents.base import (
@@ -90,13 +90,8 @@ class Rival:
 
 def require_game(env: EnvBase, what: str) -> None:
     """Raise unless the env has seats to hand out."""
-    simulation = simulation_of(env)
-    if simulation.games() is None:
-        batched = bool(simulation.workers) * (
-            " It is a batch of TorchRL envs, as from a factory that returns a wrapped game. Pass"
-            " the raw game's own factory to ts.register, with its `rule`, `missions` and `apply`."
-        )
+    if seating_of(env).games is None:
         raise SetupError(
             f"{what} needs a game of two or more players, from PettingZoo, OpenSpiel or EnvPool,"
-            f" and this env is none.{batched} To make your game one, write it as a PettingZoo env."
+            " and this env is none. To make your game one, write it as a PettingZoo env."
         )

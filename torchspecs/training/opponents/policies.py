@@ -9,7 +9,7 @@ from torchrl.envs import EnvBase
 
 from torchspecs.actions.groups import as_path
 from torchspecs.envs.codecs import Arrays
-from torchspecs.missions.renumbering import trained_entries
+from torchspecs.missions.renumbering import taking_trained_numbers, trained_entries
 from torchspecs.networks.modes import eval_mode
 from torchspecs.policies.arrays import policy_on_arrays
 from torchspecs.policies.base import PolicyBase, actors_of
@@ -23,7 +23,9 @@ class PolicyOpponent(Opponent):
 
     def __init__(self, env: EnvBase, name: str, policies: Sequence[Any]) -> None:
         super().__init__(env, name)
-        self._policies, envs = list(policies), self.layout.num_envs
+        # Their missions are renumbered here.
+        self._policies = [taking_trained_numbers(policy) for policy in policies]
+        envs = self.layout.num_envs
         self._drawn = np.zeros(envs, np.int64)
         self._memories = [_blank_memory(policy, envs) for policy in policies]
         first = policies[0]  # The others are copies of it.
