@@ -11,6 +11,7 @@ from torchrl.envs import EnvBase
 
 from torchspecs.actions.groups import Group, as_path, groups_of
 from torchspecs.actions.limits import LIMITS
+from torchspecs.envs.global_state import has_critic_only_state
 from torchspecs.errors import SetupError, UnknownNameError, unknown_name
 from torchspecs.observations.image_layout import is_picture, layout_of
 from torchspecs.observations.selection import BOOKKEEPING, dotted, observation_keys, one_spec
@@ -38,6 +39,8 @@ class Names:
     def __init__(self, env: EnvBase) -> None:
         self._env, self._groups = env, list(groups_of(env).values())
         self._owners: dict[NestedKey, Group | None] = dict.fromkeys(observation_keys(env, ()))
+        if has_critic_only_state(env):  # Naming an agent's vector "state" must not reveal it.
+            del self._owners["state"]
         for group in self._groups:
             self._owners |= dict.fromkeys(observation_keys(env, group.prefix), group)
         self._offered = [key for key in self._owners if self._inner(key)[0] not in BOOKKEEPING]
