@@ -212,7 +212,12 @@ def test_the_env_is_left_as_it_was_and_its_wrappers_work_as_they_did():
             deepcopy(self.env).step(int(self.env.open.argmin()))
             return self.env.step(action)
 
-    doors = Doors()
+    class Strict(Doors):
+        def step(self, action):
+            assert type(action) is int
+            return super().step(action)
+
+    doors = Strict()
     env = LookingAhead(doors)
     assert play(env).all()
     assert env.env is doors
@@ -382,6 +387,28 @@ def test_a_wrappers_own_steps_go_through_only_if_they_are_legal(place):
     assert repeating.unwrapped.illegal == 0
     repeating.repeats_are_safe = True
     assert len(play(repeating)) == 40
+
+
+@pytest.mark.parametrize("route", ["one", "wrapped", "torchrl"])
+@pytest.mark.parametrize("limit", ["rule", "function", "method above"])
+def test_a_repeat_that_no_mask_below_can_vouch_for_is_refused(route, limit):
+    made = []
+
+    def run(second):
+        def make():
+            made.append(Doors(None))
+            env = Twice(made[-1], second)
+            return with_own_method(env, np.copy) if limit == "method above" else env
+
+        env = ROUTES[route](make)
+        if limit == "rule":
+            return play(env, lambda td: [True] + [False] * (DOORS - 1))
+        return play(env, mask=(lambda env: env.unwrapped.open) if limit == "function" else None)
+
+    with pytest.raises(ts.SetupError, match=r"Twice repeats.*repeats_are_safe = True"):
+        run(lambda action, mask: action)
+    assert max(doors.steps for doors in made) == 1
+    run(lambda action, mask: 0)  # An opponent's move is no repeat, though its number may be.
 
 
 @pytest.mark.parametrize("route", ["one", "torchrl"])

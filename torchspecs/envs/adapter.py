@@ -14,7 +14,7 @@ from torchspecs.envs.masks.native import NativeMask
 from torchspecs.envs.masks.request import Found, MaskRequest
 from torchspecs.envs.simulation import Simulation
 from torchspecs.envs.tables import AgentGroup, Table
-from torchspecs.envs.wrapper_guard import Member, WrapperGuard
+from torchspecs.envs.wrapper_guard import Member, Watch, WrapperGuard
 from torchspecs.errors import SetupError
 
 # Arrays of `[num_envs, *agent_shape, ...]` by group. "" is a single agent, and the envs' flags.
@@ -103,16 +103,17 @@ class Adapter(Simulation):
             if native.found.source or "action_mask" in self.groups[name].arrays:
                 self.groups[name].add_mask(joint=native.is_joint)
 
-    def guard_wrappers(self, checked: bool, *, repeats_are_safe: bool) -> None:
-        """With `checked`, stop any illegal action that a wrapper of a simulator sends by itself."""
+    def guard_wrappers(self, watch: Watch) -> None:
+        """Stop any illegal action that a wrapper of a simulator sends by itself."""
         self._guard = None
-        if checked and self.native_masks and (envs := self._wrapped_envs()):
+        is_watched = (watch.own_mask and self.native_masks) or (watch.rule and "" in self.groups)
+        if is_watched and (envs := self._wrapped_envs()):
             members = {
                 agent: Member(group.native, index, group.actions.parts)
                 for name, group in self.groups.items()
                 for index, agent in enumerate(self._agents_in(name))
             }
-            guard = WrapperGuard(envs, members, repeats_are_safe=repeats_are_safe)
+            guard = WrapperGuard(envs, members, watch)
             self._guard = guard if guard.has_work else None
 
     def _wrapped_envs(self) -> Sequence[Any]:

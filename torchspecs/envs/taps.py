@@ -21,8 +21,9 @@ class Listener:
     def __init__(self, wrapper: Any) -> None:
         self.wrapper = wrapper
 
-    def before_step(self, inner: Any, action: Any) -> None:
-        """The wrapper is about to step `inner`."""
+    def before_step(self, inner: Any, action: Any) -> Any:
+        """The wrapper is about to step `inner`. Returns the action to pass on."""
+        return action
 
     def saw(self, observation: Any, info: Any) -> None:
         """What a reset or a step has returned."""
@@ -39,7 +40,7 @@ class _Tap(Relay):
         return self._report(self.relayed_env.reset(*args, **kwargs))
 
     def step(self, action: Any, *args: Any, **kwargs: Any) -> Any:
-        self._tap_listener.before_step(self.relayed_env, action)
+        action = self._tap_listener.before_step(self.relayed_env, action)
         return self._report(self.relayed_env.step(action, *args, **kwargs))
 
     def _report(self, result: Any) -> Any:

@@ -2,7 +2,7 @@
 
 Nothing tells from outside what a wrapper's own `step` does: it may renumber an action, repeat it
 or play an opponent's move. So whatever it sends, other than the action that was chosen and checked,
-is held against the mask of the env inside it.
+is held against the mask of the env inside it. A repeat that no mask there can vouch for is refused.
 """
 
 from collections.abc import Hashable, Iterator, Mapping, Sequence
@@ -15,12 +15,12 @@ import numpy as np
 from torchspecs.actions.layouts import Parts
 from torchspecs.envs.choices import choices_in, parts_in
 from torchspecs.envs.gym.action_wrappers import OWN_MASK, RenumberedReader, converts_actions
-from torchspecs.envs.gym.layers import class_names, repeats_actions
+from torchspecs.envs.gym.layers import repeats_actions
 from torchspecs.envs.masks.native import NativeMask
 from torchspecs.envs.masks.places import ABSENT, Seat, member, wrappers_of
 from torchspecs.envs.masks.search import Source
 from torchspecs.envs.taps import Listener, is_users_own, listening
-from torchspecs.errors import IllegalActionError, MaskShapeError, MaskValueError
+from torchspecs.errors import IllegalActionError, MaskShapeError, MaskValueError, SetupError
 
 _OWN_AGENT_MASK = "Have the wrapper give the mask in its own numbers, with the observation."
 
@@ -37,19 +37,28 @@ class Member(NamedTuple):
 Members = Mapping[Hashable, Member]
 
 
+class Watch(NamedTuple):
+    """What limits the actions, and whether the user vouches for a wrapper's extra steps."""
+
+    own_mask: bool
+    rule: bool
+    repeats_are_safe: bool
+
+
+class ChosenInt(int):
+    """An action whose repeat can be told from another step that happens to have its number."""
+
+
 class WrapperGuard:
     """Watches the wrappers of a batch of Gymnasium or PettingZoo envs.
 
     Args:
         simulators: One per env.
         members: The agents.
-        repeats_are_safe: Only the first step that a wrapper takes for an action is checked.
     """
 
-    def __init__(
-        self, simulators: Sequence[Any], members: Members, *, repeats_are_safe: bool
-    ) -> None:
-        self._checks = [_checks_of(one, members, repeats_are_safe) for one in simulators]
+    def __init__(self, simulators: Sequence[Any], members: Members, watch: Watch) -> None:
+        self._checks = [_checks_of(one, members, watch) for one in simulators]
 
     @property
     def has_work(self) -> bool:
@@ -61,8 +70,7 @@ class WrapperGuard:
         """For a step with these actions, by env and agent. A reset has none for its envs."""
         for env, actions in chosen.items():
             for check in self._checks[env]:
-                check.chosen = dict(actions)
-                check.culprit = None
+                check.expect(actions)
         return listening(check for env in chosen for check in self._checks[env])
 
 
@@ -70,21 +78,35 @@ class _Check(Listener):
     """Checks what one wrapper sends.
 
     Attributes:
-        chosen: By agent, the action that `with_mask` has checked and the wrapper has yet to send.
         culprit: The outermost wrapper that has sent anything else in this step.
     """
 
     def __init__(
-        self, wrapper: Any, members: Members, below: "_Check | None", *, repeats_are_safe: bool
+        self, wrapper: Any, members: Members, below: "_Check | None", watch: Watch
     ) -> None:
         super().__init__(wrapper)
-        self.chosen: dict[Hashable, Any] = {}
+        self._chosen: dict[Hashable, Any] = {}
+        self._last_sent: Any = ABSENT
         self.culprit: object = None
         self._members = members
         self._below = below
-        self._repeats_are_safe = repeats_are_safe
+        self._watch = watch
         self._entries: dict[Hashable, Any] = {}
         self._parts = {agent: _parts_of(wrapper.env, agent) for agent in members}
+
+    def expect(self, chosen: Mapping[Hashable, Any]) -> None:
+        """Begin a step with the actions that `with_mask` has checked, or with none a reset."""
+        self._chosen = dict(chosen)
+        self._last_sent = ABSENT
+        self.culprit = None
+        if not chosen:
+            self._entries.clear()
+
+    def _source(self, agent: Hashable) -> Source | None:
+        """None also for a function, which may know nothing of the envs below the outermost."""
+        native, place, _ = self._members[agent]
+        source = native.source_of(place) if native and self._watch.own_mask else None
+        return None if source is None or source.place.kind == "function" else source
 
     def saw(self, observation: Any, info: Any) -> None:
         if None in self._members:
@@ -94,30 +116,50 @@ class _Check(Listener):
                 self._keep(agent, observation.get(agent), info.get(agent))
 
     def _keep(self, agent: Hashable, observation: Any, info: Any) -> None:
-        source = _source_of(self._members, agent)
+        source = self._source(agent)
         if source and source.place.is_entry:
             self._entries[agent] = None
             with suppress(AttributeError):  # Here the observation is no dict.
                 # Copied, since the wrapper may translate it in place.
                 self._entries[agent] = copy(source.place.read(observation, info, None))
 
-    def before_step(self, inner: Any, action: Any) -> None:
+    def before_step(self, inner: Any, action: Any) -> Any:
+        if action is self._last_sent and type(action) is not int and None in self._members:
+            self._require_mask_for_repeat(inner)
+        self._last_sent = action
         for agent, move in _moves(inner, action, self._members):
-            source = _source_of(self._members, agent)
-            chosen = self.chosen.pop(agent, ABSENT)
-            if source is None or move is None or (chosen is ABSENT and self._repeats_are_safe):
-                continue
-            if not self._is_same(agent, move, chosen):
-                self.culprit = self.culprit or self.wrapper
-            elif not source.reader.renumbering:
-                continue
-            if self._below:
-                self._below.culprit = self.culprit
-            if self._forbids(inner, agent, move, source):
-                raise self._error(agent, move, source, is_extra=chosen is ABSENT)
+            self._check(inner, agent, move)
+        return int(action) if type(action) is ChosenInt and self._below is None else action
+
+    def _require_mask_for_repeat(self, inner: Any) -> None:
+        if self._watch.repeats_are_safe or self.culprit not in (None, self.wrapper):
+            return
+        source = None if self._watch.rule else self._source(None)
+        if source is None or self._mask(inner, None, source) is None:
+            name = type(self.wrapper).__name__
+            raise SetupError(
+                f"the wrapper {name} repeats an action below the mask or the rule, in a state that"
+                " may forbid it. Leave it out. If an allowed action always stays allowed, say so"
+                " before you pass the env or return it from a factory:"
+                f" `layer.repeats_are_safe = True`, where `layer` is the {name}."
+            )
+
+    def _check(self, inner: Any, agent: Hashable, move: Any) -> None:
+        source = self._source(agent)
+        chosen = self._chosen.pop(agent, ABSENT)
+        if source is None or move is None or (chosen is ABSENT and self._watch.repeats_are_safe):
+            return
+        if not self._is_same(agent, move, chosen):
+            self.culprit = self.culprit or self.wrapper
+        elif not source.reader.renumbering:
+            return
+        if self._below:
+            self._below.culprit = self.culprit
+        if self._forbids(inner, agent, move, source):
+            raise self._error(agent, move, source, is_extra=chosen is ABSENT)
 
     def _is_same(self, agent: Hashable, move: Any, chosen: Any) -> bool:
-        if type(move) is int and type(chosen) is int:
+        if isinstance(move, int) and isinstance(chosen, int):
             return move == chosen
         parts = self._members[agent].parts
         try:
@@ -177,27 +219,21 @@ class _Check(Listener):
         )
 
 
-def _checks_of(simulator: Any, members: Members, repeats_are_safe: bool) -> list[_Check]:
+def _checks_of(simulator: Any, members: Members, watch: Watch) -> list[_Check]:
     checks: list[_Check] = []
     for layer in reversed(list(wrappers_of(simulator))[:-1]):
         if "env" in vars(layer) and _may_send_others(layer):
             below = checks[-1] if checks else None
-            checks.append(_Check(layer, members, below, repeats_are_safe=repeats_are_safe))
+            checks.append(_Check(layer, members, below, watch))
     return checks
 
 
 def _may_send_others(layer: object) -> bool:
     # Known repeaters are refused or declared safe. Stable-Baselines3 puts a Monitor on most envs.
-    if repeats_actions(layer) or "Monitor" in class_names(layer):
+    if repeats_actions(layer) or type(layer).__module__ == "stable_baselines3.common.monitor":
         return False
     methods = (getattr(type(layer), name, None) for name in ("step", "reset"))
     return converts_actions(layer) or any(is_users_own(method) for method in methods if method)
-
-
-def _source_of(members: Members, agent: Hashable) -> Source | None:
-    native, place, _ = members[agent]
-    source = native.source_of(place) if native else None
-    return None if source is None or source.place.kind == "function" else source
 
 
 def _parts_of(env: Any, agent: Hashable) -> Parts:

@@ -10,6 +10,7 @@ from torchspecs.envs.gym.layers import class_names, has_safe_repeats, layers_of,
 from torchspecs.envs.gym.torchrl_wrapper import TorchRLGym
 from torchspecs.envs.registry import simulation_of
 from torchspecs.envs.wrapped import each_transform, layers
+from torchspecs.envs.wrapper_guard import Watch
 from torchspecs.errors import SetupError
 from torchspecs.masking.action_spec import RULE, MaskedActionSpec
 from torchspecs.masking.transform import MaskTransform
@@ -31,9 +32,10 @@ def refuse_unchecked_steps(env: EnvBase, above: MaskTransform) -> None:
     if source:
         _refuse_layers(env, source, any(above.rules.values()), is_safe=False)
     simulation = simulation_of(env)
-    if isinstance(simulation, Adapter | TorchRLGym) and not _has_mask_below(env):
-        has_own_mask = source not in (None, RULE)
-        simulation.guard_wrappers(has_own_mask, repeats_are_safe=_is_declared_safe(env))
+    if isinstance(simulation, Adapter | TorchRLGym) and (source or not _has_mask_below(env)):
+        own_mask = source not in (None, RULE)
+        rule = source is not None and source.endswith(RULE)
+        simulation.guard_wrappers(Watch(own_mask, rule, _is_declared_safe(env)))
 
 
 def _refuse_layers(env: EnvBase, source: str, has_rule: bool, *, is_safe: bool) -> None:

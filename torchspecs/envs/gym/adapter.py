@@ -13,6 +13,7 @@ from torchspecs.envs.gym.conversions import first_reset
 from torchspecs.envs.masks.places import wrappers_of
 from torchspecs.envs.step_results import blame_result, one_number, wrong_result
 from torchspecs.envs.tables import AgentGroup
+from torchspecs.envs.wrapper_guard import ChosenInt
 
 
 def observation_spaces(env: Any) -> list[Any]:
@@ -49,6 +50,8 @@ class GymBatch(Adapter):
     def _step(self, envs: list[int], actions: ByGroup) -> None:
         agent, results = self.groups[""], []
         chosen = agent.actions.each(actions[""])
+        if self._guard and type(chosen[0]) is int:
+            chosen = [ChosenInt(action) for action in chosen]
         simulators, read_mask = self._simulators, agent.read_mask
         for env in envs:
             try:

@@ -34,7 +34,7 @@ from torchspecs.envs.masks.places import Place
 from torchspecs.envs.masks.request import Doubt, Found, MaskRequest, Suspect
 from torchspecs.envs.masks.search import Source
 from torchspecs.envs.torchrl_envs import TorchRLEnv
-from torchspecs.envs.wrapper_guard import Member, WrapperGuard
+from torchspecs.envs.wrapper_guard import ChosenInt, Member, Watch, WrapperGuard
 from torchspecs.errors import SetupError
 
 
@@ -85,7 +85,7 @@ class _Guarded(Relay):
 
     def step(self, action: Any) -> Any:
         with self._wrapper_guard.watching({0: {None: action}}):
-            return self.relayed_env.step(action)
+            return self.relayed_env.step(ChosenInt(action) if type(action) is int else action)
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
         return _Guarded, (self.relayed_env, self._wrapper_guard)
@@ -141,20 +141,19 @@ class TorchRLGym(TorchRLEnv):
             return super().find_masks(request)
         return {"": Found(suspects=_lost_in_vector(self.gym_env, reset_info(env)))}
 
-    def guard_wrappers(self, checked: bool, *, repeats_are_safe: bool) -> None:
+    def guard_wrappers(self, watch: Watch) -> None:
         """As for an `Adapter`."""
         env = self.gym_env
         replace_simulator(self._env, env)
-        if not (checked and isinstance(env, gymnasium.Env)):
+        if not ((watch.own_mask or watch.rule) and isinstance(env, gymnasium.Env)):
             return
         parts = parts_in(env.action_space)
         if not (native := self.native_masks.get("")):  # TorchRL itself copies an observed mask.
             native = NativeMask(parts)
             native.replace_source(0, _observed_mask(parts))
-        if native.source_of(0):
-            members = {None: Member(native, 0, parts)}
-            guard = WrapperGuard([env], members, repeats_are_safe=repeats_are_safe)
-            replace_simulator(self._env, _Guarded(env, guard) if guard.has_work else env)
+        guard = WrapperGuard([env], {None: Member(native, 0, parts)}, watch)
+        if guard.has_work:
+            replace_simulator(self._env, _Guarded(env, guard))
 
     def _below_action_wrappers(self) -> tuple[Suspect, ...]:
         """TorchRL itself copies an observed mask, and knows nothing of the wrappers above it."""
@@ -177,7 +176,9 @@ class TorchRLGym(TorchRLEnv):
         if isinstance(reader.simulator, gymnasium.Env):
             follow_action_wrappers(reader.native, reader.simulator)
         # Already here, since the workers of a batch get no with_mask of their own.
-        self.guard_wrappers(True, repeats_are_safe=has_safe_repeats(layers_of(self.gym_env)))
+        own_mask = reader.native.source_of(0) is not None
+        is_safe = has_safe_repeats([self._env, *layers_of(self.gym_env)])
+        self.guard_wrappers(Watch(own_mask, rule=False, repeats_are_safe=is_safe))
 
     def _add_masks(self) -> None:
         (reader,) = _readers(self._env)
