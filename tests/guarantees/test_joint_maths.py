@@ -172,7 +172,25 @@ def test_the_ppo_loss_rewards_a_first_choice_that_leaves_more_options(rule, tole
     assert -gradient(loss, net)[1].item() == pytest.approx(math.log(9) / 4, abs=tolerance)
 
 
-def test_dependent_entropy_and_kl_have_unbiased_gradients():
+def essentials(batch):
+    """What a buffer that selects keys would keep."""
+    keys = "observation", "action", "action_log_prob", "action_mask", "joint_mask"
+    return batch.select(*keys, strict=False)
+
+
+def test_joint_entropy_is_exact_or_refused_in_a_buffer_that_selects_keys():
+    env = ts.with_mask(Table(LOPSIDED))
+    net = lopsided_net()
+    policy = ts.MaskedPolicy(env, net, mask_hook=joint(LOPSIDED))
+    batch = essentials(env.rollout(8, policy))
+    exact = entropy_of(reference(net.logits, LOPSIDED)).float()
+    assert_close(policy.get_dist(batch).entropy(), exact.expand(8))
+    with pytest.raises(ts.SetupError, match=r"no 'joint_mask'.*Keep that entry"):
+        policy.get_dist(batch.exclude("joint_mask"))
+
+
+@pytest.mark.parametrize("store", [lambda batch: batch, essentials], ids=["whole", "selected"])
+def test_dependent_entropy_and_kl_have_unbiased_gradients(store):
     torch.manual_seed(0)
     legal = torch.rand(3, 3, 3) < 0.5
     env = ts.with_mask(Table(legal), dependent(legal))
@@ -180,7 +198,7 @@ def test_dependent_entropy_and_kl_have_unbiased_gradients():
     other_logits = torch.randn(9, dtype=torch.float64)
     policy = ts.MaskedPolicy(env, net)
     other = ts.MaskedPolicy(env, Fixed(other_logits))
-    batch = policy(env.reset().expand(4000).clone())
+    batch = store(policy(env.reset().expand(4000).clone()))
     # One row for each action, weighted by its probability: the expectation itself.
     chances = {action: each.exp().item() for action, each in reference(net.logits, legal).items()}
     drawn = batch["action"].tolist()

@@ -271,16 +271,22 @@ def test_a_plain_module_that_writes_into_its_tensordict_is_refused(in_place):
     assert not simulator.taken
 
 
-def test_a_net_that_reads_the_mask_that_it_narrows_is_replayed_exactly():
-    def score(observation, mask):
-        logits = torch.arange(3.0) * mask.sum(-1, keepdim=True)
-        return logits, mask & (torch.arange(3) != observation - 100)
+@pytest.mark.parametrize("declared", [True, False])
+def test_a_net_that_reads_the_mask_that_it_narrows_is_replayed_exactly(declared):
+    class Reader(Writer):
+        def forward(self, td):
+            td["logits"] = torch.arange(3.0) * td["action_mask"].sum(-1, keepdim=True)
+            td["action_mask"] &= ~mask_of(td)
+            return td
 
-    env = ts.with_mask(set_up("action_mask")[0])
-    net = TensorDictModule(score, ["observation", "action_mask"], ["logits", "action_mask"])
+    simulator = Dial(spaces.Discrete(3), lambda level, action: action != level)
+    env = ts.with_mask(simulator)
+    net = Reader(3, "action_mask", None, declared=declared)
+    net.in_keys = ["observation", "action_mask"]
     policy = ts.MaskedPolicy(env, net)
     batch = env.rollout(8, policy)
     assert_close(policy.get_dist(batch).log_prob(batch["action"]), batch["action_log_prob"])
+    assert simulator.illegal == 0
 
 
 def test_a_net_that_overwrites_its_observation_is_replayed_exactly():
@@ -390,3 +396,19 @@ def test_a_transform_that_keeps_the_mask_from_the_policy_is_refused(kind):
     env = TransformedEnv(ts.with_mask(simulator, mask_of), copied)
     env.rollout(8, kind(env))
     assert simulator.illegal == 0
+
+
+def test_a_hook_does_not_excuse_a_hidden_mask_where_nothing_checks_the_actions():
+    class Masked(gym.ObservationWrapper):
+        def __init__(self, env):
+            super().__init__(env)
+            mask = spaces.MultiBinary(3)
+            self.observation_space = spaces.Dict(level=env.observation_space, action_mask=mask)
+
+        def observation(self, level):
+            return {"level": level, "action_mask": np.int8(np.arange(3) == level - 100)}
+
+    hidden = ExcludeTransform("action_mask")
+    env = TransformedEnv(GymWrapper(Masked(set_up("action_mask")[0])), hidden)
+    with pytest.raises(ts.SetupError, match="ExcludeTransform removes"):
+        ts.MaskedPolicy(env, mask_hook=lambda td: [True] * 3)

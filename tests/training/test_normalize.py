@@ -130,6 +130,6 @@ OUTSIDE = {
 
 
 @pytest.mark.parametrize("name", OUTSIDE)
-def test_statistics_that_the_run_cannot_hold_are_warned_of(tmp_path, name):
-    with pytest.warns(UserWarning, match="neither the run folder nor an export.*`normalize`"):
+def test_statistics_that_the_run_cannot_hold_are_refused(tmp_path, name):
+    with pytest.raises(ts.SetupError, match=r"neither a run folder nor an export.*normalize=True"):
         ts.train(OUTSIDE[name](), frames=8, steps=8, eval_episodes=1, out=tmp_path)

@@ -82,8 +82,10 @@ class ActionDistribution(BaseDistribution):
                     joint=limits.joint,
                 )
             elif masks is not None:
+                # The mask of the draw itself follows the choices, so it is no baseline.
+                widest = None if taken and taken.mask is limits.mask else limits.mask
                 self.discrete = DependentCategorical(
-                    logits, group.branches, masks, taken, validate, widest=limits.mask
+                    logits, group.branches, masks, taken, validate, widest=widest
                 )
             elif len(group.branches) == 1:
                 self.discrete = MaskedCategorical(logits, limits.mask, validate_args=validate)

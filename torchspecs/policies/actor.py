@@ -109,31 +109,31 @@ class Actor:
         scores, narrowed = self.net.run(td, limits)
         if narrowed is None:
             return scores, limits
-        if not self.net.declared_limits:
-            self._notice_undeclared(limits, narrowed)
-        elif self.net.normalizer is not None:
+        writes = bool(self.net.declared_limits) or self._writes_undeclared(limits, narrowed)
+        if writes and self.net.normalizer is not None:
             raise standardised_limits()
         narrowed = self.narrowing.with_fallbacks(self.group, td, narrowed, given)
-        if self.net.declared_limits and self.net.reads_limits:
+        if writes and self.net.reads_limits:
             # A loss has only the final limits to show the net, and must get the same scores.
             scores, _ = self.net.run(td, narrowed)
         return scores, narrowed
 
-    def _notice_undeclared(self, limits: Limits, narrowed: Limits) -> None:
-        """A net may narrow a limit that its out_keys leave out."""
+    def _writes_undeclared(self, limits: Limits, narrowed: Limits) -> bool:
+        """Whether the net has narrowed a limit that its out_keys leave out, where that matters."""
         mask_key, narrowing = self.group.mask_key, self.narrowing
-        is_known = not self.group.branches or mask_key in (
-            *narrowing.env_keys,
-            *narrowing.stale_keys,
-        )
-        if not is_eager() or (is_known and self.net.normalizer is None):
-            return
+        known = (*narrowing.env_keys, *narrowing.stale_keys)
+        is_new = limits.mask is not None and mask_key not in known
+        # With the checks off, the host must not wait for an accelerator at every step.
+        may_wait = self.validate or (limits.mask is not None and limits.mask.is_cpu)
+        matters = is_new or self.net.normalizer is not None or (self.net.reads_limits and may_wait)
+        if not (matters and is_eager()):
+            return False
         pairs = zip(limits, narrowed, strict=True)
         if all(old is None or new is None or torch.equal(old, new) for old, new in pairs):
-            return
-        if self.net.normalizer is not None:
-            raise standardised_limits()
-        narrowing.stale_keys.add(mask_key)  # It must not reach the next step.
+            return False
+        if is_new:
+            narrowing.stale_keys.add(mask_key)  # It must not reach the next step.
+        return True
 
     def resolve(self, td: TensorDictBase, limits: Limits) -> Limits:
         """`limits` with no empty row; one of an agent that must act raises, if `validate`."""

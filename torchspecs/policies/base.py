@@ -17,7 +17,7 @@ from torchspecs.actions.limits import Limits
 from torchspecs.actions.rules import Dependent, Rule, Rules
 from torchspecs.envs.openspiel.view import is_state
 from torchspecs.errors import SetupError
-from torchspecs.masking.action_spec import mask_info
+from torchspecs.masking.action_spec import MaskedActionSpec, mask_info
 from torchspecs.masking.lost_mask import lost_mask
 from torchspecs.missions.renumbering import EnvMissions, taking_trained_numbers
 from torchspecs.networks.inputs import check_input_shapes
@@ -55,8 +55,11 @@ class PolicyBase(TensorDictModuleBase):
         self._make_actors(EnvSpecs(env), dependent, info.unmasked, validate)
         self.register_load_state_dict_pre_hook(_note_other_weights)
         for actor in self._actors.values():
-            # A hook or the net may read the mask under its new name.
-            needs_mask = actor.group.branches and not (actor.unmasked or actor.has_own_limits)
+            # A hook or the net may read the mask under its new name. The env finds out if not.
+            may_have_it = actor.has_own_limits and isinstance(
+                env.full_action_spec, MaskedActionSpec
+            )
+            needs_mask = actor.group.branches and not (actor.unmasked or may_have_it)
             if needs_mask and (loss := lost_mask([env], actor.group)):
                 raise SetupError(loss)
 

@@ -12,7 +12,7 @@ from torchrl.envs import EnvBase
 from torchspecs._compat.torch import is_eager
 from torchspecs.actions.groups import Group, as_path
 from torchspecs.actions.history import Stage, rewound
-from torchspecs.actions.limits import Limits, all_allowed
+from torchspecs.actions.limits import Limits, all_allowed, narrow_joint
 from torchspecs.actions.rules import Rules
 from torchspecs.actions.walk import Path
 from torchspecs.errors import SetupError
@@ -89,6 +89,13 @@ class MaskedPolicy(CarryingPolicy):
         limits, taken = actor.stored_limits(td), None
         if limits.mask is None and actor.group.branches:
             limits = limits._replace(mask=all_allowed(actor.group, td))
+        joint_key = actor.group.joint_key
+        if limits.joint is None and joint_key in actor.limit_keys and _was_drawn(actor.group, td):
+            raise SetupError(
+                f"the tensordict has no {joint_key!r}, which the action was drawn under, so its"
+                " entropy would be wrong. Keep that entry in transforms and buffers that select"
+                " keys."
+            )
         if actor.dependent or limits.joint is not None:
             # Copies: these masks are read at each call, after the caller may have refilled them.
             limits, taken = _before_the_draw(actor.group, td, limits.cloned())
@@ -132,12 +139,24 @@ def choose_action(actor: Actor, td: TensorDictBase, scores: Tensor, limits: Limi
     return mask
 
 
+def _was_drawn(group: Group, td: TensorDictBase) -> bool:
+    """Whether `td` holds an action that a stochastic policy chose."""
+    return all(td.get(key, None) is not None for key in (group.log_prob_key, group.action_keys[0]))
+
+
 def _before_the_draw(
     group: Group, td: TensorDictBase, limits: Limits
 ) -> tuple[Limits, Path | None]:
     """The limits from before the stored dependent action, if there is one, and its path."""
     assert limits.mask is not None
     before, fits = rewound(group, td, group.mask_key, limits.mask, Stage.POLICY_HOOKS)
+    if fits is None and _was_drawn(group, td):  # A buffer has dropped the history.
+        path = Path(group.read_actions(td).discrete, limits.mask)
+        if limits.joint is None:
+            return limits, path
+        # The joint mask is already cut by every mask from before the draw.
+        before, _ = narrow_joint(torch.ones_like(limits.mask), limits.joint, group.branches)
+        return limits._replace(mask=before), path
     if fits is None or td.get(group.action_keys[0], None) is None or not fits.any():
         return limits, None
     choices = torch.where(fits.unsqueeze(-1), group.read_actions(td).discrete, -1)

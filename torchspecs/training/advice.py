@@ -1,9 +1,8 @@
 """Warns of set-ups that train without an error, and give a worse policy than they seem to."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
-from torch import nn
 from torchrl.envs import EnvBase
 
 from torchspecs._compat.python import warn_caller
@@ -25,20 +24,6 @@ def warn_of_an_unread_state(env: EnvBase, options: Options) -> None:
             " read, pass torchrl.envs.PettingZooWrapper(env, return_state=True,"
             " categorical_actions=True)."
         )
-
-
-def warn_of_batch_norm(modules: Iterable[Any]) -> None:
-    """Warn of a BatchNorm layer that has no statistics, which it would never get."""
-    for module in modules:
-        for name, part in module.named_modules() if isinstance(module, nn.Module) else ():
-            is_batch_norm = any("BatchNorm" in kind.__name__ for kind in type(part).__mro__)
-            if is_batch_norm and not getattr(part, "num_batches_tracked", None):
-                warn_caller(
-                    f"The {type(part).__name__} layer {name!r} has no statistics, and gets none:"
-                    " `train` runs your modules in eval mode, so that an action does not depend on"
-                    " the rest of the batch. Use nn.LayerNorm, or normalize=True for the inputs."
-                )
-                return
 
 
 def warn_of_unread_options(algorithm: str, given: Mapping[str, Any]) -> None:
