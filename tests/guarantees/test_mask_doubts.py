@@ -11,7 +11,7 @@ import torch
 from gymnasium import spaces
 from gymnasium.vector import SyncVectorEnv
 from hypothesis import given, settings, strategies as st
-from torchrl.envs import GymWrapper, SerialEnv
+from torchrl.envs import GymWrapper, SerialEnv, Transform, TransformedEnv
 
 import torchspecs as ts
 from tests.guarantees.judged_envs import (
@@ -140,12 +140,60 @@ def test_check_and_train_stop_at_a_likely_mask(name, rule, tmp_path):
     assert Judge.illegal == 0
 
 
+def test_train_stops_at_a_late_mask_in_torchrls_wrapper(tmp_path):
+    with pytest.raises(ts.SetupError, match="not on reset"):
+        ts.train(partial(in_gym_wrapper, LATE["late info"]), out=tmp_path, **TINY)
+    assert Judge.illegal == 0
+
+
+class Mirror(Transform):
+    """Reverses the actions, and the masks at `keys`."""
+
+    def __init__(self, keys=()):
+        super().__init__(list(keys), list(keys), ["action"], ["action"])
+
+    def _inv_apply_transform(self, action):
+        return 3 - action
+
+    def _apply_transform(self, mask):
+        return mask.flip(-1)
+
+    def _reset(self, tensordict, tensordict_reset):
+        return self._call(tensordict_reset)
+
+
+class Cast(Mirror):
+    def _inv_apply_transform(self, action):
+        return action.long()
+
+
+def test_a_transform_that_renumbers_the_actions_has_to_renumber_the_mask():
+    def below(transform):
+        return TransformedEnv(in_gym_wrapper(partial(Ring, "info", "action_mask")), transform)
+
+    refusal_of(lambda: below(Mirror()), match="Mirror changes the actions")
+    assert_plays_legally(ts.with_mask(below(Mirror(["action_mask"]))))
+    assert_plays_legally(ts.with_mask(below(Cast())))
+    above = TransformedEnv(ts.with_mask(Ring("info", "action_mask")), Mirror(["action_mask"]))
+    above.rollout(24, ts.MaskedPolicy(above), break_when_any_done=False)
+    assert Judge.illegal == 0
+
+
 def test_a_hook_has_to_obey_a_likely_mask(tmp_path):
     with pytest.raises(ts.SetupError, match='mask="mask"'):
         ts.train(Ring, mask_hook=unrelated, out=tmp_path / "unrelated", **TINY)
     ts.train(Ring, mask_hook=obeying, out=tmp_path / "obeying", **TINY)
     assert Judge.steps > 48
     assert Judge.illegal == 0
+
+
+def test_a_run_that_never_had_the_mask_loads_and_takes_no_illegal_action(tmp_path):
+    ts.train(partial(Ring, None), out=tmp_path, **TINY)
+    Judge.illegal = 0
+    assert ts.load(tmp_path, env=Ring()).act(np.zeros(1, np.float32)) in range(4)
+    with pytest.raises(ts.SetupError, match='mask="mask"'):
+        play(ts.load_env(tmp_path, env=Ring()))
+    assert_plays_legally(ts.load_env(tmp_path, env=Ring(), mask="mask"))
 
 
 def test_a_rule_may_invert_a_mask_that_marks_what_is_forbidden():

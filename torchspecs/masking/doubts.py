@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -65,6 +65,13 @@ def refuse_at_once(suspects: Sequence[Suspect], group: str, rules: Sequence[Rule
             raise refusal(suspect, group, _CANNOT_COMPARE if may_stand_in else "")
 
 
+class _Inner(NamedTuple):
+    """What a guard looks at in the env below it, or in each worker of a serial env."""
+
+    watches: list[Watch]
+    spec_holders: list[tuple[EnvBase, Group]]
+
+
 class Guard:
     """Compares a group's actions, before each step, with what may be a mask and is not adopted.
 
@@ -82,7 +89,7 @@ class Guard:
         self._in_state: dict[Suspect, FromPlace] = {}
         self._members: tuple[Watch, Any] | None = None
         self._base: EnvBase | None = None
-        self._spec_holders: list[tuple[EnvBase, Group]] | None = None
+        self._inner: _Inner | None = None
         self._readers: dict[Suspect, MaskReader] = {}
         self._inverted: dict[Suspect, bool] = {}
 
@@ -110,9 +117,11 @@ class Guard:
     @property
     def has_work(self) -> bool:
         """Whether `check` has anything to look at."""
-        if self._watch and self._watch.followed:
-            return True
-        return bool(self._unreadable or self._in_state or self._members or self._holders())
+        inner = self._inner or self._find_inner()
+        for watch in inner.watches:
+            if watch.followed:
+                return True
+        return bool(self._unreadable or self._in_state or self._members or inner.spec_holders)
 
     def check(self, actions: TensorDictBase, state: TensorDictBase, own: Limits) -> None:
         """Raise before a step with these actions, given its state and the group's limits there."""
@@ -120,8 +129,12 @@ class Guard:
         for suspect in self._unreadable:
             self._require_use(suspect)
         leading = group.leading_shape(state)
-        for suspect, values in self._watch.followed.items() if self._watch else ():
-            rows = [values.get(row) for row in range(math.prod(leading))]
+        watches = self._find_inner().watches
+        for suspect in dict.fromkeys(one for watch in watches for one in watch.followed):
+            own_rows = range(math.prod(leading) // len(watches))
+            rows = [
+                watch.followed.get(suspect, {}).get(row) for watch in watches for row in own_rows
+            ]
             self._compare(suspect, rows, actions, state, own)
         for suspect, place in self._in_state.items():
             try:
@@ -149,25 +162,32 @@ class Guard:
             remark = _CANNOT_COMPARE if suspect.doubt is Doubt.NAME else ""
             raise refusal(suspect, self._group.name, remark) from None
 
-    def _holders(self) -> list[tuple[EnvBase, Group]]:
-        """The users' own TorchRL envs in this process: the base, or a serial env's workers."""
-        if self._spec_holders is None:
-            self._spec_holders = []
-            workers = self._base is not None and simulation_of(self._base).workers
-            for env in workers.running() if workers else [self._base]:
-                own = None if env is None else groups_of(env).get(self._group.name)
-                if own and own.spec == self._group.spec and simulation_of(env).is_opaque:
-                    self._spec_holders.append((env, own))
-        return self._spec_holders
+    def _find_inner(self) -> _Inner:
+        """Asked at the first step, since a serial env has no workers before it starts."""
+        if self._inner is not None:
+            return self._inner
+        self._inner = inner = _Inner([self._watch] if self._watch else [], [])
+        if self._base is None:
+            return inner
+        workers = simulation_of(self._base).workers
+        for env in workers.running() if workers else [self._base]:
+            simulation = simulation_of(env)
+            if workers and (native := simulation.native_masks.get(self._group.name)):
+                inner.watches.append(native.watch)
+            own = groups_of(env).get(self._group.name)
+            if own and own.spec == self._group.spec and simulation.is_opaque:
+                inner.spec_holders.append((env, own))
+        return inner
 
     def _compare_with_specs(
         self, actions: TensorDictBase, state: TensorDictBase, own: Limits
     ) -> None:
-        masks = [mask for env, group in self._holders() for mask in spec_masks(env, group)]
+        holders = self._find_inner().spec_holders
+        masks = [mask for env, group in holders for mask in spec_masks(env, group)]
         if all(mask is None for mask in masks):
             return
         rows = []
-        for env, group in self._holders():
+        for env, group in holders:
             allowed = FromSpec(env, group).limits(group, TensorDict(batch_size=env.batch_size)).mask
             assert allowed is not None
             rows += list(allowed.reshape(-1, group.spec.mask_size))

@@ -42,7 +42,11 @@ def unreadable(place: Place, problem: str) -> Suspect:
 def below_a_transform(source: str, transform: str) -> Suspect:
     """A mask whose numbers may not be those of the actions that a TorchRL transform takes."""
     problem = f"The env has a mask in {source}, and {transform} changes the actions."
-    return Suspect(Doubt.NAME, problem, f"Apply that transform above with_mask. {SILENCE}")
+    fix = (
+        "Apply that transform above with_mask, and have it renumber the mask too, with"
+        f' "action_mask" among its in_keys and out_keys. {SILENCE}'
+    )
+    return Suspect(Doubt.NAME, problem, fix)
 
 
 def suspects_in(state: FirstState) -> Iterator[tuple[str, Suspect]]:
