@@ -11,7 +11,7 @@ import torch
 from gymnasium import spaces
 from gymnasium.vector import SyncVectorEnv
 from hypothesis import given, settings, strategies as st
-from torchrl.envs import GymWrapper, SerialEnv, Transform, TransformedEnv
+from torchrl.envs import GymWrapper, SerialEnv
 
 import torchspecs as ts
 from tests.guarantees.judged_envs import (
@@ -83,6 +83,7 @@ LIKELY = {
     "smaller space": Shrinking,
     "td mask": partial(TorchRing, "td"),
     "shrinking in TorchRL": partial(TorchRing, "attribute"),
+    "wrapped vector": lambda: gym.wrappers.vector.ClipReward(SyncVectorEnv([Shrinking] * 2), 0, 1),
     "vector": lambda: SyncVectorEnv([Ring] * 2),
     "GymWrapper": partial(in_gym_wrapper, Ring),
     "serial": lambda: SerialEnv(2, partial(in_gym_wrapper, Ring)),
@@ -122,7 +123,9 @@ def test_an_unrelated_rule_does_not_hide_a_mask(name):
     refusal_of(DOUBTFUL[name], unrelated)
 
 
-@pytest.mark.parametrize("name", [name for name in DOUBTFUL if name != "smaller space"])
+@pytest.mark.parametrize(
+    "name", [name for name in DOUBTFUL if name not in ("smaller space", "wrapped vector")]
+)
 def test_a_rule_that_obeys_the_mask_keeps_working(name):
     env = ts.with_mask(DOUBTFUL[name](), obeying)
     assert env.mask_source == "rule"
@@ -143,39 +146,6 @@ def test_check_and_train_stop_at_a_likely_mask(name, rule, tmp_path):
 def test_train_stops_at_a_late_mask_in_torchrls_wrapper(tmp_path):
     with pytest.raises(ts.SetupError, match="not on reset"):
         ts.train(partial(in_gym_wrapper, LATE["late info"]), out=tmp_path, **TINY)
-    assert Judge.illegal == 0
-
-
-class Mirror(Transform):
-    """Reverses the actions, and the masks at `keys`."""
-
-    def __init__(self, keys=()):
-        super().__init__(list(keys), list(keys), ["action"], ["action"])
-
-    def _inv_apply_transform(self, action):
-        return 3 - action
-
-    def _apply_transform(self, mask):
-        return mask.flip(-1)
-
-    def _reset(self, tensordict, tensordict_reset):
-        return self._call(tensordict_reset)
-
-
-class Cast(Mirror):
-    def _inv_apply_transform(self, action):
-        return action.long()
-
-
-def test_a_transform_that_renumbers_the_actions_has_to_renumber_the_mask():
-    def below(transform):
-        return TransformedEnv(in_gym_wrapper(partial(Ring, "info", "action_mask")), transform)
-
-    refusal_of(lambda: below(Mirror()), match="Mirror changes the actions")
-    assert_plays_legally(ts.with_mask(below(Mirror(["action_mask"]))))
-    assert_plays_legally(ts.with_mask(below(Cast())))
-    above = TransformedEnv(ts.with_mask(Ring("info", "action_mask")), Mirror(["action_mask"]))
-    above.rollout(24, ts.MaskedPolicy(above), break_when_any_done=False)
     assert Judge.illegal == 0
 
 
@@ -420,6 +390,12 @@ def test_a_space_of_the_old_gym_is_named_as_one():
     for space in (old.Discrete(2), old.Dict(go=old.Discrete(2))):
         with pytest.raises(ts.SpecError, match="old `gym` package"):
             ts.with_mask(Given(space, bool))
+
+
+def test_check_reports_a_wrapper_that_with_mask_refuses():
+    report = ts.check(gym.wrappers.StickyAction(Ring("info", "action_mask"), 0.5))
+    assert not report.ok
+    assert "StickyAction steps the env by itself" in str(report)
 
 
 def test_check_blames_no_mask_where_an_env_without_one_raises():

@@ -10,7 +10,7 @@ import torch
 import vmas
 from gymnasium import spaces
 from gymnasium.vector import SyncVectorEnv
-from gymnasium.wrappers import FlattenObservation, TransformAction
+from gymnasium.wrappers import FlattenObservation
 from torchrl.envs import ExcludeTransform, TicTacToeEnv, Transform, TransformedEnv
 from vmas.scenarios.navigation import Scenario
 
@@ -121,8 +121,6 @@ def listing(place):
 @pytest.mark.parametrize(
     "build",
     [
-        lambda: TransformAction(listing("method"), lambda action: 3 - action, FOUR),
-        lambda: TransformAction(listing("info"), lambda action: 3 - action, FOUR),
         lambda: gym.wrappers.vector.TransformAction(
             SyncVectorEnv([partial(listing, "method")] * 2), lambda action: 3 - action
         ),

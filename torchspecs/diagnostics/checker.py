@@ -17,6 +17,7 @@ from torchspecs.diagnostics.rule_checks import checks_on, repeating_rules
 from torchspecs.diagnostics.spec_checks import check_form, masked_groups, note_stray_key
 from torchspecs.diagnostics.trial import Trial
 from torchspecs.envs.masks.request import MaskRequest
+from torchspecs.envs.registry import to_torchrl
 from torchspecs.masking.doubts import UnadoptedMaskError
 from torchspecs.masking.wrapper import NO_MASK, masked
 from torchspecs.policies.base import hooked_groups
@@ -36,12 +37,17 @@ _KNOWN_ERRORS = {
     ),
     errors.IllegalActionError: (
         "illegal-action",
-        "Make ts.with_mask(env, rule) the outermost wrapper.",
+        "Correct the layer that changes the actions, or make ts.with_mask the outermost wrapper.",
     ),
     errors.MaskShapeError: ("bad-mask", _BAD_MASK),
     errors.MaskValueError: ("bad-mask", _BAD_MASK),
 }
+_AS_IT_SAYS = "Do as this error says."
 _TRACEBACK = "env.rollout(100, policy) gives the traceback."
+
+
+class _RefusedError(Exception):
+    """`with_mask` cannot keep an env's actions legal."""
 
 
 def check(env: Any, policy: Any = None, *, steps: int = 200) -> Report:
@@ -79,6 +85,9 @@ def check(env: Any, policy: Any = None, *, steps: int = 200) -> Report:
         except errors.SpecError as error:
             found.fault("bad-space", None, str(error), "Change the env's spaces as this says.")
             return found.report(0)
+        except _RefusedError as error:
+            found.fault("error", None, f"ts.with_mask refuses the env: {error}", _AS_IT_SAYS)
+            return found.report(0)
         with torch.no_grad():
             _examine(env, policy, trial, steps, found)
         used = [group for group in trial.histories if not found.has("unadopted-mask", group.name)]
@@ -94,10 +103,20 @@ def _as_torchrl(env: Any, policy: Any, stack: ExitStack) -> EnvBase:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", NO_MASK, errors.MaskWarning)  # The report has it.
         if not isinstance(env, str):
-            return masked(env, None, MaskRequest(), "raise", quiet=has_hook)
+            return _masked_raw(env, has_hook=has_hook)
         built = build_env(find_task(env)[1], {}, seed=0, quiet=has_hook)
     stack.callback(built.close, raise_if_closed=False)
     return built
+
+
+def _masked_raw(simulator: object, *, has_hook: bool) -> EnvBase:
+    env = to_torchrl(simulator, MaskRequest())  # What is no env at all is the caller's mistake.
+    try:
+        return masked(env, None, MaskRequest(), "raise", quiet=has_hook)
+    except UnadoptedMaskError:
+        raise
+    except errors.SetupError as error:
+        raise _RefusedError(error) from error
 
 
 def _examine(env: EnvBase, policy: Any, trial: Trial, steps: int, found: Findings) -> None:
@@ -162,7 +181,7 @@ def _reporting_errors(trial: Trial, found: Findings) -> Iterator[None]:
 
 def _fix_for_other_error(trial: Trial, error: Exception) -> str:
     if isinstance(error, errors.TorchSpecsError):
-        return "Do as this error says."
+        return _AS_IT_SAYS
     if not trial.is_stepping:
         return f"Correct the code that raised it. {_TRACEBACK}"
     if trial.is_masked:

@@ -29,7 +29,6 @@ from torchspecs.envs.masks.watch import Watch
 from torchspecs.envs.registry import simulation_of
 from torchspecs.envs.wrapped import each_transform, layers, transforms_in
 from torchspecs.errors import MaskShapeError, MaskValueError
-from torchspecs.masking.action_transforms import passes_mask_unchanged, renumbering_transform
 from torchspecs.masking.adopted import Adopted, FromPlace, FromSpec, share, spec_masks
 
 
@@ -53,18 +52,8 @@ def own_masks(env: EnvBase, request: MaskRequest, below: Mapping[str, Found]) ->
     for name, group in groups_of(env).items():
         if group.branches:
             adopted, own.found[name] = _search(env, group, request, below.get(name), state)
-            if own.found[name].source and request.mask is None:
-                own.found[name] = _with_doubt_of_numbers(env, group, own.found[name])
             own.adopted.update({name: adopted} if adopted else {})
     return own._replace(doubted=state.doubted, members=state.members)
-
-
-def _with_doubt_of_numbers(env: EnvBase, group: Group, found: Found) -> Found:
-    transform = renumbering_transform(env, group)
-    if transform is None or not passes_mask_unchanged(transform, group):
-        return found
-    suspect = below_a_transform(str(found.source), type(transform).__name__)
-    return found._replace(suspects=(*found.suspects, suspect))
 
 
 class _OneReset:
@@ -140,8 +129,7 @@ def _search_state(
     if isinstance(request.mask, str):
         request = replace(request, mask=request.mask.removeprefix(f"{group.name}."))
     simulators = simulators[-1:] if callable(request.mask) else simulators
-    transform = renumbering_transform(env, group)
-    layer = None if transform is None else type(transform).__name__
+    layer = _renumbering_transform(env, group)
     inner = state.groups.get(group.name, group)
     on_spec = spec_masks(state.base, inner) if _may_use_spec(group, request, state) else []
     masked = any(mask is not None for mask in on_spec)
@@ -198,6 +186,15 @@ def _order_doubts(env: EnvBase, group: Group, source: str) -> tuple[Suspect, ...
 def _may_use_spec(group: Group, request: MaskRequest, state: _OneReset) -> bool:
     same_actions = group.name in state.groups and state.groups[group.name].spec == group.spec
     return same_actions and not request.names_a_place
+
+
+def _renumbering_transform(env: EnvBase, group: Group) -> str | None:
+    """The name of a transform, other than TorchRL's casts and renames, that rewrites an action."""
+    for one in each_transform(env):
+        is_torchrls = type(one).__module__.startswith("torchrl.")
+        if not is_torchrls and {*(one.in_keys_inv or ())} & {*group.action_keys}:
+            return type(one).__name__
+    return None
 
 
 def _is_new(mask: Any, old: Any) -> bool:

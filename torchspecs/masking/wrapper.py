@@ -21,7 +21,7 @@ from torchspecs.masking.adoption import OwnMasks, own_masks
 from torchspecs.masking.changed_bounds import BoundsGuard
 from torchspecs.masking.doubts import Guard, refusal, refuse_at_once
 from torchspecs.masking.transform import MaskTransform
-from torchspecs.masking.unchecked_steps import warn_of_unchecked_steps
+from torchspecs.masking.unchecked_steps import refuse_unchecked_steps
 
 OnIllegal = Literal["raise", "ignore"]
 NO_MASK = "No action mask is at work."
@@ -92,7 +92,7 @@ def masked(
         for name, guard in layer.guards.items():
             if isinstance(guard, Guard):
                 guard.note_rules(transform.rules.get(name, ()), may_have_hook=quiet)
-    warn_of_unchecked_steps(base, transform)
+    refuse_unchecked_steps(base, transform)
     return wrap(base, transform)
 
 
@@ -205,7 +205,7 @@ def _guards(
 def _guard(env: EnvBase, group: Group, own: OwnMasks) -> Guard:
     found = own.found[group.name]
     native = simulation_of(env).native_masks.get(group.name)
-    guard = Guard(group, native and native.watch, is_masked=bool(found.source))
+    guard = Guard(group, native.watch if native else None, is_masked=bool(found.source))
     if native and found.source and not native.found.source:
         native.watch.seeks_masks = False
     *_, base = layers(env)

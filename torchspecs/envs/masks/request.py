@@ -63,7 +63,10 @@ class MaskRequest:
         """With these options, where they are not None. A new place drops the old one's form."""
         given = {name: value for name, value in given.items() if value is not None}
         moved = _last_name(given.get("mask", self.mask)) != _last_name(self.mask)
-        kept = {"mask": self.mask, "mask_form": None if moved else self.mask_form}
+        kept: dict[str, object] = {
+            "mask": self.mask,
+            "mask_form": None if moved else self.mask_form,
+        }
         kept |= {"idle_branches": self.idle_branches, "from_run": self.from_run}
         return type(self)(**{**kept, **given})
 

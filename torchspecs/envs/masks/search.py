@@ -16,7 +16,6 @@ from torchspecs.envs.masks.places import (
     is_collection,
     member,
     member_place,
-    renumbering_wrapper,
     required_parameters,
     wrappers_of,
 )
@@ -278,7 +277,7 @@ class _Unasked:
             return None
         if not is_collection(value) or is_table_of_actions(state, place, value):
             return None
-        if state.observed != "obs" and state.renumbered_by and not place.is_entry:
+        if state.renumbered_by and not place.is_entry:
             self._suspects[place.name] = below_a_transform(str(place), state.renumbered_by)
             return None
         if remark := self._reason_to_distrust(place, value):
@@ -298,10 +297,7 @@ class _Unasked:
         return source
 
     def _reason_to_distrust(self, place: Place, value: Any) -> str | None:
-        state, seat = self._state, self._state.seat
-        layer = state.renumbered_by if place.kind not in ("td", "root") else None
-        if layer := layer or renumbering_wrapper(state.env, place):
-            return f"{layer} changes the actions, so it may not fit them."
+        seat = self._state.seat
         if place.is_stored and not len(value) and not seat:
             return "It is empty after a reset."
         if seat and len(seat.agents) > 1 and not (place.is_entry or place.takes_agent):

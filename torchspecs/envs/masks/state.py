@@ -19,7 +19,7 @@ class FirstState:
         simulator: The raw env, or a `Seat` at it.
         observed: The kind of `Place` that the observation's entries have.
         one_row: Takes one agent's share of a value that is for a whole batch.
-        renumbered_by: The name of a layer above the simulator that changes the actions.
+        renumbered_by: The name of a transform above the simulator that changes the actions.
         may_reset: Whether the simulator may be reset once more, since no episode is under way.
     """
 
