@@ -5,6 +5,7 @@ import os
 import resource
 import shutil
 from functools import partial
+from types import SimpleNamespace
 
 import gymnasium as gym
 import numpy as np
@@ -46,6 +47,14 @@ def test_a_resume_on_another_problem_keeps_the_best_weights_and_the_buffer(tmp_p
     assert same_weights(ts.load(kept), first.policy)
     assert rows_of(tmp_path)[-1]["replay_frames"] == "16"
     assert torch.load(tmp_path / "best.pt", weights_only=True)["mean_return"] == -1
+
+
+def test_another_argument_of_a_partial_is_another_problem_too(tmp_path):
+    ts.train(partial(Slots, prize=1.0), frames=16, out=tmp_path, **TINY)
+    best = (tmp_path / "best.pt").read_bytes()
+    with pytest.warns(UserWarning, match="another argument of the factory"):
+        ts.train(partial(Slots, prize=2.0), resume=True, frames=32, out=tmp_path)
+    assert (tmp_path / "until-16" / "best.pt").read_bytes() == best
 
 
 def test_a_best_checkpoint_that_cannot_be_read_is_kept(run):
@@ -197,12 +206,20 @@ def test_the_runs_own_hook_does_not_pass_for_its_lost_rule(tmp_path):
     ts.load(tmp_path, env=Slots(shows_mask=False), mask_hook=[not_the_first, not_the_third])
 
 
-def test_compare_pools_only_the_runs_that_had_the_same_hook(command):
-    def without(arm):
-        return lambda td: np.arange(3) != arm
+def by_number(config):
+    arm = config.arm
+    return lambda td: np.arange(3) != arm
 
+
+def by_config(config):
+    return lambda td: np.arange(3) != config.arm
+
+
+@pytest.mark.parametrize("make_hook", [by_number, by_config])
+def test_compare_pools_only_the_runs_that_had_the_same_hook(command, make_hook):
     for seed, arm in enumerate([0, 1, 0]):
-        ts.train("runs/slots", mask_hook=without(arm), seed=seed, frames=16, out=f"all/{seed}")
+        config = SimpleNamespace(arm=arm, out=f"all/{seed}")
+        ts.train(Slots, mask_hook=make_hook(config), seed=seed, frames=16, out=config.out, **TINY)
     groups = json.loads(command("compare", "all", "--json").splitlines()[-1])["groups"]
     assert [group["seeds"] for group in groups] == [[0, 2], [1]]
 

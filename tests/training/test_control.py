@@ -65,7 +65,7 @@ def test_evaluations_follow_eval_every_on_eval_env_and_the_best_weights_are_kept
     policies, options = {}, {"eval_every": 100, "eval_episodes": 1}
     result = train(
         frames=7 * BATCH,
-        eval_env=paying(1, 5, 2, 3),
+        eval_env=paying(1, 5, 2, 3, 5),
         callback=lambda now: policies.update({now.frames: copy.deepcopy(now.policy)}),
         **options,
     )
@@ -73,7 +73,7 @@ def test_evaluations_follow_eval_every_on_eval_env_and_the_best_weights_are_kept
     assert same_weights(ts.load(result.out, best=True), policies[4 * BATCH])
     assert same_weights(ts.load(result.out), policies[7 * BATCH])
 
-    train(frames=8 * BATCH, resume=True, eval_env=paying(4), **options)
+    train(frames=8 * BATCH, resume=True, eval_env=paying(4, 5), **options)
     assert same_weights(ts.load(result.out, best=True), policies[4 * BATCH])
     replaced = train(frames=BATCH, overwrite=True, eval_env=paying(-1), **options)
     assert same_weights(ts.load(result.out, best=True), replaced.policy)

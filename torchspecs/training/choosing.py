@@ -128,7 +128,11 @@ def changes_of_the_problem(
         }
 
     old = problem(before)
-    return [name for name, value in problem(now).items() if old[name] != value]
+    changed = [name for name, value in problem(now).items() if old[name] != value]
+    arguments = now.get("factory_arguments")
+    if before.get("factory_arguments", arguments) != arguments:
+        changed.append("argument of the factory")
+    return changed
 
 
 def _opponent_of(header: Mapping[str, Any]) -> str:

@@ -55,7 +55,7 @@ from torchspecs.training.progress import reporting
 from torchspecs.training.recipe import EnvRecipe
 from torchspecs.training.result import OF_THE_EVALUATION, TrainResult as TrainResult
 from torchspecs.training.run_envs import open_envs
-from torchspecs.training.runs.code_records import record_code
+from torchspecs.training.runs.code_records import factory_arguments, record_code
 from torchspecs.training.runs.finished import why_finished
 from torchspecs.training.runs.fit import check_fit, require_normalizing_layers, turns_off_task_rule
 from torchspecs.training.runs.folder import RunFolder
@@ -251,11 +251,11 @@ def train(
         header |= {"init": stored.get("init") if stored else start and start.origin}
         header["hooks"] = record_hooks(rules_by_group(mask_hook, groups_of(env)))
         header["code"] = code_record
+        header["factory_arguments"] = factory_arguments(task_or_env)
         saver = Saver(folder, header, learner, sparring.pool)
         if stored:
-            check_fit(
-                stored, env, mask_hook, without_task_rule=turns_off_task_rule(earlier, chosen)
-            )
+            is_off = turns_off_task_rule(earlier, chosen)
+            check_fit(stored, env, mask_hook, without_task_rule=is_off)
             require_normalizing_layers(stored, env)
             with naming_other_layers(earlier, chosen):
                 saver.restore(stored)
@@ -263,15 +263,12 @@ def train(
         judge = sparring.judge(envs.evaluation)
         evaluations = Evaluations(envs.evaluation, policy, chosen, done, envs.figures, judge)
         if stored and (reason := why_finished(stored, header, done.history)):
-            if (
-                done.frames < chosen.frames
-                or Options.of(earlier, {"device": chosen.device}) != chosen
-            ):
-                warn_caller(reason)
-            else:
+            is_as_stored = Options.of(earlier, {"device": chosen.device}) == chosen
+            if is_as_stored and done.frames >= chosen.frames:
                 _say(reason, progress)
-            if "history" in stored and stored["version"] > 1:
-                saver.catch_up()
+            else:
+                warn_caller(reason)
+            saver.catch_up(stored)
             evaluation = evaluations.last()
         else:
             shares_env = envs.evaluation is env and not task

@@ -5,7 +5,8 @@ import inspect
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import partial
-from types import CodeType, FunctionType
+from itertools import islice
+from types import CodeType, FunctionType, ModuleType
 
 import numpy as np
 import torch
@@ -13,9 +14,11 @@ from torch import nn
 from torchrl.envs import EnvBase
 
 from torchspecs.actions.rules import Rule
+from torchspecs.envs.wrapped import transforms_in
+from torchspecs.masking.transform import MaskTransform
 
-_MOST_LEVELS = 6
-_MOST_ITEMS = 100
+_MOST_LEVELS = 8
+_MOST_FACTS = 20_000
 
 
 def record_code(code: Mapping[str, object]) -> dict[str, str]:
@@ -23,10 +26,24 @@ def record_code(code: Mapping[str, object]) -> dict[str, str]:
     records = {}
     for part, value in code.items():
         if value is not None:
-            text = repr(list(_facts(value, _MOST_LEVELS)))
-            digest = hashlib.sha256(text.encode(errors="replace")).hexdigest()
-            records[part] = f"{_name(value)}#{digest[:8]}"
+            digest = hashlib.sha256()
+            with suppress(Exception):  # An object that resists a look must not stop a run.
+                for fact in islice(_facts(value, _MOST_LEVELS), _MOST_FACTS):
+                    digest.update(repr(fact).encode())
+            records[part] = f"{_name(value)}#{digest.hexdigest()[:8]}"
     return records
+
+
+def factory_arguments(factory: object) -> dict[str, str]:
+    """The plain values that a `functools.partial` gives an env, as `env_kwargs` would."""
+    if not isinstance(factory, partial):
+        return {}
+    arguments = {**dict(enumerate(factory.args)), **factory.keywords}
+    return {
+        str(name): repr(value)
+        for name, value in arguments.items()
+        if isinstance(value, bool | int | float | str) and "seed" not in str(name).lower()
+    }
 
 
 def _name(value: object) -> str:
@@ -43,7 +60,7 @@ def _facts(value: object, levels: int) -> Iterator[object]:
     if value is None or isinstance(value, bool | int | float | str | bytes | np.generic):
         yield repr(value)
     elif isinstance(value, np.ndarray | torch.Tensor):
-        yield tuple(value.shape), repr(value.reshape(-1)[: _MOST_ITEMS**2].tolist())
+        yield tuple(value.shape), repr(value.reshape(-1)[:_MOST_FACTS].tolist())
     elif isinstance(value, nn.Module) and not isinstance(value, EnvBase):
         yield repr(value)  # Its layers. Its weights follow from the seed.
     elif levels:
@@ -55,9 +72,9 @@ def _parts(value: object) -> list[object]:
     if isinstance(value, Mapping):
         # Each run of a group has another seed, which its factory or its hook may hold.
         pairs = [pair for pair in value.items() if "seed" not in str(pair[0]).lower()]
-        return [each for pair in pairs[:_MOST_ITEMS] for each in pair]
+        return [each for pair in pairs for each in pair]
     if isinstance(value, list | tuple):
-        return [len(value), *value[:_MOST_ITEMS]]
+        return [len(value), *value[:_MOST_FACTS]]
     if isinstance(value, set | frozenset):
         return [*sorted(map(repr, value))]
     if isinstance(value, Rule):
@@ -70,7 +87,9 @@ def _parts(value: object) -> list[object]:
         return [value.__code__, _values_read_by(value)]
     if isinstance(value, CodeType):
         return [value.co_code, value.co_names, *value.co_consts]
-    is_callable_object = callable(value) and not isinstance(value, type | EnvBase)
+    if isinstance(value, EnvBase):
+        return [transform.rules for transform in transforms_in(value, MaskTransform)]
+    is_callable_object = callable(value) and not isinstance(value, type)
     return [_settings(value)] if is_callable_object else []
 
 
@@ -86,8 +105,15 @@ def _values_read_by(function: FunctionType) -> dict[str, object]:
     with suppress(ValueError):  # A variable of the closure may be unset.
         outer = inspect.getclosurevars(function)
         values |= {**outer.globals, **outer.nonlocals}
-    # A library's functions go by their names: what they read is no choice of the user's.
-    for name, value in values.items():
-        if isinstance(value, FunctionType) and value.__module__ != function.__module__:
-            values[name] = value.__qualname__
-    return dict(sorted(values.items()))
+    return {name: _part_read_by(function, values[name]) for name in sorted(values)}
+
+
+def _part_read_by(function: FunctionType, value: object) -> object:
+    """A library's function goes by its name, and a config object by the attributes in use."""
+    if isinstance(value, FunctionType) and value.__module__ != function.__module__:
+        return value.__qualname__
+    if callable(value) or isinstance(value, ModuleType | Mapping | torch.Tensor | Rule):
+        return value
+    attributes = _settings(value)
+    used = {name: attributes[name] for name in function.__code__.co_names if name in attributes}
+    return used or value

@@ -63,7 +63,7 @@ class MetricsFile:
             atomic_path(self.path, RunError) as scratch,
             scratch.open("w", newline="", encoding="utf-8", errors="backslashreplace") as table,
         ):
-            csv.writer(table).writerow("'" * name.startswith(_ESCAPED) + name for name in columns)
+            csv.writer(table).writerow(map(_escaped, columns))
             csv.DictWriter(table, columns).writerows(rows)
 
     def read(self, frames: int) -> list[Row]:
@@ -113,8 +113,12 @@ def _filled_lines(text: str, separator: str) -> list[tuple[int, list[str]]]:
     return [(reader.line_num, cells) for cells in reader if any(map(str.strip, cells))]
 
 
+def _escaped(name: str) -> str:
+    return f"'{name}" if name.startswith(_ESCAPED) or name != name.strip() else name
+
+
 def _names(cells: list[str]) -> list[str]:
-    return [cell[1:] if cell.startswith("'") else cell.lstrip() for cell in cells]
+    return [cell[1:] if cell.startswith("'") else cell.strip() for cell in cells]
 
 
 def _separator_of(text: str) -> str:

@@ -54,7 +54,6 @@ class Saver:
         self._resumed_at = 0
         self._owns_the_files = False
         self._has_best = False
-        self._best_return = -math.inf
         self._next_save = -math.inf
 
     def restore(self, content: dict[str, Any]) -> None:
@@ -72,9 +71,7 @@ class Saver:
         if content["options"].get("missions") == self._header["options"]["missions"]:
             self.curriculum.restore(content.get("mission_weights"), self._header["specs"])
         algorithm.resume_at(min(self.progress.frames / algorithm.options.frames, 1))
-        if best := self._optional(folder.best, "eval_env"):
-            self._has_best = True
-            self._best_return = best["mean_return"]
+        self._has_best = bool(self._optional(folder.best, "eval_env"))
         if experience := self._optional(folder.experience).get("experience"):
             algorithm.load_experience(experience)
 
@@ -147,12 +144,6 @@ class Saver:
         if time.perf_counter() > self._next_save:
             self.save()
 
-    def save_if_best(self, mean_return: float) -> None:
-        """Keep the weights if no earlier evaluation was better."""
-        if mean_return >= self._best_return:
-            self.save_best(mean_return)
-            self._best_return = mean_return
-
     def save_best(self, mean_return: float) -> None:
         """Write the current weights to best.pt."""
         if self._outdated or not self._owns_the_files:
@@ -189,10 +180,11 @@ class Saver:
                 " Close the program that has that file open. A resume then writes it."
             )
 
-    def catch_up(self) -> None:
-        """Write the metrics that an earlier save could not, and leave the checkpoint as it is."""
-        with suppress(RunError):
-            self._metrics.write(self.progress.history)
+    def catch_up(self, content: dict[str, Any]) -> None:
+        """Write the metrics of a finished run, if its last save could not."""
+        if "history" in content and content["version"] > 1:
+            with suppress(RunError):
+                self._metrics.write(self.progress.history)
 
 
 def _plain(value: float) -> float:
