@@ -6,7 +6,6 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
-from torchspecs.actions.branches import is_allowed
 from torchspecs.actions.groups import Group
 from torchspecs.losses.advantage import active_agents, agent_flags, agent_rewards
 from torchspecs.losses.scan import scan_forward
@@ -64,14 +63,3 @@ def missions_where(group: Group, batch: TensorDictBase, chosen: Tensor) -> list[
     entries = (batch.get(group.key(name), None) for name in ("mission", "scenario"))
     columns = (one.transpose(0, 1)[chosen].tolist() for one in entries if one is not None)
     return list(zip(*columns, strict=True))
-
-
-def mask_figures(group: Group, td: TensorDictBase) -> tuple[int, float]:
-    """How many actions in `td` its masks forbid, and the share of actions that they allow."""
-    mask = td.get(group.mask_key, None)
-    if mask is None:
-        return 0, 1.0
-    forbidden = ~is_allowed(mask, group.read_actions(td).discrete, group.branches).all(-1)
-    if (acts := active_agents(group, td)) is not None:
-        mask, forbidden = mask[acts], forbidden[acts]
-    return int(forbidden.sum()), int(mask.sum()) / max(mask.numel(), 1)

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
-from torchrl.data import Categorical
+from torchrl.data import Categorical, Composite, Unbounded
 from torchrl.envs import EnvBase, PettingZooWrapper
 
 from torchspecs._compat.torchrl_envs import WithActiveAgents, with_active_agents
@@ -16,7 +17,9 @@ from torchspecs.envs.masks.native import NativeMask
 from torchspecs.envs.masks.places import Seat, wrappers_of
 from torchspecs.envs.pettingzoo.games import ZooGames
 from torchspecs.envs.pettingzoo.play import Agent, game_of
-from torchspecs.envs.tables import AgentGroup, group_by_role
+from torchspecs.envs.pettingzoo.state import GlobalState
+from torchspecs.envs.step_results import one_number
+from torchspecs.envs.tables import AgentGroup, group_by_role, split_teams
 from torchspecs.envs.torchrl_envs import TorchRLEnv
 from torchspecs.errors import SetupError, SpecError
 
@@ -28,6 +31,7 @@ class PettingZooBatch(Adapter):
     """
 
     group_map: dict[str, list[Agent]]
+    state_is_for_critics = True
 
     def __init__(self, envs: Sequence[Any]) -> None:
         first = envs[0]
@@ -41,11 +45,18 @@ class PettingZooBatch(Adapter):
         self.turn_based = self._games[0].turn_based
         spaces = {a: (first.observation_space(a), first.action_space(a)) for a in agents}
         self.group_map = group_by_role(spaces)
+        # Unequal players who take turns are the two sides of a game, more often than a team.
+        self.teams = {} if self.turn_based else split_teams(self.group_map)
         groups = {
             name: AgentGroup((len(envs), len(some)), *spaces[some[0]], independent=True)
             for name, some in self.group_map.items()
         }
         super().__init__(envs, groups)
+        self._state = None if "state" in groups else GlobalState.of(self._games[0])
+        if self._state:
+            shape = self._state.shape
+            self.root_spec = Composite(state=Unbounded(torch.Size(shape), dtype=torch.float32))
+            self.root.arrays["state"] = np.zeros((len(envs), *shape), np.float32)
         # For each env, every agent's group and row.
         self._places = [
             {
@@ -73,6 +84,8 @@ class PettingZooBatch(Adapter):
 
         def search(agent: Agent, observation: Any, info: Any) -> None:
             (group, row), seat = self._places[0][agent], self._seats[0][agent]
+            if agent in game.acting and observation is None:
+                raise _no_observation(agent)
             if group.native and agent in game.acting:
                 group.native.find(row, observation, info, seat)
             elif group.native and not group.native.found.source:
@@ -93,6 +106,8 @@ class PettingZooBatch(Adapter):
     def _observe(self, env: int, agent: Agent, observation: Any, info: Any) -> None:
         (group, row), game = self._places[env][agent], self._games[env]
         acts = agent in game.acting
+        if acts and observation is None:
+            raise _no_observation(agent)
         if not acts and self.infos and agent in game.ended:
             self.infos.ended(env, info, self._indices[agent])
         if acts or observation is not None:
@@ -115,10 +130,16 @@ class PettingZooBatch(Adapter):
                 group.arrays["terminated"][row], group.arrays["truncated"][row] = flags
         self.root.finish(self.root.rows, *zip(*(game.flags for game in self._games), strict=True))
 
+    def _record_states(self, envs: list[int]) -> None:
+        if self._state:
+            for env in envs:
+                self._state.read(self._games[env], self.root.arrays["state"][env])
+
     def _reset(self, envs: list[int], seeds: list[int | None], options: Any) -> None:
         for env, seed in zip(envs, seeds, strict=True):
             self._games[env].reset(seed, options, partial(self._observe, env))
         self._record_turns()
+        self._record_states(envs)
 
     def _step(self, envs: list[int], actions: ByGroup) -> None:
         # A finished env stays as it ended, so that the others of a batch can play on.
@@ -130,16 +151,23 @@ class PettingZooBatch(Adapter):
             game, places = self._games[env], self._places[env]
             chosen = {agent: native[places[agent][0]][places[agent][1]] for agent in game.acting}
             for agent, reward in game.step(chosen, partial(self._observe, env)).items():
+                if type(reward) not in (int, float) and reward is not None:
+                    reward = one_number(reward, f"the agent {agent!r}", "Add its parts up.")
                 if reward:
                     group, row = places[agent]
                     group.arrays["reward"][row] = reward
         self._record_turns()
+        self._record_states(envs)
 
 
 class TorchRLZoo(TorchRLEnv):
     """TorchRL's `PettingZooWrapper` or `PettingZooEnv`."""
 
     is_opaque = False
+
+    def __init__(self, env: PettingZooWrapper) -> None:
+        super().__init__(env)
+        self.turn_based = not env.parallel
 
     @classmethod
     def adapt(cls, env: PettingZooWrapper) -> EnvBase:
@@ -189,6 +217,13 @@ class _WrapperMasks:
             native.find(index, observation, info, seat)
         native.offer(index, index, observation, info, seat, True)
         return next((masks["action_mask"][0] for _, masks in native.take()), None)
+
+
+def _no_observation(agent: Agent) -> SetupError:
+    return SetupError(
+        f"the agent {agent!r} is to act, and the env gives it no observation. Return one for every"
+        " agent in `env.agents`, or end that agent's episode in `terminations`."
+    )
 
 
 def _observation_spaces(env: Any, agent: Agent) -> list[Any]:

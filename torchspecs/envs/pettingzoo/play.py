@@ -10,11 +10,13 @@ from torchspecs._compat.env_copies import fork
 from torchspecs._compat.pettingzoo import game_in_turns, is_bare_converter, position, without_checks
 from torchspecs._extras import require
 from torchspecs.envs.masks.places import wrappers_of
+from torchspecs.envs.step_results import wrong_result
 from torchspecs.errors import SimulatorError
 
 Agent = Hashable
 # Takes an agent, its observation and its info, before the simulator can refill them.
 Observer = Callable[[Agent, Any, Any], None]
+_FIVE_DICTS = "(observations, rewards, terminations, truncations, infos), each a dict by agent"
 
 
 class Game:
@@ -155,12 +157,15 @@ class ParallelGame(Game):
         self._present, self.ended, self.flags = list(self.simulator.agents), {}, (False, False)
         self.acting = self._next_up()
         for agent in self._present:
-            observe(agent, observations[agent], infos.get(agent, {}))
+            observe(agent, observations.get(agent), infos.get(agent, {}))
 
     def step(self, actions: Mapping[Agent, Any], observe: Observer) -> Mapping[Agent, float]:
         before = self._present
         chosen = {agent: actions[agent] for agent in self.acting}
-        observations, rewards, ended, cut, infos = self.simulator.step(chosen)
+        result = self.simulator.step(chosen)
+        if not isinstance(result, tuple | list) or len(result) != 5:
+            raise wrong_result(self.simulator, result, _FIVE_DICTS)
+        observations, rewards, ended, cut, infos = result
         self._present = [a for a in self.simulator.agents if not (ended.get(a) or cut.get(a))]
         self.acting = self._next_up()
         gone = [agent for agent in before if agent not in self._present]
@@ -169,7 +174,7 @@ class ParallelGame(Game):
         for agent in self._present:
             self.ended.pop(agent, None)
         for agent in self.acting:
-            observe(agent, observations[agent], infos.get(agent, {}))
+            observe(agent, observations.get(agent), infos.get(agent, {}))
         for agent in gone:
             observe(agent, observations.get(agent), infos.get(agent, {}))
         if not self.acting:

@@ -20,7 +20,7 @@ from torchspecs.envs.adapter_env import AdapterEnv
 from torchspecs.envs.codecs import Arrays
 from torchspecs.envs.mission_backend import Backend
 from torchspecs.envs.simulation import Simulation
-from torchspecs.envs.tables import AgentGroup, group_by_role
+from torchspecs.envs.tables import AgentGroup, group_by_role, split_teams
 from torchspecs.envs.torchrl_envs import TorchRLEnv
 from torchspecs.envs.vmas.deaths import dead_agents, marks_deaths
 from torchspecs.envs.vmas.missions import NavigationBackend
@@ -102,6 +102,7 @@ class Vmas(_VmasSimulation, Adapter):
             for agent in simulator.agents
         }
         self.group_map, groups = group_map or group_by_role(kinds), {}
+        self.teams = {} if group_map else split_teams(self.group_map)
         for name, some in self.group_map.items():
             seen = {k: Unbounded(v.shape[1:], dtype=v.dtype) for k, v in entries[some[0]].items()}
             seen |= {"active": Categorical(2, dtype=torch.bool)} if self.has_deaths else {}

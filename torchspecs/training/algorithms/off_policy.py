@@ -37,7 +37,6 @@ _MOST_FRAMES, _MOST_BYTES = 1_000_000, 2 * 10**9
 _WARMUP_SHARE, _MOST_WARMUP = 0.1, 1000
 # The steps of a sequence that are learned from, with and without a memory.
 _RECURRENT_STEPS, _TURN_STEPS = 16, 8
-_LONGEST_WAIT = 256
 
 
 def require_discrete(env: EnvBase, algorithm: str) -> None:
@@ -163,8 +162,8 @@ class OffPolicy(Algorithm[Policy]):
                 self._experience = None
         self._replay.add(batch, self._spans(batch))
         self._seen = max(self._seen + batch.numel(), len(self._replay))
-        longest = max([self._longest_wait, *(waits.longest_in(batch) for waits in self._waits)])
-        self._longest_wait = min(longest, _LONGEST_WAIT)
+        for waits in self._waits:
+            self._longest_wait = max(self._longest_wait, waits.longest_in(batch))
         return self._replay
 
     @property
