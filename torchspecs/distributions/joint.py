@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 from torch.distributions import register_kl
 
-from torchspecs.actions.limits import narrow_joint
 from torchspecs.actions.walk import BranchMasks, Path
 from torchspecs.distributions.arguments import check_comparable, upcast
 from torchspecs.distributions.categorical import MaskedCategorical
@@ -56,8 +55,7 @@ class JointCategorical(DependentCategorical):
     """A `DependentCategorical` whose entropy, KL and mode are exact.
 
     Args:
-        mask: `[..., sum(branches)]`, from before any choice.
-        joint: `[..., *branches]`.
+        combinations: Gives the allowed ones as `[..., prod(branches)]`. Sampling does not ask.
     """
 
     def __init__(
@@ -68,19 +66,13 @@ class JointCategorical(DependentCategorical):
         taken: Path | None = None,
         validate_args: bool | None = None,
         *,
-        mask: Tensor,
-        joint: Tensor,
+        combinations: Callable[[], Tensor],
     ) -> None:
         super().__init__(logits, branches, masks, taken, validate_args)
-        self._mask = mask
-        self._joint = joint
+        self._combinations = combinations
 
     def _by_branch(self) -> Sequence[Tensor]:
         return upcast(self._logits).split(list(self.branches), -1)
-
-    def _combinations(self) -> Tensor:
-        _, joint = narrow_joint(self._mask, self._joint, self.branches)
-        return joint.flatten(-len(self.branches))
 
     def _table(self) -> Tensor:
         return combination_log_probs(self._by_branch(), self._combinations())
@@ -107,8 +99,7 @@ class JointCategorical(DependentCategorical):
             wide._masks,
             wide._taken,
             self._validate,
-            mask=self._mask.expand(*wide.batch_shape, -1),
-            joint=self._joint.expand(*wide.batch_shape, *self.branches),
+            combinations=lambda: self._combinations().expand(*wide.batch_shape, -1),
         )
 
 

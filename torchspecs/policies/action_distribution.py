@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from functools import reduce
+from functools import partial, reduce
 from itertools import starmap
 from typing import Any
 
@@ -14,7 +14,7 @@ from torch.distributions import Distribution, kl_divergence, register_kl
 from torchspecs.actions.branches import stands_for_unbounded
 from torchspecs.actions.dependent import NextBranchMask
 from torchspecs.actions.groups import Group, as_path
-from torchspecs.actions.limits import Limits
+from torchspecs.actions.limits import Limits, narrow_joint
 from torchspecs.actions.spec import Actions, bounds_of
 from torchspecs.actions.walk import Path
 from torchspecs.distributions.base import BaseDistribution
@@ -45,6 +45,11 @@ def location_and_scale(group: Group, output: Tensor) -> tuple[Tensor, Tensor]:
     return centre + half_width * location, half_width * spread
 
 
+def _combinations(mask: Tensor, joint: Tensor, branches: tuple[int, ...]) -> Tensor:
+    """What both masks allow, as `[..., prod(branches)]`."""
+    return narrow_joint(mask, joint, branches)[1].flatten(-len(branches))
+
+
 class ActionDistribution(BaseDistribution):
     """The product of a group's discrete and continuous parts, with values in the env's form.
 
@@ -72,14 +77,9 @@ class ActionDistribution(BaseDistribution):
         if limits.mask is not None:
             logits = output if group.spec.is_discrete else output[..., : group.spec.mask_size]
             if masks is not None and limits.joint is not None and not masks.functions:
+                allowed = partial(_combinations, limits.mask, limits.joint, group.branches)
                 self.discrete = JointCategorical(
-                    logits,
-                    group.branches,
-                    masks,
-                    taken,
-                    validate,
-                    mask=limits.mask,
-                    joint=limits.joint,
+                    logits, group.branches, masks, taken, validate, combinations=allowed
                 )
             elif masks is not None:
                 # The mask of the draw itself follows the choices, so it is no baseline.
