@@ -307,6 +307,31 @@ def test_a_stored_model_that_counts_from_zero_still_verifies(file):
     ts.verify_onnx(policy, ts.export_onnx(from_zero, file))
 
 
+class Reversed(gym.ActionWrapper):
+    def action(self, action):
+        return 5 - action
+
+
+@pytest.mark.filterwarnings("ignore:The (model|game)")
+@pytest.mark.parametrize("target", ["generic", "unity", "godot"])
+def test_the_model_takes_the_simulators_mask_under_a_wrapper_that_renumbers(target, file):
+    policy = opinionated(ts.MaskedPolicy(ts.with_mask(Reversed(gym.make("Taxi-v4")))))
+    ts.verify_onnx(policy, ts.export_onnx(policy, file, target=target))
+    states = np.arange(500)
+    taxi = gym.make("Taxi-v4").unwrapped
+    masks = np.array([taxi.action_mask(state) for state in states], bool)
+    floats = states[:, None].astype(np.float32)
+    if target == "generic":
+        actions = run(file, observation=states, action_mask=masks)["discrete_actions"][:, 0]
+    elif target == "unity":
+        found = run(file, obs_0=floats, action_masks=masks.astype(np.float32))
+        actions = found["discrete_actions"][:, 0]
+    else:
+        found = run(file, observation=floats, action_mask=masks.astype(np.float32))
+        actions = found["output"].argmax(-1)
+    assert masks[states, 5 - actions].all()
+
+
 def test_a_godot_model_follows_the_order_that_the_game_declares(file):
     actions = spaces.Dict(
         aim=spaces.Box(-1, 1, (1,)), dodge=spaces.Discrete(3), weapon=spaces.Discrete(4)

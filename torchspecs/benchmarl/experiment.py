@@ -3,6 +3,7 @@
 import copy
 import os
 import pickle
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -14,10 +15,11 @@ from benchmarl.models.common import ModelConfig
 
 from torchspecs._compat.benchmarl import ExperimentWithSteps
 from torchspecs.actions.rules import Rules
+from torchspecs.benchmarl.evaluation import log_whole_episodes
 from torchspecs.benchmarl.hooks import Hooks
 from torchspecs.benchmarl.setup import MaskedSetup
 from torchspecs.benchmarl.support import check_algorithm
-from torchspecs.benchmarl.tasks import masked_task
+from torchspecs.benchmarl.tasks import RegisteredTask, masked_task
 from torchspecs.errors import RunError, UnknownNameError, unknown_name
 
 
@@ -65,6 +67,11 @@ class MaskedExperiment(ExperimentWithSteps):
             critic_model_config,
             [*(callbacks or ()), hooks],
         )
+        # A BenchMARL task chooses the length of its evaluation; for ours it may be a default.
+        if isinstance(self.task, RegisteredTask):
+            self.logger.log_evaluation = partial(
+                log_whole_episodes, self.logger.log_evaluation, self.test_env.reward_keys
+            )
 
     @classmethod
     def from_hydra(

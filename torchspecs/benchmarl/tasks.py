@@ -6,7 +6,6 @@ from functools import partial
 from operator import attrgetter
 from typing import Any
 
-import gymnasium
 from benchmarl.environments import Task, TaskClass
 from tensordict import TensorDictBase
 from torchrl.data import Composite
@@ -17,14 +16,17 @@ from torchspecs.actions.groups import groups_of, mask_spec
 from torchspecs.actions.rules import Rules
 from torchspecs.benchmarl.layout import in_benchmarl_layout, network_input
 from torchspecs.benchmarl.support import checked_for_benchmarl
-from torchspecs.envs.registry import simulation_of, to_torchrl
+from torchspecs.envs.registry import to_torchrl
 from torchspecs.errors import SetupError
 from torchspecs.masking.action_spec import plain_spec
 from torchspecs.masking.wrapper import with_mask
 from torchspecs.tasks.registry import find_task, make
+from torchspecs.training.step_limits import declared_step_limit
 
 # The length of an evaluation rollout, for a task that states no limit of its own.
 _EVALUATION_STEPS = 1000
+# A limit beyond this stands for "none". BenchMARL plays all of it, however soon episodes end.
+_LONGEST_LIMIT = 100_000
 
 
 def masked_task(task: TaskClass | Task | str, rule: Rules = None, **kwargs: Any) -> TaskClass:
@@ -191,10 +193,8 @@ class RegisteredTask(MaskedTask):
         }
 
     def max_steps(self, env: EnvBase) -> int:
-        limit = simulation_of(env).max_steps
-        if limit is None and self.family == "gym":
-            limit = gymnasium.spec(self.name).max_episode_steps
-        return self.config.get("max_episode_steps") or limit or _EVALUATION_STEPS
+        limit = self.config.get("max_episode_steps") or declared_step_limit(env)
+        return limit if 0 < limit <= _LONGEST_LIMIT else _EVALUATION_STEPS
 
     def has_render(self, env: EnvBase) -> bool:
         return self.family == "vmas"

@@ -1,5 +1,9 @@
 """A benchmark obeys every mask, in each of its experiments."""
 
+import json
+import math
+
+import gymnasium as gym
 import pytest
 import torch
 from benchmarl.algorithms import algorithm_config_registry
@@ -83,6 +87,36 @@ def test_the_manuals_model_is_obeyed_under_both_benchmarks(tmp_path, monkeypatch
 def test_an_algorithm_without_masks_is_refused_before_the_first_experiment(tmp_path):
     with pytest.raises(ts.SetupError, match="continuous actions only"):
         MaskedBenchmark(algorithms("iql", "maddpg"), mlp(), [MarketTask()], {0}, settings(tmp_path))
+
+
+class Endless(gym.Env):
+    observation_space = gym.spaces.Discrete(2)
+    action_space = gym.spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        return 0, {}
+
+    def step(self, action):
+        return 0, 1.0, False, False, {}
+
+
+def evaluated_return(folder, task):
+    experiment = build(folder, "iql", task, config={"evaluation_episodes": 1})
+    experiment.evaluate()
+    experiment.close()
+    (file,) = experiment.folder_name.glob("*.json")
+    record = json.loads(file.read_text())
+    while "step_0" not in record:
+        (record,) = record.values()
+    return record["step_0"]["return"][0]
+
+
+def test_an_evaluation_reports_the_whole_episodes_return_or_none(tmp_path):
+    ts.register("test/endless", Endless)
+    with pytest.warns(UserWarning, match="TimeLimit"):
+        assert math.isnan(evaluated_return(tmp_path, "test/endless"))
+    ts.register("test/long", lambda: gym.wrappers.TimeLimit(Endless(), 1100))
+    assert evaluated_return(tmp_path, "test/long") == 1100
 
 
 class NormalizedMarket(MarketTask):

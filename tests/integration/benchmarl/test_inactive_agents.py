@@ -3,8 +3,11 @@
 import numpy as np
 import pytest
 import torch
+from benchmarl.environments.pettingzoo.common import PettingZooClass
+from benchmarl.models import GruConfig
 from gymnasium import spaces
 from pettingzoo import ParallelEnv
+from torchrl.envs import PettingZooWrapper
 
 import torchspecs as ts
 from tests.integration.benchmarl.market import ALGORITHMS, build, model_that, run
@@ -29,7 +32,7 @@ def noise():
 class Skirmish(ParallelEnv):
     """Each step pays the agents 0.2 and 1.0. The first dies of action 0."""
 
-    possible_agents = ("agent_0", "agent_1")
+    possible_agents = ["agent_0", "agent_1"]  # noqa: RUF012
 
     def observation_space(self, agent):
         return spaces.Box(-np.inf, np.inf, (2,))
@@ -77,6 +80,21 @@ class Battle:
         return float(self.steps == LENGTH), self.steps == LENGTH, {}
 
 
+class WrappedSkirmish(PettingZooClass):
+    """As BenchMARL's own PettingZoo tasks are built."""
+
+    def __init__(self):
+        super().__init__("skirmish", {"max_cycles": LENGTH})
+
+    def get_env_fun(self, num_envs, continuous_actions, seed, device):
+        groups = {"agents": list(Skirmish.possible_agents)}
+        options = {"categorical_actions": True, "use_mask": True, "done_on_any": False}
+        return lambda: PettingZooWrapper(Skirmish(), group_map=groups, **options)
+
+    def supports_discrete_actions(self):
+        return True
+
+
 ts.register("test/skirmish", Skirmish)
 ts.register("test/battle", Battle)
 
@@ -107,8 +125,9 @@ ALL_TERMS = POLICY_TERMS | {"loss", "loss_critic", "loss_qvalue"}
 
 
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
-def test_an_agent_that_has_left_gives_no_gradient(tmp_path, algorithm):
-    experiment = build(tmp_path, algorithm, "test/skirmish", config=LONG)
+@pytest.mark.parametrize("task", ["test/skirmish", WrappedSkirmish()], ids=["ours", "torchrls"])
+def test_an_agent_that_has_left_gives_no_gradient(tmp_path, algorithm, task):
+    experiment = build(tmp_path, algorithm, task, config=LONG)
     batch = next(iter(experiment.collector))
     changed = with_other_views_for_the_dead(batch)
     dead = ~batch[ACTIVE]
@@ -117,6 +136,36 @@ def test_an_agent_that_has_left_gives_no_gradient(tmp_path, algorithm):
     expected = gradients(experiment, batch, ALL_TERMS)
     assert expected.any()
     torch.testing.assert_close(gradients(experiment, changed, ALL_TERMS), expected)
+    experiment.close()
+
+
+@pytest.mark.parametrize("algorithm", ["vdn", "qmix", "mappo", "masac"])
+def test_what_a_dead_unit_sees_does_not_reach_a_teams_loss(tmp_path, algorithm):
+    experiment = build(tmp_path, algorithm, "test/battle", config=LONG)
+    batch = next(iter(experiment.collector))
+    assert not batch[ACTIVE].all()
+    changed = with_other_views_for_the_dead(batch)
+    expected = gradients(experiment, batch, ALL_TERMS)
+    torch.testing.assert_close(gradients(experiment, changed, ALL_TERMS), expected)
+    experiment.close()
+
+
+@pytest.mark.parametrize("algorithm", ["ippo", "mappo"])
+def test_a_dead_unit_keeps_the_teams_discounted_reward_and_has_no_policy_loss(tmp_path, algorithm):
+    experiment = build(tmp_path, algorithm, "test/battle", config=LONG)
+    experiment.losses["agents"].value_estimator.lmbda.fill_(1.0)
+    batch = processed(experiment, next(iter(experiment.collector)))
+    agents = batch["agents"]
+    returns = GAMMA ** torch.arange(LENGTH - 1, -1, -1).reshape(LENGTH, 1)
+    targets = agents["value_target"][:, :LENGTH, :, 0]
+    torch.testing.assert_close(targets, returns.expand_as(targets), atol=1e-5, rtol=0)
+    terms = experiment.losses["agents"](batch.reshape(-1))
+    advantage = agents["advantage"][agents["active"]].double().mean()
+    assert terms["loss_objective"].item() == pytest.approx(-advantage.item(), abs=1e-5)
+    # A shared critic learns from the living. One of its own must know what being dead is worth.
+    errors = (agents["state_value"] - agents["value_target"]).double().square()
+    errors = errors[agents["active"]] if algorithm == "mappo" else errors
+    assert terms["loss_critic"].item() == pytest.approx(errors.mean().item(), rel=1e-4)
     experiment.close()
 
 
@@ -189,6 +238,14 @@ def test_q_learning_bootstraps_from_the_players_next_turn(tmp_path):
 @pytest.mark.parametrize("algorithm", ["iql", "qmix", "mappo", "masac"])
 def test_it_trains(tmp_path, algorithm, task):
     run(tmp_path, algorithm, task, config=LONG)
+
+
+@pytest.mark.parametrize("algorithm", ["iql", "mappo", "isac"])
+def test_a_recurrent_model_trains_in_turns(tmp_path, algorithm):
+    model = GruConfig.get_from_yaml()
+    model.hidden_size = 8
+    model.mlp_num_cells = [8]
+    run(tmp_path, algorithm, "pettingzoo/tictactoe", model, config=LONG)
 
 
 @pytest.mark.parametrize("algorithm", ["iql", "isac"])
