@@ -7,6 +7,7 @@ import torch
 from benchmarl.algorithms import Mappo
 from benchmarl.algorithms.common import Algorithm
 from tensordict import NestedKey, TensorDict, TensorDictBase
+from tensordict.nn import TensorDictModule
 from torch import Tensor, nn
 from torchrl.objectives import DiscreteSACLoss, SACLoss
 from torchrl.objectives.multiagent import QMixerLoss
@@ -85,7 +86,7 @@ def mean_of_the_living(values: Tensor, alive: Tensor) -> Tensor:
     return torch.where(alive, values.reshape(alive.shape), 0).sum() / alive.sum().clamp(min=1)
 
 
-def _prepare_mixing(roster: Roster, mixer: nn.Module, args: tuple[TensorDictBase]) -> None:
+def _prepare_mixing(roster: Roster, mixer: TensorDictModule, args: tuple[TensorDictBase]) -> None:
     (td,) = args
     values_key, *state_keys = mixer.in_keys
     counted = roster.in_team_value(td).unsqueeze(-1)
