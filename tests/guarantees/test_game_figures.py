@@ -14,6 +14,7 @@ from pettingzoo.utils.conversions import parallel_to_aec
 from torchrl.envs import (
     OpenSpielEnv,
     ParallelEnv,
+    PettingZooWrapper,
     RewardScaling,
     SerialEnv,
     StepCounter,
@@ -158,6 +159,11 @@ def test_a_factory_of_wrapped_games_trains_against_a_search(tmp_path):
     assert result.by_seat["player_1"]["losses"] == 1
 
 
+def test_a_game_in_torchrls_wrapper_is_played_against_an_opponent():
+    env = ts.with_mask(PettingZooWrapper(Stones(), use_mask=True, categorical_actions=True))
+    assert ts.evaluate(env.rand_action, env, episodes=4).outcomes["games"] == 4
+
+
 def test_torchrls_game_of_simultaneous_moves_is_played_against_an_opponent():
     env = ts.with_mask(OpenSpielEnv("matrix_rps", categorical_actions=True))
     result = ts.evaluate(ts.MaskedPolicy(env), env, episodes=30, seed=0)
@@ -199,7 +205,12 @@ def test_a_game_with_a_nan_return_has_no_outcome():
 
 
 @pytest.mark.parametrize(
-    ("game", "is_exact"), [("dark_hex_ir(board_size=2)", False), ("dark_hex(board_size=2)", True)]
+    ("game", "is_exact"),
+    [
+        ("dark_hex_ir(board_size=2)", False),
+        ("dark_hex(board_size=2)", True),
+        ("goofspiel(num_cards=4,points_order=descending)", True),
+    ],
 )
 def test_exploitability_is_left_out_under_imperfect_recall(game, is_exact):
     env = ts.make(f"openspiel/{game}")

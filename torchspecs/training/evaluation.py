@@ -89,7 +89,8 @@ def evaluate(
         stack.enter_context(set_exploration_type(exploration))
         while any(tracker.needs_more(rollouts.state) for tracker in trackers):
             if steps - round_start == MAX_EPISODE_STEPS:  # Asking may build another env.
-                limit = max(limit, min(declared_step_limit(env), _LONGEST_DECLARED_LIMIT))
+                declared = min(declared_step_limit(env), _LONGEST_DECLARED_LIMIT)
+                limit = max(limit, declared + 1)  # An env that resets itself takes a step for that.
             left = round_start + limit - steps
             if not left:
                 finished += _cut_at_the_limit(trackers, rounds, limit)
