@@ -99,3 +99,18 @@ def test_a_run_is_on_disk_during_its_first_evaluation(tmp_path, batches):
 
     train(tmp_path / "run", [1] * batches, eval_env=partial(Lever, luck=what_a_kill_would_leave))
     assert ts.load(tmp_path / "left", net=torch.nn.Linear(1, 2)).act(SEEN) == 1
+
+
+@pytest.mark.parametrize("options", [{}, {"algorithm": "dqn", "warmup": 0}], ids=["ppo", "dqn"])
+def test_replaying_the_best_weights_leaves_the_training_as_it_was(tmp_path, options):
+    sizes = {"num_envs": 4, "steps": 4, "hidden": 8, "eval_episodes": 1, "eval_every": BATCH}
+    train = partial(ts.train, "gym/CartPole-v1", **sizes, **options)
+    train(out=tmp_path / "with", frames=2 * BATCH)
+    shutil.copytree(tmp_path / "with", tmp_path / "without")
+    (tmp_path / "without" / "best.pt").unlink()
+    first, second = (
+        train(out=tmp_path / name, frames=5 * BATCH, resume=True).policy
+        for name in ("with", "without")
+    )
+    torch.testing.assert_close(first.state_dict(), second.state_dict(), rtol=0, atol=0)
+    assert first.value(np.ones(4, np.float32)) == second.value(np.ones(4, np.float32))

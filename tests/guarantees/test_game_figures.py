@@ -22,7 +22,7 @@ from torchrl.envs import (
 )
 
 import torchspecs as ts
-from tests.games.toys import Stones, on_tensordicts, perfect, take_one
+from tests.games.toys import Bids, Stones, on_tensordicts, perfect, take_one
 
 TINY = {"frames": 32, "steps": 8, "hidden": 8, "eval_episodes": 2}
 
@@ -168,6 +168,13 @@ def test_torchrls_game_of_simultaneous_moves_is_played_against_an_opponent():
     env = ts.with_mask(OpenSpielEnv("matrix_rps", categorical_actions=True))
     result = ts.evaluate(ts.MaskedPolicy(env), env, episodes=30, seed=0)
     assert min(result.outcomes[kind] for kind in ("wins", "draws", "losses")) > 0
+
+
+def test_an_opponents_move_outside_the_policys_hook_is_not_illegal():
+    env = ts.with_mask(Bids())
+    policy = ts.MaskedPolicy(env, mask_hook=ts.Bounds(lambda td: (0, 0.01)))
+    result = ts.evaluate(policy, env, opponent=lambda *_: [0.1], episodes=4)
+    assert (result.outcomes["losses"], result.illegal_actions) == (4, 0)
 
 
 @pytest.mark.parametrize("pay", [0.5, 0, -1])

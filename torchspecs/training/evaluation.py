@@ -192,7 +192,7 @@ def _is_clearly_below(finished: list[Episode], target: float) -> bool:
 
 
 def _add_outcomes(result: Evaluation, opponent: Opponent, finished: list[Episode]) -> None:
-    is_team = opponent.games and opponent.games.is_cooperative
+    is_team = opponent.games.is_cooperative if opponent.games else None
     if is_team is None:
         is_team = isinstance(opponent, RandomOpponent) and win_and_lose_together(finished)
     results = results_by_seat(finished, is_team=is_team)

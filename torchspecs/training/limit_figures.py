@@ -9,6 +9,7 @@ from torchspecs.actions.groups import Group
 from torchspecs.actions.limits import Limits
 from torchspecs.actions.spec import bounds_of
 from torchspecs.losses.advantage import active_agents
+from torchspecs.training.tally import SCORED
 
 
 def illegal_actions(group: Group, td: TensorDictBase) -> int:
@@ -25,6 +26,8 @@ def illegal_actions(group: Group, td: TensorDictBase) -> int:
     if bounds is not None:
         low, high = bounds.unbind(-1)
         legal &= ((continuous >= low) & (continuous <= high)).all(-1)
+    if (is_policys := td.get(group.key(SCORED), None)) is not None:
+        legal |= ~is_policys  # The policy's hooks do not bind an opponent, whose seat checks it.
     return int(_of_those_who_act(group, td, ~legal).sum())
 
 
