@@ -10,6 +10,7 @@ from torchrl.modules import set_recurrent_mode
 import torchspecs as ts
 from tests.losses.games import Market, Table, exact, play, total
 from tests.training.tasks import Recall
+from torchspecs.losses.steps import GroupSteps
 from torchspecs.policies.base import actor_of
 
 ENVS = {
@@ -67,7 +68,7 @@ def test_a_slice_from_mid_episode_gives_the_values_that_were_acted_on(name, cell
     policy = ts.MaskedQPolicy(env, recurrent=cell)
     actor, batch = actor_of(policy), play(env, policy, 12)[..., 1:]
     stored = batch[actor.group.key("action_value")]
-    now, _ = ts.make_loss("dqn", policy)._states(batch)
+    now, _ = GroupSteps(actor).states(batch)
     with set_recurrent_mode(True):
         for td in (now, batch.copy(), batch.exclude("next")):
             torch.testing.assert_close(actor.net(td, None)[0], stored, atol=1e-7, rtol=1e-4)

@@ -57,7 +57,8 @@ def through_a_file(value, **options):
 @given(nested(CHOICES | FLOATS | INTEGERS), nested(CHOICES | CHOICES | FLOATS), st.booleans())
 def test_act_equals_the_tensordict_path_and_so_does_a_stored_run(observations, actions, q):
     simulator = Sampler(observations, actions)
-    env = ts.with_mask(simulator)
+    has_mask = bool(ts.ActionSpec.of(actions).discrete_branches)
+    env = ts.with_mask(simulator, mask_form="allowed" if has_mask else None)
     kind = ts.MaskedQPolicy if q and ts.ActionSpec.of(actions).is_discrete else ts.MaskedPolicy
     policy = opinionated(kind(env))
     loaded = kind(env_from_record(through_a_file(record_specs(env), weights_only=True)))
