@@ -1,7 +1,6 @@
 """Checks what a simulator's `step` returns, and says how to mend it."""
 
 import traceback
-from collections.abc import Sized
 
 import numpy as np
 
@@ -27,7 +26,7 @@ def one_number(reward: object, whose: str = "the env", advice: str = SUM_REWARDS
         return float(reward)  # type: ignore[arg-type]
     except (TypeError, ValueError, RuntimeError):
         pass
-    values = np.array(reward, object).ravel() if isinstance(reward, Sized) else [reward]
+    values = np.array(reward, object).ravel()
     try:
         (value,) = values
         return float(value)

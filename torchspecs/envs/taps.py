@@ -30,22 +30,22 @@ class Listener:
 
 
 class _Tap(Relay):
-    __slots__ = ("_tap_listener",)
+    __slots__ = ("tap_listener",)
 
     def __init__(self, inner: Any, listener: Listener) -> None:
         super().__init__(inner)
-        object.__setattr__(self, "_tap_listener", listener)
+        object.__setattr__(self, "tap_listener", listener)
 
     def reset(self, *args: Any, **kwargs: Any) -> Any:
         return self._report(self.relayed_env.reset(*args, **kwargs))
 
     def step(self, action: Any, *args: Any, **kwargs: Any) -> Any:
-        action = self._tap_listener.before_step(self.relayed_env, action)
+        action = self.tap_listener.before_step(self.relayed_env, action)
         return self._report(self.relayed_env.step(action, *args, **kwargs))
 
     def _report(self, result: Any) -> Any:
         if isinstance(result, tuple) and result:
-            self._tap_listener.saw(result[0], result[-1])
+            self.tap_listener.saw(result[0], result[-1])
         return result
 
 
@@ -61,6 +61,6 @@ def listening(listeners: Iterable[Listener]) -> Iterator[None]:
         yield
     finally:
         for tap in taps:
-            wrapper = tap._tap_listener.wrapper
+            wrapper = tap.tap_listener.wrapper
             if wrapper.env is tap:  # A wrapper may build a new env for each episode.
                 wrapper.env = tap.relayed_env

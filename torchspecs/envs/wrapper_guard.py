@@ -135,7 +135,7 @@ class _Check(Listener):
         if self._watch.repeats_are_safe or self.culprit not in (None, self.wrapper):
             return
         source = None if self._watch.rule else self._source(None)
-        if source is None or self._mask(inner, None, source) is None:
+        if source is None or self.mask_of(inner, None, source) is None:
             name = type(self.wrapper).__name__
             raise SetupError(
                 f"the wrapper {name} repeats an action below the mask or the rule, in a state that"
@@ -167,7 +167,7 @@ class _Check(Listener):
         except (TypeError, ValueError, LookupError):
             return False
 
-    def _mask(self, inner: Any, agent: Hashable, source: Source) -> Any:
+    def mask_of(self, inner: Any, agent: Hashable, source: Source) -> Any:
         """The mask that `inner` gives now; None if it is written further up."""
         place = source.place
         if place.is_entry and agent is not None and hasattr(inner, "agent_selection"):
@@ -182,7 +182,7 @@ class _Check(Listener):
     def _is_judged_below(self, agent: Hashable, source: Source) -> bool:
         """Whether a wrapper further down, which may renumber too, is nearer to the mask."""
         below = self._below
-        return below is not None and below._mask(below.wrapper.env, agent, source) is not None
+        return below is not None and below.mask_of(below.wrapper.env, agent, source) is not None
 
     def _forbids(self, inner: Any, agent: Hashable, move: Any, source: Source) -> bool:
         parts = self._parts[agent]
@@ -191,7 +191,7 @@ class _Check(Listener):
             reader = reader.inner
         elif parts != self._members[agent].parts:
             return False
-        mask = self._mask(inner, agent, source)
+        mask = self.mask_of(inner, agent, source)
         if mask is None or self._is_judged_below(agent, source):
             return False
         try:

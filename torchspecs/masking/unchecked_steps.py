@@ -90,6 +90,3 @@ def _stepping_layers(env: EnvBase, has_rule: bool) -> Iterator[tuple[str, str]]:
     for simulator in simulation_of(base).simulators:
         for layer in filter(repeats_actions, layers_of(simulator)):
             yield type(layer).__name__, _REMOVE
-
-
-warn_of_unchecked_steps = refuse_unchecked_steps

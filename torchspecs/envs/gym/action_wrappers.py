@@ -288,7 +288,8 @@ def _changes_a_batch(wrapper: VectorActionWrapper) -> bool:
     trial = _stand_alone(wrapper)
     for probe in _probes(sizes, np.ones(sum(sizes), bool)):
         actions = [action_with(outer, probe)] * wrapper.num_envs
-        batch = concatenate(space, actions, create_empty_array(space, wrapper.num_envs))
+        empty: Any = create_empty_array(space, wrapper.num_envs)
+        batch = concatenate(space, actions, empty)
         sent = iterate(wrapper.env.action_space, trial.actions(batch))
         if any(choices_in(inner, action) != probe for action in sent):
             return True

@@ -28,7 +28,7 @@ def others_kept(vector: VectorEnv, envs: list[int]) -> Iterator[None]:
     ]
     yield
     for wrapper, name, before in kept:
-        now = getattr(wrapper, name, None)
+        now: Any = getattr(wrapper, name, None)
         if not _has_rows(now, vector.num_envs):
             continue
         # As under Gymnasium's own autoreset, this sum goes on into the next episode.

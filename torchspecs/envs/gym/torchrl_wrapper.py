@@ -73,22 +73,22 @@ class _FigureReader(InfoReader):
 class _Guarded(Relay):
     """The Gymnasium env as TorchRL's wrapper sees it, with a guard on each reset and step."""
 
-    __slots__ = ("_wrapper_guard",)
+    __slots__ = ("wrapper_guard",)
 
     def __init__(self, env: gymnasium.Env, guard: WrapperGuard) -> None:
         super().__init__(env)
-        object.__setattr__(self, "_wrapper_guard", guard)
+        object.__setattr__(self, "wrapper_guard", guard)
 
     def reset(self, **options: Any) -> Any:
-        with self._wrapper_guard.watching({0: {}}):
+        with self.wrapper_guard.watching({0: {}}):
             return self.relayed_env.reset(**options)
 
     def step(self, action: Any) -> Any:
-        with self._wrapper_guard.watching({0: {None: action}}):
+        with self.wrapper_guard.watching({0: {None: action}}):
             return self.relayed_env.step(ChosenInt(action) if type(action) is int else action)
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
-        return _Guarded, (self.relayed_env, self._wrapper_guard)
+        return _Guarded, (self.relayed_env, self.wrapper_guard)
 
 
 class TorchRLGym(TorchRLEnv):
