@@ -79,7 +79,7 @@ class WarmStart:
         options["algorithm"] = trained_with.get("algorithm", by_class)
         if net is None and "hidden" not in options:
             net = copy.deepcopy({actor.group.name: actor.net.net for actor in actors})
-        content: dict[str, Any] = {"task": None, "specs": record_specs(actors[0].env)}
+        content = {"task": None, "specs": record_specs(actors[0].env)}
         has_dependent_rule = any(set(actor.dependent) - set(actor.hooks) for actor in actors)
         content["needs"] = ["dependent"] if has_dependent_rule else []
         content["hooks"] = record_hooks({actor.group.name: actor.hooks for actor in actors})

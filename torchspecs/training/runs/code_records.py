@@ -38,11 +38,11 @@ def factory_arguments(factory: object) -> dict[str, str]:
     """The plain values that a `functools.partial` gives an env, as `env_kwargs` would."""
     if not isinstance(factory, partial):
         return {}
-    arguments = {**dict(enumerate(factory.args)), **factory.keywords}
+    arguments = {str(place): value for place, value in enumerate(factory.args)} | factory.keywords
     return {
-        str(name): repr(value)
+        name: repr(value)
         for name, value in arguments.items()
-        if isinstance(value, bool | int | float | str) and "seed" not in str(name).lower()
+        if isinstance(value, bool | int | float | str) and "seed" not in name.lower()
     }
 
 

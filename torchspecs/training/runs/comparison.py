@@ -19,8 +19,10 @@ from torchspecs.training.runs.spread import Spread, band_of, spread_of
 RETURN = "greedy_return"
 _KIND = ("task", "algorithm")
 # How the settings begin that make returns incomparable.
-_OF_THE_ENV = ("env_kwargs.", "eval_env", "mask", "missions", "task_rule", "own_rule", "own_mask")
-_OF_THE_ENV += ("code.env", "code.rule", "code.mask")
+_OF_THE_ENV = (
+    *("env_kwargs.", "eval_env", "mask", "missions", "task_rule"),
+    *("own_rule", "own_mask", "code.env", "code.rule", "code.mask"),
+)
 
 
 @dataclass(frozen=True)
