@@ -173,6 +173,30 @@ def test_agents_of_another_role_are_not_in_the_team():
         assert (own & trained) == (own if name.startswith("red") else set())
 
 
+class Cooperative(Favour):
+    metadata = {"name": "cooperative", "cooperative": True}  # noqa: RUF012
+
+
+class Competitive(Favour):
+    metadata = {"name": "competitive", "cooperative": False}  # noqa: RUF012
+
+
+@pytest.mark.parametrize(
+    "build",
+    [lambda: parallel_to_aec(Favour(UNEQUAL)), partial(Competitive, UNEQUAL)],
+    ids=["in turns", "declared"],
+)
+def test_the_unequal_sides_of_a_game_are_not_one_team(build):
+    policy = ts.MaskedQPolicy(ts.with_mask(build()))
+    trained = set(ts.make_loss("vdn", policy, group="agent_0").parameters())
+    assert trained.isdisjoint(policy.for_group("agent_1").parameters())
+
+
+def test_unequal_players_in_turns_are_one_team_if_the_game_says_so():
+    policy = ts.MaskedQPolicy(ts.with_mask(parallel_to_aec(Cooperative(UNEQUAL))))
+    assert set(ts.make_loss("vdn", policy).parameters()) >= set(policy.parameters())
+
+
 class Duel(Toy):
     def play(self, actions):
         first, second = self.agents

@@ -31,7 +31,7 @@ def teammate_specs(env: EnvBase, group: Group) -> dict[NestedKey, TensorSpec]:
 
 def teammate_readings(env: EnvBase, group: Group) -> dict[NestedKey, TensorSpec]:
     """Those of `teammate_specs` that a normaliser standardises."""
-    readings = {}
+    readings: dict[NestedKey, TensorSpec] = {}
     for other in _other_groups(env, group):
         keys = _vector_keys(env, other)
         measured = readings_of(env, other, keys, integers=True)

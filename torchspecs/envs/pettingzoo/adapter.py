@@ -46,7 +46,9 @@ class PettingZooBatch(Adapter):
         spaces = {a: (first.observation_space(a), first.action_space(a)) for a in agents}
         self.group_map = group_by_role(spaces)
         # Unequal players who take turns are the two sides of a game, more often than a team.
-        self.teams = {} if self.turn_based else split_teams(self.group_map)
+        metadata = getattr(first.unwrapped, "metadata", {})
+        cooperative = metadata.get("cooperative", not self.turn_based)
+        self.teams = split_teams(self.group_map) if cooperative else {}
         groups = {
             name: AgentGroup((len(envs), len(some)), *spaces[some[0]], independent=True)
             for name, some in self.group_map.items()
