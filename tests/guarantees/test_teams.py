@@ -8,7 +8,7 @@ import torch
 import vmas
 from gymnasium import spaces
 from pettingzoo import AECEnv, ParallelEnv
-from pettingzoo.utils import parallel_to_aec
+from pettingzoo.utils import aec_to_parallel, parallel_to_aec
 from torch import nn
 from torchrl.objectives import SoftUpdate
 from vmas.simulator.core import Agent, World
@@ -209,6 +209,16 @@ def test_opponents_are_not_trained_as_a_team(sizes, tmp_path):
     with pytest.raises(ts.SetupError, match=r'cancelled out.*algorithm="iql"'):
         ts.train(partial(Duel, sizes), algorithm="vdn", out=tmp_path / "vdn", **TINY)
     ts.train(partial(Duel, sizes), algorithm="iql", out=tmp_path / "iql", **TINY)
+
+
+def test_a_team_whose_simultaneous_moves_come_in_turns_is_refused(tmp_path):
+    def in_turns():
+        return parallel_to_aec(Favour())
+
+    with pytest.raises(ts.SetupError, match=r"aec_to_parallel\(env\)"):
+        ts.train(in_turns, algorithm="vdn", out=tmp_path / "turns", **TINY)
+    options = {"algorithm": "vdn", "out": tmp_path / "parallel", "epochs": 8, "lr": 0.01, **SHORT}
+    assert ts.train(lambda: aec_to_parallel(in_turns()), **options).mean_return == 0.5
 
 
 class Secret(Toy):

@@ -37,7 +37,7 @@ class VDN(QLearning):
     def __init__(self, env: EnvBase, policy: MaskedQPolicy, options: Options) -> None:
         super().__init__(env, policy, options)
         teams = ([actor.group for actor in team] for team in self._teams())
-        self._checks = [CooperationCheck(groups, options.algorithm) for groups in teams]
+        self._checks = [CooperationCheck(env, groups, options.algorithm) for groups in teams]
 
     def _teams(self) -> list[list[Actor]]:
         teams = (team_groups(actor.env, actor.group) for actor in self.actors)
