@@ -9,6 +9,7 @@ import torchspecs as ts
 from tests.games.toys import Stones
 from tests.training.tasks import QUICK, Doors, Mortal
 from torchspecs.training.collection import collecting
+from torchspecs.training.curriculum import Curriculum
 from torchspecs.training.opponents.sparring import Sparring
 from torchspecs.training.options import Options
 from torchspecs.training.recipe import EnvRecipe
@@ -24,7 +25,8 @@ def workers_get_rules_hooks_missions_seeds_and_weights(ray):
         lambda td: torch.arange(9) != 3,
     )
     policy = ts.MaskedPolicy(env := recipe.build(1, 0), mask_hook=lambda td: torch.arange(9) != 4)
-    with collecting(recipe.after(env), None, policy, Sparring(), 0, ray) as workers:
+    parts = recipe.after(env), None, policy, Sparring(), 0, ray, Curriculum()
+    with collecting(*parts, shares_env=False) as workers:
         for _ in range(3):
             batch = workers.collect()
             agents = batch["agents"]
@@ -46,7 +48,8 @@ def the_pool_reaches_the_workers(ray, workers=2):
     recipe = EnvRecipe.of(Stones, Options.of(options))
     env, net = recipe.build(16, 0), torch.nn.Linear(61, 3)
     policy = ts.MaskedPolicy(env, net)
-    with collecting(recipe, env, policy, Sparring.of("pool", None, policy, env), 0, ray) as batches:
+    parts = recipe, env, policy, Sparring.of("pool", None, policy, env), 0, ray, Curriculum()
+    with collecting(*parts, shares_env=False) as batches:
         for newest in range(3):
             with torch.no_grad():
                 net.weight.zero_(), net.bias.copy_(99 * torch.eye(3)[newest])
