@@ -103,6 +103,11 @@ class Adapter(Simulation):
             if native.found.source or "action_mask" in self.groups[name].arrays:
                 self.groups[name].add_mask(joint=native.is_joint)
 
+    def observation_names(self, group: str) -> set[str]:
+        """The top-level keys of a group's observations, as the simulator declares them."""
+        codec = getattr(self.groups.get(group), "observations", None)
+        return set(codec.spec().keys()) if codec else set()
+
     def guard_wrappers(self, watch: Watch) -> None:
         """Stop any illegal action that a wrapper of a simulator sends by itself."""
         self._guard = None

@@ -49,6 +49,10 @@ class Pool(Adapter):
     def simulators(self) -> list[Any]:
         return [self._driver.pool]
 
+    def observation_names(self, group: str) -> set[str]:
+        # As thousands of categories, the step count would dwarf the other inputs.
+        return super().observation_names(group) - {"step_count"}
+
     def _seed(self, seed: int) -> None:
         self._next_seed = seed
 
