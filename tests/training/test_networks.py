@@ -285,7 +285,8 @@ def test_a_board_is_learned(tmp_path):
     [(Auction, {"network": "mlp"}), (Auction, {"mask": False}), (Treasure, {"mask": False})],
 )
 def test_these_tasks_need_the_network_and_the_mask(factory, options, tmp_path):
-    result = ts.train(factory, frames=10_000, eval_episodes=200, out=tmp_path, **options)
+    # The MLP's mean is about 0.66, so the standard error has to be far below the 0.03 of 200 games.
+    result = ts.train(factory, frames=10_000, eval_episodes=5_000, out=tmp_path, **options)
     assert result.mean_return < 0.7
 
 
