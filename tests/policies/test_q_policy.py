@@ -120,7 +120,7 @@ def test_continuous_actions_are_refused():
 @pytest.mark.parametrize("epsilon", [0, 1])
 def test_many_branches_each_take_their_best_or_any_allowed_action(epsilon):
     branches = [6, 4, 1, 7, 49] * 8
-    values = torch.tensor([-torch.inf, -1, 0, 2, torch.inf])[torch.randint(5, (sum(branches),))]
+    values = torch.tensor([-torch.inf, -1, 0, 2, 3e38])[torch.randint(5, (sum(branches),))]
     masks = [(torch.rand(n) < 0.4).index_fill(0, torch.randint(n, (1,)), True) for n in branches]
     act = policy_on(spaces.MultiDiscrete(branches), values.tolist(), lambda td: masks, epsilon)
     columns = zip(act(500)["action"].T, values.split(branches), masks, strict=True)

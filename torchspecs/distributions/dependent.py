@@ -16,6 +16,9 @@ from torchspecs.distributions.base import BaseDistribution, all_combinations
 from torchspecs.distributions.categorical import MaskedCategorical
 from torchspecs.distributions.multi_categorical import MaskedMultiCategorical
 
+# Keeps an importance weight finite, in float16 too.
+_LARGEST_LOG_RATIO = 8.0
+
 
 class _RepeatedMasks:
     """Masks over a larger batch. A mask function sees one state's batch, so each copy asks anew."""
@@ -46,7 +49,8 @@ class DependentCategorical(BaseDistribution):
     """An autoregressive distribution over branches. `log_prob` is exact for any action.
 
     `entropy` and KL sum over the branches along one path: `taken` if given, else a fresh sample.
-    They and their gradients are unbiased estimates when the path comes from this distribution.
+    They and their gradients are unbiased estimates. If other weights drew `taken`, that needs its
+    `drawn_log_prob` under those, for an importance weight.
     `widest`, the mask from before any choice, only lowers the variance of the entropy's gradient.
 
     The taken action is scored under its stored masks, without asking `masks` again. Telling that
@@ -55,6 +59,7 @@ class DependentCategorical(BaseDistribution):
     """
 
     has_enumerate_support = True
+    drawn_log_prob: Tensor | None = None
 
     def __init__(
         self,
@@ -88,6 +93,7 @@ class DependentCategorical(BaseDistribution):
         """Choose an action, and score it under the masks it met from now on."""
         path = self.greedy_path() if greedy else self.walk(MaskedCategorical.sample)
         self._taken = _copied(path)
+        self.drawn_log_prob = None
         return path
 
     def _under(self, mask: Tensor) -> MaskedMultiCategorical:
@@ -132,12 +138,22 @@ class DependentCategorical(BaseDistribution):
         along = self._under(path.mask)
         entropy = along.entropy()
         if not entropy.requires_grad:
-            return entropy
+            return self._reweighted(entropy, path, along)
         log_probs = along.logits
         terms = _entropy_terms(log_probs.detach())
         if self._widest is not None:  # A baseline, which no choice changes.
             terms = terms - _entropy_terms(self._under(self._widest).logits.detach())
-        return entropy + self._path_term(path, log_probs, terms)
+        return self._reweighted(entropy + self._path_term(path, log_probs, terms), path, along)
+
+    def _reweighted(self, estimate: Tensor, path: Path, along: MaskedMultiCategorical) -> Tensor:
+        """`estimate` times the path's probability, over the one that it was drawn with."""
+        if self.drawn_log_prob is None:
+            return estimate
+        with torch.no_grad():
+            log_ratio = along.log_prob(path.choices) - self.drawn_log_prob
+            # A row without a usable path, such as a dead agent's, is left as it is.
+            ratio = log_ratio.nan_to_num(0, 0, 0).clamp(max=_LARGEST_LOG_RATIO).exp()
+        return estimate * ratio.to(estimate.dtype)
 
     def _path_term(self, path: Path, log_probs: Tensor, terms: Tensor) -> Tensor:
         """Zero, with the gradient that a sum of `terms` has through which path is taken.
@@ -160,7 +176,7 @@ class DependentCategorical(BaseDistribution):
         shape = expanded_shape(self, batch_shape)
         if shape == self.batch_shape:
             return self
-        return DependentCategorical(
+        wide = DependentCategorical(
             self._logits.expand(*shape, -1),
             self.branches,
             _RepeatedMasks(self._masks, self.batch_shape, shape),
@@ -168,6 +184,8 @@ class DependentCategorical(BaseDistribution):
             self._validate,
             None if self._widest is None else self._widest.expand(*shape, -1),
         )
+        wide.drawn_log_prob = self.drawn_log_prob
+        return wide
 
 
 def _entropy_terms(log_probs: Tensor) -> Tensor:
@@ -192,4 +210,5 @@ def _kl(p: DependentCategorical, q: DependentCategorical) -> Tensor:
         log_probs = p_along.logits
         terms = (log_probs.exp() * (log_probs - q_along.logits)).detach().nan_to_num(0, 0, 0)
         total = total + p._path_term(path, log_probs, terms)
+    total = p._reweighted(total, path, p_along)
     return torch.where(empty_branches(theirs, q.branches).any(-1), math.inf, total)

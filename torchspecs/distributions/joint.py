@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -10,7 +10,7 @@ from torch.distributions import register_kl
 
 from torchspecs.actions.walk import BranchMasks, Path
 from torchspecs.distributions.arguments import check_comparable, upcast
-from torchspecs.distributions.categorical import MaskedCategorical
+from torchspecs.distributions.chunks import in_chunks
 from torchspecs.distributions.dependent import DependentCategorical
 
 # Finite stand-ins for -inf, so that a first choice that leads nowhere makes no NaN.
@@ -71,27 +71,17 @@ class JointCategorical(DependentCategorical):
         super().__init__(logits, branches, masks, taken, validate_args)
         self._combinations = combinations
 
-    def _by_branch(self) -> Sequence[Tensor]:
-        return upcast(self._logits).split(list(self.branches), -1)
-
-    def _table(self) -> Tensor:
-        return combination_log_probs(self._by_branch(), self._combinations())
-
     def greedy_path(self) -> Path:
         """The likeliest combination; the first of them in a tie."""
-        with torch.no_grad():
-            best = iter(most_likely(self._by_branch(), self._combinations(), _argmax))
-
-        def follow(branch: MaskedCategorical) -> Tensor:
-            return next(best)
-
-        return self.walk(follow)
+        mode = in_chunks(partial(_mode, self.branches), self._logits.detach(), self._combinations())
+        choices = iter(mode.unbind(-1))
+        return self.walk(lambda _: next(choices))
 
     def entropy(self) -> Tensor:
-        table = self._table()
-        return -(table.exp() * _zero_impossible(table)).sum(-1).to(self._logits.dtype)
+        entropy = in_chunks(partial(_entropy, self.branches), self._logits, self._combinations())
+        return entropy.to(self._logits.dtype)
 
-    def expand(self, batch_shape: Sequence[int], _instance: Any = None) -> "JointCategorical":
+    def expand(self, batch_shape: Sequence[int], _instance: object = None) -> "JointCategorical":
         wide = super().expand(batch_shape)
         return JointCategorical(
             wide._logits,
@@ -101,6 +91,29 @@ class JointCategorical(DependentCategorical):
             self._validate,
             combinations=lambda: self._combinations().expand(*wide.batch_shape, -1),
         )
+
+
+def _table(branches: Sequence[int], logits: Tensor, joint: Tensor) -> Tensor:
+    return combination_log_probs(upcast(logits).split(list(branches), -1), joint)
+
+
+def _mode(branches: Sequence[int], logits: Tensor, joint: Tensor) -> Tensor:
+    return torch.stack(most_likely(upcast(logits).split(list(branches), -1), joint, _argmax), -1)
+
+
+def _entropy(branches: Sequence[int], logits: Tensor, joint: Tensor) -> Tensor:
+    table = _table(branches, logits, joint)
+    return -(table.exp() * _zero_impossible(table)).sum(-1)
+
+
+def _divergence(
+    branches: Sequence[int], p_logits: Tensor, p_joint: Tensor, q_logits: Tensor, q_joint: Tensor
+) -> Tensor:
+    ours = _table(branches, p_logits, p_joint)
+    theirs = _table(branches, q_logits, q_joint)
+    total = (ours.exp() * (_zero_impossible(ours) - _zero_impossible(theirs))).sum(-1)
+    uncovered = ((ours >= _IMPOSSIBLE) & (theirs < _IMPOSSIBLE)).any(-1)
+    return torch.where(uncovered, math.inf, total)
 
 
 def _argmax(table: Tensor, joint: Tensor) -> Tensor:
@@ -116,9 +129,7 @@ def _zero_impossible(table: Tensor) -> Tensor:
 @register_kl(JointCategorical, JointCategorical)
 def _kl(p: JointCategorical, q: JointCategorical) -> Tensor:
     check_comparable(p, q, p.branches, q.branches)
-    ours = p._table()
-    theirs = q._table()
-    total = (ours.exp() * (_zero_impossible(ours) - _zero_impossible(theirs))).sum(-1)
-    uncovered = ((ours >= _IMPOSSIBLE) & (theirs < _IMPOSSIBLE)).any(-1)
-    dtype = torch.promote_types(p._logits.dtype, q._logits.dtype)
-    return torch.where(uncovered, math.inf, total).to(dtype)
+    shape = torch.broadcast_shapes(p.batch_shape, q.batch_shape)
+    tensors = p._logits, p._combinations(), q._logits, q._combinations()
+    total = in_chunks(partial(_divergence, p.branches), *(t.expand(*shape, -1) for t in tensors))
+    return total.to(torch.promote_types(p._logits.dtype, q._logits.dtype))

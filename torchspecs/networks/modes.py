@@ -2,64 +2,65 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 from torch import nn
 from torchrl.modules import BatchRenorm1d
 
-_BATCH_NORMS = (
-    nn.BatchNorm1d,
-    nn.BatchNorm2d,
-    nn.BatchNorm3d,
-    nn.LazyBatchNorm1d,
-    nn.LazyBatchNorm2d,
-    nn.LazyBatchNorm3d,
-    nn.SyncBatchNorm,
-    BatchRenorm1d,
+BatchNorm = (
+    nn.BatchNorm1d
+    | nn.BatchNorm2d
+    | nn.BatchNorm3d
+    | nn.LazyBatchNorm1d
+    | nn.LazyBatchNorm2d
+    | nn.LazyBatchNorm3d
+    | nn.SyncBatchNorm
+    | BatchRenorm1d
 )
 
 
 @contextmanager
-def eval_mode(*owners: Any) -> Iterator[None]:
+def eval_mode(*owners: object) -> Iterator[None]:
     """For those of `owners` that are modules. Each part then gets its own mode back."""
-    modules = (owner for owner in owners if isinstance(owner, nn.Module))
-    training = [part for module in modules for part in module.modules() if part.training]
+    modules = [owner for owner in owners if isinstance(owner, nn.Module)]
+    parts = [part for module in modules for part in module.modules()]
     # cuDNN's RNNs give gradients only in train mode, so they just lose their dropout.
-    rates = [(part, part.dropout) for part in training if isinstance(part, nn.RNNBase)]
-    others = [part for part in training if not isinstance(part, nn.RNNBase)]
-    for part in others:
+    rnns = [(part, part.training, part.dropout) for part in parts if isinstance(part, nn.RNNBase)]
+    training = [part for part in parts if part.training]
+    for part in training:
         part.training = False
-    for rnn, _ in rates:
+    for rnn, _, _ in rnns:
+        rnn.training = True
         rnn.dropout = 0.0
     try:
         yield
     finally:
-        for part in others:
+        for part in training:
             part.training = True
-        for rnn, rate in rates:
+        for rnn, was_training, rate in rnns:
+            rnn.training = was_training
             rnn.dropout = rate
 
 
 def set_eval_mode(module: nn.Module) -> None:
-    """`eval_mode`, for good."""
+    """`module.eval()`, except for the RNNs that it makes no difference to, as cuDNN needs."""
     for part in module.modules():
-        part.training = isinstance(part, nn.RNNBase)
-        if isinstance(part, nn.RNNBase):
-            part.dropout = 0.0
+        part.training = isinstance(part, nn.RNNBase) and not part.dropout
 
 
-def batch_norms(module: nn.Module) -> list[tuple[str, nn.Module]]:
+def batch_norms(module: nn.Module) -> list[tuple[str, BatchNorm]]:
     """The BatchNorm layers, with their names."""
-    return [(name, part) for name, part in module.named_modules() if isinstance(part, _BATCH_NORMS)]
+    return [(name, part) for name, part in module.named_modules() if isinstance(part, BatchNorm)]
 
 
-def tracks_statistics(layer: Any) -> bool:
+def tracks_statistics(layer: BatchNorm) -> bool:
     """Whether a BatchNorm layer ignores the rest of the batch in eval mode."""
     return layer.running_mean is not None
 
 
-def has_statistics(layer: Any) -> bool:
+def has_statistics(layer: BatchNorm) -> bool:
     """Whether a BatchNorm layer's running statistics have ever been fitted."""
-    if not tracks_statistics(layer) or nn.parameter.is_lazy(layer.running_mean):
+    mean = layer.running_mean
+    variance = layer.running_var
+    if mean is None or variance is None or nn.parameter.is_lazy(mean):
         return False
-    return bool(layer.running_mean.any() or (layer.running_var != 1).any())
+    return bool(mean.any() or (variance != 1).any())

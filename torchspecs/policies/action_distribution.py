@@ -99,6 +99,14 @@ class ActionDistribution(BaseDistribution):
         self._factors = [each for each in (self.continuous, self.discrete) if each is not None]
         super().__init__(output.shape[:-1], validate_args=False)
 
+    def note_draw(self, actions: Actions, log_prob: Tensor) -> None:
+        """Tell `Dependent` branches how likely the stored actions were when they were drawn."""
+        if log_prob.shape != self.batch_shape:
+            return
+        if self.continuous:
+            log_prob = log_prob - self.continuous.log_prob(actions.continuous)
+        self.discrete.drawn_log_prob = log_prob.detach().clone()
+
     def simplest(self) -> Distribution:
         """The distribution inside, where its values already have the env's form; else this one."""
         (part, *others), inner = self._group.parts, self._factors[0]

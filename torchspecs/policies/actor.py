@@ -14,9 +14,16 @@ from torch import Tensor
 from torchspecs._compat.torch import is_eager
 from torchspecs.actions.dependent import NextBranchMask
 from torchspecs.actions.groups import Group, as_key, as_path
-from torchspecs.actions.history import History
-from torchspecs.actions.limits import Limits, read_limits, resolve_empty_rows, write_limits
+from torchspecs.actions.history import History, Stage, history_keys, rewound
+from torchspecs.actions.limits import (
+    Limits,
+    narrow_joint,
+    read_limits,
+    resolve_empty_rows,
+    write_limits,
+)
 from torchspecs.actions.rules import Rule
+from torchspecs.errors import SetupError
 from torchspecs.masking.native_form import NativeForm
 from torchspecs.networks.inputs import InputShapes
 from torchspecs.networks.shaped.base import ShapedNet, weigh_orders
@@ -99,6 +106,25 @@ class Actor:
         self.narrowing.require_env_keys(self.group, td)
         return read_limits(self.group, td)
 
+    def mask_before_draw(self, td: TensorDictBase, stored: Limits) -> Tensor | None:
+        """The mask that the net was shown. Dependent branches store the narrower one of a draw."""
+        group = self.group
+        if stored.mask is None or not (self.dependent or stored.joint is not None):
+            return stored.mask
+        before, fits = rewound(group, td, group.mask_key, stored.mask, Stage.POLICY_HOOKS)
+        if fits is not None:
+            return before
+        if stored.joint is not None:  # It is already cut by every mask from before the draw.
+            return narrow_joint(torch.ones_like(stored.mask), stored.joint, group.branches)[0]
+        records = group.log_prob_key, group.key("action_value"), group.key("chosen_action_value")
+        if self.net.reads_mask and any(td.get(key, None) is not None for key in records):
+            raise SetupError(
+                f"the net reads {group.mask_key!r}, which a Dependent function narrowed after the"
+                f" net had run, and the tensordict has no {history_keys(group.mask_key)[0]!r} to"
+                " undo that. Keep that entry in transforms and buffers that select keys."
+            )
+        return stored.mask
+
     def apply_hooks(self, td: TensorDictBase, given: Limits) -> Limits:
         """`given`, narrowed by the hooks. A row may be left empty."""
         return self.narrowing.narrowed(self.group, td, given, self.validate)
@@ -120,7 +146,8 @@ class Actor:
 
     def _writes_undeclared(self, limits: Limits, narrowed: Limits) -> bool:
         """Whether the net has narrowed a limit that its out_keys leave out, where that matters."""
-        mask_key, narrowing = self.group.mask_key, self.narrowing
+        mask_key = self.group.mask_key
+        narrowing = self.narrowing
         known = (*narrowing.env_keys, *narrowing.stale_keys)
         is_new = limits.mask is not None and mask_key not in known
         # With the checks off, the host must not wait for an accelerator at every step.

@@ -12,7 +12,7 @@ from tensordict import NestedKey, TensorDictBase
 from torch import Tensor
 
 from torchspecs._compat.torch_modules import Fingerprint, is_unaltered
-from torchspecs.actions.branch_arrays import any_true, branch_arrays
+from torchspecs.actions.branch_arrays import all_true, any_true, branch_arrays
 from torchspecs.actions.limits import Limits
 from torchspecs.distributions.fast.gumbel import GumbelChooser, gumbel_chooser, gumbel_noise
 from torchspecs.envs.arrays import ArrayLayout
@@ -127,7 +127,7 @@ class _ArrayQActor(_ArrayActor):
         group, leading = self._actor.group, self._leading
         ranked = scores = scores.reshape(-1, group.spec.mask_size)
         if not self._greedy and any_true(explores := next(self._coins)):
-            if any_true(np.isnan(scores)):  # The noise would hide it.
+            if not all_true(scores < np.inf):  # The noise would hide NaN and +inf.
                 return None
             noise = torch.rand(scores.shape, dtype=torch.float64, device="cpu").numpy()
             ranked = np.where(explores, noise, scores)

@@ -1,6 +1,7 @@
 """Runs a group's network, in whichever form the user gave it."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, cast
 
 import torch
@@ -16,6 +17,7 @@ from torchspecs.networks.dense import DenseNet
 from torchspecs.networks.encoder import ObservationEncoder
 from torchspecs.networks.inputs import VectorFeatures, image_inputs, image_refusal, input_specs
 from torchspecs.networks.mlp import DefaultNetwork, output_size
+from torchspecs.networks.modes import batch_norms, eval_mode
 from torchspecs.networks.normalization import Normalizer, readings_of
 from torchspecs.networks.per_agent import PerAgentModule, PerAgentNetwork
 from torchspecs.networks.recurrent import RecurrentNetwork
@@ -170,6 +172,20 @@ class GroupNet(nn.Module):
     def reads_limits(self) -> bool:
         """Whether the net's output may depend on the group's limits."""
         return self._holds_shaped or any(key in self.in_keys for key in self.group.limit_keys)
+
+    @property
+    def reads_mask(self) -> bool:
+        """Whether the net is a tensordict module that is shown the mask, as its in_keys ask."""
+        return self.takes_tensordict and self.group.mask_key in self.in_keys
+
+    def in_eval_mode(self) -> AbstractContextManager[None]:
+        """A context in which the output depends neither on chance nor on the rest of the batch."""
+        return nullcontext() if self.is_built_in else eval_mode(self.net)
+
+    def running_statistics(self) -> list[Tensor]:
+        """The buffers of the net's BatchNorm layers."""
+        layers = [] if self.is_built_in else batch_norms(self.net)
+        return [buffer for _, layer in layers for buffer in layer.buffers()]
 
     def on_arrays(self, env: EnvBase) -> DenseNet | None:
         """The net as one that takes an array per key of `in_keys`, if it is an MLP."""

@@ -1,6 +1,8 @@
 """The value-based policy, and its search for the allowed action of the highest value."""
 
 import math
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,8 +19,10 @@ from torchspecs.actions.limits import Limits, inactive_rows
 from torchspecs.actions.rules import Rules
 from torchspecs.actions.spec import Actions
 from torchspecs.actions.walk import Path, best_combination, walk
+from torchspecs.distributions.chunks import in_chunks
 from torchspecs.distributions.softmax import broken_score, name_row
 from torchspecs.errors import SpecError
+from torchspecs.networks.modes import batch_norms, eval_mode
 from torchspecs.policies.actor import Actor
 from torchspecs.policies.base import is_greedy
 from torchspecs.policies.carry import CarryingPolicy
@@ -33,7 +37,8 @@ class MaskedQPolicy(CarryingPolicy):
 
     It writes the action, the mask that it acted under, the net's `"action_value"` and the
     `"chosen_action_value"`. It explores unless TorchRL's exploration type is a deterministic one.
-    An action of several branches has the sum of its branches' values.
+    An action of several branches has the sum of its branches' values. A greedy choice runs the net
+    in eval mode. While it explores, only BatchNorm is in eval mode.
 
     Args:
         env: The env, for its specs only. Its actions must be discrete.
@@ -83,8 +88,21 @@ class MaskedQPolicy(CarryingPolicy):
     def _written_keys(self, group: Group) -> list[NestedKey]:
         return [group.key("action_value"), group.key("chosen_action_value")]
 
+    def _act(self, actor: Actor, td: TensorDictBase) -> None:
+        with _acting_mode(actor):
+            super()._act(actor, td)
+
     def _choose(self, actor: Actor, td: TensorDictBase, scores: Tensor, limits: Limits) -> Any:
         return choose_best(actor, td, scores, limits, self._epsilon)
+
+
+def _acting_mode(actor: Actor) -> AbstractContextManager[None]:
+    """A net's own noise, as of TorchRL's `NoisyLinear`, is a way to explore, so it stays on."""
+    if actor.net.is_built_in:
+        return nullcontext()
+    if is_greedy():
+        return actor.net.in_eval_mode()
+    return eval_mode(*(layer for _, layer in batch_norms(actor.net.net)))
 
 
 def choose_best(
@@ -106,15 +124,15 @@ def choose_best(
 
 
 def _refuse_broken_values(group: Group, td: TensorDictBase, values: Tensor, limits: Limits) -> None:
-    """Raise if an agent that acts has NaN among the values of its allowed actions."""
-    is_nan = values.isnan()
-    if not is_nan.any():
+    """Raise if an agent that acts has NaN or +inf among the values of its allowed actions."""
+    is_usable = values < math.inf
+    if is_usable.all():
         return
     assert limits.mask is not None
-    broken = (is_nan & limits.mask & ~inactive_rows(group, td).unsqueeze(-1)).nonzero()
+    broken = (~is_usable & limits.mask & ~inactive_rows(group, td).unsqueeze(-1)).nonzero()
     if len(broken):
         *row, action = broken[0].tolist()
-        raise broken_score("value", action, name_row(row), math.nan)
+        raise broken_score("value", action, name_row(row), float(values[tuple(broken[0])]))
 
 
 def value_of(values: Tensor, choices: Tensor, branches: tuple[int, ...]) -> Tensor:
@@ -141,18 +159,26 @@ def best_choices(
         return Path(_argmax(values, limits.mask, explores).unsqueeze(-1), limits.mask)
     if masks is None and len(branches) > _MOST_BRANCHES_WALKED and is_eager():
         return Path(_argmax_by_branch(values, limits.mask, explores, branches), limits.mask)
-    by_branch = values.split(list(branches), -1)
     if masks is not None and limits.joint is not None and not masks.functions:
         joint = limits.joint.flatten(-len(branches))
-        best = best_combination(by_branch, lambda table: _argmax(table, joint, explores))
-        choices = torch.stack(best, -1)
+        tensors = [values, joint] if explores is None else [values, joint, explores]
+        choices = in_chunks(partial(_best_combination, branches), *tensors)
         return Path(choices, masks.along(choices))
+    by_branch = values.split(list(branches), -1)
     own = limits.mask.split(list(branches), -1)
     return walk(
         branches,
         masks or (lambda chosen: own[len(chosen)]),
         lambda branch, mask: _argmax(by_branch[branch], mask, explores),
     )
+
+
+def _best_combination(
+    branches: tuple[int, ...], values: Tensor, joint: Tensor, explores: Tensor | None = None
+) -> Tensor:
+    by_branch = values.split(list(branches), -1)
+    best = best_combination(by_branch, lambda table: _argmax(table, joint, explores))
+    return torch.stack(best, -1)
 
 
 def _argmax(values: Tensor, mask: Tensor, explores: Tensor | None) -> Tensor:

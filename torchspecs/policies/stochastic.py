@@ -1,6 +1,6 @@
 """The stochastic policy."""
 
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -12,11 +12,11 @@ from torchrl.envs import EnvBase
 from torchspecs._compat.torch import is_eager
 from torchspecs.actions.groups import Group, as_path
 from torchspecs.actions.history import Stage, rewound
-from torchspecs.actions.limits import Limits, all_allowed, narrow_joint
+from torchspecs.actions.limits import Limits, all_allowed
 from torchspecs.actions.rules import Rules
 from torchspecs.actions.walk import Path
 from torchspecs.errors import SetupError
-from torchspecs.networks.modes import batch_norms, eval_mode, has_statistics, tracks_statistics
+from torchspecs.networks.modes import batch_norms, has_statistics, tracks_statistics
 from torchspecs.policies.action_distribution import ActionDistribution
 from torchspecs.policies.actor import Actor
 from torchspecs.policies.base import actor_of, is_greedy
@@ -71,7 +71,7 @@ class MaskedPolicy(CarryingPolicy):
     def _act(self, actor: Actor, td: TensorDictBase) -> None:
         is_stock = type(self)._choose is MaskedPolicy._choose and is_eager()
         if not (is_stock and quick_actor(actor).act(td, greedy=is_greedy())):
-            with _repeatable(actor):
+            with actor.net.in_eval_mode():
                 super()._act(actor, td)
 
     def _choose(self, actor: Actor, td: TensorDictBase, scores: Tensor, limits: Limits) -> Any:
@@ -82,6 +82,7 @@ class MaskedPolicy(CarryingPolicy):
 
         No hook runs again, and a mask that the net writes again is discarded, so a stored action
         gets the log-probability that it was sampled with. Name `group` where there are several.
+        On a demonstration, an action with no `"action_log_prob"`, the net stays in its own mode.
         """
         actor, td = actor_of(self, group), tensordict.copy()
         if self.env_missions is not None:
@@ -98,20 +99,19 @@ class MaskedPolicy(CarryingPolicy):
             )
         if actor.dependent or limits.joint is not None:
             # Copies: these masks are read at each call, after the caller may have refilled them.
-            limits, taken = _before_the_draw(actor.group, td, limits.cloned())
-        _refuse_batch_statistics(actor)
-        with _repeatable(actor):
+            limits, taken = _before_the_draw(actor, td, limits.cloned())
+        if not (is_imitating := _is_demonstration(actor.group, td)):
+            _refuse_batch_statistics(actor)
+        with nullcontext() if is_imitating else actor.net.in_eval_mode():
             scores, _ = actor.net(td, limits.mask)
         limits = actor.resolve(td, limits)
         masks = actor.branch_masks(td, limits)
-        return ActionDistribution(
+        dist = ActionDistribution(
             actor.group, scores, limits, masks, taken, validate=actor.validate
-        ).simplest()
-
-
-def _repeatable(actor: Actor) -> AbstractContextManager[None]:
-    """Dropout and a batch's statistics would change a log-probability between acting and replay."""
-    return nullcontext() if actor.net.is_built_in else eval_mode(actor.net.net)
+        )
+        if taken and actor.dependent and _was_drawn(actor.group, td):
+            dist.note_draw(actor.group.read_actions(td), td.get(actor.group.log_prob_key))
+        return dist.simplest()
 
 
 def _refuse_batch_statistics(actor: Actor) -> None:
@@ -124,7 +124,8 @@ def _refuse_batch_statistics(actor: Actor) -> None:
                 f"the net's {type(layer).__name__} layer {name!r} has no running statistics. With"
                 " those of the batch, a stored action would not get its log-probability again."
                 " Use nn.LayerNorm in its place, or fit the layer first by calling the net itself"
-                " on observations."
+                " on observations. To imitate, pass the action without a log-probability:"
+                f" get_dist(batch.exclude({actor.group.log_prob_key!r}))."
             )
 
 
@@ -144,19 +145,22 @@ def _was_drawn(group: Group, td: TensorDictBase) -> bool:
     return all(td.get(key, None) is not None for key in (group.log_prob_key, group.action_keys[0]))
 
 
+def _is_demonstration(group: Group, td: TensorDictBase) -> bool:
+    """Whether `td` holds an action with no log-probability for the policy to match."""
+    has_action = td.get(group.action_keys[0], None) is not None
+    return has_action and td.get(group.log_prob_key, None) is None
+
+
 def _before_the_draw(
-    group: Group, td: TensorDictBase, limits: Limits
+    actor: Actor, td: TensorDictBase, limits: Limits
 ) -> tuple[Limits, Path | None]:
     """The limits from before the stored dependent action, if there is one, and its path."""
+    group = actor.group
     assert limits.mask is not None
     before, fits = rewound(group, td, group.mask_key, limits.mask, Stage.POLICY_HOOKS)
     if fits is None and _was_drawn(group, td):  # A buffer has dropped the history.
         path = Path(group.read_actions(td).discrete, limits.mask)
-        if limits.joint is None:
-            return limits, path
-        # The joint mask is already cut by every mask from before the draw.
-        before, _ = narrow_joint(torch.ones_like(limits.mask), limits.joint, group.branches)
-        return limits._replace(mask=before), path
+        return limits._replace(mask=actor.mask_before_draw(td, limits)), path
     if fits is None or td.get(group.action_keys[0], None) is None or not fits.any():
         return limits, None
     choices = torch.where(fits.unsqueeze(-1), group.read_actions(td).discrete, -1)

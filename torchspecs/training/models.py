@@ -1,5 +1,6 @@
 """Builds a run's policy, with its normalisers and critics, from the options."""
 
+from contextlib import AbstractContextManager
 from functools import partial
 from itertools import pairwise
 from typing import Any
@@ -13,7 +14,7 @@ from torchspecs.actions.groups import Group, groups_of
 from torchspecs.actions.rules import Rules
 from torchspecs.errors import SetupError
 from torchspecs.networks.mlp import DefaultNetwork, default_encoder, output_size
-from torchspecs.networks.modes import batch_norms, has_statistics, set_eval_mode
+from torchspecs.networks.modes import batch_norms, eval_mode, has_statistics, set_eval_mode
 from torchspecs.networks.per_agent import PerAgentModule, PerAgentNetwork
 from torchspecs.networks.recurrent import RecurrentNetwork
 from torchspecs.networks.shaped.base import shaped_net
@@ -70,6 +71,12 @@ def add_critics(env: EnvBase, policy: PolicyBase, options: Options, critic: Nets
             actor.critic.to(env.device)
 
 
+def nets_in_eval_mode(policy: PolicyBase) -> AbstractContextManager[None]:
+    """A context for a run, in which an RNN with dropout has none and still gives gradients."""
+    actors = actors_of(policy)
+    return eval_mode(*(actor.net.net for actor in actors), *(actor.critic for actor in actors))
+
+
 def refuse_unfitted_batch_norm(policy: PolicyBase) -> None:
     """Raise for a BatchNorm layer without statistics, which it would never get in eval mode."""
     for actor in actors_of(policy):
@@ -80,7 +87,8 @@ def refuse_unfitted_batch_norm(policy: PolicyBase) -> None:
                         f"the {role} has a layer without running statistics, {layer}, and it would"
                         " get none: `train` runs your modules in eval mode, so that an output does"
                         " not depend on the rest of the batch. To standardise the inputs, remove it"
-                        " and pass normalize=True. Between layers, use nn.LayerNorm."
+                        " and pass normalize=True. Between layers, use nn.LayerNorm. A run that was"
+                        " begun with that layer has to be started again."
                     )
 
 
