@@ -46,7 +46,12 @@ from torchspecs.training.designs import (
 )
 from torchspecs.training.generators import generators_kept, seed_generators
 from torchspecs.training.loop import Now, Training
-from torchspecs.training.models import add_critics, build_policy, refuse_unfitted_batch_norm
+from torchspecs.training.models import (
+    add_critics,
+    build_policy,
+    nets_in_eval_mode,
+    refuse_unfitted_batch_norm,
+)
 from torchspecs.training.opponents.names import is_text
 from torchspecs.training.opponents.sparring import Sparring, refuse_own_folder
 from torchspecs.training.options import Options
@@ -229,8 +234,6 @@ def train(
             with naming_other_layers(earlier, chosen):
                 start.load_into(policy, env, mask_hook, chosen)
         advice.warn_of_an_unread_state(env, chosen)
-        if not stored:  # A resumed run's statistics come with its weights.
-            refuse_unfitted_batch_norm(policy)
         learner = ALGORITHMS[chosen.algorithm](env, policy, chosen)
         said = describe(designs) if net is None else ""
         for line in filter(None, (*said.splitlines(), learner.summary)):
@@ -259,6 +262,8 @@ def train(
             require_normalizing_layers(stored, env)
             with naming_other_layers(earlier, chosen):
                 saver.restore(stored)
+        refuse_unfitted_batch_norm(policy)  # A resumed run's statistics came with its weights.
+        stack.enter_context(nets_in_eval_mode(policy))
         done = saver.progress
         judge = sparring.judge(envs.evaluation)
         evaluations = Evaluations(envs.evaluation, policy, chosen, done, envs.figures, judge)
