@@ -14,6 +14,7 @@ from torchspecs.actions.parts import ActionPart
 from torchspecs.actions.rules import Bounds, Dependent, Joint, Rule
 from torchspecs.envs.adapter import Adapter
 from torchspecs.envs.masks.request import Found, MaskRequest
+from torchspecs.envs.own_names import own_names
 from torchspecs.envs.registry import simulation_of
 from torchspecs.envs.simulation import Simulation
 
@@ -42,6 +43,7 @@ class NativeForm(NamedTuple):
         simulator_choices: The size and the start of the simulator's `Discrete` then.
         pays_the_dead: Whether an inactive agent is dead and still paid, rather than waiting.
         team: The name that the group shares with its teammates in other groups, if it has any.
+        own_names: The observations that networks see, though they are named like bookkeeping.
     """
 
     agents: tuple[str, ...] = ()
@@ -59,6 +61,7 @@ class NativeForm(NamedTuple):
     simulator_choices: tuple[int, int] = (0, 0)
     pays_the_dead: bool = False
     team: str | None = None
+    own_names: tuple[str, ...] = ()
 
     @property
     def path(self) -> tuple[str, ...]:
@@ -96,7 +99,10 @@ class NativeForm(NamedTuple):
 def simulator_forms(env: EnvBase) -> dict[str, NativeForm]:
     """Each group's form, as far as the simulator shows it."""
     simulation = simulation_of(env)
-    return {name: _form(simulation, group) for name, group in groups_of(env).items()}
+    return {
+        name: _form(simulation, group)._replace(own_names=own_names(env, group))
+        for name, group in groups_of(env).items()
+    }
 
 
 def _form(simulation: Simulation, group: Group) -> NativeForm:
