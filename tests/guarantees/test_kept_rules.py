@@ -84,6 +84,30 @@ def test_a_rule_of_the_env_takes_the_place_of_the_kept_one(run, illegal_in):
     assert illegal_in(run.policy, with_another_rule) > 0
 
 
+class MaskedLamps(Lamps):
+    def action_masks(self):
+        return self.lit > 0
+
+
+class CarelessLamps(Lamps):
+    def action_masks(self):
+        return np.ones(4, bool)
+
+
+def test_a_rule_that_has_moved_into_the_env_is_not_missed(run, illegal_in):
+    assert illegal_in(ts.load(run.out), MaskedLamps) == 0
+
+
+def test_a_new_mask_of_the_env_does_not_displace_the_kept_rule(run, illegal_in):
+    assert illegal_in(run.policy, CarelessLamps) == 0
+
+
+def test_a_mask_that_was_set_aside_does_not_pass_for_the_rule(illegal_in):
+    policy = ts.MaskedPolicy(ts.with_mask(CarelessLamps(), lit, mask=False))
+    with pytest.raises(ts.SetupError, match="had a rule"):
+        illegal_in(policy, CarelessLamps)
+
+
 def pickled(policy):
     torch.save(policy, file := io.BytesIO())
     return torch.load(io.BytesIO(file.getvalue()), weights_only=False)

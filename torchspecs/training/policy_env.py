@@ -25,7 +25,12 @@ from torchspecs.policies.actor import Actor
 from torchspecs.policies.base import PolicyBase, actors_by_group, actors_of, hooked_groups
 from torchspecs.tasks.registry import names_code
 from torchspecs.tasks.task import Task
-from torchspecs.training.lost_rules import lacks_a_rule, lacks_the_mask, lost_limit_key
+from torchspecs.training.lost_rules import (
+    has_fewer_rules,
+    lacks_a_rule,
+    lacks_the_mask,
+    lost_limit_key,
+)
 from torchspecs.training.options import SELECTION, Options
 from torchspecs.training.recipe import EnvRecipe
 
@@ -115,7 +120,7 @@ def with_kept_rules(policy: Any, recipe: EnvRecipe) -> EnvRecipe:
         if actor.group.name not in groups:
             continue
         lacks_dependent = actor.dependent and not mask_info(env).dependent.get(actor.group.name)
-        if lacks_dependent or lost_limit_key(actor, env) or lacks_a_rule(actor, env, needs):
+        if lacks_dependent or lost_limit_key(actor, env) or has_fewer_rules(actor, env):
             recipe = replace(recipe, rule=rule)
         if lacks_the_mask(actor, env, needs):
             recipe = replace(recipe, mask_function=mask_function)
