@@ -1,6 +1,9 @@
 """`best.pt` is chosen on equal terms, and a run is saved before it is evaluated."""
 
+import multiprocessing
+import os
 import shutil
+import signal
 from functools import partial
 
 import gymnasium as gym
@@ -67,6 +70,12 @@ def test_noise_in_the_reward_does_not_choose_the_best_weights(tmp_path, actions,
     assert ts.load(tmp_path, net=torch.nn.Linear(1, 2)).act(SEEN) == actions[-1]
 
 
+@pytest.mark.parametrize(("noise", "actions"), [(0.1, [1, 0]), (30, [0, 0, 0, 0, 0, 1])])
+def test_a_short_run_keeps_earlier_weights_only_for_a_plain_lead(tmp_path, noise, actions):
+    train(tmp_path, actions, eval_env=partial(Lever, noise=noise), eval_episodes=None)
+    assert best_action(tmp_path) == 1
+
+
 def test_luck_that_no_seed_repeats_does_not_choose_them_either(tmp_path):
     luck = partial(next, iter([100]), 0)
     train(tmp_path, [0, 0, 1], eval_env=partial(Lever, luck=luck))
@@ -99,6 +108,23 @@ def test_a_run_is_on_disk_during_its_first_evaluation(tmp_path, batches):
 
     train(tmp_path / "run", [1] * batches, eval_env=partial(Lever, luck=what_a_kill_would_leave))
     assert ts.load(tmp_path / "left", net=torch.nn.Linear(1, 2)).act(SEEN) == 1
+
+
+def train_until_killed(out):
+    train(out, [1, 1], eval_env=partial(Lever, luck=lambda: os.kill(os.getpid(), signal.SIGKILL)))
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not hasattr(signal, "SIGKILL"), reason="needs POSIX signals")
+def test_a_run_that_is_killed_in_its_first_evaluation_can_be_resumed(tmp_path):
+    process = multiprocessing.get_context("spawn").Process(
+        target=train_until_killed, args=[tmp_path]
+    )
+    process.start()
+    process.join()
+    assert process.exitcode == -signal.SIGKILL
+    result = train(tmp_path, [1], first=1, eval_env=Lever, resume=True)
+    assert (result.frames, result.mean_return) == (2 * BATCH, 1)
 
 
 @pytest.mark.parametrize("options", [{}, {"algorithm": "dqn", "warmup": 0}], ids=["ppo", "dqn"])

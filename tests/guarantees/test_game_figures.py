@@ -10,11 +10,14 @@ import pytest
 import torch
 from gymnasium import spaces
 from pettingzoo import ParallelEnv as ZooParallelEnv
+from pettingzoo.classic.tictactoe import tictactoe
+from pettingzoo.utils import BaseWrapper
 from pettingzoo.utils.conversions import parallel_to_aec
 from torchrl.envs import (
     OpenSpielEnv,
     ParallelEnv,
     PettingZooWrapper,
+    RenameTransform,
     RewardScaling,
     SerialEnv,
     StepCounter,
@@ -65,6 +68,37 @@ def test_a_search_needs_the_game_to_declare_that_it_hides_nothing(opponent):
     assert play(game).outcomes["losses"] == 2
 
 
+class Blindfold(BaseWrapper):
+    def observe(self, agent):
+        seen = super().observe(agent)
+        return {**seen, "observation": seen["observation"] * 0}
+
+
+class Slippery(BaseWrapper):
+    def __init__(self, env):
+        super().__init__(env)
+        self.dice = np.random.default_rng(0)
+
+
+class Logged(BaseWrapper):
+    def step(self, action):
+        super().step(action)
+
+
+@pytest.mark.parametrize("wrapper", [Blindfold, Slippery])
+def test_a_search_does_not_see_through_a_wrapper_of_an_open_game(wrapper):
+    def play(game):
+        env = ts.with_mask(game)
+        return ts.evaluate(env.rand_action, env, opponent="minimax:1", episodes=2).outcomes
+
+    assert play(Logged(tictactoe.env()))["games"] == 2
+    env = wrapper(tictactoe.env())
+    with pytest.raises(ts.SetupError, match=f"wrapper {wrapper.__name__}.*hides_nothing"):
+        play(env)
+    env.metadata = {**env.metadata, "hides_nothing": True}
+    assert play(env)["games"] == 2
+
+
 def test_a_policy_guides_no_search_in_an_undeclared_game(tmp_path):
     policy = ts.train(Undeclared, out=tmp_path, num_envs=4, **TINY).policy
     with pytest.raises(ts.SetupError, match="hides_nothing"):
@@ -97,6 +131,22 @@ def test_a_search_that_would_never_answer_is_refused(task, opponent):
     env = ts.make(task, seed=0)
     with pytest.raises(ts.SetupError, match=r'Use "m\w+:\d+" or fewer'):
         ts.evaluate(env.rand_action, env, opponent=opponent, episodes=1)
+
+
+def test_a_search_is_judged_by_the_middle_game_too():
+    class Widening(Stones):
+        def _legal(self):
+            return [0] if self.left > 66 else super()._legal()
+
+        def step(self, action):
+            steps.append(action)
+            assert len(steps) < 20_000, "the search has begun"
+            super().step(action)
+
+    steps = []
+    env = ts.with_mask(Widening(stones=90))
+    with pytest.raises(ts.SetupError, match="or fewer plies"):
+        ts.evaluate(env.rand_action, env, opponent="minimax:20", episodes=1)
 
 
 def test_the_depth_that_a_refusal_offers_is_accepted():
@@ -177,10 +227,76 @@ def test_an_opponents_move_outside_the_policys_hook_is_not_illegal():
     assert (result.outcomes["losses"], result.illegal_actions) == (4, 0)
 
 
-@pytest.mark.parametrize("pay", [0.5, 0, -1])
-def test_equal_returns_are_draws_whatever_they_pay(pay):
+@pytest.mark.parametrize("pay", [0.5, 0, -0.1])
+def test_equal_returns_below_the_pay_of_a_win_are_draws(pay):
     result = ts.evaluate(on_tensordicts(perfect), partial(Stones, pay=(pay, pay)), episodes=8)
     assert (result.outcomes["draws"], result.win_rate) == (8, 0)
+
+
+@pytest.mark.parametrize(("pay", "of_a_team"), [(1, "wins"), (-1, "losses")])
+def test_what_may_be_a_draw_or_a_teams_result_is_left_out_until_the_game_says(pay, of_a_team):
+    game = Stones(pay=(pay, pay))
+    play = partial(ts.evaluate, on_tensordicts(perfect), game, episodes=8)
+    with pytest.warns(UserWarning, match='"cooperative": True.*"cooperative": False'):
+        result = play()
+    assert (result.mean_return, result.win_rate, result.outcomes) == (pay, None, {})
+    game.metadata = {"cooperative": True}
+    assert play().outcomes[of_a_team] == 8
+    game.metadata = {"cooperative": False}
+    assert play().outcomes["draws"] == 8
+
+
+def test_one_game_repeated_has_no_standard_error():
+    policy = ts.MaskedPolicy(wrapped_game())
+    with pytest.warns(UserWarning, match="one game repeated.*greedy=False"):
+        result = ts.evaluate(policy, Stones, opponent="self", episodes=20)
+    errors = result.standard_error, result.by_seat["player_0"]["win_error"]
+    assert np.isnan([*errors, result.outcomes["win_error"]]).all()
+    varied = ts.evaluate(policy, Stones, opponent="self", episodes=20, greedy=False, seed=0)
+    assert varied.standard_error > 0
+
+
+class Duel(Pennies):
+    """Both show a coin at once, and 1 beats 0. `pay` is for the loser, a draw and the winner."""
+
+    metadata: ClassVar = {"name": "duel"}
+
+    def __init__(self, pay=(-1, 0, 1)):
+        self.pay = pay
+
+    def step(self, coins):
+        seen, _, *rest = super().step(coins)
+        lead = coins["player_0"] - coins["player_1"]
+        return seen, {"player_0": self.pay[1 + lead], "player_1": self.pay[1 - lead]}, *rest
+
+
+def test_a_zero_sum_game_of_simultaneous_moves_is_not_scored_against_itself(tmp_path):
+    sizes = {"frames": 512, "num_envs": 8, "steps": 8, "lr": 0.03, "eval_episodes": 200}
+    run = ts.train(Duel, out=tmp_path, hidden=8, **sizes)
+    for result in (run, ts.evaluate(run.policy, Duel, episodes=200, seed=0)):
+        assert result.outcomes["losses"] == 0
+        assert result.mean_return == result.win_rate == pytest.approx(0.5, abs=0.15)
+
+
+def test_declared_rivals_who_move_at_once_meet_the_random_opponent():
+    game = Duel(pay=(0, 0.5, 1))
+    game.metadata = {"cooperative": False}
+    env = ts.with_mask(game)
+    assert ts.evaluate(ts.MaskedPolicy(env), env, episodes=8).outcomes["games"] == 8
+
+
+def test_agents_who_earn_nothing_together_keep_their_seats_and_their_hook():
+    shown = set()
+
+    class Idle(Duel):
+        def step(self, coins):
+            shown.update(map(int, coins.values()))
+            return super().step(coins)
+
+    env = ts.with_mask(Idle(pay=(0, 0, 0)))
+    policy = ts.MaskedPolicy(env, mask_hook=lambda td: [False, True])
+    assert ts.evaluate(policy, env, episodes=8).outcomes == {}
+    assert shown == {1}
 
 
 @pytest.mark.parametrize("opponent", [None, take_one])
@@ -276,7 +392,34 @@ class SharedAction(gym.Env):
 
 @pytest.mark.parametrize("name", ["turn", "current_player"])
 def test_players_who_take_turns_at_one_action_are_refused(tmp_path, name):
-    with pytest.raises(ts.SetupError, match=r"took turns.*another name"):
+    with pytest.raises(ts.SetupError, match=r"took turns.*another name.*RenameTransform"):
         ts.train(SharedAction(name), out=tmp_path, **TINY)
     assert not (tmp_path / "checkpoint.pt").exists()
-    assert ts.train(SharedAction("phase"), out=tmp_path, **TINY).mean_return == 4
+    env = TransformedEnv(ts.with_mask(SharedAction(name)), RenameTransform([name], ["phase"]))
+    assert ts.train(env, out=tmp_path, **TINY).mean_return == 4
+
+
+def test_one_player_whose_side_is_shown_is_not_refused(tmp_path):
+    class EitherSide(SharedAction):
+        """The env answers each move itself, so only the last one hands the turn over."""
+
+        def reset(self, *, seed=None, options=None):
+            self.side = 1 - getattr(self, "side", 0)
+            self.moves = 0
+            return {self.name: self.side}, {}
+
+        def step(self, action):
+            _, reward, is_over, *rest = super().step(action)
+            return {self.name: self.side ^ is_over}, reward, is_over, *rest
+
+    assert ts.train(EitherSide("current_player"), out=tmp_path, **TINY).mean_return == 4
+
+
+def test_a_turn_of_the_wheel_is_not_refused(tmp_path):
+    class Wheel(SharedAction):
+        def step(self, action):
+            _, *rest = super().step(action)
+            return {self.name: int(action)}, *rest
+
+    with pytest.warns(UserWarning, match="took turns"):
+        assert ts.train(Wheel("turn"), out=tmp_path, **TINY).mean_return == 4

@@ -1,5 +1,6 @@
 """A reported figure is true, repeatable from its seed, or absent."""
 
+import itertools
 import math
 import time
 from functools import partial
@@ -58,11 +59,46 @@ def test_an_episode_is_played_to_the_limit_that_its_env_declares(source):
 
 
 def test_an_episode_that_does_not_end_has_no_return():
-    with pytest.warns(UserWarning, match=r"did not end.*TimeLimit"):
+    with pytest.warns(UserWarning, match=r"did not end.*TimeLimit") as caught:
         result = ts.evaluate(ts.MaskedPolicy(ts.with_mask(Walk())), Walk(LONG), episodes=1)
+    assert caught[0].filename == __file__
     assert result.cut_episodes == 1
     assert math.isnan(result.mean_return)
     assert math.isnan(result.by_group["agent"])
+    assert result.figures["return_so_far"] == 10_000
+
+
+def test_one_episode_has_no_standard_error_and_can_meet_a_target(tmp_path):
+    options = {**TINY, "frames": 160, "eval_episodes": 1, "target_return": 3}
+    result = ts.train(partial(Walk, 3), out=tmp_path, **options)
+    assert math.isnan(result.standard_error)
+    assert (result.mean_return, result.frames) == (3, 16)
+
+
+def test_an_evaluation_reports_every_figure(tmp_path):
+    told = {f"machine {number}": number for number in range(300)}
+
+    class Telling(Walk):
+        def step(self, action):
+            return *super().step(action)[:4], told
+
+    with pytest.warns(UserWarning, match="get a column"):
+        run = ts.train(partial(Telling, 1), out=tmp_path, **TINY)
+    assert run.figures == ts.evaluate(run.policy, Telling(1), episodes=2).figures == told
+
+
+@pytest.mark.parametrize(("frames", "share"), [(4_096, 0.25), (16_384, 0.2)])
+def test_evaluation_is_a_small_share_of_a_runs_steps(tmp_path, frames, share):
+    steps = itertools.count()
+
+    class Noisy(Walk):
+        def step(self, action):
+            next(steps)
+            seen, _, *rest = super().step(action)
+            return seen, self.np_random.normal(), *rest
+
+    ts.train(partial(Noisy, 10), frames=frames, num_envs=4, epochs=1, hidden=8, out=tmp_path)
+    assert 0 < next(steps) - frames < share * frames
 
 
 def test_one_seed_gives_one_figure_however_slow_the_env(tmp_path, monkeypatch):

@@ -218,7 +218,8 @@ def test_a_cut_episode_is_said_and_cuts_no_other(monkeypatch):
     env = gym.vector.SyncVectorEnv([partial(Shop, 99), partial(Shop, 3)])
     with pytest.warns(UserWarning, match="did not end within 7 steps"):
         result = ts.evaluate(policy_for(Shop()), env, episodes=10)
-    assert (result.cut_episodes, result.episodes, result.figures) == (1, 3, {"makespan": 30})
+    figures = {"makespan": 30, "return_so_far": (7 + 3 + 3) / 3}
+    assert (result.cut_episodes, result.episodes, result.figures) == (1, 3, figures)
     assert math.isnan(result.mean_return)
 
 

@@ -125,7 +125,7 @@ def test_a_figure_of_some_episodes_is_averaged_over_those():
 def test_the_number_of_names_is_capped_over_a_whole_run():
     env = Shop(1, lambda shop: {f"job {shop.episodes}": 1, "all": 2})
     with pytest.warns(UserWarning, match=f"more than {MAX_FIGURES} different") as caught:
-        first, second = batch_figures(env, 50)
+        first, second = batch_figures(env, MAX_FIGURES + 18)
     assert (len(first), second) == (MAX_FIGURES, {"all": 2})
     assert sum("different" in str(one.message) for one in caught) == 1
 

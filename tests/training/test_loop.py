@@ -158,15 +158,14 @@ def slow_run(tmp_path, monkeypatch):
     return run
 
 
-def test_evaluation_keeps_to_its_budget_and_takes_none_of_a_runs_seconds(slow_run):
+def test_evaluation_takes_a_small_share_of_a_slow_run_and_none_of_its_seconds(slow_run):
     result, wall = slow_run(0.005)
     assert result.seconds == pytest.approx(60)
-    assert 60 < wall < 60 + 0.005 * 1.125 * (6_000 + 12_000 / 10)
+    assert 60 < wall < 60 / 0.85
+    assert 10 < result.episodes < 300
 
 
-@pytest.mark.parametrize(
-    ("length", "least", "most"), [(20, 300, 300), (100, 100, 114), (2000, 10, 10)]
-)
+@pytest.mark.parametrize(("length", "least", "most"), [(1, 300, 300), (20, 24, 30), (2000, 10, 10)])
 def test_the_last_evaluation_is_budgeted_in_frames(tmp_path, length, least, most):
     options = {"num_envs": 2, "steps": 8, "frames": 16, "out": tmp_path}
     result = ts.train(lambda: Bandit(spaces.Discrete(2), length=length), **options)

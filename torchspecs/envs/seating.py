@@ -23,7 +23,10 @@ def seating_of(env: EnvBase) -> Seating:
     """That of the simulators under `env`, its transforms and its batches."""
     simulation = simulation_of(env)
     if simulation.workers is None:
-        return Seating(simulation.games(), simulation.group_map or {}, simulation.is_contest)
+        own = simulation.games()
+        # Rivals who share a network would always score the same against themselves.
+        are_rivals = own is not None and own.is_cooperative is False and len(groups_of(env)) == 1
+        return Seating(own, simulation.group_map or {}, simulation.is_contest or are_rivals)
     if not _has_seats(env):
         return Seating(None, {}, False)
     if workers := simulation.workers.started():

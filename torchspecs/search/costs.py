@@ -1,8 +1,9 @@
 """Estimates from a few random games how long a search would take. It counts moves, not seconds."""
 
 import random
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import accumulate
+from operator import mul
 from typing import Any
 
 from torchspecs.envs.openspiel.view import is_state
@@ -13,28 +14,43 @@ from torchspecs.errors import SetupError
 _MOST_POSITIONS, _MOST_COPIES = 20_000_000, 400_000
 # With moves in no particular order, alpha-beta visits about this power of the positions.
 _PRUNED = 0.75
-_PROBES, _LONGEST_PLAYOUT = 16, 10_000
+_PROBES = 16
+_LONGEST_PLAYOUT = 10_000
+# The plies of each random game that stand for the middle game, which may have far more choices.
+_MIDDLE_GAME = range(0, 60, 4)
 
 
 def require_shallow(position: Any, plies: int, who: str) -> None:
     """Raise if a minimax of this depth would not answer in minutes."""
     is_pruned = position.get_game().get_type().chance_mode.name == "DETERMINISTIC"
     most = _most_positions(position)
-    draw = random.Random(0)
-    # Knuth's estimate: a random game stands for as many as the product of its choices.
-    by_ply = [0.0] * plies
-    for _ in range(_PROBES):
-        paths = 1.0
-        for ply, choices in _random_game(position, plies, draw):
-            paths *= choices
-            by_ply[ply] += paths / _PROBES
-    costs = [size**_PRUNED if is_pruned else size for size in accumulate(by_ply)]
+    games = [_choices_by_ply(position, _MIDDLE_GAME[-1] + plies, seed) for seed in range(_PROBES)]
+    later = [game[start:] for game in games for start in _MIDDLE_GAME if start < len(game)]
+    sizes = map(max, _tree_sizes(games, plies), _tree_sizes(later, plies))
+    costs = [size**_PRUNED if is_pruned else size for size in sizes]
     if costs[-1] > most:
         fitting = max(sum(cost <= most for cost in costs), 1)
         raise SetupError(
             f"{who} would visit about {costs[-1]:.0e} positions of this game for one move; expected"
             f' at most {most:,}. Use "minimax:{fitting}" or fewer plies, or "mcts".'
         )
+
+
+def _choices_by_ply(position: Any, plies: int, seed: int) -> list[float]:
+    """Those of a random game. A chance move multiplies the choices of the ply after it."""
+    choices: dict[int, float] = {}
+    for ply, count in _random_game(position, plies, random.Random(seed)):
+        choices[ply] = choices.get(ply, 1.0) * count
+    return list(choices.values())
+
+
+def _tree_sizes(games: Sequence[Sequence[float]], plies: int) -> list[float]:
+    """The positions up to each depth, by Knuth: a game stands for the product of its choices."""
+    by_ply = [0.0] * plies
+    for game in games:
+        for ply, paths in enumerate(accumulate(game[:plies], mul)):
+            by_ply[ply] += paths / len(games)
+    return list(accumulate(by_ply))
 
 
 def require_few_playouts(position: Any, simulations: int, who: str) -> None:

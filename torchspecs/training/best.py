@@ -16,8 +16,7 @@ from torchspecs.training.scores import Evaluation, mean, standard_error
 _ALONG_THE_WAY = 0.0
 _AT_THE_END = 1.0  # Of two that cannot be told apart, the one that the run reports is taken.
 _AFTER_A_RESUME = -2.0  # They have won a long evaluation, which a lucky short one must not undo.
-# At the end, they are not replayed if they are this far behind, in at least so many episodes.
-_PLAINLY_BEHIND, _ENOUGH_EPISODES = -3.0, 10
+_PLAINLY = 3.0  # A lead that needs no replay on the same episodes.
 
 
 class BestWeights:
@@ -49,8 +48,11 @@ class BestWeights:
         margin = _AFTER_A_RESUME if self._held_frames is None else _ALONG_THE_WAY
         if self._held is not None and not is_final:
             return _leads(self._held, evaluation, margin)
-        if self._held is not None and _is_plainly_beaten(self._held, evaluation):
+        if self._held is not None and _is_plainly_ahead(evaluation, self._held):
             return False
+        is_own = self._held_frames is not None
+        if self._held is not None and is_own and not self._evaluations.can_afford_again(evaluation):
+            return _is_plainly_ahead(self._held, evaluation)
         # The best of many short evaluations is partly luck, and an earlier run's is on other terms.
         weights = self._saver.best_weights()
         if weights is None:
@@ -77,15 +79,27 @@ class BestWeights:
                     critic.is_stale = was_stale
 
 
-def _is_plainly_beaten(held: Evaluation, last: Evaluation) -> bool:
-    has_enough = min(held.episodes, last.episodes) >= _ENOUGH_EPISODES
-    return has_enough and not _leads(held, last, _PLAINLY_BEHIND)
+def _is_plainly_ahead(first: Evaluation, second: Evaluation) -> bool:
+    """Whether no luck in the choice of their episodes could explain that `first` is not behind."""
+    if math.isnan(_score(second)):
+        return True
+    noise = math.hypot(_noise(first), _noise(second))
+    return _score(first) - _score(second) >= _PLAINLY * noise
+
+
+def _score(evaluation: Evaluation) -> float:
+    """The mean return, in which an episode that did not end counts as far as it got."""
+    return mean(list(evaluation._returns.values()))
+
+
+def _noise(evaluation: Evaluation) -> float:
+    return standard_error(list(evaluation._returns.values()), list(evaluation._returns))
 
 
 def _leads(first: Evaluation, second: Evaluation, margin: float) -> bool:
     """Whether `first` is ahead by over `margin` standard errors, in the episodes of both."""
-    if math.isnan(sum(second._returns.values())):
+    if math.isnan(_score(second)):
         return True
     shared = [episode for episode in first._returns if episode in second._returns]
     gaps = [first._returns[episode] - second._returns[episode] for episode in shared]
-    return mean(gaps) > margin * standard_error(gaps, shared)
+    return mean(gaps) > (margin * standard_error(gaps, shared) if len(shared) > 1 else 0)

@@ -7,6 +7,7 @@ import numpy as np
 from tensordict import TensorDictBase
 from torchrl.envs import EnvBase
 
+from torchspecs.actions.groups import groups_of
 from torchspecs.envs.openspiel.games import player_name
 from torchspecs.envs.registry import simulation_of
 from torchspecs.envs.seating import seating_of
@@ -16,16 +17,21 @@ from torchspecs.masking.action_spec import RULE, mask_info
 from torchspecs.masking.transform import MaskTransform
 from torchspecs.policies.acting.agents import chances
 from torchspecs.policies.acting.rows import Given
-from torchspecs.policies.base import PolicyBase, actors_by_group
+from torchspecs.policies.base import PolicyBase, actors_by_group, hooked_groups
 from torchspecs.policies.q_policy import MaskedQPolicy
 from torchspecs.search.exploitability import Decisions, small_tree
 from torchspecs.tasks.task import StepFigures
 from torchspecs.training.evaluation import Evaluation, evaluate
+from torchspecs.training.opponents.base import RandomOpponent
 from torchspecs.training.opponents.choice import Rival
 from torchspecs.training.opponents.searching import GuidedSearch
+from torchspecs.training.outcomes import is_zero_sum
 from torchspecs.training.rewards import refuse_false_returns
 from torchspecs.training.rollouts import Policy
 from torchspecs.training.tally import SCORED
+
+_TRIAL_EPISODES = 32
+_TRIAL_FRAMES = 500
 
 
 @dataclass(frozen=True)
@@ -54,8 +60,38 @@ class Contest:
         refuse_false_returns(env)
         options = {"figures": figures, **self.options(env)}
         result = evaluate(env, self.player(env, player), episodes, **options)
+        if hides_a_contest(env, player, result):
+            options["opponent"] = RandomOpponent(env)
+            result = evaluate(env, self.player(env, player), episodes, **options)
         result.figures |= exploitability(env, self.policy, greedy=self.greedy)
         return result
+
+
+def hides_a_contest(env: EnvBase, player: Policy, result: Evaluation) -> bool:
+    """Whether one network has played every side of a zero-sum game, where any policy scores 0.
+
+    Agents who act at once are often a team, so only the returns can tell. Copies of one policy
+    may always draw, so a few more games are played with varied moves.
+    """
+    first, *others = groups_of(env).values()
+    if others or not first.agent_shape or result.outcomes or not is_zero_sum(result._games):
+        return False
+    seating = seating_of(env)
+    if seating.games is None or seating.is_contest or seating.games.is_cooperative:
+        return False
+    trial = evaluate(env, _varied(env, player), _TRIAL_EPISODES, greedy=False, enough=_is_enough)
+    return is_zero_sum(trial._games) and any(map(any, trial._games))
+
+
+def _varied(env: EnvBase, player: Policy) -> Policy:
+    """Random moves under the mask that `player` leaves, unless only it knows which are legal."""
+    if not isinstance(player, PolicyBase) or hooked_groups(player):
+        return player
+    return lambda td: env.rand_action(player(td))
+
+
+def _is_enough(frames: int, episodes: int) -> bool:
+    return frames >= _TRIAL_FRAMES
 
 
 def _with_search(env: EnvBase, policy: Any, simulations: int) -> Policy:

@@ -20,11 +20,10 @@ from torchspecs.missions.env import numbering_of, taking_turns
 from torchspecs.observations.wrapper import before_selection
 from torchspecs.policies.base import mask_source
 from torchspecs.tasks.task import StepFigures
-from torchspecs.training.figures import FigureMeans
 from torchspecs.training.limit_figures import illegal_actions
 from torchspecs.training.opponents.base import Opponent, RandomOpponent
 from torchspecs.training.opponents.seats import Seats, seated
-from torchspecs.training.outcomes import record, results_by_seat, win_and_lose_together
+from torchspecs.training.outcomes import record, results_by_seat, returns_by_game, seem_a_team
 from torchspecs.training.restarting import TicketedEpisodes, Tickets
 from torchspecs.training.rollouts import Policy, Rollouts, rollouts_of
 from torchspecs.training.scores import (
@@ -47,7 +46,6 @@ _MOVES, _LEAST_REPEATS = "_moves", 5
 _STEPS_PER_SPARE_STEP, _FRAMES_PER_BATCH = 8, 2048
 
 
-@torch.no_grad()
 def evaluate(
     env: EnvBase,
     policy: Policy,
@@ -59,7 +57,7 @@ def evaluate(
     on_step: Callable[[TensorDictBase], None] | None = None,
     greedy: bool = True,
     opponent: Opponent | None = None,
-    warns_of_repeats: bool = True,
+    finds_repeats: bool = True,
 ) -> Evaluation:
     """Play `episodes` episodes, in rounds of one per env.
 
@@ -83,7 +81,7 @@ def evaluate(
     complete, longest = True, 1 if on_step else max(_FRAMES_PER_BATCH // size, 1)
     limit = MAX_EPISODE_STEPS
     exploration = ExplorationType.DETERMINISTIC if greedy else ExplorationType.RANDOM
-    with taking_turns(env), ExitStack() as stack:
+    with torch.no_grad(), taking_turns(env), ExitStack() as stack:
         rollouts.reset()
         stack.enter_context(simulation.reading_infos(endings.put))
         stack.enter_context(set_exploration_type(exploration))
@@ -117,12 +115,13 @@ def evaluate(
     played = max(int(tracker.by_env().minimum(quota).sum()) for tracker in trackers)
     result = Evaluation(math.nan, played, steps * size, illegal, _complete=complete)
     result.mask_source = source
+    result._games = returns_by_game(finished)
     if opponent is not None:
         _add_outcomes(result, opponent, finished)
-    if may_repeat and warns_of_repeats:
-        _warn_of_repeats(finished)
     scored = [each for each in finished if each.scored]
     _score(result, env, scored, has_games=bool(rollouts.episodes.any()))
+    if may_repeat and finds_repeats and _is_one_game_repeated(scored):
+        _drop_errors(result)
     if numbering is not None:
         returns = ((each.mission, each.totals["return"]) for each in scored)
         result.by_mission = means_by_mission(numbering, returns)
@@ -139,8 +138,9 @@ def _cut_at_the_limit(trackers: list[GroupEpisodes], rounds: int, limit: int) ->
     # The text has no count, so that a run's many evaluations show it once.
     warn_caller(
         f"An episode did not end within {limit:,} steps, so the evaluation stopped and its mean"
-        " return is NaN. Give the env a step limit, as with Gymnasium's TimeLimit(env, steps) or"
-        f" TorchRL's StepCounter(steps). Up to {_LONGEST_DECLARED_LIMIT:,} are played in full."
+        ' return is NaN, which meets no target. The figure "return_so_far" has what was earned.'
+        " Give the env a step limit, as with Gymnasium's TimeLimit(env, steps) or TorchRL's"
+        f" StepCounter(steps). Up to {_LONGEST_DECLARED_LIMIT:,} are played in full."
     )
     # The other envs are in episodes that began later.
     return [each for tracker in trackers for each in tracker.cut(tracker.by_env() <= rounds)]
@@ -159,7 +159,9 @@ def _score(result: Evaluation, env: EnvBase, finished: list[Episode], *, has_gam
     own = {name: value for name, value in own.items() if name not in ("return", _MOVES)}
     if result.outcomes:
         own["win_rate"] = result.outcomes["win_rate"]
-    told = FigureMeans().of(each.info for each in finished)
+    if any(each.cut for each in finished):
+        own["return_so_far"] = mean([each.sums["return"] for each in finished])
+    told = means_by_key(pair for each in finished for pair in each.info.items())
     result.figures = own | {RENAMED + n if n in own else n: value for n, value in told.items()}
     pairs = list(zip(samples, finished, strict=True))
     result._returns = means_by_key((sample, each.sums["return"]) for sample, each in pairs)
@@ -194,7 +196,14 @@ def _is_clearly_below(finished: list[Episode], target: float) -> bool:
 def _add_outcomes(result: Evaluation, opponent: Opponent, finished: list[Episode]) -> None:
     is_team = opponent.games.is_cooperative if opponent.games else None
     if is_team is None:
-        is_team = isinstance(opponent, RandomOpponent) and win_and_lose_together(finished)
+        is_team = seem_a_team(result._games, against_random=isinstance(opponent, RandomOpponent))
+    if is_team is None:
+        warn_caller(
+            "All players got the same return in every game, which may be a team's result or a draw,"
+            ' so wins and losses are left out. Add "cooperative": True to the env\'s `metadata` for'
+            ' a team, or "cooperative": False for rivals.'
+        )
+        return
     results = results_by_seat(finished, is_team=is_team)
     names = opponent.group_map
     for name, group in opponent.groups.items():
@@ -205,14 +214,19 @@ def _add_outcomes(result: Evaluation, opponent: Opponent, finished: list[Episode
     result.outcomes = record([one for some in results.values() for one in some])
 
 
-def _warn_of_repeats(finished: list[Episode]) -> None:
+def _is_one_game_repeated(scored: list[Episode]) -> bool:
     """Two greedy policies play the same game over and over, unless chance has a part in it."""
-    scored = [each for each in finished if each.scored]
     seats = {(each.group, each.agent) for each in scored}
     games = {(each.group, each.agent, each.sums[_MOVES], each.sums["return"]) for each in scored}
-    if len(games) == len(seats) and len(scored) >= _LEAST_REPEATS * len(seats):
-        warn_caller(
-            "Both players are greedy, and each seat's games all had the same length and result."
-            " They are probably one game repeated, so the error means nothing. For varied games,"
-            " let both sample: greedy=False, or --sample."
-        )
+    return len(games) == len(seats) and len(scored) >= _LEAST_REPEATS * len(seats)
+
+
+def _drop_errors(result: Evaluation) -> None:
+    result.standard_error = math.nan
+    for shares in (result.outcomes, *result.by_seat.values()):
+        shares.update({name: math.nan for name in shares if name.endswith("_error")})
+    warn_caller(
+        "Both players are greedy, and each seat's games all had the same length and result. They"
+        " are probably one game repeated, so the standard errors are NaN. For varied games, let"
+        " both sample: greedy=False, or --sample."
+    )

@@ -16,12 +16,13 @@ from torchspecs.envs.infos import Ending, figure_name
 from torchspecs.losses.advantage import agent_flags, by_agent
 from torchspecs.training.scores import means_by_key
 
-MAX_FIGURES = 32
+# An env that puts an id into its keys would add columns to a run's metrics without end.
+MAX_FIGURES = 256
 Figures = dict[str, float]
 
 
 class FigureMeans:
-    """Averages figures by name. It keeps the first `MAX_FIGURES` names that it ever meets."""
+    """Averages a run's figures by name. It keeps the first `MAX_FIGURES` names that it meets."""
 
     def __init__(self) -> None:
         self._names: set[str] = set()
@@ -39,8 +40,9 @@ class FigureMeans:
         elif name not in self._names and not self._has_warned:
             self._has_warned = True
             warn_caller(
-                f"The env's infos hold more than {MAX_FIGURES} different figures, and only the"
-                f" first {MAX_FIGURES} are reported. Leave one out by starting its key with _."
+                f"The env's infos hold more than {MAX_FIGURES} different figures. Only the first"
+                f" {MAX_FIGURES} get a column of the run's metrics; the result's `figures` has all"
+                " of its evaluation. Leave one out by starting its key with _."
             )
         return name in self._names
 

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torchrl.envs import EnvBase
@@ -16,6 +16,7 @@ from torchspecs.training.best import BestWeights
 from torchspecs.training.collection import Batches
 from torchspecs.training.curriculum import SetWeights
 from torchspecs.training.evaluation import Evaluation
+from torchspecs.training.figures import FigureMeans
 from torchspecs.training.interrupts import Interrupts
 from torchspecs.training.progress import BatchFigures, Row
 from torchspecs.training.rewards import check_rewards
@@ -65,8 +66,11 @@ class Training:
     shares_env: bool
 
     def __post_init__(self) -> None:
-        self._actors, self._interrupts = actors_of(self.algorithm.policy), Interrupts()
-        self._stopped, numbering = False, numbering_of(self.env)
+        self._actors = actors_of(self.algorithm.policy)
+        self._interrupts = Interrupts()
+        self._evaluated_figures = FigureMeans()
+        self._stopped = False
+        numbering = numbering_of(self.env)
         few = numbering and len(numbers_by_name(numbering.played)) <= _MOST_MISSION_COLUMNS
         self._numbering = numbering if few else None
         self._rewards_are_checked = False
@@ -165,7 +169,8 @@ class Training:
         return play()
 
     def _record(self, row: Row, evaluation: Evaluation, *, is_final: bool) -> None:
-        row.update(columns_of(evaluation))
+        figures = self._evaluated_figures.of([evaluation.figures])
+        row.update(columns_of(replace(evaluation, figures=figures)))
         if self._numbering:
             row.update(mission_columns("greedy_return", evaluation.by_mission))
         self._best.offer(evaluation, is_final=is_final)

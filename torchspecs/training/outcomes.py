@@ -8,6 +8,7 @@ from torchspecs.training.scores import mean
 from torchspecs.training.tally import Episode
 
 _KINDS = {1: ("wins", "win"), 0: ("draws", "draw"), -1: ("losses", "loss")}
+_PAY_OF_A_WIN = 1.0
 
 
 def outcome(own: float, returns: Sequence[float]) -> int:
@@ -32,15 +33,27 @@ def results_by_seat(
     return results
 
 
-def win_and_lose_together(episodes: Iterable[Episode]) -> bool:
-    """Whether the players' returns never differ, and are above 0 in some games and not in all.
+def returns_by_game(episodes: Iterable[Episode]) -> list[list[float]]:
+    """The returns of all the players, for each game that has ended with finite ones."""
+    return [[each.sums["return"] for each in players] for players in _decided_games(episodes)]
+
+
+def seem_a_team(games: Sequence[Sequence[float]], *, against_random: bool) -> bool | None:
+    """Whether players whose game does not say so are a team; None if the returns cannot tell.
 
     Equal returns alone prove nothing: rivals get those too, when every game is a draw.
     """
-    returns = [{each.sums["return"] for each in players} for players in _decided_games(episodes)]
-    if any(len(distinct) > 1 for distinct in returns):
+    if any(min(returns) != max(returns) for returns in games):
         return False
-    return {max(distinct) > 0 for distinct in returns} == {True, False}
+    pays = {returns[0] for returns in games}
+    if len(pays) > 1:
+        return True if against_random else None
+    return False if all(abs(pay) < _PAY_OF_A_WIN for pay in pays) else None
+
+
+def is_zero_sum(games: Sequence[Sequence[float]]) -> bool:
+    """Whether the players' returns add up to 0 in every game."""
+    return bool(games) and all(outcome(0.0, returns) == 0 for returns in games)
 
 
 def _decided_games(episodes: Iterable[Episode]) -> list[list[Episode]]:
@@ -62,6 +75,6 @@ def record(results: Sequence[int]) -> dict[str, float]:
     for value, (plural, singular) in _KINDS.items():
         count = results.count(value)
         rate = count / games if games else math.nan
-        error = math.sqrt(rate * (1 - rate) / (games - 1)) if games > 1 else 0.0
+        error = math.sqrt(rate * (1 - rate) / (games - 1)) if games > 1 else math.nan
         found |= {plural: count, f"{singular}_rate": rate, f"{singular}_error": error}
     return found

@@ -4,6 +4,7 @@ from tensordict import NestedKey, TensorDictBase
 from torch import Tensor
 from torchrl.envs import EnvBase
 
+from torchspecs._compat.python import warn_caller
 from torchspecs.actions.groups import Group, groups_of
 from torchspecs.envs.registry import simulation_of
 from torchspecs.envs.simulation import Simulation
@@ -11,6 +12,7 @@ from torchspecs.envs.wrapped import each_transform
 from torchspecs.errors import SetupError, listed
 
 _TURN_NAMES = ("turn", "current_player", "active_player", "to_move", "to_play", "whose_turn")
+_MOST_PLAYERS = 6
 _SELF_PLAY = (
     "For self-play, give each player its own action and reward, as a PettingZoo game does:"
     ' ts.train("pettingzoo/tictactoe") is an example.'
@@ -24,8 +26,9 @@ def check_rewards(env: EnvBase, batch: TensorDictBase) -> None:
     _refuse_unpaid(groups, set(batch.get("next").keys(True)), env.reward_keys)
     refuse_false_returns(env)
     simulation = _uncorrected(env)
-    if problem := (simulation and simulation.turn_problem) or _shared_turns(groups, batch):
-        raise SetupError(problem)
+    if simulation and simulation.turn_problem:
+        raise SetupError(simulation.turn_problem)
+    _check_turns(groups, batch)
 
 
 def refuse_false_returns(env: EnvBase) -> None:
@@ -70,20 +73,41 @@ def _uncorrected(env: EnvBase) -> Simulation | None:
         return _uncorrected(worker)
 
 
-def _shared_turns(groups: list[Group], batch: TensorDictBase) -> str | None:
-    """The problem, if a single agent's batch shows players who take turns."""
+def _check_turns(groups: list[Group], batch: TensorDictBase) -> None:
+    """Raise if a single agent's batch shows players who take turns, and warn if it may."""
     if len(groups) > 1 or groups[0].agent_shape:
-        return None
-    for key in map(groups[0].key, _TURN_NAMES):
-        now, following = batch.get(key, None), batch.get(("next", key), None)
-        if not all(isinstance(t, Tensor) and t.numel() == batch.numel() for t in (now, following)):
+        return
+    for name in _TURN_NAMES:
+        key = groups[0].key(name)
+        if (steps := _whole_steps(batch, key)) is None:
             continue
-        # A count of turns only rises, and a steering angle is no whole number.
-        if (following > now).any() and (following < now).any() and (now == now.long()).all():
-            return (
-                f"the observation {key!r} goes back and forth, as if players took turns at one"
-                " action. train takes them for one agent and maximises the sum of their rewards, so"
-                f" opponents would learn to help each other. {_SELF_PLAY} If one agent makes every"
-                " move, or the players are a team, give that observation another name."
-            )
-    return None
+        now, following = steps
+        # A count of turns only rises, or only falls.
+        if not ((following > now).any() and (following < now).any()):
+            continue
+        rename = f"TransformedEnv(ts.with_mask(env), RenameTransform([{key!r}], ['phase']))"
+        problem = (
+            f"observation {key!r} goes back and forth, as if players took turns at one action."
+            " train takes them for one agent and maximises the sum of their rewards, so opponents"
+            f" would learn to help each other. {_SELF_PLAY} If one agent makes every move, or the"
+            f" players are a team, give that observation another name: {rename}."
+        )
+        # A "turn" may also be a direction or the hour of a clock, and a player may move twice.
+        changes = (following != now).float().mean()
+        is_regular = changes == 1 if name == "turn" else changes > 0.5
+        if is_regular and len(now.unique()) <= _MOST_PLAYERS:
+            raise SetupError(f"the {problem}")
+        warn_caller(f"The {problem}")
+
+
+def _whole_steps(batch: TensorDictBase, key: NestedKey) -> tuple[Tensor, Tensor] | None:
+    """A whole number before and after each step that ends no episode; None for another entry."""
+    now = batch.get(key, None)
+    following = batch.get(("next", key), None)
+    if not all(isinstance(t, Tensor) and t.numel() == batch.numel() for t in (now, following)):
+        return None
+    if (now != now.long()).any():
+        return None
+    done = batch.get(("next", "done"), None)
+    goes_on = slice(None) if done is None else ~done.reshape(batch.numel(), -1).any(-1)
+    return now.flatten()[goes_on], following.flatten()[goes_on]

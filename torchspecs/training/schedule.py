@@ -7,10 +7,10 @@ from torchrl.envs import EnvBase
 
 from torchspecs.policies.base import PolicyBase
 from torchspecs.tasks.task import StepFigures
-from torchspecs.training.contest import exploitability
+from torchspecs.training.contest import exploitability, hides_a_contest
 from torchspecs.training.evaluation import Evaluation, evaluate
 from torchspecs.training.generators import generators_kept, seed_generators
-from torchspecs.training.opponents.base import Opponent
+from torchspecs.training.opponents.base import Opponent, RandomOpponent
 from torchspecs.training.options import Options
 from torchspecs.training.progress import Progress
 from torchspecs.training.rewards import refuse_false_returns
@@ -22,8 +22,11 @@ _TRAINING_PER_TARGET_CHECK = range(7, 15)
 # Without a target: the most evaluations along the curve, and the share of episodes in each.
 _CURVE_POINTS, _CURVE_SHARE = 10, 0.1
 # Unless `eval_episodes` is given, the last evaluation gets this share of the run's frames.
-_LAST_EVALUATION_SHARE, _LAST_EVALUATION_MIN_FRAMES = 0.1, 10_000
+_LAST_EVALUATION_SHARE = 0.05
+_LAST_EVALUATION_MIN_FRAMES = 500
 _LAST_EVALUATION_MIN_EPISODES = 10
+# The largest share of the run's frames that replaying it for best.pt may cost.
+_REPLAY_SHARE = 0.075
 # What a seed is for. Each has its own, so that no evaluation repeats the luck of another.
 _CURVE, _TARGET, _CONFIRMATION, _LAST, _TRAINING = range(1, 6)
 
@@ -46,11 +49,13 @@ class Evaluations:
         self._options, self._progress = options, progress
         self._next, self._target_gaps = self._after(0), iter(_TRAINING_PER_TARGET_CHECK)
         self._newest_seed = 0
+        self._is_first = True
 
     def meets_the_target(self, evaluation: Evaluation) -> bool:
         target = self._options.target_return
         # A rare bad episode widens the standard error, so a policy that has them trains on.
-        lower_bound = evaluation.mean_return - evaluation.standard_error
+        margin = evaluation.standard_error if len(evaluation._returns) > 1 else 0.0
+        lower_bound = evaluation.mean_return - margin
         return target is not None and evaluation._complete and lower_bound >= target
 
     def is_due(self) -> bool:
@@ -101,6 +106,11 @@ class Evaluations:
 
         return self._evaluate(self._options.most_eval_episodes, seed, enough=is_enough)
 
+    def can_afford_again(self, evaluation: Evaluation) -> bool:
+        """Not in a run that is only a few episodes long, unless `eval_episodes` sets the cost."""
+        budget = _REPLAY_SHARE * self._progress.frames
+        return bool(self._options.eval_episodes) or evaluation.frames <= budget
+
     def again(self, episodes: int) -> Evaluation:
         """The first episodes of the newest evaluation once more, with the policy as it is now."""
         return self._evaluate(max(episodes, 1), self._newest_seed)
@@ -113,13 +123,20 @@ class Evaluations:
 
     def _evaluate(self, episodes: int, seed: int, **stops: Any) -> Evaluation:
         self._newest_seed = seed
-        env = self._env
-        options = {"opponent": self._opponent, "warns_of_repeats": False, **stops}
         with generators_kept():
-            env.set_seed(seed)
-            seed_generators(seed)
-            evaluation = evaluate(env, self._policy, episodes, figures=self._figures, **options)
+            evaluation = self._play(episodes, seed, **stops)
+            if self._is_first and hides_a_contest(self._env, self._policy, evaluation):
+                self._opponent = RandomOpponent(self._env)
+                evaluation = self._play(episodes, seed, **stops)
+            self._is_first = False
             # Training may go on in this env, and must not meet the same episodes each time.
-            env.set_seed(self._seed(_TRAINING))
+            self._env.set_seed(self._seed(_TRAINING))
+        return evaluation
+
+    def _play(self, episodes: int, seed: int, **stops: Any) -> Evaluation:
+        self._env.set_seed(seed)
+        seed_generators(seed)
+        options = {"figures": self._figures, "opponent": self._opponent, **stops}
+        evaluation = evaluate(self._env, self._policy, episodes, finds_repeats=False, **options)
         self._progress.illegal_actions += evaluation.illegal_actions
         return evaluation

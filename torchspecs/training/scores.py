@@ -24,11 +24,12 @@ class Evaluation:
         figures: The means of the task's own figures, and of the numbers that the env puts in
             `info` at the end of an episode.
         by_mission: The mean return by mission name.
-        standard_error: That of `mean_return`, over the env's episodes. It is 0 for one episode.
+        standard_error: That of `mean_return`, over the env's episodes. NaN for one episode.
         mask_source: Where the mask came from. With None nothing masked, so no action could count
             as illegal.
         by_group: The mean return by group name. A single agent is the group "agent".
-        cut_episodes: Episodes that did not end. They have no return, so the means are NaN.
+        cut_episodes: Episodes that did not end. They have no return, so the means are NaN, and
+            the figure "return_so_far" counts them as far as they got.
         nonfinite_episodes: Episodes whose return is NaN or infinite.
         outcomes: In a game with an opponent: "games", "wins", "draws" and "losses", with
             "win_rate" and its standard error "win_error", and the same for "draw" and "loss".
@@ -51,6 +52,8 @@ class Evaluation:
     by_seat: dict[str, dict[str, float]] = field(default_factory=dict)
     # Each episode's mean return, by its env and its number there; that of a cut one so far.
     _returns: dict[tuple[int, int], float] = field(default_factory=dict, repr=False, compare=False)
+    # For each episode that ended, the returns of all its agents.
+    _games: list[list[float]] = field(default_factory=list, repr=False, compare=False)
 
     @property
     def win_rate(self) -> float | None:
@@ -100,7 +103,8 @@ def mission_columns(kind: str, means: dict[str, float]) -> dict[str, float]:
 def standard_error(values: Sequence[float], episodes: Sequence[Hashable]) -> float:
     """The standard error of the mean of `values`, where those of one episode may be correlated.
 
-    With as many values in each episode, it is the usual one of the episodes' own means.
+    With as many values in each episode, it is the usual one of the episodes' own means. One
+    episode shows no spread, which gives NaN.
     """
     centre = mean(values)
     if not math.isfinite(centre):
@@ -109,5 +113,5 @@ def standard_error(values: Sequence[float], episodes: Sequence[Hashable]) -> flo
     for value, episode in zip(values, episodes, strict=True):
         residuals[episode] += value - centre
     if (count := len(residuals)) == 1:
-        return 0.0
+        return math.nan
     return math.hypot(*residuals.values()) * math.sqrt(count / (count - 1)) / len(values)

@@ -1,5 +1,6 @@
 """PettingZoo's games, for opponents, a search and a person."""
 
+import random
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
@@ -18,6 +19,8 @@ from torchspecs.envs.masks.places import ABSENT, Seat, member, wrappers_of
 from torchspecs.envs.pettingzoo.forks import Fork
 from torchspecs.envs.pettingzoo.play import Agent, Game, TurnBasedGame
 from torchspecs.envs.tables import AgentGroup
+
+_DICE = (np.random.Generator, np.random.RandomState, random.Random)
 
 
 class ZooGames(Games):
@@ -59,6 +62,12 @@ class ZooGames(Games):
                 "a search plays ahead in copies of the env, where it would see any hidden card and"
                 " the next dice. If the players see the whole state and no move depends on chance,"
                 ' add "hides_nothing": True to the env\'s `metadata`'
+            )
+        if hides is False and (name := _veiling_wrapper(game.simulator)):
+            return (
+                f"its wrapper {name} changes what the players see, or has dice of its own, and a"
+                " search would see through it. If it hides nothing and leaves nothing to chance,"
+                ' write env.metadata = {**env.metadata, "hides_nothing": True}'
             )
         if name := shared_function(list(wrappers_of(game.simulator))):
             return (
@@ -124,6 +133,23 @@ def _declared(simulator: Any, key: str) -> bool | None:
     for layer in wrappers_of(simulator):
         if key in (metadata := getattr(layer, "metadata", None) or {}):
             return bool(metadata[key])
+    return None
+
+
+def _veiling_wrapper(simulator: Any) -> str | None:
+    """A wrapper that may hide something of an open game, unless it is declared not to."""
+    if _declared(simulator, "hides_nothing"):
+        return None
+    for layer in wrappers_of(simulator):
+        kind = type(layer)
+        if kind.__module__.startswith("pettingzoo."):
+            continue
+        methods = (getattr(kind, name, None) for name in ("observe", "last"))
+        changes_the_view = any(
+            not method.__module__.startswith("pettingzoo.") for method in methods if method
+        )
+        if changes_the_view or any(isinstance(one, _DICE) for one in vars(layer).values()):
+            return kind.__name__
     return None
 
 
