@@ -86,13 +86,19 @@ class Workers:
         return self.running()
 
     @contextmanager
-    def sample(self, change: Change = lambda env: env) -> Iterator[EnvBase]:
-        """A new env like the first worker's, which may not have started or be out of reach."""
-        env = change(self._batch.create_env_fn[0](**self._batch.create_env_kwargs[0]))
+    def sample(self, change: Change = lambda env: env, index: int = 0) -> Iterator[EnvBase]:
+        """A new env like that worker's, which may not have started or be out of reach."""
+        env = change(self._batch.create_env_fn[index](**self._batch.create_env_kwargs[index]))
         try:
             yield env
         finally:
             env.close(raise_if_closed=False)
+
+    def of_each_kind(self) -> list[int]:
+        """The index of one worker for each factory and its arguments."""
+        recipes = zip(self._batch.create_env_fn, self._batch.create_env_kwargs, strict=True)
+        kinds = {(id(create), repr(kwargs)): at for at, (create, kwargs) in enumerate(recipes)}
+        return list(kinds.values())
 
     def rebuilt(self, change: Change) -> EnvBase:
         """A batch with the same settings, whose workers each apply `change` to their env."""
@@ -128,7 +134,7 @@ class WithActiveAgents(PickledWhole, PettingZooWrapper):
     @property
     def simulators(self) -> list[Any]:
         """The PettingZoo env inside."""
-        return [self._env]
+        return [wrapped_simulator(self)]
 
     def _update_action_mask(
         self, td: TensorDictBase, observations: Mapping[Any, Any], infos: Mapping[Any, Any]
@@ -140,7 +146,7 @@ class WithActiveAgents(PickledWhole, PettingZooWrapper):
             masks.fill_(True)
             for index, agent in enumerate(agents):
                 state = observations.get(agent), infos.get(agent, {})
-                row = self.mask_reader(self._env, name, index, *state)
+                row = self.mask_reader(wrapped_simulator(self), name, index, *state)
                 if row is not None and (
                     row.any() or self.parallel or agent == self._env.agent_selection
                 ):
