@@ -53,6 +53,7 @@ def refusal_of(build, *rules, match="mask=False"):
     with pytest.raises(ts.TorchSpecsError, match=match) as raised:
         play(ts.with_mask(build(), *rules))
     assert Judge.illegal == 0
+    assert getattr(ts, raised.typename) is raised.type
     return str(raised.value)
 
 
@@ -71,6 +72,11 @@ def in_gym_wrapper(make):
     return GymWrapper(make(), categorical_action_encoding=True)
 
 
+def started(batch):
+    batch.set_seed(0)
+    return batch
+
+
 LIKELY = {
     "info mask": partial(Ring, "info", "mask"),
     "obs mask": partial(Ring, "obs", "mask"),
@@ -87,6 +93,9 @@ LIKELY = {
     "vector": lambda: SyncVectorEnv([Ring] * 2),
     "GymWrapper": partial(in_gym_wrapper, Ring),
     "serial": lambda: SerialEnv(2, partial(in_gym_wrapper, Ring)),
+    "serial smaller space": lambda: SerialEnv(2, partial(in_gym_wrapper, Shrinking)),
+    "serial shrinking": lambda: SerialEnv(2, partial(in_gym_wrapper, LIKELY["shrinking"])),
+    "serial shrinking in TorchRL": lambda: SerialEnv(2, partial(TorchRing, "attribute")),
     "serial td mask": lambda: SerialEnv(2, partial(TorchRing, "td")),
 }
 LATE = {
@@ -97,6 +106,8 @@ LATE = {
     "None at first": partial(Ring, "info", "mask", lambda mask: None if mask.all() else mask),
     "late spec": partial(TorchRing, "spec"),
     "serial late spec": lambda: SerialEnv(2, partial(TorchRing, "spec")),
+    "serial late info": lambda: SerialEnv(2, partial(in_gym_wrapper, LATE["late info"])),
+    "started late info": lambda: started(LATE["serial late info"]()),
 }
 DOUBTFUL = LIKELY | LATE
 
@@ -124,7 +135,7 @@ def test_an_unrelated_rule_does_not_hide_a_mask(name):
 
 
 @pytest.mark.parametrize(
-    "name", [name for name in DOUBTFUL if name not in ("smaller space", "wrapped vector")]
+    "name", [name for name in DOUBTFUL if "smaller" not in name and name != "wrapped vector"]
 )
 def test_a_rule_that_obeys_the_mask_keeps_working(name):
     env = ts.with_mask(DOUBTFUL[name](), obeying)
@@ -232,6 +243,34 @@ def test_any_smaller_action_space_is_refused_by_name(space, smaller, tmp_path):
     assert Judge.illegal == 0
 
 
+@pytest.mark.parametrize(
+    "batch",
+    [
+        lambda make: SyncVectorEnv([make] * 2),
+        lambda make: SerialEnv(2, partial(in_gym_wrapper, make)),
+    ],
+)
+def test_a_smaller_box_is_refused_in_a_batch(batch):
+    make = partial(Shrinking, spaces.Box(-1, 1, (2,)), spaces.Box(0, 1, (2,)))
+    refusal_of(partial(batch, make), match="action_space")
+    assert_plays_legally(ts.with_mask(batch(make), ts.Bounds(lambda td: (0, 1))))
+
+
+class WithNewTable(Ring):
+    def reset(self, **options):
+        self.available_actions = [1, 2, 3]
+        return super().reset(**options)
+
+
+def test_a_table_that_each_reset_assigns_is_asked_about_once_steps_leave_it_alone():
+    with pytest.raises(ts.SetupError, match=r"fixed table.*mask=False") as raised:
+        play(ts.with_mask(WithNewTable(None)), 520)
+    play(ts.with_mask(WithNewTable(None), **advised(str(raised.value))), 520)
+    Judge.illegal = 0
+    play(ts.with_mask(Ring("attribute", "available_actions", lambda mask: [mask.argmax()])), 520)
+    assert Judge.illegal == 0
+
+
 def test_a_smaller_action_space_is_no_error_where_a_rule_keeps_within_it():
     assert_plays_legally(ts.with_mask(Shrinking(), lambda td: [True, True, False, False]))
     box = Shrinking(spaces.Box(-1, 1, (2,)), spaces.Box(0, 1, (2,)))
@@ -285,6 +324,55 @@ def test_a_dict_action_that_keeps_its_order_takes_a_flat_mask():
     simulator = turn_and_item(action_mask=np.concatenate([TURN, ~TURN]))
     simulator.action_space = spaces.Dict([(key, spaces.Discrete(3)) for key in ("turn", "item")])
     assert_plays_legally(ts.with_mask(simulator))
+
+
+def playing_with(role, function, env):
+    if role == "rule":
+        return play(ts.with_mask(env, function))
+    env = ts.with_mask(env)
+    return env.rollout(6, ts.MaskedPolicy(env, mask_hook=function))
+
+
+@pytest.mark.parametrize("role", ["rule", "hook"])
+@pytest.mark.parametrize(
+    "build",
+    [
+        turn_and_item,
+        lambda: SyncVectorEnv([turn_and_item] * 2),
+        lambda: SerialEnv(2, partial(in_gym_wrapper, turn_and_item)),
+    ],
+)
+def test_a_rule_or_hook_for_a_dict_action_needs_names(role, build):
+    for written in (np.concatenate([TURN, ~TURN]), [TURN, ~TURN]):
+        with pytest.raises(ts.MaskShapeError, match="without names") as raised:
+            playing_with(role, lambda td, written=written: written, build())
+    line = str(raised.value).rpartition("return ")[2].removesuffix(".")
+    in_order = {"torch": torch, "mask": np.concatenate([~TURN, TURN])}
+    playing_with(role, lambda td: eval(line, in_order), build())
+    playing_with(role, lambda td: {"turn": TURN, "item": ~TURN}, build())
+    assert Judge.steps >= 12
+    assert Judge.illegal == 0
+
+
+def test_a_flat_rule_works_where_the_order_is_known_or_makes_no_difference():
+    in_order = np.concatenate([~TURN, TURN])
+    confirmed = turn_and_item(action_mask=np.ones(6, bool))
+    assert_plays_legally(ts.with_mask(confirmed, lambda td: in_order, mask_form="allowed"))
+    ordered = turn_and_item()
+    ordered.action_space = spaces.Dict([(key, spaces.Discrete(3)) for key in ("turn", "item")])
+    assert_plays_legally(ts.with_mask(ordered, lambda td: np.concatenate([TURN, ~TURN])))
+    alike = Given(turn_and_item().action_space, lambda action: 0 not in action.values())
+    assert_plays_legally(ts.with_mask(alike, lambda td: [~TURN, ~TURN]))
+
+
+def test_a_stored_policy_keeps_acting_under_its_flat_hook(tmp_path):
+    ts.train(
+        turn_and_item, mask_hook=lambda td: {"turn": TURN, "item": ~TURN}, out=tmp_path, **TINY
+    )
+    env = ts.with_mask(turn_and_item())
+    for options in ({}, {"env": env}):
+        env.rollout(6, ts.load(tmp_path, mask_hook=lambda td: [~TURN, TURN], **options))
+    assert Judge.illegal == 0
 
 
 def test_index_lists_for_a_dict_action_are_asked_for_by_name():
@@ -341,10 +429,30 @@ def test_rows_from_the_simulators_are_not_taken_for_rows_per_agent():
         batch_of(Team, 2, rule=lambda td: [allowed_at(team.branches) for team in teams]).reset()
 
 
-def test_a_fixed_row_per_agent_works_with_as_many_envs():
-    table = torch.eye(4, dtype=torch.bool)[:2]
-    env = batch_of(Team, 2, rule=lambda td: table)
-    assert env.rollout(1)["agents", "action"].flatten().tolist() == [0, 1, 0, 1]
+def test_rows_that_change_are_not_taken_for_a_fixed_row_per_agent():
+    refilled = torch.ones(2, 4, dtype=torch.bool)
+    env = batch_of(Team, 2, rule=lambda td: refilled)
+    state = env.reset()
+    refilled[0, 1:] = False
+    with pytest.raises(ts.MaskShapeError, match="2 envs and 2 agents"):
+        env.rand_step(state)
+
+
+class Roles:
+    def __init__(self):
+        self.table = torch.eye(4, dtype=torch.bool)[:2]
+
+    def rule(self, td):
+        return self.table
+
+
+ROLES = Roles()
+
+
+@pytest.mark.parametrize("rule", [ROLES.rule, lambda td: ROLES.table, lambda td: np.eye(4)[:2]])
+def test_a_fixed_row_per_agent_works_with_as_many_envs(rule):
+    env = batch_of(Team, 2, rule=rule)
+    assert env.rollout(2)["agents", "action"].flatten().tolist() == [0, 1] * 4
 
 
 def continuous():

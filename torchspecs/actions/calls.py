@@ -1,29 +1,21 @@
 """Calls a rule or a hook, and finds the mistakes that only a batch of envs brings out."""
 
 import inspect
-from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import suppress
-from functools import partial
-from numbers import Number
-from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
 from torchspecs._compat.torch import is_eager
+from torchspecs._pickling import dumps_without
 from torchspecs.actions.groups import Group
 from torchspecs.actions.rules import Rule
 from torchspecs.actions.values import AmbiguousAxesError, Axes, UnsureAxes
 from torchspecs.errors import MaskShapeError, SetupError, TorchSpecsError
 
 Chosen = tuple[Tensor, ...] | None
-
-_DATA = (Number, str, type(None), Tensor, np.ndarray, np.generic, range, torch.dtype, torch.device)
-_CODE = (ModuleType, BuiltinFunctionType, type)
-_MOST_LEVELS = 6
 
 
 def ask(
@@ -52,14 +44,21 @@ def ask(
             " in td.reshape(-1)]).reshape(*td.batch_size, -1)."
         ) from error
     axes = group.axes(td)
-    may_confuse = group.agent_shape == axes["envs"] and not rule.has_agent_rows
-    if not (may_confuse and td.numel() > 1 and is_eager()):
+    if group.agent_shape != axes["envs"] or rule.has_agent_rows or td.numel() < 2 or not is_eager():
         return read(value, axes)
     try:
         return read(value, UnsureAxes(axes))
-    except AmbiguousAxesError:
-        result = read(value, axes).clone()  # The next call may refill the function's buffer.
-    if not _has_agent_rows(rule, role, group, td, read, chosen):
+    except AmbiguousAxesError as doubt:
+        # Copies, since the next call may refill the function's buffer.
+        table = doubt.args[0].cpu().clone()
+    result = read(value, axes).clone()
+    if rule.agent_table is None and _has_agent_rows(rule, role, group, td, read, chosen):
+        # What a policy calls meets batches of every size, so it cannot rest on a simulator's.
+        if role != "rule":
+            rule.has_agent_rows = True
+            return result
+        rule.agent_table = table
+    if rule.agent_table is None or not rule.agent_table.equal(table):
         count = td.numel()
         raise MaskShapeError(
             f"the {role} {rule.name!r} for {group} returned {count} rows, and there are {count}"
@@ -67,7 +66,6 @@ def ask(
             f" mask per env, return mask[..., None, :].expand(*td.batch_size, {count}, -1). For one"
             " per agent, return mask.expand(*td.batch_size, -1, -1)."
         )
-    rule.has_agent_rows = True
     return result
 
 
@@ -104,57 +102,18 @@ def _has_agent_rows(
         read(_call_on(rule, td, chosen, slice(1)), {"envs": (1,), "agents": group.agent_shape})
     except Exception:
         return False
-    # What a policy calls meets batches of every size, so it cannot rest on a simulator's.
-    return role != "rule" or _is_plain(rule.fn, _MOST_LEVELS)
+    return role != "rule" or not _holds_an_env(rule.fn)
 
 
-def _is_plain(value: object, levels: int) -> bool:
-    """Whether it is fixed data, or a function that reaches nothing else."""
-    if isinstance(value, _DATA + _CODE):
+def _holds_an_env(function: Callable[..., Any]) -> bool:
+    """Whether a copy of the function would take an env or a simulator with it."""
+    try:
+        # Pickle stores a module's function by name, without the variables that it uses.
+        used = inspect.getclosurevars(function).globals if inspect.isfunction(function) else {}
+        return bool(dumps_without((function, used), _is_env)[1])
+    except Exception:  # Plain data can be pickled.
         return True
-    if callable(value):
-        value = inspect.unwrap(value)
-    if inspect.isfunction(value):
-        value = _captured(value)
-    if not (levels and isinstance(value, Mapping | list | tuple | set)):
-        return False
-    items = value.values() if isinstance(value, Mapping) else value
-    return all(_is_plain(item, levels - 1) for item in items)
 
 
-def _captured(function: FunctionType) -> list[object]:
-    """The variables that a function takes from around it, and its defaults."""
-    values = [function.__globals__.get(name) for name in _names_in(function.__code__)]
-    for cell in function.__closure__ or ():
-        with suppress(ValueError):  # It has yet to be assigned.
-            values.append(cell.cell_contents)
-    return [*values, *(function.__defaults__ or ())]
-
-
-def names_used(rules: Collection[Rule]) -> set[str]:
-    """The names and keys in the code of these rules, and of the functions that they call."""
-    used = {rule.name for rule in rules}
-    functions: list[object] = [rule.fn for rule in rules]
-    for _ in range(2):
-        plain = [one for one in map(_function_of, functions) if inspect.isfunction(one)]
-        for function in plain:
-            used.update(_names_in(function.__code__, keys=True))
-        functions = [value for function in plain for value in _captured(function)]
-    return used
-
-
-def _function_of(value: object) -> object:
-    """The plain function behind a method or a `partial`."""
-    if isinstance(value, partial):
-        return _function_of(value.func)
-    return value.__func__ if inspect.ismethod(value) else value
-
-
-def _names_in(code: CodeType, *, keys: bool = False) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _names_in(constant, keys=keys)
-        elif keys:
-            items = constant if isinstance(constant, tuple) else (constant,)
-            yield from (item for item in items if isinstance(item, str) and item)
+def _is_env(value: object) -> bool:
+    return hasattr(type(value), "reset") and hasattr(type(value), "step")

@@ -39,9 +39,11 @@ class Group:
         action_keys: The key of each of the spec's parts.
         scales_to_huge_bounds: Whether a net's outputs span a range such as -1e10 to 1e10, as they
             do for the weights of the first release.
+        needs_names: Whether the parts may be in another order than the user wrote them in.
     """
 
     scales_to_huge_bounds = True  # For policies that were saved without it.
+    needs_names = False
 
     def __init__(
         self,

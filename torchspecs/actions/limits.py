@@ -16,7 +16,7 @@ from torchspecs.actions.calls import ask
 from torchspecs.actions.groups import Group
 from torchspecs.actions.rules import Bounds, Dependent, Joint, Rule, describe_rule
 from torchspecs.actions.spec import bounds_of
-from torchspecs.actions.values import Axes, as_bool, as_tensor, fit_shape, read_mask
+from torchspecs.actions.values import Axes, as_bool, as_tensor, fit_shape, read_mask, require_names
 from torchspecs.errors import MaskValueError, NoLegalActionError
 
 # A policy overwrites these entries, so a network that read them could not be replayed.
@@ -137,7 +137,10 @@ def _given_mask(
     if not validate and isinstance(value, Tensor) and not value.is_cpu:
         value = value.bool()
     if not is_joint:
-        return read_mask(value, group.parts, axes, subject)
+        mask = read_mask(value, group.parts, axes, subject)
+        if group.needs_names:
+            require_names(value, mask, group.parts, subject)
+        return mask
     advice = "A joint mask has one axis per branch."
     return fit_shape(as_bool(value, subject), axes, group.branches, subject, advice)
 

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, SupportsIndex, TypeAlias
 
-from torch import nn
+from torch import Tensor, nn
 from torchrl.envs import EnvBase
 
 from torchspecs._pickling import PickledWhole, dumps_without, loads_with
@@ -19,8 +19,10 @@ MAX_JOINT_ENTRIES = 1_000_000
 class Rule(PickledWhole):
     """A user's function that returns a plain mask."""
 
-    # Whether its `[k, n]` results have been found to be for k agents, and not for k envs.
+    # Whether its `[k, n]` results are known to be for k agents, and not for k envs.
     has_agent_rows = False
+    # A result that is read by agent for as long as it stays the same.
+    agent_table: Tensor | None = None
 
     def __init__(self, fn: Callable[..., Any]) -> None:
         if not callable(fn):

@@ -24,7 +24,7 @@ class UnsureAxes(dict[str, tuple[int, ...]]):
 
 
 class AmbiguousAxesError(Exception):
-    """A value without the env axes has their shape all the same."""
+    """The value that it holds lacks the env axes, and has their shape all the same."""
 
 
 _INDICES = (
@@ -106,7 +106,7 @@ def fit_shape(
         return value
     if len(found) >= len(last) and found == expected[len(expected) - len(found) :]:
         if isinstance(axes, UnsureAxes) and found[: -len(last)] == axes["envs"]:
-            raise AmbiguousAxesError
+            raise AmbiguousAxesError(value)
         return value.expand(expected)
     counts = [f"{math.prod(sizes)} {name}" for name, sizes in (axes or {}).items() if sizes]
     meaning = ", ".join([*counts, f"{' x '.join(map(str, last)) or 1} actions"])
@@ -135,6 +135,27 @@ def read_mask(value: Any, parts: Sequence[ActionPart], axes: Axes | None, subjec
             subject,
         )
     return read_branch_masks(value, [n for part in parts for n in part.branches], axes, subject)
+
+
+def require_names(value: object, mask: Tensor, parts: Sequence[ActionPart], subject: str) -> None:
+    """Raise if `value`, read as `mask`, goes by position and would differ in another order."""
+    if hasattr(value, "items") or not is_eager():
+        return
+    branches = [size for part in parts for size in part.branches]
+    is_by_branch = isinstance(value, list | tuple) and _lengths(value) == branches
+    if (is_by_branch and len(set(branches)) == len(branches)) or mask.all():
+        return
+    sizes = {part.name: sum(part.branches) for part in parts if part.branches}
+    first, *others = mask.split(list(sizes.values()), -1)
+    if all(first.equal(other) for other in others):
+        return
+    by_name = ", ".join(f'"{name}": ...' for name in sizes)
+    raise MaskShapeError(
+        f"{subject} a mask without names, and Gymnasium sorts the keys of a Dict action, so it"
+        f" would be read in the order {list(sizes)}, which may not be the one you wrote. Return it"
+        f" by name, {{{by_name}}}. If it is one flat mask in that order, return"
+        f" dict(zip({list(sizes)}, torch.as_tensor(mask).split({list(sizes.values())}, -1)))."
+    )
 
 
 def read_branch_masks(

@@ -16,9 +16,8 @@ from torchspecs.diagnostics.report import Findings, Report
 from torchspecs.diagnostics.rule_checks import checks_on, repeating_rules
 from torchspecs.diagnostics.spec_checks import check_form, masked_groups, note_stray_key
 from torchspecs.diagnostics.trial import Trial
-from torchspecs.envs.masks.request import MaskRequest
+from torchspecs.envs.masks.request import MaskRequest, refused_by
 from torchspecs.envs.registry import to_torchrl
-from torchspecs.masking.doubts import UnadoptedMaskError
 from torchspecs.masking.wrapper import NO_MASK, masked
 from torchspecs.policies.base import hooked_groups
 from torchspecs.tasks.building import build_env
@@ -79,8 +78,10 @@ def check(env: Any, policy: Any = None, *, steps: int = 200) -> Report:
         try:
             env = _as_torchrl(env, policy, stack)
             trial = Trial(env, policy, masked_groups(env), found)
-        except UnadoptedMaskError as error:
-            note_suspect(error.suspect, error.group, found)
+        except (errors.SetupError, errors.MaskShapeError) as error:
+            if not (refused := refused_by(error)):
+                raise
+            note_suspect(*refused, found)
             return found.report(0)
         except errors.SpecError as error:
             found.fault("bad-space", None, str(error), "Change the env's spaces as this says.")
@@ -113,9 +114,9 @@ def _masked_raw(simulator: object, *, has_hook: bool) -> EnvBase:
     env = to_torchrl(simulator, MaskRequest())  # What is no env at all is the caller's mistake.
     try:
         return masked(env, None, MaskRequest(), "raise", quiet=has_hook)
-    except UnadoptedMaskError:
-        raise
     except errors.SetupError as error:
+        if refused_by(error):
+            raise
         raise _RefusedError(error) from error
 
 
@@ -168,9 +169,10 @@ def _examine(env: EnvBase, policy: Any, trial: Trial, steps: int, found: Finding
 def _reporting_errors(trial: Trial, found: Findings) -> Iterator[None]:
     try:
         yield
-    except UnadoptedMaskError as error:
-        note_suspect(error.suspect, error.group, found)
     except Exception as error:
+        if refused := refused_by(error):
+            note_suspect(*refused, found)
+            return
         other = "error", _fix_for_other_error(trial, error)
         code, fix = _KNOWN_ERRORS.get(type(error), other)  # type: ignore[arg-type]
         problem = f"{trial.stage} raised {type(error).__name__} on step {trial.steps}: {error}"

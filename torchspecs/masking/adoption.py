@@ -156,12 +156,11 @@ def _search_state(
         known += found.known
         if not below.suspects:
             suspects |= {one.problem: one for one in found.suspects}
-            for one in found.suspects:
-                if one.place:
-                    reader = FromPlace(
-                        Source(one.place, first.reader(one.place)), simulator, agents
-                    )
-                    state.doubted[group.name].setdefault(one, reader)
+        for one in found.suspects:
+            # The workers of a batch have found its entries too, and only the batch reads them.
+            if one.place and (not below.suspects or one.place.kind in ("td", "root")):
+                reader = FromPlace(Source(one.place, first.reader(one.place)), simulator, agents)
+                state.doubted[group.name].setdefault(one, reader)
         if simulator is not None and request.mask is None and group.name not in state.members:
             watch = Watch(group.parts)
             watch.begin(first, [place for place in found.dormant if not place.is_entry])

@@ -116,10 +116,9 @@ class MaskArrays(ArrayLayer):
         for key, owner in self._continuous.items():
             if np.isnan(actions[key]).any():
                 check_actions(owner, as_tensordict(actions), self._seen(), Limits(), ())
-        for guard in self._transform.guards.values():
-            if guard.has_work:
-                self._transform.check_doubts(as_tensordict(actions), self._seen())
-                break
+        for name, guard in self._transform.guards.items():
+            if guard.look():
+                self._transform.check_doubt(name, as_tensordict(actions), self._seen())
 
     def _seen(self) -> TensorDictBase:
         limits = {key: value for group in self._groups for key, value in group.limits.items()}

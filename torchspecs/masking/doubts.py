@@ -1,55 +1,26 @@
 """Stops the program where something may be an env's mask, and nothing is known to obey it."""
 
-import math
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from contextlib import suppress
+from typing import Any
 
 import numpy as np
 import torch
-from tensordict import TensorDict, TensorDictBase
-from torchrl.envs import EnvBase
+from tensordict import TensorDictBase
 
-from torchspecs.actions.calls import names_used
 from torchspecs.actions.forms import MaskReader, marginals
-from torchspecs.actions.groups import Group, groups_of
+from torchspecs.actions.groups import Group
 from torchspecs.actions.limits import Limits, device_of
 from torchspecs.actions.rules import Rule
 from torchspecs.envs.masks.names import suggests_forbidden
-from torchspecs.envs.masks.request import SILENCE, Doubt, Suspect
-from torchspecs.envs.masks.rows import rows_of
-from torchspecs.envs.masks.watch import Watch
-from torchspecs.envs.registry import simulation_of
-from torchspecs.errors import IllegalActionError, MaskShapeError, MaskValueError, SetupError
-from torchspecs.masking.adopted import FromPlace, FromSpec, spec_masks
+from torchspecs.envs.masks.request import Doubt, Suspect, refusal
+from torchspecs.errors import IllegalActionError, MaskShapeError, MaskValueError
+from torchspecs.masking.adopted import FromPlace
 from torchspecs.masking.legality import check_actions
+from torchspecs.masking.lookouts import LATE_ON_SPEC, Lookout
+from torchspecs.masking.rule_names import names_used
 
 _CANNOT_COMPARE = "A rule or hook cannot be compared with it; if yours obeys it, pass mask=False."
-_LATE_ON_SPEC = Suspect(
-    Doubt.NAME,
-    "The env puts a mask on its action spec in step(), and none in reset().",
-    f"Update the spec's mask in reset() too. {SILENCE}",
-)
-
-
-class UnadoptedMaskError(SetupError):
-    """Carries the suspect and its group, so that `check` can report them."""
-
-    suspect: Suspect
-    group: str
-
-
-class AmbiguousMaskError(UnadoptedMaskError, MaskShapeError):
-    """The same for a mask that can be read in several ways."""
-
-
-def refusal(suspect: Suspect, group: str, remark: str = "") -> UnadoptedMaskError:
-    """The error for a suspect, with a remark on why no rule stands in for it."""
-    suspect = suspect._replace(problem=f"{suspect.problem} {remark}".strip())
-    kind = AmbiguousMaskError if suspect.doubt is Doubt.AMBIGUOUS else UnadoptedMaskError
-    error = kind(f"in group {group!r}: {suspect}" if group else str(suspect))
-    error.suspect = suspect
-    error.group = group
-    return error
 
 
 def refuse_at_once(suspects: Sequence[Suspect], group: str, rules: Sequence[Rule]) -> None:
@@ -65,31 +36,33 @@ def refuse_at_once(suspects: Sequence[Suspect], group: str, rules: Sequence[Rule
             raise refusal(suspect, group, _CANNOT_COMPARE if may_stand_in else "")
 
 
-class _Inner(NamedTuple):
-    """What a guard looks at in the env below it, or in each worker of a serial env."""
-
-    watches: list[Watch]
-    spec_holders: list[tuple[EnvBase, Group]]
-
-
 class Guard:
     """Compares a group's actions, before each step, with what may be a mask and is not adopted.
 
     That takes a mask, a rule or a hook, which may keep the actions within it. With none, the first
     sign of it stops the program. Where it cannot be read, only a rule that uses it by name will do.
+
+    Args:
+        suspects: Those of the first state.
+        in_state: What reads those that show only on a TorchRL env. The lookout follows the others.
     """
 
-    def __init__(self, group: Group, watch: Watch | None, *, is_masked: bool) -> None:
+    def __init__(
+        self,
+        group: Group,
+        lookout: Lookout | None,
+        suspects: Sequence[Suspect],
+        in_state: Mapping[Suspect, FromPlace],
+        *,
+        is_masked: bool,
+    ) -> None:
         self._group = group
-        self._watch = watch
+        self._lookout = lookout
         self._is_masked = is_masked
+        self._first = [one for one in suspects if one.doubt >= Doubt.NAME]
+        self._in_state = {one: in_state[one] for one in self._first if one in in_state}
+        self._shows = False
         self._used: set[str] = set()
-        self._first: Sequence[Suspect] = ()
-        self._unreadable: list[Suspect] = []
-        self._in_state: dict[Suspect, FromPlace] = {}
-        self._members: tuple[Watch, Any] | None = None
-        self._base: EnvBase | None = None
-        self._inner: _Inner | None = None
         self._readers: dict[Suspect, MaskReader] = {}
         self._inverted: dict[Suspect, bool] = {}
 
@@ -98,100 +71,33 @@ class Guard:
         self._is_masked |= bool(rules) or may_have_hook
         self._used |= names_used(rules)
 
-    def follow(self, suspects: Sequence[Suspect], in_state: Mapping[Suspect, FromPlace]) -> None:
-        """Follow the suspects of the first state. `in_state` reads those of a TorchRL env."""
-        self._first = [one for one in suspects if one.doubt >= Doubt.NAME]
-        for suspect in self._first:
-            if suspect in in_state:
-                self._in_state[suspect] = in_state[suspect]
-            elif suspect.place and self._watch:
-                self._watch.add(suspect)
-            else:
-                self._unreadable.append(suspect)
-
-    def follow_torchrl_env(self, base: EnvBase, members: tuple[Watch, Any] | None) -> None:
-        """Follow the action spec of `base`, and an object's attributes with the watch beside it."""
-        self._base = base
-        self._members = members
-
-    @property
-    def has_work(self) -> bool:
-        """Whether `check` has anything to look at."""
-        inner = self._inner or self._find_inner()
-        for watch in inner.watches:
-            if watch.followed:
-                return True
-        return bool(self._unreadable or self._in_state or self._members or inner.spec_holders)
+    def look(self) -> bool:
+        """Whether `check` has anything to compare in the present state."""
+        self._shows = self._lookout.look() if self._lookout else False
+        return self._shows or bool(self._first)
 
     def check(self, actions: TensorDictBase, state: TensorDictBase, own: Limits) -> None:
-        """Raise before a step with these actions, given its state and the group's limits there."""
+        """After `look`: raise before a step with these actions, given the group's `own` limits."""
         group = self._group
-        for suspect in self._unreadable:
-            self._require_use(suspect)
-        leading = group.leading_shape(state)
-        watches = self._find_inner().watches
-        for suspect in dict.fromkeys(one for watch in watches for one in watch.followed):
-            own_rows = range(math.prod(leading) // len(watches))
-            rows = [
-                watch.followed.get(suspect, {}).get(row) for watch in watches for row in own_rows
-            ]
-            self._compare(suspect, rows, actions, state, own)
-        for suspect, place in self._in_state.items():
-            try:
-                rows = place.rows(group, state)
-            except (MaskShapeError, MaskValueError):
-                self._require_use(suspect)
-                continue
-            self._compare(suspect, rows, actions, state, own)
-        if self._members:
-            watch, holder = self._members
-            watch.look_for_masks(0, None, None, holder, done=False)
-            for suspect, values in watch.followed.items():
-                try:
-                    rows = rows_of(values.get(0), leading, suspect.place)
-                except MaskShapeError:
-                    self._require_use(suspect)
-                    continue
-                self._compare(suspect, rows, actions, state, own)
+        seen = {}
+        if self._lookout and self._shows:
+            seen = self._lookout.sightings(group.leading_shape(state))
         # What is on a spec after a reset is left over from the episode before.
-        if state.get("reward", state.get(group.key("reward"), None)) is not None:
-            self._compare_with_specs(actions, state, own)
+        if state.get("reward", state.get(group.key("reward"), None)) is None:
+            seen.pop(LATE_ON_SPEC, None)
+        for suspect, place in self._in_state.items():
+            with suppress(MaskShapeError, MaskValueError):
+                seen[suspect] = place.rows(group, state)
+        for suspect in dict.fromkeys([*self._first, *seen]):
+            if (rows := seen.get(suspect)) is None:
+                self._require_use(suspect)
+            else:
+                self._compare(suspect, rows, actions, state, own)
 
     def _require_use(self, suspect: Suspect) -> None:
         if suspect.name not in self._used:
             remark = _CANNOT_COMPARE if suspect.doubt is Doubt.NAME else ""
             raise refusal(suspect, self._group.name, remark) from None
-
-    def _find_inner(self) -> _Inner:
-        """Asked at the first step, since a serial env has no workers before it starts."""
-        if self._inner is not None:
-            return self._inner
-        self._inner = inner = _Inner([self._watch] if self._watch else [], [])
-        if self._base is None:
-            return inner
-        workers = simulation_of(self._base).workers
-        for env in workers.running() if workers else [self._base]:
-            simulation = simulation_of(env)
-            if workers and (native := simulation.native_masks.get(self._group.name)):
-                inner.watches.append(native.watch)
-            own = groups_of(env).get(self._group.name)
-            if own and own.spec == self._group.spec and simulation.is_opaque:
-                inner.spec_holders.append((env, own))
-        return inner
-
-    def _compare_with_specs(
-        self, actions: TensorDictBase, state: TensorDictBase, own: Limits
-    ) -> None:
-        holders = self._find_inner().spec_holders
-        masks = [mask for env, group in holders for mask in spec_masks(env, group)]
-        if all(mask is None for mask in masks):
-            return
-        rows = []
-        for env, group in holders:
-            allowed = FromSpec(env, group).limits(group, TensorDict(batch_size=env.batch_size)).mask
-            assert allowed is not None
-            rows += list(allowed.reshape(-1, group.spec.mask_size))
-        self._compare(_LATE_ON_SPEC, rows, actions, state, own)
 
     def _compare(
         self,

@@ -12,7 +12,7 @@ from torchrl.data import Binary, Composite, Unbounded
 from torchrl.envs import EnvBase
 
 from torchspecs.actions.branch_arrays import quick_tests
-from torchspecs.actions.groups import Group, as_path, groups_of
+from torchspecs.actions.groups import Group, as_path
 from torchspecs.actions.history import Stage, limits_at
 from torchspecs.actions.limits import (
     Limits,
@@ -37,6 +37,7 @@ from torchspecs.masking.arrays import MaskArrays
 from torchspecs.masking.changed_bounds import BoundsGuard
 from torchspecs.masking.dead_agents import with_dead_at_rest, without_emptied_inactive
 from torchspecs.masking.doubts import Guard
+from torchspecs.masking.key_order import groups_for_rules
 from torchspecs.masking.legality import check_actions
 from torchspecs.masking.native_form import NativeForm, simulator_forms
 
@@ -94,7 +95,7 @@ class MaskTransform(ResettingTransform):
         self, env: EnvBase, rule: Rules, request: MaskRequest, own: OwnMasks, *, checked: bool
     ) -> None:
         super().__init__(env)
-        self.groups = groups_of(env)
+        self.groups = groups_for_rules(env, request.mask_form)
         self.rules = rules_by_group(rule, self.groups)
         self.checked, self.current = checked, CurrentState()
         self.guards: dict[str, Guard | BoundsGuard] = {}
@@ -221,14 +222,15 @@ class MaskTransform(ResettingTransform):
             for group in self.groups.values():
                 limits = read_limits(group, state, self.limit_keys)
                 check_actions(group, tensordict, state, limits, self.dependent(group))
-            self.check_doubts(tensordict, state)
+            for name, guard in self.guards.items():
+                if guard.look():
+                    self.check_doubt(name, tensordict, state)
         return tensordict
 
-    def check_doubts(self, actions: TensorDictBase, state: TensorDictBase) -> None:
-        """Raise if something that may be the env's mask forbids these actions."""
-        for name, guard in self.guards.items():
-            if guard.has_work:
-                guard.check(actions, state, read_limits(self.groups[name], state, self.limit_keys))
+    def check_doubt(self, name: str, actions: TensorDictBase, state: TensorDictBase) -> None:
+        """Raise if what a group's guard has just seen forbids these actions."""
+        limits = read_limits(self.groups[name], state, self.limit_keys)
+        self.guards[name].check(actions, state, limits)
 
     def _state_stepped_from(self, td: TensorDictBase) -> TensorDictBase:
         """The newest state, or for a stateless env the one in `td`, with the env's own limits."""

@@ -11,7 +11,7 @@ from torchspecs._compat.python import warn_caller
 from torchspecs.actions.groups import Group
 from torchspecs.actions.rules import Rule, Rules, any_rule
 from torchspecs.envs.adapter_env import AdapterEnv
-from torchspecs.envs.masks.request import Doubt, Found, MaskPlace, MaskRequest
+from torchspecs.envs.masks.request import Doubt, Found, MaskPlace, MaskRequest, refusal
 from torchspecs.envs.registry import simulation_of, to_torchrl
 from torchspecs.envs.torchrl_envs import TorchRLBatch
 from torchspecs.envs.wrapped import WrappedEnv, layers, restacked, transforms_in, wrap
@@ -19,9 +19,11 @@ from torchspecs.errors import MaskWarning, SetupError, UnknownNameError, unknown
 from torchspecs.masking.action_spec import MaskedActionSpec, mask_info, search_key
 from torchspecs.masking.adoption import OwnMasks, own_masks
 from torchspecs.masking.changed_bounds import BoundsGuard
-from torchspecs.masking.doubts import Guard, refusal, refuse_at_once
+from torchspecs.masking.doubts import Guard, refuse_at_once
+from torchspecs.masking.lookouts import BoxLookout, MaskLookout
 from torchspecs.masking.transform import MaskTransform
 from torchspecs.masking.unchecked_steps import refuse_unchecked_steps
+from torchspecs.masking.worker_lookouts import WorkersLookout, can_post_lookouts, post_lookouts
 
 OnIllegal = Literal["raise", "ignore"]
 NO_MASK = "No action mask is at work."
@@ -137,7 +139,7 @@ def _searched(
 ) -> tuple[EnvBase, OwnMasks]:
     """The env, with new workers if only they can read its mask, and what was found in it.
 
-    With `defers`, the actions are to be compared with any suspect, which the workers then do.
+    With `defers`, the actions are to be compared with any suspect, which the workers then follow.
     """
     simulation = simulation_of(env)
     if not isinstance(simulation, TorchRLBatch):
@@ -146,10 +148,16 @@ def _searched(
         found, adopted, *_ = _searched(worker, request, on_illegal)[1]
     asked = any(one.as_asked if request.names_a_place else one.source for one in found.values())
     reads = asked and (adopted or request.search != (None, None))
-    follows = any(_needs_following(one, defers) for one in found.values())
-    if request.mask is not False and (reads or follows):
+    if request.mask is False:
+        return env, own_masks(env, request, found)
+    needs_following = any(_needs_following(one, defers) for one in found.values())
+    if reads:
         in_worker = partial(masked, rule=None, request=request, on_illegal=on_illegal, quiet=True)
         env = restacked(list(layers(env))[:-1], simulation.rebuilt(in_worker))
+    elif needs_following and not can_post_lookouts(simulation.simulator):
+        env = restacked(list(layers(env))[:-1], simulation.rebuilt(to_torchrl))
+    *_, batch = layers(env)
+    post_lookouts(batch, found)
     return env, own_masks(env, request, found)
 
 
@@ -197,21 +205,28 @@ def _guards(
 ) -> dict[str, Guard | BoundsGuard]:
     guards: dict[str, Guard | BoundsGuard] = {}
     for name, group in transform.groups.items():
-        if guard := _guard(env, group, own) if name in own.found else BoundsGuard.of(env, group):
-            guards[name] = guard
+        if name in own.found:
+            guards[name] = _guard(env, group, own)
+        elif lookout := WorkersLookout.of(env, group) or BoxLookout.of(env, group):
+            guards[name] = BoundsGuard(group, lookout)
     return guards
 
 
 def _guard(env: EnvBase, group: Group, own: OwnMasks) -> Guard:
     found = own.found[group.name]
-    native = simulation_of(env).native_masks.get(group.name)
-    guard = Guard(group, native.watch if native else None, is_masked=bool(found.source))
-    if native and found.source and not native.found.source:
-        native.watch.seeks_masks = False
+    is_masked = bool(found.source)
     *_, base = layers(env)
-    if isinstance(base.full_action_spec, MaskedActionSpec):
-        return guard  # Each worker has a guard of its own.
-    guard.follow(found.suspects, own.doubted.get(group.name, {}))
-    if not found.source:
-        guard.follow_torchrl_env(base, own.members.get(group.name))
-    return guard
+    if isinstance(base.full_action_spec, MaskedActionSpec):  # Each worker has a guard of its own.
+        return Guard(group, None, (), {}, is_masked=is_masked)
+    in_state = own.doubted.get(group.name, {})
+    native = simulation_of(env).native_masks.get(group.name)
+    if native:
+        native.watch.seeks_masks &= not is_masked or bool(native.found.source)
+        for suspect in found.suspects:
+            if suspect.doubt >= Doubt.NAME and suspect.place and suspect not in in_state:
+                native.watch.add(suspect)
+    members = None if is_masked else own.members.get(group.name)
+    lookout = WorkersLookout.of(env, group) or MaskLookout(
+        env, group, native.watch if native else None, members, follows_spec=not is_masked
+    )
+    return Guard(group, lookout, found.suspects, in_state, is_masked=is_masked)

@@ -130,7 +130,8 @@ class NativeMask:
                 f" from every reset() and step(). {SILENCE}"
             )
         # Copied now, since the simulator may refill it; converted later, all at once.
-        self._offers[source.reader][row] = snapshot(mask)
+        is_plain = type(mask) is np.ndarray and not mask.dtype.hasobject
+        self._offers[source.reader][row] = mask.copy() if is_plain else snapshot(mask)
 
     def offer_batch(self, rows: list[int], reader: MaskReader, masks: Any) -> None:
         """`offer` for masks that have been taken from their place already."""

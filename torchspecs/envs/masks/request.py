@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple, Self
 
 from torchspecs.actions.forms import FORMS
 from torchspecs.envs.masks.places import Place
-from torchspecs.errors import SetupError, unknown_name
+from torchspecs.errors import MaskShapeError, SetupError, unknown_name
 
 MaskPlace = str | Callable[[Any], Any] | Literal[False] | None
 MASK_OPTIONS = ("mask", "mask_form", "idle_branches")
@@ -105,6 +105,20 @@ class Suspect(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.problem} {self.fix}"
+
+
+def refusal(suspect: Suspect, group: str, remark: str = "") -> SetupError | MaskShapeError:
+    """The error for a suspect, with a remark on why no rule stands in for it."""
+    suspect = suspect._replace(problem=f"{suspect.problem} {remark}".strip())
+    kind = MaskShapeError if suspect.doubt is Doubt.AMBIGUOUS else SetupError
+    error = kind(f"in group {group!r}: {suspect}" if group else str(suspect))
+    vars(error)["refused"] = suspect, group
+    return error
+
+
+def refused_by(error: Exception) -> tuple[Suspect, str] | None:
+    """The suspect and the group of a `refusal`; None for any other error."""
+    return vars(error).get("refused")
 
 
 class Found(NamedTuple):

@@ -9,8 +9,10 @@ from typing import Any, NamedTuple
 from torchspecs.actions.forms import MaskReader
 from torchspecs.envs.masks import names
 from torchspecs.envs.masks.by_part import part_places
+from torchspecs.envs.masks.fixed_lists import MOST_STEPS, ListOnTrial
 from torchspecs.envs.masks.order import doubt_of_order, may_be_sorted
 from torchspecs.envs.masks.places import (
+    ABSENT,
     Place,
     is_class_constant,
     is_collection,
@@ -113,10 +115,25 @@ def _named_place(state: FirstState) -> Place | None:
 def _is_code(simulator: object, name: str) -> bool:
     """Whether this member is a method or a property."""
     for layer in wrappers_of(simulator):
-        found = inspect.getattr_static(layer, name, None)
-        if callable(found) or (hasattr(found, "__get__") and not inspect.ismemberdescriptor(found)):
-            return True
+        found = inspect.getattr_static(layer, name, ABSENT)
+        if found is not ABSENT:
+            members = [found]
+        elif hasattr(
+            type(layer), "__getattr__"
+        ):  # It may pass the name to an object that it holds.
+            members = [inspect.getattr_static(one, name, None) for one in _held_by(layer)]
+        else:
+            members = []
+        for one in members:
+            if callable(one) or (hasattr(one, "__get__") and not inspect.ismemberdescriptor(one)):
+                return True
     return False
+
+
+def _held_by(layer: object) -> list[object]:
+    """Its attributes, but for plain values, whose methods no wrapper passes on."""
+    values = getattr(layer, "__dict__", {}).values()
+    return [value for value in values if type(value).__module__ != "builtins"]
 
 
 def _stored_code(name: str) -> RunError:
@@ -183,7 +200,7 @@ class _Unasked:
             sources += filter(None, [self._adopted(place)])
         if live := [source for source in sources if not self._may_be_fixed(source.place)]:
             doubt = self._disagreement(live) or self._doubt_of_constant(live[0])
-            return (None, (doubt,)) if doubt else (live[0], ())
+            return (None, (doubt,)) if doubt else (self._on_trial(live[0]), ())
         if by_part := self._by_part():
             return by_part, ()
         for name, suspect in suspects_in(state):
@@ -218,13 +235,31 @@ class _Unasked:
             self._suspects[whole.name] = suspect_at(state, whole, Doubt.NAME)
         return None
 
+    def _is_stored_list(self, source: Source) -> bool:
+        layout = source.reader.layout
+        is_a_list = layout is not None and layout.form == "indices"
+        return is_a_list and source.place.is_stored and not self._state.request.mask_form
+
+    def _on_trial(self, source: Source) -> Source:
+        """A list that each reset assigns anew may be a fixed table too, which only steps show."""
+        if not self._is_stored_list(source):
+            return source
+        state = self._state
+        place = source.place
+        problem = (
+            f"The env's {place} was adopted as its mask, and has not changed in {MOST_STEPS} steps,"
+            " so it may be a fixed table."
+        )
+        fix = f"To keep it: ts.with_mask(env, {state.argument_for(place)}). {SILENCE}"
+        reader = ListOnTrial(state.parts, str(place), Suspect(Doubt.NAME, problem, fix))
+        reader.settle(state.value(place))
+        return Source(place, reader)
+
     def _doubt_of_constant(self, source: Source) -> Suspect | None:
         """A list in a plain attribute that a reset leaves alone may say what each action does."""
-        state, place = self._state, source.place
-        is_a_list = source.reader.layout and source.reader.layout.form == "indices"
-        if not (place.is_stored and is_a_list and not state.request.mask_form):
-            return None
-        if not (state.may_reset and hasattr(state.env, "reset")):
+        state = self._state
+        place = source.place
+        if not (self._is_stored_list(source) and state.may_reset and hasattr(state.env, "reset")):
             return None
         value = member(state.env, place.name)
         before = repr(value)

@@ -32,19 +32,24 @@ class Watch:
         followed: For each suspect that is followed, the newest value by row. One that shows after
             the first state joins by itself.
         seeks_masks: Whether to look for a mask, and not only at the action space.
+        may_raise: False in a worker, which an error would end.
     """
 
     def __init__(self, parts: Parts) -> None:
         self._parts = parts
         self.followed: dict[Suspect, dict[int, Any]] = {}
         self.seeks_masks = True
+        self.may_raise = True
         self._first: FirstState | None = None
         self._known: set[str] = set()
         self._tables: set[Place] = set()
         self._lengths: dict[Place, int | None] = {}
         self._info_keys: dict[tuple[str, ...], set[Hashable]] = {}
         self._nested: set[tuple[str, ...]] = set()
-        self._attribute_counts: dict[int, int] = {}
+        # By row: the simulator, the attributes of its innermost env, and how many they were.
+        self._attributes: dict[int, tuple[object, Mapping[str, object], int]] = {}
+        self._top_keys = self._info_keys[()] = set()
+        self._discrete: tuple[int, int] | None = None
         self._space_sizes: Hashable = None
         self._changed_space: Suspect | None = None
 
@@ -69,10 +74,30 @@ class Watch:
         """Look at a state of a row that has no mask."""
         if not self.seeks_masks:
             return
-        if info:
+        # This runs on each step of each env, so the usual case calls as little as it can.
+        if info and (self._nested or not self._top_keys.issuperset(info)):
             self._note_new_keys(info, ())
         if simulator is not None:
-            self._note_new_attributes(row, simulator)
+            seen = self._attributes.get(row)
+            if done or not seen or seen[0] is not simulator or len(seen[1]) != seen[2]:
+                self._note_new_attributes(row, simulator)
+        if self._lengths or self.followed:
+            self._read_places(row, observation, info, simulator, done)
+
+    def member_places(self) -> list[Place]:
+        """The attributes and methods that are read in each state."""
+        places = [*self._lengths, *(suspect.place for suspect in self.followed)]
+        return [place for place in places if place and not place.is_entry]
+
+    def new_members(self, members: Iterable[str]) -> list[Place]:
+        """The attributes among these that are named like a mask and were not there at first."""
+        likely = (name for name in members if name[0] != "_" and names.may_name_a_mask(name))
+        places = [Place("attribute", (name,), is_stored=True) for name in likely]
+        return [place for place in places if str(place) not in self._known]
+
+    def _read_places(
+        self, row: int, observation: Any, info: Any, simulator: Any, done: bool
+    ) -> None:
         for place, length in self._lengths.items():
             value = _read(place, observation, info, simulator)
             if _length(value) != length:
@@ -85,12 +110,18 @@ class Watch:
 
     def look_at_space(self, row: int, simulator: Any) -> None:
         """Compare the action space that a row's simulator has with the group's."""
-        if isinstance(simulator, Env):
-            space = simulator.action_space
-        elif type(simulator) is Seat and hasattr(simulator.simulator, "possible_agents"):
-            space = simulator.simulator.action_space(simulator.agent)
+        if type(simulator) is Seat:
+            is_pettingzoo = hasattr(simulator.simulator, "possible_agents")
+            space = simulator.simulator.action_space(simulator.agent) if is_pettingzoo else None
         else:
-            space = None
+            try:
+                space = simulator.action_space
+            except AttributeError:
+                space = None
+        if type(space) is spaces.Discrete:
+            if (space.n, space.start) == self._discrete and self._changed_space is None:
+                return
+            self._discrete = space.n, space.start
         sizes = _sizes(space)
         if self._changed_space is None and sizes is not None and sizes != self._space_sizes:
             self._space_sizes = sizes
@@ -108,7 +139,7 @@ class Watch:
             if not isinstance(name, str):
                 continue
             place = Place("info", (*path, name))
-            if place.path == ("action_mask",) and is_collection(info[name]):
+            if self.may_raise and place.path == ("action_mask",) and is_collection(info[name]):
                 raise SetupError(f"the env {_on_step_only(place)} Return it from reset() too.")
             if isinstance(info[name], Mapping) and len(place.path) < _MOST_LEVELS:
                 self._nested.add(place.path)
@@ -121,12 +152,12 @@ class Watch:
 
     def _note_new_attributes(self, row: int, simulator: Any) -> None:
         env = simulator.simulator if type(simulator) is Seat else simulator
-        attributes = getattr(getattr(env, "unwrapped", env), "__dict__", ())
-        if len(attributes) != self._attribute_counts.get(row):
-            self._attribute_counts[row] = len(attributes)
-            for name in attributes:
-                if name[0] != "_" and names.may_name_a_mask(name):
-                    self._note_new(Place("attribute", (name,), is_stored=True))
+        attributes = getattr(getattr(env, "unwrapped", env), "__dict__", {})
+        seen = self._attributes.get(row)
+        self._attributes[row] = simulator, attributes, len(attributes)
+        if not seen or len(attributes) != seen[2]:
+            for place in self.new_members(attributes):
+                self._note_new(place)
 
     def _note_new(self, place: Place) -> None:
         likely = names.may_name_a_mask(place.name) or names.could_be_mask(place.name)
@@ -215,7 +246,13 @@ def _changed_space(space: Any, simulator: Any, parts: Parts) -> Suspect:
         f" {list(branches_of(parts))!r:.80}."
     )
     fix = "Keep action_space fixed, and give the allowed actions as a mask"
-    if isinstance(space, spaces.Discrete) and not space.start and len(branches_of(parts)) == 1:
+    is_in_reach = isinstance(simulator, Env | Seat)
+    if (
+        is_in_reach
+        and isinstance(space, spaces.Discrete)
+        and not space.start
+        and len(branches_of(parts)) == 1
+    ):
         function = "lambda env: range(env.action_space.n)"
         if type(simulator) is Seat:
             function = "lambda env, agent: range(env.action_space(agent).n)"
