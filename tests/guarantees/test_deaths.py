@@ -20,10 +20,13 @@ class Vigil:
     """A SMAC-style pair. At the end it gets 1.0 if both live, and else `after_a_death`.
 
     The first `mortals` agents may kill themselves in the first `chances` steps. The dead observe
-    zeros, as in SMAC.
+    zeros, as in SMAC. The first agent alone pays a `fee` at every step.
     """
 
-    def __init__(self, length=40, after_a_death=0.8, mortals=1, chances=1, times_out=False):
+    def __init__(
+        self, length=40, after_a_death=0.8, mortals=1, chances=1, times_out=False, fee=0.0
+    ):
+        self.fee = fee
         self.length = length
         self.after_a_death = after_a_death
         self.mortals = mortals
@@ -52,7 +55,8 @@ class Vigil:
         self.time += 1
         over = self.time == self.length
         prize = 1.0 if all(self.alive) else self.after_a_death
-        return prize * over, over, {"episode_limit": over and self.times_out}
+        rewards = [prize * over - self.fee, prize * over]
+        return rewards, over, {"episode_limit": over and self.times_out}
 
 
 def exact(tensor):
@@ -75,25 +79,45 @@ def played(policy_class, seed, **options):
     return policy, net, batch
 
 
+def with_stand_ins(values, agents, shared=True):
+    """`[time, 2]` values in which a dead agent has its living teammate's, and who has either."""
+    alive = agents["active"].numpy()
+    borrows = ~alive & alive[:, ::-1] & shared
+    return np.where(borrows, values[:, ::-1], values), alive | borrows
+
+
+def targets(batch, rewards, future, bootstraps):
+    """Discounted rewards, up to a step that bootstraps or ends an episode or the batch."""
+    ahead = rewards + GAMMA * future
+    for time in reversed(range(len(batch) - 1)):
+        if not batch["next", "done"][time]:
+            goes_on = rewards[time] + GAMMA * ahead[time + 1]
+            ahead[time] = np.where(bootstraps[time], ahead[time], goes_on)
+    return ahead
+
+
 @settings(max_examples=10, deadline=None, derandomize=True)
-@given(st.integers(0, 2**31), st.booleans())
-def test_ppo_discounts_and_applies_lambda_at_every_step_of_the_dead(seed, times_out):
-    policy, _, batch = played(ts.MaskedPolicy, seed, mortals=2, times_out=times_out)
+@given(st.integers(0, 2**31), st.booleans(), st.sampled_from([0, 0.1]))
+def test_ppo_discounts_at_every_step_of_the_dead(seed, times_out, fee):
+    policy, _, batch = played(ts.MaskedPolicy, seed, mortals=2, times_out=times_out, fee=fee)
     layer = nn.Linear(3, 1)
     critic = TensorDictModule(layer, [("agents", "observation")], [("agents", "state_value")])
     loss = ts.make_loss("ppo", policy, critic=critic, gamma=GAMMA, lmbda=0.7, loss_critic_type="l2")
     loss.value_estimator(batch)
-    value = linear(layer, batch["agents"])
-    future = linear(layer, batch["next", "agents"]) * ~batch["next", "terminated"].numpy()[:, None]
-    advantage = exact(batch["next", "agents", "reward"]) + GAMMA * future - value
+    now, then = batch["agents"], batch["next", "agents"]
+    value, _ = with_stand_ins(linear(layer, now)[..., 0], now, not fee)
+    future, covered = with_stand_ins(linear(layer, then)[..., 0], then, not fee)
+    future = future * ~batch["next", "terminated"].numpy()
+    advantage = exact(then["reward"])[..., 0] + GAMMA * future - value
     for time in reversed(range(len(batch) - 1)):
         if not batch["next", "done"][time]:
-            advantage[time] += GAMMA * 0.7 * advantage[time + 1]
-    np.testing.assert_allclose(batch["agents", "advantage"], advantage, atol=1e-5)
+            advantage[time] += GAMMA * np.where(covered[time], 0.7, 1) * advantage[time + 1]
+    np.testing.assert_allclose(batch["agents", "advantage"][..., 0], advantage, atol=1e-5)
     out = loss(batch)
     alive = batch["agents", "active"].numpy()
     assert out["loss_objective"].item() == pytest.approx(-advantage[alive].mean(), abs=1e-5)
-    assert out["loss_critic"].item() == pytest.approx(np.square(advantage).mean(), rel=1e-4)
+    errors = advantage + value - linear(layer, now)[..., 0]
+    assert out["loss_critic"].item() == pytest.approx(np.square(errors).mean(), rel=1e-4)
 
 
 def values_and_targets(net, batch):
@@ -105,14 +129,33 @@ def values_and_targets(net, batch):
 
 
 @pytest.mark.parametrize("times_out", [False, True])
-def test_iql_learns_the_dead_one_step_at_a_time_from_shuffled_steps(times_out):
+def test_iql_bootstraps_the_dead_from_the_living_on_shuffled_steps(times_out):
     policy, net, batch = played(ts.MaskedQPolicy, 0, times_out=times_out)
     batch = batch[torch.randperm(len(batch))]
     dead = ~batch["agents", "active"]
     assert dead.any()
     value, future = values_and_targets(net, batch)
+    future, _ = with_stand_ins(future, batch["next", "agents"])
     errors = value - exact(batch["next", "agents", "reward"])[..., 0] - GAMMA * future
     batch["agents", "action"][dead] = DIE  # The env sends the no-op, whatever is stored.
+    loss = ts.make_loss("iql", policy, gamma=GAMMA)
+    assert loss(batch)["loss"].item() == pytest.approx(np.square(errors).mean(), rel=1e-5)
+
+
+@pytest.mark.parametrize("fee", [0, 0.1], ids=["shared rewards", "own rewards"])
+def test_iql_sums_the_rewards_of_the_dead_for_whom_no_one_stands_in(fee):
+    policy, net, batch = played(ts.MaskedQPolicy, 0, mortals=2, fee=fee)
+    value, future = values_and_targets(net, batch)
+    future, covered = with_stand_ins(future, batch["next", "agents"], not fee)
+    assert not covered.all()
+    rewards = exact(batch["next", "agents", "reward"])[..., 0]
+    expected = targets(batch, rewards, future, covered)
+    if fee:  # What the living expect beyond the rewards that they then got counts for the dead too.
+        summed = targets(batch, rewards, future, covered.all(-1, keepdims=True))
+        one_step = rewards + GAMMA * future
+        lag = ((one_step - summed) * covered)[:, ::-1]
+        expected = np.where(covered, one_step, summed + lag)
+    errors = value - expected
     loss = ts.make_loss("iql", policy, gamma=GAMMA)
     assert loss(batch)["loss"].item() == pytest.approx(np.square(errors).mean(), rel=1e-5)
 
@@ -125,7 +168,8 @@ def test_vdn_discounts_the_steps_on_which_the_whole_team_is_dead():
     value, future = values_and_targets(net, batch)
     value = (value * (alive | ~alive.any(-1, keepdims=True))).sum(-1)
     future = (future * (alive_next | ~alive_next.any(-1, keepdims=True))).sum(-1)
-    errors = value - exact(batch["next", "agents", "reward"])[:, 0, 0] - GAMMA * future
+    rewards = exact(batch["next", "agents", "reward"])[:, 0, 0]
+    errors = value - targets(batch, rewards, future, alive_next.any(-1))
     loss = ts.make_loss("vdn", policy, gamma=GAMMA)
     assert loss(batch)["loss"].item() == pytest.approx(np.square(errors).mean(), rel=1e-5)
 
@@ -143,6 +187,7 @@ def test_sac_learns_the_value_of_the_dead_and_takes_its_entropy_over_the_living(
         return (chances * linear(critic, td)).sum(-1) + 0.5 * entropy, entropy
 
     future = soft_value(batch["next", "agents"])[0] * ~batch["next", "terminated"].numpy()
+    future, _ = with_stand_ins(future, batch["next", "agents"])
     value = values_and_targets(critic, batch)[0]
     errors = value - exact(batch["next", "agents", "reward"])[..., 0] - GAMMA * future
     assert out["loss_qvalue"].item() == pytest.approx(np.square(errors).mean(), rel=1e-5)
@@ -158,3 +203,18 @@ def test_an_agent_kills_itself_only_if_that_pays(algorithm, after_a_death, best,
     options |= {} if algorithm == "ppo" else {"tau": 0.2, "epochs": 4}
     result = ts.train(env, algorithm=algorithm, out=tmp_path, **options)
     assert result.mean_return == pytest.approx(best)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("algorithm", "team"),
+    [("ppo", {}), ("iql", {}), ("sac", {}), ("iql", {"fee": 1e-4}), ("vdn", {"mortals": 2})],
+)
+def test_the_zeros_that_the_dead_observe_do_not_make_an_early_death_look_good(
+    algorithm, team, tmp_path
+):
+    env = partial(Vigil, length=16, **team)
+    options = {"frames": 10_000, "num_envs": 8, "steps": 32, "gamma": 0.87, "eval_episodes": 2}
+    options |= {} if algorithm == "ppo" else {"tau": 0.2, "epochs": 4}
+    result = ts.train(env, algorithm=algorithm, out=tmp_path, **options)
+    assert result.mean_return > 0.99

@@ -8,6 +8,7 @@ from torch import Tensor
 from torchspecs.actions.groups import Group
 from torchspecs.errors import SetupError
 from torchspecs.losses.scan import scan_backward
+from torchspecs.losses.stand_ins import StandIns
 
 
 def by_agent(group: Group, td: TensorDictBase, value: Tensor) -> Tensor:
@@ -49,7 +50,7 @@ class DecisionGAE(TensorDictModuleBase):
     the moves whose outcome the batch holds.
 
     With `pays_the_dead` an inactive agent is dead, not waiting. As in MAPPO, each of its steps is
-    discounted and bootstraps from the critic. Otherwise dying would bring later rewards nearer.
+    discounted, or dying would bring later rewards nearer. It bootstraps from its `StandIns`.
     """
 
     def __init__(
@@ -63,6 +64,7 @@ class DecisionGAE(TensorDictModuleBase):
     ) -> None:
         super().__init__()
         self.pays_the_dead = pays_the_dead
+        self._stand_ins = StandIns(group)
         self.group, self.critic, self.gamma, self.lmbda = group, critic, gamma, lmbda
         self.in_keys = [*critic.in_keys, "next"]
         self.out_keys = [group.key("advantage"), group.key("value_target")]
@@ -97,10 +99,21 @@ class DecisionGAE(TensorDictModuleBase):
         # A collector's ids tell whether the next row in time continues the same trajectory.
         ids = tensordict.get(("collector", "traj_ids"), None)
         everyone = torch.ones_like(value, dtype=torch.bool)
+        reward = agent_rewards(group, following)
+        active = active_agents(group, tensordict)
+        share = torch.full_like(value, self.gamma * self.lmbda)
+        if self.pays_the_dead and active is not None:
+            alive_next = following.get(group.active_key).reshape(active.shape)
+            self._stand_ins.compare(reward)
+            value = self._stand_ins.values(value, active)
+            next_value = self._stand_ins.values(next_value, alive_next)
+            # A lambda of 1 passes over the value of the dead that have no stand-in.
+            share.masked_fill_(~self._stand_ins.covered(alive_next), self.gamma)
         columns = (
             value,
             next_value,
-            agent_rewards(group, following),
+            reward,
+            share,
             agent_flags(group, following, "done"),
             agent_flags(group, following, "terminated"),
             everyone if acts is None else acts,
@@ -114,13 +127,13 @@ class DecisionGAE(TensorDictModuleBase):
         advantage, credited = (result.movedim(0, time) for result in results)
         tensordict.set(group.key("advantage"), advantage.unsqueeze(-1))
         tensordict.set(group.key("value_target"), (advantage + value).unsqueeze(-1))
-        if (active := active_agents(group, tensordict)) is not None:
+        if active is not None:
             tensordict.set(group.key("credited"), credited & active)
         return tensordict
 
     def _scan(self, *columns: Tensor, waits: bool) -> tuple[Tensor, Tensor]:
         """Scan `[time, ...]` columns backwards; return advantages and which moves have one."""
-        value, next_value, reward, done, terminated, acts, acts_next, goes_on = columns
+        value, next_value, reward, share, done, terminated, acts, acts_next, goes_on = columns
         decides = done | acts_next
         # A move is credited if the batch reaches the agent's next decision or its episode's end.
         credited = acts & (scan_backward(decides, goes_on) if waits else decides)
@@ -128,8 +141,7 @@ class DecisionGAE(TensorDictModuleBase):
         # the next move's advantage, `ahead - value`; between decisions it only gathers rewards.
         mixes = decides & goes_on & ~done & credited.roll(-1, 0)
         mixes[-1] = False
-        share = self.gamma * self.lmbda
         last = self.gamma * next_value.masked_fill(terminated | ~decides, 0)
         terms = reward + last - share * value.roll(-1, 0).masked_fill(~mixes, 0)
-        ahead = scan_backward(terms, (~decides).to(terms.dtype).masked_fill_(mixes, share))
+        ahead = scan_backward(terms, torch.where(mixes, share, ~decides))
         return torch.where(credited, ahead - value, 0), credited

@@ -101,6 +101,18 @@ class FusedDQN:
             total += values[rows, best + branch.start]
         return total
 
+    def _with_stand_ins(self, next_value: ndarray, frames: ndarray) -> ndarray:
+        """As `StandIns.values`. The dead that have none wait, and so never get here."""
+        if not self._pays_the_dead:
+            return next_value
+        alive = self._by_agent(frames, self._group.active_key, following=True)
+        if alive is None:
+            return next_value
+        living = alive.reshape(len(frames), -1)
+        total = np.where(living, next_value.reshape(living.shape), 0).sum(1)
+        mean = (total / living.sum(1).clip(min=1)).repeat(self._agents)
+        return np.where(alive | ~living.any(1).repeat(self._agents), next_value, mean)
+
     def _choices(self, frames: ndarray) -> ndarray:
         """The stored actions, as `[rows, branches]`."""
         parts = (self._columns[as_path(key)].take(frames, 0) for key in self._group.action_keys)
@@ -126,7 +138,8 @@ class FusedDQN:
         frames, ends, own = paths.rows[0], paths.rows[-1], ("next", *group.prefix, "reward")
         reward = paths.summed(columns[own if own in columns else ("next", "reward")]) / divisor
         terminated = self._flag(ends, "terminated")
-        future = np.where(terminated, 0, self._next_value(ends)).reshape(len(frames), -1)
+        future = self._with_stand_ins(self._next_value(ends), ends)
+        future = np.where(terminated, 0, future).reshape(len(frames), -1)
         discount = self._gamma ** paths.lengths[:, None].astype(np.float64)
         target = (reward.reshape(len(frames), -1) + discount * future).ravel()
         inputs = [columns[as_path(key)].take(frames, 0) for key in self._inputs]

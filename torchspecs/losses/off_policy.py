@@ -11,7 +11,9 @@ from torchrl.objectives import LossModule, ValueEstimators, distance_loss
 from torchspecs._arguments import real_number
 from torchspecs.errors import SetupError, unknown_name
 from torchspecs.losses.advantage import active_agents, agent_flags
-from torchspecs.losses.sequences import Outcome, after_waiting, spread
+from torchspecs.losses.scan import scan_backward
+from torchspecs.losses.sequences import Outcome, after_waiting, continued, spread
+from torchspecs.losses.stand_ins import StandIns
 from torchspecs.losses.steps import GroupSteps
 from torchspecs.policies.actor import Actor
 from torchspecs.policies.base import PolicyBase, actor_of
@@ -80,21 +82,57 @@ class OffPolicyLoss(LossModule):
         valued = steps.valued(batch)
         outcome = steps.outcome(following, next_value, valued)
         acts_next = active_agents(steps.group, following)
-        if acts_next is None or steps.pays_the_dead:
+        if acts_next is None:
             return self._discounted(batch, outcome), valued
         done = agent_flags(steps.group, following, "done")
+        if steps.pays_the_dead:
+            return self._with_the_dead(steps.stand_ins, batch, outcome, acts_next, done), valued
         outcome = after_waiting(
             batch, steps.state_keys, outcome, acts_next, done, checks=self.checks_order
         )
         return self._discounted(batch, outcome), outcome.known
 
+    def _with_the_dead(
+        self,
+        stand_ins: StandIns,
+        batch: TensorDictBase,
+        outcome: Outcome,
+        alive: Tensor,
+        done: Tensor,
+    ) -> Tensor:
+        """The targets of agents that are paid whether or not they are `alive` after the step."""
+        stand_ins.compare(outcome.reward)
+        if stand_ins.shares_rewards:
+            outcome = outcome._replace(next_value=stand_ins.values(outcome.next_value, alive))
+            return self._summed_until(batch, outcome, done | stand_ins.covered(alive))
+        one_step = self._discounted(batch, outcome)
+        nobody_is_dead = stand_ins.mean((~alive).float(), torch.ones_like(alive)) == 0
+        summed = self._summed_until(batch, outcome, done | nobody_is_dead)
+        # A sum is right at once, while learned values lag behind. Unless the dead get the same lag
+        # as the living, death looks better for as long as values are rising.
+        lag = stand_ins.mean(one_step - summed, alive)
+        return torch.where(alive, one_step, summed + lag)
+
     def _discounted(self, batch: TensorDictBase, outcome: Outcome) -> Tensor:
         future = outcome.next_value.masked_fill(outcome.terminated, 0)
+        return outcome.reward.to(future.dtype) + self._discount(batch, future) * future
+
+    def _discount(self, batch: TensorDictBase, like: Tensor) -> Tensor | float:
         steps = batch.get("steps_to_next_obs", None)
         if steps is None:
-            return outcome.reward.to(future.dtype) + self.gamma * future
-        steps = spread(steps.reshape(batch.batch_size), future).to(future.dtype)
-        return outcome.reward.to(future.dtype) + self.gamma**steps * future
+            return self.gamma
+        return self.gamma ** spread(steps.reshape(batch.batch_size), like).to(like.dtype)
+
+    def _summed_until(self, batch: TensorDictBase, outcome: Outcome, bootstraps: Tensor) -> Tensor:
+        """Targets that sum discounted rewards up to a step that `bootstraps`, or a run's last."""
+        target = self._discounted(batch, outcome)
+        if bootstraps.all():
+            return target
+        goes_on = ~bootstraps & spread(continued(batch, self._steps.state_keys), bootstraps)
+        terms = torch.where(goes_on, outcome.reward.to(target.dtype), target)
+        carry = self._discount(batch, target) * goes_on.to(target.dtype)
+        time = batch.ndim - 1
+        return scan_backward(terms.movedim(time, 0), carry.movedim(time, 0)).movedim(0, time)
 
     def _value_loss(
         self, batch: TensorDictBase, values: list[Tensor], target: Tensor, counted: Tensor | None

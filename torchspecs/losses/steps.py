@@ -13,6 +13,7 @@ from torchspecs.actions.limits import LIMITS, Limits, all_allowed
 from torchspecs.errors import SetupError
 from torchspecs.losses.advantage import active_agents, agent_flags, agent_rewards, by_agent
 from torchspecs.losses.sequences import Outcome, continued
+from torchspecs.losses.stand_ins import StandIns
 from torchspecs.masking.legality import check_stored_actions
 from torchspecs.policies.actor import Actor
 
@@ -29,6 +30,7 @@ class GroupSteps:
         self.actor = actor
         self.group = actor.group
         self.pays_the_dead = actor.native.pays_the_dead
+        self.stand_ins = StandIns(actor.group)
         keys = [*actor.env.observation_spec.keys(True, True), *actor.memory_keys]
         # A hook narrows the limits after "next" was written, so those may differ between steps.
         varying = {"is_init", *LIMITS}

@@ -113,6 +113,7 @@ class MaskedVDNLoss(MaskedDQNLoss):
         agents = _Agents(*(torch.cat(column, -1) for column in zip(*groups, strict=True)))
         acted = agents.acted
         acts_next = agents.acts_next & ~agents.terminated
+        goes_on = acts_next.any(-1)
         if self._steps.pays_the_dead:
             # Once all are dead, their no-ops hold the value of what the team is still to get.
             acted = acted | (agents.valued & ~acted.any(-1, keepdim=True))
@@ -125,13 +126,15 @@ class MaskedVDNLoss(MaskedDQNLoss):
                 next_value=self._mix(following, agents.next_value, acts_next, target=True),
                 known=acted.any(-1),
             )
-        goes_on = acts_next.any(-1)
-        self._refuse_an_unclear_end(tensordict, agents, goes_on)
         over = agents.done.all(-1)
-        keys = self._steps.state_keys
-        team = after_waiting(tensordict, keys, team, goes_on, over, checks=self.checks_order)
+        if self._steps.pays_the_dead:
+            target = self._summed_until(tensordict, team, goes_on | over)
+        else:
+            self._refuse_an_unclear_end(tensordict, agents, goes_on)
+            keys = self._steps.state_keys
+            team = after_waiting(tensordict, keys, team, goes_on, over, checks=self.checks_order)
+            target = self._discounted(tensordict, team)
         value = self._mix(now, agents.value, acted, target=False)
-        target = self._discounted(tensordict, team)
         return TensorDict(loss=self._value_loss(tensordict, [value], target, team.known))
 
     def _agents_of(

@@ -103,8 +103,7 @@ class OffPolicy(Algorithm[Policy]):
         return [[actor] for actor in self.actors]
 
     def _new_waits(self, *, as_team: bool) -> list[Waits]:
-        waiting = (actor for actor in self.actors if not actor.native.pays_the_dead)
-        return [Waits(actor.group, as_team=as_team) for actor in waiting]
+        return [Waits(actor, as_team=as_team) for actor in self.actors]
 
     def _checked_capacity(self) -> int:
         options, each = self.options, sum(self._sizes.values())

@@ -3,18 +3,22 @@
 import numpy as np
 from tensordict import TensorDictBase
 
-from torchspecs.actions.groups import Group
-from torchspecs.losses.advantage import active_agents, agent_flags
+from torchspecs.losses.advantage import active_agents, agent_flags, agent_rewards
+from torchspecs.losses.stand_ins import StandIns
+from torchspecs.policies.actor import Actor
 
 
 class Waits:
     """Counts the steps between a move and the agent's next turn, across consecutive batches.
 
-    With `as_team` a group has its turn whenever one of its agents does.
+    With `as_team` a group has its turn whenever one of its agents does. A dead agent that is still
+    paid waits for as long as no one stands in for it.
     """
 
-    def __init__(self, group: Group, *, as_team: bool) -> None:
-        self._group, self._as_team = group, as_team
+    def __init__(self, actor: Actor, *, as_team: bool) -> None:
+        self._group = actor.group
+        self._as_team = as_team
+        self._stand_ins = StandIns(actor.group) if actor.native.pays_the_dead else None
         self._waited: np.ndarray | int = 0
 
     def longest_in(self, batch: TensorDictBase) -> int:
@@ -27,6 +31,10 @@ class Waits:
         if self._as_team:
             acts_next = acts_next & ~agent_flags(group, following, "terminated")
             acts, acts_next, done = acts.any(-1), acts_next.any(-1), done.all(-1)
+        elif self._stand_ins:
+            self._stand_ins.compare(agent_rewards(group, following))
+            acts = self._stand_ins.covered(acts)
+            acts_next = self._stand_ins.covered(acts_next)
         columns = (flag.transpose(0, 1).numpy(force=True) for flag in (acts, ~(acts_next | done)))
         longest = 0
         for moves, waits in zip(*columns, strict=True):
