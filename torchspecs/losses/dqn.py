@@ -70,18 +70,24 @@ class MaskedDQNLoss(OffPolicyLoss):
         net = actor.net
         branches = actor.group.branches
         choices, stored = steps.stored(now, acting)
-        given, online_next_q = actor.limits_from_env(following), None
+        shown = actor.mask_before_draw(now, stored) if net.takes_tensordict else stored.mask
+        given = actor.limits_from_env(following)
+        online_next_q = None
         with self._weights(steps, target=False):
-            value = value_of(net(now, stored.mask)[0], choices, branches)
+            value = value_of(net(now, shown)[0], choices, branches)
+            statistics = net.running_statistics()
             # A net's own mask is the one that it writes now, not the one its target copy would.
             if self.double_dqn or net.takes_tensordict:
-                with torch.no_grad():
+                with torch.no_grad(), net.in_eval_mode():
                     online_next_q, limits = actor.scores_and_limits(following, given)
         with torch.no_grad():
             if online_next_q is None:
                 limits = actor.apply_hooks(following, given)
             limits = actor.resolve(following, limits)
-            with self._weights(steps, target=True):
+            with self._weights(steps, target=True), net.in_eval_mode():
+                # TorchRL's updaters leave a target's buffers as they were at the start.
+                for own, online in zip(net.running_statistics(), statistics, strict=True):
+                    own.data.copy_(online)
                 next_q = net(following, limits.mask)[0]
             ranked = online_next_q if self.double_dqn and online_next_q is not None else next_q
             best = best_choices(ranked, branches, limits, actor.branch_masks(following, limits))

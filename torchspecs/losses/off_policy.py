@@ -60,7 +60,7 @@ class OffPolicyLoss(LossModule):
         self._group, self.loss_function = actor.group, loss_function
         self.make_value_estimator(gamma=gamma)
         materialise(actor, actor.net, None)
-        self._steps = GroupSteps(actor)
+        self._steps = GroupSteps(actor, policy.env_missions)
         observed = list(actor.env.observation_spec.keys(True, True))
         self.in_keys = [*observed, *self._group.action_keys, "next"]
 

@@ -15,6 +15,7 @@ from torchspecs.losses.advantage import active_agents, agent_flags, agent_reward
 from torchspecs.losses.sequences import Outcome, continued
 from torchspecs.losses.stand_ins import StandIns
 from torchspecs.masking.legality import check_stored_actions
+from torchspecs.missions.renumbering import EnvMissions
 from torchspecs.policies.actor import Actor
 
 
@@ -26,8 +27,9 @@ class GroupSteps:
         pays_the_dead: Whether an inactive agent is dead and still paid, rather than waiting.
     """
 
-    def __init__(self, actor: Actor) -> None:
+    def __init__(self, actor: Actor, env_missions: EnvMissions | None = None) -> None:
         self.actor = actor
+        self._env_missions = env_missions
         self.group = actor.group
         self.pays_the_dead = actor.native.pays_the_dead
         self.stand_ins = StandIns(actor.group)
@@ -46,6 +48,9 @@ class GroupSteps:
             raise SetupError("the batch is a single step; give it an axis: batch.unsqueeze(0).")
         now = batch.copy()
         following = batch.get("next").copy()
+        if self._env_missions is not None:
+            now = self._env_missions.seen(now)
+            following = self._env_missions.seen(following)
         if self.actor.memory_keys:
             # Recurrent modules start again from the stored state wherever "is_init" is set.
             starts = ~continued(batch, self.state_keys).roll(1, -1).unsqueeze(-1)

@@ -82,7 +82,7 @@ class MaskedVDNLoss(MaskedDQNLoss):
             )
         names = [member.name for member in team_groups(self._actor.env, self._group)]
         teammates = [actor_of(policy, name) for name in names if name != self._group.name]
-        self._members = [self._steps, *map(GroupSteps, teammates)]
+        self._members = [self._steps, *(GroupSteps(one, policy.env_missions) for one in teammates)]
         for actor in teammates:
             materialise(actor, actor.net, None)
         if teammates:

@@ -12,6 +12,7 @@ from torchrl.data import NonTensor, TensorSpec
 
 from torchspecs._compat.torchrl import unchecked_tensordict
 from torchspecs.actions.groups import as_path
+from torchspecs.actions.history import Stage, history_keys
 from torchspecs.errors import SetupError
 from torchspecs.losses.sequences import Paths
 from torchspecs.policies.actor import Actor
@@ -41,6 +42,9 @@ def stored_sizes(actors: list[Actor]) -> dict[Key, int]:
         state[as_path(group.mask_key)] = agents * group.spec.mask_size
         if group.joint_key in actor.limit_keys:
             state[as_path(group.joint_key)] = agents * math.prod(group.branches)
+        elif actor.dependent and actor.net.reads_mask:  # It saw the mask from before the draw.
+            history_key = history_keys(group.mask_key)[0]
+            state[as_path(history_key)] = agents * group.spec.mask_size * len(Stage)
     state |= sizes(env.full_action_spec)
     return state | {("next", *key): size for key, size in following.items()}
 

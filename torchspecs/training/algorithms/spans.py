@@ -46,7 +46,8 @@ def is_greedy(actors: list[Actor], steps: TensorDictBase) -> ndarray:
     greedy = np.ones(len(steps), bool)
     for actor in actors:
         group, limits = actor.group, read_limits(actor.group, steps)
-        values = actor.net(steps, limits.mask)[0]
+        shown = actor.mask_before_draw(steps, limits) if actor.net.reads_mask else limits.mask
+        values = actor.net(steps, shown)[0]
         # The stored mask already holds what hooks and Dependent rules said of this action.
         searches = limits.joint is not None and not actor.dependent
         masks = actor.branch_masks(steps, limits) if searches else None
