@@ -9,6 +9,7 @@ from torchrl.envs import EnvBase, Transform
 from torchspecs.actions.groups import groups_of
 from torchspecs.envs.wrapped import wrap
 from torchspecs.masking.action_spec import MaskedActionSpec, MaskInfo, mask_info
+from torchspecs.observations.own_inputs import with_own_inputs
 from torchspecs.training.options import Options
 
 
@@ -20,8 +21,15 @@ def inputs_for_run(
     A new run that learns as a team gets every input, even if its critics then start untrained.
     """
     as_team = options.central_critic or options.algorithm in ("vdn", "qmix")
-    source = resumed or ({} if as_team else init)
-    return with_stored_inputs(env, source.get("specs"))
+    if as_team and init and not resumed:
+        return with_stored_observations(env, init["specs"])
+    return with_stored_inputs(env, (resumed or init).get("specs"))
+
+
+def with_stored_observations(env: EnvBase, record: Mapping[str, Any]) -> EnvBase:
+    """`env`, less the observations that a run's networks took for bookkeeping."""
+    forms = record.get("native", {})
+    return with_own_inputs(env, {name: form.get("own_names", ()) for name, form in forms.items()})
 
 
 def with_stored_inputs(env: EnvBase, record: Mapping[str, Any] | None) -> EnvBase:
@@ -30,7 +38,10 @@ def with_stored_inputs(env: EnvBase, record: Mapping[str, Any] | None) -> EnvBas
     Normalisers, central critics and mixers have weights for both. The result is for building
     those, and not for stepping.
     """
-    if not record or "" in groups_of(env):  # A single agent's "state" is its own observation.
+    if not record:
+        return env
+    env = with_stored_observations(env, record)
+    if "" in groups_of(env):  # A single agent's "state" is its own observation.
         return env
     had_state = "state" in record["observation_spec"]["entries"]
     hides_state = not had_state and "state" in env.observation_spec.keys()
