@@ -1,10 +1,12 @@
 """A vector env keeps its mask, its wrappers' state and its settings, and each kind of it trains."""
 
+from contextlib import closing
+
 import gymnasium as gym
 import numpy as np
 import pytest
 import torch
-from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorWrapper
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorWrapper
 from gymnasium.wrappers import NormalizeObservation, vector as wrappers
 from sb3_contrib.common.wrappers import ActionMasker
 from stable_baselines3.common.vec_env import DummyVecEnv, VecMonitor
@@ -129,6 +131,73 @@ def test_an_env_that_resets_otherwise_than_it_declares_is_refused():
         play(vector)
 
 
+class CutShort(ManyDoors):
+    """Truncates its episodes. `last_mask` makes the last info's mask of the doors' own array."""
+
+    def __init__(self, place, last_mask=None):
+        super().__init__(AutoresetMode.SAME_STEP, place)
+        self.last_mask = last_mask
+
+    def state(self):
+        observations, info = super().state()
+        return observations, {"action_mask": self.open} if info else {}
+
+    def restart(self, rows):
+        self.before_restart = self.last_mask and self.last_mask(self.open)
+        super().restart(rows)
+
+    def step(self, actions):
+        observations, rewards, ended, cut, info = super().step(actions)
+        if self.last_mask:
+            info["final_info"] = {"action_mask": self.before_restart}
+        return observations, rewards, cut, ended, info
+
+
+@pytest.mark.parametrize("place", ["method", "info"])
+def test_the_mask_after_a_truncation_is_the_true_one_or_is_asked_for(place):
+    with pytest.raises(ts.SetupError, match=r'copy.*info\["final_info"\]\["action_mask"\]'):
+        play(CutShort(place))
+    after = play(CutShort(place, np.copy))["next"]
+    assert after["truncated"].any()
+    assert torch.equal(after["action_mask"], after["observation"][..., 1:] == 1)
+
+
+class Refilling(Doors):
+    """Observes its doors, and gives them as a mask in one array that it refills."""
+
+    def __init__(self, place, give):
+        super().__init__(place)
+        self.buffer = np.zeros(5, np.int8)
+        self.give = give
+
+    def state(self):
+        observation, info = super().state()
+        self.buffer[:] = self.open
+        (info or observation)["action_mask"] = self.give(self.buffer)
+        return observation, info
+
+
+def same_step(kind, place, give):
+    makers = [lambda: gym.wrappers.TimeLimit(Refilling(place, give), 3)] * 2
+    options = {"context": "fork"} if kind is AsyncVectorEnv else {}
+    return VectorWrapper(kind(makers, autoreset_mode=AutoresetMode.SAME_STEP, **options))
+
+
+@pytest.mark.parametrize(
+    ("kind", "place"),
+    [(SyncVectorEnv, "observation"), pytest.param(AsyncVectorEnv, "info", marks=pytest.mark.slow)],
+)
+def test_a_last_mask_that_a_reset_overwrites_is_refused_until_it_is_copied(kind, place):
+    refusal = pytest.raises(ts.SetupError, match=r"refills its 'action_mask'.*Return a copy")
+    with closing(same_step(kind, place, np.asarray)) as vector, refusal:
+        play(vector)
+    with closing(same_step(kind, place, np.copy)) as vector:
+        assert play(vector)["next", "reward"].all()
+    fixed = np.ones(5, np.int8)
+    with closing(same_step(kind, place, lambda mask: fixed)) as vector:
+        assert play(vector)["next", "action_mask"].all()
+
+
 def test_a_step_limit_that_would_end_only_some_such_envs_is_refused():
     env = TransformedEnv(ts.with_mask(ManyDoors()), StepCounter(3))
     with pytest.raises(ts.SetupError, match="End episodes in the env"):
@@ -169,15 +238,37 @@ class MaskedDummy(DummyVecEnv):
         return masks_of(self.envs)
 
 
+class StackingDummy(DummyVecEnv):
+    def action_masks(self):
+        return np.stack(self.env_method("action_masks"))
+
+
+class BufferedDummy(DummyVecEnv):
+    def action_masks(self):
+        return self.buf_obs["action_mask"]
+
+
+@pytest.mark.parametrize(
+    ("kind", "place"),
+    [(MaskedDummy, None), (StackingDummy, "method"), (BufferedDummy, "observation")],
+)
+def test_the_mask_of_a_dummy_vec_env_subclass_is_used(kind, place, tmp_path):
+    made = [Doors(place, 2), Doors(place, 5)]
+    vector = kind([lambda: made[0], lambda: made[1]])
+    env = ts.with_mask(vector, mask="action_masks" if place == "observation" else None)
+    assert env.rollout(20, break_when_any_done=False)["next", "reward"].all()
+    ts.train(env, out=tmp_path, **QUICK)
+    assert [doors.illegal for doors in made] == [0, 0]
+
+
 @pytest.mark.parametrize(
     "build",
     [
         lambda makers: MaskedMonitor(DummyVecEnv(makers)),
         lambda makers: VecMonitor(MaskedMonitor(DummyVecEnv(makers))),
-        MaskedDummy,
     ],
 )
-def test_a_mask_on_a_stable_baselines_vec_env_is_never_dropped(build):
+def test_a_mask_on_a_stable_baselines_vec_wrapper_is_never_dropped(build):
     with pytest.raises(ts.SetupError, match=r"its own action_masks\(\).*ActionMasker"):
         play(build([lambda: Doors(None)] * 2))
     advised = DummyVecEnv([lambda: ActionMasker(Doors(None), lambda env: env.open)] * 2)

@@ -2,7 +2,9 @@
 
 from contextlib import closing, suppress
 from copy import deepcopy
+from functools import partial
 
+import cloudpickle
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -12,7 +14,14 @@ from gymnasium.wrappers import MaxAndSkipObservation, StickyAction, TransformAct
 from hypothesis import given, settings, strategies as st
 from pettingzoo import make as make_game
 from pettingzoo.utils import BaseParallelWrapper, BaseWrapper
-from torchrl.envs import FrameSkipTransform, GymWrapper, SerialEnv, Transform, TransformedEnv
+from torchrl.envs import (
+    FrameSkipTransform,
+    GymWrapper,
+    PettingZooWrapper,
+    SerialEnv,
+    Transform,
+    TransformedEnv,
+)
 
 import torchspecs as ts
 from tests.guarantees.doors import DOORS, Doors, TwoAtDoors
@@ -224,16 +233,140 @@ def test_the_env_is_left_as_it_was_and_its_wrappers_work_as_they_did():
     assert (doors.note, doors.steps) == ("set by the wrapper", 40)
 
 
+def test_a_wrapper_that_fails_gets_its_env_back():
+    class Failing(gym.Wrapper):
+        def step(self, action):
+            raise KeyError("of the wrapper")
+
+    doors = Doors()
+    env = Failing(doors)
+    with pytest.raises(KeyError, match="of the wrapper"):
+        play(env)
+    assert env.env is doors
+
+
+def test_a_wrapper_can_use_its_env_as_a_key_a_sequence_and_a_pickle():
+    class Listed(Doors):
+        def __len__(self):
+            return DOORS
+
+        def __getitem__(self, door):
+            return self.open[door]
+
+    doors = Listed()
+
+    class Curious(gym.Wrapper):
+        def step(self, action):
+            for env in (self.env, self.unwrapped):
+                assert {doors: "found"}[env] == "found"
+                assert (len(env), env[action]) == (DOORS, 1)
+                assert type(cloudpickle.loads(cloudpickle.dumps(env))).__name__ == "Listed"
+            self.kept = self.unwrapped
+            return self.env.step(action)
+
+    env = Curious(doors)
+    assert play(env, steps=3).all()
+    env.kept.step(int(doors.open.argmin()))  # Outside our steps, nothing is in the way.
+    assert doors.illegal == 1
+
+
+def test_a_mask_may_be_found_by_trying_each_action():
+    class Trying(gym.Wrapper):
+        def step(self, action):
+            observation, reward, *rest = self.env.step(action)
+            return observation, 2 * reward, *rest
+
+        def action_masks(self):
+            saved = deepcopy(vars(self.unwrapped))
+            mask = []
+            for door in range(DOORS):
+                mask.append(self.env.step(door)[1] > 0)
+                vars(self.unwrapped).update(deepcopy(saved))
+            return mask
+
+    assert play(Trying(Doors(None)), lambda td: [True] * DOORS, steps=10).all()
+    assert play(Trying(Doors("info")), mask="action_masks", steps=10).all()
+
+
+class ReverseInTheCore(gym.Wrapper):
+    def step(self, action):
+        return self.unwrapped.step(DOORS - 1 - action)
+
+
+class ReverseByAnotherName(gym.Wrapper):
+    def __init__(self, env):
+        super().__init__(env)
+        self.game = env.unwrapped
+
+    def step(self, action):
+        return self.game.step(DOORS - 1 - action)
+
+
+@pytest.mark.parametrize("place", ["info", "method"])
+@pytest.mark.parametrize("wrapper", [ReverseInTheCore, ReverseByAnotherName])
+def test_a_wrapper_that_steps_the_simulator_directly_is_stopped_too(wrapper, place):
+    doors = Doors(place)
+    with pytest.raises(ts.IllegalActionError, match=wrapper.__name__):
+        play(wrapper(gym.wrappers.TimeLimit(doors, 9)))
+    assert doors.illegal == 0
+
+
+def test_torchrls_wrapper_of_a_vector_env_is_guarded_too():
+    made = [Doors("observation"), Doors("observation")]
+    makers = [partial(ReverseInStep, doors) for doors in made]
+    vector = SyncVectorEnv(makers, autoreset_mode=gym.vector.AutoresetMode.SAME_STEP)
+    env = through_torchrl(vector)
+    before = [doors.illegal for doors in made]  # TorchRL has played a few steps by itself.
+    with pytest.raises(ts.IllegalActionError, match="ReverseInStep"):
+        play(env)
+    assert [doors.illegal for doors in made] == before
+
+
 class ReverseBoth(BaseParallelWrapper):
     def step(self, actions):
         return self.env.step({agent: DOORS - 1 - action for agent, action in actions.items()})
 
 
-def test_a_parallel_pettingzoo_wrapper_is_stopped_before_the_simulator():
+def zoo_in_torchrl(game):
+    groups = {"agents": list(game.possible_agents)}
+    return PettingZooWrapper(game, group_map=groups, use_mask=True, categorical_actions=True)
+
+
+ZOO_ROUTES = pytest.mark.parametrize("route", [lambda game: game, zoo_in_torchrl])
+
+
+@ZOO_ROUTES
+def test_a_parallel_pettingzoo_wrapper_is_stopped_before_the_simulator(route):
     game = TwoAtDoors()
     with pytest.raises(ts.IllegalActionError, match=r"ReverseBoth.*own numbers"):
-        ts.with_mask(ReverseBoth(game)).rollout(40, break_when_any_done=False)
+        ts.with_mask(route(ReverseBoth(game))).rollout(40, break_when_any_done=False)
     assert game.illegal == 0
+
+
+def test_a_pettingzoo_wrapper_is_stopped_in_the_workers_of_a_batch_too():
+    env = ts.with_mask(SerialEnv(2, lambda: zoo_in_torchrl(ReverseBoth(TwoAtDoors()))))
+    with pytest.raises(ts.IllegalActionError, match="ReverseBoth"):
+        env.rollout(40, break_when_any_done=False)
+
+
+@ZOO_ROUTES
+def test_a_pettingzoo_wrappers_repeat_is_refused_under_a_rule(route):
+    class BothTwice(BaseParallelWrapper):
+        def step(self, actions):
+            self.env.step(actions)
+            return self.env.step({agent: int(action) for agent, action in actions.items()})
+
+    def rule(td):
+        return torch.arange(DOORS) < 2
+
+    game = TwoAtDoors()
+    wrapper = BothTwice(game)
+    with pytest.raises(ts.SetupError, match=r"BothTwice repeats.*repeats_are_safe = True"):
+        ts.with_mask(route(wrapper), rule, mask=False).rollout(2)
+    assert game.doors["left"].steps == 1
+    wrapper.repeats_are_safe = True
+    ts.with_mask(route(wrapper), rule, mask=False).rollout(2)
+    assert game.doors["left"].steps == 5
 
 
 class MirrorBoard(BaseWrapper):
@@ -247,10 +380,12 @@ class MirrorBoardAndMask(MirrorBoard):
         return {**seen, "action_mask": seen["action_mask"][::-1].copy()}
 
 
-def test_a_turn_based_wrapper_is_stopped_unless_it_translates_the_mask():
+@ZOO_ROUTES
+def test_a_turn_based_wrapper_is_stopped_unless_it_translates_the_mask(route):
     def rewards(wrapper):
-        env = ts.with_mask(wrapper(make_game("aec", "classic/tictactoe-v3")))
-        return env.rollout(60, break_when_any_done=False)["next", "player", "reward"]
+        env = ts.with_mask(route(wrapper(make_game("aec", "classic/tictactoe-v3"))))
+        after = env.rollout(60, break_when_any_done=False)["next"]
+        return torch.cat([after[key] for key in env.reward_keys], -2)
 
     with pytest.raises(ts.IllegalActionError, match=r"MirrorBoard.*own numbers"):
         rewards(MirrorBoard)
@@ -409,6 +544,70 @@ def test_a_repeat_that_no_mask_below_can_vouch_for_is_refused(route, limit):
         run(lambda action, mask: action)
     assert max(doors.steps for doors in made) == 1
     run(lambda action, mask: 0)  # An opponent's move is no repeat, though its number may be.
+
+
+def first_door_only(td):
+    return torch.arange(DOORS) == 0
+
+
+def repeating_doors():
+    return Twice(Doors(None), lambda action, mask: action)
+
+
+class Sticky(gym.Wrapper):
+    last = None
+
+    def step(self, action):
+        self.last = action if self.unwrapped.clock % 2 == 0 else self.last
+        return self.env.step(self.last)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: Sticky(Doors(None)),
+        lambda: Reverse(repeating_doors()),
+        lambda: SerialEnv(2, lambda: through_torchrl(repeating_doors())),
+    ],
+    ids=["sticky", "below a renumbering", "in workers"],
+)
+def test_other_repeats_of_ones_own_are_refused_under_a_rule(make):
+    with pytest.raises(ts.SetupError, match=r"repeats an action.*repeats_are_safe = True"):
+        play(make(), first_door_only)
+
+
+class Opposed(Twice):
+    def __init__(self, env):
+        super().__init__(env, lambda action, mask: int(mask.argmax()))
+
+
+def safely_repeating_doors():
+    env = repeating_doors()
+    env.repeats_are_safe = True
+    return env
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("make", "rule", "refusal"),
+    [
+        (lambda: ReverseInStep(Doors()), None, "ReverseInStep.*action_masks"),
+        (lambda: Turning(Doors("method")), None, "Turning.*action_masks"),
+        (lambda: Sticky(Doors("observation")), None, "Sticky repeats"),
+        (repeating_doors, first_door_only, "Twice repeats"),
+        (safely_repeating_doors, first_door_only, None),
+        (lambda: Opposed(Doors()), None, None),
+        (lambda: ReverseMaskToo(Doors()), None, None),
+    ],
+)
+def test_a_wrapper_in_other_processes_is_tried_out_first(make, rule, refusal):
+    with closing(AsyncVectorEnv([make] * 2, context="fork")) as vector:
+        if refusal:
+            with pytest.raises(ts.SetupError, match=refusal):
+                ts.with_mask(vector, rule)
+            assert vector.get_attr("steps") == (0, 0)
+        else:
+            assert play(vector, rule).all() or rule
 
 
 @pytest.mark.parametrize("route", ["one", "torchrl"])

@@ -14,7 +14,7 @@ from torchspecs.envs.masks.native import NativeMask
 from torchspecs.envs.masks.request import Found, MaskRequest
 from torchspecs.envs.simulation import Simulation
 from torchspecs.envs.tables import AgentGroup, Table
-from torchspecs.envs.wrapper_guard import Member, Watch, WrapperGuard
+from torchspecs.envs.wrapper_guard import Member, Members, Watch, WrapperGuard
 from torchspecs.errors import SetupError
 
 # Arrays of `[num_envs, *agent_shape, ...]` by group. "" is a single agent, and the envs' flags.
@@ -110,20 +110,18 @@ class Adapter(Simulation):
 
     def guard_wrappers(self, watch: Watch) -> None:
         """Stop any illegal action that a wrapper of a simulator sends by itself."""
-        self._guard = None
-        is_watched = (watch.own_mask and self.native_masks) or (watch.rule and "" in self.groups)
-        if is_watched and (envs := self._wrapped_envs()):
-            members = {
-                agent: Member(group.native, index, group.actions.parts)
-                for name, group in self.groups.items()
-                for index, agent in enumerate(self._agents_in(name))
-            }
-            guard = WrapperGuard(envs, members, watch)
-            self._guard = guard if guard.has_work else None
+        members = {
+            agent: Member(group.native, index, group.actions.parts)
+            for name, group in self.groups.items()
+            for index, agent in enumerate(self._agents_in(name))
+        }
+        is_limited = watch.rule or (watch.own_mask and self.native_masks)
+        self._guard_with(members if is_limited else {}, watch)
 
-    def _wrapped_envs(self) -> Sequence[Any]:
-        """One simulator for each env, if they are in this process."""
-        return self.simulators if self.takes_copies else ()
+    def _guard_with(self, members: Members, watch: Watch) -> None:
+        """Put the guard on for these agents, and with none take it off."""
+        guard = WrapperGuard(self.simulators if self.takes_copies else (), members, watch)
+        self._guard = guard if guard.has_work else None
 
     def _agents_in(self, group: str) -> Sequence[Hashable]:
         return (self.group_map or {}).get(group, ()) if group else [None]

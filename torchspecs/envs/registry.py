@@ -5,10 +5,12 @@ from typing import Any
 
 from torchrl.envs import EnvBase, TransformedEnv
 
+from torchspecs._compat.torchrl_envs import WithActiveAgents
 from torchspecs.envs.adapter import Adapter
 from torchspecs.envs.adapter_env import AdapterEnv
 from torchspecs.envs.gym.conversions import how_to_convert
 from torchspecs.envs.masks.request import MaskRequest
+from torchspecs.envs.pettingzoo.guard import guard_own_masks
 from torchspecs.envs.simulation import Simulation
 from torchspecs.envs.smac.adapter import SmacBatch
 from torchspecs.envs.smac.interface import is_smac_style
@@ -29,7 +31,7 @@ SIMULATORS = {
     "torchrl.envs.common.EnvBase": ".torchrl_envs:TorchRLEnv",
     "envpool": ".envpool.adapter:Pool",
     "gymnasium.vector.vector_env.VectorEnv": ".gym.vector_kinds:AnyVector",
-    "stable_baselines3.common.vec_env.dummy_vec_env.DummyVecEnv": ".gym.vector_kinds:Sb3Batch",
+    "stable_baselines3.common.vec_env.dummy_vec_env.DummyVecEnv": ".gym.sb3:Sb3Batch",
     "smarts": ".smarts.adapter:Smarts",
     "gymnasium.core.Env": ".gym.adapter:GymBatch",
     "pettingzoo": ".pettingzoo.adapter:PettingZooBatch",
@@ -77,6 +79,8 @@ def to_torchrl(env: Any, request: MaskRequest | None = None) -> EnvBase:
         return AdapterEnv(adapted)
     if not isinstance(adapted, AdapterEnv):
         simulation_of(adapted).find_masks(request)
+        if isinstance(adapted, WithActiveAgents) and adapted is not env:
+            guard_own_masks(adapted)  # The workers of a batch get no with_mask of their own.
     elif any(native.is_due(request) for native in adapted.adapter.native_masks.values()):
         adapted._find_masks(request)
     return adapted

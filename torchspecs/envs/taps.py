@@ -1,10 +1,10 @@
 """Listens, for the length of a call, to what passes between a wrapper and the env inside it."""
 
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from typing import Any
 
 from torchspecs._compat.relay import Relay
+from torchspecs.envs.masks.places import wrappers_of
 
 # Packages whose wrappers are known, by kind or by name, to change an action or to leave it alone.
 _KNOWN = {"gymnasium", "pettingzoo", "shimmy"}
@@ -16,10 +16,19 @@ def is_users_own(code: object) -> bool:
 
 
 class Listener:
-    """Is told of the calls that `wrapper` makes to its `env`."""
+    """Is told of the calls that `wrapper` makes to the envs inside it.
+
+    Attributes:
+        links: The wrapper's attributes that hold one of those: `env`, and any of its own.
+        is_on: False outside `listening`, where a wrapper may still hold a tap that it has kept.
+    """
 
     def __init__(self, wrapper: Any) -> None:
         self.wrapper = wrapper
+        inside = {id(layer) for layer in wrappers_of(wrapper) if layer is not wrapper}
+        attributes = getattr(wrapper, "__dict__", {})
+        self.links = [name for name, value in attributes.items() if id(value) in inside]
+        self.is_on = False
 
     def before_step(self, inner: Any, action: Any) -> Any:
         """The wrapper is about to step `inner`. Returns the action to pass on."""
@@ -33,34 +42,47 @@ class _Tap(Relay):
     __slots__ = ("tap_listener",)
 
     def __init__(self, inner: Any, listener: Listener) -> None:
-        super().__init__(inner)
+        object.__setattr__(self, "relayed_env", inner)
         object.__setattr__(self, "tap_listener", listener)
+
+    @property
+    def unwrapped(self) -> "_Tap":
+        core = self.relayed_env.unwrapped
+        return self if core is self.relayed_env else _Tap(core, self.tap_listener)
 
     def reset(self, *args: Any, **kwargs: Any) -> Any:
         return self._report(self.relayed_env.reset(*args, **kwargs))
 
     def step(self, action: Any, *args: Any, **kwargs: Any) -> Any:
-        action = self.tap_listener.before_step(self.relayed_env, action)
+        if self.tap_listener.is_on:
+            action = self.tap_listener.before_step(self.relayed_env, action)
         return self._report(self.relayed_env.step(action, *args, **kwargs))
 
     def _report(self, result: Any) -> Any:
-        if isinstance(result, tuple) and result:
+        if type(result) is tuple and result and self.tap_listener.is_on:
             self.tap_listener.saw(result[0], result[-1])
         return result
 
 
-@contextmanager
-def listening(listeners: Iterable[Listener]) -> Iterator[None]:
+class Listening:
     """Within the block, each listener hears its wrapper. Afterwards the env is as it was."""
-    taps = []
-    for listener in listeners:
-        tap = _Tap(listener.wrapper.env, listener)
-        listener.wrapper.env = tap
-        taps.append(tap)
-    try:
-        yield
-    finally:
-        for tap in taps:
-            wrapper = tap.tap_listener.wrapper
-            if wrapper.env is tap:  # A wrapper may build a new env for each episode.
-                wrapper.env = tap.relayed_env
+
+    def __init__(self, listeners: Iterable[Listener]) -> None:
+        self._listeners = list(listeners)
+
+    def __enter__(self) -> None:
+        for listener in self._listeners:
+            listener.is_on = True
+            attributes = listener.wrapper.__dict__
+            for name in listener.links:
+                if attributes.get(name) is not None:
+                    attributes[name] = _Tap(attributes[name], listener)
+
+    def __exit__(self, *error: object) -> None:
+        for listener in self._listeners:
+            listener.is_on = False
+            attributes = listener.wrapper.__dict__
+            for name in listener.links:
+                # A wrapper may build a new env for each episode, or take another link's tap.
+                while type(attributes.get(name)) is _Tap:
+                    attributes[name] = attributes[name].relayed_env

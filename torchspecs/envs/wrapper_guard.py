@@ -5,13 +5,13 @@ or play an opponent's move. So whatever it sends, other than the action that was
 is held against the mask of the env inside it. A repeat that no mask there can vouch for is refused.
 """
 
-from collections.abc import Hashable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, suppress
+from collections.abc import Hashable, Mapping, Sequence
 from copy import copy
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, SupportsIndex
 
 import numpy as np
 
+from torchspecs._compat.relay import Relay
 from torchspecs.actions.layouts import Parts
 from torchspecs.envs.choices import choices_in, parts_in
 from torchspecs.envs.gym.action_wrappers import OWN_MASK, RenumberedReader, converts_actions
@@ -19,7 +19,7 @@ from torchspecs.envs.gym.layers import repeats_actions
 from torchspecs.envs.masks.native import NativeMask
 from torchspecs.envs.masks.places import ABSENT, Seat, member, wrappers_of
 from torchspecs.envs.masks.search import Source
-from torchspecs.envs.taps import Listener, is_users_own, listening
+from torchspecs.envs.taps import Listener, Listening, is_users_own
 from torchspecs.errors import IllegalActionError, MaskShapeError, MaskValueError, SetupError
 
 _OWN_AGENT_MASK = "Have the wrapper give the mask in its own numbers, with the observation."
@@ -45,7 +45,7 @@ class Watch(NamedTuple):
     repeats_are_safe: bool
 
 
-class ChosenInt(int):
+class _ChosenInt(int):
     """An action whose repeat can be told from another step that happens to have its number."""
 
 
@@ -58,20 +58,54 @@ class WrapperGuard:
     """
 
     def __init__(self, simulators: Sequence[Any], members: Members, watch: Watch) -> None:
-        self._checks = [_checks_of(one, members, watch) for one in simulators]
+        self.members = members
+        self._checks = [_checks_of(one, members, watch) if members else [] for one in simulators]
 
     @property
     def has_work(self) -> bool:
         return any(self._checks)
 
-    def watching(
-        self, chosen: Mapping[int, Mapping[Hashable, Any]]
-    ) -> AbstractContextManager[None]:
+    def watching(self, chosen: Mapping[int, Mapping[Hashable, Any]]) -> Listening:
         """For a step with these actions, by env and agent. A reset has none for its envs."""
+        checks = []
         for env, actions in chosen.items():
             for check in self._checks[env]:
                 check.expect(actions)
-        return listening(check for env in chosen for check in self._checks[env])
+                checks.append(check)
+        return Listening(checks)
+
+    def guarded(self, simulators: Sequence[Any]) -> list[Any]:
+        """What to reset and step in place of the simulators."""
+        return [
+            _Guarded(simulator, self, env) if self._checks[env] else simulator
+            for env, simulator in enumerate(simulators)
+        ]
+
+
+class _Guarded(Relay):
+    """An env whose wrappers are watched during each reset and step."""
+
+    __slots__ = ("guarded_index", "wrapper_guard")
+
+    def __init__(self, env: Any, guard: WrapperGuard, index: int) -> None:
+        super().__init__(env)
+        object.__setattr__(self, "wrapper_guard", guard)
+        object.__setattr__(self, "guarded_index", index)
+
+    def reset(self, *args: Any, **options: Any) -> Any:
+        with self.wrapper_guard.watching({self.guarded_index: {}}):
+            return self.relayed_env.reset(*args, **options)
+
+    def step(self, action: Any) -> Any:
+        guard = self.wrapper_guard
+        if type(action) is int and None in guard.members:
+            action = _ChosenInt(action)
+        chosen = _moves(self.relayed_env, action, guard.members)
+        with guard.watching({self.guarded_index: chosen}):
+            return self.relayed_env.step(action)
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        return _Guarded, (self.relayed_env, self.wrapper_guard, self.guarded_index)
 
 
 class _Check(Listener):
@@ -85,22 +119,30 @@ class _Check(Listener):
         self, wrapper: Any, members: Members, below: "_Check | None", watch: Watch
     ) -> None:
         super().__init__(wrapper)
-        self._chosen: dict[Hashable, Any] = {}
-        self._last_sent: Any = ABSENT
         self.culprit: object = None
         self._members = members
         self._below = below
         self._watch = watch
-        self._entries: dict[Hashable, Any] = {}
         self._parts = {agent: _parts_of(wrapper.env, agent) for agent in members}
+        self._entries: dict[Hashable, Any] = {}
+        self._chosen: dict[Hashable, Any] = {}
+        self._is_step = False
+        # What the wrapper was given and has sent in this call, and last passed on in any.
+        self._given: Any = ABSENT
+        self._sent: dict[Hashable, Any] = {}
+        self._passed: Any = ABSENT
 
     def expect(self, chosen: Mapping[Hashable, Any]) -> None:
         """Begin a step with the actions that `with_mask` has checked, or with none a reset."""
         self._chosen = dict(chosen)
-        self._last_sent = ABSENT
+        self._is_step = bool(chosen)
         self.culprit = None
-        if not chosen:
-            self._entries.clear()
+        self.begin_call(chosen.get(None, ABSENT))
+
+    def begin_call(self, action: Any) -> None:
+        """The wrapper is about to get this action."""
+        self._given = action
+        self._sent = {}
 
     def _source(self, agent: Hashable) -> Source | None:
         """None also for a function, which may know nothing of the envs below the outermost."""
@@ -118,24 +160,45 @@ class _Check(Listener):
     def _keep(self, agent: Hashable, observation: Any, info: Any) -> None:
         source = self._source(agent)
         if source and source.place.is_entry:
-            self._entries[agent] = None
-            with suppress(AttributeError):  # Here the observation is no dict.
+            try:
                 # Copied, since the wrapper may translate it in place.
                 self._entries[agent] = copy(source.place.read(observation, info, None))
+            except AttributeError:  # Here the observation is no dict.
+                self._entries[agent] = None
 
     def before_step(self, inner: Any, action: Any) -> Any:
-        if action is self._last_sent and type(action) is not int and None in self._members:
-            self._require_mask_for_repeat(inner)
-        self._last_sent = action
-        for agent, move in _moves(inner, action, self._members):
+        for agent, move in _moves(inner, action, self._members).items():
+            if move is None:  # An agent that is out passes.
+                continue
+            if self._is_step and self._is_repeat(agent, move):
+                self._require_mask_for_repeat(inner, agent)
+            self._sent[agent] = move
             self._check(inner, agent, move)
-        return int(action) if type(action) is ChosenInt and self._below is None else action
+        if action is self._given and type(action) is not int:
+            self._passed = action
+        if self._below is None:
+            return int(action) if type(action) is _ChosenInt else action
+        if type(action) is int and None in self._members:
+            action = _ChosenInt(action)
+        self._below.begin_call(action)
+        return action
 
-    def _require_mask_for_repeat(self, inner: Any) -> None:
-        if self._watch.repeats_are_safe or self.culprit not in (None, self.wrapper):
+    def _is_repeat(self, agent: Hashable, move: Any) -> bool:
+        earlier = self._sent.get(agent, ABSENT)
+        if agent is not None:
+            return earlier is not ABSENT and self._is_same(agent, move, earlier)
+        # By identity: a lone agent's env also takes an opponent's moves, which may be equal.
+        if earlier is ABSENT:
+            return move is self._passed and move is not self._given
+        return move is earlier and type(move) is not int
+
+    def _require_mask_for_repeat(self, inner: Any, agent: Hashable) -> None:
+        native, place, _ = self._members[agent]
+        is_free = agent is not None and not (native and native.source_of(place))
+        if self._watch.repeats_are_safe or (is_free and not self._watch.rule):
             return
-        source = None if self._watch.rule else self._source(None)
-        if source is None or self.mask_of(inner, None, source) is None:
+        source = None if self._watch.rule else self._source(agent)
+        if source is None or self.mask_of(inner, agent, source) is None:
             name = type(self.wrapper).__name__
             raise SetupError(
                 f"the wrapper {name} repeats an action below the mask or the rule, in a state that"
@@ -147,9 +210,9 @@ class _Check(Listener):
     def _check(self, inner: Any, agent: Hashable, move: Any) -> None:
         source = self._source(agent)
         chosen = self._chosen.pop(agent, ABSENT)
-        if source is None or move is None or (chosen is ABSENT and self._watch.repeats_are_safe):
+        if source is None or (chosen is ABSENT and self._watch.repeats_are_safe):
             return
-        if not self._is_same(agent, move, chosen):
+        if move is not chosen and not self._is_same(agent, move, chosen):
             self.culprit = self.culprit or self.wrapper
         elif not source.reader.renumbering:
             return
@@ -222,13 +285,14 @@ class _Check(Listener):
 def _checks_of(simulator: Any, members: Members, watch: Watch) -> list[_Check]:
     checks: list[_Check] = []
     for layer in reversed(list(wrappers_of(simulator))[:-1]):
-        if "env" in vars(layer) and _may_send_others(layer):
+        if "env" in vars(layer) and may_send_others(layer):
             below = checks[-1] if checks else None
             checks.append(_Check(layer, members, below, watch))
     return checks
 
 
-def _may_send_others(layer: object) -> bool:
+def may_send_others(layer: object) -> bool:
+    """Whether only a look at its steps can tell what a wrapper sends."""
     # Known repeaters are refused or declared safe. Stable-Baselines3 puts a Monitor on most envs.
     if repeats_actions(layer) or type(layer).__module__ == "stable_baselines3.common.monitor":
         return False
@@ -241,14 +305,14 @@ def _parts_of(env: Any, agent: Hashable) -> Parts:
     return parts_in(space(agent) if agent is not None and callable(space) else space)
 
 
-def _moves(inner: Any, action: Any, members: Members) -> Iterator[tuple[Hashable, Any]]:
+def _moves(inner: Any, action: Any, members: Members) -> dict[Hashable, Any]:
     """Each agent that a step of `inner` moves, with its action."""
     if None in members:
-        yield None, action
-    elif hasattr(inner, "agent_selection"):
-        yield from [(inner.agent_selection, action)] if inner.agent_selection in members else ()
-    elif isinstance(action, Mapping):
-        yield from ((agent, move) for agent, move in action.items() if agent in members)
+        return {None: action}
+    if hasattr(inner, "agent_selection"):
+        action = {inner.agent_selection: action}
+    moves = action.items() if isinstance(action, Mapping) else ()
+    return {agent: move for agent, move in moves if agent in members}
 
 
 def _allows(allowed: np.ndarray, parts: Parts, choices: list[int]) -> bool:

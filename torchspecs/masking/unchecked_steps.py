@@ -4,10 +4,13 @@ from collections.abc import Iterator
 
 from torchrl.envs import ActionMask, EnvBase
 
+from torchspecs._compat.torchrl_envs import WithActiveAgents
 from torchspecs.envs.action_transforms import refuse_renumbering_transforms
 from torchspecs.envs.adapter import Adapter
 from torchspecs.envs.gym.layers import class_names, has_safe_repeats, layers_of, repeats_actions
 from torchspecs.envs.gym.torchrl_wrapper import TorchRLGym
+from torchspecs.envs.gym.trial import try_out_repeats
+from torchspecs.envs.pettingzoo.guard import guard_torchrl_wrapper
 from torchspecs.envs.registry import simulation_of
 from torchspecs.envs.wrapped import each_transform, layers
 from torchspecs.envs.wrapper_guard import Watch
@@ -31,11 +34,19 @@ def refuse_unchecked_steps(env: EnvBase, above: MaskTransform) -> None:
     source = above.mask_source if above.checked else None
     if source:
         _refuse_layers(env, source, any(above.rules.values()), is_safe=False)
-    simulation = simulation_of(env)
-    if isinstance(simulation, Adapter | TorchRLGym) and (source or not _has_mask_below(env)):
+    if source or not _has_mask_below(env):
         own_mask = source not in (None, RULE)
         rule = source is not None and source.endswith(RULE)
-        simulation.guard_wrappers(Watch(own_mask, rule, _is_declared_safe(env)))
+        _guard(env, Watch(own_mask, rule, _is_declared_safe(env)))
+
+
+def _guard(env: EnvBase, watch: Watch) -> None:
+    *_, base = layers(env)
+    simulation = simulation_of(base)
+    if isinstance(simulation, Adapter | TorchRLGym):
+        simulation.guard_wrappers(watch)
+    elif isinstance(base, WithActiveAgents):
+        guard_torchrl_wrapper(base, watch)
 
 
 def _refuse_layers(env: EnvBase, source: str, has_rule: bool, *, is_safe: bool) -> None:
@@ -57,9 +68,13 @@ def _refuse_layers(env: EnvBase, source: str, has_rule: bool, *, is_safe: bool) 
     are_masked = isinstance(base.full_action_spec, MaskedActionSpec)
     if running := workers.running():
         _refuse_layers(running[0], source, has_rule, is_safe=is_safe)
+        for worker in running if has_rule else ():
+            _guard(worker, Watch(True, True, is_safe or _is_declared_safe(worker)))
     elif not are_masked or (has_rule and base.is_closed):
         with workers.sample() as worker:
             _refuse_layers(worker, source, has_rule, is_safe=is_safe)
+            if has_rule and not (is_safe or _is_declared_safe(worker)):
+                try_out_repeats(simulation_of(worker).gym_env)
 
 
 def _has_mask_below(env: EnvBase) -> bool:

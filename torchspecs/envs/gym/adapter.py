@@ -13,7 +13,7 @@ from torchspecs.envs.gym.conversions import first_reset
 from torchspecs.envs.masks.places import wrappers_of
 from torchspecs.envs.step_results import blame_result, one_number, wrong_result
 from torchspecs.envs.tables import AgentGroup
-from torchspecs.envs.wrapper_guard import ChosenInt
+from torchspecs.envs.wrapper_guard import Members, Watch, WrapperGuard
 
 
 def observation_spaces(env: Any) -> list[Any]:
@@ -30,6 +30,11 @@ class GymBatch(Adapter):
         agent = AgentGroup((len(envs),), first.observation_space, first.action_space, mask=None)
         super().__init__(envs, {"": agent}, started=len(envs) == 1)
         self._first_state: tuple[Any, Any] | None = first_reset(first)
+        self._stepped = self._simulators
+
+    def _guard_with(self, members: Members, watch: Watch) -> None:
+        # Around the calls alone, since a mask's own code may step the env to look ahead.
+        self._stepped = WrapperGuard(self._simulators, members, watch).guarded(self._simulators)
 
     def _probe(self) -> None:
         state, self._first_state = self._first_state or first_reset(self.gym_env), None
@@ -41,21 +46,19 @@ class GymBatch(Adapter):
     def _reset(self, envs: list[int], seeds: list[int | None], options: Any) -> None:
         agent, observations = self.groups[""], []
         for env, seed in zip(envs, seeds, strict=True):
-            simulator = self._simulators[env]
-            observation, info = simulator.reset(seed=seed and short_seed(seed), options=options)
-            agent.read_mask(env, observation, info, simulator)
+            reset = self._stepped[env].reset
+            observation, info = reset(seed=seed and short_seed(seed), options=options)
+            agent.read_mask(env, observation, info, self._simulators[env])
             observations.append(observation)
         agent.observe(envs, observations)
 
     def _step(self, envs: list[int], actions: ByGroup) -> None:
         agent, results = self.groups[""], []
         chosen = agent.actions.each(actions[""])
-        if self._guard and type(chosen[0]) is int:
-            chosen = [ChosenInt(action) for action in chosen]
         simulators, read_mask = self._simulators, agent.read_mask
         for env in envs:
             try:
-                result = simulators[env].step(chosen[env])
+                result = self._stepped[env].step(chosen[env])
             except (AssertionError, TypeError, ValueError) as error:
                 blame_result(simulators[env], error)
                 raise

@@ -33,7 +33,7 @@ class SelfResetting(GymVector):
             self._agent.arrays["active"] = np.ones(self.num_envs, bool)
 
     def _refuse_late_reading(self) -> None:
-        """There is no other mode to ask for. A last state without a mask allows everything."""
+        """There is no other mode to ask for. The last mask may come in the last info."""
 
     def _reset(self, envs: list[int], seeds: list[int | None], options: Any) -> None:
         super()._reset(envs, seeds, options)

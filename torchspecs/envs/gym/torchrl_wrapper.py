@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any, SupportsIndex
+from typing import Any
 
 import gymnasium
 import numpy as np
@@ -12,7 +12,6 @@ from torchrl.data import Binary, Composite
 from torchrl.envs import GymWrapper
 from torchrl.envs.gym_like import BaseInfoDictReader
 
-from torchspecs._compat.relay import Relay
 from torchspecs._compat.torchrl_envs import (
     replace_simulator,
     reset_info,
@@ -27,6 +26,7 @@ from torchspecs.envs.gym.action_wrappers import follow_action_wrappers, renumber
 from torchspecs.envs.gym.adapter import observation_spaces
 from torchspecs.envs.gym.conversions import first_reset
 from torchspecs.envs.gym.layers import has_safe_repeats, layers_of
+from torchspecs.envs.gym.vector_guard import guarded_vector
 from torchspecs.envs.infos import InfoReader, Sink
 from torchspecs.envs.masks.names import CERTAIN, is_certain
 from torchspecs.envs.masks.native import NativeMask
@@ -34,7 +34,7 @@ from torchspecs.envs.masks.places import Place
 from torchspecs.envs.masks.request import Doubt, Found, MaskRequest, Suspect
 from torchspecs.envs.masks.search import Source
 from torchspecs.envs.torchrl_envs import TorchRLEnv
-from torchspecs.envs.wrapper_guard import ChosenInt, Member, Watch, WrapperGuard
+from torchspecs.envs.wrapper_guard import Member, Members, Watch, WrapperGuard
 from torchspecs.errors import SetupError
 
 
@@ -68,27 +68,6 @@ class _FigureReader(InfoReader):
             self.began([0])
         elif tensordict.get("done"):
             self.ended(0, info)
-
-
-class _Guarded(Relay):
-    """The Gymnasium env as TorchRL's wrapper sees it, with a guard on each reset and step."""
-
-    __slots__ = ("wrapper_guard",)
-
-    def __init__(self, env: gymnasium.Env, guard: WrapperGuard) -> None:
-        super().__init__(env)
-        object.__setattr__(self, "wrapper_guard", guard)
-
-    def reset(self, **options: Any) -> Any:
-        with self.wrapper_guard.watching({0: {}}):
-            return self.relayed_env.reset(**options)
-
-    def step(self, action: Any) -> Any:
-        with self.wrapper_guard.watching({0: {None: action}}):
-            return self.relayed_env.step(ChosenInt(action) if type(action) is int else action)
-
-    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
-        return _Guarded, (self.relayed_env, self.wrapper_guard)
 
 
 class TorchRLGym(TorchRLEnv):
@@ -145,15 +124,21 @@ class TorchRLGym(TorchRLEnv):
         """As for an `Adapter`."""
         env = self.gym_env
         replace_simulator(self._env, env)
-        if not ((watch.own_mask or watch.rule) and isinstance(env, gymnasium.Env)):
+        if not (watch.own_mask or watch.rule):
             return
-        parts = parts_in(env.action_space)
+        is_vector = isinstance(env, gymnasium.vector.VectorEnv)
+        if not (is_vector or isinstance(env, gymnasium.Env)):
+            return
+        parts = parts_in(env.single_action_space if is_vector else env.action_space)
         if not (native := self.native_masks.get("")):  # TorchRL itself copies an observed mask.
             native = NativeMask(parts)
             native.replace_source(0, _observed_mask(parts))
-        guard = WrapperGuard([env], {None: Member(native, 0, parts)}, watch)
-        if guard.has_work:
-            replace_simulator(self._env, _Guarded(env, guard))
+        members: Members = {None: Member(native, 0, parts)}
+        if is_vector:
+            guarded = guarded_vector(env, members, watch)
+        else:
+            (guarded,) = WrapperGuard([env], members, watch).guarded([env])
+        replace_simulator(self._env, guarded)
 
     def _below_action_wrappers(self) -> tuple[Suspect, ...]:
         """TorchRL itself copies an observed mask, and knows nothing of the wrappers above it."""

@@ -22,14 +22,17 @@ from torchspecs.envs.gym.action_wrappers import (
 from torchspecs.envs.gym.adapter import observation_spaces
 from torchspecs.envs.gym.batched import is_given, names_in, row_of
 from torchspecs.envs.gym.conversions import first_reset
+from torchspecs.envs.gym.last_states import Refills, is_reused, no_last_mask
 from torchspecs.envs.gym.layers import layers_of
 from torchspecs.envs.gym.partial_resets import others_kept
+from torchspecs.envs.gym.vector_guard import guarded_vector
 from torchspecs.envs.masks.names import could_be_mask, is_certain, may_name_a_mask
-from torchspecs.envs.masks.places import member_names
+from torchspecs.envs.masks.places import Place, member_names
 from torchspecs.envs.masks.request import SILENCE, Doubt, Suspect
 from torchspecs.envs.masks.rows import rows_of
 from torchspecs.envs.step_results import blame_result, wrong_result
 from torchspecs.envs.tables import AgentGroup
+from torchspecs.envs.wrapper_guard import Members, Watch
 from torchspecs.errors import SetupError
 
 _OTHER_MODE = "Create the vector env with autoreset_mode NEXT_STEP or DISABLED."
@@ -64,12 +67,13 @@ class GymVector(Adapter):
         self._after_restart: Arrays = {}
         self._has_plain_envs = isinstance(env.unwrapped, SyncVectorEnv | AsyncVectorEnv)
         self._masks_whole_batch = False
+        self._stepped_env = env
+        self._refills = Refills()
         self._first_state: tuple[Any, Any] | None = env.reset()
         self._observe(self.root.rows, self._first_state[0])
 
-    def _wrapped_envs(self) -> Sequence[Any]:
-        vector = self.simulator.unwrapped
-        return vector.envs if isinstance(vector, SyncVectorEnv) else ()
+    def _guard_with(self, members: Members, watch: Watch) -> None:
+        self._stepped_env = guarded_vector(self.simulator, members, watch)
 
     def _probe(self) -> None:
         native = self.native_masks[""]
@@ -113,6 +117,13 @@ class GymVector(Adapter):
             native.find(0, observation, info, env)
             native.note_hidden([self.simulator.single_observation_space, *observation_spaces(env)])
             follow_action_wrappers(native, env)
+            if self._resets_in_step:
+                # A SyncVectorEnv copies the last info before it resets the env.
+                source = native.source_of(0)
+                is_copied = (
+                    isinstance(vector, SyncVectorEnv) and source and source.place.kind == "info"
+                )
+                self._refills = Refills.of(env, None if is_copied else source)
 
         if isinstance(vector, SyncVectorEnv):
             search(vector.envs[0])
@@ -122,7 +133,9 @@ class GymVector(Adapter):
                 " processes. Wrap each in a gymnasium.Wrapper with an action_masks() method."
             )
         elif is_in_state and not (
-            native.request.mask or any(map(converts_actions, layers_of(vector)))
+            native.request.mask
+            or self._resets_in_step
+            or any(map(converts_actions, layers_of(vector)))
         ):
             native.find(0, observation, info, None)
         else:  # The workers' envs are out of reach, so one like them shows what they have.
@@ -197,11 +210,11 @@ class GymVector(Adapter):
         if not self._has_plain_envs:
             seed = seed[envs[0]]  # Only Gymnasium's own two classes take a list.
         if len(envs) == self.num_envs:
-            self._read(envs, *self.simulator.reset(seed=seed, options=options))
+            self._read(envs, *self._stepped_env.reset(seed=seed, options=options))
             return
         options = {**(options or {}), "reset_mask": np.isin(self.root.rows, envs)}
         with others_kept(self.simulator, envs):
-            state = self.simulator.reset(seed=seed, options=options)
+            state = self._stepped_env.reset(seed=seed, options=options)
         if not self._has_plain_envs and self.simulator is self.simulator.unwrapped:
             self._require_others_unmoved(envs, state[0])
         self._read(envs, *state)
@@ -218,7 +231,7 @@ class GymVector(Adapter):
 
     def _stepped(self, actions: Any) -> Sequence[Any]:
         try:
-            result = self.simulator.step(actions)
+            result = self._stepped_env.step(actions)
         except (AssertionError, TypeError, ValueError) as error:
             blame_result(self.simulator, error)
             raise
@@ -250,35 +263,49 @@ class GymVector(Adapter):
         finished = np.flatnonzero(done).tolist() if self._resets_in_step else []
         self.restarted = set(finished)
         self._after_restart = {}
+        if self._refills.is_watching:
+            self._refills.follow(agent.read(reward=False))
         if finished:  # Show their last state now, and keep their new one for the reset.
             self._after_restart = agent.read(reward=False)
             del self._after_restart["done"]
-            self._show_last_states(
-                finished, info, is_cut=bool(np.greater(flags[1], flags[0]).any())
-            )
+            self._show_last_states(finished, info, is_cut=np.greater(flags[1], flags[0]))
 
-    def _show_last_states(self, finished: list[int], info: dict[str, Any], *, is_cut: bool) -> None:
+    def _show_last_states(
+        self, finished: list[int], info: dict[str, Any], *, is_cut: np.ndarray
+    ) -> None:
+        """Nothing is estimated after a termination, so only a cut episode needs its own."""
         last = info.get("final_obs", info.get("final_observation"))
-        if last is None and is_cut:
+        if last is None and is_cut.any():
             raise SetupError(
                 "the vector env has truncated an episode and restarted it, without its last"
                 " observation, from which the rest of the return is estimated. Give that as"
                 ' info["final_obs"], as Gymnasium\'s SAME_STEP mode requires.'
             )
-        if last is None:  # Nothing is estimated from the state after a termination.
+        if last is None:
             return
+        if is_cut.any():
+            self._refills.refuse()
         observations = [row_of(last, env) for env in finished]
         self._agent.observe(finished, observations)
-        for env, observation in (
-            zip(finished, observations, strict=True) if self._agent.native else ()
-        ):
-            infos = info.get("final_info")
-            own = (
-                infos[env]
-                if isinstance(infos, list | np.ndarray)
-                else self._mask_entries(infos, env)
-            )
+        for env, observation in zip(finished, observations, strict=True):
+            self._show_last_mask(env, observation, info, is_cut=bool(is_cut[env]))
+
+    def _show_last_mask(
+        self, env: int, observation: Any, info: dict[str, Any], *, is_cut: bool
+    ) -> None:
+        native = self._agent.native
+        source = native.source_of(0) if native else None
+        if native is None or source is None:
+            return
+        own = row_of(info.get("final_info"), env)
+        place = source.place if source.place.is_entry else Place("info", ("action_mask",))
+        mask = place.read(observation, own, None)
+        if is_cut and (mask is None or is_reused(mask, place.read({}, info, None))):
+            raise no_last_mask(place)
+        if source.place.is_entry or mask is None:
             self._agent.read_mask(env, observation, own, done=True)
+        else:
+            native.offer_batch([env], source.reader, [mask])
 
     def render(self) -> Any:
         frames = self.simulator.render()
