@@ -28,6 +28,8 @@ def play(env, steps=42):
 
 @pytest.mark.parametrize("mode", list(AutoresetMode))
 def test_one_envs_reset_leaves_the_episode_statistics_of_the_others(mode):
+    if mode == AutoresetMode.SAME_STEP and gym.__version__.startswith("1.3"):
+        pytest.skip("there the wrapper itself leaves out each episode's first step")
     recorded = wrappers.RecordEpisodeStatistics(short_and_long(mode))
     play(recorded, 41)
     assert sorted(recorded.return_queue) == [2] * 20 + [21]

@@ -3,8 +3,6 @@
 import math
 from collections.abc import Mapping, Sequence
 from contextlib import closing
-from functools import partial
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -28,6 +26,7 @@ from torchspecs.envs.gym.partial_resets import others_kept
 from torchspecs.envs.gym.vector_guard import guarded_vector
 from torchspecs.envs.masks.names import could_be_mask, is_certain, may_name_a_mask
 from torchspecs.envs.masks.places import Place, member_names
+from torchspecs.envs.masks.remote import AsyncMembers
 from torchspecs.envs.masks.request import SILENCE, Doubt, Suspect
 from torchspecs.envs.masks.rows import rows_of
 from torchspecs.envs.step_results import blame_result, wrong_result
@@ -66,6 +65,8 @@ class GymVector(Adapter):
         super().__init__([env], {"": self._agent}, started=True)
         self._after_restart: Arrays = {}
         self._has_plain_envs = isinstance(env.unwrapped, SyncVectorEnv | AsyncVectorEnv)
+        is_async = isinstance(env.unwrapped, AsyncVectorEnv)
+        self._async_members = AsyncMembers(env.unwrapped) if is_async else None
         self._masks_whole_batch = False
         self._stepped_env = env
         self._refills = Refills()
@@ -181,12 +182,9 @@ class GymVector(Adapter):
         vector = self.simulator.unwrapped
         if isinstance(vector, SyncVectorEnv):
             return vector.envs
-        source = self.native_masks[""].source_of(0)
-        if source is None or source.place.is_entry:
+        if self._async_members is None:
             return [None] * self.num_envs
-        values = vector.call(name := source.place.name)
-        is_method = source.place.kind == "method"
-        return [SimpleNamespace(**{name: partial(_same, v) if is_method else v}) for v in values]
+        return self._async_members.stand_ins(self.native_masks[""])
 
     def _mask_entries(self, batch: Any, env: int) -> dict[str, Any]:
         """One env's observation or info, cut down to what may be its mask."""
@@ -319,10 +317,6 @@ class GymVector(Adapter):
     def frames(self, envs: Sequence[int]) -> list[Any]:
         frames = self.simulator.render()
         return [frames[env] for env in envs]
-
-
-def _same(value: Any) -> Any:
-    return value
 
 
 def _may_hold_a_mask(name: object, value: object) -> bool:
