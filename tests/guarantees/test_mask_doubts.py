@@ -160,6 +160,12 @@ def test_train_stops_at_a_late_mask_in_torchrls_wrapper(tmp_path):
     assert Judge.illegal == 0
 
 
+@pytest.mark.parametrize("name", ["mask", "action_mask"])
+def test_a_mask_that_only_a_later_worker_has_is_refused(name):
+    workers = [partial(in_gym_wrapper, partial(Ring, place, name)) for place in (None, "info")]
+    refusal_of(partial(SerialEnv, 2, workers), unrelated)
+
+
 def test_a_hook_has_to_obey_a_likely_mask(tmp_path):
     with pytest.raises(ts.SetupError, match='mask="mask"'):
         ts.train(Ring, mask_hook=unrelated, out=tmp_path / "unrelated", **TINY)

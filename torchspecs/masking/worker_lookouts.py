@@ -11,11 +11,12 @@ from torchrl.envs import EnvBase, EnvCreator, SerialEnv
 from torchspecs._random import random_states_kept
 from torchspecs.actions.groups import Group, groups_of
 from torchspecs.envs.masks.remote import Schedule
-from torchspecs.envs.masks.request import Doubt, Found, MaskRequest
+from torchspecs.envs.masks.request import SILENCE, Doubt, Found, MaskRequest
 from torchspecs.envs.masks.state import FirstState
 from torchspecs.envs.masks.watch import Watch
 from torchspecs.envs.registry import simulation_of, to_torchrl
 from torchspecs.envs.wrapped import layers
+from torchspecs.errors import SetupError
 from torchspecs.masking.action_spec import MaskedActionSpec
 from torchspecs.masking.lookouts import BoxLookout, Lookout, MaskLookout, Sightings
 
@@ -131,10 +132,15 @@ def _lookout_in(worker: EnvBase, group: Group, found: Found) -> Lookout | None:
     watch = None
     members = None
     if native := simulation.native_masks.get(group.name):
+        if native.found.source and not found.source:
+            raise SetupError(
+                f"one worker has a mask in {native.found.source}, and the first has none. Give one"
+                f" in each, all True where nothing is forbidden. {SILENCE}"
+            )
         watch = native.watch
         watch.may_raise = False
         watch.seeks_masks = not found.source
-        for suspect in found.suspects:
+        for suspect in (*found.suspects, *native.found.suspects):
             if suspect.doubt >= Doubt.NAME and suspect.place and suspect.place.kind != "td":
                 watch.add(suspect)
     elif simulation.is_opaque and not found.source:
