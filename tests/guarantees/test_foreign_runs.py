@@ -4,6 +4,7 @@ import importlib
 import shutil
 import sys
 from collections import OrderedDict
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -52,6 +53,11 @@ ts.register(TASK, Bridge, apply=load_world, train_defaults=TINY)
 def honest(tmp_path_factory):
     missions = {"scenarios": {"town": {"missions": {"a": 0}}}}
     return ts.train(TASK, frames=16, missions=missions, out=tmp_path_factory.mktemp("run")).out
+
+
+@pytest.fixture(autouse=True)
+def new_user(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
 
 
 @pytest.fixture
@@ -135,9 +141,55 @@ def test_a_world_that_the_user_names_again_is_loaded(forged, command):
 def test_plain_text_a_data_file_and_a_masks_own_name_need_no_repeating(forged, command, tmp_path):
     (tmp_path / "train.py").write_text("")
     (tmp_path / "jobs.txt").write_text("")
-    labels = ["train", "random", "4x4", "ALE/Pong-v5", "3:1", "v1.2", ".", "./jobs.txt"]
+    (tmp_path / "train.csv").write_text("")
+    labels = ["harmless_marker", "train.csv", "rgb_array"]
+    labels += ["train", "random", "4x4", "ALE/Pong-v5", "3:1", "v1.2", ".", "./jobs.txt"]
     run = forged(mask="legal_moves", env_kwargs={"label": labels})
     assert "legal_moves()" in command("eval", run, "--episodes", "1")
+    assert nothing_ran()
+
+
+def test_a_world_that_names_a_module_is_refused(forged):
+    scenario = {"missions": {"a": 0}, "world": "harmless_marker"}
+    with pytest.raises(ts.RunError, match="never chooses code"):
+        ts.load_env(forged(missions={"scenarios": {"town": scenario}}))
+
+
+def test_a_usual_word_does_not_get_a_script_of_that_name_imported(forged, tmp_path):
+    (tmp_path / "play.py").write_text("")
+    with pytest.raises(ts.RunError, match="never chooses code"):
+        ts.load_env(forged(env_kwargs={"env_id": "play"}))
+    assert "play" not in sys.modules
+
+
+@pytest.mark.parametrize("options", FORGERIES.values(), ids=FORGERIES)
+def test_a_run_opens_without_a_question_only_for_the_user_who_trained_it(
+    forged, command, options, tmp_path, monkeypatch
+):
+    result = ts.train(TASK, frames=16, out="mine", **options)
+    sys.modules.pop("harmless_marker", None)
+    command("eval", "mine", "--episodes", "1")
+    ts.evaluate(ts.load("mine"), TASK, episodes=1)
+    assert ts.train(TASK, out="mine", resume=True, frames=32).frames == 32
+    sys.modules.pop("harmless_marker", None)
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "someone else"))
+    with pytest.raises(ts.RunError, match="never chooses code"):
+        ts.load_env(result.out).reset()
+
+
+def test_trust_in_a_relative_path_does_not_reach_another_folder(forged, command, monkeypatch):
+    run = ts.train(TASK, frames=16, out=Path.cwd() / "mine", **FORGERIES["program"]).out
+    CALLS.clear()
+    monkeypatch.chdir(run)
+    with pytest.raises(ts.RunError, match="never chooses code"):
+        ts.load_env(run)
+    assert nothing_ran()
+
+
+def test_training_on_someone_elses_run_earns_its_words_no_trust(forged, command):
+    run = forged(env_kwargs={"label": "harmless_marker"})
+    ts.train(TASK, out=run, resume=True, frames=32)
+    assert not list(Path.cwd().glob("state/**/*.*"))
 
 
 @pytest.mark.parametrize(

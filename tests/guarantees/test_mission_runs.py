@@ -58,9 +58,32 @@ class Lock(gym.Env):
         return np.zeros(1, np.float32), float(action == self.prize), True, False, {}
 
 
-def lock(order="abc"):
+def lock(order="abc", weights=None):
     keys = {name: "abc".index(name) for name in order}
-    return ts.with_mask(ts.with_missions(Lock(), keys, apply=set_prize, seed=0))
+    return ts.with_mask(ts.with_missions(Lock(), keys, apply=set_prize, weights=weights, seed=0))
+
+
+def test_no_policy_learns_or_plays_where_one_index_stands_for_two_missions(tmp_path):
+    def mixed():
+        return SerialEnv(2, [lambda: lock("abc"), lambda: lock("cab")])
+
+    options = {"frames": 32, "out": tmp_path, **ALONE}
+    with pytest.raises(ts.SetupError, match="the same missions in one order"):
+        ts.train(mixed(), **options)
+    alike = SerialEnv(2, [lambda: lock("abc", {"a": 0}), lambda: lock("abc", {"c": 0})])
+    policy = ts.train(alike, **options).policy
+    with pytest.raises(ts.SetupError, match="the same missions in one order"):
+        ts.evaluate(policy, mixed(), episodes=2)
+
+
+def test_an_off_policy_loss_never_learns_under_other_mission_numbers(tmp_path):
+    ts.train(lock(), algorithm="dqn", frames=16, out=tmp_path, **ALONE)
+    with pytest.raises(ts.SetupError, match=r"ts\.load_env\(run, env=env\)"):
+        ts.make_loss("dqn", ts.load(tmp_path, env=lock("cab")))
+    policy = ts.load(tmp_path)
+    env = ts.load_env(tmp_path, env=lock("cab"))
+    assert [env.mission_name(index) for index in range(3)] == ["a", "b", "c"]
+    assert ts.make_loss("dqn", policy)(env.rollout(4, policy))["loss"].isfinite()
 
 
 def test_a_policy_loaded_for_an_env_matches_its_missions_by_name(tmp_path):

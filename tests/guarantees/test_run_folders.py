@@ -1,10 +1,13 @@
 """Nothing that a user trained is lost or relabelled, and a run keeps its masks."""
 
+import cProfile
 import json
 import os
+import pstats
 import resource
 import shutil
 from functools import partial
+from pathlib import Path
 from types import SimpleNamespace
 
 import gymnasium as gym
@@ -55,6 +58,56 @@ def test_another_argument_of_a_partial_is_another_problem_too(tmp_path):
     with pytest.warns(UserWarning, match="another argument of the factory"):
         ts.train(partial(Slots, prize=2.0), resume=True, frames=32, out=tmp_path)
     assert (tmp_path / "until-16" / "best.pt").read_bytes() == best
+
+
+def without(arm):
+    return lambda td: np.arange(3) != arm
+
+
+@pytest.mark.parametrize("part", ["rule", "mask_hook"])
+def test_steps_from_before_a_rule_was_edited_are_set_aside(tmp_path, part):
+    train = partial(ts.train, "runs/slots", algorithm="dqn", out=tmp_path)
+    train(frames=32, **{part: without(0)})
+    train(frames=48, resume=True, **{part: without(0)})
+    assert rows_of(tmp_path)[-1]["replay_frames"] == "48"
+    replay = (tmp_path / "replay.pt").read_bytes()
+    with pytest.warns(UserWarning, match=f"another {part}"):
+        train(frames=64, resume=True, **{part: without(1)})
+    assert rows_of(tmp_path)[-1]["replay_frames"] == "16"
+    assert (tmp_path / "until-48" / "replay.pt").read_bytes() == replay
+
+
+def test_a_config_that_now_says_resume_is_not_another_env(tmp_path):
+    for config in ({"frames": 32, "resume": False}, {"frames": 48, "resume": True}):
+        config["prize"] = 2.0
+        options = {"frames": config["frames"], "resume": config["resume"], "buffer_size": 99}
+        factory = lambda config=config: Slots(config["prize"])  # noqa: E731
+        ts.train(factory, algorithm="dqn", out=tmp_path, **options, **TINY)
+    assert rows_of(tmp_path)[-1]["replay_frames"] == "48"
+
+
+@pytest.mark.parametrize("algorithm", ["dqn", "sac"])
+def test_an_edit_that_nothing_shows_costs_no_weights_and_no_illegal_action(tmp_path, algorithm):
+    illegal = []
+
+    class Edited(Slots):
+        broken = 0
+
+        def _info(self):
+            return {"action_mask": np.arange(3) != self.broken}
+
+        def step(self, action):
+            illegal.append(action == self.broken)
+            return super().step(action)
+
+    train = partial(ts.train, Edited, algorithm=algorithm, warmup=0, out=tmp_path, **TINY)
+    train(frames=32)
+    best = ts.load(tmp_path, best=True)
+    Edited.broken = 1
+    train(frames=96, resume=True)
+    assert not any(illegal)
+    assert not same_weights(ts.load(tmp_path, best=True), best)
+    assert same_weights(ts.load(tmp_path / "until-32", best=True), best)
 
 
 def test_a_best_checkpoint_that_cannot_be_read_is_kept(run):
@@ -148,7 +201,7 @@ def test_runs_that_move_together_find_each_other_and_name_no_folder_above_them(
     monkeypatch.chdir(tmp_path)
     os.rename("private", "moved")
     assert train(frames=32, out="moved/b", resume=True).frames == 32
-    assert not list(tmp_path.glob("moved/b/until-*"))
+    assert not list(tmp_path.glob("moved/b/until-*/checkpoint.pt"))
 
 
 LIMITS = {
@@ -206,6 +259,17 @@ def test_the_runs_own_hook_does_not_pass_for_its_lost_rule(tmp_path):
     ts.load(tmp_path, env=Slots(shows_mask=False), mask_hook=[not_the_first, not_the_third])
 
 
+def test_an_earlier_runs_only_hook_does_not_pass_for_its_lost_rule(tmp_path):
+    ts.train(LIMITS["rule"](), mask_hook=without(0), frames=16, out=tmp_path, **ALONE)
+    content = torch.load(tmp_path / "checkpoint.pt", weights_only=True)
+    del content["hooks"]  # As 0.1 wrote it.
+    torch.save(content, tmp_path / "checkpoint.pt")
+    with pytest.raises(ts.RunError, match="one more `mask_hook`"):
+        ts.load(tmp_path, env=Slots(shows_mask=False), mask_hook=without(0))
+    with pytest.warns(ts.MaskWarning, match="did not record"):
+        ts.load(tmp_path, env=Slots(shows_mask=False), mask_hook=[without(0), not_the_third])
+
+
 def by_number(config):
     arm = config.arm
     return lambda td: np.arange(3) != arm
@@ -222,6 +286,43 @@ def test_compare_pools_only_the_runs_that_had_the_same_hook(command, make_hook):
         ts.train(Slots, mask_hook=make_hook(config), seed=seed, frames=16, out=config.out, **TINY)
     groups = json.loads(command("compare", "all", "--json").splitlines()[-1])["groups"]
     assert [group["seeds"] for group in groups] == [[0, 2], [1]]
+
+
+BUILT = {
+    "plain": Slots,
+    "masked": lambda prize: ts.with_mask(Slots(prize)),
+    "wrapped": lambda prize: gym.wrappers.TimeLimit(Slots(), int(prize)),
+    "made": lambda prize: gym.make("FrozenLake-v1", is_slippery=prize == 1, max_episode_steps=3),
+}
+
+
+@pytest.mark.parametrize("build", BUILT.values(), ids=BUILT)
+def test_compare_pools_only_env_objects_that_were_built_alike(command, build):
+    for seed, prize in enumerate([1.0, 2.0, 1.0]):
+        ts.train(build(prize), seed=seed, frames=16, out=f"all/{seed}", **ALONE)
+    groups = json.loads(command("compare", "all", "--json").splitlines()[-1])["groups"]
+    assert [group["seeds"] for group in groups] == [[0, 2], [1]]
+
+
+def test_the_work_of_compare_is_linear_in_the_runs(five_batches, command):
+    content = torch.load(five_batches / "checkpoint.pt", weights_only=True)
+    content |= {"policy": {}, "critics": [], "learner": {}, "specs": {}}  # Quicker to read.
+
+    def calls_for(count):
+        for number in range(count):
+            folder = Path(f"{count}/{number}")
+            folder.mkdir(parents=True)
+            content["options"]["lr"] = (number + 1) / 1000
+            torch.save(content, folder / "checkpoint.pt")
+            shutil.copy(five_batches / "metrics.csv", folder)
+        profile = cProfile.Profile()
+        profile.runcall(command, "compare", count, "--json")
+        calls = pstats.Stats(profile).stats.items()
+        package = os.path.dirname(ts.__file__)
+        return sum(figures[1] for place, figures in calls if place[0].startswith(package))
+
+    calls_for(2)  # It imports.
+    assert calls_for(60) < 6.5 * calls_for(10)
 
 
 def test_many_envs_still_give_a_run_many_updates(tmp_path):

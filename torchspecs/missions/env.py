@@ -24,6 +24,14 @@ from torchspecs.missions.assigner import Assigner, Progress
 from torchspecs.missions.numbering import MissionNames, Numbering, entry_sizes, is_same
 from torchspecs.missions.scenarios import Scenario
 
+_DISAGREEMENT = (
+    "the envs list other missions, or the same in another order. One index thus stands for several"
+)
+_MAKE_ALIKE = (
+    "Give each env the same missions in one order; to keep an env from playing one, add"
+    " weights={name: 0}."
+)
+
 
 class NumberedEnv(WrappedEnv):
     """A layer that writes the entries "mission" and "scenario"."""
@@ -39,25 +47,44 @@ class NumberedEnv(WrappedEnv):
 
 def numbering_of(env: EnvBase) -> Numbering | None:
     """None unless `env`, or each of its workers, has been through `with_missions`."""
+    numberings = _numberings(env)
+    if _disagree(numberings):
+        warn_caller(
+            f"In this batch, {_DISAGREEMENT}, and no results are given by mission. {_MAKE_ALIKE}"
+        )
+        return None
+    return numberings[0]
+
+
+def require_one_numbering(env: EnvBase) -> None:
+    """Raise if a policy that reads a mission's index could not tell the missions by it."""
+    if has_mission_entry(env) and (workers := simulation_of(env).workers):
+        workers.started()
+    if _disagree(_numberings(env)):
+        raise SetupError(
+            f"in this batch, {_DISAGREEMENT}, which a policy cannot tell apart. {_MAKE_ALIKE}"
+        )
+
+
+def _numberings(env: EnvBase) -> list[Numbering | None]:
+    """`env`'s own, or that of each worker that can be asked."""
     for layer in layers(env):
         if isinstance(layer, NumberedEnv):
-            return layer._numbering
+            return [layer._numbering]
     workers = simulation_of(env).workers
     if not (workers and has_mission_entry(env)):
-        return None
-    if not (running := workers.running()):
-        with workers.sample() as worker:
-            return numbering_of(worker)
-    first, *others = map(numbering_of, running)
-    if all(first and other and is_same(first.names, other.names) for other in others):
-        return first
-    if first:
-        warn_caller(
-            "The envs of this batch list other missions, or the same in another order. One index"
-            " thus stands for several, and no results are given by mission. Give each env the same"
-            " missions, or call ts.with_missions on the whole batch."
-        )
-    return None
+        return [None]
+    if running := workers.running():
+        return [numbering_of(worker) for worker in running]
+    with workers.sample() as worker:
+        return [numbering_of(worker)]
+
+
+def _disagree(numberings: list[Numbering | None]) -> bool:
+    first, *others = numberings
+    if first is None:
+        return False
+    return not all(other and is_same(first.names, other.names) for other in others)
 
 
 def has_mission_entry(env: EnvBase) -> bool:

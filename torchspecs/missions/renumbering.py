@@ -17,7 +17,7 @@ from torchspecs.envs.arrays import ArrayEnv, ArrayLayer
 from torchspecs.envs.codecs import Arrays
 from torchspecs.envs.wrapped import OnArrays
 from torchspecs.errors import RunError
-from torchspecs.missions.env import NumberedEnv, numbering_of
+from torchspecs.missions.env import NumberedEnv, numbering_of, require_one_numbering
 from torchspecs.missions.numbering import MissionNames, Numbering, entry_sizes, is_same, numbers_of
 
 _Pair = tuple[int, int]
@@ -82,7 +82,10 @@ def renumbered(env: EnvBase, trained: MissionNames) -> EnvBase:
 
 
 def _transform_for(env: EnvBase, trained: MissionNames) -> "_Renumber | None":
-    own = numbering_of(env) if trained else None
+    if not trained:
+        return None
+    require_one_numbering(env)
+    own = numbering_of(env)
     if own is None or is_same(own.names, trained):
         return None
     return _Renumber(env, own, trained)

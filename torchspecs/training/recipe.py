@@ -22,7 +22,8 @@ from torchspecs.tasks.building import build_with_arguments
 from torchspecs.tasks.registry import as_task
 from torchspecs.tasks.task import Task
 from torchspecs.training.options import SELECTION, Options
-from torchspecs.training.runs.stored_code import refuse_stored_arguments, refuse_stored_worlds
+from torchspecs.training.runs.stored_code import refusing_stored_code
+from torchspecs.training.runs.trust import is_trusted
 
 
 @dataclass(frozen=True)
@@ -66,14 +67,23 @@ class EnvRecipe:
 
     def with_own_numbers(self, num_envs: int | None, seed: int | None, **overrides: Any) -> EnvBase:
         """`build`, for any missions. The policy must then go through `with_trained_numbers`."""
-        options, selection = self.options, self._selection()
+        # An env that is already built gets no arguments.
+        arguments = self.from_run - {"missions"} if self.task else frozenset()
+        with refusing_stored_code(self.options, arguments):
+            return self._wrapped(num_envs, seed, overrides)
+
+    def _wrapped(
+        self, num_envs: int | None, seed: int | None, overrides: dict[str, Any]
+    ) -> EnvBase:
+        options = self.options
+        selection = self._selection()
         env = self._masked(num_envs, overrides)
         if selection and self.task and needs_renderer(env, **selection):
             env.close(raise_if_closed=False)
             env = self._masked(num_envs, {**self.task.render_kwargs, **overrides})
         if options.missions and not (self.keeps_own_missions and mission_names(env)):
-            refuse_stored_worlds(options, self.from_run)
-            env = with_other_missions(env, options.missions, before=self.trained_names)
+            with refusing_stored_code(options, self.from_run & {"missions"}):
+                env = with_other_missions(env, options.missions, before=self.trained_names)
         if selection:
             env = select_observations(env, **selection)
         if options.recurrent:
@@ -89,7 +99,6 @@ class EnvRecipe:
         if self._mask_is_from_run():
             ours["from_run"] = True
         if self.task:
-            refuse_stored_arguments(options, self.from_run)
             return build_with_arguments(
                 self.source,
                 {**options.env_kwargs, **overrides},
@@ -111,7 +120,7 @@ class EnvRecipe:
         name = self.options.mask
         is_the_tasks = self.task is not None and self.task.mask.mask == name
         is_chosen = isinstance(name, str) and not (self.mask_function or is_the_tasks)
-        return is_chosen and "mask" in self.from_run
+        return is_chosen and "mask" in self.from_run and not is_trusted(("mask", str(name)))
 
     def _selection(self) -> dict[str, Any]:
         chosen = {name: getattr(self.options, name) for name in SELECTION}

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from torchrl.envs import EnvBase
 
 from torchspecs.errors import RunError, SetupError
-from torchspecs.missions.env import mission_names
+from torchspecs.missions.env import mission_names, require_one_numbering
 from torchspecs.tasks.registry import as_task
 from torchspecs.tasks.task import StepFigures
 from torchspecs.training.options import Options
@@ -54,6 +54,7 @@ def open_envs(
             own_batch = env.batch_size.numel()
         if how.task:
             stack.callback(env.close, raise_if_closed=False)
+        require_one_numbering(env)
         return env
 
     if eval_env is None:

@@ -68,7 +68,7 @@ from torchspecs.training.runs.loading import has_one_agent, require_code
 from torchspecs.training.runs.lost_limits import record_hooks
 from torchspecs.training.runs.saving import Saver
 from torchspecs.training.runs.spec_records import record_specs
-from torchspecs.training.runs.stored_code import taken_from_run
+from torchspecs.training.runs.stored_code import taken_from_run, trust_given_options
 from torchspecs.training.schedule import Evaluations
 from torchspecs.training.stored_inputs import inputs_for_run
 from torchspecs.training.warm_start import WarmStart
@@ -247,6 +247,9 @@ def train(
         needs += ["dependent"] if any(mask_info(env).dependent.values()) else []
         remember_env_options(policy, chosen, task_id, mask_info(env).source_text, needs)
         remembered(policy)["from_run"] = sorted(recipe.from_run)
+        trust_given_options(chosen, recipe.from_run)
+        # The stored options have passed, and a worker on another machine has another list.
+        recipe = replace(recipe, from_run=frozenset())
         keep_rules(policy, rule, function)
         header: dict[str, Any] = {"task": task_id, "needs": needs, "options": asdict(chosen)}
         header |= {"specs": record_specs(inputs), "networks": design_records(designs)}

@@ -1,4 +1,8 @@
-"""Describes the user's own code, so that `compare` can tell two runs' hooks or envs apart."""
+"""Describes the user's own code, so that `compare` and a resume can tell hooks or envs apart.
+
+A name is not enough: an edited function keeps its name, and all lambdas share one. A needless
+difference only keeps two runs apart, or has a replay buffer filled anew.
+"""
 
 import hashlib
 import inspect
@@ -14,10 +18,13 @@ from torch import nn
 from torchrl.envs import EnvBase
 
 from torchspecs.actions.rules import Rule
+from torchspecs.envs.masks.places import wrappers_of
+from torchspecs.envs.registry import simulation_of
 from torchspecs.envs.wrapped import transforms_in
 from torchspecs.masking.transform import MaskTransform
 
-_MOST_LEVELS = 8
+_OF_THE_STEPS = ("env", "mask", "rule", "mask_hook", "opponent")
+_MOST_LEVELS = 12
 _MOST_FACTS = 20_000
 
 
@@ -32,6 +39,12 @@ def record_code(code: Mapping[str, object]) -> dict[str, str]:
                     digest.update(repr(fact).encode())
             records[part] = f"{_name(value)}#{digest.hexdigest()[:8]}"
     return records
+
+
+def edited_parts(before: Mapping[str, str], now: Mapping[str, str]) -> list[str]:
+    """The parts that decide what an env's steps are, and that both records hold, but unalike."""
+    shared = [part for part in _OF_THE_STEPS if part in before and part in now]
+    return [part for part in shared if before[part] != now[part]]
 
 
 def factory_arguments(factory: object) -> dict[str, str]:
@@ -88,9 +101,24 @@ def _parts(value: object) -> list[object]:
     if isinstance(value, CodeType):
         return [value.co_code, value.co_names, *value.co_consts]
     if isinstance(value, EnvBase):
-        return [transform.rules for transform in transforms_in(value, MaskTransform)]
+        rules = [transform.rules for transform in transforms_in(value, MaskTransform)]
+        return [rules, _arguments_of(simulation_of(value).simulator)]
+    if hasattr(type(value), "step"):
+        return [_arguments_of(value)]
     is_callable_object = callable(value) and not isinstance(value, type)
     return [_settings(value)] if is_callable_object else []
+
+
+def _arguments_of(env: object) -> list[tuple[type, dict[str, object]]]:
+    """What an env and its wrappers were built with, as far as they keep it under the same name."""
+    layers: list[tuple[type, dict[str, object]]] = []
+    for layer in wrappers_of(env):
+        own = getattr(layer, "__dict__", {})
+        names = [name for name in inspect.signature(type(layer)).parameters if name != "env"]
+        kept = {name: own.get(name, own.get(f"_{name}")) for name in names}
+        made_with = getattr(own.get("spec"), "kwargs", {})  # From `gymnasium.make`.
+        layers.append((type(layer), kept | made_with))
+    return layers
 
 
 def _settings(owner: object) -> dict[str, object]:
@@ -109,10 +137,13 @@ def _values_read_by(function: FunctionType) -> dict[str, object]:
 
 
 def _part_read_by(function: FunctionType, value: object) -> object:
-    """A library's function goes by its name, and a config object by the attributes in use."""
+    """A library's function goes by its name, and a config by the entries in use."""
     if isinstance(value, FunctionType) and value.__module__ != function.__module__:
         return value.__qualname__
-    if callable(value) or isinstance(value, ModuleType | Mapping | torch.Tensor | Rule):
+    if isinstance(value, Mapping):
+        keys = [key for key in function.__code__.co_consts if isinstance(key, str)]
+        return {key: value[key] for key in keys if key in value} or value
+    if callable(value) or isinstance(value, ModuleType | torch.Tensor | Rule):
         return value
     attributes = _settings(value)
     used = {name: attributes[name] for name in function.__code__.co_names if name in attributes}

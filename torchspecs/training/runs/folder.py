@@ -97,13 +97,20 @@ class RunFolder:
                 " it with --overwrite (overwrite=True), or choose another folder."
             )
 
-    def set_aside(self, files: Iterable[Path], frames: int) -> Path:
-        """Move `files` to a new folder inside this one, with a copy of the run as it stands."""
+    def free_subfolder(self, frames: int) -> Path:
+        """A name that is not yet taken, for what the run had at these frames."""
         names = (f"until-{frames}" + (f"-{number}" if number > 1 else "") for number in count(1))
-        kept = next(self.path / name for name in names if not os.path.lexists(self.path / name))
-        for file in filter(Path.exists, (self.metrics, self.last)):
+        return next(self.path / name for name in names if not os.path.lexists(self.path / name))
+
+    def copy_to(self, kept: Path, files: Iterable[Path]) -> None:
+        """Copy those of `files` that exist."""
+        for file in filter(Path.exists, files):
             with atomic_path(kept / file.name, RunError) as scratch:
                 shutil.copyfile(file, scratch)
+
+    def set_aside(self, kept: Path, files: Iterable[Path]) -> None:
+        """Move `files` to `kept`, with a copy of the run as it stands."""
+        self.copy_to(kept, [self.metrics, self.last])
         for file in files:
             try:
                 file.rename(kept / file.name)
@@ -111,7 +118,6 @@ class RunFolder:
                 continue
             except OSError as error:
                 raise RunError(f"cannot move {file} to {kept}: {error.strerror}.") from error
-        return kept
 
     def draw(self, history: list[Row], title: str) -> None:
         """Store the learning curve."""

@@ -35,6 +35,7 @@ def check_limits(
         raise _misfit("a Dependent rule", Dependent)
     stored = env_from_record(content["specs"], content["needs"])
     before = groups_of(stored)
+    given = {id(hook.fn) for some in hooks.values() for hook in some}
     lost: dict[str, list[LostLimit]] = {}
     for name, group in groups_of(env).items():
         where = f" for group {name!r}" if name else ""
@@ -43,7 +44,8 @@ def check_limits(
             earlier = _earlier_hooks(content, name, kind)
             if earlier is not None and count > earlier:
                 continue
-            maybe_hooked = earlier is None and count > 0
+            # That run had at least one hook, so a single one cannot be the rule as well.
+            maybe_hooked = earlier is None and count > 0 and len(given) > 1
             if not (maybe_hooked or without_task_rule):
                 raise _misfit(text + where, kind)
             lost.setdefault(name, []).append(LostLimit(text, kind is Rule, maybe_hooked))

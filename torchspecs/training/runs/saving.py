@@ -17,6 +17,7 @@ from torchspecs.training.curriculum import Curriculum
 from torchspecs.training.opponents.pool import Pool
 from torchspecs.training.progress import Progress
 from torchspecs.training.runs.checkpoints import read_archive, write_archive
+from torchspecs.training.runs.code_records import edited_parts
 from torchspecs.training.runs.folder import RunFolder
 from torchspecs.training.runs.metrics import MetricsFile
 from torchspecs.training.runs.weights import load_critics, load_weights
@@ -52,6 +53,9 @@ class Saver:
         # The files that a resumed run cannot go on with, and why.
         self._outdated: dict[Path, str] = {}
         self._resumed_at = 0
+        # Where a resumed run keeps the files that it would replace.
+        self._kept = folder.path
+        self._inherits_best = False
         self._owns_the_files = False
         self._has_best = False
         self._next_save = -math.inf
@@ -67,13 +71,22 @@ class Saver:
             self._pool.load_state_dict(self._stored_pool)
         self.progress = Progress(**content["progress"], history=folder.history(content))
         self._resumed_at = self.progress.frames
+        self._kept = folder.free_subfolder(self._resumed_at)
         self._owns_the_files = True
         if content["options"].get("missions") == self._header["options"]["missions"]:
             self.curriculum.restore(content.get("mission_weights"), self._header["specs"])
         algorithm.resume_at(min(self.progress.frames / algorithm.options.frames, 1))
         self._has_best = bool(self._optional(folder.best, "eval_env"))
-        if experience := self._optional(folder.experience).get("experience"):
-            algorithm.load_experience(experience)
+        self._inherits_best = self._has_best
+        self._restore_experience()
+
+    def _restore_experience(self) -> None:
+        path = self.folder.experience
+        content = self._optional(path)
+        if edited := edited_parts(content.get("code", {}), self._header["code"]):
+            self._outdated[path] = f"{path.name} was written with another {' and '.join(edited)}"
+        elif experience := content.get("experience"):
+            self._algorithm.load_experience(experience)
 
     def _optional(self, path: Path, *also: str) -> dict[str, Any]:
         """A file's content, unless it is missing, damaged, or from another set-up of the env."""
@@ -90,7 +103,8 @@ class Saver:
     def _keep_outdated_files(self) -> None:
         if self._outdated:
             reasons = ", and ".join(self._outdated.values())
-            kept = self.folder.set_aside(list(self._outdated), self._resumed_at)
+            kept = self._kept
+            self.folder.set_aside(kept, list(self._outdated))
             self._outdated = {}
             warn_caller(f"{reasons}. The run starts anew on that, and keeps what it had in {kept}.")
 
@@ -148,6 +162,9 @@ class Saver:
         """Write the current weights to best.pt."""
         if self._outdated or not self._owns_the_files:
             self.save()
+        if self._inherits_best:  # The env's code may have been edited, which nothing shows.
+            self.folder.copy_to(self._kept, [self.folder.best])
+            self._inherits_best = False
         content = {**self._models(), "learner": {}, "mean_return": mean_return}
         write_archive(self.folder.best, content)
         self._has_best = True
@@ -169,6 +186,8 @@ class Saver:
             return
         self.save()
         if (experience := self._algorithm.experience()) is not None:
+            if not experience:  # A faulty step has spoilt the buffer, whose earlier state stays.
+                self.folder.copy_to(self._kept, [self.folder.experience])
             write_archive(self.folder.experience, {**self._header, "experience": experience})
         try:
             self.folder.draw(self.progress.history, title)
