@@ -17,6 +17,7 @@ from torchspecs.training.options import Options
 from torchspecs.training.policy_env import RESTORE_THE_ORDER, other_order
 from torchspecs.training.runs.lost_limits import check_limits
 from torchspecs.training.runs.spec_records import env_from_record
+from torchspecs.training.stored_inputs import with_stored_observations
 
 
 def check_fit(
@@ -53,6 +54,7 @@ def require_normalizing_layers(content: dict[str, Any], env: EnvBase) -> None:
 def check_specs(content: dict[str, Any], env: EnvBase, *, rows_may_differ: bool) -> None:
     """Raise for other specs. With `rows_may_differ`, a `CandidateNet` takes any number."""
     stored = env_from_record(content["specs"])
+    env = with_stored_observations(env, content["specs"])
     resized = _resized_groups(content, stored, env)
     for name, group in groups_of(env).items():
         if problem := other_order(groups_of(stored).get(name, group), group):
