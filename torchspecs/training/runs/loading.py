@@ -97,6 +97,9 @@ def open_policy(
         policy = build_policy(env, options, net, mask_hook, stored_designs(content))
         if critic is not None or "critic" not in content["needs"]:
             add_critics(env, policy, options, critic)
+    for actor in actors_of(policy):  # Its hook is read in the order in which it was trained.
+        actor.group.needs_names = False
+        actor.narrowing.groups[actor.group.name].needs_names = False
     load_weights(policy, content["policy"])
     policy.env_missions = env_missions
     specs = actors_of(policy)[0].env
