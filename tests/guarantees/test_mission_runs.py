@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
-from torchrl.envs import ExplorationType, SerialEnv, set_exploration_type
+from torchrl.envs import ExplorationType, ParallelEnv, SerialEnv, set_exploration_type
 
 import torchspecs as ts
 from tests.guarantees.run_toys import ALONE, TINY, Slots, rows_of
@@ -63,9 +63,10 @@ def lock(order="abc", weights=None):
     return ts.with_mask(ts.with_missions(Lock(), keys, apply=set_prize, weights=weights, seed=0))
 
 
-def test_no_policy_learns_or_plays_where_one_index_stands_for_two_missions(tmp_path):
+@pytest.mark.parametrize("batch", [SerialEnv, pytest.param(ParallelEnv, marks=pytest.mark.slow)])
+def test_no_policy_learns_or_plays_where_one_index_stands_for_two_missions(tmp_path, batch):
     def mixed():
-        return SerialEnv(2, [lambda: lock("abc"), lambda: lock("cab")])
+        return batch(2, [lambda: lock("abc"), lambda: lock("cab")])
 
     options = {"frames": 32, "out": tmp_path, **ALONE}
     with pytest.raises(ts.SetupError, match="the same missions in one order"):
@@ -76,14 +77,15 @@ def test_no_policy_learns_or_plays_where_one_index_stands_for_two_missions(tmp_p
         ts.evaluate(policy, mixed(), episodes=2)
 
 
-def test_an_off_policy_loss_never_learns_under_other_mission_numbers(tmp_path):
+def test_an_off_policy_loss_matches_the_missions_of_a_loaded_policy_by_name(tmp_path):
     ts.train(lock(), algorithm="dqn", frames=16, out=tmp_path, **ALONE)
-    with pytest.raises(ts.SetupError, match=r"ts\.load_env\(run, env=env\)"):
-        ts.make_loss("dqn", ts.load(tmp_path, env=lock("cab")))
     policy = ts.load(tmp_path)
-    env = ts.load_env(tmp_path, env=lock("cab"))
-    assert [env.mission_name(index) for index in range(3)] == ["a", "b", "c"]
-    assert ts.make_loss("dqn", policy)(env.rollout(4, policy))["loss"].isfinite()
+    batch = lock().rollout(9, policy, break_when_any_done=False)
+    expected = ts.make_loss("dqn", policy)(batch.clone())["loss"]
+    for key in ("mission", ("next", "mission")):
+        batch[key] = (batch[key] + 1) % 3
+    loss = ts.make_loss("dqn", ts.load(tmp_path, env=lock("cab")))
+    torch.testing.assert_close(loss(batch)["loss"], expected)
 
 
 def test_a_policy_loaded_for_an_env_matches_its_missions_by_name(tmp_path):

@@ -100,10 +100,13 @@ def print_result(result: Mapping[str, Any], *, as_json: bool) -> None:
 
 
 def _record(seat: str, record: Mapping[str, float]) -> list[str]:
-    shares = (
-        f"{record[f'{k}_rate']:.1%} +/- {record[f'{k}_error']:.1%}" for k in _OUTCOMES.values()
-    )
+    shares = (_share(record[f"{k}_rate"], record[f"{k}_error"]) for k in _OUTCOMES.values())
     return [seat, str(record["games"]), *shares]
+
+
+def _share(rate: float, error: float) -> str:
+    """One game has no standard error."""
+    return f"{rate:.1%}" if math.isnan(error) else f"{rate:.1%} +/- {error:.1%}"
 
 
 def print_entry(key: str, value: Any) -> None:

@@ -58,16 +58,14 @@ def numbering_of(env: EnvBase) -> Numbering | None:
 
 def require_one_numbering(env: EnvBase) -> None:
     """Raise if a policy that reads a mission's index could not tell the missions by it."""
-    if has_mission_entry(env) and (workers := simulation_of(env).workers):
-        workers.started()
-    if _disagree(_numberings(env)):
+    if _disagree(_numberings(env, asks_all=True)):
         raise SetupError(
             f"in this batch, {_DISAGREEMENT}, which a policy cannot tell apart. {_MAKE_ALIKE}"
         )
 
 
-def _numberings(env: EnvBase) -> list[Numbering | None]:
-    """`env`'s own, or that of each worker that can be asked."""
+def _numberings(env: EnvBase, *, asks_all: bool = False) -> list[Numbering | None]:
+    """`env`'s own, or its workers'. Those out of reach are built anew, which may be slow."""
     for layer in layers(env):
         if isinstance(layer, NumberedEnv):
             return [layer._numbering]
@@ -76,8 +74,11 @@ def _numberings(env: EnvBase) -> list[Numbering | None]:
         return [None]
     if running := workers.running():
         return [numbering_of(worker) for worker in running]
-    with workers.sample() as worker:
-        return [numbering_of(worker)]
+    numberings = []
+    for index in workers.of_each_kind() if asks_all else [0]:
+        with workers.sample(index=index) as worker:
+            numberings.append(numbering_of(worker))
+    return numberings
 
 
 def _disagree(numberings: list[Numbering | None]) -> bool:

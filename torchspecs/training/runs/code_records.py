@@ -114,11 +114,18 @@ def _arguments_of(env: object) -> list[tuple[type, dict[str, object]]]:
     layers: list[tuple[type, dict[str, object]]] = []
     for layer in wrappers_of(env):
         own = getattr(layer, "__dict__", {})
-        names = [name for name in inspect.signature(type(layer)).parameters if name != "env"]
+        names = [name for name in _parameters_of(type(layer)) if name != "env"]
         kept = {name: own.get(name, own.get(f"_{name}")) for name in names}
         made_with = getattr(own.get("spec"), "kwargs", {})  # From `gymnasium.make`.
         layers.append((type(layer), kept | made_with))
     return layers
+
+
+def _parameters_of(kind: type) -> list[str]:
+    try:
+        return list(inspect.signature(kind).parameters)
+    except ValueError:  # A compiled class may have no signature.
+        return []
 
 
 def _settings(owner: object) -> dict[str, object]:

@@ -12,6 +12,7 @@ from torchspecs.errors import MaskWarning, RunError
 from torchspecs.masking.action_spec import mask_info
 from torchspecs.masking.native_form import NativeForm
 from torchspecs.policies.env_specs import LostLimit, native_forms
+from torchspecs.training.lost_rules import missing_masks
 from torchspecs.training.runs.spec_records import env_from_record
 
 Hooks = Mapping[str, list[Rule]]
@@ -39,7 +40,7 @@ def check_limits(
     lost: dict[str, list[LostLimit]] = {}
     for name, group in groups_of(env).items():
         where = f" for group {name!r}" if name else ""
-        for kind, text in _losses(content["specs"], stored, env, group) if name in before else ():
+        for kind, text in _losses(content, stored, env, group) if name in before else ():
             count = sum(_stands_in(type(hook), kind) for hook in hooks.get(name, ()))
             earlier = _earlier_hooks(content, name, kind)
             if earlier is not None and count > earlier:
@@ -94,7 +95,10 @@ def _stands_in(hook: type[Rule], kind: type[Rule]) -> bool:
     return issubclass(hook, Joint | Dependent if kind is Joint else kind)
 
 
-def _losses(record: dict[str, Any], stored: EnvBase, env: EnvBase, group: Group) -> Iterator[_Loss]:
+def _losses(
+    content: dict[str, Any], stored: EnvBase, env: EnvBase, group: Group
+) -> Iterator[_Loss]:
+    record = content["specs"]
     info = mask_info(env)
     had, has = (one.observation_spec.keys(True, True) for one in (stored, env))
     before, now = (native_forms(one).get(group.name, NativeForm()) for one in (stored, env))
@@ -107,24 +111,17 @@ def _losses(record: dict[str, Any], stored: EnvBase, env: EnvBase, group: Group)
     if lacks_joint and (before.joint_rule or not set_aside):
         yield _Loss(Joint, "a Joint rule" if before.joint_rule else "a joint mask")
         return
-    if set_aside:
-        before = before._replace(source=None)
     is_masked = group.mask_key in has and group.name not in info.unmasked
     if "mask_source" not in record:  # Format 1 does not say where a mask came from.
         was_masked = group.mask_key in had and group.name not in record["unmasked"]
         if was_masked and not is_masked and (before.rules or not set_aside):
             yield _Loss(Rule, "a mask")
     elif now.complete or not is_masked:
-        old, new = _sources(before), _sources(now)
-        if len(old) > len(new):
-            missing = [text for text in old if text not in new] or old[-1:]
+        missing = missing_masks(before, now, env, content["needs"])
+        if missing:
             yield _Loss(Rule, f"a mask ({', '.join(missing):.200})")
 
 
 def _first_missing(names: list[str], rules: list[Rule]) -> str:
     present = {rule.name for rule in rules}
     return next((name for name in names if name not in present), names[-1])
-
-
-def _sources(form: NativeForm) -> list[str]:
-    return [*filter(None, [form.source]), *(f"the rule {name!r}" for name in form.rules)]
