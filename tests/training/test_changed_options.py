@@ -39,18 +39,11 @@ class WithState(Team):
         return np.float32([0.1, 0.2, 0.3])
 
 
-class WithPicture(Team):
-    state_space = spaces.Box(0, 1, (130, 130))
-
-    def state(self):
-        return np.zeros((130, 130), np.float32)
-
-
 @pytest.mark.parametrize("options", [{"central_critic": True}, {"algorithm": "qmix"}], ids=str)
 def test_a_state_that_is_not_read_is_named_with_a_line_that_reads_it(tmp_path, options):
     options = {"frames": 16, "steps": 8, "eval_episodes": 1, "overwrite": True, **options}
     with pytest.warns(UserWarning, match=r"state\(\) is not read"):
-        ts.train(WithPicture(), out=tmp_path, **options)
+        ts.train(PettingZooWrapper(WithState(), categorical_actions=True), out=tmp_path, **options)
     with warnings.catch_warnings():
         warnings.filterwarnings("error", ".*is not read")
         env = PettingZooWrapper(WithState(), return_state=True, categorical_actions=True)

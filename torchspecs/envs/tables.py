@@ -17,6 +17,8 @@ from torchspecs.envs.masks.rows import first_row, rows_of
 from torchspecs.errors import SpecError
 
 _FLAGS = ("terminated", "truncated")
+# The roles of a cooperative task of VMAS and MPE, neither of which says that it is one.
+_SPEAKER_LISTENER = {"speaker", "listener"}
 _MASKS = ("action_mask", "joint_mask")
 
 
@@ -196,12 +198,20 @@ def group_by_role(kinds: Mapping[Any, Any]) -> dict[str, list[Any]]:
     return groups
 
 
-def split_teams(groups: Mapping[str, list[Any]]) -> dict[str, str]:
-    """The role of each group that `group_by_role` has split from the others of that role."""
+def teams_of(groups: Mapping[str, list[Any]], cooperative: bool | None) -> dict[str, str]:
+    """The team of each group that has teammates in other groups.
+
+    Unless the env says whether it is `cooperative`, a team is the agents of one role.
+    """
     roles = _by_role([agent for some in groups.values() for agent in some])
-    return {
+    if cooperative is None and set(roles) == _SPEAKER_LISTENER:
+        cooperative = True
+    if cooperative is not None:
+        return dict.fromkeys(groups, "agents") if cooperative and len(groups) > 1 else {}
+    split = {
         str(agent): role for role, some in roles.items() if role not in groups for agent in some
     }
+    return {name: role for name, role in split.items() if name in groups}
 
 
 def _by_role(agents: list[Any]) -> dict[str, list[Any]]:

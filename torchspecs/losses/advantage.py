@@ -1,5 +1,7 @@
 """Generalised advantage estimates for groups whose agents may wait or end on their own."""
 
+from functools import reduce
+
 import torch
 from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModuleBase
@@ -47,7 +49,7 @@ class DecisionGAE(TensorDictModuleBase):
 
     Rewards that arrive while an agent waits go to its last move, and discounting counts its own
     moves. It writes `"advantage"`, `"value_target"` and, where agents can wait, `"credited"`:
-    the moves whose outcome the batch holds.
+    the moves whose outcome the batch holds, and that are `"due"` if the batch has that entry.
 
     With `pays_the_dead` an inactive agent is dead, not waiting. As in MAPPO, each of its steps is
     discounted, or dying would bring later rewards nearer. It bootstraps from its `StandIns`.
@@ -127,8 +129,10 @@ class DecisionGAE(TensorDictModuleBase):
         advantage, credited = (result.movedim(0, time) for result in results)
         tensordict.set(group.key("advantage"), advantage.unsqueeze(-1))
         tensordict.set(group.key("value_target"), (advantage + value).unsqueeze(-1))
-        if active is not None:
-            tensordict.set(group.key("credited"), credited & active)
+        due = tensordict.get(group.key("due"), None)
+        flags = [flag for flag in (active, due) if flag is not None]
+        if flags:
+            tensordict.set(group.key("credited"), reduce(torch.logical_and, flags, credited))
         return tensordict
 
     def _scan(self, *columns: Tensor, waits: bool) -> tuple[Tensor, Tensor]:

@@ -15,6 +15,7 @@ from torchspecs.actions.branch_arrays import all_true
 from torchspecs.actions.groups import as_path
 from torchspecs.losses.dqn import MaskedDQNLoss
 from torchspecs.losses.sequences import Paths
+from torchspecs.losses.stand_ins import pays_the_dead
 from torchspecs.networks.dense import DenseNet
 from torchspecs.policies.actor import Actor
 
@@ -36,7 +37,7 @@ class FusedDQN:
     ) -> None:
         self._group, self._gamma, self._columns = actor.group, gamma, columns
         self._online, self._target = nets
-        self._pays_the_dead = actor.native.pays_the_dead
+        self._pays_the_dead = pays_the_dead(actor)
         self._inputs, self._agents = actor.net.in_keys, math.prod(actor.group.agent_shape)
         ends = list(accumulate(actor.group.branches))
         self._branches = [slice(*pair) for pair in zip([0, *ends], ends, strict=False)]

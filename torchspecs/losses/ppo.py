@@ -15,6 +15,7 @@ from torchspecs.actions.groups import Group
 from torchspecs.errors import SetupError, unknown_name
 from torchspecs.losses.advantage import DecisionGAE, active_agents
 from torchspecs.losses.shaped_value import ShapedCritic
+from torchspecs.losses.stand_ins import pays_the_dead
 from torchspecs.losses.state_value import default_critic
 from torchspecs.masking.legality import check_stored_actions
 from torchspecs.networks.inputs import input_specs
@@ -75,7 +76,7 @@ class GroupPPOLoss(ClipPPOLoss):
             raise SetupError(unknown_name("reduction", reduction, _REDUCTIONS))
         super().__init__(actor, critic, reduction="none", **{"functional": False, **options})
         self._group, self._standardises, self._reduction = group, normalize_advantage, reduction
-        self._pays_the_dead = actor_of(actor).native.pays_the_dead
+        self._pays_the_dead = pays_the_dead(actor_of(actor))
         self.set_keys(
             advantage=group.key("advantage"),
             value_target=group.key("value_target"),

@@ -15,6 +15,7 @@ from torchspecs.distributions.fast.scored import ScoredChoices
 from torchspecs.losses.advantage import agent_flags, by_agent
 from torchspecs.losses.ppo import GroupPPOLoss
 from torchspecs.losses.shaped_value import ShapedCritic
+from torchspecs.losses.stand_ins import pays_the_dead
 from torchspecs.losses.state_value import DefaultCritic
 from torchspecs.networks.dense import DenseNet
 from torchspecs.policies.action_distribution import ActionDistribution
@@ -155,7 +156,7 @@ class FusedPPO(PlainPPO):
             self._actor = _ByRow(lambda some: actor.net.on_rows(some[:-1], some[-1]), inputs)
         else:
             self._actor = _Autograd(lambda td: actor.net(td, td.get(group.mask_key))[0], rows)
-        self._pays_the_dead = actor.native.pays_the_dead
+        self._pays_the_dead = pays_the_dead(actor)
         self._critic = self._critic_on(rows, few_shapes=counted is None or self._pays_the_dead)
         if dense and self._dense_critic:
             trained = (*actor.net.parameters(), *critic.parameters())

@@ -4,6 +4,18 @@ import torch
 from torch import Tensor
 
 from torchspecs.actions.groups import Group
+from torchspecs.policies.actor import Actor
+
+# The masks of SMAC and SMAX.
+_SMAC_SOURCES = ("get_avail_actions(", "get_avail_agent_actions(")
+
+
+def pays_the_dead(actor: Actor) -> bool:
+    """Whether an inactive agent is dead and still paid, rather than waiting."""
+    native = actor.native
+    # A policy that was saved before 0.2.0 knows only where its mask came from.
+    is_smac = actor.group.name == "agents" and (native.source or "").startswith(_SMAC_SOURCES)
+    return native.pays_the_dead or is_smac
 
 
 class StandIns:

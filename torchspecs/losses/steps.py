@@ -13,7 +13,7 @@ from torchspecs.actions.limits import LIMITS, Limits, all_allowed
 from torchspecs.errors import SetupError
 from torchspecs.losses.advantage import active_agents, agent_flags, agent_rewards, by_agent
 from torchspecs.losses.sequences import Outcome, continued
-from torchspecs.losses.stand_ins import StandIns
+from torchspecs.losses.stand_ins import StandIns, pays_the_dead
 from torchspecs.masking.legality import check_stored_actions
 from torchspecs.missions.renumbering import EnvMissions
 from torchspecs.policies.actor import Actor
@@ -31,7 +31,7 @@ class GroupSteps:
         self.actor = actor
         self._env_missions = env_missions
         self.group = actor.group
-        self.pays_the_dead = actor.native.pays_the_dead
+        self.pays_the_dead = pays_the_dead(actor)
         self.stand_ins = StandIns(actor.group)
         keys = [*actor.env.observation_spec.keys(True, True), *actor.memory_keys]
         # A hook narrows the limits after "next" was written, so those may differ between steps.

@@ -7,10 +7,29 @@ from torchrl.data import Composite
 from torchrl.envs import EnvBase, Transform
 
 from torchspecs.actions.groups import groups_of
+from torchspecs.envs.global_state import use_global_state
 from torchspecs.envs.wrapped import wrap
 from torchspecs.masking.action_spec import MaskedActionSpec, MaskInfo, mask_info
 from torchspecs.observations.own_inputs import with_own_inputs
 from torchspecs.training.options import Options
+
+
+def state_use(
+    options: Options, resumed: Mapping[str, Any], init: Mapping[str, Any], *, own_critic: bool
+) -> bool | None:
+    """Whether a run reads a global state that takes time to build; None if only its user knows."""
+    weights = resumed or init
+    if weights and _has_state(weights["specs"]):
+        return True
+    if resumed:
+        return False
+    if options.central_critic is True or options.algorithm == "qmix":
+        return True
+    return None if own_critic else False
+
+
+def _has_state(record: Mapping[str, Any]) -> bool:
+    return "state" in record["observation_spec"]["entries"]
 
 
 def inputs_for_run(
@@ -43,7 +62,9 @@ def with_stored_inputs(env: EnvBase, record: Mapping[str, Any] | None) -> EnvBas
     env = with_stored_observations(env, record)
     if "" in groups_of(env):  # A single agent's "state" is its own observation.
         return env
-    had_state = "state" in record["observation_spec"]["entries"]
+    had_state = _has_state(record)
+    if had_state and "state" not in env.observation_spec.keys():
+        use_global_state(env, True)
     hides_state = not had_state and "state" in env.observation_spec.keys()
     info = mask_info(env)
     had_teams = any(form.get("team") for form in record.get("native", {}).values())

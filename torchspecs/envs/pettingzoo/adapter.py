@@ -19,7 +19,7 @@ from torchspecs.envs.pettingzoo.games import ZooGames
 from torchspecs.envs.pettingzoo.play import Agent, game_of
 from torchspecs.envs.pettingzoo.state import GlobalState
 from torchspecs.envs.step_results import one_number
-from torchspecs.envs.tables import AgentGroup, group_by_role, split_teams
+from torchspecs.envs.tables import AgentGroup, group_by_role, teams_of
 from torchspecs.envs.torchrl_envs import TorchRLEnv
 from torchspecs.errors import SetupError, SpecError
 
@@ -31,7 +31,6 @@ class PettingZooBatch(Adapter):
     """
 
     group_map: dict[str, list[Agent]]
-    state_is_for_critics = True
 
     def __init__(self, envs: Sequence[Any]) -> None:
         first = envs[0]
@@ -47,18 +46,16 @@ class PettingZooBatch(Adapter):
         self.group_map = group_by_role(spaces)
         # Unequal players who take turns are the two sides of a game, more often than a team.
         metadata = getattr(first.unwrapped, "metadata", {})
-        cooperative = metadata.get("cooperative", not self.turn_based)
-        self.teams = split_teams(self.group_map) if cooperative else {}
+        self.cooperative = metadata.get("cooperative", False if self.turn_based else None)
+        self.teams = teams_of(self.group_map, self.cooperative)
         groups = {
             name: AgentGroup((len(envs), len(some)), *spaces[some[0]], independent=True)
             for name, some in self.group_map.items()
         }
         super().__init__(envs, groups)
-        self._state = None if "state" in groups else GlobalState.of(self._games[0])
-        if self._state:
-            shape = self._state.shape
-            self.root_spec = Composite(state=Unbounded(torch.Size(shape), dtype=torch.float32))
-            self.root.arrays["state"] = np.zeros((len(envs), *shape), np.float32)
+        self._offered = None if "state" in groups else GlobalState.offered(self._games[0])
+        self._state: GlobalState | None = None
+        self.set_state_use(None)
         # For each env, every agent's group and row.
         self._places = [
             {
@@ -76,6 +73,20 @@ class PettingZooBatch(Adapter):
         self._seen: dict[tuple[int, Agent], Any] = {}
         together = () if self.turn_based else agents
         self._seats = [{agent: Seat(env, agent, together) for agent in agents} for env in envs]
+
+    def set_state_use(self, use: bool | None) -> None:
+        """Read `state()` at any cost (True), never (False), or if it is small and works (None)."""
+        state = None if use is False else self._state or self._offered
+        if use and not state and "state" not in self.groups:
+            state = GlobalState.required(self._games[0])
+        self.state_use = use
+        self._state = state
+        if state is None:
+            self.root_spec = None
+            self.root.arrays.pop("state", None)
+            return
+        self.root_spec = Composite(state=Unbounded(torch.Size(state.shape), dtype=torch.float32))
+        self.root.arrays.setdefault("state", np.zeros((self.num_envs, *state.shape), np.float32))
 
     def games(self) -> Games | None:
         seats = {agent: (self.groups[name], at) for agent, (name, at) in self._indices.items()}
@@ -135,7 +146,8 @@ class PettingZooBatch(Adapter):
     def _record_states(self, envs: list[int]) -> None:
         if self._state:
             for env in envs:
-                self._state.read(self._games[env], self.root.arrays["state"][env])
+                out = self.root.arrays["state"][env]
+                self._state.read(self._games[env], out, required=bool(self.state_use))
 
     def _reset(self, envs: list[int], seeds: list[int | None], options: Any) -> None:
         for env, seed in zip(envs, seeds, strict=True):

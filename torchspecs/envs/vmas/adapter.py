@@ -20,7 +20,7 @@ from torchspecs.envs.adapter_env import AdapterEnv
 from torchspecs.envs.codecs import Arrays
 from torchspecs.envs.mission_backend import Backend
 from torchspecs.envs.simulation import Simulation
-from torchspecs.envs.tables import AgentGroup, group_by_role, split_teams
+from torchspecs.envs.tables import AgentGroup, group_by_role, teams_of
 from torchspecs.envs.torchrl_envs import TorchRLEnv
 from torchspecs.envs.vmas.deaths import dead_agents, marks_deaths
 from torchspecs.envs.vmas.missions import NavigationBackend
@@ -30,6 +30,10 @@ from torchspecs.errors import SetupError
 
 class _VmasSimulation(Simulation):
     """What holds for VMAS in our adapter and in TorchRL's wrapper."""
+
+    def _find_teams(self, scenario: object) -> None:
+        self.cooperative: bool | None = getattr(scenario, "cooperative", None)
+        self.teams = teams_of(self.group_map or {}, self.cooperative)
 
     def usable_seed(self, seed: int) -> int:
         return short_seed(seed)
@@ -60,6 +64,10 @@ class TorchRLVmas(_VmasSimulation, TorchRLEnv):
     """TorchRL's `VmasWrapper` or `VmasEnv`."""
 
     is_opaque = False
+
+    def __init__(self, env: EnvBase) -> None:
+        super().__init__(env)
+        self._find_teams(self.simulator.scenario)
 
     @classmethod
     def adapt(cls, env: EnvBase) -> EnvBase:
@@ -102,7 +110,7 @@ class Vmas(_VmasSimulation, Adapter):
             for agent in simulator.agents
         }
         self.group_map, groups = group_map or group_by_role(kinds), {}
-        self.teams = {} if group_map else split_teams(self.group_map)
+        self._find_teams(simulator.scenario)
         for name, some in self.group_map.items():
             seen = {k: Unbounded(v.shape[1:], dtype=v.dtype) for k, v in entries[some[0]].items()}
             seen |= {"active": Categorical(2, dtype=torch.bool)} if self.has_deaths else {}

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, Generic, Protocol, TypeVar
 
 from tensordict import TensorDictBase
 from torch import nn
@@ -13,9 +13,16 @@ from torchspecs.policies.actor import Actor
 from torchspecs.policies.base import PolicyBase
 from torchspecs.policies.critic import Critic
 from torchspecs.policies.group_net import Nets
+from torchspecs.training.algorithms.undeclared import checks_for
 from torchspecs.training.options import Options
 
 Policy = TypeVar("Policy", bound=PolicyBase)
+
+
+class BatchCheck(Protocol):
+    """Raises if the batches show an env that the algorithm would learn wrongly from."""
+
+    def add(self, batch: TensorDictBase) -> None: ...
 
 
 class Algorithm(ABC, Generic[Policy]):
@@ -37,6 +44,15 @@ class Algorithm(ABC, Generic[Policy]):
 
     def __init__(self, env: EnvBase, policy: Policy, options: Options) -> None:
         self.policy, self.options = policy, options
+        self._checks: list[BatchCheck] = [*checks_for(env, learns_as_teams=self._learns_as_teams)]
+
+    @property
+    def _learns_as_teams(self) -> bool:
+        return bool(self.options.central_critic)
+
+    def _check(self, batch: TensorDictBase) -> None:
+        for check in self._checks:
+            check.add(batch)
 
     @staticmethod
     @abstractmethod
@@ -68,6 +84,7 @@ class Algorithm(ABC, Generic[Policy]):
 
     def play_one_seat(self) -> None:
         """Learn against an opponent: in each game, only one agent's moves are the policy's."""
+        self._checks = []
 
     def resume_at(self, progress: float) -> None:
         """Set what a resumed run's first batch is collected with."""

@@ -98,6 +98,10 @@ class OffPolicy(Algorithm[Policy]):
         self._seen, self._longest_wait, self._owed = 0, 0, 0.999
         self._is_spoilt = False
 
+    @property
+    def _learns_as_teams(self) -> bool:
+        return self.as_team
+
     def _teams(self) -> list[list[Actor]]:
         """The actors that share each loss."""
         return [[actor] for actor in self.actors]
@@ -138,6 +142,7 @@ class OffPolicy(Algorithm[Policy]):
 
     def update(self, batch: TensorDictBase, progress: float) -> dict[str, float]:
         options = self.options
+        self._check(batch)
         largest = self.scales.largest_rewards(batch)  # Raises before a NaN gets into the buffer.
         replay = self._store(batch)
         self.scales.update(batch, largest, replay)

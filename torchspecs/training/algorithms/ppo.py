@@ -27,6 +27,7 @@ from torchspecs.policies.group_net import Nets
 from torchspecs.policies.stochastic import MaskedPolicy
 from torchspecs.training.algorithms.adam import ClippedAdam
 from torchspecs.training.algorithms.base import Algorithm
+from torchspecs.training.algorithms.pending import PendingMoves
 from torchspecs.training.algorithms.returns import ReturnTracker
 from torchspecs.training.options import Options
 
@@ -94,6 +95,7 @@ class PPO(Algorithm[MaskedPolicy]):
         critics = [cast(StateValue, actor.critic) for actor in actors]
         self.groups = [actor.group for actor in actors]
         self._recurrent = any(actor.memory_keys for actor in actors)
+        self._pending = PendingMoves(actors)
         self.losses = nn.ModuleList(
             ppo_loss(
                 policy,
@@ -132,14 +134,18 @@ class PPO(Algorithm[MaskedPolicy]):
         self.optimizer.param_groups[0]["lr"] = options.scheduled("lr", progress)
         for loss in cast(Iterable[GroupPPOLoss], self.losses):
             loss.entropy_coeff.fill_(options.scheduled("entropy", progress))
+        self._check(batch)
         batch = batch.copy()
         for group, returns in zip(self.groups, self._returns, strict=True):
             returns.update(batch)
             batch.set(("next", *group.prefix, "reward"), returns.scaled(batch.get("next")))
-        learners = self._learners(batch)
+        joined = self._pending.joined(batch)
+        frames = None if joined is batch else self._pending.due_frames(joined).flatten()
+        learners = self._learners(joined)
         steady = [learner.steady_parameters for learner in learners]
         adam = ClippedAdam(self.optimizer, chain(*steady) if all(steady) else (), self._by_place)
-        minibatches = (some for _ in range(options.epochs) for some in self._minibatches(batch))
+        epochs = (self._minibatches(batch, frames) for _ in range(options.epochs))
+        minibatches = chain.from_iterable(epochs)
         figures = {}
         with set_recurrent_mode(self._recurrent):
             for number, indices in enumerate(minibatches):
@@ -163,8 +169,12 @@ class PPO(Algorithm[MaskedPolicy]):
             )
         return learners
 
-    def _minibatches(self, batch: TensorDictBase) -> tuple[Tensor, ...]:
+    def _minibatches(self, batch: TensorDictBase, due: Tensor | None) -> tuple[Tensor, ...]:
+        """`due` marks the frames to learn from, if earlier steps were put in front of `batch`."""
         # A recurrent net learns from whole sequences.
         rows = len(batch) if self._recurrent else batch.numel()
         count = min(max(1, round(batch.numel() / self.options.minibatch)), rows)
+        if due is not None and not self._recurrent:
+            frames = due.nonzero().flatten()
+            return frames[torch.randperm(len(frames), device=due.device)].tensor_split(count)
         return torch.randperm(rows, device=batch.device).tensor_split(count)

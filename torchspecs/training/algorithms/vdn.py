@@ -2,7 +2,6 @@
 
 from typing import cast
 
-from tensordict import TensorDictBase
 from torch import nn
 from torchrl.envs import EnvBase
 
@@ -37,7 +36,7 @@ class VDN(QLearning):
     def __init__(self, env: EnvBase, policy: MaskedQPolicy, options: Options) -> None:
         super().__init__(env, policy, options)
         teams = ([actor.group for actor in team] for team in self._teams())
-        self._checks = [CooperationCheck(env, groups, options.algorithm) for groups in teams]
+        self._checks += [CooperationCheck(env, groups, options.algorithm) for groups in teams]
 
     def _teams(self) -> list[list[Actor]]:
         teams = (team_groups(actor.env, actor.group) for actor in self.actors)
@@ -48,12 +47,7 @@ class VDN(QLearning):
         for loss in cast(list[MaskedVDNLoss], self.losses):
             loss.plays_one_seat = True
         self._waits = self._new_waits(as_team=False)
-        self._checks = []
-
-    def update(self, batch: TensorDictBase, progress: float) -> dict[str, float]:
-        for check in self._checks:
-            check.add(batch)
-        return super().update(batch, progress)
+        super().play_one_seat()
 
     def _loss(self, actor: Actor) -> MaskedVDNLoss:
         gamma = self.options.gamma

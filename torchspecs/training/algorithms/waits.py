@@ -4,7 +4,7 @@ import numpy as np
 from tensordict import TensorDictBase
 
 from torchspecs.losses.advantage import active_agents, agent_flags, agent_rewards
-from torchspecs.losses.stand_ins import StandIns
+from torchspecs.losses.stand_ins import StandIns, pays_the_dead
 from torchspecs.policies.actor import Actor
 
 
@@ -18,7 +18,7 @@ class Waits:
     def __init__(self, actor: Actor, *, as_team: bool) -> None:
         self._group = actor.group
         self._as_team = as_team
-        self._stand_ins = StandIns(actor.group) if actor.native.pays_the_dead else None
+        self._stand_ins = StandIns(actor.group) if pays_the_dead(actor) else None
         self._waited: np.ndarray | int = 0
 
     def longest_in(self, batch: TensorDictBase) -> int:

@@ -1,0 +1,25 @@
+"""Whether an env's inactive agents are dead and still paid, or wait for their turn."""
+
+from torchrl.envs import EnvBase
+
+from torchspecs.actions.groups import groups_of
+from torchspecs.envs.registry import simulation_of
+from torchspecs.envs.torchrl_envs import TorchRLEnv
+from torchspecs.envs.wrapped import layers
+
+
+def pays_the_dead(env: EnvBase) -> bool | None:
+    """None for a user's own TorchRL env that does not say, by an attribute of this name."""
+    observed = env.observation_spec.keys(True, True)
+    if not any(group.active_key in observed for group in groups_of(env).values()):
+        return False
+    simulation = simulation_of(env)
+    if simulation.workers:
+        with simulation.workers.sample() as worker:
+            return pays_the_dead(worker)
+    *_, base = layers(env)
+    declared = vars(base).get("pays_the_dead", getattr(type(base), "pays_the_dead", None))
+    if declared is not None:
+        return bool(declared)
+    is_own = type(simulation) is TorchRLEnv and not simulation.turn_based
+    return None if is_own else simulation.pays_the_dead
