@@ -4,12 +4,15 @@ import math
 
 import gymnasium as gym
 import numpy as np
+import psutil
 import pytest
 import torch
 from hypothesis import given, settings, strategies as st
+from tensordict.nn import TensorDictModule
 from torch.distributions import kl_divergence
 from torch.testing import assert_close
 from torchrl.envs import ExplorationType, set_exploration_type
+from torchrl.objectives import SoftUpdate
 
 import torchspecs as ts
 
@@ -190,7 +193,8 @@ def test_joint_entropy_is_exact_or_refused_in_a_buffer_that_selects_keys():
 
 
 @pytest.mark.parametrize("store", [lambda batch: batch, essentials], ids=["whole", "selected"])
-def test_dependent_entropy_and_kl_have_unbiased_gradients(store):
+@pytest.mark.parametrize("learned", [0, 0.5], ids=["first epoch", "later epoch"])
+def test_dependent_entropy_and_kl_have_unbiased_gradients(store, learned):
     torch.manual_seed(0)
     legal = torch.rand(3, 3, 3) < 0.5
     env = ts.with_mask(Table(legal), dependent(legal))
@@ -204,6 +208,7 @@ def test_dependent_entropy_and_kl_have_unbiased_gradients(store):
     drawn = batch["action"].tolist()
     rows = batch[[drawn.index(list(action)) for action in chances]]
     weights = torch.tensor(list(chances.values()), dtype=torch.float64)
+    net.logits.data += learned * torch.randn(9)
 
     entropy = weights @ policy.get_dist(rows).entropy()
     exact = entropy_of(reference(net.logits, legal))
@@ -222,3 +227,88 @@ def test_a_dependent_rule_that_forbids_nothing_adds_no_noise_to_the_gradient():
     policy = ts.MaskedPolicy(env, net)
     entropy = policy.get_dist(policy(env.reset())).entropy()
     assert_close(gradient(entropy, net), gradient(entropy_of(reference(net.logits, legal)), net))
+
+
+@pytest.mark.slow
+def test_a_large_joint_mask_is_exact_and_keeps_no_table_for_the_backward_pass():
+    legal = torch.ones(1000, 1000, dtype=torch.bool).tril()
+    env = ts.with_mask(Table(legal), joint(legal))
+    net = Fixed(torch.zeros(2000))
+    rows = env.reset().expand(2, 9).clone()
+    rows["joint_mask"][1, 8, 500:] = False
+    rows["action_mask"][1, 8, 500:1000] = False
+    sizes = []
+
+    def note(tensor):
+        sizes.append(tensor.numel() * tensor.is_floating_point())
+        return tensor
+
+    dist = ts.MaskedPolicy(env, net).get_dist(rows)
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        entropy = dist.entropy()
+    assert sum(sizes) < legal.numel()
+    # The first choice is uniform, and choice k leaves k + 1 options.
+    later = torch.arange(1, 1001, dtype=torch.float64).log()
+    exact = [math.log(1000) + later.mean()] * 17 + [math.log(500) + later[:500].mean()]
+    assert_close(entropy.flatten(), torch.stack(exact).float(), atol=1e-4, rtol=0)
+    exact_gradient = (later - later.mean()) / 1000
+    assert_close(gradient(entropy[0, 0], net)[:1000], exact_gradient.float())
+    assert (dist.mode == 0).all()
+
+    rising = ts.MaskedQPolicy(env, Fixed(torch.arange(2000.0)), epsilon=0)
+    assert rising(rows)["action"].flatten(0, 1).tolist() == [[999, 999]] * 17 + [[499, 499]]
+
+
+def test_train_counts_the_copies_of_a_joint_mask_before_it_collects(tmp_path):
+    legal = torch.ones(1000, 1000, dtype=torch.bool)
+    # The masks alone would take a quarter of the free memory, and a batch is many times that.
+    steps = psutil.virtual_memory().available // legal.numel() // 4
+    simulator = Table(legal)
+    simulator.step = lambda action: pytest.fail("the batch was begun")
+    with pytest.raises(ts.SetupError, match="Lower `steps`"):
+        ts.train(simulator, mask_hook=joint(legal), steps=steps, frames=steps, out=tmp_path)
+
+
+class MaskReader(torch.nn.Module):
+    """Notes how many actions each mask allows that it learns from."""
+
+    def __init__(self):
+        super().__init__()
+        self.layer = torch.nn.Linear(11, 11)
+        self.counts = set()
+
+    def forward(self, observation, mask):
+        self.counts.update(mask.sum(-1).flatten().tolist())
+        return self.layer(mask.float())
+
+
+def reading_net(output):
+    return TensorDictModule(MaskReader(), ["observation", "action_mask"], [output])
+
+
+@pytest.mark.parametrize("rule", [joint, dependent])
+def test_a_q_net_learns_from_the_mask_that_it_acted_on(rule, tmp_path):
+    net = reading_net("action_value")
+    env = ts.with_mask(Table(LOPSIDED), rule(LOPSIDED))
+    policy = ts.MaskedQPolicy(env, net, epsilon=1)
+    loss = ts.make_loss("dqn", policy, gamma=0)
+    SoftUpdate(loss, tau=0.1)
+    batch = env.rollout(100, policy).detach()
+    assert_close(loss(batch)["loss"], batch["chosen_action_value"].square().mean())
+
+    simulator = Table(LOPSIDED)
+    limited = gym.wrappers.TimeLimit(simulator, 8)
+    options = {"algorithm": "dqn", "frames": 96, "eval_episodes": 1, "out": tmp_path}
+    ts.train(limited, rule=rule(LOPSIDED), net=net, **options)
+    assert net.module.counts == {11}
+    assert simulator.illegal == 0
+
+
+def test_a_net_that_reads_a_dependent_mask_asks_for_the_history_that_a_buffer_dropped():
+    env = ts.with_mask(Table(LOPSIDED), dependent(LOPSIDED))
+    policy = ts.MaskedPolicy(env, reading_net("logits"))
+    batch = env.rollout(20, policy)
+    with pytest.raises(ts.SetupError, match=r"no 'action_mask_history'.*Keep that entry"):
+        policy.get_dist(essentials(batch))
+    kept = essentials(batch).set("action_mask_history", batch["action_mask_history"])
+    assert_close(policy.get_dist(kept).log_prob(batch["action"]), batch["action_log_prob"])

@@ -7,6 +7,8 @@ import torch
 from gymnasium import spaces
 from torch import nn
 from torch.testing import assert_close
+from torchrl.envs import ExplorationType, set_exploration_type
+from torchrl.objectives import SoftUpdate
 
 import torchspecs as ts
 
@@ -121,14 +123,107 @@ def test_train_keeps_fitted_statistics_and_resumes_on_a_new_copy_of_the_net(tmp_
     assert_close(fresh.running_mean, mean)
 
 
-def test_train_switches_off_the_dropout_inside_a_recurrent_layer(tmp_path):
+def test_a_resumed_run_refuses_batch_norm_that_was_never_fitted(tmp_path):
+    layer = fitted_batch_norm()
+    # What earlier releases stored, after a warning.
+    options = {**QUICK, "callback": lambda now: layer.reset_running_stats()}
+    ts.train(Gauge, net=net_with(layer), num_envs=2, out=tmp_path, **options)
+    with pytest.raises(ts.SetupError, match=r"BatchNorm1d.*started again"):
+        ts.train(Gauge, net=net_with(nn.BatchNorm1d(16)), out=tmp_path, resume=True, frames=128)
+    ts.load(tmp_path, net=net_with(nn.BatchNorm1d(16))).act(np.zeros(4, np.float32))
+
+
+def test_imitation_fits_batch_norm_and_train_goes_on_from_there(tmp_path):
+    env = gauges()
+    layer = nn.BatchNorm1d(16)
+    policy = ts.MaskedPolicy(env, net_with(nn.Sequential(layer, nn.Dropout())))
+    shown = rollout(env, ts.MaskedPolicy(env))
+    with pytest.raises(ts.SetupError, match=r"batch\.exclude\('action_log_prob'\)"):
+        policy.get_dist(shown)
+    for batch in (rollout(env, None), shown.exclude("action_log_prob")):
+        assert not policy.get_dist(batch).logits.equal(policy.get_dist(batch).logits)
+    assert layer.num_batches_tracked == 4
+    assert_first_ratio_is_one(policy, rollout(env, policy))
+    ts.train(Gauge, init=policy, num_envs=2, out=tmp_path, **QUICK)
+
+
+def test_train_and_load_leave_a_recurrent_layer_its_dropout_and_do_not_use_it(tmp_path):
     options = {**QUICK, "lr": 1e-12, "target_kl": 1.0}
     found = []
-    net = net_with(StackedGRU())
-    ts.train(
-        Gauge(), net=net, out=tmp_path, callback=lambda now: found.append(now.figures), **options
+    layers = [StackedGRU() for _ in range(3)]
+    models = {"net": net_with(layers[0]), "critic": net_with(layers[1], 1)}
+    result = ts.train(
+        Gauge(), **models, out=tmp_path, callback=lambda now: found.append(now.figures), **options
     )
     assert max(row["kl"] for row in found) < 1e-9
+    reading = np.ones(4, np.float32)
+    assert result.policy.value(reading) == result.policy.value(reading)
+    ts.load(tmp_path, net=net_with(layers[2]))
+    assert [layer.gru.dropout for layer in layers] == [0.5] * 3
+
+
+@pytest.mark.parametrize("layer", [nn.Dropout, FunctionalDropout, StackedGRU])
+def test_a_q_nets_greedy_values_and_targets_are_those_of_eval_mode(layer):
+    env = gauges()
+    net = net_with(layer())
+    policy = ts.MaskedQPolicy(env, net)
+    with set_exploration_type(ExplorationType.DETERMINISTIC):
+        batch = rollout(env, policy)
+        values = policy(batch.clone())["action_value"]
+    assert net.training
+    assert_close(values, net.eval()(batch["observation"]))
+    target = 1 + 0.5 * net(batch["next", "observation"]).amax(-1, keepdim=True)
+    # With the stored actions' values at 0, the error shows the target alone.
+    loss = ts.make_loss("dqn", policy, gamma=0.5)
+    SoftUpdate(loss, tau=0.1)
+    nn.init.zeros_(net[-1].weight)
+    nn.init.zeros_(net[-1].bias)
+    net.train()
+    loss(batch)
+    assert_close(batch["td_error"], target.square())
+
+
+def test_a_q_nets_batch_norm_is_fitted_by_the_loss_and_not_by_acting():
+    env = ts.with_mask(gym.vector.SyncVectorEnv([Gauge]))
+    layer = nn.BatchNorm1d(16)
+    net = net_with(layer)
+    policy = ts.MaskedQPolicy(env, net)
+    batch = rollout(env, policy)
+    assert layer.num_batches_tracked == 0
+    loss = ts.make_loss("dqn", policy, double_dqn=True)
+    SoftUpdate(loss, tau=0.5)
+    losses = loss(batch)
+    losses["loss"].backward()
+    assert layer.num_batches_tracked == 1
+    taken = net(batch["observation"]).gather(-1, batch["action"].unsqueeze(-1))
+    loss(batch)
+    target = 1 + 0.99 * net.eval()(batch["next", "observation"]).amax(-1, keepdim=True)
+    assert_close(batch["td_error"], (taken - target).square())
+
+
+def test_a_q_net_may_explore_by_its_own_noise():
+    env = gauges()
+    policy = ts.MaskedQPolicy(env, net_with(nn.Dropout()), epsilon=0)
+    state = env.reset()
+    assert not policy(state.clone())["action_value"].equal(policy(state.clone())["action_value"])
+
+
+@pytest.mark.parametrize("epsilon", [0, 1])
+def test_a_q_policy_refuses_an_infinite_value(epsilon, tmp_path):
+    simulator = Gauge()
+    net = nn.Linear(4, 3)
+    net.bias.data[1] = torch.inf
+    env = ts.with_mask(simulator)
+    policy = ts.MaskedQPolicy(env, net, epsilon=epsilon)
+    options = {**QUICK, "algorithm": "dqn", "epsilon": epsilon, "out": tmp_path}
+    for run in (
+        lambda: env.rollout(2, policy),
+        lambda: policy.act(np.zeros(4, np.float32)),
+        lambda: ts.train(simulator, net=net, **options),
+    ):
+        with pytest.raises(ts.SetupError, match=r"action 1 .* is inf"):
+            run()
+    assert simulator.steps == 0
 
 
 @pytest.mark.parametrize("epsilon", [0, 1])

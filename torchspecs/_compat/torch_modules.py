@@ -2,7 +2,7 @@
 
 import copy
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, TypeVar
@@ -21,6 +21,16 @@ def shallow_copy(module: Module) -> Module:
     view = copy.copy(module)
     view._modules = dict(module._modules)
     return view
+
+
+def parts_of(modules: Iterable[object]) -> list[nn.Module]:
+    """The modules among these and all inside them, faster than by `modules()`."""
+    found: list[nn.Module] = []
+    level = list(modules)
+    while parts := [part for part in level if isinstance(part, nn.Module)]:
+        found += parts
+        level = [child for part in parts if part._modules for child in part._modules.values()]
+    return found
 
 
 def is_unaltered(module: nn.Module) -> bool:

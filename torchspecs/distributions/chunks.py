@@ -10,7 +10,8 @@ from torch.utils.checkpoint import checkpoint
 
 from torchspecs._compat.torch import is_eager
 
-_MOST_ENTRIES = 2**22
+# The allocator gives a table of this size back to the system. Smaller ones fragment the heap.
+_MOST_ENTRIES = 2**24
 
 
 def in_chunks(compute: Callable[..., Tensor], *tensors: Tensor) -> Tensor:

@@ -1,10 +1,13 @@
 """Switches dropout and BatchNorm's updates off, so that one state always gives one output."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
+from tensordict.nn import TensorDictModule, TensorDictSequential
 from torch import nn
 from torchrl.modules import BatchRenorm1d
+
+from torchspecs._compat.torch_modules import parts_of
 
 BatchNorm = (
     nn.BatchNorm1d
@@ -16,13 +19,18 @@ BatchNorm = (
     | nn.SyncBatchNorm
     | BatchRenorm1d
 )
+# Common layers that ignore their mode. Switching one costs more than running it.
+_MODELESS = {
+    *(nn.Sequential, nn.ModuleList, nn.Flatten, TensorDictModule, TensorDictSequential),
+    *(nn.Linear, nn.Conv2d, nn.Embedding, nn.LayerNorm),
+    *(nn.Tanh, nn.ReLU, nn.LeakyReLU, nn.ELU, nn.GELU, nn.SiLU),
+}
 
 
 @contextmanager
 def eval_mode(*owners: object) -> Iterator[None]:
     """For those of `owners` that are modules. Each part then gets its own mode back."""
-    modules = [owner for owner in owners if isinstance(owner, nn.Module)]
-    parts = [part for module in modules for part in module.modules()]
+    parts = _parts_with_a_mode(owners)
     # cuDNN's RNNs give gradients only in train mode, so they just lose their dropout.
     rnns = [(part, part.training, part.dropout) for part in parts if isinstance(part, nn.RNNBase)]
     training = [part for part in parts if part.training]
@@ -47,9 +55,13 @@ def set_eval_mode(module: nn.Module) -> None:
         part.training = isinstance(part, nn.RNNBase) and not part.dropout
 
 
-def batch_norms(module: nn.Module) -> list[tuple[str, BatchNorm]]:
-    """The BatchNorm layers, with their names."""
-    return [(name, part) for name, part in module.named_modules() if isinstance(part, BatchNorm)]
+def _parts_with_a_mode(owners: Iterable[object]) -> list[nn.Module]:
+    return [part for part in parts_of(owners) if type(part) not in _MODELESS]
+
+
+def batch_norms(module: nn.Module) -> list[BatchNorm]:
+    """The BatchNorm layers."""
+    return [part for part in _parts_with_a_mode([module]) if isinstance(part, BatchNorm)]
 
 
 def tracks_statistics(layer: BatchNorm) -> bool:

@@ -185,7 +185,7 @@ class GroupNet(nn.Module):
     def running_statistics(self) -> list[Tensor]:
         """The buffers of the net's BatchNorm layers."""
         layers = [] if self.is_built_in else batch_norms(self.net)
-        return [buffer for _, layer in layers for buffer in layer.buffers()]
+        return [buffer for layer in layers for buffer in layer.buffers()]
 
     def on_arrays(self, env: EnvBase) -> DenseNet | None:
         """The net as one that takes an array per key of `in_keys`, if it is an MLP."""
@@ -268,8 +268,8 @@ class GroupNet(nn.Module):
     def _call_module(self, td: TensorDictBase, offered: Limits) -> tuple[Any, TensorDictBase]:
         """The output, and all that the net has left in its own copy of `td`."""
         scratch = self.normalizer(td) if self.normalizer else td.copy()
-        for key in self.group.limit_keys:
-            if scratch.get(key, None) is not None:
+        for key, limit in zip(self.group.limit_keys, offered, strict=True):
+            if limit is None and scratch.get(key, None) is not None:
                 scratch.del_(key)
         # Copies, since the net may write a limit in place.
         write_limits(self.group, scratch, offered.cloned())

@@ -102,7 +102,7 @@ def _acting_mode(actor: Actor) -> AbstractContextManager[None]:
         return nullcontext()
     if is_greedy():
         return actor.net.in_eval_mode()
-    return eval_mode(*(layer for _, layer in batch_norms(actor.net.net)))
+    return eval_mode(*batch_norms(actor.net.net))
 
 
 def choose_best(

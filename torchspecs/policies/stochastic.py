@@ -118,8 +118,9 @@ def _refuse_batch_statistics(actor: Actor) -> None:
     """Raise for a BatchNorm layer that counts on the statistics of the batch."""
     if actor.net.is_built_in or not is_eager():
         return
-    for name, layer in batch_norms(actor.net.net):
+    for layer in batch_norms(actor.net.net):
         if not tracks_statistics(layer) or (layer.training and not has_statistics(layer)):
+            name = next(name for name, part in actor.net.net.named_modules() if part is layer)
             raise SetupError(
                 f"the net's {type(layer).__name__} layer {name!r} has no running statistics. With"
                 " those of the batch, a stored action would not get its log-probability again."

@@ -1,5 +1,6 @@
 """Builds a run's policy, with its normalisers and critics, from the options."""
 
+import math
 from contextlib import AbstractContextManager
 from functools import partial
 from itertools import pairwise
@@ -29,6 +30,8 @@ from torchspecs.training.options import Options
 # An actor and a critic, each with float32 weights, their gradients and Adam's two moments.
 _BYTES_PER_WEIGHT = 2 * 4 * 4
 _MOST_WEIGHTS = 10**9
+# A joint mask's history, and the copies that acting and a minibatch make. This is measured.
+_JOINT_COPIES = 7
 
 
 def build_policy(
@@ -81,7 +84,7 @@ def refuse_unfitted_batch_norm(policy: PolicyBase) -> None:
     """Raise for a BatchNorm layer without statistics, which it would never get in eval mode."""
     for actor in actors_of(policy):
         for role, module in (("net", actor.net.net), ("critic", actor.critic)):
-            for _, layer in [] if module is None else batch_norms(module):
+            for layer in [] if module is None else batch_norms(module):
                 if not has_statistics(layer):
                     raise SetupError(
                         f"the {role} has a layer without running statistics, {layer}, and it would"
@@ -90,6 +93,12 @@ def refuse_unfitted_batch_norm(policy: PolicyBase) -> None:
                         " and pass normalize=True. Between layers, use nn.LayerNorm. A run that was"
                         " begun with that layer has to be started again."
                     )
+
+
+def joint_mask_overhead(policy: PolicyBase) -> int:
+    """The bytes per frame that joint masks take in a batch, beyond the entries of a step."""
+    groups = (a.group for a in actors_of(policy) if a.group.joint_key in a.limit_keys)
+    return _JOINT_COPIES * sum(math.prod((*group.agent_shape, *group.branches)) for group in groups)
 
 
 def _default_net(env: EnvBase, group: Group, options: Options, design: Design) -> nn.Module:
