@@ -74,6 +74,7 @@ class PolicyBase(TensorDictModuleBase):
         history = History(narrowing.groups.values(), tensor_keys(env))
         for net in cast(Iterable[GroupNet], self._nets):
             group = net.group
+            group.needs_names = narrowing.groups[group.name].needs_names
             self._note_stale_limits(net)
             rules, is_unmasked = dependent[group.name], group.name in unmasked
             flags = is_unmasked, validate, narrowing.idle

@@ -25,6 +25,7 @@ from torchspecs.actions.rules import Dependent, Rules, is_network, rules_by_grou
 from torchspecs.errors import SetupError
 from torchspecs.masking.action_spec import mask_info
 from torchspecs.masking.dead_agents import without_emptied_inactive
+from torchspecs.masking.key_order import groups_for_rules
 from torchspecs.masking.lost_mask import lost_mask
 
 
@@ -40,7 +41,8 @@ class Narrowing(nn.Module):
 
     def __init__(self, env: EnvBase, hook: Rules) -> None:
         super().__init__()
-        self.groups, self.idle = groups_of(env), mask_info(env).idle
+        self.groups = groups_of(env) if hook is None else groups_for_rules(env)
+        self.idle = mask_info(env).idle
         self.hooks = rules_by_group(hook, self.groups)
         functions = (rule.fn for rules in self.hooks.values() for rule in rules)
         owners: Iterator[Any] = (getattr(fn, "__self__", fn) for fn in functions)
