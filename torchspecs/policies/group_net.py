@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any, cast
 
 import torch
@@ -23,7 +24,9 @@ from torchspecs.networks.per_agent import PerAgentModule, PerAgentNetwork
 from torchspecs.networks.recurrent import RecurrentNetwork
 from torchspecs.networks.shaped.base import RAW, ShapedNet, counted_rows, require_inputs
 from torchspecs.observations.image_layout import ImageLayout
+from torchspecs.observations.own_inputs import own_inputs, with_own_inputs
 from torchspecs.observations.selection import one_spec
+from torchspecs.policies.env_specs import EnvSpecs
 from torchspecs.policies.huge_bounds import mark_huge_bounds
 from torchspecs.policies.net_writes import (
     check_out_keys,
@@ -120,6 +123,9 @@ class GroupNet(nn.Module):
             self._readings |= {key: one_spec(env, key, group) for key in part.flag_planes}
         self._readings |= teammate_readings(env, group)  # For a central critic or a mixer.
         self._device = env.device
+        if net is None and own_inputs(env, group):
+            narrower = EnvSpecs(with_own_inputs(env, {}))
+            self.register_load_state_dict_pre_hook(partial(_follow_inputs, narrower))
         self.register_load_state_dict_pre_hook(_follow_normalization)
         self.register_load_state_dict_pre_hook(_refuse_another_network)
         mark_huge_bounds(self, group, env.device)
@@ -367,6 +373,33 @@ def _refuse_another_network(
                 f"these are the weights of a {name}, and this policy has an MLP. Open the run with"
                 f' ts.load, pass ts.{name}(env) as `net`, or train with network="mlp".'
             )
+
+
+def _follow_inputs(
+    narrower: EnvSpecs, net: GroupNet, weights: Mapping[str, Tensor], prefix: str, *_: object
+) -> None:
+    """Weights may come from a net that took an observation such as "step_count" for bookkeeping."""
+    if _fits(net.net, weights, f"{prefix}net."):
+        return
+    with torch.random.fork_rng(devices=[]):
+        other = GroupNet(narrower, net.group, None, "logits")
+    if not _fits(other.net, weights, f"{prefix}net."):
+        return
+    kept = list(net.net.parameters())  # An optimiser may hold these already.
+    net.net = other.net.to(kept[0])
+    for (name, new), old in zip(list(net.net.named_parameters()), kept, strict=False):
+        old.grad = None
+        old.data = new.data
+        path, _, leaf = name.rpartition(".")
+        setattr(net.net.get_submodule(path), leaf, old)
+    net.in_keys = other.in_keys
+    net._readings = other._readings
+    net.normalize(False)
+
+
+def _fits(net: nn.Module, weights: Mapping[str, Tensor], prefix: str) -> bool:
+    own = net.state_dict(prefix=prefix).items()
+    return all(key in weights and weights[key].shape == value.shape for key, value in own)
 
 
 def _follow_normalization(net: GroupNet, weights: dict[str, Any], prefix: str, *_: Any) -> None:
