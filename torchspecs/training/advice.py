@@ -7,22 +7,23 @@ from torchrl.envs import EnvBase
 
 from torchspecs._compat.python import warn_caller
 from torchspecs.envs.registry import simulation_of
+from torchspecs.envs.torchrl_envs import TorchRLEnv
 from torchspecs.networks.normalization import state_specs
 from torchspecs.training.algorithms.registry import ALGORITHMS
 from torchspecs.training.options import Options
 
 
 def warn_of_an_unread_state(env: EnvBase, options: Options) -> None:
-    """Warn if the critic or the mixer would read a global state that the adapter leaves out."""
+    """Warn if the critic or the mixer would read a global state that TorchRL's wrapper omits."""
     simulator = simulation_of(env).simulator
     wanted = options.central_critic is True or options.algorithm == "qmix"
     offered = hasattr(simulator, "possible_agents") and hasattr(simulator, "state_space")
-    if wanted and offered and not state_specs(env):
+    is_wrapper = isinstance(simulation_of(env), TorchRLEnv)
+    if wanted and offered and is_wrapper and not state_specs(env):
         warn_caller(
-            "The env's state() is not read: it gives no numbers or more than 16,384, or TorchRL's"
-            " wrapper lacks return_state. So the agents' observations stand in for it. To have it"
-            " read, pass torchrl.envs.PettingZooWrapper(env, return_state=True,"
-            " categorical_actions=True)."
+            "The env's state() is not read, since TorchRL's wrapper was made without return_state."
+            " So the agents' observations stand in for it. To have it read, pass the PettingZoo env"
+            " itself, or give the wrapper return_state=True."
         )
 
 
