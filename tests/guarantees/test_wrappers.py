@@ -14,6 +14,7 @@ from gymnasium.wrappers import MaxAndSkipObservation, StickyAction, TransformAct
 from hypothesis import given, settings, strategies as st
 from pettingzoo import make as make_game
 from pettingzoo.utils import BaseParallelWrapper, BaseWrapper
+from stable_baselines3.common.atari_wrappers import MaxAndSkipEnv
 from torchrl.envs import (
     FrameSkipTransform,
     GymWrapper,
@@ -494,6 +495,12 @@ def test_repeats_are_refused_in_other_processes_too():
     vector = AsyncVectorEnv([sticky_doors] * 2, context="fork")
     with closing(vector), pytest.raises(ts.SetupError, match="StickyAction"):
         ts.with_mask(vector)
+
+
+def test_a_frame_skip_of_one_is_no_repeat():
+    assert play(MaxAndSkipEnv(Doors(), skip=1)).all()
+    with pytest.raises(ts.SetupError, match="MaxAndSkipEnv"):
+        play(MaxAndSkipEnv(Doors(), skip=2))
 
 
 def test_repeats_are_no_matter_without_a_mask():

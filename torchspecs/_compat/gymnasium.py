@@ -77,6 +77,11 @@ class PlainCopies:
             setattr(env.unwrapped, name, deepcopy(value[index] if per_env else value))
 
 
+def frames_skipped(wrapper: object) -> int | None:
+    """The steps that Stable-Baselines3's `MaxAndSkipEnv` takes with one action."""
+    return vars(wrapper).get("_skip")
+
+
 def _is_plain_data(value: Any) -> bool:
     """Whether it may be changed in place, and is cheap to compare."""
     if isinstance(value, list):

@@ -1,6 +1,7 @@
 """Listens, for the length of a call, to what passes between a wrapper and the env inside it."""
 
-from collections.abc import Iterable
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from torchspecs._compat.relay import Relay
@@ -20,7 +21,7 @@ class Listener:
 
     Attributes:
         links: The wrapper's attributes that hold one of those: `env`, and any of its own.
-        is_on: False outside `listening`, where a wrapper may still hold a tap that it has kept.
+        is_on: False after `stop`, where a wrapper may still hold a tap that it has kept.
     """
 
     def __init__(self, wrapper: Any) -> None:
@@ -29,6 +30,22 @@ class Listener:
         attributes = getattr(wrapper, "__dict__", {})
         self.links = [name for name, value in attributes.items() if id(value) in inside]
         self.is_on = False
+
+    def start(self) -> None:
+        """Put a tap in each link."""
+        self.is_on = True
+        attributes = self.wrapper.__dict__
+        for name in self.links:
+            if name in attributes and attributes[name] is not None:
+                attributes[name] = _Tap(attributes[name], self)
+
+    def stop(self) -> None:
+        """Take the taps out. The wrapper may have built a new env meanwhile."""
+        self.is_on = False
+        attributes = self.wrapper.__dict__
+        for name in self.links:
+            while name in attributes and type(attributes[name]) is _Tap:
+                attributes[name] = attributes[name].relayed_env
 
     def before_step(self, inner: Any, action: Any) -> Any:
         """The wrapper is about to step `inner`. Returns the action to pass on."""
@@ -64,25 +81,13 @@ class _Tap(Relay):
         return result
 
 
-class Listening:
+@contextmanager
+def listening(listeners: Sequence[Listener]) -> Iterator[None]:
     """Within the block, each listener hears its wrapper. Afterwards the env is as it was."""
-
-    def __init__(self, listeners: Iterable[Listener]) -> None:
-        self._listeners = list(listeners)
-
-    def __enter__(self) -> None:
-        for listener in self._listeners:
-            listener.is_on = True
-            attributes = listener.wrapper.__dict__
-            for name in listener.links:
-                if attributes.get(name) is not None:
-                    attributes[name] = _Tap(attributes[name], listener)
-
-    def __exit__(self, *error: object) -> None:
-        for listener in self._listeners:
-            listener.is_on = False
-            attributes = listener.wrapper.__dict__
-            for name in listener.links:
-                # A wrapper may build a new env for each episode, or take another link's tap.
-                while type(attributes.get(name)) is _Tap:
-                    attributes[name] = attributes[name].relayed_env
+    try:
+        for listener in listeners:
+            listener.start()
+        yield
+    finally:
+        for listener in listeners:
+            listener.stop()

@@ -6,6 +6,7 @@ is held against the mask of the env inside it. A repeat that no mask there can v
 """
 
 from collections.abc import Hashable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from copy import copy
 from typing import Any, NamedTuple, SupportsIndex
 
@@ -17,9 +18,9 @@ from torchspecs.envs.choices import choices_in, parts_in
 from torchspecs.envs.gym.action_wrappers import OWN_MASK, RenumberedReader, converts_actions
 from torchspecs.envs.gym.layers import repeats_actions
 from torchspecs.envs.masks.native import NativeMask
-from torchspecs.envs.masks.places import ABSENT, Seat, member, wrappers_of
+from torchspecs.envs.masks.places import ABSENT, Place, Seat, member, wrappers_of
 from torchspecs.envs.masks.search import Source
-from torchspecs.envs.taps import Listener, Listening, is_users_own
+from torchspecs.envs.taps import Listener, is_users_own, listening
 from torchspecs.errors import IllegalActionError, MaskShapeError, MaskValueError, SetupError
 
 _OWN_AGENT_MASK = "Have the wrapper give the mask in its own numbers, with the observation."
@@ -58,54 +59,63 @@ class WrapperGuard:
     """
 
     def __init__(self, simulators: Sequence[Any], members: Members, watch: Watch) -> None:
-        self.members = members
         self._checks = [_checks_of(one, members, watch) if members else [] for one in simulators]
 
     @property
     def has_work(self) -> bool:
         return any(self._checks)
 
-    def watching(self, chosen: Mapping[int, Mapping[Hashable, Any]]) -> Listening:
+    def watching(
+        self, chosen: Mapping[int, Mapping[Hashable, Any]]
+    ) -> AbstractContextManager[None]:
         """For a step with these actions, by env and agent. A reset has none for its envs."""
         checks = []
         for env, actions in chosen.items():
             for check in self._checks[env]:
                 check.expect(actions)
                 checks.append(check)
-        return Listening(checks)
+        return listening(checks)
 
     def guarded(self, simulators: Sequence[Any]) -> list[Any]:
         """What to reset and step in place of the simulators."""
         return [
-            _Guarded(simulator, self, env) if self._checks[env] else simulator
-            for env, simulator in enumerate(simulators)
+            _Guarded(simulator, checks) if checks else simulator
+            for simulator, checks in zip(simulators, self._checks, strict=True)
         ]
 
 
 class _Guarded(Relay):
     """An env whose wrappers are watched during each reset and step."""
 
-    __slots__ = ("guarded_index", "wrapper_guard")
+    __slots__ = ("wrapper_checks",)
 
-    def __init__(self, env: Any, guard: WrapperGuard, index: int) -> None:
+    def __init__(self, env: Any, checks: "list[_Check]") -> None:
         super().__init__(env)
-        object.__setattr__(self, "wrapper_guard", guard)
-        object.__setattr__(self, "guarded_index", index)
+        object.__setattr__(self, "wrapper_checks", checks)
 
     def reset(self, *args: Any, **options: Any) -> Any:
-        with self.wrapper_guard.watching({self.guarded_index: {}}):
+        for check in self.wrapper_checks:
+            check.expect({})
+        with listening(self.wrapper_checks):
             return self.relayed_env.reset(*args, **options)
 
     def step(self, action: Any) -> Any:
-        guard = self.wrapper_guard
-        if type(action) is int and None in guard.members:
+        checks = self.wrapper_checks
+        members = checks[0].members
+        if type(action) is int and None in members:
             action = _ChosenInt(action)
-        chosen = _moves(self.relayed_env, action, guard.members)
-        with guard.watching({self.guarded_index: chosen}):
+        chosen = _moves(self.relayed_env, action, members)
+        try:  # As `listening`, with fewer calls.
+            for check in checks:
+                check.expect(chosen)
+                check.start()
             return self.relayed_env.step(action)
+        finally:
+            for check in checks:
+                check.stop()
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
-        return _Guarded, (self.relayed_env, self.wrapper_guard, self.guarded_index)
+        return _Guarded, (self.relayed_env, self.wrapper_checks)
 
 
 class _Check(Listener):
@@ -120,7 +130,7 @@ class _Check(Listener):
     ) -> None:
         super().__init__(wrapper)
         self.culprit: object = None
-        self._members = members
+        self.members = members
         self._below = below
         self._watch = watch
         self._parts = {agent: _parts_of(wrapper.env, agent) for agent in members}
@@ -131,13 +141,18 @@ class _Check(Listener):
         self._given: Any = ABSENT
         self._sent: dict[Hashable, Any] = {}
         self._passed: Any = ABSENT
+        # A lone agent's source is settled, so its usual step can take a short cut.
+        source = self._source(None) if None in members else None
+        self._lone_entry = source.place if source and source.place.is_entry else None
+        self._trusts_chosen = None in members and not (source and source.reader.renumbering)
 
     def expect(self, chosen: Mapping[Hashable, Any]) -> None:
         """Begin a step with the actions that `with_mask` has checked, or with none a reset."""
         self._chosen = dict(chosen)
         self._is_step = bool(chosen)
         self.culprit = None
-        self.begin_call(chosen.get(None, ABSENT))
+        self._given = chosen.get(None, ABSENT)
+        self._sent = {}
 
     def begin_call(self, action: Any) -> None:
         """The wrapper is about to get this action."""
@@ -146,42 +161,49 @@ class _Check(Listener):
 
     def _source(self, agent: Hashable) -> Source | None:
         """None also for a function, which may know nothing of the envs below the outermost."""
-        native, place, _ = self._members[agent]
+        native, place, _ = self.members[agent]
         source = native.source_of(place) if native and self._watch.own_mask else None
         return None if source is None or source.place.kind == "function" else source
 
     def saw(self, observation: Any, info: Any) -> None:
-        if None in self._members:
-            self._keep(None, observation, info)
-        elif isinstance(observation, Mapping) and isinstance(info, Mapping):
-            for agent in self._members:
+        if self._lone_entry:
+            self._entries[None] = _copy_of(self._lone_entry, observation, info)
+        elif (
+            None not in self.members
+            and isinstance(observation, Mapping)
+            and isinstance(info, Mapping)
+        ):
+            for agent in self.members:
                 self._keep(agent, observation.get(agent), info.get(agent))
 
     def _keep(self, agent: Hashable, observation: Any, info: Any) -> None:
         source = self._source(agent)
         if source and source.place.is_entry:
-            try:
-                # Copied, since the wrapper may translate it in place.
-                self._entries[agent] = copy(source.place.read(observation, info, None))
-            except AttributeError:  # Here the observation is no dict.
-                self._entries[agent] = None
+            self._entries[agent] = _copy_of(source.place, observation, info)
 
     def before_step(self, inner: Any, action: Any) -> Any:
-        for agent, move in _moves(inner, action, self._members).items():
+        if self._trusts_chosen and self._chosen and action is self._chosen[None]:
+            self._sent = self._chosen
+            self._chosen = {}
+        else:
+            self._check_moves(inner, action)
+        if action is self._given and type(action) is not int:
+            self._passed = action
+        if self._below is None:
+            return int(action) if type(action) is _ChosenInt else action
+        if type(action) is int and None in self.members:
+            action = _ChosenInt(action)
+        self._below.begin_call(action)
+        return action
+
+    def _check_moves(self, inner: Any, action: Any) -> None:
+        for agent, move in _moves(inner, action, self.members).items():
             if move is None:  # An agent that is out passes.
                 continue
             if self._is_step and self._is_repeat(agent, move):
                 self._require_mask_for_repeat(inner, agent)
             self._sent[agent] = move
             self._check(inner, agent, move)
-        if action is self._given and type(action) is not int:
-            self._passed = action
-        if self._below is None:
-            return int(action) if type(action) is _ChosenInt else action
-        if type(action) is int and None in self._members:
-            action = _ChosenInt(action)
-        self._below.begin_call(action)
-        return action
 
     def _is_repeat(self, agent: Hashable, move: Any) -> bool:
         earlier = self._sent.get(agent, ABSENT)
@@ -193,7 +215,7 @@ class _Check(Listener):
         return move is earlier and type(move) is not int
 
     def _require_mask_for_repeat(self, inner: Any, agent: Hashable) -> None:
-        native, place, _ = self._members[agent]
+        native, place, _ = self.members[agent]
         is_free = agent is not None and not (native and native.source_of(place))
         if self._watch.repeats_are_safe or (is_free and not self._watch.rule):
             return
@@ -224,7 +246,7 @@ class _Check(Listener):
     def _is_same(self, agent: Hashable, move: Any, chosen: Any) -> bool:
         if isinstance(move, int) and isinstance(chosen, int):
             return move == chosen
-        parts = self._members[agent].parts
+        parts = self.members[agent].parts
         try:
             return chosen is not ABSENT and choices_in(parts, move) == choices_in(parts, chosen)
         except (TypeError, ValueError, LookupError):
@@ -239,7 +261,7 @@ class _Check(Listener):
             return self._entries.get(agent)
         if member(inner, place.name) is ABSENT:
             return None
-        together = () if hasattr(inner, "agent_selection") else list(self._members)
+        together = () if hasattr(inner, "agent_selection") else list(self.members)
         return place.read(None, None, inner if agent is None else Seat(inner, agent, together))
 
     def _is_judged_below(self, agent: Hashable, source: Source) -> bool:
@@ -252,7 +274,7 @@ class _Check(Listener):
         reader = source.reader
         if isinstance(reader, RenumberedReader):
             reader = reader.inner
-        elif parts != self._members[agent].parts:
+        elif parts != self.members[agent].parts:
             return False
         mask = self.mask_of(inner, agent, source)
         if mask is None or self._is_judged_below(agent, source):
@@ -298,6 +320,14 @@ def may_send_others(layer: object) -> bool:
         return False
     methods = (getattr(type(layer), name, None) for name in ("step", "reset"))
     return converts_actions(layer) or any(is_users_own(method) for method in methods if method)
+
+
+def _copy_of(place: Place, observation: Any, info: Any) -> Any:
+    """The mask in a state. A copy, since the wrapper may translate it in place."""
+    try:
+        return copy(place.read(observation, info, None))
+    except AttributeError:  # Here the observation is no dict.
+        return None
 
 
 def _parts_of(env: Any, agent: Hashable) -> Parts:

@@ -22,7 +22,7 @@ from torchspecs.envs.masks.native import NativeMask
 from torchspecs.envs.masks.places import ABSENT, Place, member, wrappers_of
 from torchspecs.envs.masks.request import Doubt, Found, MaskRequest, Suspect
 from torchspecs.envs.masks.search import Source
-from torchspecs.envs.taps import Listener, Listening, is_users_own
+from torchspecs.envs.taps import Listener, is_users_own, listening
 from torchspecs.errors import MaskShapeError, MaskValueError
 
 OWN_MASK = (
@@ -170,7 +170,7 @@ def _above(layers: list[Any], place: Place) -> Iterator[Any]:
 def _masks_by_depth(layers: list[Any], place: Place) -> list[_Seen]:
     """The mask that each layer gives after one reset, outermost first."""
     masks = [_Seen(wrapper, place) for wrapper in (None, *layers[:-1])]
-    with Listening(masks[1:]):
+    with listening(masks[1:]):
         masks[0].saw(*layers[0].reset())
     for seen, layer in zip(masks, layers, strict=True):
         if not place.is_entry and member(layer, place.name) is not ABSENT:

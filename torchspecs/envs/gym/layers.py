@@ -8,10 +8,11 @@ import gymnasium
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 from torchrl.envs import EnvBase
 
+from torchspecs._compat.gymnasium import frames_skipped
 from torchspecs.envs.masks.places import wrappers_of
 
 # Gymnasium's, Stable-Baselines3's and SuperSuit's.
-_REPEATING = {"MaxAndSkipObservation", "StickyAction", "MaxAndSkipEnv", "StickyActionEnv"}
+_REPEATING = {"MaxAndSkipObservation", "StickyAction", "StickyActionEnv"}
 _REPEATING |= {"frame_skip_gym", "frame_skip_aec", "frame_skip_par"}
 _samples: "WeakKeyDictionary[AsyncVectorEnv, gymnasium.Env | None]" = WeakKeyDictionary()
 
@@ -56,6 +57,8 @@ def repeats_actions(layer: object) -> bool:
     kinds = class_names(layer)
     if "AtariPreprocessing" in kinds:
         return vars(layer).get("frame_skip") != 1
+    if "MaxAndSkipEnv" in kinds:
+        return frames_skipped(layer) != 1
     if "RepeatAction" in kinds:
         return vars(layer).get("num_repeats") != 1
     return bool(kinds & _REPEATING) and vars(layer).get("repeat_action_probability") != 0

@@ -5,10 +5,13 @@ from typing import Any
 import numpy as np
 import torch
 from gymnasium.vector import AutoresetMode, VectorEnv
+from tensordict import TensorDictBase
 from torchrl.data import Categorical
+from torchrl.envs import EnvBase
 
 from torchspecs.envs.adapter import ByGroup
 from torchspecs.envs.gym.vector import GymVector, autoreset_mode
+from torchspecs.envs.registry import simulation_of
 from torchspecs.errors import SetupError
 
 
@@ -61,6 +64,13 @@ class SelfResetting(GymVector):
     def _check_info(self, info: dict[str, Any]) -> None:
         if not self._resets_in_step and ("final_obs" in info or "final_observation" in info):
             raise _other_mode()
+
+
+def real_steps(env: EnvBase, batch: TensorDictBase) -> int:
+    """The env steps in a batch, less those that a vector env has spent on resets."""
+    if "active" in batch.keys() and isinstance(simulation_of(env), SelfResetting):
+        return int(batch.get("active").sum())
+    return batch.numel()
 
 
 def _other_mode() -> SetupError:
