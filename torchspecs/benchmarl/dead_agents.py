@@ -1,15 +1,14 @@
 """Leaves agents that do not act out of BenchMARL's losses, which would average over every agent."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
 import torch
-from benchmarl.algorithms import Mappo
-from benchmarl.algorithms.common import Algorithm
 from tensordict import NestedKey, TensorDict, TensorDictBase
 from tensordict.nn import TensorDictModule
 from torch import Tensor, nn
-from torchrl.objectives import DiscreteSACLoss, SACLoss
+from torchrl.objectives import DiscreteSACLoss, LossModule, SACLoss
 from torchrl.objectives.multiagent import QMixerLoss
 
 from torchspecs.actions.groups import Group, as_path
@@ -67,18 +66,19 @@ class Roster:
                 td.set(key, value.masked_fill(rows, 0))
 
 
-def leave_out_the_dead(algorithm: Algorithm, roster: Roster) -> None:
-    """Make a group's loss the mean over those who act, and mix a team's value from theirs."""
-    name = roster.group.name
-    loss = algorithm.get_loss_and_updater(name)[0]
+def leave_out_the_dead(
+    loss: LossModule, roster: Roster, valued_in: Callable[[TensorDictBase], Tensor]
+) -> None:
+    """Make a group's loss the mean over those who act, and mix a team's value from theirs.
+
+    `valued_in` gives the agents whose own value is learned in a state.
+    """
     if isinstance(loss, QMixerLoss):
         for mixer in {loss.mixer_network, loss.global_value_network[-1]}:
             mixer.register_forward_pre_hook(partial(_prepare_mixing, roster))
         return
-    own = getattr(algorithm, "algorithms_map", {}).get(name, algorithm)
-    has_team_value = isinstance(own, Mappo) and own.share_param_critic
     loss.reduction = "none"
-    loss.register_forward_hook(partial(_reduced, roster, has_team_value))
+    loss.register_forward_hook(partial(_reduced, roster, valued_in))
 
 
 def mean_of_the_living(values: Tensor, alive: Tensor) -> Tensor:
@@ -96,17 +96,14 @@ def _prepare_mixing(roster: Roster, mixer: TensorDictModule, args: tuple[TensorD
 
 def _reduced(
     roster: Roster,
-    has_team_value: bool,
+    valued_in: Callable[[TensorDictBase], Tensor],
     loss: nn.Module,
     args: tuple[TensorDictBase],
     terms: TensorDictBase,
 ) -> TensorDictBase:
     (td,) = args
     active = roster.active(td)
-    valued = active
-    if roster.pays_the_dead:
-        # Later rewards reach an agent's last move only through the value of the steps after it.
-        valued = roster.in_team_value(td) if has_team_value else torch.ones_like(active)
+    valued = valued_in(td)
     means = {}
     for name, value in terms.items():
         if name.startswith("loss"):

@@ -3,14 +3,17 @@
 import copy
 import os
 import pickle
+from collections import OrderedDict
 from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
+import torch
 from benchmarl import hydra_config
 from benchmarl.algorithms.common import AlgorithmConfig
 from benchmarl.environments import Task, TaskClass
 from benchmarl.experiment import Callback, ExperimentConfig
+from benchmarl.models import Gru, Lstm, Mlp
 from benchmarl.models.common import ModelConfig
 
 from torchspecs._compat.benchmarl import ExperimentWithSteps
@@ -21,6 +24,9 @@ from torchspecs.benchmarl.setup import MaskedSetup
 from torchspecs.benchmarl.support import check_algorithm
 from torchspecs.benchmarl.tasks import RegisteredTask, masked_task
 from torchspecs.errors import RunError, UnknownNameError, unknown_name
+
+# A checkpoint without this entry has networks and buffers for each group's observations alone.
+_READS_TEAM = "reads_team"
 
 
 class MaskedExperiment(ExperimentWithSteps):
@@ -57,9 +63,15 @@ class MaskedExperiment(ExperimentWithSteps):
         if model_config.is_critic:
             model_config = copy.deepcopy(model_config)
             model_config.is_critic = False
+        self._reads_team = _reads_team(config)
+        task = masked_task(task, rule)
+        if isinstance(task, RegisteredTask):
+            task.gives_state = self._reads_team and _takes_state(
+                algorithm_config, critic_model_config
+            )
         super().__init__(
-            MaskedSetup(hooks),
-            masked_task(task, rule),
+            MaskedSetup(hooks, joins_teams=self._reads_team),
+            task,
             algorithm_config,
             model_config,
             seed,
@@ -72,6 +84,12 @@ class MaskedExperiment(ExperimentWithSteps):
             self.logger.log_evaluation = partial(
                 log_whole_episodes, self.logger.log_evaluation, self.test_env.reward_keys
             )
+
+    def state_dict(self) -> OrderedDict[str, object]:
+        """What a checkpoint holds."""
+        state = super().state_dict()
+        state[_READS_TEAM] = self._reads_team
+        return state
 
     @classmethod
     def from_hydra(
@@ -129,3 +147,17 @@ class MaskedExperiment(ExperimentWithSteps):
             setattr(config, name, value)
         *callbacks, hooks = callbacks
         return cls(task, algorithm, model, seed, config, critic, callbacks, mask_hook=hooks.given)
+
+
+def _reads_team(config: ExperimentConfig) -> bool:
+    """Whether the global state and teammates in other groups may be inputs."""
+    if config.restore_file is None:
+        return True
+    stored = torch.load(config.restore_file, map_location="cpu", weights_only=True, mmap=True)
+    return stored.get(_READS_TEAM, False)
+
+
+def _takes_state(algorithm: AlgorithmConfig, critic: ModelConfig) -> bool:
+    """BenchMARL gives a central critic the state instead of a row per agent, which a GNN needs."""
+    takes_a_vector = issubclass(critic.associated_class(), Mlp | Gru | Lstm)
+    return takes_a_vector or not algorithm.has_centralized_critic()

@@ -1,31 +1,56 @@
 """Our tasks in BenchMARL's layout: every agent in a group, and one float vector to observe."""
 
+from collections.abc import Mapping
+
 import torch
 from tensordict import NestedKey, TensorDict, TensorDictBase
 from torchrl.data import Categorical, Composite, TensorSpec, Unbounded
 from torchrl.envs import EnvBase, Transform
 
-from torchspecs.actions.groups import Group, groups_of
+from torchspecs.actions.groups import Group, as_path, groups_of
 from torchspecs.actions.spec import Actions
 from torchspecs.envs.wrapped import transforms_in, wrap
 from torchspecs.masking.wrapper import with_mask
 from torchspecs.networks.inputs import VectorFeatures, input_specs
+from torchspecs.observations.selection import MISSIONS, one_spec
 
 LONE_GROUP = "agents"
 FEATURES = "features"
+_STATE = "state"
+_STATE_FEATURES = "state_features"
 
 
-def in_benchmarl_layout(env: EnvBase) -> EnvBase:
+def in_benchmarl_layout(env: EnvBase, *, with_state: bool) -> EnvBase:
     """`env`, which has its masks, with the entries that BenchMARL reads beside its own."""
     groups = groups_of(env)
     if "" in groups:
         # The inner wrapper checks; this one only makes random actions obey under the new keys.
         return with_mask(wrap(env, GroupOfOne(env, groups[""])), on_illegal="ignore")
     for group in groups.values():
-        specs = list(input_specs(env, group, with_mission=True).values())
-        if len(specs) > 1 or specs[0].ndim != 1 or specs[0].dtype != torch.float32:
-            env = wrap(env, Features(env, group, group.key(FEATURES)))
+        inputs = input_specs(env, group, with_mission=True)
+        if not _is_one_vector(inputs):
+            env = wrap(env, Features(env, inputs, group.key(FEATURES), group.agent_shape))
+    keys = list(env.observation_spec.keys(True, True))
+    if with_state and _STATE in keys:
+        # The simulator's state does not tell what the agents are asked to do.
+        missions = [key for key in keys if as_path(key)[-1] in MISSIONS]
+        inputs = {key: one_spec(env, key, None) for key in (_STATE, *missions)}
+        if not _is_one_vector(inputs):
+            env = wrap(env, Features(env, inputs, _STATE_FEATURES, ()))
     return env
+
+
+def _is_one_vector(inputs: Mapping[NestedKey, TensorSpec]) -> bool:
+    first, *others = inputs.values()
+    return not others and first.ndim == 1 and first.dtype == torch.float32
+
+
+def state_input(env: EnvBase) -> str | None:
+    """The one entry that holds the global state, in an env from `in_benchmarl_layout`."""
+    if transforms_in(env, GroupOfOne):  # A lone agent's "state" is one of its observations.
+        return None
+    keys = env.observation_spec.keys(True, True)
+    return next((key for key in (_STATE_FEATURES, _STATE) if key in keys), None)
 
 
 def network_input(env: EnvBase, group: Group) -> NestedKey:
@@ -36,19 +61,26 @@ def network_input(env: EnvBase, group: Group) -> NestedKey:
 
 
 class Features(Transform):
-    """Writes a group's observations as one vector, with categories one-hot."""
+    """Writes `inputs` as one vector for each place in `agent_shape`, with categories one-hot."""
 
-    def __init__(self, env: EnvBase, group: Group, key: NestedKey) -> None:
+    def __init__(
+        self,
+        env: EnvBase,
+        inputs: Mapping[NestedKey, TensorSpec],
+        key: NestedKey,
+        agent_shape: tuple[int, ...],
+    ) -> None:
         super().__init__()
-        inputs = input_specs(env, group, with_mission=True)
-        self.group, self.key, self.sources = group, key, list(inputs)
+        self.sources = list(inputs)
+        self.key = key
+        self.agent_shape = agent_shape
         self.features = VectorFeatures(inputs).to(env.device)
 
     def _vector(self, td: TensorDictBase) -> torch.Tensor:
         return self.features(*(td.get(key) for key in self.sources))
 
-    def _vector_spec(self, spec: Composite, agent_shape: tuple[int, ...]) -> Unbounded:
-        return Unbounded((*spec.shape, *agent_shape, self.features.size), device=spec.device)
+    def _vector_spec(self, spec: Composite) -> Unbounded:
+        return Unbounded((*spec.shape, *self.agent_shape, self.features.size), device=spec.device)
 
     def _call(self, next_tensordict: TensorDictBase) -> TensorDictBase:
         return next_tensordict.set(self.key, self._vector(next_tensordict))
@@ -59,7 +91,7 @@ class Features(Transform):
         return self._call(tensordict_reset)
 
     def transform_observation_spec(self, observation_spec: Composite) -> Composite:
-        observation_spec[self.key] = self._vector_spec(observation_spec, self.group.agent_shape)
+        observation_spec[self.key] = self._vector_spec(observation_spec)
         return observation_spec
 
 
@@ -67,7 +99,9 @@ class GroupOfOne(Features):
     """Puts a lone agent in a group. Its observations stay at the root too, for hooks to read."""
 
     def __init__(self, env: EnvBase, group: Group) -> None:
-        super().__init__(env, group, (LONE_GROUP, "observation"))
+        inputs = input_specs(env, group, with_mission=True)
+        super().__init__(env, inputs, (LONE_GROUP, "observation"), ())
+        self.group = group
 
     def _call(self, next_tensordict: TensorDictBase) -> TensorDictBase:
         td = next_tensordict
@@ -88,7 +122,7 @@ class GroupOfOne(Features):
     def transform_observation_spec(self, observation_spec: Composite) -> Composite:
         mask = observation_spec["action_mask"]
         del observation_spec["action_mask"]
-        vector = self._vector_spec(observation_spec, ())
+        vector = self._vector_spec(observation_spec)
         return _with_group(observation_spec, observation=vector, action_mask=mask)
 
     def transform_action_spec(self, action_spec: Composite) -> Composite:

@@ -1,6 +1,7 @@
 """Puts the masks into an experiment's models, collector and replay buffers."""
 
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 from benchmarl.models.common import Model
@@ -8,6 +9,7 @@ from tensordict import NestedKey, TensorDictBase
 from tensordict.nn import TensorDictModuleBase, TensorDictSequential
 from torchrl.collectors import Collector
 from torchrl.data import Composite
+from torchrl.objectives import LossModule
 
 from torchspecs.actions.branches import draw_allowed
 from torchspecs.actions.groups import Group, as_path
@@ -15,16 +17,22 @@ from torchspecs.benchmarl.dead_agents import Roster, leave_out_the_dead
 from torchspecs.benchmarl.hooks import Hooks
 from torchspecs.benchmarl.losses import configure_for_masks
 from torchspecs.benchmarl.models import Critic, MaskingActor, WrappingConfig
+from torchspecs.benchmarl.paid_dead import PaidDead
 from torchspecs.benchmarl.support import check_statistics
-from torchspecs.benchmarl.turns import TurnCredit
-from torchspecs.envs.registry import simulation_of
+from torchspecs.benchmarl.teams import join_team
+from torchspecs.benchmarl.turns import credit_turns
+from torchspecs.policies.env_specs import native_forms
+
+Credit = Callable[[TensorDictBase], TensorDictBase]
 
 
 class MaskedSetup:
     """The steps of BenchMARL's set-up that differ under masks."""
 
-    def __init__(self, hooks: Hooks) -> None:
+    def __init__(self, hooks: Hooks, *, joins_teams: bool) -> None:
         self._hooks = hooks
+        self._joins_teams = joins_teams
+        self._teammates: dict[str, list[str]] = {}
 
     def algorithm(self, experiment: Any, original: Callable[[], None]) -> None:
         env = experiment.test_env
@@ -32,9 +40,9 @@ class MaskedSetup:
             check_statistics(env)
         narrowing = self._hooks.bind(env)
         groups = [narrowing.groups[name] for name in experiment.group_map]
-        pays_the_dead = simulation_of(env).pays_the_dead
+        paid = {name for name, form in native_forms(env).items() if form.pays_the_dead}
         rosters = {
-            group.name: Roster(group, pays_the_dead)
+            group.name: Roster(group, pays_the_dead=group.name in paid)
             for group in groups
             if group.active_key in env.observation_spec.keys(True, True)
         }
@@ -61,11 +69,13 @@ class MaskedSetup:
         for group in groups:
             if group.branches:
                 configure_for_masks(algorithm, group)
-        for roster in rosters.values():
-            leave_out_the_dead(algorithm, roster)
-        if rosters and not pays_the_dead:
-            may_wait = {name: roster.group for name, roster in rosters.items()}
-            algorithm.process_batch = TurnCredit(algorithm, may_wait)
+            if self._joins_teams:
+                self._teammates[group.name] = join_team(algorithm, env, group)
+        credits = {
+            name: _account_for_inactive(experiment.losses[name], roster)
+            for name, roster in rosters.items()
+        }
+        algorithm.process_batch = partial(_process_batch, algorithm.process_batch, credits)
 
     def collector(self, experiment: Any, original: Callable[[], None]) -> None:
         config = experiment.config
@@ -89,10 +99,34 @@ class MaskedSetup:
     def keys_not_stored(
         self, experiment: Any, group: str, original: list[NestedKey]
     ) -> list[NestedKey]:
-        if experiment.on_policy or not self._hooks.narrowing.hooks[group]:
-            return original
-        # A target runs the hook on stored states, and it may read infos and other groups.
-        return [("next", other, "reward") for other in experiment.group_map if other != group]
+        teammates = self._teammates.get(group, [])
+        read = [group, *teammates]
+        has_hook = any(self._hooks.narrowing.hooks[name] for name in read)
+        if has_hook and not experiment.on_policy:
+            # A target runs the hook on stored states, and it may read infos and other groups.
+            return [("next", name, "reward") for name in experiment.group_map if name not in read]
+        kept = [*teammates, *(("next", name) for name in teammates)]
+        return [key for key in original if key not in kept]
+
+
+def _account_for_inactive(loss: LossModule, roster: Roster) -> Credit:
+    """Adjust a group's loss, and return what corrects its batches."""
+    if roster.pays_the_dead:
+        dead = PaidDead(roster.group, loss)
+        leave_out_the_dead(loss, roster, dead.valued)
+        return dead.credit
+    leave_out_the_dead(loss, roster, roster.active)
+    return partial(credit_turns, roster.group, loss)
+
+
+def _process_batch(
+    original: Callable[[str, TensorDictBase], TensorDictBase],
+    credits: dict[str, Credit],
+    group: str,
+    batch: TensorDictBase,
+) -> TensorDictBase:
+    batch = original(group, batch)
+    return credits[group](batch) if group in credits else batch
 
 
 class WarmUp(TensorDictModuleBase):

@@ -14,7 +14,8 @@ from torchrl.envs import Compose, EnvBase, RewardSum, Transform, TransformedEnv
 from torchspecs._pickling import PickledWhole
 from torchspecs.actions.groups import groups_of, mask_spec
 from torchspecs.actions.rules import Rules
-from torchspecs.benchmarl.layout import in_benchmarl_layout, network_input
+from torchspecs.benchmarl.layout import in_benchmarl_layout, network_input, state_input
+from torchspecs.benchmarl.plain import refuse_a_warm_up_without_the_model
 from torchspecs.benchmarl.support import checked_for_benchmarl
 from torchspecs.envs.registry import to_torchrl
 from torchspecs.errors import SetupError
@@ -121,6 +122,7 @@ class WrappedTask(MaskedTask):
         return partial(self._build, self.task.get_env_fun(num_envs, False, seed, device))
 
     def _build(self, create: Callable[[], EnvBase]) -> EnvBase:
+        refuse_a_warm_up_without_the_model()
         env = to_torchrl(create())
         # The task's transforms go below the mask: one of them may write a mask of its own.
         if transforms := self.task.get_env_transforms(env):
@@ -152,7 +154,13 @@ class WrappedTask(MaskedTask):
 
 
 class RegisteredTask(MaskedTask):
-    """One of our tasks. It holds the task itself, so a reload needs no `ts.register`."""
+    """One of our tasks. It holds the task itself, so a reload needs no `ts.register`.
+
+    Attributes:
+        gives_state: Whether central critics and mixers read the env's global state, if it has one.
+    """
+
+    gives_state = False
 
     def __init__(self, task_id: str, rule: Rules, config: dict[str, Any]) -> None:
         task_id, self.task = find_task(task_id)
@@ -166,8 +174,9 @@ class RegisteredTask(MaskedTask):
         return partial(self._build, num_envs=num_envs, seed=seed, device=device)
 
     def _build(self, **options: Any) -> EnvBase:
+        refuse_a_warm_up_without_the_model()
         env = make(self.task, rule=self.rule, **options, **self.config)
-        return in_benchmarl_layout(checked_for_benchmarl(env))
+        return in_benchmarl_layout(checked_for_benchmarl(env), with_state=self.gives_state)
 
     def observation_spec(self, env: EnvBase) -> Composite:
         observations, spec = env.full_observation_spec_unbatched, Composite(device=env.device)
@@ -180,14 +189,20 @@ class RegisteredTask(MaskedTask):
     def info_spec(self, env: EnvBase) -> None:
         return None
 
-    def state_spec(self, env: EnvBase) -> None:
-        return None
+    def state_spec(self, env: EnvBase) -> Composite | None:
+        key = state_input(env) if self.gives_state else None
+        if key is None:
+            return None
+        return Composite({key: env.full_observation_spec_unbatched[key].clone()}, device=env.device)
 
     def action_spec(self, env: EnvBase) -> Composite:
         return plain_spec(env.full_action_spec_unbatched)
 
     def group_map(self, env: EnvBase) -> dict[str, list[str]]:
-        return getattr(env, "group_map", None) or {
+        own = getattr(env, "group_map", None)
+        if own and isinstance(own, dict):  # A batch of workers answers with a list.
+            return own
+        return {
             name: [f"{name}_{index}" for index in range(group.agent_shape[0])]
             for name, group in groups_of(env).items()
         }

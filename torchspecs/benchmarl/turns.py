@@ -3,55 +3,41 @@
 No loss learns from the steps on which an agent waits, so no target may bootstrap from one.
 """
 
-from collections.abc import Callable
-
 import torch
-from benchmarl.algorithms.common import Algorithm
 from tensordict import TensorDictBase
 from torch import Tensor
-from torchrl.objectives import PPOLoss
+from torchrl.objectives import LossModule, PPOLoss
 from torchrl.objectives.multiagent import QMixerLoss
 
 from torchspecs.actions.groups import Group
 from torchspecs.losses.advantage import DecisionGAE, agent_flags
 
 
-class TurnCredit:
-    """Stands in for an algorithm's `process_batch`, whose batches are `[envs, time]`."""
-
-    def __init__(self, algorithm: Algorithm, groups: dict[str, Group]) -> None:
-        self._algorithm = algorithm
-        self._groups = groups
-        self._process: Callable[[str, TensorDictBase], TensorDictBase] = algorithm.process_batch
-
-    def __call__(self, group: str, batch: TensorDictBase) -> TensorDictBase:
-        batch = self._process(group, batch)
-        loss = self._algorithm.get_loss_and_updater(group)[0]
-        # A team's value is learned at every step, whoever moves.
-        if group not in self._groups or isinstance(loss, QMixerLoss):
-            return batch
-        own = self._groups[group]
-        following = batch.get("next")
-        decides = following.get(own.active_key) | agent_flags(own, following, "done")
-        if decides.all():
-            return batch
-        batch = batch.clone(recurse=False)
-        if isinstance(loss, PPOLoss):
-            credited = _estimate_advantages(own, batch, loss)
-        else:
-            credited = _skip_waits(own, batch, decides)
-        # A move whose outcome lies beyond the batch has no target.
-        return batch.set(own.active_key, credited)
+def credit_turns(group: Group, loss: LossModule, batch: TensorDictBase) -> TensorDictBase:
+    """Correct a processed `[envs, time]` batch."""
+    following = batch.get("next")
+    decides = following.get(group.active_key) | agent_flags(group, following, "done")
+    # A team's value is learned at every step, whoever moves.
+    if isinstance(loss, QMixerLoss) or decides.all():
+        return batch
+    batch = batch.clone(recurse=False)
+    if isinstance(loss, PPOLoss):
+        gamma = float(loss.value_estimator.gamma)
+        lmbda = float(loss.value_estimator.lmbda)
+        credited = estimate_advantages(DecisionGAE(group, loss.critic_network, gamma, lmbda), batch)
+    else:
+        credited = _skip_waits(group, batch, decides)
+    # A move whose outcome lies beyond the batch has no target.
+    return batch.set(group.active_key, credited)
 
 
-def _estimate_advantages(group: Group, batch: TensorDictBase, loss: PPOLoss) -> Tensor:
-    """Redo the advantages from the values that BenchMARL's own estimate has left."""
-    gamma = float(loss.value_estimator.gamma)
-    lmbda = float(loss.value_estimator.lmbda)
-    value = batch.get(group.key("state_value")).squeeze(-1)
-    next_value = batch.get("next").get(group.key("state_value")).squeeze(-1)
-    DecisionGAE(group, loss.critic_network, gamma, lmbda).from_values(batch, value, next_value)
-    return batch.pop(group.key("credited"))
+def estimate_advantages(estimator: DecisionGAE, batch: TensorDictBase) -> Tensor:
+    """Redo the advantages from the values that BenchMARL has left. Returns who has one."""
+    key = estimator.group.key("state_value")
+    value = batch.get(key).squeeze(-1)
+    next_value = batch.get("next").get(key).squeeze(-1)
+    estimator.from_values(batch, value, next_value)
+    return batch.pop(estimator.group.key("credited"))
 
 
 def _skip_waits(group: Group, batch: TensorDictBase, decides: Tensor) -> Tensor:
@@ -76,4 +62,7 @@ def _skip_waits(group: Group, batch: TensorDictBase, decides: Tensor) -> Tensor:
     agent_index = torch.arange(size, device=ends.device)
     agents = agents.apply(lambda value: value[env_index, ends, agent_index])
     following.set(group.name, agents.set("reward", gathered.unsqueeze(-1)))
+    # The global state and the other groups, which critics and hooks read, follow the mover.
+    last = torch.where(credited, ends, steps).amax(-1)
+    following.update(following.exclude(group.name)[env_index.squeeze(-1), last])
     return credited

@@ -136,3 +136,34 @@ def test_statistics_that_evaluation_would_not_share_are_refused(tmp_path):
         build(tmp_path, "iql", task)
     task.running = False
     run(tmp_path, "iql", task)
+
+
+def _in_place(model, td):
+    td["agents", "action_mask"][td["agents", "observation"] == 4] = False
+
+
+@pytest.mark.parametrize("write", [forbid_price_4, _in_place])
+@pytest.mark.parametrize("algorithm", ["iql", "isac"])
+def test_a_plain_warm_up_that_would_skip_the_models_mask_is_refused(tmp_path, algorithm, write):
+    config = settings(tmp_path)
+    model = model_that(write)
+    task = masked_task(MarketTask(batched=algorithm == "iql"))
+    arguments = algorithms(algorithm), model, [task], {0}, config, mlp()
+    with pytest.raises(ts.SetupError, match=r"MaskedBenchmark.*init_random_frames = 0"):
+        Benchmark(*arguments).run_sequential()
+    assert prices_paid(*recorded(MaskedBenchmark(*arguments))) == {0, 1, 2, 3}
+    config.off_policy_init_random_frames = 0
+    assert 4 not in prices_paid(*recorded(Benchmark(*arguments)))
+
+
+def _reads_the_mask(model, td):
+    assert td["agents", "action_mask"].any()
+
+
+def test_a_plain_warm_up_runs_with_a_model_that_only_reads_the_mask(tmp_path):
+    model = model_that(_reads_the_mask)
+    task = masked_task(MarketTask(), not_price(4))
+    benchmark = Benchmark(algorithms("iql"), model, [task], {0}, settings(tmp_path))
+    for experiment in benchmark.get_experiments():
+        experiment.run()
+        assert experiment.total_frames == 128

@@ -1,12 +1,15 @@
 """Dead and waiting agents teach nothing, and lose none of their rewards."""
 
 import numpy as np
+import pettingzoo
 import pytest
 import torch
+from benchmarl.algorithms import algorithm_config_registry
 from benchmarl.environments.pettingzoo.common import PettingZooClass
 from benchmarl.models import GruConfig
 from gymnasium import spaces
 from pettingzoo import ParallelEnv
+from pettingzoo.utils import BaseWrapper
 from torchrl.envs import PettingZooWrapper
 
 import torchspecs as ts
@@ -97,6 +100,7 @@ class WrappedSkirmish(PettingZooClass):
 
 ts.register("test/skirmish", Skirmish)
 ts.register("test/battle", Battle)
+ts.register("test/battle-in-workers", lambda: ts.with_mask(Battle()))
 
 
 def processed(experiment, batch, group="agents"):
@@ -139,8 +143,8 @@ def test_an_agent_that_has_left_gives_no_gradient(tmp_path, algorithm, task):
     experiment.close()
 
 
-@pytest.mark.parametrize("algorithm", ["vdn", "qmix", "mappo", "masac"])
-def test_what_a_dead_unit_sees_does_not_reach_a_teams_loss(tmp_path, algorithm):
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+def test_a_dead_unit_gives_no_gradient(tmp_path, algorithm):
     experiment = build(tmp_path, algorithm, "test/battle", config=LONG)
     batch = next(iter(experiment.collector))
     assert not batch[ACTIVE].all()
@@ -151,9 +155,11 @@ def test_what_a_dead_unit_sees_does_not_reach_a_teams_loss(tmp_path, algorithm):
 
 
 @pytest.mark.parametrize("algorithm", ["ippo", "mappo"])
-def test_a_dead_unit_keeps_the_teams_discounted_reward_and_has_no_policy_loss(tmp_path, algorithm):
-    experiment = build(tmp_path, algorithm, "test/battle", config=LONG)
-    experiment.losses["agents"].value_estimator.lmbda.fill_(1.0)
+@pytest.mark.parametrize("task", ["test/battle", "test/battle-in-workers"])
+def test_a_dead_unit_keeps_the_teams_discounted_reward_and_has_no_loss(tmp_path, algorithm, task):
+    config = algorithm_config_registry[algorithm].get_from_yaml()
+    config.lmbda = 1.0
+    experiment = build(tmp_path, config, task, config=LONG)
     batch = processed(experiment, next(iter(experiment.collector)))
     agents = batch["agents"]
     returns = GAMMA ** torch.arange(LENGTH - 1, -1, -1).reshape(LENGTH, 1)
@@ -162,9 +168,8 @@ def test_a_dead_unit_keeps_the_teams_discounted_reward_and_has_no_policy_loss(tm
     terms = experiment.losses["agents"](batch.reshape(-1))
     advantage = agents["advantage"][agents["active"]].double().mean()
     assert terms["loss_objective"].item() == pytest.approx(-advantage.item(), abs=1e-5)
-    # A shared critic learns from the living. One of its own must know what being dead is worth.
     errors = (agents["state_value"] - agents["value_target"]).double().square()
-    errors = errors[agents["active"]] if algorithm == "mappo" else errors
+    errors = errors[agents["active"]]
     assert terms["loss_critic"].item() == pytest.approx(errors.mean().item(), rel=1e-4)
     experiment.close()
 
@@ -204,6 +209,23 @@ def test_ppo_credits_a_move_with_all_that_follows_until_the_players_next_turn(tm
     terms = experiment.losses["player"](learned.reshape(-1))
     assert terms["loss_critic"].item() == pytest.approx(np.square(errors).mean(), rel=1e-4)
     assert terms["loss_objective"].item() == pytest.approx(-np.mean(errors), abs=1e-5)
+    experiment.close()
+
+
+class Board(BaseWrapper):
+    def state(self):
+        return np.float32(self.unwrapped.board.squares)
+
+
+def test_a_move_leads_to_the_global_state_of_the_players_next_turn(tmp_path):
+    ts.register("test/board", lambda: Board(pettingzoo.make("aec", "classic/tictactoe-v3")))
+    experiment = build(tmp_path, "masac", "test/board", config=LONG)
+    batch = next(iter(experiment.collector))
+    learned = processed(experiment, batch, "player")
+    moves = list(turns(batch))
+    assert any(move != last for move, _, last in moves)
+    for move, _, last in moves:
+        assert torch.equal(learned["next", "state"][move[:2]], batch["next", "state"][last[:2]])
     experiment.close()
 
 
