@@ -1,7 +1,9 @@
 """Where `torchspecs export` writes, and what it says."""
 
+import shutil
 from pathlib import Path
 
+import gymnasium as gym
 import pytest
 import torch
 from gymnasium import spaces
@@ -77,7 +79,27 @@ def test_godots_actions_are_reordered_by_name(cli):
     assert b'"action_order": ["b", "a"]' in Path("run/godot.onnx").read_bytes()
 
 
-def test_it_says_what_a_run_of_format_1_leaves_unknown(cli):
-    said = cli("export", str(SETS[0] / "runs" / "taxi"), "--out", "taxi.onnx")
+class Renamed(gym.ObservationWrapper):
+    def observation(self, observation):
+        return 499 - observation
+
+
+def format_1_run(task):
+    run = shutil.copytree(SETS[0] / "runs" / "taxi", "run")
+    content = torch.load(f"{run}/checkpoint.pt", weights_only=True)
+    torch.save(content | {"task": task}, f"{run}/checkpoint.pt")
+    return run
+
+
+def test_a_run_of_format_1_is_checked_on_its_task(cli):
+    ts.register("test/wrapped-taxi", lambda: Renamed(gym.make("Taxi-v4")))
+    said = cli("export", format_1_run("test/wrapped-taxi"))
+    assert "does not hold Renamed" in said
+    assert "format 1" not in said
+
+
+@pytest.mark.parametrize("task", [None, "test/unregistered"])
+def test_it_says_what_a_run_of_format_1_without_a_task_leaves_unknown(cli, task):
+    said = cli("export", format_1_run(task))
     assert "any rule that narrowed it" in said
     assert "format 1, which does not record its env's wrappers" in said

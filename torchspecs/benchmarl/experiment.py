@@ -25,8 +25,8 @@ from torchspecs.benchmarl.support import check_algorithm
 from torchspecs.benchmarl.tasks import RegisteredTask, masked_task
 from torchspecs.errors import RunError, UnknownNameError, unknown_name
 
-# A checkpoint without this entry has networks and buffers for each group's observations alone.
-_READS_TEAM = "reads_team"
+# A checkpoint without this entry has networks and buffers for fewer inputs.
+_ALL_INPUTS = "all_inputs"
 
 
 class MaskedExperiment(ExperimentWithSteps):
@@ -63,14 +63,15 @@ class MaskedExperiment(ExperimentWithSteps):
         if model_config.is_critic:
             model_config = copy.deepcopy(model_config)
             model_config.is_critic = False
-        self._reads_team = _reads_team(config)
+        self._has_all_inputs = _has_all_inputs(config)
         task = masked_task(task, rule)
         if isinstance(task, RegisteredTask):
-            task.gives_state = self._reads_team and _takes_state(
+            task.sees_own_names = self._has_all_inputs
+            task.gives_state = self._has_all_inputs and _takes_state(
                 algorithm_config, critic_model_config
             )
         super().__init__(
-            MaskedSetup(hooks, joins_teams=self._reads_team),
+            MaskedSetup(hooks, joins_teams=self._has_all_inputs),
             task,
             algorithm_config,
             model_config,
@@ -88,7 +89,7 @@ class MaskedExperiment(ExperimentWithSteps):
     def state_dict(self) -> OrderedDict[str, object]:
         """What a checkpoint holds."""
         state = super().state_dict()
-        state[_READS_TEAM] = self._reads_team
+        state[_ALL_INPUTS] = self._has_all_inputs
         return state
 
     @classmethod
@@ -149,12 +150,12 @@ class MaskedExperiment(ExperimentWithSteps):
         return cls(task, algorithm, model, seed, config, critic, callbacks, mask_hook=hooks.given)
 
 
-def _reads_team(config: ExperimentConfig) -> bool:
-    """Whether the global state and teammates in other groups may be inputs."""
+def _has_all_inputs(config: ExperimentConfig) -> bool:
+    """Whether the global state, other groups and names such as "step_count" may be inputs."""
     if config.restore_file is None:
         return True
     stored = torch.load(config.restore_file, map_location="cpu", weights_only=True, mmap=True)
-    return stored.get(_READS_TEAM, False)
+    return stored.get(_ALL_INPUTS, False)
 
 
 def _takes_state(algorithm: AlgorithmConfig, critic: ModelConfig) -> bool:

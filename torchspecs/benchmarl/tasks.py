@@ -15,12 +15,13 @@ from torchspecs._pickling import PickledWhole
 from torchspecs.actions.groups import groups_of, mask_spec
 from torchspecs.actions.rules import Rules
 from torchspecs.benchmarl.layout import in_benchmarl_layout, network_input, state_input
-from torchspecs.benchmarl.plain import refuse_a_warm_up_without_the_model
+from torchspecs.benchmarl.plain import refuse_a_skipped_model_mask
 from torchspecs.benchmarl.support import checked_for_benchmarl
 from torchspecs.envs.registry import to_torchrl
 from torchspecs.errors import SetupError
 from torchspecs.masking.action_spec import plain_spec
 from torchspecs.masking.wrapper import with_mask
+from torchspecs.observations.own_inputs import with_own_inputs
 from torchspecs.tasks.registry import find_task, make
 from torchspecs.training.step_limits import declared_step_limit
 
@@ -122,7 +123,7 @@ class WrappedTask(MaskedTask):
         return partial(self._build, self.task.get_env_fun(num_envs, False, seed, device))
 
     def _build(self, create: Callable[[], EnvBase]) -> EnvBase:
-        refuse_a_warm_up_without_the_model()
+        refuse_a_skipped_model_mask()
         env = to_torchrl(create())
         # The task's transforms go below the mask: one of them may write a mask of its own.
         if transforms := self.task.get_env_transforms(env):
@@ -158,14 +159,18 @@ class RegisteredTask(MaskedTask):
 
     Attributes:
         gives_state: Whether central critics and mixers read the env's global state, if it has one.
+        sees_own_names: Whether networks read observations with names such as "step_count". Those
+            of a stored task may have been built without them.
     """
 
     gives_state = False
+    sees_own_names = False
 
     def __init__(self, task_id: str, rule: Rules, config: dict[str, Any]) -> None:
         task_id, self.task = find_task(task_id)
         self.family, _, name = task_id.rpartition("/")
         self.rule = rule
+        self.sees_own_names = True
         super().__init__(name, config)
 
     def get_env_fun(
@@ -174,8 +179,10 @@ class RegisteredTask(MaskedTask):
         return partial(self._build, num_envs=num_envs, seed=seed, device=device)
 
     def _build(self, **options: Any) -> EnvBase:
-        refuse_a_warm_up_without_the_model()
+        refuse_a_skipped_model_mask()
         env = make(self.task, rule=self.rule, **options, **self.config)
+        if not self.sees_own_names:
+            env = with_own_inputs(env, {})
         return in_benchmarl_layout(checked_for_benchmarl(env), with_state=self.gives_state)
 
     def observation_spec(self, env: EnvBase) -> Composite:

@@ -1,6 +1,7 @@
 """`torchspecs export`."""
 
 import re
+from contextlib import closing, suppress
 from itertools import chain, count
 from pathlib import Path
 from typing import Annotated
@@ -42,7 +43,13 @@ def export(
     if env_arg:
         env = load_env(folder.checkpoint, env=env, env_kwargs=values.env_kwargs(env_arg))
     policy = load(folder.checkpoint, env=env)
-    stem, name = target.strip().lower(), actor_of(policy, group).group.name
+    if actor_of(policy, group).env.hook_batch_dims is None:
+        # Format 1 does not record the env's wrappers, but its task has them. The run must export
+        # even if that cannot be built here, and the command then says what is unchecked.
+        with suppress(Exception), closing(load_env(folder.checkpoint)) as built:
+            policy = load(folder.checkpoint, env=built)
+    stem = target.strip().lower()
+    name = actor_of(policy, group).group.name
     end = "-best.onnx" if folder.checkpoint == folder.best else ".onnx"
     path = out or folder.path / f"{stem}{end}"
     if out is None and len(actors_of(policy)) > 1:

@@ -9,6 +9,7 @@ import torch
 from benchmarl.algorithms import algorithm_config_registry
 from benchmarl.benchmark import Benchmark
 from benchmarl.environments import VmasTask
+from benchmarl.models import GruConfig, MlpConfig
 from torchrl.envs import ObservationNorm, VecNorm
 
 import torchspecs as ts
@@ -136,6 +137,27 @@ def test_statistics_that_evaluation_would_not_share_are_refused(tmp_path):
         build(tmp_path, "iql", task)
     task.running = False
     run(tmp_path, "iql", task)
+
+
+def test_a_plain_benchmark_whose_actor_takes_itself_for_a_critic_is_refused(tmp_path):
+    def benchmark(kind, critic=None):
+        model = model_that(_unless_critic)
+        tasks = [masked_task(MarketTask())]
+        return kind(algorithms("mappo"), model, tasks, {0}, settings(tmp_path), critic)
+
+    with pytest.raises(ts.SetupError, match=r"is_critic.*MaskedBenchmark.*critic_model_config"):
+        benchmark(Benchmark).run_sequential()
+    assert prices_paid(*recorded(benchmark(MaskedBenchmark))) == {0, 1, 2, 3}
+    assert prices_paid(*recorded(benchmark(Benchmark, mlp()))) == {0, 1, 2, 3}
+
+
+@pytest.mark.parametrize("kind", [GruConfig, MlpConfig])
+def test_a_plain_benchmark_runs_benchmarls_own_models(tmp_path, kind):
+    task = masked_task(MarketTask(), not_price(4))
+    model = kind.get_from_yaml()
+    critic = model if kind is MlpConfig else kind.get_from_yaml()
+    benchmark = Benchmark(algorithms("ippo", "iql"), model, [task], {0}, settings(tmp_path), critic)
+    assert [prices_paid(batches) for batches in recorded(benchmark)] == [{0, 1, 2, 3}] * 2
 
 
 def _in_place(model, td):
