@@ -7,6 +7,7 @@ from typing import Any
 
 from torchrl.envs import EnvBase
 
+from torchspecs.envs.gym.self_resetting import real_steps
 from torchspecs.errors import RunError
 from torchspecs.missions.env import numbering_of
 from torchspecs.missions.numbering import numbers_by_name
@@ -154,7 +155,7 @@ class Training:
                 if actor.critic is not None:
                     actor.critic.is_stale = False
             learned = self.algorithm.update(batch, progress.frames / self.algorithm.options.frames)
-            progress.frames += batch.numel()
+            progress.frames += real_steps(self.env, batch)
             progress.seconds += time.perf_counter() - start
             progress.illegal_actions += illegal
             row.update(learned, frames=progress.frames, seconds=round(progress.seconds, 3))
