@@ -16,6 +16,7 @@ import psutil
 import pytest
 import torch
 from gymnasium import spaces
+from torchrl.envs import SerialEnv
 
 import torchspecs as ts
 from tests.guarantees import run_toys
@@ -292,6 +293,8 @@ BUILT = {
     "plain": Slots,
     "masked": lambda prize: ts.with_mask(Slots(prize)),
     "wrapped": lambda prize: gym.wrappers.TimeLimit(Slots(), int(prize)),
+    "batch": lambda prize: SerialEnv(2, lambda: ts.with_mask(Slots(prize))),
+    "missions": lambda prize: ts.with_missions(Slots(), {"a": prize}, apply=lambda *_: None),
     "made": lambda prize: gym.make("FrozenLake-v1", is_slippery=prize == 1, max_episode_steps=3),
 }
 

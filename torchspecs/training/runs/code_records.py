@@ -22,8 +22,10 @@ from torchspecs.envs.masks.places import wrappers_of
 from torchspecs.envs.registry import simulation_of
 from torchspecs.envs.wrapped import transforms_in
 from torchspecs.masking.transform import MaskTransform
+from torchspecs.missions.env import mission_layer
 
 _OF_THE_STEPS = ("env", "mask", "rule", "mask_hook", "opponent")
+_SPACES = ("observation_space", "action_space", "observation_spaces", "action_spaces")
 _MOST_LEVELS = 12
 _MOST_FACTS = 20_000
 
@@ -101,12 +103,22 @@ def _parts(value: object) -> list[object]:
     if isinstance(value, CodeType):
         return [value.co_code, value.co_names, *value.co_consts]
     if isinstance(value, EnvBase):
-        rules = [transform.rules for transform in transforms_in(value, MaskTransform)]
-        return [rules, _arguments_of(simulation_of(value).simulator)]
+        return _parts_of_env(value)
     if hasattr(type(value), "step"):
         return [_arguments_of(value)]
     is_callable_object = callable(value) and not isinstance(value, type)
     return [_settings(value)] if is_callable_object else []
+
+
+def _parts_of_env(env: EnvBase) -> list[object]:
+    rules = [transform.rules for transform in transforms_in(env, MaskTransform)]
+    shapes = {str(key): list(spec.shape) for key, spec in env.observation_spec.items(True, True)}
+    assigner = mission_layer(env)
+    scenarios = [vars(scenario) for scenario in assigner.scenarios] if assigner else []
+    simulation = simulation_of(env)
+    if simulation.workers:
+        return [rules, shapes, scenarios, simulation.workers.started()[:1]]
+    return [rules, shapes, scenarios, _arguments_of(simulation.simulator)]
 
 
 def _arguments_of(env: object) -> list[tuple[type, dict[str, object]]]:
@@ -117,7 +129,8 @@ def _arguments_of(env: object) -> list[tuple[type, dict[str, object]]]:
         names = [name for name in _parameters_of(type(layer)) if name != "env"]
         kept = {name: own.get(name, own.get(f"_{name}")) for name in names}
         made_with = getattr(own.get("spec"), "kwargs", {})  # From `gymnasium.make`.
-        layers.append((type(layer), kept | made_with))
+        spaces = {name: repr(own[name]) for name in _SPACES if name in own}
+        layers.append((type(layer), kept | made_with | spaces))
     return layers
 
 
