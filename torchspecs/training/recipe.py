@@ -8,6 +8,7 @@ from torchrl.envs import EnvBase
 
 from torchspecs.actions.groups import groups_of
 from torchspecs.actions.rules import Rules
+from torchspecs.envs.global_state import use_global_state
 from torchspecs.envs.masks.request import MASK_OPTIONS, MaskRequest
 from torchspecs.envs.wrapped import transforms_in
 from torchspecs.masking.transform import MaskTransform
@@ -37,6 +38,7 @@ class EnvRecipe:
         trained_names: The numbers that the policy knows its missions by, if it has been trained.
         keeps_own_missions: The missions of the options are only for an env that has none.
         from_run: The options that a run folder has chosen, as `taken_from_run` names them.
+        reads_state: Whether to read a PettingZoo env's `state()`; None leaves the env as it is.
     """
 
     source: Any
@@ -48,6 +50,7 @@ class EnvRecipe:
     trained_names: MissionNames = field(default_factory=dict)
     keeps_own_missions: bool = False
     from_run: frozenset[str] = frozenset()
+    reads_state: bool | None = None
 
     @classmethod
     def of(cls, task_or_env: Any, options: Options, *code: Any) -> "EnvRecipe":
@@ -81,6 +84,8 @@ class EnvRecipe:
         if selection and self.task and needs_renderer(env, **selection):
             env.close(raise_if_closed=False)
             env = self._masked(num_envs, {**self.task.render_kwargs, **overrides})
+        if self.reads_state is not None:
+            use_global_state(env, self.reads_state)
         if options.missions and not (self.keeps_own_missions and mission_names(env)):
             with refusing_stored_code(options, self.from_run & {"missions"}):
                 env = with_other_missions(env, options.missions, before=self.trained_names)

@@ -19,6 +19,7 @@ from torchspecs._compat.python import warn_caller
 from torchspecs._memory import require_memory
 from torchspecs.actions.groups import groups_of
 from torchspecs.actions.rules import Rules, rules_by_group
+from torchspecs.envs.global_state import global_state_kept
 from torchspecs.envs.masks.request import MaskPlace
 from torchspecs.envs.preprocessing import refuse_running_statistics
 from torchspecs.errors import RunError, SetupError
@@ -70,7 +71,7 @@ from torchspecs.training.runs.saving import Saver
 from torchspecs.training.runs.spec_records import record_specs
 from torchspecs.training.runs.stored_code import taken_from_run, trust_given_options
 from torchspecs.training.schedule import Evaluations
-from torchspecs.training.stored_inputs import inputs_for_run
+from torchspecs.training.stored_inputs import inputs_for_run, state_use
 from torchspecs.training.warm_start import WarmStart
 
 # Its steps one by one, and the tensors that they are stacked into.
@@ -194,7 +195,8 @@ def train(
         advice.warn_of_unread_options(chosen.algorithm, given)
         seeds = _isolate(stack, chosen, stored["progress"]["frames"] if stored else 0)
 
-        trained = (stored or (start.content if start else {})).get("specs", {}).get("missions", {})
+        initial = start.content if start else {}
+        trained = (stored or initial).get("specs", {}).get("missions", {})
         recipe = EnvRecipe(
             task or task_or_env,
             chosen,
@@ -204,7 +206,10 @@ def train(
             one_agent=bool(stored) and has_one_agent(stored),
             trained_names=trained,
             from_run=taken_from_run(earlier, given) if stored else frozenset(),
+            reads_state=state_use(chosen, stored, initial, own_critic=critic is not None),
         )
+        stack.enter_context(global_state_kept(task_or_env))
+        stack.enter_context(global_state_kept(eval_env))
         in_workers = bool(chosen.workers) or ray is not None
         other = None if eval_env is task_or_env or eval_env == (task_id or ()) else eval_env
         before = stored_designs(stored) if stored else start.designs if start else None
@@ -226,7 +231,7 @@ def train(
             chosen = replace(chosen, num_envs=count)
         recipe = replace(recipe.after(env), options=chosen)
 
-        inputs = inputs_for_run(env, chosen, stored, start.content if start else {})
+        inputs = inputs_for_run(env, chosen, stored, initial)
         policy = build_policy(inputs, chosen, net, mask_hook, designs)
         add_critics(inputs, policy, chosen, critic)
         _require_room_for_a_batch(policy, chosen, count)
