@@ -50,6 +50,7 @@ from torchspecs.training.loop import Now, Training
 from torchspecs.training.models import (
     add_critics,
     build_policy,
+    joint_mask_overhead,
     nets_in_eval_mode,
     refuse_unfitted_batch_norm,
 )
@@ -336,7 +337,7 @@ def _count_of_own_batches(size: int, options: Options, asked: int | None) -> int
 
 
 def _require_room_for_a_batch(policy: PolicyBase, options: Options, count: int) -> None:
-    each = sum(stored_sizes(actors_of(policy)).values())
+    each = sum(stored_sizes(actors_of(policy)).values()) + joint_mask_overhead(policy)
     what = f"a batch of {count:,} envs x {options.steps:,} steps, at {decimal(each)} a frame,"
     size = _COPIES_OF_A_BATCH * count * options.steps * each
     require_memory(size, f"collecting {what}", "Lower `steps` or `num_envs`.", options.device)
