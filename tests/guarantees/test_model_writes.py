@@ -412,3 +412,16 @@ def test_a_hook_does_not_excuse_a_hidden_mask_where_nothing_checks_the_actions()
     env = TransformedEnv(GymWrapper(Masked(set_up("action_mask")[0])), hidden)
     with pytest.raises(ts.SetupError, match="ExcludeTransform removes"):
         ts.MaskedPolicy(env, mask_hook=lambda td: [True] * 3)
+
+
+def test_a_nets_mask_for_a_dict_action_needs_names_since_gymnasium_sorts_the_keys(tmp_path):
+    space = spaces.Dict({"turn": spaces.Discrete(3), "item": spaces.Discrete(3)})
+    simulator = Dial(space, lambda level, action: action["turn"] == level != action["item"])
+    env = ts.with_mask(simulator)
+    as_written = Writer(6, "action_mask", lambda td: torch.cat([mask_of(td), ~mask_of(td)], -1))
+    with pytest.raises(ts.MaskShapeError, match=r"the net wrote.*by name"):
+        env.rollout(8, ts.MaskedPolicy(env, as_written))
+    by_name = Writer(6, "action_mask", lambda td: {"turn": mask_of(td), "item": ~mask_of(td)})
+    ts.train(env, net=by_name, out=tmp_path, **QUICK)
+    assert simulator.taken
+    assert simulator.illegal == 0

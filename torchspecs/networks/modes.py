@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from typing import TypeAlias
 
 from tensordict.nn import TensorDictModule, TensorDictSequential
 from torch import nn
@@ -9,7 +10,7 @@ from torchrl.modules import BatchRenorm1d
 
 from torchspecs._compat.torch_modules import parts_of
 
-BatchNorm = (
+BatchNorm: TypeAlias = (
     nn.BatchNorm1d
     | nn.BatchNorm2d
     | nn.BatchNorm3d

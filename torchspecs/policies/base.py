@@ -18,6 +18,7 @@ from torchspecs.actions.rules import Dependent, Rule, Rules
 from torchspecs.envs.openspiel.view import is_state
 from torchspecs.errors import SetupError
 from torchspecs.masking.action_spec import MaskedActionSpec, mask_info
+from torchspecs.masking.key_order import groups_for_rules
 from torchspecs.masking.lost_mask import lost_mask
 from torchspecs.missions.renumbering import EnvMissions, taking_trained_numbers
 from torchspecs.networks.inputs import check_input_shapes
@@ -54,6 +55,9 @@ class PolicyBase(TensorDictModuleBase):
         }
         self._make_actors(EnvSpecs(env), dependent, info.unmasked, validate)
         self.register_load_state_dict_pre_hook(_note_other_weights)
+        for actor in self._actors.values():
+            if actor.net.takes_tensordict and not actor.net.is_built_in:  # It may write a mask.
+                actor.group.needs_names = groups_for_rules(env)[actor.group.name].needs_names
         for actor in self._actors.values():
             # A hook or the net may read the mask under its new name. The env finds out if not.
             may_have_it = actor.has_own_limits and isinstance(

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torchspecs._compat.torch import is_eager
 from torchspecs.actions.groups import Group, as_path
 from torchspecs.actions.limits import LIMITS, Limits, all_allowed, narrow_joint, spec_bounds
-from torchspecs.actions.values import as_bool, as_tensor, fit_shape, read_mask
+from torchspecs.actions.values import as_bool, as_tensor, fit_shape, read_mask, require_names
 from torchspecs.envs.masks.names import may_name_a_mask
 from torchspecs.errors import MaskValueError, SetupError
 
@@ -117,7 +117,11 @@ def narrowed_by_net(group: Group, td: TensorDictBase, offered: Limits) -> Limits
     axes = group.axes(td)
     if mask is not None:
         subject = f"the net wrote {group.mask_key!r} with"
-        mask = mask & read_mask(td.get(group.mask_key, mask), group.parts, axes, subject)
+        value = td.get(group.mask_key, mask)
+        own = read_mask(value, group.parts, axes, subject)
+        if group.needs_names and is_eager() and not own.equal(mask):
+            require_names(value, own, group.parts, subject)
+        mask = mask & own
     if mask is not None and joint is not None:
         subject = f"the net wrote {group.joint_key!r} with"
         written = as_bool(td.get(group.joint_key, joint), subject)
