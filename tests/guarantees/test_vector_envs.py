@@ -105,6 +105,19 @@ def test_a_vector_env_that_resets_by_itself_is_learned(mode, algorithm, tmp_path
     assert (actions == vector.open.argmax(1)).mean() > 0.8
 
 
+def test_frames_leave_out_the_steps_that_an_env_spends_on_its_reset(tmp_path):
+    class Counting(ManyDoors):
+        moves = 0
+
+        def step(self, actions):
+            self.moves += int((~self.over).sum())
+            return super().step(actions)
+
+    vector = Counting()
+    result = ts.train(vector, eval_env=ManyDoors(), out=tmp_path, **QUICK)
+    assert result.frames == vector.moves
+
+
 def test_a_class_that_builds_its_own_batch_is_taken_as_it_is(tmp_path):
     class Thousand(ManyDoors):
         def __init__(self):

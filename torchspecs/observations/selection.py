@@ -14,6 +14,7 @@ from torchspecs.errors import SpecError
 from torchspecs.masking.transform import TRANSFORM_STATE
 from torchspecs.observations.history import Stacking
 from torchspecs.observations.image_layout import ImageLayout, is_picture, layout_of
+from torchspecs.observations.own_inputs import own_inputs
 
 # The default networks read these beside any selection.
 MISSIONS = {"mission", "scenario"}
@@ -87,15 +88,27 @@ def observation_keys(env: EnvBase, prefix: tuple[str, ...]) -> list[NestedKey]:
 
 def offered_keys(env: EnvBase, prefix: tuple[str, ...]) -> list[NestedKey]:
     """Those of `observation_keys` that are not bookkeeping."""
-    return [k for k in observation_keys(env, prefix) if as_path(k)[len(prefix)] not in BOOKKEEPING]
+    groups = (group for group in groups_of(env).values() if group.prefix == prefix)
+    hidden = BOOKKEEPING.difference(*(own_inputs(env, group) for group in groups))
+    return [key for key in observation_keys(env, prefix) if as_path(key)[len(prefix)] not in hidden]
 
 
 def input_keys(env: EnvBase, group: Group, selection: Selection) -> list[NestedKey]:
     """What a group's network sees: its selected keys, or else all its observations."""
     own = observation_keys(env, group.prefix)
     chosen = [key for key in (*selection.images, *selection.vectors) if key in own]
+    if chosen:
+        return chosen
     copies = set(map(raw_key, selection.stackings)).difference(selection.stackings)
-    return chosen or [key for key in offered_keys(env, group.prefix) if key not in copies]
+    keys = [key for key in offered_keys(env, group.prefix) if key not in copies]
+    if group.key("is_init") in keys:
+        others = [dotted(key) for key in keys if key != group.key("is_init")]
+        raise SpecError(
+            "the env has an observation named 'is_init', the key that starts a network's memory"
+            f" anew. Rename it, or leave it out with mlp_keys={others} in ts.train or"
+            " ts.select_observations."
+        )
+    return keys
 
 
 def raw_key(key: NestedKey) -> NestedKey:

@@ -37,9 +37,10 @@ class Refills:
     def follow(self, arrays: Arrays) -> None:
         """Look at a state of the batch."""
         for key in self._first.keys() & arrays.keys():
-            if self._first[key] is None:
+            first = self._first[key]
+            if first is None:
                 self._first[key] = arrays[key]
-            elif not np.array_equal(self._first[key], arrays[key]):
+            elif not np.array_equal(first, arrays[key]):
                 self._changed = key
                 self.is_watching = False
 

@@ -1,0 +1,100 @@
+"""A network sees an env's observation, even one that is named like TorchRL's bookkeeping."""
+
+from functools import partial
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch
+from torchrl.envs import GymWrapper, RewardSum, SerialEnv, StepCounter, TransformedEnv
+
+import torchspecs as ts
+
+QUICK = {"frames": 64, "steps": 16, "num_envs": 2, "eval_episodes": 2}
+
+
+class Cue(gym.Env):
+    """Pays for repeating a cue, which it shows under `name`."""
+
+    def __init__(self, name="step_count"):
+        self.name = name
+        self.action_space = gym.spaces.Discrete(2)
+        box = gym.spaces.Box(-1, 1, (1,))
+        self.observation_space = gym.spaces.Dict({"still": box, name: box})
+
+    def showing(self, cue):
+        return {"still": np.ones(1, np.float32), self.name: np.array([cue], np.float32)}
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.cue = int(self.np_random.integers(2))
+        return self.showing(self.cue), {}
+
+    def step(self, action):
+        return self.showing(0), float(action == self.cue), True, False, {}
+
+
+def through_torchrl(name):
+    return GymWrapper(Cue(name), categorical_action_encoding=True)
+
+
+def depends_on(policy, env, name):
+    td = env.reset()
+    changed = td.clone().set(name, td[name] + 1)
+    return not torch.equal(policy.get_dist(td).entropy(), policy.get_dist(changed).entropy())
+
+
+def sharpened(policy):
+    """Fresh scores are so near 0 that the entropy hides a change of them."""
+    for weight in policy.parameters():
+        torch.nn.init.normal_(weight, std=0.3)
+    return policy
+
+
+@pytest.mark.parametrize("name", ["step_count", "episode_reward", "info"])
+@pytest.mark.parametrize("route", [Cue, through_torchrl])
+def test_a_new_policy_sees_the_observation(route, name):
+    env = ts.with_mask(route(name))
+    assert depends_on(sharpened(ts.MaskedPolicy(env)), env, name)
+
+
+def test_it_does_so_in_a_batch_of_workers_too():
+    env = ts.with_mask(SerialEnv(2, partial(through_torchrl, "step_count")))
+    assert depends_on(sharpened(ts.MaskedPolicy(env)), env, "step_count")
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"), [("step_count", StepCounter), ("episode_reward", RewardSum)]
+)
+def test_torchrls_own_counters_stay_out_of_the_network(name, kind):
+    env = ts.with_mask(TransformedEnv(through_torchrl("cue"), kind()))
+    assert not depends_on(sharpened(ts.MaskedPolicy(env)), env, name)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["step_count", "info"])
+def test_the_cue_is_learned_stored_and_exported(name, tmp_path):
+    make = partial(Cue, name)
+    result = ts.train(make, frames=2000, steps=8, num_envs=16, lr=1e-2, out=tmp_path)
+    assert result.mean_return == 1
+    for policy in (ts.load(tmp_path), ts.load(tmp_path, env=make())):
+        assert [policy.act(make().showing(cue)) for cue in (0, 1)] == [0, 1]
+    ts.export_onnx(result.policy, tmp_path / "cue.onnx")
+
+
+def test_the_name_that_restarts_a_memory_is_refused_until_it_is_left_out(tmp_path):
+    with pytest.raises(ts.SpecError, match=r"'is_init'.*mlp_keys=\['still'\]"):
+        ts.train(partial(Cue, "is_init"), out=tmp_path / "refused", **QUICK)
+    ts.train(partial(Cue, "is_init"), mlp_keys=["still"], out=tmp_path / "run", **QUICK)
+
+
+def test_weights_that_were_trained_without_it_keep_their_inputs():
+    env = ts.with_mask(Cue())
+    without = ts.with_mask(gym.wrappers.FilterObservation(Cue(), ["still"]))
+    narrow = sharpened(ts.MaskedPolicy(without))
+    policy = ts.MaskedPolicy(env)
+    held_by_an_optimiser = list(policy.parameters())
+    policy.load_state_dict(narrow.state_dict())
+    td = env.reset()
+    assert policy.get_dist(td).entropy() == narrow.get_dist(td).entropy()
+    assert list(map(id, policy.parameters())) == list(map(id, held_by_an_optimiser))
