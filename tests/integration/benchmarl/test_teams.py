@@ -215,11 +215,14 @@ STORED = SMALL | {
 
 @pytest.mark.parametrize("name", ["secret", "favour"])
 def test_a_stored_checkpoint_that_read_no_state_and_no_teammates_trains_on(tmp_path, name):
-    """Release 0.1 wrote these, with their replay buffers."""
+    """Release 0.1 wrote these under the settings `STORED`, with their replay buffers."""
     checkpoint = tmp_path / "run" / "checkpoints" / "checkpoint_4.pt"
     checkpoint.parent.mkdir(parents=True)
     shutil.copy(Path(__file__).parent / "checkpoints" / f"qmix_{name}.pt", checkpoint)
     config = STORED | {"restore_file": checkpoint, "max_n_frames": 8}
-    run(tmp_path, "qmix", f"test/{name}", config=config)
+    resumed = run(tmp_path, "qmix", f"test/{name}", config=config).experiment
+    # Its stored steps hold no other group, so zeros would stand for one.
+    for group, buffer in resumed.replay_buffers.items():
+        assert set(buffer[:].keys()) & set(resumed.group_map) == {group}
     again = checkpoint.with_name("checkpoint_8.pt")
     MaskedExperiment.reload_from_file(again, {"max_n_frames": 12}).run()
