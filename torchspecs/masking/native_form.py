@@ -13,6 +13,7 @@ from torchspecs.actions.groups import Group, groups_of
 from torchspecs.actions.parts import ActionPart
 from torchspecs.actions.rules import Bounds, Dependent, Joint, Rule
 from torchspecs.envs.adapter import Adapter
+from torchspecs.envs.deaths import pays_the_dead
 from torchspecs.envs.masks.request import Found, MaskRequest
 from torchspecs.envs.own_names import own_names
 from torchspecs.envs.registry import simulation_of
@@ -99,8 +100,9 @@ class NativeForm(NamedTuple):
 def simulator_forms(env: EnvBase) -> dict[str, NativeForm]:
     """Each group's form, as far as the simulator shows it."""
     simulation = simulation_of(env)
+    paid = bool(pays_the_dead(env))
     return {
-        name: _form(simulation, group)._replace(own_names=own_names(env, group))
+        name: _form(simulation, group)._replace(own_names=own_names(env, group), pays_the_dead=paid)
         for name, group in groups_of(env).items()
     }
 
@@ -109,7 +111,6 @@ def _form(simulation: Simulation, group: Group) -> NativeForm:
     agents = (simulation.group_map or {}).get(group.name, [])
     form = NativeForm(
         tuple(map(str, agents)),
-        pays_the_dead=simulation.pays_the_dead,
         team=simulation.teams.get(group.name),
     )
     if native := simulation.native_masks.get(group.name):
