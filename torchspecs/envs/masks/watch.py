@@ -53,6 +53,10 @@ class Watch:
         self._space_sizes: Hashable = None
         self._changed_space: Suspect | None = None
 
+    def __getstate__(self) -> dict[str, object]:
+        """A copy looks its simulators' attributes up anew. They may hold what cannot be pickled."""
+        return {**vars(self), "_attributes": {}}
+
     def begin(self, state: FirstState, dormant: Iterable[Place]) -> None:
         """Note what a first state has. The `dormant` places count once their length changes."""
         self._first = FirstState(state.request, state.parts, None, None, None)
