@@ -325,7 +325,9 @@ def test_the_work_of_compare_is_linear_in_the_runs(five_batches, command):
         return sum(figures[1] for place, figures in calls if place[0].startswith(package))
 
     calls_for(2)  # It imports.
-    assert calls_for(60) < 6.5 * calls_for(10)
+    few, more, most = map(calls_for, (10, 20, 30))
+    # One call for each pair of runs would make the second step 200 calls larger.
+    assert (most - more) - (more - few) < 50
 
 
 def test_many_envs_still_give_a_run_many_updates(tmp_path):
