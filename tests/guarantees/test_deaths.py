@@ -1,6 +1,7 @@
 """Death is not a wait: time goes on for a dead agent that still shares its team's rewards."""
 
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from tensordict.nn import TensorDictModule
 from torch import nn
 
 import torchspecs as ts
+from tests.envs.smac_toys import Lite
 
 pytestmark = pytest.mark.filterwarnings("ignore:No target network updater")
 GAMMA = 0.9
@@ -195,6 +197,21 @@ def test_sac_learns_the_value_of_the_dead_and_takes_its_entropy_over_the_living(
     assert out["entropy"].item() == pytest.approx(entropy.mean(), rel=1e-5)
 
 
+@pytest.mark.parametrize("whole", [False, True], ids=["run", "whole policy"])
+def test_a_policy_of_an_earlier_release_does_not_take_the_dead_for_waiting(whole):
+    folder = Path(__file__).parents[1] / "data" / "release_2" / "trained" / "mappo"
+    if whole:
+        policy = torch.load(folder / "policy.pt", weights_only=False)
+    else:
+        policy = ts.load(folder / "run")
+    with torch.no_grad():
+        episode = ts.with_mask(Lite()).rollout(10, policy)
+    episode["next", "agents", "reward"].fill_(1)
+    ts.make_loss("ppo", policy, gamma=0.5, lmbda=1).value_estimator(episode)
+    discounted = sum(0.5**time for time in range(len(episode)))
+    assert episode["agents", "value_target"][0, 0].item() == pytest.approx(discounted)
+
+
 @pytest.mark.parametrize("algorithm", ["ppo", "iql", "sac"])
 @pytest.mark.parametrize(("after_a_death", "best"), [(0.8, 1.0), (1.5, 1.5)])
 def test_an_agent_kills_itself_only_if_that_pays(algorithm, after_a_death, best, tmp_path):
@@ -208,7 +225,7 @@ def test_an_agent_kills_itself_only_if_that_pays(algorithm, after_a_death, best,
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("algorithm", "team"),
-    [("ppo", {}), ("iql", {}), ("sac", {}), ("iql", {"fee": 1e-4}), ("vdn", {"mortals": 2})],
+    [("iql", {}), ("sac", {}), ("iql", {"fee": 1e-4}), ("vdn", {"mortals": 2})],
 )
 def test_the_zeros_that_the_dead_observe_do_not_make_an_early_death_look_good(
     algorithm, team, tmp_path

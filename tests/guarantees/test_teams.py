@@ -1,5 +1,6 @@
 """VDN, QMIX and central critics learn from the whole team, and from no one else."""
 
+import math
 from functools import partial
 
 import numpy as np
@@ -10,6 +11,7 @@ from gymnasium import spaces
 from pettingzoo import AECEnv, ParallelEnv
 from pettingzoo.utils import aec_to_parallel, parallel_to_aec
 from torch import nn
+from torchrl.envs import VmasWrapper
 from torchrl.objectives import SoftUpdate
 from vmas.simulator.core import Agent, World
 from vmas.simulator.scenario import BaseScenario
@@ -164,8 +166,11 @@ def test_the_loss_of_an_unequal_team_sums_its_values_and_has_a_target_for_each(n
     assert loss(batch)["loss"].item() == pytest.approx(np.square(errors).mean(), rel=1e-5)
 
 
-def test_agents_of_another_role_are_not_in_the_team():
-    env = ts.with_mask(Favour({"red_0": 3, "red_1": 4, "blue_0": 3, "blue_1": 4}))
+@pytest.mark.parametrize("metadata", [{}, {"cooperative": False}], ids=str)
+def test_agents_of_another_role_are_not_in_the_team(metadata):
+    game = Favour({"red_0": 3, "red_1": 4, "blue_0": 3, "blue_1": 4})
+    game.metadata = metadata
+    env = ts.with_mask(game)
     policy = ts.MaskedQPolicy(env)
     trained = set(ts.make_loss("qmix", policy, group="red_1").parameters())
     for name in env.group_map:
@@ -194,6 +199,34 @@ def test_the_unequal_sides_of_a_game_are_not_one_team(build):
 
 def test_unequal_players_in_turns_are_one_team_if_the_game_says_so():
     policy = ts.MaskedQPolicy(ts.with_mask(parallel_to_aec(Cooperative(UNEQUAL))))
+    assert set(ts.make_loss("vdn", policy).parameters()) >= set(policy.parameters())
+
+
+@pytest.mark.parametrize("wrap", [lambda env: env, VmasWrapper], ids=["raw", "TorchRL's"])
+def test_the_speaker_and_the_listener_are_one_team(wrap):
+    simulator = vmas.make_env("simple_speaker_listener", num_envs=2, continuous_actions=False)
+    policy = ts.MaskedQPolicy(ts.with_mask(wrap(simulator)))
+    assert set(ts.make_loss("qmix", policy).parameters()) >= set(policy.parameters())
+
+
+class Crew(Toy):
+    """Both earn 1 if their actions are equal."""
+
+    def __init__(self, **metadata):
+        super().__init__({"pilot_0": 3, "gunner_0": 4})
+        self.metadata = {"name": "crew", **metadata}
+
+    def play(self, actions):
+        return dict.fromkeys(self.agents, float(len(set(map(int, actions.values()))) == 1))
+
+
+@pytest.mark.parametrize("learner", [{"algorithm": "vdn"}, {"central_critic": True}], ids=str)
+def test_roles_that_share_every_reward_must_say_if_they_are_a_team(learner, tmp_path):
+    with pytest.raises(ts.SetupError, match='"cooperative": True'):
+        ts.train(Crew, out=tmp_path / "unsaid", **learner, **TINY)
+    for answer in (True, False):
+        ts.train(partial(Crew, cooperative=answer), out=tmp_path / str(answer), **learner, **TINY)
+    policy = ts.MaskedQPolicy(ts.with_mask(Crew(cooperative=True)))
     assert set(ts.make_loss("vdn", policy).parameters()) >= set(policy.parameters())
 
 
@@ -286,6 +319,72 @@ def test_naming_the_agents_vector_state_does_not_show_them_the_global_one():
     td = env.reset()
     assert td["agents", "state"].tolist() == [[0], [0]]
     assert td["state"][0].abs() == 1
+
+
+class Counted(Secret):
+    """Its state has `size` values, and fails after `good_calls` calls."""
+
+    def __init__(self, size=2, good_calls=math.inf):
+        super().__init__()
+        self.size = size
+        self.good_calls = good_calls
+        self.calls = 0
+
+    def state(self):
+        self.calls += 1
+        if self.calls > self.good_calls:
+            raise KeyError("enemy")
+        return np.full(self.size, self.secret)
+
+
+@pytest.mark.parametrize("algorithm", ["ppo", "vdn"])
+@pytest.mark.parametrize("wrap", [lambda game: game, ts.with_mask], ids=["raw", "masked"])
+def test_a_run_that_needs_no_state_does_not_ask_for_it(algorithm, wrap, tmp_path):
+    game = Counted()
+    env = wrap(game)
+    ts.train(env, algorithm=algorithm, out=tmp_path, frames=64, steps=16, eval_episodes=1)
+    assert game.calls <= 1
+    if env is not game:
+        assert env.rollout(1)["state"].abs().tolist() == [[1, 1]]
+
+
+def test_a_state_that_fails_later_stops_no_loop_of_ones_own():
+    env = ts.with_mask(Counted(good_calls=3))
+    with pytest.warns(UserWarning, match="KeyError"):
+        steps = env.rollout(4, break_when_any_done=False)
+    assert steps["state"][-1].isnan().all()
+
+
+TEAM_LEARNERS = [{"algorithm": "qmix"}, {"central_critic": True}]
+
+
+@pytest.mark.parametrize("learner", TEAM_LEARNERS, ids=str)
+def test_a_large_state_is_read_for_a_learner_that_needs_it(learner, tmp_path):
+    game = Counted(size=20_000)
+    env = ts.with_mask(game)
+    env.rollout(2)
+    options = {"steps": 16, "hidden": (8,), "eval_episodes": 1, "out": tmp_path, **learner}
+    ts.train(env, frames=32, **options)
+    assert game.calls > 32
+    build = partial(Counted, size=20_000)
+    ts.train(ts.with_mask(build()), frames=48, resume=True, **options)
+    policy = ts.load(tmp_path, env=ts.with_mask(build()))
+    assert abs(ts.evaluate(policy, build, episodes=1).mean_return) == 1
+    ts.train(build, init=tmp_path, out=tmp_path / "next", **TINY)
+
+
+@pytest.mark.parametrize("learner", TEAM_LEARNERS, ids=str)
+@pytest.mark.parametrize(
+    "fault", [{"good_calls": 0}, {"good_calls": 5}, {"size": 300_000}], ids=str
+)
+def test_a_state_that_is_needed_and_cannot_be_read_is_refused(learner, fault, tmp_path):
+    class Stateless(Counted):
+        def state(self):
+            return None
+
+    with pytest.raises(ts.SpecError, match=r"state\(\).*or None"):
+        ts.train(partial(Counted, **fault), out=tmp_path / "faulty", **learner, **TINY)
+    ts.train(Stateless, out=tmp_path / "none", **learner, **TINY)
 
 
 def test_a_state_that_shrinks_as_agents_leave_is_padded():

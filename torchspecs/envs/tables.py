@@ -201,13 +201,15 @@ def group_by_role(kinds: Mapping[Any, Any]) -> dict[str, list[Any]]:
 def teams_of(groups: Mapping[str, list[Any]], cooperative: bool | None) -> dict[str, str]:
     """The team of each group that has teammates in other groups.
 
-    Unless the env says whether it is `cooperative`, a team is the agents of one role.
+    A team is the agents of one role, or all of them if the env says that it is `cooperative`.
     """
     roles = _by_role([agent for some in groups.values() for agent in some])
     if cooperative is None and set(roles) == _SPEAKER_LISTENER:
         cooperative = True
-    if cooperative is not None:
-        return dict.fromkeys(groups, "agents") if cooperative and len(groups) > 1 else {}
+    if cooperative:
+        return dict.fromkeys(groups, "agents") if len(groups) > 1 else {}
+    if cooperative is False and len(roles) == 1:
+        return {}
     split = {
         str(agent): role for role, some in roles.items() if role not in groups for agent in some
     }

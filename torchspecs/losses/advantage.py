@@ -49,7 +49,7 @@ class DecisionGAE(TensorDictModuleBase):
 
     Rewards that arrive while an agent waits go to its last move, and discounting counts its own
     moves. It writes `"advantage"`, `"value_target"` and, where agents can wait, `"credited"`:
-    the moves whose outcome the batch holds, and that are `"due"` if the batch has that entry.
+    the moves whose outcome the batch holds, among those marked `"to_be_credited"` if any are.
 
     With `pays_the_dead` an inactive agent is dead, not waiting. As in MAPPO, each of its steps is
     discounted, or dying would bring later rewards nearer. It bootstraps from its `StandIns`.
@@ -129,7 +129,7 @@ class DecisionGAE(TensorDictModuleBase):
         advantage, credited = (result.movedim(0, time) for result in results)
         tensordict.set(group.key("advantage"), advantage.unsqueeze(-1))
         tensordict.set(group.key("value_target"), (advantage + value).unsqueeze(-1))
-        due = tensordict.get(group.key("due"), None)
+        due = tensordict.get(group.key("to_be_credited"), None)
         flags = [flag for flag in (active, due) if flag is not None]
         if flags:
             tensordict.set(group.key("credited"), reduce(torch.logical_and, flags, credited))

@@ -17,7 +17,7 @@ _SHORT_WAIT = 0.25
 class PendingMoves:
     """Puts the steps since the oldest such move in front of the next `[envs, time]` batch.
 
-    Each group's `"due"` then marks the moves that no update has learned from.
+    Each group's `"to_be_credited"` then marks the moves that no update has learned from.
     """
 
     def __init__(self, actors: list[Actor]) -> None:
@@ -37,20 +37,21 @@ class PendingMoves:
         batch = batch.copy()
         for group in self._groups:
             everyone = torch.ones(group.leading_shape(batch), dtype=torch.bool, device=batch.device)
-            batch.set(group.key("due"), everyone)
+            batch.set(group.key("to_be_credited"), everyone)
         if self._held is not None:
             batch = torch.cat([self._held, batch], 1)
         rest = batch.copy()
         for group in self._groups:
-            rest.set(group.key("due"), batch.get(group.key("due")) & self._pending(group, batch))
+            key = group.key("to_be_credited")
+            rest.set(key, batch.get(key) & self._pending(group, batch))
         times = self.due_frames(rest).any(0).nonzero()
         self._held = rest[:, int(times[0]) :].clone() if len(times) else None
         return batch
 
     def due_frames(self, batch: TensorDictBase) -> Tensor:
         """Which frames of a joined batch have a move that is due, as `[envs, time]`."""
-        due = [batch.get(group.key("due")).reshape(*batch.shape, -1) for group in self._groups]
-        return torch.cat(due, -1).any(-1)
+        due = [batch.get(group.key("to_be_credited")) for group in self._groups]
+        return torch.cat([flags.reshape(*batch.shape, -1) for flags in due], -1).any(-1)
 
     def _pending(self, group: Group, batch: TensorDictBase) -> Tensor:
         following = batch.get("next")
