@@ -102,13 +102,32 @@ def test_an_edit_that_nothing_shows_costs_no_weights_and_no_illegal_action(tmp_p
             return super().step(action)
 
     train = partial(ts.train, Edited, algorithm=algorithm, warmup=0, out=tmp_path, **TINY)
-    train(frames=32)
+    train(frames=32, minibatch=16)
     best = ts.load(tmp_path, best=True)
     Edited.broken = 1
     train(frames=96, resume=True)
     assert not any(illegal)
     assert not same_weights(ts.load(tmp_path, best=True), best)
     assert same_weights(ts.load(tmp_path / "until-32", best=True), best)
+
+
+def test_a_buffer_that_a_faulty_step_spoils_leaves_the_stored_one(tmp_path):
+    class Fault:
+        is_on = False
+
+    def hook(td):  # Goes wrong in a minibatch, which is larger than the batch of envs.
+        is_wrong = Fault.is_on and td.numel() > TINY["num_envs"]
+        return [True] * (7 if is_wrong else 3)
+
+    def turn_on(now):
+        Fault.is_on = True
+
+    train = partial(ts.train, "runs/slots", algorithm="dqn", mask_hook=hook, out=tmp_path)
+    train(frames=32, minibatch=16)
+    replay = (tmp_path / "replay.pt").read_bytes()
+    with pytest.raises(ts.MaskShapeError):
+        train(frames=96, resume=True, callback=turn_on)
+    assert (tmp_path / "until-32" / "replay.pt").read_bytes() == replay
 
 
 def test_a_best_checkpoint_that_cannot_be_read_is_kept(run):
