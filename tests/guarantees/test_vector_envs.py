@@ -127,7 +127,8 @@ def test_a_class_that_builds_its_own_batch_is_taken_as_it_is(tmp_path):
             self.open[rows] = [1, 0, 0, 1, 0]
 
     result = ts.train(Thousand, frames=4096, steps=2, eval_episodes=1024, out=tmp_path)
-    assert result.frames == 4096
+    resets = 342 * 2 + 341 + 341  # In six steps, with episodes of two, three and four.
+    assert result.frames == 6 * 1024 - resets
     assert result.mean_return == pytest.approx(3, abs=0.01)
     ts.register("guarantees/thousand", Thousand)
     with pytest.raises(ts.SetupError, match=r"\[1024\] envs, not 8. Leave num_envs out"):

@@ -278,15 +278,14 @@ def test_a_mask_may_be_found_by_trying_each_action():
             return observation, 2 * reward, *rest
 
         def action_masks(self):
-            saved = deepcopy(vars(self.unwrapped))
+            saved = deepcopy({name: getattr(self.unwrapped, name) for name in ("open", "clock")})
             mask = []
             for door in range(DOORS):
                 mask.append(self.env.step(door)[1] > 0)
                 vars(self.unwrapped).update(deepcopy(saved))
             return mask
 
-    assert play(Trying(Doors(None)), lambda td: [True] * DOORS, steps=10).all()
-    assert play(Trying(Doors("info")), mask="action_masks", steps=10).all()
+    assert play(Trying(Doors("method")), steps=10).all()
 
 
 class ReverseInTheCore(gym.Wrapper):
@@ -573,7 +572,7 @@ class Sticky(gym.Wrapper):
     "make",
     [
         lambda: Sticky(Doors(None)),
-        lambda: Reverse(repeating_doors()),
+        lambda: TransformAction(repeating_doors(), lambda action: DOORS - 1 - action, None),
         lambda: SerialEnv(2, lambda: through_torchrl(repeating_doors())),
     ],
     ids=["sticky", "below a renumbering", "in workers"],

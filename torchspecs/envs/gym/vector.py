@@ -21,7 +21,7 @@ from torchspecs.envs.gym.adapter import observation_spaces
 from torchspecs.envs.gym.batched import is_given, names_in, row_of
 from torchspecs.envs.gym.conversions import first_reset
 from torchspecs.envs.gym.last_states import Refills, is_reused, no_last_mask
-from torchspecs.envs.gym.layers import layers_of
+from torchspecs.envs.gym.layers import layers_of, sample_of
 from torchspecs.envs.gym.partial_resets import others_kept
 from torchspecs.envs.gym.vector_guard import guarded_vector
 from torchspecs.envs.masks.names import could_be_mask, is_certain, may_name_a_mask
@@ -29,6 +29,7 @@ from torchspecs.envs.masks.places import Place, member_names
 from torchspecs.envs.masks.remote import AsyncMembers
 from torchspecs.envs.masks.request import SILENCE, Doubt, Suspect
 from torchspecs.envs.masks.rows import rows_of
+from torchspecs.envs.masks.search import Source
 from torchspecs.envs.step_results import blame_result, wrong_result
 from torchspecs.envs.tables import AgentGroup
 from torchspecs.envs.wrapper_guard import Members, Watch
@@ -119,12 +120,7 @@ class GymVector(Adapter):
             native.note_hidden([self.simulator.single_observation_space, *observation_spaces(env)])
             follow_action_wrappers(native, env)
             if self._resets_in_step:
-                # A SyncVectorEnv copies the last info before it resets the env.
-                source = native.source_of(0)
-                is_copied = (
-                    isinstance(vector, SyncVectorEnv) and source and source.place.kind == "info"
-                )
-                self._refills = Refills.of(env, None if is_copied else source)
+                self._refills = Refills.of(env, self._uncopied_mask())
 
         if isinstance(vector, SyncVectorEnv):
             search(vector.envs[0])
@@ -133,16 +129,25 @@ class GymVector(Adapter):
                 "a mask function cannot reach the envs of an AsyncVectorEnv, which are in other"
                 " processes. Wrap each in a gymnasium.Wrapper with an action_masks() method."
             )
-        elif is_in_state and not (
-            native.request.mask
-            or self._resets_in_step
-            or any(map(converts_actions, layers_of(vector)))
-        ):
+        elif is_in_state and not self._needs_a_sample():
             native.find(0, observation, info, None)
         else:  # The workers' envs are out of reach, so one like them shows what they have.
             with closing(vector.env_fns[0]()) as sample:
                 first_reset(sample)
                 search(sample)
+
+    def _uncopied_mask(self) -> Source | None:
+        """A `SyncVectorEnv` copies the last info before it resets an env."""
+        source = self.native_masks[""].source_of(0)
+        copies_info = isinstance(self.simulator.unwrapped, SyncVectorEnv)
+        return None if source and source.place.kind == "info" and copies_info else source
+
+    def _needs_a_sample(self) -> bool:
+        """Whether the workers' envs must be looked at, though their states show a mask."""
+        vector = self.simulator.unwrapped
+        if self.native_masks[""].request.mask or any(map(converts_actions, layers_of(vector))):
+            return True
+        return self._resets_in_step and sample_of(vector) is not None
 
     def _refuse_late_reading(self) -> None:
         native = self.native_masks[""]
