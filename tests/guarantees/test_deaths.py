@@ -223,6 +223,14 @@ def test_an_agent_kills_itself_only_if_that_pays(algorithm, after_a_death, best,
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("algorithm", ["iql", "sac"])
+def test_a_team_does_not_die_because_the_values_of_the_living_are_slow_to_rise(algorithm, tmp_path):
+    env = partial(Vigil, mortals=2)
+    result = ts.train(env, algorithm=algorithm, out=tmp_path, frames=15_000, eval_episodes=2)
+    assert result.mean_return == 1
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("algorithm", "team"),
     [("iql", {}), ("sac", {}), ("iql", {"fee": 1e-4}), ("vdn", {"mortals": 2})],

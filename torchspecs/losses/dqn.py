@@ -49,8 +49,8 @@ class MaskedDQNLoss(OffPolicyLoss):
     def _independent_loss(self, steps: GroupSteps, batch: TensorDictBase) -> Tensor:
         """The loss of a group in which each agent learns from its own rewards."""
         now, following = steps.states(batch)
-        value, next_value = self._agent_values(steps, now, following, steps.acting(batch))
-        target, counted = self._target(steps, batch, next_value)
+        value, next_value, stops = self._agent_values(steps, now, following, steps.acting(batch))
+        target, counted = self._target(steps, batch, next_value, stops)
         return self._value_loss(batch, [value], target, counted)
 
     def _weights(self, steps: GroupSteps, *, target: bool) -> AbstractContextManager[object]:
@@ -64,8 +64,12 @@ class MaskedDQNLoss(OffPolicyLoss):
         now: TensorDictBase,
         following: TensorDictBase,
         acting: Tensor | None,
-    ) -> tuple[Tensor, Tensor]:
-        """The value of each agent's stored action, and of its best next one by the target net."""
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """The value of each agent's stored action, and of its best next one by the target net.
+
+        With them comes whether a sum of rewards must stop at each `[*batch]` step: always, or with
+        `sums_greedy_steps` where an agent's next stored action is not its best.
+        """
         actor = steps.actor
         net = actor.net
         branches = actor.group.branches
@@ -91,4 +95,8 @@ class MaskedDQNLoss(OffPolicyLoss):
                 next_q = net(following, limits.mask)[0]
             ranked = online_next_q if self.double_dqn and online_next_q is not None else next_q
             best = best_choices(ranked, branches, limits, actor.branch_masks(following, limits))
-        return value, value_of(next_q, best.choices, branches)
+        stops = torch.ones(now.batch_size, dtype=torch.bool, device=value.device)
+        if self.sums_greedy_steps:
+            differs = best.choices != choices.roll(-1, now.ndim - 1)
+            stops = differs.flatten(now.ndim).any(-1)
+        return value, value_of(next_q, best.choices, branches), stops

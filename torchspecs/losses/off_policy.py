@@ -45,9 +45,13 @@ class OffPolicyLoss(LossModule):
 
     Attributes:
         checks_order: Whether a batch in which many moves lack the agent's next turn is an error.
+        sums_greedy_steps: Whether, where the dead are paid, a target sums rewards for as long as
+            the agents act greedily. The sum that a dead team gets is right at once, so it would
+            look better than values that rise by one step at a time.
     """
 
     checks_order = True
+    sums_greedy_steps = False
 
     def __init__(
         self, policy: PolicyBase, group: NestedKey | None, gamma: float, loss_function: str
@@ -75,9 +79,18 @@ class OffPolicyLoss(LossModule):
         self.gamma = real_number("gamma", gamma, 0, 1)
 
     def _target(
-        self, steps: GroupSteps, batch: TensorDictBase, next_value: Tensor
+        self,
+        steps: GroupSteps,
+        batch: TensorDictBase,
+        next_value: Tensor,
+        stops: Tensor | None = None,
+        gap: Tensor | float = 0.0,
     ) -> tuple[Tensor, Tensor | None]:
-        """Each agent's target, and whether it counts (None if all do), as `[*batch, n_agents]`."""
+        """Each agent's target, and whether it counts (None if all do), as `[*batch, n_agents]`.
+
+        Where the dead are paid, a sum of rewards goes on until a step that `stops`. It adds each
+        step's `gap`, by which `next_value` exceeds the value of the action that was taken next.
+        """
         following = batch.get("next")
         valued = steps.valued(batch)
         outcome = steps.outcome(following, next_value, valued)
@@ -86,7 +99,9 @@ class OffPolicyLoss(LossModule):
             return self._discounted(batch, outcome), valued
         done = agent_flags(steps.group, following, "done")
         if steps.pays_the_dead:
-            return self._with_the_dead(steps.stand_ins, batch, outcome, acts_next, done), valued
+            stops = torch.ones_like(done) if stops is None else spread(stops, done)
+            flags = acts_next, done, stops
+            return self._with_the_dead(steps.stand_ins, batch, outcome, *flags, gap), valued
         outcome = after_waiting(
             batch, steps.state_keys, outcome, acts_next, done, checks=self.checks_order
         )
@@ -99,19 +114,23 @@ class OffPolicyLoss(LossModule):
         outcome: Outcome,
         alive: Tensor,
         done: Tensor,
+        stops: Tensor,
+        gap: Tensor | float,
     ) -> Tensor:
         """The targets of agents that are paid whether or not they are `alive` after the step."""
         stand_ins.compare(outcome.reward)
         if stand_ins.shares_rewards:
             outcome = outcome._replace(next_value=stand_ins.values(outcome.next_value, alive))
-            return self._summed_until(batch, outcome, done | stand_ins.covered(alive))
-        one_step = self._discounted(batch, outcome)
+            return self._summed_until(
+                batch, outcome, done | (stand_ins.covered(alive) & stops), gap
+            )
+        learned = self._summed_until(batch, outcome, done | stops, gap)
         nobody_is_dead = stand_ins.mean((~alive).float(), torch.ones_like(alive)) == 0
-        summed = self._summed_until(batch, outcome, done | nobody_is_dead)
+        summed = self._summed_until(batch, outcome, done | (nobody_is_dead & stops), gap)
         # A sum is right at once, while learned values lag behind. Unless the dead get the same lag
         # as the living, death looks better for as long as values are rising.
-        lag = stand_ins.mean(one_step - summed, alive)
-        return torch.where(alive, one_step, summed + lag)
+        lag = stand_ins.mean(learned - summed, alive)
+        return torch.where(alive, learned, summed + lag)
 
     def _discounted(self, batch: TensorDictBase, outcome: Outcome) -> Tensor:
         future = outcome.next_value.masked_fill(outcome.terminated, 0)
@@ -123,14 +142,17 @@ class OffPolicyLoss(LossModule):
             return self.gamma
         return self.gamma ** spread(steps.reshape(batch.batch_size), like).to(like.dtype)
 
-    def _summed_until(self, batch: TensorDictBase, outcome: Outcome, bootstraps: Tensor) -> Tensor:
+    def _summed_until(
+        self, batch: TensorDictBase, outcome: Outcome, bootstraps: Tensor, gap: Tensor | float = 0.0
+    ) -> Tensor:
         """Targets that sum discounted rewards up to a step that `bootstraps`, or a run's last."""
         target = self._discounted(batch, outcome)
         if bootstraps.all():
             return target
         goes_on = ~bootstraps & spread(continued(batch, self._steps.state_keys), bootstraps)
-        terms = torch.where(goes_on, outcome.reward.to(target.dtype), target)
-        carry = self._discount(batch, target) * goes_on.to(target.dtype)
+        discount = self._discount(batch, target)
+        terms = torch.where(goes_on, outcome.reward.to(target.dtype) + discount * gap, target)
+        carry = discount * goes_on.to(target.dtype)
         time = batch.ndim - 1
         return scan_backward(terms.movedim(time, 0), carry.movedim(time, 0)).movedim(0, time)
 

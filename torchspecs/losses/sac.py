@@ -18,7 +18,7 @@ from torchspecs.losses.off_policy import OffPolicyLoss, materialise, moved_to_po
 from torchspecs.networks.shaped.base import shaped_net
 from torchspecs.policies.actor import Actor
 from torchspecs.policies.group_net import GroupNet
-from torchspecs.policies.q_policy import value_of
+from torchspecs.policies.q_policy import best_choices, value_of
 from torchspecs.policies.stochastic import MaskedPolicy
 
 
@@ -99,7 +99,18 @@ class MaskedSACLoss(OffPolicyLoss):
             expected_q, entropy = expected_value(
                 next_logits, limits.mask, next_values, group.branches
             )
-        target, counted = self._target(self._steps, tensordict, expected_q + alpha * entropy)
+        next_value = expected_q + alpha * entropy
+        if self.sums_greedy_steps:
+            taken_next = choices.roll(-1, now.ndim - 1)
+            likeliest = best_choices(next_logits, group.branches, limits, None).choices
+            stops = (likeliest != taken_next).flatten(now.ndim).any(-1)
+            next_q = torch.stack(
+                [value_of(each, taken_next, group.branches) for each in next_values]
+            )
+            gap = next_value - next_q.amin(0)
+            target, counted = self._target(self._steps, tensordict, next_value, stops, gap)
+        else:
+            target, counted = self._target(self._steps, tensordict, next_value)
         values = self._values(self.qvalue_network_params, now, mask)
         taken = [value_of(value, choices, group.branches) for value in values]
         if acting is not None:

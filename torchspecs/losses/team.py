@@ -20,7 +20,7 @@ from torchspecs.errors import SetupError, SpecError
 from torchspecs.losses.advantage import active_agents, agent_flags
 from torchspecs.losses.dqn import MaskedDQNLoss
 from torchspecs.losses.off_policy import materialise, moved_to_policy
-from torchspecs.losses.sequences import Outcome, after_waiting, continued
+from torchspecs.losses.sequences import Outcome, after_waiting, continued, spread
 from torchspecs.losses.steps import GroupSteps
 from torchspecs.networks.mlp import default_encoder
 from torchspecs.policies.base import actor_of, actors_of
@@ -40,6 +40,7 @@ class _Agents(NamedTuple):
         live: Whether its episode had not ended before the step.
         acted: Whether it chose an action.
         valued: Whether it acted, or is dead and still paid.
+        stops: Whether a sum of rewards must stop at the step.
     """
 
     value: Tensor
@@ -51,6 +52,7 @@ class _Agents(NamedTuple):
     acted: Tensor
     acts_next: Tensor
     valued: Tensor
+    stops: Tensor
 
 
 class MaskedVDNLoss(MaskedDQNLoss):
@@ -128,7 +130,7 @@ class MaskedVDNLoss(MaskedDQNLoss):
             )
         over = agents.done.all(-1)
         if self._steps.pays_the_dead:
-            target = self._summed_until(tensordict, team, goes_on | over)
+            target = self._summed_until(tensordict, team, over | (goes_on & agents.stops.any(-1)))
         else:
             self._refuse_an_unclear_end(tensordict, agents, goes_on)
             keys = self._steps.state_keys
@@ -141,7 +143,7 @@ class MaskedVDNLoss(MaskedDQNLoss):
         self, steps: GroupSteps, now: TensorDictBase, following: TensorDictBase
     ) -> _Agents:
         acting = steps.acting(now)
-        value, next_value = self._agent_values(steps, now, following, acting)
+        value, next_value, stops = self._agent_values(steps, now, following, acting)
         step = steps.outcome(following, next_value, acting)
         live = steps.live(now)
         live = torch.ones_like(step.known) if live is None else live
@@ -156,6 +158,7 @@ class MaskedVDNLoss(MaskedDQNLoss):
             live=live,
             acted=step.known,
             acts_next=live if acts_next is None else acts_next,
+            stops=spread(stops, live),
             valued=live if valued is None else valued,
         )
 

@@ -19,6 +19,7 @@ from torchspecs._memory import require_memory
 from torchspecs.actions.groups import as_path, groups_of
 from torchspecs.errors import SpecError, TorchSpecsError
 from torchspecs.losses.off_policy import OffPolicyLoss
+from torchspecs.losses.stand_ins import pays_the_dead
 from torchspecs.policies.actor import Actor
 from torchspecs.policies.base import actors_of
 from torchspecs.policies.group_net import OUR_NETWORKS
@@ -197,6 +198,9 @@ class OffPolicy(Algorithm[Policy]):
 
     def _learn(self, replay: Replay, frames: int) -> dict[str, float]:
         self.targets.copy_buffers()
+        the_dead_wait = self._longest_wait > 0 and any(map(pays_the_dead, self.actors))
+        for loss in self.losses:
+            loss.sums_greedy_steps = the_dead_wait
         adam, results = ClippedAdam(self.optimizer), []
         for rows, ahead in self._minibatches(replay, frames):
             sample = self._sample(replay, rows, ahead)
