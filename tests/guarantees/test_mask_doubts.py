@@ -371,6 +371,12 @@ def test_a_flat_rule_works_where_the_order_is_known_or_makes_no_difference():
     assert_plays_legally(ts.with_mask(alike, lambda td: [~TURN, ~TURN]))
 
 
+def test_a_tuple_action_takes_a_flat_rule():
+    space = spaces.Tuple([spaces.Discrete(3), spaces.Discrete(3)])
+    simulator = Given(space, lambda action: action[0] == 0 and action[1] != 0)
+    assert_plays_legally(ts.with_mask(simulator, lambda td: np.concatenate([TURN, ~TURN])))
+
+
 def test_a_stored_policy_keeps_acting_under_its_flat_hook(tmp_path):
     ts.train(
         turn_and_item, mask_hook=lambda td: {"turn": TURN, "item": ~TURN}, out=tmp_path, **TINY

@@ -4,8 +4,10 @@ from gymnasium import Space
 from torchrl.envs import EnvBase
 
 from torchspecs.actions.groups import Group, groups_of
+from torchspecs.actions.read_spaces import read_parts
 from torchspecs.envs.masks.order import may_be_sorted
 from torchspecs.envs.registry import simulation_of
+from torchspecs.errors import SpecError
 from torchspecs.masking.action_spec import mask_info
 
 
@@ -31,4 +33,9 @@ def _sorts_keys(env: EnvBase, group: Group) -> bool:
         space = getattr(simulator, "action_space", None)
     if callable(space) and (agents := (simulation.group_map or {}).get(group.name)):
         space = space(agents[0])
-    return isinstance(space, Space) and may_be_sorted(group.parts, space)
+    if not isinstance(space, Space):
+        return False
+    try:  # The group's own parts will not do, since a tensordict gives a Tuple's parts names.
+        return may_be_sorted(list(read_parts(space)), space)
+    except SpecError:
+        return False
