@@ -82,6 +82,25 @@ def test_the_cue_is_learned_stored_and_exported(name, tmp_path):
     ts.export_onnx(result.policy, tmp_path / "cue.onnx")
 
 
+def test_a_step_count_may_reach_the_size_of_its_space_as_time_runs_out(tmp_path):
+    class Clock(gym.Env):
+        action_space = gym.spaces.Discrete(2)
+        observation_space = gym.spaces.Dict(step_count=gym.spaces.Discrete(3))
+
+        def reset(self, *, seed=None, options=None):
+            self.steps = 0
+            return {"step_count": 0}, {}
+
+        def step(self, action):
+            self.steps += 1
+            return {"step_count": self.steps}, 1.0, False, self.steps == 3, {}
+
+    result = ts.train(Clock, out=tmp_path, **QUICK)
+    assert result.mean_return == 3
+    assert ts.evaluate(ts.load(tmp_path, env=Clock()), Clock(), episodes=2).mean_return == 3
+    ts.export_onnx(result.policy, tmp_path / "clock.onnx")
+
+
 def test_the_name_that_restarts_a_memory_is_refused_until_it_is_left_out(tmp_path):
     with pytest.raises(ts.SpecError, match=r"'is_init'.*mlp_keys=\['still'\]"):
         ts.train(partial(Cue, "is_init"), out=tmp_path / "refused", **QUICK)

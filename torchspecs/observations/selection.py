@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 from tensordict import NestedKey
-from torchrl.data import NonTensor, StackedComposite, TensorSpec
+from torchrl.data import Categorical, NonTensor, StackedComposite, TensorSpec
 from torchrl.envs import EnvBase
 
 from torchspecs._compat.torchrl import ExtendedComposite
@@ -136,4 +136,10 @@ def one_spec(env: EnvBase, key: NestedKey, group: Group | None) -> TensorSpec:
             " that agents with different observations are in different groups."
         )
     leading = len(env.batch_size) + len(group.agent_shape if group else ())
-    return spec[(0,) * leading] if leading else spec
+    spec = spec[(0,) * leading] if leading else spec
+    is_count = as_path(key)[-1] == "step_count" and type(spec) is Categorical
+    if is_count and group and "step_count" in own_inputs(env, group):
+        # Many envs count to n, in the step that runs out of time. A selection takes n as declared.
+        size = spec.n + (key not in selection_of(env).vectors)
+        return Categorical(size, spec.shape, spec.device, spec.dtype)
+    return spec

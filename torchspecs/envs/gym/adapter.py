@@ -32,6 +32,12 @@ class GymBatch(Adapter):
         self._first_state: tuple[Any, Any] | None = first_reset(first)
         self._stepped = self._simulators
 
+    def observation_names(self, group: str) -> set[str]:
+        names = super().observation_names(group)
+        # As in EnvPool's ports, thousands of categories would dwarf the other inputs.
+        is_jumanji = type(self.gym_env.unwrapped).__module__.startswith("jumanji.")
+        return names - {"step_count"} if is_jumanji else names
+
     def _guard_with(self, members: Members, watch: Watch) -> None:
         # Around the calls alone, since a mask's own code may step the env to look ahead.
         self._stepped = WrapperGuard(self._simulators, members, watch).guarded(self._simulators)
