@@ -17,15 +17,15 @@ def policy_for(name, env, **options):
 
 @pytest.mark.parametrize("name", ["ppo", "iql", "vdn", "qmix", "sac"])
 def test_a_loss_trains_one_group_of_several(name):
-    env = ts.make("vmas/simple_speaker_listener", num_envs=2, seed=0)
+    env = ts.make("vmas/simple_push", num_envs=2, seed=0)
     policy = policy_for(name, env)
     with pytest.raises(ts.SetupError, match="several groups"):
         ts.make_loss(name, policy)
-    loss = ts.make_loss(name.upper(), policy, group="listener")
+    loss = ts.make_loss(name.upper(), policy, group="adversary")
     assert isinstance(loss, ClipPPOLoss if name == "ppo" else LossModule)
     assert gradients(loss, play(env, policy, 3)).isfinite().all()
     shared = set(policy.parameters()) & set(loss.parameters())
-    assert shared == set(policy.for_group("listener").parameters())
+    assert shared == set(policy.for_group("adversary").parameters())
 
 
 def test_the_ppo_ratio_starts_at_one_under_a_random_hook():

@@ -125,13 +125,17 @@ def test_a_move_is_learned_from_a_reward_that_comes_after_a_long_wait(train):
     assert value_at_the_start(result.policy, LongWait)[0] == pytest.approx(1, abs=0.1)
 
 
+class TwoTeams(Team):
+    metadata = {"name": "two teams", "cooperative": False}  # noqa: RUF012
+
+
 @pytest.mark.parametrize("name", ["iql", "qmix", "sac"])
 @pytest.mark.parametrize(
     ("task", "options"),
     [
         (ParallelRunners, {"share_params": False}),
         (TurnRunners, {"recurrent": "gru"}),
-        (partial(Team, names=("a_0", "a_1", "b_0")), {}),
+        (partial(TwoTeams, names=("a_0", "a_1", "b_0")), {}),
     ],
     ids=["dead agents", "turns", "two groups"],
 )
