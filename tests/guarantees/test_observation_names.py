@@ -6,7 +6,15 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
-from torchrl.envs import GymWrapper, RewardSum, SerialEnv, StepCounter, TransformedEnv
+from torchrl.envs import (
+    ExplorationType,
+    GymWrapper,
+    RewardSum,
+    SerialEnv,
+    StepCounter,
+    TransformedEnv,
+    set_exploration_type,
+)
 
 import torchspecs as ts
 
@@ -107,13 +115,60 @@ def test_the_name_that_restarts_a_memory_is_refused_until_it_is_left_out(tmp_pat
     ts.train(partial(Cue, "is_init"), mlp_keys=["still"], out=tmp_path / "run", **QUICK)
 
 
-def test_weights_that_were_trained_without_it_keep_their_inputs():
-    env = ts.with_mask(Cue())
-    without = ts.with_mask(gym.wrappers.FilterObservation(Cue(), ["still"]))
-    narrow = sharpened(ts.MaskedPolicy(without))
-    policy = ts.MaskedPolicy(env)
+class Counted(Cue):
+    """Has a table and a board too, for the shaped networks."""
+
+    def __init__(self):
+        self.action_space = gym.spaces.Discrete(20)
+        shapes = {"jobs": (20, 2), "board": (2, 4, 5), "step_count": (1,)}
+        self.observation_space = gym.spaces.Dict(
+            {name: gym.spaces.Box(0, 1, shape) for name, shape in shapes.items()}, seed=0
+        )
+
+    def reset(self, *, seed=None, options=None):
+        return self.observation_space.sample(), {}
+
+
+def uncounted():
+    return gym.wrappers.FilterObservation(Counted(), ["board", "jobs"])
+
+
+def with_an_encoder(env):
+    encoder = ts.ObservationEncoder(env)
+    head = torch.nn.Linear(encoder.out_features, 20)
+    return ts.MaskedPolicy(env, torch.nn.Sequential(encoder, head))
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        ts.MaskedPolicy,
+        lambda env: ts.MaskedPolicy(env, recurrent="gru"),
+        lambda env: ts.MaskedPolicy(env, recurrent="lstm"),
+        lambda env: ts.MaskedPolicy(env, ts.CandidateNet(env, "jobs", hidden=(8, 4))),
+        lambda env: ts.MaskedPolicy(env, ts.GridNet(env, hidden=(8, 4))),
+    ],
+    ids=["mlp", "gru", "lstm", "candidates", "grid"],
+)
+def test_weights_that_were_trained_without_it_keep_their_inputs(build):
+    env = ts.with_mask(Counted())
+    narrow = sharpened(build(ts.with_mask(uncounted())))
+    policy = build(env)
     held_by_an_optimiser = list(policy.parameters())
     policy.load_state_dict(narrow.state_dict())
     td = env.reset()
-    assert policy.get_dist(td).entropy() == narrow.get_dist(td).entropy()
+    with set_exploration_type(ExplorationType.DETERMINISTIC):
+        assert policy(td.clone())["action_log_prob"] == narrow(td.clone())["action_log_prob"]
     assert list(map(id, policy.parameters())) == list(map(id, held_by_an_optimiser))
+
+
+def test_a_net_of_ones_own_that_was_built_without_it_is_told_how_to_leave_it_out():
+    env = ts.with_mask(Counted())
+    without = ts.with_mask(uncounted())
+    weights = with_an_encoder(without).state_dict()
+    with pytest.raises(ts.RunError, match=r"'step_count'.*FilterObservation"):
+        with_an_encoder(env).load_state_dict(weights)
+    with_an_encoder(without).load_state_dict(weights)
+    with pytest.raises(ts.SetupError, match=r"'step_count'.*FilterObservation"):
+        ts.MaskedPolicy(env, torch.nn.Linear(80, 20))(env.reset())
+    assert "action" in ts.MaskedPolicy(without, torch.nn.Linear(80, 20))(without.reset())

@@ -53,6 +53,11 @@ class RecurrentNetwork(TensorDictModuleBase):
         self.out_keys = [group.key(output), *(("next", *as_path(key)) for key in self.state_keys)]
         self.to(env.device)
 
+    def rebuilt(self, env: EnvBase, hidden: Sequence[int]) -> "RecurrentNetwork":
+        """A new network with this one's kind of cell and its output."""
+        cell = "lstm" if isinstance(self.cell, LSTMModule) else "gru"
+        return RecurrentNetwork(env, self.group, cell, hidden, as_path(self.out_keys[0])[-1])
+
     @property
     def needs_transforms(self) -> bool:
         """Whether the env must have TorchRL's `InitTracker` and a primer."""

@@ -27,6 +27,7 @@ from torchspecs.observations.image_layout import ImageLayout
 from torchspecs.observations.own_inputs import own_inputs, with_own_inputs
 from torchspecs.observations.selection import one_spec
 from torchspecs.policies.env_specs import EnvSpecs
+from torchspecs.policies.fewer_inputs import advice_on_inputs, become, has_other_shapes, rebuilt
 from torchspecs.policies.huge_bounds import mark_huge_bounds
 from torchspecs.policies.net_writes import (
     check_out_keys,
@@ -81,10 +82,12 @@ class GroupNet(nn.Module):
         normalizer: Standardises the net's inputs, and a critic's.
         hides_mask: Whether a `ShapedNet` is kept from seeing the mask.
         reserved_keys: The entries that a policy's net must not write.
+        advice_on_inputs: For a net or weights that do not fit the env's observations.
     """
 
     hides_mask = _holds_shaped = False
     reserved_keys: Sequence[NestedKey] = ()
+    advice_on_inputs = ""
 
     def __init__(self, env: EnvBase, group: Group, net: Any, output: str) -> None:
         super().__init__()
@@ -123,7 +126,8 @@ class GroupNet(nn.Module):
             self._readings |= {key: one_spec(env, key, group) for key in part.flag_planes}
         self._readings |= teammate_readings(env, group)  # For a central critic or a mixer.
         self._device = env.device
-        if net is None and own_inputs(env, group):
+        if names := own_inputs(env, group):
+            self.advice_on_inputs = advice_on_inputs(names)
             narrower = EnvSpecs(with_own_inputs(env, {}))
             self.register_load_state_dict_pre_hook(partial(_follow_inputs, narrower))
         self.register_load_state_dict_pre_hook(_follow_normalization)
@@ -338,6 +342,7 @@ class GroupNet(nn.Module):
                 raise SetupError(
                     f"the net failed on {self.in_keys}, which it gets as {value.dtype} of shape"
                     f" {list(value.shape)}: {error}.{advice} Leave `net` out for one that fits."
+                    f"{self.advice_on_inputs}"
                 ) from error
             reason = f"the net, which gets it as {value.dtype}, failed on it: {error}"
             raise image_refusal(self._images, reason) from error
@@ -379,27 +384,18 @@ def _follow_inputs(
     narrower: EnvSpecs, net: GroupNet, weights: Mapping[str, Tensor], prefix: str, *_: object
 ) -> None:
     """Weights may come from a net that took an observation such as "step_count" for bookkeeping."""
-    if _fits(net.net, weights, f"{prefix}net."):
+    prefix = f"{prefix}net."
+    if not has_other_shapes(net.net, weights, prefix):
         return
     with torch.random.fork_rng(devices=[]):
-        other = GroupNet(narrower, net.group, None, "logits")
-    if not _fits(other.net, weights, f"{prefix}net."):
-        return
-    kept = list(net.net.parameters())  # An optimiser may hold these already.
-    net.net = other.net.to(kept[0])
-    for (name, new), old in zip(list(net.net.named_parameters()), kept, strict=False):
-        old.grad = None
-        old.data = new.data
-        path, _, leaf = name.rpartition(".")
-        setattr(net.net.get_submodule(path), leaf, old)
+        narrow = rebuilt(net.net, narrower, net.group)
+    if narrow is None or has_other_shapes(narrow, weights, prefix):
+        raise RunError(f"these weights do not fit the net.{net.advice_on_inputs}")
+    other = GroupNet(narrower, net.group, narrow, "logits")
+    become(net.net, narrow)
     net.in_keys = other.in_keys
     net._readings = other._readings
     net.normalize(False)
-
-
-def _fits(net: nn.Module, weights: Mapping[str, Tensor], prefix: str) -> bool:
-    own = net.state_dict(prefix=prefix).items()
-    return all(key in weights and weights[key].shape == value.shape for key, value in own)
 
 
 def _follow_normalization(net: GroupNet, weights: dict[str, Any], prefix: str, *_: Any) -> None:

@@ -41,6 +41,8 @@ class CandidateNet(ShapedNet):
         hidden: The sizes of the MLP's layers. A row has half as many features as the first.
     """
 
+    key: NestedKey | Sequence[NestedKey] | None = None
+
     def __init__(
         self,
         env: EnvBase,
@@ -50,6 +52,7 @@ class CandidateNet(ShapedNet):
         hidden: Sequence[int] = DEFAULT_HIDDEN,
     ) -> None:
         super().__init__()
+        self.key = key
         chosen, _ = self._read_specs(env, group, hidden)
         self._build(env, chosen, required_rows(env, chosen, key), acts=True)
         self.to(env.device)
