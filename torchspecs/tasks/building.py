@@ -7,7 +7,6 @@ from typing import Any
 from torchrl.envs import EnvBase
 
 from torchspecs._arguments import checked_device, checked_seed, whole_number
-from torchspecs._compat.python import warn_caller
 from torchspecs._compat.torchrl_envs import constructor_of
 from torchspecs.actions.rules import Rules
 from torchspecs.envs.masks.places import wrappers_of
@@ -54,8 +53,10 @@ def build_env(
     except UnknownNameError as error:
         if "mask" not in swallowed:
             raise
-        warn_caller(f"`mask` went to the env's **kwargs alone: {error}")
-        env = with_options(left)
+        raise UnknownNameError(
+            f"{error} If `mask` is meant for the env's **kwargs, bind it in the factory:"
+            " ts.register(name, functools.partial(factory, mask=...))."
+        ) from error
     env = assigned_as_a_batch(env)
     if task.missions:
         env = with_other_missions(env, task.missions, task.apply)
