@@ -57,7 +57,7 @@ class RunError(TorchSpecsError, RuntimeError):
 
 
 class MaskWarning(UserWarning):
-    """A mask seems not to be at work: it was not adopted, or a layer of the env gets past it."""
+    """Something has a mask's shape and values and is not used as one, or a rule may be missing."""
 
 
 def unknown_name(kind: str, name: object, known: Iterable[str]) -> str:
