@@ -15,7 +15,7 @@ from benchmarks.harness import Result, compare
 
 def one_action(name: str, kind: type[Flat], peer_policy: str) -> Result:
     with tempfile.TemporaryDirectory() as out:
-        options = {"hidden": (64, 64), "eval_episodes": 1, "progress": False}
+        options = {"network": "mlp", "hidden": (64, 64), "eval_episodes": 1, "progress": False}
         ts.train(kind(), frames=256, steps=256, out=out, **options)
         policy = ts.load(out)
     model = MaskablePPO(peer_policy, kind(), policy_kwargs={"net_arch": [64, 64]}, device="cpu")

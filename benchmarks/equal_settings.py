@@ -16,6 +16,8 @@ from benchmarks.cheap_envs import Flat, Structured
 from benchmarks.harness import Result, compare_speeds
 
 EPOCHS, BATCHES = 4, 4
+# MaskablePPO does not normalise, and has an MLP where "auto" takes a 4 x 4 reading for a board.
+AS_THE_PEER = {"normalize": False, "network": "mlp"}
 # The name, the env, its count, the steps per batch, the minibatch, and the target.
 CASES = (
     ("1 env", Flat, 1, 2048, 256, 5),
@@ -38,7 +40,7 @@ def our_speed(env, num_envs, steps, minibatch, **more):
             hidden=(64, 64),
             eval_episodes=1,
             out=out,
-            **{"normalize": False, **more},  # MaskablePPO does not normalise.
+            **{**AS_THE_PEER, **more},
         )
     return result.frames / result.seconds
 
