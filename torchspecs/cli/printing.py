@@ -25,11 +25,16 @@ def escaping() -> Iterator[None]:
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
     plain = warnings.formatwarning
-    warnings.formatwarning = lambda *parts, **more: _lines(plain(*parts, **more))
+    warnings.formatwarning = _warning_text
     try:
         yield
     finally:
         warnings.formatwarning = plain
+
+
+def _warning_text(message: Warning | str, *_where: object, **_more: object) -> str:
+    """Without the line of source, which is not the user's."""
+    return _lines(f"Warning: {message}\n")
 
 
 def _lines(text: str) -> str:
