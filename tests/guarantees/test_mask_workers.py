@@ -101,3 +101,29 @@ def test_workers_with_no_mask_raise_no_alarm(build):
     with closing(batch):
         play(ts.with_mask(batch))
         assert [steps for steps, _ in counts()] == [18, 18]
+
+
+class LateShrinking(gym.Env):
+    """Keeps one of its four actions from step 510 on."""
+
+    observation_space = spaces.Discrete(2)
+    action_space = spaces.Discrete(4)
+
+    def reset(self, *, seed=None, options=None):
+        return 0, {}
+
+    def step(self, action):
+        Judge.illegal += not self.action_space.contains(int(action))
+        Judge.steps += 1
+        if Judge.steps == 510:
+            self.action_space = spaces.Discrete(1)
+        return 0, 0.0, False, False, {}
+
+
+@pytest.mark.parametrize("build", [in_async, in_parallel])
+def test_a_limit_that_shows_late_in_a_worker_stops_the_next_step(build):
+    batch, counts = build(LateShrinking)
+    with closing(batch):
+        with pytest.raises(ts.SetupError, match="action_space"):
+            ts.with_mask(batch).rollout(560)
+        assert list(counts()) == [(510, 0), (510, 0)]

@@ -13,7 +13,6 @@ from torchrl.envs import EnvBase
 
 from torchspecs.actions.groups import Group, groups_of
 from torchspecs.envs.masks.places import renumbering_wrapper
-from torchspecs.envs.masks.remote import Schedule
 from torchspecs.envs.masks.request import SILENCE, Doubt, Suspect
 from torchspecs.envs.masks.rows import rows_of
 from torchspecs.envs.masks.watch import Watch
@@ -113,7 +112,6 @@ class BoxLookout:
         self, group: Group, envs: Sequence[gymnasium.Env[object, object]] | AsyncVectorEnv
     ) -> None:
         self._envs = envs
-        self._schedule = Schedule()
         (part,) = group.parts
         self._bounds = tuple(np.array(end, part.dtype).tobytes() for end in (part.low, part.high))
         self._spaces: Sequence[Box] = ()
@@ -136,12 +134,10 @@ class BoxLookout:
 
     def look(self) -> bool:
         spaces: Sequence[Any]
-        if not isinstance(self._envs, AsyncVectorEnv):
-            spaces = [env.action_space for env in self._envs]
-        elif self._spaces or self._schedule.is_due():
+        if isinstance(self._envs, AsyncVectorEnv):
             spaces = self._envs.call("action_space")
         else:
-            return False
+            spaces = [env.action_space for env in self._envs]
         for space in spaces:
             if (space.low.tobytes(), space.high.tobytes()) != self._bounds:
                 self._spaces = spaces

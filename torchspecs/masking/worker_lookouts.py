@@ -10,7 +10,6 @@ from torchrl.envs import EnvBase, EnvCreator, SerialEnv
 
 from torchspecs._random import random_states_kept
 from torchspecs.actions.groups import Group, groups_of
-from torchspecs.envs.masks.remote import Schedule
 from torchspecs.envs.masks.request import SILENCE, Doubt, Found, MaskRequest
 from torchspecs.envs.masks.state import FirstState
 from torchspecs.envs.masks.watch import Watch
@@ -53,8 +52,6 @@ class WorkersLookout:
         self._batch = batch
         self._name = group.name
         self._workers = simulation_of(batch).workers
-        self._schedule = Schedule()
-        self._has_seen = False
         self._reports: list[Sightings] = []
 
     @classmethod
@@ -69,13 +66,11 @@ class WorkersLookout:
     def look(self) -> bool:
         if self._workers and (running := self._workers.running()):
             self._reports = [vars(worker)[_REPORT](self._name) for worker in running]
-        elif not self._batch.is_closed and (self._has_seen or self._schedule.is_due()):
+        elif not self._batch.is_closed:
             self._reports = getattr(self._batch, _REPORT)(self._name)
         else:
             return False
-        shows = any(self._reports)
-        self._has_seen |= shows
-        return shows
+        return any(self._reports)
 
     def sightings(self, leading: tuple[int, ...]) -> Sightings:
         blank = [None] * (math.prod(leading) // len(self._reports))

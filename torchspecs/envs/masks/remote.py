@@ -9,28 +9,12 @@ from gymnasium.vector import AsyncVectorEnv
 from torchspecs.envs.masks.native import NativeMask
 from torchspecs.envs.masks.places import Place
 
-_FIRST_STEPS = 500
-_INTERVAL = 50
-
-
-class Schedule:
-    """When to ask workers that have shown nothing, since a question costs as much as a step."""
-
-    def __init__(self) -> None:
-        self._count = 0
-
-    def is_due(self) -> bool:
-        """Call it once per step."""
-        self._count += 1
-        return self._count <= _FIRST_STEPS or self._count % _INTERVAL == 0
-
 
 class AsyncMembers:
     """Stands in for the envs of an `AsyncVectorEnv`, with the members that bear on their mask."""
 
     def __init__(self, vector: AsyncVectorEnv) -> None:
         self._vector = vector
-        self._schedule = Schedule()
 
     def stand_ins(self, native: NativeMask) -> Sequence[SimpleNamespace]:
         """One object per env, as that env is now."""
@@ -40,9 +24,8 @@ class AsyncMembers:
             self._fetch(source.place, members)
         if native.request.mask is not False:
             places = native.watch.member_places()
-            if self._schedule.is_due():
-                places.append(Place("attribute", ("action_space",)))
-                places += [] if source else native.watch.new_members(self._names())
+            places.append(Place("attribute", ("action_space",)))
+            places += [] if source else native.watch.new_members(self._names())
             for place in dict.fromkeys(places):
                 self._fetch_if_there(place, members)
         return [SimpleNamespace(**own) for own in members]
