@@ -92,10 +92,9 @@ def _check_turns(groups: list[Group], batch: TensorDictBase) -> None:
             f" would learn to help each other. {_SELF_PLAY} If one agent makes every move, or the"
             f" players are a team, give that observation another name: {rename}."
         )
-        # A "turn" may also be a direction or the hour of a clock, and a player may move twice.
-        changes = (following != now).float().mean()
-        is_regular = changes == 1 if name == "turn" else changes > 0.5
-        if is_regular and len(now.unique()) <= _MOST_PLAYERS:
+        # A "turn" may also be a direction or the hour of a clock. The other names cannot.
+        names_the_player = name != "turn" or bool((following != now).all())
+        if names_the_player and len(now.unique()) <= _MOST_PLAYERS:
             raise SetupError(f"the {problem}")
         warn_caller(f"The {problem}")
 
