@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from tensordict import TensorDictBase
 from torchrl.envs import EnvBase
@@ -53,11 +54,16 @@ class FromPlace(Adopted):
         return rows_of(share(group, self._agents, value), group.leading_shape(td), place)
 
     def limits(self, group: Group, td: TensorDictBase) -> Limits:
-        leading = group.leading_shape(td)
         allowed = self.reader.read(self.rows(group, td))
-        arrays = (marginals(allowed), allowed) if self.is_joint else (allowed,)
-        tensors = (torch.from_numpy(one.reshape(leading + one.shape[1:])) for one in arrays)
-        return Limits(*(tensor.to(device_of(td)) for tensor in tensors))
+        return as_limits(allowed, group, td, is_joint=self.is_joint)
+
+
+def as_limits(allowed: np.ndarray, group: Group, td: TensorDictBase, *, is_joint: bool) -> Limits:
+    """A reader's rows, with the batch shape and the device of `td`."""
+    leading = group.leading_shape(td)
+    arrays = (marginals(allowed), allowed) if is_joint else (allowed,)
+    tensors = (torch.from_numpy(one.reshape(leading + one.shape[1:])) for one in arrays)
+    return Limits(*(tensor.to(device_of(td)) for tensor in tensors))
 
 
 class FromSpec(Adopted):

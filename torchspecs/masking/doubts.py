@@ -5,17 +5,16 @@ from contextlib import suppress
 from typing import Any
 
 import numpy as np
-import torch
 from tensordict import TensorDictBase
 
-from torchspecs.actions.forms import MaskReader, marginals
+from torchspecs.actions.forms import MaskReader
 from torchspecs.actions.groups import Group
-from torchspecs.actions.limits import Limits, device_of
+from torchspecs.actions.limits import Limits
 from torchspecs.actions.rules import Rule
 from torchspecs.envs.masks.names import suggests_forbidden
 from torchspecs.envs.masks.request import Doubt, Suspect, refusal
 from torchspecs.errors import IllegalActionError, MaskShapeError, MaskValueError
-from torchspecs.masking.adopted import FromPlace
+from torchspecs.masking.adopted import FromPlace, as_limits
 from torchspecs.masking.legality import check_actions
 from torchspecs.masking.lookouts import LATE_ON_SPEC, Lookout
 from torchspecs.masking.rule_names import names_used
@@ -123,8 +122,9 @@ class Guard:
             self._inverted[suspect] = np.array_equal(mask, ~allowed[shown])
         if self._inverted[suspect]:
             allowed[shown] = ~allowed[shown]
+        limits = as_limits(allowed, group, state, is_joint=allowed.ndim > 2)
         try:
-            check_actions(group, actions, state, _as_limits(allowed, group, state), (), " ")
+            check_actions(group, actions, state, limits, (), " ")
         except IllegalActionError as error:
             remark = f"Nothing obeys it: {str(error).strip()}"
             raise refusal(suspect, group.name, remark) from None
@@ -142,10 +142,3 @@ class Guard:
             return reader.read(rows)
         except (MaskShapeError, MaskValueError):
             return None
-
-
-def _as_limits(allowed: np.ndarray, group: Group, state: TensorDictBase) -> Limits:
-    leading = group.leading_shape(state)
-    arrays = (marginals(allowed), allowed) if allowed.ndim > 2 else (allowed,)
-    tensors = (torch.from_numpy(one.reshape(leading + one.shape[1:])) for one in arrays)
-    return Limits(*(tensor.to(device_of(state)) for tensor in tensors))

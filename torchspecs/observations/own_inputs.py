@@ -29,10 +29,12 @@ def with_own_inputs(env: EnvBase, names: Mapping[str, tuple[str, ...]]) -> EnvBa
     }
     if all(form.own_names == info.native[group].own_names for group, form in forms.items()):
         return env
-    return wrap(env, _OtherInfo(info._replace(native=forms)))
+    return wrap(env, OtherMaskInfo(info._replace(native=forms)))
 
 
-class _OtherInfo(Transform):
+class OtherMaskInfo(Transform):
+    """Replaces what the action spec records of the env's masks and forms."""
+
     def __init__(self, info: MaskInfo) -> None:
         super().__init__()
         self._info = info

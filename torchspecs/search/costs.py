@@ -11,7 +11,8 @@ from torchspecs.errors import SetupError
 
 # The positions that a search may visit for one move, which take a minute or two. A PettingZoo
 # position is a deep copy of the env.
-_MOST_POSITIONS, _MOST_COPIES = 20_000_000, 400_000
+_MOST_POSITIONS = 20_000_000
+_MOST_COPIES = 400_000
 # With moves in no particular order, alpha-beta visits about this power of the positions.
 _PRUNED = 0.75
 _PROBES = 16

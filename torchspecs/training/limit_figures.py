@@ -6,7 +6,7 @@ from torch import Tensor
 
 from torchspecs.actions.branches import is_allowed
 from torchspecs.actions.groups import Group
-from torchspecs.actions.limits import Limits
+from torchspecs.actions.limits import read_limits
 from torchspecs.actions.spec import bounds_of
 from torchspecs.losses.advantage import active_agents
 from torchspecs.training.tally import SCORED
@@ -14,7 +14,7 @@ from torchspecs.training.tally import SCORED
 
 def illegal_actions(group: Group, td: TensorDictBase) -> int:
     """How many of the actions in `td` its mask, its joint mask or its bounds forbid."""
-    mask, joint, bounds = _limits(group, td)
+    mask, joint, bounds = read_limits(group, td)
     if mask is None and bounds is None:
         return 0
     continuous, discrete = group.read_actions(td)
@@ -36,7 +36,7 @@ def allowed_share(group: Group, td: TensorDictBase) -> float | None:
 
     It is the share of the mask's entries, or of the joint mask's, times that of the box's volume.
     """
-    mask, joint, bounds = _limits(group, td)
+    mask, joint, bounds = read_limits(group, td)
     shares = []
     if joint is not None:
         mask = joint.flatten(-len(group.branches))
@@ -48,10 +48,6 @@ def allowed_share(group: Group, td: TensorDictBase) -> float | None:
         return 1.0
     share = _of_those_who_act(group, td, torch.stack(shares).prod(0))
     return float(share.mean()) if share.numel() else None
-
-
-def _limits(group: Group, td: TensorDictBase) -> Limits:
-    return Limits(*(td.get(key, None) for key in group.limit_keys))
 
 
 def _in_joint(group: Group, joint: Tensor, discrete: Tensor) -> Tensor:

@@ -4,13 +4,13 @@ from collections.abc import Mapping
 from typing import Any
 
 from torchrl.data import Composite
-from torchrl.envs import EnvBase, Transform
+from torchrl.envs import EnvBase
 
 from torchspecs.actions.groups import groups_of
 from torchspecs.envs.global_state import use_global_state
 from torchspecs.envs.wrapped import wrap
-from torchspecs.masking.action_spec import MaskedActionSpec, MaskInfo, mask_info
-from torchspecs.observations.own_inputs import with_own_inputs
+from torchspecs.masking.action_spec import mask_info
+from torchspecs.observations.own_inputs import OtherMaskInfo, with_own_inputs
 from torchspecs.training.options import Options
 
 
@@ -72,21 +72,12 @@ def with_stored_inputs(env: EnvBase, record: Mapping[str, Any] | None) -> EnvBas
     if hides_teams:
         forms = {name: form._replace(team=None) for name, form in info.native.items()}
         info = info._replace(native=forms)
-    if hides_state or hides_teams:
-        return wrap(env, _FewerInputs(info, hides_state=hides_state))
-    return env
+    if hides_state:
+        return wrap(env, _WithoutState(info))
+    return wrap(env, OtherMaskInfo(info)) if hides_teams else env
 
 
-class _FewerInputs(Transform):
-    def __init__(self, info: MaskInfo, *, hides_state: bool) -> None:
-        super().__init__()
-        self._info = info
-        self._hides_state = hides_state
-
+class _WithoutState(OtherMaskInfo):
     def transform_observation_spec(self, observation_spec: Composite) -> Composite:
-        if self._hides_state:
-            del observation_spec["state"]
+        del observation_spec["state"]
         return observation_spec
-
-    def transform_action_spec(self, action_spec: Composite) -> Composite:
-        return MaskedActionSpec.of(action_spec, self._info)

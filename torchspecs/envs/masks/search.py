@@ -118,9 +118,8 @@ def _is_code(simulator: object, name: str) -> bool:
         found = inspect.getattr_static(layer, name, ABSENT)
         if found is not ABSENT:
             members = [found]
-        elif hasattr(
-            type(layer), "__getattr__"
-        ):  # It may pass the name to an object that it holds.
+        elif hasattr(type(layer), "__getattr__"):
+            # It may pass the name to an object that it holds.
             members = [inspect.getattr_static(one, name, None) for one in _held_by(layer)]
         else:
             members = []
