@@ -12,7 +12,7 @@ from torchrl.modules import MLP, MaskedCategorical, ProbabilisticActor
 import torchspecs as ts
 from benchmarks.cheap_envs import Flat
 from benchmarks.harness import Result, compare
-from torchspecs._compat.torchrl import collector_options
+from torchspecs.torchrl.internals.core import collector_options
 
 STEPS = 500
 

@@ -13,8 +13,8 @@ from torchrl.envs import EnvBase, GymWrapper, SerialEnv
 
 import torchspecs as ts
 from benchmarks.harness import Result, compare
-from torchspecs.actions.groups import groups_of
 from torchspecs.networks.mlp import DEFAULT_HIDDEN, DefaultNetwork, default_encoder, mlp
+from torchspecs.spec.groups import groups_of
 
 ENVS = 16
 

@@ -6,18 +6,18 @@ from collections.abc import Iterator
 from torchrl.collectors import Collector
 
 from benchmarks.harness import Result
-from torchspecs._compat.torchrl import collector_options
+from torchspecs.algorithms.ppo import PPO
 from torchspecs.tasks.registry import find_task
-from torchspecs.training.algorithms.ppo import PPO
+from torchspecs.torchrl.internals.core import collector_options
+from torchspecs.training.env_config import EnvConfig
 from torchspecs.training.models import build_policy
 from torchspecs.training.options import Options
-from torchspecs.training.recipe import EnvRecipe
 
 
 def run() -> Iterator[Result]:
     for task in ("gym/Taxi-v4", "vmas/navigation", "pettingzoo/connect_four"):
         options = Options.of(find_task(task)[1].tuned["ppo"])
-        recipe = EnvRecipe.of(task, options)
+        recipe = EnvConfig.of(task, options)
         env = recipe.build(options.num_envs, 0)
         policy = build_policy(env, options, None, None)
         learner, times = PPO(env, policy, options), []

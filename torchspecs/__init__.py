@@ -4,24 +4,20 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from torchspecs import errors
-from torchspecs._moved import register_old_modules
+from torchspecs.storage.migrations.modules import register_old_modules
 
 if TYPE_CHECKING:
-    from torchspecs.actions.rules import Bounds as Bounds, Dependent as Dependent, Joint as Joint
-    from torchspecs.actions.spec import ActionSpec as ActionSpec
     from torchspecs.diagnostics.checker import check as check
     from torchspecs.diagnostics.mask_plot import plot_masks as plot_masks
     from torchspecs.distributions.categorical import MaskedCategorical as MaskedCategorical
     from torchspecs.distributions.multi_categorical import (
         MaskedMultiCategorical as MaskedMultiCategorical,
     )
-    from torchspecs.envs.godot.adapter import GodotEnv as GodotEnv
-    from torchspecs.envs.unity.adapter import UnityEnv as UnityEnv
     from torchspecs.errors import *  # noqa: F403
+    from torchspecs.evaluation.evaluator import evaluate as evaluate
     from torchspecs.export.verify import verify_onnx as verify_onnx
     from torchspecs.export.writer import export_onnx as export_onnx
-    from torchspecs.losses.factory import make_loss as make_loss
-    from torchspecs.masking.wrapper import with_mask as with_mask
+    from torchspecs.masks.rules import Bounds as Bounds, Dependent as Dependent, Joint as Joint
     from torchspecs.missions.scenarios import Scenario as Scenario
     from torchspecs.missions.wrapper import with_missions as with_missions
     from torchspecs.networks.decoder import ObservationDecoder as ObservationDecoder
@@ -29,44 +25,48 @@ if TYPE_CHECKING:
     from torchspecs.networks.shaped.candidate import CandidateNet as CandidateNet
     from torchspecs.networks.shaped.grid import GridNet as GridNet
     from torchspecs.observations.wrapper import select_observations as select_observations
-    from torchspecs.policies.hook import MaskHook as MaskHook
-    from torchspecs.policies.q_policy import MaskedQPolicy as MaskedQPolicy
-    from torchspecs.policies.stochastic import MaskedPolicy as MaskedPolicy
+    from torchspecs.policy.hook import MaskHook as MaskHook
+    from torchspecs.policy.q_policy import MaskedQPolicy as MaskedQPolicy
+    from torchspecs.policy.stochastic import MaskedPolicy as MaskedPolicy
+    from torchspecs.simulators.godot.adapter import GodotEnv as GodotEnv
+    from torchspecs.simulators.unity.adapter import UnityEnv as UnityEnv
+    from torchspecs.spec.actions import ActionSpec as ActionSpec
+    from torchspecs.storage.loading import load as load, load_env as load_env
     from torchspecs.tasks.registry import (
         action_mask_spec as action_mask_spec,
         list_tasks as list_tasks,
         make as make,
         register as register,
     )
-    from torchspecs.training.evaluator import evaluate as evaluate
-    from torchspecs.training.runs.loading import load as load, load_env as load_env
+    from torchspecs.torchrl.losses.factory import make_loss as make_loss
+    from torchspecs.torchrl.masking.wrapper import with_mask as with_mask
     from torchspecs.training.trainer import TrainResult as TrainResult, train as train
 
 # Names load on first use, so that importing the package is quick and needs no extra.
 _NAMES = {
-    "actions.rules": "Bounds Dependent Joint",
-    "actions.spec": "ActionSpec",
+    "masks.rules": "Bounds Dependent Joint",
+    "spec.actions": "ActionSpec",
     "diagnostics.checker": "check",
     "diagnostics.mask_plot": "plot_masks",
     "distributions.categorical": "MaskedCategorical",
     "distributions.multi_categorical": "MaskedMultiCategorical",
-    "envs.godot.adapter": "GodotEnv",
-    "envs.unity.adapter": "UnityEnv",
+    "simulators.godot.adapter": "GodotEnv",
+    "simulators.unity.adapter": "UnityEnv",
     "export.verify": "verify_onnx",
     "export.writer": "export_onnx",
-    "losses.factory": "make_loss",
+    "torchrl.losses.factory": "make_loss",
     "networks.decoder": "ObservationDecoder",
     "networks.encoder": "ObservationEncoder",
     "networks.shaped.candidate": "CandidateNet",
     "networks.shaped.grid": "GridNet",
-    "policies.hook": "MaskHook",
-    "policies.q_policy": "MaskedQPolicy",
-    "policies.stochastic": "MaskedPolicy",
+    "policy.hook": "MaskHook",
+    "policy.q_policy": "MaskedQPolicy",
+    "policy.stochastic": "MaskedPolicy",
     "tasks.registry": "action_mask_spec list_tasks make register",
-    "training.evaluator": "evaluate",
-    "training.runs.loading": "load load_env",
+    "evaluation.evaluator": "evaluate",
+    "storage.loading": "load load_env",
     "training.trainer": "TrainResult train",
-    "masking.wrapper": "with_mask",
+    "torchrl.masking.wrapper": "with_mask",
     "missions.wrapper": "with_missions",
     "observations.wrapper": "select_observations",
     "missions.scenarios": "Scenario",

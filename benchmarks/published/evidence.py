@@ -15,7 +15,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
 from benchmarks.published.microrts import BEST_RETURN, steps_to_the_best, train_mining
-from torchspecs.training.algorithms.ppo import PPO
+from torchspecs.algorithms.ppo import PPO
 
 VARIANTS = ("masked", "masked at sampling only", "unmasked")
 SEEDS, FRAMES = (0, 1, 2), 60_000

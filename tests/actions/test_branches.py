@@ -4,7 +4,7 @@ import pytest
 import torch
 from hypothesis import given, strategies as st
 
-from torchspecs.actions import branches as ops
+from torchspecs.spec import branches as ops
 
 
 @given(st.lists(st.integers(1, 5), min_size=1, max_size=5).map(tuple))

@@ -7,8 +7,8 @@ from gymnasium import spaces
 from tensordict import TensorDict
 
 import torchspecs as ts
-from torchspecs.actions.spec import parts_of
-from torchspecs.actions.values import read_mask
+from torchspecs.masks.values import read_mask
+from torchspecs.spec.actions import parts_of
 
 T, F = True, False
 FLAT = [T, T, F, F, F, T]

@@ -9,7 +9,7 @@ from torchrl.envs import GymWrapper, check_env_specs
 
 import torchspecs as ts
 from tests.policies.acting.sims import Sampler, assert_follows, opinionated
-from torchspecs.training.runs.spec_records import env_from_record, record_specs
+from torchspecs.storage.spec_records import env_from_record, record_specs
 
 BOXES = [
     spaces.Box(-100, 100, (), np.int8),

@@ -11,7 +11,7 @@ from PIL import Image
 import torchspecs as ts
 from tests.cli.common import TINY, last_json
 from tests.docs_code import ROOT
-from torchspecs.training.runs.folder import RunFolder
+from torchspecs.storage.folder import RunFolder
 
 
 def test_help_imports_no_torch():

@@ -11,8 +11,8 @@ from PIL import Image
 
 from tests.cli.common import last_json
 from tests.docs_code import ROOT
-from torchspecs.training.runs.comparison import Run, _names
-from torchspecs.training.runs.spread import band_of
+from torchspecs.storage.comparison import Run, _names
+from torchspecs.storage.spread import band_of
 
 FORMAT_1 = ROOT / "tests/data/run_v1"
 

@@ -11,7 +11,7 @@ from tests.cli.common import last_json
 from torchspecs.cli import app, values
 from torchspecs.cli.config import with_config
 from torchspecs.missions.parsing import MAX_BYTES
-from torchspecs.training.runs.folder import RunFolder
+from torchspecs.storage.folder import RunFolder
 
 YAML = """\
 task: gym/Taxi-v4

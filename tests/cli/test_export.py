@@ -13,7 +13,7 @@ from tests.stored.samples import SETS
 from tests.toys import Bandit
 from torchspecs.cli.exporting import _path_for_group
 from torchspecs.export.metadata import group_in
-from torchspecs.training.runs.folder import RunFolder
+from torchspecs.storage.folder import RunFolder
 
 TINY = {"frames": 4, "steps": 4, "epochs": 1, "eval_episodes": 1, "hidden": (4,)}
 

@@ -7,7 +7,7 @@ import pytest
 import torchspecs as ts
 from tests.cli.common import TINY, last_json
 from torchspecs.cli.moves import Menu
-from torchspecs.training.runs.folder import RunFolder
+from torchspecs.storage.folder import RunFolder
 
 STONES = "tests.games.toys:Stones"
 

@@ -10,8 +10,8 @@ import torchspecs as ts
 from tests.cli.common import SHOP, TINY, last_json
 from tests.training import mission_tasks
 from torchspecs.cli import seeds as command, values
-from torchspecs.training.runs.folder import RunFolder
-from torchspecs.training.runs.seeds import finished_result
+from torchspecs.storage.folder import RunFolder
+from torchspecs.storage.seeds import finished_result
 
 TRAIN = ["train", SHOP, *TINY, "--eval-episodes", "4"]
 

@@ -4,8 +4,8 @@ import pettingzoo
 import torch
 import vmas
 
-from torchspecs._compat.pettingzoo import position, without_checks
-from torchspecs._compat.vmas import RandomStream, is_navigation, reset_navigation
+from torchspecs.simulators.pettingzoo.internals import position, without_checks
+from torchspecs.simulators.vmas.internals import RandomStream, is_navigation, reset_navigation
 
 
 def test_vmas_draws_from_the_stream_that_we_swap():

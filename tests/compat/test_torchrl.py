@@ -17,7 +17,7 @@ from torchrl.objectives import LossModule
 from tests.toys import Ring
 from torchspecs._compat import torch_modules
 from torchspecs._compat.torch import is_eager
-from torchspecs._compat.torchrl import (
+from torchspecs.torchrl.internals.core import (
     ExtendedComposite,
     collector_options,
     is_patched,
@@ -67,7 +67,7 @@ def test_a_step_drops_next_and_carries_other_entries():
 
 @pytest.mark.slow
 def test_parallel_envs_still_fail_on_an_entry_of_next_that_has_no_spec():
-    importlib.import_module("torchspecs.actions.history")
+    importlib.import_module("torchspecs.masks.history")
     env = ParallelEnv(1, lambda: GymWrapper(Ring(None)))
     td = env.rand_action(env.reset())
     try:

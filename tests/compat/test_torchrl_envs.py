@@ -9,8 +9,8 @@ from torchrl.envs import EnvBase, GymWrapper, ParallelEnv, PettingZooWrapper, Se
 
 from tests.envs.zoo_toys import TurnRunners
 from tests.toys import Ring
-from torchspecs._compat import torchrl_envs as compat
 from torchspecs.envs.registry import SIMULATORS
+from torchspecs.torchrl.internals import envs as compat
 
 
 @pytest.mark.parametrize("name", [n for n in SIMULATORS if n.startswith(("torchrl", "gymnasium"))])

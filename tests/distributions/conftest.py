@@ -1,7 +1,7 @@
 import pytest
 
 from torchspecs.distributions import softmax
-from torchspecs.distributions.fast import large, layouts
+from torchspecs.kernels import large, layouts
 
 
 def _packed(mask):

@@ -5,7 +5,7 @@ import torch
 from torch.distributions import kl_divergence
 from torch.testing import assert_close
 
-from torchspecs.actions.walk import Path
+from torchspecs.distributions.branch_order import Path
 from torchspecs.distributions.dependent import DependentCategorical
 from torchspecs.errors import SetupError
 
@@ -118,7 +118,7 @@ def test_it_compiles_to_one_graph():
         return dist.log_prob(path.choices) + dist.entropy(), dist.sample()
 
     dist, x = build()
-    path = dist.walk(lambda branch: branch.sample())
+    path = dist.choose_branches(lambda branch: branch.sample())
     value, drawn = torch.compile(score, fullgraph=True, backend="eager")(x, path)
     assert_close(value, score(x, path)[0])
     assert dist.log_prob(drawn).isfinite().all()

@@ -8,8 +8,8 @@ import torch
 from hypothesis import given, strategies as st
 from scipy.stats import chisquare
 
-from torchspecs.distributions.fast.gumbel import GumbelChooser, gumbel_noise
-from torchspecs.distributions.fast.scored import ScoredChoices
+from torchspecs.kernels.gumbel import GumbelChooser, gumbel_noise
+from torchspecs.kernels.scored import ScoredChoices
 
 CASES = st.tuples(
     st.integers(0, 2**31),

@@ -9,7 +9,7 @@ import pytest
 
 import torchspecs as ts
 from tests.godot_game import Controller, Game, framed, free_port
-from torchspecs.envs.godot import connection as godot_link
+from torchspecs.simulators.godot import connection as godot_link
 
 
 def play(kind, fault, timeout=20):

@@ -12,7 +12,7 @@ from torchrl.envs import PettingZooWrapper, SerialEnv, StepCounter, TransformedE
 import torchspecs as ts
 from tests.envs.zoo_toys import ParallelRunners, TurnRunners
 from tests.toys import ring_mask
-from torchspecs.envs.pettingzoo.adapter import PettingZooBatch
+from torchspecs.simulators.pettingzoo.adapter import PettingZooBatch
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(PettingZoo in TorchRL|precision lowered)")
 

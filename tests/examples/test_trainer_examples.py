@@ -2,7 +2,7 @@ import pytest
 from optuna.trial import TrialState
 
 from examples import from_maskable_ppo, own_game, tune_optuna, warm_start
-from torchspecs.training.runs.folder import RunFolder
+from torchspecs.storage.folder import RunFolder
 
 pytestmark = pytest.mark.slow
 

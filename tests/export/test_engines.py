@@ -10,9 +10,9 @@ from torchrl.envs import StepCounter, TransformedEnv
 import torchspecs as ts
 from tests.export.models import HYBRID, TARGETS, Model, Watcher, greedy, masked_bandit, opinionated
 from tests.godot_game import SPACES, Controller, Game, plugin_actions
-from torchspecs.actions.groups import groups_of
 from torchspecs.networks.recurrent import RecurrentNetwork, with_memory
-from torchspecs.policies.base import actor_of
+from torchspecs.policy.base import actor_of
+from torchspecs.spec.groups import groups_of
 
 
 def export(policy, tmp_path, target, **options):

@@ -14,7 +14,7 @@ from torch import nn
 import torchspecs as ts
 from tests.export.models import Model, masked_bandit, opinionated
 from tests.toys import ring_rule
-from torchspecs.policies.base import actor_of
+from torchspecs.policy.base import actor_of
 
 SIMULATOR = gym.make("FrozenLake-v1")
 TABLE = torch.tensor([[1, 0, 1, 0], [0, 1, 0, 1]])

@@ -16,8 +16,8 @@ import torchspecs as ts
 from tests.export.models import TARGETS, Model
 from tests.stored.samples import SETS
 from tests.toys import Bandit
-from torchspecs.training.runs.folder import RunFolder
-from torchspecs.training.runs.loading import open_policy
+from torchspecs.storage.folder import RunFolder
+from torchspecs.storage.loading import open_policy
 
 ENGINES = ["unity", "godot"]
 Dial = partial(Bandit, spaces.Box(-1, 1, (2,)))

@@ -12,11 +12,11 @@ from torchrl.envs import PettingZooWrapper, StepCounter, TransformedEnv
 
 import torchspecs as ts
 from tests.games.toys import Bids, Stones, on_tensordicts, perfect, stones_left, take_one
-from torchspecs.training.algorithms.ppo import PPO
-from torchspecs.training.opponents.names import spelled
-from torchspecs.training.opponents.pool import MOST_COPIES
-from torchspecs.training.outcomes import record
-from torchspecs.training.runs.folder import RunFolder
+from torchspecs.algorithms.ppo import PPO
+from torchspecs.games.opponents.names import spelled
+from torchspecs.games.opponents.pool import MOST_COPIES
+from torchspecs.games.outcomes import record
+from torchspecs.storage.folder import RunFolder
 
 TINY = {"num_envs": 4, "steps": 8, "hidden": 8, "epochs": 1, "eval_episodes": 4}
 ACTIVE = "player", "active"

@@ -13,7 +13,7 @@ from open_spiel.python.algorithms import exploitability
 import torchspecs as ts
 from tests.games.toys import Stones, on_tensordicts, perfect, take_one
 from torchspecs.envs.registry import simulation_of
-from torchspecs.search.trees import minimax_moves
+from torchspecs.games.search.trees import minimax_moves
 
 TINY = {"frames": 32, "num_envs": 4, "steps": 8, "hidden": 16, "eval_episodes": 1}
 

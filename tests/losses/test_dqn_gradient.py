@@ -12,10 +12,10 @@ from tests.envs.smac_toys import Original
 from tests.envs.zoo_toys import ParallelRunners
 from tests.losses.games import Market, play
 from tests.toys import Bandit
-from torchspecs.losses.dqn_gradient import FusedDQN
-from torchspecs.policies.base import actor_of
-from torchspecs.training.algorithms.replay import Replay, stored_sizes
-from torchspecs.training.algorithms.spans import is_greedy, spans
+from torchspecs.algorithms.dqn_gradient import FusedDQN
+from torchspecs.algorithms.replay.buffer import Replay, stored_sizes
+from torchspecs.algorithms.replay.n_step import is_greedy, spans
+from torchspecs.policy.base import actor_of
 
 
 class DeadEnd(gym.Env):

@@ -8,9 +8,9 @@ from torchrl.collectors import Collector
 from torchrl.objectives.value import GAE
 
 import torchspecs as ts
-from torchspecs.actions.groups import Group
-from torchspecs.losses.advantage import DecisionGAE
-from torchspecs.policies.base import actor_of
+from torchspecs.algorithms.returns.advantage import DecisionGAE
+from torchspecs.policy.base import actor_of
+from torchspecs.spec.groups import Group
 
 
 def advantages_by_hand(value, next_value, reward, done, terminated, acts, acts_next, gamma, lmbda):

@@ -11,10 +11,10 @@ import torchspecs as ts
 from tests.envs.smac_toys import Original
 from tests.losses.games import Market, Table
 from tests.training.set_ups import built
-from torchspecs.envs.smac.adapter import SmacBatch
-from torchspecs.losses.ppo_gradient import FusedPPO, PlainPPO
-from torchspecs.policies.base import actors_of
-from torchspecs.training.algorithms.ppo import PPO
+from torchspecs.algorithms.ppo import PPO
+from torchspecs.algorithms.ppo_gradient import FusedPPO, PlainPPO
+from torchspecs.policy.base import actors_of
+from torchspecs.simulators.smac.adapter import SmacBatch
 from torchspecs.training.models import add_critics
 from torchspecs.training.options import Options
 

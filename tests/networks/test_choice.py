@@ -6,9 +6,9 @@ from hypothesis import given, strategies as st
 
 import torchspecs as ts
 from tests.networks.shaped_envs import Noise, box, flags
-from torchspecs.actions.groups import groups_of
 from torchspecs.networks.shaped.base import shaped_net
 from torchspecs.networks.shaped.choice import SHAPED, design_for
+from torchspecs.spec.groups import groups_of
 
 PIECES = spaces.Box(-1, 1, (6, 7), np.int8)
 CAMERA = spaces.Box(0, 255, (16, 16, 3), np.uint8)

@@ -15,10 +15,10 @@ from torchrl.data import Unbounded
 import torchspecs as ts
 from examples import pixels_and_state
 from tests.observations.cameras import Counter, Noise, image_space
-from torchspecs.actions.groups import groups_of
 from torchspecs.networks.inputs import image_inputs
 from torchspecs.networks.mlp import DefaultNetwork, mlp
 from torchspecs.observations.image_layout import is_picture
+from torchspecs.spec.groups import groups_of
 
 VECTOR = spaces.Box(-1, 1, (3,), np.float32)
 

@@ -9,7 +9,7 @@ import torchspecs as ts
 from tests.envs.zoo_toys import ParallelRunners
 from tests.export.models import Watcher
 from torchspecs.networks.normalization import Standardizer
-from torchspecs.policies.base import actor_of
+from torchspecs.policy.base import actor_of
 
 
 @given(

@@ -22,10 +22,10 @@ from torchrl.envs import (
 import torchspecs as ts
 from tests.observations.cameras import Counter, Still, image_space, vector_counter
 from tests.toys import Ring, ring_rule
-from torchspecs.actions.groups import groups_of
 from torchspecs.networks.inputs import input_specs
 from torchspecs.observations.wrapper import needs_renderer
-from torchspecs.policies.base import actor_of
+from torchspecs.policy.base import actor_of
+from torchspecs.spec.groups import groups_of
 
 
 def seen(env):

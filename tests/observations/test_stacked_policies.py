@@ -11,11 +11,11 @@ from typer.testing import CliRunner
 import torchspecs as ts
 from tests.observations.test_vector_stack import SPACES
 from tests.policies.acting.sims import Sampler, assert_follows, greedily, opinionated
-from torchspecs.actions.groups import groups_of
 from torchspecs.cli import app
 from torchspecs.networks.shaped.choice import design_for
 from torchspecs.observations.selection import one_spec
-from torchspecs.training.runs.spec_records import env_from_record, record_specs
+from torchspecs.spec.groups import groups_of
+from torchspecs.storage.spec_records import env_from_record, record_specs
 
 STEERING = spaces.Box(-np.inf, np.inf, (2,))
 TINY = {"frames": 64, "num_envs": 2, "steps": 16, "minibatch": 16, "eval_episodes": 2, "epochs": 1}

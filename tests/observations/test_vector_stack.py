@@ -26,9 +26,9 @@ from tests.observations.cameras import Counter, Noise, image_space, vector_count
 from tests.observations.test_frames import Slots, assert_stacks_follow, expected_stack, makers
 from tests.policies.acting.sims import opinionated
 from tests.training.set_ups import SET_UPS
-from torchspecs.actions.groups import groups_of
 from torchspecs.networks.inputs import image_inputs, input_specs
 from torchspecs.observations.wrapper import before_selection
+from torchspecs.spec.groups import groups_of
 from torchspecs.training.rollouts import ArrayRollouts, rollouts_of
 
 VECTOR = spaces.Box(-1, 1, (3,))

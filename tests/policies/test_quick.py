@@ -12,7 +12,7 @@ from torch import nn
 
 import torchspecs as ts
 from tests.toys import Ring
-from torchspecs.policies.actor import Actor
+from torchspecs.policy.actor import Actor
 
 
 @pytest.fixture

@@ -10,8 +10,8 @@ from torchrl.modules import set_recurrent_mode
 import torchspecs as ts
 from tests.losses.games import Market, Table, exact, play, total
 from tests.training.tasks import Recall
-from torchspecs.losses.steps import GroupSteps
-from torchspecs.policies.base import actor_of
+from torchspecs.algorithms.steps import GroupSteps
+from torchspecs.policy.base import actor_of
 
 ENVS = {
     "one env": lambda: ts.with_mask(Recall()),

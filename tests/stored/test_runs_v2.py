@@ -8,7 +8,7 @@ import torch
 import torchspecs as ts
 from tests.stored.runs_v2 import FOLDER, RUNS, values
 from tests.stored.samples import assert_behaves
-from torchspecs.training.runs.folder import RunFolder
+from torchspecs.storage.folder import RunFolder
 
 pytestmark = pytest.mark.parametrize("name", RUNS)
 

@@ -14,9 +14,9 @@ from tests.envs.zoo_toys import ParallelRunners, TurnRunners
 from tests.masking.offers import Cells, Fixed, Offer, as_indices
 from tests.toys import Bandit, Ring, ring_rule
 from tests.vmas_arena import Arena, never_rests
-from torchspecs.envs.gym.adapter import GymBatch
-from torchspecs.envs.pettingzoo.adapter import PettingZooBatch
 from torchspecs.missions.renumbering import renumbered
+from torchspecs.simulators.gym.adapter import GymBatch
+from torchspecs.simulators.pettingzoo.adapter import PettingZooBatch
 
 HYBRID = spaces.Dict(
     move=spaces.MultiDiscrete([3, 2]), fire=spaces.MultiBinary(2), aim=spaces.Box(-1, 1, (2,))

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from torchspecs.training.algorithms.adam import ClippedAdam
+from torchspecs.algorithms.adam import ClippedAdam
 
 
 @pytest.mark.parametrize("steady", [False, True])

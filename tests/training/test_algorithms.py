@@ -7,8 +7,8 @@ import torch
 import torchspecs as ts
 from tests.training.tasks import QUICK, Doors
 from tests.training.toy_algorithm import ReplayQ
-from torchspecs.training.algorithms.registry import ALGORITHMS
-from torchspecs.training.runs.playback import Playback
+from torchspecs.algorithms.registry import ALGORITHMS
+from torchspecs.storage.playback import Playback
 
 TASK = "test/algorithms"
 ts.register(TASK, Doors, train_defaults=QUICK)

@@ -12,8 +12,8 @@ import torchspecs as ts
 from tests.stored.samples import SETS
 from tests.training.tasks import QUICK
 from tests.training.team_tasks import Team
-from torchspecs.policies.base import actor_of
-from torchspecs.training.runs.folder import RunFolder
+from torchspecs.policy.base import actor_of
+from torchspecs.storage.folder import RunFolder
 
 
 @pytest.mark.parametrize(

@@ -14,8 +14,8 @@ import torchspecs as ts
 from tests.toys import Bandit, Ring
 from tests.training.tasks import QUICK, Doors, Gauges, Recall
 from tests.training.test_runs import same_weights
+from torchspecs.storage.folder import RunFolder
 from torchspecs.training.options import Options
-from torchspecs.training.runs.folder import RunFolder
 
 BATCH = QUICK["num_envs"] * QUICK["steps"]
 

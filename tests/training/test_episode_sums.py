@@ -6,8 +6,8 @@ from tensordict import TensorDict
 
 import torchspecs as ts
 from tests.toys import Ring
-from torchspecs.actions.groups import groups_of
-from torchspecs.training.episodes import EpisodeSums
+from torchspecs.evaluation.episodes import EpisodeSums
+from torchspecs.spec.groups import groups_of
 
 
 @given(st.integers(0, 999), st.integers(1, 6))

@@ -23,9 +23,9 @@ from tests.godot_game import Controller, Game
 from tests.toys import Bandit, Ring, ring_rule
 from tests.training.reporters import Shop
 from tests.training.tasks import QUICK, Doors, Recall
-from torchspecs.training import evaluation
-from torchspecs.training.runs.playback import Playback
-from torchspecs.training.scores import standard_error
+from torchspecs.evaluation import play as evaluation
+from torchspecs.evaluation.scores import standard_error
+from torchspecs.storage.playback import Playback
 
 ON_AN_ENV = {"frames": 16, "steps": 8, "eval_episodes": 2}
 

@@ -7,9 +7,9 @@ from torchrl.envs import ParallelEnv
 import torchspecs as ts
 from tests.losses.games import Market
 from tests.toys import Bandit, Ring
-from torchspecs.envs.gym.adapter import GymBatch
-from torchspecs.training import evaluation
-from torchspecs.training.evaluation import evaluate
+from torchspecs.evaluation import play as evaluation
+from torchspecs.evaluation.play import evaluate
+from torchspecs.simulators.gym.adapter import GymBatch
 
 
 def rings(length):

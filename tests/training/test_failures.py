@@ -16,8 +16,8 @@ from torch import nn
 import torchspecs as ts
 from tests.training.tasks import QUICK, Doors
 from tests.training.test_runs import same_weights
-from torchspecs.training.runs.folder import RunFolder
-from torchspecs.training.runs.metrics import MetricsFile
+from torchspecs.storage.folder import RunFolder
+from torchspecs.storage.metrics import MetricsFile
 
 BATCH = QUICK["num_envs"] * QUICK["steps"]
 

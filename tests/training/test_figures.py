@@ -29,16 +29,16 @@ from tests.godot_game import Controller, Game
 from tests.training.reporters import ParallelCounters, Shop, TimedBattle, TurnCounters
 from tests.training.tasks import QUICK
 from torchspecs._text import printable
+from torchspecs.algorithms.registry import ALGORITHMS
 from torchspecs.diagnostics.columns import OWN_COLUMNS, column_of, figure_in
 from torchspecs.diagnostics.curve import MAX_FIGURE_PANELS, curve_figure
-from torchspecs.training.algorithms.registry import ALGORITHMS
+from torchspecs.evaluation.figures import MAX_FIGURES
+from torchspecs.games.opponents.sparring import Sparring
 from torchspecs.training.collection import collecting
 from torchspecs.training.curriculum import Curriculum
-from torchspecs.training.figures import MAX_FIGURES
-from torchspecs.training.opponents.sparring import Sparring
+from torchspecs.training.env_config import EnvConfig
 from torchspecs.training.options import Options
 from torchspecs.training.progress import reporting
-from torchspecs.training.recipe import EnvRecipe
 
 SHOPS = [partial(Shop, 1), partial(Shop, 4)]
 
@@ -51,7 +51,7 @@ def figures(env, episodes=6):
 def batch_figures(env, steps):
     """Those of two batches in a row."""
     env = ts.with_mask(env)
-    recipe = EnvRecipe(env, Options(steps=steps))
+    recipe = EnvConfig(env, Options(steps=steps))
     parts = recipe, env, ts.MaskedPolicy(env), Sparring(), 0, None, Curriculum()
     with collecting(*parts, shares_env=False) as batches:
         return [batches.figures(batches.collect()) for _ in range(2)]

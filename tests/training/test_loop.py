@@ -12,8 +12,8 @@ import torchspecs as ts
 from tests.toys import Bandit, Ring
 from tests.training.tasks import QUICK
 from tests.training.toy_algorithm import ReplayQ
+from torchspecs.algorithms.registry import ALGORITHMS
 from torchspecs.training import loop
-from torchspecs.training.algorithms.registry import ALGORITHMS
 
 BATCH = QUICK["num_envs"] * QUICK["steps"]
 

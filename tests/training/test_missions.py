@@ -15,8 +15,8 @@ import torchspecs as ts
 from tests.training.mission_tasks import KEYS, Lock, register, set_key, some, with_keys
 from torchspecs.cli import app
 from torchspecs.diagnostics.curve import curve_figure
-from torchspecs.training.runs.folder import RunFolder
-from torchspecs.training.runs.playback import Playback
+from torchspecs.storage.folder import RunFolder
+from torchspecs.storage.playback import Playback
 
 register()
 SMALL = {"steps": 32, "minibatch": 64, "lr": 0.02, "eval_episodes": 48, "seed": 0}

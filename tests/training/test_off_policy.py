@@ -15,8 +15,8 @@ from tests.losses.games import Market
 from tests.toys import Bandit
 from tests.training.tasks import Doors, Recall
 from tests.training.team_tasks import LongWait, Team
-from torchspecs.policies.base import actor_of, actors_of
-from torchspecs.training.runs.folder import RunFolder
+from torchspecs.policy.base import actor_of, actors_of
+from torchspecs.storage.folder import RunFolder
 
 NAMES = ["dqn", "iql", "vdn", "qmix", "sac"]
 SMALL = {"num_envs": 8, "steps": 8, "minibatch": 64, "hidden": 16, "eval_episodes": 32}

@@ -12,9 +12,9 @@ from torchrl.modules import MLP
 import torchspecs as ts
 from tests.toys import Bandit
 from tests.training.tasks import QUICK
-from torchspecs.actions.groups import groups_of
-from torchspecs.policies.critic import ReturnScale
-from torchspecs.training.algorithms.returns import ReturnTracker
+from torchspecs.algorithms.returns.scale import ReturnTracker
+from torchspecs.policy.critic import ReturnScale
+from torchspecs.spec.groups import groups_of
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ import torch
 from hypothesis import given, settings, strategies as st
 from tensordict import TensorDict
 
-from torchspecs.training.algorithms.replay import Replay
+from torchspecs.algorithms.replay.buffer import Replay
 
 KEYS = [("time",), ("next", "agents", "env"), ("absent",)]
 

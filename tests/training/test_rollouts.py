@@ -16,8 +16,8 @@ from torchrl.envs import (
 import torchspecs as ts
 from tests.toys import Ring, ring_rule
 from tests.training.set_ups import SET_UPS, bandits, built, rings, three
-from torchspecs.actions.groups import groups_of
-from torchspecs.envs.adapter_env import AdapterEnv
+from torchspecs.spec.groups import groups_of
+from torchspecs.torchrl.envs.adapter_env import AdapterEnv
 from torchspecs.training.rollouts import ArrayRollouts, rollouts_of
 
 

@@ -15,8 +15,8 @@ import torchspecs as ts
 from tests.export.models import Model
 from tests.toys import Bandit, Ring
 from tests.training.tasks import QUICK, Doors
-from torchspecs.actions.groups import groups_of
-from torchspecs.training.evaluation import evaluate
+from torchspecs.evaluation.play import evaluate
+from torchspecs.spec.groups import groups_of
 
 DATA = Path(__file__).parent.parent / "data"
 ts.register("test/doors", Doors, train_defaults=QUICK)

@@ -5,7 +5,7 @@ from gymnasium import spaces
 
 import torchspecs as ts
 from tests.export.models import Watcher
-from torchspecs.training.runs.spec_records import env_from_record, record_specs
+from torchspecs.storage.spec_records import env_from_record, record_specs
 
 SPACES = {
     "bounds per dimension": spaces.Box(np.float32([-1, 0]), np.float32([2, 5])),

@@ -4,7 +4,7 @@ import torch
 from tensordict import TensorDict
 
 import torchspecs as ts
-from torchspecs.training.algorithms.base import Algorithm
+from torchspecs.algorithms.base import Algorithm
 
 
 class ReplayQ(Algorithm):

@@ -8,18 +8,18 @@ import torch
 import torchspecs as ts
 from tests.games.toys import Stones
 from tests.training.tasks import QUICK, Doors, Mortal
+from torchspecs.games.opponents.sparring import Sparring
 from torchspecs.training.collection import collecting
 from torchspecs.training.curriculum import Curriculum
-from torchspecs.training.opponents.sparring import Sparring
+from torchspecs.training.env_config import EnvConfig
 from torchspecs.training.options import Options
-from torchspecs.training.recipe import EnvRecipe
 
 MISSIONS = {f"m{n}": {"start": [n / 3 - 0.7, 0.8], "goal": [0.7 - n / 3, -0.8]} for n in range(5)}
 
 
 def workers_get_rules_hooks_missions_seeds_and_weights(ray):
     options = Options.of({"workers": 2, "num_envs": 8, "steps": 6, "missions": MISSIONS})
-    recipe = EnvRecipe.of(
+    recipe = EnvConfig.of(
         "vmas/navigation",
         Options.of(vars(options), {"task_rule": False, "env_kwargs": {"max_steps": 5}}),
         lambda td: torch.arange(9) != 3,
@@ -45,7 +45,7 @@ def workers_get_rules_hooks_missions_seeds_and_weights(ray):
 
 def the_pool_reaches_the_workers(ray, workers=2):
     options = {"workers": workers, "num_envs": 16, "steps": 4, "env_kwargs": {"stones": 60}}
-    recipe = EnvRecipe.of(Stones, Options.of(options))
+    recipe = EnvConfig.of(Stones, Options.of(options))
     env, net = recipe.build(16, 0), torch.nn.Linear(61, 3)
     policy = ts.MaskedPolicy(env, net)
     parts = recipe, env, policy, Sparring.of("pool", None, policy, env), 0, ray, Curriculum()

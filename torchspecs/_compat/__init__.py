@@ -1,1 +1,1 @@
-"""Every use of another library's internals, one file per library."""
+"""Uses of the internals of Python, torch and Ray."""

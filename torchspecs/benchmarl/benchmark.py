@@ -9,10 +9,10 @@ from benchmarl.environments import Task, TaskClass
 from benchmarl.experiment import ExperimentConfig
 from benchmarl.models.common import ModelConfig
 
-from torchspecs.actions.rules import Rules
 from torchspecs.benchmarl.experiment import MaskedExperiment
 from torchspecs.benchmarl.support import check_algorithm
 from torchspecs.benchmarl.tasks import masked_task
+from torchspecs.masks.rules import Rules
 
 
 class MaskedBenchmark(Benchmark):

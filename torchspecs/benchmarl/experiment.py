@@ -16,14 +16,14 @@ from benchmarl.experiment import Callback, ExperimentConfig
 from benchmarl.models import Gru, Lstm, Mlp
 from benchmarl.models.common import ModelConfig
 
-from torchspecs._compat.benchmarl import ExperimentWithSteps
-from torchspecs.actions.rules import Rules
 from torchspecs.benchmarl.evaluation import log_whole_episodes
 from torchspecs.benchmarl.hooks import Hooks
+from torchspecs.benchmarl.internals import ExperimentWithSteps
 from torchspecs.benchmarl.setup import MaskedSetup
 from torchspecs.benchmarl.support import check_algorithm
 from torchspecs.benchmarl.tasks import RegisteredTask, masked_task
 from torchspecs.errors import RunError, UnknownNameError, unknown_name
+from torchspecs.masks.rules import Rules
 
 # A checkpoint without this entry has networks and buffers for fewer inputs.
 _ALL_INPUTS = "all_inputs"

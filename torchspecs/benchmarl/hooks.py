@@ -8,19 +8,19 @@ from tensordict import TensorDictBase
 from torchrl.envs import EnvBase
 
 from torchspecs._pickling import PickledWhole
-from torchspecs.actions.rules import Rule, Rules
-from torchspecs.actions.values import as_tensor
 from torchspecs.benchmarl.layout import LONE_GROUP, GroupOfOne
 from torchspecs.benchmarl.support import check_functions
-from torchspecs.envs.wrapped import transforms_in
 from torchspecs.errors import SetupError
-from torchspecs.policies.hook import Narrowing
+from torchspecs.masks.rules import Rule, Rules
+from torchspecs.masks.values import as_tensor
+from torchspecs.policy.hook import MaskHooks
+from torchspecs.torchrl.envs.wrapped import transforms_in
 
 
 class Hooks(PickledWhole, Callback):
     """A callback, since BenchMARL saves those with a run and hands them its checkpoints."""
 
-    narrowing: Narrowing
+    narrowing: MaskHooks
 
     def __init__(self, given: Rules) -> None:
         super().__init__()
@@ -29,9 +29,9 @@ class Hooks(PickledWhole, Callback):
     def __getstate__(self) -> dict[str, Any]:
         return {"given": self.given}
 
-    def bind(self, env: EnvBase) -> Narrowing:
+    def bind(self, env: EnvBase) -> MaskHooks:
         """Sort the hooks by `env`'s groups."""
-        self.narrowing = Narrowing(env, self.given)
+        self.narrowing = MaskHooks(env, self.given)
         hooks = self.narrowing.hooks
         check_functions(hooks)
         if transforms_in(env, GroupOfOne):

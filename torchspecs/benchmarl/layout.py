@@ -7,12 +7,12 @@ from tensordict import NestedKey, TensorDict, TensorDictBase
 from torchrl.data import Categorical, Composite, TensorSpec, Unbounded
 from torchrl.envs import EnvBase, Transform
 
-from torchspecs.actions.groups import Group, as_path, groups_of
-from torchspecs.actions.spec import Actions
-from torchspecs.envs.wrapped import transforms_in, wrap
-from torchspecs.masking.wrapper import with_mask
 from torchspecs.networks.inputs import VectorFeatures, input_specs
 from torchspecs.observations.selection import MISSIONS, one_spec
+from torchspecs.spec.actions import Actions
+from torchspecs.spec.groups import Group, as_path, groups_of
+from torchspecs.torchrl.envs.wrapped import transforms_in, wrap
+from torchspecs.torchrl.masking.wrapper import with_mask
 
 LONE_GROUP = "agents"
 FEATURES = "features"

@@ -11,10 +11,10 @@ from torch import Tensor, nn
 from torchrl import modules
 from torchrl.objectives import DiscreteSACLoss, PPOLoss
 
-from torchspecs._compat.torchrl import run_without_vmap
-from torchspecs.actions.groups import Group
 from torchspecs.benchmarl.dead_agents import mean_of_the_living
 from torchspecs.distributions.categorical import MaskedCategorical
+from torchspecs.spec.groups import Group
+from torchspecs.torchrl.internals.core import run_without_vmap
 
 
 class FiniteCategorical(MaskedCategorical):

@@ -7,13 +7,13 @@ from benchmarl.models.common import Model, ModelConfig
 from tensordict import NestedKey, TensorDictBase
 from tensordict.nn import TensorDictModuleBase
 
-from torchspecs.actions.groups import Group, as_path
-from torchspecs.actions.limits import Limits, all_allowed, resolve_empty_rows
-from torchspecs.actions.values import read_mask
 from torchspecs.benchmarl.dead_agents import Roster
 from torchspecs.errors import SetupError
-from torchspecs.masking.dead_agents import without_emptied_inactive
-from torchspecs.policies.hook import Narrowing
+from torchspecs.masks.constraints import Constraints, all_allowed, resolve_empty_rows
+from torchspecs.masks.dead_agents import without_emptied_inactive
+from torchspecs.masks.values import read_mask
+from torchspecs.policy.hook import MaskHooks
+from torchspecs.spec.groups import Group, as_path
 
 
 class WrappingConfig:
@@ -38,9 +38,9 @@ class MaskingActor(TensorDictModuleBase):
     keeps the stored mask; `"next"`, which it has not seen, is narrowed like any new state.
     """
 
-    _narrowing: Narrowing
+    _narrowing: MaskHooks
 
-    def __init__(self, model: Model, narrowing: Narrowing) -> None:
+    def __init__(self, model: Model, narrowing: MaskHooks) -> None:
         super().__init__()
         self.model, self.group = model, narrowing.groups[model.agent_group]
         # Not a submodule: a loss would optimise a learned hook, and keep a lagging copy of it.
@@ -52,10 +52,10 @@ class MaskingActor(TensorDictModuleBase):
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         group, keys = self.group, tensordict.keys(True)
         replayed = ("next", "done") in keys and self.model.out_key in keys
-        limits = self._narrowing.limits_from_env(group, tensordict)
+        constraints = self._narrowing.constraints_from_env(group, tensordict)
         if not replayed:
-            limits = self._narrowing.narrowed(group, tensordict, limits)
-        given, mask = limits, limits.mask
+            constraints = self._narrowing.narrowed(group, tensordict, constraints)
+        given, mask = constraints, constraints.mask
         assert mask is not None
         # A copy, since the model may write its mask in place.
         tensordict = self._run(tensordict.set(group.mask_key, mask.clone()))
@@ -63,8 +63,8 @@ class MaskingActor(TensorDictModuleBase):
             subject = f"the model {type(self.model).__name__} wrote {group.mask_key!r} with"
             written = tensordict.get(group.mask_key, mask)
             mask = mask & read_mask(written, group.parts, group.axes(tensordict), subject)
-            limits = without_emptied_inactive(group, tensordict, Limits(mask), given)
-            mask = resolve_empty_rows(group, tensordict, limits).mask
+            constraints = without_emptied_inactive(group, tensordict, Constraints(mask), given)
+            mask = resolve_empty_rows(group, tensordict, constraints).mask
         return tensordict.set(group.mask_key, mask)
 
     def _run(self, td: TensorDictBase) -> TensorDictBase:

@@ -13,11 +13,11 @@ from torch import Tensor
 from torchrl.objectives import LossModule, PPOLoss
 from torchrl.objectives.multiagent import QMixerLoss
 
-from torchspecs.actions.groups import Group
+from torchspecs.algorithms.critics.stand_ins import StandIns
+from torchspecs.algorithms.returns.advantage import DecisionGAE, agent_rewards
+from torchspecs.algorithms.returns.scan import scan_backward
 from torchspecs.benchmarl.turns import estimate_advantages
-from torchspecs.losses.advantage import DecisionGAE, agent_rewards
-from torchspecs.losses.scan import scan_backward
-from torchspecs.losses.stand_ins import StandIns
+from torchspecs.spec.groups import Group
 
 
 class PaidDead:

@@ -5,7 +5,7 @@ from benchmarl.experiment import Experiment
 from benchmarl.models.common import Model
 from torchrl.envs import ExplorationType, set_exploration_type
 
-from torchspecs._compat.benchmarl import experiment_building_its_collector, is_written_in_place
+from torchspecs.benchmarl.internals import experiment_building_its_collector, is_written_in_place
 from torchspecs.errors import SetupError
 
 

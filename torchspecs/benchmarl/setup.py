@@ -11,8 +11,6 @@ from torchrl.collectors import Collector
 from torchrl.data import Composite
 from torchrl.objectives import LossModule
 
-from torchspecs.actions.branches import draw_allowed
-from torchspecs.actions.groups import Group, as_path
 from torchspecs.benchmarl.dead_agents import Roster, leave_out_the_dead
 from torchspecs.benchmarl.hooks import Hooks
 from torchspecs.benchmarl.losses import configure_for_masks
@@ -21,7 +19,9 @@ from torchspecs.benchmarl.paid_dead import PaidDead
 from torchspecs.benchmarl.support import check_statistics
 from torchspecs.benchmarl.teams import join_team
 from torchspecs.benchmarl.turns import credit_turns
-from torchspecs.policies.env_specs import native_forms
+from torchspecs.spec.branches import draw_allowed
+from torchspecs.spec.env_specs import native_forms
+from torchspecs.spec.groups import Group, as_path
 
 Credit = Callable[[TensorDictBase], TensorDictBase]
 

@@ -5,12 +5,12 @@ from collections.abc import Mapping
 from benchmarl.algorithms.common import AlgorithmConfig
 from torchrl.envs import EnvBase
 
-from torchspecs.actions.groups import groups_of
-from torchspecs.actions.rules import Bounds, Dependent, Rule
 from torchspecs.envs.preprocessing import find_preprocessing
-from torchspecs.envs.wrapped import transforms_in
 from torchspecs.errors import SetupError
-from torchspecs.masking.transform import MaskTransform
+from torchspecs.masks.rules import Bounds, Dependent, Rule
+from torchspecs.spec.groups import groups_of
+from torchspecs.torchrl.envs.wrapped import transforms_in
+from torchspecs.torchrl.masking.transform import MaskTransform
 
 
 def checked_for_benchmarl(env: EnvBase) -> EnvBase:

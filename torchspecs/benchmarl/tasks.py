@@ -12,18 +12,18 @@ from torchrl.data import Composite
 from torchrl.envs import Compose, EnvBase, RewardSum, Transform, TransformedEnv
 
 from torchspecs._pickling import PickledWhole
-from torchspecs.actions.groups import groups_of, mask_spec
-from torchspecs.actions.rules import Rules
 from torchspecs.benchmarl.layout import in_benchmarl_layout, network_input, state_input
 from torchspecs.benchmarl.plain import refuse_a_skipped_model_mask
 from torchspecs.benchmarl.support import checked_for_benchmarl
 from torchspecs.envs.registry import to_torchrl
 from torchspecs.errors import SetupError
-from torchspecs.masking.action_spec import plain_spec
-from torchspecs.masking.wrapper import with_mask
+from torchspecs.evaluation.step_limits import declared_step_limit
+from torchspecs.masks.rules import Rules
 from torchspecs.observations.own_inputs import with_own_inputs
+from torchspecs.spec.groups import groups_of, mask_spec
 from torchspecs.tasks.registry import find_task, make
-from torchspecs.training.step_limits import declared_step_limit
+from torchspecs.torchrl.masking.action_spec import plain_spec
+from torchspecs.torchrl.masking.wrapper import with_mask
 
 # The length of an evaluation rollout, for a task that states no limit of its own.
 _EVALUATION_STEPS = 1000

@@ -13,9 +13,9 @@ from torch import Tensor
 from torchrl.envs import EnvBase, step_mdp
 from torchrl.objectives.multiagent import QMixerLoss
 
-from torchspecs.actions.groups import Group
-from torchspecs.losses.advantage import agent_rewards
-from torchspecs.policies.teams import team_groups
+from torchspecs.algorithms.returns.advantage import agent_rewards
+from torchspecs.policy.teams import team_groups
+from torchspecs.spec.groups import Group
 
 
 def join_team(algorithm: Algorithm, env: EnvBase, group: Group) -> list[str]:

@@ -9,8 +9,8 @@ from torch import Tensor
 from torchrl.objectives import LossModule, PPOLoss
 from torchrl.objectives.multiagent import QMixerLoss
 
-from torchspecs.actions.groups import Group
-from torchspecs.losses.advantage import DecisionGAE, agent_flags
+from torchspecs.algorithms.returns.advantage import DecisionGAE, agent_flags
+from torchspecs.spec.groups import Group
 
 
 def credit_turns(group: Group, loss: LossModule, batch: TensorDictBase) -> TensorDictBase:

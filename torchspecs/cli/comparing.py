@@ -8,7 +8,7 @@ from typer import Argument, Option
 from torchspecs.cli import arguments as shared, printing
 
 if TYPE_CHECKING:
-    from torchspecs.training.runs.comparison import RunGroup
+    from torchspecs.storage.comparison import RunGroup
 
 
 def compare(
@@ -24,7 +24,7 @@ def compare(
     as_json: shared.Json = False,
 ) -> None:
     """Compare runs in a table and a plot. Runs that differ only in their seed form a group."""
-    from torchspecs.training.runs.comparison import find_groups, find_metric, save_comparison
+    from torchspecs.storage.comparison import find_groups, find_metric, save_comparison
 
     groups = find_groups(runs)
     metric = find_metric(groups, metric)
@@ -50,7 +50,7 @@ def compare(
 
 def _columns(groups: list["RunGroup"], metric: str) -> list[str]:
     """The chosen metric, then all that the evaluations recorded."""
-    from torchspecs.training.runs.comparison import metrics_of
+    from torchspecs.storage.comparison import metrics_of
 
     evaluated = (name for name in metrics_of(groups) if name.startswith("greedy"))
     return list(dict.fromkeys([metric, *evaluated]))

@@ -12,9 +12,9 @@ from typing import Any
 
 from torchspecs.cli import values
 from torchspecs.errors import SetupError, TorchSpecsError, UnknownNameError
+from torchspecs.games.opponents.names import is_name
 from torchspecs.missions.file import mission_settings
 from torchspecs.missions.parsing import known_fields, read_tree, spelling, typed
-from torchspecs.training.opponents.names import is_name
 from torchspecs.training.options import Options
 from torchspecs.training.trainer import train
 

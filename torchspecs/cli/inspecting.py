@@ -39,9 +39,9 @@ def show(
     """Show a task's groups, with their observation, action and mask specs."""
     from torchspecs.diagnostics.observation_picture import save_observation_picture
     from torchspecs.diagnostics.spec_table import SpecRow, spec_rows
-    from torchspecs.masking.action_spec import mask_info
+    from torchspecs.torchrl.masking.action_spec import mask_info
+    from torchspecs.training.env_config import EnvConfig
     from torchspecs.training.options import Options
-    from torchspecs.training.recipe import EnvRecipe
 
     given = {
         "env_kwargs": values.env_kwargs(env_arg or []),
@@ -53,7 +53,7 @@ def show(
         "screen_size": screen_size,
         **shared.mask_options(mask, mask_form, idle_branches),
     }
-    env = EnvRecipe.of(shared.task_id(task), Options.of(given)).build(None, 0)
+    env = EnvConfig.of(shared.task_id(task), Options.of(given)).build(None, 0)
     table = Table(title=printable(task), caption="Shapes are per agent.", box=None, pad_edge=False)
     for column in SpecRow._fields:
         table.add_column(column, overflow="fold", no_wrap=column in ("key", "shape", "dtype"))
@@ -74,13 +74,13 @@ def check(
     idle_branches: shared.IdleBranches = None,
 ) -> None:
     """Look for faults in a task's masks; exit 1 on one. The function may return (env, policy)."""
-    from torchspecs._compat.vmas import is_scenario_class
     from torchspecs.diagnostics.checker import check as run
-    from torchspecs.envs.masks.request import MaskRequest
-    from torchspecs.masking.wrapper import masked
+    from torchspecs.masks.discovery.request import MaskRequest
+    from torchspecs.simulators.vmas.internals import is_scenario_class
     from torchspecs.tasks.building import build_with_arguments
     from torchspecs.tasks.factories import check_call, resolve_factory
     from torchspecs.tasks.registry import find_task
+    from torchspecs.torchrl.masking.wrapper import masked
 
     kwargs, policy = values.env_kwargs(env_arg or []), []
     options = shared.mask_options(mask, mask_form, idle_branches)

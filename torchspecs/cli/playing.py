@@ -11,18 +11,18 @@ from tensordict import TensorDictBase
 from torchrl.envs import EnvBase, ExplorationType, set_exploration_type
 
 from torchspecs._text import printable
-from torchspecs.actions.groups import Group
+from torchspecs.algorithms.returns.advantage import agent_rewards
 from torchspecs.cli import printing
 from torchspecs.cli.moves import Menu
 from torchspecs.envs.codecs import Arrays
 from torchspecs.envs.games import Games
 from torchspecs.errors import SetupError, UnknownNameError, unknown_name
-from torchspecs.losses.advantage import agent_rewards
-from torchspecs.training.contest import Contest
-from torchspecs.training.opponents.base import MoveByMove
-from torchspecs.training.opponents.choice import require_game
-from torchspecs.training.opponents.seats import Seats, seated
-from torchspecs.training.outcomes import outcome
+from torchspecs.games.contest import Contest
+from torchspecs.games.opponents.base import MoveByMove
+from torchspecs.games.opponents.choice import require_game
+from torchspecs.games.opponents.seats import Seats, seated
+from torchspecs.games.outcomes import outcome
+from torchspecs.spec.groups import Group
 from torchspecs.training.rollouts import Policy
 
 _QUIT = ("q", "quit", "exit")

@@ -40,9 +40,9 @@ def evaluate(
     idle_branches: shared.IdleBranches = None,
 ) -> None:
     """Score a run's policy; in a game, against an opponent, by default a random one."""
-    from torchspecs.training.opponents.names import spelled
-    from torchspecs.training.runs.folder import RunFolder
-    from torchspecs.training.runs.playback import Playback
+    from torchspecs.games.opponents.names import spelled
+    from torchspecs.storage.folder import RunFolder
+    from torchspecs.storage.playback import Playback
 
     changes: dict[str, Any] = {"missions": missions, "task_rule": task_rule}
     changes |= {"env_kwargs": values.env_kwargs(env_arg or [])}
@@ -74,8 +74,8 @@ def play(
 ) -> None:
     """Play a game against a run's policy, in the terminal."""
     from torchspecs.cli.playing import play_game
-    from torchspecs.training.runs.folder import RunFolder
-    from torchspecs.training.runs.playback import Playback
+    from torchspecs.storage.folder import RunFolder
+    from torchspecs.storage.playback import Playback
 
     style: dict[str, Any] = {"simulations": simulations, "greedy": not sample}
     style |= {"env_kwargs": values.env_kwargs(env_arg or [])}

@@ -6,11 +6,11 @@ from typing import Any
 
 from torchspecs.cli import arguments as shared, printing
 from torchspecs.errors import RunError, SetupError
+from torchspecs.storage.comparison import RETURN, find_groups, save_comparison
+from torchspecs.storage.folder import RunFolder
+from torchspecs.storage.seeds import finished_result, plan_seeds
+from torchspecs.storage.spread import spread_of
 from torchspecs.tasks.registry import as_task
-from torchspecs.training.runs.comparison import RETURN, find_groups, save_comparison
-from torchspecs.training.runs.folder import RunFolder
-from torchspecs.training.runs.seeds import finished_result, plan_seeds
-from torchspecs.training.runs.spread import spread_of
 from torchspecs.training.trainer import train
 
 _BY_NAME = ("figures", "return_by_group", "return_by_mission")

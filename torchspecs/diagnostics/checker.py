@@ -16,12 +16,12 @@ from torchspecs.diagnostics.report import Findings, Report
 from torchspecs.diagnostics.rule_checks import checks_on, repeating_rules
 from torchspecs.diagnostics.spec_checks import check_form, masked_groups, note_stray_key
 from torchspecs.diagnostics.trial import Trial
-from torchspecs.envs.masks.request import MaskRequest, refused_by
 from torchspecs.envs.registry import to_torchrl
-from torchspecs.masking.wrapper import NO_MASK, masked
-from torchspecs.policies.base import hooked_groups
+from torchspecs.masks.discovery.request import MaskRequest, refused_by
+from torchspecs.policy.base import hooked_groups
 from torchspecs.tasks.building import build_env
 from torchspecs.tasks.registry import find_task
+from torchspecs.torchrl.masking.wrapper import NO_MASK, masked
 
 # Faults of timing show at the start of an episode, which one long rollout seldom sees.
 _RESTARTS, _STEPS_PER_RESTART = 8, 4

@@ -8,10 +8,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torchspecs.actions.branches import branch_layout
-from torchspecs.actions.groups import Group
 from torchspecs.diagnostics.report import Findings
 from torchspecs.errors import listed
+from torchspecs.spec.branches import branch_layout
+from torchspecs.spec.groups import Group
 
 REFRESH_MASK = (
     "Compute the mask after the state has changed, on reset and on step:"

@@ -8,18 +8,18 @@ import gymnasium
 from torch import Tensor
 from torchrl.envs import EnvBase, TransformedEnv
 
-from torchspecs.actions.groups import Group, as_path
-from torchspecs.actions.values import read_mask
 from torchspecs.diagnostics.own_masks import gym_offer
 from torchspecs.diagnostics.spec_checks import specified_keys
-from torchspecs.envs.masks.places import member, wrappers_of
-from torchspecs.envs.masks.search import STANDARD
 from torchspecs.envs.registry import simulation_of
-from torchspecs.envs.wrapped import layers, transforms_in
 from torchspecs.errors import TorchSpecsError
-from torchspecs.masking.action_spec import mask_info
-from torchspecs.masking.lost_mask import transform_that_loses
-from torchspecs.masking.transform import MaskTransform
+from torchspecs.masks.discovery.places import member, wrappers_of
+from torchspecs.masks.discovery.search import STANDARD
+from torchspecs.masks.values import read_mask
+from torchspecs.spec.groups import Group, as_path
+from torchspecs.torchrl.envs.wrapped import layers, transforms_in
+from torchspecs.torchrl.masking.action_spec import mask_info
+from torchspecs.torchrl.masking.lost_mask import transform_that_loses
+from torchspecs.torchrl.masking.transform import MaskTransform
 
 
 def mask_transforms(env: EnvBase) -> list[MaskTransform]:

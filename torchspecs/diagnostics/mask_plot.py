@@ -12,8 +12,6 @@ from tensordict import TensorDictBase
 from torch import Tensor
 from torchrl.envs import EnvBase
 
-from torchspecs.actions.groups import Group
-from torchspecs.actions.limits import inactive_rows, read_limits, spec_bounds
 from torchspecs.diagnostics.figures import save_figure
 from torchspecs.diagnostics.panels import (
     CELLS,
@@ -27,6 +25,8 @@ from torchspecs.diagnostics.panels import (
 from torchspecs.diagnostics.spec_checks import masked_groups
 from torchspecs.envs.registry import simulation_of
 from torchspecs.errors import IllegalActionError, SetupError
+from torchspecs.masks.constraints import inactive_rows, read_constraints, spec_bounds
+from torchspecs.spec.groups import Group
 
 _MAX_PANELS = 64
 _PANELS_PER_COLUMN = 8
@@ -104,7 +104,7 @@ def _is_plain(panel: Panel) -> bool:
 
 
 def _panels(env: EnvBase, group: Group, episode: TensorDictBase) -> list[Panel]:
-    mask, _, bounds = read_limits(group, episode)
+    mask, _, bounds = read_constraints(group, episode)
     lacks_bounds = bounds is None and group.bounds_key in env.observation_spec.keys(True, True)
     if lacks_bounds or (group.branches and mask is None):
         raise SetupError(

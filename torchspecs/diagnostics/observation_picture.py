@@ -9,11 +9,11 @@ from matplotlib.figure import Figure
 from tensordict import NestedKey, TensorDictBase
 from torchrl.envs import EnvBase
 
-from torchspecs.actions.groups import Group, groups_of
 from torchspecs.diagnostics.figures import save_figure
 from torchspecs.networks.inputs import image_inputs, input_specs
 from torchspecs.observations.image_layout import ImageLayout
 from torchspecs.observations.selection import dotted
+from torchspecs.spec.groups import Group, groups_of
 
 _MAX_FRAMES = 8
 _MAX_ROWS = 16

@@ -7,20 +7,20 @@ from typing import Any
 from tensordict import NestedKey
 from torchrl.envs import ActionMask, EnvBase
 
-from torchspecs.actions.groups import Group, as_path
 from torchspecs.diagnostics.report import Findings
 from torchspecs.diagnostics.spec_checks import specified_keys
-from torchspecs.envs.gym.conversions import is_reset_result
-from torchspecs.envs.masks.places import entry_text
-from torchspecs.envs.masks.request import Doubt, Found, MaskRequest, Suspect
-from torchspecs.envs.masks.rows import first_row
-from torchspecs.envs.masks.search import search
-from torchspecs.envs.masks.state import FirstState
 from torchspecs.envs.registry import simulation_of
-from torchspecs.envs.wrapped import layers, transforms_in
-from torchspecs.masking.action_spec import mask_info
-from torchspecs.masking.adoption import own_masks
-from torchspecs.policies.base import hooked_groups, mask_source
+from torchspecs.masks.discovery.places import entry_text
+from torchspecs.masks.discovery.request import Doubt, Found, MaskRequest, Suspect
+from torchspecs.masks.discovery.rows import first_row
+from torchspecs.masks.discovery.search import search
+from torchspecs.masks.discovery.state import FirstState
+from torchspecs.policy.base import hooked_groups, mask_source
+from torchspecs.simulators.gym.conversions import is_reset_result
+from torchspecs.spec.groups import Group, as_path
+from torchspecs.torchrl.envs.wrapped import layers, transforms_in
+from torchspecs.torchrl.masking.action_spec import mask_info
+from torchspecs.torchrl.masking.adoption import own_masks
 
 
 def source_of(env: EnvBase, groups: Sequence[Group], policy: Any) -> str | None:

@@ -9,7 +9,7 @@ from matplotlib.axis import Axis
 from matplotlib.colors import ListedColormap
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 
-from torchspecs.actions.branches import real_ends
+from torchspecs.spec.branches import real_ends
 
 CELLS = {"forbidden": "#4a5160", "allowed": "#bfe3c9", "not acting": "#ffffff"}
 TAKEN, ILLEGAL = "#0b4fd0", "#ff3b30"

@@ -8,16 +8,21 @@ from tensordict import TensorDictBase
 from torch import Tensor
 from torchrl.envs import EnvBase, ExplorationType, set_exploration_type
 
-from torchspecs.actions.branches import draw_allowed
-from torchspecs.actions.groups import Group
-from torchspecs.actions.history import Stage, rewound
-from torchspecs.actions.limits import Limits, inactive_rows, read_limits, resolve_empty_rows
 from torchspecs.diagnostics import spec_checks
 from torchspecs.diagnostics.report import Findings
 from torchspecs.errors import IllegalActionError
-from torchspecs.masking.action_spec import mask_info
-from torchspecs.masking.legality import check_actions
-from torchspecs.policies.base import PolicyBase
+from torchspecs.masks.constraints import (
+    Constraints,
+    inactive_rows,
+    read_constraints,
+    resolve_empty_rows,
+)
+from torchspecs.masks.history import Stage, rewound
+from torchspecs.masks.legality import check_actions
+from torchspecs.policy.base import PolicyBase
+from torchspecs.spec.branches import draw_allowed
+from torchspecs.spec.groups import Group
+from torchspecs.torchrl.masking.action_spec import mask_info
 
 _USE_MASK = (
     "policy = ts.MaskedPolicy(env, net), or ts.MaskedQPolicy(env, net). In a ProbabilisticActor,"
@@ -38,9 +43,13 @@ class Choice:
     """Actions in one state, from a policy or at random without one. Illegal ones are replaced."""
 
     def __init__(
-        self, env: EnvBase, state: TensorDictBase, limits: Mapping[Group, Limits], found: Findings
+        self,
+        env: EnvBase,
+        state: TensorDictBase,
+        constraints: Mapping[Group, Constraints],
+        found: Findings,
     ) -> None:
-        self._env, self._state, self._limits, self._found = env, state, limits, found
+        self._env, self._state, self._limits, self._found = env, state, constraints, found
 
     def act(self, policy: Any) -> tuple[TensorDictBase, dict[Group, Tensor]]:
         """The state with legal actions, and the mask that each group chose under."""
@@ -77,7 +86,7 @@ class Choice:
             if not has_spec and not (isinstance(policy, PolicyBase) and mask.all()):
                 self._note_missing_spec(group)
             if spec_checks.check_form(self._env, group, mask, "The policy's mask", self._found):
-                read = read_limits(group, td, [group.mask_key])
+                read = read_constraints(group, td, [group.mask_key])
                 mask = resolve_empty_rows(group, state, read).mask
                 assert mask is not None
                 # Under Joint and Dependent the stored mask follows the choices, so it varies.
@@ -119,7 +128,7 @@ class Choice:
                     " ts.MaskedPolicy(env, mask_hook=fn) does.",
                 )
 
-    def _violation(self, group: Group, td: TensorDictBase, limits: Limits) -> str | None:
+    def _violation(self, group: Group, td: TensorDictBase, constraints: Constraints) -> str | None:
         """What is illegal about a group's actions in `td`, if anything."""
         td, dependent = td.copy(), mask_info(self._env).dependent.get(group.name, [])
         for key in group.action_keys:
@@ -128,7 +137,7 @@ class Choice:
             if action is not None and action.numel() == shape.numel():
                 td.set(key, action.reshape(shape))
         try:
-            check_actions(group, td, self._state, limits, dependent)
+            check_actions(group, td, self._state, constraints, dependent)
         except IllegalActionError as error:
             return str(error).partition(". Sample with")[0].partition(". Write it")[0]
         return None
@@ -136,11 +145,14 @@ class Choice:
     def _is_legal(self, td: TensorDictBase, written: Mapping[Group, Tensor], who: str) -> bool:
         """Report actions that either mask forbids, and return whether the env allows them."""
         legal = True
-        for group, limits in self._limits.items():
-            violation, whose = self._violation(group, td, limits), "the env's"
+        for group, constraints in self._limits.items():
+            violation, whose = self._violation(group, td, constraints), "the env's"
             legal = legal and not violation
             if not violation and group in written:
-                violation, whose = self._violation(group, td, Limits(written[group])), "its own"
+                violation, whose = (
+                    self._violation(group, td, Constraints(written[group])),
+                    "its own",
+                )
             if violation:
                 ignores = " took " in violation
                 cause = f"ignores {whose} mask" if ignores else "gives no usable action"

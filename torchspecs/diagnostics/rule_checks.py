@@ -9,9 +9,9 @@ import torch
 from tensordict import TensorDictBase
 from torchrl.envs import EnvBase
 
-from torchspecs.actions.rules import Dependent, Rule
 from torchspecs.diagnostics.inner_masks import mask_transforms
 from torchspecs.diagnostics.report import Findings
+from torchspecs.masks.rules import Dependent, Rule
 
 # A rule that lags changes its answer once and then keeps it, which a random one seldom does.
 _REPEATS_AFTER_A_CHANGE = 30

@@ -8,10 +8,10 @@ from tensordict import NestedKey
 from torchrl.data import Composite
 from torchrl.envs import ActionMask, EnvBase
 
-from torchspecs.actions.groups import Group, as_key, as_path, groups_in, groups_of
-from torchspecs.actions.history import history_keys
 from torchspecs.diagnostics.report import Findings
-from torchspecs.envs.wrapped import transforms_in
+from torchspecs.masks.history import history_keys
+from torchspecs.spec.groups import Group, as_key, as_path, groups_in, groups_of
+from torchspecs.torchrl.envs.wrapped import transforms_in
 
 DERIVE_SPEC = (
     "Remove the hand-written spec. env = ts.with_mask(env, rule) builds it, and"

@@ -7,11 +7,11 @@ from typing import NamedTuple
 from tensordict import NestedKey
 from torchrl.envs import EnvBase
 
-from torchspecs.actions.groups import Group, groups_of
-from torchspecs.actions.parts import ActionPart
-from torchspecs.masking.action_spec import mask_info
 from torchspecs.networks.inputs import image_inputs, input_specs
 from torchspecs.observations.selection import dotted, offered_keys, one_spec
+from torchspecs.spec.groups import Group, groups_of
+from torchspecs.spec.parts import ActionPart
+from torchspecs.torchrl.masking.action_spec import mask_info
 
 _UNSEEN = "for rules and hooks"
 

@@ -10,14 +10,19 @@ from torch import Tensor
 from torchrl.data import Composite
 from torchrl.envs import EnvBase
 
-from torchspecs.actions.groups import Group
-from torchspecs.actions.limits import Limits, inactive_rows, read_limits, resolve_empty_rows
 from torchspecs.diagnostics.history import REFRESH_MASK, MaskHistory
 from torchspecs.diagnostics.inner_masks import current_inner_masks
 from torchspecs.diagnostics.policy_checks import Choice, first_extra
 from torchspecs.diagnostics.report import Findings
 from torchspecs.diagnostics.spec_checks import check_form, is_mask_name, specified_keys, stray_keys
-from torchspecs.masking.action_spec import mask_info
+from torchspecs.masks.constraints import (
+    Constraints,
+    inactive_rows,
+    read_constraints,
+    resolve_empty_rows,
+)
+from torchspecs.spec.groups import Group
+from torchspecs.torchrl.masking.action_spec import mask_info
 
 # A simulator may take turns between a few buffers.
 _MASKS_WATCHED_PER_GROUP = 12
@@ -62,10 +67,10 @@ class Trial:
         self._inspect_output(state, "reset")
         for _ in range(steps):
             self.stage = "Reading the mask"
-            limits = {group: self._limits(group, state, fresh) for group in self.groups}
-            self._compare_strays(state, limits)
+            constraints = {group: self._limits(group, state, fresh) for group in self.groups}
+            self._compare_strays(state, constraints)
             self.stage = "env.rand_action()" if self._policy is None else "The policy"
-            td, acted_under = Choice(self._env, state, limits, self._found).act(self._policy)
+            td, acted_under = Choice(self._env, state, constraints, self._found).act(self._policy)
             self._watch("policy", td)
             for group, mask in acted_under.items():
                 self.histories[group].note_decisions(mask[~inactive_rows(group, state)])
@@ -144,21 +149,21 @@ class Trial:
             if isinstance(tensor := td.get(key, None), Tensor) and tensor.equal(tensor):
                 self._watched.append((owner, key, tensor, tensor.clone()))
 
-    def _limits(self, group: Group, state: TensorDictBase, fresh: list[bool]) -> Limits:
+    def _limits(self, group: Group, state: TensorDictBase, fresh: list[bool]) -> Constraints:
         """A copy of what the env allows in `state`; a mask of the wrong shape counts as none."""
         keys = self._from_env.intersection(group.limit_keys)
         has_mask = group.branches and group.mask_key in keys
         mask = state.get(group.mask_key, None) if has_mask else None
         if mask is None or not check_form(self._env, group, mask, "The mask", self._found):
             keys.discard(group.mask_key)
-        limits = read_limits(group, state, keys).cloned()
-        if limits.mask is not None:
+        constraints = read_constraints(group, state, keys).cloned()
+        if constraints.mask is not None:
             observed = (state.get(key, None) for key in self._observed)
             tensors = [value for value in observed if isinstance(value, Tensor)]
             self.histories[group].has_gaps |= len(tensors) < len(self._observed)
-            self.histories[group].note_state(limits.mask, tensors, fresh)
-            self._compare_inner(group, state, limits.mask)
-        return resolve_empty_rows(group, state, limits)
+            self.histories[group].note_state(constraints.mask, tensors, fresh)
+            self._compare_inner(group, state, constraints.mask)
+        return resolve_empty_rows(group, state, constraints)
 
     def _compare_inner(self, group: Group, state: TensorDictBase, mask: Tensor) -> None:
         for inner in current_inner_masks(self._env, group):
@@ -173,12 +178,12 @@ class Trial:
                     " env = ts.with_mask(env, rule)",
                 )
 
-    def _compare_strays(self, state: TensorDictBase, limits: dict[Group, Limits]) -> None:
+    def _compare_strays(self, state: TensorDictBase, constraints: dict[Group, Constraints]) -> None:
         """A second copy of a mask, as in "info", does no harm while a real one is as narrow."""
         for key, repeated in self._strays.items():
             stray = state.get(key, None)
             self._strays[key] = repeated is not False and any(
                 not first_extra(group, state, each.mask, stray.bool())
-                for group, each in limits.items()
+                for group, each in constraints.items()
                 if each.mask is not None and each.mask.shape == getattr(stray, "shape", None)
             )

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution, constraints
 
-from torchspecs.actions.branches import is_allowed
 from torchspecs.errors import SetupError
+from torchspecs.spec.branches import is_allowed
 
 MAX_ENUMERATED = 1_000_000
 

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 from torch.distributions import constraints, register_kl
 
-from torchspecs.actions.values import as_bool
 from torchspecs.distributions import arguments
 from torchspecs.distributions.base import AllowedActions, BaseDistribution
 from torchspecs.distributions.softmax import masked_softmax
+from torchspecs.masks.values import as_bool
 
 
 class MaskedCategorical(BaseDistribution):

@@ -9,12 +9,12 @@ from torch import Tensor
 from torch.distributions import kl_divergence, register_kl
 
 from torchspecs._compat.torch import is_eager
-from torchspecs.actions.branches import branch_layout, empty_branches, is_allowed
-from torchspecs.actions.walk import BranchMasks, Path, walk
 from torchspecs.distributions.arguments import check_comparable, expanded_shape, read_value
 from torchspecs.distributions.base import BaseDistribution, all_combinations
+from torchspecs.distributions.branch_order import BranchMasks, Path, choose_branches
 from torchspecs.distributions.categorical import MaskedCategorical
 from torchspecs.distributions.multi_categorical import MaskedMultiCategorical
+from torchspecs.spec.branches import branch_layout, empty_branches, is_allowed
 
 # Keeps an importance weight finite, in float16 too.
 _LARGEST_LOG_RATIO = 8.0
@@ -76,10 +76,10 @@ class DependentCategorical(BaseDistribution):
         self._taken = taken and _copied(taken)
         super().__init__(logits.shape[:-1], torch.Size([len(branches)]), validate_args=False)
 
-    def walk(self, pick: Callable[[MaskedCategorical], Tensor]) -> Path:
+    def choose_branches(self, pick: Callable[[MaskedCategorical], Tensor]) -> Path:
         """Choose every branch in turn with `pick`."""
         logits = self._logits.detach().split(list(self.branches), dim=-1)
-        return walk(
+        return choose_branches(
             self.branches,
             self._masks,
             lambda branch, mask: pick(MaskedCategorical(logits[branch], mask, self._validate)),
@@ -87,11 +87,11 @@ class DependentCategorical(BaseDistribution):
 
     def greedy_path(self) -> Path:
         """The greedy choice in each branch in turn, since mask functions cannot be searched."""
-        return self.walk(lambda branch: branch.mode)
+        return self.choose_branches(lambda branch: branch.mode)
 
     def take(self, *, greedy: bool) -> Path:
         """Choose an action, and score it under the masks it met from now on."""
-        path = self.greedy_path() if greedy else self.walk(MaskedCategorical.sample)
+        path = self.greedy_path() if greedy else self.choose_branches(MaskedCategorical.sample)
         self._taken = _copied(path)
         self.drawn_log_prob = None
         return path
@@ -100,7 +100,7 @@ class DependentCategorical(BaseDistribution):
         return MaskedMultiCategorical(self._logits, mask, self.branches, validate_args=False)
 
     def _path(self) -> Path:
-        return self._taken or self.walk(MaskedCategorical.sample)
+        return self._taken or self.choose_branches(MaskedCategorical.sample)
 
     def _masks_along(self, choices: Tensor) -> Tensor:
         if self._taken is None:
@@ -118,7 +118,7 @@ class DependentCategorical(BaseDistribution):
         shape = (*sample_shape, *self.batch_shape)
         if not math.prod(shape):
             return self._logits.new_zeros(*shape, len(self.branches), dtype=torch.int64)
-        return self.expand(shape).walk(MaskedCategorical.sample).choices
+        return self.expand(shape).choose_branches(MaskedCategorical.sample).choices
 
     def log_prob(self, value: Tensor) -> Tensor:
         value = read_value(value, self.batch_shape, self._logits.device, self.event_shape)

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.distributions import register_kl
 
-from torchspecs.actions.walk import BranchMasks, Path
 from torchspecs.distributions.arguments import check_comparable, upcast
+from torchspecs.distributions.branch_order import BranchMasks, Path
 from torchspecs.distributions.chunks import in_chunks
 from torchspecs.distributions.dependent import DependentCategorical
 
@@ -75,7 +75,7 @@ class JointCategorical(DependentCategorical):
         """The likeliest combination; the first of them in a tie."""
         mode = in_chunks(partial(_mode, self.branches), self._logits.detach(), self._combinations())
         choices = iter(mode.unbind(-1))
-        return self.walk(lambda _: next(choices))
+        return self.choose_branches(lambda _: next(choices))
 
     def entropy(self) -> Tensor:
         entropy = in_chunks(partial(_entropy, self.branches), self._logits, self._combinations())

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 from torch.distributions import constraints, register_kl
 
-from torchspecs.actions.values import read_branch_masks
 from torchspecs.distributions import arguments
 from torchspecs.distributions.base import AllowedActions, BaseDistribution, all_combinations
 from torchspecs.distributions.buckets import buckets_for
 from torchspecs.distributions.softmax import masked_softmax, name_row
 from torchspecs.errors import SetupError, SpecError
+from torchspecs.masks.values import read_branch_masks
 
 
 class MaskedMultiCategorical(BaseDistribution):

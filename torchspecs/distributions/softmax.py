@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from torchspecs._compat.torch import is_eager
-from torchspecs.distributions.fast.large import LargeSoftmax
-from torchspecs.distributions.fast.small import SmallSoftmax
 from torchspecs.distributions.plain_softmax import PlainSoftmax
 from torchspecs.errors import NoLegalActionError, SetupError
+from torchspecs.kernels.large import LargeSoftmax
+from torchspecs.kernels.small import SmallSoftmax
 
 Softmax = LargeSoftmax | PlainSoftmax
 

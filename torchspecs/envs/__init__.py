@@ -1,1 +1,1 @@
-"""One base adapter, the TorchRL env over it, and one folder per simulator."""
+"""The `Env` and `Layer` interfaces, and the base of every simulator's adapter."""

@@ -10,12 +10,12 @@ from torchrl.data import Composite
 from torchspecs._arguments import checked_seed
 from torchspecs.envs.codecs import Arrays
 from torchspecs.envs.infos import InfoReader, Sink
-from torchspecs.envs.masks.native import NativeMask
-from torchspecs.envs.masks.request import Found, MaskRequest
 from torchspecs.envs.simulation import Simulation
 from torchspecs.envs.tables import AgentGroup, Table
 from torchspecs.envs.wrapper_guard import Member, Members, Watch, WrapperGuard
 from torchspecs.errors import SetupError
+from torchspecs.masks.discovery.native import NativeMask
+from torchspecs.masks.discovery.request import Found, MaskRequest
 
 # Arrays of `[num_envs, *agent_shape, ...]` by group. "" is a single agent, and the envs' flags.
 ByGroup = Mapping[str, Arrays]

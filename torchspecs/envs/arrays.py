@@ -9,8 +9,8 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
-from torchspecs._compat.torchrl import unchecked_tensordict
 from torchspecs.envs.codecs import Arrays
+from torchspecs.torchrl.internals.core import unchecked_tensordict
 
 
 class ArrayLayout:

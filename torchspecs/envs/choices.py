@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from torchspecs.actions.layouts import Parts
-from torchspecs.actions.spec import ActionSpec, parts_of
-from torchspecs.actions.write_spaces import native_values, nest
 from torchspecs.errors import SpecError
+from torchspecs.masks.layouts import Parts
+from torchspecs.spec.actions import ActionSpec, parts_of
+from torchspecs.spec.write_spaces import native_values, nest
 
 
 def parts_in(space: object) -> Parts:

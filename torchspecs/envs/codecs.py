@@ -12,14 +12,14 @@ from gymnasium import spaces
 from tensordict import NestedKey
 from torchrl import data as specs
 
-from torchspecs._compat.torchrl import fits_a_spec
-from torchspecs.actions.groups import as_key, as_path
-from torchspecs.actions.parts import ActionPart, Path
-from torchspecs.actions.read_spaces import refuse_old_gym
-from torchspecs.actions.spec import ActionSpec, parts_of
-from torchspecs.actions.write_spaces import native_values, nest
-from torchspecs.envs.masks.names import is_certain
 from torchspecs.errors import SpecError
+from torchspecs.masks.discovery.names import is_certain
+from torchspecs.spec.actions import ActionSpec, parts_of
+from torchspecs.spec.groups import as_key, as_path
+from torchspecs.spec.parts import ActionPart, Path
+from torchspecs.spec.read_spaces import refuse_old_gym
+from torchspecs.spec.write_spaces import native_values, nest
+from torchspecs.torchrl.internals.core import fits_a_spec
 
 # NumPy arrays, or tensors, by their key in a tensordict.
 Arrays = dict[NestedKey, Any]

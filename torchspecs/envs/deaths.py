@@ -2,10 +2,10 @@
 
 from torchrl.envs import EnvBase
 
-from torchspecs.actions.groups import groups_of
 from torchspecs.envs.registry import simulation_of
-from torchspecs.envs.torchrl_envs import TorchRLEnv
-from torchspecs.envs.wrapped import layers
+from torchspecs.spec.groups import groups_of
+from torchspecs.torchrl.envs.foreign import TorchRLEnv
+from torchspecs.torchrl.envs.wrapped import layers
 
 
 def pays_the_dead(env: EnvBase) -> bool | None:

@@ -8,7 +8,7 @@ from torchrl.data import Composite
 from torchrl.envs import EnvBase
 
 from torchspecs.envs.registry import simulation_of
-from torchspecs.envs.wrapped import layers
+from torchspecs.torchrl.envs.wrapped import layers
 
 
 @runtime_checkable

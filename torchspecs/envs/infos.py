@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from torchspecs.envs.masks.names import is_certain
+from torchspecs.masks.discovery.names import is_certain
 
 # What libraries put there for their own use. A name also stands for the entries below it.
 _BOOKKEEPING = {

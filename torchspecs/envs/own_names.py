@@ -3,9 +3,9 @@
 from gymnasium import spaces
 from torchrl.envs import EnvBase
 
-from torchspecs.actions.groups import Group
 from torchspecs.envs.adapter import Adapter
 from torchspecs.envs.registry import simulation_of
+from torchspecs.spec.groups import Group
 
 # StepCounter and RewardSum list theirs in the state spec too.
 _COUNTERS = {"step_count", "episode_reward"}

@@ -10,12 +10,12 @@ import torch
 from torchrl import envs
 from torchrl.envs import EnvBase
 
-from torchspecs.actions.groups import as_path
 from torchspecs.envs.adapter import Adapter
-from torchspecs.envs.gym.layers import class_names, layers_of
 from torchspecs.envs.registry import simulation_of
-from torchspecs.envs.wrapped import OnArrays, each_transform, layers
 from torchspecs.errors import SetupError
+from torchspecs.simulators.gym.layers import class_names, layers_of
+from torchspecs.spec.groups import as_path
+from torchspecs.torchrl.envs.wrapped import OnArrays, each_transform, layers
 
 _NORMALIZER = "NormalizeObservation"
 # By the names of base classes, Gymnasium's and SuperSuit's.

@@ -5,39 +5,41 @@ from typing import Any
 
 from torchrl.envs import EnvBase, TransformedEnv
 
-from torchspecs._compat.torchrl_envs import WithActiveAgents
 from torchspecs.envs.adapter import Adapter
-from torchspecs.envs.adapter_env import AdapterEnv
-from torchspecs.envs.gym.conversions import how_to_convert
-from torchspecs.envs.masks.request import MaskRequest
-from torchspecs.envs.pettingzoo.guard import guard_own_masks
 from torchspecs.envs.simulation import Simulation
-from torchspecs.envs.smac.adapter import SmacBatch
-from torchspecs.envs.smac.interface import is_smac_style
 from torchspecs.errors import SetupError
+from torchspecs.masks.discovery.request import MaskRequest
+from torchspecs.simulators.gym.conversions import how_to_convert
+from torchspecs.simulators.pettingzoo.guard import guard_own_masks
+from torchspecs.simulators.smac.adapter import SmacBatch
+from torchspecs.simulators.smac.interface import is_smac_style
+from torchspecs.torchrl.envs.adapter_env import AdapterEnv
+from torchspecs.torchrl.internals.envs import WithActiveAgents
 
 # A class of the env, or the package that defines one, and the `Simulation` that takes it. The
 # first match wins. Names, so that a simulator is imported only when it is used.
 SIMULATORS = {
-    "torchrl.envs.libs.gym.GymWrapper": ".gym.torchrl_wrapper:TorchRLGym",
-    "torchrl.envs.libs.pettingzoo.PettingZooWrapper": ".pettingzoo.adapter:TorchRLZoo",
-    "torchrl.envs.libs.unity_mlagents.UnityMLAgentsWrapper": ".unity.adapter:TorchRLUnity",
-    "torchrl.envs.libs.vmas.VmasWrapper": ".vmas.adapter:TorchRLVmas",
-    "rl4co.envs.common.base.RL4COEnvBase": ".rl4co.adapter:Rl4co",
-    "jaxmarl.environments.smax.heuristic_enemy_smax_env.EnemySMAX": ".smax.adapter:Smax",
-    "torchrl.envs.libs.openspiel.OpenSpielWrapper": ".torchrl_games:OpenSpiel",
-    "torchrl.envs.custom.chess.ChessEnv": ".torchrl_games:Chess",
-    "torchrl.envs.batched_envs.BatchedEnvBase": ".torchrl_envs:TorchRLBatch",
-    "torchrl.envs.common.EnvBase": ".torchrl_envs:TorchRLEnv",
-    "envpool": ".envpool.adapter:Pool",
-    "gymnasium.vector.vector_env.VectorEnv": ".gym.vector_kinds:AnyVector",
-    "stable_baselines3.common.vec_env.dummy_vec_env.DummyVecEnv": ".gym.sb3:Sb3Batch",
-    "smarts": ".smarts.adapter:Smarts",
-    "gymnasium.core.Env": ".gym.adapter:GymBatch",
-    "pettingzoo": ".pettingzoo.adapter:PettingZooBatch",
-    "pyspiel.Game": ".openspiel.adapter:OpenSpielBatch",
-    "vmas": ".vmas.adapter:Vmas",
-    "mlagents_envs": ".unity.adapter:Unity",
+    "torchrl.envs.libs.gym.GymWrapper": ".simulators.gym.torchrl_wrapper:TorchRLGym",
+    "torchrl.envs.libs.pettingzoo.PettingZooWrapper": ".simulators.pettingzoo.adapter:TorchRLZoo",
+    "torchrl.envs.libs.unity_mlagents.UnityMLAgentsWrapper": (
+        ".simulators.unity.adapter:TorchRLUnity"
+    ),
+    "torchrl.envs.libs.vmas.VmasWrapper": ".simulators.vmas.adapter:TorchRLVmas",
+    "rl4co.envs.common.base.RL4COEnvBase": ".simulators.rl4co.adapter:Rl4co",
+    "jaxmarl.environments.smax.heuristic_enemy_smax_env.EnemySMAX": ".simulators.smax.adapter:Smax",
+    "torchrl.envs.libs.openspiel.OpenSpielWrapper": ".torchrl.envs.games:OpenSpiel",
+    "torchrl.envs.custom.chess.ChessEnv": ".torchrl.envs.games:Chess",
+    "torchrl.envs.batched_envs.BatchedEnvBase": ".torchrl.envs.foreign:TorchRLBatch",
+    "torchrl.envs.common.EnvBase": ".torchrl.envs.foreign:TorchRLEnv",
+    "envpool": ".simulators.envpool.adapter:Pool",
+    "gymnasium.vector.vector_env.VectorEnv": ".simulators.gym.vector_kinds:AnyVector",
+    "stable_baselines3.common.vec_env.dummy_vec_env.DummyVecEnv": ".simulators.gym.sb3:Sb3Batch",
+    "smarts": ".simulators.smarts.adapter:Smarts",
+    "gymnasium.core.Env": ".simulators.gym.adapter:GymBatch",
+    "pettingzoo": ".simulators.pettingzoo.adapter:PettingZooBatch",
+    "pyspiel.Game": ".simulators.openspiel.adapter:OpenSpielBatch",
+    "vmas": ".simulators.vmas.adapter:Vmas",
+    "mlagents_envs": ".simulators.unity.adapter:Unity",
 }
 
 
@@ -52,7 +54,7 @@ def _kind_of(env: Any) -> Any:
     if known in (None, "gymnasium.core.Env") and is_smac_style(env):
         return SmacBatch
     if kind := SIMULATORS.get(known or ""):
-        return pkgutil.resolve_name(f"torchspecs.envs{kind}" if kind[0] == "." else kind)
+        return pkgutil.resolve_name(f"torchspecs{kind}" if kind[0] == "." else kind)
     raise SetupError(
         f"got {env!r:.60}, a {type(env).__name__}; expected a TorchRL, Gymnasium, PettingZoo, VMAS,"
         " ML-Agents, SMARTS, EnvPool or SMAC-style env, or an OpenSpiel game."

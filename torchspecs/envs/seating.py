@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from torchrl.envs import EnvBase
 
-from torchspecs.actions.groups import groups_of
 from torchspecs.envs.games import Games
 from torchspecs.envs.registry import simulation_of
+from torchspecs.spec.groups import groups_of
 
 
 class Seating(NamedTuple):

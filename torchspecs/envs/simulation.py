@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 from torchrl.envs import EnvBase
 
-from torchspecs._compat.torchrl_envs import Workers
 from torchspecs.envs.games import Games
 from torchspecs.envs.infos import Sink
-from torchspecs.envs.masks.native import NativeMask
-from torchspecs.envs.masks.request import Found, MaskRequest
 from torchspecs.envs.mission_backend import Backend
 from torchspecs.errors import SetupError
+from torchspecs.masks.discovery.native import NativeMask
+from torchspecs.masks.discovery.request import Found, MaskRequest
+from torchspecs.torchrl.internals.envs import Workers
 
 HOW_TO_RENDER = (
     'Create it with render_mode="rgb_array", as in gym.make(id, render_mode="rgb_array") or'

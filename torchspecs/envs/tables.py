@@ -12,9 +12,9 @@ from gymnasium import spaces
 from torchrl.data import Binary, Categorical, Composite
 
 from torchspecs.envs.codecs import ActionCodec, Arrays, ObservationCodec
-from torchspecs.envs.masks.native import NativeMask
-from torchspecs.envs.masks.rows import first_row, rows_of
 from torchspecs.errors import SpecError
+from torchspecs.masks.discovery.native import NativeMask
+from torchspecs.masks.discovery.rows import first_row, rows_of
 
 _FLAGS = ("terminated", "truncated")
 # The roles of a cooperative task of VMAS and MPE, neither of which says that it is one.

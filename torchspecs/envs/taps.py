@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from torchspecs._compat.relay import Relay
-from torchspecs.envs.masks.places import wrappers_of
+from torchspecs.masks.discovery.places import wrappers_of
 
 # Packages whose wrappers are known, by kind or by name, to change an action or to leave it alone.
 _KNOWN = {"gymnasium", "pettingzoo", "shimmy"}

@@ -13,15 +13,15 @@ from typing import Any, NamedTuple, SupportsIndex
 import numpy as np
 
 from torchspecs._compat.relay import Relay
-from torchspecs.actions.layouts import Parts
 from torchspecs.envs.choices import choices_in, parts_in
-from torchspecs.envs.gym.action_wrappers import OWN_MASK, RenumberedReader, converts_actions
-from torchspecs.envs.gym.layers import repeats_actions
-from torchspecs.envs.masks.native import NativeMask
-from torchspecs.envs.masks.places import ABSENT, Place, Seat, member, wrappers_of
-from torchspecs.envs.masks.search import Source
 from torchspecs.envs.taps import Listener, is_users_own, listening
 from torchspecs.errors import IllegalActionError, MaskShapeError, MaskValueError, SetupError
+from torchspecs.masks.discovery.native import NativeMask
+from torchspecs.masks.discovery.places import ABSENT, Place, Seat, member, wrappers_of
+from torchspecs.masks.discovery.search import Source
+from torchspecs.masks.layouts import Parts
+from torchspecs.simulators.gym.action_wrappers import OWN_MASK, RenumberedReader, converts_actions
+from torchspecs.simulators.gym.layers import repeats_actions
 
 _OWN_AGENT_MASK = "Have the wrapper give the mask in its own numbers, with the observation."
 

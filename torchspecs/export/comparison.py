@@ -7,15 +7,15 @@ from tensordict import TensorDictBase
 from torch import Tensor
 from torchrl.envs import ExplorationType, set_exploration_type
 
-from torchspecs.actions.branches import branch_layout, is_allowed
-from torchspecs.actions.dependent import NextBranchMask
-from torchspecs.actions.limits import spec_bounds
 from torchspecs.distributions.joint import combination_log_probs
 from torchspecs.errors import ExportError
 from torchspecs.export.graph.decision import Fallbacks
 from torchspecs.export.graph.ports import Ports, next_key
 from torchspecs.export.targets.base import Reading
-from torchspecs.policies.q_policy import MaskedQPolicy
+from torchspecs.masks.constraints import spec_bounds
+from torchspecs.masks.dependent import NextBranchMask
+from torchspecs.policy.q_policy import MaskedQPolicy
+from torchspecs.spec.branches import branch_layout, is_allowed
 
 # Two runtimes round differently; this much, relative to a row's largest value, is the same value.
 _TOLERANCE = 1e-4

@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from torchspecs._extras import require
-from torchspecs.actions.parts import ActionPart
-from torchspecs.actions.spec import ActionSpec, parts_of
 from torchspecs.errors import ExportError
 from torchspecs.export.graph.ports import Port
 from torchspecs.export.targets.base import Settings
+from torchspecs.spec.actions import ActionSpec, parts_of
+from torchspecs.spec.parts import ActionPart
 
 FORMAT_VERSION = 1
 _VERSION, _SPEC, _SETTINGS, _MISSIONS = (

@@ -17,7 +17,7 @@ from torchspecs.export.metadata import describe_spec, read_metadata, takes_nativ
 from torchspecs.export.runtime import quiet_onnxruntime
 from torchspecs.export.targets.base import Target
 from torchspecs.export.targets.registry import prepared_target, require_policy
-from torchspecs.policies.base import PolicyBase, actor_of
+from torchspecs.policy.base import PolicyBase, actor_of
 
 _GREEDY_ROWS, _SAMPLED_ROWS, _MIN_ROWS = 1024, 16384, 256
 # Input values in one batch and in all, which is what keeps images quick.

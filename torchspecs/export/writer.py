@@ -11,15 +11,15 @@ from torchspecs._extras import require
 from torchspecs._files import atomic_path
 from torchspecs.errors import ExportError
 from torchspecs.export.destination import check_destination
-from torchspecs.export.duties import Duty, duties, refuse_dropped_limits
 from torchspecs.export.metadata import write_metadata
+from torchspecs.export.requirements import Duty, duties, refuse_dropped_limits
 from torchspecs.export.runtime import quiet_onnxruntime
 from torchspecs.export.targets.base import Settings
 from torchspecs.export.targets.registry import prepared_target, require_policy
 from torchspecs.export.tracing.hook_audit import refuse_outside_state
 from torchspecs.export.tracing.tracer import trace
 from torchspecs.export.verify import verify_model
-from torchspecs.policies.base import PolicyBase, actor_of
+from torchspecs.policy.base import PolicyBase, actor_of
 
 
 def export_onnx(

@@ -13,16 +13,16 @@ from torchrl.envs import Compose, EnvBase, Transform
 
 from torchspecs._arguments import checked_seed
 from torchspecs._compat.python import warn_caller
-from torchspecs.actions.groups import as_path, groups_of
 from torchspecs.envs.arrays import ArrayEnv, ArrayLayer
 from torchspecs.envs.codecs import Arrays
 from torchspecs.envs.mission_backend import Assignment, Backend, EpisodeStart
 from torchspecs.envs.registry import simulation_of
-from torchspecs.envs.wrapped import WrappedEnv, layers
 from torchspecs.errors import SetupError
 from torchspecs.missions.assigner import Assigner, Progress
 from torchspecs.missions.numbering import MissionNames, Numbering, entry_sizes, is_same
 from torchspecs.missions.scenarios import Scenario
+from torchspecs.spec.groups import as_path, groups_of
+from torchspecs.torchrl.envs.wrapped import WrappedEnv, layers
 
 _DISAGREEMENT = (
     "the envs list other missions, or the same in another order. One index thus stands for several"

@@ -12,13 +12,13 @@ from torchrl.data import Categorical, Composite
 from torchrl.envs import Compose, EnvBase
 
 from torchspecs._compat.python import warn_caller
-from torchspecs.actions.groups import groups_of
 from torchspecs.envs.arrays import ArrayEnv, ArrayLayer
 from torchspecs.envs.codecs import Arrays
-from torchspecs.envs.wrapped import OnArrays
 from torchspecs.errors import RunError
 from torchspecs.missions.env import NumberedEnv, numbering_of, require_one_numbering
 from torchspecs.missions.numbering import MissionNames, Numbering, entry_sizes, is_same, numbers_of
+from torchspecs.spec.groups import groups_of
+from torchspecs.torchrl.envs.wrapped import OnArrays
 
 _Pair = tuple[int, int]
 

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 from torchrl.envs import EnvBase
 
-from torchspecs._compat.torchrl_envs import Workers
 from torchspecs.envs.mission_backend import EpisodeStart
 from torchspecs.envs.registry import simulation_of
-from torchspecs.envs.wrapped import layers, restacked
 from torchspecs.missions.env import MissionEnv, has_mission_entry, mission_layer
+from torchspecs.torchrl.envs.wrapped import layers, restacked
+from torchspecs.torchrl.internals.envs import Workers
 
 
 class WorkersBackend:

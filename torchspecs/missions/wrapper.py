@@ -8,12 +8,9 @@ from typing import Any
 from torchrl.envs import EnvBase
 
 from torchspecs._arguments import checked_seed
-from torchspecs._compat.torchrl_envs import Workers
 from torchspecs.envs.mission_backend import Backend, FunctionBackend
 from torchspecs.envs.registry import simulation_of, to_torchrl
-from torchspecs.envs.wrapped import WrappedEnv, layers, restacked, transforms_in
 from torchspecs.errors import SetupError
-from torchspecs.masking.transform import MaskTransform
 from torchspecs.missions.assigner import Assigner
 from torchspecs.missions.env import (
     MissionEnv,
@@ -27,6 +24,9 @@ from torchspecs.missions.numbering import MissionNames
 from torchspecs.missions.scenarios import Scenario, read_scenarios
 from torchspecs.missions.strategies import Strategy
 from torchspecs.missions.workers import WorkersBackend
+from torchspecs.torchrl.envs.wrapped import WrappedEnv, layers, restacked, transforms_in
+from torchspecs.torchrl.internals.envs import Workers
+from torchspecs.torchrl.masking.transform import MaskTransform
 
 
 def with_missions(

@@ -8,12 +8,12 @@ from torch import Tensor, nn
 from torchrl.data import TensorSpec
 from torchrl.envs import EnvBase
 
-from torchspecs.actions.groups import groups_of, pick_group
 from torchspecs.errors import SetupError
 from torchspecs.networks.encoder import VECTOR_FEATURES, centred, feature_count, stages
 from torchspecs.networks.inputs import VectorFeatures, category_sizes, image_inputs, input_specs
 from torchspecs.observations.image_layout import ImageLayout
 from torchspecs.observations.selection import selection_of
+from torchspecs.spec.groups import groups_of, pick_group
 
 
 class _ImageDecoder(nn.Module):

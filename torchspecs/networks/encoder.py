@@ -8,10 +8,10 @@ from tensordict import NestedKey, TensorDictBase
 from torch import Tensor, nn
 from torchrl.envs import EnvBase
 
-from torchspecs.actions.groups import groups_of, pick_group
 from torchspecs.errors import SetupError
 from torchspecs.networks.inputs import VectorFeatures, image_inputs, input_specs
 from torchspecs.observations.image_layout import ImageLayout
+from torchspecs.spec.groups import groups_of, pick_group
 
 IMAGE_FEATURES = 128
 VECTOR_FEATURES = 64

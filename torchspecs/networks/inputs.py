@@ -12,8 +12,6 @@ from torch.nn.functional import embedding
 from torchrl import data as specs
 from torchrl.envs import EnvBase
 
-from torchspecs.actions.branches import branch_layout
-from torchspecs.actions.groups import Group, as_path
 from torchspecs.errors import SetupError, SpecError
 from torchspecs.observations.image_layout import ImageLayout
 from torchspecs.observations.selection import (
@@ -25,6 +23,8 @@ from torchspecs.observations.selection import (
     one_spec,
     selection_of,
 )
+from torchspecs.spec.branches import branch_layout
+from torchspecs.spec.groups import Group, as_path
 
 
 def input_specs(

@@ -8,7 +8,6 @@ from tensordict import NestedKey
 from torch import Tensor, nn
 from torchrl.envs import EnvBase
 
-from torchspecs.actions.groups import Group
 from torchspecs.networks.encoder import ObservationEncoder, orthogonal
 from torchspecs.networks.inputs import (
     CategoryLayer,
@@ -18,6 +17,7 @@ from torchspecs.networks.inputs import (
     input_specs,
 )
 from torchspecs.observations.selection import selection_of
+from torchspecs.spec.groups import Group
 
 DEFAULT_HIDDEN = (64, 64)
 

@@ -10,9 +10,9 @@ from tensordict.nn import TensorDictModuleBase
 from torch import Tensor, nn
 from torchrl.envs import EnvBase
 
-from torchspecs.actions.groups import Group
 from torchspecs.errors import SetupError
 from torchspecs.observations.selection import one_spec
+from torchspecs.spec.groups import Group
 
 
 def _copies(group: Group, build: Callable[[], nn.Module]) -> Any:

@@ -10,10 +10,10 @@ from torchrl.data import Composite, Unbounded
 from torchrl.envs import EnvBase, InitTracker, TensorDictPrimer
 from torchrl.modules import GRUModule, LSTMModule, recurrent_mode
 
-from torchspecs.actions.groups import Group, as_path
-from torchspecs.envs.wrapped import wrap
 from torchspecs.errors import SetupError
 from torchspecs.networks.mlp import default_encoder, mlp, output_size
+from torchspecs.spec.groups import Group, as_path
+from torchspecs.torchrl.envs.wrapped import wrap
 
 _CELLS = {
     "gru": (GRUModule, ("recurrent_state",)),

@@ -12,13 +12,13 @@ from torchrl.envs import EnvBase
 from torchspecs.envs.codecs import as_array
 from torchspecs.envs.registry import simulation_of
 from torchspecs.envs.simulation import HOW_TO_RENDER
-from torchspecs.envs.wrapped import layers
 from torchspecs.errors import SetupError, SimulatorError
 from torchspecs.observations.feed import Feed, Read
 from torchspecs.observations.frames import FrameFormat, as_bytes
 from torchspecs.observations.image_layout import ImageLayout
 from torchspecs.observations.names import Route
 from torchspecs.observations.selection import dotted
+from torchspecs.torchrl.envs.wrapped import layers
 
 
 class Renderer:

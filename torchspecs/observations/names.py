@@ -9,12 +9,12 @@ from tensordict import NestedKey
 from torchrl.data import TensorSpec
 from torchrl.envs import EnvBase
 
-from torchspecs.actions.groups import Group, as_path, groups_of
-from torchspecs.actions.limits import LIMITS
 from torchspecs.envs.global_state import has_critic_only_state
 from torchspecs.errors import SetupError, UnknownNameError, unknown_name
+from torchspecs.masks.constraints import CONSTRAINT_NAMES
 from torchspecs.observations.image_layout import is_picture, layout_of
 from torchspecs.observations.selection import BOOKKEEPING, dotted, observation_keys, one_spec
+from torchspecs.spec.groups import Group, as_path, groups_of
 
 # What adapters call an observation that the env itself gave no name.
 _UNNAMED = ("observation", "pixels")
@@ -143,7 +143,7 @@ class Names:
         routes = []
         for key in self._matching(name):
             owner, inner = self._owners[key], self._inner(key)
-            if inner[0] in LIMITS:
+            if inner[0] in CONSTRAINT_NAMES:
                 raise SetupError(
                     f"{name!r} limits the actions and is not a network input. It is always"
                     " kept; leave it out of the keys."

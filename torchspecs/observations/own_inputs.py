@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from torchrl.data import Composite
 from torchrl.envs import EnvBase, Transform
 
-from torchspecs.actions.groups import Group
 from torchspecs.envs.own_names import own_names
-from torchspecs.envs.wrapped import wrap
-from torchspecs.masking.action_spec import MaskedActionSpec, MaskInfo, mask_info
+from torchspecs.spec.groups import Group
+from torchspecs.torchrl.envs.wrapped import wrap
+from torchspecs.torchrl.masking.action_spec import MaskedActionSpec, MaskInfo, mask_info
 
 
 def own_inputs(env: EnvBase, group: Group) -> tuple[str, ...]:

@@ -6,20 +6,20 @@ from tensordict import NestedKey
 from torchrl.data import Categorical, NonTensor, StackedComposite, TensorSpec
 from torchrl.envs import EnvBase
 
-from torchspecs._compat.torchrl import ExtendedComposite
-from torchspecs.actions.groups import Group, as_key, as_path, groups_of
-from torchspecs.actions.limits import LIMITS
-from torchspecs.envs.wrapped import layers
 from torchspecs.errors import SpecError
-from torchspecs.masking.transform import TRANSFORM_STATE
+from torchspecs.masks.constraints import CONSTRAINT_NAMES
 from torchspecs.observations.history import Stacking
 from torchspecs.observations.image_layout import ImageLayout, is_picture, layout_of
 from torchspecs.observations.own_inputs import own_inputs
+from torchspecs.spec.groups import Group, as_key, as_path, groups_of
+from torchspecs.torchrl.envs.wrapped import layers
+from torchspecs.torchrl.internals.core import ExtendedComposite
+from torchspecs.torchrl.masking.transform import TRANSFORM_STATE
 
 # The default networks read these beside any selection.
 MISSIONS = {"mission", "scenario"}
 # Entries of an observation spec that are bookkeeping, not something to act on.
-BOOKKEEPING = {*LIMITS, *MISSIONS, *TRANSFORM_STATE, "active", "info"}
+BOOKKEEPING = {*CONSTRAINT_NAMES, *MISSIONS, *TRANSFORM_STATE, "active", "info"}
 
 
 class ImageOrigin(NamedTuple):

@@ -11,16 +11,16 @@ from tensordict import NestedKey, TensorDictBase
 from torchrl.data import Composite
 from torchrl.envs import EnvBase
 
-from torchspecs.actions.groups import as_key
-from torchspecs.actions.rules import Dependent, Rule
 from torchspecs.envs.arrays import ArrayEnv, ArrayLayer
 from torchspecs.envs.codecs import Arrays, as_array
 from torchspecs.errors import SetupError
-from torchspecs.masking.action_spec import MaskedActionSpec, mask_info
-from torchspecs.masking.transform import ResettingTransform, state_keys
+from torchspecs.masks.rules import Dependent, Rule
 from torchspecs.observations.feed import Feed, Read
 from torchspecs.observations.names import Route
 from torchspecs.observations.selection import SelectedObservations, Selection, dotted, raw_key
+from torchspecs.spec.groups import as_key
+from torchspecs.torchrl.masking.action_spec import MaskedActionSpec, mask_info
+from torchspecs.torchrl.masking.transform import ResettingTransform, state_keys
 
 _STACKED = "observation", "stacked"
 

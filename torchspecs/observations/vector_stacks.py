@@ -4,10 +4,8 @@ import math
 
 from torchrl.envs import EnvBase
 
-from torchspecs.actions.groups import as_path, groups_of
-from torchspecs.envs.masks.names import may_name_a_mask
 from torchspecs.errors import SetupError
-from torchspecs.masking.action_spec import mask_info
+from torchspecs.masks.discovery.names import may_name_a_mask
 from torchspecs.observations.feed import Feed
 from torchspecs.observations.history import Stacking
 from torchspecs.observations.names import Names, Route
@@ -18,6 +16,8 @@ from torchspecs.observations.selection import (
     input_keys,
     selection_of,
 )
+from torchspecs.spec.groups import as_path, groups_of
+from torchspecs.torchrl.masking.action_spec import mask_info
 
 
 def vector_feeds(

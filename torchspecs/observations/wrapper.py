@@ -11,7 +11,6 @@ from torchrl.envs import EnvBase
 from torchspecs._arguments import whole_number
 from torchspecs._extras import require
 from torchspecs.envs.registry import to_torchrl
-from torchspecs.envs.wrapped import transforms_in, wrap
 from torchspecs.errors import SetupError, UnknownNameError, unknown_name
 from torchspecs.observations.frames import FrameFormat
 from torchspecs.observations.image_feed import ImageFeed, Renderer
@@ -20,6 +19,7 @@ from torchspecs.observations.names import Names, Route, is_called
 from torchspecs.observations.selection import ImageOrigin, Selection, dotted, selection_of
 from torchspecs.observations.transform import SelectionTransform
 from torchspecs.observations.vector_stacks import vector_feeds
+from torchspecs.torchrl.envs.wrapped import transforms_in, wrap
 
 Keys: TypeAlias = str | Iterable[NestedKey]
 

@@ -7,16 +7,16 @@ from typing import Any
 from torchrl.envs import EnvBase
 
 from torchspecs._arguments import checked_device, checked_seed, whole_number
-from torchspecs._compat.torchrl_envs import constructor_of
-from torchspecs.actions.rules import Rules
-from torchspecs.envs.masks.places import wrappers_of
-from torchspecs.envs.masks.request import MaskRequest
 from torchspecs.envs.registry import simulation_of, to_torchrl
 from torchspecs.errors import SetupError, UnknownNameError
-from torchspecs.masking.wrapper import OnIllegal, is_masked, masked
+from torchspecs.masks.discovery.places import wrappers_of
+from torchspecs.masks.discovery.request import MaskRequest
+from torchspecs.masks.rules import Rules
 from torchspecs.missions.workers import assigned_as_a_batch
 from torchspecs.missions.wrapper import with_other_missions
 from torchspecs.tasks.task import Task
+from torchspecs.torchrl.internals.envs import constructor_of
+from torchspecs.torchrl.masking.wrapper import OnIllegal, is_masked, masked
 
 _OF_MAKE = ("num_envs", "seed", "device", "rule", "task_rule", "on_illegal")
 

@@ -7,12 +7,12 @@ from typing import Any
 
 from torchrl.envs import EnvBase, SerialEnv
 
-from torchspecs._compat.torchrl_envs import constructor_of
 from torchspecs.envs.registry import batch_adapter, to_torchrl
 from torchspecs.errors import SetupError
 from torchspecs.missions.env import mission_names
 from torchspecs.missions.numbering import MissionNames, numbers_by_name
 from torchspecs.missions.renumbering import renumbered
+from torchspecs.torchrl.internals.envs import constructor_of
 
 
 def build_with(factory: Callable[..., Any] | str, num_envs: int | None, /, **kwargs: Any) -> Any:

@@ -13,20 +13,20 @@ import torch
 from torchrl.data import Composite
 from torchrl.envs import EnvBase
 
-from torchspecs._compat.vmas import is_scenario_class
-from torchspecs.actions.groups import groups_of, mask_spec
-from torchspecs.actions.rules import Dependent, Rules
-from torchspecs.envs.masks.request import MASK_OPTIONS, MaskPlace, MaskRequest
 from torchspecs.envs.registry import to_torchrl
 from torchspecs.errors import MissingExtraError, SetupError, UnknownTaskError, unknown_name
+from torchspecs.masks.discovery.request import MASK_OPTIONS, MaskPlace, MaskRequest
+from torchspecs.masks.rules import Dependent, Rules
 from torchspecs.missions.file import as_settings
+from torchspecs.simulators.vmas.internals import is_scenario_class
+from torchspecs.spec.groups import groups_of, mask_spec
 from torchspecs.tasks.building import build_env
 from torchspecs.tasks.factories import build_with, resolve_factory
 from torchspecs.tasks.skirmish import Skirmish, in_reach
 from torchspecs.tasks.task import Task
 
 ENTRY_POINT_GROUP = "torchspecs.tasks"
-# Each prefix has a module here with `names()` and `task(name)`, and perhaps `has(name)`.
+# Each is a simulator, whose `tasks` module has `names()` and `task(name)`, and perhaps `has(name)`.
 _FAMILIES = ("gym", "vmas", "pettingzoo", "openspiel", "rl4co", "smax", "envpool")
 
 # Functions, so that a "module:function" is imported only when its task is used.
@@ -87,7 +87,7 @@ def _task_of(factory: Callable[..., Any] | str) -> Task:
 
 
 def _family(prefix: str) -> ModuleType:
-    return importlib.import_module(f"torchspecs.tasks.{prefix}")
+    return importlib.import_module(f"torchspecs.simulators.{prefix}.tasks")
 
 
 def _has(family: ModuleType, name: str) -> bool:

@@ -8,8 +8,8 @@ from tensordict import TensorDictBase
 from torch import Tensor
 from torchrl.envs import EnvBase
 
-from torchspecs.actions.rules import Rules
-from torchspecs.envs.masks.request import MaskRequest
+from torchspecs.masks.discovery.request import MaskRequest
+from torchspecs.masks.rules import Rules
 
 # From a step to figures by agent, `[*batch, n_agents]`, which evaluation sums over each episode.
 StepFigures = Callable[[TensorDictBase], dict[str, Tensor]]

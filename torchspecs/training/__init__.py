@@ -1,1 +1,1 @@
-"""The training loop, its algorithms and its run folders."""
+"""The options of a run, its loop and its workers."""

@@ -6,10 +6,10 @@ from typing import Any
 from torchrl.envs import EnvBase
 
 from torchspecs._compat.python import warn_caller
+from torchspecs.algorithms.registry import ALGORITHMS
 from torchspecs.envs.registry import simulation_of
-from torchspecs.envs.torchrl_envs import TorchRLEnv
 from torchspecs.networks.normalization import state_specs
-from torchspecs.training.algorithms.registry import ALGORITHMS
+from torchspecs.torchrl.envs.foreign import TorchRLEnv
 from torchspecs.training.options import Options
 
 

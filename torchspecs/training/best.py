@@ -6,11 +6,11 @@ from collections.abc import Mapping
 
 from torch import Tensor
 
-from torchspecs.policies.base import PolicyBase, actors_of
+from torchspecs.evaluation.scores import Evaluation, mean, standard_error
+from torchspecs.policy.base import PolicyBase, actors_of
+from torchspecs.storage.saving import Saver
 from torchspecs.training.interrupts import Interrupts
-from torchspecs.training.runs.saving import Saver
 from torchspecs.training.schedule import Evaluations
-from torchspecs.training.scores import Evaluation, mean, standard_error
 
 # The lead that the weights in the file need to stay there, in standard errors of the difference.
 _ALONG_THE_WAY = 0.0

@@ -7,10 +7,10 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
+from torchspecs.algorithms.registry import ALGORITHMS
 from torchspecs.errors import RunError, SetupError, unknown_name
+from torchspecs.games.opponents.names import is_name
 from torchspecs.tasks.task import Task
-from torchspecs.training.algorithms.registry import ALGORITHMS
-from torchspecs.training.opponents.names import is_name
 from torchspecs.training.options import Options
 
 # A batch from few envs is made longer: to this share of the run, and to this many minibatches.

@@ -9,16 +9,16 @@ from tensordict import TensorDictBase
 from torchrl.collectors import Collector
 from torchrl.envs import EnvBase, ExplorationType, set_exploration_type
 
-from torchspecs._compat.torchrl import collector_options
 from torchspecs.envs.registry import simulation_of
-from torchspecs.envs.wrapped import on_arrays
 from torchspecs.errors import SetupError
+from torchspecs.evaluation.figures import Mailbox, RunFigures
+from torchspecs.games.opponents.sparring import Corner, Sparring
 from torchspecs.missions.env import evaluating_with_present_weights, numbering_of
-from torchspecs.policies.base import PolicyBase, actors_of
+from torchspecs.policy.base import PolicyBase, actors_of
+from torchspecs.torchrl.envs.wrapped import on_arrays
+from torchspecs.torchrl.internals.core import collector_options
 from torchspecs.training.curriculum import Curriculum, SetWeights, set_weights
-from torchspecs.training.figures import Mailbox, RunFigures
-from torchspecs.training.opponents.sparring import Corner, Sparring
-from torchspecs.training.recipe import EnvRecipe
+from torchspecs.training.env_config import EnvConfig
 from torchspecs.training.rollouts import ArrayRollouts
 from torchspecs.training.workers import COLLECTOR_SETTINGS, in_workers
 
@@ -38,7 +38,7 @@ class Batches(NamedTuple):
 
 @contextmanager
 def collecting(
-    recipe: EnvRecipe,
+    recipe: EnvConfig,
     env: EnvBase,
     policy: PolicyBase,
     sparring: Sparring,

@@ -10,10 +10,10 @@ from typing import Any
 from tensordict import TensorDictBase
 from torchrl.envs import Compose, EnvBase
 
-from torchspecs.envs.wrapped import WrappedEnv
 from torchspecs.errors import SetupError, UnknownNameError
 from torchspecs.missions.env import numbering_of
 from torchspecs.missions.weights import checked_weights
+from torchspecs.torchrl.envs.wrapped import WrappedEnv
 
 SetWeights = Callable[[Mapping[str, float] | None], None]
 

@@ -5,12 +5,12 @@ from typing import Any
 
 from torchrl.envs import EnvBase
 
-from torchspecs.actions.groups import groups_of
 from torchspecs.errors import RunError, SetupError
 from torchspecs.networks.shaped.base import ShapedNet
 from torchspecs.networks.shaped.choice import Design, design_for
-from torchspecs.policies.base import PolicyBase, actors_of
-from torchspecs.policies.group_net import Nets, by_group
+from torchspecs.policy.base import PolicyBase, actors_of
+from torchspecs.policy.group_net import Nets, by_group
+from torchspecs.spec.groups import groups_of
 from torchspecs.training.options import Options
 
 Designs = Mapping[str, Design]

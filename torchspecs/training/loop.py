@@ -7,23 +7,23 @@ from typing import Any
 
 from torchrl.envs import EnvBase
 
-from torchspecs.envs.gym.self_resetting import real_steps
+from torchspecs.algorithms.base import Algorithm
 from torchspecs.errors import RunError
+from torchspecs.evaluation.figures import FigureMeans
+from torchspecs.evaluation.play import Evaluation
+from torchspecs.evaluation.scores import columns_of, mission_columns
 from torchspecs.missions.env import numbering_of
 from torchspecs.missions.numbering import numbers_by_name
-from torchspecs.policies.base import PolicyBase, actors_of
-from torchspecs.training.algorithms.base import Algorithm
+from torchspecs.policy.base import PolicyBase, actors_of
+from torchspecs.simulators.gym.self_resetting import real_steps
+from torchspecs.storage.saving import Saver
 from torchspecs.training.best import BestWeights
 from torchspecs.training.collection import Batches
 from torchspecs.training.curriculum import SetWeights
-from torchspecs.training.evaluation import Evaluation
-from torchspecs.training.figures import FigureMeans
 from torchspecs.training.interrupts import Interrupts
 from torchspecs.training.progress import BatchFigures, Row
 from torchspecs.training.rewards import check_rewards
-from torchspecs.training.runs.saving import Saver
 from torchspecs.training.schedule import Evaluations
-from torchspecs.training.scores import columns_of, mission_columns
 
 _MOST_MISSION_COLUMNS = 100
 

@@ -11,19 +11,19 @@ from torch import nn
 from torchrl.envs import EnvBase
 
 from torchspecs._memory import require_memory
-from torchspecs.actions.groups import Group, groups_of
-from torchspecs.actions.rules import Rules
+from torchspecs.algorithms.registry import ALGORITHMS
 from torchspecs.errors import SetupError
+from torchspecs.masks.rules import Rules
 from torchspecs.networks.mlp import DefaultNetwork, default_encoder, output_size
 from torchspecs.networks.modes import batch_norms, eval_mode, has_statistics, set_eval_mode
 from torchspecs.networks.per_agent import PerAgentModule, PerAgentNetwork
 from torchspecs.networks.recurrent import RecurrentNetwork
 from torchspecs.networks.shaped.base import shaped_net
 from torchspecs.networks.shaped.choice import SHAPED, Design
-from torchspecs.policies.base import PolicyBase, actors_of
-from torchspecs.policies.group_net import Nets, by_group
-from torchspecs.policies.net_writes import standardised_limits
-from torchspecs.training.algorithms.registry import ALGORITHMS
+from torchspecs.policy.base import PolicyBase, actors_of
+from torchspecs.policy.group_net import Nets, by_group
+from torchspecs.policy.net_writes import standardised_constraints
+from torchspecs.spec.groups import Group, groups_of
 from torchspecs.training.designs import Designs
 from torchspecs.training.options import Options
 
@@ -54,8 +54,8 @@ def build_policy(
     if own:
         set_eval_mode(policy)
     for actor in actors_of(policy):
-        if options.normalize and actor.net.declared_limits:
-            raise standardised_limits()
+        if options.normalize and actor.net.declared_constraints:
+            raise standardised_constraints()
         ours = actor.group.name not in own or actor.net.shaped is not None
         actor.net.normalize(ours if options.normalize is None else options.normalize)
     return policy

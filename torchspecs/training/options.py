@@ -8,12 +8,12 @@ from dataclasses import dataclass, field
 from typing import Any, Self
 
 from torchspecs._arguments import checked_device, real_number, whole_number
-from torchspecs.envs.masks.request import MaskRequest
 from torchspecs.errors import SetupError, unknown_name
+from torchspecs.games.opponents.names import spelled
+from torchspecs.masks.discovery.request import MaskRequest
 from torchspecs.missions.file import read_mission_file
 from torchspecs.networks.recurrent import CELLS
 from torchspecs.networks.shaped.choice import NETWORKS
-from torchspecs.training.opponents.names import spelled
 
 # The minimum and maximum of each number. The maximum catches a typo before it exhausts memory.
 _WHOLE_NUMBERS = {

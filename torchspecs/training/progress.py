@@ -12,12 +12,12 @@ from tensordict import TensorDictBase
 
 from torchspecs._extras import require
 from torchspecs._text import printable
-from torchspecs.actions.groups import Group
 from torchspecs.diagnostics.columns import figure_in
+from torchspecs.evaluation.constraint_figures import allowed_share, illegal_actions
+from torchspecs.evaluation.episodes import EpisodeSums, missions_where
+from torchspecs.evaluation.scores import mean, means_by_mission, mission_columns
 from torchspecs.missions.numbering import Numbering
-from torchspecs.training.episodes import EpisodeSums, missions_where
-from torchspecs.training.limit_figures import allowed_share, illegal_actions
-from torchspecs.training.scores import mean, means_by_mission, mission_columns
+from torchspecs.spec.groups import Group
 
 Row = dict[str, float]
 _FIGURES_ON_THE_BAR, _LONGEST_NAME = 2, 16

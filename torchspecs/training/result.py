@@ -4,7 +4,7 @@ from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from torchspecs.policies.base import PolicyBase
+from torchspecs.policy.base import PolicyBase
 
 OF_THE_EVALUATION = (
     "mean_return",

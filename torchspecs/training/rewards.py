@@ -5,11 +5,11 @@ from torch import Tensor
 from torchrl.envs import EnvBase
 
 from torchspecs._compat.python import warn_caller
-from torchspecs.actions.groups import Group, groups_of
 from torchspecs.envs.registry import simulation_of
 from torchspecs.envs.simulation import Simulation
-from torchspecs.envs.wrapped import each_transform
 from torchspecs.errors import SetupError, listed
+from torchspecs.spec.groups import Group, groups_of
+from torchspecs.torchrl.envs.wrapped import each_transform
 
 _TURN_NAMES = ("turn", "current_player", "active_player", "to_move", "to_play", "whose_turn")
 _MOST_PLAYERS = 6

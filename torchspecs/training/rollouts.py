@@ -9,12 +9,12 @@ import torch
 from tensordict import NestedKey, TensorDict, TensorDictBase
 from torchrl.envs import EnvBase
 
-from torchspecs.actions.branch_arrays import any_true
-from torchspecs.actions.groups import as_path, groups_of
 from torchspecs.envs.arrays import ArrayEnv
 from torchspecs.envs.codecs import Arrays
-from torchspecs.envs.wrapped import on_arrays
-from torchspecs.policies.arrays import policy_on_arrays
+from torchspecs.kernels.branch_arrays import any_true
+from torchspecs.policy.arrays import policy_on_arrays
+from torchspecs.spec.groups import as_path, groups_of
+from torchspecs.torchrl.envs.wrapped import on_arrays
 
 Policy = Callable[[TensorDictBase], Any]
 

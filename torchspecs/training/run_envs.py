@@ -9,13 +9,13 @@ from torchrl.envs import EnvBase
 
 from torchspecs.errors import RunError, SetupError
 from torchspecs.missions.env import mission_names, require_one_numbering
+from torchspecs.storage.fit import check_specs
+from torchspecs.storage.lost_limits import check_limits
+from torchspecs.storage.spec_records import record_specs
 from torchspecs.tasks.registry import as_task
 from torchspecs.tasks.task import StepFigures
+from torchspecs.training.env_config import EnvConfig
 from torchspecs.training.options import Options
-from torchspecs.training.recipe import EnvRecipe
-from torchspecs.training.runs.fit import check_specs
-from torchspecs.training.runs.lost_limits import check_limits
-from torchspecs.training.runs.spec_records import record_specs
 
 
 class RunEnvs(NamedTuple):
@@ -32,7 +32,7 @@ class RunEnvs(NamedTuple):
 
 def open_envs(
     stack: ExitStack,
-    recipe: EnvRecipe,
+    recipe: EnvConfig,
     eval_env: Any,
     seeds: list[int],
     envs_like: Callable[[EnvBase], int],
@@ -47,7 +47,7 @@ def open_envs(
 
     own_batch = None
 
-    def build(how: EnvRecipe, num_envs: int, seed: int) -> EnvBase:
+    def build(how: EnvConfig, num_envs: int, seed: int) -> EnvBase:
         nonlocal own_batch
         env = how.build(num_envs, seed)
         if how.source is recipe.source and env.batch_size.numel() != num_envs:

@@ -5,12 +5,12 @@ from typing import Any
 import numpy as np
 from torchrl.envs import EnvBase
 
-from torchspecs.policies.base import PolicyBase
+from torchspecs.evaluation.play import Evaluation, evaluate
+from torchspecs.games.contest import exploitability, hides_a_contest
+from torchspecs.games.opponents.base import Opponent, RandomOpponent
+from torchspecs.policy.base import PolicyBase
 from torchspecs.tasks.task import StepFigures
-from torchspecs.training.contest import exploitability, hides_a_contest
-from torchspecs.training.evaluation import Evaluation, evaluate
 from torchspecs.training.generators import generators_kept, seed_generators
-from torchspecs.training.opponents.base import Opponent, RandomOpponent
 from torchspecs.training.options import Options
 from torchspecs.training.progress import Progress
 from torchspecs.training.rewards import refuse_false_returns

@@ -6,11 +6,11 @@ from typing import Any
 from torchrl.data import Composite
 from torchrl.envs import EnvBase
 
-from torchspecs.actions.groups import groups_of
 from torchspecs.envs.global_state import use_global_state
-from torchspecs.envs.wrapped import wrap
-from torchspecs.masking.action_spec import mask_info
 from torchspecs.observations.own_inputs import OtherMaskInfo, with_own_inputs
+from torchspecs.spec.groups import groups_of
+from torchspecs.torchrl.envs.wrapped import wrap
+from torchspecs.torchrl.masking.action_spec import mask_info
 from torchspecs.training.options import Options
 
 

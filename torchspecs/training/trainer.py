@@ -17,19 +17,31 @@ from torchrl.envs import EnvBase
 
 from torchspecs._compat.python import warn_caller
 from torchspecs._memory import require_memory
-from torchspecs.actions.groups import groups_of
-from torchspecs.actions.rules import Rules, rules_by_group
+from torchspecs.algorithms.registry import ALGORITHMS
+from torchspecs.algorithms.replay.buffer import stored_sizes
 from torchspecs.envs.global_state import global_state_kept
-from torchspecs.envs.masks.request import MaskPlace
 from torchspecs.envs.preprocessing import refuse_running_statistics
 from torchspecs.errors import RunError, SetupError
-from torchspecs.masking.action_spec import mask_info
-from torchspecs.policies.base import PolicyBase, actors_of
-from torchspecs.policies.group_net import Nets
+from torchspecs.evaluation.policy_env import keep_rules, remember_env_options, remembered
+from torchspecs.games.opponents.names import is_text
+from torchspecs.games.opponents.sparring import Sparring, refuse_own_folder
+from torchspecs.masks.discovery.request import MaskPlace
+from torchspecs.masks.rules import Rules, rules_by_group
+from torchspecs.policy.base import PolicyBase, actors_of
+from torchspecs.policy.group_net import Nets
+from torchspecs.spec.groups import groups_of
+from torchspecs.storage.code_records import factory_arguments, record_code
+from torchspecs.storage.finished import why_finished
+from torchspecs.storage.fit import check_fit, require_normalizing_layers, turns_off_task_rule
+from torchspecs.storage.folder import RunFolder
+from torchspecs.storage.loading import has_one_agent, require_code
+from torchspecs.storage.lost_limits import record_hooks
+from torchspecs.storage.saving import Saver
+from torchspecs.storage.spec_records import record_specs
+from torchspecs.storage.stored_code import taken_from_run, trust_given_options
 from torchspecs.tasks.registry import as_task
+from torchspecs.torchrl.masking.action_spec import mask_info
 from torchspecs.training import advice
-from torchspecs.training.algorithms.registry import ALGORITHMS
-from torchspecs.training.algorithms.replay import stored_sizes
 from torchspecs.training.choosing import (
     Choice,
     naming_other_layers,
@@ -45,6 +57,7 @@ from torchspecs.training.designs import (
     design_records,
     stored_designs,
 )
+from torchspecs.training.env_config import EnvConfig
 from torchspecs.training.generators import generators_kept, seed_generators
 from torchspecs.training.loop import Now, Training
 from torchspecs.training.models import (
@@ -54,23 +67,10 @@ from torchspecs.training.models import (
     nets_in_eval_mode,
     refuse_unfitted_batch_norm,
 )
-from torchspecs.training.opponents.names import is_text
-from torchspecs.training.opponents.sparring import Sparring, refuse_own_folder
 from torchspecs.training.options import Options
-from torchspecs.training.policy_env import keep_rules, remember_env_options, remembered
 from torchspecs.training.progress import reporting
-from torchspecs.training.recipe import EnvRecipe
 from torchspecs.training.result import OF_THE_EVALUATION, TrainResult as TrainResult
 from torchspecs.training.run_envs import open_envs
-from torchspecs.training.runs.code_records import factory_arguments, record_code
-from torchspecs.training.runs.finished import why_finished
-from torchspecs.training.runs.fit import check_fit, require_normalizing_layers, turns_off_task_rule
-from torchspecs.training.runs.folder import RunFolder
-from torchspecs.training.runs.loading import has_one_agent, require_code
-from torchspecs.training.runs.lost_limits import record_hooks
-from torchspecs.training.runs.saving import Saver
-from torchspecs.training.runs.spec_records import record_specs
-from torchspecs.training.runs.stored_code import taken_from_run, trust_given_options
 from torchspecs.training.schedule import Evaluations
 from torchspecs.training.stored_inputs import inputs_for_run, state_use
 from torchspecs.training.warm_start import WarmStart
@@ -198,7 +198,7 @@ def train(
 
         initial = start.content if start else {}
         trained = (stored or initial).get("specs", {}).get("missions", {})
-        recipe = EnvRecipe(
+        recipe = EnvConfig(
             task or task_or_env,
             chosen,
             rule,

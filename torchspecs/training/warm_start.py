@@ -8,16 +8,23 @@ from typing import Any
 from torch import nn
 from torchrl.envs import EnvBase
 
-from torchspecs.actions.rules import Rules
+from torchspecs.algorithms.registry import ALGORITHMS
 from torchspecs.errors import RunError, SetupError
+from torchspecs.evaluation.policy_env import remembered
+from torchspecs.masks.rules import Rules
 from torchspecs.networks.inputs import CategoryLayer
 from torchspecs.networks.recurrent import RecurrentNetwork
 from torchspecs.networks.shaped.base import ShapedNet
 from torchspecs.networks.shaped.choice import SHAPED
-from torchspecs.policies.base import PolicyBase, actors_of
-from torchspecs.policies.group_net import OUR_NETWORKS, GroupNet, Nets
-from torchspecs.policies.q_policy import MaskedQPolicy
-from torchspecs.training.algorithms.registry import ALGORITHMS
+from torchspecs.policy.base import PolicyBase, actors_of
+from torchspecs.policy.group_net import OUR_NETWORKS, GroupNet, Nets
+from torchspecs.policy.q_policy import MaskedQPolicy
+from torchspecs.storage.fit import check_fit, turns_off_task_rule
+from torchspecs.storage.folder import RunFolder
+from torchspecs.storage.loading import require_code
+from torchspecs.storage.lost_limits import record_hooks
+from torchspecs.storage.spec_records import record_specs
+from torchspecs.storage.weights import load_critics_that_fit, load_weights
 from torchspecs.training.choosing import OF_THE_LAYERS
 from torchspecs.training.designs import (
     Designs,
@@ -27,13 +34,6 @@ from torchspecs.training.designs import (
     stored_designs,
 )
 from torchspecs.training.options import SELECTION, Options
-from torchspecs.training.policy_env import remembered
-from torchspecs.training.runs.fit import check_fit, turns_off_task_rule
-from torchspecs.training.runs.folder import RunFolder
-from torchspecs.training.runs.loading import require_code
-from torchspecs.training.runs.lost_limits import record_hooks
-from torchspecs.training.runs.spec_records import record_specs
-from torchspecs.training.runs.weights import load_critics_that_fit, load_weights
 
 # The options that decide which weights there are.
 _SHAPING = ("algorithm", "network", "normalize", *OF_THE_LAYERS)

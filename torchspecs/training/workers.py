@@ -17,12 +17,14 @@ from torchrl.collectors import MultiSyncCollector
 from torchrl.envs import EnvBase, ExplorationType
 
 from torchspecs._compat.ray import connected_to_ray
-from torchspecs._compat.torchrl import collector_options
 from torchspecs._extras import require
 from torchspecs._pickling import PickledWhole
 from torchspecs.envs.registry import simulation_of
 from torchspecs.errors import SetupError, SimulatorError
-from torchspecs.policies.base import PolicyBase
+from torchspecs.evaluation.figures import Figures, FileMailbox, Mailbox
+from torchspecs.games.opponents.sparring import Corner, Outbox, Sparring
+from torchspecs.policy.base import PolicyBase
+from torchspecs.torchrl.internals.core import collector_options
 from torchspecs.training.curriculum import (
     Curriculum,
     SetWeights,
@@ -30,10 +32,8 @@ from torchspecs.training.curriculum import (
     send_mission_weights,
     set_weights,
 )
-from torchspecs.training.figures import Figures, FileMailbox, Mailbox
+from torchspecs.training.env_config import EnvConfig
 from torchspecs.training.generators import seed_generators
-from torchspecs.training.opponents.sparring import Corner, Outbox, Sparring
-from torchspecs.training.recipe import EnvRecipe
 
 _SECONDS_TO_SHUT_DOWN = 10.0
 COLLECTOR_SETTINGS = {"exploration_type": ExplorationType.RANDOM, "trust_policy": True}
@@ -44,7 +44,7 @@ class _WorkerEnv(PickledWhole):
 
     def __init__(
         self,
-        recipe: EnvRecipe,
+        recipe: EnvConfig,
         weights: Path | None,
         first_weights: dict[str, float] | None,
         num_envs: int,
@@ -93,7 +93,7 @@ def _worker_failures() -> Iterator[None]:
 
 @contextmanager
 def in_workers(
-    recipe: EnvRecipe,
+    recipe: EnvConfig,
     policy: PolicyBase,
     sparring: Sparring,
     seed: int,

@@ -3,7 +3,7 @@
 from benchmarl.algorithms import IqlConfig
 
 from tests.integration.benchmarl.market import MarketTask, mlp, settings
-from torchspecs._compat.benchmarl import ExperimentWithSteps
+from torchspecs.benchmarl.internals import ExperimentWithSteps
 
 
 class Recording(list):

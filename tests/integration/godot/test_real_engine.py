@@ -12,7 +12,7 @@ import torchspecs as ts
 from tests.docs_code import ROOT, run_page
 from tests.export.models import Model
 from tests.godot_game import plugin_actions
-from torchspecs.envs.godot.connection import GodotLink
+from torchspecs.simulators.godot.connection import GodotLink
 
 GAME = ROOT / "examples/godot_game"
 # The manual's. The best return is 4, and 2.67 without the mask.

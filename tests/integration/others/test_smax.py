@@ -18,8 +18,8 @@ from tests.docs_code import run_page
 from torchspecs.cli import app
 from torchspecs.envs.registry import simulation_of
 from torchspecs.errors import IllegalActionError, SetupError, SpecError
+from torchspecs.evaluation.play import evaluate
 from torchspecs.tasks.registry import find_task
-from torchspecs.training.evaluation import evaluate
 
 
 def make(seed=0):

@@ -7,7 +7,7 @@ from pathlib import Path
 import gymnasium as gym
 import pytest
 
-from torchspecs._compat.smarts import remembered_maps
+from torchspecs.simulators.smarts.internals import remembered_maps
 
 PROGRAMS = Path(sys.executable).parent
 

@@ -14,7 +14,7 @@ from torchrl.envs.utils import check_env_specs, step_mdp
 
 import torchspecs as ts
 from tests.docs_code import run_page
-from torchspecs._compat.smarts import _needs_sumo, remembered_maps
+from torchspecs.simulators.smarts.internals import _needs_sumo, remembered_maps
 
 MISSIONS = {
     "eastwards": {"start": ["left0A0", 0, 20], "goal": ["A0right0", 0, 30]},

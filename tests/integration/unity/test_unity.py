@@ -12,8 +12,8 @@ import torchspecs as ts
 from tests.docs_code import run_page
 from tests.export.models import Model, greedy, opinionated
 from tests.integration.unity.stand_ins import Arena, Scripted, behaviour, unity_over
-from torchspecs.actions.groups import groups_of
 from torchspecs.networks.recurrent import with_memory
+from torchspecs.spec.groups import groups_of
 
 T, F = True, False
 

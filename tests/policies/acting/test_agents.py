@@ -11,9 +11,9 @@ import torchspecs as ts
 from tests.envs.zoo_toys import ParallelRunners
 from tests.policies.acting.sims import Sampler, greedily, opinionated, prefers
 from tests.training.team_tasks import Team
-from torchspecs.actions.groups import groups_of
 from torchspecs.networks.mlp import DefaultNetwork
 from torchspecs.networks.per_agent import PerAgentNetwork
+from torchspecs.spec.groups import groups_of
 
 
 def tictactoe():

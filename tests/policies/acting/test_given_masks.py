@@ -10,9 +10,9 @@ from tests.envs.zoo_toys import ParallelRunners
 from tests.masking.offers import Cells, Fixed, Offer, as_indices, as_int8
 from tests.policies.acting.sims import Sampler, assert_same, prefers
 from tests.toys import Bandit, Ring, ring_mask, ring_rule
-from torchspecs.envs.gym.adapter import GymBatch
-from torchspecs.envs.unity.adapter import Unity
-from torchspecs.training.runs.spec_records import env_from_record, record_specs
+from torchspecs.simulators.gym.adapter import GymBatch
+from torchspecs.simulators.unity.adapter import Unity
+from torchspecs.storage.spec_records import env_from_record, record_specs
 
 SEEN = [0.0]
 

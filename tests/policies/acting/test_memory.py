@@ -13,7 +13,7 @@ from torchrl.modules import GRUModule
 
 import torchspecs as ts
 from tests.policies.acting.sims import Sampler, assert_follows, assert_same, opinionated
-from torchspecs.training.runs.spec_records import env_from_record, record_specs
+from torchspecs.storage.spec_records import env_from_record, record_specs
 
 # A continuous action shows any change of the net's inputs.
 STEERING = spaces.Box(-np.inf, np.inf, (2,))

@@ -21,7 +21,7 @@ from tests.policies.acting.sims import (
     opinionated,
     prefers,
 )
-from torchspecs.training.runs.spec_records import env_from_record, record_specs
+from torchspecs.storage.spec_records import env_from_record, record_specs
 
 STARTS = st.integers(-2, 3)
 CHOICES = st.one_of(

@@ -10,9 +10,9 @@ from tests.envs.smac_toys import Lite
 from tests.policies.acting.sims import Sampler, assert_follows, greedily, opinionated
 from tests.stored import samples
 from tests.toys import Ring, ring_rule
-from torchspecs.policies.base import actor_of, actors_of
-from torchspecs.training.runs.folder import RunFolder
-from torchspecs.training.runs.spec_records import env_from_record
+from torchspecs.policy.base import actor_of, actors_of
+from torchspecs.storage.folder import RunFolder
+from torchspecs.storage.spec_records import env_from_record
 
 QUICK = {"frames": 32, "steps": 8, "eval_episodes": 1, "hidden": (8,), "progress": False}
 OLD = samples.SETS[0]

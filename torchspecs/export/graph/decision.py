@@ -11,18 +11,18 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
-from torchspecs.actions.dependent import NextBranchMask
-from torchspecs.actions.groups import Group
-from torchspecs.actions.limits import Limits, narrow
-from torchspecs.actions.spec import bounds_of
-from torchspecs.actions.walk import best_combination, walk
+from torchspecs.distributions.branch_order import best_combination, choose_branches
 from torchspecs.distributions.joint import most_likely
 from torchspecs.export.graph.ports import Named, Port, Ports, next_key
 from torchspecs.export.graph.sampling import gumbel_like, truncated_normal, uniform_like
+from torchspecs.masks.constraints import Constraints, narrow
+from torchspecs.masks.dependent import NextBranchMask
 from torchspecs.networks.recurrent import RecurrentNetwork
-from torchspecs.policies.action_distribution import location_and_scale
-from torchspecs.policies.actor import Actor
-from torchspecs.policies.q_policy import MaskedQPolicy
+from torchspecs.policy.action_distribution import location_and_scale
+from torchspecs.policy.actor import Actor
+from torchspecs.policy.q_policy import MaskedQPolicy
+from torchspecs.spec.actions import bounds_of
+from torchspecs.spec.groups import Group
 
 # Finite, for engines that subtract logits. An allowed score is raised to _MIN_ALLOWED at least.
 FORBIDDEN, _MIN_ALLOWED = -2e38, -1e38
@@ -50,17 +50,17 @@ class Decision:
 
     def discrete(self, *, sample: bool) -> tuple[Tensor, Tensor]:
         """The `[rows, branches]` choices, and the scores under the masks that those met."""
-        branches, limits = self._group.branches, self._limits
+        branches, constraints = self._group.branches, self._limits
         scores = self._output[..., : sum(branches)] if self._group.spec.is_hybrid else self._output
         by_branch = split(scores, branches)
         explores, best = None, []
         if isinstance(policy := self._ports.policy, MaskedQPolicy):
             explores = uniform_like(scores[..., :1]) < policy.epsilon if sample else None
-            if limits.is_dependent and not self._ports.actor.dependent:
-                joint = limits.combinations()
+            if constraints.is_dependent and not self._ports.actor.dependent:
+                joint = constraints.combinations()
                 best = best_combination(by_branch, lambda table: _argmax(table, joint, explores))
-        elif not sample and limits.is_dependent and not self._ports.actor.dependent:
-            best = most_likely(by_branch, limits.combinations(), _argmax)
+        elif not sample and constraints.is_dependent and not self._ports.actor.dependent:
+            best = most_likely(by_branch, constraints.combinations(), _argmax)
         masked: list[Tensor] = []
 
         def pick(branch: int, mask: Tensor) -> Tensor:
@@ -75,7 +75,7 @@ class Decision:
             shifted = masked[-1] - masked[-1].amax(-1, keepdim=True)
             return _argmax(shifted + gumbel_like(shifted), mask)
 
-        choices = walk(branches, limits.mask, pick).choices
+        choices = choose_branches(branches, constraints.mask, pick).choices
         self._choices = choices
         return self._row(choices), self._row(torch.cat(masked, -1))
 
@@ -127,14 +127,14 @@ class Fallbacks:
     """
 
     def __init__(self, actor: Actor, td: TensorDictBase) -> None:
-        group, given = actor.group, actor.limits_from_env(td)
+        group, given = actor.group, actor.constraints_from_env(td)
         self._empty_as_given: list[Tensor] = []
         if given.mask is not None:
             by_branch = split(given.mask, group.branches)
             self._empty_as_given = [] if actor.idle else [_is_empty(own) for own in by_branch]
             opened = [_opened(own, actor.idle) for own in by_branch]
             given = given._replace(mask=torch.cat(opened, -1))
-        self.output, self.strictest = actor.scores_and_limits(td, given)
+        self.output, self.strictest = actor.scores_and_constraints(td, given)
         self.is_dependent = bool(actor.dependent) or self.strictest.joint is not None
         first = _idled(group, self.strictest, given) if actor.idle else self.strictest
         levels = [(first, actor.dependent)]
@@ -152,14 +152,14 @@ class Fallbacks:
 
     def no_legal_action(self, choices: Tensor | None) -> Tensor:
         """`[envs, n_agents]`: where the policy would raise, on its way to `choices`."""
-        limits, dependent = self._levels[0]
+        constraints, dependent = self._levels[0]
         empty = list(self._empty_as_given)
         if choices is not None:
-            masks = NextBranchMask(self._group, self._td, limits, dependent)
+            masks = NextBranchMask(self._group, self._td, constraints, dependent)
             chosen = choices.unbind(-1)
             empty += [_is_empty(masks(chosen[:k], strict=False)) for k in range(len(chosen))]
-        if limits.bounds is not None:
-            low, high = limits.bounds.unbind(-1)
+        if constraints.bounds is not None:
+            low, high = constraints.bounds.unbind(-1)
             empty.append(~_is_empty(low > high))
         active = self._td.get(self._group.active_key)
         if not empty:
@@ -171,19 +171,21 @@ class Fallbacks:
         full, axes = self.strictest.joint, len(self._group.branches)
         assert full is not None
         joints = [
-            narrow(self._group, self._td, limits._replace(joint=full | ~full), (), "hook").joint
-            if limits.joint is None
-            else limits.joint
-            for limits, _ in self._levels
+            narrow(
+                self._group, self._td, constraints._replace(joint=full | ~full), (), "hook"
+            ).joint
+            if constraints.joint is None
+            else constraints.joint
+            for constraints, _ in self._levels
         ]
         return _first_not_empty([own.flatten(-axes) for own in joints if own is not None])
 
     def bounds(self) -> tuple[Tensor, Tensor]:
         """The low and the high end of each continuous dimension, which are never crossed."""
         low, high = bounds_of(self._group.spec).unbind(-1)
-        for limits, _ in reversed(self._levels):
-            if limits.bounds is not None:
-                own_low, own_high = limits.bounds.unbind(-1)
+        for constraints, _ in reversed(self._levels):
+            if constraints.bounds is not None:
+                own_low, own_high = constraints.bounds.unbind(-1)
                 empty = own_low > own_high
                 low, high = torch.where(empty, low, own_low), torch.where(empty, high, own_high)
         return low, high
@@ -195,11 +197,11 @@ def _opened(mask: Tensor, idle: bool) -> Tensor:
     return mask | (empty & (torch.arange(mask.shape[-1]) == 0) if idle else empty)
 
 
-def _idled(group: Group, limits: Limits, given: Limits) -> Limits:
+def _idled(group: Group, constraints: Constraints, given: Constraints) -> Constraints:
     """`actions.limits.idled`, whose writes in place cannot be traced."""
-    mask, joint, bounds = limits
+    mask, joint, bounds = constraints
     if mask is None or given.mask is None:
-        return limits
+        return constraints
     by_branch = split(mask, group.branches)
     offered = split(given.mask, group.branches)
     rests = [_is_empty(own) & other[..., :1] for own, other in zip(by_branch, offered, strict=True)]
@@ -211,7 +213,7 @@ def _idled(group: Group, limits: Limits, given: Limits) -> Limits:
         own | (rest & (torch.arange(size) == 0))
         for own, rest, size in zip(by_branch, rests, group.branches, strict=True)
     ]
-    return Limits(torch.cat(opened, -1), joint, bounds)
+    return Constraints(torch.cat(opened, -1), joint, bounds)
 
 
 def _first_not_empty(masks: Sequence[Tensor]) -> Tensor:

@@ -9,14 +9,14 @@ from tensordict import NestedKey, TensorDict
 from torch import Tensor
 from torchrl import data as specs
 
-from torchspecs.actions.groups import as_path, groups_of
 from torchspecs.errors import SpecError
 from torchspecs.export.graph.starts import Start, observation_starts
 from torchspecs.networks.inputs import input_specs
 from torchspecs.observations.image_layout import ImageLayout
 from torchspecs.observations.selection import BOOKKEEPING, is_under, selection_of
-from torchspecs.policies.actor import Actor
-from torchspecs.policies.base import PolicyBase, actor_of
+from torchspecs.policy.actor import Actor
+from torchspecs.policy.base import PolicyBase, actor_of
+from torchspecs.spec.groups import as_path, groups_of
 
 # "unselected" is an observation that the net does not see, and "extra" any other entry of the env.
 Role = Literal["observation", "unselected", "mask", "limit", "state", "extra"]

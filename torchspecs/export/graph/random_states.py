@@ -5,9 +5,9 @@ from tensordict import TensorDict
 from torch import Tensor
 from torchrl import data as specs
 
-from torchspecs.actions.branches import draw_within
-from torchspecs.actions.spec import bounds_of
 from torchspecs.export.graph.ports import Port, Ports
+from torchspecs.spec.actions import bounds_of
+from torchspecs.spec.branches import draw_within
 
 # A bound beyond this stands for no bound.
 _OPEN = 1e6

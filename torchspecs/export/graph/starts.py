@@ -3,10 +3,10 @@
 from tensordict import NestedKey
 from torchrl.data import MultiOneHot, OneHot
 
-from torchspecs.actions.groups import groups_of
 from torchspecs.networks.inputs import category_sizes
 from torchspecs.observations.selection import observation_keys, one_spec, raw_key, selection_of
-from torchspecs.policies.actor import Actor
+from torchspecs.policy.actor import Actor
+from torchspecs.spec.groups import groups_of
 
 # One number, or one for each entry of a `MultiDiscrete`.
 Start = int | list["Start"]

@@ -5,11 +5,11 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from torchspecs.actions.parts import ActionPart
 from torchspecs.errors import ExportError, SetupError
 from torchspecs.export.graph.decision import FORBIDDEN, Decision
 from torchspecs.export.graph.ports import Named, Ports
 from torchspecs.export.targets.base import Reading, Settings, Target, from_floats
+from torchspecs.spec.parts import ActionPart
 
 _BELOW_ONE = 1 - 2**-24
 # Less this, FORBIDDEN is still finite in float32.

@@ -16,7 +16,7 @@ from torchspecs.export.targets.base import Settings, Target
 from torchspecs.export.targets.generic import Generic
 from torchspecs.export.targets.godot import Godot
 from torchspecs.export.targets.unity import Unity
-from torchspecs.policies.base import PolicyBase, actor_of, with_actor
+from torchspecs.policy.base import PolicyBase, actor_of, with_actor
 
 TARGETS: dict[str, type[Target]] = {"generic": Generic, "unity": Unity, "godot": Godot}
 

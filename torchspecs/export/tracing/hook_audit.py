@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from torchspecs.errors import ExportError
-from torchspecs.policies.env_specs import EnvSpecs
+from torchspecs.spec.env_specs import EnvSpecs
 
 _DEPTH = 12
 _MAX_ITEMS = 256

@@ -10,10 +10,10 @@ from torchrl.data import TensorSpec
 from torchrl.envs import EnvBase
 
 from torchspecs._arguments import whole_number
-from torchspecs.actions.groups import Group, groups_of, pick_group
 from torchspecs.errors import SetupError
 from torchspecs.networks.encoder import IMAGE_FEATURES, ImageEncoder
 from torchspecs.networks.inputs import VectorFeatures, image_inputs, input_specs
+from torchspecs.spec.groups import Group, groups_of, pick_group
 
 # Where a tensordict of normalised observations holds them as the env gave them.
 RAW = "raw_observations"

@@ -9,7 +9,6 @@ from tensordict import NestedKey, TensorDictBase
 from torch import Tensor, nn
 from torchrl.envs import EnvBase
 
-from torchspecs.actions.groups import Group, as_key, as_path
 from torchspecs.errors import SetupError, SpecError, UnknownNameError, unknown_name
 from torchspecs.networks.encoder import orthogonal
 from torchspecs.networks.inputs import image_inputs, input_specs, step_specs
@@ -20,6 +19,7 @@ from torchspecs.networks.shaped.places import FromPlaces, PlaceEmbedding, ToPlac
 from torchspecs.networks.shaped.row_layout import Inputs, find_rows, row_sets
 from torchspecs.networks.shaped.rows import RowReader, Rows
 from torchspecs.observations.selection import dotted, selection_of
+from torchspecs.spec.groups import Group, as_key, as_path
 
 # Attention costs the square of the rows. A net that is built for more has none.
 MOST_ATTENDING_ROWS = 256

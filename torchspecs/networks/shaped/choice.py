@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 from torchrl.envs import EnvBase
 
-from torchspecs.actions.groups import Group
 from torchspecs.networks.inputs import image_inputs, step_specs
 from torchspecs.networks.shaped.base import ShapedNet
 from torchspecs.networks.shaped.board_layout import chooses_cells, find_board
@@ -13,6 +12,7 @@ from torchspecs.networks.shaped.candidate import CandidateNet, required_rows, ro
 from torchspecs.networks.shaped.grid import GridNet, required_board
 from torchspecs.networks.shaped.row_layout import Inputs, value_range
 from torchspecs.observations.selection import dotted
+from torchspecs.spec.groups import Group
 
 SHAPED: Mapping[str, type[ShapedNet]] = {"grid": GridNet, "candidates": CandidateNet}
 NETWORKS = ("auto", "mlp", *SHAPED)

@@ -11,7 +11,6 @@ from torch import Tensor, nn
 from torchrl.data import TensorSpec
 from torchrl.envs import EnvBase
 
-from torchspecs.actions.groups import Group
 from torchspecs.errors import SpecError
 from torchspecs.networks.encoder import centred, orthogonal
 from torchspecs.networks.inputs import image_inputs, input_specs, step_specs
@@ -21,6 +20,7 @@ from torchspecs.networks.shaped.board_layout import Head, find_board, has_own_br
 from torchspecs.networks.shaped.extra_actions import ExtraActions
 from torchspecs.networks.shaped.row_layout import is_flag, value_range
 from torchspecs.observations.selection import dotted, selection_of
+from torchspecs.spec.groups import Group
 
 # Whole numbers with few values name a kind of piece, and get a channel per value.
 _MOST_KINDS, _MOST_CODED_CHANNELS = 32, 64

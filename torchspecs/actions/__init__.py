@@ -1,1 +1,0 @@
-"""Action spaces, groups and their keys, and turning a user's value into a mask."""

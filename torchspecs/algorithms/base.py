@@ -1,0 +1,97 @@
+"""The interface between the training loop and a learning algorithm."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Any, ClassVar, Generic, Protocol, TypeVar
+
+from tensordict import TensorDictBase
+from torch import nn
+from torchrl.envs import EnvBase
+
+from torchspecs.algorithms.undeclared import checks_for
+from torchspecs.masks.rules import Rules
+from torchspecs.policy.actor import Actor
+from torchspecs.policy.base import PolicyBase
+from torchspecs.policy.critic import Critic
+from torchspecs.policy.group_net import Nets
+from torchspecs.training.options import Options
+
+Policy = TypeVar("Policy", bound=PolicyBase)
+
+
+class BatchCheck(Protocol):
+    """Raises if the batches show an env that the algorithm would learn wrongly from."""
+
+    def add(self, batch: TensorDictBase) -> None: ...
+
+
+class Algorithm(ABC, Generic[Policy]):
+    """Trains a policy in place. `env` is for its specs only: the loop does all the stepping.
+
+    Attributes:
+        output: What a tensordict net of its policy writes.
+        defaults: Its own defaults for the options of `train`.
+        network_defaults: By network, those that it changes.
+        own_options: The options that it reads, of those that not every algorithm does.
+        summary: A line to show before training, such as the size of a replay buffer.
+    """
+
+    output: ClassVar[str] = "logits"
+    defaults: ClassVar[Mapping[str, Any]] = {}
+    network_defaults: ClassVar[Mapping[str, Mapping[str, Any]]] = {}
+    own_options: ClassVar[tuple[str, ...]] = ()
+    summary = ""
+
+    def __init__(self, env: EnvBase, policy: Policy, options: Options) -> None:
+        self.policy, self.options = policy, options
+        self._checks: list[BatchCheck] = [*checks_for(env, learns_as_teams=self._learns_as_teams)]
+
+    @property
+    def _learns_as_teams(self) -> bool:
+        return bool(self.options.central_critic)
+
+    def _check(self, batch: TensorDictBase) -> None:
+        for check in self._checks:
+            check.add(batch)
+
+    @staticmethod
+    @abstractmethod
+    def build_policy(env: EnvBase, net: Nets, mask_hook: Rules, options: Options) -> Policy:
+        """An untrained policy around `net`. `load` calls this too, and builds no algorithm."""
+
+    @staticmethod
+    def build_critic(actor: Actor, own: nn.Module | None, options: Options) -> Critic | None:
+        """An untrained `actor.critic`, around the user's `own` if given. `load` calls this too.
+
+        The run saves it, so `state_dict` leaves it out.
+        """
+        return None
+
+    @abstractmethod
+    def update(self, batch: TensorDictBase, progress: float) -> dict[str, float]:
+        """Learn from an `[envs, time]` batch, and return figures: each gets a metrics column.
+
+        `progress` runs from 0 to 1. Leave `batch` unchanged, and copy whatever is kept of it.
+        """
+
+    @abstractmethod
+    def state_dict(self) -> dict[str, Any]:
+        """What resuming needs besides the policy and critics, as tensors and built-in types."""
+
+    @abstractmethod
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Restore `state`, whose tensors are on the CPU. The policy is already restored."""
+
+    def play_one_seat(self) -> None:
+        """Learn against an opponent: in each game, only one agent's moves are the policy's."""
+        self._checks = []
+
+    def resume_at(self, progress: float) -> None:
+        """Set what a resumed run's first batch is collected with."""
+
+    def experience(self) -> dict[str, Any] | None:
+        """What is too large to save every few seconds, and what resuming can do without."""
+        return None
+
+    def load_experience(self, experience: dict[str, Any]) -> None:
+        """Restore an `experience`, after `load_state_dict`. It may be older than the weights."""

@@ -1,0 +1,1 @@
+"""Networks that estimate the value of a state."""

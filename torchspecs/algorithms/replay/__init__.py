@@ -1,0 +1,1 @@
+"""The replay buffer, and the transitions that are drawn from it."""

@@ -1,0 +1,1 @@
+"""Returns and advantages, for agents that may wait, die or end on their own."""

@@ -1,1 +1,0 @@
-"""Faster softmaxes for eager mode on the CPU. `benchmarks/categorical.py` measures each one."""

@@ -1,0 +1,1 @@
+"""Plays a policy for some episodes, and reports its metrics."""

@@ -1,0 +1,70 @@
+"""What a batch shows of a group's limits: the actions that broke them, and how much they allow."""
+
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor
+
+from torchspecs.algorithms.returns.advantage import active_agents
+from torchspecs.evaluation.tally import SCORED
+from torchspecs.masks.constraints import read_constraints
+from torchspecs.spec.actions import bounds_of
+from torchspecs.spec.branches import is_allowed
+from torchspecs.spec.groups import Group
+
+
+def illegal_actions(group: Group, td: TensorDictBase) -> int:
+    """How many of the actions in `td` its mask, its joint mask or its bounds forbid."""
+    mask, joint, bounds = read_constraints(group, td)
+    if mask is None and bounds is None:
+        return 0
+    continuous, discrete = group.read_actions(td)
+    legal = torch.ones(discrete.shape[:-1], dtype=torch.bool, device=discrete.device)
+    if mask is not None:
+        legal &= is_allowed(mask, discrete, group.branches).all(-1)
+    if joint is not None:
+        legal &= _in_joint(group, joint, discrete * legal.unsqueeze(-1))
+    if bounds is not None:
+        low, high = bounds.unbind(-1)
+        legal &= ((continuous >= low) & (continuous <= high)).all(-1)
+    if (is_policys := td.get(group.key(SCORED), None)) is not None:
+        legal |= ~is_policys  # The policy's hooks do not bind an opponent, whose seat checks it.
+    return int(_of_those_who_act(group, td, ~legal).sum())
+
+
+def allowed_share(group: Group, td: TensorDictBase) -> float | None:
+    """The mean share of the actions that was allowed; None if no agent acts in `td`.
+
+    It is the share of the mask's entries, or of the joint mask's, times that of the box's volume.
+    """
+    mask, joint, bounds = read_constraints(group, td)
+    shares = []
+    if joint is not None:
+        mask = joint.flatten(-len(group.branches))
+    if mask is not None:
+        shares.append(mask.sum(-1) / mask.shape[-1])
+    if bounds is not None:
+        shares.append(_volume_share(group, bounds))
+    if not shares:
+        return 1.0
+    share = _of_those_who_act(group, td, torch.stack(shares).prod(0))
+    return float(share.mean()) if share.numel() else None
+
+
+def _in_joint(group: Group, joint: Tensor, discrete: Tensor) -> Tensor:
+    index = torch.zeros_like(discrete[..., 0])
+    for size, choice in zip(group.branches, discrete.unbind(-1), strict=True):
+        index = index * size + choice
+    return joint.flatten(-len(group.branches)).gather(-1, index.unsqueeze(-1)).squeeze(-1)
+
+
+def _volume_share(group: Group, bounds: Tensor) -> Tensor:
+    # Halves, so that the width of a range of the largest floats is finite.
+    width = (bounds / 2).diff().squeeze(-1)
+    whole = (bounds_of(group.spec, bounds.device) / 2).diff().squeeze(-1)
+    # A dimension of one value, or one that stays unbounded, has no ratio.
+    return (width / whole).nan_to_num(nan=1.0).prod(-1).float()
+
+
+def _of_those_who_act(group: Group, td: TensorDictBase, values: Tensor) -> Tensor:
+    acts = active_agents(group, td)
+    return values if acts is None else values[acts]

@@ -1,0 +1,1 @@
+"""Opponents, search, and the outcomes of games."""

@@ -1,0 +1,1 @@
+"""Tuned arithmetic. A property test holds each kernel to the plain definition."""

@@ -1,1 +1,0 @@
-"""Mask-aware objectives."""

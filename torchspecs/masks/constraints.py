@@ -1,0 +1,257 @@
+"""What a group may do in one state, and how rules and hooks narrow it."""
+
+import math
+from collections.abc import Collection, Iterable
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from tensordict import NestedKey, TensorDictBase
+from torch import Tensor
+
+from torchspecs._compat.torch import is_eager
+from torchspecs.errors import MaskValueError, NoLegalActionError
+from torchspecs.kernels.branch_arrays import quick_tests
+from torchspecs.masks.calls import ask
+from torchspecs.masks.rules import Bounds, Dependent, Joint, Rule, describe_rule
+from torchspecs.masks.values import Axes, as_bool, as_tensor, fit_shape, read_mask, require_names
+from torchspecs.spec.actions import bounds_of
+from torchspecs.spec.branches import branch_layout, empty_branches, open_branches
+from torchspecs.spec.groups import Group
+
+# A policy overwrites these entries, so a network that read them could not be replayed.
+CONSTRAINT_NAMES = {"action_mask", "joint_mask", "action_bounds"}
+
+
+class Constraints(NamedTuple):
+    """A group's mask, joint mask and bounds. None means that nothing of that kind limits it."""
+
+    mask: Tensor | None = None
+    joint: Tensor | None = None
+    bounds: Tensor | None = None
+
+    def cloned(self) -> "Constraints":
+        """A copy that shares no memory with this one."""
+        dense = torch.contiguous_format
+        return Constraints(
+            *[None if part is None else part.clone(memory_format=dense) for part in self]
+        )
+
+
+def keys_written(group: Group, rules: Collection[Rule]) -> list[NestedKey]:
+    """The keys that hold a group's limits under these rules."""
+    needed = (
+        bool(group.branches),
+        any(isinstance(rule, Joint) for rule in rules),
+        any(isinstance(rule, Bounds) for rule in rules),
+    )
+    return [key for key, need in zip(group.limit_keys, needed, strict=True) if need]
+
+
+def read_constraints(
+    group: Group, td: TensorDictBase, keys: Collection[NestedKey] | None = None
+) -> Constraints:
+    """The limits that a root tensordict holds, from `keys` alone if given."""
+    wanted = group.limit_keys if keys is None else keys
+    mask, joint, bounds = [td.get(k, None) if k in wanted else None for k in group.limit_keys]
+    if not group.branches:
+        return Constraints(bounds=bounds)
+    ready = isinstance(mask, Tensor) and mask.dtype == torch.bool
+    if mask is not None and not (ready and mask.shape == group.mask_shape(td)):
+        mask = read_mask(mask, group.parts, group.axes(td), f"the entry {group.mask_key!r} has")
+    return Constraints(mask, joint, bounds)
+
+
+def write_constraints(group: Group, td: TensorDictBase, constraints: Constraints) -> None:
+    """Store limits in a root tensordict."""
+    for key, value in zip(group.limit_keys, constraints, strict=True):
+        if value is not None:
+            td.set(key, value)
+
+
+def where_rows(rows: Any, chosen: Any, other: Any) -> Any:
+    """`torch.where` by a condition on the leading axes. What is not two tensors gives `chosen`."""
+    if not isinstance(chosen, Tensor) or not isinstance(other, Tensor):
+        return chosen
+    return torch.where(rows.reshape(rows.shape + (1,) * (chosen.ndim - rows.ndim)), chosen, other)
+
+
+def device_of(td: TensorDictBase) -> torch.device:
+    """A tensordict's device, or that of its first tensor where it has none."""
+    tensors = (value for value in td.values(True, True) if isinstance(value, Tensor))
+    return td.device or next(tensors, torch.empty(0)).device
+
+
+def all_allowed(group: Group, td: TensorDictBase) -> Tensor:
+    """A mask that forbids nothing."""
+    return torch.ones(group.mask_shape(td), dtype=torch.bool, device=device_of(td))
+
+
+def spec_bounds(group: Group, td: TensorDictBase) -> Tensor:
+    """The action spec's bounds, as `[*batch, n_agents, size, 2]`."""
+    return bounds_of(group.spec, device_of(td)).expand(*group.leading_shape(td), -1, -1)
+
+
+def narrow(
+    group: Group,
+    td: TensorDictBase,
+    constraints: Constraints,
+    rules: Iterable[Rule],
+    role: str,
+    validate: bool = True,
+) -> Constraints:
+    """Intersect `constraints` with what each function allows in `td`.
+
+    The result shares no memory with what a function returned. `Dependent` functions are left for
+    the moment of choice. `role` is "rule" or "hook", for messages. Without `validate`, values on a
+    GPU are not checked.
+    """
+    mask, joint, bounds = constraints
+    if mask is None and group.branches:
+        mask = all_allowed(group, td)
+    for rule in rules:
+        if isinstance(rule, Dependent):
+            continue
+        # Copies, so that a function that edits a limit in place cannot widen ours.
+        view = td.copy()
+        write_constraints(group, view, Constraints(mask, joint, bounds).cloned())
+        subject = describe_rule(rule, role, group)
+        if isinstance(rule, Bounds):
+            bounds = spec_bounds(group, td) if bounds is None else bounds
+            read = partial(_narrowed_bounds, group, bounds, subject, validate)
+            bounds = ask(rule, role, group, view, read)
+            continue
+        assert mask is not None
+        read = partial(_given_mask, group, isinstance(rule, Joint), subject, validate)
+        given = ask(rule, role, group, view, read).to(mask.device)
+        if isinstance(rule, Joint):
+            joint = given.clone() if joint is None else joint & given
+        else:
+            mask = mask & given
+    if joint is not None and mask is not None:
+        mask, joint = narrow_joint(mask, joint, group.branches)
+    return Constraints(mask, joint, bounds)
+
+
+def _given_mask(
+    group: Group, is_joint: bool, subject: str, validate: bool, value: Any, axes: Axes
+) -> Tensor:
+    if not validate and isinstance(value, Tensor) and not value.is_cpu:
+        value = value.bool()
+    if not is_joint:
+        mask = read_mask(value, group.parts, axes, subject)
+        if group.needs_names:
+            require_names(value, mask, group.parts, subject)
+        return mask
+    advice = "A joint mask has one axis per branch."
+    return fit_shape(as_bool(value, subject), axes, group.branches, subject, advice)
+
+
+def _narrowed_bounds(
+    group: Group, bounds: Tensor, subject: str, validate: bool, value: Any, axes: Axes
+) -> Tensor:
+    if not isinstance(value, tuple | list) or len(value) != 2:
+        found = "None" if value is None else f"a {type(value).__name__}"
+        raise MaskValueError(f"{subject} {found}; Bounds needs the pair `(low, high)`.")
+    ends = []
+    for given in value:
+        end = as_tensor(given, subject).detach().to(bounds)
+        if end.ndim:
+            advice = "A bound is a number, or has one entry per continuous dimension."
+            end = fit_shape(end, axes, (group.spec.continuous_size,), subject, advice)
+        if (validate or end.is_cpu) and is_eager() and end.isnan().any():
+            raise MaskValueError(f"{subject} a bound that is NaN. Use inf for an open end.")
+        ends.append(end)
+    low, high = torch.maximum(bounds[..., 0], ends[0]), torch.minimum(bounds[..., 1], ends[1])
+    return torch.stack([low, high], dim=-1)
+
+
+def narrow_joint(mask: Tensor, joint: Tensor, branches: tuple[int, ...]) -> tuple[Tensor, Tensor]:
+    """Cut the joint mask by each branch's mask, and each branch's mask to what the joint leaves."""
+    leading = mask.shape[:-1]
+    for branch, own in enumerate(mask.split(list(branches), dim=-1)):
+        shape = [size if axis == branch else 1 for axis, size in enumerate(branches)]
+        joint = joint & own.reshape(*leading, *shape)
+    marginals = [
+        joint.reshape(*leading, math.prod(branches[:branch]), size, -1).any(-1).any(-2)
+        for branch, size in enumerate(branches)
+    ]
+    return torch.cat(marginals, dim=-1), joint
+
+
+def idled(group: Group, constraints: Constraints, given: Constraints) -> Constraints:
+    """Allow action 0 alone in each empty branch, unless `given` allows only others there."""
+    mask, joint, bounds = constraints
+    if mask is None:
+        return constraints
+    empty, first = (
+        empty_branches(mask, group.branches),
+        branch_layout(group.branches, mask.device)[1],
+    )
+    if given.mask is not None:
+        empty = empty & (given.mask[..., first] | empty_branches(given.mask, group.branches))
+    if joint is not None:  # It leaves all branches empty, or none.
+        empty, joint = empty.all(-1, keepdim=True).expand_as(empty), joint.contiguous().clone()
+        joint.flatten(-len(group.branches))[..., 0] |= empty[..., 0]
+    mask = mask.clone()
+    mask[..., first] |= empty
+    return Constraints(mask, joint, bounds)
+
+
+def inactive_rows(group: Group, td: TensorDictBase) -> Tensor:
+    """Dead and waiting agents, and those of finished envs, as `[*batch, n_agents]`."""
+    leading = group.leading_shape(td)
+    inactive = torch.zeros(leading, dtype=torch.bool, device=device_of(td))
+    active = td.get(group.active_key, None)
+    # An agent may end one episode and act in the next on the same step; "active" knows.
+    for key in dict.fromkeys(["done", group.key("done") if active is None else "done"]):
+        done = td.get(key, None)
+        if done is not None:
+            done = done.squeeze(-1) if done.ndim > td.ndim and done.shape[-1] == 1 else done
+            inactive = inactive | done.reshape(done.shape + (1,) * (len(leading) - done.ndim))
+    return inactive if active is None else inactive | ~active.reshape(leading)
+
+
+def resolve_empty_rows(
+    group: Group, td: TensorDictBase, constraints: Constraints, *, validate: bool = True
+) -> Constraints:
+    """Open the rows in which nothing is allowed; with `validate`, raise if one has to act."""
+    mask, joint, bounds = constraints
+    validate = validate and is_eager()
+    tests = None if mask is None else quick_tests(mask, group.branches)
+    if mask is not None and not (tests and tests.none_is_empty(mask.numpy())):
+        empty = empty_branches(mask, group.branches)
+        if not validate or empty.any():
+            if validate and (stuck := first_without_action(group, td, empty)):
+                branch = "" if joint is not None else group.describe_branch(stuck[-1])
+                raise NoLegalActionError(
+                    f"{group.locate(stuck[:-1])} has no allowed action{branch}. The env's own"
+                    " mask, the rule and the hook must leave one between them: keep a fallback"
+                    " such as a no-op allowed, or end the episode. If the env ignores a branch in"
+                    " which nothing is allowed, pass idle_branches=True to ts.with_mask. If its own"
+                    " mask (env.mask_source) marks what is forbidden,"
+                    ' pass mask_form="forbidden"; mask=False'
+                    " sets it aside."
+                )
+            mask = open_branches(mask, empty, group.branches)
+            if joint is not None:
+                joint = joint | empty[..., 0].reshape(empty.shape[:-1] + (1,) * empty.shape[-1])
+    if bounds is not None:
+        empty = bounds[..., 0] > bounds[..., 1]
+        if validate and (stuck := first_without_action(group, td, empty)):
+            low, high = bounds[tuple(stuck)].tolist()
+            raise NoLegalActionError(
+                f"{group.locate(stuck[:-1])} has no allowed value in continuous dimension"
+                f" {stuck[-1]}: low {low:g} is above high {high:g}. The bounds of the spec, the"
+                " rule and the hook must overlap."
+            )
+        bounds = torch.where(empty.unsqueeze(-1), spec_bounds(group, td), bounds)
+    return Constraints(mask, joint, bounds)
+
+
+def first_without_action(group: Group, td: TensorDictBase, empty: Tensor) -> list[int]:
+    """The first index at which `empty`, `[*batch, n_agents, k]`, marks an agent that must act."""
+    if not empty.any():
+        return []
+    stuck = (empty & ~inactive_rows(group, td).unsqueeze(-1)).nonzero()
+    return stuck[0].tolist() if len(stuck) else []

@@ -1,0 +1,45 @@
+"""A dead agent keeps its one action, whatever rules and hooks make of its state."""
+
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor
+
+from torchspecs._compat.torch import is_eager
+from torchspecs.masks.constraints import Constraints, where_rows
+from torchspecs.spec.branches import branch_layout, empty_branches
+from torchspecs.spec.groups import Group
+
+
+def with_dead_at_rest(group: Group, td: TensorDictBase, constraints: Constraints) -> Constraints:
+    """Allow an agent that is not active action 0 alone, in each branch."""
+    mask, joint, _ = constraints
+    if mask is None:
+        return constraints
+    rest = Constraints(torch.zeros_like(mask))
+    rest.mask[..., branch_layout(group.branches, mask.device)[1]] = True  # type: ignore[index]
+    if joint is not None:
+        first = joint.new_zeros(joint.shape)
+        first.flatten(-len(group.branches))[..., 0] = True
+        rest = rest._replace(joint=first)
+    return _where(td.get(group.active_key), constraints, rest)
+
+
+def without_emptied_inactive(
+    group: Group, td: TensorDictBase, constraints: Constraints, given: Constraints
+) -> Constraints:
+    """Go back to `given` where an agent is not active, and `constraints` leave it nothing."""
+    active = td.get(group.active_key, None)
+    if active is None or constraints.mask is None or given.mask is None or not is_eager():
+        return constraints
+    if constraints.mask is given.mask:
+        return constraints
+    has_action = ~empty_branches(constraints.mask, group.branches).any(-1)
+    return _where(active.reshape(has_action.shape) | has_action, constraints, given)
+
+
+def _where(rows: Tensor, constraints: Constraints, others: Constraints) -> Constraints:
+    mask, joint = (
+        own if other is None else where_rows(rows, own, other)
+        for own, other in zip(constraints[:2], others[:2], strict=True)
+    )
+    return constraints._replace(mask=mask, joint=joint)

@@ -1,0 +1,160 @@
+"""One group's own mask, from the first search to each step."""
+
+from collections import defaultdict
+from typing import Any
+
+import numpy as np
+
+from torchspecs.errors import MaskShapeError, SetupError
+from torchspecs.masks.discovery.request import SILENCE, Doubt, Found, MaskRequest
+from torchspecs.masks.discovery.search import Source, search
+from torchspecs.masks.discovery.state import FirstState
+from torchspecs.masks.discovery.suspects import hidden_mask
+from torchspecs.masks.discovery.watch import Watch, snapshot
+from torchspecs.masks.forms import MaskReader, marginals
+from torchspecs.masks.layouts import Parts
+
+# Some rows, and their new entries.
+Written = tuple[list[int], dict[str, np.ndarray]]
+
+
+class NativeMask:
+    """Finds each agent's mask the first time that the agent acts, and then keeps to that place.
+
+    Attributes:
+        found: What was found for the group as a whole.
+        is_joint: Whether the masks are over combinations of branches.
+        is_reported: Whether the first search is over.
+        watch: Follows what may limit the actions, and is not adopted.
+    """
+
+    def __init__(self, parts: Parts) -> None:
+        self._parts = parts
+        self.ask(MaskRequest())
+
+    def ask(self, request: MaskRequest) -> None:
+        """Forget what was found. The next states are searched with this request."""
+        self.request, self.found, self.is_joint, self.is_reported = request, Found(), False, False
+        self._sources: dict[int, Source | None] = {}
+        self._offers: dict[MaskReader, dict[int, Any]] = defaultdict(dict)
+        self._ready: list[Written] = []
+        self.watch = Watch(self._parts)
+        self.watch.seeks_masks = request.mask is None
+
+    def is_due(self, request: MaskRequest | None) -> bool:
+        """Whether a search is needed for `request`; for None, whether none has been made."""
+        if not self.is_reported:
+            return True
+        # An env that was made earlier may rely on the mask; `with_mask` sets it aside further up.
+        kept = request is None or (request.mask is False and self.found.source)
+        return not kept and request is not None and request.search != self.request.search
+
+    def report(self) -> None:
+        """End the first search. The specs are built from it, so later ones cannot change them."""
+        self._offers.clear()
+        self._ready, self.is_reported = [], True
+
+    def search(self, observation: Any, info: Any, simulator: Any, **options: Any) -> Source | None:
+        """Search one agent's state, and note the result in `found`."""
+        if isinstance(info, list):
+            raise SetupError(
+                "the vector env gives its infos as a list, in which a mask would be missed. Leave"
+                " out the DictInfoToList wrapper."
+            )
+        for known in filter(None, self._sources.values()):  # Its layout is settled already.
+            if self.found.as_asked or known.place.read(observation, info, simulator) is not None:
+                return known
+        state = FirstState(self.request, self._parts, observation, info, simulator, **options)
+        state.may_reset = not self.is_reported
+        source, found = search(state)
+        if self.is_reported and source and source.place.is_stored and not self.found.source:
+            # What was doubted in the first agent is not adopted in the next.
+            source = None if self.found.suspects else source
+        if source is None:
+            self.watch.begin(state, found.dormant)
+        if not self.is_reported:
+            self.is_joint |= bool(source and source.reader.is_joint)
+            self.found = self.found if self.found.source or self.found.suspects else found
+            self.found = found if source and not self.found.source else self.found
+        else:
+            for suspect in found.suspects:
+                if suspect.doubt >= Doubt.NAME and suspect not in self.found.suspects:
+                    self.watch.add(suspect)
+        return source
+
+    def note_hidden(self, observation_spaces: list[Any]) -> None:
+        """Look for a mask that a wrapper takes out of the observation; outermost space first."""
+        if self.request.mask is None and not self.found.source:
+            suspects = hidden_mask(observation_spaces, self._parts) + self.found.suspects
+            self.found = self.found._replace(suspects=suspects)
+
+    def source_of(self, agent: int) -> Source | None:
+        """The source of an agent that has been searched."""
+        return self._sources.get(agent)
+
+    def replace_source(self, agent: int, source: Source) -> None:
+        """Read an agent's mask with another reader from now on."""
+        self._sources[agent] = source
+
+    def find(self, agent: int, observation: Any, info: Any, simulator: Any, **options: Any) -> None:
+        """`search`, once for each agent."""
+        if agent not in self._sources:
+            self._sources[agent] = self.search(observation, info, simulator, **options)
+
+    def offer(
+        self, row: int, agent: int, observation: Any, info: Any, simulator: Any, done: bool
+    ) -> None:
+        """Keep a row's mask until `take`. One that is done need not have any."""
+        if agent in self._sources:
+            source = self._sources[agent]
+        elif done:  # It never acted.
+            source = next(filter(None, self._sources.values()), None)
+        else:
+            source = self._sources[agent] = self.search(observation, info, simulator)
+        if self.is_reported:
+            self.watch.look_at_space(row, simulator)
+        if source is None:
+            if agent in self._sources:
+                self.watch.look_for_masks(row, observation, info, simulator, done)
+            return
+        try:
+            mask = source.place.read(observation, info, simulator)
+        except Exception:
+            if not done:  # A method need not work once the game is over.
+                raise
+            mask = None
+        # As in MaskablePPO, None from action_masks() allows everything.
+        if mask is None and not done and str(source.place) != "action_masks()":
+            raise SetupError(
+                f"the env gave {source.place} on its first reset, and now gives none. Return it"
+                f" from every reset() and step(). {SILENCE}"
+            )
+        # Copied now, since the simulator may refill it; converted later, all at once.
+        is_plain = type(mask) is np.ndarray and not mask.dtype.hasobject
+        self._offers[source.reader][row] = mask.copy() if is_plain else snapshot(mask)
+
+    def offer_batch(self, rows: list[int], reader: MaskReader, masks: Any) -> None:
+        """`offer` for masks that have been taken from their place already."""
+        if self.is_reported:
+            self._ready.append((rows, self.entries(reader, masks)))
+
+    def take(self) -> list[Written]:
+        """The rows that were offered since the last call, with their entries."""
+        ready, self._ready = self._ready, []
+        while self._offers:
+            reader, masks = self._offers.popitem()
+            ready.append((list(masks), self.entries(reader, list(masks.values()))))
+        return ready
+
+    def entries(self, reader: MaskReader, masks: Any) -> dict[str, np.ndarray]:
+        """One raw mask per row, as "action_mask" and, where the group has one, "joint_mask"."""
+        allowed = reader.read(masks)
+        if (allowed.ndim > 2) != self.is_joint:
+            raise MaskShapeError(
+                "the env gives a joint mask, over combinations of branches, in some states or for"
+                " some agents only. Give it in the same form to all of a group, from the first"
+                " reset on."
+            )
+        if self.is_joint:
+            return {"action_mask": marginals(allowed), "joint_mask": allowed}
+        return {"action_mask": allowed}

@@ -1,0 +1,102 @@
+"""Carries a recurrent policy's memory from step to step, in an env that knows nothing of it."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from tensordict import NestedKey, TensorDictBase
+from torchrl.data import Unbounded
+from torchrl.envs import EnvBase, ParallelEnv
+
+from torchspecs.errors import SetupError, unknown_name
+from torchspecs.masks.rules import Rules
+from torchspecs.networks.mlp import DEFAULT_HIDDEN
+from torchspecs.networks.recurrent import CELLS, RecurrentNetwork
+from torchspecs.policy.actor import Actor
+from torchspecs.policy.base import PolicyBase
+from torchspecs.policy.group_net import Nets
+from torchspecs.spec.groups import as_path, groups_of
+from torchspecs.torchrl.internals.memory import zero_on_reset
+
+CARRY = "recurrent_carry"
+
+
+class CarryingPolicy(PolicyBase):
+    """Adds `recurrent=` to a policy.
+
+    TorchRL hands on an entry of "next" only if the env has a spec for it, but any entry of the
+    root. So the new state is also written at the root, and the following step takes it from there.
+    """
+
+    def __init__(
+        self,
+        env: EnvBase,
+        net: Nets,
+        mask_hook: Rules,
+        output: str,
+        cell: str | None,
+        *,
+        validate: bool,
+    ) -> None:
+        net = net if cell is None else _recurrent_networks(env, net, cell, output)
+        super().__init__(env, net, mask_hook, output, validate=validate)
+        for actor in self._actors.values():
+            if carried := _carried(actor):
+                _declare_states(actor.env, carried)
+
+    def _set_actors(self, actors: Iterable[Actor]) -> None:
+        super()._set_actors(actors)
+        for actor in self._actors.values():
+            if net := _carried(actor):
+                self.in_keys = [*self.in_keys, actor.group.key(CARRY)]
+                self.out_keys = [*self.out_keys, *net.state_keys, actor.group.key(CARRY)]
+
+    def _act(self, actor: Actor, td: TensorDictBase) -> None:
+        if (net := _carried(actor)) is None:
+            return super()._act(actor, td)
+        key, keys = actor.group.key(CARRY), net.state_keys
+        written: list[NestedKey] = [("next", *as_path(state)) for state in keys]
+        zero_on_reset([key])
+        carry = td.get(key, None)
+        if carry is None and td.get(keys[0], None) is None:
+            shape = (*actor.group.leading_shape(td), len(keys), net.size)
+            carry = next(net.parameters()).new_zeros(shape)
+        elif td.get(written[0], None) is not None:  # A second call on one state.
+            carry = None
+        if carry is not None:
+            for name, state in zip(keys, carry.split(1, -2), strict=True):
+                td.set(name, state.clone())
+        super()._act(actor, td)
+        td.set(key, torch.cat([td.get(name) for name in written], -2).detach())
+        return None
+
+
+def _carried(actor: Actor) -> RecurrentNetwork | None:
+    net = actor.net.net
+    return net if isinstance(net, RecurrentNetwork) and not net.needs_transforms else None
+
+
+def _recurrent_networks(env: EnvBase, net: Nets, cell: Any, output: str) -> Nets:
+    if (name := str(cell).strip().lower()) not in CELLS:
+        raise SetupError(unknown_name("recurrent cell", cell, CELLS))
+    if net is not None:
+        raise SetupError(
+            "`recurrent` picks the default network, and `net` replaces it. Give one. A recurrent"
+            " net of your own needs an env with TorchRL's InitTracker and the net's primer."
+        )
+    if isinstance(env, ParallelEnv):
+        raise SetupError(
+            "a ParallelEnv passes on only what its specs list, so it would lose the policy's"
+            " memory. Wrap it first: env = ts.with_mask(env)."
+        )
+    groups = groups_of(env).items()
+    return {key: RecurrentNetwork(env, g, name, DEFAULT_HIDDEN, output) for key, g in groups}
+
+
+def _declare_states(specs: EnvBase, net: RecurrentNetwork) -> None:
+    """Add the states to a policy's own copy of the specs, for critics and export."""
+    observed, carried = specs.observation_spec.clone(), specs.state_spec.clone()
+    for key in net.state_keys:
+        for spec in (observed, carried):
+            net.group.add_spec(spec, key, Unbounded((1, net.size)))
+    specs.observation_spec, specs.state_spec = observed, carried

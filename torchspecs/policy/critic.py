@@ -1,0 +1,69 @@
+"""A group's trained value estimate, and the scale of the returns that it is learned in."""
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+import torch
+from tensordict import NestedKey, TensorDictBase
+from torch import Tensor, nn
+
+if TYPE_CHECKING:
+    from torchspecs.policy.actor import Actor
+
+
+class ReturnScale(nn.Module):
+    """The running standard deviation of the discounted sums of a group's rewards."""
+
+    moments: Tensor
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.register_buffer("moments", torch.zeros(3, dtype=torch.float64))
+
+    def update(self, returns: Tensor) -> None:
+        """Add these discounted sums."""
+        seen = returns.double()
+        self.moments += torch.stack([torch.ones_like(seen).sum(), seen.sum(), seen.square().sum()])
+
+    @property
+    def divisor(self) -> Tensor:
+        """What rewards are divided by for learning: a float64 scalar, 1 before the first update."""
+        count, total, squares = self.moments
+        # The floor matters while all returns are equal, as before the first sparse reward.
+        variance = (squares / count - (total / count) ** 2).clamp(min=1e-4 * squares / count + 1e-8)
+        return torch.where(count > 0, variance.sqrt(), 1)
+
+
+class Critic(nn.Module):
+    """What `policy.value` calls. An algorithm's subclass holds the networks that this takes.
+
+    It is no submodule of the policy, so a trained policy's `state_dict` fits an untrained one.
+
+    Attributes:
+        in_keys: The observations that it reads.
+        is_stale: Whether the policy has been given other weights than it was trained beside.
+    """
+
+    is_stale = False
+
+    def __init__(self, in_keys: Iterable[NestedKey]) -> None:
+        super().__init__()
+        self.in_keys, self.scale = list(in_keys), ReturnScale()
+
+    @property
+    def scores_rows(self) -> bool:
+        """Whether `on_rows` works: an agent's value follows from its own observations alone."""
+        return False
+
+    def on_rows(self, inputs: list[Tensor]) -> Tensor:
+        """`forward` for some agents alone, from one `[rows, ...]` tensor per key of `in_keys`."""
+        raise NotImplementedError
+
+    def scaled_value(self, actor: "Actor", td: TensorDictBase) -> Tensor:
+        """`forward` in the units that are learned. It may write into `td`."""
+        raise NotImplementedError
+
+    def forward(self, actor: "Actor", td: TensorDictBase) -> Tensor:
+        """The `[*batch, n_agents]` values of raw states, in the units of the env's rewards."""
+        value = self.scaled_value(actor, td.copy())
+        return value * self.scale.divisor.to(value)

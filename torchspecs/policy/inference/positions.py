@@ -1,0 +1,85 @@
+"""A policy in the positions of a game: OpenSpiel's states in `act`, and the guide of a search."""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from torchspecs.envs.games import Games
+from torchspecs.errors import NoLegalActionError, SetupError
+from torchspecs.games.search.trees import (
+    Guide,
+    checked_simulations,
+    mcts_move,
+    require_searchable,
+    seeded_by_torch,
+)
+from torchspecs.policy.inference import agents
+from torchspecs.policy.inference.rows import Given
+from torchspecs.simulators.openspiel.games import SpielGames, player_name
+from torchspecs.simulators.openspiel.view import View, is_state
+
+_WITHOUT = "Leave `simulations` out."
+
+
+def from_state(actors: agents.Actors, given: Given, agent: Any) -> tuple[Given, Any]:
+    """For an OpenSpiel state, what its player sees and may do; and that player."""
+    state = given.observation
+    if state.is_terminal() or state.is_chance_node():
+        why = "the game is over" if state.is_terminal() else "chance moves next"
+        raise SetupError(f"nobody acts in this state: {why}. Pass a state in which a player does.")
+    view, player = View(state.get_game()), state.current_player()
+    if agent is not None:
+        player = agents.seat_of(actors, agent)[1] or 0
+    elif player < 0:
+        raise SetupError("the players move at once in this state. Say who acts, as in agent=0.")
+    mask, name = view.mask(state, player), player_name(player) if view.players > 1 else None
+    if not mask.any():
+        raise SetupError(f"player {player} has no move in this state. Leave `agent` out.")
+    given = given._replace(observation=view.observation(state, player))
+    # The state knows nothing of the env's rules, so `allowed` asks for their result.
+    has_rules = bool(agents.seat_of(actors, name)[0].native.rules)
+    if given.mask is not False and (given.mask is not None or has_rules):
+        mask &= agents.allowed(actors, given, name).reshape(mask.shape)
+    return given._replace(mask=mask, mask_form="allowed"), name
+
+
+def guide_of(actors: agents.Actors, games: Games, players: int) -> Guide:
+    """The policy and its critic as a guide, or an error if they cannot be one."""
+    require_searchable(games, players, "the policy", _WITHOUT)
+    for actor in actors.values():
+        if actor.memory_keys:
+            raise SetupError(f"a recurrent policy cannot guide a search. {_WITHOUT}")
+        if actor.critic is None or actor.critic.is_stale:
+            raise SetupError(
+                "a search needs the policy's trained critic, which a policy from ts.train or"
+                f" ts.load has; pass `critic=` to ts.load if it was your own. Or: {_WITHOUT}"
+            )
+
+    def ask(question: Any, agent: Any, observation: Any, mask: np.ndarray) -> Any:
+        try:
+            return question(Given(observation, mask, "allowed", None, None, None, None), str(agent))
+        except SetupError as error:
+            raise SetupError(
+                "this policy cannot guide a search, which shows it one player's observation alone:"
+                f" no central critic's inputs, past frames or mission. {_WITHOUT}"
+            ) from error
+
+    def value(given: Given, agent: str) -> float:
+        return agents.value(actors, given, None, agent)
+
+    return Guide(games, partial(ask, partial(agents.chances, actors)), partial(ask, value))
+
+
+def searched(actors: agents.Actors, state: Any, mask: np.ndarray, simulations: Any) -> int:
+    """The move that a guided search finds in an OpenSpiel state."""
+    count = checked_simulations(simulations)
+    if not is_state(state):
+        raise SetupError(
+            "a search plays ahead, which an observation cannot do. Pass the game's pyspiel.State in"
+            " its place. For a PettingZoo game, ts.evaluate and `torchspecs play` can search."
+        )
+    if not mask.any():
+        raise NoLegalActionError("`mask` forbids every legal move of this state. Allow one.")
+    guide = guide_of(actors, SpielGames(state.get_game()), state.num_players())
+    return mcts_move(state, np.flatnonzero(mask).tolist(), count, seeded_by_torch(), guide)

@@ -1,0 +1,1 @@
+"""Godot games with the Godot RL Agents plugin."""

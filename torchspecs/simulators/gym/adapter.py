@@ -1,0 +1,82 @@
+"""Plain Gymnasium envs, one or many."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import gymnasium
+
+from torchspecs._arguments import short_seed
+from torchspecs.envs.adapter import Adapter, ByGroup
+from torchspecs.envs.step_results import blame_result, one_number, wrong_result
+from torchspecs.envs.tables import AgentGroup
+from torchspecs.envs.wrapper_guard import Members, Watch, WrapperGuard
+from torchspecs.masks.discovery.places import wrappers_of
+from torchspecs.simulators.gym.action_wrappers import follow_action_wrappers
+from torchspecs.simulators.gym.conversions import first_reset
+from torchspecs.spec.read_spaces import refuse_old_gym
+
+
+def observation_spaces(env: Any) -> list[Any]:
+    """The observation space of each wrapper and of the env inside, outermost first."""
+    return [getattr(layer, "observation_space", None) for layer in wrappers_of(env)]
+
+
+class GymBatch(Adapter):
+    """Steps plain envs in a loop."""
+
+    def __init__(self, envs: Sequence[gymnasium.Env[Any, Any]]) -> None:
+        self.gym_env = first = envs[0]
+        refuse_old_gym(first.observation_space, "the observation space")
+        agent = AgentGroup((len(envs),), first.observation_space, first.action_space, mask=None)
+        super().__init__(envs, {"": agent}, started=len(envs) == 1)
+        self._first_state: tuple[Any, Any] | None = first_reset(first)
+        self._stepped = self._simulators
+
+    def observation_names(self, group: str) -> set[str]:
+        names = super().observation_names(group)
+        # As in EnvPool's ports, thousands of categories would dwarf the other inputs.
+        is_jumanji = type(self.gym_env.unwrapped).__module__.startswith("jumanji.")
+        return names - {"step_count"} if is_jumanji else names
+
+    def _guard_with(self, members: Members, watch: Watch) -> None:
+        # Around the calls alone, since a mask's own code may step the env to look ahead.
+        self._stepped = WrapperGuard(self._simulators, members, watch).guarded(self._simulators)
+
+    def _probe(self) -> None:
+        state, self._first_state = self._first_state or first_reset(self.gym_env), None
+        native = self.native_masks[""]
+        native.find(0, *state, self.gym_env)
+        native.note_hidden(observation_spaces(self.gym_env))
+        follow_action_wrappers(native, self.gym_env)
+
+    def _reset(self, envs: list[int], seeds: list[int | None], options: Any) -> None:
+        agent, observations = self.groups[""], []
+        for env, seed in zip(envs, seeds, strict=True):
+            reset = self._stepped[env].reset
+            observation, info = reset(seed=seed and short_seed(seed), options=options)
+            agent.read_mask(env, observation, info, self._simulators[env])
+            observations.append(observation)
+        agent.observe(envs, observations)
+
+    def _step(self, envs: list[int], actions: ByGroup) -> None:
+        agent, results = self.groups[""], []
+        chosen = agent.actions.each(actions[""])
+        simulators, read_mask = self._simulators, agent.read_mask
+        for env in envs:
+            try:
+                result = self._stepped[env].step(chosen[env])
+            except (AssertionError, TypeError, ValueError) as error:
+                blame_result(simulators[env], error)
+                raise
+            try:
+                observation, reward, ended, cut, info = result
+            except (TypeError, ValueError):
+                raise wrong_result(simulators[env], result) from None
+            read_mask(env, observation, info, simulators[env], done=ended or cut)
+            if (ended or cut) and self.infos:
+                self.infos.ended(env, info)
+            results.append((observation, one_number(reward), ended, cut))
+        observations, rewards, *flags = zip(*results, strict=True)
+        agent.observe(envs, observations)
+        agent.pay(envs, rewards)
+        agent.finish(envs, *flags)

@@ -1,0 +1,61 @@
+"""`gym/<id>`: every env that Gymnasium has registered."""
+
+from functools import partial
+from typing import Any
+
+import gymnasium
+from gymnasium.envs.registration import EnvSpec, load_env_creator
+
+from torchspecs.errors import MissingExtraError, SetupError
+from torchspecs.simulators.gym.adapter import GymBatch
+from torchspecs.tasks.task import Task
+
+_PPO_DEFAULTS: dict[str, dict[str, Any]] = {
+    "Taxi": {
+        "frames": 300_000,
+        "num_envs": 64,
+        "steps": 32,
+        "minibatch": 1024,
+        "lr": 1e-2,
+        "anneal": False,
+        "gamma": 0.95,
+        "lmbda": 0.85,
+        "entropy": 0.2,
+        "clip": 0.3,
+        "hidden": (16,),
+    },
+}
+
+
+def names() -> list[str]:
+    """The ids, without the prefix."""
+    return list(gymnasium.registry)
+
+
+def task(name: str) -> Task:
+    """The task for one of `names()`."""
+    # The spec, not the name: a worker process has not seen the user's own registrations.
+    spec = gymnasium.registry[name]
+    defaults, constructor = _PPO_DEFAULTS.get(spec.name, {}), partial(_constructor, spec)
+    return Task(partial(_build, spec), tuned={"ppo": defaults}, constructor=constructor)
+
+
+def _constructor(spec: EnvSpec) -> Any:
+    entry = spec.entry_point
+    return load_env_creator(entry) if isinstance(entry, str) else entry
+
+
+def _build(spec: EnvSpec, num_envs: int | None, **kwargs: Any) -> GymBatch:
+    try:
+        # As in Gymnasium's own vector envs, its checker watches the first env only.
+        unchecked = {"disable_env_checker": True, **kwargs}
+        envs = [gymnasium.make(spec, **(unchecked if n else kwargs)) for n in range(num_envs or 1)]
+    except (gymnasium.error.DependencyNotInstalled, ImportError) as error:
+        family = str(spec.entry_point).split(".")[2:3]
+        extra = {"phys2d": "jax", "tabular": "jax"}.get("".join(family), "".join(family))
+        known = extra in ("box2d", "mujoco", "jax") and "pip install" not in str(error)
+        advice = f' Install it with: pip install "gymnasium[{extra}]"' if known else ""
+        raise MissingExtraError(f"gym/{spec.id} needs another package: {error}.{advice}") from error
+    except gymnasium.error.Error as error:
+        raise SetupError(f"Gymnasium cannot build {spec.id}: {error}") from error
+    return GymBatch.adapt(envs[0]) if num_envs is None else GymBatch(envs)

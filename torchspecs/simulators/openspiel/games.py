@@ -1,0 +1,67 @@
+"""OpenSpiel's games, for opponents, a search and a person."""
+
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import numpy as np
+
+from torchspecs.envs.games import Games
+from torchspecs.simulators.openspiel.view import View, hides_information, is_cooperative
+
+
+def player_name(player: int) -> str:
+    """The agent in this seat."""
+    return f"player_{player}"
+
+
+def _number(agent: str) -> int:
+    return int(agent.rpartition("_")[2])
+
+
+class SpielGames(Games):
+    """Each of `matches` has the current `state` of one env."""
+
+    def __init__(self, game: Any, matches: Sequence[Any] = ()) -> None:
+        self.spiel, self.view, self._matches = game, View(game), matches
+        self.shows_moves = not hides_information(game) or game.max_game_length() == 1
+        self.is_cooperative = is_cooperative(game)
+
+    def observation(self, env: int, agent: Any) -> Any:
+        return self.view.observation(self._matches[env].state, _number(agent))
+
+    def search_problem(self) -> str | None:
+        kind = self.spiel.get_type()
+        problems = {
+            "its players move at once": kind.dynamics.name != "SEQUENTIAL",
+            "it hides information, which a search would see": hides_information(self.spiel),
+            "it does not list its chance moves": kind.chance_mode.name == "SAMPLED_STOCHASTIC",
+            "it pays rewards before its end": kind.reward_model.name != "TERMINAL",
+            "it is not zero-sum": kind.utility.name != "ZERO_SUM",
+        }
+        return next((problem for problem, holds in problems.items() if holds), None)
+
+    def position(self, env: int) -> Any:
+        return self._matches[env].state.clone()
+
+    def identity(self, position: Any) -> Hashable:
+        return tuple(position.history())
+
+    def turn(self, position: Any) -> tuple[Any, Any, np.ndarray]:
+        view, player = self.view, position.current_player()
+        return player_name(player), view.observation(position, player), view.mask(position, player)
+
+    def board(self, env: int, agent: Any) -> str | None:
+        state, kind = self._matches[env].state, self.spiel.get_type()
+        if not hides_information(self.spiel):
+            return str(state)
+        if kind.provides_information_state_string:
+            return state.information_state_string(_number(agent))
+        return (
+            state.observation_string(_number(agent)) if kind.provides_observation_string else None
+        )
+
+    def move_name(self, env: int, agent: Any, action: int) -> str:
+        player = _number(agent)
+        return (
+            self._matches[env].state.action_to_string(player, action).removeprefix(f"[P{player}]")
+        )

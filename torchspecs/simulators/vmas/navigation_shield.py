@@ -1,0 +1,61 @@
+"""The rule of `vmas/navigation`: no action that would end in a collision or outside the arena."""
+
+import math
+from typing import Any
+
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor
+
+from torchspecs.masks.rules import Joint, Rules
+
+# Where an agent comes to rest if it brakes after this step: seconds of velocity and of force.
+_COASTING, _PUSH = 0.3, 0.04
+# Room kept around an agent, since a neighbour's nearest point may lie between two lidar rays.
+_MARGIN = 0.03
+
+
+class NavigationShield:
+    """Allows the moves whose stopping point is clear of every lidar hit and inside the arena.
+
+    Where none is, it allows the move with the most room. It reads the observation alone.
+    """
+
+    def __init__(self, scenario: Any, shape: tuple[int, ...] = (9,)) -> None:
+        self._shape = shape
+        self._rays = scenario.n_lidar_rays if scenario.collisions else 0
+        self._range = float(scenario.lidar_range)
+        self._keep_clear = float(scenario.agent_radius) + _MARGIN
+        self._arena = torch.tensor([scenario.world_spawning_x, scenario.world_spawning_y]).float()
+        # Action 3 * ix + iy; 0, 1 and 2 on an axis mean no force, minus and plus.
+        axis = torch.tensor([0.0, -1.0, 1.0])
+        self._pushes = _PUSH * torch.cartesian_prod(axis, axis)
+        angles = torch.arange(self._rays) * (2 * math.pi / max(self._rays, 1))
+        self._directions = torch.stack([angles.cos(), angles.sin()], dim=-1)
+
+    def __call__(self, td: TensorDictBase) -> Tensor:
+        observation = td.get(("agents", "observation"))
+        position, velocity = observation[..., None, 0:2], observation[..., None, 2:4]
+        stop = _COASTING * velocity + self._pushes.to(observation)
+        room = (self._arena.to(observation) - (position + stop).abs()).amin(-1)
+        if self._rays:
+            room = torch.minimum(room, self._room_from_others(observation, stop))
+        allowed = (room >= 0) | (room == room.amax(-1, keepdim=True))
+        return allowed.unflatten(-1, self._shape)
+
+    def _room_from_others(self, observation: Tensor, stop: Tensor) -> Tensor:
+        readings = observation[..., -self._rays :]
+        gap = torch.where(readings > 1e-6, self._range - readings - self._keep_clear, math.inf)
+        advance = stop @ self._directions.to(observation).T
+        # Half of the gap only: the agent on its other side may use the rest.
+        return (gap.unsqueeze(-2) / 2 - advance).amin(-1)
+
+
+def navigation_shield(env: Any) -> Rules:
+    """The shield for a navigation env; none for continuous actions, which it cannot list."""
+    simulator = env.simulator
+    if simulator.continuous_actions:
+        return None
+    if simulator.multidiscrete_actions:
+        return Joint(NavigationShield(simulator.scenario, (3, 3)))
+    return NavigationShield(simulator.scenario)

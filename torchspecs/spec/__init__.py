@@ -1,0 +1,1 @@
+"""What an env's actions and observations are, as data, and the batches that hold them."""

@@ -1,0 +1,274 @@
+"""Groups of agents that share an action space, and their keys in a tensordict."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+import torch
+from numpy import ndarray
+from tensordict import NestedKey, TensorDictBase
+from torch import Tensor
+from torch.nn.functional import one_hot
+from torchrl.data import Binary, Composite, TensorSpec
+from torchrl.envs import EnvBase
+
+from torchspecs.errors import IllegalActionError, SetupError, UnknownNameError, unknown_name
+from torchspecs.spec.actions import Actions, ActionSpec, parts_of
+from torchspecs.spec.branches import branch_layout
+from torchspecs.spec.parts import ActionPart
+from torchspecs.spec.read_spaces import torchrl_part
+
+
+def as_path(key: NestedKey) -> tuple[str, ...]:
+    """A tensordict key as a tuple, nested or not."""
+    return (key,) if isinstance(key, str) else tuple(key)
+
+
+def as_key(path: Sequence[str]) -> NestedKey:
+    """A path in the form in which tensordict lists its keys."""
+    return path[0] if len(path) == 1 else tuple(path)
+
+
+class Group:
+    """Agents that share an action space. A single-agent env is one group, at the root, named "".
+
+    Attributes:
+        agent_shape: `(n_agents,)`, or `()` where there is no agent axis.
+        action_keys: The key of each of the spec's parts.
+        scales_to_huge_bounds: Whether a net's outputs span a range such as -1e10 to 1e10, as they
+            do for the weights of the first release.
+        needs_names: Whether the parts may be in another order than the user wrote them in.
+    """
+
+    scales_to_huge_bounds = True  # For policies that were saved without it.
+    needs_names = False
+
+    def __init__(
+        self,
+        prefix: tuple[str, ...],
+        agent_shape: tuple[int, ...],
+        spec: ActionSpec,
+        action_keys: Sequence[NestedKey],
+    ) -> None:
+        self.prefix, self.agent_shape, self.spec = prefix, agent_shape, spec
+        self.name = ".".join(prefix)
+        self.parts = parts_of(spec)
+        self.branches = spec.discrete_branches
+        self.action_keys = list(action_keys)
+        self.mask_key = self.key("action_mask")
+        self.joint_key = self.key("joint_mask")
+        self.bounds_key = self.key("action_bounds")
+        self.active_key = self.key("active")
+        self.scales_to_huge_bounds = False
+
+    def __str__(self) -> str:
+        return f"group {self.name!r}" if self.name else "this env"
+
+    @cached_property
+    def log_prob_key(self) -> NestedKey:
+        return self.key("action_log_prob")
+
+    @cached_property
+    def stores_indices(self) -> bool:
+        """Whether every action is discrete, and stored as an index of a type that NumPy has."""
+        indices = ("discrete", "multi_discrete", "binary")
+        return all(part.form in indices and "float" not in part.dtype for part in self.parts)
+
+    @property
+    def limit_keys(self) -> tuple[NestedKey, NestedKey, NestedKey]:
+        """The key of each field of `Constraints`."""
+        return self.mask_key, self.joint_key, self.bounds_key
+
+    def key(self, *names: str) -> NestedKey:
+        """The key of an entry that sits beside the group's action."""
+        return as_key((*self.prefix, *names))
+
+    def axes(self, td: TensorDictBase) -> dict[str, tuple[int, ...]]:
+        """The leading axes of the group's entries in a root tensordict, by what they count."""
+        return {"envs": tuple(td.batch_size), "agents": self.agent_shape}
+
+    def leading_shape(self, td: TensorDictBase) -> tuple[int, ...]:
+        """`[*batch, n_agents]` in a root tensordict."""
+        return (*td.batch_size, *self.agent_shape)
+
+    def mask_shape(self, td: TensorDictBase | EnvBase) -> tuple[int, ...]:
+        """`[*batch, n_agents, sum(branches)]` in a root tensordict or an env."""
+        return (*td.batch_size, *self.agent_shape, self.spec.mask_size)
+
+    def add_spec(self, spec: Composite, key: NestedKey, leaf: TensorSpec) -> None:
+        """Put one agent's `leaf` into an env's `spec`, which may lack the group as yet."""
+        shape = (*spec.shape, *self.agent_shape)
+        if self.prefix and self.key() not in spec.keys(True):
+            spec[self.prefix] = Composite(shape=shape, device=spec.device)
+        spec[key] = leaf.expand((*shape, *leaf.shape)).to(spec.device)
+
+    def locate(self, index: Sequence[int]) -> str:
+        """Describe an index into `[*batch, n_agents]`: "env 3, group 'agents', agent 1"."""
+        split = len(index) - len(self.agent_shape)
+        env, agent = (", ".join(map(str, numbers)) for numbers in (index[:split], index[split:]))
+        words = [
+            f"env {env}" if env else "",
+            f"group {self.name!r}" if self.name else "",
+            f"agent {agent}" if agent else "",
+        ]
+        return ", ".join(filter(None, words)) or "the agent"
+
+    def describe_branch(self, branch: int) -> str:
+        """Describe a branch as " in branch 1 ('target')", or as "" if it is the only one."""
+        if len(self.branches) == 1:
+            return ""
+        owner = [part for part in self.parts for _ in part.branches][branch]
+        return f" in branch {branch}" + (f" ({owner.name!r})" if owner.path else "")
+
+    def read_actions(self, td: TensorDictBase) -> Actions:
+        """The group's actions in a root tensordict, flat and with discrete ones as indices."""
+        values = [td.get(key, None) for key in self.action_keys]
+        for key, part, value in zip(self.action_keys, self.parts, values, strict=True):
+            expected = (*self.leading_shape(td), *_stored_shape(part))
+            if value is None or value.shape != expected:
+                found = "missing" if value is None else f"of shape {list(value.shape)}"
+                encoding = " (one-hot)" if "one_hot" in part.form else ""
+                raise IllegalActionError(
+                    f"the action {key!r} is {found}; expected shape {list(expected)}{encoding}."
+                    " Write it with ts.MaskedPolicy or env.rand_action()."
+                )
+        return self.flatten(values)
+
+    def flatten(self, values: Sequence[Tensor]) -> Actions:
+        """Concatenate the per-part tensors. A value that is not a valid choice becomes -1."""
+        flat = [_flattened(part, value) for part, value in zip(self.parts, values, strict=True)]
+        kinds: tuple[list[Tensor], list[Tensor]] = [], []
+        for part, value in zip(self.parts, flat, strict=True):
+            kinds[not part.is_continuous].append(value)
+        none = flat[0][..., :0]
+        continuous, discrete = (
+            (kind[0] if len(kind) == 1 else torch.cat(kind, -1)) if kind else none for kind in kinds
+        )
+        return Actions(continuous, discrete.long())
+
+    def unflatten(self, actions: Actions) -> list[Tensor]:
+        """Split flat actions into one tensor per part, as the env's specs describe it."""
+        values, used = [], [0, 0]
+        for part in self.parts:
+            kind = int(not part.is_continuous)
+            values.append(_unflattened(part, actions[kind].narrow(-1, used[kind], part.size)))
+            used[kind] += part.size
+        return values
+
+    def split_choices(self, choices: ndarray, leading: tuple[int, ...]) -> dict[NestedKey, ndarray]:
+        """`unflatten` on arrays, by key, where the group `stores_indices`."""
+        if len(self.parts) == 1 and self.parts[0].dtype == "int64":
+            return {self.action_keys[0]: choices.reshape(leading + self.parts[0].shape)}
+        ends = list(accumulate(part.size for part in self.parts))
+        pieces = np.split(choices.reshape(-1, ends.pop()), ends, 1)
+        return {
+            key: piece.reshape(leading + part.shape).astype(part.dtype, copy=False)
+            for key, part, piece in zip(self.action_keys, self.parts, pieces, strict=True)
+        }
+
+    def write_actions(self, td: TensorDictBase, actions: Actions) -> None:
+        """Store flat actions under the env's own keys."""
+        for key, value in zip(self.action_keys, self.unflatten(actions), strict=True):
+            td.set(key, value)
+
+
+def _stored_shape(part: ActionPart) -> tuple[int, ...]:
+    if part.form == "one_hot":
+        return (*part.shape, part.branches[0])
+    if part.form == "multi_one_hot":
+        return (*part.shape[:-1], sum(part.branches[: part.shape[-1]]))
+    return part.shape
+
+
+def _flattened(part: ActionPart, value: Tensor) -> Tensor:
+    leading = value.shape[: value.ndim - len(_stored_shape(part))]
+    if part.form == "one_hot":
+        hot = value != 0
+        value = torch.where(hot.sum(-1) == 1, hot.byte().argmax(-1), -1)
+    elif part.form == "multi_one_hot":
+        hot = (value != 0).reshape(*leading, -1).long()
+        _, first, owner = branch_layout(part.branches, value.device)
+        position = torch.arange(len(owner), device=value.device) - first[owner]
+        zeros = hot.new_zeros(*leading, part.size)
+        count, index = (zeros.index_add(-1, owner, terms) for terms in (hot, hot * position))
+        value = torch.where(count == 1, index, -1)
+    elif not part.is_continuous and value.is_floating_point():
+        value = torch.where(value == value.round(), value, -1)
+    return (value if part.is_continuous else value.long()).reshape(*leading, part.size)
+
+
+def _unflattened(part: ActionPart, flat: Tensor) -> Tensor:
+    leading = flat.shape[:-1]
+    if part.form == "one_hot":
+        flat = one_hot(flat, part.branches[0])
+    elif part.form == "multi_one_hot":
+        columns = flat + branch_layout(part.branches, flat.device)[1]
+        flat = flat.new_zeros(*leading, sum(part.branches)).scatter(-1, columns, 1)
+    return flat.reshape((*leading, *_stored_shape(part))).to(getattr(torch, part.dtype))
+
+
+def groups_of(env: EnvBase) -> dict[str, Group]:
+    """An env's groups by name, in the order of its action spec."""
+    if not isinstance(env, EnvBase):
+        raise SetupError(
+            f"expected a TorchRL env, got a {type(env).__name__}. Wrap it: ts.with_mask(env)."
+        )
+    return groups_in(env.full_action_spec, env.observation_spec)
+
+
+def groups_in(actions: Composite, observations: Any = None) -> dict[str, Group]:
+    """The groups of a full action spec. Observations, or their spec, may show an agent axis."""
+    members: dict[tuple[str, ...], list[tuple[str, ...]]] = {}
+    for key in actions.keys(include_nested=True, leaves_only=True):
+        members.setdefault(_group_prefix(actions, as_path(key)), []).append(as_path(key))
+    groups = [_group(prefix, paths, actions, observations) for prefix, paths in members.items()]
+    return {group.name: group for group in groups}
+
+
+def _group_prefix(actions: Composite, path: tuple[str, ...]) -> tuple[str, ...]:
+    if "action" in path:
+        return path[: path.index("action")]
+    parents = (path[:depth] for depth in range(1, len(path)))
+    return next((parent for parent in parents if actions[parent].ndim > actions.ndim), ())
+
+
+def _group(
+    prefix: tuple[str, ...], paths: list[tuple[str, ...]], actions: Composite, observations: Any
+) -> Group:
+    shape = actions[prefix].shape if prefix else actions.shape
+    if prefix and observations is not None and as_key(prefix) in observations.keys(True):
+        shape = max(shape, observations[prefix].shape, key=len)
+    parts = []
+    for path in paths:
+        inner = path[len(prefix) :]
+        name = inner[1:] if inner[0] == "action" else inner
+        parts.append(torchrl_part(actions[path], name, leading=len(shape)))
+    agent_shape = tuple(shape[actions.ndim :])
+    return Group(prefix, agent_shape, ActionSpec._from_parts(parts), [as_key(p) for p in paths])
+
+
+def pick_group(groups: Mapping[str, Group], name: NestedKey | None) -> Group:
+    """The group of this name; with None, the only one."""
+    if name is None:
+        if len(groups) == 1:
+            return next(iter(groups.values()))
+        raise SetupError(f"this env has several groups, {list(groups)}. Name one with `group`.")
+    text = ".".join(name) if isinstance(name, tuple) else name
+    if text in groups:
+        return groups[text]
+    if list(groups) == [""]:
+        raise UnknownNameError(
+            f"unknown group {name!r}: this env has one agent and no groups. Leave the name out."
+        )
+    raise UnknownNameError(unknown_name("group", text, groups))
+
+
+def mask_spec(groups: Iterable[Group], device: torch.device | None = None) -> Composite:
+    """The masks' specs without batch dimensions."""
+    spec = Composite(device=device)
+    for group in groups:
+        if group.branches:
+            group.add_spec(spec, group.mask_key, Binary(group.spec.mask_size, dtype=torch.bool))
+    return spec

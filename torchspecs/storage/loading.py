@@ -1,0 +1,210 @@
+"""Opens a run folder."""
+
+import os
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torchrl.envs import EnvBase
+
+from torchspecs.envs.preprocessing import Preprocessing
+from torchspecs.errors import RunError, SetupError
+from torchspecs.evaluation.policy_env import remember_env_options, remembered
+from torchspecs.games.opponents.pool import keep_copies
+from torchspecs.masks.discovery.request import MaskPlace
+from torchspecs.masks.rules import Rules
+from torchspecs.missions.renumbering import EnvMissions, renumbered
+from torchspecs.policy.base import PolicyBase, actor_of, actors_of
+from torchspecs.policy.group_net import Nets
+from torchspecs.spec.env_specs import LostLimit
+from torchspecs.spec.groups import groups_of
+from torchspecs.storage.fit import check_fit, require_normalizing_layers
+from torchspecs.storage.folder import RunFolder
+from torchspecs.storage.spec_records import env_from_record
+from torchspecs.storage.stored_code import taken_from_run
+from torchspecs.storage.weights import load_critics, load_critics_that_fit, load_weights
+from torchspecs.tasks.registry import as_task
+from torchspecs.training.designs import stored_designs
+from torchspecs.training.env_config import EnvConfig
+from torchspecs.training.models import add_critics, build_policy
+from torchspecs.training.options import Options
+from torchspecs.training.stored_inputs import with_stored_inputs
+
+
+def load(
+    run_folder: str | os.PathLike[str],
+    *,
+    env: Any = None,
+    net: Nets = None,
+    mask_hook: Rules = None,
+    critic: Nets = None,
+    best: bool = False,
+) -> PolicyBase:
+    """Return the policy that `train` saved. It needs no simulator, and runs no code from the run.
+
+    Args:
+        run_folder: The folder that `train` wrote.
+        env: An env from `load_env` or `with_mask`, to build the policy for and check it against.
+            It is needed where the env had a `Dependent` rule of your own, and to run a
+            `CandidateNet` on another number of rows. Its missions are matched by name.
+        net: A net like the one that `train` was given, if it was given one. Its weights are loaded.
+        mask_hook: The hook that `train` was given, if it was given one. A hook may also take the
+            place of a rule that `env` lacks.
+        critic: A critic like the one that `train` was given. Only `policy.value` needs it.
+        best: Take the weights of the best evaluation, not the last ones.
+    """
+    return open_policy(RunFolder(run_folder, best=best), env, net, mask_hook, critic)
+
+
+def open_policy(
+    folder: RunFolder,
+    env: Any,
+    net: Nets = None,
+    mask_hook: Rules = None,
+    critic: Nets = None,
+    *,
+    without_task_rule: bool = False,
+) -> PolicyBase:
+    """`load`. With `without_task_rule`, an env that lacks a rule of the run's is no error."""
+    content = folder.read()
+    lost: dict[str, list[LostLimit]] = {}
+    env_missions = None
+    require_code(content, net=net, mask_hook=mask_hook)
+    options = Options.of(content["options"], {"device": "cpu"})
+    if env is None and "dependent" in content["needs"]:
+        if content["task"] is None or {"rule", "mask"} & {*content["needs"]}:
+            raise RunError(
+                "this run's env had a Dependent rule, and a run folder holds no code. Pass the env"
+                " again: ts.load(run_folder, env=env)."
+            )
+        env = content["task"]
+    if env is not None:
+        if not isinstance(env, EnvBase):
+            is_new_hook = mask_hook is not None and "mask_hook" not in content["needs"]
+            env = recipe_of(content, env, [] if is_new_hook else None, None, {}).build(None, None)
+        lost = check_fit(
+            content, env, mask_hook, rows_may_differ=True, without_task_rule=without_task_rule
+        )
+        require_normalizing_layers(content, env)
+        trained_names = content["specs"].get("missions", {})
+        env_missions = EnvMissions.of(env, trained_names)
+        env = renumbered(env, trained_names)
+    # Initialising weights that are then overwritten must not advance the caller's generator.
+    with torch.random.fork_rng(devices=[]):
+        stored = env_from_record(content["specs"], content["needs"])
+        env = with_stored_inputs(env, content["specs"]) if env else stored
+        policy = build_policy(env, options, net, mask_hook, stored_designs(content))
+        if critic is not None or "critic" not in content["needs"]:
+            add_critics(env, policy, options, critic)
+    for actor in actors_of(policy):  # Its hook is read in the order in which it was trained.
+        actor.group.needs_names = False
+        actor.narrowing.groups[actor.group.name].needs_names = False
+    load_weights(policy, content["policy"])
+    policy.env_missions = env_missions
+    specs = actors_of(policy)[0].env
+    specs.lost_limits = lost
+    specs.preprocessing = _with_lost_layers(specs.preprocessing, stored.preprocessing)
+    if options.opponent == "pool" or content.get("pool"):
+        with suppress(RunError):  # best.pt has no pool, and must open without the other file.
+            keep_copies(policy, content.get("pool") or RunFolder(folder.path).read().get("pool"))
+    source = content["specs"].get("mask_source")
+    remember_env_options(policy, options, content["task"], source, content["needs"])
+    remembered(policy)["from_run"] = sorted(taken_from_run(content["options"], {}))
+    if critic is not None:
+        load_critics(policy, content["critics"])
+    else:  # A central critic does not fit a group that has grown.
+        for name in load_critics_that_fit(policy, content["critics"]):
+            actor_of(policy, name).critic = None
+    return policy
+
+
+def _with_lost_layers(now: Preprocessing, then: Preprocessing) -> Preprocessing:
+    """The weights still expect the work of layers that the env has lost. One may be frozen now."""
+    present = {name for names in now for name in names}
+    lost = Preprocessing(*(tuple(n for n in names if n not in present) for names in then))
+    return Preprocessing(*(own + more for own, more in zip(now, lost, strict=True)))
+
+
+def load_env(
+    run_folder: str | os.PathLike[str],
+    *,
+    env: Any = None,
+    num_envs: int | None = None,
+    seed: int | None = None,
+    rule: Rules = None,
+    mask: MaskPlace = None,
+    env_kwargs: Mapping[str, Any] | None = None,
+    missions: Any = None,
+) -> EnvBase:
+    """Build the env that a run's policy acts in, with its missions, observations and memory.
+
+    Args:
+        run_folder: The folder that `train` wrote.
+        env: The env, task id or factory to build on. It is needed unless `train` got a task id.
+        num_envs: As for `make`.
+        seed: As for `make`.
+        rule: The rule that `train` was given, if it was given one.
+        mask: As for `with_mask`, in place of the run's. If that was a function, it is needed.
+        env_kwargs: Replace those of the run's that they name.
+        missions: As for `train`, in place of the run's.
+    """
+    content = RunFolder(run_folder).read()
+    changes = {"env_kwargs": env_kwargs, "missions": missions}
+    changes["mask"] = None if callable(mask) else mask
+    recipe = recipe_of(content, env, rule, mask, changes)
+    if num_envs is not None and recipe.task is None:
+        raise SetupError("`num_envs` is for building envs from a task id; `env` is already built.")
+    built = recipe.build(num_envs, seed)
+    check_fit(content, built, rows_may_differ=True)
+    require_normalizing_layers(content, built)
+    return built
+
+
+def recipe_of(
+    content: dict[str, Any], source: Any, rule: Rules, mask: Any, changes: Mapping[str, Any]
+) -> EnvConfig:
+    """A run's recipe, on `source` if given and else on the run's own task.
+
+    `changes` replace its options; of `env_kwargs`, those that they name.
+    """
+    require_code(content, rule=rule, mask=mask)
+    source = content["task"] if source is None else source
+    if source is None:
+        raise RunError(
+            "this run was trained on an env object or a factory, which a run folder cannot hold."
+            " Pass that again (`env=`), or name a task that builds it (--task)."
+        )
+    if source is content["task"] and ":" in source:
+        raise RunError(
+            f"this run was trained on {source!r}, and opening a run never imports code that it"
+            f" names. If you trust that module, pass it: --task {source}, or env={source!r}"
+        )
+    stored = content["options"]
+    arguments = Options.of({"env_kwargs": changes.get("env_kwargs")}).env_kwargs
+    fixed = {"device": "cpu", "workers": 0, "env_kwargs": {**stored["env_kwargs"], **arguments}}
+    return EnvConfig(
+        as_task(source)[1] or source,
+        Options.of(stored, changes, fixed),
+        rule,
+        mask if callable(mask) else None,
+        quiet=True,
+        one_agent=has_one_agent(content),
+        trained_names=content["specs"].get("missions", {}),
+        from_run=taken_from_run(stored, changes),
+    )
+
+
+def has_one_agent(content: dict[str, Any]) -> bool:
+    """Whether a run was trained with its actions at the root, in no group."""
+    return list(groups_of(env_from_record(content["specs"]))) == [""]
+
+
+def require_code(content: dict[str, Any], **given: Any) -> None:
+    """Raise if the run was trained with a net, critic, hook or rule that is not given again."""
+    for name, value in given.items():
+        if value is None and name in content["needs"]:
+            raise RunError(
+                f"this run was trained with your own {name}, and a run folder holds no code. Pass"
+                f" it again, from Python, as `{name}=`."
+            )

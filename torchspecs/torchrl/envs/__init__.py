@@ -1,0 +1,1 @@
+"""Our envs as TorchRL's, and TorchRL's as ours."""

@@ -1,0 +1,156 @@
+"""The env class that holds our transforms."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
+
+import torch
+from tensordict import TensorDictBase
+from torchrl.data import StackedComposite
+from torchrl.envs import Compose, EnvBase, SerialEnv, Transform, TransformedEnv
+
+from torchspecs._arguments import checked_seed
+from torchspecs._pickling import PickledWhole
+from torchspecs.envs.arrays import ArrayEnv
+from torchspecs.envs.registry import simulation_of
+from torchspecs.envs.serial_arrays import SerialArrays
+from torchspecs.kernels.branch_arrays import any_true
+from torchspecs.torchrl.envs.adapter_env import AdapterEnv
+from torchspecs.torchrl.internals.core import is_patched, step_through
+from torchspecs.torchrl.internals.envs import Workers
+
+_CPU = torch.device("cpu")
+Kind = TypeVar("Kind", bound=Transform)
+
+
+class WrappedEnv(PickledWhole, TransformedEnv):
+    """A `TransformedEnv` that pickles with its lambdas, and always draws from its own spec."""
+
+    # An override here, even an inherited one, makes an outer TransformedEnv skip its own spec.
+    rand_action = EnvBase.rand_action
+
+    # For `with_missions`, which comes later.
+    last_seed: int | None = None
+    task_apply: Callable[..., object] | None = None
+
+    @property
+    def mask_source(self) -> str | None:
+        """Where the mask comes from, such as `info["valid_actions"]`; None if nothing masks."""
+        sources = (transform.mask_source for transform in transforms_in(self, OnArrays))
+        return next(filter(None, sources), None)
+
+    def set_seed(self, seed: int | None = None, static_seed: bool = False) -> int | None:
+        self.last_seed = seed = None if seed is None else checked_seed(seed)
+        if seed is not None and not isinstance(self.base_env, WrappedEnv):
+            seed = simulation_of(self).usable_seed(seed)
+        return super().set_seed(seed, static_seed=static_seed)
+
+    def _reset(self, tensordict: TensorDictBase | None = None, **kwargs: Any) -> TensorDictBase:
+        if kwargs.get("seed") is not None:
+            kwargs["seed"] = checked_seed(kwargs["seed"])
+        return super()._reset(tensordict, **kwargs)
+
+    def _stepped_directly(self, td: TensorDictBase) -> bool:
+        """Step, in the usual case. TorchRL's own way takes longer than a cheap simulator does."""
+        keys, base = td.keys(), self.base_env
+        usual = "_step" not in keys and "next" not in keys and type(base) is AdapterEnv
+        if not (usual and td.batch_size == base.batch_size and (own := self._own_transforms())):
+            return False
+        td.set("next", step_through(own, base, td))
+        return True
+
+    def step(self, tensordict: TensorDictBase) -> TensorDictBase:
+        return tensordict if self._stepped_directly(tensordict) else super().step(tensordict)
+
+    def step_and_maybe_reset(
+        self, tensordict: TensorDictBase
+    ) -> tuple[TensorDictBase, TensorDictBase]:
+        on_cpu = tensordict.device == _CPU == self.base_env.device
+        if not (on_cpu and not is_patched(self) and self._stepped_directly(tensordict)):
+            return super().step_and_maybe_reset(tensordict)
+        following = self.step_mdp(tensordict)
+        any_done = any_true(following.get("done").numpy())
+        return tensordict, self.maybe_reset(following) if any_done else following
+
+    def _own_transforms(self) -> list["OnArrays"]:
+        """The transforms, unless one of them is not ours."""
+        outermost = self.transform
+        transforms = list(outermost.transforms) if isinstance(outermost, Compose) else []
+        return transforms if all(isinstance(one, OnArrays) for one in transforms) else []
+
+    def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
+        # rollout(break_when_all_done=True) leaves this in groups, and then trips over it.
+        for key in self.reset_keys:
+            if isinstance(key, tuple):
+                tensordict.pop((*key[:-1], "_neg_step"), None)
+        return super()._step(tensordict)
+
+    def layer_on(self, inner: ArrayEnv) -> ArrayEnv | None:
+        """What this env adds to the one below it, on arrays; None if it cannot run on those."""
+        for transform in (own := self._own_transforms()):
+            inner = transform.layer_on(inner)
+        return inner if own else None
+
+
+class OnArrays(Transform):
+    """A transform that can do the same work on an `ArrayEnv`."""
+
+    mask_source: str | None = None
+
+    def layer_on(self, inner: ArrayEnv) -> ArrayEnv:
+        raise NotImplementedError
+
+
+def on_arrays(env: EnvBase) -> ArrayEnv | None:
+    """`env` on arrays, if it is made of adapters and of our own wrappers, on the CPU."""
+    if isinstance(env, AdapterEnv):
+        return env._on_arrays()
+    if type(env) is SerialEnv and _is_plain_batch(env):
+        workers = [on_arrays(worker) for worker in Workers(env).started()]
+        return SerialArrays([*filter(None, workers)]) if all(workers) else None
+    ours = isinstance(env, WrappedEnv) and not is_patched(env)
+    inner = on_arrays(env.base_env) if ours else None
+    return inner and env.layer_on(inner)
+
+
+def _is_plain_batch(env: EnvBase) -> bool:
+    """Whether the workers are alike, on the CPU, and no batches themselves."""
+    alike = not isinstance(env.observation_spec, StackedComposite)
+    return alike and env.ndim == 1 and env.device == _CPU and not is_patched(env)
+
+
+def wrap(env: EnvBase, transform: Transform) -> WrappedEnv:
+    """A new env with `transform` outermost; `env` itself keeps its own transforms."""
+    return WrappedEnv(env, Compose(transform), auto_unwrap=False)
+
+
+def layers(env: EnvBase) -> Iterator[EnvBase]:
+    """`env` and each env inside it, outermost first."""
+    yield env
+    if isinstance(env, TransformedEnv):
+        yield from layers(env.base_env)
+
+
+def restacked(outermost_first: Sequence[EnvBase], env: EnvBase) -> EnvBase:
+    """Copies of these layers, over `env`."""
+    for layer in reversed(outermost_first):
+        kind = WrappedEnv if isinstance(layer, WrappedEnv) else TransformedEnv
+        env = kind(env, layer.transform.clone(), auto_unwrap=False)
+    return env
+
+
+def transforms_in(env: EnvBase, kind: type[Kind]) -> list[Kind]:
+    """The transforms of this kind, in `env` and in the envs inside it."""
+    outer = (layer for layer in layers(env) if isinstance(layer, TransformedEnv))
+    return [part for layer in outer for part in layer.transform.modules() if isinstance(part, kind)]
+
+
+def each_transform(env: EnvBase) -> list[Transform]:
+    """The transforms of `env` and of the envs inside it, outermost first."""
+    outer = (layer for layer in layers(env) if isinstance(layer, TransformedEnv))
+    return [part for layer in outer for part in _flattened(layer.transform)[::-1]]
+
+
+def _flattened(transform: Transform) -> list[Transform]:
+    if not isinstance(transform, Compose):
+        return [transform]
+    return [part for inner in transform.transforms for part in _flattened(inner)]

@@ -1,0 +1,1 @@
+"""What depends on TorchRL's internals. Tests fail if those change."""

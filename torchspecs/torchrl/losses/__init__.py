@@ -1,0 +1,1 @@
+"""The loss functions as TorchRL's `LossModule`s."""

@@ -1,0 +1,236 @@
+"""`with_mask`: finds the env's own mask, says what it could not adopt, and adds the transform."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from functools import partial
+from typing import Any, Literal
+
+from torchrl.envs import EnvBase
+
+from torchspecs._compat.python import warn_caller
+from torchspecs.envs.registry import simulation_of, to_torchrl
+from torchspecs.errors import MaskWarning, SetupError, UnknownNameError, unknown_name
+from torchspecs.masks.discovery.request import Doubt, Found, MaskPlace, MaskRequest, refusal
+from torchspecs.masks.rules import Rule, Rules, any_rule
+from torchspecs.spec.groups import Group
+from torchspecs.torchrl.envs.adapter_env import AdapterEnv
+from torchspecs.torchrl.envs.foreign import TorchRLBatch
+from torchspecs.torchrl.envs.wrapped import WrappedEnv, layers, restacked, transforms_in, wrap
+from torchspecs.torchrl.masking.action_spec import MaskedActionSpec, mask_info, search_key
+from torchspecs.torchrl.masking.adoption import OwnMasks, own_masks
+from torchspecs.torchrl.masking.changed_bounds import BoundsGuard
+from torchspecs.torchrl.masking.doubts import Guard, refuse_at_once
+from torchspecs.torchrl.masking.lookouts import BoxLookout, MaskLookout
+from torchspecs.torchrl.masking.transform import MaskTransform
+from torchspecs.torchrl.masking.unchecked_steps import refuse_unchecked_steps
+from torchspecs.torchrl.masking.worker_lookouts import (
+    WorkersLookout,
+    can_post_lookouts,
+    post_lookouts,
+)
+
+OnIllegal = Literal["raise", "ignore"]
+NO_MASK = "No action mask is at work."
+
+
+def with_mask(
+    env: Any,
+    rule: Rules = None,
+    *,
+    mask: MaskPlace = None,
+    mask_form: str | None = None,
+    idle_branches: bool = False,
+    on_illegal: OnIllegal = "raise",
+) -> EnvBase:
+    """Give an env an action mask beside each discrete action, and enforce it.
+
+    Args:
+        env: A TorchRL env, or a raw Gymnasium, Gymnasium vector, PettingZoo, VMAS, ML-Agents,
+            SMARTS, EnvPool or SMAC-style env. A mask that it offers itself is adopted.
+        rule: `fn(td) -> mask`, True where allowed; `{group: fn}`; or a list of those. It narrows
+            the env's own mask. With neither, everything is allowed.
+        mask: Where the env's own mask is: the name of an observation, an info key, an attribute or
+            a method, or a function of the simulator. None looks in the usual places, and False
+            sets the env's own mask aside.
+        mask_form: "allowed", "forbidden", "indices", "joint" or "gymnasium". It is needed only
+            where the mask marks what is forbidden, or could be read in two ways.
+        idle_branches: A branch in which nothing is allowed takes action 0, and is no error.
+        on_illegal: "raise" stops an illegal action before the simulator moves. "ignore" turns off
+            this wrapper's checks, for illegal actions and for agents with nothing allowed.
+
+    Returns:
+        A TorchRL env whose random actions obey the mask too. Its `mask_source` says where the mask
+        comes from, and is None if nothing masks.
+
+    Raises:
+        SetupError: Something in the env is named like a mask, and cannot be adopted for certain.
+            With a rule, that comes at the first action which the rule allows and it forbids.
+
+    Warns:
+        MaskWarning: Nothing masks, and something in the env has a mask's shape and values.
+    """
+    return masked(env, rule, MaskRequest(mask, mask_form, idle_branches), on_illegal)
+
+
+def masked(
+    env: Any, rule: Rules, request: MaskRequest, on_illegal: OnIllegal, *, quiet: bool = False
+) -> EnvBase:
+    """`with_mask`. With `quiet`, a hook may be masking, so a doubt waits for the steps."""
+    if on_illegal not in ("raise", "ignore"):
+        raise SetupError(f'on_illegal is {on_illegal!r}; expected "raise" or "ignore".')
+    if is_masked(env) and search_key(request) not in ((None, None), mask_info(env).search):
+        env, rule, request = _unwrapped(env, rule, request)
+    if again := is_masked(env):
+        base, own = env, OwnMasks({}, {})
+    else:
+        env = to_torchrl(env, request)
+        if (single := _as_one_agent(env, rule, request, on_illegal)) is not None:
+            return single
+        base, own = _searched(env, request, on_illegal, defers=quiet or any_rule(rule))
+        _refuse_unmet_request(request, own.found)
+    transform = MaskTransform(base, rule, request, own, checked=on_illegal == "raise")
+    for name, rules in transform.rules.items():
+        if name in own.found:
+            _report(own.found[name], name, rules, quiet=quiet)
+    if not again and request.mask is not False:
+        transform.guards = _guards(base, transform, own)
+    for layer in (transform, *transforms_in(base, MaskTransform)):
+        for name, guard in layer.guards.items():
+            if isinstance(guard, Guard):
+                guard.note_rules(transform.rules.get(name, ()), may_have_hook=quiet)
+    refuse_unchecked_steps(base, transform)
+    return wrap(base, transform)
+
+
+def _as_one_agent(
+    env: EnvBase, rule: Rules, request: MaskRequest, on_illegal: OnIllegal
+) -> EnvBase | None:
+    """A team with tuple spaces as one agent, masked, if a stored run or `rule` is for that."""
+    wanted = request.one_agent or any_rule(rule)
+    if type(env) is AdapterEnv and wanted and (one := env.adapter.as_one_agent()):
+        # A rule for the team fails here. So does a broken one, which then fails for the caller.
+        with suppress(Exception):
+            single = masked(to_torchrl(one, request).to(env.device), rule, request, on_illegal)
+            single.reset()
+            return single
+    return None
+
+
+def is_masked(env: Any) -> bool:
+    """Whether an env, or each of its workers, has been through `with_mask`."""
+    if not isinstance(env, EnvBase) or not isinstance(env.full_action_spec, MaskedActionSpec):
+        return False
+    keys = env.observation_spec.keys(True)
+    return all(key in keys for key in mask_info(env).mask_keys)
+
+
+def _unwrapped(env: EnvBase, rule: Rules, request: MaskRequest) -> tuple[Any, Rules, MaskRequest]:
+    """Undo a `with_mask` that adopted nothing, so that the env can be searched again."""
+    own = list(env.transform.transforms) if type(env) is WrappedEnv else []
+    info = mask_info(env)
+    if len(own) == 1 and isinstance(own[0], MaskTransform) and not info.has_own_mask:
+        idle = request.updated(idle_branches=info.idle or None)
+        return env.base_env, [own[0].rules, rule], idle
+    raise SetupError(
+        "this env has been through ts.with_mask or ts.make, which settled where its mask is"
+        f" ({getattr(env, 'mask_source', None) or 'nowhere'}). Pass `mask` and `mask_form` to that"
+        " call."
+    )
+
+
+def _searched(
+    env: EnvBase, request: MaskRequest, on_illegal: OnIllegal, *, defers: bool = False
+) -> tuple[EnvBase, OwnMasks]:
+    """The env, with new workers if only they can read its mask, and what was found in it.
+
+    With `defers`, the actions are to be compared with any suspect, which the workers then follow.
+    """
+    simulation = simulation_of(env)
+    if not isinstance(simulation, TorchRLBatch):
+        return env, own_masks(env, request, simulation.find_masks(request))
+    with simulation.workers.sample(partial(to_torchrl, request=request)) as worker:
+        found, adopted, *_ = _searched(worker, request, on_illegal)[1]
+    asked = any(one.as_asked if request.names_a_place else one.source for one in found.values())
+    reads = asked and (adopted or request.search != (None, None))
+    if request.mask is False:
+        return env, own_masks(env, request, found)
+    needs_following = any(_needs_following(one, defers) for one in found.values())
+    if reads:
+        in_worker = partial(masked, rule=None, request=request, on_illegal=on_illegal, quiet=True)
+        env = restacked(list(layers(env))[:-1], simulation.rebuilt(in_worker))
+    elif needs_following and not can_post_lookouts(simulation.simulator):
+        env = restacked(list(layers(env))[:-1], simulation.rebuilt(to_torchrl))
+    *_, batch = layers(env)
+    post_lookouts(batch, found)
+    return env, own_masks(env, request, found)
+
+
+def _needs_following(found: Found, defers: bool) -> bool:
+    doubted = any(one.place and one.doubt >= Doubt.NAME for one in found.suspects)
+    return bool(found.dormant) or (defers and doubted)
+
+
+def _refuse_unmet_request(request: MaskRequest, found: Mapping[str, Found]) -> None:
+    if request.search in ((None, None), (False, None)):
+        return
+    if not found:
+        raise SetupError(
+            "`mask` and `mask_form` are for discrete actions, and this env has none. Limit"
+            " continuous ones with ts.Bounds(fn)."
+        )
+    if request.names_a_place and not any(one.as_asked for one in found.values()):
+        known = dict.fromkeys(name for one in found.values() for name in one.known)
+        raise UnknownNameError(
+            f"{unknown_name('mask', request.mask, known)} It must be an observation, an info key,"
+            " an attribute or a method, and be there after a reset."
+        )
+    if not any(one.source or one.suspects for one in found.values()):
+        raise SetupError(
+            f'mask_form="{request.mask_form}" describes the env\'s own mask, and none was found.'
+            " Say where it is with `mask`. A rule returns True where an action is allowed."
+        )
+
+
+def _report(found: Found, group: str, rules: list[Rule], *, quiet: bool) -> None:
+    """Raise for what is named like a mask, and warn of what only has the shape of one."""
+    for suspect in found.suspects:
+        if suspect.doubt is Doubt.HIDDEN:
+            raise refusal(suspect, group)
+    if quiet:
+        return
+    refuse_at_once(found.suspects, group, rules)
+    if found.suspects and not rules:
+        where = f"In group {group!r}: " if group else ""
+        warn_caller(f"{NO_MASK} {where}{found.suspects[0]}", MaskWarning)
+
+
+def _guards(
+    env: EnvBase, transform: MaskTransform, own: OwnMasks
+) -> dict[str, Guard | BoundsGuard]:
+    guards: dict[str, Guard | BoundsGuard] = {}
+    for name, group in transform.groups.items():
+        if name in own.found:
+            guards[name] = _guard(env, group, own)
+        elif lookout := WorkersLookout.of(env, group) or BoxLookout.of(env, group):
+            guards[name] = BoundsGuard(group, lookout)
+    return guards
+
+
+def _guard(env: EnvBase, group: Group, own: OwnMasks) -> Guard:
+    found = own.found[group.name]
+    is_masked = bool(found.source)
+    *_, base = layers(env)
+    if isinstance(base.full_action_spec, MaskedActionSpec):  # Each worker has a guard of its own.
+        return Guard(group, None, (), {}, is_masked=is_masked)
+    in_state = own.doubted.get(group.name, {})
+    native = simulation_of(env).native_masks.get(group.name)
+    if native:
+        native.watch.seeks_masks &= not is_masked or bool(native.found.source)
+        for suspect in found.suspects:
+            if suspect.doubt >= Doubt.NAME and suspect.place and suspect not in in_state:
+                native.watch.add(suspect)
+    members = None if is_masked else own.members.get(group.name)
+    lookout = WorkersLookout.of(env, group) or MaskLookout(
+        env, group, native.watch if native else None, members, follows_spec=not is_masked
+    )
+    return Guard(group, lookout, found.suspects, in_state, is_masked=is_masked)
