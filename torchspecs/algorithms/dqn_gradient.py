@@ -16,7 +16,7 @@ from torchspecs.algorithms.returns.sequences import Paths
 from torchspecs.kernels.branch_arrays import all_true
 from torchspecs.kernels.dense import DenseNet
 from torchspecs.policy.actor import Actor
-from torchspecs.spec.groups import as_path
+from torchspecs.spec.batch import as_path
 from torchspecs.torchrl.losses.dqn import MaskedDQNLoss
 
 # By key, the `[frames, ...]` values of stored steps.

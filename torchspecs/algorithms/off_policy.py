@@ -28,7 +28,8 @@ from torchspecs.errors import SpecError, TorchSpecsError
 from torchspecs.policy.actor import Actor
 from torchspecs.policy.base import actors_of
 from torchspecs.policy.group_net import OUR_NETWORKS
-from torchspecs.spec.groups import as_path, groups_of
+from torchspecs.spec.batch import as_path
+from torchspecs.spec.groups import groups_of
 from torchspecs.torchrl.losses.off_policy import OffPolicyLoss
 from torchspecs.training.options import Options
 

@@ -20,7 +20,7 @@ from torchspecs.policy.actor import Actor
 from torchspecs.policy.critic import Critic
 from torchspecs.policy.group_net import OUR_NETWORKS, GroupNet, Nets
 from torchspecs.policy.stochastic import MaskedPolicy
-from torchspecs.spec.groups import as_path
+from torchspecs.spec.batch import as_path
 from torchspecs.torchrl.losses.sac import MaskedSACLoss, expected_value, q_networks
 from torchspecs.training.options import Options
 

@@ -20,8 +20,8 @@ from torchspecs.masks.constraints import CONSTRAINT_NAMES, Constraints, all_allo
 from torchspecs.masks.legality import check_stored_actions
 from torchspecs.missions.renumbering import EnvMissions
 from torchspecs.policy.actor import Actor
+from torchspecs.spec.batch import as_path
 from torchspecs.spec.branches import is_allowed
-from torchspecs.spec.groups import as_path
 
 
 class GroupSteps:

@@ -11,7 +11,8 @@ from torch import Tensor, nn
 from torchrl.objectives import DiscreteSACLoss, LossModule, SACLoss
 from torchrl.objectives.multiagent import QMixerLoss
 
-from torchspecs.spec.groups import Group, as_path
+from torchspecs.spec.batch import as_path
+from torchspecs.spec.groups import Group
 
 # The terms that fit a value. All others are the policy's. DQN calls its one term "loss".
 _VALUE_TERMS = {"loss", "loss_critic", "loss_qvalue"}

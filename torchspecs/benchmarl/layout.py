@@ -10,7 +10,8 @@ from torchrl.envs import EnvBase, Transform
 from torchspecs.networks.inputs import VectorFeatures, input_specs
 from torchspecs.observations.selection import MISSIONS, one_spec
 from torchspecs.spec.actions import Actions
-from torchspecs.spec.groups import Group, as_path, groups_of
+from torchspecs.spec.batch import as_path
+from torchspecs.spec.groups import Group, groups_of
 from torchspecs.torchrl.envs.wrapped import transforms_in, wrap
 from torchspecs.torchrl.masking.wrapper import with_mask
 

@@ -13,7 +13,8 @@ from torchspecs.masks.constraints import Constraints, all_allowed, resolve_empty
 from torchspecs.masks.dead_agents import without_emptied_inactive
 from torchspecs.masks.values import read_mask
 from torchspecs.policy.hook import MaskHooks
-from torchspecs.spec.groups import Group, as_path
+from torchspecs.spec.batch import as_path
+from torchspecs.spec.groups import Group
 
 
 class WrappingConfig:

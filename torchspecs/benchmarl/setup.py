@@ -19,9 +19,10 @@ from torchspecs.benchmarl.paid_dead import PaidDead
 from torchspecs.benchmarl.support import check_statistics
 from torchspecs.benchmarl.teams import join_team
 from torchspecs.benchmarl.turns import credit_turns
+from torchspecs.spec.batch import as_path
 from torchspecs.spec.branches import draw_allowed
 from torchspecs.spec.env_specs import native_forms
-from torchspecs.spec.groups import Group, as_path
+from torchspecs.spec.groups import Group
 
 Credit = Callable[[TensorDictBase], TensorDictBase]
 

@@ -15,7 +15,8 @@ from torchspecs.errors import TorchSpecsError
 from torchspecs.masks.discovery.places import member, wrappers_of
 from torchspecs.masks.discovery.search import STANDARD
 from torchspecs.masks.values import read_mask
-from torchspecs.spec.groups import Group, as_path
+from torchspecs.spec.batch import as_path
+from torchspecs.spec.groups import Group
 from torchspecs.torchrl.envs.wrapped import layers, transforms_in
 from torchspecs.torchrl.masking.action_spec import mask_info
 from torchspecs.torchrl.masking.lost_mask import transform_that_loses

@@ -17,7 +17,8 @@ from torchspecs.masks.discovery.search import search
 from torchspecs.masks.discovery.state import FirstState
 from torchspecs.policy.base import hooked_groups, mask_source
 from torchspecs.simulators.gym.conversions import is_reset_result
-from torchspecs.spec.groups import Group, as_path
+from torchspecs.spec.batch import as_path
+from torchspecs.spec.groups import Group
 from torchspecs.torchrl.envs.wrapped import layers, transforms_in
 from torchspecs.torchrl.masking.action_spec import mask_info
 from torchspecs.torchrl.masking.adoption import own_masks

@@ -10,7 +10,8 @@ from torchrl.envs import ActionMask, EnvBase
 
 from torchspecs.diagnostics.report import Findings
 from torchspecs.masks.history import history_keys
-from torchspecs.spec.groups import Group, as_key, as_path, groups_in, groups_of
+from torchspecs.spec.batch import as_key, as_path
+from torchspecs.spec.groups import Group, groups_in, groups_of
 from torchspecs.torchrl.envs.wrapped import transforms_in
 
 DERIVE_SPEC = (

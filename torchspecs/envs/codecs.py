@@ -15,7 +15,7 @@ from torchrl import data as specs
 from torchspecs.errors import SpecError
 from torchspecs.masks.discovery.names import is_certain
 from torchspecs.spec.actions import ActionSpec, parts_of
-from torchspecs.spec.groups import as_key, as_path
+from torchspecs.spec.batch import as_key, as_path
 from torchspecs.spec.parts import ActionPart, Path
 from torchspecs.spec.read_spaces import refuse_old_gym
 from torchspecs.spec.write_spaces import native_values, nest

@@ -14,7 +14,7 @@ from torchspecs.envs.adapter import Adapter
 from torchspecs.envs.registry import simulation_of
 from torchspecs.errors import SetupError
 from torchspecs.simulators.gym.layers import class_names, layers_of
-from torchspecs.spec.groups import as_path
+from torchspecs.spec.batch import as_path
 from torchspecs.torchrl.envs.wrapped import OnArrays, each_transform, layers
 
 _NORMALIZER = "NormalizeObservation"

@@ -25,7 +25,8 @@ from torchspecs.networks.shaped.candidate import CandidateNet
 from torchspecs.observations.selection import MISSIONS, dotted, offered_keys, one_spec, selection_of
 from torchspecs.policy.actor import Actor
 from torchspecs.policy.base import PolicyBase, actors_by_group, actors_of, hooked_groups
-from torchspecs.spec.groups import Group, as_path, groups_of
+from torchspecs.spec.batch import as_path
+from torchspecs.spec.groups import Group, groups_of
 from torchspecs.tasks.registry import names_code
 from torchspecs.tasks.task import Task
 from torchspecs.torchrl.envs.wrapped import transforms_in

@@ -6,7 +6,6 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from tensordict import NestedKey, TensorDictBase
 from torch import Tensor
 
 from torchspecs._compat.torch import is_eager
@@ -16,8 +15,10 @@ from torchspecs.masks.calls import ask
 from torchspecs.masks.rules import Bounds, Dependent, Joint, Rule, describe_rule
 from torchspecs.masks.values import Axes, as_bool, as_tensor, fit_shape, read_mask, require_names
 from torchspecs.spec.actions import bounds_of
+from torchspecs.spec.batch import Batch, Key
 from torchspecs.spec.branches import branch_layout, empty_branches, open_branches
 from torchspecs.spec.groups import Group
+from torchspecs.spec.tensordicts import as_tensordict
 
 # A policy overwrites these entries, so a network that read them could not be replayed.
 CONSTRAINT_NAMES = {"action_mask", "joint_mask", "action_bounds"}
@@ -38,7 +39,7 @@ class Constraints(NamedTuple):
         )
 
 
-def keys_written(group: Group, rules: Collection[Rule]) -> list[NestedKey]:
+def keys_written(group: Group, rules: Collection[Rule]) -> list[Key]:
     """The keys that hold a group's limits under these rules."""
     needed = (
         bool(group.branches),
@@ -49,24 +50,24 @@ def keys_written(group: Group, rules: Collection[Rule]) -> list[NestedKey]:
 
 
 def read_constraints(
-    group: Group, td: TensorDictBase, keys: Collection[NestedKey] | None = None
+    group: Group, state: Batch, keys: Collection[Key] | None = None
 ) -> Constraints:
-    """The limits that a root tensordict holds, from `keys` alone if given."""
+    """The limits that a state holds, from `keys` alone if given."""
     wanted = group.limit_keys if keys is None else keys
-    mask, joint, bounds = [td.get(k, None) if k in wanted else None for k in group.limit_keys]
+    mask, joint, bounds = [state.get(k, None) if k in wanted else None for k in group.limit_keys]
     if not group.branches:
         return Constraints(bounds=bounds)
     ready = isinstance(mask, Tensor) and mask.dtype == torch.bool
-    if mask is not None and not (ready and mask.shape == group.mask_shape(td)):
-        mask = read_mask(mask, group.parts, group.axes(td), f"the entry {group.mask_key!r} has")
+    if mask is not None and not (ready and mask.shape == group.mask_shape(state)):
+        mask = read_mask(mask, group.parts, group.axes(state), f"the entry {group.mask_key!r} has")
     return Constraints(mask, joint, bounds)
 
 
-def write_constraints(group: Group, td: TensorDictBase, constraints: Constraints) -> None:
-    """Store limits in a root tensordict."""
+def write_constraints(group: Group, state: Batch, constraints: Constraints) -> None:
+    """Store limits in a state."""
     for key, value in zip(group.limit_keys, constraints, strict=True):
         if value is not None:
-            td.set(key, value)
+            state[key] = value
 
 
 def where_rows(rows: Any, chosen: Any, other: Any) -> Any:
@@ -76,31 +77,33 @@ def where_rows(rows: Any, chosen: Any, other: Any) -> Any:
     return torch.where(rows.reshape(rows.shape + (1,) * (chosen.ndim - rows.ndim)), chosen, other)
 
 
-def device_of(td: TensorDictBase) -> torch.device:
+def device_of(state: Batch) -> torch.device:
     """A tensordict's device, or that of its first tensor where it has none."""
-    tensors = (value for value in td.values(True, True) if isinstance(value, Tensor))
-    return td.device or next(tensors, torch.empty(0)).device
+    if isinstance(state, Batch):  # TRANSITION
+        return state.device
+    tensors = (value for value in state.values(True, True) if isinstance(value, Tensor))
+    return state.device or next(tensors, torch.empty(0)).device
 
 
-def all_allowed(group: Group, td: TensorDictBase) -> Tensor:
+def all_allowed(group: Group, state: Batch) -> Tensor:
     """A mask that forbids nothing."""
-    return torch.ones(group.mask_shape(td), dtype=torch.bool, device=device_of(td))
+    return torch.ones(group.mask_shape(state), dtype=torch.bool, device=device_of(state))
 
 
-def spec_bounds(group: Group, td: TensorDictBase) -> Tensor:
+def spec_bounds(group: Group, state: Batch) -> Tensor:
     """The action spec's bounds, as `[*batch, n_agents, size, 2]`."""
-    return bounds_of(group.spec, device_of(td)).expand(*group.leading_shape(td), -1, -1)
+    return bounds_of(group.spec, device_of(state)).expand(*group.leading_shape(state), -1, -1)
 
 
 def narrow(
     group: Group,
-    td: TensorDictBase,
+    state: Batch,
     constraints: Constraints,
     rules: Iterable[Rule],
     role: str,
     validate: bool = True,
 ) -> Constraints:
-    """Intersect `constraints` with what each function allows in `td`.
+    """Intersect `constraints` with what each function allows in `state`.
 
     The result shares no memory with what a function returned. `Dependent` functions are left for
     the moment of choice. `role` is "rule" or "hook", for messages. Without `validate`, values on a
@@ -108,16 +111,17 @@ def narrow(
     """
     mask, joint, bounds = constraints
     if mask is None and group.branches:
-        mask = all_allowed(group, td)
+        mask = all_allowed(group, state)
     for rule in rules:
         if isinstance(rule, Dependent):
             continue
         # Copies, so that a function that edits a limit in place cannot widen ours.
-        view = td.copy()
-        write_constraints(group, view, Constraints(mask, joint, bounds).cloned())
+        shown = state.copy()
+        write_constraints(group, shown, Constraints(mask, joint, bounds).cloned())
+        view = as_tensordict(shown)
         subject = describe_rule(rule, role, group)
         if isinstance(rule, Bounds):
-            bounds = spec_bounds(group, td) if bounds is None else bounds
+            bounds = spec_bounds(group, state) if bounds is None else bounds
             read = partial(_narrowed_bounds, group, bounds, subject, validate)
             bounds = ask(rule, role, group, view, read)
             continue
@@ -198,22 +202,26 @@ def idled(group: Group, constraints: Constraints, given: Constraints) -> Constra
     return Constraints(mask, joint, bounds)
 
 
-def inactive_rows(group: Group, td: TensorDictBase) -> Tensor:
+def inactive_rows(group: Group, state: Batch) -> Tensor:
     """Dead and waiting agents, and those of finished envs, as `[*batch, n_agents]`."""
-    leading = group.leading_shape(td)
-    inactive = torch.zeros(leading, dtype=torch.bool, device=device_of(td))
-    active = td.get(group.active_key, None)
+    leading = group.leading_shape(state)
+    inactive = torch.zeros(leading, dtype=torch.bool, device=device_of(state))
+    active = state.get(group.active_key, None)
     # An agent may end one episode and act in the next on the same step; "active" knows.
     for key in dict.fromkeys(["done", group.key("done") if active is None else "done"]):
-        done = td.get(key, None)
+        done = state.get(key, None)
         if done is not None:
-            done = done.squeeze(-1) if done.ndim > td.ndim and done.shape[-1] == 1 else done
+            done = (
+                done.squeeze(-1)
+                if done.ndim > len(state.batch_size) and done.shape[-1] == 1
+                else done
+            )
             inactive = inactive | done.reshape(done.shape + (1,) * (len(leading) - done.ndim))
     return inactive if active is None else inactive | ~active.reshape(leading)
 
 
 def resolve_empty_rows(
-    group: Group, td: TensorDictBase, constraints: Constraints, *, validate: bool = True
+    group: Group, state: Batch, constraints: Constraints, *, validate: bool = True
 ) -> Constraints:
     """Open the rows in which nothing is allowed; with `validate`, raise if one has to act."""
     mask, joint, bounds = constraints
@@ -222,7 +230,7 @@ def resolve_empty_rows(
     if mask is not None and not (tests and tests.none_is_empty(mask.numpy())):
         empty = empty_branches(mask, group.branches)
         if not validate or empty.any():
-            if validate and (stuck := first_without_action(group, td, empty)):
+            if validate and (stuck := first_without_action(group, state, empty)):
                 branch = "" if joint is not None else group.describe_branch(stuck[-1])
                 raise NoLegalActionError(
                     f"{group.locate(stuck[:-1])} has no allowed action{branch}. The env's own"
@@ -238,20 +246,20 @@ def resolve_empty_rows(
                 joint = joint | empty[..., 0].reshape(empty.shape[:-1] + (1,) * empty.shape[-1])
     if bounds is not None:
         empty = bounds[..., 0] > bounds[..., 1]
-        if validate and (stuck := first_without_action(group, td, empty)):
+        if validate and (stuck := first_without_action(group, state, empty)):
             low, high = bounds[tuple(stuck)].tolist()
             raise NoLegalActionError(
                 f"{group.locate(stuck[:-1])} has no allowed value in continuous dimension"
                 f" {stuck[-1]}: low {low:g} is above high {high:g}. The bounds of the spec, the"
                 " rule and the hook must overlap."
             )
-        bounds = torch.where(empty.unsqueeze(-1), spec_bounds(group, td), bounds)
+        bounds = torch.where(empty.unsqueeze(-1), spec_bounds(group, state), bounds)
     return Constraints(mask, joint, bounds)
 
 
-def first_without_action(group: Group, td: TensorDictBase, empty: Tensor) -> list[int]:
+def first_without_action(group: Group, state: Batch, empty: Tensor) -> list[int]:
     """The first index at which `empty`, `[*batch, n_agents, k]`, marks an agent that must act."""
     if not empty.any():
         return []
-    stuck = (empty & ~inactive_rows(group, td).unsqueeze(-1)).nonzero()
+    stuck = (empty & ~inactive_rows(group, state).unsqueeze(-1)).nonzero()
     return stuck[0].tolist() if len(stuck) else []

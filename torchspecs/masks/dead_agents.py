@@ -1,16 +1,16 @@
 """A dead agent keeps its one action, whatever rules and hooks make of its state."""
 
 import torch
-from tensordict import TensorDictBase
 from torch import Tensor
 
 from torchspecs._compat.torch import is_eager
 from torchspecs.masks.constraints import Constraints, where_rows
+from torchspecs.spec.batch import Batch
 from torchspecs.spec.branches import branch_layout, empty_branches
 from torchspecs.spec.groups import Group
 
 
-def with_dead_at_rest(group: Group, td: TensorDictBase, constraints: Constraints) -> Constraints:
+def with_dead_at_rest(group: Group, state: Batch, constraints: Constraints) -> Constraints:
     """Allow an agent that is not active action 0 alone, in each branch."""
     mask, joint, _ = constraints
     if mask is None:
@@ -21,14 +21,14 @@ def with_dead_at_rest(group: Group, td: TensorDictBase, constraints: Constraints
         first = joint.new_zeros(joint.shape)
         first.flatten(-len(group.branches))[..., 0] = True
         rest = rest._replace(joint=first)
-    return _where(td.get(group.active_key), constraints, rest)
+    return _where(state.get(group.active_key), constraints, rest)
 
 
 def without_emptied_inactive(
-    group: Group, td: TensorDictBase, constraints: Constraints, given: Constraints
+    group: Group, state: Batch, constraints: Constraints, given: Constraints
 ) -> Constraints:
     """Go back to `given` where an agent is not active, and `constraints` leave it nothing."""
-    active = td.get(group.active_key, None)
+    active = state.get(group.active_key, None)
     if active is None or constraints.mask is None or given.mask is None or not is_eager():
         return constraints
     if constraints.mask is given.mask:

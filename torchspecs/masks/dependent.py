@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -15,7 +15,9 @@ from torchspecs.masks.calls import ask
 from torchspecs.masks.constraints import Constraints, first_without_action
 from torchspecs.masks.rules import Rule, describe_rule
 from torchspecs.masks.values import Axes, as_bool, fit_shape
+from torchspecs.spec.batch import Batch
 from torchspecs.spec.groups import Group
+from torchspecs.spec.tensordicts import as_tensordict
 
 
 @dataclass
@@ -23,10 +25,14 @@ class NextBranchMask:
     """Gives the mask of each branch in one state, from the choices made in those before it."""
 
     group: Group
-    td: TensorDictBase
+    state: Batch
     constraints: Constraints
     functions: Sequence[Rule]
     validate: bool = True
+
+    @cached_property
+    def _shown(self) -> TensorDictBase:
+        return as_tensordict(self.state)
 
     def __bool__(self) -> bool:
         """Whether any branch depends on another. If none does, there is no need to walk them."""
@@ -47,13 +53,13 @@ class NextBranchMask:
         for rule in self.functions:
             subject = f"{describe_rule(rule, 'function', group)}, for branch {branch},"
             read = partial(self._read, size, subject)
-            given = ask(rule, "Dependent function", group, self.td, read, tuple(chosen))
+            given = ask(rule, "Dependent function", group, self._shown, read, tuple(chosen))
             mask = mask & given.to(mask.device)
         if not strict:
             return mask
         empty = ~mask.any(-1, keepdim=True)
         checked = self.validate and is_eager()
-        if checked and (stuck := first_without_action(group, self.td, empty)):
+        if checked and (stuck := first_without_action(group, self.state, empty)):
             earlier = [int(choice[tuple(stuck[:-1])]) for choice in chosen]
             names = ", ".join(repr(rule.name) for rule in self.functions)
             raise NoLegalActionError(

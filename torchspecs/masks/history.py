@@ -20,7 +20,8 @@ from tensordict import NestedKey, TensorDictBase
 from torch import Tensor
 
 from torchspecs.masks.constraints import Constraints, read_constraints, spec_bounds, where_rows
-from torchspecs.spec.groups import Group, as_key, as_path
+from torchspecs.spec.batch import as_key, as_path
+from torchspecs.spec.groups import Group
 from torchspecs.torchrl.internals.core import keep_from_parallel_workers
 
 _MOST_VALUES_SUMMED = 4096

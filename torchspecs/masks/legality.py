@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 import torch
-from tensordict import TensorDictBase
 from torch import Tensor
 from torchrl.envs import Compose, EnvBase, Transform
 
@@ -13,6 +12,7 @@ from torchspecs.kernels.branch_arrays import quick_tests
 from torchspecs.masks.constraints import Constraints
 from torchspecs.masks.dependent import NextBranchMask
 from torchspecs.masks.rules import Rule
+from torchspecs.spec.batch import Batch
 from torchspecs.spec.branches import is_allowed
 from torchspecs.spec.groups import Group
 from torchspecs.torchrl.envs.wrapped import OnArrays
@@ -28,25 +28,25 @@ _DEPENDENT_ADVICE = (
 
 def check_actions(
     group: Group,
-    td: TensorDictBase,
-    state: TensorDictBase,
+    actions: Batch,
+    state: Batch,
     constraints: Constraints,
     dependent: Sequence[Rule],
     advice: str | None = None,
 ) -> None:
-    """Raise if an action in `td` lies outside `constraints`, those of the env's own `state`."""
+    """Raise if an action lies outside `constraints`, those of the env's own `state`."""
     if group.spec.continuous_size:
-        _refuse_nan(group, td, state)
+        _refuse_nan(group, actions, state)
     if constraints.mask is None and constraints.bounds is None:
         return
-    if not dependent and _plainly_legal(group, td, constraints):
+    if not dependent and _plainly_legal(group, actions, constraints):
         return
-    continuous, discrete = group.read_actions(td)
+    continuous, discrete = group.read_actions(actions)
     if constraints.mask is not None:
         masks = NextBranchMask(group, state, constraints, dependent)
         mask = masks.along(discrete) if masks else constraints.mask
         legal = is_allowed(mask, discrete, group.branches)
-        if index := _first_illegal(group, td, state, legal):
+        if index := _first_illegal(group, actions, state, legal):
             *row, branch = index
             options = mask[tuple(row)].split(list(group.branches))[branch].nonzero()[:, 0].tolist()
             choice = discrete[tuple(index)]
@@ -58,7 +58,9 @@ def check_actions(
             )
     if constraints.bounds is not None:
         low, high = constraints.bounds.unbind(-1)
-        if index := _first_illegal(group, td, state, (continuous >= low) & (continuous <= high)):
+        if index := _first_illegal(
+            group, actions, state, (continuous >= low) & (continuous <= high)
+        ):
             at = tuple(index)
             raise IllegalActionError(
                 f"{group.locate(index[:-1])} took {continuous[at]:g} in continuous dimension"
@@ -66,12 +68,12 @@ def check_actions(
             )
 
 
-def _refuse_nan(group: Group, td: TensorDictBase, state: TensorDictBase) -> None:
-    values = (td.get(key, None) for key in group.action_keys)
+def _refuse_nan(group: Group, actions: Batch, state: Batch) -> None:
+    values = (actions.get(key, None) for key in group.action_keys)
     if not any(isinstance(value, Tensor) and value.isnan().any() for value in values):
         return
-    continuous, _ = group.read_actions(td)
-    if index := _first_illegal(group, td, state, ~continuous.isnan()):
+    continuous, _ = group.read_actions(actions)
+    if index := _first_illegal(group, actions, state, ~continuous.isnan()):
         raise IllegalActionError(
             f"{group.locate(index[:-1])} took nan in continuous dimension {index[-1]}; expected a"
             " number. Look for a NaN in the observations, or in the policy's weights, which a lower"
@@ -90,12 +92,12 @@ def _advice(group: Group) -> str:
     return (lost_mask(callers(EnvBase), group) if group.branches else None) or _ADVICE
 
 
-def _plainly_legal(group: Group, td: TensorDictBase, constraints: Constraints) -> bool:
+def _plainly_legal(group: Group, actions: Batch, constraints: Constraints) -> bool:
     """A quick yes for an action of one discrete part, under a small mask alone."""
     (mask, joint, bounds), (part, *others) = constraints, group.parts
     if mask is None or others or not (joint is bounds is None and group.stores_indices):
         return False
-    action, tests = td.get(group.action_keys[0], None), quick_tests(mask, group.branches)
+    action, tests = actions.get(group.action_keys[0], None), quick_tests(mask, group.branches)
     if not (tests and is_plain_cpu(action) and action.shape == mask.shape[:-1] + part.shape):
         return False
     return not action.is_floating_point() and tests.all_are_allowed(mask.numpy(), action.numpy())
@@ -118,16 +120,14 @@ def check_stored_actions(
     return forbidden.any(-1, keepdim=True)
 
 
-def _first_illegal(
-    group: Group, td: TensorDictBase, state: TensorDictBase, legal: Tensor
-) -> list[int]:
+def _first_illegal(group: Group, actions: Batch, state: Batch, legal: Tensor) -> list[int]:
     """The first illegal entry among those that the simulator will act on."""
     if legal.all():
         return []
     acted_on = torch.ones_like(legal[..., 0])
     if (active := state.get(group.active_key, None)) is not None:
         acted_on = acted_on & active.reshape(acted_on.shape)
-    if (stepped := td.get("_step", None)) is not None:
-        acted_on = acted_on & stepped.reshape(*td.batch_size, *(1,) * len(group.agent_shape))
+    if (stepped := actions.get("_step", None)) is not None:
+        acted_on = acted_on & stepped.reshape(*actions.batch_size, *(1,) * len(group.agent_shape))
     illegal = (~legal & acted_on.unsqueeze(-1)).nonzero()
     return illegal[0].tolist() if len(illegal) else []

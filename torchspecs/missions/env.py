@@ -21,7 +21,8 @@ from torchspecs.errors import SetupError
 from torchspecs.missions.assigner import Assigner, Progress
 from torchspecs.missions.numbering import MissionNames, Numbering, entry_sizes, is_same
 from torchspecs.missions.scenarios import Scenario
-from torchspecs.spec.groups import as_path, groups_of
+from torchspecs.spec.batch import as_path
+from torchspecs.spec.groups import groups_of
 from torchspecs.torchrl.envs.wrapped import WrappedEnv, layers
 
 _DISAGREEMENT = (

@@ -23,8 +23,9 @@ from torchspecs.observations.selection import (
     one_spec,
     selection_of,
 )
+from torchspecs.spec.batch import as_path
 from torchspecs.spec.branches import branch_layout
-from torchspecs.spec.groups import Group, as_path
+from torchspecs.spec.groups import Group
 
 
 def input_specs(

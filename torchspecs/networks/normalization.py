@@ -13,7 +13,8 @@ from torchrl.envs import EnvBase
 from torchspecs.errors import SetupError
 from torchspecs.networks.inputs import category_sizes
 from torchspecs.observations.selection import observation_keys, offered_keys, one_spec, selection_of
-from torchspecs.spec.groups import Group, as_path
+from torchspecs.spec.batch import as_path
+from torchspecs.spec.groups import Group
 
 # In standard deviations. A value far outside what training saw would swamp the others.
 CLIP = 10.0

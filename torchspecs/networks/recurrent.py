@@ -12,7 +12,8 @@ from torchrl.modules import GRUModule, LSTMModule, recurrent_mode
 
 from torchspecs.errors import SetupError
 from torchspecs.networks.mlp import default_encoder, mlp, output_size
-from torchspecs.spec.groups import Group, as_path
+from torchspecs.spec.batch import as_path
+from torchspecs.spec.groups import Group
 from torchspecs.torchrl.envs.wrapped import wrap
 
 _CELLS = {

@@ -14,7 +14,8 @@ from torchspecs.errors import SetupError, UnknownNameError, unknown_name
 from torchspecs.masks.constraints import CONSTRAINT_NAMES
 from torchspecs.observations.image_layout import is_picture, layout_of
 from torchspecs.observations.selection import BOOKKEEPING, dotted, observation_keys, one_spec
-from torchspecs.spec.groups import Group, as_path, groups_of
+from torchspecs.spec.batch import as_path
+from torchspecs.spec.groups import Group, groups_of
 
 # What adapters call an observation that the env itself gave no name.
 _UNNAMED = ("observation", "pixels")

@@ -11,7 +11,8 @@ from torchspecs.masks.constraints import CONSTRAINT_NAMES
 from torchspecs.observations.history import Stacking
 from torchspecs.observations.image_layout import ImageLayout, is_picture, layout_of
 from torchspecs.observations.own_inputs import own_inputs
-from torchspecs.spec.groups import Group, as_key, as_path, groups_of
+from torchspecs.spec.batch import as_key, as_path
+from torchspecs.spec.groups import Group, groups_of
 from torchspecs.torchrl.envs.wrapped import layers
 from torchspecs.torchrl.internals.core import ExtendedComposite
 from torchspecs.torchrl.masking.transform import TRANSFORM_STATE

@@ -18,7 +18,7 @@ from torchspecs.masks.rules import Dependent, Rule
 from torchspecs.observations.feed import Feed, Read
 from torchspecs.observations.names import Route
 from torchspecs.observations.selection import SelectedObservations, Selection, dotted, raw_key
-from torchspecs.spec.groups import as_key
+from torchspecs.spec.batch import as_key
 from torchspecs.torchrl.masking.action_spec import MaskedActionSpec, mask_info
 from torchspecs.torchrl.masking.transform import ResettingTransform, state_keys
 

@@ -16,7 +16,8 @@ from torchspecs.observations.selection import (
     input_keys,
     selection_of,
 )
-from torchspecs.spec.groups import as_path, groups_of
+from torchspecs.spec.batch import as_path
+from torchspecs.spec.groups import groups_of
 from torchspecs.torchrl.masking.action_spec import mask_info
 
 

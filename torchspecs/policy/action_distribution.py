@@ -22,8 +22,9 @@ from torchspecs.masks.constraints import Constraints, narrow_joint
 from torchspecs.masks.dependent import NextBranchMask
 from torchspecs.policy.huge_bounds import WIDEST_SCALED
 from torchspecs.spec.actions import Actions, bounds_of
+from torchspecs.spec.batch import as_path
 from torchspecs.spec.branches import stands_for_unbounded
-from torchspecs.spec.groups import Group, as_path
+from torchspecs.spec.groups import Group
 
 # The spread of a continuous action, in half-widths of its range: at least, and at an output of 0.
 _LEAST_SPREAD, _FIRST_SPREAD = 1e-3, 0.6

@@ -29,8 +29,9 @@ from torchspecs.policy.critic import Critic
 from torchspecs.policy.group_net import GroupNet
 from torchspecs.policy.hook import MaskHooks
 from torchspecs.policy.net_writes import standardised_constraints
+from torchspecs.spec.batch import as_key, as_path
 from torchspecs.spec.env_specs import EnvSpecs
-from torchspecs.spec.groups import Group, as_key, as_path
+from torchspecs.spec.groups import Group
 from torchspecs.spec.native_form import NativeForm
 
 # Writes a group's action from its scores and limits, and returns the mask that it was chosen under.

@@ -15,7 +15,8 @@ from torchspecs.networks.recurrent import CELLS, RecurrentNetwork
 from torchspecs.policy.actor import Actor
 from torchspecs.policy.base import PolicyBase
 from torchspecs.policy.group_net import Nets
-from torchspecs.spec.groups import as_path, groups_of
+from torchspecs.spec.batch import as_path
+from torchspecs.spec.groups import groups_of
 from torchspecs.torchrl.internals.memory import zero_on_reset
 
 CARRY = "recurrent_carry"

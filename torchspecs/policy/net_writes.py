@@ -17,7 +17,8 @@ from torchspecs.masks.constraints import (
 )
 from torchspecs.masks.discovery.names import may_name_a_mask
 from torchspecs.masks.values import as_bool, as_tensor, fit_shape, read_mask, require_names
-from torchspecs.spec.groups import Group, as_path
+from torchspecs.spec.batch import as_path
+from torchspecs.spec.groups import Group
 
 
 def usable_limit_keys(group: Group) -> list[NestedKey]:

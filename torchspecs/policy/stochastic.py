@@ -22,7 +22,8 @@ from torchspecs.policy.base import actor_of, is_greedy
 from torchspecs.policy.carry import CarryingPolicy
 from torchspecs.policy.group_net import Nets
 from torchspecs.policy.quick import quick_actor
-from torchspecs.spec.groups import Group, as_path
+from torchspecs.spec.batch import as_path
+from torchspecs.spec.groups import Group
 
 
 class MaskedPolicy(CarryingPolicy):

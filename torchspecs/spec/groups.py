@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 import torch
 from numpy import ndarray
-from tensordict import NestedKey, TensorDictBase
 from torch import Tensor
 from torch.nn.functional import one_hot
 from torchrl.data import Binary, Composite, TensorSpec
@@ -16,19 +15,10 @@ from torchrl.envs import EnvBase
 
 from torchspecs.errors import IllegalActionError, SetupError, UnknownNameError, unknown_name
 from torchspecs.spec.actions import Actions, ActionSpec, parts_of
+from torchspecs.spec.batch import Batch, Key, as_key, as_path
 from torchspecs.spec.branches import branch_layout
 from torchspecs.spec.parts import ActionPart
 from torchspecs.spec.read_spaces import torchrl_part
-
-
-def as_path(key: NestedKey) -> tuple[str, ...]:
-    """A tensordict key as a tuple, nested or not."""
-    return (key,) if isinstance(key, str) else tuple(key)
-
-
-def as_key(path: Sequence[str]) -> NestedKey:
-    """A path in the form in which tensordict lists its keys."""
-    return path[0] if len(path) == 1 else tuple(path)
 
 
 class Group:
@@ -50,7 +40,7 @@ class Group:
         prefix: tuple[str, ...],
         agent_shape: tuple[int, ...],
         spec: ActionSpec,
-        action_keys: Sequence[NestedKey],
+        action_keys: Sequence[Key],
     ) -> None:
         self.prefix, self.agent_shape, self.spec = prefix, agent_shape, spec
         self.name = ".".join(prefix)
@@ -67,7 +57,7 @@ class Group:
         return f"group {self.name!r}" if self.name else "this env"
 
     @cached_property
-    def log_prob_key(self) -> NestedKey:
+    def log_prob_key(self) -> Key:
         return self.key("action_log_prob")
 
     @cached_property
@@ -77,27 +67,27 @@ class Group:
         return all(part.form in indices and "float" not in part.dtype for part in self.parts)
 
     @property
-    def limit_keys(self) -> tuple[NestedKey, NestedKey, NestedKey]:
+    def limit_keys(self) -> tuple[Key, Key, Key]:
         """The key of each field of `Constraints`."""
         return self.mask_key, self.joint_key, self.bounds_key
 
-    def key(self, *names: str) -> NestedKey:
+    def key(self, *names: str) -> Key:
         """The key of an entry that sits beside the group's action."""
         return as_key((*self.prefix, *names))
 
-    def axes(self, td: TensorDictBase) -> dict[str, tuple[int, ...]]:
-        """The leading axes of the group's entries in a root tensordict, by what they count."""
-        return {"envs": tuple(td.batch_size), "agents": self.agent_shape}
+    def axes(self, state: Batch) -> dict[str, tuple[int, ...]]:
+        """The leading axes of the group's entries in a state, by what they count."""
+        return {"envs": tuple(state.batch_size), "agents": self.agent_shape}
 
-    def leading_shape(self, td: TensorDictBase) -> tuple[int, ...]:
-        """`[*batch, n_agents]` in a root tensordict."""
-        return (*td.batch_size, *self.agent_shape)
+    def leading_shape(self, state: Batch) -> tuple[int, ...]:
+        """`[*batch, n_agents]` in a state."""
+        return (*state.batch_size, *self.agent_shape)
 
-    def mask_shape(self, td: TensorDictBase | EnvBase) -> tuple[int, ...]:
-        """`[*batch, n_agents, sum(branches)]` in a root tensordict or an env."""
-        return (*td.batch_size, *self.agent_shape, self.spec.mask_size)
+    def mask_shape(self, state: Batch | EnvBase) -> tuple[int, ...]:
+        """`[*batch, n_agents, sum(branches)]` in a state or an env."""
+        return (*state.batch_size, *self.agent_shape, self.spec.mask_size)
 
-    def add_spec(self, spec: Composite, key: NestedKey, leaf: TensorSpec) -> None:
+    def add_spec(self, spec: Composite, key: Key, leaf: TensorSpec) -> None:
         """Put one agent's `leaf` into an env's `spec`, which may lack the group as yet."""
         shape = (*spec.shape, *self.agent_shape)
         if self.prefix and self.key() not in spec.keys(True):
@@ -122,11 +112,11 @@ class Group:
         owner = [part for part in self.parts for _ in part.branches][branch]
         return f" in branch {branch}" + (f" ({owner.name!r})" if owner.path else "")
 
-    def read_actions(self, td: TensorDictBase) -> Actions:
-        """The group's actions in a root tensordict, flat and with discrete ones as indices."""
-        values = [td.get(key, None) for key in self.action_keys]
+    def read_actions(self, state: Batch) -> Actions:
+        """The group's actions in a state, flat and with discrete ones as indices."""
+        values = [state.get(key, None) for key in self.action_keys]
         for key, part, value in zip(self.action_keys, self.parts, values, strict=True):
-            expected = (*self.leading_shape(td), *_stored_shape(part))
+            expected = (*self.leading_shape(state), *_stored_shape(part))
             if value is None or value.shape != expected:
                 found = "missing" if value is None else f"of shape {list(value.shape)}"
                 encoding = " (one-hot)" if "one_hot" in part.form else ""
@@ -157,7 +147,7 @@ class Group:
             used[kind] += part.size
         return values
 
-    def split_choices(self, choices: ndarray, leading: tuple[int, ...]) -> dict[NestedKey, ndarray]:
+    def split_choices(self, choices: ndarray, leading: tuple[int, ...]) -> dict[Key, ndarray]:
         """`unflatten` on arrays, by key, where the group `stores_indices`."""
         if len(self.parts) == 1 and self.parts[0].dtype == "int64":
             return {self.action_keys[0]: choices.reshape(leading + self.parts[0].shape)}
@@ -168,10 +158,10 @@ class Group:
             for key, part, piece in zip(self.action_keys, self.parts, pieces, strict=True)
         }
 
-    def write_actions(self, td: TensorDictBase, actions: Actions) -> None:
+    def write_actions(self, state: Batch, actions: Actions) -> None:
         """Store flat actions under the env's own keys."""
         for key, value in zip(self.action_keys, self.unflatten(actions), strict=True):
-            td.set(key, value)
+            state[key] = value
 
 
 def _stored_shape(part: ActionPart) -> tuple[int, ...]:
@@ -249,7 +239,7 @@ def _group(
     return Group(prefix, agent_shape, ActionSpec._from_parts(parts), [as_key(p) for p in paths])
 
 
-def pick_group(groups: Mapping[str, Group], name: NestedKey | None) -> Group:
+def pick_group(groups: Mapping[str, Group], name: Key | None) -> Group:
     """The group of this name; with None, the only one."""
     if name is None:
         if len(groups) == 1:

@@ -13,7 +13,8 @@ from torchspecs.envs.arrays import ArrayEnv
 from torchspecs.envs.codecs import Arrays
 from torchspecs.kernels.branch_arrays import any_true
 from torchspecs.policy.arrays import policy_on_arrays
-from torchspecs.spec.groups import as_path, groups_of
+from torchspecs.spec.batch import as_path
+from torchspecs.spec.groups import groups_of
 from torchspecs.torchrl.envs.wrapped import on_arrays
 
 Policy = Callable[[TensorDictBase], Any]

@@ -18,7 +18,7 @@ from torchspecs.networks.per_agent import PerAgentNetwork
 from torchspecs.policy.actor import Actor
 from torchspecs.policy.group_net import GroupNet
 from torchspecs.policy.teams import teammate_specs
-from torchspecs.spec.groups import as_path
+from torchspecs.spec.batch import as_path
 
 
 class DefaultCritic(TensorDictModule):

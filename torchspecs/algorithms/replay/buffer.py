@@ -14,7 +14,7 @@ from torchspecs.algorithms.returns.sequences import Paths
 from torchspecs.errors import SetupError
 from torchspecs.masks.history import Stage, history_keys
 from torchspecs.policy.actor import Actor
-from torchspecs.spec.groups import as_path
+from torchspecs.spec.batch import as_path
 from torchspecs.torchrl.internals.core import unchecked_tensordict
 
 Key = tuple[str, ...]

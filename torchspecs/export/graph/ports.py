@@ -16,7 +16,8 @@ from torchspecs.observations.image_layout import ImageLayout
 from torchspecs.observations.selection import BOOKKEEPING, is_under, selection_of
 from torchspecs.policy.actor import Actor
 from torchspecs.policy.base import PolicyBase, actor_of
-from torchspecs.spec.groups import as_path, groups_of
+from torchspecs.spec.batch import as_path
+from torchspecs.spec.groups import groups_of
 
 # "unselected" is an observation that the net does not see, and "extra" any other entry of the env.
 Role = Literal["observation", "unselected", "mask", "limit", "state", "extra"]

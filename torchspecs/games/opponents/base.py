@@ -16,7 +16,8 @@ from torchspecs.envs.seating import seating_of
 from torchspecs.errors import IllegalActionError, SetupError
 from torchspecs.observations.selection import offered_keys
 from torchspecs.spec.actions import Actions
-from torchspecs.spec.groups import Group, as_path, groups_of
+from torchspecs.spec.batch import as_path
+from torchspecs.spec.groups import Group, groups_of
 from torchspecs.spec.parts import ActionPart
 from torchspecs.torchrl.masking.action_spec import mask_info
 

@@ -13,7 +13,7 @@ from torchspecs.missions.renumbering import taking_trained_numbers, trained_entr
 from torchspecs.networks.modes import eval_mode
 from torchspecs.policy.arrays import policy_on_arrays
 from torchspecs.policy.base import PolicyBase, actors_of
-from torchspecs.spec.groups import as_path
+from torchspecs.spec.batch import as_path
 
 
 class PolicyOpponent(Opponent):

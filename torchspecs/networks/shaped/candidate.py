@@ -19,7 +19,8 @@ from torchspecs.networks.shaped.places import FromPlaces, PlaceEmbedding, ToPlac
 from torchspecs.networks.shaped.row_layout import Inputs, find_rows, row_sets
 from torchspecs.networks.shaped.rows import RowReader, Rows
 from torchspecs.observations.selection import dotted, selection_of
-from torchspecs.spec.groups import Group, as_key, as_path
+from torchspecs.spec.batch import as_key, as_path
+from torchspecs.spec.groups import Group
 
 # Attention costs the square of the rows. A net that is built for more has none.
 MOST_ATTENDING_ROWS = 256

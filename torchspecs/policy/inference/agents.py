@@ -16,7 +16,8 @@ from torchspecs.policy.inference.entries import Shape
 from torchspecs.policy.inference.player import Chooser, LimitsNeededError, player_of
 from torchspecs.policy.inference.rows import Given, Rows, joined
 from torchspecs.policy.inference.teammates import with_teammates
-from torchspecs.spec.groups import as_path, pick_group
+from torchspecs.spec.batch import as_path
+from torchspecs.spec.groups import pick_group
 
 Actors = Mapping[str, Actor]
 # Gives the caller's form of some rows, which have these leading axes.

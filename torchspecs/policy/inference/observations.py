@@ -24,7 +24,7 @@ from torchspecs.observations.selection import (
 from torchspecs.policy.actor import Actor
 from torchspecs.policy.inference.cameras import Camera
 from torchspecs.policy.inference.entries import Entry, Shape, find, is_list_of_records
-from torchspecs.spec.groups import as_path
+from torchspecs.spec.batch import as_path
 
 Arrays = dict[NestedKey, ndarray]
 _UNNAMED = ("observation", "pixels")

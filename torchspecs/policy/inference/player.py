@@ -29,7 +29,7 @@ from torchspecs.policy.inference.company import require_independence, unnamed_ag
 from torchspecs.policy.inference.entries import Entry
 from torchspecs.policy.inference.rows import Given, RowReader, Rows
 from torchspecs.policy.inference.scene import Scene
-from torchspecs.spec.groups import as_path
+from torchspecs.spec.batch import as_path
 
 
 class Chooser(NamedTuple):

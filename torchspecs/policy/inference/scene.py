@@ -17,7 +17,7 @@ from torchspecs.policy.inference.memory import Memory, Past, past_of
 from torchspecs.policy.inference.observations import ObservationReader
 from torchspecs.policy.inference.rows import Given, Rows
 from torchspecs.spec.actions import bounds_of
-from torchspecs.spec.groups import as_path
+from torchspecs.spec.batch import as_path
 
 
 class Scene:

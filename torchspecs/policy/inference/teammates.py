@@ -8,7 +8,7 @@ from torchspecs.policy.actor import Actor
 from torchspecs.policy.inference.entries import find
 from torchspecs.policy.inference.player import player_of
 from torchspecs.policy.inference.rows import Given
-from torchspecs.spec.groups import as_path
+from torchspecs.spec.batch import as_path
 
 
 def with_teammates(actors: Mapping[str, Actor], actor: Actor, given: Given) -> Given:

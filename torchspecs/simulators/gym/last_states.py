@@ -10,7 +10,7 @@ from torchspecs.envs.codecs import Arrays
 from torchspecs.errors import SetupError
 from torchspecs.masks.discovery.places import Place
 from torchspecs.masks.discovery.search import Source
-from torchspecs.spec.groups import as_key
+from torchspecs.spec.batch import as_key
 
 _ESTIMATE = "The rest of the return is estimated from the last state."
 

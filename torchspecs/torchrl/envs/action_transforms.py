@@ -9,7 +9,8 @@ from torchrl.envs import EnvBase, Transform, TransformedEnv
 from torchspecs._random import random_states_kept
 from torchspecs.errors import SetupError
 from torchspecs.spec.actions import Actions
-from torchspecs.spec.groups import Group, as_path, groups_of
+from torchspecs.spec.batch import as_path
+from torchspecs.spec.groups import Group, groups_of
 from torchspecs.torchrl.envs.wrapped import OnArrays, each_transform, layers
 from torchspecs.torchrl.internals.envs import after_reset, overrides_inverse
 

@@ -13,7 +13,7 @@ from torchspecs.envs.arrays import ArrayEnv, ArrayLayout
 from torchspecs.envs.codecs import Arrays, as_array
 from torchspecs.errors import IllegalActionError
 from torchspecs.masks.discovery.request import MaskRequest
-from torchspecs.spec.groups import as_path
+from torchspecs.spec.batch import as_path
 from torchspecs.torchrl.internals.core import steps_as
 
 _FLAGS = ("done", "terminated", "truncated")

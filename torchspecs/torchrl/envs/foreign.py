@@ -10,7 +10,7 @@ from torchrl.envs import EnvBase
 from torchspecs.envs.infos import Sink
 from torchspecs.envs.registry import simulation_of, to_torchrl
 from torchspecs.envs.simulation import Simulation
-from torchspecs.spec.groups import as_path
+from torchspecs.spec.batch import as_path
 from torchspecs.torchrl.internals.envs import Change, Workers, wrapped_simulator
 
 

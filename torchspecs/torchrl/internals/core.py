@@ -34,9 +34,11 @@ def tensordict_being_filled() -> TensorDictBase | None:
     return found if isinstance(found, TensorDictBase) else None
 
 
-def unchecked_tensordict(entries: dict[str, Any], batch_size: torch.Size) -> TensorDictBase:
-    """A CPU tensordict of entries that are known to fit. Checking them takes ten times as long."""
-    return TensorDict._new_unsafe(entries, batch_size, _CPU, nested=False)
+def unchecked_tensordict(
+    entries: dict[str, Any], batch_size: torch.Size, device: torch.device = _CPU
+) -> TensorDictBase:
+    """A tensordict of entries that are known to fit. Checking them takes ten times as long."""
+    return TensorDict._new_unsafe(entries, batch_size, device, nested=False)
 
 
 def is_patched(env: EnvBase) -> bool:

@@ -27,7 +27,8 @@ from torchspecs.masks.discovery.state import FirstState
 from torchspecs.masks.discovery.suspects import below_a_transform
 from torchspecs.masks.discovery.watch import Watch
 from torchspecs.masks.values import read_mask
-from torchspecs.spec.groups import Group, as_path, groups_of
+from torchspecs.spec.batch import as_path
+from torchspecs.spec.groups import Group, groups_of
 from torchspecs.torchrl.envs.wrapped import each_transform, layers, transforms_in
 from torchspecs.torchrl.masking.adopted import Adopted, FromPlace, FromSpec, share, spec_masks
 

@@ -30,7 +30,8 @@ from torchspecs.masks.history import Stage, constraints_at
 from torchspecs.masks.legality import check_actions
 from torchspecs.masks.rules import Bounds, Dependent, Rule, Rules, rules_by_group
 from torchspecs.spec.actions import bounds_of
-from torchspecs.spec.groups import Group, as_path
+from torchspecs.spec.batch import as_path
+from torchspecs.spec.groups import Group
 from torchspecs.spec.native_form import NativeForm, simulator_forms
 from torchspecs.torchrl.envs.wrapped import OnArrays, layers
 from torchspecs.torchrl.masking.action_spec import CurrentState, MaskedActionSpec, mask_info

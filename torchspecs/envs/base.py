@@ -1,0 +1,73 @@
+"""The two interfaces between a simulator and a policy: an env, and a layer around one."""
+
+from collections.abc import Mapping
+from typing import Protocol
+
+from torch import Tensor
+from torchrl.data import Composite
+
+from torchspecs.spec.batch import Batch
+
+ResetOptions = Mapping[str, object] | None
+
+
+class Env(Protocol):
+    """A simulator's adapter, a user's TorchRL env, or either under layers.
+
+    The caller owns each batch that it gets: the env never changes those tensors afterwards.
+    """
+
+    batch_size: tuple[int, ...]
+
+    def reset(
+        self, which: Tensor | None = None, *, seed: int | None = None, options: ResetOptions = None
+    ) -> Batch:
+        """Start an episode where the `batch_size` bools of `which` say, by default everywhere.
+
+        Only those rows of the result count.
+        """
+
+    def step(self, actions: Batch) -> Batch:
+        """The next state, with its rewards and done flags. An env that is done is not reset.
+
+        `actions` is the state that was acted in, with the actions added.
+        """
+
+
+class Layer:
+    """A wrapper, written once: `Layered` puts it around an `Env`, `LayerTransform` in TorchRL's."""
+
+    def transform_observation_spec(self, spec: Composite) -> Composite:
+        return spec
+
+    def transform_action_spec(self, spec: Composite) -> Composite:
+        return spec
+
+    def before_step(self, actions: Batch) -> Batch:
+        """What the env below is to step with. It must leave `actions` as it is."""
+        return actions
+
+    def after_reset(self, state: Batch, which: Tensor | None) -> Batch:
+        """What to show of `state`, whose entries it may replace. See `Env.reset` for `which`."""
+        return state
+
+    def after_step(self, state: Batch, which: Tensor | None) -> Batch:
+        """The same after a step. `which` marks the envs that moved, if TorchRL held some back."""
+        return state
+
+
+class Layered:
+    """An env under one more layer."""
+
+    def __init__(self, env: Env, layer: Layer) -> None:
+        self.env = env
+        self.layer = layer
+        self.batch_size = env.batch_size
+
+    def reset(
+        self, which: Tensor | None = None, *, seed: int | None = None, options: ResetOptions = None
+    ) -> Batch:
+        return self.layer.after_reset(self.env.reset(which, seed=seed, options=options), which)
+
+    def step(self, actions: Batch) -> Batch:
+        return self.layer.after_step(self.env.step(self.layer.before_step(actions)), None)
