@@ -1,14 +1,14 @@
 """The two interfaces between a simulator and a policy: an env, and a layer around one."""
 
-from collections.abc import Mapping
-from typing import Protocol
+import copy
+from contextlib import AbstractContextManager, nullcontext
+from typing import Protocol, Self
 
 from torch import Tensor
 from torchrl.data import Composite
+from torchrl.envs import EnvBase
 
 from torchspecs.spec.batch import Batch
-
-ResetOptions = Mapping[str, object] | None
 
 
 class Env(Protocol):
@@ -17,14 +17,14 @@ class Env(Protocol):
     The caller owns each batch that it gets: the env never changes those tensors afterwards.
     """
 
-    batch_size: tuple[int, ...]
+    @property
+    def batch_size(self) -> tuple[int, ...]: ...
 
-    def reset(
-        self, which: Tensor | None = None, *, seed: int | None = None, options: ResetOptions = None
-    ) -> Batch:
+    def reset(self, which: Tensor | None = None, **keywords: object) -> Batch:
         """Start an episode where the `batch_size` bools of `which` say, by default everywhere.
 
-        Only those rows of the result count.
+        Only those rows of the result count. The `keywords` are TorchRL's: `seed`, `options`, and
+        over a batch of workers `list_of_kwargs`.
         """
 
     def step(self, actions: Batch) -> Batch:
@@ -42,6 +42,22 @@ class Layer:
 
     def transform_action_spec(self, spec: Composite) -> Composite:
         return spec
+
+    def attach(self, env: EnvBase) -> None:
+        """Learn which TorchRL env holds this layer. It is told before a reset."""
+
+    def seed(self, seed: int | None) -> None:
+        """The env has been given this seed."""
+
+    def copy(self) -> Self:
+        """The layer for a clone of its transform, which may go around another env."""
+        return copy.copy(self)
+
+    def resetting(
+        self, which: Tensor | None, keywords: dict[str, object]
+    ) -> AbstractContextManager[None]:
+        """Surrounds the reset of the env below, and `after_reset`. It may edit `keywords`."""
+        return nullcontext()
 
     def before_step(self, actions: Batch) -> Batch:
         """What the env below is to step with. It must leave `actions` as it is."""
@@ -64,10 +80,9 @@ class Layered:
         self.layer = layer
         self.batch_size = env.batch_size
 
-    def reset(
-        self, which: Tensor | None = None, *, seed: int | None = None, options: ResetOptions = None
-    ) -> Batch:
-        return self.layer.after_reset(self.env.reset(which, seed=seed, options=options), which)
+    def reset(self, which: Tensor | None = None, **keywords: object) -> Batch:
+        with self.layer.resetting(which, keywords):
+            return self.layer.after_reset(self.env.reset(which, **keywords), which)
 
     def step(self, actions: Batch) -> Batch:
         return self.layer.after_step(self.env.step(self.layer.before_step(actions)), None)

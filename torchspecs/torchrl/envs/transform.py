@@ -1,5 +1,7 @@
 """Any `Layer` as a TorchRL transform."""
 
+from typing import Self
+
 from tensordict import TensorDictBase
 from torch import Tensor
 from torchrl.data import Composite
@@ -19,6 +21,18 @@ class LayerTransform(Transform):
         self._reset_keys = list(env.reset_keys)
         self._batch_locked = env.batch_locked
 
+    def clone(self) -> Self:
+        cloned: Self = super().clone()
+        cloned.layer = self.layer.copy()
+        return cloned
+
+    def envs_to_reset(self, tensordict: TensorDictBase | None) -> Tensor | None:
+        """One bool per env, from the "_reset" that a reset was given; None if it is for all."""
+        if tensordict is None:
+            return None
+        marks = (tensordict.get(key, None) for key in self._reset_keys)
+        return _by_env(next((one for one in marks if one is not None), None), tensordict)
+
     def transform_observation_spec(self, observation_spec: Composite) -> Composite:
         return self.layer.transform_observation_spec(observation_spec)
 
@@ -28,10 +42,10 @@ class LayerTransform(Transform):
     def _reset(
         self, tensordict: TensorDictBase, tensordict_reset: TensorDictBase
     ) -> TensorDictBase:
-        marks = (tensordict.get(key, None) for key in self._reset_keys)
-        which = _by_env(next((one for one in marks if one is not None), None), tensordict_reset)
+        self.layer.attach(self.container)
         before = as_batch(tensordict_reset)
-        return _updated(tensordict_reset, before, self.layer.after_reset(before.copy(), which))
+        after = self.layer.after_reset(before.copy(), self.envs_to_reset(tensordict))
+        return _updated(tensordict_reset, before, after)
 
     _reset_on_native_autoreset = _reset
 
@@ -59,7 +73,8 @@ def _by_env(marks: Tensor | None, td: TensorDictBase) -> Tensor | None:
 
 
 def _updated(td: TensorDictBase, before: Batch, after: Batch) -> TensorDictBase:
-    """`td`, with the changes that a layer made to its entries."""
+    """A copy of `td`, which the env below may keep, with the changes that a layer made."""
+    td = td.copy()
     removed = before.keys() - after.keys()
     if removed:
         td.exclude(*removed, inplace=True).filter_empty_()

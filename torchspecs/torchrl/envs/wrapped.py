@@ -1,6 +1,7 @@
 """The env class that holds our transforms."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
 from typing import Any, TypeVar
 
 import torch
@@ -11,15 +12,18 @@ from torchrl.envs import Compose, EnvBase, SerialEnv, Transform, TransformedEnv
 from torchspecs._arguments import checked_seed
 from torchspecs._pickling import PickledWhole
 from torchspecs.envs.arrays import ArrayEnv
+from torchspecs.envs.base import Layer
 from torchspecs.envs.registry import simulation_of
 from torchspecs.envs.serial_arrays import SerialArrays
 from torchspecs.kernels.branch_arrays import any_true
 from torchspecs.torchrl.envs.adapter_env import AdapterEnv
+from torchspecs.torchrl.envs.transform import LayerTransform
 from torchspecs.torchrl.internals.core import is_patched, step_through
 from torchspecs.torchrl.internals.envs import Workers
 
 _CPU = torch.device("cpu")
 Kind = TypeVar("Kind", bound=Transform)
+LayerKind = TypeVar("LayerKind", bound=Layer)
 
 
 class WrappedEnv(PickledWhole, TransformedEnv):
@@ -40,6 +44,8 @@ class WrappedEnv(PickledWhole, TransformedEnv):
 
     def set_seed(self, seed: int | None = None, static_seed: bool = False) -> int | None:
         self.last_seed = seed = None if seed is None else checked_seed(seed)
+        for transform in self._layer_transforms():
+            transform.layer.seed(seed)
         if seed is not None and not isinstance(self.base_env, WrappedEnv):
             seed = simulation_of(self).usable_seed(seed)
         return super().set_seed(seed, static_seed=static_seed)
@@ -47,7 +53,14 @@ class WrappedEnv(PickledWhole, TransformedEnv):
     def _reset(self, tensordict: TensorDictBase | None = None, **kwargs: Any) -> TensorDictBase:
         if kwargs.get("seed") is not None:
             kwargs["seed"] = checked_seed(kwargs["seed"])
-        return super()._reset(tensordict, **kwargs)
+        with ExitStack() as stack:
+            for transform in reversed(self._layer_transforms()):
+                which = transform.envs_to_reset(tensordict)
+                stack.enter_context(transform.layer.resetting(which, kwargs))
+            return super()._reset(tensordict, **kwargs)
+
+    def _layer_transforms(self) -> list[LayerTransform]:
+        return [one for one in _flattened(self.transform) if isinstance(one, LayerTransform)]
 
     def _stepped_directly(self, td: TensorDictBase) -> bool:
         """Step, in the usual case. TorchRL's own way takes longer than a cheap simulator does."""
@@ -142,6 +155,12 @@ def transforms_in(env: EnvBase, kind: type[Kind]) -> list[Kind]:
     """The transforms of this kind, in `env` and in the envs inside it."""
     outer = (layer for layer in layers(env) if isinstance(layer, TransformedEnv))
     return [part for layer in outer for part in layer.transform.modules() if isinstance(part, kind)]
+
+
+def layers_in(env: EnvBase, kind: type[LayerKind]) -> list[LayerKind]:
+    """Our layers of this kind, in `env` and in the envs inside it, outermost first."""
+    ours = (one for one in each_transform(env) if isinstance(one, LayerTransform))
+    return [transform.layer for transform in ours if isinstance(transform.layer, kind)]
 
 
 def each_transform(env: EnvBase) -> list[Transform]:
