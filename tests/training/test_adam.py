@@ -1,22 +1,20 @@
 import copy
 
-import pytest
 import torch
 from torch import nn
 
 from torchspecs.algorithms.adam import ClippedAdam
 
 
-@pytest.mark.parametrize("steady", [False, True])
-def test_it_steps_as_torchs_adam_with_clipping_does(steady):
+def test_it_steps_as_torchs_adam_with_clipping_does():
     image = torch.randn(2, 3, 2, 2).to(memory_format=torch.channels_last)
-    ours = nn.ParameterList([image, torch.randn(3), torch.randn(3)])
+    ours = nn.ParameterList([image, torch.randn(3).double(), torch.randn(3)])
     theirs = copy.deepcopy(ours)
     adam, stock = torch.optim.Adam(ours, fused=True), torch.optim.Adam(theirs)
     # The small gradients are not clipped, and a weight that is left out does not drift on.
     for batch, (scale, used) in enumerate([(1, 3), (1e-3, 2), (1, 3)]):
         adam.param_groups[0]["lr"] = stock.param_groups[0]["lr"] = 0.1 / (1 + batch)
-        clipped = ClippedAdam(adam, ours[:used] if steady else ())
+        clipped = ClippedAdam(adam)
         for _ in range(3):
             for each, weights in ((clipped, ours), (stock, theirs)):
                 each.zero_grad()

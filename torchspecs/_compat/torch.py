@@ -1,7 +1,6 @@
 """What depends on the internals of torch's tensors, autograd and Adam."""
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch.autograd import forward_ad
@@ -28,32 +27,38 @@ def is_batched_gradient(grad: torch.Tensor | None) -> bool:
     return grad is not None and torch._C._functorch.is_legacy_batchedtensor(grad)
 
 
-def bare_adam_step(adam: torch.optim.Adam) -> Callable[[], None]:
+def bare_adam_step(
+    adam: torch.optim.Adam, weights: list[torch.Tensor], gradients: list[torch.Tensor]
+) -> Callable[[], None]:
     """`step` of a fused Adam with one group, without the bookkeeping that takes most of its time.
 
-    It holds on to the state and the `grad`s that the last `step` used, all of one dtype.
+    It holds on to the state of `weights`, which are of one dtype, and to `gradients`.
     """
     (options,) = adam.param_groups
-    weights = [weight for weight in options["params"] if weight.grad is not None]
-    names = ("exp_avg", "exp_avg_sq", "step")
-    means, squares, counts = ([adam.state[weight][name] for weight in weights] for name in names)
-    tensors: Any = (
-        [w.detach() for w in weights],
-        [w.grad for w in weights],
-        means,
-        squares,
-        [],
-        counts,
-    )
+    states = [adam.state[weight] for weight in weights]
+    for weight, state in zip(weights, states, strict=True):
+        if not state:
+            state["step"] = torch.zeros((), dtype=torch.float32, device=weight.device)
+            state["exp_avg"] = torch.zeros_like(weight)
+            state["exp_avg_sq"] = torch.zeros_like(weight)
+    values = [weight.detach() for weight in weights]
+    means = [state["exp_avg"] for state in states]
+    squares = [state["exp_avg_sq"] for state in states]
+    counts = [state["step"] for state in states]
+    ones = [torch.ones_like(count) for count in counts]
     fixed = {name: options[name] for name in ("weight_decay", "eps", "amsgrad", "maximize")}
     fixed["beta1"], fixed["beta2"] = options["betas"]
-    ones = [torch.ones_like(count) for count in counts]
 
     def step() -> None:
         torch._foreach_add_(counts, ones)
-        torch._fused_adam_(*tensors, lr=options["lr"], **fixed)
+        torch._fused_adam_(values, gradients, means, squares, [], counts, lr=options["lr"], **fixed)
 
     return step
+
+
+def copy_all(tensors: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
+    """`copy_` to each tensor, in one call."""
+    torch._foreach_copy_(tensors, sources)
 
 
 def lerp_all(tensors: list[torch.Tensor], ends: list[torch.Tensor], weight: float) -> None:

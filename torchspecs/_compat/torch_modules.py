@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 Module = TypeVar("Module", bound=nn.Module)
 _Slot = tuple[dict[str, Any], str, Any]
+_HOOKS = ("forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks")
 
 
 def shallow_copy(module: Module) -> Module:
@@ -36,15 +37,15 @@ def parts_of(modules: Iterable[object]) -> list[nn.Module]:
 def is_unaltered(module: nn.Module) -> bool:
     """Whether calling `module` runs its class's `forward`, and no hook on it or its weights."""
     everywhere = torch.nn.modules.module
-    names = ("forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks")
     return not (
         "forward" in vars(module)
-        or any(getattr(module, f"_{n}") or getattr(everywhere, f"_global_{n}") for n in names)
-        or any(
-            weight._backward_hooks or weight._post_accumulate_grad_hooks
-            for weight in module.parameters(recurse=False)
-        )
+        or any(getattr(module, f"_{n}") or getattr(everywhere, f"_global_{n}") for n in _HOOKS)
+        or any(_has_hooks(weight) for weight in module._parameters.values() if weight is not None)
     )
+
+
+def _has_hooks(weight: Tensor) -> bool:
+    return bool(weight._backward_hooks or weight._post_accumulate_grad_hooks)
 
 
 class Fingerprint:
@@ -52,12 +53,17 @@ class Fingerprint:
 
     def __init__(self, module: nn.Module) -> None:
         everywhere = torch.nn.modules.module
-        tables: list[Any] = [everywhere._global_forward_hooks, everywhere._global_forward_pre_hooks]
+        tables: list[Any] = [getattr(everywhere, f"_global_{name}") for name in _HOOKS]
         for part in module.modules():
-            tables += part._modules, part._parameters, part._forward_hooks, part._forward_pre_hooks
+            tables += part._modules, part._parameters, part._buffers
+            tables += [getattr(part, f"_{name}") for name in _HOOKS]
+        self._tables = tables
         # Lazy and sparse weights have no memory to point to.
-        plain = (weight for weight in module.parameters() if type(weight) is nn.Parameter)
-        self._tables, self._weights = tables, [w for w in plain if w.layout == torch.strided]
+        self._weights = [
+            weight
+            for weight in (*module.parameters(), *module.buffers())
+            if type(weight) in (nn.Parameter, Tensor) and weight.layout == torch.strided
+        ]
         self._attributes = [vars(part) for part in module.modules()]
         # Holding the entries keeps their ids from being reused.
         self._entries, self._taken = [list(table.values()) for table in tables], self._take()
@@ -67,6 +73,7 @@ class Fingerprint:
         found += ["forward" in attributes for attributes in self._attributes]
         found.append(torch.is_autocast_enabled("cpu"))
         found += [weight.requires_grad for weight in self._weights]
+        found += [_has_hooks(weight) for weight in self._weights]
         return found + [weight.data_ptr() for weight in self._weights]
 
     def holds(self) -> bool:

@@ -1,0 +1,180 @@
+"""A recorded graph gives what the function itself gives, on other inputs and weights too."""
+
+import copy
+import math
+
+import pytest
+import torch
+from hypothesis import given, settings, strategies as st
+from torch import nn
+
+from torchspecs.algorithms.gradient import Gradient, padded_size
+from torchspecs.kernels.static_graph import NotStaticError, StaticGraph
+from torchspecs.spec.batch import Batch
+
+
+def changed_in_place(a, b):
+    total = torch.zeros(a.shape, dtype=a.dtype)
+    before = total + 1
+    return total.add_(a).mul_(b) + before
+
+
+# Each takes two tensors of one shape, `[rows, columns]`, and gives a third.
+OPERATIONS = [
+    lambda a, b: a + b,
+    lambda a, b: torch.sub(a, b, alpha=2) / 3,
+    lambda a, b: a * b.tanh() - 1,
+    lambda a, b: a / (b.square() + 1).sqrt(),
+    lambda a, b: (-a.abs()).exp() + b.clamp(max=1).expm1(),
+    lambda a, b: (a.square() + 1).log() * b.clamp(-0.5, 0.5),
+    lambda a, b: torch.minimum(a, b + 0.1) + a.relu(),
+    lambda a, b: torch.where((b > 0.01) & ~(a >= 1.1), a, 0) + a.masked_fill(b < 0.01, 2),
+    lambda a, b: torch.where((b > 0.01).any(-1, keepdim=True) | (a <= 0.1), a, b),
+    lambda a, b: a.log_softmax(-1) + b.sum(0) / len(b) + b.mean(-1, keepdim=True),
+    lambda a, b: torch.cat([a[:, 1:], b[:, :1]], -1) + a[:, 0, None] + b[0],
+    lambda a, b: a.gather(-1, torch.zeros_like(b).long()),
+    lambda a, b: (a @ b.T.tanh() @ b.tanh()) / a.numel(),
+    lambda a, b: (a.T.contiguous() * 2).T + b.T.reshape(b.shape),
+    lambda a, b: a.double().sin().to(a.dtype) + torch.tensor([1.0, 2.0]).sum() * b,
+    lambda a, b: a[torch.arange(len(a)).flip(0)] + a.sum() / a.numel(),
+    changed_in_place,
+]
+
+
+@settings(max_examples=60)
+@given(
+    program=st.lists(
+        st.tuples(st.sampled_from(OPERATIONS), st.integers(0, 9), st.integers(0, 9)),
+        min_size=1,
+        max_size=6,
+    ),
+    shape=st.sampled_from([(1, 1), (3, 3), (5, 2), (130, 33)]),
+)
+def test_any_program_and_its_gradient_equal_torchs(program, shape):
+    torch.manual_seed(0)
+    weight = torch.randn(shape, dtype=torch.float64, requires_grad=True)
+
+    def function(x):
+        values = [x, weight]
+        for operation, first, second in program:
+            values.append(operation(values[first % len(values)], values[second % len(values)]))
+        total = (values[-1] * weight).sum()
+        return [values[-1], values[len(values) // 2], *torch.autograd.grad(total, weight)]
+
+    graph = StaticGraph(function, [torch.randn_like(weight)])
+    for _ in range(2):
+        weight.data.normal_()
+        x = torch.randn_like(weight)
+        torch.testing.assert_close(graph(x), function(x))
+
+
+def test_large_products_equal_those_in_float64():
+    net = nn.Sequential(nn.Linear(64, 128), nn.Tanh(), nn.Linear(128, 96))
+
+    def gradients(net, x):
+        return torch.autograd.grad(net(x).square().mean(), list(net.parameters()))
+
+    graph = StaticGraph(lambda x: gradients(net, x), [torch.randn(600, 64)])
+    x = torch.randn(600, 64)
+    expected = gradients(copy.deepcopy(net).double(), x.double())
+    torch.testing.assert_close(graph(x), expected, check_dtype=False, atol=1e-7, rtol=1e-4)
+
+
+@pytest.mark.parametrize("count", [2, 2000])
+def test_nothing_leaks_from_the_side_that_where_does_not_take(count):
+    values = torch.tensor([math.nan, math.inf, -math.inf, -0.0, 1.0]).repeat(count)
+    flags = torch.rand(len(values)) < 0.5
+    graph = StaticGraph(lambda *given: [torch.where(*given)], [~flags, values, values])
+    expected = torch.where(flags, values, values.roll(1))
+    assert (
+        graph(flags, values, values.roll(1))[0].view(torch.int32).equal(expected.view(torch.int32))
+    )
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x + 1 if x.sum() > 0 else x,
+        lambda x: x[x > 0],
+        lambda x: x.nonzero(),
+        lambda x: x + torch.rand(3),
+        lambda x: x.add_(1),
+        lambda x: x.bfloat16(),
+    ],
+    ids=["branch", "flags", "nonzero", "chance", "side effect", "dtype"],
+)
+def test_what_cannot_be_repeated_is_refused(function):
+    with pytest.raises(NotStaticError):
+        StaticGraph(lambda x: [function(x)], [torch.ones(3)])
+
+
+class Counted:
+    """A loss that counts how often its Python code runs."""
+
+    def __init__(self, net):
+        self.net = net
+        self.runs = 0
+
+    def __call__(self, minibatch):
+        self.runs += 1
+        return self.net(minibatch["x"]).square().mean(), {}
+
+
+def minibatch(rows=4):
+    return Batch({"x": torch.randn(rows, 3)}, (rows,), {})
+
+
+def test_plain_layers_are_recorded_once_per_shape_and_their_gradients_add_up():
+    net = nn.Sequential(nn.Linear(3, 5), nn.LayerNorm(5), nn.GELU(), nn.Linear(5, 1))
+    twin, loss = copy.deepcopy(net), Counted(net)
+    gradient = Gradient(loss, [net])
+    for rows in (4, 4, 6, 4):
+        gradient.refresh()
+        given = minibatch(rows)
+        expected, _ = Counted(twin)(given)
+        expected.backward()
+        torch.testing.assert_close(gradient.backward(given)["loss"], expected)
+    assert loss.runs == 2
+    torch.testing.assert_close(*([w.grad for w in each.parameters()] for each in (net, twin)))
+
+
+def test_a_module_of_the_users_runs_every_time():
+    class Own(nn.Linear):
+        pass
+
+    loss = Counted(Own(3, 1))
+    gradient = Gradient(loss, [loss.net])
+    for _ in range(3):
+        gradient.backward(minibatch())
+    assert loss.runs == 3
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda net: net[0].requires_grad_(False),
+        lambda net: net[0].register_forward_hook(lambda module, x, y: 2 * y),
+        lambda net: net[0].weight.register_hook(lambda gradient: 2 * gradient),
+        lambda net: setattr(net[0].weight, "data", torch.randn(2, 3)),
+        lambda net: net.append(nn.Tanh()),
+        lambda net: net.share_memory()[0].weight.data.normal_(),
+    ],
+    ids=["frozen", "hook", "hook on a weight", "replaced", "another layer", "moved"],
+)
+def test_a_change_between_updates_is_followed(change):
+    net = nn.Sequential(nn.Linear(3, 2), nn.Linear(2, 1))
+    gradient, given = Gradient(Counted(net), [net]), minibatch()
+    gradient.backward(given)
+    change(net)
+    net.zero_grad()
+    gradient.refresh()
+    gradient.backward(given)
+    found = [weight.grad for weight in net.parameters()]
+    net.zero_grad()
+    Counted(net)(given)[0].backward()
+    torch.testing.assert_close(found, [weight.grad for weight in net.parameters()])
+
+
+def test_padding_adds_little_and_leaves_few_sizes():
+    assert all(rows <= padded_size(rows) <= max(rows * 9 / 8, rows + 7) for rows in range(1, 5000))
+    assert len({padded_size(rows) for rows in range(513, 1025)}) == 8

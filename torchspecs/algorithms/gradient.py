@@ -1,0 +1,140 @@
+"""Takes the gradient of a loss: by autograd, or from a graph of the calls that autograd made."""
+
+import math
+from collections.abc import Callable, Iterable
+
+import torch
+from torch import Tensor, nn
+
+from torchspecs._compat.torch_modules import Fingerprint, is_unaltered, parts_of
+from torchspecs.kernels.static_graph import NotStaticError, StaticGraph
+from torchspecs.networks.recurrent import RecurrentNetwork
+from torchspecs.networks.shaped.base import ShapedNet
+from torchspecs.spec.batch import Batch
+
+Figures = dict[str, Tensor]
+# From a minibatch to the scalar to minimise, and to what is reported about it.
+Loss = Callable[[Batch], tuple[Tensor, Figures]]
+
+# torch's layers that make the same calls in every run, and in either mode.
+_STATIC_LAYERS = {
+    *(nn.Sequential, nn.ModuleList, nn.ModuleDict, nn.Identity, nn.Flatten),
+    *(nn.Linear, nn.Embedding, nn.LayerNorm),
+    *(nn.Tanh, nn.ReLU, nn.LeakyReLU, nn.ELU, nn.GELU, nn.SiLU, nn.Sigmoid),
+}
+# Our networks whose calls follow their inputs' values.
+_DYNAMIC_NETWORKS = ShapedNet, RecurrentNetwork
+_MOST_GRAPHS = 8
+
+
+class Gradient:
+    """Adds the gradient of `loss` to the `grad` of each weight of `modules`.
+
+    Where no code of a user's can run in it, the loss and its backward pass are recorded once per
+    shape of minibatch, as a `StaticGraph`. So whatever varies must be a tensor: an entry of the
+    minibatch, or one that is changed in place. While it is recorded, `is_eager()` is False.
+
+    Args:
+        loss: A pure function of the minibatch and the weights.
+        modules: All that `loss` runs, target networks and normalisers included.
+        may_record: False if `loss` itself calls a user's function.
+    """
+
+    def __init__(
+        self, loss: Loss, modules: Iterable[nn.Module], *, may_record: bool = True
+    ) -> None:
+        self._loss = loss
+        self._modules = nn.ModuleList(modules)
+        self._may_record = may_record
+        self._start_again()
+
+    def refresh(self) -> None:
+        """Call it before each update: a callback may have frozen, moved or hooked a layer."""
+        if not self._fingerprint.holds():
+            self._start_again()
+
+    def _start_again(self) -> None:
+        self._fingerprint = Fingerprint(self._modules)
+        self._weights = [weight for weight in self._modules.parameters() if weight.requires_grad]
+        self._graphs: dict[object, _RecordedGradient] = {}
+        self.is_recorded = self._may_record and _is_static(self._modules)
+
+    def backward(self, minibatch: Batch) -> Figures:
+        """Add one minibatch's gradient. The figures, and "loss", hold until the next call."""
+        graph = self._graph_for(minibatch) if self.is_recorded else None
+        figures = None if graph is None else graph.backward(minibatch)
+        if figures is not None:
+            return figures
+        with torch.enable_grad():
+            loss, figures = self._loss(minibatch)
+        if loss.requires_grad:
+            loss.backward()
+        return {name: value.detach() for name, value in {**figures, "loss": loss}.items()}
+
+    def _graph_for(self, minibatch: Batch) -> "_RecordedGradient | None":
+        layout = tuple([(key, value.shape, value.dtype) for key, value in minibatch.items()])
+        graph = self._graphs.pop(layout, None)
+        if graph is None:
+            try:
+                graph = _RecordedGradient(self._loss, self._weights, minibatch)
+            except NotStaticError:
+                self.is_recorded = False
+                return None
+        self._graphs[layout] = graph  # The one that has been idle longest comes first.
+        if len(self._graphs) > _MOST_GRAPHS:
+            del self._graphs[next(iter(self._graphs))]
+        return graph
+
+
+def padded_size(rows: int) -> int:
+    """At most an eighth more rows, so that minibatches of varying size share a few graphs."""
+    step = max(8, 2 ** rows.bit_length() // 16)
+    return math.ceil(rows / step) * step
+
+
+def _is_static(module: nn.Module) -> bool:
+    """Whether all its parts are ours or torch's plain layers, without hooks, on the CPU."""
+    for part in parts_of([module]):
+        is_ours = type(part).__module__.startswith("torchspecs.")
+        is_known = is_ours or type(part) in _STATIC_LAYERS
+        if not is_known or isinstance(part, _DYNAMIC_NETWORKS) or not is_unaltered(part):
+            return False
+    plain = all(type(weight) is nn.Parameter and weight.is_cpu for weight in module.parameters())
+    return plain and not torch.is_autocast_enabled("cpu")
+
+
+class _RecordedGradient:
+    """A loss and its gradient, for minibatches that are laid out as `example` is."""
+
+    def __init__(self, loss: Loss, weights: list[nn.Parameter], example: Batch) -> None:
+        self._names: list[str] = []
+        self._trained: list[nn.Parameter] = []
+
+        @torch.enable_grad()
+        def figures_and_gradients(*entries: Tensor) -> list[Tensor]:
+            total, figures = loss(example.like(dict(zip(example, entries, strict=True))))
+            figures = {**figures, "loss": total}
+            self._names = list(figures)
+            results = list(figures.values())
+            if total.requires_grad:
+                gradients = torch.autograd.grad(total, weights, allow_unused=True)
+                for weight, gradient in zip(weights, gradients, strict=True):
+                    if gradient is not None:
+                        self._trained.append(weight)
+                        results.append(gradient)
+            return results
+
+        self._graph = StaticGraph(figures_and_gradients, example.values())
+
+    def backward(self, minibatch: Batch) -> Figures | None:
+        """None if the loss is not finite: a graph has none of the checks that would say why."""
+        for weight in self._trained:
+            if weight.grad is not None:  # It may lie in the graph's own memory.
+                weight.grad = weight.grad.clone()
+        results = self._graph(*minibatch.values())
+        figures = dict(zip(self._names, results, strict=False))
+        if not math.isfinite(figures["loss"]):
+            return None
+        for weight, gradient in zip(self._trained, results[len(figures) :], strict=True):
+            weight.grad = gradient if weight.grad is None else weight.grad + gradient
+        return figures
