@@ -15,6 +15,7 @@ import torchspecs as ts
 from benchmarks.harness import Result, compare
 from torchspecs.networks.mlp import DEFAULT_HIDDEN, DefaultNetwork, default_encoder, mlp
 from torchspecs.spec.groups import groups_of
+from torchspecs.torchrl.spec import spec_of
 
 ENVS = 16
 
@@ -73,13 +74,13 @@ def _images(shape: tuple[int, ...]) -> Result:
 def _taxi_network() -> Result:
     env = ts.make("gym/Taxi-v4")
     group, states = groups_of(env)[""], torch.randint(500, (256,))
-    _, one_hot, size = default_encoder(env, group)
+    _, one_hot, size = default_encoder(spec_of(env), group)
     dense = torch.nn.Sequential(one_hot, mlp(size, DEFAULT_HIDDEN, 6, 0.01))
 
     def trained(net: torch.nn.Module) -> Callable[[], object]:
         return lambda: torch.autograd.grad(net(states).sum(), list(net.parameters()))
 
-    ours = trained(DefaultNetwork(env, group, 6))
+    ours = trained(DefaultNetwork(spec_of(env), group, 6))
     name = "Taxi's default network, forward and backward, 256 states"
     return compare(name, ours, {"The same layers on one-hot vectors": trained(dense)})
 

@@ -9,6 +9,7 @@ from benchmarks.harness import Result
 from torchspecs.algorithms.ppo import PPO
 from torchspecs.tasks.registry import find_task
 from torchspecs.torchrl.internals.core import collector_options
+from torchspecs.torchrl.spec import spec_of
 from torchspecs.training.env_config import EnvConfig
 from torchspecs.training.models import build_policy
 from torchspecs.training.options import Options
@@ -19,7 +20,7 @@ def run() -> Iterator[Result]:
         options = Options.of(find_task(task)[1].tuned["ppo"])
         recipe = EnvConfig.of(task, options)
         env = recipe.build(options.num_envs, 0)
-        policy = build_policy(env, options, None, None)
+        policy = build_policy(spec_of(env), options, None, None)
         learner, times = PPO(env, policy, options), []
         size = options.num_envs * options.steps
         batches = iter(Collector(env, policy, frames_per_batch=size, **collector_options()))

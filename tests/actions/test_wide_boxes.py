@@ -9,7 +9,8 @@ from torchrl.envs import GymWrapper, check_env_specs
 
 import torchspecs as ts
 from tests.policies.acting.sims import Sampler, assert_follows, opinionated
-from torchspecs.storage.spec_records import env_from_record, record_specs
+from torchspecs.spec.records import as_record, from_record
+from torchspecs.torchrl.spec import spec_of
 
 BOXES = [
     spaces.Box(-100, 100, (), np.int8),
@@ -26,7 +27,7 @@ def test_the_simulator_gets_arrays_of_its_own_box(space):
     env = ts.with_mask(simulator)
     check_env_specs(env)
     policy = opinionated(ts.MaskedPolicy(env))
-    loaded = ts.MaskedPolicy(env_from_record(record_specs(env)))
+    loaded = ts.MaskedPolicy(from_record(as_record(spec_of(env))))
     loaded.load_state_dict(policy.state_dict())
     actions = assert_follows(
         env, simulator, policy, lambda: loaded.act(simulator.seen, simulator.mask)

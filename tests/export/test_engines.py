@@ -13,6 +13,7 @@ from tests.godot_game import SPACES, Controller, Game, plugin_actions
 from torchspecs.networks.recurrent import RecurrentNetwork, with_memory
 from torchspecs.policy.base import actor_of
 from torchspecs.spec.groups import groups_of
+from torchspecs.torchrl.spec import spec_of
 
 
 def export(policy, tmp_path, target, **options):
@@ -22,7 +23,7 @@ def export(policy, tmp_path, target, **options):
 def recurrent(cell):
     env = masked_bandit(HYBRID)
     group = groups_of(env)[""]
-    net = RecurrentNetwork(env, group, cell, (8, 8))
+    net = RecurrentNetwork(spec_of(env), group, cell, (8, 8))
     return opinionated(ts.MaskedPolicy(with_memory(env, [group], cell, 8), net))
 
 
@@ -96,7 +97,9 @@ def test_unitys_sensors_keep_their_numbers(tmp_path):
 def test_unity_carries_a_recurrent_state_as_one_memory(tmp_path, cell, size):
     policy = recurrent(cell)
     model, memory = export(policy, tmp_path, "unity"), torch.zeros(1, 1, size)
-    td = actor_of(policy).env.observation_spec.zero([1]).set("action_mask", torch.ones(1, 8).bool())
+    td = (
+        actor_of(policy).spec.observation_spec.zero([1]).set("action_mask", torch.ones(1, 8).bool())
+    )
     for _ in range(3):
         td = greedy(policy, td.set("observation", torch.rand(1, 2)))
         found = model(obs_0=td["observation"], action_masks=torch.ones(1, 8), recurrent_in=memory)
@@ -122,7 +125,7 @@ def test_a_godot_policy_exports_to_every_target_and_plays_its_game(tmp_path, spa
         }
         output = model(**seen, state_ins=torch.ones(1))["output"][0].tolist()
         action = plugin_actions(output, agent.get_action_space())
-        td = actor_of(policy).env.observation_spec.zero()[:1].update(seen)
+        td = actor_of(policy).spec.observation_spec.zero([1]).update(seen)
         for name, expected in greedy(policy, td)["action"][0].items():
             assert action[name] == pytest.approx(expected.tolist(), abs=1e-5)
         agent.set_action(action)

@@ -260,4 +260,4 @@ def test_an_export_leaves_the_policy_and_the_random_state_as_they_were(tmp_path)
     assert (TensorDict.from_module(net.float()) == weights).all()
     assert torch.equal(torch.get_rng_state(), state)
     with pytest.raises(ts.NoLegalActionError):
-        policy.eval()(actor_of(policy).env.observation_spec.zero([3]))
+        policy.eval()(actor_of(policy).spec.observation_spec.zero([3]))

@@ -15,6 +15,7 @@ from torchspecs.algorithms.ppo import PPO
 from torchspecs.algorithms.ppo_gradient import FusedPPO, PlainPPO
 from torchspecs.policy.base import actors_of
 from torchspecs.simulators.smac.adapter import SmacBatch
+from torchspecs.torchrl.spec import spec_of
 from torchspecs.training.models import add_critics
 from torchspecs.training.options import Options
 
@@ -104,7 +105,7 @@ def assert_equal_losses(loss, batch, group, indices):
 
 
 def ppo(env, policy, options):
-    add_critics(env, policy, options, None)
+    add_critics(spec_of(env), policy, options, None)
     return PPO(env, policy, options)
 
 

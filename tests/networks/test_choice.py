@@ -9,6 +9,7 @@ from tests.networks.shaped_envs import Noise, box, flags
 from torchspecs.networks.shaped.base import shaped_net
 from torchspecs.networks.shaped.choice import SHAPED, design_for
 from torchspecs.spec.groups import groups_of
+from torchspecs.torchrl.spec import spec_of
 
 PIECES = spaces.Box(-1, 1, (6, 7), np.int8)
 CAMERA = spaces.Box(0, 255, (16, 16, 3), np.uint8)
@@ -55,9 +56,9 @@ CASES = {
 
 def built(env, kind="auto"):
     (group,) = groups_of(env).values()
-    design = design_for(env, group, kind)
+    design = design_for(spec_of(env), group, kind)
     net = (
-        shaped_net(SHAPED[design.kind], env, group, design.layout, (16, 16))
+        shaped_net(SHAPED[design.kind], spec_of(env), group, design.layout, (16, 16))
         if design.layout
         else None
     )

@@ -19,6 +19,7 @@ from torchspecs.networks.inputs import image_inputs
 from torchspecs.networks.mlp import DefaultNetwork, mlp
 from torchspecs.observations.image_layout import is_picture
 from torchspecs.spec.groups import groups_of
+from torchspecs.torchrl.spec import spec_of
 
 VECTOR = spaces.Box(-1, 1, (3,), np.float32)
 
@@ -87,7 +88,7 @@ def test_unitys_float_cameras_count_as_images():
 )
 def test_boards_and_tables_stay_vectors(space):
     env = ts.with_mask(Noise(space))
-    assert not image_inputs(env, groups_of(env)[""])
+    assert not image_inputs(spec_of(env), groups_of(env)[""])
     assert not convolutions(ts.MaskedPolicy(env))
 
 
@@ -154,7 +155,7 @@ NETWORKS = {
 
 def network_and_inputs(name):
     env = NETWORKS[name]()
-    net, batch = DefaultNetwork(env, groups_of(env)[""], 3, out_gain=1.0), env.rollout(5)
+    net, batch = DefaultNetwork(spec_of(env), groups_of(env)[""], 3, out_gain=1.0), env.rollout(5)
     return net, [batch[key] for key in net.in_keys]
 
 
@@ -201,7 +202,7 @@ def test_the_row_look_up_is_the_dense_layer_on_one_hot_vectors(sizes):
     env = ts.with_mask(Noise(space))
     states = env.rollout(7)["observation"].repeat_interleave(2, 0)
     torch.manual_seed(1)
-    net = DefaultNetwork(env, groups_of(env)[""], 3, out_gain=1.0).double()
+    net = DefaultNetwork(spec_of(env), groups_of(env)[""], 3, out_gain=1.0).double()
     torch.manual_seed(1)
     dense = mlp(sum(sizes), (64, 64), 3, 1.0).double()
     columns = zip(states.reshape(14, -1).T, sizes, strict=True)

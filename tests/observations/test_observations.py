@@ -25,11 +25,12 @@ from tests.toys import Ring, ring_rule
 from torchspecs.networks.inputs import input_specs
 from torchspecs.observations.wrapper import needs_renderer
 from torchspecs.policy.base import actor_of
-from torchspecs.spec.groups import groups_of
+from torchspecs.torchrl.spec import spec_of
 
 
 def seen(env):
-    return [key for group in groups_of(env).values() for key in input_specs(env, group)]
+    spec = spec_of(env)
+    return [key for group in spec.groups.values() for key in input_specs(spec, group)]
 
 
 def nested():
@@ -224,14 +225,14 @@ def selected(**options):
 def test_the_selection_shows_through_outer_layers(make):
     env = make()
     policy = pickle.loads(pickle.dumps(ts.MaskedPolicy(env)))
-    assert seen(env) == seen(actor_of(policy).env) == ["rgb", "state"]
+    assert seen(env) == seen(actor_of(policy).spec) == ["rgb", "state"]
     assert env.rollout(2, policy)["rgb"].shape[-3:] == (3, 64, 64)
     env.close(raise_if_closed=False)
 
 
 def test_the_selection_shows_before_parallel_workers_start():
     env = ParallelEnv(2, selected)
-    assert seen(env) == seen(actor_of(ts.MaskedPolicy(env)).env) == ["rgb", "state"]
+    assert seen(env) == seen(actor_of(ts.MaskedPolicy(env)).spec) == ["rgb", "state"]
 
 
 def test_a_selected_key_that_is_renamed_later_is_reported():

@@ -13,9 +13,9 @@ from tests.observations.test_vector_stack import SPACES
 from tests.policies.acting.sims import Sampler, assert_follows, greedily, opinionated
 from torchspecs.cli import app
 from torchspecs.networks.shaped.choice import design_for
-from torchspecs.observations.selection import one_spec
 from torchspecs.spec.groups import groups_of
-from torchspecs.storage.spec_records import env_from_record, record_specs
+from torchspecs.spec.records import as_record, from_record
+from torchspecs.torchrl.spec import spec_of
 
 STEERING = spaces.Box(-np.inf, np.inf, (2,))
 TINY = {"frames": 64, "num_envs": 2, "steps": 16, "minibatch": 16, "eval_episodes": 2, "epochs": 1}
@@ -55,7 +55,7 @@ def test_act_takes_one_step_and_stacks_it_as_in_training(space, options):
     simulator = Sampler(space, STEERING, length=6)
     env = ts.select_observations(ts.with_mask(simulator), vector_stack=3, **options)
     policy = opinionated(ts.MaskedPolicy(env))
-    loaded = ts.MaskedPolicy(env_from_record(record_specs(env)))
+    loaded = ts.MaskedPolicy(from_record(as_record(spec_of(env))))
     loaded.load_state_dict(policy.state_dict())
     memory = loaded.memory()
     assert_follows(
@@ -99,7 +99,7 @@ def test_auto_chooses_as_it_does_without_the_stack(space, actions, kind, tmp_pat
         return Sampler(space, spaces.Discrete(actions))
 
     plain = ts.with_mask(make())
-    assert design_for(plain, groups_of(plain)[""], "auto").kind == kind
+    assert design_for(spec_of(plain), groups_of(plain)[""], "auto").kind == kind
     result = ts.train(make, vector_stack=4, out=tmp_path, **TINY)
     assert result.network.startswith(f"Network: {kind}")
     policy, simulator = ts.load(tmp_path), make()
@@ -152,7 +152,7 @@ def test_a_run_keeps_its_stack_in_resume_init_evaluation_and_export(task, option
     env = ts.load_env(tmp_path / "again")
     (group,) = groups_of(env).values()
     key = group.key(options.get("mlp_keys", "observation"))
-    assert one_spec(env, key, group).shape[0] == 3
+    assert spec_of(env).observation(key, group).shape[0] == 3
     assert ts.check(env, again, steps=5).ok
     assert ts.evaluate(ts.load(run), task, episodes=2).illegal_actions == 0
     model = onnx.load(ts.export_onnx(ts.load(run), tmp_path / "policy.onnx"))

@@ -5,7 +5,8 @@ from gymnasium import spaces
 
 import torchspecs as ts
 from tests.export.models import Watcher
-from torchspecs.storage.spec_records import env_from_record, record_specs
+from torchspecs.spec.records import as_record, from_record
+from torchspecs.torchrl.spec import spec_of
 
 SPACES = {
     "bounds per dimension": spaces.Box(np.float32([-1, 0]), np.float32([2, 5])),
@@ -22,8 +23,8 @@ def test_a_record_gives_back_the_specs_of_one_env(name):
         return Watcher(SPACES[name], SPACES["discrete" if name == "image" else name])
 
     one, batch = ts.with_mask(simulator()), ts.with_mask(gym.vector.SyncVectorEnv([simulator] * 3))
-    rebuilt = env_from_record(record_specs(batch))
+    rebuilt = from_record(as_record(spec_of(batch)))
     assert rebuilt.observation_spec["observation"] == one.observation_spec["observation"].to("cpu")
-    assert ts.ActionSpec.of(rebuilt.full_action_spec["action"]) == ts.ActionSpec.of(
+    assert ts.ActionSpec.of(rebuilt.action_spec["action"]) == ts.ActionSpec.of(
         simulator().action_space
     )

@@ -14,6 +14,7 @@ from torchspecs.policy.actor import Actor
 from torchspecs.policy.base import PolicyBase
 from torchspecs.policy.critic import Critic
 from torchspecs.policy.group_net import Nets
+from torchspecs.spec.spec import Spec
 from torchspecs.training.options import Options
 
 Policy = TypeVar("Policy", bound=PolicyBase)
@@ -56,7 +57,7 @@ class Algorithm(ABC, Generic[Policy]):
 
     @staticmethod
     @abstractmethod
-    def build_policy(env: EnvBase, net: Nets, mask_hook: Rules, options: Options) -> Policy:
+    def build_policy(spec: Spec, net: Nets, mask_hook: Rules, options: Options) -> Policy:
         """An untrained policy around `net`. `load` calls this too, and builds no algorithm."""
 
     @staticmethod

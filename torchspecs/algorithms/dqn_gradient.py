@@ -52,12 +52,12 @@ class FusedDQN:
         group, net = actor.group, actor.net
         only_env_mask = group.mask_key in actor.narrowing.env_keys and not actor.recorded_keys
         plain = only_env_mask and group.stores_indices and not actor.idle
-        if not (plain and (online := net.on_arrays(actor.env))):
+        if not (plain and (online := net.on_arrays(actor.spec))):
             return None
         twin = copy.deepcopy(net, {id(shared): shared for shared in (net.normalizer, group)})
         for name, weight in twin.named_parameters():
             weight.data = loss.target_value_network_params.get(tuple(name.split("."))).data
-        target = twin.on_arrays(actor.env)
+        target = twin.on_arrays(actor.spec)
         return cls(actor, loss.gamma, (online, target), columns) if target else None
 
     def _take(self, frames: ndarray, key: NestedKey, *, following: bool = False) -> ndarray | None:

@@ -29,7 +29,7 @@ from torchspecs.policy.actor import Actor
 from torchspecs.policy.base import actors_of
 from torchspecs.policy.group_net import OUR_NETWORKS
 from torchspecs.spec.batch import as_path
-from torchspecs.spec.groups import groups_of
+from torchspecs.spec.spec import Spec
 from torchspecs.torchrl.losses.off_policy import OffPolicyLoss
 from torchspecs.training.options import Options
 
@@ -41,9 +41,9 @@ _WARMUP_SHARE, _MOST_WARMUP = 0.1, 1000
 _RECURRENT_STEPS, _TURN_STEPS = 16, 8
 
 
-def require_discrete(env: EnvBase, algorithm: str) -> None:
+def require_discrete(spec: Spec, algorithm: str) -> None:
     """Raise if an action has a continuous part."""
-    for group in groups_of(env).values():
+    for group in spec.groups.values():
         if size := group.spec.continuous_size:
             raise SpecError(
                 f"{algorithm} is for discrete actions, and {group} has {size} continuous action"

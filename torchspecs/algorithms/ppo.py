@@ -28,6 +28,7 @@ from torchspecs.policy.base import actors_of
 from torchspecs.policy.critic import Critic
 from torchspecs.policy.group_net import Nets
 from torchspecs.policy.stochastic import MaskedPolicy
+from torchspecs.spec.spec import Spec
 from torchspecs.torchrl.losses.ppo import GroupPPOLoss, ppo_loss
 from torchspecs.training.options import Options
 
@@ -73,8 +74,8 @@ class PPO(Algorithm[MaskedPolicy]):
     }
 
     @staticmethod
-    def build_policy(env: EnvBase, net: Nets, mask_hook: Rules, options: Options) -> MaskedPolicy:
-        return MaskedPolicy(env, net, mask_hook=mask_hook)
+    def build_policy(spec: Spec, net: Nets, mask_hook: Rules, options: Options) -> MaskedPolicy:
+        return MaskedPolicy(spec, net, mask_hook=mask_hook)
 
     @staticmethod
     def build_critic(actor: Actor, own: nn.Module | None, options: Options) -> StateValue:

@@ -147,7 +147,7 @@ class FusedPPO(PlainPPO):
         self._dense_critic = critic.on_arrays() if isinstance(critic, DefaultCritic) else None
         super().__init__(loss, batch)
         rows = self.rows
-        dense, counted = actor.net.on_arrays(actor.env), rows.get(group.key("credited"), None)
+        dense, counted = actor.net.on_arrays(actor.spec), rows.get(group.key("credited"), None)
         if dense:
             dense.expect_few_shapes(counted is None)
             self._actor: Any = _ByAgent(dense, self._by_agent(rows, actor.net.in_keys))

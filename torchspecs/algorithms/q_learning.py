@@ -14,6 +14,7 @@ from torchspecs.policy.base import actors_of
 from torchspecs.policy.critic import Critic
 from torchspecs.policy.group_net import Nets
 from torchspecs.policy.q_policy import MaskedQPolicy, best_choices, value_of
+from torchspecs.spec.spec import Spec
 from torchspecs.training.options import Options
 
 
@@ -36,9 +37,9 @@ class QLearning(OffPolicy[MaskedQPolicy]):
     own_options = (*OffPolicy.own_options, "epsilon")
 
     @staticmethod
-    def build_policy(env: EnvBase, net: Nets, mask_hook: Rules, options: Options) -> MaskedQPolicy:
-        require_discrete(env, options.algorithm)
-        policy = MaskedQPolicy(env, net, mask_hook=mask_hook)
+    def build_policy(spec: Spec, net: Nets, mask_hook: Rules, options: Options) -> MaskedQPolicy:
+        require_discrete(spec, options.algorithm)
+        policy = MaskedQPolicy(spec, net, mask_hook=mask_hook)
         for actor in actors_of(policy):
             with_random_biases(actor.net.net)
         return policy

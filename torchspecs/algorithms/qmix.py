@@ -7,7 +7,6 @@ from torch import nn
 from torchspecs.algorithms.q_learning import BestValue
 from torchspecs.algorithms.vdn import VDN
 from torchspecs.policy.actor import Actor
-from torchspecs.policy.teams import team_groups
 from torchspecs.torchrl.losses.team import DampedMixing, MaskedQMixLoss
 from torchspecs.training.options import Options
 
@@ -18,10 +17,10 @@ class QMIX(VDN):
     @staticmethod
     def build_critic(actor: Actor, own: nn.Module | None, options: Options) -> BestValue:
         critic = VDN.build_critic(actor, own, options)
-        team = team_groups(actor.env, actor.group)
+        team = actor.spec.team(actor.group)
         if team[0].name == actor.group.name:
             # Here, so that `init` brings the mixer that the agents' values were learned for.
-            critic.mixing = DampedMixing(actor.env, team, options.hidden[-1])
+            critic.mixing = DampedMixing(actor.spec, team, options.hidden[-1])
         return critic
 
     def _loss(self, actor: Actor) -> MaskedQMixLoss:

@@ -8,7 +8,6 @@ from typing import Any, ClassVar, cast
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor, nn
-from torchrl.envs import EnvBase
 
 from torchspecs.algorithms.off_policy import OffPolicy, require_discrete, with_random_biases
 from torchspecs.errors import SpecError
@@ -21,6 +20,7 @@ from torchspecs.policy.critic import Critic
 from torchspecs.policy.group_net import OUR_NETWORKS, GroupNet, Nets
 from torchspecs.policy.stochastic import MaskedPolicy
 from torchspecs.spec.batch import as_path
+from torchspecs.spec.spec import Spec
 from torchspecs.torchrl.losses.sac import MaskedSACLoss, expected_value, q_networks
 from torchspecs.training.options import Options
 
@@ -49,15 +49,15 @@ class _QWithMemory(DefaultNetwork):
 
     def __init__(self, actor: Actor, hidden: tuple[int, ...]) -> None:
         nn.Module.__init__(self)
-        env, group = actor.env, actor.group
-        keys, self.encoder, size = default_encoder(env, group)
-        specs = dict(env.observation_spec.items(True, True))
+        spec, group = actor.spec, actor.group
+        keys, self.encoder, size = default_encoder(spec, group)
+        specs = dict(spec.observation_spec.items(True, True))
         memories = [key for key in actor.memory_keys if key in specs]
         is_ours = isinstance(actor.net.net, OUR_NETWORKS)
         memories = memories[:1] if is_ours else memories
         read = [("next", *as_path(key)) if is_ours else key for key in memories]
         self.in_keys, self._observed = [*keys, *read], len(keys)
-        leading = len(env.batch_size) + len(group.agent_shape)
+        leading = len(group.agent_shape)
         size += sum(specs[key].shape[leading:].numel() for key in memories)
         self.head = mlp(size, hidden, group.spec.mask_size, out_gain=0.01)
 
@@ -82,26 +82,26 @@ class SAC(OffPolicy[MaskedPolicy]):
     own_options = (*OffPolicy.own_options, "entropy")
 
     @staticmethod
-    def build_policy(env: EnvBase, net: Nets, mask_hook: Rules, options: Options) -> MaskedPolicy:
-        require_discrete(env, "sac")
-        return MaskedPolicy(env, net, mask_hook=mask_hook)
+    def build_policy(spec: Spec, net: Nets, mask_hook: Rules, options: Options) -> MaskedPolicy:
+        require_discrete(spec, "sac")
+        return MaskedPolicy(spec, net, mask_hook=mask_hook)
 
     @staticmethod
     def build_critic(actor: Actor, own: nn.Module | None, options: Options) -> SoftValue:
-        env, group = actor.env, actor.group
+        spec, group = actor.spec, actor.group
         if actor.has_dependent_branches:
             raise SpecError(
                 f"sac averages over each branch of the action on its own, and in {group} a Joint or"
                 ' Dependent mask ties the branches together. Use algorithm="ppo" or "dqn".'
             )
-        build: Any = partial(DefaultNetwork, env, group, group.spec.mask_size, options.hidden)
+        build: Any = partial(DefaultNetwork, spec, group, group.spec.mask_size, options.hidden)
         if like := actor.net.shaped:
-            build = partial(shaped_net, type(like), env, group, like.layout, like.hidden)
+            build = partial(shaped_net, type(like), spec, group, like.layout, like.hidden)
         if actor.memory_keys:
             build = partial(_QWithMemory, actor, options.hidden)
         if actor.net.per_agent:
-            build = partial(PerAgentNetwork, env, group, build)
-        ours = (with_random_biases(build()).to(env.device) for _ in range(2))
+            build = partial(PerAgentNetwork, spec, group, build)
+        ours = (with_random_biases(build()).to(spec.device) for _ in range(2))
         nets = q_networks(actor, list(ours) if own is None else own)
         if own is None or options.normalize or isinstance(own, ShapedNet):
             for net in cast(list[GroupNet], nets):

@@ -38,7 +38,7 @@ class GroupSteps:
         self.group = actor.group
         self.pays_the_dead = pays_the_dead(actor)
         self.stand_ins = StandIns(actor.group)
-        keys = [*actor.env.observation_spec.keys(True, True), *actor.memory_keys]
+        keys = [*actor.spec.observation_spec.keys(True, True), *actor.memory_keys]
         # A hook narrows the limits after "next" was written, so those may differ between steps.
         varying = {"is_init", *CONSTRAINT_NAMES}
         self.state_keys = [key for key in keys if as_path(key)[-1] not in varying]

@@ -9,8 +9,8 @@ from torchspecs.algorithms.returns.advantage import active_agents, agent_flags, 
 from torchspecs.envs.deaths import pays_the_dead
 from torchspecs.envs.registry import simulation_of
 from torchspecs.errors import SetupError
-from torchspecs.policy.teams import team_groups
 from torchspecs.spec.groups import Group, groups_of
+from torchspecs.torchrl.spec import tensor_spec_of
 
 # So many are no coincidence.
 _EPISODES = 16
@@ -89,6 +89,6 @@ def checks_for(env: EnvBase, *, learns_as_teams: bool) -> list[DeathCheck | Team
     if pays_the_dead(env) is None:
         checks += [DeathCheck(group) for group in groups]
     is_unsaid = getattr(simulation_of(env), "cooperative", False) is None
-    if learns_as_teams and is_unsaid and len(team_groups(env, groups[0])) < len(groups):
+    if learns_as_teams and is_unsaid and len(tensor_spec_of(env).team(groups[0])) < len(groups):
         checks.append(TeamCheck(groups))
     return checks

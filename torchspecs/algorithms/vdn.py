@@ -12,7 +12,6 @@ from torchspecs.errors import SpecError
 from torchspecs.policy.actor import Actor
 from torchspecs.policy.base import actor_of
 from torchspecs.policy.q_policy import MaskedQPolicy
-from torchspecs.policy.teams import team_groups
 from torchspecs.torchrl.losses.team import MaskedVDNLoss
 from torchspecs.training.options import Options
 
@@ -39,7 +38,7 @@ class VDN(QLearning):
         self._checks += [CooperationCheck(env, groups, options.algorithm) for groups in teams]
 
     def _teams(self) -> list[list[Actor]]:
-        teams = (team_groups(actor.env, actor.group) for actor in self.actors)
+        teams = (actor.spec.team(actor.group) for actor in self.actors)
         distinct = {team[0].name: team for team in teams}.values()
         return [[actor_of(self.policy, group.name) for group in team] for team in distinct]
 

@@ -15,6 +15,7 @@ from torchspecs.masks.rules import Rule, Rules
 from torchspecs.masks.values import as_tensor
 from torchspecs.policy.hook import MaskHooks
 from torchspecs.torchrl.envs.wrapped import transforms_in
+from torchspecs.torchrl.spec import spec_of
 
 
 class Hooks(PickledWhole, Callback):
@@ -31,7 +32,7 @@ class Hooks(PickledWhole, Callback):
 
     def bind(self, env: EnvBase) -> MaskHooks:
         """Sort the hooks by `env`'s groups."""
-        self.narrowing = MaskHooks(env, self.given)
+        self.narrowing = MaskHooks(spec_of(env), self.given)
         hooks = self.narrowing.hooks
         check_functions(hooks)
         if transforms_in(env, GroupOfOne):

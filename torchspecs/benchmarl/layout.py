@@ -8,12 +8,14 @@ from torchrl.data import Categorical, Composite, TensorSpec, Unbounded
 from torchrl.envs import EnvBase, Transform
 
 from torchspecs.networks.inputs import VectorFeatures, input_specs
-from torchspecs.observations.selection import MISSIONS, one_spec
+from torchspecs.observations.selection import MISSIONS
 from torchspecs.spec.actions import Actions
 from torchspecs.spec.batch import as_path
-from torchspecs.spec.groups import Group, groups_of
+from torchspecs.spec.groups import Group
+from torchspecs.spec.spec import Spec
 from torchspecs.torchrl.envs.wrapped import transforms_in, wrap
 from torchspecs.torchrl.masking.wrapper import with_mask
+from torchspecs.torchrl.spec import tensor_spec_of
 
 LONE_GROUP = "agents"
 FEATURES = "features"
@@ -21,21 +23,21 @@ _STATE = "state"
 _STATE_FEATURES = "state_features"
 
 
-def in_benchmarl_layout(env: EnvBase, *, with_state: bool) -> EnvBase:
+def in_benchmarl_layout(env: EnvBase, spec: Spec, *, with_state: bool) -> EnvBase:
     """`env`, which has its masks, with the entries that BenchMARL reads beside its own."""
-    groups = groups_of(env)
+    groups = spec.groups
     if "" in groups:
         # The inner wrapper checks; this one only makes random actions obey under the new keys.
-        return with_mask(wrap(env, GroupOfOne(env, groups[""])), on_illegal="ignore")
+        return with_mask(wrap(env, GroupOfOne(env, spec, groups[""])), on_illegal="ignore")
     for group in groups.values():
-        inputs = input_specs(env, group, with_mission=True)
+        inputs = input_specs(spec, group, with_mission=True)
         if not _is_one_vector(inputs):
             env = wrap(env, Features(env, inputs, group.key(FEATURES), group.agent_shape))
     keys = list(env.observation_spec.keys(True, True))
     if with_state and _STATE in keys:
         # The simulator's state does not tell what the agents are asked to do.
         missions = [key for key in keys if as_path(key)[-1] in MISSIONS]
-        inputs = {key: one_spec(env, key, None) for key in (_STATE, *missions)}
+        inputs = {key: spec.observation(key, None) for key in (_STATE, *missions)}
         if not _is_one_vector(inputs):
             env = wrap(env, Features(env, inputs, _STATE_FEATURES, ()))
     return env
@@ -58,7 +60,12 @@ def network_input(env: EnvBase, group: Group) -> NestedKey:
     """The one entry that a group's networks read, in an env from `in_benchmarl_layout`."""
     written = [each.key for each in transforms_in(env, Features)]
     features = group.key(FEATURES)
-    return features if features in written else next(iter(input_specs(env, group)))
+    if features in written:
+        return features
+    spec = tensor_spec_of(env)
+    if len(input_specs(spec, group)) > 1:  # The run was begun without the env's "step_count".
+        spec = spec.with_own_names({})
+    return next(iter(input_specs(spec, group)))
 
 
 class Features(Transform):
@@ -99,8 +106,8 @@ class Features(Transform):
 class GroupOfOne(Features):
     """Puts a lone agent in a group. Its observations stay at the root too, for hooks to read."""
 
-    def __init__(self, env: EnvBase, group: Group) -> None:
-        inputs = input_specs(env, group, with_mission=True)
+    def __init__(self, env: EnvBase, spec: Spec, group: Group) -> None:
+        inputs = input_specs(spec, group, with_mission=True)
         super().__init__(env, inputs, (LONE_GROUP, "observation"), ())
         self.group = group
 

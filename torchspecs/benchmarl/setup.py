@@ -21,8 +21,8 @@ from torchspecs.benchmarl.teams import join_team
 from torchspecs.benchmarl.turns import credit_turns
 from torchspecs.spec.batch import as_path
 from torchspecs.spec.branches import draw_allowed
-from torchspecs.spec.env_specs import native_forms
 from torchspecs.spec.groups import Group
+from torchspecs.torchrl.spec import tensor_spec_of
 
 Credit = Callable[[TensorDictBase], TensorDictBase]
 
@@ -41,7 +41,7 @@ class MaskedSetup:
             check_statistics(env)
         narrowing = self._hooks.bind(env)
         groups = [narrowing.groups[name] for name in experiment.group_map]
-        paid = {name for name, form in native_forms(env).items() if form.pays_the_dead}
+        paid = {name for name, form in tensor_spec_of(env).native.items() if form.pays_the_dead}
         rosters = {
             group.name: Roster(group, pays_the_dead=group.name in paid)
             for group in groups

@@ -19,11 +19,11 @@ from torchspecs.envs.registry import to_torchrl
 from torchspecs.errors import SetupError
 from torchspecs.evaluation.step_limits import declared_step_limit
 from torchspecs.masks.rules import Rules
-from torchspecs.observations.own_inputs import with_own_inputs
 from torchspecs.spec.groups import groups_of, mask_spec
 from torchspecs.tasks.registry import find_task, make
 from torchspecs.torchrl.masking.action_spec import plain_spec
 from torchspecs.torchrl.masking.wrapper import with_mask
+from torchspecs.torchrl.spec import tensor_spec_of
 
 # The length of an evaluation rollout, for a task that states no limit of its own.
 _EVALUATION_STEPS = 1000
@@ -181,9 +181,11 @@ class RegisteredTask(MaskedTask):
     def _build(self, **options: Any) -> EnvBase:
         refuse_a_skipped_model_mask()
         env = make(self.task, rule=self.rule, **options, **self.config)
+        env = checked_for_benchmarl(env)
+        spec = tensor_spec_of(env)
         if not self.sees_own_names:
-            env = with_own_inputs(env, {})
-        return in_benchmarl_layout(checked_for_benchmarl(env), with_state=self.gives_state)
+            spec = spec.with_own_names({})
+        return in_benchmarl_layout(env, spec, with_state=self.gives_state)
 
     def observation_spec(self, env: EnvBase) -> Composite:
         observations, spec = env.full_observation_spec_unbatched, Composite(device=env.device)

@@ -14,13 +14,14 @@ from torchrl.envs import EnvBase, step_mdp
 from torchrl.objectives.multiagent import QMixerLoss
 
 from torchspecs.algorithms.returns.advantage import agent_rewards
-from torchspecs.policy.teams import team_groups
 from torchspecs.spec.groups import Group
+from torchspecs.torchrl.spec import tensor_spec_of
 
 
 def join_team(algorithm: Algorithm, env: EnvBase, group: Group) -> list[str]:
     """Make `group`'s loss that of its whole team. Returns the other groups that it then reads."""
-    team = {each: algorithm.get_loss_and_updater(each.name)[0] for each in team_groups(env, group)}
+    members = tensor_spec_of(env).team(group)
+    team = {each: algorithm.get_loss_and_updater(each.name)[0] for each in members}
     if len(team) == 1 or not all(isinstance(loss, QMixerLoss) for loss in team.values()):
         return []
     own = algorithm.get_loss_and_updater(group.name)[0]

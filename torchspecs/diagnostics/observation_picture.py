@@ -13,7 +13,8 @@ from torchspecs.diagnostics.figures import save_figure
 from torchspecs.networks.inputs import image_inputs, input_specs
 from torchspecs.observations.image_layout import ImageLayout
 from torchspecs.observations.selection import dotted
-from torchspecs.spec.groups import Group, groups_of
+from torchspecs.spec.groups import Group
+from torchspecs.torchrl.spec import tensor_spec_of
 
 _MAX_FRAMES = 8
 _MAX_ROWS = 16
@@ -39,10 +40,11 @@ def _after_random_steps(env: EnvBase) -> TensorDictBase:
 
 def draw_inputs(env: EnvBase, state: TensorDictBase) -> Figure:
     """A row for each input: an image's frames side by side, or a vector's values."""
+    spec = tensor_spec_of(env)
     inputs = [
-        (key, _first(state, key, group), image_inputs(env, group).get(key))
-        for group in groups_of(env).values()
-        for key in input_specs(env, group, with_mission=True)
+        (key, _first(state, key, group), image_inputs(spec, group).get(key))
+        for group in spec.groups.values()
+        for key in input_specs(spec, group, with_mission=True)
     ]
     shown = inputs[:_MAX_ROWS]
     frames = {key: _frames(value, layout) for key, value, layout in shown if layout}

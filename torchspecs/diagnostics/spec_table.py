@@ -8,10 +8,12 @@ from tensordict import NestedKey
 from torchrl.envs import EnvBase
 
 from torchspecs.networks.inputs import image_inputs, input_specs
-from torchspecs.observations.selection import dotted, offered_keys, one_spec
-from torchspecs.spec.groups import Group, groups_of
+from torchspecs.observations.selection import dotted
+from torchspecs.spec.groups import Group
 from torchspecs.spec.parts import ActionPart
+from torchspecs.spec.spec import Spec
 from torchspecs.torchrl.masking.action_spec import mask_info
+from torchspecs.torchrl.spec import tensor_spec_of
 
 _UNSEEN = "for rules and hooks"
 
@@ -28,24 +30,25 @@ class SpecRow(NamedTuple):
 
 def spec_rows(env: EnvBase) -> Iterator[SpecRow]:
     """Each group's observations, actions and masks, with one agent's shapes."""
-    groups = list(groups_of(env).values())
+    spec = tensor_spec_of(env)
+    groups = list(spec.groups.values())
     for group in groups:
         name = group.name
         label = f"{name} x{group.agent_shape[0]}" if group.agent_shape else name or "(one agent)"
-        offered, inputs, images = offered_keys(env, group.prefix), {}, {}
+        offered, inputs, images = spec.offered_keys(group.prefix), {}, {}
         if offered:
-            inputs, images = input_specs(env, group, with_mission=True), image_inputs(env, group)
+            inputs, images = input_specs(spec, group, with_mission=True), image_inputs(spec, group)
         for key in dict.fromkeys([*inputs, *offered]):
             role = "cnn input" if key in images else "mlp input" if key in inputs else _UNSEEN
-            yield _row(env, label, key, group, role)
+            yield _row(spec, label, key, group, role)
         if group is groups[0] and all(each.prefix for each in groups):
-            yield from (_row(env, label, key, None, _UNSEEN) for key in offered_keys(env, ()))
+            yield from (_row(spec, label, key, None, _UNSEEN) for key in spec.offered_keys(()))
         for key, part in zip(group.action_keys, group.parts, strict=True):
             yield SpecRow(label, dotted(key), str(part.shape), part.dtype, _action_role(part))
         mask = "mask (all allowed)" if name in mask_info(env).unmasked else "mask"
         for key, role in zip(group.limit_keys, (mask, "joint mask", "bounds"), strict=True):
-            if key in env.observation_spec.keys(True):
-                yield _row(env, label, key, group, role)
+            if key in spec.observation_spec.keys(True):
+                yield _row(spec, label, key, group, role)
 
 
 def _action_role(part: ActionPart) -> str:
@@ -56,7 +59,7 @@ def _action_role(part: ActionPart) -> str:
     return f"action, one of {sizes}"
 
 
-def _row(env: EnvBase, label: str, key: NestedKey, group: Group | None, role: str) -> SpecRow:
-    spec = one_spec(env, key, group)
-    dtype = str(spec.dtype).removeprefix("torch.")
-    return SpecRow(label, dotted(key), str(tuple(spec.shape)), dtype, role)
+def _row(spec: Spec, label: str, key: NestedKey, group: Group | None, role: str) -> SpecRow:
+    leaf = spec.observation(key, group)
+    dtype = str(leaf.dtype).removeprefix("torch.")
+    return SpecRow(label, dotted(key), str(tuple(leaf.shape)), dtype, role)

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 import gymnasium as gym
@@ -15,6 +14,7 @@ from torchspecs.envs.registry import simulation_of
 from torchspecs.errors import SetupError
 from torchspecs.simulators.gym.layers import class_names, layers_of
 from torchspecs.spec.batch import as_path
+from torchspecs.spec.spec import Preprocessing
 from torchspecs.torchrl.envs.wrapped import OnArrays, each_transform, layers
 
 _NORMALIZER = "NormalizeObservation"
@@ -26,23 +26,6 @@ _KEEP_VALUES = OnArrays, envs.DTypeCastTransform, envs.DeviceCastTransform, envs
 _NOT_OBSERVED = {"reward", "episode_reward", "done", "terminated", "truncated", "action_mask"}
 
 _of_workers: "WeakKeyDictionary[EnvBase, list[tuple[str, str]]]" = WeakKeyDictionary()
-
-
-class Preprocessing(NamedTuple):
-    """The class names of the layers whose work is in no policy, and so in no export.
-
-    Attributes:
-        running: They normalise observations by statistics that still change.
-        observations: They change observations in a fixed way.
-        actions: They change actions on their way to the simulator.
-        unordered: Not layers, but the groups whose actions a game has sent in sorted order, so
-            that the order which it declares is unknown.
-    """
-
-    running: tuple[str, ...] = ()
-    observations: tuple[str, ...] = ()
-    actions: tuple[str, ...] = ()
-    unordered: tuple[str, ...] = ()
 
 
 def find_preprocessing(env: EnvBase) -> Preprocessing:

@@ -5,9 +5,9 @@ from collections.abc import Collection
 from torchrl.envs import EnvBase
 
 from torchspecs.policy.actor import Actor
-from torchspecs.spec.env_specs import native_forms
 from torchspecs.spec.native_form import NativeForm
 from torchspecs.torchrl.masking.action_spec import RULE, mask_info
+from torchspecs.torchrl.spec import tensor_spec_of
 
 
 def missing_masks(
@@ -44,7 +44,7 @@ def _has_lost_the_mask(
 
 def has_fewer_rules(actor: Actor, env: EnvBase) -> bool:
     """Whether fewer rules that return a mask are on `env` than on the actor's own."""
-    return len(native_forms(env)[actor.group.name].rules) < len(actor.native.rules)
+    return len(tensor_spec_of(env).native[actor.group.name].rules) < len(actor.native.rules)
 
 
 def lacks_a_rule(actor: Actor, env: EnvBase, needs: Collection[str]) -> bool:
@@ -52,14 +52,14 @@ def lacks_a_rule(actor: Actor, env: EnvBase, needs: Collection[str]) -> bool:
     if not actor.native.complete:  # The first release did not record its rules.
         has_any = any(RULE in sources for sources in mask_info(env).sources.values())
         return "rule" in needs and not has_any
-    return bool(_missing_rules(actor.native, native_forms(env)[actor.group.name]))
+    return bool(_missing_rules(actor.native, tensor_spec_of(env).native[actor.group.name]))
 
 
 def lacks_the_mask(actor: Actor, env: EnvBase, needs: Collection[str]) -> bool:
     """Whether the simulator's own mask is gone, though it was not set aside or replaced."""
     group = actor.group
     if actor.native.complete:
-        return _has_lost_the_mask(actor.native, native_forms(env)[group.name], env, needs)
+        return _has_lost_the_mask(actor.native, tensor_spec_of(env).native[group.name], env, needs)
     info = mask_info(env)
     had_one = group.mask_key in actor.narrowing.env_keys and not actor.unmasked
     return had_one and info.search[0] is not False and not info.sources.get(group.name)

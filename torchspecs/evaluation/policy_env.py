@@ -22,7 +22,7 @@ from torchspecs.missions.env import mission_names
 from torchspecs.missions.numbering import MissionNames
 from torchspecs.networks.inputs import category_sizes
 from torchspecs.networks.shaped.candidate import CandidateNet
-from torchspecs.observations.selection import MISSIONS, dotted, offered_keys, one_spec, selection_of
+from torchspecs.observations.selection import MISSIONS, dotted, selection_of
 from torchspecs.policy.actor import Actor
 from torchspecs.policy.base import PolicyBase, actors_by_group, actors_of, hooked_groups
 from torchspecs.spec.batch import as_path
@@ -32,6 +32,7 @@ from torchspecs.tasks.task import Task
 from torchspecs.torchrl.envs.wrapped import transforms_in
 from torchspecs.torchrl.masking.action_spec import mask_info
 from torchspecs.torchrl.masking.wrapper import is_masked
+from torchspecs.torchrl.spec import tensor_spec_of
 from torchspecs.training.env_config import EnvConfig
 from torchspecs.training.options import SELECTION, Options
 
@@ -131,7 +132,7 @@ def with_kept_rules(policy: Any, recipe: EnvConfig) -> EnvConfig:
 
 
 def _trained_names(policy: PolicyBase) -> MissionNames:
-    return actors_of(policy)[0].env.mission_names
+    return actors_of(policy)[0].spec.mission_names
 
 
 def _taken_by(task: Task, arguments: dict[str, Any]) -> dict[str, Any]:
@@ -162,7 +163,7 @@ def check_policy_fits(policy: PolicyBase, env: EnvBase, *, has_own_memory: bool 
         if ours.action_keys != theirs.action_keys:
             raise _misfit(f"it writes {ours.action_keys}, and the env reads {theirs.action_keys}")
         for key in ours.action_keys if ours.agent_shape == theirs.agent_shape else ():
-            had, has = (one.full_action_spec[key].shape[one.ndim :] for one in (actor.env, env))
+            had, has = (one.action_spec[key].shape for one in (actor.spec, tensor_spec_of(env)))
             if had != has:
                 raise _misfit(
                     f"it writes {dotted(key)!r} in the shape {list(had)}, and the env takes"
@@ -207,20 +208,20 @@ def _groups(names: Any) -> str:
 
 
 def _check_inputs(policy: PolicyBase, actor: Actor, env: EnvBase, supplied: list[Any]) -> None:
-    group, known = actor.group, actor.env.observation_spec.keys(True, True)
+    group, known = actor.group, actor.spec.observation_spec.keys(True, True)
     present = env.observation_spec.keys(True, True)
     for key in (key for key in actor.net.in_keys if key in known and key not in supplied):
         if as_path(key)[-1] in MISSIONS and _trained_names(policy) and mission_names(env):
             continue  # They are matched by name.
         if key not in present:
-            offered = [dotted(other) for other in offered_keys(env, group.prefix)]
+            offered = [dotted(other) for other in tensor_spec_of(env).offered_keys(group.prefix)]
             raise _misfit(
                 f"it reads {dotted(key)!r}, and the env has {listed(offered, 8)}",
                 "Add the wrappers that the policy's own env had, such as ts.select_observations or"
                 " ts.with_missions.",
             )
         owner = group if as_path(key)[: len(group.prefix)] == group.prefix else None
-        had, has = (one_spec(one, key, owner) for one in (actor.env, env))
+        had, has = (one.observation(key, owner) for one in (actor.spec, tensor_spec_of(env)))
         if had.shape != has.shape:
             raise _misfit(
                 f"it takes {dotted(key)!r} in the shape {list(had.shape)}, and the env gives"

@@ -19,7 +19,7 @@ class Duty(NamedTuple):
 def refuse_dropped_limits(target: Target) -> None:
     """Raise for what neither the model nor the game could apply."""
     actor = target.ports.actor
-    for name in actor.env.preprocessing.running:
+    for name in actor.spec.preprocessing.running:
         raise ExportError(
             f"the policy takes observations that the env's {name} has normalised, by running"
             " statistics that are not in the policy, so the model would misread the game's. Train"
@@ -28,14 +28,14 @@ def refuse_dropped_limits(target: Target) -> None:
             " with ts.load(run, env=env), and have the game apply the same statistics."
         )
     needs_order = target.settings.target == "godot" and not target.settings.action_order
-    if needs_order and actor.group.name in actor.env.preprocessing.unordered:
+    if needs_order and actor.group.name in actor.spec.preprocessing.unordered:
         names = [part.name for part in actor.group.parts]
         raise ExportError(
             f"the game sent its actions sorted, as {names}, and Godot's plugin reads a model's"
             " output in the order of get_action_space(), which may be another. Give that order:"
             f" action_order={names}, or --action-order {','.join(names)}, rearranged to match."
         )
-    for lost in actor.env.lost_limits.get(actor.group.name, ()):
+    for lost in actor.spec.masking.lost.get(actor.group.name, ()):
         if not (lost.maybe_hooked or (lost.is_mask and _takes_mask(target))):
             raise ExportError(
                 f"the run was trained with {lost.text}, and loaded on an env without it, so the"
@@ -48,17 +48,17 @@ def duties(target: Target) -> Iterator[Duty]:
     """What the game must do for the model to act as the policy did."""
     actor = target.ports.actor
     yield from _of_limits(target)
-    if names := ", ".join(actor.env.preprocessing.observations):
+    if names := ", ".join(actor.spec.preprocessing.observations):
         yield Duty(f"The model does not hold {names}: the game must do that to its observations.")
-    if names := ", ".join(actor.env.preprocessing.actions):
+    if names := ", ".join(actor.spec.preprocessing.actions):
         yield Duty(f"The model does not hold {names}: the game must do that to the actions.")
     if inputs := [p.name for p in target.inputs if p.name in MISSIONS]:
-        known = {name: pair[: len(inputs)] for name, pair in actor.env.missions.items()}
+        known = {name: pair[: len(inputs)] for name, pair in actor.spec.missions.items()}
         shown = (f"{name} is {', '.join(map(str, pair))}" for name, pair in known.items())
         text = f"The game must send the index of the {' and the '.join(sorted(inputs))}"
         yield Duty(f"{text}: {'; '.join(shown):.300}." if known else f"{text}.", warns=False)
     yield from _of_numbering(target)
-    if actor.env.hook_batch_dims is None:  # Only what format 1 stored lacks it.
+    if actor.spec.hook_batch_dims is None:  # Only what format 1 stored lacks it.
         yield Duty(
             "This policy was stored in format 1, which does not record its env's wrappers, or"
             " where its discrete values start. The game must do what those did. To have them"
@@ -92,7 +92,7 @@ def _of_numbering(target: Target) -> Iterator[Duty]:
 def _of_limits(target: Target) -> Iterator[Duty]:
     actor, group = target.ports.actor, target.ports.group
     native, constraints = actor.native, {port.key: port.name for port in target.ports.of("limit")}
-    lost = actor.env.lost_limits.get(group.name, ())
+    lost = actor.spec.masking.lost.get(group.name, ())
     if _takes_mask(target):
         inputs = [target.mask_input, *filter(None, [constraints.get(group.joint_key)])]
         send = f"send it in {' and '.join(map(repr, inputs))}, 1 where allowed"
@@ -127,4 +127,4 @@ def _takes_mask(target: Target) -> bool:
 
 
 def _env_has_mask(target: Target) -> bool:
-    return target.ports.group.mask_key in target.ports.actor.env.observation_spec.keys(True, True)
+    return target.ports.group.mask_key in target.ports.actor.spec.observation_spec.keys(True, True)

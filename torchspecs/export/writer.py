@@ -116,7 +116,7 @@ def write_model(
     read = {value.name for value in model.graph.input}
     ports = [port for port in prepared.ports if port in prepared.inputs or port.name in read]
     metadata = write_metadata(
-        settings, actor.group.spec, actor.native.parts, actor.env.mission_names, ports
+        settings, actor.group.spec, actor.native.parts, actor.spec.mission_names, ports
     )
     onnx.helper.set_model_props(model, metadata)
     content = model.SerializeToString()

@@ -12,8 +12,9 @@ from torchspecs.errors import SetupError
 from torchspecs.networks.encoder import VECTOR_FEATURES, centred, feature_count, stages
 from torchspecs.networks.inputs import VectorFeatures, category_sizes, image_inputs, input_specs
 from torchspecs.observations.image_layout import ImageLayout
-from torchspecs.observations.selection import selection_of
-from torchspecs.spec.groups import groups_of, pick_group
+from torchspecs.spec.groups import pick_group
+from torchspecs.spec.spec import Spec
+from torchspecs.torchrl.spec import tensor_spec_of
 
 
 class _ImageDecoder(nn.Module):
@@ -74,17 +75,18 @@ class ObservationDecoder(nn.Module):
     """
 
     def __init__(
-        self, env: EnvBase, *, group: NestedKey | None = None, in_features: int | None = None
+        self, env: EnvBase | Spec, *, group: NestedKey | None = None, in_features: int | None = None
     ) -> None:
         super().__init__()
-        chosen = pick_group(groups_of(env), group)
-        inputs, images = input_specs(env, chosen), image_inputs(env, chosen)
+        spec = tensor_spec_of(env)
+        chosen = pick_group(spec.groups, group)
+        inputs, images = input_specs(spec, chosen), image_inputs(spec, chosen)
         if in_features is None:
-            encoded = input_specs(env, chosen, with_mission=True)
+            encoded = input_specs(spec, chosen, with_mission=True)
             in_features = feature_count(len(images), len(encoded))
         if not isinstance(in_features, int) or in_features < 1:
             raise SetupError(f"in_features is {in_features!r:.60}; expected 1 or more.")
-        selection = selection_of(env)
+        selection = spec.selection
         left_out = {*selection.images, *selection.vectors}.difference(selection.decoded)
         self.out_keys = [key for key in inputs if key not in left_out]
         self._in_features, self._agent_dims = in_features, len(chosen.agent_shape)
@@ -100,7 +102,7 @@ class ObservationDecoder(nn.Module):
             for key in self.out_keys
         )
         self._active_key = chosen.active_key
-        self.to(env.device)
+        self.to(spec.device)
 
     def forward(self, features: Tensor) -> TensorDictBase:
         """A root tensordict of `out_keys`, from `[..., in_features]`."""

@@ -11,7 +11,9 @@ from torchrl.envs import EnvBase
 from torchspecs.errors import SetupError
 from torchspecs.networks.inputs import VectorFeatures, image_inputs, input_specs
 from torchspecs.observations.image_layout import ImageLayout
-from torchspecs.spec.groups import groups_of, pick_group
+from torchspecs.spec.groups import pick_group
+from torchspecs.spec.spec import Spec
+from torchspecs.torchrl.spec import tensor_spec_of
 
 IMAGE_FEATURES = 128
 VECTOR_FEATURES = 64
@@ -96,14 +98,15 @@ class ObservationEncoder(nn.Module):
         out_features: The size of its output.
     """
 
-    def __init__(self, env: EnvBase, *, group: NestedKey | None = None) -> None:
+    def __init__(self, env: EnvBase | Spec, *, group: NestedKey | None = None) -> None:
         super().__init__()
-        chosen = pick_group(groups_of(env), group)
-        inputs, images = input_specs(env, chosen, with_mission=True), image_inputs(env, chosen)
-        vectors = {key: spec for key, spec in inputs.items() if key not in images}
+        spec = tensor_spec_of(env)
+        chosen = pick_group(spec.groups, group)
+        inputs, images = input_specs(spec, chosen, with_mission=True), image_inputs(spec, chosen)
+        vectors = {key: leaf for key, leaf in inputs.items() if key not in images}
         self.in_keys = list(inputs)
         self.out_features = feature_count(len(images), len(inputs))
-        self._shapes = [tuple(spec.shape) for spec in inputs.values()]
+        self._shapes = [tuple(leaf.shape) for leaf in inputs.values()]
         self._is_image = [key in images for key in inputs]
         self.cnns = nn.ModuleList(ImageEncoder(layout) for layout in images.values())
         self.vectors: VectorFeatures | None = None
@@ -111,7 +114,7 @@ class ObservationEncoder(nn.Module):
             self.vectors = VectorFeatures(vectors)
             first = orthogonal(nn.Linear(self.vectors.size, VECTOR_FEATURES))
             self.mlp = nn.Sequential(first, nn.Tanh())
-        self.to(env.device)
+        self.to(spec.device)
 
     def forward(self, *observations: TensorDictBase | Tensor) -> Tensor:
         """`[..., out_features]`, from a root tensordict or one tensor for each of `in_keys`."""

@@ -10,40 +10,32 @@ from tensordict import NestedKey, TensorDictBase
 from torch import Tensor, nn
 from torch.nn.functional import embedding
 from torchrl import data as specs
-from torchrl.envs import EnvBase
 
 from torchspecs.errors import SetupError, SpecError
 from torchspecs.observations.image_layout import ImageLayout
-from torchspecs.observations.selection import (
-    MISSIONS,
-    dotted,
-    input_keys,
-    is_under,
-    observation_keys,
-    one_spec,
-    selection_of,
-)
+from torchspecs.observations.selection import MISSIONS, dotted, is_under
 from torchspecs.spec.batch import as_path
 from torchspecs.spec.branches import branch_layout
 from torchspecs.spec.groups import Group
+from torchspecs.spec.spec import Spec
 
 
 def input_specs(
-    env: EnvBase, group: Group, *, with_mission: bool = False
+    spec: Spec, group: Group, *, with_mission: bool = False
 ) -> dict[NestedKey, specs.TensorSpec]:
     """The observations that a group's network sees, each with one agent's spec.
 
     These are the ones that `select_observations` chose, or else all of the group's.
     """
-    selection, offered = selection_of(env), set(env.observation_spec.keys(True, True))
+    selection, offered = spec.selection, set(spec.observation_spec.keys(True, True))
     chosen = [*selection.images, *selection.vectors, *selection.stackings]
     if lost := [key for key in chosen if key not in offered]:
         raise SetupError(
             f"{dotted(lost[0])!r} was selected, and a later transform has removed or renamed it."
             " Call select_observations after that transform."
         )
-    own, depth = observation_keys(env, group.prefix), len(group.prefix)
-    keys = input_keys(env, group, selection)
+    own, depth = spec.observation_keys(group.prefix), len(group.prefix)
+    keys = spec.input_keys(group)
     if with_mission:
         keys += [key for key in own if as_path(key)[depth] in MISSIONS and key not in keys]
     if not keys:
@@ -51,19 +43,19 @@ def input_specs(
             f"group {group.name!r} has no observation of its own. Pass a tensordict module as"
             " `net`, which names the keys it reads."
         )
-    return {key: one_spec(env, key, group) for key in keys}
+    return {key: spec.observation(key, group) for key in keys}
 
 
-def step_specs(env: EnvBase, group: Group) -> dict[NestedKey, specs.TensorSpec]:
+def step_specs(spec: Spec, group: Group) -> dict[NestedKey, specs.TensorSpec]:
     """The group's inputs without the axis of `vector_stack`, which is no row and no board side."""
-    stacked, inputs = selection_of(env).stackings, input_specs(env, group, with_mission=True)
-    return {key: spec[0] if key in stacked else spec for key, spec in inputs.items()}
+    stacked, inputs = spec.selection.stackings, input_specs(spec, group, with_mission=True)
+    return {key: leaf[0] if key in stacked else leaf for key, leaf in inputs.items()}
 
 
-def image_inputs(env: EnvBase, group: Group) -> dict[NestedKey, ImageLayout]:
+def image_inputs(spec: Spec, group: Group) -> dict[NestedKey, ImageLayout]:
     """The group's inputs that are images."""
-    selection, inputs = selection_of(env), input_specs(env, group, with_mission=True).items()
-    return {key: layout for key, spec in inputs if (layout := selection.image_layout(key, spec))}
+    selection, inputs = spec.selection, input_specs(spec, group, with_mission=True).items()
+    return {key: layout for key, leaf in inputs if (layout := selection.image_layout(key, leaf))}
 
 
 def image_refusal(images: Mapping[NestedKey, ImageLayout], reason: str) -> SetupError:
@@ -75,12 +67,12 @@ def image_refusal(images: Mapping[NestedKey, ImageLayout], reason: str) -> Setup
     )
 
 
-def check_input_shapes(env: EnvBase, keys: Iterable[NestedKey], td: TensorDictBase) -> None:
-    """Raise if one of these observations in `td` has another size than `env`'s spec gives it."""
-    offered = dict(env.observation_spec.items(True, True))
+def check_input_shapes(spec: Spec, keys: Iterable[NestedKey], td: TensorDictBase) -> None:
+    """Raise if one of these observations in `td` has another size than `spec` gives it."""
+    offered = dict(spec.observation_spec.items(True, True))
     for key in keys:
         if key in offered and isinstance(value := td.get(key, None), Tensor):
-            shape, expected = value.shape[td.ndim :], offered[key].shape[len(env.batch_size) :]
+            shape, expected = value.shape[td.ndim :], offered[key].shape
             if -1 not in expected and math.prod(shape) != math.prod(expected):
                 raise SpecError(
                     f"the observation {key!r} has shape {list(shape)} in each env, and its spec"
@@ -101,9 +93,9 @@ class InputShapes:
     Another size is left to the net, which may take any.
     """
 
-    def __init__(self, env: EnvBase, group: Group, keys: Iterable[NestedKey]) -> None:
-        offered, self._group = dict(env.observation_spec.items(True, True)), group
-        self._shapes = {k: offered[k].shape[len(env.batch_size) :] for k in keys if k in offered}
+    def __init__(self, spec: Spec, group: Group, keys: Iterable[NestedKey]) -> None:
+        offered, self._group = dict(spec.observation_spec.items(True, True)), group
+        self._shapes = {k: offered[k].shape for k in keys if k in offered}
 
     def check(self, td: TensorDictBase) -> None:
         """Raise for swapped axes, or for one agent's observation in place of its group's."""

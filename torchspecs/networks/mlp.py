@@ -6,7 +6,6 @@ from typing import cast
 
 from tensordict import NestedKey
 from torch import Tensor, nn
-from torchrl.envs import EnvBase
 
 from torchspecs.networks.encoder import ObservationEncoder, orthogonal
 from torchspecs.networks.inputs import (
@@ -16,8 +15,8 @@ from torchspecs.networks.inputs import (
     image_inputs,
     input_specs,
 )
-from torchspecs.observations.selection import selection_of
 from torchspecs.spec.groups import Group
+from torchspecs.spec.spec import Spec
 
 DEFAULT_HIDDEN = (64, 64)
 
@@ -35,12 +34,12 @@ def mlp(in_size: int, hidden: Sequence[int], out_size: int, out_gain: float) -> 
     return layers.append(orthogonal(nn.Linear(sizes[-1], out_size), out_gain))
 
 
-def default_encoder(env: EnvBase, group: Group) -> tuple[list[NestedKey], nn.Module, int]:
+def default_encoder(spec: Spec, group: Group) -> tuple[list[NestedKey], nn.Module, int]:
     """The keys that a group's network reads, a module from them to a vector, and its size."""
-    if image_inputs(env, group) or selection_of(env).images or selection_of(env).vectors:
-        encoder = ObservationEncoder(env, group=group.name)
+    if image_inputs(spec, group) or spec.selection.images or spec.selection.vectors:
+        encoder = ObservationEncoder(spec, group=group.name)
         return encoder.in_keys, encoder, encoder.out_features
-    inputs = input_specs(env, group, with_mission=True)
+    inputs = input_specs(spec, group, with_mission=True)
     features = VectorFeatures(inputs)
     return list(inputs), features, features.size
 
@@ -50,19 +49,19 @@ class DefaultNetwork(nn.Module):
 
     def __init__(
         self,
-        env: EnvBase,
+        spec: Spec,
         group: Group,
         out_size: int,
         hidden: Sequence[int] = DEFAULT_HIDDEN,
         out_gain: float = 0.01,
     ) -> None:
         super().__init__()
-        self.in_keys, self.encoder, size = default_encoder(env, group)
+        self.in_keys, self.encoder, size = default_encoder(spec, group)
         self.head = mlp(size, hidden, out_size, out_gain)
-        inputs = input_specs(env, group, with_mission=True)
+        inputs = input_specs(spec, group, with_mission=True)
         if isinstance(self.encoder, VectorFeatures) and all(map(category_sizes, inputs.values())):
             self.encoder = CategoryLayer(inputs, cast(nn.Linear, self.head.pop(0)))
-        self.to(env.device)
+        self.to(spec.device)
 
     def forward(self, *observations: Tensor) -> Tensor:
         return self.head(self.encoder(*observations))

@@ -8,13 +8,13 @@ from numpy import ndarray
 from tensordict import NestedKey, TensorDictBase
 from torch import Tensor, nn
 from torchrl import data as specs
-from torchrl.envs import EnvBase
 
 from torchspecs.errors import SetupError
 from torchspecs.networks.inputs import category_sizes
-from torchspecs.observations.selection import observation_keys, offered_keys, one_spec, selection_of
 from torchspecs.spec.batch import as_path
 from torchspecs.spec.groups import Group
+from torchspecs.spec.spec import Spec
+from torchspecs.torchrl.spec import tensor_spec_of
 
 # In standard deviations. A value far outside what training saw would swamp the others.
 CLIP = 10.0
@@ -197,28 +197,29 @@ class Normalizer(nn.Module):
                 entry.update(values)
 
 
-def state_specs(env: EnvBase) -> dict[NestedKey, specs.TensorSpec]:
+def state_specs(spec: Spec) -> dict[NestedKey, specs.TensorSpec]:
     """The env's global state: a root "state", or the entries under it, with one env's specs."""
-    keys = [key for key in observation_keys(env, ()) if as_path(key)[0] == "state"]
-    return {k: one_spec(env, k, None) for k in keys if -1 not in env.observation_spec[k].shape}
+    spec = tensor_spec_of(spec)  # TRANSITION
+    keys = [key for key in spec.observation_keys(()) if as_path(key)[0] == "state"]
+    return {k: spec.observation(k, None) for k in keys if -1 not in spec.observation_spec[k].shape}
 
 
 def readings_of(
-    env: EnvBase, group: Group, keys: Sequence[NestedKey], *, integers: bool
+    spec: Spec, group: Group, keys: Sequence[NestedKey], *, integers: bool
 ) -> dict[NestedKey, specs.TensorSpec]:
     """Which of `keys`, and of the global state, are measurements: not images, flags or categories.
 
     Without `integers`, whole numbers in `keys` are left out, since a net may look them up.
     """
-    own, selection = offered_keys(env, group.prefix), selection_of(env)
-    own = [key for key in own if -1 not in env.observation_spec[key].shape]
-    found = {key: one_spec(env, key, group) for key in keys if key in own} | state_specs(env)
+    own, selection = spec.offered_keys(group.prefix), spec.selection
+    own = [key for key in own if -1 not in spec.observation_spec[key].shape]
+    found = {key: spec.observation(key, group) for key in keys if key in own} | state_specs(spec)
     return {
-        key: spec
-        for key, spec in found.items()
-        if _is_measured(spec)
-        and not selection.image_layout(key, spec)
-        and (integers or spec.dtype.is_floating_point or key not in keys)
+        key: leaf
+        for key, leaf in found.items()
+        if _is_measured(leaf)
+        and not selection.image_layout(key, leaf)
+        and (integers or leaf.dtype.is_floating_point or key not in keys)
     }
 
 

@@ -8,11 +8,10 @@ import torch
 from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModuleBase
 from torch import Tensor, nn
-from torchrl.envs import EnvBase
 
 from torchspecs.errors import SetupError
-from torchspecs.observations.selection import one_spec
 from torchspecs.spec.groups import Group
+from torchspecs.spec.spec import Spec
 
 
 def _copies(group: Group, build: Callable[[], nn.Module]) -> Any:
@@ -36,11 +35,11 @@ def _require_every_agent(found: int, copies: nn.ModuleList) -> None:
 class PerAgentNetwork(nn.Module):
     """For networks that take one tensor per key of `in_keys`."""
 
-    def __init__(self, env: EnvBase, group: Group, build: Callable[[], nn.Module]) -> None:
+    def __init__(self, spec: Spec, group: Group, build: Callable[[], nn.Module]) -> None:
         super().__init__()
         self.copies = _copies(group, build)
         self.in_keys = self.copies[0].in_keys
-        self._dims = one_spec(env, self.in_keys[0], group).ndim
+        self._dims = spec.observation(self.in_keys[0], group).ndim
 
     def forward(
         self, *observations: Tensor, mask: Tensor | None = None, _raw: Any = None

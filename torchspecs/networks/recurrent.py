@@ -14,6 +14,7 @@ from torchspecs.errors import SetupError
 from torchspecs.networks.mlp import default_encoder, mlp, output_size
 from torchspecs.spec.batch import as_path
 from torchspecs.spec.groups import Group
+from torchspecs.spec.spec import Spec
 from torchspecs.torchrl.envs.wrapped import wrap
 
 _CELLS = {
@@ -34,12 +35,12 @@ class RecurrentNetwork(TensorDictModuleBase):
     _primed = True
 
     def __init__(
-        self, env: EnvBase, group: Group, cell: str, hidden: Sequence[int], output: str = "logits"
+        self, spec: Spec, group: Group, cell: str, hidden: Sequence[int], output: str = "logits"
     ) -> None:
         super().__init__()
         module, self._state_names = _CELLS[cell]
         self.group, self.size = group, hidden[-1]
-        self._observed, self.encoder, features = default_encoder(env, group)
+        self._observed, self.encoder, features = default_encoder(spec, group)
         self.body = nn.Sequential(*mlp(features, hidden[:-2], self.size, out_gain=1.0), nn.Tanh())
         self.cell = module(
             input_size=self.size,
@@ -49,15 +50,15 @@ class RecurrentNetwork(TensorDictModuleBase):
         )
         self.head = mlp(self.size, (), output_size(group), out_gain=0.01)
         self.state_keys = [group.key(name) for name in self._state_names]
-        self._primed = self.state_keys[0] in env.observation_spec.keys(True, True)
+        self._primed = self.state_keys[0] in spec.observation_spec.keys(True, True)
         self.in_keys = [*self._observed, *self.state_keys, *["is_init"] * self._primed]
         self.out_keys = [group.key(output), *(("next", *as_path(key)) for key in self.state_keys)]
-        self.to(env.device)
+        self.to(spec.device)
 
-    def rebuilt(self, env: EnvBase, hidden: Sequence[int]) -> "RecurrentNetwork":
+    def rebuilt(self, spec: Spec, hidden: Sequence[int]) -> "RecurrentNetwork":
         """A new network with this one's kind of cell and its output."""
         cell = "lstm" if isinstance(self.cell, LSTMModule) else "gru"
-        return RecurrentNetwork(env, self.group, cell, hidden, as_path(self.out_keys[0])[-1])
+        return RecurrentNetwork(spec, self.group, cell, hidden, as_path(self.out_keys[0])[-1])
 
     @property
     def needs_transforms(self) -> bool:

@@ -75,6 +75,7 @@ def selection_of(env: EnvBase) -> Selection:
     return Selection()
 
 
+# TRANSITION: `Spec` has this, `offered_keys`, `input_keys` and `one_spec` (as `observation`).
 def observation_keys(env: EnvBase, prefix: tuple[str, ...]) -> list[NestedKey]:
     """The keys of the tensors under `prefix`, except those of nested groups."""
     inner = [group.prefix for group in groups_of(env).values() if len(group.prefix) > len(prefix)]

@@ -30,9 +30,9 @@ from torchspecs.policy.group_net import GroupNet
 from torchspecs.policy.hook import MaskHooks
 from torchspecs.policy.net_writes import standardised_constraints
 from torchspecs.spec.batch import as_key, as_path
-from torchspecs.spec.env_specs import EnvSpecs
 from torchspecs.spec.groups import Group
 from torchspecs.spec.native_form import NativeForm
+from torchspecs.spec.spec import Spec
 
 # Writes a group's action from its scores and limits, and returns the mask that it was chosen under.
 Chooser = Callable[["Actor", TensorDictBase, Tensor, Constraints], Tensor | None]
@@ -45,7 +45,6 @@ class Actor:
     Choosing from those is done on tensors alone, by `ActionDistribution` or `best_choices`.
 
     Attributes:
-        env: The env's specs.
         dependent: The `Dependent` functions: the env's rules, then the policy's hooks.
         unmasked: Whether the env's mask always allows everything.
         validate: Whether an agent with nothing allowed is an error.
@@ -54,7 +53,7 @@ class Actor:
     """
 
     group: Group
-    env: EnvSpecs
+    spec: Spec
     net: GroupNet
     narrowing: MaskHooks
     history: History
@@ -92,11 +91,11 @@ class Actor:
     @property
     def native(self) -> NativeForm:
         """The forms in which the group's simulator gives and takes its values."""
-        return self.env.native.get(self.group.name, NativeForm())
+        return self.spec.form(self.group)
 
     @cached_property
     def _input_shapes(self) -> InputShapes:
-        return InputShapes(self.env, self.group, self.net.in_keys)
+        return InputShapes(self.spec, self.group, self.net.in_keys)
 
     def constraints_from_env(self, td: TensorDictBase) -> Constraints:
         """The limits of a state that no model has acted on, such as a batch's "next"."""

@@ -33,7 +33,7 @@ _dense_nets: WeakKeyDictionary[Actor, tuple[Fingerprint, DenseNet | None]] = Wea
 def _dense_net(actor: Actor) -> DenseNet | None:
     """Building it anew would take as long as a short batch does."""
     if actor not in _dense_nets or not _dense_nets[actor][0].holds():
-        _dense_nets[actor] = Fingerprint(actor.net), actor.net.on_arrays(actor.env)
+        _dense_nets[actor] = Fingerprint(actor.net), actor.net.on_arrays(actor.spec)
     return _dense_nets[actor][1]
 
 

@@ -18,19 +18,17 @@ from torchspecs.missions.renumbering import EnvMissions, taking_trained_numbers
 from torchspecs.networks.inputs import check_input_shapes
 from torchspecs.policy.actor import Actor
 from torchspecs.policy.group_net import GroupNet, Nets, group_nets
-from torchspecs.policy.hook import MaskHook, MaskHooks, tensor_keys
+from torchspecs.policy.hook import MaskHook, MaskHooks
 from torchspecs.policy.inference.agents import act, value
 from torchspecs.policy.inference.memory import Memory
 from torchspecs.policy.inference.player import Chooser
 from torchspecs.policy.inference.positions import from_state, searched
 from torchspecs.policy.inference.rows import Given
 from torchspecs.simulators.openspiel.view import is_state
-from torchspecs.spec.env_specs import EnvSpecs
 from torchspecs.spec.groups import Group, pick_group
+from torchspecs.spec.spec import Spec
 from torchspecs.torchrl.internals.core import silence_init_tracker_warning
-from torchspecs.torchrl.masking.action_spec import MaskedActionSpec, mask_info
-from torchspecs.torchrl.masking.key_order import groups_for_rules
-from torchspecs.torchrl.masking.lost_mask import lost_mask
+from torchspecs.torchrl.masking.action_spec import mask_info
 
 Policy = TypeVar("Policy", bound="PolicyBase")
 
@@ -42,47 +40,48 @@ class PolicyBase(TensorDictModuleBase):
     env_missions: EnvMissions | None = None
 
     def __init__(
-        self, env: EnvBase, net: Nets, mask_hook: Rules, output: str, *, validate: bool
+        self, spec: Spec, net: Nets, mask_hook: Rules, output: str, *, validate: bool
     ) -> None:
         super().__init__()
         # Stored weights are named after these two attributes.
-        self._narrowing = MaskHooks(env, mask_hook)
-        self._nets = nn.ModuleList(group_nets(env, net, output))
-        info = mask_info(env)
+        self._narrowing = MaskHooks(spec, mask_hook)
+        self._nets = nn.ModuleList(group_nets(spec, net, output))
+        masking = spec.masking
         dependent = {
-            name: [*info.dependent.get(name, []), *(h for h in hooks if isinstance(h, Dependent))]
+            name: [
+                *masking.dependent.get(name, []),
+                *(h for h in hooks if isinstance(h, Dependent)),
+            ]
             for name, hooks in self._narrowing.hooks.items()
         }
-        self._make_actors(EnvSpecs(env), dependent, info.unmasked, validate)
+        self._make_actors(spec, dependent, masking.unmasked, validate)
         self.register_load_state_dict_pre_hook(_note_other_weights)
         for actor in self._actors.values():
             if actor.net.takes_tensordict and not actor.net.is_built_in:  # It may write a mask.
-                actor.group.needs_names = groups_for_rules(env)[actor.group.name].needs_names
+                actor.group.needs_names = actor.group.name in masking.sorted_actions
         for actor in self._actors.values():
             # A hook or the net may read the mask under its new name. The env finds out if not.
-            may_have_it = actor.has_own_constraints and isinstance(
-                env.full_action_spec, MaskedActionSpec
-            )
+            may_have_it = actor.has_own_constraints and masking.is_wrapped
             needs_mask = actor.group.branches and not (actor.unmasked or may_have_it)
-            if needs_mask and (loss := lost_mask([env], actor.group)):
-                raise SetupError(loss)
+            if needs_mask and actor.group.name in masking.removed:
+                raise SetupError(masking.removed[actor.group.name])
 
     def _make_actors(
         self,
-        env: EnvSpecs,
+        spec: Spec,
         dependent: Mapping[str, list[Rule]],
         unmasked: frozenset[str],
         validate: bool,
     ) -> None:
         narrowing, actors = self._narrowing, []
-        history = History(narrowing.groups.values(), tensor_keys(env))
+        history = History(narrowing.groups.values(), spec.tensor_keys)
         for net in cast(Iterable[GroupNet], self._nets):
             group = net.group
             group.needs_names = narrowing.groups[group.name].needs_names
             self._note_stale_limits(net)
             rules, is_unmasked = dependent[group.name], group.name in unmasked
             flags = is_unmasked, validate, narrowing.idle
-            actors.append(Actor(group, env, net, narrowing, history, rules, *flags))
+            actors.append(Actor(group, spec, net, narrowing, history, rules, *flags))
             # A replay buffer keeps the mask of the draw, which gives the earlier choices away.
             learns_values = net.output_key == group.key("action_value")
             net.hides_mask = learns_values and actors[-1].has_dependent_branches
@@ -105,7 +104,7 @@ class PolicyBase(TensorDictModuleBase):
             reads += [*net.in_keys, *(k for k in actor.limit_keys if k in actor.narrowing.env_keys)]
             if actor.hooks or actor.dependent:
                 # These may read any observation, and TorchRL passes on only declared keys.
-                reads += actor.env.observation_spec.keys(True, True)
+                reads += actor.spec.observation_spec.keys(True, True)
             writes += [*group.action_keys, *actor.limit_keys, *net.extra_keys]
             writes += self._written_keys(group)
             writes += (key for limit in actor.recorded_keys for key in history_keys(limit))
@@ -150,7 +149,7 @@ class PolicyBase(TensorDictModuleBase):
             try:
                 self._act(actor, tensordict)
             except RuntimeError:
-                check_input_shapes(actor.env, actor.net.in_keys, tensordict)
+                check_input_shapes(actor.spec, actor.net.in_keys, tensordict)
                 raise
         return tensordict
 

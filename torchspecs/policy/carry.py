@@ -1,6 +1,7 @@
 """Carries a recurrent policy's memory from step to step, in an env that knows nothing of it."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -16,8 +17,9 @@ from torchspecs.policy.actor import Actor
 from torchspecs.policy.base import PolicyBase
 from torchspecs.policy.group_net import Nets
 from torchspecs.spec.batch import as_path
-from torchspecs.spec.groups import groups_of
+from torchspecs.spec.spec import Spec
 from torchspecs.torchrl.internals.memory import zero_on_reset
+from torchspecs.torchrl.spec import spec_of
 
 CARRY = "recurrent_carry"
 
@@ -31,7 +33,7 @@ class CarryingPolicy(PolicyBase):
 
     def __init__(
         self,
-        env: EnvBase,
+        env: EnvBase | Spec,
         net: Nets,
         mask_hook: Rules,
         output: str,
@@ -39,11 +41,20 @@ class CarryingPolicy(PolicyBase):
         *,
         validate: bool,
     ) -> None:
-        net = net if cell is None else _recurrent_networks(env, net, cell, output)
-        super().__init__(env, net, mask_hook, output, validate=validate)
+        spec = spec_of(env)
+        if cell is not None:
+            net = _recurrent_networks(spec, net, cell, output)
+        if cell is not None and isinstance(env, ParallelEnv):
+            raise SetupError(
+                "a ParallelEnv passes on only what its specs list, so it would lose the policy's"
+                " memory. Wrap it first: env = ts.with_mask(env)."
+            )
+        super().__init__(spec, net, mask_hook, output, validate=validate)
         for actor in self._actors.values():
             if carried := _carried(actor):
-                _declare_states(actor.env, carried)
+                spec = _with_states(spec, carried)
+        for actor in self._actors.values():
+            actor.spec = spec
 
     def _set_actors(self, actors: Iterable[Actor]) -> None:
         super()._set_actors(actors)
@@ -77,7 +88,7 @@ def _carried(actor: Actor) -> RecurrentNetwork | None:
     return net if isinstance(net, RecurrentNetwork) and not net.needs_transforms else None
 
 
-def _recurrent_networks(env: EnvBase, net: Nets, cell: Any, output: str) -> Nets:
+def _recurrent_networks(spec: Spec, net: Nets, cell: Any, output: str) -> Nets:
     if (name := str(cell).strip().lower()) not in CELLS:
         raise SetupError(unknown_name("recurrent cell", cell, CELLS))
     if net is not None:
@@ -85,19 +96,15 @@ def _recurrent_networks(env: EnvBase, net: Nets, cell: Any, output: str) -> Nets
             "`recurrent` picks the default network, and `net` replaces it. Give one. A recurrent"
             " net of your own needs an env with TorchRL's InitTracker and the net's primer."
         )
-    if isinstance(env, ParallelEnv):
-        raise SetupError(
-            "a ParallelEnv passes on only what its specs list, so it would lose the policy's"
-            " memory. Wrap it first: env = ts.with_mask(env)."
-        )
-    groups = groups_of(env).items()
-    return {key: RecurrentNetwork(env, g, name, DEFAULT_HIDDEN, output) for key, g in groups}
+    groups = spec.groups.items()
+    return {key: RecurrentNetwork(spec, g, name, DEFAULT_HIDDEN, output) for key, g in groups}
 
 
-def _declare_states(specs: EnvBase, net: RecurrentNetwork) -> None:
-    """Add the states to a policy's own copy of the specs, for critics and export."""
-    observed, carried = specs.observation_spec.clone(), specs.state_spec.clone()
+def _with_states(spec: Spec, net: RecurrentNetwork) -> Spec:
+    """`spec` with the net's states, for critics and export."""
+    observed = spec.observation_spec.clone()
+    carried = spec.state_spec.clone()
     for key in net.state_keys:
-        for spec in (observed, carried):
-            net.group.add_spec(spec, key, Unbounded((1, net.size)))
-    specs.observation_spec, specs.state_spec = observed, carried
+        for entries in (observed, carried):
+            net.group.add_spec(entries, key, Unbounded((1, net.size)))
+    return replace(spec, observation_spec=observed, state_spec=carried)

@@ -3,13 +3,13 @@
 from collections.abc import Mapping, Sequence
 
 from torch import Tensor, nn
-from torchrl.envs import EnvBase
 
 from torchspecs.networks.mlp import DEFAULT_HIDDEN, DefaultNetwork, output_size
 from torchspecs.networks.recurrent import RecurrentNetwork
 from torchspecs.networks.shaped.candidate import CandidateNet
 from torchspecs.networks.shaped.grid import GridNet
 from torchspecs.spec.groups import Group
+from torchspecs.spec.spec import Spec
 
 
 def has_other_shapes(net: nn.Module, weights: Mapping[str, Tensor], prefix: str) -> bool:
@@ -18,16 +18,16 @@ def has_other_shapes(net: nn.Module, weights: Mapping[str, Tensor], prefix: str)
     return any(key in weights and weights[key].shape != value.shape for key, value in own)
 
 
-def rebuilt(net: nn.Module, env: EnvBase, group: Group) -> nn.Module | None:
+def rebuilt(net: nn.Module, spec: Spec, group: Group) -> nn.Module | None:
     """The same network for `env`, with fresh weights. None for a user's own."""
     if type(net) is DefaultNetwork:
-        return DefaultNetwork(env, group, output_size(group))
+        return DefaultNetwork(spec, group, output_size(group))
     if type(net) is RecurrentNetwork:
-        return net.rebuilt(env, DEFAULT_HIDDEN)
+        return net.rebuilt(spec, DEFAULT_HIDDEN)
     if type(net) is CandidateNet:
-        return CandidateNet(env, net.key, group=group.name, hidden=net.hidden)
+        return CandidateNet(spec, net.key, group=group.name, hidden=net.hidden)
     if type(net) is GridNet:
-        return GridNet(env, group=group.name, hidden=net.hidden)
+        return GridNet(spec, group=group.name, hidden=net.hidden)
     return None
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from copy import copy
 from functools import partial
 from typing import Any, cast
 
@@ -9,7 +10,6 @@ import torch
 from tensordict import NestedKey, TensorDictBase
 from tensordict.nn import TensorDictModuleBase
 from torch import Tensor, nn
-from torchrl.envs import EnvBase
 
 from torchspecs.errors import RunError, SetupError
 from torchspecs.kernels.dense import DenseNet
@@ -23,8 +23,6 @@ from torchspecs.networks.per_agent import PerAgentModule, PerAgentNetwork
 from torchspecs.networks.recurrent import RecurrentNetwork
 from torchspecs.networks.shaped.base import RAW, ShapedNet, counted_rows, require_inputs
 from torchspecs.observations.image_layout import ImageLayout
-from torchspecs.observations.own_inputs import own_inputs, with_own_inputs
-from torchspecs.observations.selection import one_spec
 from torchspecs.policy.fewer_inputs import advice_on_inputs, become, has_other_shapes, rebuilt
 from torchspecs.policy.huge_bounds import mark_huge_bounds
 from torchspecs.policy.net_writes import (
@@ -38,8 +36,9 @@ from torchspecs.policy.net_writes import (
     usable_limit_keys,
 )
 from torchspecs.policy.teams import teammate_readings
-from torchspecs.spec.env_specs import EnvSpecs
-from torchspecs.spec.groups import Group, groups_of, pick_group
+from torchspecs.spec.groups import Group, pick_group
+from torchspecs.spec.spec import Spec
+from torchspecs.torchrl.spec import tensor_spec_of
 
 Nets = nn.Module | Mapping[Any, nn.Module] | None
 # Our networks: those that take one tensor per key, and all of them.
@@ -49,25 +48,26 @@ OUR_NETWORKS = *_BY_KEY, RecurrentNetwork, PerAgentModule
 _BUILT_IN = DefaultNetwork, PerAgentNetwork, RecurrentNetwork, PerAgentModule
 
 
-def by_group(env: EnvBase, modules: Nets) -> dict[str, Any]:
+def by_group(spec: Spec, modules: Nets) -> dict[str, Any]:
     """`{group: module}`, from that or from one module for all."""
-    groups = groups_of(env)
+    spec = tensor_spec_of(spec)  # TRANSITION
+    groups = spec.groups
     if isinstance(modules, Mapping | nn.ModuleDict):
         return {pick_group(groups, name).name: module for name, module in modules.items()}
     return dict.fromkeys(groups, modules)
 
 
-def group_nets(env: EnvBase, net: Nets, output: str) -> list["GroupNet"]:
+def group_nets(spec: Spec, net: Nets, output: str) -> list["GroupNet"]:
     """One `GroupNet` per group. A tensordict module writes `output` beside the action."""
-    groups = groups_of(env)
+    groups = spec.groups
     if len(groups) > 1 and not isinstance(
         net, Mapping | nn.ModuleDict | TensorDictModuleBase | None
     ):
         raise SetupError(
             f"this env has several groups, {list(groups)}. Give one net per group: {{group: net}}."
         )
-    given = by_group(env, net)
-    nets = [GroupNet(env, group, given.get(name), output) for name, group in groups.items()]
+    given = by_group(spec, net)
+    nets = [GroupNet(spec, copy(group), given.get(name), output) for name, group in groups.items()]
     for one in nets:
         served = [other.group for other in nets if other.net is one.net]
         one.reserved_keys = reserved_keys(groups.values(), served)
@@ -89,12 +89,12 @@ class GroupNet(nn.Module):
     reserved_keys: Sequence[NestedKey] = ()
     advice_on_inputs = ""
 
-    def __init__(self, env: EnvBase, group: Group, net: Any, output: str) -> None:
+    def __init__(self, spec: Spec, group: Group, net: Any, output: str) -> None:
         super().__init__()
         if net is not None and not isinstance(net, nn.Module):
             raise SetupError(f"net is a {type(net).__name__}; expected a torch.nn.Module.")
         self.group, self.output_key = group, group.key(output)
-        self.net: Any = DefaultNetwork(env, group, output_size(group)) if net is None else net
+        self.net: Any = DefaultNetwork(spec, group, output_size(group)) if net is None else net
         self.features: VectorFeatures | None = None
         self.normalizer: Normalizer | None = None
         self.takes_tensordict = isinstance(self.net, TensorDictModuleBase)
@@ -109,30 +109,30 @@ class GroupNet(nn.Module):
         elif encoders:
             self.in_keys = list(dict.fromkeys(key for part in encoders for key in part.in_keys))
         else:
-            inputs, self._images = input_specs(env, group), image_inputs(env, group)
+            inputs, self._images = input_specs(spec, group), image_inputs(spec, group)
             _check_images_fit(self.net, self._images, len(inputs))
             self.in_keys = list(inputs)
             self.features = VectorFeatures(inputs) if len(inputs) > 1 else None
         if self.takes_tensordict:
-            constraints = {key for other in groups_of(env).values() for key in other.limit_keys}
+            constraints = {key for other in spec.groups.values() for key in other.limit_keys}
             # A net that works in place must get the same observations when a step is replayed.
-            observed = {*env.observation_spec.keys(True)} - {*env.state_spec.keys(True)}
+            observed = {*spec.observation_spec.keys(True)} - {*spec.state_spec.keys(True)}
             kept = {*constraints, *observed.intersection(self.in_keys), "_"}
             self.extra_keys = [key for key in cast(Any, self.net).out_keys if key not in kept]
         casts = self._has_encoder or self.features is not None or isinstance(self.net, OUR_NETWORKS)
-        self._readings = readings_of(env, group, self.in_keys, integers=casts)
+        self._readings = readings_of(spec, group, self.in_keys, integers=casts)
         if part := _first_shaped(self.net):
-            require_inputs(part, env, group)
-            self._readings |= {key: one_spec(env, key, group) for key in part.flag_planes}
-        self._readings |= teammate_readings(env, group)  # For a central critic or a mixer.
-        self._device = env.device
-        if names := own_inputs(env, group):
+            require_inputs(part, spec, group)
+            self._readings |= {key: spec.observation(key, group) for key in part.flag_planes}
+        self._readings |= teammate_readings(spec, group)  # For a central critic or a mixer.
+        self._device = spec.device
+        if names := spec.form(group).own_names:
             self.advice_on_inputs = advice_on_inputs(names)
-            narrower = EnvSpecs(with_own_inputs(env, {}))
+            narrower = spec.with_own_names({})
             self.register_load_state_dict_pre_hook(partial(_follow_inputs, narrower))
         self.register_load_state_dict_pre_hook(_follow_normalization)
         self.register_load_state_dict_pre_hook(_refuse_another_network)
-        mark_huge_bounds(self, group, env.device)
+        mark_huge_bounds(self, group, spec.device)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -197,12 +197,12 @@ class GroupNet(nn.Module):
         layers = [] if self.is_built_in else batch_norms(self.net)
         return [buffer for layer in layers for buffer in layer.buffers()]
 
-    def on_arrays(self, env: EnvBase) -> DenseNet | None:
+    def on_arrays(self, spec: Spec) -> DenseNet | None:
         """The net as one that takes an array per key of `in_keys`, if it is an MLP."""
-        dense = self._dense(env)
+        dense = self._dense(spec)
         return dense and dense.normalizing(self.normalizer, self.in_keys)
 
-    def _dense(self, env: EnvBase) -> DenseNet | None:
+    def _dense(self, spec: Spec) -> DenseNet | None:
         if type(self.net) is DefaultNetwork:
             dense = DenseNet.of(self.net.encoder, self.net.head, self.net, self)
             return dense if dense and dense.sizes[1] == output_size(self.group) else None
@@ -210,10 +210,10 @@ class GroupNet(nn.Module):
             return None
         features = self.features
         if features is None:  # The net gets its one input as it is.
-            spec = one_spec(env, self.in_keys[0], self.group)
-            if spec.ndim != 1 or not spec.dtype.is_floating_point:
+            leaf = spec.observation(self.in_keys[0], self.group)
+            if leaf.ndim != 1 or not leaf.dtype.is_floating_point:
                 return None
-            features = VectorFeatures({self.in_keys[0]: spec})
+            features = VectorFeatures({self.in_keys[0]: leaf})
         dense = DenseNet.of(features, self.net, self)
         return dense if dense and dense.sizes == (features.size, output_size(self.group)) else None
 
@@ -387,7 +387,7 @@ def _refuse_another_network(
 
 
 def _follow_inputs(
-    narrower: EnvSpecs, net: GroupNet, weights: Mapping[str, Tensor], prefix: str, *_: object
+    narrower: Spec, net: GroupNet, weights: Mapping[str, Tensor], prefix: str, *_: object
 ) -> None:
     """Weights may come from a net that took an observation such as "step_count" for bookkeeping."""
     prefix = f"{prefix}net."

@@ -22,16 +22,11 @@ from torchspecs.masks.constraints import (
 from torchspecs.masks.dead_agents import without_emptied_inactive
 from torchspecs.masks.history import History, history_keys
 from torchspecs.masks.rules import Dependent, Rules, is_network, rules_by_group
-from torchspecs.spec.groups import Group, groups_of
+from torchspecs.spec.groups import Group
+from torchspecs.spec.spec import Spec
 from torchspecs.torchrl.internals.stack import callers
-from torchspecs.torchrl.masking.action_spec import mask_info
-from torchspecs.torchrl.masking.key_order import groups_for_rules
 from torchspecs.torchrl.masking.lost_mask import lost_mask
-
-
-def tensor_keys(env: EnvBase) -> list[NestedKey]:
-    """The observations that can be read as one tensor."""
-    return [key for key, spec in env.observation_spec.items(True, True) if -1 not in spec.shape]
+from torchspecs.torchrl.spec import spec_of
 
 
 class MaskHooks(nn.Module):
@@ -39,15 +34,15 @@ class MaskHooks(nn.Module):
 
     idle = False
 
-    def __init__(self, env: EnvBase, hook: Rules) -> None:
+    def __init__(self, spec: Spec, hook: Rules) -> None:
         super().__init__()
-        self.groups = groups_of(env) if hook is None else groups_for_rules(env)
-        self.idle = mask_info(env).idle
+        self.groups = dict(spec.groups) if hook is None else spec.groups_for_rules()
+        self.idle = spec.masking.idle
         self.hooks = rules_by_group(hook, self.groups)
         functions = (rule.fn for rules in self.hooks.values() for rule in rules)
         owners: Iterator[Any] = (getattr(fn, "__self__", fn) for fn in functions)
         self.learned = nn.ModuleList(owner for owner in owners if is_network(owner))
-        offered = set(env.observation_spec.keys(True))
+        offered = set(spec.observation_spec.keys(True))
         self.env_keys = [k for g in self.groups.values() for k in g.limit_keys if k in offered]
         self.hook_keys = [
             key
@@ -108,17 +103,18 @@ class MaskHook(TensorDictModuleBase):
         fn: `fn(td) -> mask`, `{group: fn}`, or a list of those.
     """
 
-    def __init__(self, env: EnvBase, fn: Rules) -> None:
+    def __init__(self, env: EnvBase | Spec, fn: Rules) -> None:
         super().__init__()
-        self._narrowing = MaskHooks(env, fn)
+        spec = spec_of(env)
+        self._narrowing = MaskHooks(spec, fn)
         if any(isinstance(r, Dependent) for rules in self._narrowing.hooks.values() for r in rules):
             raise SetupError(
                 "a Dependent hook runs while the action is chosen. Pass it to the policy:"
                 " ts.MaskedPolicy(env, mask_hook=ts.Dependent(fn))."
             )
         # A hook may read any observation, and TorchRL passes on only the keys that are declared.
-        self.in_keys = list(env.observation_spec.keys(True, True))
-        self._observed = tensor_keys(env)
+        self.in_keys = list(spec.observation_spec.keys(True, True))
+        self._observed = spec.tensor_keys
         self._start_history()
 
     def _start_history(self) -> None:

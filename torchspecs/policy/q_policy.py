@@ -26,7 +26,9 @@ from torchspecs.policy.carry import CarryingPolicy
 from torchspecs.policy.group_net import Nets
 from torchspecs.spec.actions import Actions
 from torchspecs.spec.branches import branch_layout
-from torchspecs.spec.groups import Group, groups_of
+from torchspecs.spec.groups import Group
+from torchspecs.spec.spec import Spec
+from torchspecs.torchrl.spec import tensor_spec_of
 
 # Above this many, one pass over all branches is faster than a walk.
 _MOST_BRANCHES_WALKED = 8
@@ -57,7 +59,7 @@ class MaskedQPolicy(CarryingPolicy):
 
     def __init__(
         self,
-        env: EnvBase,
+        env: EnvBase | Spec,
         net: Nets = None,
         *,
         mask_hook: Rules = None,
@@ -65,7 +67,7 @@ class MaskedQPolicy(CarryingPolicy):
         recurrent: str | None = None,
         validate_args: bool = True,
     ) -> None:
-        for group in groups_of(env).values():
+        for group in tensor_spec_of(env).groups.values():
             if size := group.spec.continuous_size:
                 raise SpecError(
                     f"{group} has {size} continuous action dimensions, and Q-values need discrete"

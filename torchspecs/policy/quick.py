@@ -12,7 +12,6 @@ from torchspecs._compat.torch import is_plain_cpu
 from torchspecs._compat.torch_modules import Fingerprint
 from torchspecs.kernels.gumbel import gumbel_chooser, gumbel_noise
 from torchspecs.masks.history import history_keys
-from torchspecs.observations.selection import one_spec
 from torchspecs.policy.actor import Actor
 from torchspecs.spec.groups import Group
 
@@ -39,9 +38,9 @@ class QuickActor:
 
     def _look_at_the_net(self) -> None:
         actor: Actor = self._actor
-        self._dense, self._fingerprint = actor.net.on_arrays(actor.env), Fingerprint(actor.net)
+        self._dense, self._fingerprint = actor.net.on_arrays(actor.spec), Fingerprint(actor.net)
         keys = actor.net.in_keys if self._dense else []
-        specs = {key: one_spec(actor.env, key, actor.group) for key in keys}
+        specs = {key: actor.spec.observation(key, actor.group) for key in keys}
         self._forms = {key: (tuple(spec.shape), spec.dtype) for key, spec in specs.items()}
         self._forms[actor.group.mask_key] = (actor.group.spec.mask_size,), torch.bool
 

@@ -24,6 +24,7 @@ from torchspecs.policy.group_net import Nets
 from torchspecs.policy.quick import quick_actor
 from torchspecs.spec.batch import as_path
 from torchspecs.spec.groups import Group
+from torchspecs.spec.spec import Spec
 
 
 class MaskedPolicy(CarryingPolicy):
@@ -47,7 +48,7 @@ class MaskedPolicy(CarryingPolicy):
 
     def __init__(
         self,
-        env: EnvBase,
+        env: EnvBase | Spec,
         net: Nets = None,
         *,
         mask_hook: Rules = None,

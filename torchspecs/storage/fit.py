@@ -10,11 +10,12 @@ from torchspecs.evaluation.policy_env import RESTORE_THE_ORDER, other_order
 from torchspecs.masks.rules import Rules, rules_by_group
 from torchspecs.networks.inputs import category_sizes, input_specs
 from torchspecs.networks.shaped.row_layout import row_sets
-from torchspecs.observations.selection import dotted, offered_keys, one_spec
-from torchspecs.spec.env_specs import LostLimit, preprocessing_of
+from torchspecs.observations.selection import dotted
 from torchspecs.spec.groups import Group, groups_of
+from torchspecs.spec.records import from_record
+from torchspecs.spec.spec import LostLimit, Spec
 from torchspecs.storage.lost_limits import check_limits
-from torchspecs.storage.spec_records import env_from_record
+from torchspecs.torchrl.spec import spec_of, tensor_spec_of
 from torchspecs.training.designs import stored_designs
 from torchspecs.training.options import Options
 from torchspecs.training.stored_inputs import with_stored_observations
@@ -41,7 +42,7 @@ def turns_off_task_rule(earlier: Mapping[str, Any], options: Options) -> bool:
 
 def require_normalizing_layers(content: dict[str, Any], env: EnvBase) -> None:
     """Raise if the env lacks a layer that normalised the run's observations. It may be frozen."""
-    present = {name for names in preprocessing_of(env) for name in names}
+    present = {name for names in spec_of(env).preprocessing for name in names}
     for name in content["specs"].get("preprocessing", {}).get("running", ()):
         if name not in present:
             raise RunError(
@@ -53,14 +54,14 @@ def require_normalizing_layers(content: dict[str, Any], env: EnvBase) -> None:
 
 def check_specs(content: dict[str, Any], env: EnvBase, *, rows_may_differ: bool) -> None:
     """Raise for other specs. With `rows_may_differ`, a `CandidateNet` takes any number."""
-    stored = env_from_record(content["specs"])
-    env = with_stored_observations(env, content["specs"])
-    resized = _resized_groups(content, stored, env)
-    for name, group in groups_of(env).items():
-        if problem := other_order(groups_of(stored).get(name, group), group):
+    stored = from_record(content["specs"])
+    spec = with_stored_observations(tensor_spec_of(env), content["specs"])
+    resized = _resized_groups(content, stored, spec)
+    for name, group in spec.groups.items():
+        if problem := other_order(stored.groups.get(name, group), group):
             raise RunError(f"this run does not fit the env: {problem}. {RESTORE_THE_ORDER}")
     for what, describe in (("actions", _actions), ("observations", _observations)):
-        had, has = (describe(one, resized if rows_may_differ else set()) for one in (stored, env))
+        had, has = (describe(one, resized if rows_may_differ else set()) for one in (stored, spec))
         if had != has:
             advice = " For another number of rows, use `init` or ts.load(run, env=env)."
             advice = advice if resized else _what_may_grow(content)
@@ -84,36 +85,36 @@ def _what_may_grow(content: dict[str, Any]) -> str:
     return ""
 
 
-def _actions(env: EnvBase, skipped: set[str]) -> dict[str, Any]:
-    groups = groups_of(env).items()
+def _actions(spec: Spec, skipped: set[str]) -> dict[str, Any]:
+    groups = spec.groups.items()
     return {name or "agent": group.spec for name, group in groups if name not in skipped}
 
 
-def _observations(env: EnvBase, skipped: set[str]) -> dict[str, list[int]]:
+def _observations(spec: Spec, skipped: set[str]) -> dict[str, list[int]]:
     """One agent's shape of each observation, so that a group may have more agents or fewer."""
     return {
-        dotted(key): list(one_spec(env, key, group).shape)
-        for name, group in groups_of(env).items()
-        for key in offered_keys(env, group.prefix)
+        dotted(key): list(spec.observation(key, group).shape)
+        for name, group in spec.groups.items()
+        for key in spec.offered_keys(group.prefix)
         if name not in skipped
     }
 
 
-def _resized_groups(content: dict[str, Any], stored: EnvBase, env: EnvBase) -> set[str]:
+def _resized_groups(content: dict[str, Any], stored: Spec, spec: Spec) -> set[str]:
     """The groups with a `CandidateNet` whose specs differ in the number of rows at most."""
-    before, now = groups_of(stored), groups_of(env)
+    before, now = stored.groups, spec.groups
     return {
         name
         for name, (kind, layout, _) in stored_designs(content).items()
         if kind == "candidates" and name in now
-        if _without_rows(stored, before[name], layout) == _without_rows(env, now[name], layout)
+        if _without_rows(stored, before[name], layout) == _without_rows(spec, now[name], layout)
     }
 
 
-def _without_rows(env: EnvBase, group: Group, layout: Any) -> Any:
+def _without_rows(spec: Spec, group: Group, layout: Any) -> Any:
     """The shapes that the net depends on, with the number of rows taken out of each."""
-    inputs = input_specs(env, group, with_mission=True)
-    shapes, branches = {key: list(spec.shape) for key, spec in inputs.items()}, list(group.branches)
+    inputs = input_specs(spec, group, with_mission=True)
+    shapes, branches = {key: list(leaf.shape) for key, leaf in inputs.items()}, list(group.branches)
     try:
         for rows in row_sets(layout):
             count = rows.size(inputs)

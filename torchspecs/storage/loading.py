@@ -3,12 +3,12 @@
 import os
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torchrl.envs import EnvBase
 
-from torchspecs.envs.preprocessing import Preprocessing
 from torchspecs.errors import RunError, SetupError
 from torchspecs.evaluation.policy_env import remember_env_options, remembered
 from torchspecs.games.opponents.pool import keep_copies
@@ -17,12 +17,12 @@ from torchspecs.masks.rules import Rules
 from torchspecs.missions.renumbering import EnvMissions, renumbered
 from torchspecs.policy.base import PolicyBase, actor_of, actors_of
 from torchspecs.policy.group_net import Nets
-from torchspecs.spec.env_specs import LostLimit
-from torchspecs.spec.groups import groups_of
+from torchspecs.spec.records import from_record
+from torchspecs.spec.spec import LostLimit, Preprocessing
 from torchspecs.storage.fit import check_fit, require_normalizing_layers
 from torchspecs.storage.folder import RunFolder
-from torchspecs.storage.spec_records import env_from_record
 from torchspecs.storage.stored_code import taken_from_run
+from torchspecs.storage.stored_spec import stored_spec
 from torchspecs.storage.weights import load_critics, load_critics_that_fit, load_weights
 from torchspecs.tasks.registry import as_task
 from torchspecs.training.designs import stored_designs
@@ -92,19 +92,21 @@ def open_policy(
         env = renumbered(env, trained_names)
     # Initialising weights that are then overwritten must not advance the caller's generator.
     with torch.random.fork_rng(devices=[]):
-        stored = env_from_record(content["specs"], content["needs"])
-        env = with_stored_inputs(env, content["specs"]) if env else stored
-        policy = build_policy(env, options, net, mask_hook, stored_designs(content))
+        stored = stored_spec(content)
+        spec = with_stored_inputs(env, content["specs"]) if env else stored
+        spec = replace(
+            spec,
+            masking=replace(spec.masking, lost=lost),
+            preprocessing=_with_lost_layers(spec.preprocessing, stored.preprocessing),
+        )
+        policy = build_policy(spec, options, net, mask_hook, stored_designs(content))
         if critic is not None or "critic" not in content["needs"]:
-            add_critics(env, policy, options, critic)
+            add_critics(spec, policy, options, critic)
     for actor in actors_of(policy):  # Its hook is read in the order in which it was trained.
         actor.group.needs_names = False
         actor.narrowing.groups[actor.group.name].needs_names = False
     load_weights(policy, content["policy"])
     policy.env_missions = env_missions
-    specs = actors_of(policy)[0].env
-    specs.lost_limits = lost
-    specs.preprocessing = _with_lost_layers(specs.preprocessing, stored.preprocessing)
     if options.opponent == "pool" or content.get("pool"):
         with suppress(RunError):  # best.pt has no pool, and must open without the other file.
             keep_copies(policy, content.get("pool") or RunFolder(folder.path).read().get("pool"))
@@ -197,7 +199,7 @@ def recipe_of(
 
 def has_one_agent(content: dict[str, Any]) -> bool:
     """Whether a run was trained with its actions at the root, in no group."""
-    return list(groups_of(env_from_record(content["specs"]))) == [""]
+    return list(from_record(content["specs"]).groups) == [""]
 
 
 def require_code(content: dict[str, Any], **given: Any) -> None:

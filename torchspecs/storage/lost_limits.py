@@ -9,11 +9,11 @@ from torchspecs._compat.python import warn_caller
 from torchspecs.errors import MaskWarning, RunError
 from torchspecs.evaluation.lost_rules import missing_masks
 from torchspecs.masks.rules import Bounds, Dependent, Joint, Rule
-from torchspecs.spec.env_specs import LostLimit, native_forms
 from torchspecs.spec.groups import Group, groups_of
-from torchspecs.spec.native_form import NativeForm
-from torchspecs.storage.spec_records import env_from_record
+from torchspecs.spec.spec import LostLimit, Spec
+from torchspecs.storage.stored_spec import stored_spec
 from torchspecs.torchrl.masking.action_spec import mask_info
+from torchspecs.torchrl.spec import tensor_spec_of
 
 Hooks = Mapping[str, list[Rule]]
 _KINDS = {"Joint": Joint, "Dependent": Dependent, "Bounds": Bounds, "Rule": Rule}
@@ -34,8 +34,8 @@ def check_limits(
     """
     if "dependent" in content["needs"] and not any(mask_info(env).dependent.values()):
         raise _misfit("a Dependent rule", Dependent)
-    stored = env_from_record(content["specs"], content["needs"])
-    before = groups_of(stored)
+    stored = stored_spec(content)
+    before = stored.groups
     given = {id(hook.fn) for some in hooks.values() for hook in some}
     lost: dict[str, list[LostLimit]] = {}
     for name, group in groups_of(env).items():
@@ -95,13 +95,11 @@ def _stands_in(hook: type[Rule], kind: type[Rule]) -> bool:
     return issubclass(hook, Joint | Dependent if kind is Joint else kind)
 
 
-def _losses(
-    content: dict[str, Any], stored: EnvBase, env: EnvBase, group: Group
-) -> Iterator[_Loss]:
+def _losses(content: dict[str, Any], stored: Spec, env: EnvBase, group: Group) -> Iterator[_Loss]:
     record = content["specs"]
     info = mask_info(env)
     had, has = (one.observation_spec.keys(True, True) for one in (stored, env))
-    before, now = (native_forms(one).get(group.name, NativeForm()) for one in (stored, env))
+    before, now = (tensor_spec_of(one).form(group) for one in (stored, env))
     set_aside, dependent = info.search[0] is False, info.dependent.get(group.name, [])
     if group.bounds_key in had and group.bounds_key not in has:
         yield _Loss(Bounds, "a Bounds rule")

@@ -8,12 +8,11 @@ from typing import Any
 from torchspecs.algorithms.registry import ALGORITHMS
 from torchspecs.diagnostics.columns import GREEDY, MISSION
 from torchspecs.errors import RunError, SetupError, listed
-from torchspecs.spec.groups import groups_of
+from torchspecs.spec.records import from_record
 from torchspecs.storage.comparison import RETURN, differing, settings_of
 from torchspecs.storage.finished import has_met_its_target
 from torchspecs.storage.folder import RunFolder
 from torchspecs.storage.loading import recipe_of
-from torchspecs.storage.spec_records import env_from_record
 from torchspecs.training.choosing import refuse_change
 from torchspecs.training.options import Options
 
@@ -120,7 +119,7 @@ def finished_result(plan: Mapping[str, Any]) -> dict[str, Any] | None:
     met = has_met_its_target(content, history)
     if not is_same or not (met or last["frames"] >= stored["frames"]):
         return None
-    names = (name or "agent" for name in groups_of(env_from_record(content["specs"])))
+    names = (name or "agent" for name in from_record(content["specs"]).groups)
     parts = _below(f"{RETURN}/", last)
     by_group = {name: value for name, value in parts.items() if not name.startswith(MISSION)}
     by_mission = _below(MISSION, parts)

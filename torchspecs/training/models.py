@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from torch import nn
-from torchrl.envs import EnvBase
 
 from torchspecs._memory import require_memory
 from torchspecs.algorithms.registry import ALGORITHMS
@@ -23,7 +22,8 @@ from torchspecs.networks.shaped.choice import SHAPED, Design
 from torchspecs.policy.base import PolicyBase, actors_of
 from torchspecs.policy.group_net import Nets, by_group
 from torchspecs.policy.net_writes import standardised_constraints
-from torchspecs.spec.groups import Group, groups_of
+from torchspecs.spec.groups import Group
+from torchspecs.spec.spec import Spec
 from torchspecs.training.designs import Designs
 from torchspecs.training.options import Options
 
@@ -35,10 +35,10 @@ _JOINT_COPIES = 7
 
 
 def build_policy(
-    env: EnvBase, options: Options, net: Nets, mask_hook: Rules, designs: Designs | None = None
+    spec: Spec, options: Options, net: Nets, mask_hook: Rules, designs: Designs | None = None
 ) -> PolicyBase:
     """The algorithm's policy, on the user's net or else on those of `designs`, or on MLPs."""
-    own = {name: module for name, module in by_group(env, net).items() if module is not None}
+    own = {name: module for name, module in by_group(spec, net).items() if module is not None}
     if own and (options.recurrent or not options.share_params):
         option = "`recurrent`" if options.recurrent else "share_params=False"
         raise SetupError(
@@ -47,10 +47,11 @@ def build_policy(
         )
     if net is None:
         net = {
-            name: _default_net(env, group, options, (designs or {}).get(name, Design("mlp")))
-            for name, group in groups_of(env).items()
+            name: _default_net(spec, group, options, (designs or {}).get(name, Design("mlp")))
+            for name, group in spec.groups.items()
         }
-    policy = ALGORITHMS[options.algorithm].build_policy(env, net, mask_hook, options).to(env.device)
+    policy = ALGORITHMS[options.algorithm].build_policy(spec, net, mask_hook, options)
+    policy.to(spec.device)
     if own:
         set_eval_mode(policy)
     for actor in actors_of(policy):
@@ -61,9 +62,9 @@ def build_policy(
     return policy
 
 
-def add_critics(env: EnvBase, policy: PolicyBase, options: Options, critic: Nets) -> None:
+def add_critics(spec: Spec, policy: PolicyBase, options: Options, critic: Nets) -> None:
     """Give each actor the algorithm's untrained critic, around the user's if there is one."""
-    own = by_group(env, critic)
+    own = by_group(spec, critic)
     for actor in actors_of(policy):
         given = own.get(actor.group.name)
         for module in given if isinstance(given, list | tuple) else [given]:
@@ -71,7 +72,7 @@ def add_critics(env: EnvBase, policy: PolicyBase, options: Options, critic: Nets
                 set_eval_mode(module)
         actor.critic = ALGORITHMS[options.algorithm].build_critic(actor, given, options)
         if actor.critic is not None:
-            actor.critic.to(env.device)
+            actor.critic.to(spec.device)
 
 
 def nets_in_eval_mode(policy: PolicyBase) -> AbstractContextManager[None]:
@@ -101,24 +102,24 @@ def joint_mask_overhead(policy: PolicyBase) -> int:
     return _JOINT_COPIES * sum(math.prod((*group.agent_shape, *group.branches)) for group in groups)
 
 
-def _default_net(env: EnvBase, group: Group, options: Options, design: Design) -> nn.Module:
+def _default_net(spec: Spec, group: Group, options: Options, design: Design) -> nn.Module:
     hidden, separate = options.hidden, not options.share_params and group.agent_shape
-    _require_room(env, group, hidden, torch.Size(separate or ()).numel(), options.device)
+    _require_room(spec, group, hidden, torch.Size(separate or ()).numel(), options.device)
     if options.recurrent:
         output = ALGORITHMS[options.algorithm].output
-        build: Any = partial(RecurrentNetwork, env, group, options.recurrent, hidden, output=output)
+        build: Any = partial(RecurrentNetwork, spec, group, options.recurrent, hidden, output)
         return PerAgentModule(group, build) if separate else build()
-    build = partial(DefaultNetwork, env, group, output_size(group), hidden)
+    build = partial(DefaultNetwork, spec, group, output_size(group), hidden)
     if design.kind in SHAPED:
-        build = partial(shaped_net, SHAPED[design.kind], env, group, design.layout, hidden)
-    return PerAgentNetwork(env, group, build) if separate else build()
+        build = partial(shaped_net, SHAPED[design.kind], spec, group, design.layout, hidden)
+    return PerAgentNetwork(spec, group, build) if separate else build()
 
 
 def _require_room(
-    env: EnvBase, group: Group, hidden: tuple[int, ...], copies: int, device: str
+    spec: Spec, group: Group, hidden: tuple[int, ...], copies: int, device: str
 ) -> None:
     with torch.random.fork_rng(devices=[]):
-        sizes = default_encoder(env, group)[2], *hidden, output_size(group)
+        sizes = default_encoder(spec, group)[2], *hidden, output_size(group)
     weights = copies * sum(inputs * outputs for inputs, outputs in pairwise(sizes))
     what, advice = f"a network with hidden={hidden}", "Choose smaller layers, as in 256,256."
     if weights > _MOST_WEIGHTS:

@@ -19,11 +19,11 @@ from torchspecs.networks.shaped.choice import SHAPED
 from torchspecs.policy.base import PolicyBase, actors_of
 from torchspecs.policy.group_net import OUR_NETWORKS, GroupNet, Nets
 from torchspecs.policy.q_policy import MaskedQPolicy
+from torchspecs.spec.records import as_record
 from torchspecs.storage.fit import check_fit, turns_off_task_rule
 from torchspecs.storage.folder import RunFolder
 from torchspecs.storage.loading import require_code
 from torchspecs.storage.lost_limits import record_hooks
-from torchspecs.storage.spec_records import record_specs
 from torchspecs.storage.weights import load_critics_that_fit, load_weights
 from torchspecs.training.choosing import OF_THE_LAYERS
 from torchspecs.training.designs import (
@@ -79,7 +79,7 @@ class WarmStart:
         options["algorithm"] = trained_with.get("algorithm", by_class)
         if net is None and "hidden" not in options:
             net = copy.deepcopy({actor.group.name: actor.net.net for actor in actors})
-        content = {"task": None, "specs": record_specs(actors[0].env)}
+        content = {"task": None, "specs": as_record(actors[0].spec)}
         has_dependent_rule = any(set(actor.dependent) - set(actor.hooks) for actor in actors)
         content["needs"] = ["dependent"] if has_dependent_rule else []
         content["hooks"] = record_hooks({actor.group.name: actor.hooks for actor in actors})

@@ -14,6 +14,7 @@ from tests.training.team_tasks import Team
 from torchspecs.networks.mlp import DefaultNetwork
 from torchspecs.networks.per_agent import PerAgentNetwork
 from torchspecs.spec.groups import groups_of
+from torchspecs.torchrl.spec import spec_of
 
 
 def tictactoe():
@@ -93,7 +94,9 @@ class BySeat(torch.nn.Linear):
 
 def separate(env):
     group = groups_of(env)["agents"]
-    return {"net": PerAgentNetwork(env, group, lambda: DefaultNetwork(env, group, 9))}
+    return {
+        "net": PerAgentNetwork(spec_of(env), group, lambda: DefaultNetwork(spec_of(env), group, 9))
+    }
 
 
 def unlike_the_first(td):

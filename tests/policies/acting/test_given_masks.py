@@ -12,13 +12,14 @@ from tests.policies.acting.sims import Sampler, assert_same, prefers
 from tests.toys import Bandit, Ring, ring_mask, ring_rule
 from torchspecs.simulators.gym.adapter import GymBatch
 from torchspecs.simulators.unity.adapter import Unity
-from torchspecs.storage.spec_records import env_from_record, record_specs
+from torchspecs.spec.records import as_record, from_record
+from torchspecs.torchrl.spec import spec_of
 
 SEEN = [0.0]
 
 
 def stored(env):
-    return env_from_record(record_specs(env))
+    return from_record(as_record(spec_of(env)))
 
 
 @pytest.mark.parametrize("keep", [lambda env: env, stored])

@@ -13,7 +13,8 @@ from torchrl.modules import GRUModule
 
 import torchspecs as ts
 from tests.policies.acting.sims import Sampler, assert_follows, assert_same, opinionated
-from torchspecs.storage.spec_records import env_from_record, record_specs
+from torchspecs.spec.records import as_record, from_record
+from torchspecs.torchrl.spec import spec_of
 
 # A continuous action shows any change of the net's inputs.
 STEERING = spaces.Box(-np.inf, np.inf, (2,))
@@ -84,7 +85,7 @@ def test_raw_images_are_prepared_as_in_training(space, options):
     env = ts.select_observations(ts.with_mask(simulator), screen_size=8, **options)
     policy, loaded = (
         opinionated(ts.MaskedPolicy(env)),
-        ts.MaskedPolicy(env_from_record(record_specs(env))),
+        ts.MaskedPolicy(from_record(as_record(spec_of(env)))),
     )
     loaded.load_state_dict(policy.state_dict())
     memory, is_drawn = policy.memory(), options["cnn_keys"] == "drawn"

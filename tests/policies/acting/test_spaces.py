@@ -21,7 +21,8 @@ from tests.policies.acting.sims import (
     opinionated,
     prefers,
 )
-from torchspecs.storage.spec_records import env_from_record, record_specs
+from torchspecs.spec.records import as_record, from_record
+from torchspecs.torchrl.spec import spec_of
 
 STARTS = st.integers(-2, 3)
 CHOICES = st.one_of(
@@ -61,7 +62,7 @@ def test_act_equals_the_tensordict_path_and_so_does_a_stored_run(observations, a
     env = ts.with_mask(simulator, mask_form="allowed" if has_mask else None)
     kind = ts.MaskedQPolicy if q and ts.ActionSpec.of(actions).is_discrete else ts.MaskedPolicy
     policy = opinionated(kind(env))
-    loaded = kind(env_from_record(through_a_file(record_specs(env), weights_only=True)))
+    loaded = kind(from_record(through_a_file(as_record(spec_of(env)), weights_only=True)))
     loaded.load_state_dict(policy.state_dict())
     seen = []
 

@@ -40,13 +40,13 @@ class ShapedCritic(TensorDictModuleBase):
         state: Mapping[NestedKey, Any] | None = None,
     ) -> None:
         super().__init__()
-        env, like, self._group = actor.env, own or actor.net.shaped, actor.group
+        spec, like, self._group = actor.spec, own or actor.net.shaped, actor.group
         assert like is not None
-        require_inputs(like, env, actor.group)
+        require_inputs(like, spec, actor.group)
         group, self.normalizer = actor.group, actor.net.normalizer
 
         def trunk() -> ShapedNet:
-            return own or shaped_net(type(like), env, group, like.layout, like.hidden, acts=False)
+            return own or shaped_net(type(like), spec, group, like.layout, like.hidden, acts=False)
 
         self.team: nn.Module | None = None
         self.state, self._state_keys = VectorFeatures(state or {}), list(state or ())
@@ -55,7 +55,7 @@ class ShapedCritic(TensorDictModuleBase):
             self.net: nn.Module = _Value(trunk(), nn.Identity())
             self.team = mlp(agents * like.hidden[-1] + self.state.size, like.hidden[-1:], agents, 1)
         elif actor.net.per_agent and own is None:
-            self.net = PerAgentNetwork(env, group, lambda: _Value(trunk()))
+            self.net = PerAgentNetwork(spec, group, lambda: _Value(trunk()))
         else:
             self.net = _Value(trunk())
         has_mask = group.mask_key in actor.narrowing.env_keys and not actor.unmasked

@@ -52,25 +52,27 @@ def default_critic(
 
     It reads the actor's recurrent states in place of a memory of its own.
     """
-    env, group = actor.env, actor.group
-    memory_keys = [key for key in env.observation_spec.keys(True, True) if key in actor.memory_keys]
-    state = state_specs(env) if central and central != "agents" else {}
+    spec, group = actor.spec, actor.group
+    memory_keys = [
+        key for key in spec.observation_spec.keys(True, True) if key in actor.memory_keys
+    ]
+    state = state_specs(spec) if central and central != "agents" else {}
     state = {
-        key: spec for key, spec in state.items() if key not in actor.net.in_keys or group.prefix
+        key: leaf for key, leaf in state.items() if key not in actor.net.in_keys or group.prefix
     }
     if central:
-        state |= teammate_specs(env, group)
+        state |= teammate_specs(spec, group)
     if actor.net.shaped:
         return ShapedCritic(
             actor, None, state if state or (central and group.agent_shape) else None
         )
     net: nn.Module
     if state or memory_keys or (central and group.agent_shape):
-        net = _WideCritic(actor, hidden, bool(central), memory_keys, state).to(env.device)
+        net = _WideCritic(actor, hidden, bool(central), memory_keys, state).to(spec.device)
     elif actor.net.per_agent:
-        net = PerAgentNetwork(env, group, lambda: DefaultNetwork(env, group, 1, hidden, 1.0))
+        net = PerAgentNetwork(spec, group, lambda: DefaultNetwork(spec, group, 1, hidden, 1.0))
     else:
-        net = DefaultNetwork(env, group, 1, hidden, out_gain=1.0)
+        net = DefaultNetwork(spec, group, 1, hidden, out_gain=1.0)
     return DefaultCritic(actor, net)
 
 
@@ -86,11 +88,11 @@ class _WideCritic(nn.Module):
         state: dict[NestedKey, Any],
     ) -> None:
         super().__init__()
-        env, group = actor.env, actor.group
-        keys, self.encoder, size = default_encoder(env, group)
+        spec, group = actor.spec, actor.group
+        keys, self.encoder, size = default_encoder(spec, group)
         self.in_keys, self._observed = [*keys, *memory_keys, *state], len(keys)
-        leading = len(env.batch_size) + len(group.agent_shape)
-        size += sum(env.observation_spec[key].shape[leading:].numel() for key in memory_keys)
+        leading = len(group.agent_shape)
+        size += sum(spec.observation_spec[key].shape[leading:].numel() for key in memory_keys)
         self._pooled = group.agent_shape if central else ()
         self.state = VectorFeatures(state) if state else None
         agents = torch.Size(self._pooled).numel()
@@ -123,7 +125,7 @@ class OwnCritic(TensorDictModuleBase):
         group = actor.group
         if not isinstance(critic, nn.Module):
             raise SetupError(f"critic is a {type(critic).__name__}; expected a torch.nn.Module.")
-        self.net = GroupNet(actor.env, group, critic, "state_value")
+        self.net = GroupNet(actor.spec, group, critic, "state_value")
         if any(as_path(key)[0] == "next" for key in self.net.extra_keys):
             raise SetupError(
                 "the critic writes a recurrent state, and a critic does not run while steps are"

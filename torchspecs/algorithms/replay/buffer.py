@@ -23,20 +23,20 @@ _SPANS = ("", "spans")
 
 def stored_sizes(actors: list[Actor]) -> dict[Key, int]:
     """The entries of a step that a loss or a hook may read, with their bytes per frame."""
-    env = actors[0].env
+    spec = actors[0].spec
 
     def sizes(*specs: Any) -> dict[Key, int]:
         leaves: Iterable[tuple[NestedKey, TensorSpec]] = (
-            item for spec in specs for item in spec.items(True, True)
+            item for leaf in specs for item in leaf.items(True, True)
         )
         return {
-            as_path(key): math.prod(leaf.shape[len(env.batch_size) :]) * leaf.dtype.itemsize
+            as_path(key): math.prod(leaf.shape) * leaf.dtype.itemsize
             for key, leaf in leaves
             if not isinstance(leaf, NonTensor) and -1 not in leaf.shape
         }
 
-    state = sizes(env.observation_spec, env.state_spec, env.full_done_spec)
-    following = state | sizes(env.full_reward_spec)
+    state = sizes(spec.observation_spec, spec.state_spec, spec.done_spec)
+    following = state | sizes(spec.reward_spec)
     for actor in actors:  # A hook writes limits that the env has no spec for.
         group, agents = actor.group, math.prod(actor.group.agent_shape)
         state[as_path(group.mask_key)] = agents * group.spec.mask_size
@@ -45,7 +45,7 @@ def stored_sizes(actors: list[Actor]) -> dict[Key, int]:
         elif actor.dependent and actor.net.reads_mask:  # It saw the mask from before the draw.
             history_key = history_keys(group.mask_key)[0]
             state[as_path(history_key)] = agents * group.spec.mask_size * len(Stage)
-    state |= sizes(env.full_action_spec)
+    state |= sizes(spec.action_spec)
     return state | {("next", *key): size for key, size in following.items()}
 
 

@@ -13,11 +13,10 @@ from torchspecs.errors import SpecError
 from torchspecs.export.graph.starts import Start, observation_starts
 from torchspecs.networks.inputs import input_specs
 from torchspecs.observations.image_layout import ImageLayout
-from torchspecs.observations.selection import BOOKKEEPING, is_under, selection_of
+from torchspecs.observations.selection import BOOKKEEPING, is_under
 from torchspecs.policy.actor import Actor
 from torchspecs.policy.base import PolicyBase, actor_of
 from torchspecs.spec.batch import as_path
-from torchspecs.spec.groups import groups_of
 
 # "unselected" is an observation that the net does not see, and "extra" any other entry of the env.
 Role = Literal["observation", "unselected", "mask", "limit", "state", "extra"]
@@ -82,7 +81,7 @@ class Ports:
         self.policy, self.actor = policy, actor_of(policy)
         self.group = group = self.actor.group
         self.by_agent = bool(group.agent_shape) and not agent_axis
-        self._agent_shapes = {g.prefix: g.agent_shape for g in groups_of(self.actor.env).values()}
+        self._agent_shapes = {g.prefix: g.agent_shape for g in self.actor.spec.groups.values()}
         self._starts = observation_starts(self.actor) if native else {}
         self._renumbering = self.actor.native.renumbering if native else ()
         self._left_out = set() if with_active else {group.active_key}
@@ -96,12 +95,12 @@ class Ports:
         return [port for port in self if port.role in roles]
 
     def _find(self) -> Iterator[Port]:
-        env, group = self.actor.env, self.group
-        found = dict(env.observation_spec.items(True, True))
+        spec, group = self.actor.spec, self.group
+        found = dict(spec.observation_spec.items(True, True))
         carried = self.actor.memory_keys
-        found |= {key: spec for key, spec in env.state_spec.items(True, True) if key in carried}
+        found |= {key: leaf for key, leaf in spec.state_spec.items(True, True) if key in carried}
         if group.branches and group.mask_key not in found:
-            shape = torch.Size([*env.batch_size, *group.agent_shape, group.spec.mask_size])
+            shape = torch.Size([*group.agent_shape, group.spec.mask_size])
             found[group.mask_key] = specs.Binary(shape=shape, dtype=torch.bool)
         roles: dict[NestedKey, Role] = {
             **dict.fromkeys(_observation_keys(self.actor), "observation"),
@@ -109,12 +108,12 @@ class Ports:
             **dict.fromkeys(group.limit_keys, "limit"),
             group.mask_key: "mask",
         }
-        depth, selection = len(group.prefix), selection_of(env)
+        depth, selection = len(group.prefix), spec.selection
         stacked = selection.stackings
         others = self._agent_shapes.keys() - {group.prefix, ()}
-        for key, spec in found.items():
+        for key, leaf in found.items():
             path = as_path(key)
-            if isinstance(spec, specs.NonTensor) or -1 in spec.shape or path[-1] == "is_init":
+            if isinstance(leaf, specs.NonTensor) or -1 in leaf.shape or path[-1] == "is_init":
                 continue
             if key in self._left_out:
                 continue
@@ -123,8 +122,8 @@ class Ports:
             if not inside and group.key(*path) in found:
                 name = f"root.{name}"
             per_agent = inside and self.by_agent
-            leading = len(env.batch_size) + per_agent * len(group.agent_shape)
-            row = (spec[(0,) * leading] if leading else spec).to("cpu")
+            leading = per_agent * len(group.agent_shape)
+            row = (leaf[(0,) * leading] if leading else leaf).to("cpu")
             other: Role = "unselected" if inside and path[depth] not in BOOKKEEPING else "extra"
             image = selection.image_layout(key, row)
             role = roles.get(key, other)
@@ -181,6 +180,6 @@ def next_key(key: NestedKey) -> NestedKey:
 
 def _observation_keys(actor: Actor) -> list[NestedKey]:
     try:
-        return list(input_specs(actor.env, actor.group, with_mission=True))
+        return list(input_specs(actor.spec, actor.group, with_mission=True))
     except SpecError:  # The group has none of its own; what its net reads is found as extras.
         return []

@@ -4,9 +4,8 @@ from tensordict import NestedKey
 from torchrl.data import MultiOneHot, OneHot
 
 from torchspecs.networks.inputs import category_sizes
-from torchspecs.observations.selection import observation_keys, one_spec, raw_key, selection_of
+from torchspecs.observations.selection import raw_key
 from torchspecs.policy.actor import Actor
-from torchspecs.spec.groups import groups_of
 
 # One number, or one for each entry of a `MultiDiscrete`.
 Start = int | list["Start"]
@@ -14,20 +13,20 @@ Start = int | list["Start"]
 
 def observation_starts(actor: Actor) -> dict[NestedKey, Start]:
     """The simulator's value for category 0, by the key of each observation where that is not 0."""
-    env = actor.env
+    spec = actor.spec
     starts = {}
-    for name, group in groups_of(env).items():
-        own = observation_keys(env, group.prefix)
-        native = env.native.get(name)
+    for name, group in spec.groups.items():
+        own = spec.observation_keys(group.prefix)
+        native = spec.native.get(name)
         for path, start in native.starts.items() if native else ():
             keys = [group.key(*path)]
             if keys[0] not in own and path == ("observation",):  # A selection has named it.
-                keys += selection_of(env).vectors
+                keys += spec.selection.vectors
             for key in own:
                 if key not in (*keys, *map(raw_key, keys)):
                     continue
-                spec = one_spec(env, key, group)
-                if category_sizes(spec) and not isinstance(spec, OneHot | MultiOneHot):
+                leaf = spec.observation(key, group)
+                if category_sizes(leaf) and not isinstance(leaf, OneHot | MultiOneHot):
                     starts[key] = start
     return starts
 

@@ -18,7 +18,7 @@ def reads_active_teammates(ports: Ports) -> bool:
     """
     actor = ports.actor
     group = ports.group
-    has_flags = group.active_key in actor.env.observation_spec.keys(True, True)
+    has_flags = group.active_key in actor.spec.observation_spec.keys(True, True)
     if not (has_flags and group.agent_shape and may_leave_nothing(actor)):
         return False
     states = random_states(ports, _ENVS)

@@ -42,7 +42,7 @@ class Godot(Target):
                     " every one to -1..1. Train with actions in that range, or export with"
                     ' target="generic".'
                 )
-        is_masked = ports.group.mask_key in ports.actor.env.observation_spec.keys(True)
+        is_masked = ports.group.mask_key in ports.actor.spec.observation_spec.keys(True)
         is_masked &= not ports.actor.unmasked
         self.inputs = ports.of("observation", "unselected") + ports.of("mask") * is_masked
         if any(port.name == "state_ins" for port in self.inputs):

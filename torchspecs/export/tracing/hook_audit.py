@@ -12,7 +12,6 @@ import numpy as np
 import torch
 
 from torchspecs.errors import ExportError
-from torchspecs.spec.env_specs import EnvSpecs
 
 _DEPTH = 12
 _MAX_ITEMS = 256
@@ -60,8 +59,7 @@ def _random_states() -> dict[str, Any]:
 
 def _is_simulator(value: Any) -> bool:
     """Whether an object has state that moves on, going by its methods."""
-    acts = any(callable(getattr(type(value), method, None)) for method in ("step", "reset"))
-    return acts and not isinstance(value, EnvSpecs)
+    return any(callable(getattr(type(value), method, None)) for method in ("step", "reset"))
 
 
 def _reachable(fn: Any) -> Iterator[tuple[str, Any]]:

@@ -7,13 +7,13 @@ import torch
 from tensordict import NestedKey, TensorDictBase
 from torch import Tensor, nn
 from torchrl.data import TensorSpec
-from torchrl.envs import EnvBase
 
 from torchspecs._arguments import whole_number
 from torchspecs.errors import SetupError
 from torchspecs.networks.encoder import IMAGE_FEATURES, ImageEncoder
 from torchspecs.networks.inputs import VectorFeatures, image_inputs, input_specs
-from torchspecs.spec.groups import Group, groups_of, pick_group
+from torchspecs.spec.groups import Group, pick_group
+from torchspecs.spec.spec import Spec
 
 # Where a tensordict of normalised observations holds them as the env gave them.
 RAW = "raw_observations"
@@ -46,17 +46,17 @@ class ShapedNet(nn.Module):
     shared_axes: dict[NestedKey, tuple[int, ...]]
 
     def _read_specs(
-        self, env: EnvBase, group: NestedKey | None, hidden: Sequence[int]
+        self, spec: Spec, group: NestedKey | None, hidden: Sequence[int]
     ) -> tuple[Group, dict[NestedKey, TensorSpec]]:
-        chosen = pick_group(groups_of(env), group)
-        inputs = input_specs(env, chosen, with_mission=True)
+        chosen = pick_group(spec.groups, group)
+        inputs = input_specs(spec, chosen, with_mission=True)
         sizes = hidden if isinstance(hidden, list | tuple) else [hidden]
         self.hidden = tuple(whole_number("a size in hidden", n, 1, 65_536) for n in sizes or [0])
         self.in_keys, self._mask_key = list(inputs), chosen.mask_key
-        self._shapes = {key: tuple(spec.shape) for key, spec in inputs.items()}
+        self._shapes = {key: tuple(leaf.shape) for key, leaf in inputs.items()}
         return chosen, inputs
 
-    def _build(self, env: EnvBase, group: Group, layout: Any, *, acts: bool) -> None:
+    def _build(self, spec: Spec, group: Group, layout: Any, *, acts: bool) -> None:
         """Create the layers. Without `acts`, only those that `summary_of` needs."""
         raise NotImplementedError
 
@@ -120,7 +120,7 @@ class ShapedNet(nn.Module):
 
 def shaped_net(
     cls: type[ShapedNet],
-    env: EnvBase,
+    spec: Spec,
     group: Group,
     layout: Any,
     hidden: Sequence[int],
@@ -130,9 +130,9 @@ def shaped_net(
     """The network with a known layout. Without `acts` it gives only a summary."""
     net = cls.__new__(cls)
     nn.Module.__init__(net)
-    net._read_specs(env, group.name, hidden)
-    net._build(env, group, layout, acts=acts)
-    return net.to(env.device)
+    net._read_specs(spec, group.name, hidden)
+    net._build(spec, group, layout, acts=acts)
+    return net.to(spec.device)
 
 
 def summary_of(net: ShapedNet, *given: Any, mask: Tensor | None = None, _raw: Any = None) -> Tensor:
@@ -141,9 +141,9 @@ def summary_of(net: ShapedNet, *given: Any, mask: Tensor | None = None, _raw: An
     return _unflattened(net._summary(seen), leading)
 
 
-def require_inputs(net: ShapedNet, env: EnvBase, group: Group) -> None:
+def require_inputs(net: ShapedNet, spec: Spec, group: Group) -> None:
     """Raise unless the group has the observations that `net` was built for."""
-    if set(inputs := input_specs(env, group, with_mission=True)) != set(net.in_keys):
+    if set(inputs := input_specs(spec, group, with_mission=True)) != set(net.in_keys):
         raise SetupError(
             f"this {type(net).__name__} reads {net.in_keys}, and the env offers {list(inputs)}."
             " Build it on the env with its missions and selected observations, or let `train`"
@@ -177,10 +177,10 @@ def _unflattened(value: Tensor, leading: Any) -> Tensor:
 class Context(nn.Module):
     """The other observations as a list of `[states, size]` features."""
 
-    def __init__(self, env: EnvBase, group: Group, inputs: Mapping[NestedKey, TensorSpec]) -> None:
+    def __init__(self, spec: Spec, group: Group, inputs: Mapping[NestedKey, TensorSpec]) -> None:
         super().__init__()
-        images = {key: found for key, found in image_inputs(env, group).items() if key in inputs}
-        vectors = {key: spec for key, spec in inputs.items() if key not in images}
+        images = {key: found for key, found in image_inputs(spec, group).items() if key in inputs}
+        vectors = {key: leaf for key, leaf in inputs.items() if key not in images}
         self._image_keys, self._vector_keys = list(images), list(vectors)
         self.cnns = nn.ModuleList(map(ImageEncoder, images.values()))
         self.vectors = VectorFeatures(vectors)

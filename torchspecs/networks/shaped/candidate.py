@@ -18,9 +18,11 @@ from torchspecs.networks.shaped.extra_actions import ExtraActions
 from torchspecs.networks.shaped.places import FromPlaces, PlaceEmbedding, ToPlaces
 from torchspecs.networks.shaped.row_layout import Inputs, find_rows, row_sets
 from torchspecs.networks.shaped.rows import RowReader, Rows
-from torchspecs.observations.selection import dotted, selection_of
+from torchspecs.observations.selection import dotted
 from torchspecs.spec.batch import as_key, as_path
 from torchspecs.spec.groups import Group
+from torchspecs.spec.spec import Spec
+from torchspecs.torchrl.spec import tensor_spec_of
 
 # Attention costs the square of the rows. A net that is built for more has none.
 MOST_ATTENDING_ROWS = 256
@@ -46,7 +48,7 @@ class CandidateNet(ShapedNet):
 
     def __init__(
         self,
-        env: EnvBase,
+        env: EnvBase | Spec,
         key: NestedKey | Sequence[NestedKey] | None = None,
         *,
         group: NestedKey | None = None,
@@ -54,20 +56,23 @@ class CandidateNet(ShapedNet):
     ) -> None:
         super().__init__()
         self.key = key
-        chosen, _ = self._read_specs(env, group, hidden)
-        self._build(env, chosen, required_rows(env, chosen, key), acts=True)
-        self.to(env.device)
+        spec = tensor_spec_of(env)
+        chosen, _ = self._read_specs(spec, group, hidden)
+        self._build(spec, chosen, required_rows(spec, chosen, key), acts=True)
+        self.to(spec.device)
 
-    def _build(self, env: EnvBase, group: Group, layout: Any, *, acts: bool) -> None:
+    def _build(self, spec: Spec, group: Group, layout: Any, *, acts: bool) -> None:
         self.kind, self.reads_mask, self.flag_planes = "candidates", True, ()
-        self.layout, inputs = layout, input_specs(env, group, with_mission=True)
+        self.layout, inputs = layout, input_specs(spec, group, with_mission=True)
         sets = row_sets(layout)
         self._readers = readers = [RowReader(rows, inputs, group.branches) for rows in sets]
         self._branches, self._continuous = group.branches, 2 * group.spec.continuous_size
         self._row_axes = {table.key: table.axis for rows in sets for table in rows.tables}
         self.shared_axes = {key: (axis,) for key, axis in self._row_axes.items()}
         read = {key for rows in sets for key in rows.keys}
-        self.context = Context(env, group, {k: spec for k, spec in inputs.items() if k not in read})
+        self.context = Context(
+            spec, group, {k: leaf for k, leaf in inputs.items() if k not in read}
+        )
         shared = self.context.size + sum(reader.looked_up_size + 2 for reader in readers)
         width, flat = max(self.hidden[0] // 2, 2) // 2 * 2, self.hidden[0]
         self.embed = nn.ModuleList(orthogonal(nn.Linear(r.size, width)) for r in readers)
@@ -214,12 +219,12 @@ class _Attention(nn.Module):
         return torch.cat(heads, -1)
 
 
-def row_layout(env: EnvBase, group: Group, named: Sequence[NestedKey] = (), *, sure: bool) -> Any:
+def row_layout(spec: Spec, group: Group, named: Sequence[NestedKey] = (), *, sure: bool) -> Any:
     """A `CandidateNet`'s layout; None if no observation has rows."""
-    inputs, images = step_specs(env, group), image_inputs(env, group)
-    inputs = {key: spec for key, spec in inputs.items() if key not in images or key in named}
+    inputs, images = step_specs(spec, group), image_inputs(spec, group)
+    inputs = {key: leaf for key, leaf in inputs.items() if key not in images or key in named}
     sets = find_rows(inputs, group.branches, named, sure=sure)
-    stacked = selection_of(env).stackings
+    stacked = spec.selection.stackings
     rows = [
         ([tuple(t._replace(axis=t.axis + (t.key in stacked))) for t in tables], *rest)
         for tables, *rest in sets
@@ -228,12 +233,12 @@ def row_layout(env: EnvBase, group: Group, named: Sequence[NestedKey] = (), *, s
     return {"rows": rows, "attention": attends} if sets else None
 
 
-def required_rows(env: EnvBase, group: Group, key: Any = None) -> Any:
+def required_rows(spec: Spec, group: Group, key: Any = None) -> Any:
     """`row_layout`, or an error that says what was looked for."""
-    inputs = step_specs(env, group)
+    inputs = step_specs(spec, group)
     named = _named_keys(inputs, group, key)
-    layout = None if named else row_layout(env, group, sure=True)
-    layout = layout or row_layout(env, group, named, sure=False)
+    layout = None if named else row_layout(spec, group, sure=True)
+    layout = layout or row_layout(spec, group, named, sure=False)
     found = {table[0] for rows in layout["rows"] for table in rows[0]} if layout else set()
     if missing := [each for each in named or (() if layout else inputs) if each not in found]:
         shapes = ", ".join(f"{dotted(each)!r} {list(inputs[each].shape)}" for each in missing)

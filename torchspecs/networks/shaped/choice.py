@@ -3,8 +3,6 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from torchrl.envs import EnvBase
-
 from torchspecs.networks.inputs import image_inputs, step_specs
 from torchspecs.networks.shaped.base import ShapedNet
 from torchspecs.networks.shaped.board_layout import chooses_cells, find_board
@@ -13,6 +11,8 @@ from torchspecs.networks.shaped.grid import GridNet, required_board
 from torchspecs.networks.shaped.row_layout import Inputs, value_range
 from torchspecs.observations.selection import dotted
 from torchspecs.spec.groups import Group
+from torchspecs.spec.spec import Spec
+from torchspecs.torchrl.spec import tensor_spec_of
 
 SHAPED: Mapping[str, type[ShapedNet]] = {"grid": GridNet, "candidates": CandidateNet}
 NETWORKS = ("auto", "mlp", *SHAPED)
@@ -30,18 +30,19 @@ class Design(NamedTuple):
     reason: str = ""
 
 
-def design_for(env: EnvBase, group: Group, network: str) -> Design:
+def design_for(spec: Spec, group: Group, network: str) -> Design:
     """The design for one of `NETWORKS`."""
+    spec = tensor_spec_of(spec)  # TRANSITION
     if network == "auto":
-        return _from_the_specs(env, group)
+        return _from_the_specs(spec, group)
     if network == "mlp":
         return Design(network)
-    return Design(network, (required_board if network == "grid" else required_rows)(env, group))
+    return Design(network, (required_board if network == "grid" else required_rows)(spec, group))
 
 
-def _from_the_specs(env: EnvBase, group: Group) -> Design:
-    inputs, images = step_specs(env, group), image_inputs(env, group)
-    rows, board = row_layout(env, group, sure=True), _large_board(inputs, group)
+def _from_the_specs(spec: Spec, group: Group) -> Design:
+    inputs, images = step_specs(spec, group), image_inputs(spec, group)
+    rows, board = row_layout(spec, group, sure=True), _large_board(inputs, group)
     if board and _has_actions_per_cell(inputs, board, rows, group):
         return _grid(board, "with actions per cell")
     board = _large_board({key: inputs[key] for key in inputs if key not in images}, group)

@@ -19,8 +19,10 @@ from torchspecs.networks.shaped.base import Context, Seen, ShapedNet
 from torchspecs.networks.shaped.board_layout import Head, find_board, has_own_branches, heads
 from torchspecs.networks.shaped.extra_actions import ExtraActions
 from torchspecs.networks.shaped.row_layout import is_flag, value_range
-from torchspecs.observations.selection import dotted, selection_of
+from torchspecs.observations.selection import dotted
 from torchspecs.spec.groups import Group
+from torchspecs.spec.spec import Spec
+from torchspecs.torchrl.spec import tensor_spec_of
 
 # Whole numbers with few values name a kind of piece, and get a channel per value.
 _MOST_KINDS, _MOST_CODED_CHANNELS = 32, 64
@@ -48,31 +50,32 @@ class GridNet(ShapedNet):
 
     def __init__(
         self,
-        env: EnvBase,
+        env: EnvBase | Spec,
         *,
         group: NestedKey | None = None,
         hidden: Sequence[int] = DEFAULT_HIDDEN,
     ) -> None:
         super().__init__()
-        chosen, _ = self._read_specs(env, group, hidden)
-        self._build(env, chosen, required_board(env, chosen), acts=True)
-        self.to(env.device)
+        spec = tensor_spec_of(env)
+        chosen, _ = self._read_specs(spec, group, hidden)
+        self._build(spec, chosen, required_board(spec, chosen), acts=True)
+        self.to(spec.device)
 
-    def _build(self, env: EnvBase, group: Group, layout: Any, *, acts: bool) -> None:
+    def _build(self, spec: Spec, group: Group, layout: Any, *, acts: bool) -> None:
         self.kind, self.reads_mask = "grid", False
-        self.layout, inputs = layout, input_specs(env, group, with_mission=True)
+        self.layout, inputs = layout, input_specs(spec, group, with_mission=True)
         self._size, self._axes = tuple(layout["size"]), dict(layout["boards"])
         self._images = {
-            k: found for k, found in image_inputs(env, group).items() if k in self._axes
+            k: found for k, found in image_inputs(spec, group).items() if k in self._axes
         }
-        self._stacked = self._axes.keys() & selection_of(env).stackings.keys()
+        self._stacked = self._axes.keys() & spec.selection.stackings.keys()
         heights = {key: (axis == 0) + (key in self._stacked) for key, axis in self._axes.items()}
         self.shared_axes = {key: (axis, axis + 1) for key, axis in heights.items()}
         depths = {key: inputs[key].shape.numel() // math.prod(self._size) for key in self._axes}
         self._kinds = {key: _kinds(inputs[key], depth) for key, depth in depths.items()}
         self.flag_planes = [key for key in self._axes if is_flag(inputs[key])]
-        others = {key: spec for key, spec in inputs.items() if key not in self._axes}
-        self.context = Context(env, group, others)
+        others = {key: leaf for key, leaf in inputs.items() if key not in self._axes}
+        self.context = Context(spec, group, others)
         depth = sum(depths[key] * max(len(kinds), 1) for key, kinds in self._kinds.items())
         channels = [depth, *(max(size // 4, 1) for size in self.hidden)]
         self.convolutions = nn.ModuleList(
@@ -186,11 +189,11 @@ def _kinds(spec: TensorSpec, depth: int) -> range:
     return range(low, high + 1) if is_coded else range(0)
 
 
-def required_board(env: EnvBase, group: Group) -> Any:
+def required_board(spec: Spec, group: Group) -> Any:
     """A `GridNet`'s layout, or an error that says what was looked for."""
-    inputs = step_specs(env, group)
+    inputs = step_specs(spec, group)
     if (layout := find_board(inputs, group.branches)) is None:
-        shapes = ", ".join(f"{dotted(key)!r} {list(spec.shape)}" for key, spec in inputs.items())
+        shapes = ", ".join(f"{dotted(key)!r} {list(leaf.shape)}" for key, leaf in inputs.items())
         raise SpecError(
             f"a GridNet needs an observation of shape [H, W], [H, W, C] or [C, H, W], and {group}"
             f' has {shapes}. Reshape the observation in the env, or use network="mlp".'

@@ -11,16 +11,7 @@ from torchrl.data import NonTensor
 
 from torchspecs.errors import SetupError, SpecError, UnknownNameError, listed, unknown_name
 from torchspecs.masks.constraints import CONSTRAINT_NAMES
-from torchspecs.observations.selection import (
-    BOOKKEEPING,
-    MISSIONS,
-    ImageOrigin,
-    dotted,
-    observation_keys,
-    one_spec,
-    raw_key,
-    selection_of,
-)
+from torchspecs.observations.selection import BOOKKEEPING, MISSIONS, ImageOrigin, dotted, raw_key
 from torchspecs.policy.actor import Actor
 from torchspecs.policy.inference.cameras import Camera
 from torchspecs.policy.inference.entries import Entry, Shape, find, is_list_of_records
@@ -39,19 +30,19 @@ class ObservationReader:
     """
 
     def __init__(self, actor: Actor) -> None:
-        env, group = actor.env, actor.group
-        self._group, self._missions, selection = group, env.missions, selection_of(env)
+        spec, group = actor.spec, actor.group
+        self._group, self._missions, selection = group, spec.missions, spec.selection
         self._selected, starts = {*selection.images, *selection.vectors}, actor.native.starts
         origins = {one[0]: ImageOrigin(*one) for one in selection.origins}
         written = {*actor.memory_keys, "is_init", group.active_key}
         keys = [
             key
-            for key, spec in env.observation_spec.items(True, True)
-            if not (isinstance(spec, NonTensor) or -1 in spec.shape or key in written)
+            for key, leaf in spec.observation_spec.items(True, True)
+            if not (isinstance(leaf, NonTensor) or -1 in leaf.shape or key in written)
             and as_path(key)[-1] not in CONSTRAINT_NAMES
         ]
-        own, depth = set(observation_keys(env, group.prefix)), len(group.prefix)
-        self.shared = {k: Entry(dotted(k), one_spec(env, k, None)) for k in keys if k not in own}
+        own, depth = set(spec.observation_keys(group.prefix)), len(group.prefix)
+        self.shared = {k: Entry(dotted(k), spec.observation(k, None)) for k in keys if k not in own}
         self._paths = {key: as_path(key)[depth:] for key in keys if key in own}
         # A CandidateNet takes NaN as padding.
         shaped = actor.net.shaped
@@ -68,15 +59,15 @@ class ObservationReader:
             if key in own
         }
         for key, path in self._paths.items():
-            name, spec = ".".join(path), one_spec(env, key, group)
+            name, leaf = ".".join(path), spec.observation(key, group)
             if key in selection.images:
-                self.own[key] = Camera(name, spec, origins.get(key))
+                self.own[key] = Camera(name, leaf, origins.get(key))
             else:
                 source = self._raw.get(key, key)
                 renamed = source in self._selected and "observation" in self._free
                 unnamed = starts.get(("observation",)) if renamed else None
                 start = starts.get(self._paths[source], unnamed)
-                self.own[key] = Entry(name, spec, start, stackings.get(key))
+                self.own[key] = Entry(name, leaf, start, stackings.get(key))
         seen = [key for key in actor.net.in_keys if self._paths.get(key, ("info",))[0] != "info"]
         seen = [key for key in seen if self._paths[key][0] not in BOOKKEEPING]
         observed = [key for key in seen if not getattr(self.own[key], "is_rendered", False)] or seen

@@ -66,7 +66,7 @@ class Player:
     def _dense_net(self) -> DenseNet | None:
         if not (self._fingerprint and self._fingerprint.holds()):
             actor = self._actor
-            self._dense, self._fingerprint = actor.net.on_arrays(actor.env), Fingerprint(actor.net)
+            self._dense, self._fingerprint = actor.net.on_arrays(actor.spec), Fingerprint(actor.net)
         return self._dense
 
     def act(
@@ -161,9 +161,9 @@ class Player:
         self, actor: Actor, run: Callable[[TensorDictBase], list[Any]], td: TensorDictBase
     ) -> list[Any]:
         """`run` on `[envs]`, with as many batch axes as the user's code is written for."""
-        dims = actor.env.hook_batch_dims
+        dims = actor.spec.hook_batch_dims
         if dims is None:  # Stored without it. A run's specs leave out the batch that it had.
-            dims = len(actor.env.batch_size) or int(bool(actor.env.native))
+            dims = int(bool(actor.spec.native))
         if dims == 0 and (self.has_functions or len(td) == 1):
             results = [run(one) for one in td.unbind(0)]
             return [torch.stack(list(each)) for each in zip(*results, strict=True)]
@@ -237,7 +237,7 @@ def _naming_missing_entries(actor: Actor) -> Iterator[None]:
     try:
         yield
     except KeyError as error:
-        keys = actor.env.observation_spec.keys(True)
+        keys = actor.spec.observation_spec.keys(True)
         missing = (key for key in keys if f'key "{as_path(key)[-1]}"' in str(error))
         if (key := next(missing, None)) is None:
             raise

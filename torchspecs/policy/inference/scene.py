@@ -11,7 +11,7 @@ from torchrl import data as specs
 
 from torchspecs.errors import SetupError
 from torchspecs.networks.inputs import category_sizes
-from torchspecs.observations.selection import is_under, one_spec
+from torchspecs.observations.selection import is_under
 from torchspecs.policy.actor import Actor
 from torchspecs.policy.inference.memory import Memory, Past, past_of
 from torchspecs.policy.inference.observations import ObservationReader
@@ -46,7 +46,7 @@ class Scene:
         self.seats = rows.seats or [0]
         self.is_partial = len(self.seats) < self._agents
         held = chain(actor.net.parameters(), actor.narrowing.parameters(), actor.net.buffers())
-        self._device = next((each.device for each in held), actor.env.device or "cpu")
+        self._device = next((each.device for each in held), actor.spec.device or "cpu")
         self._own = {
             key: self._tensor(key, array).unflatten(0, (self.envs, len(self.seats)))
             for key, array in rows.arrays.items()
@@ -82,12 +82,14 @@ class Scene:
             self._frames[key] = torch.cat([before[:, :, 1:], frame], 2)
             self._own[key] = self._frames[key][:, :, :: stacking.dilation]
         starts = torch.from_numpy(~past.started.any(1, keepdims=True)).to(self._device)
-        self._shared["is_init"], known = starts, set(actor.env.observation_spec.keys(True, True))
+        self._shared["is_init"], known = starts, set(actor.spec.observation_spec.keys(True, True))
         for key in self._states:
             is_own = is_under(key, group.prefix)
             blank = None
             if key in known:
-                zero = one_spec(actor.env, key, group if is_own else None).zero().to(self._device)
+                zero = (
+                    actor.spec.observation(key, group if is_own else None).zero().to(self._device)
+                )
                 blank = zero.expand(self.envs, *[len(self.seats)] * is_own, *zero.shape)
             state = past.recall(key, self.seats, blank) if is_own else past.shared.get(key, blank)
             if state is not None and is_own:
@@ -110,13 +112,13 @@ class Scene:
             td.set(key, whole.reshape(*leading, *value.shape[2:]))
         for key, value in self._shared.items():
             td.set(key, value.clone())
-        if self.is_partial or group.active_key in actor.env.observation_spec.keys(True, True):
+        if self.is_partial or group.active_key in actor.spec.observation_spec.keys(True, True):
             active = torch.zeros(self.envs, self._agents, dtype=torch.bool)
             active[:, self._rows.seats or slice(None)] = True
             td.set(group.active_key, active.reshape(leading))
-        for key, spec in actor.env.full_done_spec.items(True, True):
+        for key, spec in actor.spec.done_spec.items(True, True):
             if as_path(key)[:-1] in ((), group.prefix):
-                shape = spec.shape[len(actor.env.batch_size) :]
+                shape = spec.shape
                 td.set(key, torch.zeros(self.envs, *shape, dtype=spec.dtype))
         return td
 

@@ -27,13 +27,13 @@ def materialise(actor: Actor, module: nn.Module, *arguments: Any) -> None:
     """Give lazy layers their shapes, without which they cannot be copied for a target."""
     if any(nn.parameter.is_lazy(weight) for weight in module.parameters()):
         with torch.no_grad():
-            module(actor.env.observation_spec.zero(), *arguments)
+            module(actor.spec.observation_spec.zero(actor.spec.example_batch), *arguments)
 
 
 def moved_to_policy(actor: Actor, module: Module) -> Module:
     """Move a default critic or mixer to the device and dtype of the policy's net."""
     weight = next(actor.net.parameters(), None)
-    return module.to(actor.env.device) if weight is None else module.to(weight)
+    return module.to(actor.spec.device) if weight is None else module.to(weight)
 
 
 class OffPolicyLoss(LossModule):
@@ -65,7 +65,7 @@ class OffPolicyLoss(LossModule):
         self.make_value_estimator(gamma=gamma)
         materialise(actor, actor.net, None)
         self._steps = GroupSteps(actor, policy.env_missions)
-        observed = list(actor.env.observation_spec.keys(True, True))
+        observed = list(actor.spec.observation_spec.keys(True, True))
         self.in_keys = [*observed, *self._group.action_keys, "next"]
 
     def make_value_estimator(self, value_type: Any = None, **hyperparams: Any) -> None:

@@ -42,13 +42,13 @@ def ppo_loss(
     if not isinstance(policy, MaskedPolicy):
         raise SetupError(f"PPO needs a ts.MaskedPolicy; got a {type(policy).__name__}.")
     actor = actor_of(policy, group)
-    chosen, env = actor.group, actor.env
+    chosen, spec = actor.group, actor.spec
     if critic is None:
         critic = default_critic(actor, hidden, central=central_critic)
     elif isinstance(critic, ShapedNet):
         critic = ShapedCritic(actor, critic)
     elif not isinstance(critic, TensorDictModuleBase):
-        inputs = list(input_specs(env, chosen))
+        inputs = list(input_specs(spec, chosen))
         critic = TensorDictModule(critic, inputs, [chosen.key("state_value")])
     elif chosen.key("state_value") not in critic.out_keys:
         raise SetupError(

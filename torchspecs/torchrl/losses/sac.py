@@ -146,8 +146,8 @@ def q_networks(actor: Actor, critic: nn.Module | Sequence[nn.Module] | None) -> 
         if isinstance(net, GroupNet):
             return net
         like = actor.net.shaped if net is None else None
-        shaped = like and shaped_net(type(like), actor.env, actor.group, like.layout, like.hidden)
-        made = GroupNet(actor.env, actor.group, shaped or net, "action_value")
+        shaped = like and shaped_net(type(like), actor.spec, actor.group, like.layout, like.hidden)
+        made = GroupNet(actor.spec, actor.group, shaped or net, "action_value")
         materialise(actor, made, None)
         return moved_to_policy(actor, made) if net is None else made
 

@@ -10,7 +10,6 @@ import torch
 from tensordict import NestedKey, TensorDict, TensorDictBase, TensorDictParams
 from tensordict.nn import TensorDictModuleBase
 from torch import Tensor, nn
-from torchrl.envs import EnvBase
 from torchrl.modules import QMixer
 
 from torchspecs._compat.torch_modules import using_weights
@@ -22,8 +21,8 @@ from torchspecs.errors import SetupError, SpecError
 from torchspecs.networks.mlp import default_encoder
 from torchspecs.policy.base import actor_of, actors_of
 from torchspecs.policy.q_policy import MaskedQPolicy
-from torchspecs.policy.teams import team_groups
 from torchspecs.spec.groups import Group
+from torchspecs.spec.spec import Spec
 from torchspecs.torchrl.losses.dqn import MaskedDQNLoss
 from torchspecs.torchrl.losses.off_policy import materialise, moved_to_policy
 
@@ -74,7 +73,7 @@ class MaskedVDNLoss(MaskedDQNLoss):
     ) -> None:
         if group is None and isinstance(policy, MaskedQPolicy):
             first, *others = actors_of(policy)
-            if others and len(team_groups(first.env, first.group)) == 1 + len(others):
+            if others and len(first.spec.team(first.group)) == 1 + len(others):
                 group = first.group.name
         super().__init__(policy, group, **options)
         if len(self._group.agent_shape) != 1:
@@ -82,7 +81,7 @@ class MaskedVDNLoss(MaskedDQNLoss):
                 "VDN and QMIX mix the values of a group's agents, and this env's actions have no"
                 ' agent axis. For a single agent use make_loss("dqn", policy).'
             )
-        names = [member.name for member in team_groups(self._actor.env, self._group)]
+        names = [member.name for member in self._actor.spec.team(self._group)]
         teammates = [actor_of(policy, name) for name in names if name != self._group.name]
         self._members = [self._steps, *(GroupSteps(one, policy.env_missions) for one in teammates)]
         for actor in teammates:
@@ -195,13 +194,13 @@ class MaskedQMixLoss(MaskedVDNLoss):
         **options: Any,
     ) -> None:
         super().__init__(policy, group, **options)
-        env = self._actor.env
+        spec = self._actor.spec
         team = [steps.group for steps in self._members]
         if mixer is None:
-            mixing: nn.Module = moved_to_policy(self._actor, DefaultMixing(env, team))
+            mixing: nn.Module = moved_to_policy(self._actor, DefaultMixing(spec, team))
         else:
-            mixing = mixer if isinstance(mixer, DefaultMixing) else GivenMixing(env, team, mixer)
-        values = torch.zeros(*env.batch_size, _size(team), device=env.device)
+            mixing = mixer if isinstance(mixer, DefaultMixing) else GivenMixing(spec, team, mixer)
+        values = torch.zeros(*spec.example_batch, _size(team), device=spec.device)
         materialise(self._actor, mixing, values.unsqueeze(-1), values == 0)
         delayed = self.delay_value and any(True for _ in mixing.parameters())
         self.convert_to_functional(mixing, "mixer_network", create_target_params=delayed)
@@ -222,20 +221,20 @@ class DefaultMixing(nn.Module):
     state_scale = value_scale = 1.0
     _teammate_keys: Sequence[list[NestedKey]] = ()
 
-    def __init__(self, env: EnvBase, team: Sequence[Group], size: int = _EMBEDDING) -> None:
+    def __init__(self, spec: Spec, team: Sequence[Group], size: int = _EMBEDDING) -> None:
         super().__init__()
         self.encoder: nn.Module | None = None
-        if "state" in env.observation_spec.keys(True, True):
-            inputs = math.prod(env.observation_spec["state"].shape[len(env.batch_size) :])
+        if "state" in spec.observation_spec.keys(True, True):
+            inputs = math.prod(spec.observation_spec["state"].shape)
         else:
-            keys, encoders, sizes = zip(*(default_encoder(env, one) for one in team), strict=True)
+            keys, encoders, sizes = zip(*(default_encoder(spec, one) for one in team), strict=True)
             self._keys, *self._teammate_keys = keys
             self.encoder = encoders[0]
             self.teammate_encoders = nn.ModuleList(encoders[1:])
             inputs = sum(_size([one]) * each for one, each in zip(team, sizes, strict=True))
         self.inputs = inputs
-        _require_room(inputs, size, _size(team), env.device or "cpu")
-        self.mixer = QMixer((inputs,), size, _size(team), env.device)
+        _require_room(inputs, size, _size(team), spec.device or "cpu")
+        self.mixer = QMixer((inputs,), size, _size(team), spec.device)
 
     def forward(self, td: TensorDictBase, values: Tensor, acting: Tensor) -> Tensor:
         state = td.get("state") if self.encoder is None else self._observed(td, acting)
@@ -275,8 +274,8 @@ class DampedMixing(DefaultMixing):
     Undamped, it multiplies each value, and the noise of its learning, by about a fifth of `size`.
     """
 
-    def __init__(self, env: EnvBase, team: Sequence[Group], size: int) -> None:
-        super().__init__(env, team, size)
+    def __init__(self, spec: Spec, team: Sequence[Group], size: int) -> None:
+        super().__init__(spec, team, size)
         self.state_scale = min(2 / math.sqrt(self.inputs), 1)
         self.value_scale = min(16 / size, 1)
 
@@ -284,13 +283,13 @@ class DampedMixing(DefaultMixing):
 class GivenMixing(nn.Module):
     """A user's mixer: a tensordict module, or a module of the values and the raw state."""
 
-    def __init__(self, env: EnvBase, team: Sequence[Group], mixer: nn.Module) -> None:
+    def __init__(self, spec: Spec, team: Sequence[Group], mixer: nn.Module) -> None:
         super().__init__()
         if not isinstance(mixer, nn.Module):
             raise SetupError(f"mixer is a {type(mixer).__name__}; expected a torch.nn.Module.")
         group = team[0]
         if len(team) > 1:
-            _require_fit_for_several_groups(env, team, mixer)
+            _require_fit_for_several_groups(spec, team, mixer)
         self.mixer, self._value_key = mixer, group.key("chosen_action_value")
         self._state_keys: list[NestedKey] = []
         if isinstance(mixer, TensorDictModuleBase):
@@ -300,7 +299,7 @@ class GivenMixing(nn.Module):
                     f" read {self._value_key!r} and write 'chosen_action_value'."
                 )
         elif getattr(mixer, "needs_state", True):
-            leaves = set(env.observation_spec.keys(True, True))
+            leaves = set(spec.observation_spec.keys(True, True))
             self._state_keys = [k for k in ("state", group.key("observation")) if k in leaves][:1]
             if not self._state_keys:
                 raise SetupError(
@@ -323,8 +322,10 @@ class GivenMixing(nn.Module):
         return mixed
 
 
-def _require_fit_for_several_groups(env: EnvBase, team: Sequence[Group], mixer: nn.Module) -> None:
-    lacks_state = getattr(mixer, "needs_state", True) and "state" not in env.observation_spec.keys()
+def _require_fit_for_several_groups(spec: Spec, team: Sequence[Group], mixer: nn.Module) -> None:
+    lacks_state = (
+        getattr(mixer, "needs_state", True) and "state" not in spec.observation_spec.keys()
+    )
     if lacks_state or isinstance(mixer, TensorDictModuleBase):
         raise SetupError(
             f"the groups {[group.name for group in team]} are one team, so no one entry holds its"
