@@ -1,6 +1,5 @@
 """The names, arguments and flags that the manual shows exist, and every public name is in it."""
 
-import dataclasses
 import inspect
 import re
 import subprocess
@@ -29,7 +28,7 @@ def keywords_of(name):
     """The keywords that a function takes, or None if it passes any on to a simulator."""
     parameters = inspect.signature(getattr(ts, name)).parameters
     if name == "train":
-        return {*parameters, *(field.name for field in dataclasses.fields(Options))}
+        return {*parameters, *Options.model_fields}
     is_open = any(each.kind == each.VAR_KEYWORD for each in parameters.values())
     return None if is_open else set(parameters)
 

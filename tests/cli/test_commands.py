@@ -18,7 +18,8 @@ def test_help_imports_no_torch():
     command = [sys.executable, "-X", "importtime", "-m", "torchspecs", "--help"]
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     assert "train" in done.stdout
-    assert "torch" not in {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
+    imported = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
+    assert imported.isdisjoint(["torch", "numpy", "gymnasium"])
 
 
 def test_a_task_of_the_users_trains_resumes_evaluates_and_exports(cli):

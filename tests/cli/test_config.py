@@ -131,7 +131,7 @@ def test_paths_are_relative_to_the_file_and_names_stay_text(read, tmp_path):
         ("entropy: 0,01", "Write 0.01 for a number"),
         ("gamma: 2", "gamma is 2; expected a number from 0 to 1"),
         ("frames: 100,000", "frames is '100,000'; expected a whole number"),
-        ("frames: yes", "expected a number"),
+        ("frames: yes", "expected a whole number"),
         ("resume: maybe", "expected true or false"),
         ("task: [a, b]", "expected one name"),
         ("hidden: {a: 1}", "expected one value or a flat list"),

@@ -37,7 +37,7 @@ from torchspecs.games.opponents.sparring import Sparring
 from torchspecs.training.collection import collecting
 from torchspecs.training.curriculum import Curriculum
 from torchspecs.training.env_config import EnvConfig
-from torchspecs.training.options import Options
+from torchspecs.training.options import ALGORITHM_OPTIONS, Options
 from torchspecs.training.progress import reporting
 
 SHOPS = [partial(Shop, 1), partial(Shop, 4)]
@@ -273,7 +273,7 @@ def test_an_evaluations_episodes_stay_out_of_the_training_figures(tmp_path):
 
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
 def test_no_algorithms_column_passes_for_a_figure(tmp_path, algorithm):
-    options = {"warmup": 32} if "warmup" in ALGORITHMS[algorithm].own_options else {}
+    options = {"warmup": 32} if "warmup" in ALGORITHM_OPTIONS[algorithm].own else {}
     task = "gym/CartPole-v1" if algorithm in ("ppo", "dqn", "sac") else ParallelRunners
     ts.train(task, algorithm=algorithm, out=tmp_path, **QUICK, **options)
     assert not [column for column in metrics(tmp_path)[-1] if figure_in(column)]

@@ -21,7 +21,7 @@ def workers_get_rules_hooks_missions_seeds_and_weights(ray):
     options = Options.of({"workers": 2, "num_envs": 8, "steps": 6, "missions": MISSIONS})
     recipe = EnvConfig.of(
         "vmas/navigation",
-        Options.of(vars(options), {"task_rule": False, "env_kwargs": {"max_steps": 5}}),
+        Options.of(options.record(), {"task_rule": False, "env_kwargs": {"max_steps": 5}}),
         lambda td: torch.arange(9) != 3,
     )
     policy = ts.MaskedPolicy(env := recipe.build(1, 0), mask_hook=lambda td: torch.arange(9) != 4)

@@ -1,7 +1,6 @@
 """The interface between the training loop and a learning algorithm."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
 from typing import Any, ClassVar, Generic, Protocol, TypeVar
 
 from tensordict import TensorDictBase
@@ -31,16 +30,10 @@ class Algorithm(ABC, Generic[Policy]):
 
     Attributes:
         output: What a tensordict net of its policy writes.
-        defaults: Its own defaults for the options of `train`.
-        network_defaults: By network, those that it changes.
-        own_options: The options that it reads, of those that not every algorithm does.
         summary: A line to show before training, such as the size of a replay buffer.
     """
 
     output: ClassVar[str] = "logits"
-    defaults: ClassVar[Mapping[str, Any]] = {}
-    network_defaults: ClassVar[Mapping[str, Mapping[str, Any]]] = {}
-    own_options: ClassVar[tuple[str, ...]] = ()
     summary = ""
 
     def __init__(self, env: EnvBase, policy: Policy, options: Options) -> None:

@@ -1,9 +1,8 @@
 """Deep Q-learning."""
 
-from collections.abc import Mapping
 from functools import reduce
 from itertools import chain
-from typing import Any, ClassVar, cast
+from typing import cast
 
 import numpy as np
 from numpy import ndarray
@@ -21,14 +20,6 @@ from torchspecs.torchrl.losses.dqn import MaskedDQNLoss
 class DQN(QLearning):
     """Each agent learns from its own rewards. The plain case has its gradient written by hand."""
 
-    defaults: ClassVar[Mapping[str, Any]] = {
-        "frames": 100_000,
-        "steps": 16,
-        "minibatch": 64,
-        "epochs": 8,
-        "lr": 2e-3,
-        "epsilon": (1.0, 0.05, 0.1),
-    }
     _fingerprint: Fingerprint | None = None
 
     def _loss(self, actor: Actor) -> MaskedDQNLoss:

@@ -72,7 +72,6 @@ class OffPolicy(Algorithm[Policy]):
         summary: The buffer's size, in words.
     """
 
-    own_options: ClassVar[tuple[str, ...]] = ("buffer_size", "warmup", "tau")
     as_team: ClassVar[bool] = False
 
     def __init__(self, env: EnvBase, policy: Policy, options: Options) -> None:

@@ -1,9 +1,9 @@
 """Proximal policy optimisation."""
 
 import statistics
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from itertools import chain
-from typing import Any, ClassVar, cast
+from typing import Any, cast
 
 import torch
 from tensordict import TensorDictBase
@@ -57,21 +57,6 @@ class StateValue(Critic):
 
 class PPO(Algorithm[MaskedPolicy]):
     """One loss and one return scale per group, under one optimiser."""
-
-    own_options = ("lmbda", "entropy", "clip", "target_kl", "central_critic")
-    network_defaults: ClassVar[Mapping[str, Mapping[str, Any]]] = {
-        # The episodes of such tasks are equally long, so the envs stay in step. A batch has to hold
-        # whole episodes, or the critic forgets one part of them while it learns another.
-        "candidates": {
-            "steps": 256,
-            "minibatch": 512,
-            "epochs": 3,
-            "gamma": 0.997,
-            "lr": 3e-3,
-            "entropy": (0.01, 0.0),
-        },
-        "grid": {"num_envs": 8, "lr": 2e-3, "lmbda": 0.8},
-    }
 
     @staticmethod
     def build_policy(spec: Spec, net: Nets, mask_hook: Rules, options: Options) -> MaskedPolicy:

@@ -34,7 +34,6 @@ class QLearning(OffPolicy[MaskedQPolicy]):
     """Double Q-learning with a squared error. A subclass gives the loss."""
 
     output = "action_value"
-    own_options = (*OffPolicy.own_options, "epsilon")
 
     @staticmethod
     def build_policy(spec: Spec, net: Nets, mask_hook: Rules, options: Options) -> MaskedQPolicy:

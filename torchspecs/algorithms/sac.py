@@ -1,9 +1,8 @@
 """Soft actor-critic for discrete actions."""
 
 import math
-from collections.abc import Mapping
 from functools import partial
-from typing import Any, ClassVar, cast
+from typing import Any, cast
 
 import torch
 from tensordict import TensorDictBase
@@ -69,17 +68,6 @@ class _QWithMemory(DefaultNetwork):
 
 class SAC(OffPolicy[MaskedPolicy]):
     """`entropy` is the temperature. Returns are scaled, so one value suits many tasks."""
-
-    defaults: ClassVar[Mapping[str, Any]] = {
-        "frames": 100_000,
-        "steps": 16,
-        "minibatch": 128,
-        "epochs": 8,
-        "lr": 2e-3,
-        "tau": 0.02,
-        "entropy": (0.02, 0.002),
-    }
-    own_options = (*OffPolicy.own_options, "entropy")
 
     @staticmethod
     def build_policy(spec: Spec, net: Nets, mask_hook: Rules, options: Options) -> MaskedPolicy:

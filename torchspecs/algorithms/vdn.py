@@ -6,7 +6,6 @@ from torch import nn
 from torchrl.envs import EnvBase
 
 from torchspecs.algorithms.cooperation import CooperationCheck
-from torchspecs.algorithms.iql import IQL
 from torchspecs.algorithms.q_learning import BestValue, QLearning
 from torchspecs.errors import SpecError
 from torchspecs.policy.actor import Actor
@@ -19,7 +18,6 @@ from torchspecs.training.options import Options
 class VDN(QLearning):
     """A team's value is the sum of its agents' values."""
 
-    defaults = IQL.defaults
     as_team = True
 
     @staticmethod

@@ -8,10 +8,11 @@ from typing import Annotated
 
 from typer import Option
 
-from torchspecs.cli import arguments as shared, printing, values
-from torchspecs.cli.runs import Best, OtherTask
+from torchspecs.cli import arguments as shared, printing
+from torchspecs.cli.flags import Flag, read_flags, with_flags
 
 
+@with_flags("env_kwargs")
 def export(
     run: shared.Run,
     target: Annotated[str, Option(help="generic, unity or godot.")] = "generic",
@@ -28,9 +29,9 @@ def export(
     action_order: Annotated[
         str | None, Option(help="For Godot: the actions as the game declares them, as in b,a.")
     ] = None,
-    best: Best = False,
-    task: OtherTask = None,
-    env_arg: shared.EnvArgs = None,
+    best: shared.Best = False,
+    task: shared.OtherTask = None,
+    **flags: Flag,
 ) -> None:
     """Export a run's policy as one ONNX file, verify it, and say what the game must supply."""
     from torchspecs.export.writer import write_model
@@ -40,10 +41,11 @@ def export(
 
     folder = RunFolder(run, best=best)
     env: object = shared.task_id(task) if task else None
-    if env_arg:
-        env = load_env(folder.checkpoint, env=env, env_kwargs=values.env_kwargs(env_arg))
+    changes = read_flags(flags)
+    if changes:
+        env = load_env(folder.checkpoint, env=env, **changes)
     policy = load(folder.checkpoint, env=env)
-    if actor_of(policy, group).env.hook_batch_dims is None:
+    if actor_of(policy, group).spec.hook_batch_dims is None:
         # Format 1 does not record the env's wrappers, but its task has them. The run must export
         # even if that cannot be built here, and the command then says what is unchecked.
         with suppress(Exception), closing(load_env(folder.checkpoint)) as built:
@@ -55,7 +57,7 @@ def export(
     if out is None and len(actors_of(policy)) > 1:
         path = _path_for_group(folder.path, stem, name, end)
     order = [name.strip() for name in action_order.split(",")] if action_order else None
-    _, duties = write_model(
+    _, requirements = write_model(
         policy,
         path,
         target=target,
@@ -66,8 +68,8 @@ def export(
         action_order=order,
     )
     printing.say(f"Exported and verified {path}")
-    for duty in duties:
-        printing.say(duty.text)
+    for requirement in requirements:
+        printing.say(requirement.text)
 
 
 def _path_for_group(folder: Path, stem: str, group: str, end: str) -> Path:

@@ -8,7 +8,9 @@ from rich.table import Table
 from typer import Argument, Option
 
 from torchspecs._text import printable
-from torchspecs.cli import arguments as shared, printing, values
+from torchspecs.cli import arguments as shared, printing
+from torchspecs.cli.flags import Flag, read_flags, with_flags
+from torchspecs.training.options import MaskOptions, ObservationOptions, Options
 
 
 def list_tasks(
@@ -22,38 +24,20 @@ def list_tasks(
             printing.say(task)
 
 
+@with_flags("env_kwargs", *ObservationOptions.model_fields, *MaskOptions.model_fields)
 def show(
     task: shared.Task,
     picture: Annotated[Path | None, Option(help="Save what the network sees.")] = None,
-    env_arg: shared.EnvArgs = None,
-    mlp_keys: shared.MlpKeys = None,
-    cnn_keys: shared.CnnKeys = None,
-    frame_stack: shared.FrameStack = None,
-    vector_stack: shared.VectorStack = None,
-    grayscale: Annotated[bool, Option("--grayscale", help="One channel for images.")] = False,
-    screen_size: shared.ScreenSize = None,
-    mask: shared.Mask = None,
-    mask_form: shared.MaskForm = None,
-    idle_branches: shared.IdleBranches = None,
+    **flags: Flag,
 ) -> None:
     """Show a task's groups, with their observation, action and mask specs."""
     from torchspecs.diagnostics.observation_picture import save_observation_picture
     from torchspecs.diagnostics.spec_table import SpecRow, spec_rows
     from torchspecs.torchrl.masking.action_spec import mask_info
     from torchspecs.training.env_config import EnvConfig
-    from torchspecs.training.options import Options
 
-    given = {
-        "env_kwargs": values.env_kwargs(env_arg or []),
-        "mlp_keys": values.names(mlp_keys or []),
-        "cnn_keys": values.names(cnn_keys or []),
-        "frame_stack": frame_stack,
-        "vector_stack": vector_stack,
-        "grayscale": grayscale,
-        "screen_size": screen_size,
-        **shared.mask_options(mask, mask_form, idle_branches),
-    }
-    env = EnvConfig.of(shared.task_id(task), Options.of(given)).build(None, 0)
+    options = Options.of(read_flags(flags))
+    env = EnvConfig.of(shared.task_id(task), options).build(None, 0)
     table = Table(title=printable(task), caption="Shapes are per agent.", box=None, pad_edge=False)
     for column in SpecRow._fields:
         table.add_column(column, overflow="fold", no_wrap=column in ("key", "shape", "dtype"))
@@ -65,14 +49,8 @@ def show(
         printing.say(f"Saved {save_observation_picture(env, picture)}")
 
 
-def check(
-    task: shared.Task,
-    env_arg: shared.EnvArgs = None,
-    as_json: shared.Json = False,
-    mask: shared.Mask = None,
-    mask_form: shared.MaskForm = None,
-    idle_branches: shared.IdleBranches = None,
-) -> None:
+@with_flags("env_kwargs", *MaskOptions.model_fields)
+def check(task: shared.Task, as_json: shared.Json = False, **flags: Flag) -> None:
     """Look for faults in a task's masks; exit 1 on one. The function may return (env, policy)."""
     from torchspecs.diagnostics.checker import check as run
     from torchspecs.masks.discovery.request import MaskRequest
@@ -82,15 +60,19 @@ def check(
     from torchspecs.tasks.registry import find_task
     from torchspecs.torchrl.masking.wrapper import masked
 
-    kwargs, policy = values.env_kwargs(env_arg or []), []
-    options = shared.mask_options(mask, mask_form, idle_branches)
-    if ":" in shared.task_id(task) and not is_scenario_class(create := resolve_factory(task)):
-        check_call(create, kwargs)
-        env, *policy = subject if isinstance(subject := create(**kwargs), tuple) else [subject]
-        if (request := MaskRequest().updated(**options)) != MaskRequest():
+    mask_options = read_flags(flags)
+    kwargs = mask_options.pop("env_kwargs", {})
+    policy = []
+    factory = resolve_factory(task) if ":" in shared.task_id(task) else None
+    if factory is not None and not is_scenario_class(factory):
+        check_call(factory, kwargs)
+        built = factory(**kwargs)
+        env, *policy = built if isinstance(built, tuple) else [built]
+        request = MaskRequest().updated(**mask_options)
+        if request != MaskRequest():
             env = masked(env, None, request, "raise", quiet=True)
     else:
-        env = build_with_arguments(find_task(task)[1], kwargs, ours=options, quiet=True)
+        env = build_with_arguments(find_task(task)[1], kwargs, ours=mask_options, quiet=True)
     report = run(env, *policy)
     if as_json:
         print(report.to_json())

@@ -4,7 +4,7 @@ import json
 import operator
 import re
 import tomllib
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from functools import reduce
 from pathlib import Path
 from typing import Any
@@ -69,8 +69,11 @@ def known_fields(
     return {k: v for k, v in fields.items() if not isinstance(v, blank) or typed(v) is not None}
 
 
-def read_tree(file: Path) -> Any:
-    """Parse a file: as JSON or TOML if its name ends in .json or .toml, or else as YAML."""
+def read_tree(file: Path, parse_float: Callable[[str], object] = float) -> Any:
+    """Parse a file: as JSON or TOML if its name ends in .json or .toml, or else as YAML.
+
+    `parse_float` reads the floats of JSON and TOML. Those of YAML are left `Unquoted`.
+    """
     try:
         with file.open("rb") as stream:
             data = stream.read(MAX_BYTES + 1)
@@ -78,10 +81,9 @@ def read_tree(file: Path) -> Any:
         raise SetupError(f"it cannot be read: {getattr(error, 'strerror', error)}.") from error
     if len(data) > MAX_BYTES:
         raise SetupError(f"it is larger than the limit of {MAX_BYTES // 2**20} MiB.")
-    formats = {".json": ("JSON", _json), ".toml": ("TOML", _toml)}
-    kind, parse = formats.get(file.suffix.lower(), ("YAML", _yaml))
+    kind = {".json": "JSON", ".toml": "TOML"}.get(file.suffix.lower(), "YAML")
     try:
-        tree = parse(data)
+        tree = _parse(data, kind, parse_float)
     except RecursionError:
         raise SetupError(_TOO_DEEP) from None
     except SetupError:
@@ -153,12 +155,12 @@ class _Loader(_BASE_LOADER, Composer):
         return value
 
 
-def _json(data: bytes) -> Any:
-    return json.loads(data, object_pairs_hook=_mapping)
-
-
-def _toml(data: bytes) -> Any:
-    return tomllib.loads(data.decode("utf-8-sig"))
+def _parse(data: bytes, kind: str, parse_float: Callable[[str], object]) -> Any:
+    if kind == "JSON":
+        return json.loads(data, object_pairs_hook=_mapping, parse_float=parse_float)
+    if kind == "TOML":
+        return tomllib.loads(data.decode("utf-8-sig"), parse_float=parse_float)
+    return _yaml(data)
 
 
 def _yaml(data: bytes) -> Any:

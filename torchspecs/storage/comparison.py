@@ -1,6 +1,5 @@
 """Finds runs, and sorts them into groups that differ only in their seed."""
 
-import dataclasses
 import json
 import os
 from collections import Counter, defaultdict
@@ -60,7 +59,7 @@ class RunGroup:
 
 def settings_of(content: Mapping[str, Any]) -> dict[str, Any]:
     """All that a checkpoint says of how it was trained, but for the seed."""
-    options = dataclasses.asdict(Options()) | content["options"]
+    options = Options().record() | content["options"]
     own = {f"env_kwargs.{name}": value for name, value in options.pop("env_kwargs").items()}
     del options["seed"]
     code: dict[str, object] = {

@@ -1,11 +1,9 @@
 """One experiment with several seeds: a folder that holds one run per seed."""
 
-import dataclasses
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from torchspecs.algorithms.registry import ALGORITHMS
 from torchspecs.diagnostics.columns import GREEDY, MISSION
 from torchspecs.errors import RunError, SetupError, listed
 from torchspecs.spec.records import from_record
@@ -14,7 +12,7 @@ from torchspecs.storage.finished import has_met_its_target
 from torchspecs.storage.folder import RunFolder
 from torchspecs.storage.loading import recipe_of
 from torchspecs.training.choosing import refuse_change
-from torchspecs.training.options import Options
+from torchspecs.training.options import Options, unread_by
 
 
 def plan_seeds(
@@ -89,8 +87,7 @@ def _as_arguments(content: Mapping[str, Any], arguments: Mapping[str, Any]) -> d
     """The arguments that start a run like this one."""
     options, eval_env = content["options"], content.get("eval_env")
     # Given outright, the options of other algorithms would draw a warning.
-    unread = {name for kind in ALGORITHMS.values() for name in kind.own_options}
-    unread -= {*ALGORITHMS[options["algorithm"]].own_options}
+    unread = unread_by(options["algorithm"])
     if eval_env and "eval_env" not in arguments and (eval_env is True or ":" in eval_env):
         raise RunError(
             "these runs were evaluated on an env of your own, and opening a run never imports code"
@@ -109,9 +106,9 @@ def finished_result(plan: Mapping[str, Any]) -> dict[str, Any] | None:
         return None
     content = (folder := RunFolder(plan["out"])).read()
     stored, history = content["options"], folder.history(content)
-    given = {f.name: plan[f.name] for f in dataclasses.fields(Options) if f.name in plan}
+    given = {name: plan[name] for name in Options.model_fields if name in plan}
     given["env_kwargs"] = stored["env_kwargs"] | given.get("env_kwargs", {})
-    asked = dataclasses.asdict(Options.of(given))
+    asked = Options.of(given).record()
     if not history or RETURN not in (last := history[-1]):
         return None
     is_same = all(asked[name] == stored.get(name) for name in given)

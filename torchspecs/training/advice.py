@@ -6,11 +6,11 @@ from typing import Any
 from torchrl.envs import EnvBase
 
 from torchspecs._compat.python import warn_caller
-from torchspecs.algorithms.registry import ALGORITHMS
 from torchspecs.envs.registry import simulation_of
 from torchspecs.networks.normalization import state_specs
 from torchspecs.torchrl.envs.foreign import TorchRLEnv
-from torchspecs.training.options import Options
+from torchspecs.torchrl.spec import tensor_spec_of
+from torchspecs.training.options import Options, unread_by
 
 
 def warn_of_an_unread_state(env: EnvBase, options: Options) -> None:
@@ -19,7 +19,7 @@ def warn_of_an_unread_state(env: EnvBase, options: Options) -> None:
     wanted = options.central_critic is True or options.algorithm == "qmix"
     offered = hasattr(simulator, "possible_agents") and hasattr(simulator, "state_space")
     is_wrapper = isinstance(simulation_of(env), TorchRLEnv)
-    if wanted and offered and is_wrapper and not state_specs(env):
+    if wanted and offered and is_wrapper and not state_specs(tensor_spec_of(env)):
         warn_caller(
             "The env's state() is not read, since TorchRL's wrapper was made without return_state."
             " So the agents' observations stand in for it. To have it read, pass the PettingZoo env"
@@ -29,7 +29,5 @@ def warn_of_an_unread_state(env: EnvBase, options: Options) -> None:
 
 def warn_of_unread_options(algorithm: str, given: Mapping[str, Any]) -> None:
     """Warn of options that only other algorithms read."""
-    of_others = {name for kind in ALGORITHMS.values() for name in kind.own_options}
-    of_others -= set(ALGORITHMS[algorithm].own_options)
-    if unread := sorted(name for name in of_others if given.get(name) is not None):
+    if unread := sorted(name for name in unread_by(algorithm) if given.get(name) is not None):
         warn_caller(f"{algorithm} does not read {', '.join(unread)}, which other algorithms do.")

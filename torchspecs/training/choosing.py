@@ -1,17 +1,15 @@
 """Settles a run's options from what was given, what was stored, the task and the algorithm."""
 
-import dataclasses
 import math
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from torchspecs.algorithms.registry import ALGORITHMS
-from torchspecs.errors import RunError, SetupError, unknown_name
+from torchspecs.errors import RunError, SetupError
 from torchspecs.games.opponents.names import is_name
 from torchspecs.tasks.task import Task
-from torchspecs.training.options import Options
+from torchspecs.training.options import ALGORITHM_OPTIONS, Options
 
 # A batch from few envs is made longer: to this share of the run, and to this many minibatches.
 _SHARE_OF_THE_RUN, _LEAST_MINIBATCHES = 1 / 32, 2
@@ -36,10 +34,8 @@ class Choice:
         if earlier.get("env_kwargs") and isinstance(given.get("env_kwargs"), Mapping):
             layers.append({"env_kwargs": {**earlier["env_kwargs"], **given["env_kwargs"]}})
         name = Options.of(*({"algorithm": layer.get("algorithm")} for layer in layers)).algorithm
-        if name not in ALGORITHMS:
-            raise SetupError(unknown_name("algorithm", name, ALGORITHMS))
         layers.insert(0, task.tuned.get(name, {}) if task else {})
-        self._algorithm, self._layers = ALGORITHMS[name], layers
+        self._algorithm, self._layers = ALGORITHM_OPTIONS[name], layers
         self._chosen = earlier, given
         self.options = Options.of(self._algorithm.defaults, *layers)
 
@@ -55,7 +51,7 @@ class Choice:
         options, (_, own) = self.for_network(network), self._defaults(network)
         if "minibatch" in own and self._is_open("minibatch"):
             size = max(int(options.frames * _MINIBATCH_SHARE), _LEAST_MINIBATCH)
-            options = dataclasses.replace(options, minibatch=min(size, options.minibatch))
+            options = options.replace(minibatch=min(size, options.minibatch))
         if self._is_open("steps"):
             options = self._for_few_envs(options, network, count)
         if all(layer.get("steps") is None for layer in self._chosen):
@@ -67,7 +63,7 @@ class Choice:
         usual = Options.of(*self._defaults(network), *self._layers[:2])
         most = max(usual.num_envs * usual.steps, options.frames * _SHARE_OF_THE_RUN)
         steps = max(math.ceil(most / count), _FEWEST_STEPS)
-        return dataclasses.replace(options, steps=min(steps, options.steps))
+        return options.replace(steps=min(steps, options.steps))
 
     def _for_few_envs(self, options: Options, network: str, count: int) -> Options:
         own = self._defaults(network)[1]
@@ -75,7 +71,7 @@ class Choice:
         wanted = max(options.frames * _SHARE_OF_THE_RUN, _LEAST_MINIBATCHES * options.minibatch)
         steps = math.ceil(min(wanted, defaults.num_envs * defaults.steps, options.frames) / count)
         least = min(options.steps, _LEAST_STEPS) if own else options.steps
-        return dataclasses.replace(options, steps=max(steps, least))
+        return options.replace(steps=max(steps, least))
 
     def _is_open(self, option: str) -> bool:
         return all(layer.get(option) is None for layer in self._layers)

@@ -10,7 +10,7 @@ from torchspecs.networks.shaped.base import ShapedNet
 from torchspecs.networks.shaped.choice import Design, design_for
 from torchspecs.policy.base import PolicyBase, actors_of
 from torchspecs.policy.group_net import Nets, by_group
-from torchspecs.spec.groups import groups_of
+from torchspecs.torchrl.spec import tensor_spec_of
 from torchspecs.training.options import Options
 
 Designs = Mapping[str, Design]
@@ -18,14 +18,15 @@ Designs = Mapping[str, Design]
 
 def choose_designs(env: EnvBase, options: Options, net: Nets, earlier: Designs | None) -> Designs:
     """By group. `net` is the user's own, and `earlier` are those of the weights to be loaded."""
-    network, groups = options.network, groups_of(env)
+    spec = tensor_spec_of(env)
+    network, groups = options.network, spec.groups
     if options.recurrent and network not in ("auto", "mlp"):
         raise SetupError(
             f'network="{network}" has no memory. Leave out `recurrent` or `network`; frame_stack'
             " and vector_stack can put the past into the observation."
         )
     if net is not None:
-        return {name: _design_of(by_group(env, net).get(name)) for name in groups}
+        return {name: _design_of(by_group(spec, net).get(name)) for name in groups}
     if earlier is not None:
         kinds = {design.kind for design in earlier.values()} or {"mlp"}
         if network != "auto" and kinds != {network}:
@@ -37,7 +38,7 @@ def choose_designs(env: EnvBase, options: Options, net: Nets, earlier: Designs |
         return {name: earlier.get(name, Design("mlp"))._replace(reason=reason) for name in groups}
     if options.recurrent:
         return dict.fromkeys(groups, Design("mlp", None, "the others have no memory"))
-    return {name: design_for(env, group, network) for name, group in groups.items()}
+    return {name: design_for(spec, group, network) for name, group in groups.items()}
 
 
 def _design_of(net: Any) -> Design:

@@ -24,7 +24,7 @@ from torchspecs.tasks.task import Task
 from torchspecs.torchrl.envs.wrapped import transforms_in
 from torchspecs.torchrl.masking.transform import MaskTransform
 from torchspecs.torchrl.masking.wrapper import masked
-from torchspecs.training.options import SELECTION, Options
+from torchspecs.training.options import SELECTION, ObservationOptions, Options
 
 
 @dataclass(frozen=True)
@@ -129,4 +129,4 @@ class EnvConfig:
 
     def _selection(self) -> dict[str, Any]:
         chosen = {name: getattr(self.options, name) for name in SELECTION}
-        return {} if all(chosen[name] == getattr(Options, name) for name in SELECTION) else chosen
+        return {} if chosen == dict(ObservationOptions()) else chosen

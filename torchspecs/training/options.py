@@ -1,200 +1,286 @@
-"""The options of a run, as plain data that a checkpoint can hold."""
+"""The options of a run, each declared once, and the defaults of each algorithm.
 
-import dataclasses
+A field here is a keyword of `train`, a flag, a key of config files, an entry of a run's record and
+a row of the manual. `--help` imports this module, so it imports no torch, NumPy or simulator.
+"""
+
+import copy
 import math
-import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Annotated, Any, Literal, Self
 
-from torchspecs._arguments import checked_device, real_number, whole_number
-from torchspecs.errors import SetupError, unknown_name
-from torchspecs.games.opponents.names import spelled
-from torchspecs.masks.discovery.request import MaskRequest
-from torchspecs.missions.file import read_mission_file
-from torchspecs.networks.recurrent import CELLS
-from torchspecs.networks.shaped.choice import NETWORKS
+from pydantic import Field
 
-# The minimum and maximum of each number. The maximum catches a typo before it exhausts memory.
-_WHOLE_NUMBERS = {
-    "seed": (0, 2**32 - 1),
-    "frames": (1, math.inf),
-    "num_envs": (1, 100_000),
-    "steps": (1, 100_000),
-    "minibatch": (1, math.inf),
-    "epochs": (1, 1_000),
-    "eval_episodes": (1, 1_000_000),
-    "workers": (0, 1_024),
-    "threads": (1, 1_024),
-    "eval_every": (1, math.inf),
-    "buffer_size": (1, math.inf),
-    "warmup": (0, math.inf),
-}
-_REAL_NUMBERS = {
-    "gamma": (0, 1),
-    "lmbda": (0, 1),
-    "tau": (1e-9, 1),
-    "target_kl": (1e-12, math.inf),
-    "clip": (1e-6, 0.999),
-    "target_return": (-math.inf, math.inf),
-}
-_NAMED = {"recurrent": ("recurrent cell", CELLS), "network": ("network", NETWORKS)}
-_SCHEDULES = {"lr": (1e-12, 10), "entropy": (0, 100), "epsilon": (0, 1)}
-# A number, `(start, end)`, or `(start, end, share of the run)`.
-Schedule = float | tuple[float, ...]
-# The arguments of `select_observations`.
-SELECTION = ("mlp_keys", "cnn_keys", "frame_stack", "vector_stack", "grayscale", "screen_size")
+from torchspecs.training.option_types import (
+    Schedule,
+    Section,
+    checked_by,
+    device_name,
+    env_arguments,
+    layer_sizes,
+    mask_place,
+    mission_settings,
+    observation_keys,
+    opponent_name,
+    schedule,
+)
 
-_TYPES: dict[str, type] = {
-    **dict.fromkeys(["anneal", "task_rule", "grayscale", "idle_branches"], bool),
-    **dict.fromkeys(["normalize", "share_params"], bool),
-    **dict.fromkeys(["mlp_keys", "cnn_keys"], Iterable),
-    "env_kwargs": Mapping,
-}
-_TYPE_NAMES = {bool: "True or False", Iterable: "a key or a list of keys", Mapping: "a dict"}
+# Most maxima below are there to catch a typo before it exhausts memory.
 
 
-@dataclass(frozen=True)
-class Options:
-    """See `train`, which documents them."""
+class RunOptions(Section):
+    """The run"""
 
-    algorithm: str = "ppo"
-    seed: int = 0
-    frames: int = 200_000
-    target_return: float | None = None
-    num_envs: int = 16
-    steps: int = 128
-    minibatch: int = 256
-    epochs: int = 4
-    lr: Schedule = 1e-3
-    anneal: bool = True
-    gamma: float = 0.99
-    lmbda: float = 0.95
-    entropy: Schedule = 0.01
-    clip: float = 0.2
-    target_kl: float | None = None
-    buffer_size: int | None = None
-    warmup: int | None = None
-    tau: float = 0.01
-    epsilon: Schedule = (1.0, 0.05, 0.5)
-    network: str = "auto"
-    hidden: tuple[int, ...] = (64, 64)
-    central_critic: bool | str = False
-    normalize: bool | None = None
-    share_params: bool = True
-    recurrent: str | None = None
-    opponent: str | None = None
-    eval_episodes: int | None = None
-    eval_every: int | None = None
-    task_rule: bool = True
-    mask: str | bool | None = None
-    mask_form: str | None = None
-    idle_branches: bool | None = None
-    env_kwargs: Mapping[str, Any] = field(default_factory=dict)
-    missions: Mapping[str, Any] | None = None
-    mlp_keys: tuple[str, ...] = ()
-    cnn_keys: tuple[str, ...] = ()
-    frame_stack: int = 1
-    vector_stack: int = 1
-    grayscale: bool = False
-    screen_size: int = 64
-    workers: int = 0
-    threads: int = 1
-    device: str = "cpu"
+    algorithm: Literal["ppo", "dqn", "iql", "vdn", "qmix", "sac"] = Field(
+        "ppo", description="The learning algorithm."
+    )
+    seed: int = Field(
+        0, ge=0, le=2**32 - 1, description="Seeds the envs, the weights and the sampling."
+    )
+    frames: int = Field(
+        200_000, ge=1, description="Stop after this many env steps, rounded up to whole batches."
+    )
+    target_return: float | None = Field(
+        None,
+        ge=-math.inf,  # Refuses NaN.
+        description="Stop when the greedy policy's mean return reaches this.",
+    )
+    opponent: Annotated[str | None, checked_by(opponent_name)] = Field(
+        None,
+        description="In a game, who has the other seats: self, pool, random, minimax:PLIES,"
+        " mcts:SIMULATIONS or a run folder.",
+    )
+    eval_episodes: int | None = Field(
+        None, ge=1, le=1_000_000, description="Episodes per evaluation; by default up to 300."
+    )
+    eval_every: int | None = Field(
+        None,
+        ge=1,
+        description="Frames between evaluations; by default they take a small share of the run.",
+    )
+
+
+class LearningOptions(Section):
+    """Learning"""
+
+    num_envs: int = Field(16, ge=1, le=100_000, description="Envs stepped together.")
+    steps: int = Field(128, ge=1, le=100_000, description="Steps per env in each batch.")
+    minibatch: int = Field(256, ge=1, description="Frames per gradient step.")
+    epochs: int = Field(4, ge=1, le=1_000, description="Passes over each batch.")
+    lr: Annotated[Schedule, schedule(1e-12, 10)] = Field(1e-3, description="Adam's learning rate.")
+    anneal: bool = Field(True, description="Decay lr to 0 over the run, unless it is a schedule.")
+    gamma: float = Field(0.99, ge=0, le=1, description="The discount factor.")
+    lmbda: float = Field(0.95, ge=0, le=1, description="GAE's lambda.")
+    entropy: Annotated[Schedule, schedule(0, 100)] = Field(
+        0.01, description="The weight of the entropy bonus."
+    )
+    clip: float = Field(0.2, ge=1e-6, le=0.999, description="The clip range of the ratio.")
+    target_kl: float | None = Field(
+        None,
+        ge=1e-12,
+        description="End an update when the policy has moved by 1.5 times this KL divergence.",
+    )
+    buffer_size: int | None = Field(None, ge=1, description="Frames that the replay buffer holds.")
+    warmup: int | None = Field(None, ge=0, description="Frames before the first gradient step.")
+    tau: float = Field(
+        0.01, ge=1e-9, le=1, description="How far the target networks move at each gradient step."
+    )
+    epsilon: Annotated[Schedule, schedule(0, 1)] = Field(
+        (1.0, 0.05, 0.5), description="The chance of a random legal action."
+    )
+
+
+class NetworkOptions(Section):
+    """Networks"""
+
+    network: Literal["auto", "mlp", "grid", "candidates"] = Field(
+        "auto", description="The kind of network; auto chooses from the env's specs."
+    )
+    hidden: Annotated[tuple[int, ...], checked_by(layer_sizes)] = Field(
+        (64, 64), description="Hidden layer sizes of the actor and the critic."
+    )
+    central_critic: bool | Literal["agents"] = Field(
+        False, description="The critic sees the whole team, and the env's global state."
+    )
+    normalize: bool | None = Field(
+        None, description="Standardise the observations; by default on for our networks."
+    )
+    share_params: bool = Field(True, description="The agents of a group share their weights.")
+    recurrent: Literal["gru", "lstm"] | None = Field(
+        None, title="recurrent cell", description="Give the policy a memory."
+    )
+
+
+class EnvOptions(Section):
+    """The env"""
+
+    env_kwargs: Annotated[Mapping[str, Any], checked_by(env_arguments)] = Field(
+        {}, description="Keyword arguments for the simulator."
+    )
+    missions: Annotated[Mapping[str, Any] | None, checked_by(mission_settings)] = Field(
+        None, description="A file of per-agent goals, in place of the task's."
+    )
+    task_rule: bool = Field(True, description="Apply the task's own mask rule.")
+
+
+class MaskOptions(Section):
+    """The env's own mask"""
+
+    mask: Annotated[str | Literal[False] | None, checked_by(mask_place)] = Field(
+        None,
+        description="The observation, info key, attribute or method that has it; false sets it"
+        " aside.",
+    )
+    mask_form: Literal["allowed", "forbidden", "indices", "joint", "gymnasium"] | None = Field(
+        None, description="How it is written."
+    )
+    idle_branches: bool | None = Field(
+        None, description="A branch in which nothing is allowed takes action 0."
+    )
+
+
+class ObservationOptions(Section):
+    """Observations"""
+
+    mlp_keys: Annotated[tuple[str, ...], checked_by(observation_keys)] = Field(
+        (), description="The observations to read as vectors."
+    )
+    cnn_keys: Annotated[tuple[str, ...], checked_by(observation_keys)] = Field(
+        (), description="The observations to read as images."
+    )
+    frame_stack: int = Field(1, ge=1, le=64, description="Frames in each image.")
+    vector_stack: int = Field(1, ge=1, le=64, description="Steps in each vector.")
+    grayscale: bool = Field(False, description="One channel for images.")
+    screen_size: int = Field(64, ge=1, le=1_024, description="The side of an image, in pixels.")
+
+
+class ScaleOptions(Section):
+    """Scale"""
+
+    workers: int = Field(0, ge=0, le=1_024, description="Processes to split the envs across.")
+    threads: int = Field(1, ge=1, le=1_024, description="torch's CPU threads during the run.")
+    device: Annotated[str, checked_by(device_name)] = Field(
+        "cpu", description="The device for the envs and the networks, as in cuda:0."
+    )
+
+
+# pydantic lists the fields of the last base first.
+class Options(
+    ScaleOptions,
+    ObservationOptions,
+    MaskOptions,
+    EnvOptions,
+    NetworkOptions,
+    LearningOptions,
+    RunOptions,
+):
+    """All that a run folder stores of `train`'s arguments."""
+
+    @classmethod
+    def of(cls, *layers: Mapping[str, object]) -> Self:
+        """Merge and check options. Later layers win, and None stands for "not given"."""
+        given: dict[str, Any] = {}
+        for layer in layers:
+            given |= {name: value for name, value in layer.items() if value is not None}
+        return cls(**given)
+
+    def replace(self, **changes: object) -> Self:
+        """A copy with other values, which are not checked."""
+        return self.model_copy(update=changes)
+
+    def record(self) -> dict[str, Any]:
+        """The plain data that a run folder holds, and that `of` reads."""
+        return copy.deepcopy(dict(self))
 
     @property
     def most_eval_episodes(self) -> int:
         """`eval_episodes`, or else the default, which a slow last evaluation may fall short of."""
         return self.eval_episodes or 300
 
-    def scheduled(self, name: str, progress: float) -> float:
-        """The value of "lr", "entropy" or "epsilon" at a `progress` from 0 to 1."""
-        schedule = getattr(self, name)
-        if not isinstance(schedule, tuple):
-            return schedule * (1 - progress) if name == "lr" and self.anneal else schedule
-        start, end, share = (*schedule, 1.0)[:3]
+    def scheduled(self, name: Literal["lr", "entropy", "epsilon"], progress: float) -> float:
+        """A schedule's value at a `progress` from 0 to 1."""
+        value: Schedule = getattr(self, name)
+        if not isinstance(value, tuple):
+            return value * (1 - progress) if name == "lr" and self.anneal else value
+        start, end = value[:2]
+        share = value[2] if len(value) == 3 else 1.0
         return start + (end - start) * min(progress / share, 1)
 
-    @classmethod
-    def of(cls, *layers: Mapping[str, Any]) -> Self:
-        """Merge and check options. Later layers win, and None stands for "not given"."""
-        given = {name: v for layer in layers for name, v in layer.items() if v is not None}
-        known = [option.name for option in dataclasses.fields(cls)]
-        for name in given:
-            if name not in known:
-                raise SetupError(unknown_name("option", name, known))
-        return cls(**{name: _checked(name, value) for name, value in given.items()})
+
+SECTIONS = [base for base in reversed(Options.__bases__) if issubclass(base, Section)]
+# The arguments of `select_observations`.
+SELECTION = tuple(ObservationOptions.model_fields)
 
 
-def _checked(name: str, value: Any) -> Any:
-    if name in _WHOLE_NUMBERS:
-        return whole_number(name, value, *_WHOLE_NUMBERS[name])
-    if name in _REAL_NUMBERS:
-        return real_number(name, value, *_REAL_NUMBERS[name])
-    if name in _SCHEDULES:
-        return _schedule(name, value)
-    if name == "central_critic" and not (isinstance(value, bool) or value == "agents"):
-        raise SetupError(f'central_critic is {value!r:.60}; expected True or False, or "agents".')
-    if name in _TYPES and not isinstance(value, _TYPES[name]):
-        raise SetupError(f"{name} is {value!r:.60}; expected {_TYPE_NAMES[_TYPES[name]]}.")
-    if name == "env_kwargs" and (taken := {"num_envs", "seed", "device", "rule"} & set(value)):
-        raise SetupError(
-            f"{taken.pop()!r} is an argument of `train` itself; take it out of env_kwargs."
-        )
-    if name == "hidden":
-        sizes = value if isinstance(value, list | tuple) else [value]
-        return tuple(whole_number("a size in hidden", size, 1, 65_536) for size in sizes or [0])
-    if name in ("mask", "mask_form"):
-        return getattr(MaskRequest(**{name: value}), name)
-    if name == "opponent":
-        return spelled(value)
-    if name == "algorithm":
-        return str(value).strip().lower()
-    if name in _NAMED:
-        what, known = _NAMED[name]
-        if not isinstance(value, str) and name == "network":
-            raise SetupError(
-                f"network is a {type(value).__name__}; expected one of {list(known)}."
-                " Pass a module as `net`."
-            )
-        if str(value).strip().lower() not in known:
-            raise SetupError(unknown_name(what, value, known))
-        return str(value).strip().lower()
-    if name in ("mlp_keys", "cnn_keys"):
-        return (value,) if isinstance(value, str) else tuple(value)
-    if name == "missions" and isinstance(value, str | os.PathLike):
-        value = read_mission_file(value)
-    elif name == "missions" and isinstance(value, Mapping):
-        value = value if {"missions", "scenarios"} & set(value) else {"missions": value}
-    return checked_device(value) if name == "device" else _plain(name, value)
+@dataclass(frozen=True)
+class AlgorithmOptions:
+    """What an algorithm makes of the options.
+
+    Attributes:
+        own: Those that it reads, of the options that not every algorithm does.
+        defaults: Its defaults, where they are not those of `Options`.
+        network_defaults: By network, the defaults that it changes again.
+    """
+
+    own: tuple[str, ...]
+    defaults: Mapping[str, object] = field(default_factory=dict)
+    network_defaults: Mapping[str, Mapping[str, object]] = field(default_factory=dict)
 
 
-def _schedule(name: str, value: Any) -> Schedule:
-    least, most = _SCHEDULES[name]
-    numbers = value.tolist() if hasattr(value, "tolist") else value
-    if not (callable(value) or isinstance(numbers, list | tuple)):
-        return real_number(name, value, least, most)
-    if callable(value) or len(numbers) not in (2, 3):
-        raise SetupError(
-            f"{name} is {value!r:.60}; expected a number, or a linear schedule that a run folder"
-            " can store: (start, end), or (start, end, share of the run)."
-        )
-    ends = (real_number(f"an end of {name}", end, 0, most) for end in numbers[:2])
-    return *ends, *(real_number(f"the share in {name}", n, 1e-9, 1) for n in numbers[2:])
+_PPO = AlgorithmOptions(
+    own=("lmbda", "entropy", "clip", "target_kl", "central_critic"),
+    network_defaults={
+        # The episodes of such tasks are equally long, so the envs stay in step. A batch has to hold
+        # whole episodes, or the critic forgets one part of them while it learns another.
+        "candidates": {
+            "steps": 256,
+            "minibatch": 512,
+            "epochs": 3,
+            "gamma": 0.997,
+            "lr": 3e-3,
+            "entropy": (0.01, 0.0),
+        },
+        "grid": {"num_envs": 8, "lr": 2e-3, "lmbda": 0.8},
+    },
+)
+_REPLAY = ("buffer_size", "warmup", "tau")
+_REPLAY_DEFAULTS = {"frames": 100_000, "steps": 16, "minibatch": 128, "epochs": 8, "lr": 2e-3}
+_DQN = AlgorithmOptions(
+    own=(*_REPLAY, "epsilon"),
+    defaults={**_REPLAY_DEFAULTS, "minibatch": 64, "epsilon": (1.0, 0.05, 0.1)},
+)
+# In a group, one frame holds a step of every agent.
+_GROUP_DQN = AlgorithmOptions(
+    own=_DQN.own,
+    defaults={**_REPLAY_DEFAULTS, "num_envs": 32, "epochs": 4, "epsilon": (1.0, 0.05, 0.3)},
+)
+_SAC = AlgorithmOptions(
+    own=(*_REPLAY, "entropy"),
+    defaults={**_REPLAY_DEFAULTS, "tau": 0.02, "entropy": (0.02, 0.002)},
+)
+ALGORITHM_OPTIONS = {
+    "ppo": _PPO,
+    "dqn": _DQN,
+    "iql": _GROUP_DQN,
+    "vdn": _GROUP_DQN,
+    "qmix": _GROUP_DQN,
+    "sac": _SAC,
+}
 
 
-def _plain(name: str, value: Any) -> Any:
-    """`value` as the built-in types that load without running any code."""
-    if hasattr(value, "tolist"):
-        value = value.tolist()
-    if value is None or type(value) in (bool, int, float, str):
-        return value
-    if isinstance(value, Mapping):
-        return {_plain(name, key): _plain(name, item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        items = [_plain(name, item) for item in value]
-        return items if isinstance(value, list) else tuple(items)
-    raise SetupError(
-        f"{name} holds a {type(value).__name__}, which a run folder cannot store. Use numbers,"
-        " strings, lists and dicts, or build the env yourself and pass it in."
-    )
+def readers_of(option: str) -> list[str]:
+    """The algorithms that read an option; empty if all of them do."""
+    return [name for name, algorithm in ALGORITHM_OPTIONS.items() if option in algorithm.own]
+
+
+def has_common_default(option: str) -> bool:
+    """False if every algorithm that reads an option has a default of its own for it."""
+    readers = readers_of(option) or ALGORITHM_OPTIONS
+    return any(option not in ALGORITHM_OPTIONS[name].defaults for name in readers)
+
+
+def unread_by(algorithm: str) -> set[str]:
+    """The options that only other algorithms read."""
+    owned = {name for other in ALGORITHM_OPTIONS.values() for name in other.own}
+    return owned - set(ALGORITHM_OPTIONS[algorithm].own)

@@ -9,11 +9,12 @@ from torchrl.envs import EnvBase
 
 from torchspecs.errors import RunError, SetupError
 from torchspecs.missions.env import mission_names, require_one_numbering
+from torchspecs.spec.records import as_record
 from torchspecs.storage.fit import check_specs
 from torchspecs.storage.lost_limits import check_limits
-from torchspecs.storage.spec_records import record_specs
 from torchspecs.tasks.registry import as_task
 from torchspecs.tasks.task import StepFigures
+from torchspecs.torchrl.spec import spec_of
 from torchspecs.training.env_config import EnvConfig
 from torchspecs.training.options import Options
 
@@ -69,7 +70,7 @@ def open_envs(
         if recipe.task and not in_workers and not own_batch and wanted != options.num_envs:
             training.close(raise_if_closed=False)
             training = build(recipe.after(training), wanted, seeds[1])
-        scored = replace(recipe, source=source, options=replace(options, env_kwargs={}))
+        scored = replace(recipe, source=source, options=options.replace(env_kwargs={}))
         scored = replace(scored, trained_names=mission_names(training), keeps_own_missions=True)
         evaluation = build(scored, count, seeds[0])
         try:
@@ -77,7 +78,7 @@ def open_envs(
                 "task": None,
                 "needs": [],
                 "networks": {},
-                "specs": record_specs(training),
+                "specs": as_record(spec_of(training)),
             }
             check_specs(content, evaluation, rows_may_differ=False)
         except RunError as error:

@@ -6,7 +6,7 @@ import os
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -30,6 +30,7 @@ from torchspecs.masks.rules import Rules, rules_by_group
 from torchspecs.policy.base import PolicyBase, actors_of
 from torchspecs.policy.group_net import Nets
 from torchspecs.spec.groups import groups_of
+from torchspecs.spec.records import as_record
 from torchspecs.storage.code_records import factory_arguments, record_code
 from torchspecs.storage.finished import why_finished
 from torchspecs.storage.fit import check_fit, require_normalizing_layers, turns_off_task_rule
@@ -37,7 +38,6 @@ from torchspecs.storage.folder import RunFolder
 from torchspecs.storage.loading import has_one_agent, require_code
 from torchspecs.storage.lost_limits import record_hooks
 from torchspecs.storage.saving import Saver
-from torchspecs.storage.spec_records import record_specs
 from torchspecs.storage.stored_code import taken_from_run, trust_given_options
 from torchspecs.tasks.registry import as_task
 from torchspecs.torchrl.masking.action_spec import mask_info
@@ -229,7 +229,7 @@ def train(
             count = _count_of_own_batches(envs.own_batch, chosen, given.get("num_envs"))
         chosen = choice.for_envs(common_kind(designs), count)
         if task:
-            chosen = replace(chosen, num_envs=count)
+            chosen = chosen.replace(num_envs=count)
         recipe = replace(recipe.after(env), options=chosen)
 
         inputs = inputs_for_run(env, chosen, stored, initial)
@@ -257,8 +257,8 @@ def train(
         # The stored options have passed, and a worker on another machine has another list.
         recipe = replace(recipe, from_run=frozenset())
         keep_rules(policy, rule, function)
-        header: dict[str, Any] = {"task": task_id, "needs": needs, "options": asdict(chosen)}
-        header |= {"specs": record_specs(inputs), "networks": design_records(designs)}
+        header: dict[str, Any] = {"task": task_id, "needs": needs, "options": chosen.record()}
+        header |= {"specs": as_record(inputs), "networks": design_records(designs)}
         header |= {"eval_env": other if isinstance(other, str) else other is not None}
         header |= {"init": stored.get("init") if stored else start and start.origin}
         header["hooks"] = record_hooks(rules_by_group(mask_hook, groups_of(env)))
@@ -277,7 +277,9 @@ def train(
         judge = sparring.judge(envs.evaluation)
         evaluations = Evaluations(envs.evaluation, policy, chosen, done, envs.figures, judge)
         if stored and (reason := why_finished(stored, header, done.history)):
-            is_as_stored = Options.of(earlier, {"device": chosen.device}) == chosen
+            is_as_stored = (
+                Options.of(earlier, {"device": chosen.device}).record() == chosen.record()
+            )
             if is_as_stored and done.frames >= chosen.frames:
                 _say(reason, progress)
             else:
