@@ -2,7 +2,6 @@
 
 import pickle
 
-import numpy as np
 import pytest
 import torch
 from torchrl.envs.utils import check_env_specs
@@ -80,9 +79,8 @@ def test_a_step_before_the_first_reset_is_refused():
         env.step(env.full_action_spec.zero())
 
 
-def test_the_adapter_runs_on_arrays_alone_and_leaves_earlier_results_alone():
+def test_the_adapter_runs_without_torchrl_and_leaves_earlier_results_alone():
     adapter = CorridorAdapter([Corridor(1000), Corridor(1000)])
-    first = adapter.reset(seed=0)[""]["observation"]
-    after = adapter.step({"": {"action": np.array([0, 0])}}, [1])[""]
-    assert (first - after["observation"]).tolist() == [0, 1]
-    assert {type(array) for array in after.values()} == {np.ndarray}
+    first = adapter.reset(seed=0)
+    after = adapter.step(first.like({"action": torch.tensor([0, 0])}), torch.tensor([False, True]))
+    assert (first["observation"] - after["observation"]).tolist() == [0, 1]

@@ -26,10 +26,11 @@ from tests.observations.cameras import Counter, Noise, image_space, vector_count
 from tests.observations.test_frames import Slots, assert_stacks_follow, expected_stack, makers
 from tests.policies.acting.sims import opinionated
 from tests.training.set_ups import SET_UPS
+from tests.training.test_collect import started
 from torchspecs.networks.inputs import image_inputs, input_specs
 from torchspecs.observations.wrapper import before_selection
 from torchspecs.spec.groups import groups_of
-from torchspecs.training.rollouts import ArrayRollouts, rollouts_of
+from torchspecs.torchrl.spec import spec_of
 
 VECTOR = spaces.Box(-1, 1, (3,))
 SPACES = [
@@ -46,7 +47,7 @@ SPACES = [
 
 def inputs(env):
     (group,) = groups_of(env).values()
-    found = input_specs(env, group, with_mission=True)
+    found = input_specs(spec_of(env), group, with_mission=True)
     return {key: tuple(spec.shape) for key, spec in found.items()}
 
 
@@ -104,7 +105,7 @@ def test_stacks_work_inside_workers_and_under_a_later_mask():
         *("dead agents", "two groups, in turns", "tic-tac-toe", "VMAS with missions"),
     ],
 )
-def test_the_loop_on_arrays_gives_torchrls_stacks(name):
+def test_collect_gives_torchrls_stacks(name):
     def built():
         env = ts.select_observations(SET_UPS[name](3), vector_stack=3)
         env.set_seed(0)
@@ -112,10 +113,7 @@ def test_the_loop_on_arrays_gives_torchrls_stacks(name):
 
     with set_exploration_type(ExplorationType.DETERMINISTIC), torch.no_grad():
         env, policy = built()
-        rollouts = rollouts_of(env)
-        assert isinstance(rollouts, ArrayRollouts)
-        rollouts.reset()
-        found = rollouts.collect(policy, 12)
+        found = started(env).collect(policy, 12)
         env, policy = built()
         plain = TransformedEnv(env, auto_unwrap=False)
         expected = plain.rollout(12, policy, break_when_any_done=False).reshape(-1, 12)
@@ -170,7 +168,7 @@ def test_each_option_stacks_its_own_kind_and_unselected_vectors_stay():
 
 def test_a_stack_of_bytes_is_not_taken_for_an_image():
     env = ts.select_observations(Noise(spaces.Box(0, 255, (128,), np.uint8)), vector_stack=8)
-    assert not image_inputs(env, groups_of(env)[""])
+    assert not image_inputs(spec_of(env), groups_of(env)[""])
 
 
 def test_two_calls_keep_each_others_choices():

@@ -8,7 +8,7 @@ import torchspecs as ts
 from benchmarks.cheap_envs import Structured
 from tests.envs.zoo_toys import ParallelRunners, TurnRunners
 from tests.training.set_ups import bandits
-from tests.training.test_rollouts import started
+from tests.training.test_collect import started
 
 
 @pytest.mark.parametrize("game", [Structured, ParallelRunners, TurnRunners])

@@ -112,9 +112,9 @@ def recording_inner_masks(env: EnvBase) -> AbstractContextManager[None]:
 
 def current_inner_masks(env: EnvBase, group: Group) -> Iterator[Tensor]:
     """The masks that layers inside `env` give for its present state."""
-    for state in (part.current.td for part in transforms_in(env, MaskTransform)):
-        if state is not None and group.mask_key in state.keys(True):
-            yield state.get(group.mask_key)
+    for state in (part.layer.current.state for part in transforms_in(env, MaskTransform)):
+        if state is not None and group.mask_key in state:
+            yield state[group.mask_key]
     if isinstance(recorder := simulation_of(env).gym_env, _MaskRecorder):
         # One that does not fit is for other actions than those that the outer layers take.
         with suppress(TorchSpecsError):

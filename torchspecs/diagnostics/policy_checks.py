@@ -18,7 +18,7 @@ from torchspecs.masks.constraints import (
     resolve_empty_rows,
 )
 from torchspecs.masks.history import Stage, rewound
-from torchspecs.masks.legality import check_actions
+from torchspecs.masks.legality import illegal_action
 from torchspecs.policy.base import PolicyBase
 from torchspecs.spec.branches import draw_allowed
 from torchspecs.spec.groups import Group
@@ -137,10 +137,10 @@ class Choice:
             if action is not None and action.numel() == shape.numel():
                 td.set(key, action.reshape(shape))
         try:
-            check_actions(group, td, self._state, constraints, dependent)
+            problem = illegal_action(group, td, self._state, constraints, dependent)
         except IllegalActionError as error:
-            return str(error).partition(". Sample with")[0].partition(". Write it")[0]
-        return None
+            problem = str(error).partition(". Write it")[0]
+        return problem and problem.removesuffix(".")
 
     def _is_legal(self, td: TensorDictBase, written: Mapping[Group, Tensor], who: str) -> bool:
         """Report actions that either mask forbids, and return whether the env allows them."""

@@ -88,6 +88,6 @@ def checks_on(env: EnvBase) -> Iterator[None]:
     """Undo `on_illegal="ignore"` for a while, since it hides empty rows."""
     with ExitStack() as restore:
         for part in mask_transforms(env):
-            restore.callback(setattr, part, "checked", part.checked)
-            part.checked = True
+            restore.callback(setattr, part.layer, "checked", part.layer.checked)
+            part.layer.checked = True
         yield

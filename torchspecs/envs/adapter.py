@@ -1,28 +1,38 @@
-"""The base of every simulator's adapter. It works on arrays, and knows no tensordict."""
+"""The base of every simulator's adapter. A subclass fills arrays, and the base gives batches."""
 
+import math
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
+import torch
+from torch import Tensor
 from torchrl.data import Composite
 
 from torchspecs._arguments import checked_seed
-from torchspecs.envs.codecs import Arrays
 from torchspecs.envs.infos import InfoReader, Sink
 from torchspecs.envs.simulation import Simulation
 from torchspecs.envs.tables import AgentGroup, Table
 from torchspecs.envs.wrapper_guard import Member, Members, Watch, WrapperGuard
-from torchspecs.errors import SetupError
+from torchspecs.errors import IllegalActionError, SetupError
 from torchspecs.masks.discovery.native import NativeMask
 from torchspecs.masks.discovery.request import Found, MaskRequest
+from torchspecs.spec.batch import Batch, Key, as_path
 
-# Arrays of `[num_envs, *agent_shape, ...]` by group. "" is a single agent, and the envs' flags.
-ByGroup = Mapping[str, Arrays]
+# Each group's `[num_envs, *agent_shape, ...]` actions, by their key in it. "" is a single agent.
+ByGroup = Mapping[str, Mapping[Key, Tensor]]
+
+
+class _ActionEntry(NamedTuple):
+    group: str
+    key_in_group: Key
+    key: Key
+    shape: tuple[int, ...]
 
 
 class Adapter(Simulation):
-    """A batch of envs. A subclass gives `_reset` and `_step`, which write into its groups.
+    """An `Env` over simulators. A subclass gives `_reset` and `_step`, which write into its groups.
 
     To have the simulator's mask found, pass each state to the group's `read_mask` or `read_masks`:
     the base resets an env once, and searches what it gives. An adapter that knows where the mask is
@@ -39,7 +49,7 @@ class Adapter(Simulation):
         no_partial_step: The same for steps.
         device: Where the tensors are, for a simulator that writes those in place of arrays.
         mask_source: Where the masks come from, if the adapter writes them itself.
-        batched: False if the TorchRL env is to drop the env axis, of size 1.
+        batched: False if the batches are to lack the env axis, of size 1.
         root: The envs' done flags; for a single agent, its group.
         root_spec: What one env has in `root` beside its groups, such as a global "state".
         restarted: The envs that began a new episode by themselves in the last step.
@@ -75,6 +85,16 @@ class Adapter(Simulation):
         self._tables = {**self.groups, "": self.root}
         self._unstarted = set() if started else set(self.root.rows)
         self._seeds: dict[int, int] = {}
+        self._agent_axes = {(name,): (group.size,) for name, group in groups.items() if name}
+        self._action_entries = [
+            _ActionEntry(name, key, _whole_key(name, key), (*group.shape, *part.shape))
+            for name, group in groups.items()
+            for key, part in zip(group.actions.keys, group.actions.parts, strict=True)
+        ]
+
+    @property
+    def batch_size(self) -> tuple[int, ...]:
+        return (self.num_envs,) if self.batched else ()
 
     @classmethod
     def adapt(cls, env: Any) -> Any:
@@ -142,17 +162,16 @@ class Adapter(Simulation):
         if seed is not None:
             self._seed(checked_seed(seed))
 
-    def reset(
-        self, envs: list[int] | None = None, *, seed: int | None = None, options: Any = None
-    ) -> ByGroup:
-        """Start an episode in `envs`, by default in all. Returns the state of every env."""
-        chosen = self.root.rows if envs is None else envs
+    def reset(self, which: Tensor | None = None, **keywords: Any) -> Batch:
+        """Start an episode where `which` says, by default everywhere. All rows are valid."""
+        options = keywords.get("options")
+        chosen = self._envs_in(which)
         due = [env for env in chosen if env not in self.restarted]
         if self.no_partial_reset and due and len(chosen) < self.num_envs:
             raise SetupError(f"only some envs are to be reset, but {self.no_partial_reset}")
-        self.seed(seed)
+        self.seed(keywords.get("seed"))
         if self.no_partial_reset:
-            due = chosen if due or envs is None else []
+            due = chosen if due or which is None else []
         elif self.restarted:
             due = [env for env in chosen if env in due or env in self._seeds or options]
         self.restarted.difference_update(chosen)
@@ -164,14 +183,15 @@ class Adapter(Simulation):
         self._unstarted.difference_update(chosen)
         if self.infos:
             self.infos.began(chosen)
-        return {name: table.read(reward=False) for name, table in self._tables.items()}
+        return self._read_tables(with_reward=False)
 
-    def step(self, actions: ByGroup, envs: list[int] | None = None) -> ByGroup:
-        """Step `envs`, by default all. The others keep their state, and get no reward.
+    def step(self, actions: Batch, which: Tensor | None = None) -> Batch:
+        """Step where `which` says, by default everywhere. The others stay, and get no reward.
 
         A finished env shows its last observation and mask, and is not reset.
         """
-        chosen = self.root.rows if envs is None else envs
+        by_group = self._by_group(actions)
+        chosen = self._envs_in(which)
         if self.no_partial_step and len(chosen) < self.num_envs:
             raise SetupError(
                 "only some envs are to be stepped, as break_when_all_done=True needs, but"
@@ -182,11 +202,37 @@ class Adapter(Simulation):
         for group in self.groups.values():
             group.arrays["reward"] = np.zeros((len(group.rows), 1), np.float32)
         if self._guard and chosen:
-            with self._guard.watching(self._actions_by_agent(chosen, actions)):
-                self._step(chosen, actions)
+            with self._guard.watching(self._actions_by_agent(chosen, by_group)):
+                self._step(chosen, by_group)
         elif chosen:
-            self._step(chosen, actions)
-        return {name: table.read(reward=True) for name, table in self._tables.items()}
+            self._step(chosen, by_group)
+        return self._read_tables(with_reward=True)
+
+    def _envs_in(self, which: Tensor | None) -> list[int]:
+        return self.root.rows if which is None else which.reshape(-1).nonzero()[:, 0].tolist()
+
+    def _by_group(self, actions: Batch) -> ByGroup:
+        by_group: dict[str, dict[Key, Tensor]] = {}
+        for group, key_in_group, key, shape in self._action_entries:
+            value = actions.get(key)
+            if value is None or value.numel() != math.prod(shape):
+                found = "missing" if value is None else f"of shape {list(value.shape)}"
+                expected = shape if self.batched else shape[1:]
+                raise IllegalActionError(
+                    f"the action {key!r} is {found}; expected shape {list(expected)}. Write it with"
+                    " ts.MaskedPolicy or env.rand_action()."
+                )
+            by_group.setdefault(group, {})[key_in_group] = value
+        return by_group
+
+    def _read_tables(self, *, with_reward: bool) -> Batch:
+        state = Batch((), self.batch_size, self._agent_axes)
+        for name, table in self._tables.items():
+            for key, array in table.read(reward=with_reward).items():
+                values = array if self.batched else array[0, ...]
+                tensor = torch.from_numpy(values) if type(values) is np.ndarray else values
+                state[_whole_key(name, key) if name else key] = tensor
+        return state
 
     @contextmanager
     def reading_infos(self, sink: Sink, first_env: int = 0) -> Iterator[None]:
@@ -218,3 +264,7 @@ class Adapter(Simulation):
     def _step(self, envs: list[int], actions: ByGroup) -> None:
         """Step these envs, and write their observations, masks, rewards and flags."""
         raise NotImplementedError
+
+
+def _whole_key(group: str, key: Key) -> Key:
+    return (group, *as_path(key)) if group else key

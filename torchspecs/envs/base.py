@@ -4,6 +4,7 @@ import copy
 from contextlib import AbstractContextManager, nullcontext
 from typing import Protocol, Self
 
+import torch
 from torch import Tensor
 from torchrl.data import Composite
 from torchrl.envs import EnvBase
@@ -86,3 +87,22 @@ class Layered:
 
     def step(self, actions: Batch) -> Batch:
         return self.layer.after_step(self.env.step(self.layer.before_step(actions)), None)
+
+
+def with_rows(old: Batch, new: Batch, which: Tensor) -> Batch:
+    """The entries of `new`, with the rows of `old` for the envs that `which` leaves out."""
+    if which.ndim != 1:
+        count = which.numel()
+        flat = with_rows(old.reshape(count), new.reshape(count), which.reshape(count))
+        return flat.reshape(*which.shape)
+    rows = which.nonzero().flatten()
+    merged = new.copy()
+    for key, value in new.items():
+        kept = old.get(key)
+        if not (isinstance(kept, Tensor) and isinstance(value, Tensor)):
+            continue
+        if kept.dtype != value.dtype:
+            common = torch.promote_types(kept.dtype, value.dtype)
+            kept, value = kept.to(common), value.to(common)
+        merged[key] = kept.index_copy(0, rows, value.index_select(0, rows))
+    return merged

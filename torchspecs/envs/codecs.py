@@ -1,7 +1,7 @@
 """Moves observations and actions between Gymnasium spaces and arrays."""
 
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -10,12 +10,13 @@ import numpy as np
 import torch
 from gymnasium import spaces
 from tensordict import NestedKey
+from torch import Tensor
 from torchrl import data as specs
 
 from torchspecs.errors import SpecError
 from torchspecs.masks.discovery.names import is_certain
 from torchspecs.spec.actions import ActionSpec, parts_of
-from torchspecs.spec.batch import as_key, as_path
+from torchspecs.spec.batch import Key, as_key, as_path
 from torchspecs.spec.parts import ActionPart, Path
 from torchspecs.spec.read_spaces import refuse_old_gym
 from torchspecs.spec.write_spaces import native_values, nest
@@ -188,9 +189,9 @@ def as_array(values: Any) -> np.ndarray:
     return values if type(values) is np.ndarray else torch.as_tensor(values).numpy(force=True)
 
 
-def _native_rows(part: ActionPart, stored: Any) -> list[Any]:
-    if part.is_python_int and type(stored) is np.ndarray and not part.start:
-        return stored.ravel().astype(np.int64, copy=False).tolist()
+def _native_rows(part: ActionPart, stored: Tensor) -> list[Any]:
+    if part.is_python_int and not part.start and stored.dtype == torch.int64 and stored.ndim == 1:
+        return stored.tolist()
     array = native_values(part, as_array(stored).reshape(-1, *part.shape))
     return array.tolist() if part.is_python_int else [np.asarray(row) for row in array]
 
@@ -211,17 +212,17 @@ class ActionCodec:
         """One agent's spec."""
         return specs.Composite(action=self.action_spec.to_torchrl())
 
-    def _arrays(self, actions: Arrays) -> list[np.ndarray]:
+    def _arrays(self, actions: Mapping[Key, Tensor]) -> list[np.ndarray]:
         return [
             native_values(part, as_array(actions[key]).reshape(-1, *part.shape))
             for key, part in zip(self.keys, self.parts, strict=True)
         ]
 
-    def batch(self, actions: Arrays) -> Any:
+    def batch(self, actions: Mapping[Key, Tensor]) -> Any:
         """The actions as a vector env takes them."""
         return nest([(p.path, a) for p, a in zip(self.parts, self._arrays(actions), strict=True)])
 
-    def by_kind(self, actions: Arrays) -> tuple[np.ndarray, np.ndarray]:
+    def by_kind(self, actions: Mapping[Key, Tensor]) -> tuple[np.ndarray, np.ndarray]:
         """The continuous actions as float32 and the discrete ones as int32, each `[rows, n]`."""
         flat = [array.reshape(len(array), -1) for array in self._arrays(actions)]
         kinds: tuple[list[Any], list[Any]] = [flat[0][:, :0]], [flat[0][:, :0]]
@@ -229,7 +230,7 @@ class ActionCodec:
             kinds[not part.is_continuous].append(array)
         return np.hstack(kinds[0]).astype(np.float32), np.hstack(kinds[1]).astype(np.int32)
 
-    def each(self, actions: Arrays) -> list[Any]:
+    def each(self, actions: Mapping[Key, Tensor]) -> list[Any]:
         """One native action per env or agent."""
         if not self.parts[0].path:
             return _native_rows(self.parts[0], actions[self.keys[0]])

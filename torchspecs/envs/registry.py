@@ -84,7 +84,7 @@ def to_torchrl(env: Any, request: MaskRequest | None = None) -> EnvBase:
         if isinstance(adapted, WithActiveAgents) and adapted is not env:
             guard_own_masks(adapted)  # The workers of a batch get no with_mask of their own.
     elif any(native.is_due(request) for native in adapted.adapter.native_masks.values()):
-        adapted._find_masks(request)
+        adapted.find_masks(request)
     return adapted
 
 

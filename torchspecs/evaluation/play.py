@@ -13,6 +13,8 @@ from torchrl.envs import EnvBase, ExplorationType, set_exploration_type
 
 from torchspecs._compat.python import warn_caller
 from torchspecs.diagnostics.columns import RENAMED
+from torchspecs.envs.base import Layer, Layered
+from torchspecs.envs.collect import collect, done_envs
 from torchspecs.envs.registry import simulation_of
 from torchspecs.envs.seating import seating_of
 from torchspecs.evaluation.constraint_figures import illegal_actions
@@ -32,9 +34,12 @@ from torchspecs.games.outcomes import record, results_by_seat, returns_by_game, 
 from torchspecs.missions.env import numbering_of, taking_turns
 from torchspecs.observations.wrapper import before_selection
 from torchspecs.policy.base import mask_source
+from torchspecs.spec.batch import Batch
 from torchspecs.spec.groups import groups_of
+from torchspecs.spec.tensordicts import as_tensordict
 from torchspecs.tasks.task import StepFigures
-from torchspecs.training.rollouts import Policy, Rollouts, rollouts_of
+from torchspecs.torchrl.envs.engine import env_of
+from torchspecs.training.rollouts import Policy, act_of
 
 # An env with no time limit may loop forever under a greedy policy.
 MAX_EPISODE_STEPS = 10_000
@@ -44,6 +49,26 @@ _MIN_EPISODES_TO_STOP_EARLY = 16
 _MOVES, _LEAST_REPEATS = "_moves", 5
 # Episodes are counted batch by batch. Batches grow, so that few steps are played beyond the need.
 _STEPS_PER_SPARE_STEP, _FRAMES_PER_BATCH = 8, 2048
+
+
+class _Watcher(Layer):
+    """Counts each env's episodes, and shows `on_step` each step before any reset."""
+
+    def __init__(self, env: EnvBase, on_step: Callable[[TensorDictBase], None] | None) -> None:
+        self.episodes = torch.zeros(env.batch_size, dtype=torch.int64, device=env.device)
+        self._on_step = on_step
+
+    def before_step(self, actions: Batch) -> Batch:
+        self._actions = actions
+        return actions
+
+    def after_step(self, state: Batch, which: Tensor | None) -> Batch:
+        done = done_envs(state) if "done" in state else None
+        if done is not None:
+            self.episodes = self.episodes + done
+        if self._on_step:
+            self._on_step(as_tensordict(self._actions).update({"next": as_tensordict(state)}))
+        return state
 
 
 def evaluate(
@@ -64,7 +89,9 @@ def evaluate(
     It stops after an earlier round if the mean is clearly under `stop_below`, or if
     `enough(frames, episodes)` is true. In a game, the `opponent` is by default a random one.
     """
-    rollouts, size, endings = rollouts_of(env, on_step), env.batch_size.numel(), Endings()
+    watcher = _Watcher(env, on_step)
+    stepped = Layered(env_of(env, shows_endings=on_step is not None), watcher)
+    size, endings = env.batch_size.numel(), Endings()
     quota = (episodes - torch.arange(size, device=env.device) + size - 1) // size
     simulation, source, numbering = simulation_of(env), mask_source(env, policy), numbering_of(env)
     groups = groups_of(env).values()
@@ -74,7 +101,7 @@ def evaluate(
     if opponent is None and seating_of(env).is_contest:
         opponent = RandomOpponent(env)
     if opponent is not None:
-        policy = seated(policy, Seats(opponent), lambda: rollouts.episodes)
+        policy = seated(policy, Seats(opponent), lambda: watcher.episodes)
     may_repeat = greedy and opponent is not None and opponent.is_policy
     finished: list[Episode] = []
     steps = illegal = round_start = rounds = 0
@@ -82,10 +109,10 @@ def evaluate(
     limit = MAX_EPISODE_STEPS
     exploration = ExplorationType.DETERMINISTIC if greedy else ExplorationType.RANDOM
     with torch.no_grad(), taking_turns(env), ExitStack() as stack:
-        rollouts.reset()
+        state = stepped.reset()
         stack.enter_context(simulation.reading_infos(endings.put))
         stack.enter_context(set_exploration_type(exploration))
-        while any(tracker.needs_more(rollouts.state) for tracker in trackers):
+        while any(tracker.needs_more(as_tensordict(state)) for tracker in trackers):
             if steps - round_start == MAX_EPISODE_STEPS:  # Asking may build another env.
                 declared = min(declared_step_limit(env), _LONGEST_DECLARED_LIMIT)
                 limit = max(limit, declared + 1)  # An env that resets itself takes a step for that.
@@ -94,8 +121,10 @@ def evaluate(
                 finished += _cut_at_the_limit(trackers, rounds, limit)
                 break
             count = min(max(steps // _STEPS_PER_SPARE_STEP, 1), longest, left)
-            batch, steps = rollouts.collect(policy, count), steps + count
-            games = _games_before(batch, rollouts)
+            collected, state = collect(stepped, act_of(policy), count, state)
+            batch = as_tensordict(collected)  # TRANSITION
+            steps += count
+            games = _games_before(batch, watcher.episodes)
             by_step = figures(before_selection(env, batch)) if figures else {}
             if tickets:
                 tickets.deal(batch)
@@ -107,7 +136,9 @@ def evaluate(
                 rounds, round_start = fewest, steps
                 below = stop_below is not None and _is_clearly_below(finished, stop_below)
                 if below or (enough and enough(steps * size, rounds * size)):
-                    complete = not any(tracker.needs_more(rollouts.state) for tracker in trackers)
+                    complete = not any(
+                        tracker.needs_more(as_tensordict(state)) for tracker in trackers
+                    )
                     break
     if not complete:  # The envs that are ahead have had short episodes.
         finished = [each for each in finished if each.number < rounds]
@@ -119,7 +150,7 @@ def evaluate(
     if opponent is not None:
         _add_outcomes(result, opponent, finished)
     scored = [each for each in finished if each.scored]
-    _score(result, env, scored, has_games=bool(rollouts.episodes.any()))
+    _score(result, env, scored, has_games=bool(watcher.episodes.any()))
     if may_repeat and finds_repeats and _is_one_game_repeated(scored):
         _drop_errors(result)
     if numbering is not None:
@@ -175,9 +206,9 @@ def _score(result: Evaluation, env: EnvBase, finished: list[Episode], *, has_gam
         )
 
 
-def _games_before(batch: TensorDictBase, rollouts: Rollouts) -> Tensor:
+def _games_before(batch: TensorDictBase, episodes: Tensor) -> Tensor:
     """How many episodes each env had finished before each step of the newest batch."""
-    total = torch.tensor(rollouts.episodes, device=batch.device).unsqueeze(-1)
+    total = episodes.reshape(-1, 1)
     if (done := batch.get(("next", "done"), None)) is None:
         return total.expand(batch.shape)
     done = done.reshape(*batch.shape, -1).any(-1)

@@ -23,6 +23,7 @@ from torchspecs.policy.inference.rows import Given
 from torchspecs.policy.q_policy import MaskedQPolicy
 from torchspecs.simulators.openspiel.games import player_name
 from torchspecs.spec.groups import groups_of
+from torchspecs.spec.tensordicts import as_batch
 from torchspecs.tasks.task import StepFigures
 from torchspecs.torchrl.envs.wrapped import each_transform
 from torchspecs.torchrl.masking.action_spec import RULE, mask_info
@@ -103,12 +104,10 @@ def _with_search(env: EnvBase, policy: Any, simulations: int) -> Policy:
     search = GuidedSearch(env, policy, simulations)
 
     def act(td: TensorDictBase) -> TensorDictBase:
-        state = search.layout.arrays(td)
+        state = as_batch(td)
         for group in search.groups.values():
             state[group.active_key] = state[group.active_key] & state[group.key(SCORED)]
-        for key, array in search.act(state).items():
-            td.set(key, search.layout.tensor(array).to(env.device or "cpu"))
-        return td
+        return td.update(dict(search.act(state)))
 
     return act
 

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from torchspecs._compat.torch import is_plain_cpu
 
-_MAX_QUICK = 4096
+# Beyond this many branches in all rows together, the cost of torch's calls does not count.
+_MOST_CHOICES = 16_384
 
 
 def all_true(flags: ndarray) -> bool:
@@ -48,8 +49,29 @@ class BranchArrays:
 branch_arrays = lru_cache(maxsize=64)(BranchArrays)
 
 
-def quick_tests(mask: Tensor, branches: tuple[int, ...]) -> BranchArrays | None:
-    """The tests for a mask so small that torch's calls would cost more than its work."""
-    if is_plain_cpu(mask) and 0 < (size := mask.numel()) <= _MAX_QUICK:
-        return branch_arrays(branches, size // mask.shape[-1])
-    return None
+def any_set(flags: Tensor) -> bool:
+    """`flags.any()` for a tensor of bools."""
+    return any_true(flags.numpy()) if flags.is_cpu else bool(flags.any())
+
+
+def has_no_empty_branch(mask: Tensor, branches: tuple[int, ...]) -> bool:
+    """True only if every branch of every row allows something. False leaves that to torch."""
+    rows = mask.numel() // sum(branches) if is_plain_cpu(mask) else 0
+    if not 0 < rows * len(branches) <= _MOST_CHOICES:
+        return False
+    flags = mask.numpy()
+    if rows * len(branches) == 1:
+        return any_true(flags)
+    return branch_arrays(branches, rows).none_is_empty(flags)
+
+
+def are_all_allowed(mask: Tensor, choices: Tensor, branches: tuple[int, ...]) -> bool:
+    """True only if each int64 choice is in range and allowed. False leaves that to torch."""
+    count = choices.numel() if is_plain_cpu(mask) and choices.is_cpu else 0
+    if not 0 < count <= _MOST_CHOICES:
+        return False
+    if count == 1:
+        choice = int(choices.item())
+        return 0 <= choice < branches[0] and bool(mask.numpy().item(choice))
+    tests = branch_arrays(branches, count // len(branches))
+    return tests.all_are_allowed(mask.numpy(), choices.numpy())

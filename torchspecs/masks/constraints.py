@@ -10,7 +10,7 @@ from torch import Tensor
 
 from torchspecs._compat.torch import is_eager
 from torchspecs.errors import MaskValueError, NoLegalActionError
-from torchspecs.kernels.branch_arrays import quick_tests
+from torchspecs.kernels.branch_arrays import has_no_empty_branch
 from torchspecs.masks.calls import ask
 from torchspecs.masks.rules import Bounds, Dependent, Joint, Rule, describe_rule
 from torchspecs.masks.values import Axes, as_bool, as_tensor, fit_shape, read_mask, require_names
@@ -225,9 +225,11 @@ def resolve_empty_rows(
 ) -> Constraints:
     """Open the rows in which nothing is allowed; with `validate`, raise if one has to act."""
     mask, joint, bounds = constraints
+    may_be_empty = mask is not None and not has_no_empty_branch(mask, group.branches)
+    if not may_be_empty and bounds is None:
+        return constraints
     validate = validate and is_eager()
-    tests = None if mask is None else quick_tests(mask, group.branches)
-    if mask is not None and not (tests and tests.none_is_empty(mask.numpy())):
+    if mask is not None and may_be_empty:
         empty = empty_branches(mask, group.branches)
         if not validate or empty.any():
             if validate and (stuck := first_without_action(group, state, empty)):

@@ -2,25 +2,24 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from typing import Any, NamedTuple
 
 from tensordict import TensorDictBase
-from torchrl.collectors import Collector
 from torchrl.envs import EnvBase, ExplorationType, set_exploration_type
 
+from torchspecs.envs.collect import collect
 from torchspecs.envs.registry import simulation_of
 from torchspecs.errors import SetupError
 from torchspecs.evaluation.figures import Mailbox, RunFigures
 from torchspecs.games.opponents.sparring import Corner, Sparring
 from torchspecs.missions.env import evaluating_with_present_weights, numbering_of
 from torchspecs.policy.base import PolicyBase, actors_of
-from torchspecs.torchrl.envs.wrapped import on_arrays
-from torchspecs.torchrl.internals.core import collector_options
+from torchspecs.spec.tensordicts import as_tensordict
+from torchspecs.torchrl.envs.engine import env_of
 from torchspecs.training.curriculum import Curriculum, SetWeights, set_weights
 from torchspecs.training.env_config import EnvConfig
-from torchspecs.training.rollouts import ArrayRollouts
-from torchspecs.training.workers import COLLECTOR_SETTINGS, in_workers
+from torchspecs.training.rollouts import act_of
+from torchspecs.training.workers import in_workers
 
 
 class Batches(NamedTuple):
@@ -55,8 +54,8 @@ def collecting(
     steps, groups = recipe.options.steps, [actor.group for actor in actors_of(policy)]
     if ray is not None or recipe.options.workers:
         with in_workers(recipe, policy, sparring, seed, ray, curriculum) as started:
-            collect, take, weigh = started
-            yield Batches(lambda: collect().reshape(-1, steps), RunFigures(groups, take), weigh)
+            receive, take, weigh = started
+            yield Batches(lambda: receive().reshape(-1, steps), RunFigures(groups, take), weigh)
         return
     mailbox, corner = Mailbox(), Corner(sparring.rival)
     with ExitStack() as stack:
@@ -74,35 +73,19 @@ def collecting(
         if curriculum.weights is not None:
             set_mission_weights(curriculum.weights)
         stack.enter_context(simulation_of(env).reading_infos(mailbox.put))
-        collect, reset = stack.enter_context(_here(corner.around(env), policy, steps))
+        stepped = env_of(corner.around(env))
+        state = stepped.reset()
 
         def next_batch() -> TensorDictBase:
+            nonlocal state
             if sparring.pool:
                 corner.load(sparring.pool.draw())
-            return collect()
+            with set_exploration_type(ExplorationType.RANDOM):
+                batch, state = collect(stepped, act_of(policy), steps, state)
+            return as_tensordict(batch)  # TRANSITION
 
-        yield Batches(next_batch, RunFigures(groups, mailbox.take), set_mission_weights, reset)
+        def restart() -> None:
+            nonlocal state
+            state = stepped.reset()
 
-
-@contextmanager
-def _here(
-    env: EnvBase, policy: PolicyBase, steps: int
-) -> Iterator[tuple[Callable[[], TensorDictBase], Callable[[], None]]]:
-    """Yield a function for the next batch, and one that resets. `env` stays open."""
-    if arrays := on_arrays(env):
-        rollouts = ArrayRollouts(env, arrays)
-        rollouts.reset()
-        sampling = set_exploration_type(ExplorationType.RANDOM)
-        yield partial(sampling(rollouts.collect), policy, steps), rollouts.reset
-        return
-    common = {
-        **COLLECTOR_SETTINGS,
-        "frames_per_batch": steps * env.batch_size.numel(),
-        **collector_options(),
-    }
-    collector = Collector(env, policy, use_buffers=False, **common)
-    batches = iter(collector)
-    try:
-        yield lambda: next(batches).reshape(-1, steps), collector.reset
-    finally:
-        collector.shutdown(close_env=False)  # Left to itself, it closes the env when it is deleted.
+        yield Batches(next_batch, RunFigures(groups, mailbox.take), set_mission_weights, restart)

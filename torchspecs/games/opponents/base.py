@@ -8,22 +8,22 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 from torchrl.envs import EnvBase
 
-from torchspecs.envs.arrays import ArrayLayout
-from torchspecs.envs.codecs import Arrays
 from torchspecs.envs.seating import seating_of
 from torchspecs.errors import IllegalActionError, SetupError
-from torchspecs.observations.selection import offered_keys
 from torchspecs.spec.actions import Actions
-from torchspecs.spec.batch import as_path
+from torchspecs.spec.batch import Batch, as_path
 from torchspecs.spec.groups import Group, groups_of
 from torchspecs.spec.parts import ActionPart
+from torchspecs.spec.tensordicts import as_batch, as_tensordict
 from torchspecs.torchrl.masking.action_spec import mask_info
+from torchspecs.torchrl.spec import tensor_spec_of
 
 
 class Opponent(ABC):
-    """Plays in one env, on that env's `[envs, ...]` arrays.
+    """Plays in one env.
 
     Attributes:
         name: What messages call it.
@@ -37,20 +37,13 @@ class Opponent(ABC):
         self.env, self.name, self.groups = env, name, groups_of(env)
         self.games = seating.games
         self.group_map = seating.group_map
-        self.layout = layout_of(env)
 
-    def begin(self, envs: np.ndarray) -> None:  # noqa: B027
-        """A new game starts in the envs that this marks."""
+    def begin(self, which: Tensor) -> None:  # noqa: B027
+        """A new game starts in the envs that these `batch_size` bools mark."""
 
     @abstractmethod
-    def act(self, state: Arrays) -> Arrays:
+    def act(self, state: Batch) -> Batch:
         """Every group's actions. Only those count whose "active" is set in `state`."""
-
-
-def layout_of(env: EnvBase) -> ArrayLayout:
-    """That of a game, in which each group has one axis of agents."""
-    sizes = {name: group.agent_shape[0] for name, group in groups_of(env).items()}
-    return ArrayLayout(env.batch_size, sizes)
 
 
 class RandomOpponent(Opponent):
@@ -59,30 +52,32 @@ class RandomOpponent(Opponent):
     def __init__(self, env: EnvBase) -> None:
         super().__init__(env, "'random'")
 
-    def act(self, state: Arrays) -> Arrays:
-        td = self.layout.tensordict(state)
-        return self.layout.arrays(self.env.rand_action(td.to(self.env.device or "cpu")))
+    def act(self, state: Batch) -> Batch:
+        return as_batch(self.env.rand_action(as_tensordict(state)))
 
 
 class MoveByMove(Opponent):
     """A subclass chooses for one agent of one env."""
 
-    def act(self, state: Arrays) -> Arrays:
-        actions = Arrays()
+    def act(self, state: Batch) -> Batch:
+        flat = state.reshape(state.numel())
+        if flat.device != torch.device("cpu"):
+            flat = flat.map(Tensor.cpu, flat.batch_size)
+        actions = flat.like({})
         for group in self.groups.values():
-            active, spec = state[group.active_key], group.spec
-            continuous = np.zeros((*active.shape[:2], spec.continuous_size))
-            discrete = np.zeros((*active.shape[:2], spec.discrete_size), np.int64)
-            for env, place, *_ in np.argwhere(active).tolist():
-                move = self.choose(state, group, env, place)
-                continuous[env, place], discrete[env, place] = move
-            values = group.unflatten(Actions(*map(torch.from_numpy, (continuous, discrete))))
-            actions |= {k: v.numpy() for k, v in zip(group.action_keys, values, strict=True)}
-        return actions
+            leading = group.leading_shape(flat)
+            continuous = np.zeros((*leading, group.spec.continuous_size))
+            discrete = np.zeros((*leading, group.spec.discrete_size), np.int64)
+            for env, place, *_ in flat[group.active_key].nonzero().tolist():
+                continuous[env, place], discrete[env, place] = self.choose(flat, group, env, place)
+            chosen = Actions(torch.from_numpy(continuous), torch.from_numpy(discrete))
+            group.write_actions(actions, chosen)
+        device = state.device
+        return actions.reshape(*state.batch_size).map(lambda one: one.to(device), state.batch_size)
 
     @abstractmethod
-    def choose(self, state: Arrays, group: Group, env: int, place: int) -> tuple[Any, Any]:
-        """The continuous values, and the index that is chosen in each branch."""
+    def choose(self, state: Batch, group: Group, env: int, place: int) -> tuple[Any, Any]:
+        """The continuous values, and each branch's choice, in an `[envs]` state on the CPU."""
 
 
 class FunctionOpponent(MoveByMove):
@@ -90,14 +85,16 @@ class FunctionOpponent(MoveByMove):
 
     def __init__(self, env: EnvBase, name: str, function: Callable[[Any, Any], Any]) -> None:
         super().__init__(env, name)
-        self._function, native = function, mask_info(env).native
+        self._function = function
+        self._spec = tensor_spec_of(env)
+        native = mask_info(env).native
         self._parts = {
             n: (n in native and native[n].parts) or g.parts for n, g in self.groups.items()
         }
 
-    def choose(self, state: Arrays, group: Group, env: int, place: int) -> tuple[Any, Any]:
+    def choose(self, state: Batch, group: Group, env: int, place: int) -> tuple[Any, Any]:
         masks = state.get(group.joint_key, state.get(group.mask_key))
-        mask = None if masks is None else masks[env, place].copy()
+        mask = None if masks is None else masks.numpy()[env, place].copy()
         try:
             action = self._function(self._observation(state, group, env, place), mask)
         except Exception as error:
@@ -113,12 +110,15 @@ class FunctionOpponent(MoveByMove):
             kinds[not part.is_continuous].extend(values)
         return kinds
 
-    def _observation(self, state: Arrays, group: Group, env: int, place: int) -> Any:
+    def _observation(self, state: Batch, group: Group, env: int, place: int) -> Any:
         raw = self.games and self.games.observation(env, self.group_map[group.name][place])
         if raw is not None:
             return raw
-        keys = [key for key in offered_keys(self.env, group.prefix) if key in state]
-        entries = {".".join(as_path(key)[1:]): state[key][env, place].copy() for key in keys}
+        offered = self._spec.offered_keys(group.prefix)
+        keys = [key for key in offered if isinstance(state.get(key), Tensor)]
+        entries = {
+            ".".join(as_path(key)[1:]): state[key].numpy()[env, place].copy() for key in keys
+        }
         return entries["observation"] if list(entries) == ["observation"] else entries
 
 

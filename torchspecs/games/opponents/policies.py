@@ -3,17 +3,18 @@
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
+from torch import Tensor
 from torchrl.envs import EnvBase
 
-from torchspecs.envs.codecs import Arrays
 from torchspecs.games.opponents.base import Opponent
+from torchspecs.kernels.branch_arrays import any_set
+from torchspecs.masks.constraints import where_rows
 from torchspecs.missions.renumbering import taking_trained_numbers, trained_entries
 from torchspecs.networks.modes import eval_mode
-from torchspecs.policy.arrays import policy_on_arrays
 from torchspecs.policy.base import PolicyBase, actors_of
-from torchspecs.spec.batch import as_path
+from torchspecs.spec.batch import Batch, Key, next_key
+from torchspecs.spec.tensordicts import as_batch, as_tensordict
 
 
 class PolicyOpponent(Opponent):
@@ -25,53 +26,54 @@ class PolicyOpponent(Opponent):
         super().__init__(env, name)
         # Their missions are renumbered here.
         self._policies = [taking_trained_numbers(policy) for policy in policies]
-        envs = self.layout.num_envs
-        self._drawn = np.zeros(envs, np.int64)
-        self._memories = [_blank_memory(policy, envs) for policy in policies]
+        self._drawn = torch.zeros(env.batch_size, dtype=torch.int64, device=env.device)
+        self._memories = [_blank_memory(policy, env) for policy in policies]
         first = policies[0]  # The others are copies of it.
-        trained = actors_of(first)[0].env.mission_names if isinstance(first, PolicyBase) else {}
+        trained = actors_of(first)[0].spec.mission_names if isinstance(first, PolicyBase) else {}
         self._as_trained = trained_entries(env, trained)
 
-    def begin(self, envs: np.ndarray) -> None:
+    def begin(self, which: Tensor) -> None:
         if len(self._policies) > 1:
-            drawn = torch.randint(len(self._policies), envs.shape, device="cpu").numpy()
-            self._drawn = np.where(envs, drawn, self._drawn)
+            drawn = torch.randint(len(self._policies), which.shape, device="cpu")
+            self._drawn = torch.where(which, drawn.to(which.device), self._drawn)
         for memory in self._memories:
-            for state in memory.values():
-                state[envs] = 0
+            for key, held in memory.items():
+                memory[key] = where_rows(which, torch.zeros_like(held), held)
 
     @torch.no_grad()
-    def act(self, state: Arrays) -> Arrays:
-        groups, actions, state = self.groups.values(), Arrays(), state | self._as_trained(state)
+    def act(self, state: Batch) -> Batch:
+        groups = self.groups.values()
+        renumbered = self._as_trained(state)
+        actions = state.like({})
         for number, memory in enumerate(self._memories):
-            envs, own = self._drawn == number, {**state, **memory}
+            plays = self._drawn == number
+            seen = state.like({**state, **renumbered, **memory})
             for group in groups:
-                own[group.active_key] = (state[group.active_key].T & envs).T
-            if not any(own[group.active_key].any() for group in groups):
+                active = state[group.active_key]
+                seen[group.active_key] = where_rows(plays, active, torch.zeros_like(active))
+            if not any(any_set(seen[group.active_key]) for group in groups):
                 continue
             if memory:
-                own["is_init"] = np.zeros((len(envs), 1), bool)
-            self._run(self._policies[number], own)
+                seen["is_init"] = torch.zeros_like(plays).unsqueeze(-1)
+            acted = _run(self._policies[number], seen)
             for key, held in memory.items():
-                held[envs] = own["next", *as_path(key)][envs]
+                memory[key] = where_rows(plays, acted[next_key(key)], held)
             for key in (key for group in groups for key in group.action_keys):
-                actions[key] = actions[key] if key in actions else own[key].copy()
-                actions[key][envs] = own[key][envs]
+                actions[key] = where_rows(plays, acted[key], actions.get(key))
         return actions
 
-    def _run(self, policy: Any, state: Arrays) -> None:
-        device = next((weight.device for weight in policy.parameters()), torch.device("cpu"))
-        with eval_mode(policy):
-            if device.type == "cpu":
-                policy_on_arrays(policy, self.layout)(state)
-            else:
-                state.update(self.layout.arrays(policy(self.layout.tensordict(state).to(device))))
+
+def _run(policy: Any, state: Batch) -> Batch:  # TRANSITION
+    device = next((weight.device for weight in policy.parameters()), torch.device("cpu"))
+    td = as_tensordict(state)
+    with eval_mode(policy):
+        return as_batch(policy(td) if device == td.device else policy(td.to(device)).to(td.device))
 
 
-def _blank_memory(policy: Any, envs: int) -> Arrays:
+def _blank_memory(policy: Any, env: EnvBase) -> dict[Key, Tensor]:
     memory = {}
     for actor in actors_of(policy) if isinstance(policy, PolicyBase) else ():
         for key in actor.memory_keys:
-            shape = actor.env.observation_spec[key].shape[actor.env.ndim :]
-            memory[key] = np.zeros((envs, *shape), np.float32)
+            shape = actor.spec.observation_spec[key].shape
+            memory[key] = torch.zeros(*env.batch_size, *shape, device=env.device)
     return memory

@@ -5,7 +5,6 @@ from typing import Any
 import numpy as np
 from torchrl.envs import EnvBase
 
-from torchspecs.envs.codecs import Arrays
 from torchspecs.envs.games import Games
 from torchspecs.errors import SetupError
 from torchspecs.games.opponents.base import MoveByMove
@@ -20,6 +19,7 @@ from torchspecs.games.search.trees import (
 )
 from torchspecs.policy.base import PolicyBase, actors_by_group
 from torchspecs.policy.inference.positions import guide_of
+from torchspecs.spec.batch import Batch
 from torchspecs.spec.groups import Group
 from torchspecs.torchrl.masking.action_spec import mask_info
 
@@ -42,8 +42,8 @@ class _Searcher(MoveByMove):
         self._who = who
         self._is_affordable = False
 
-    def choose(self, state: Arrays, group: Group, env: int, place: int) -> tuple[Any, Any]:
-        allowed = np.flatnonzero(state[group.mask_key][env, place]).tolist()
+    def choose(self, state: Batch, group: Group, env: int, place: int) -> tuple[Any, Any]:
+        allowed = np.flatnonzero(state[group.mask_key].numpy()[env, place]).tolist()
         position = self.games.position(env)
         if not self._is_affordable:
             self._check_cost(position)

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
+from torch import Tensor
 
 from torchspecs._arguments import short_seed
 from torchspecs.envs.adapter import Adapter, ByGroup
@@ -34,6 +35,7 @@ from torchspecs.simulators.gym.last_states import Refills, is_reused, no_last_ma
 from torchspecs.simulators.gym.layers import layers_of, sample_of
 from torchspecs.simulators.gym.partial_resets import others_kept
 from torchspecs.simulators.gym.vector_guard import guarded_vector
+from torchspecs.spec.batch import Batch
 
 _OTHER_MODE = "Create the vector env with autoreset_mode NEXT_STEP or DISABLED."
 
@@ -202,10 +204,10 @@ class GymVector(Adapter):
             wanted = {name for name in names - flags if _may_hold_a_mask(name, batch[name])}
         return {name: row_of(batch[name], env) for name in wanted if is_given(batch, name, env)}
 
-    def reset(self, envs: list[int] | None = None, **kwargs: Any) -> ByGroup:
+    def reset(self, which: Tensor | None = None, **keywords: Any) -> Batch:
         self._agent.write(self.root.rows, self._after_restart)
         self._after_restart = {}
-        return super().reset(envs, **kwargs)
+        return super().reset(which, **keywords)
 
     def _reset(self, envs: list[int], seeds: list[int | None], options: Any) -> None:
         by_env = {env: seed and short_seed(seed) for env, seed in zip(envs, seeds, strict=True)}

@@ -179,7 +179,7 @@ class Vmas(_VmasSimulation, Adapter):
         # As in TorchRL's wrapper, the envs that are left out move too.
         chosen: dict[str, Tensor] = {}
         for name, some in self.group_map.items():
-            chosen |= zip(some, torch.as_tensor(actions[name]["action"]).unbind(1), strict=True)
+            chosen |= zip(some, actions[name]["action"].unbind(1), strict=True)
         chosen, dead_before = _zeroed(chosen, self._dead), self._dead
         with self._stream, held_still(self.scenario, self._dead) if self._dead else nullcontext():
             seen, rewards, *flags, infos = self.simulator.step([chosen[a] for a in self._names])
@@ -200,6 +200,7 @@ class Vmas(_VmasSimulation, Adapter):
 class _VmasEnv(AdapterEnv):
     def to(self, device: Any) -> EnvBase:
         self.simulator.to(device)
+        self.adapter.device = device
         return super().to(device)
 
 

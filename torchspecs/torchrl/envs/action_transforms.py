@@ -11,7 +11,8 @@ from torchspecs.errors import SetupError
 from torchspecs.spec.actions import Actions
 from torchspecs.spec.batch import as_path
 from torchspecs.spec.groups import Group, groups_of
-from torchspecs.torchrl.envs.wrapped import OnArrays, each_transform, layers
+from torchspecs.torchrl.envs.transform import LayerTransform
+from torchspecs.torchrl.envs.wrapped import each_transform, layers
 from torchspecs.torchrl.internals.envs import after_reset, overrides_inverse
 
 
@@ -35,7 +36,7 @@ def refuse_renumbering_transforms(env: EnvBase, source: str) -> None:
 
 def _may_change_actions(transform: Transform) -> bool:
     is_inverted = transform.in_keys_inv or overrides_inverse(transform)
-    return bool(is_inverted) and not isinstance(transform, OnArrays)
+    return bool(is_inverted) and not isinstance(transform, LayerTransform)
 
 
 def _renumbered_groups(transform: Transform, state: TensorDictBase) -> Iterator[Group]:

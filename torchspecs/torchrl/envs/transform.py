@@ -12,8 +12,14 @@ from torchspecs.spec.batch import Batch
 from torchspecs.spec.tensordicts import as_batch, as_tensordict
 
 
-class LayerTransform(Transform):
+class OnArrays(Transform):  # TRANSITION
+    """Any transform of ours."""
+
+
+class LayerTransform(OnArrays):
     """Runs `layer` on the tensordicts of `env`."""
+
+    mask_source: str | None = None
 
     def __init__(self, layer: Layer, env: EnvBase) -> None:
         super().__init__()

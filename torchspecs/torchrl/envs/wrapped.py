@@ -6,20 +6,17 @@ from typing import Any, TypeVar
 
 import torch
 from tensordict import TensorDictBase
-from torchrl.data import StackedComposite
-from torchrl.envs import Compose, EnvBase, SerialEnv, Transform, TransformedEnv
+from torchrl.envs import Compose, EnvBase, Transform, TransformedEnv
 
 from torchspecs._arguments import checked_seed
 from torchspecs._pickling import PickledWhole
-from torchspecs.envs.arrays import ArrayEnv
-from torchspecs.envs.base import Layer
+from torchspecs.envs.base import Env, Layer, Layered
 from torchspecs.envs.registry import simulation_of
-from torchspecs.envs.serial_arrays import SerialArrays
-from torchspecs.kernels.branch_arrays import any_true
+from torchspecs.kernels.branch_arrays import any_set
+from torchspecs.spec.tensordicts import as_batch, as_tensordict
 from torchspecs.torchrl.envs.adapter_env import AdapterEnv
-from torchspecs.torchrl.envs.transform import LayerTransform
-from torchspecs.torchrl.internals.core import is_patched, step_through
-from torchspecs.torchrl.internals.envs import Workers
+from torchspecs.torchrl.envs.transform import LayerTransform, OnArrays as OnArrays
+from torchspecs.torchrl.internals.core import is_patched
 
 _CPU = torch.device("cpu")
 Kind = TypeVar("Kind", bound=Transform)
@@ -39,7 +36,7 @@ class WrappedEnv(PickledWhole, TransformedEnv):
     @property
     def mask_source(self) -> str | None:
         """Where the mask comes from, such as `info["valid_actions"]`; None if nothing masks."""
-        sources = (transform.mask_source for transform in transforms_in(self, OnArrays))
+        sources = (transform.mask_source for transform in transforms_in(self, LayerTransform))
         return next(filter(None, sources), None)
 
     def set_seed(self, seed: int | None = None, static_seed: bool = False) -> int | None:
@@ -62,13 +59,25 @@ class WrappedEnv(PickledWhole, TransformedEnv):
     def _layer_transforms(self) -> list[LayerTransform]:
         return [one for one in _flattened(self.transform) if isinstance(one, LayerTransform)]
 
+    def own_layers(self) -> list[Layer] | None:
+        """This env's layers, innermost first; None if it has a transform of another kind."""
+        transforms = _flattened(self.transform)
+        layers = [one.layer for one in transforms if isinstance(one, LayerTransform)]
+        return layers if len(layers) == len(transforms) else None
+
     def _stepped_directly(self, td: TensorDictBase) -> bool:
         """Step, in the usual case. TorchRL's own way takes longer than a cheap simulator does."""
-        keys, base = td.keys(), self.base_env
-        usual = "_step" not in keys and "next" not in keys and type(base) is AdapterEnv
-        if not (usual and td.batch_size == base.batch_size and (own := self._own_transforms())):
+        base = self.base_env
+        if type(base) is not AdapterEnv or td.batch_size != base.batch_size:
             return False
-        td.set("next", step_through(own, base, td))
+        keys = td.keys()
+        layers = self.own_layers()
+        if layers is None or "_step" in keys or "next" in keys or not base.is_on_own_device():
+            return False
+        env: Env = base.adapter
+        for layer in layers:
+            env = Layered(env, layer)
+        td.set("next", as_tensordict(env.step(as_batch(td))))
         return True
 
     def step(self, tensordict: TensorDictBase) -> TensorDictBase:
@@ -81,14 +90,8 @@ class WrappedEnv(PickledWhole, TransformedEnv):
         if not (on_cpu and not is_patched(self) and self._stepped_directly(tensordict)):
             return super().step_and_maybe_reset(tensordict)
         following = self.step_mdp(tensordict)
-        any_done = any_true(following.get("done").numpy())
+        any_done = any_set(following.get("done"))
         return tensordict, self.maybe_reset(following) if any_done else following
-
-    def _own_transforms(self) -> list["OnArrays"]:
-        """The transforms, unless one of them is not ours."""
-        outermost = self.transform
-        transforms = list(outermost.transforms) if isinstance(outermost, Compose) else []
-        return transforms if all(isinstance(one, OnArrays) for one in transforms) else []
 
     def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
         # rollout(break_when_all_done=True) leaves this in groups, and then trips over it.
@@ -96,39 +99,6 @@ class WrappedEnv(PickledWhole, TransformedEnv):
             if isinstance(key, tuple):
                 tensordict.pop((*key[:-1], "_neg_step"), None)
         return super()._step(tensordict)
-
-    def layer_on(self, inner: ArrayEnv) -> ArrayEnv | None:
-        """What this env adds to the one below it, on arrays; None if it cannot run on those."""
-        for transform in (own := self._own_transforms()):
-            inner = transform.layer_on(inner)
-        return inner if own else None
-
-
-class OnArrays(Transform):
-    """A transform that can do the same work on an `ArrayEnv`."""
-
-    mask_source: str | None = None
-
-    def layer_on(self, inner: ArrayEnv) -> ArrayEnv:
-        raise NotImplementedError
-
-
-def on_arrays(env: EnvBase) -> ArrayEnv | None:
-    """`env` on arrays, if it is made of adapters and of our own wrappers, on the CPU."""
-    if isinstance(env, AdapterEnv):
-        return env._on_arrays()
-    if type(env) is SerialEnv and _is_plain_batch(env):
-        workers = [on_arrays(worker) for worker in Workers(env).started()]
-        return SerialArrays([*filter(None, workers)]) if all(workers) else None
-    ours = isinstance(env, WrappedEnv) and not is_patched(env)
-    inner = on_arrays(env.base_env) if ours else None
-    return inner and env.layer_on(inner)
-
-
-def _is_plain_batch(env: EnvBase) -> bool:
-    """Whether the workers are alike, on the CPU, and no batches themselves."""
-    alike = not isinstance(env.observation_spec, StackedComposite)
-    return alike and env.ndim == 1 and env.device == _CPU and not is_patched(env)
 
 
 def wrap(env: EnvBase, transform: Transform) -> WrappedEnv:

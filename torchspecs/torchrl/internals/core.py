@@ -53,19 +53,6 @@ def steps_as(env: EnvBase, kind: type) -> bool:
     return all(inherited) and not is_patched(env)
 
 
-def step_through(transforms: list[Any], base: EnvBase, td: TensorDictBase) -> TensorDictBase:
-    """`TransformedEnv._step` for all envs of the batch, without its copies and its repairs.
-
-    The transforms must leave `td` unchanged, and `base` must write every done flag.
-    """
-    for transform in reversed(transforms):
-        td = transform._inv_call(td)
-    following = base._step(td)
-    for transform in transforms:
-        following = transform._step(td, following)
-    return following
-
-
 def collector_options() -> dict[str, Any]:
     """Keeps a collector from adding transforms to the env, which 0.15 otherwise warns about."""
     name = "auto_register_policy_transforms"

@@ -9,34 +9,21 @@ from tensordict import NestedKey, TensorDict, TensorDictBase
 from torchrl.data import Composite, TensorSpec
 from torchrl.envs import EnvBase
 
-from torchspecs._pickling import SharedByIdentity
 from torchspecs.distributions.branch_order import choose_branches
 from torchspecs.masks.constraints import narrow, resolve_empty_rows, spec_bounds
 from torchspecs.masks.dependent import NextBranchMask
 from torchspecs.masks.discovery.request import Found, MaskRequest, Suspect
 from torchspecs.masks.history import Stage, constraints_at
+from torchspecs.masks.layer import CurrentState
 from torchspecs.masks.rules import Rule
 from torchspecs.spec.actions import Actions
 from torchspecs.spec.branches import draw_allowed, draw_within
 from torchspecs.spec.groups import Group, groups_in
 from torchspecs.spec.native_form import NativeForm
+from torchspecs.spec.tensordicts import as_tensordict
 from torchspecs.torchrl.internals.core import ExtendedComposite, tensordict_being_filled
 
 RULE = "rule"
-
-
-class CurrentState(SharedByIdentity):
-    """The state that an env is about to act in, shared with the copies of its action spec."""
-
-    td: TensorDictBase | None = None
-    number = 0
-
-    def advance(self, td: TensorDictBase) -> None:
-        """Make `td` the current state."""
-        self.td, self.number = td, self.number + 1
-
-    def __getstate__(self) -> None:
-        """Only a copy of the env restores `td`: a spec copied alone would never see it updated."""
 
 
 class MaskInfo(NamedTuple):
@@ -153,7 +140,8 @@ class MaskedActionSpec(ExtendedComposite):
     def _draw(self, shape: Any, passed: TensorDictBase | None) -> TensorDictBase | None:
         """Actions for the state that was passed, or else the env's; None if there is neither."""
         wanted = (*(shape or ()), *self.shape)
-        current = self.extra.current.td if self.extra.current else None
+        newest = self.extra.current.state if self.extra.current else None
+        current = None if newest is None else as_tensordict(newest)
         states = [
             td if tuple(td.batch_size) == wanted else td.expand(wanted)
             for td in (passed, current)

@@ -1,20 +1,27 @@
 """Reads a mask that shows only on a TorchRL env, in each state."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
-from tensordict import TensorDictBase
 from torchrl.envs import EnvBase
 
 from torchspecs.errors import MaskValueError
-from torchspecs.masks.constraints import Constraints, all_allowed, device_of
+from torchspecs.masks.constraints import (
+    Constraints,
+    all_allowed,
+    device_of,
+    read_constraints,
+    write_constraints,
+)
 from torchspecs.masks.discovery.rows import rows_of
 from torchspecs.masks.discovery.search import Source
 from torchspecs.masks.forms import marginals
+from torchspecs.spec.batch import Batch, Key, as_path
 from torchspecs.spec.groups import Group
+from torchspecs.spec.tensordicts import as_tensordict
 
 
 class Adopted:
@@ -29,11 +36,40 @@ class Adopted:
     def __init__(self, *, is_joint: bool) -> None:
         self.is_joint = is_joint
 
-    def constraints(self, group: Group, td: TensorDictBase) -> Constraints:
-        mask = all_allowed(group, td)
+    def write(self, group: Group, state: Batch) -> None:
+        """Put the limits beside the group's actions."""
+        constraints = self.constraints(group, state)
+        for key in _parts_of_mask(group, state):
+            del state[key]
+        write_constraints(group, state, constraints)
+
+    def constraints(self, group: Group, state: Batch) -> Constraints:
+        mask = all_allowed(group, state)
         return Constraints(
             mask, mask.new_ones(*mask.shape[:-1], *group.branches) if self.is_joint else None
         )
+
+
+def _parts_of_mask(group: Group, state: Batch) -> list[Key]:
+    """The entries below "action_mask", where the env gives a mask for each part of the action."""
+    if group.mask_key in state:
+        return []
+    path = as_path(group.mask_key)
+    return [key for key in state if as_path(key)[: len(path)] == path]
+
+
+class FromEntries(Adopted):
+    """The limits are under these keys already, in any form that a rule may return."""
+
+    in_state = False
+
+    def __init__(self, keys: Collection[Key]) -> None:
+        super().__init__(is_joint=False)
+        self._keys = keys
+
+    def constraints(self, group: Group, state: Batch) -> Constraints:
+        holder = as_tensordict(state) if _parts_of_mask(group, state) else state
+        return read_constraints(group, holder, self._keys).cloned()
 
 
 class FromPlace(Adopted):
@@ -44,28 +80,27 @@ class FromPlace(Adopted):
         # Once it has been overwritten, an "action_mask" in another form cannot be read again.
         self.in_state = source.place.is_entry and source.place.path != ("action_mask",)
 
-    def rows(self, group: Group, td: TensorDictBase) -> Any:
+    def rows(self, group: Group, state: Batch) -> Any:
         """The mask of each env and agent, as the env gives it."""
         place = self._source.place
+        td = as_tensordict(state)
         own = td.get(group.prefix) if group.prefix and place.kind != "root" else td
         value = place.read(own, None, self._simulator)
         if value is None:
             raise MaskValueError(f"the env gave {place} on its first reset, and now gives none.")
-        return rows_of(share(group, self._agents, value), group.leading_shape(td), place)
+        return rows_of(share(group, self._agents, value), group.leading_shape(state), place)
 
-    def constraints(self, group: Group, td: TensorDictBase) -> Constraints:
-        allowed = self.reader.read(self.rows(group, td))
-        return as_limits(allowed, group, td, is_joint=self.is_joint)
+    def constraints(self, group: Group, state: Batch) -> Constraints:
+        allowed = self.reader.read(self.rows(group, state))
+        return as_limits(allowed, group, state, is_joint=self.is_joint)
 
 
-def as_limits(
-    allowed: np.ndarray, group: Group, td: TensorDictBase, *, is_joint: bool
-) -> Constraints:
-    """A reader's rows, with the batch shape and the device of `td`."""
-    leading = group.leading_shape(td)
+def as_limits(allowed: np.ndarray, group: Group, state: Batch, *, is_joint: bool) -> Constraints:
+    """A reader's rows, with the batch shape and the device of `state`."""
+    leading = group.leading_shape(state)
     arrays = (marginals(allowed), allowed) if is_joint else (allowed,)
     tensors = (torch.from_numpy(one.reshape(leading + one.shape[1:])) for one in arrays)
-    return Constraints(*(tensor.to(device_of(td)) for tensor in tensors))
+    return Constraints(*(tensor.to(device_of(state)) for tensor in tensors))
 
 
 class FromSpec(Adopted):
@@ -76,14 +111,14 @@ class FromSpec(Adopted):
         super().__init__(is_joint=False)
         self._env, self._inner = env, inner
 
-    def constraints(self, group: Group, td: TensorDictBase) -> Constraints:
-        leading, masks = group.leading_shape(td), []
+    def constraints(self, group: Group, state: Batch) -> Constraints:
+        leading, masks = group.leading_shape(state), []
         for part, mask in zip(group.parts, spec_masks(self._env, self._inner), strict=True):
             size = sum(part.branches)
             mask = torch.ones(size, dtype=torch.bool) if mask is None else mask
             for_each = mask.numel() == math.prod(leading) * size
             mask = mask.reshape(*leading, size) if for_each else mask.expand(*leading, size)
-            masks.append(mask.to(device_of(td)))
+            masks.append(mask.to(device_of(state)))
         return Constraints(torch.cat(masks, -1))
 
 

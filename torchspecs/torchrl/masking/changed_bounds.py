@@ -2,12 +2,11 @@
 
 import numpy as np
 import torch
-from tensordict import TensorDictBase
 
-from torchspecs.errors import IllegalActionError
 from torchspecs.masks.constraints import Constraints, device_of
 from torchspecs.masks.discovery.request import refusal
-from torchspecs.masks.legality import check_actions
+from torchspecs.masks.legality import illegal_action
+from torchspecs.spec.batch import Batch
 from torchspecs.spec.groups import Group
 from torchspecs.torchrl.masking.lookouts import CHANGED_BOX, Lookout
 
@@ -23,7 +22,7 @@ class BoundsGuard:
         """Whether an env's bounds have changed."""
         return self._lookout.look()
 
-    def check(self, actions: TensorDictBase, state: TensorDictBase, own: Constraints) -> None:
+    def check(self, actions: Batch, state: Batch, own: Constraints) -> None:
         """Raise before a step with an action outside its env's present bounds."""
         group = self._group
         leading = group.leading_shape(state)
@@ -31,10 +30,7 @@ class BoundsGuard:
         unlimited = np.tile([-np.inf, np.inf], (group.spec.continuous_size, 1))
         ends = np.array([unlimited if row is None else row for row in rows])
         bounds = torch.from_numpy(ends.astype(group.parts[0].dtype)).reshape(*leading, -1, 2)
-        try:
-            check_actions(
-                group, actions, state, Constraints(bounds=bounds.to(device_of(state))), (), " "
-            )
-        except IllegalActionError as error:
-            remark = f"Nothing obeys it: {str(error).strip()}"
-            raise refusal(CHANGED_BOX, group.name, remark) from None
+        constraints = Constraints(bounds=bounds.to(device_of(state)))
+        problem = illegal_action(group, actions, state, constraints)
+        if problem:
+            raise refusal(CHANGED_BOX, group.name, f"Nothing obeys it: {problem}")

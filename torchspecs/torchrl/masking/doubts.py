@@ -5,15 +5,15 @@ from contextlib import suppress
 from typing import Any
 
 import numpy as np
-from tensordict import TensorDictBase
 
-from torchspecs.errors import IllegalActionError, MaskShapeError, MaskValueError
+from torchspecs.errors import MaskShapeError, MaskValueError
 from torchspecs.masks.constraints import Constraints
 from torchspecs.masks.discovery.names import suggests_forbidden
 from torchspecs.masks.discovery.request import Doubt, Suspect, refusal
 from torchspecs.masks.forms import MaskReader
-from torchspecs.masks.legality import check_actions
+from torchspecs.masks.legality import illegal_action
 from torchspecs.masks.rules import Rule
+from torchspecs.spec.batch import Batch
 from torchspecs.spec.groups import Group
 from torchspecs.torchrl.masking.adopted import FromPlace, as_limits
 from torchspecs.torchrl.masking.lookouts import LATE_ON_SPEC, Lookout
@@ -75,7 +75,7 @@ class Guard:
         self._shows = self._lookout.look() if self._lookout else False
         return self._shows or bool(self._first)
 
-    def check(self, actions: TensorDictBase, state: TensorDictBase, own: Constraints) -> None:
+    def check(self, actions: Batch, state: Batch, own: Constraints) -> None:
         """After `look`: raise before a step with these actions, given the group's `own` limits."""
         group = self._group
         seen = {}
@@ -102,8 +102,8 @@ class Guard:
         self,
         suspect: Suspect,
         rows: Sequence[Any],
-        actions: TensorDictBase,
-        state: TensorDictBase,
+        actions: Batch,
+        state: Batch,
         own: Constraints,
     ) -> None:
         group = self._group
@@ -123,11 +123,9 @@ class Guard:
         if self._inverted[suspect]:
             allowed[shown] = ~allowed[shown]
         constraints = as_limits(allowed, group, state, is_joint=allowed.ndim > 2)
-        try:
-            check_actions(group, actions, state, constraints, (), " ")
-        except IllegalActionError as error:
-            remark = f"Nothing obeys it: {str(error).strip()}"
-            raise refusal(suspect, group.name, remark) from None
+        problem = illegal_action(group, actions, state, constraints)
+        if problem:
+            raise refusal(suspect, group.name, f"Nothing obeys it: {problem}")
 
     def _read(self, suspect: Suspect, rows: Sequence[Any]) -> np.ndarray | None:
         if suspect not in self._readers:

@@ -8,7 +8,6 @@ import gymnasium
 import numpy as np
 from gymnasium.spaces import Box
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv
-from tensordict import TensorDict
 from torchrl.envs import EnvBase
 
 from torchspecs.envs.registry import simulation_of
@@ -17,8 +16,10 @@ from torchspecs.masks.discovery.places import renumbering_wrapper
 from torchspecs.masks.discovery.request import SILENCE, Doubt, Suspect
 from torchspecs.masks.discovery.rows import rows_of
 from torchspecs.masks.discovery.watch import Watch
+from torchspecs.spec.batch import Batch
 from torchspecs.spec.groups import Group, groups_of
-from torchspecs.torchrl.envs.wrapped import OnArrays, each_transform, layers
+from torchspecs.torchrl.envs.transform import LayerTransform
+from torchspecs.torchrl.envs.wrapped import each_transform, layers
 from torchspecs.torchrl.masking.adopted import FromSpec, spec_masks
 
 # For each suspect, its value in each row, which is None where it does not show. There is no list
@@ -96,7 +97,7 @@ class MaskLookout:
         if self._spec_holder and self._has_spec_mask():
             env, group = self._spec_holder
             allowed = (
-                FromSpec(env, group).constraints(group, TensorDict(batch_size=env.batch_size)).mask
+                FromSpec(env, group).constraints(group, Batch({}, tuple(env.batch_size), {})).mask
             )
             assert allowed is not None
             seen[LATE_ON_SPEC] = list(allowed.reshape(-1, group.spec.mask_size).numpy(force=True))
@@ -121,7 +122,7 @@ class BoxLookout:
     @classmethod
     def of(cls, env: EnvBase, group: Group) -> "BoxLookout | None":
         """None unless the group's action reaches the `Box` of each simulator as it is."""
-        if group.prefix or not all(isinstance(one, OnArrays) for one in each_transform(env)):
+        if group.prefix or not all(isinstance(one, LayerTransform) for one in each_transform(env)):
             return None
         simulation = simulation_of(env)
         first = simulation.simulator

@@ -36,7 +36,7 @@ def refuse_unchecked_steps(env: EnvBase, above: MaskTransform) -> None:
 
     What a wrapper does shows only as it runs, so this also puts the simulator's guard on or off.
     """
-    source = above.mask_source if above.checked else None
+    source = above.mask_source if above.layer.checked else None
     if source:
         _refuse_layers(env, source, any(above.rules.values()), is_safe=False)
     if source or not _has_mask_below(env):

@@ -11,11 +11,12 @@ from torchspecs._compat.python import warn_caller
 from torchspecs.envs.registry import simulation_of, to_torchrl
 from torchspecs.errors import MaskWarning, SetupError, UnknownNameError, unknown_name
 from torchspecs.masks.discovery.request import Doubt, Found, MaskPlace, MaskRequest, refusal
+from torchspecs.masks.layer import MaskLayer
 from torchspecs.masks.rules import Rule, Rules, any_rule
 from torchspecs.spec.groups import Group
 from torchspecs.torchrl.envs.adapter_env import AdapterEnv
 from torchspecs.torchrl.envs.foreign import TorchRLBatch
-from torchspecs.torchrl.envs.wrapped import WrappedEnv, layers, restacked, transforms_in, wrap
+from torchspecs.torchrl.envs.wrapped import WrappedEnv, layers, layers_in, restacked, wrap
 from torchspecs.torchrl.masking.action_spec import MaskedActionSpec, mask_info, search_key
 from torchspecs.torchrl.masking.adoption import OwnMasks, own_masks
 from torchspecs.torchrl.masking.changed_bounds import BoundsGuard
@@ -93,11 +94,12 @@ def masked(
         if name in own.found:
             _report(own.found[name], name, rules, quiet=quiet)
     if not again and request.mask is not False:
-        transform.guards = _guards(base, transform, own)
-    for layer in (transform, *transforms_in(base, MaskTransform)):
-        for name, guard in layer.guards.items():
-            if isinstance(guard, Guard):
-                guard.note_rules(transform.rules.get(name, ()), may_have_hook=quiet)
+        for mask in transform.layer.masks:
+            mask.guard = _guard_of(base, mask.group, own)
+    for layer in (transform.layer, *layers_in(base, MaskLayer)):
+        for mask in layer.masks:
+            if isinstance(mask.guard, Guard):
+                mask.guard.note_rules(transform.rules.get(mask.group.name, ()), may_have_hook=quiet)
     refuse_unchecked_steps(base, transform)
     return wrap(base, transform)
 
@@ -204,16 +206,11 @@ def _report(found: Found, group: str, rules: list[Rule], *, quiet: bool) -> None
         warn_caller(f"{NO_MASK} {where}{found.suspects[0]}", MaskWarning)
 
 
-def _guards(
-    env: EnvBase, transform: MaskTransform, own: OwnMasks
-) -> dict[str, Guard | BoundsGuard]:
-    guards: dict[str, Guard | BoundsGuard] = {}
-    for name, group in transform.groups.items():
-        if name in own.found:
-            guards[name] = _guard(env, group, own)
-        elif lookout := WorkersLookout.of(env, group) or BoxLookout.of(env, group):
-            guards[name] = BoundsGuard(group, lookout)
-    return guards
+def _guard_of(env: EnvBase, group: Group, own: OwnMasks) -> Guard | BoundsGuard | None:
+    if group.name in own.found:
+        return _guard(env, group, own)
+    lookout = WorkersLookout.of(env, group) or BoxLookout.of(env, group)
+    return BoundsGuard(group, lookout) if lookout else None
 
 
 def _guard(env: EnvBase, group: Group, own: OwnMasks) -> Guard:

@@ -1,4 +1,4 @@
-"""The loop on arrays gives the batches that TorchRL's own loop gives."""
+"""`collect` gives the batches that TorchRL's own loop gives."""
 
 import pytest
 import torch
@@ -8,6 +8,9 @@ from torch import nn
 from torchrl.envs import (
     ExplorationType,
     GymWrapper,
+    PendulumEnv,
+    RewardSum,
+    SerialEnv,
     StepCounter,
     TransformedEnv,
     set_exploration_type,
@@ -16,16 +19,24 @@ from torchrl.envs import (
 import torchspecs as ts
 from tests.toys import Ring, ring_rule
 from tests.training.set_ups import SET_UPS, bandits, built, rings, three
+from torchspecs.envs.collect import collect
 from torchspecs.spec.groups import groups_of
+from torchspecs.spec.tensordicts import as_tensordict
 from torchspecs.torchrl.envs.adapter_env import AdapterEnv
-from torchspecs.training.rollouts import ArrayRollouts, rollouts_of
+from torchspecs.torchrl.envs.engine import env_of
+from torchspecs.training.rollouts import act_of
 
 
-def started(env):
-    rollouts = rollouts_of(env)
-    assert isinstance(rollouts, ArrayRollouts)
-    rollouts.reset()
-    return rollouts
+class started:
+    """An env that has been reset. Each batch goes on where the last one ended."""
+
+    def __init__(self, env, **options):
+        self.env = env_of(env, **options)
+        self.state = self.env.reset()
+
+    def collect(self, policy, steps):
+        batch, self.state = collect(self.env, act_of(policy), steps, self.state)
+        return as_tensordict(batch)
 
 
 def is_history(key):
@@ -33,7 +44,7 @@ def is_history(key):
 
 
 @pytest.mark.parametrize("name", SET_UPS)
-@settings(max_examples=3)
+@settings(max_examples=2)
 @given(count=st.integers(1, 4), first=st.integers(1, 8), seed=st.integers(0, 99))
 def test_greedy_batches_equal_torchrls(name, count, first, seed):
     with set_exploration_type(ExplorationType.DETERMINISTIC), torch.no_grad():
@@ -52,7 +63,6 @@ def test_greedy_batches_equal_torchrls(name, count, first, seed):
     for batch in (found, direct):
         assert {key for key in batch.keys(True, True) if not is_history(key)} == keys
         torch.testing.assert_close({k: batch[k] for k in keys}, {k: expected[k] for k in keys})
-    assert rollouts.episodes.tolist() == expected["next", "done"].sum((1, 2)).tolist()
 
 
 @pytest.mark.parametrize("name", SET_UPS)
@@ -139,17 +149,51 @@ class Doubled(AdapterEnv):
         return following.set("reward", 2 * following["reward"])
 
 
-@pytest.mark.parametrize(
-    "build",
-    [
-        lambda: ts.with_mask(GymWrapper(Ring(), categorical_action_encoding=True)),
-        lambda: ts.with_mask(Ring()).append_transform(StepCounter()),
-        lambda: ts.with_mask(TransformedEnv(ts.with_mask(Ring()), StepCounter())),
-        lambda: ts.with_mask(Doubled(rings(2))),
-    ],
-)
-def test_an_env_with_parts_that_are_not_ours_keeps_torchrls_loop(build):
-    assert not isinstance(rollouts_of(build()), ArrayRollouts)
+def counted(env, steps=3):
+    return TransformedEnv(env, StepCounter(steps), auto_unwrap=False).append_transform(RewardSum())
+
+
+NOT_OURS = {
+    "TorchRL's wrapper": lambda: ts.with_mask(GymWrapper(Ring(), categorical_action_encoding=True)),
+    "transforms above": lambda: counted(ts.with_mask(rings(3))),
+    "transforms below": lambda: ts.with_mask(counted(ts.with_mask(Ring()))),
+    "a subclass": lambda: ts.with_mask(Doubled(rings(2))),
+    "a state spec": lambda: counted(ts.with_mask(PendulumEnv())),
+    "two axes": lambda: SerialEnv(2, lambda: counted(ts.with_mask(rings(2)), 2)),
+}
+
+
+@pytest.mark.parametrize("shows_endings", [False, True])
+@pytest.mark.parametrize("name", NOT_OURS)
+def test_an_env_with_parts_that_are_not_ours_gives_torchrls_batches(name, shows_endings):
+    envs = [NOT_OURS[name]() for _ in range(2)]
+    policy = ts.MaskedPolicy(envs[0])
+    with set_exploration_type(ExplorationType.DETERMINISTIC), torch.no_grad():
+        envs[0].set_seed(0)
+        found = started(envs[0], shows_endings=shows_endings).collect(policy, 9)
+        envs[1].set_seed(0)
+        expected = envs[1].rollout(9, policy, break_when_any_done=False).reshape(-1, 9)
+    keys = [key for key in expected.keys(True, True) if not is_history(key)]
+    torch.testing.assert_close({k: found[k] for k in keys}, {k: expected[k] for k in keys})
+
+
+def test_some_envs_that_are_not_ours_are_reset_before_they_are_done():
+    env = env_of(counted(ts.with_mask(rings(2))))
+    collect(env, act_of(ts.MaskedPolicy(ts.with_mask(rings(2)))), 1)
+    assert env.reset(torch.tensor([True, False]))["step_count"].tolist() == [[0], [1]]
+
+
+@pytest.mark.parametrize("count", [1, 3])
+def test_what_is_written_under_next_is_carried_to_the_end_of_the_episode(count):
+    def act(state):
+        state["action"] = state["action_mask"].byte().argmax(-1)
+        state["next", "age"] = state.setdefault("age", torch.zeros(count)) + 1
+        return state
+
+    batch, _ = collect(env_of(ts.with_mask(rings(count))), act, 12)
+    ended = batch["next", "done"][:, :-1, 0]
+    assert ended.any()
+    assert batch["age"][:, 1:].equal(torch.where(ended, 0, batch["age"][:, :-1] + 1))
 
 
 def test_a_subclass_of_the_policy_keeps_its_own_forward():

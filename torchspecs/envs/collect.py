@@ -1,0 +1,101 @@
+"""The one loop that steps an env, in training, in evaluation and in workers."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from torchspecs.envs.base import Env, with_rows
+from torchspecs.kernels.branch_arrays import any_set
+from torchspecs.spec.batch import Batch, Key, as_key, as_path, next_key
+
+# Returns the state that it gets with the actions added, which it may do in place.
+Act = Callable[[Batch], Batch]
+
+
+@torch.no_grad()
+def collect(env: Env, act: Act, steps: int, carry: Batch | None = None) -> tuple[Batch, Batch]:
+    """Take `steps` steps in each env, and reset those that are done.
+
+    As in TorchRL, what `act` adds to a state stays in view in the following one, and what it
+    writes under "next" becomes an entry of that one. Neither outlives the episode: it is zero for
+    an env that was reset, and absent if all were.
+
+    Args:
+        env: Of any batch size, which is also that of the states that `act` gets.
+        act: Chooses the actions.
+        steps: At least one.
+        carry: The state to go on from. With None, the env is reset first.
+
+    Returns:
+        The `[envs, time]` steps, with what each led to under "next", and the next `carry`.
+    """
+    state = env.reset() if carry is None else carry
+    acted_in: list[Batch] = []
+    led_to: list[Batch] = []
+    handed_on: dict[Key, Key] = {}
+    for step in range(steps):
+        acted = act(state)
+        following = env.step(acted)
+        acted_in.append(acted)
+        led_to.append(following)
+        if step == 0:
+            handed_on = {key: as_key(key[1:]) for key in acted if as_path(key)[0] == "next"}
+
+        # Rewards stay behind, since no state that is acted in has one.
+        state = acted.copy()
+        state.update(following)
+        for key in following.keys() - acted.keys():
+            del state[key]
+        for key, name in handed_on.items():
+            state[name] = following.get(name, state.pop(key))
+
+        done = done_envs(following)
+        if done is not None:
+            state = _restarted(state, env.reset(done), done)
+
+    stored = _over_time(acted_in)
+    stored.update({next_key(key): value for key, value in _over_time(led_to).items()})
+    return stored, state
+
+
+def done_envs(state: Batch) -> Tensor | None:
+    """Which envs are due for a reset, as `batch_size` bools; None if none is."""
+    if "done" in state:
+        done = state["done"]
+        return _by_env(done, state) if any_set(done) else None
+    # TorchRL then resets each group by its own flag.
+    due = [_by_env(value, state) for key, value in state.items() if as_path(key)[-1] == "done"]
+    return torch.stack(due).any(0) if any(map(any_set, due)) else None
+
+
+def _by_env(flags: Tensor, state: Batch) -> Tensor:
+    return flags.reshape(*state.batch_size, -1).any(-1)
+
+
+def _restarted(state: Batch, first: Batch, which: Tensor) -> Batch:
+    """`state`, with the `first` states of new episodes in these envs."""
+    if which.all():
+        return first
+    for key in state.keys() - first.keys():
+        if isinstance(state[key], Tensor):
+            first[key] = torch.zeros_like(state[key])
+    return with_rows(state, first, which)
+
+
+def _over_time(states: Sequence[Batch]) -> Batch:
+    """The entries that all of these states have, as `[envs, time, ...]`. It empties the states."""
+    first = states[0]
+    axes = len(first.batch_size)
+    shape = (first.numel(), len(states))
+    columns = {}
+    for key in list(first):
+        # Popped, so that a batch of images is not held twice.
+        values = [state.pop(key) for state in states if key in state]
+        if len(values) < len(states):
+            continue
+        own_shape = values[0].shape[axes:]
+        # With an axis to join them along, `cat` gives the same in half the time.
+        joined = torch.cat(values, axes) if own_shape else torch.stack(values, axes)
+        columns[key] = joined.reshape(*shape, *own_shape)
+    return Batch(columns, shape, first.agent_axes)
