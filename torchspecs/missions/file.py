@@ -12,6 +12,9 @@ from torchspecs.missions.scenarios import read_scenarios
 _VERSION = 1
 _SETTINGS = ("missions", "scenarios", "strategy", "allow_repeats", "pinned", "weights", "version")
 
+# Keyword arguments for `with_missions`, which checks their values.
+Settings = dict[str, Any]
+
 
 def read_mission_file(path: str | os.PathLike[str]) -> dict[str, Any]:
     """The file's settings as plain data, which a checkpoint can hold."""

@@ -1,44 +1,51 @@
 """`with_missions`: finds an env's back end, and puts the mission layer under its masks."""
 
+import math
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
+import numpy as np
 from torchrl.envs import EnvBase
 
 from torchspecs._arguments import checked_seed
-from torchspecs.envs.mission_backend import Backend, FunctionBackend
+from torchspecs.envs.mission_backend import Assignment, Backend, EpisodeStart, FunctionBackend
 from torchspecs.envs.registry import simulation_of, to_torchrl
 from torchspecs.errors import SetupError
 from torchspecs.missions.assigner import Assigner
 from torchspecs.missions.env import (
     MissionEnv,
     NumberedEnv,
-    agent_names,
+    has_mission_entry,
     mission_layer,
     numbering_of,
 )
-from torchspecs.missions.file import read_mission_file
+from torchspecs.missions.file import Settings, read_mission_file
+from torchspecs.missions.layer import ASSIGNED_STARTS, MissionLayer
 from torchspecs.missions.numbering import MissionNames
 from torchspecs.missions.scenarios import Scenario, read_scenarios
 from torchspecs.missions.strategies import Strategy
-from torchspecs.missions.workers import WorkersBackend
+from torchspecs.spec.groups import groups_of
 from torchspecs.torchrl.envs.wrapped import WrappedEnv, layers, restacked, transforms_in
 from torchspecs.torchrl.internals.envs import Workers
 from torchspecs.torchrl.masking.transform import MaskTransform
 
+# `apply(simulator, assignment)`. Only the user's function knows what the simulator is.
+Apply = Callable[[Any, Assignment], object]
+
 
 def with_missions(
-    env: Any,
-    missions: Any = None,
+    env: object,
+    missions: object = None,
     *,
-    scenarios: Sequence[Scenario] | Mapping[str, Any] | None = None,
+    scenarios: Sequence[Scenario] | Mapping[str, object] | None = None,
     strategy: Strategy | None = None,
     allow_repeats: bool | None = None,
     pinned: Mapping[str, str] | None = None,
     weights: Mapping[str, float] | None = None,
-    apply: Callable[[Any, Any], object] | None = None,
+    apply: Apply | None = None,
     seed: int | None = None,
 ) -> EnvBase:
     """Give each agent a mission at every reset, in each env of a batch on its own.
@@ -70,6 +77,10 @@ def with_missions(
         `assignment(env_index=0)`, `mission_name(mission, scenario=0)`,
         `set_mission_weights(weights)` and `scenarios`.
     """
+    settings: Settings = {}
+    if isinstance(missions, str | os.PathLike):
+        settings = read_mission_file(missions)
+        missions = None
     given = {
         "missions": missions,
         "scenarios": scenarios,
@@ -78,19 +89,17 @@ def with_missions(
         "pinned": pinned,
         "weights": weights,
     }
-    is_file = isinstance(missions, str | os.PathLike)
-    settings = read_mission_file(given.pop("missions")) if is_file else {}
     settings |= {name: value for name, value in given.items() if value is not None}
-    env = to_torchrl(env)
-    if numbering_of(env):
+    base = to_torchrl(env)
+    if numbering_of(base):
         raise SetupError("this env already has missions. Pass the env that they were added to.")
-    return with_other_missions(env, settings, apply, seed)
+    return with_other_missions(base, settings, apply, seed)
 
 
 def with_other_missions(
-    env: Any,
-    settings: Mapping[str, Any],
-    apply: Any = None,
+    env: object,
+    settings: Settings,
+    apply: Apply | None = None,
     seed: int | None = None,
     before: MissionNames | None = None,
 ) -> EnvBase:
@@ -99,61 +108,113 @@ def with_other_missions(
     Their numbers stay, since its rules may rely on those, and with no `apply` their way into the
     simulator. In an env without missions, the names in `before` keep theirs.
     """
-    own = dict(settings)
-    queue = read_scenarios(own.pop("missions", None), own.pop("scenarios", None))
-    seed = own.pop("seed", seed)
-    return _with_queue(env, queue, own, apply, seed, before or {})
+    drawing = dict(settings)
+    queue = read_scenarios(drawing.pop("missions", None), drawing.pop("scenarios", None))
+    seed = drawing.pop("seed", seed)
+    return _with_queue(env, queue, drawing, apply, seed, before or {})
 
 
 def _with_queue(
-    env: Any,
+    env: object,
     queue: Sequence[Scenario],
-    settings: dict[str, Any],
-    apply: Any,
+    drawing: Settings,
+    apply: Apply | None,
     seed: int | None,
     before: MissionNames,
 ) -> EnvBase:
-    stack = [layer for layer in layers(to_torchrl(env)) if type(layer) is not NumberedEnv]
-    seed = _outermost(stack, "last_seed") if seed is None else seed
-    apply = _outermost(stack, "task_apply") if apply is None else apply
+    """`drawing` holds the `Assigner`'s settings."""
+    stack = [one for one in layers(to_torchrl(env)) if type(one) is not NumberedEnv]
+    ours = [one for one in stack if isinstance(one, WrappedEnv)]
+    if seed is None:
+        seed = next((one.last_seed for one in ours if one.last_seed is not None), None)
+    if apply is None:
+        apply = next((one.task_apply for one in ours if one.task_apply is not None), None)
+    base = stack[-1]
     old = mission_layer(stack[0])
-    base, simulation = stack[-1], simulation_of(stack[-1])
-    if workers := simulation.workers:
+    workers = simulation_of(base).workers
+    if workers:
         add = partial(
-            _with_queue, queue=queue, settings=settings, apply=apply, seed=None, before=before
+            _with_queue, queue=queue, drawing=drawing, apply=apply, seed=None, before=before
         )
         base, backend, assigner = _workers_with_missions(base, workers, add, seed)
     else:
-        agents = agent_names(base)
+        agents = _agent_names(base)
         if old is not None:
-            settings, before = old._assigner.settings | settings, old._numbering.names
-        backend = old._backend if old and apply is None else _backend(base, agents, apply)
-        assigner = Assigner(queue, agents, backend.load, before=before, **settings)
-    # Rules see the missions, and so does whatever saw the old ones.
-    count = stack.index(old) if old is not None else sum(map(_has_mask_transform, stack))
-    above, rest = stack[:count], stack[count + (old is not None) :]
-    below = rest[0] if base is stack[-1] else restacked(rest[:-1], base)
-    return restacked(above, MissionEnv(below, assigner, backend, seed))
+            drawing = old.assigner.settings | drawing
+            before = old.assigner.numbering.names
+        backend = old.backend if old and apply is None else _backend(base, agents, apply)
+        assigner = Assigner(queue, agents, backend.load, before=before, **drawing)
+    above, rest = _split(stack)
+    below = restacked(rest[:-1], base) if workers else rest[0]
+    return restacked(above, _mission_env(below, assigner, backend, seed))
 
 
-def _has_mask_transform(env: EnvBase) -> bool:
-    return bool(transforms_in(env, MaskTransform))
+def _split(stack: list[EnvBase]) -> tuple[list[EnvBase], list[EnvBase]]:
+    """The envs above and below the missions. Rules see them, as does whatever saw the old ones."""
+    for index, env in enumerate(stack):
+        if isinstance(env, MissionEnv):
+            return stack[:index], stack[index + 1 :]
+    masked = sum(bool(transforms_in(env, MaskTransform)) for env in stack)
+    return stack[:masked], stack[masked:]
 
 
-def _outermost(stack: Sequence[EnvBase], attribute: str) -> Any:
-    values = (getattr(layer, attribute) for layer in stack if isinstance(layer, WrappedEnv))
-    return next((value for value in values if value is not None), None)
+def _mission_env(
+    env: EnvBase, assigner: Assigner, backend: Backend, seed: int | None
+) -> MissionEnv:
+    groups = list(groups_of(env).values())
+    layer = MissionLayer(groups, env.batch_size.numel(), assigner, backend, seed)
+    taken = set(layer.keys).intersection(env.observation_spec.keys(True))
+    # Workers have made this check, and written these entries too.
+    if taken and not simulation_of(env).workers:
+        raise SetupError(
+            f"the env already has an entry {taken.pop()!r}, where with_missions writes its own."
+            " Rename that observation first, for instance with TorchRL's RenameTransform."
+        )
+    return MissionEnv(env, layer)
 
 
-def _backend(base: EnvBase, agents: Sequence[str], apply: Any) -> Backend:
+def _agent_names(env: EnvBase) -> list[str]:
+    """Every agent, group by group: the simulator's own names, or "agent", or "<group>_<i>"."""
+    group_map = simulation_of(env).group_map or {}
+    names: list[str] = []
+    for name, group in groups_of(env).items():
+        own = group_map.get(name, ())
+        size = math.prod(group.agent_shape)
+        if len(own) != size:
+            stem = "agent" if name in ("", "agents") else name
+            own = [f"{stem}_{i}" for i in range(size)] if group.agent_shape else [stem]
+        names += map(str, own)
+    return names
+
+
+def _backend(base: EnvBase, agents: Sequence[str], apply: Apply | None) -> Backend:
     simulation = simulation_of(base)
     if apply is None:
         return simulation.mission_backend(agents)
     return FunctionBackend(simulation.simulators or [base], simulation.num_envs, agents, apply)
 
 
+class _WorkersBackend:
+    """For a serial or parallel env: the batch assigns the missions, and its workers apply them."""
+
+    def __init__(self, count: int, worker: MissionLayer) -> None:
+        self._count = count
+        self.load = worker.backend.load
+
+    @contextmanager
+    def applying(self, starts: Sequence[EpisodeStart], kwargs: dict[str, object]) -> Iterator[None]:
+        given = kwargs.get("list_of_kwargs", [{}] * self._count)
+        shares = [dict(own) for own in cast(list[Mapping[str, object]], given)]
+        for start in starts:
+            for env, choices in zip(start.envs, start.choices, strict=True):
+                own = start._replace(envs=np.zeros(1, np.int64), choices=choices[None])
+                shares[env][ASSIGNED_STARTS] = [own]
+        kwargs["list_of_kwargs"] = shares
+        yield
+
+
 def _workers_with_missions(
-    batch: EnvBase, workers: Workers, add: Callable[..., EnvBase], seed: int | None
+    batch: EnvBase, workers: Workers, add: Callable[[EnvBase], EnvBase], seed: int | None
 ) -> tuple[EnvBase, Backend, Assigner]:
     """A new batch whose workers can apply missions, its back end, and a worker's assigner."""
     if len(batch.batch_size) > 1:
@@ -162,9 +223,42 @@ def _workers_with_missions(
             " inside the function that creates a worker."
         )
     with workers.sample(add) as worker:
-        inner = mission_layer(worker)
-    assert inner is not None
+        layer = mission_layer(worker)
+    assert layer is not None
     rebuilt = workers.rebuilt(add)
     if seed is not None:
         rebuilt.set_seed(checked_seed(seed))
-    return rebuilt, WorkersBackend(workers.count, inner._backend.load), inner._assigner
+    return rebuilt, _WorkersBackend(workers.count, layer), layer.assigner
+
+
+def assigned_as_a_batch(env: EnvBase) -> EnvBase:
+    """`env` as if it had been through `with_missions` whole, if its workers have the same missions.
+
+    Otherwise each goes on drawing from its own.
+    """
+    *above, base = layers(env)
+    if mission_layer(env) or not has_mission_entry(env) or base.ndim != 1:
+        return env
+    running = Workers(base).started() if simulation_of(env).workers else []
+    if not running:
+        return env
+    first, *others = map(mission_layer, running)
+    if first is None or not all(other and _is_alike(first, other) for other in others):
+        return env
+    backend = _WorkersBackend(len(running), first)
+    return restacked(above, _mission_env(base, first.assigner, backend, first.first_seed))
+
+
+def _is_alike(first: MissionLayer, second: MissionLayer) -> bool:
+    """Functions, and objects that have no `==`, are alike only if they are the very same."""
+    try:
+        np.testing.assert_equal(_settings_of(first.assigner), _settings_of(second.assigner))
+    except Exception:  # A mission may be anything, and so may be what its `==` raises.
+        return False
+    return True
+
+
+def _settings_of(assigner: Assigner) -> list[object]:
+    names = list(assigner.numbering.names.items())
+    scenarios = [vars(scenario) for scenario in assigner.scenarios]
+    return [names, scenarios, assigner.settings, assigner.weights]

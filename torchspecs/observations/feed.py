@@ -1,112 +1,64 @@
-"""One stacked observation, from its source to the stack that each group sees."""
+"""How one observation becomes the frames of its stack. It holds no env and no state."""
 
-import copy
-import math
-from collections.abc import Callable
-from typing import Any, Self
+from dataclasses import dataclass
+from typing import Self
 
-import numpy as np
 import torch
-from tensordict import NestedKey
+from torch import Tensor
 from torchrl.data import TensorSpec
-from torchrl.envs import EnvBase
 
-from torchspecs.envs.codecs import as_array
-from torchspecs.errors import SetupError
-from torchspecs.observations.history import FrameHistory, Stacking
-from torchspecs.observations.names import Route
-
-# Gives the tensor or the array under a root key, or None.
-Read = Callable[[NestedKey], Any]
+from torchspecs.observations.frames import FrameFormat, as_bytes
+from torchspecs.observations.history import Stacking
+from torchspecs.observations.image_layout import ImageLayout
+from torchspecs.observations.selection import ImageOrigin, Selection, dotted
+from torchspecs.spec.batch import Key
 
 
+@dataclass(frozen=True)
 class Feed:
-    """Keeps the past frames of one observation, for every env and agent that has it.
-
-    Args:
-        frame: The spec of one frame.
+    """A selected image, or a stacked vector.
 
     Attributes:
-        spec: That of one stack.
+        name: What messages call its source.
+        spec: That of one agent's stack, as the network sees it.
+        image_format: None for a vector.
+        layout: That of the source image. None if that is rendered, and so `[H, W, C]` bytes.
     """
 
-    option = "vector_stack"
+    name: str
+    spec: TensorSpec
+    stacking: Stacking
+    image_format: FrameFormat | None = None
+    layout: ImageLayout | None = None
 
-    def __init__(self, route: Route, frame: TensorSpec, stacking: Stacking) -> None:
-        self.route, self._stacking, self._frame_shape = route, stacking, tuple(frame.shape)
-        self.spec = frame.expand(stacking.shape(self._frame_shape))
-        self._agent_shape = route.owner.agent_shape if route.owner else ()
-        self._agents = math.prod(self._agent_shape)
-        self._history: FrameHistory | None = None
-        self._ended = np.zeros(0, bool)
+    @classmethod
+    def of(cls, selection: Selection, key: Key, spec: TensorSpec) -> Self:
+        """The feed of one of a selection's `images` or `stacks`, given the spec of one stack."""
+        if key not in selection.images:
+            return cls(dotted(key), spec, selection.stackings[key])
+        origins = (ImageOrigin(*fields) for fields in selection.origins if fields[0] == key)
+        origin = next(origins, ImageOrigin(key, None, None, 1))
+        *stack_axis, channels, _, side = spec.shape
+        size = stack_axis[0] if stack_axis else 1
+        image_format = FrameFormat(side, channels == 1, size, origin.dilation)
+        layout = ImageLayout(*origin.layout) if origin.layout else None
+        return cls(dotted(origin.source or key), spec, image_format.stacking, image_format, layout)
 
-    def blank(self) -> Self:
-        """A copy with an empty frame history."""
-        twin = copy.copy(self)
-        twin._history, twin._ended = None, np.zeros(0, bool)
-        return twin
+    @property
+    def frame_shape(self) -> tuple[int, ...]:
+        return tuple(self.spec.shape[1:] if self.stacking.size > 1 else self.spec.shape)
 
-    def follow(self, env: EnvBase) -> None:
-        """Take rendered frames from `env`."""
+    @property
+    def source_shape(self) -> tuple[int, ...]:
+        """The shape of one agent's observation, unless that is rendered."""
+        return self.layout.shape if self.layout else self.frame_shape
 
-    def _frames(self, read: Read, rows: np.ndarray) -> np.ndarray:
-        """The newest frame of each of these agents, by flat index."""
-        value = read(self.route.source)
-        value = value.float() if value.dtype == torch.bfloat16 else value  # NumPy has none.
-        return as_array(value).reshape(len(self._ended), *self._frame_shape)[rows]
-
-    def advance(
-        self, read: Read, batch: tuple[int, ...], envs: np.ndarray, *, reset: bool
-    ) -> dict[NestedKey, np.ndarray]:
-        """Take a new frame from each of `envs`, by flat index; the others keep their stacks."""
-        if len(self._ended) != (count := math.prod(batch) * self._agents):
-            if not reset and self._stacking.size > 1:
-                raise SetupError(
-                    f"{self.option} needs the batch that is stepped to be the one that was reset."
-                    " Call reset() first, and keep the batch size."
-                )
-            self._history, self._ended = None, np.zeros(count, bool)
-        rows = (envs[:, None] * self._agents + np.arange(self._agents)).reshape(-1)
-        sees, begins, ends = self._agent_events(read, reset=reset)
-        rows = rows if reset else rows[sees[rows]]
-        frames = self._frames(read, rows)
-        self._history = self._history or FrameHistory(count, self._stacking, frames)
-        self._history.add(rows, frames, (self._ended | begins)[rows] | reset)
-        self._ended[rows] = ends[rows]
-        stacks, shape, seen = self._history.stacks(), self._stacking.shape(self._frame_shape), {}
-        for key, group in self.route.targets.items():
-            own = stacks
-            if not self.route.owner:
-                own = stacks.repeat(math.prod(group.agent_shape), 0)
-            seen[key] = own.reshape(*batch, *group.agent_shape, *shape)
-        return seen
-
-    def _agent_events(
-        self, read: Read, *, reset: bool
-    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Per row: whether there is a new frame, an episode begins, and an episode ends.
-
-        Agents can wait, and end while their env goes on; the next in that row starts a new stack.
-        """
-        group, nobody = self.route.owner, np.zeros(len(self._ended), bool)
-        if self._stacking.size == 1:
-            return ~nobody, nobody, nobody
-        if group is None or not group.prefix:
-            # A vector env that spends a step on its reset shows the first observation after that.
-            active = _flags(read, "active") if reset else None
-            if active is None or active.shape != nobody.shape:
-                return ~nobody, nobody, nobody
-            return ~nobody, nobody, np.logical_not(active)
-        active, done = _flags(read, group.active_key), _flags(read, group.key("done"))
-        done = nobody if done is None else done
-        if active is None:
-            return ~nobody, nobody, done
-        # An agent that is done and acts, in an env that goes on, was restarted within the step.
-        over = _flags(read, "done")
-        begins = done & active & ~(nobody if over is None else over.repeat(self._agents))
-        return active | done, begins, (done & ~begins) | ~active
-
-
-def _flags(read: Read, key: NestedKey) -> np.ndarray | None:
-    flags = read(key)
-    return None if flags is None else as_array(flags).reshape(-1)
+    def frames(self, values: Tensor) -> Tensor:
+        """`[rows, *frame_shape]` frames from `[rows, *source_shape]` observations."""
+        if self.image_format is None:
+            return values.to(self.spec.dtype)
+        readable = values.float() if values.dtype == torch.bfloat16 else values  # NumPy has none.
+        images = list(readable.numpy(force=True))
+        if self.layout:
+            images = [as_bytes(image, self.layout, self.name) for image in images]
+        return torch.from_numpy(self.image_format.frames(images)).to(values.device)

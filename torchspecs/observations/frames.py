@@ -37,10 +37,10 @@ class FrameFormat:
 
     def frames(self, images: Sequence[np.ndarray]) -> np.ndarray:
         """`[n, C, H, W]` from uint8 images of any size, each `[H, W]` or `[H, W, 1, 3 or 4]`."""
-        cv2, size = require("cv2", "images"), (self.size, self.size)
+        cv2 = require("cv2", "images")
         frames = np.empty((len(images), *self.frame_shape), np.uint8)
         for frame, image in zip(frames, images, strict=True):
-            small = cv2.resize(image, size, interpolation=cv2.INTER_AREA)
+            small = cv2.resize(image, (self.size, self.size), interpolation=cv2.INTER_AREA)
             if small.ndim == 2:
                 frame[:] = small
             elif self.grayscale:

@@ -2,7 +2,8 @@
 
 from typing import NamedTuple
 
-import numpy as np
+import torch
+from torch import Tensor
 
 from torchspecs.errors import SetupError
 
@@ -10,7 +11,11 @@ _MAX_HISTORY_BYTES = 2**28
 
 
 class Stacking(NamedTuple):
-    """A stack holds `size` frames, `dilation` steps apart. A frame is an image or a vector."""
+    """A stack holds `size` frames, `dilation` steps apart. A frame is an image or a vector.
+
+    Its history is a `[rows, span, *frame]` tensor, oldest first, with a row for each observer. The
+    caller keeps it, and no method changes it in place.
+    """
 
     size: int = 1
     dilation: int = 1
@@ -26,32 +31,31 @@ class Stacking(NamedTuple):
 
     def require_room(self, frame_bytes: int, what: str, options: str) -> None:
         """Raise if the history of one env would be too large."""
-        if (held := self.span * frame_bytes) > _MAX_HISTORY_BYTES:
+        held = self.span * frame_bytes
+        if held > _MAX_HISTORY_BYTES:
             raise SetupError(
                 f"this stack would hold {held >> 20:,} MiB of past frames for {what} of each"
                 f" env; the limit is {_MAX_HISTORY_BYTES >> 20} MiB. Lower {options} or"
                 " frame_dilation."
             )
 
+    def advance(
+        self, history: Tensor | None, frames: Tensor, restart: Tensor | None = None
+    ) -> Tensor:
+        """The history after `[rows, *frame]` new frames.
 
-class FrameHistory:
-    """A ring buffer of past frames for each of `rows` observers, each advanced independently.
+        An episode's first frame fills its row: where the `[rows]` bools of `restart` say, and with
+        no `history` everywhere.
+        """
+        newest = frames.unsqueeze(1)
+        if history is None:
+            return newest.repeat(1, self.span, *[1] * (frames.ndim - 1))
+        advanced = torch.cat([history[:, 1:], newest], 1)
+        if restart is not None:
+            advanced[restart] = newest[restart]
+        return advanced
 
-    The shape and dtype of a frame are those of `like`'s rows.
-    """
-
-    def __init__(self, rows: int, stacking: Stacking, like: np.ndarray) -> None:
-        self._ring = np.zeros((rows, stacking.span, *like.shape[1:]), like.dtype)
-        self._newest, self._rows = np.zeros(rows, np.intp), np.arange(rows)[:, None]
-        self._ages = np.arange(stacking.span - 1, -1, -stacking.dilation)
-
-    def add(self, rows: np.ndarray, frames: np.ndarray, restart: np.ndarray) -> None:
-        """Add a frame to each of `rows`. Where `restart` is True, fill the history with it."""
-        self._newest[rows] = newest = (self._newest[rows] + 1) % self._ring.shape[1]
-        self._ring[rows, newest] = frames
-        if restart.any():
-            self._ring[rows[restart]] = frames[restart, None]
-
-    def stacks(self) -> np.ndarray:
-        """A new `[rows, frames, ...]` array, oldest first."""
-        return self._ring[self._rows, (self._newest[:, None] - self._ages) % self._ring.shape[1]]
+    def stacks(self, history: Tensor) -> Tensor:
+        """A new `[rows, size, *frame]` tensor."""
+        spaced = history if self.dilation == 1 else history[:, :: self.dilation]
+        return spaced.clone(memory_format=torch.contiguous_format)

@@ -61,8 +61,9 @@ def layout_of(spec: TensorSpec, *, channels_first: bool = False) -> ImageLayout 
         last = shape[-1] in (1, 3) or shape[-1] < shape[-3]
     if spec.dtype == torch.uint8:
         return ImageLayout(shape, last, 0.0, 255.0)
-    unit = spec.dtype.is_floating_point or spec.dtype == torch.bool
-    return ImageLayout(shape, last, *(_bounds(spec) or (0.0, 1.0 if unit else 255.0)))
+    white = 1.0 if spec.dtype.is_floating_point or spec.dtype == torch.bool else 255.0
+    low, high = _bounds(spec) or (0.0, white)
+    return ImageLayout(shape, last, low, high)
 
 
 def is_picture(spec: TensorSpec) -> bool:

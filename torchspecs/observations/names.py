@@ -2,10 +2,9 @@
 
 from collections.abc import Iterable, Mapping
 from difflib import get_close_matches
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
-from tensordict import NestedKey
 from torchrl.data import TensorSpec
 from torchrl.envs import EnvBase
 
@@ -13,14 +12,16 @@ from torchspecs.envs.global_state import has_critic_only_state
 from torchspecs.errors import SetupError, UnknownNameError, unknown_name
 from torchspecs.masks.constraints import CONSTRAINT_NAMES
 from torchspecs.observations.image_layout import is_picture, layout_of
-from torchspecs.observations.selection import BOOKKEEPING, dotted, observation_keys, one_spec
-from torchspecs.spec.batch import as_path
-from torchspecs.spec.groups import Group, groups_of
+from torchspecs.observations.selection import BOOKKEEPING, dotted
+from torchspecs.spec.batch import Key, as_path
+from torchspecs.spec.groups import Group
+from torchspecs.torchrl.spec import tensor_spec_of
 
 # What adapters call an observation that the env itself gave no name.
 _UNNAMED = ("observation", "pixels")
-_RESERVED = {*BOOKKEEPING, "action", "action_log_prob", "logits", "action_value", "next"}
-_RESERVED |= {"reward", "done", "terminated", "truncated", "collector"}
+_POLICY_KEYS = {"action", "action_log_prob", "logits", "action_value"}
+_STEP_KEYS = {"next", "reward", "done", "terminated", "truncated", "collector"}
+_RESERVED = BOOKKEEPING | _POLICY_KEYS | _STEP_KEYS
 
 
 class Route(NamedTuple):
@@ -29,35 +30,54 @@ class Route(NamedTuple):
     `source` is None for the renderer. `owner` is None for an observation that all agents share.
     """
 
-    source: NestedKey | None
+    source: Key | None
     owner: Group | None
-    targets: Mapping[NestedKey, Group]
+    targets: Mapping[Key, Group]
+
+    @property
+    def key(self) -> Key:
+        """The first of its targets, and with an owner the only one."""
+        return next(iter(self.targets))
+
+    @property
+    def agent_shape(self) -> tuple[int, ...]:
+        """The axes of its source between the envs' and its own."""
+        return self.owner.agent_shape if self.owner else ()
 
 
 class Names:
     """The observations of an env, under every name that users may give them."""
 
     def __init__(self, env: EnvBase) -> None:
-        self._env, self._groups = env, list(groups_of(env).values())
-        self._owners: dict[NestedKey, Group | None] = dict.fromkeys(observation_keys(env, ()))
+        self.env_spec = tensor_spec_of(env)
+        self._groups = list(self.env_spec.groups.values())
+        self._owners: dict[Key, Group | None] = dict.fromkeys(self.env_spec.observation_keys(()))
         if has_critic_only_state(env):  # Naming an agent's vector "state" must not reveal it.
             del self._owners["state"]
         for group in self._groups:
-            self._owners |= dict.fromkeys(observation_keys(env, group.prefix), group)
+            self._owners |= dict.fromkeys(self.env_spec.observation_keys(group.prefix), group)
         self._offered = [key for key in self._owners if self._inner(key)[0] not in BOOKKEEPING]
 
-    def _inner(self, key: NestedKey) -> tuple[str, ...]:
+    def _inner(self, key: Key) -> tuple[str, ...]:
         owner = self._owners[key]
         return as_path(key)[len(owner.prefix) if owner else 0 :]
 
-    def spec(self, key: NestedKey) -> TensorSpec:
+    def spec(self, key: Key) -> TensorSpec:
         """An observation's spec, without the axes of envs and agents."""
-        return one_spec(self._env, key, self._owners[key])
+        return self.env_spec.observation(key, self._owners[key])
 
-    def read(self, option: str, value: Any) -> list[str]:
+    def _source_spec(self, route: Route) -> TensorSpec:
+        assert route.source is not None
+        return self.spec(route.source)
+
+    def read(self, option: str, value: object) -> list[str]:
         """One key or several, nested or not, as dotted names without repeats."""
-        several = isinstance(value, Iterable) and not isinstance(value, str | bytes)
-        keys = list(value) if several else [] if value is None else [value]
+        if value is None:
+            return []
+        if isinstance(value, Iterable) and not isinstance(value, str | bytes):
+            keys = list(value)
+        else:
+            keys = [value]
         if isinstance(value, set | frozenset):
             keys.sort(key=str)  # The order decides the network's weights.
         paths = [key if isinstance(key, list | tuple) else [key] for key in keys]
@@ -77,14 +97,15 @@ class Names:
         exists = bool(self._matching(".".join(names)))
         return in_group or (exists and not all(map(self._matching, names)))
 
-    def _matching(self, name: str) -> list[NestedKey]:
+    def _matching(self, name: str) -> list[Key]:
         """The keys that match `name`. A group's own keys take priority over shared ones."""
         found = [key for key, owner in self._owners.items() if is_called(key, owner, name)]
         return [key for key in found if self._owners[key]] or found
 
-    def routes(self, mlp_keys: Any, cnn_keys: Any) -> tuple[list[Route], list[Route]]:
+    def routes(self, mlp_keys: object, cnn_keys: object) -> tuple[list[Route], list[Route]]:
         """The routes of the vectors and of the images."""
-        vectors, images = self.read("mlp_keys", mlp_keys), self.read("cnn_keys", cnn_keys)
+        vectors = self.read("mlp_keys", mlp_keys)
+        images = self.read("cnn_keys", cnn_keys)
         if not vectors and not images:
             raise SetupError(
                 "mlp_keys and cnn_keys are both empty; at least one key is needed. This env offers"
@@ -104,7 +125,8 @@ class Names:
         if not routes:
             raise UnknownNameError(self._unknown(name))
         for route in routes:
-            if is_picture(spec := self.spec(route.source)):
+            spec = self._source_spec(route)
+            if is_picture(spec):
                 raise SetupError(
                     f"mlp_keys has {name!r}, an image of shape {list(spec.shape)}, and an MLP"
                     " takes only vectors. Move it to cnn_keys."
@@ -115,7 +137,7 @@ class Names:
         routes = self._existing(name)
         if not routes:
             renamed = self._renamed(name)
-            specs = [self.spec(route.source) for route in renamed]
+            specs = [self._source_spec(route) for route in renamed]
             if specs and all(_is_wanted_image(spec, vectors_wanted) for spec in specs):
                 routes = renamed
             elif self._is_likely_typo(name):
@@ -123,7 +145,7 @@ class Names:
             else:
                 return [Route(None, None, self._new_keys(name))]
         for route in routes:
-            spec = self.spec(route.source)
+            spec = self._source_spec(route)
             if not _is_one_frame(spec):
                 advice = "Move it to mlp_keys; a new name in cnn_keys gets the renderer's pixels."
                 raise SetupError(
@@ -143,7 +165,8 @@ class Names:
     def _existing(self, name: str) -> list[Route]:
         routes = []
         for key in self._matching(name):
-            owner, inner = self._owners[key], self._inner(key)
+            owner = self._owners[key]
+            inner = self._inner(key)
             if inner[0] in CONSTRAINT_NAMES:
                 raise SetupError(
                     f"{name!r} limits the actions and is not a network input. It is always"
@@ -163,7 +186,7 @@ class Names:
             routes.append(Route(own[0], group, {target: group}))
         return routes
 
-    def _new_keys(self, name: str) -> dict[NestedKey, Group]:
+    def _new_keys(self, name: str) -> dict[Key, Group]:
         named = [group for group in self._groups if name.startswith(f"{group.name}.")]
         name = name.removeprefix(f"{named[0].name}.") if named else name
         if "." in name or name in (group.name for group in self._groups):
@@ -174,11 +197,11 @@ class Names:
 
     def _distinct(self, *kinds: list[Route]) -> tuple[list[Route], list[Route]]:
         """Drop duplicate routes, and refuse two different uses of one source or key."""
-        taken: dict[Any, tuple[int, Route]] = {}
+        taken: dict[tuple[str, Key | None], tuple[int, Route]] = {}
         kept: tuple[list[Route], list[Route]] = [], []
         for kind, routes in enumerate(kinds):
             for route in routes:
-                claims = [("from", route.source), *route.targets]
+                claims = [("from", route.source), *(("to", key) for key in route.targets)]
                 earlier = next((taken[claim] for claim in claims if claim in taken), None)
                 if earlier is None:
                     taken |= dict.fromkeys(claims, (kind, route))
@@ -188,7 +211,7 @@ class Names:
         return kept
 
     def _clash(self, *routes: Route) -> str:
-        first, second = (dotted(next(iter(route.targets))) for route in routes)
+        first, second = (dotted(route.key) for route in routes)
         if first == second:
             return f"{first!r} is in both mlp_keys and cnn_keys. Give each its own name."
         source = routes[0].source
@@ -211,14 +234,14 @@ class Names:
 
     def why_rendered(self, route: Route) -> str:
         """Start a message about a name that was taken to mean the rendered image."""
-        name = as_path(next(iter(route.targets)))[-1]
+        name = as_path(route.key)[-1]
         return (
             f"cnn_keys has {name!r}, which is not among this env's observations ({self._listed()})"
             " and so would come from its renderer"
         )
 
 
-def is_called(key: NestedKey, owner: Group | None, name: str) -> bool:
+def is_called(key: Key, owner: Group | None, name: str) -> bool:
     """Whether `name` is the key or one of its parents, with or without the group's name."""
     inner = as_path(key)[len(owner.prefix) if owner else 0 :]
     forms = [as_path(key), inner, inner[1:] if inner[0] == "observation" else inner]

@@ -1,31 +1,39 @@
 """The wrapper that chooses and prepares what a network sees."""
 
+import math
 import warnings
 from collections.abc import Iterable
-from itertools import starmap
-from typing import Any, TypeAlias
+from dataclasses import replace
+from typing import TypeAlias
 
-from tensordict import NestedKey, TensorDictBase
+import torch
+from tensordict import TensorDictBase
+from torchrl.data import Bounded, TensorSpec
 from torchrl.envs import EnvBase
 
 from torchspecs._arguments import whole_number
 from torchspecs._extras import require
 from torchspecs.envs.registry import to_torchrl
 from torchspecs.errors import SetupError, UnknownNameError, unknown_name
+from torchspecs.masks.discovery.names import may_name_a_mask
 from torchspecs.observations.frames import FrameFormat
-from torchspecs.observations.image_feed import ImageFeed, Renderer
+from torchspecs.observations.history import Stacking
 from torchspecs.observations.image_layout import layout_of
+from torchspecs.observations.layer import SelectionLayer
 from torchspecs.observations.names import Names, Route, is_called
-from torchspecs.observations.selection import ImageOrigin, Selection, dotted, selection_of
-from torchspecs.observations.transform import SelectionTransform
-from torchspecs.observations.vector_stacks import vector_feeds
-from torchspecs.torchrl.envs.wrapped import transforms_in, wrap
+from torchspecs.observations.renderer import Renderer
+from torchspecs.observations.selection import BOOKKEEPING, Selection, dotted, raw_key
+from torchspecs.spec.batch import Key, as_path
+from torchspecs.torchrl.envs.transform import LayerTransform
+from torchspecs.torchrl.envs.wrapped import layers_in, wrap
+from torchspecs.torchrl.masking.action_spec import mask_info
+from torchspecs.torchrl.masking.transform import state_keys
 
-Keys: TypeAlias = str | Iterable[NestedKey]
+Keys: TypeAlias = str | Iterable[Key]
 
 
 def select_observations(
-    env: Any,
+    env: object,
     *,
     mlp_keys: Keys = (),
     cnn_keys: Keys = (),
@@ -59,20 +67,27 @@ def select_observations(
     Returns:
         A TorchRL env, whose selection the default networks and `ObservationEncoder` follow.
     """
-    form = FrameFormat(screen_size, grayscale, frame_stack, frame_dilation)
-    stacking = form.stacking._replace(size=whole_number("vector_stack", vector_stack, 1, 64))
+    image_format = FrameFormat(screen_size, grayscale, frame_stack, frame_dilation)
     if isinstance(vector_stack, bool):
         raise SetupError(f"vector_stack is {vector_stack}; expected a whole number from 1 to 64.")
+    size = whole_number("vector_stack", vector_stack, 1, 64)
+    stacking = Stacking(size, image_format.stacking.dilation)
     base = to_torchrl(env)
     names = Names(base)
-    given: dict[str, Any] = {"mlp_keys": mlp_keys, "cnn_keys": cnn_keys}
-    given |= {"decoder_mlp_keys": decoder_mlp_keys, "decoder_cnn_keys": decoder_cnn_keys}
-    routes: tuple[list[Route], list[Route]] = [], []
-    selection = selection_of(base)
-    if stacking.size == 1 or any(starmap(names.read, given.items())):
-        routes = names.routes(mlp_keys, cnn_keys)
-        selection = _selection(names, *routes, decoder_mlp_keys, decoder_cnn_keys, form)
-    vectors, images = routes
+    keys = {
+        "mlp_keys": mlp_keys,
+        "cnn_keys": cnn_keys,
+        "decoder_mlp_keys": decoder_mlp_keys,
+        "decoder_cnn_keys": decoder_cnn_keys,
+    }
+    vectors: list[Route] = []
+    images: list[Route] = []
+    selection = names.env_spec.selection
+    if size == 1 or any(names.read(option, given) for option, given in keys.items()):
+        vectors, images = names.routes(mlp_keys, cnn_keys)
+        decoded = _decoded(names, "cnn_keys", decoder_cnn_keys, images)
+        decoded += _decoded(names, "mlp_keys", decoder_mlp_keys, vectors)
+        selection = _selection(names, vectors, images, decoded, stacking.dilation)
     if images:
         require("cv2", "images")
     elif frame_stack > 1 or grayscale:
@@ -81,45 +96,23 @@ def select_observations(
             " vectors.",
             stacklevel=2,
         )
-    feeds, selection = vector_feeds(base, names, routes, selection, stacking)
-    if stacking.size > 1 and not selection.stacks:
+    vectors += _unnamed_vectors(names, [*vectors, *images], selection)
+    specs, selection = _stack_vectors(base, names, vectors, selection, stacking)
+    if size > 1 and not selection.stacks:
         warnings.warn(
             "vector_stack acts on the vectors that the network sees, and there are none. Name them"
             " in mlp_keys. frame_stack stacks images.",
             stacklevel=2,
         )
-    feeds += [ImageFeed(route, _source(base, names, route), form) for route in images]
-    return wrap(base, SelectionTransform(base, vectors, feeds, selection))
+    image_shape = torch.Size(image_format.stacking.shape(image_format.frame_shape))
+    specs |= {route.key: Bounded(0, 255, image_shape, "cpu", torch.uint8) for route in images}
+    layer = _layer(base, names, selection, [*vectors, *images], specs)
+    return wrap(base, LayerTransform(layer, base))
 
 
-def _selection(
-    names: Names,
-    vectors: list[Route],
-    images: list[Route],
-    decoder_mlp_keys: Any,
-    decoder_cnn_keys: Any,
-    form: FrameFormat,
-) -> Selection:
-    decoded = (
-        *_decoded(names, "cnn_keys", decoder_cnn_keys, images),
-        *_decoded(names, "mlp_keys", decoder_mlp_keys, vectors),
-    )
-    if not decoded:
-        raise SetupError(
-            "the decoder keys are all empty; at least one is needed. Leave decoder_mlp_keys and"
-            " decoder_cnn_keys out to reconstruct all of the encoder's inputs."
-        )
-    origins = tuple(origin for route in images for origin in _origins(names, route, form))
-    return Selection(_targets(images), _targets(vectors), decoded, origins)
-
-
-def _source(env: EnvBase, names: Names, route: Route) -> Any:
-    if route.source is None:
-        return Renderer(env, names.why_rendered(route))
-    return layout_of(names.spec(route.source))
-
-
-def needs_renderer(env: Any, *, mlp_keys: Keys = (), cnn_keys: Keys = (), **others: Any) -> bool:
+def needs_renderer(
+    env: object, *, mlp_keys: Keys = (), cnn_keys: Keys = (), **others: object
+) -> bool:
     """Whether `select_observations`, with these options, would take pixels from the renderer."""
     if not cnn_keys:
         return False
@@ -129,23 +122,14 @@ def needs_renderer(env: Any, *, mlp_keys: Keys = (), cnn_keys: Keys = (), **othe
 
 def before_selection(env: EnvBase, steps: TensorDictBase) -> TensorDictBase:
     """Steps of `env` with the simulator's own vectors, for code that was written for those."""
-    for transform in transforms_in(env, SelectionTransform):
-        after = transform.with_old_vectors(steps.get("next"))
-        steps = transform.with_old_vectors(steps).set("next", after)
+    for layer in layers_in(env, SelectionLayer):
+        after = layer.with_old_vectors(steps.get("next"))
+        steps = layer.with_old_vectors(steps).set("next", after)
     return steps
 
 
-def _targets(routes: list[Route]) -> tuple[NestedKey, ...]:
-    return tuple(key for route in routes for key in route.targets)
-
-
-def _origins(names: Names, route: Route, form: FrameFormat) -> list[tuple[Any, ...]]:
-    layout = None if route.source is None else layout_of(names.spec(route.source))
-    origin = route.source, layout and tuple(layout), form.stacking.dilation
-    return [tuple(ImageOrigin(key, *origin)) for key in route.targets]
-
-
-def _decoded(names: Names, option: str, given: Any, routes: list[Route]) -> list[NestedKey]:
+def _decoded(names: Names, option: str, given: Keys | None, routes: list[Route]) -> list[Key]:
+    """Those of the routes' keys that the decoder reconstructs."""
     encoded = {key: group for route in routes for key, group in route.targets.items()}
     if given is None:
         return list(encoded)
@@ -159,3 +143,117 @@ def _decoded(names: Names, option: str, given: Any, routes: list[Route]) -> list
             )
         wanted.update(found)
     return [key for key in encoded if key in wanted]
+
+
+def _selection(
+    names: Names, vectors: list[Route], images: list[Route], decoded: list[Key], dilation: int
+) -> Selection:
+    if not decoded:
+        raise SetupError(
+            "the decoder keys are all empty; at least one is needed. Leave decoder_mlp_keys and"
+            " decoder_cnn_keys out to reconstruct all of the encoder's inputs."
+        )
+    origins = []
+    for route in images:
+        layout = None if route.source is None else layout_of(names.spec(route.source))
+        plain = (layout.shape, layout.channels_last, layout.low, layout.high) if layout else None
+        origins += [(key, route.source, plain, dilation) for key in route.targets]
+    return Selection(
+        images=tuple(key for route in images for key in route.targets),
+        vectors=tuple(key for route in vectors for key in route.targets),
+        decoded=tuple(decoded),
+        origins=tuple(origins),
+    )
+
+
+def _unnamed_vectors(names: Names, named: list[Route], selection: Selection) -> list[Route]:
+    """The vectors that a group sees because nothing of it is named."""
+    below = names.env_spec.selection
+    selected = replace(names.env_spec, selection=selection._replace(stacks=below.stacks))
+    served = {group.name for route in named for group in route.targets.values()}
+    routes = []
+    for group in names.env_spec.groups.values():
+        if group.name in served:
+            continue
+        for key in selected.input_keys(group):
+            if -1 in selected.observation_spec[key].shape:
+                continue
+            if key in below.stackings or not selection.image_layout(key, names.spec(key)):
+                routes.append(Route(key, group, {key: group}))
+    return routes
+
+
+def _stack_vectors(
+    env: EnvBase, names: Names, vectors: list[Route], selection: Selection, stacking: Stacking
+) -> tuple[dict[Key, TensorSpec], Selection]:
+    """The spec of each new stack, and `selection` with those and an earlier call's stacks."""
+    stacked_below = names.env_spec.selection.stackings
+    specs = {}
+    stacks = []
+    for route in vectors:
+        assert route.source is not None
+        earlier = stacked_below.get(route.source)
+        if earlier:
+            if stacking.size > 1 and earlier != stacking:
+                raise SetupError(
+                    f"{dotted(route.source)!r} is stacked already, with vector_stack={earlier.size}"
+                    f" and frame_dilation={earlier.dilation}. Give vector_stack only once."
+                )
+            stacks += [(key, *earlier) for key in route.targets]
+        elif stacking.size > 1 and not _is_never_stacked(env, route):
+            frame = names.spec(route.source)
+            frame_bytes = math.prod(frame.shape) * frame.dtype.itemsize
+            stacking.require_room(frame_bytes, repr(dotted(route.source)), "vector_stack")
+            specs[route.key] = frame.expand(stacking.shape(tuple(frame.shape)))
+            stacks += [(key, *stacking) for key in route.targets]
+    return specs, selection._replace(stacks=tuple(stacks))
+
+
+def _is_never_stacked(env: EnvBase, route: Route) -> bool:
+    """Masks and bookkeeping describe the present, and other layers read them in their own shape."""
+    assert route.source is not None
+    path = as_path(route.source)[len(route.owner.prefix) if route.owner else 0 :]
+    is_mask = may_name_a_mask(path[-1]) or mask_info(env).search[0] in (path[-1], dotted(path))
+    return is_mask or path[0] in BOOKKEEPING - {"info"}
+
+
+def _layer(
+    env: EnvBase,
+    names: Names,
+    selection: Selection,
+    routes: list[Route],
+    specs: dict[Key, TensorSpec],
+) -> SelectionLayer:
+    """The layer for these routes, unless it would overwrite something that `env` needs."""
+    fed = [route for route in routes if route.key in specs]
+    renderer = None
+    for route in fed:
+        if route.source is None:
+            renderer = Renderer(env, names.why_rendered(route))
+    env_state = set(env.full_state_spec.keys(True, True))
+    for key in (key for route in fed for key in route.targets if key in env_state):
+        kind = "image" if key in selection.images else "observation"
+        change = "resized" if key in selection.images else "stacked"
+        raise SetupError(
+            f"the env reads the {kind} {dotted(key)!r} back as its state, so it cannot"
+            f" be {change} in place. Select a copy, made with RenameTransform."
+        )
+    sources = {route.source for route in fed if route.owner and route.source}
+    raw_keys = {raw_key(source) for source in sources - env_state}
+    keeps_raw = bool(raw_keys) and _rules_read_outer_state(env)
+    taken = raw_keys.intersection(env.observation_spec.keys(True, True))
+    if keeps_raw and taken:
+        raise SetupError(
+            f"the env has an observation {dotted(taken.pop())!r}, and that name is needed to"
+            " keep another one as it was, for the rules. Rename it."
+        )
+    return SelectionLayer(
+        selection, routes, specs, env_state=env_state, keeps_raw=keeps_raw, renderer=renderer
+    )
+
+
+def _rules_read_outer_state(env: EnvBase) -> bool:
+    """`Dependent` rules do, and those of a stateless env. Only for those is a raw frame kept."""
+    has_dependent = any(mask_info(env).dependent.values())
+    # `state_keys` comes last: on a batched env it may have to build a worker's env.
+    return has_dependent or not env.batch_locked or bool(state_keys(env))

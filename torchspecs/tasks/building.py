@@ -12,8 +12,7 @@ from torchspecs.errors import SetupError, UnknownNameError
 from torchspecs.masks.discovery.places import wrappers_of
 from torchspecs.masks.discovery.request import MaskRequest
 from torchspecs.masks.rules import Rules
-from torchspecs.missions.workers import assigned_as_a_batch
-from torchspecs.missions.wrapper import with_other_missions
+from torchspecs.missions.wrapper import assigned_as_a_batch, with_other_missions
 from torchspecs.tasks.task import Task
 from torchspecs.torchrl.internals.envs import constructor_of
 from torchspecs.torchrl.masking.wrapper import OnIllegal, is_masked, masked
