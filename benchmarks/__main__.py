@@ -28,7 +28,6 @@ TOPICS = (
     "equal_settings",
     "dqn_training",
     "mappo",
-    "first_release",
     "taxi",
     "set_ups",
     "wall_clock",

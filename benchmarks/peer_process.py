@@ -15,14 +15,13 @@ ROOT = Path(__file__).parent.parent
 
 
 @contextmanager
-def peer_process(python: Any, *first_on_path: Any) -> Iterator[Callable[..., Any]]:
+def peer_process(python: str | Path) -> Iterator[Callable[..., Any]]:
     """Yield `call(function, *args)`, for a benchmark's function whose values fit in JSON."""
-    path = os.pathsep.join(map(str, [*first_on_path, ROOT]))
     with (
         tempfile.TemporaryFile("w+") as log,
         subprocess.Popen(
             [python, "-P", "-m", __name__],
-            env={**os.environ, "OMP_NUM_THREADS": "1", "PYTHONPATH": path},
+            env={**os.environ, "OMP_NUM_THREADS": "1", "PYTHONPATH": str(ROOT)},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=log,

@@ -13,10 +13,10 @@ import torch
 import torchspecs as ts
 from benchmarks.cheap_envs import Flat
 from benchmarks.equal_settings import our_speed
-from benchmarks.first_release import SELF_PLAY
 from benchmarks.harness import Result, compare_speeds
 
 SECONDS = 60
+SELF_PLAY = {"num_envs": 128, "steps": 48, "minibatch": 512, "epochs": 3, "hidden": [128, 128]}
 
 
 class Slow(Flat):
