@@ -26,9 +26,9 @@ def test_an_option_that_changes_the_layers_is_named(tmp_path, change):
             ts.train(Team, **{"out": tmp_path / "new", **QUICK, **start, **change})
 
 
-def test_a_script_of_the_first_release_repeats_its_central_critic(tmp_path):
+def test_a_run_of_the_first_release_keeps_its_central_critic(tmp_path):
     run = shutil.copytree(SETS[0] / "runs" / "navigation_gru", tmp_path / "run")
-    ts.train("vmas/navigation", out=run, resume=True, frames=40, central_critic=True)
+    ts.train("vmas/navigation", out=run, resume=True, frames=40)
     assert RunFolder(run).read()["options"]["central_critic"] == "agents"
 
 

@@ -18,13 +18,13 @@ from torchspecs.networks.modes import batch_norms, eval_mode, has_statistics, se
 from torchspecs.networks.per_agent import PerAgentModule, PerAgentNetwork
 from torchspecs.networks.recurrent import RecurrentNetwork
 from torchspecs.networks.shaped.base import shaped_net
-from torchspecs.networks.shaped.choice import SHAPED, Design
+from torchspecs.networks.shaped.choice import SHAPED, Design as NetworkConfig  # TRANSITION
 from torchspecs.policy.base import PolicyBase, actors_of
 from torchspecs.policy.group_net import Nets, by_group
 from torchspecs.policy.net_writes import standardised_constraints
 from torchspecs.spec.groups import Group
 from torchspecs.spec.spec import Spec
-from torchspecs.training.designs import Designs
+from torchspecs.training.network_config import NetworkConfigs
 from torchspecs.training.options import Options
 
 # An actor and a critic, each with float32 weights, their gradients and Adam's two moments.
@@ -35,9 +35,13 @@ _JOINT_COPIES = 7
 
 
 def build_policy(
-    spec: Spec, options: Options, net: Nets, mask_hook: Rules, designs: Designs | None = None
+    spec: Spec,
+    options: Options,
+    net: Nets,
+    mask_hook: Rules,
+    networks: NetworkConfigs | None = None,
 ) -> PolicyBase:
-    """The algorithm's policy, on the user's net or else on those of `designs`, or on MLPs."""
+    """The algorithm's policy, on the user's net or else on those of `networks`, or on MLPs."""
     own = {name: module for name, module in by_group(spec, net).items() if module is not None}
     if own and (options.recurrent or not options.share_params):
         option = "`recurrent`" if options.recurrent else "share_params=False"
@@ -47,7 +51,9 @@ def build_policy(
         )
     if net is None:
         net = {
-            name: _default_net(spec, group, options, (designs or {}).get(name, Design("mlp")))
+            name: _default_net(
+                spec, group, options, (networks or {}).get(name, NetworkConfig("mlp"))
+            )
             for name, group in spec.groups.items()
         }
     policy = ALGORITHMS[options.algorithm].build_policy(spec, net, mask_hook, options)
@@ -102,7 +108,7 @@ def joint_mask_overhead(policy: PolicyBase) -> int:
     return _JOINT_COPIES * sum(math.prod((*group.agent_shape, *group.branches)) for group in groups)
 
 
-def _default_net(spec: Spec, group: Group, options: Options, design: Design) -> nn.Module:
+def _default_net(spec: Spec, group: Group, options: Options, network: NetworkConfig) -> nn.Module:
     hidden, separate = options.hidden, not options.share_params and group.agent_shape
     _require_room(spec, group, hidden, torch.Size(separate or ()).numel(), options.device)
     if options.recurrent:
@@ -110,8 +116,8 @@ def _default_net(spec: Spec, group: Group, options: Options, design: Design) -> 
         build: Any = partial(RecurrentNetwork, spec, group, options.recurrent, hidden, output)
         return PerAgentModule(group, build) if separate else build()
     build = partial(DefaultNetwork, spec, group, output_size(group), hidden)
-    if design.kind in SHAPED:
-        build = partial(shaped_net, SHAPED[design.kind], spec, group, design.layout, hidden)
+    if network.kind in SHAPED:
+        build = partial(shaped_net, SHAPED[network.kind], spec, group, network.layout, hidden)
     return PerAgentNetwork(spec, group, build) if separate else build()
 
 
