@@ -37,17 +37,10 @@ def test_make_and_register_take_the_options():
     assert first_mask(ts.make("test/declared", mask='info["walls"]')) == ring_mask(0).tolist()
 
 
-@pytest.mark.parametrize("factory", [Stencilled, lambda **kwargs: Stencilled(**kwargs), "gym"])
-def test_an_env_with_a_parameter_of_that_name_still_gets_it(factory, monkeypatch):
-    task = "gym/Stencilled-v0" if factory == "gym" else "test/stencilled"
-    if factory == "gym":
-        spec = gym.envs.registration.EnvSpec("Stencilled-v0", Stencilled)
-        monkeypatch.setitem(gym.registry, spec.id, spec)
-    else:
-        ts.register(task, factory)
-    with pytest.warns(ts.MaskWarning):
-        env = ts.make(task, mask="doors")
-    assert (env.simulator.unwrapped.stencil, env.mask_source) == ("doors", None)
+def test_make_keeps_the_option_from_an_env_with_a_parameter_of_that_name():
+    ts.register("test/stencilled", Stencilled)
+    env = ts.make("test/stencilled", mask="doors")
+    assert (env.simulator.stencil, env.mask_source) == (None, 'info["doors"]')
 
 
 def test_a_factory_that_takes_any_keyword_does_not_swallow_the_option():

@@ -1,7 +1,7 @@
 """The queue of scenarios, and the assignment of their missions to agents."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, get_args
+from typing import NamedTuple, cast, get_args
 
 import numpy as np
 
@@ -27,17 +27,20 @@ class Progress:
     def __init__(self, seed: int | None, envs: int) -> None:
         entropy = None if seed is None else checked_seed(seed) % 2**128
         self.key = int(np.random.SeedSequence(entropy).generate_state(1, np.uint64)[0])
-        self.queued, self.out_of_turn = np.zeros((2, envs), np.int64)
+        self.queued = np.zeros(envs, np.int64)
+        self.out_of_turn = np.zeros(envs, np.int64)
         self.share_queue(0, None)
 
     def share_queue(self, first_env: int, total: int | None) -> None:
         """From now on, these envs take turns with `total` in all; with None, each is on its own."""
-        self._first_env, self._total, self._before = first_env, total, self.queued.copy()
+        self._first_env = first_env
+        self._total = total
+        self._queued_before = self.queued.copy()
 
     def places(self, envs: np.ndarray, scenarios: int) -> tuple[np.ndarray, np.ndarray]:
         """Each env's next place in the cycle of assignments, and in the queue."""
         if self._total is not None:
-            rounds = (self.queued - self._before)[envs]
+            rounds = (self.queued - self._queued_before)[envs]
             return np.divmod(rounds * self._total + self._first_env + envs, scenarios)
         turns, numbers = np.divmod(self.queued[envs], scenarios)
         return turns + envs, numbers  # The envs of a batch start a cycle at different places.
@@ -50,6 +53,14 @@ class Progress:
         return mixed(self.key, int(queued), envs, self.episodes(queued=queued)[envs])
 
 
+class _Prepared(NamedTuple):
+    """A scenario with fixed missions, what the back end makes of it, and its missions' numbers."""
+
+    scenario: Scenario
+    loaded: object
+    numbers: np.ndarray
+
+
 class Assigner:
     """Computes assignments. The position in the queue is kept by the caller, as a `Progress`.
 
@@ -60,7 +71,7 @@ class Assigner:
         self,
         scenarios: Sequence[Scenario],
         agents: Sequence[str],
-        load: Callable[[Scenario], Any],
+        load: Callable[[Scenario], object],
         *,
         before: MissionNames,
         strategy: Strategy = "shuffle",
@@ -68,25 +79,31 @@ class Assigner:
         pinned: Mapping[str, str] | None = None,
         weights: Mapping[str, float] | None = None,
     ) -> None:
-        self._strategy: Any = str(strategy).strip().lower()
+        self._strategy = cast(Strategy, str(strategy).strip().lower())
         if self._strategy not in get_args(Strategy):
             raise UnknownNameError(unknown_name("strategy", strategy, get_args(Strategy)))
         if not isinstance(allow_repeats, bool):
             raise SetupError(f"allow_repeats is {allow_repeats!r:.60}; expected True or False.")
-        self.scenarios, self.agents, self._load = tuple(scenarios), list(agents), load
+        self.scenarios = tuple(scenarios)
+        self.agents = list(agents)
+        self._load = load
         self._repeats = allow_repeats
         self._pinned = self._read_requests(pinned, "pinned")
-        self.settings = {"strategy": strategy, "allow_repeats": allow_repeats, "pinned": pinned}
+        self.settings: dict[str, object] = {
+            "strategy": strategy,
+            "allow_repeats": allow_repeats,
+            "pinned": pinned,
+        }
         # A sample of a mission function shows any mistake at once.
-        self._samples, names = zip(*map(surveyed, scenarios), strict=True)
-        played = {sample.name: some for sample, some in zip(self._samples, names, strict=True)}
+        surveys = [surveyed(scenario) for scenario in scenarios]
+        played = {sample.name: names for sample, names in surveys}
         self.numbering = Numbering(extended(before, played), played)
         self._room = entry_sizes(self.numbering.names)["mission"]
         self._places = [list(self.numbering.names).index(name) for name in played]
-        self._prepared = [self._prepare(sample) for sample in self._samples]
+        self._prepared = [self._prepare(sample) for sample, _ in surveys]
         self.set_weights(weights)
 
-    def set_weights(self, weights: Any) -> None:
+    def set_weights(self, weights: object) -> None:
         """For the assignments to come. Weights that cannot serve the agents change nothing."""
         checked = checked_weights(weights, self.numbering.names)
         if checked and self._strategy != "shuffle":
@@ -94,19 +111,21 @@ class Assigner:
                 f"weights steer a random draw, and strategy={self._strategy!r} makes none. Use"
                 ' strategy="shuffle", or leave the weights out.'
             )
-        arrays = [weights_in(sample, checked) for sample in self._samples]
-        for sample, array in zip(self._samples, arrays, strict=True):
+        samples = [prepared.scenario for prepared in self._prepared]
+        arrays = [weights_in(sample, checked) for sample in samples]
+        for sample, array in zip(samples, arrays, strict=True):
             self._choices(sample, array, self._pinned, np.zeros(1, np.uint64), np.zeros(1, int))
-        self.weights, self._weight_arrays = checked, arrays
+        self.weights = checked
+        self._weight_arrays = arrays
 
-    def _prepare(self, scenario: Scenario) -> tuple[Any, np.ndarray]:
-        """What the back end makes of a scenario, and the numbers of its missions."""
+    def _prepare(self, scenario: Scenario) -> _Prepared:
         known = known_missions(self.numbering.names, scenario.name)
         numbers = numbers_of(list(scenario.missions), known, self._room)
-        return self._load(scenario), np.array(numbers)
+        return _Prepared(scenario, self._load(scenario), np.array(numbers))
 
     def _generated(self, scenario: Scenario, key: int) -> Scenario:
-        episode, known = generated(scenario, key), self.numbering.played.get(scenario.name)
+        episode = generated(scenario, key)
+        known = self.numbering.played.get(scenario.name)
         if known is not None and not episode.missions.keys() <= set(known):
             new = next(name for name in episode.missions if name not in known)
             raise SetupError(
@@ -119,16 +138,18 @@ class Assigner:
 
     def peek(self, progress: Progress, env: int) -> Scenario:
         """The scenario of the env's next episode from the queue."""
-        scenario = self.scenarios[progress.places(np.array([env]), len(self.scenarios))[1][0]]
+        envs = np.array([env])
+        _, numbers = progress.places(envs, len(self.scenarios))
+        scenario = self.scenarios[numbers[0]]
         if not callable(scenario.missions):
             return scenario
-        return generated(scenario, int(progress.keys(np.array([env]), queued=True)[0]))
+        return generated(scenario, int(progress.keys(envs, queued=True)[0]))
 
     def assign(
-        self, progress: Progress, envs: np.ndarray, requests: Any, override: Any
+        self, progress: Progress, envs: np.ndarray, asked: object, override: object
     ) -> list[EpisodeStart]:
         """The next episode of `envs`, given the reset options "missions" and "scenario"."""
-        requests = self._with_pins(self._read_requests(requests, 'options["missions"]'))
+        requests = self._with_pins(self._read_requests(asked, 'options["missions"]'))
         queued = override is None
         keys = progress.keys(envs, queued=queued)
         if queued:
@@ -139,21 +160,25 @@ class Assigner:
         starts = []
         for number in np.unique(numbers).tolist():
             rows = np.flatnonzero(numbers == number)
-            known = number < len(self.scenarios)
-            place = self._places[number] if known else len(self.numbering.names)
-            scenario = self.scenarios[number] if known else override
-            parts: list[tuple[Scenario, Any]] = [(scenario, rows)]
-            if callable(scenario.missions):
-                parts = [(self._generated(scenario, int(keys[row])), [row]) for row in rows]
-            for part, some in parts:
-                ready = known and part is scenario
-                loaded, shown = self._prepared[number] if ready else self._prepare(part)
-                weights = self._weight_arrays[number] if ready else weights_in(part, self.weights)
-                choices = self._choices(part, weights, requests, keys[some], turns[some])
-                starts.append(EpisodeStart(part, loaded, place, envs[some], choices, shown))
+            is_queued = number < len(self.scenarios)
+            place = self._places[number] if is_queued else len(self.numbering.names)
+            scenario = self.scenarios[number] if is_queued else cast(Scenario, override)
+            # A mission function makes each env an episode of its own.
+            is_generated = callable(scenario.missions)
+            for some in rows[:, None] if is_generated else [rows]:
+                if is_queued and not is_generated:
+                    episode, loaded, shown = self._prepared[number]
+                    weights = self._weight_arrays[number]
+                else:
+                    key = int(keys[some[0]])
+                    episode = self._generated(scenario, key) if is_generated else scenario
+                    _, loaded, shown = self._prepare(episode)
+                    weights = weights_in(episode, self.weights)
+                choices = self._choices(episode, weights, requests, keys[some], turns[some])
+                starts.append(EpisodeStart(episode, loaded, place, envs[some], choices, shown))
         return starts
 
-    def _number_of(self, scenario: Any) -> int:
+    def _number_of(self, scenario: object) -> int:
         """A scenario's place in the queue; one past the end for an object that is not in it."""
         names = [known.name for known in self.scenarios]
         if isinstance(scenario, Scenario):
@@ -168,7 +193,7 @@ class Assigner:
             raise UnknownNameError(unknown_name("scenario", scenario, filter(None, names)))
         return names.index(str(scenario))
 
-    def _read_requests(self, requests: Any, source: str) -> dict[str, str]:
+    def _read_requests(self, requests: object, source: str) -> dict[str, str]:
         if requests is None:
             return {}
         if not isinstance(requests, Mapping):
@@ -231,20 +256,22 @@ class Assigner:
     ) -> np.ndarray:
         requested = self._requested_indices(scenario, requests)
         row = np.array([requested.get(agent, -1) for agent in self.agents])
-        free, drawing = np.arange(len(scenario.missions)), np.flatnonzero(row < 0)
+        drawing = np.flatnonzero(row < 0)
+        free = np.arange(len(scenario.missions))
         if not self._repeats:
             free = np.delete(free, row[row >= 0])
-        count, repeats = len(drawing), self._repeats
+        count = len(drawing)
         if weights is None or not count:
-            drawn = choose(self._strategy, keys, turns, count, len(free), repeats=repeats)
-        elif (possible := np.count_nonzero(weights[free])) < (1 if repeats else count):
-            raise SetupError(
-                f"{_owner(scenario)} has {possible} free missions with a weight above 0, and"
-                f" {count} agents draw from them. Give more missions a weight"
-                + (", or pass allow_repeats=True." if possible else ".")
-            )
+            drawn = choose(self._strategy, keys, turns, count, len(free), repeats=self._repeats)
         else:
-            drawn = choose_by_weight(keys, count, weights[free], repeats=repeats)
+            possible = np.count_nonzero(weights[free])
+            if possible < (1 if self._repeats else count):
+                raise SetupError(
+                    f"{_owner(scenario)} has {possible} free missions with a weight above 0, and"
+                    f" {count} agents draw from them. Give more missions a weight"
+                    + (", or pass allow_repeats=True." if possible else ".")
+                )
+            drawn = choose_by_weight(keys, count, weights[free], repeats=self._repeats)
         choices = np.tile(row, (len(keys), 1))
         choices[:, drawing] = free[drawn]
         return choices

@@ -16,7 +16,7 @@ _SETTINGS = ("missions", "scenarios", "strategy", "allow_repeats", "pinned", "we
 Settings = dict[str, Any]
 
 
-def read_mission_file(path: str | os.PathLike[str]) -> dict[str, Any]:
+def read_mission_file(path: str | os.PathLike[str]) -> Settings:
     """The file's settings as plain data, which a checkpoint can hold."""
     file = Path(os.path.expanduser(path))
     try:
@@ -27,7 +27,7 @@ def read_mission_file(path: str | os.PathLike[str]) -> dict[str, Any]:
     return settings
 
 
-def as_settings(missions: Any) -> dict[str, Any]:
+def as_settings(missions: object) -> Settings:
     """Keyword arguments for `with_missions`, from those, a file, or the missions alone."""
     if isinstance(missions, str | os.PathLike):
         return read_mission_file(missions)
@@ -38,7 +38,7 @@ def as_settings(missions: Any) -> dict[str, Any]:
     return dict(missions)
 
 
-def mission_settings(tree: Any, folder: Path) -> dict[str, Any]:
+def mission_settings(tree: object, folder: Path) -> Settings:
     """The same from a parsed file, whose paths are relative to `folder`."""
     if not isinstance(tree, dict) or not {"missions", "scenarios"} & set(map(spelling, tree)):
         _refuse_stray_settings(tree)
@@ -47,7 +47,7 @@ def mission_settings(tree: Any, folder: Path) -> dict[str, Any]:
     version = typed(fields.pop("version", _VERSION))
     if str(version).removesuffix(".0") != str(_VERSION):
         raise SetupError(f"its version is {version!r:.20}; this torchspecs reads {_VERSION}.")
-    settings: dict[str, Any] = {
+    settings: Settings = {
         name: typed(fields[name]) for name in ("strategy", "allow_repeats") if name in fields
     }
     if "missions" in fields:
@@ -67,12 +67,14 @@ def mission_settings(tree: Any, folder: Path) -> dict[str, Any]:
     return settings
 
 
-def _refuse_stray_settings(tree: Any) -> None:
+def _refuse_stray_settings(tree: object) -> None:
     """In a file of only missions, a setting would be mistaken for a mission."""
-    for key in tree if isinstance(tree, dict) else ():
-        # Version 1 also lets a mission be called "weights".
-        weighs = isinstance(tree[key], dict) and tree[key] and tree[key].keys() <= tree.keys()
-        if spelling(key) in _SETTINGS and (spelling(key) != "weights" or weighs):
+    if not isinstance(tree, dict):
+        return
+    for key, value in tree.items():
+        # A mission may be called "weights", unless it maps the other missions' names.
+        is_weights = isinstance(value, dict) and bool(value) and value.keys() <= tree.keys()
+        if spelling(key) in _SETTINGS and (spelling(key) != "weights" or is_weights):
             others = [name for name in tree if spelling(name) not in _SETTINGS]
             raise SetupError(
                 f"it has the setting {key!r} but no 'missions' or 'scenarios'; its other keys are"
@@ -80,7 +82,7 @@ def _refuse_stray_settings(tree: Any) -> None:
             )
 
 
-def _by_name(tree: Any, kind: str) -> dict[str, Any]:
+def _by_name(tree: object, kind: str) -> dict[str, object]:
     """A mapping, or a list of entries with a "name" each, as a mapping."""
     if not isinstance(tree, dict | list) or not tree:
         found = "empty" if not tree else f"{tree!r:.60}"
@@ -97,22 +99,22 @@ def _by_name(tree: Any, kind: str) -> dict[str, Any]:
     return named
 
 
-def _name(value: Any, owner: str) -> str:
+def _name(value: object, owner: str) -> str:
     if typed(value) is None or isinstance(value, dict | list) or not str(value).strip():
         found = "empty" if not typed(value) else f"{value!r:.60}"
         raise SetupError(f"the name of {owner} is {found}; expected text. Give it a name.")
     return str(value).strip()
 
 
-def _missions(tree: Any) -> dict[str, Any]:
+def _missions(tree: object) -> dict[str, object]:
     return {name: typed(mission) for name, mission in _by_name(tree, "mission").items()}
 
 
-def _scenario(name: str, tree: Any, folder: Path) -> dict[str, Any]:
+def _scenario(name: str, tree: object, folder: Path) -> dict[str, object]:
     if not isinstance(tree, dict) or "missions" not in map(spelling, tree):
         raise SetupError(f"scenario {name!r} lacks the field 'missions'. Put its missions there.")
     fields = known_fields(tree, ("missions", "world"))
-    scenario: dict[str, Any] = {"missions": _missions(fields.get("missions"))}
+    scenario: dict[str, object] = {"missions": _missions(fields.get("missions"))}
     if "world" in fields:
         world = fields["world"]
         # Store a folder beside the file by its full path: a run may be resumed from anywhere.

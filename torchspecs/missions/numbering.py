@@ -17,7 +17,9 @@ class Numbering(NamedTuple):
 
     def name(self, mission: int, scenario: int = 0) -> str:
         """The name behind the entries "mission" and "scenario"; "scenario/mission" if several."""
-        scenarios, mission, scenario = list(self.names), int(mission), int(scenario)
+        mission = int(mission)
+        scenario = int(scenario)
+        scenarios = list(self.names)
         known = self.names[scenarios[scenario]] if 0 <= scenario < len(scenarios) else ()
         if not 0 <= mission < len(known):
             raise UnknownNameError(
@@ -68,11 +70,15 @@ def extended(before: MissionNames, own: MissionNames) -> MissionNames:
 
 def numbers_of(names: Sequence[str], known: Sequence[str], room: int) -> list[int]:
     """Each name's place in `known`. Another gets its own place, or a free number below `room`."""
-    numbers = {name: number for number, name in enumerate(known)}
-    taken = {numbers[name] for name in names if name in numbers}
-    stay = {place for place, name in enumerate(names[:room]) if name not in numbers} - taken
-    free = (number for number in range(room) if number not in taken and number not in stay)
-    return [
-        numbers[name] if name in numbers else place if place in stay else next(free, place)
-        for place, name in enumerate(names)
-    ]
+    trained = {name: number for number, name in enumerate(known)}
+    numbers = {name: trained[name] for name in names if name in trained}
+    taken = set(numbers.values())
+    for place, name in enumerate(names[:room]):
+        if name not in numbers and place not in taken:
+            numbers[name] = place
+            taken.add(place)
+    free = (number for number in range(room) if number not in taken)
+    for place, name in enumerate(names):
+        if name not in numbers:
+            numbers[name] = next(free, place)
+    return [numbers[name] for name in names]

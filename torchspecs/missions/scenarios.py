@@ -9,7 +9,11 @@ import numpy as np
 
 from torchspecs.errors import SetupError, UnknownNameError, unknown_name
 
-_CALLS_THAT_AGREE, _CALLS_WITH_NO_NEW_NAME, _MOST_VARYING_NAMES = 32, 500, 500
+# How long `surveyed` samples a mission function: while its names stay the same, once they have
+# varied, and how many varying names count as endless.
+_CALLS_THAT_AGREE = 32
+_CALLS_WITH_NO_NEW_NAME = 500
+_MOST_VARYING_NAMES = 500
 
 
 @dataclass(frozen=True)
@@ -33,7 +37,7 @@ class Scenario:
         if not callable(self.missions):
             object.__setattr__(self, "missions", self._named(self.missions))
 
-    def _named(self, missions: Any) -> dict[str, Any]:
+    def _named(self, missions: object) -> dict[str, object]:
         if not isinstance(missions, Mapping | list | tuple) or not missions:
             place = f" of scenario {self.name!r}" if self.name else ""
             raise SetupError(
@@ -61,7 +65,9 @@ def surveyed(scenario: Scenario) -> tuple[Scenario, list[str]]:
     generator = np.random.default_rng(0)
     unused = generator.bit_generator.state
     sample = replace(scenario, missions=scenario.missions(generator))
-    counts, seed, last_new = Counter(sample.missions.keys()), 0, 0
+    counts = Counter(sample.missions.keys())
+    seed = 0
+    last_new = 0  # The last seed that gave a new name.
     patience = 0 if generator.bit_generator.state == unused else _CALLS_THAT_AGREE
     while seed - last_new < patience:
         seed += 1
@@ -77,7 +83,7 @@ def surveyed(scenario: Scenario) -> tuple[Scenario, list[str]]:
     return sample, list(counts)
 
 
-def read_scenarios(missions: Any, scenarios: Any) -> tuple[Scenario, ...]:
+def read_scenarios(missions: object, scenarios: object) -> tuple[Scenario, ...]:
     """The queue that `with_missions` is given, in any of its forms."""
     if (missions is None) == (scenarios is None):
         raise SetupError(
@@ -85,12 +91,9 @@ def read_scenarios(missions: Any, scenarios: Any) -> tuple[Scenario, ...]:
             f" missions; got {'neither' if missions is None else 'both'}."
         )
     given = missions if scenarios is None else scenarios
-    items = given.values() if isinstance(given, Mapping) else given
     if isinstance(given, Scenario):
         return (given,)
-    if scenarios is None and not (
-        isinstance(given, Mapping | list | tuple) and any(isinstance(i, Scenario) for i in items)
-    ):
+    if scenarios is None and not _holds_a_scenario(missions):
         return (Scenario("", missions),)
     if isinstance(given, Mapping):
         given = [_scenario(name, fields) for name, fields in given.items()]
@@ -103,7 +106,12 @@ def read_scenarios(missions: Any, scenarios: Any) -> tuple[Scenario, ...]:
     return tuple(given)
 
 
-def _scenario(name: str, fields: Any) -> Scenario:
+def _holds_a_scenario(given: object) -> bool:
+    items = list(given.values()) if isinstance(given, Mapping) else given
+    return isinstance(items, list | tuple) and any(isinstance(item, Scenario) for item in items)
+
+
+def _scenario(name: str, fields: object) -> Scenario:
     if isinstance(fields, Scenario):
         return replace(fields, name=name)
     if not isinstance(fields, Mapping) or "missions" not in fields:

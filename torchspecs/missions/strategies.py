@@ -9,6 +9,8 @@ from typing import Literal
 import numpy as np
 
 Strategy = Literal["shuffle", "fixed", "cycle"]
+# SplitMix64's increment.
+_GAP = np.uint64(0x9E3779B97F4A7C15)
 
 
 def mixed(*numbers: np.ndarray | int) -> np.ndarray:
@@ -24,9 +26,6 @@ def mixed(*numbers: np.ndarray | int) -> np.ndarray:
         state = (state ^ (state >> 27)) * 0x94D049BB133111EB
         state = state ^ (state >> 31)
     return state
-
-
-_GAP = np.uint64(0x9E3779B97F4A7C15)
 
 
 def choose(
@@ -69,9 +68,9 @@ def choose_by_weight(
     Without repeats, each draw is among those still free, and the agents get them in random order.
     """
     (possible,) = weights.nonzero()
-    own, count = weights[possible] / weights.max(), len(possible)
+    count = len(possible)
     if repeats:
-        edges = own.cumsum()
+        edges = (weights[possible] / weights.max()).cumsum()
         return possible[edges[:-1].searchsorted(_uniform(keys, np.arange(agents)) * edges[-1])]
     # The first to ring among exponential clocks are such draws.
     rings = np.log(-np.log(_uniform(keys, np.arange(count)))) - np.log(weights[possible])

@@ -1,7 +1,6 @@
 """How likely each mission is to be drawn."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 
@@ -11,11 +10,12 @@ from torchspecs.missions.numbering import MissionNames, numbers_by_name
 from torchspecs.missions.scenarios import Scenario
 
 
-def checked_weights(weights: Any, names: MissionNames) -> dict[str, float]:
+def checked_weights(weights: object, names: MissionNames) -> dict[str, float]:
     """`weights` as plain data. A key is a mission's name, with or without its "scenario/"."""
     if weights is None:
         return {}
-    known = dict.fromkeys([*numbers_by_name(names), *(n for some in names.values() for n in some)])
+    bare = [name for missions in names.values() for name in missions]
+    known = dict.fromkeys([*numbers_by_name(names), *bare])
     if not isinstance(weights, Mapping):
         raise SetupError(
             f"the weights are {weights!r:.60}; expected {{mission name: weight}}, such as"

@@ -2,8 +2,8 @@
 
 import inspect
 import pkgutil
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
+from functools import partial
 
 from torchrl.envs import EnvBase, SerialEnv
 
@@ -14,21 +14,25 @@ from torchspecs.missions.numbering import MissionNames, numbers_by_name
 from torchspecs.missions.renumbering import renumbered
 from torchspecs.torchrl.internals.envs import constructor_of
 
+# Returns anything that `with_mask` takes.
+Factory = Callable[..., object]
 
-def build_with(factory: Callable[..., Any] | str, num_envs: int | None, /, **kwargs: Any) -> Any:
+
+def build_with(factory: Factory | str, num_envs: int | None, /, **kwargs: object) -> object:
     """One env, or a batch of `num_envs` by the fastest way that suits what the factory returns.
 
     A batch that the factory builds by itself is taken as it is, whatever its size.
     """
     create = resolve_factory(factory)
-    count = _signature(create, kwargs)[0].parameters.get("num_envs")
+    count = _signature(create)[0].parameters.get("num_envs")
     if count is not None and (num_envs is not None or count.default is count.empty):
         kwargs["num_envs"] = num_envs or 1
     check_call(create, kwargs)
     first = create(**kwargs)
     if num_envs is None or count is not None:
         return first
-    if adapter := batch_adapter(first):
+    adapter = batch_adapter(first)
+    if adapter:
         return adapter([first, *(create(**kwargs) for _ in range(num_envs - 1))])
     adapted = to_torchrl(first)
     if adapted.batch_size:
@@ -39,15 +43,17 @@ def build_with(factory: Callable[..., Any] | str, num_envs: int | None, /, **kwa
         )
     names = mission_names(adapted)  # A factory may list them in another order each time.
     adapted.close(raise_if_closed=False)
-    return SerialEnv(num_envs, lambda: _in_order(to_torchrl(create(**kwargs)), names))
+    return SerialEnv(num_envs, partial(_worker, create, kwargs, names))
 
 
-def _in_order(env: EnvBase, names: MissionNames) -> EnvBase:
+def _worker(create: Factory, kwargs: Mapping[str, object], names: MissionNames) -> EnvBase:
+    """One env of a serial batch, with its missions numbered as in `names` if they are the same."""
+    env = to_torchrl(create(**kwargs))
     has_the_same = numbers_by_name(mission_names(env)).keys() == numbers_by_name(names).keys()
     return renumbered(env, names) if has_the_same else env
 
 
-def resolve_factory(factory: Callable[..., Any] | str) -> Callable[..., Any]:
+def resolve_factory(factory: Factory | str) -> Factory:
     """The callable itself, or the one that "module:function" names."""
     if not isinstance(factory, str):
         return factory
@@ -65,11 +71,11 @@ def resolve_factory(factory: Callable[..., Any] | str) -> Callable[..., Any]:
     return found
 
 
-def check_call(create: Callable[..., Any], kwargs: dict[str, Any]) -> None:
+def check_call(create: Factory, kwargs: Mapping[str, object]) -> None:
     """Raise if the factory cannot be called with these arguments."""
     try:
-        signature, own = _signature(create, kwargs)
-        signature.bind(**own)
+        signature, others = _signature(create)
+        signature.bind(**{name: value for name, value in kwargs.items() if name not in others})
     except TypeError as error:
         raise SetupError(
             f"the task does not take this argument list, {list(kwargs)}: {error}. Its arguments are"
@@ -77,8 +83,8 @@ def check_call(create: Callable[..., Any], kwargs: dict[str, Any]) -> None:
         ) from error
 
 
-def _signature(create: Any, kwargs: dict[str, Any]) -> tuple[inspect.Signature, dict[str, Any]]:
-    """The factory's signature, and those of `kwargs` that must fit it."""
+def _signature(create: Factory) -> tuple[inspect.Signature, set[str]]:
+    """The factory's signature, and the keywords that an env class takes beside it."""
     constructor, extra = constructor_of(create)
     try:
         signature = inspect.signature(constructor)
@@ -87,5 +93,4 @@ def _signature(create: Any, kwargs: dict[str, Any]) -> tuple[inspect.Signature, 
             f"the factory {create!r:.80} cannot be called: {error.__cause__ or error}. Correct the"
             " arguments that it holds."
         ) from error
-    extra -= signature.parameters.keys()
-    return signature, {name: value for name, value in kwargs.items() if name not in extra}
+    return signature, extra - signature.parameters.keys()

@@ -7,21 +7,28 @@ from contextlib import suppress
 from functools import partial
 from importlib.metadata import entry_points
 from types import ModuleType
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 from torchrl.data import Composite
 from torchrl.envs import EnvBase
 
 from torchspecs.envs.registry import to_torchrl
-from torchspecs.errors import MissingExtraError, SetupError, UnknownTaskError, unknown_name
+from torchspecs.errors import (
+    MissingExtraError,
+    SetupError,
+    UnknownNameError,
+    UnknownTaskError,
+    unknown_name,
+)
 from torchspecs.masks.discovery.request import MASK_OPTIONS, MaskPlace, MaskRequest
 from torchspecs.masks.rules import Dependent, Rules
 from torchspecs.missions.file import as_settings
+from torchspecs.missions.wrapper import Apply
 from torchspecs.simulators.vmas.internals import is_scenario_class
 from torchspecs.spec.groups import groups_of, mask_spec
 from torchspecs.tasks.building import build_env
-from torchspecs.tasks.factories import build_with, resolve_factory
+from torchspecs.tasks.factories import Factory, build_with, resolve_factory
 from torchspecs.tasks.skirmish import Skirmish, in_reach
 from torchspecs.tasks.task import Task
 
@@ -35,15 +42,15 @@ _registered: dict[str, Callable[[], Task]] = {}
 
 def register(
     task_id: str,
-    factory: Callable[..., Any] | str,
+    factory: Factory | str,
     *,
     rule: Rules = None,
     mask: MaskPlace = None,
     mask_form: str | None = None,
     idle_branches: bool = False,
-    missions: Any = None,
-    apply: Callable[[Any, Any], object] | None = None,
-    train_defaults: Mapping[str, Any] | None = None,
+    missions: object = None,
+    apply: Apply | None = None,
+    train_defaults: Mapping[str, object] | None = None,
 ) -> None:
     """Add a task, or replace the one of this id.
 
@@ -70,18 +77,30 @@ def register(
         )
     if not (apply is None or callable(apply)):
         raise SetupError(f"apply is {apply!r:.60}; expected a function of (simulator, assignment).")
-    fields: dict[str, Any] = {
-        "rule_for": lambda env: rule,
-        "train_defaults": dict(train_defaults or {}),
-        "mask": MaskRequest(mask, mask_form, idle_branches),
-        "missions": None if missions is None else as_settings(missions),
-        "apply": apply,
-    }
-    _registered[task_id.strip()] = lambda: dataclasses.replace(_task_of(factory), **fields)
+    request = MaskRequest(mask, mask_form, idle_branches)
+    settings = None if missions is None else as_settings(missions)
+    defaults = dict(train_defaults or {})
+
+    def task() -> Task:
+        return dataclasses.replace(
+            _task_of(factory),
+            rule_for=partial(_given_rule, rule),
+            train_defaults=defaults,
+            mask=request,
+            missions=settings,
+            apply=apply,
+        )
+
+    _registered[task_id.strip()] = task
 
 
-def _task_of(factory: Callable[..., Any] | str) -> Task:
-    if is_scenario_class(found := resolve_factory(factory)):
+def _given_rule(rule: Rules, env: EnvBase) -> Rules:
+    return rule
+
+
+def _task_of(factory: Factory | str) -> Task:
+    found = resolve_factory(factory)
+    if is_scenario_class(found):
         return _family("vmas").scenario_task(found)
     return Task(partial(build_with, factory), constructor=partial(resolve_factory, factory))
 
@@ -114,11 +133,12 @@ def find_task(task_id: str) -> tuple[str, Task]:
     if wanted in _registered:
         return wanted, _registered[wanted]()
     prefix, _, name = wanted.partition("/")
-    if prefix.lower() in _FAMILIES and _has(_family(prefix.lower()), name):
-        return f"{prefix.lower()}/{name}", _family(prefix.lower()).task(name)
+    prefix = prefix.lower()
+    if prefix in _FAMILIES and _has(_family(prefix), name):
+        return f"{prefix}/{name}", _family(prefix).task(name)
     for entry in entry_points(group=ENTRY_POINT_GROUP, name=wanted):
         factory = entry.load()  # Importing its module may register it, with a rule.
-        return wanted, _registered.get(wanted, partial(_task_of, factory))()
+        return wanted, _registered[wanted]() if wanted in _registered else _task_of(factory)
     known = list_tasks()
     alike = [candidate for candidate in known if candidate.lower() == wanted.lower()]
     if len(alike) == 1:
@@ -133,15 +153,16 @@ def names_code(task_id: str) -> bool:
     return ":" in task_id and "/" not in task_id and task_id not in _registered
 
 
-def as_task(subject: Any) -> tuple[str | None, Task | None]:
+def as_task(subject: object) -> tuple[str | None, Task | None]:
     """The id and the task of an id, a "module:function" or a factory. An env has neither."""
     if isinstance(subject, str):
         wanted = subject.strip()
         return (wanted, _task_of(wanted)) if names_code(wanted) else find_task(subject)
     if isinstance(subject, Task):
         return None, subject
-    is_factory = isinstance(subject, type) or (callable(subject) and not hasattr(subject, "step"))
-    return None, _task_of(subject) if is_factory else None
+    if callable(subject) and (isinstance(subject, type) or not hasattr(subject, "step")):
+        return None, _task_of(subject)
+    return None, None
 
 
 def make(
@@ -153,7 +174,7 @@ def make(
     rule: Rules = None,
     task_rule: bool = True,
     on_illegal: Literal["raise", "ignore"] = "raise",
-    **kwargs: Any,
+    **kwargs: object,
 ) -> EnvBase:
     """Build a task's env, mask included.
 
@@ -165,22 +186,30 @@ def make(
         rule: Narrows the task's own rule.
         task_rule: False leaves the task's own rule out.
         on_illegal: As for `with_mask`.
-        **kwargs: `mask`, `mask_form` and `idle_branches` are as for `with_mask`, unless the
-            simulator or factory has a parameter of that name. It gets all the others.
+        **kwargs: `mask`, `mask_form` and `idle_branches` are as for `with_mask`. The simulator
+            or factory gets all the others.
     """
     task = task_id if isinstance(task_id, Task) else find_task(task_id)[1]
-    shared = {name: kwargs.pop(name) for name in MASK_OPTIONS if name in kwargs}
-    env = build_env(
-        task,
-        kwargs,
-        shared=shared,
-        num_envs=num_envs,
-        seed=seed,
-        device=device,
-        rule=rule,
-        task_rule=task_rule,
-        on_illegal=on_illegal,
-    )
+    mask_options = {name: kwargs.pop(name) for name in MASK_OPTIONS if name in kwargs}
+    try:
+        env = build_env(
+            task,
+            kwargs,
+            ours=mask_options,
+            num_envs=num_envs,
+            seed=seed,
+            device=device,
+            rule=rule,
+            task_rule=task_rule,
+            on_illegal=on_illegal,
+        )
+    except UnknownNameError as error:
+        if not isinstance(mask_options.get("mask"), str):
+            raise
+        raise type(error)(
+            f"{error} If `mask` is meant for the env, bind it in the factory:"
+            " ts.register(name, functools.partial(factory, mask=...))."
+        ) from error
     if num_envs is not None and env.batch_size.numel() != int(num_envs):
         env.close(raise_if_closed=False)
         raise SetupError(
@@ -190,7 +219,7 @@ def make(
     return env
 
 
-def action_mask_spec(env_or_task_id: Any) -> Composite:
+def action_mask_spec(env_or_task_id: object) -> Composite:
     """The spec of each group's mask, without batch dimensions, as BenchMARL wants it.
 
     It follows from the action spec, so the env need not have masks.

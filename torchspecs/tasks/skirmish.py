@@ -1,7 +1,7 @@
 """A small game with hybrid and dependent actions: a unit, a target in its reach, then a power."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TypeVar
 
 import gymnasium
 import numpy as np
@@ -10,11 +10,15 @@ from gymnasium import spaces
 from tensordict import TensorDictBase
 from torch import Tensor
 
-UNITS, TARGETS = 3, 4
+UNITS = 3
+TARGETS = 4
 REACH = 0.25
 
+Arrays = dict[str, np.ndarray]
+Positions = TypeVar("Positions", np.ndarray, Tensor)
 
-class Skirmish(gymnasium.Env[Any, Any]):
+
+class Skirmish(gymnasium.Env[Arrays, Arrays]):
     """One shot per episode, on a line from 0 to 1. At least one target is always within reach.
 
     It observes positions, each target's worth, and the best worth in each unit's reach.
@@ -35,7 +39,9 @@ class Skirmish(gymnasium.Env[Any, Any]):
             ]
         )
 
-    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+    def reset(
+        self, *, seed: int | None = None, options: object = None
+    ) -> tuple[Arrays, dict[str, object]]:
         super().reset(seed=seed)
         within = np.zeros(1, bool)
         while not within.any():
@@ -48,13 +54,13 @@ class Skirmish(gymnasium.Env[Any, Any]):
         self._best = self._state["prospects"].max()
         return self._state, {}
 
-    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+    def step(self, action: Arrays) -> tuple[Arrays, float, bool, bool, dict[str, object]]:
         worth = self._state["worth"][action["target"]]
         miss = action["power"][0] - worth
         return self._state, float(1 - (self._best - worth) - miss**2), True, False, {}
 
 
-def _within_reach(units: Any, targets: Any) -> Any:
+def _within_reach(units: Positions, targets: Positions) -> Positions:
     """`[..., units, targets]`, for arrays and tensors alike."""
     return abs(units[..., :, None] - targets[..., None, :]) <= REACH
 

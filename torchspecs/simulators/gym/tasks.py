@@ -4,13 +4,13 @@ from functools import partial
 from typing import Any
 
 import gymnasium
-from gymnasium.envs.registration import EnvSpec, load_env_creator
+from gymnasium.envs.registration import EnvSpec
 
 from torchspecs.errors import MissingExtraError, SetupError
 from torchspecs.simulators.gym.adapter import GymBatch
 from torchspecs.tasks.task import Task
 
-_PPO_DEFAULTS: dict[str, dict[str, Any]] = {
+_PPO_DEFAULTS: dict[str, dict[str, object]] = {
     "Taxi": {
         "frames": 300_000,
         "num_envs": 64,
@@ -25,6 +25,8 @@ _PPO_DEFAULTS: dict[str, dict[str, Any]] = {
         "hidden": (16,),
     },
 }
+# Gymnasium's extra for each of its packages of envs.
+_EXTRAS = {"box2d": "box2d", "mujoco": "mujoco", "phys2d": "jax", "tabular": "jax"}
 
 
 def names() -> list[str]:
@@ -36,13 +38,7 @@ def task(name: str) -> Task:
     """The task for one of `names()`."""
     # The spec, not the name: a worker process has not seen the user's own registrations.
     spec = gymnasium.registry[name]
-    defaults, constructor = _PPO_DEFAULTS.get(spec.name, {}), partial(_constructor, spec)
-    return Task(partial(_build, spec), tuned={"ppo": defaults}, constructor=constructor)
-
-
-def _constructor(spec: EnvSpec) -> Any:
-    entry = spec.entry_point
-    return load_env_creator(entry) if isinstance(entry, str) else entry
+    return Task(partial(_build, spec), tuned={"ppo": _PPO_DEFAULTS.get(spec.name, {})})
 
 
 def _build(spec: EnvSpec, num_envs: int | None, **kwargs: Any) -> GymBatch:
@@ -51,11 +47,17 @@ def _build(spec: EnvSpec, num_envs: int | None, **kwargs: Any) -> GymBatch:
         unchecked = {"disable_env_checker": True, **kwargs}
         envs = [gymnasium.make(spec, **(unchecked if n else kwargs)) for n in range(num_envs or 1)]
     except (gymnasium.error.DependencyNotInstalled, ImportError) as error:
-        family = str(spec.entry_point).split(".")[2:3]
-        extra = {"phys2d": "jax", "tabular": "jax"}.get("".join(family), "".join(family))
-        known = extra in ("box2d", "mujoco", "jax") and "pip install" not in str(error)
-        advice = f' Install it with: pip install "gymnasium[{extra}]"' if known else ""
+        advice = "" if "pip install" in str(error) else _how_to_install(spec)
         raise MissingExtraError(f"gym/{spec.id} needs another package: {error}.{advice}") from error
     except gymnasium.error.Error as error:
         raise SetupError(f"Gymnasium cannot build {spec.id}: {error}") from error
     return GymBatch.adapt(envs[0]) if num_envs is None else GymBatch(envs)
+
+
+def _how_to_install(spec: EnvSpec) -> str:
+    package = str(spec.entry_point).removeprefix("gymnasium.envs.").partition(".")[0]
+    extra = _EXTRAS.get(package)
+    return f' Install it with: pip install "gymnasium[{extra}]"' if extra else ""
+
+
+_constructor = _build  # TRANSITION: old BenchMARL folders name it, and never call it.
