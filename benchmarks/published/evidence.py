@@ -16,6 +16,7 @@ from matplotlib.ticker import EngFormatter
 
 from benchmarks.published.microrts import BEST_RETURN, steps_to_the_best, train_mining
 from torchspecs.algorithms.ppo import PPO
+from torchspecs.spec.tensordicts import as_batch, as_tensordict
 
 VARIANTS = ("masked", "masked at sampling only", "unmasked")
 SEEDS, FRAMES = (0, 1, 2), 60_000
@@ -23,13 +24,11 @@ SEEDS, FRAMES = (0, 1, 2), 60_000
 
 def update_without_masks(learner, batch, progress, update=PPO.update):
     """The common mistake: actions are sampled under the mask, and scored as if there were none."""
-    batch = batch.clone()
-    for group, loss in zip(learner.groups, learner.losses, strict=True):
-        batch[group.mask_key] = torch.ones_like(batch[group.mask_key])
-        with torch.no_grad():
-            log_prob = loss.actor_network.get_dist(batch).log_prob(batch[group.key("action")])
-        batch[group.key("action_log_prob")] = log_prob
-    return update(learner, batch, progress)
+    steps = as_tensordict(batch)
+    steps["action_mask"] = torch.ones_like(steps["action_mask"])
+    with torch.no_grad():
+        steps["action_log_prob"] = learner.policy.get_dist(steps).log_prob(steps["action"])
+    return update(learner, as_batch(steps), progress)
 
 
 def curve(variant, seed, frames=FRAMES):

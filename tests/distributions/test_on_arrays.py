@@ -1,4 +1,4 @@
-"""The NumPy choosers and scorers, against softmaxes in float64."""
+"""The NumPy choosers, against softmaxes in float64."""
 
 import math
 
@@ -9,7 +9,6 @@ from hypothesis import given, strategies as st
 from scipy.stats import chisquare
 
 from torchspecs.kernels.gumbel import GumbelChooser, gumbel_noise
-from torchspecs.kernels.scored import ScoredChoices
 
 CASES = st.tuples(
     st.integers(0, 2**31),
@@ -58,19 +57,6 @@ def test_branches_are_drawn_independently_with_their_probabilities():
     assert chisquare(counts.ravel(), rows * np.outer(first, second).ravel()).pvalue > 0.001
 
 
-@given(CASES)
-def test_scores_and_their_gradient_equal_autograds(case):
-    (logits, mask, choices), (seed, branches, rows, *_) = drawn(*case), case
-    slopes = np.random.default_rng(seed).standard_normal((2, rows), np.float32)
-    exact = torch.from_numpy(logits).double().requires_grad_()
-    log_prob, entropy, _ = reference(exact, mask, choices, branches)
-    (torch.stack([log_prob, entropy]) * torch.from_numpy(slopes)).sum().backward()
-    scored = ScoredChoices.attempt(logits, mask, choices, branches)
-    np.testing.assert_allclose(scored.log_prob, log_prob.detach(), rtol=1e-5, atol=1e-5)
-    np.testing.assert_allclose(scored.entropy, entropy.detach(), atol=1e-5)
-    np.testing.assert_allclose(scored.gradient(*slopes), exact.grad, atol=1e-5)
-
-
 @pytest.mark.parametrize(
     ("row", "allowed"),
     [([0, 0], [0, 0]), ([0, math.nan], [1, 1]), ([0, math.inf], [1, 1]), ([-math.inf, 0], [1, 0])],
@@ -79,4 +65,3 @@ def test_a_row_that_has_no_distribution_is_left_to_the_checked_code(row, allowed
     logits, mask = np.array([[0, 0, *row]], np.float32), np.array([[1, 1, *allowed]], bool)
     for noise in (None, gumbel_noise((4,))):
         assert GumbelChooser((2, 2), 1).choose(logits, mask, noise) is None
-    assert ScoredChoices.attempt(logits, mask, np.zeros((1, 2), np.int64), (2, 2)) is None

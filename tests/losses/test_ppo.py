@@ -1,3 +1,7 @@
+import copy
+import inspect
+import math
+
 import numpy as np
 import pytest
 import torch
@@ -5,12 +9,15 @@ from hypothesis import given, strategies as st
 from tensordict import TensorDict
 from tensordict.nn import TensorDictModule
 from torchrl.collectors import Collector
+from torchrl.objectives import ClipPPOLoss
 from torchrl.objectives.value import GAE
 
 import torchspecs as ts
-from torchspecs.algorithms.returns.advantage import DecisionGAE
+from torchspecs.algorithms import ppo
+from torchspecs.algorithms.returns.advantage import AdvantageEstimator
 from torchspecs.policy.base import actor_of
 from torchspecs.spec.groups import Group
+from torchspecs.torchrl.losses.ppo import DecisionGAE
 
 
 def advantages_by_hand(value, next_value, reward, done, terminated, acts, acts_next, gamma, lmbda):
@@ -47,7 +54,7 @@ def test_advantages_follow_each_agents_own_moves(seed, length):
     )
     group = Group(("g",), (3,), ts.ActionSpec(0, (2,)), [("g", "action")])
     critic = TensorDictModule(lambda v: v, [("g", "v")], [("g", "state_value")])
-    DecisionGAE(group, critic, 0.9, 0.8)(batch)
+    DecisionGAE(AdvantageEstimator(group, 0.9, 0.8), critic)(batch)
     for agent in range(3):
         columns = (x[:, agent, 0].tolist() for x in (value, next_value, reward))
         flags = (done[:, 0].tolist(), terminated[:, 0].tolist(), acts[:-1, agent].tolist())
@@ -140,3 +147,64 @@ def test_a_batch_of_random_steps_is_named():
     env = ts.make("gym/CartPole-v1")
     with pytest.raises(ts.SetupError, match="steps that its policy took"):
         ts.make_loss("ppo", ts.MaskedPolicy(env))(env.rollout(3))
+
+
+@given(st.integers(0, 2**31), st.integers(1, 12))
+def test_each_term_and_its_gradient_follow_the_formula(seed, rows):
+    random = np.random.default_rng(seed)
+    log_prob, old, advantage, value = random.normal(size=(4, rows)) * [[0.3], [0.3], [5], [1]]
+    counted = random.random(rows) < 0.7
+    count = max(counted.sum(), 1)
+    scaled = advantage
+    if count > 1:
+        scaled = (advantage - advantage[counted].mean()) / advantage[counted].std(ddof=1)
+    ratio = np.exp(log_prob - old)
+    is_flat = np.where(scaled > 0, ratio > 1.3, ratio < 0.9)
+    objective = -scaled * np.where(is_flat, ratio.clip(0.9, 1.3), ratio)
+
+    def given_as(values, otherwise):
+        return torch.tensor(np.where(counted, values, otherwise), dtype=torch.float32)
+
+    new = given_as(log_prob, -math.inf).requires_grad_()
+    flags = torch.tensor(counted)
+    weight = ppo.mean_weights(flags, torch.float32)
+    seen = ppo.standardised(given_as(advantage, math.nan), flags)
+    loss = ppo.ppo_loss(new, given_as(old, -math.inf), seen, weight, clip=(0.1, 0.3))
+    loss.sum().backward()
+    for found, expected in [
+        (loss, objective),
+        (new.grad, np.where(is_flat, 0, objective)),
+        (ppo.approximate_kl(new, given_as(old, 0), weight), ratio - 1 - np.log(ratio)),
+        (ppo.value_loss(given_as(value, 9), given_as(old, 0), weight), (value - old) ** 2),
+        (ppo.entropy_loss(given_as(value, 9), weight), -value),
+    ]:
+        np.testing.assert_allclose(found.detach(), counted * expected / count, 1e-3, 1e-5)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"clip_epsilon": 0.05, "normalize_advantage": True, "entropy_coeff": 0.3},
+        {"reduction": "sum", "loss_critic_type": "l1", "critic_coeff": 2.0, "clip_value": 0.01},
+        {"reduction": "none", "entropy_bonus": False},
+        {"critic_coeff": 0.0},
+        {"max_importance_ratio": 1.1, "clip_epsilon": (0.1, 0.3)},
+    ],
+    ids=str,
+)
+def test_where_everyone_acts_the_loss_is_torchrls_with_the_same_options(options):
+    if not set(options) <= set(inspect.signature(ClipPPOLoss).parameters):
+        pytest.skip("this TorchRL lacks an option")
+    env = ts.make("gym/Taxi-v4", num_envs=3, seed=0)
+    policy = ts.MaskedPolicy(env)
+    critic = ts.make_loss("ppo", policy).critic_network
+    stock = ClipPPOLoss(copy.deepcopy(policy), copy.deepcopy(critic), **options)
+    loss = ts.make_loss("ppo", policy, critic=critic, **options)
+    batch = loss.value_estimator(env.rollout(9, policy, break_when_any_done=False).detach())
+    batch["state_value"] = torch.randn(3, 9, 1)
+    batch["action_log_prob"] += 0.3 * torch.randn(3, 9)
+    found, expected = (each(batch.reshape(-1)) for each in (loss, stock))
+    for key, value in expected.items():
+        torch.testing.assert_close(found[key], value, atol=1e-5, rtol=1e-4)
+    assert {key for key in found.keys() if key.startswith("loss")} <= set(expected.keys())

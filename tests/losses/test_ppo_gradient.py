@@ -1,10 +1,9 @@
-"""The hand-written PPO gradient equals autograd's through TorchRL's loss, in float64."""
+"""`train` takes the gradient of `make_loss("ppo")`, however it lays out and runs a minibatch."""
 
 import copy
 
 import pytest
 import torch
-from hypothesis import given, settings, strategies as st
 from torch import nn
 
 import torchspecs as ts
@@ -12,14 +11,14 @@ from tests.envs.smac_toys import Original
 from tests.losses.games import Market, Table
 from tests.training.set_ups import built
 from torchspecs.algorithms.ppo import PPO
-from torchspecs.algorithms.ppo_gradient import FusedPPO, PlainPPO
 from torchspecs.policy.base import actors_of
 from torchspecs.simulators.smac.adapter import SmacBatch
-from torchspecs.torchrl.spec import spec_of
+from torchspecs.spec.tensordicts import as_batch
+from torchspecs.torchrl.losses.ppo import CriticModule
 from torchspecs.training.models import add_critics
 from torchspecs.training.options import Options
 
-DISCRETE_SET_UPS = [
+SET_UPS = [
     "mask in info",
     "categories",
     "hook",
@@ -33,6 +32,9 @@ DISCRETE_SET_UPS = [
     "two groups, in turns",
     "tic-tac-toe",
     "VMAS",
+    "joint",
+    "dependent",
+    "bounds",
 ]
 
 
@@ -75,83 +77,114 @@ def shaken(module, scale):
             parameter.add_(scale * torch.randn_like(parameter))
 
 
-def in_float64(batch):
-    return batch.apply(lambda value: value.double() if value.is_floating_point() else value)
-
-
-def gradient_and_terms(learner, indices):
-    learner.loss.zero_grad()
-    terms = learner.backward(indices)
-    parameters = learner.loss.parameters()
-    flat = [(torch.zeros_like(p) if p.grad is None else p.grad).flatten() for p in parameters]
-    losses = {name: float(value) for name, value in terms.items() if name.startswith("loss_")}
-    return torch.cat(flat).double(), losses
-
-
-def assert_equal_losses(loss, batch, group, indices):
-    assert FusedPPO.fits(loss)
-    fused, plain = FusedPPO(loss, batch), PlainPPO(copy.deepcopy(loss).double(), in_float64(batch))
-    counted = plain.rows.get(group.key("credited"), None)
-    assert counted is None or counted.equal(fused.rows[group.key("credited")])
-    for name in ("advantage", "value_target"):
-        found, expected = (one.rows[group.key(name)].double() for one in (fused, plain))
-        at = ... if counted is None else counted
-        torch.testing.assert_close(found[at], expected[at], atol=1e-4, rtol=1e-5)
-    expected, expected_terms = gradient_and_terms(plain, indices)
-    loss.forward = lambda td: pytest.fail("the plain loss ran")
-    found, terms = gradient_and_terms(fused, indices)
-    assert terms == pytest.approx(expected_terms, rel=1e-4, abs=1e-5)
-    assert (found - expected).abs().max() <= 1e-4 * expected.abs().max()
-
-
 def ppo(env, policy, options):
-    add_critics(spec_of(env), policy, options, None)
+    add_critics(env, policy, options, None)
     return PPO(env, policy, options)
 
 
-@pytest.mark.parametrize("name", [*DISCRETE_SET_UPS, *OTHERS])
-@settings(max_examples=3)
-@given(
-    seed=st.integers(0, 999),
-    steps=st.integers(8, 20),
-    central=st.booleans(),
-    normalize=st.booleans(),
-)
-def test_advantages_loss_and_gradient_equal_the_plain_ones(name, seed, steps, central, normalize):
-    torch.manual_seed(seed)
-    env, policy = OTHERS[name]() if name in OTHERS else built(name, 3, seed)
+def gradient_of(*modules):
+    weights = nn.ModuleList(modules).parameters()
+    return torch.cat(
+        [(torch.zeros_like(w) if w.grad is None else w.grad).flatten() for w in weights]
+    )
+
+
+def learned(algorithm, learner, batch, indices):
+    """The figures and the gradient that a learner gets from these frames."""
+    learner.entropy_coeff.fill_(0.3)
+    learner.prepare(as_batch(batch), 0, None)
+    algorithm.optimizer.zero_grad()
+    figures = learner.backward(indices)
+    return figures, gradient_of(algorithm.policy, learner.critic.net)
+
+
+def assert_as_the_loss_in_float64(algorithm, learner, batch, indices):
+    policy, critic = (
+        each.double() for each in copy.deepcopy([algorithm.policy, learner.critic.net])
+    )
+    policy.zero_grad()
+    critic.zero_grad()
+    loss = ts.make_loss(
+        "ppo",
+        policy,
+        group=learner.group.name,
+        critic=CriticModule(critic, learner.group.key("state_value")),
+        gamma=algorithm.options.gamma,
+        lmbda=algorithm.options.lmbda,
+        clip_epsilon=algorithm.options.clip,
+        entropy_coeff=0.3,
+        critic_coeff=0.5,
+        loss_critic_type="l2",
+        normalize_advantage=True,
+    )
+    exact = batch.apply(lambda value: value.double() if value.is_floating_point() else value)
+    terms = loss(loss.value_estimator(exact).reshape(-1)[indices])
+    sum(value for name, value in terms.items() if name.startswith("loss_")).backward()
+    expected = gradient_of(policy, critic)
+    # The first minibatch is the one that a graph is recorded on.
+    learned(algorithm, learner, batch, indices.roll(1))
+    figures, found = learned(algorithm, learner, batch, indices)
+    assert figures["entropy"].item() == pytest.approx(terms["entropy"].item(), rel=1e-4)
+    assert (found - expected).abs().max() <= 1e-4 * expected.abs().max()
+
+
+@pytest.mark.parametrize(("central", "normalize"), [(False, True), (True, False)])
+@pytest.mark.parametrize("name", [*SET_UPS, *OTHERS])
+def test_the_gradient_is_that_of_the_loss_in_float64(name, central, normalize):
+    env, policy = OTHERS[name]() if name in OTHERS else built(name, 3, 0)
     with torch.no_grad():
-        batch = env.rollout(steps, policy, break_when_any_done=False)
+        batch = env.rollout(13, policy, break_when_any_done=False)
     for actor in actors_of(policy):
         actor.net.normalize(normalize)
-        if actor.net.normalizer:
-            actor.net.normalizer.update(batch)
-    options = Options(central_critic=central, entropy=0.3, clip=0.1, gamma=0.9, hidden=(8, 8))
+        actor.net.update_statistics(batch)
+    options = Options(central_critic=central, clip=0.1, gamma=0.9, hidden=(8, 8))
     algorithm = ppo(env, policy, options)
     # Away from the weights that acted, some ratios are clipped.
-    shaken(algorithm.losses, 0.1)
-    for group, loss in zip(algorithm.groups, algorithm.losses, strict=True):
-        batch["next", group.key("reward")].normal_()
-        assert_equal_losses(loss, batch, group, torch.randperm(batch.numel())[3:])
+    shaken(policy, 0.1)
+    for learner in algorithm.learners:
+        batch["next", learner.group.key("reward")].normal_()
+        assert_as_the_loss_in_float64(algorithm, learner, batch, torch.randperm(batch.numel())[3:])
 
 
 def test_a_batch_large_enough_for_other_kernels_and_several_passes():
     env, policy = on(Market(2, envs=300))
     batch = env.rollout(8, policy, break_when_any_done=False).detach()
     algorithm = ppo(env, policy, Options(clip=0.9))
-    shaken(algorithm.losses, 0.02)
-    assert_equal_losses(algorithm.losses[0], batch, algorithm.groups[0], torch.randperm(2400))
+    shaken(policy, 0.02)
+    assert_as_the_loss_in_float64(algorithm, algorithm.learners[0], batch, torch.randperm(2400))
+
+
+@pytest.mark.parametrize("name", ["categories", "hook", "several parts", "tic-tac-toe", "bounds"])
+def test_our_mlp_runs_no_module_once_it_is_recorded(name, monkeypatch):
+    env, policy = built(name, 2, 0)
+    batch = env.rollout(8, policy, break_when_any_done=False).detach()
+    algorithm = ppo(env, policy, Options())
+    learned(algorithm, algorithm.learners[0], batch, torch.arange(16))
+    monkeypatch.setattr(nn.Linear, "forward", lambda *_: pytest.fail("a layer was called"))
+    algorithm.learners[0].backward(torch.arange(16).flip(0))
 
 
 def test_a_minibatch_with_one_move_or_none_has_a_finite_gradient():
     env, policy = on(Table(5))
     batch = env.rollout(3, policy).detach()
-    learner = FusedPPO(ppo(env, policy, Options()).losses[0], batch)
-    credited = learner.rows["agents", "credited"].any(-1)
-    assert not gradient_and_terms(learner, (~credited).nonzero()[:1, 0])[0].any()
-    gradient, _ = gradient_and_terms(learner, credited.nonzero()[:1, 0])
+    algorithm = ppo(env, policy, Options())
+    (learner,) = algorithm.learners
+    estimated = ts.make_loss("ppo", policy).value_estimator(batch.clone())
+    credited = estimated["agents", "credited"].any(-1).flatten()
+    assert not learned(algorithm, learner, batch, (~credited).nonzero()[:1, 0])[1].any()
+    _, gradient = learned(algorithm, learner, batch, credited.nonzero()[:1, 0])
     assert gradient.any()
     assert gradient.isfinite().all()
+
+
+def test_a_logit_that_is_not_a_number_is_named():
+    env, policy = on(Market(envs=2))
+    batch = env.rollout(3, policy).detach()
+    algorithm = ppo(env, policy, Options())
+    algorithm.update(as_batch(batch), 0)
+    next(policy.parameters()).data.fill_(torch.nan)
+    with pytest.raises(ts.SetupError, match="the logit of allowed action"):
+        algorithm.update(as_batch(batch), 0)
 
 
 @pytest.mark.parametrize("action", [None, 8, -1], ids=["forbidden", "too large", "negative"])
@@ -160,7 +193,7 @@ def test_a_stored_action_that_its_mask_forbids_is_named(action):
     batch = env.rollout(3, policy).detach()
     batch["action"][0, 0] = action or batch["action_mask"][0, 0].int().argmin()
     with pytest.raises(ts.IllegalActionError, match="forbidden by its stored mask"):
-        ppo(env, policy, Options()).update(batch, 0)
+        ppo(env, policy, Options()).update(as_batch(batch), 0)
 
 
 def test_a_hook_on_a_layer_or_a_weight_still_runs():
@@ -173,18 +206,12 @@ def test_a_hook_on_a_layer_or_a_weight_still_runs():
         policy = ts.MaskedPolicy(env, net)
         batch = env.rollout(3, policy).detach()
         seen.clear()
-        ppo(env, policy, Options(epochs=2)).update(batch, 0)
+        ppo(env, policy, Options(epochs=2)).update(as_batch(batch), 0)
         assert seen == [True, True]
 
 
 def test_a_frozen_layer_stays_as_it_is():
     env, net = Market(envs=2), nn.Sequential(nn.Linear(2, 4).requires_grad_(False), nn.Linear(4, 8))
     policy, before = ts.MaskedPolicy(env, net), copy.deepcopy(net)
-    ppo(env, policy, Options()).update(env.rollout(3, policy).detach(), 0)
+    ppo(env, policy, Options()).update(as_batch(env.rollout(3, policy).detach()), 0)
     assert [a.weight.equal(b.weight) for a, b in zip(net, before, strict=True)] == [True, False]
-
-
-@pytest.mark.parametrize("name", ["joint", "dependent", "bounds"])
-def test_other_action_spaces_take_the_plain_loss(name):
-    env, policy = built(name, 2, 0)
-    assert not FusedPPO.fits(ppo(env, policy, Options()).losses[0])

@@ -261,7 +261,7 @@ def test_a_net_or_weights_from_elsewhere_say_how_to_fix_it(tmp_path):
 
 def test_weights_for_a_rows_place_decay_without_a_gradient():
     weights = torch.nn.Parameter(torch.ones(2)), torch.nn.Parameter(torch.ones(2))
-    adam = ClippedAdam(torch.optim.Adam(weights, 0.01, fused=True), weights, weights[:1])
+    adam = ClippedAdam(torch.optim.Adam(weights, 0.01, fused=True), decayed=weights[:1])
     adam.step()
     assert [weight[0].item() for weight in weights] == pytest.approx([0.998, 1])
 

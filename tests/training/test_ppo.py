@@ -15,6 +15,7 @@ from tests.training.tasks import QUICK
 from torchspecs.algorithms.returns.scale import ReturnTracker
 from torchspecs.policy.critic import ReturnScale
 from torchspecs.spec.groups import groups_of
+from torchspecs.spec.tensordicts import as_batch
 
 
 @pytest.fixture
@@ -59,8 +60,8 @@ def test_rewards_are_divided_by_the_deviation_of_their_discounted_sums():
     batch = TensorDict({"next": {"reward": reward[..., None], "done": done[..., None]}}, [3, 20])
     returns = ReturnTracker(group, ReturnScale(), 0.9)
     for half in batch.chunk(2, 1):
-        returns.update(half)
-    torch.testing.assert_close(returns.scaled(batch["next"])[..., 0], reward / sums.std())
+        returns.update(as_batch(half))
+    torch.testing.assert_close(returns.scaled(as_batch(batch["next"]))[..., 0], reward / sums.std())
 
 
 def test_the_critic_and_the_reward_scale_survive_a_resume_and_go_on_learning(checkpoint):

@@ -3,7 +3,6 @@
 from abc import ABC, abstractmethod
 from typing import Any, ClassVar, Generic, Protocol, TypeVar
 
-from tensordict import TensorDictBase
 from torch import nn
 from torchrl.envs import EnvBase
 
@@ -13,6 +12,7 @@ from torchspecs.policy.actor import Actor
 from torchspecs.policy.base import PolicyBase
 from torchspecs.policy.critic import Critic
 from torchspecs.policy.group_net import Nets
+from torchspecs.spec.batch import Batch
 from torchspecs.spec.spec import Spec
 from torchspecs.training.options import Options
 
@@ -22,7 +22,7 @@ Policy = TypeVar("Policy", bound=PolicyBase)
 class BatchCheck(Protocol):
     """Raises if the batches show an env that the algorithm would learn wrongly from."""
 
-    def add(self, batch: TensorDictBase) -> None: ...
+    def add(self, batch: Batch) -> None: ...
 
 
 class Algorithm(ABC, Generic[Policy]):
@@ -37,14 +37,15 @@ class Algorithm(ABC, Generic[Policy]):
     summary = ""
 
     def __init__(self, env: EnvBase, policy: Policy, options: Options) -> None:
-        self.policy, self.options = policy, options
+        self.policy = policy
+        self.options = options
         self._checks: list[BatchCheck] = [*checks_for(env, learns_as_teams=self._learns_as_teams)]
 
     @property
     def _learns_as_teams(self) -> bool:
         return bool(self.options.central_critic)
 
-    def _check(self, batch: TensorDictBase) -> None:
+    def _check(self, batch: Batch) -> None:
         for check in self._checks:
             check.add(batch)
 
@@ -62,7 +63,7 @@ class Algorithm(ABC, Generic[Policy]):
         return None
 
     @abstractmethod
-    def update(self, batch: TensorDictBase, progress: float) -> dict[str, float]:
+    def update(self, batch: Batch, progress: float) -> dict[str, float]:
         """Learn from an `[envs, time]` batch, and return figures: each gets a metrics column.
 
         `progress` runs from 0 to 1. Leave `batch` unchanged, and copy whatever is kept of it.

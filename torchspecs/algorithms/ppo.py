@@ -1,58 +1,117 @@
-"""Proximal policy optimisation."""
+"""Proximal policy optimisation (Schulman et al., 2017), with the advantages of `returns/`.
+
+Each term of the loss is a function of `[*batch, *agents]` tensors. It gives every move's share, so
+the loss is their sum: with the `weight` of `mean_weights`, a mean over the moves that count.
+"""
 
 import statistics
-from collections.abc import Iterable
-from itertools import chain
+from collections.abc import Iterator, Mapping
+from copy import copy
+from dataclasses import replace
+from types import SimpleNamespace
 from typing import Any, cast
 
 import torch
-from tensordict import TensorDictBase
-from tensordict.nn import TensorDictModuleBase
 from torch import Tensor, nn
 from torchrl.envs import EnvBase
 from torchrl.modules import set_recurrent_mode
 
 from torchspecs.algorithms.adam import ClippedAdam
 from torchspecs.algorithms.base import Algorithm
-from torchspecs.algorithms.critics.shaped import ShapedCritic
-from torchspecs.algorithms.critics.state_value import OwnCritic, default_critic
-from torchspecs.algorithms.ppo_gradient import FusedPPO, PlainPPO
+from torchspecs.algorithms.critics.base import StateValue
+from torchspecs.algorithms.critics.stand_ins import pays_the_dead
+from torchspecs.algorithms.critics.state_value import default_critic, own_critic
+from torchspecs.algorithms.gradient import Figures, Gradient
+from torchspecs.algorithms.minibatches import COUNTED, AgentRows, values_around, without_following
+from torchspecs.algorithms.returns.advantage import AdvantageEstimator, agent_flags
 from torchspecs.algorithms.returns.pending import PendingMoves
 from torchspecs.algorithms.returns.scale import ReturnTracker
-from torchspecs.errors import SetupError
+from torchspecs.masks.legality import check_stored_actions
 from torchspecs.masks.rules import Rules
+from torchspecs.networks.mlp import DefaultNetwork
 from torchspecs.networks.shaped.base import ShapedNet
 from torchspecs.networks.shaped.places import ByPlace
 from torchspecs.policy.actor import Actor
 from torchspecs.policy.base import actors_of
-from torchspecs.policy.critic import Critic
 from torchspecs.policy.group_net import Nets
 from torchspecs.policy.stochastic import MaskedPolicy
+from torchspecs.spec.batch import Batch, next_key
+from torchspecs.spec.groups import Group
 from torchspecs.spec.spec import Spec
-from torchspecs.torchrl.losses.ppo import GroupPPOLoss, ppo_loss
+from torchspecs.spec.tensordicts import as_batch, as_tensordict
 from torchspecs.training.options import Options
 
+_VALUE_COEFF = 0.5
 # As in other libraries, so that a `target_kl` carries over.
 _KL_MARGIN = 1.5
+# Entries of a minibatch, which no observation's name can clash with.
+_ADVANTAGE = ("learner", "advantage")
+_VALUE_TARGET = ("learner", "value_target")
 
 
-class StateValue(Critic):
-    """Holds a module that writes `"state_value"`."""
+def ppo_loss(
+    log_prob: Tensor,
+    old_log_prob: Tensor,
+    advantage: Tensor,
+    weight: Tensor,
+    *,
+    clip: float | tuple[float, float],
+) -> Tensor:
+    """The clipped surrogate objective, negated (Schulman et al., 2017, equation 7).
 
-    def __init__(self, net: TensorDictModuleBase) -> None:
-        super().__init__(net.in_keys)
-        self.net = net
+        -w min(r A, clip(r, 1 - c, 1 + c) A),  where r = pi(a | s) / pi_old(a | s)
 
-    @property
-    def scores_rows(self) -> bool:
-        return isinstance(self.net, ShapedCritic) and self.net.scores_rows
+    `clip` is c, or one c for each side. A move with a weight of 0 may have any log-probability.
+    """
+    below, above = clip if isinstance(clip, tuple) else (clip, clip)
+    ratio = torch.where(weight > 0, log_prob - old_log_prob, 0).exp()
+    clipped = ratio.clamp(1 - below, 1 + above)
+    return -weight * torch.minimum(ratio * advantage, clipped * advantage)
 
-    def on_rows(self, inputs: list[Tensor]) -> Tensor:
-        value = self.net.on_rows(inputs).squeeze(-1)
-        return value * self.scale.divisor.to(value)
 
-    def scaled_value(self, actor: Actor, td: TensorDictBase) -> Tensor:
-        return self.net(td).get(actor.group.key("state_value")).squeeze(-1)
+def entropy_loss(entropy: Tensor, weight: Tensor) -> Tensor:
+    """-w H, which keeps the policy from settling early."""
+    return -weight * entropy
+
+
+def value_loss(value: Tensor, target: Tensor, weight: Tensor) -> Tensor:
+    """w (V - target)^2."""
+    return weight * (value - target).square()
+
+
+def approximate_kl(log_prob: Tensor, old_log_prob: Tensor, weight: Tensor) -> Tensor:
+    """w (r - 1 - log r): an unbiased estimate of KL(pi_old, pi), whose terms are never negative."""
+    log_ratio = torch.where(weight > 0, log_prob - old_log_prob, 0)
+    return weight * (log_ratio.expm1() - log_ratio)
+
+
+def mean_weights(counted: Tensor, dtype: torch.dtype) -> Tensor:
+    """1 / n for each of the n moves that count, and 0 for the others."""
+    flags = counted.to(dtype)
+    return flags / flags.sum().clamp(min=1)
+
+
+def standardised(advantage: Tensor, counted: Tensor) -> Tensor:
+    """(A - mean) / deviation, over the moves that count, and 0 elsewhere. One alone stays."""
+    count = counted.to(advantage.dtype).sum()
+    advantage = torch.where(counted, advantage, 0)
+    centred = torch.where(counted, advantage - advantage.sum() / count, 0)
+    deviation = (centred.square().sum() / (count - 1)).sqrt()
+    return torch.where(count > 1, centred / (deviation + 1e-8), advantage)
+
+
+def with_checked_actions(group: Group, stored: Batch, counted: Tensor | None) -> Batch:
+    """Raise if a move that counts is forbidden by its stored mask, and allow the other moves.
+
+    The loss ignores those, but a log-probability of -inf would make its gradient NaN.
+    """
+    if group.mask_key not in stored:
+        return stored
+    mask = stored[group.mask_key].bool()
+    forbidden = check_stored_actions(group, mask, group.read_actions(stored).discrete, counted)
+    return (
+        stored if forbidden is None else stored.like({**stored, group.mask_key: mask | forbidden})
+    )
 
 
 class PPO(Algorithm[MaskedPolicy]):
@@ -64,50 +123,69 @@ class PPO(Algorithm[MaskedPolicy]):
 
     @staticmethod
     def build_critic(actor: Actor, own: nn.Module | None, options: Options) -> StateValue:
+        central = options.central_critic
         if own is None:
-            return StateValue(default_critic(actor, options.hidden, central=options.central_critic))
-        if options.central_critic and not isinstance(own, TensorDictModuleBase):
-            raise SetupError(
-                "`central_critic` picks the default critic, and `critic` replaces it. Name your"
-                " critic's inputs, as in TensorDictModule(critic, ['state'], ['state_value'])."
-            )
-        if isinstance(own, ShapedNet):
-            return StateValue(ShapedCritic(actor, own))
-        return StateValue(OwnCritic(actor, own, normalize=bool(options.normalize)))
+            return StateValue(default_critic(actor, options.hidden, central=central))
+        normalize = bool(options.normalize)
+        return StateValue(own_critic(actor, own, central=central, normalize=normalize))
 
     def __init__(self, env: EnvBase, policy: MaskedPolicy, options: Options) -> None:
         super().__init__(env, policy, options)
         actors = actors_of(policy)
-        critics = [cast(StateValue, actor.critic) for actor in actors]
-        self.groups = [actor.group for actor in actors]
-        self._recurrent = any(actor.memory_keys for actor in actors)
-        self._pending = PendingMoves(actors)
-        self.losses = nn.ModuleList(
-            ppo_loss(
-                policy,
-                group.name,
-                critic=critic.net,
-                gamma=options.gamma,
-                lmbda=options.lmbda,
-                clip_epsilon=options.clip,
-                entropy_coeff=options.scheduled("entropy", 0),
-                critic_coeff=0.5,
-                loss_critic_type="l2",
-                normalize_advantage=True,
-                log_explained_variance=False,
-            )
-            for group, critic in zip(self.groups, critics, strict=True)
-        ).to(options.device)
-        self._returns = [
-            ReturnTracker(group, critic.scale, options.gamma)
-            for group, critic in zip(self.groups, critics, strict=True)
-        ]
+        # A recurrent net learns from whole sequences, so a minibatch is then a set of envs.
+        self._by_sequence = any(actor.memory_keys for actor in actors)
+        self.learners = [GroupLearner(actor, options, self._by_sequence) for actor in actors]
+        self._pending = PendingMoves([actor.group for actor in actors if not pays_the_dead(actor)])
         # A user's critic may share layers with the policy.
-        trained = nn.ModuleList([policy, *critics])
-        parameters = list(trained.parameters())
+        trained = nn.ModuleList([policy, *(learner.critic for learner in self.learners)])
         # Where rows are interchangeable these get only noise, which Adam would pile up.
         self._by_place = [part.weight for part in trained.modules() if isinstance(part, ByPlace)]
-        self.optimizer = torch.optim.Adam(parameters, 0.0, eps=1e-5, fused=True)
+        self.optimizer = torch.optim.Adam(trained.parameters(), 0.0, eps=1e-5, fused=True)
+
+    def update(self, batch: Batch, progress: float) -> dict[str, float]:
+        if not isinstance(batch, Batch):  # TRANSITION
+            batch = as_batch(batch)
+        options = self.options
+        self._check(batch)
+        batch = batch.copy()
+        for learner in self.learners:
+            learner.scale_rewards(batch)
+        steps, held_moves = self._pending.joined(batch)
+        held = steps.batch_size[1] - batch.batch_size[1]
+        for learner in self.learners:
+            learner.entropy_coeff.fill_(options.scheduled("entropy", progress))
+            learner.prepare(steps, held, held_moves.get(learner.group.name))
+
+        self.optimizer.param_groups[0]["lr"] = options.scheduled("lr", progress)
+        adam = ClippedAdam(self.optimizer, decayed=self._by_place)
+        figures = {}
+        with set_recurrent_mode(self._by_sequence):
+            for number, indices in enumerate(self._minibatches(steps, held, held_moves)):
+                adam.zero_grad()
+                by_group = [learner.backward(indices) for learner in self.learners]
+                if options.target_kl is not None:
+                    figures["kl"] = max(float(each["kl"]) for each in by_group)
+                    # New statistics alone move the policy, which must not stop all learning.
+                    if number and figures["kl"] > _KL_MARGIN * options.target_kl:
+                        break
+                adam.step()
+        return {"entropy": statistics.fmean(float(each["entropy"]) for each in by_group), **figures}
+
+    def _minibatches(
+        self, steps: Batch, held: int, held_moves: Mapping[str, Tensor]
+    ) -> Iterator[Tensor]:
+        """Each epoch's frames, or envs, in random sets. A held frame needs a move that is due."""
+        envs, length = steps.batch_size
+        due = torch.ones(envs, length, dtype=torch.bool, device=steps.device)
+        if held:
+            moves = [flags.reshape(envs, held, -1) for flags in held_moves.values()]
+            due[:, :held] = torch.cat(moves, -1).any(-1)
+        indices = (due.any(1) if self._by_sequence else due.flatten()).nonzero().flatten()
+        count = round(envs * (length - held) / self.options.minibatch)
+        count = min(max(count, 1), len(indices))
+        for _ in range(self.options.epochs):
+            order = torch.randperm(len(indices), device=indices.device)
+            yield from indices[order].tensor_split(count)
 
     def state_dict(self) -> dict[str, Any]:
         return {"optimizer": self.optimizer.state_dict()}
@@ -115,52 +193,108 @@ class PPO(Algorithm[MaskedPolicy]):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.optimizer.load_state_dict(state["optimizer"])
 
-    def update(self, batch: TensorDictBase, progress: float) -> dict[str, float]:
-        options = self.options
-        self.optimizer.param_groups[0]["lr"] = options.scheduled("lr", progress)
-        for loss in cast(Iterable[GroupPPOLoss], self.losses):
-            loss.entropy_coeff.fill_(options.scheduled("entropy", progress))
-        self._check(batch)
-        batch = batch.copy()
-        for group, returns in zip(self.groups, self._returns, strict=True):
-            returns.update(batch)
-            batch.set(("next", *group.prefix, "reward"), returns.scaled(batch.get("next")))
-        joined = self._pending.joined(batch)
-        frames = None if joined is batch else self._pending.due_frames(joined).flatten()
-        learners = self._learners(joined)
-        steady = [learner.steady_parameters for learner in learners]
-        adam = ClippedAdam(self.optimizer, chain(*steady) if all(steady) else (), self._by_place)
-        epochs = (self._minibatches(batch, frames) for _ in range(options.epochs))
-        minibatches = chain.from_iterable(epochs)
-        figures = {}
-        with set_recurrent_mode(self._recurrent):
-            for number, indices in enumerate(minibatches):
-                adam.zero_grad()
-                terms = [learner.backward(indices) for learner in learners]
-                if options.target_kl is not None:
-                    figures["kl"] = max(learner.kl(indices) for learner in learners)
-                    # New statistics alone move the policy, which must not stop all learning.
-                    if number and figures["kl"] > _KL_MARGIN * options.target_kl:
-                        break
-                adam.step()
-        return {"entropy": statistics.fmean(float(each["entropy"]) for each in terms), **figures}
 
-    def _learners(self, batch: TensorDictBase) -> list[PlainPPO]:
-        """Each group's loss on this batch, with its advantages estimated."""
-        learners = []
-        for loss in cast(Iterable[GroupPPOLoss], self.losses):
-            fused = not self._recurrent and FusedPPO.fits(loss)
-            learners.append(
-                FusedPPO(loss, batch) if fused else PlainPPO(loss, batch, self._recurrent)
-            )
-        return learners
+class GroupLearner:
+    """One group's part of an update: its advantages, and the gradients of its two losses.
 
-    def _minibatches(self, batch: TensorDictBase, due: Tensor | None) -> tuple[Tensor, ...]:
-        """`due` marks the frames to learn from, if earlier steps were put in front of `batch`."""
-        # A recurrent net learns from whole sequences.
-        rows = len(batch) if self._recurrent else batch.numel()
-        count = min(max(1, round(batch.numel() / self.options.minibatch)), rows)
-        if due is not None and not self._recurrent:
-            frames = due.nonzero().flatten()
-            return frames[torch.randperm(len(frames), device=due.device)].tensor_split(count)
-        return torch.randperm(rows, device=batch.device).tensor_split(count)
+    The losses are apart so that a user's net, which runs eagerly, does not slow our critic.
+    """
+
+    def __init__(self, actor: Actor, options: Options, by_sequence: bool) -> None:
+        self.group = actor.group
+        self.critic = cast(StateValue, actor.critic)
+        self.entropy_coeff = torch.zeros((), device=options.device)
+        self._actor = actor
+        self._clip = options.clip
+        self._by_sequence = by_sequence
+        self._returns = ReturnTracker(self.group, self.critic.scale, options.gamma)
+        self._estimator = AdvantageEstimator(
+            self.group, options.gamma, options.lmbda, pays_the_dead=pays_the_dead(actor)
+        )
+        # Picking out the agents that moved would make the host wait for an accelerator.
+        may_pick = not by_sequence and torch.device(options.device).type == "cpu"
+        may_be_inactive = self.group.active_key in actor.spec.observation_spec.keys(True, True)
+        self._picks_moves = may_pick and may_be_inactive
+        self._row_actor = _for_rows(actor) if self._picks_moves else None
+        may_record = not (actor.has_dependent_branches or by_sequence)
+        self._policy_gradient = Gradient(self._policy_loss, [actor.net], may_record=may_record)
+        self._value_gradient = Gradient(self._value_loss, [self.critic.net])
+
+    def scale_rewards(self, batch: Batch) -> None:
+        """Replace the group's rewards, so that their unit does not matter."""
+        self._returns.update(batch)
+        batch[next_key(self.group.key("reward"))] = self._returns.scaled(batch.following())
+
+    def prepare(self, steps: Batch, held: int, held_moves: Tensor | None) -> None:
+        """Estimate the advantages. Of the first `held` steps, only the `held_moves` are learned."""
+        group = self.group
+        estimator = self._estimator
+        following = steps.following()
+        valued = estimator.valued_agents(steps)
+        valued_next = estimator.valued_agents(following) | agent_flags(group, following, "done")
+        value, next_value = values_around(self.critic.net, group, steps, valued, valued_next)
+        advantage, value_target, credited = estimator(steps, value, next_value)
+        due = torch.ones_like(valued)
+        due[:, :held] = False if held_moves is None else held_moves
+        counted = due if credited is None else due & credited
+
+        stored = without_following(steps, map(next_key, self._actor.memory_keys))
+        moves = with_checked_actions(group, stored, counted)
+        moves = moves.like({**moves, _ADVANTAGE: advantage, COUNTED: counted})
+        self._moves = self._laid_out(moves, self._policy_gradient, self._row_actor is not None)
+        # The advantages of the living bootstrap from the values of the dead.
+        counted = due if estimator.pays_the_dead else counted
+        states = stored.like({**stored, _VALUE_TARGET: value_target, COUNTED: counted})
+        by_row = self._picks_moves and self.critic.net.scores_rows
+        self._states = self._laid_out(states, self._value_gradient, by_row)
+
+    def _laid_out(self, steps: Batch, gradient: Gradient, by_row: bool) -> Batch | AgentRows:
+        gradient.refresh()
+        if self._by_sequence:
+            return steps
+        frames = steps.reshape(steps.numel())
+        return AgentRows(self.group, frames, pads=gradient.is_recorded) if by_row else frames
+
+    def backward(self, indices: Tensor) -> Figures:
+        """Add the gradient on these frames, or envs, to each weight's `grad`."""
+        self._value_gradient.backward(self._states.rows(indices))
+        return self._policy_gradient.backward(self._moves.rows(indices))
+
+    def _policy_loss(self, moves: Batch) -> tuple[Tensor, Figures]:
+        actor = self._row_actor or self._actor
+        distribution = _distribution(actor, moves)
+        log_prob = distribution.flat_log_prob(actor.group.read_actions(moves))
+        old_log_prob = moves[actor.group.log_prob_key]
+        advantage = standardised(moves[_ADVANTAGE], moves[COUNTED])
+        weight = mean_weights(moves[COUNTED], advantage.dtype)
+        objective = ppo_loss(log_prob, old_log_prob, advantage, weight, clip=self._clip).sum()
+        bonus = entropy_loss(distribution.entropy(), weight).sum()
+        kl = approximate_kl(log_prob.detach(), old_log_prob, weight).sum()
+        return objective + self.entropy_coeff * bonus, {"entropy": -bonus, "kl": kl}
+
+    def _value_loss(self, states: Batch) -> tuple[Tensor, Figures]:
+        target = states[_VALUE_TARGET]
+        weight = mean_weights(states[COUNTED], target.dtype)
+        return _VALUE_COEFF * value_loss(self.critic.net(states), target, weight).sum(), {}
+
+
+def _for_rows(actor: Actor) -> Actor | None:  # TRANSITION: `Actor.for_rows`
+    if actor.has_dependent_branches or not isinstance(actor.net.net, DefaultNetwork | ShapedNet):
+        return None
+    group = copy(actor.group)
+    group.agent_shape = ()
+    net = copy(actor.net)
+    net.group = group
+    return replace(actor, group=group, net=net)
+
+
+def _distribution(actor: Actor, stored: Batch) -> Any:  # TRANSITION: `Actor.distribution`
+    policy = SimpleNamespace(_actors={actor.group.name: actor}, env_missions=None)
+    found = MaskedPolicy.get_dist(policy, as_tensordict(stored))
+    if hasattr(found, "flat_log_prob"):
+        return found
+
+    def flat_log_prob(actions: Any) -> Tensor:
+        return found.log_prob(stored[actor.group.action_keys[0]])
+
+    return SimpleNamespace(flat_log_prob=flat_log_prob, entropy=found.entropy)

@@ -1,7 +1,6 @@
 """Refuses the envs whose steps show deaths or a team that the learner was not told of."""
 
 import torch
-from tensordict import TensorDictBase
 from torch import Tensor
 from torchrl.envs import EnvBase
 
@@ -9,6 +8,7 @@ from torchspecs.algorithms.returns.advantage import active_agents, agent_flags, 
 from torchspecs.envs.deaths import pays_the_dead
 from torchspecs.envs.registry import simulation_of
 from torchspecs.errors import SetupError
+from torchspecs.spec.batch import Batch
 from torchspecs.spec.groups import Group, groups_of
 from torchspecs.torchrl.spec import tensor_spec_of
 
@@ -28,17 +28,17 @@ class DeathCheck:
         self._waits = False
         self._paid = 0
 
-    def add(self, batch: TensorDictBase) -> None:
+    def add(self, batch: Batch) -> None:
         """Raise once inactive agents have often been paid, and none has come back."""
         group = self._group
-        following = batch.get("next")
+        following = batch.following() if isinstance(batch, Batch) else batch["next"]  # TRANSITION
         acts = None if self._waits else active_agents(group, batch)
         acts_next = active_agents(group, following)
         if acts is None or acts_next is None:
             return
         self._waits = bool((~acts & acts_next).any())
         is_paid = ~acts & (agent_rewards(group, following) != 0)
-        if group.key("done") in batch.keys(True):
+        if batch.get(group.key("done"), None) is not None:
             is_paid &= ~agent_flags(group, batch, "done")
         self._paid += int(is_paid.sum())
         if not self._waits and self._paid >= _PAYMENTS:
@@ -60,18 +60,18 @@ class TeamCheck:
         self._varies = False
         self._episodes = 0
 
-    def add(self, batch: TensorDictBase) -> None:
+    def add(self, batch: Batch) -> None:
         """Raise once all have shared their rewards for enough episodes."""
         if self._differ:
             return
-        following = batch.get("next")
+        following = batch.following() if isinstance(batch, Batch) else batch["next"]  # TRANSITION
         rewards = torch.cat([agent_rewards(group, following) for group in self._groups], -1)
         self._differ = not (rewards == rewards[..., :1]).all()
         if self._first_reward is None:
             self._first_reward = rewards.flatten()[0].clone()
         # Opponents, too, may all pay one price for every step.
         self._varies |= bool((rewards != self._first_reward).any())
-        self._episodes += int(following.get("done").sum())
+        self._episodes += int(following["done"].sum())
         if not self._differ and self._varies and self._episodes >= _EPISODES:
             raise SetupError(
                 f"the groups {[group.name for group in self._groups]} learn as separate teams, but"

@@ -14,7 +14,7 @@ from torchrl.objectives import LossModule, PPOLoss
 from torchrl.objectives.multiagent import QMixerLoss
 
 from torchspecs.algorithms.critics.stand_ins import StandIns
-from torchspecs.algorithms.returns.advantage import DecisionGAE, agent_rewards
+from torchspecs.algorithms.returns.advantage import AdvantageEstimator, agent_rewards
 from torchspecs.algorithms.returns.scan import scan_backward
 from torchspecs.benchmarl.turns import estimate_advantages
 from torchspecs.spec.groups import Group
@@ -30,8 +30,8 @@ class PaidDead:
         estimator = loss.value_estimator
         self._gamma = float(estimator.gamma)
         if isinstance(loss, PPOLoss):
-            self._advantages = DecisionGAE(
-                group, loss.critic_network, self._gamma, float(estimator.lmbda), pays_the_dead=True
+            self._advantages = AdvantageEstimator(
+                group, self._gamma, float(estimator.lmbda), pays_the_dead=True
             )
         elif not isinstance(loss, QMixerLoss):
             estimator.value_estimate = partial(self._target, estimator.value_estimate)

@@ -9,8 +9,9 @@ from torch import Tensor
 from torchrl.objectives import LossModule, PPOLoss
 from torchrl.objectives.multiagent import QMixerLoss
 
-from torchspecs.algorithms.returns.advantage import DecisionGAE, agent_flags
+from torchspecs.algorithms.returns.advantage import AdvantageEstimator, agent_flags
 from torchspecs.spec.groups import Group
+from torchspecs.torchrl.losses.ppo import write_advantages
 
 
 def credit_turns(group: Group, loss: LossModule, batch: TensorDictBase) -> TensorDictBase:
@@ -24,20 +25,21 @@ def credit_turns(group: Group, loss: LossModule, batch: TensorDictBase) -> Tenso
     if isinstance(loss, PPOLoss):
         gamma = float(loss.value_estimator.gamma)
         lmbda = float(loss.value_estimator.lmbda)
-        credited = estimate_advantages(DecisionGAE(group, loss.critic_network, gamma, lmbda), batch)
+        credited = estimate_advantages(AdvantageEstimator(group, gamma, lmbda), batch)
     else:
         credited = _skip_waits(group, batch, decides)
     # A move whose outcome lies beyond the batch has no target.
     return batch.set(group.active_key, credited)
 
 
-def estimate_advantages(estimator: DecisionGAE, batch: TensorDictBase) -> Tensor:
+def estimate_advantages(estimator: AdvantageEstimator, batch: TensorDictBase) -> Tensor:
     """Redo the advantages from the values that BenchMARL has left. Returns who has one."""
     key = estimator.group.key("state_value")
     value = batch.get(key).squeeze(-1)
     next_value = batch.get("next").get(key).squeeze(-1)
-    estimator.from_values(batch, value, next_value)
-    return batch.pop(estimator.group.key("credited"))
+    credited = write_advantages(estimator, batch, value, next_value)
+    assert credited is not None
+    return credited
 
 
 def _skip_waits(group: Group, batch: TensorDictBase, decides: Tensor) -> Tensor:

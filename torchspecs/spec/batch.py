@@ -91,4 +91,9 @@ class Batch(dict[Key, Tensor]):
 
     def rows(self, indices: Tensor) -> "Batch":
         """The states at these indices of the first axis."""
-        return self.map(lambda value: value[indices], (len(indices), *self.batch_size[1:]))
+
+        def taken(value: Tensor) -> Tensor:
+            # `index_select` is several times as fast, but an entry may be no tensor.
+            return value.index_select(0, indices) if isinstance(value, Tensor) else value[indices]
+
+        return self.map(taken, (len(indices), *self.batch_size[1:]))

@@ -1,13 +1,11 @@
 """Keeps the moves whose outcome comes only in a later batch."""
 
 import torch
-from tensordict import TensorDictBase
 from torch import Tensor
 
-from torchspecs.algorithms.critics.stand_ins import pays_the_dead
-from torchspecs.algorithms.replay.turn_gaps import Waits
 from torchspecs.algorithms.returns.advantage import active_agents, agent_flags
-from torchspecs.policy.actor import Actor
+from torchspecs.algorithms.returns.scan import scan_backward, scan_forward
+from torchspecs.spec.batch import Batch
 from torchspecs.spec.groups import Group
 
 # While waits are below this share of a batch, few moves are cut off, and no kind of them always.
@@ -17,48 +15,74 @@ _SHORT_WAIT = 0.25
 class PendingMoves:
     """Puts the steps since the oldest such move in front of the next `[envs, time]` batch.
 
-    Each group's `"to_be_credited"` then marks the moves that no update has learned from.
+    Args:
+        groups: Those whose inactive agents wait for their turn.
     """
 
-    def __init__(self, actors: list[Actor]) -> None:
-        waiting = [actor for actor in actors if not pays_the_dead(actor)]
-        self._groups = [actor.group for actor in actors]
-        self._waiting = [actor.group.name for actor in waiting]
-        self._waits = [Waits(actor, as_team=False) for actor in waiting]
+    def __init__(self, groups: list[Group]) -> None:
+        self._groups = groups
+        self._waited: dict[str, Tensor] = {}
         self._has_long_waits = False
-        self._held: TensorDictBase | None = None
+        self._held: Batch | None = None
+        self._held_moves: dict[str, Tensor] = {}
 
-    def joined(self, batch: TensorDictBase) -> TensorDictBase:
-        """`batch`, after the steps that are held. It holds those that are still needed."""
-        for waits in self._waits:
-            self._has_long_waits |= waits.longest_in(batch) > _SHORT_WAIT * batch.shape[1]
+    def joined(self, batch: Batch) -> tuple[Batch, dict[str, Tensor]]:
+        """`batch` after the steps that were held, and the moves of those that are still due.
+
+        The moves are `[envs, held time, *agents]` flags, by group. It holds the steps that the next
+        batch will need.
+        """
+        groups = [group for group in self._groups if group.active_key in batch]
         if not self._has_long_waits:
-            return batch
-        batch = batch.copy()
-        for group in self._groups:
-            everyone = torch.ones(group.leading_shape(batch), dtype=torch.bool, device=batch.device)
-            batch.set(group.key("to_be_credited"), everyone)
-        if self._held is not None:
-            batch = torch.cat([self._held, batch], 1)
-        rest = batch.copy()
-        for group in self._groups:
-            key = group.key("to_be_credited")
-            rest.set(key, batch.get(key) & self._pending(group, batch))
-        times = self.due_frames(rest).any(0).nonzero()
-        self._held = rest[:, int(times[0]) :].clone() if len(times) else None
-        return batch
+            waits = [self._longest_wait(group, batch) for group in groups]
+            self._has_long_waits = max(waits, default=0) > _SHORT_WAIT * batch.batch_size[1]
+        if not self._has_long_waits:
+            return batch, {}
+        due = self._held_moves
+        steps = batch if self._held is None else _concatenated(self._held, batch)
+        self._hold(steps, {group.name: _cut_off(group, steps) for group in groups})
+        return steps, due
 
-    def due_frames(self, batch: TensorDictBase) -> Tensor:
-        """Which frames of a joined batch have a move that is due, as `[envs, time]`."""
-        due = [batch.get(group.key("to_be_credited")) for group in self._groups]
-        return torch.cat([flags.reshape(*batch.shape, -1) for flags in due], -1).any(-1)
+    def _longest_wait(self, group: Group, batch: Batch) -> int:
+        """The most steps that a move has waited for its outcome, in earlier batches too."""
+        moves, waits = _moves_and_waits(group, batch)
+        before = self._waited.get(group.name, torch.zeros_like(waits[0], dtype=torch.int64))
+        is_owed = scan_forward(moves & waits, waits, before > 0)
+        waited = scan_forward(is_owed.long(), is_owed, before)
+        self._waited[group.name] = waited[-1]
+        return int(waited.max())
 
-    def _pending(self, group: Group, batch: TensorDictBase) -> Tensor:
-        following = batch.get("next")
-        done = agent_flags(group, following, "done")
-        acts = active_agents(group, batch)
-        acts_next = active_agents(group, following)
-        if acts is None or acts_next is None or group.name not in self._waiting:
-            return torch.zeros_like(done)
-        later_turns = (acts_next | done).flip(1).cumsum(1).flip(1)
-        return acts & (later_turns == 0)
+    def _hold(self, steps: Batch, moves: dict[str, Tensor]) -> None:
+        envs, length = steps.batch_size
+        by_time = [flags.transpose(0, 1).reshape(length, -1) for flags in moves.values()]
+        times = torch.cat(by_time, 1).any(1).nonzero()
+        self._held = None
+        self._held_moves = {}
+        if len(times):
+            start = int(times[0])
+            self._held = steps.map(lambda value: value[:, start:].clone(), (envs, length - start))
+            self._held_moves = {name: flags[:, start:] for name, flags in moves.items()}
+
+
+def _moves_and_waits(group: Group, steps: Batch) -> tuple[Tensor, Tensor]:
+    """As `[time, envs, *agents]`: who moves in a step, and who still waits after it."""
+    following = steps.following()
+    acts = active_agents(group, steps)
+    acts_next = active_agents(group, following)
+    assert acts is not None
+    assert acts_next is not None
+    waits = ~(acts_next | agent_flags(group, following, "done"))
+    return acts.transpose(0, 1), waits.transpose(0, 1)
+
+
+def _cut_off(group: Group, steps: Batch) -> Tensor:
+    """The moves after which the agent waits until the last step, as `[envs, time, *agents]`."""
+    moves, waits = _moves_and_waits(group, steps)
+    has_outcome = scan_backward(~waits, torch.ones_like(waits))
+    return (moves & ~has_outcome).transpose(0, 1)
+
+
+def _concatenated(first: Batch, second: Batch) -> Batch:
+    entries = {key: torch.cat([first[key], value], 1) for key, value in second.items()}
+    envs, length = second.batch_size
+    return Batch(entries, (envs, first.batch_size[1] + length), second.agent_axes)

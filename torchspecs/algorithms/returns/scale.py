@@ -1,19 +1,21 @@
 """Keeps a group's `ReturnScale` up to date."""
 
 import torch
-from tensordict import TensorDictBase
 from torch import Tensor
 
 from torchspecs.algorithms.returns.advantage import agent_flags, agent_rewards
 from torchspecs.algorithms.returns.scan import scan_forward
 from torchspecs.errors import SetupError
 from torchspecs.policy.critic import ReturnScale
+from torchspecs.spec.batch import Batch
 from torchspecs.spec.groups import Group
+from torchspecs.spec.tensordicts import as_batch
 
 
 def require_finite(group: Group, reward: Tensor) -> None:
     """Raise for a reward that is NaN or infinite."""
-    if not (finite := reward.isfinite()).all():
+    finite = reward.isfinite()
+    if not finite.all():
         raise SetupError(
             f"{group} paid a reward of {reward[~finite][0].item()}, so the gradient is not"
             " finite, and training stops to protect the weights. Make the env pay finite ones."
@@ -24,12 +26,17 @@ class ReturnTracker:
     """Sums each agent's discounted rewards across consecutive batches."""
 
     def __init__(self, group: Group, scale: ReturnScale, gamma: float) -> None:
-        self._group, self._scale, self._gamma = group, scale, gamma
+        self._group = group
+        self._scale = scale
+        self._gamma = gamma
         self._discounted: Tensor | float = 0.0
 
-    def update(self, batch: TensorDictBase) -> None:
+    def update(self, batch: Batch) -> None:
         """Add an `[envs, time]` batch to the scale."""
-        group, following = self._group, batch.get("next")
+        if not isinstance(batch, Batch):  # TRANSITION
+            batch = as_batch(batch)
+        group = self._group
+        following = batch.following()
         reward = agent_rewards(group, following).movedim(1, 0).double()
         require_finite(group, reward)
         discount = self._gamma * (~agent_flags(group, following, "done")).movedim(1, 0).double()
@@ -39,7 +46,7 @@ class ReturnTracker:
         self._discounted = seen[-1] * discount[-1]
         self._scale.update(seen)
 
-    def scaled(self, following: TensorDictBase) -> Tensor:
-        """The rewards of a "next" tensordict for learning, as `[*batch, n_agents, 1]`."""
+    def scaled(self, following: Batch) -> Tensor:
+        """The rewards in the states after a step, for learning, as `[*batch, n_agents, 1]`."""
         reward = agent_rewards(self._group, following)
         return (reward / self._scale.divisor.to(reward.dtype)).unsqueeze(-1)

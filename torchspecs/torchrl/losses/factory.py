@@ -11,13 +11,13 @@ from torchspecs.errors import SetupError, UnknownNameError, unknown_name
 from torchspecs.policy.q_policy import MaskedQPolicy
 from torchspecs.policy.stochastic import MaskedPolicy
 from torchspecs.torchrl.losses.dqn import MaskedDQNLoss
-from torchspecs.torchrl.losses.ppo import ppo_loss
+from torchspecs.torchrl.losses.ppo import make_ppo_loss
 from torchspecs.torchrl.losses.sac import MaskedSACLoss
 from torchspecs.torchrl.losses.team import MaskedQMixLoss, MaskedVDNLoss
 
 # Each loss's builder, then those that it passes options on to.
 _BUILDERS: dict[str, tuple[Callable[..., LossModule], ...]] = {
-    "ppo": (ppo_loss, ClipPPOLoss),
+    "ppo": (make_ppo_loss, ClipPPOLoss),
     "dqn": (MaskedDQNLoss,),
     "iql": (MaskedDQNLoss,),
     "vdn": (MaskedVDNLoss, MaskedDQNLoss),
