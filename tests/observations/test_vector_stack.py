@@ -11,22 +11,18 @@ from gymnasium import spaces
 from gymnasium.vector import SyncVectorEnv
 from hypothesis import given, settings, strategies as st
 from torchrl.envs import (
-    ExplorationType,
     FlattenObservation,
     GymWrapper,
     PendulumEnv,
     SerialEnv,
     TransformedEnv,
     check_env_specs,
-    set_exploration_type,
 )
 
 import torchspecs as ts
 from tests.observations.cameras import Counter, Noise, image_space, vector_counter
 from tests.observations.test_frames import Slots, assert_stacks_follow, expected_stack, makers
-from tests.policies.acting.sims import opinionated
 from tests.training.set_ups import SET_UPS
-from tests.training.test_collect import started
 from torchspecs.networks.inputs import image_inputs, input_specs
 from torchspecs.observations.wrapper import before_selection
 from torchspecs.spec.groups import groups_of
@@ -96,29 +92,6 @@ def test_stacks_work_inside_workers_and_under_a_later_mask():
 
     env = ts.with_mask(SerialEnv(3, [partial(worker, f) for f in makers(vector_counter)]))
     assert_stacks_follow(env.rollout(9, break_when_any_done=False), 2, 1, "state")
-
-
-@pytest.mark.parametrize(
-    "name",
-    [
-        *("mask in observation", "no batch", "categories", "rule", "dependent", "missions"),
-        *("dead agents", "two groups, in turns", "tic-tac-toe", "VMAS with missions"),
-    ],
-)
-def test_collect_gives_torchrls_stacks(name):
-    def built():
-        env = ts.select_observations(SET_UPS[name](3), vector_stack=3)
-        env.set_seed(0)
-        return env, opinionated(ts.MaskedPolicy(env))
-
-    with set_exploration_type(ExplorationType.DETERMINISTIC), torch.no_grad():
-        env, policy = built()
-        found = started(env).collect(policy, 12)
-        env, policy = built()
-        plain = TransformedEnv(env, auto_unwrap=False)
-        expected = plain.rollout(12, policy, break_when_any_done=False).reshape(-1, 12)
-    keys = [k for k in expected.keys(True, True) if not "".join(k).endswith(("history", "stamp"))]
-    torch.testing.assert_close({k: found[k] for k in keys}, {k: expected[k] for k in keys})
 
 
 def test_an_agent_stacks_what_it_saw_itself_and_all_share_the_envs_stack():

@@ -203,3 +203,13 @@ def test_a_subclass_of_the_policy_keeps_its_own_forward():
 
     env = ts.with_mask(Ring(length=9))
     assert started(env).collect(Lowest(env), 8)["action"].tolist() == [[0, 1, 2, 0] * 2]
+
+
+@pytest.mark.parametrize("wrapped", [lambda env: env, counted], ids=["alone", "under transforms"])
+def test_a_done_flag_that_is_set_in_place_reaches_no_other_step(wrapped):
+    env = wrapped(ts.with_mask(Ring(length=9)))
+    first = env.rand_step(env.reset())
+    second = env.rand_step(env.step_mdp(first).clone())
+    first["next", "terminated"].fill_(True)
+    assert not first["next", "truncated"].any()
+    assert not second["next", "terminated"].any()

@@ -1,8 +1,8 @@
 """The base of every simulator's adapter. A subclass fills arrays, and the base gives batches."""
 
-import math
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
+from functools import cached_property
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -29,6 +29,7 @@ class _ActionEntry(NamedTuple):
     key_in_group: Key
     key: Key
     shape: tuple[int, ...]
+    size: int
 
 
 class Adapter(Simulation):
@@ -87,7 +88,13 @@ class Adapter(Simulation):
         self._seeds: dict[int, int] = {}
         self._agent_axes = {(name,): (group.size,) for name, group in groups.items() if name}
         self._action_entries = [
-            _ActionEntry(name, key, _whole_key(name, key), (*group.shape, *part.shape))
+            _ActionEntry(
+                name,
+                key,
+                _whole_key(name, key),
+                (*group.shape, *part.shape),
+                len(group.rows) * part.size,
+            )
             for name, group in groups.items()
             for key, part in zip(group.actions.keys, group.actions.parts, strict=True)
         ]
@@ -165,7 +172,7 @@ class Adapter(Simulation):
     def reset(self, which: Tensor | None = None, **keywords: Any) -> Batch:
         """Start an episode where `which` says, by default everywhere. All rows are valid."""
         options = keywords.get("options")
-        chosen = self._envs_in(which)
+        chosen = self.root.rows if which is None else _indices(which)
         due = [env for env in chosen if env not in self.restarted]
         if self.no_partial_reset and due and len(chosen) < self.num_envs:
             raise SetupError(f"only some envs are to be reset, but {self.no_partial_reset}")
@@ -191,7 +198,7 @@ class Adapter(Simulation):
         A finished env shows its last observation and mask, and is not reset.
         """
         by_group = self._by_group(actions)
-        chosen = self._envs_in(which)
+        chosen = self.root.rows if which is None else _indices(which)
         if self.no_partial_step and len(chosen) < self.num_envs:
             raise SetupError(
                 "only some envs are to be stepped, as break_when_all_done=True needs, but"
@@ -208,14 +215,11 @@ class Adapter(Simulation):
             self._step(chosen, by_group)
         return self._read_tables(with_reward=True)
 
-    def _envs_in(self, which: Tensor | None) -> list[int]:
-        return self.root.rows if which is None else which.reshape(-1).nonzero()[:, 0].tolist()
-
     def _by_group(self, actions: Batch) -> ByGroup:
         by_group: dict[str, dict[Key, Tensor]] = {}
-        for group, key_in_group, key, shape in self._action_entries:
+        for group, key_in_group, key, shape, size in self._action_entries:
             value = actions.get(key)
-            if value is None or value.numel() != math.prod(shape):
+            if value is None or value.numel() != size:
                 found = "missing" if value is None else f"of shape {list(value.shape)}"
                 expected = shape if self.batched else shape[1:]
                 raise IllegalActionError(
@@ -226,13 +230,26 @@ class Adapter(Simulation):
         return by_group
 
     def _read_tables(self, *, with_reward: bool) -> Batch:
-        state = Batch((), self.batch_size, self._agent_axes)
-        for name, table in self._tables.items():
-            for key, array in table.read(reward=with_reward).items():
-                values = array if self.batched else array[0, ...]
-                tensor = torch.from_numpy(values) if type(values) is np.ndarray else values
-                state[_whole_key(name, key) if name else key] = tensor
+        arrays = self.root.read(reward=with_reward)
+        for (name,) in self._agent_axes:
+            for key, array in self.groups[name].read(reward=with_reward).items():
+                arrays[(name, key) if type(key) is str else (name, *key)] = array
+        state = Batch(arrays, self.batch_size, self._agent_axes)
+        if type(arrays["done"]) is not np.ndarray:  # A simulator on tensors writes nothing else.
+            return state
+        no_flags = self.root.no_flags
+        for key, array in arrays.items():
+            if array is no_flags:
+                state[key] = self._no_flags
+            else:
+                state[key] = torch.from_numpy(array if self.batched else array[0, ...])
         return state
+
+    @cached_property
+    def _no_flags(self) -> Tensor:
+        """One tensor for most steps' flags. Made in this mode, it cannot be changed in place."""
+        with torch.inference_mode():
+            return torch.zeros((*self.batch_size, 1), dtype=torch.bool, device="cpu")
 
     @contextmanager
     def reading_infos(self, sink: Sink, first_env: int = 0) -> Iterator[None]:
@@ -268,3 +285,7 @@ class Adapter(Simulation):
 
 def _whole_key(group: str, key: Key) -> Key:
     return (group, *as_path(key)) if group else key
+
+
+def _indices(which: Tensor) -> list[int]:
+    return np.flatnonzero(which.numpy(force=True)).tolist()

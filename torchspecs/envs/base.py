@@ -101,6 +101,8 @@ def with_rows(old: Batch, new: Batch, which: Tensor) -> Batch:
         kept = old.get(key)
         if not (isinstance(kept, Tensor) and isinstance(value, Tensor)):
             continue
+        if kept is value:
+            continue
         if kept.dtype != value.dtype:
             common = torch.promote_types(kept.dtype, value.dtype)
             kept, value = kept.to(common), value.to(common)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from torchspecs.envs.base import Env, with_rows
 from torchspecs.kernels.branch_arrays import any_set
-from torchspecs.spec.batch import Batch, Key, as_key, as_path, next_key
+from torchspecs.spec.batch import Batch, as_key, as_path, next_key
 
 # Returns the state that it gets with the actions added, which it may do in place.
 Act = Callable[[Batch], Batch]
@@ -33,20 +33,19 @@ def collect(env: Env, act: Act, steps: int, carry: Batch | None = None) -> tuple
     state = env.reset() if carry is None else carry
     acted_in: list[Batch] = []
     led_to: list[Batch] = []
-    handed_on: dict[Key, Key] = {}
     for step in range(steps):
         acted = act(state)
         following = env.step(acted)
         acted_in.append(acted)
         led_to.append(following)
         if step == 0:
+            rewards = following.keys() - acted.keys()  # No state that is acted in has one.
             handed_on = {key: as_key(key[1:]) for key in acted if as_path(key)[0] == "next"}
 
-        # Rewards stay behind, since no state that is acted in has one.
         state = acted.copy()
         state.update(following)
-        for key in following.keys() - acted.keys():
-            del state[key]
+        for key in rewards:
+            state.pop(key, None)
         for key, name in handed_on.items():
             state[name] = following.get(name, state.pop(key))
 
@@ -70,6 +69,8 @@ def done_envs(state: Batch) -> Tensor | None:
 
 
 def _by_env(flags: Tensor, state: Batch) -> Tensor:
+    if flags.numel() == state.numel():
+        return flags.reshape(state.batch_size)
     return flags.reshape(*state.batch_size, -1).any(-1)
 
 
@@ -90,9 +91,9 @@ def _over_time(states: Sequence[Batch]) -> Batch:
     shape = (first.numel(), len(states))
     columns = {}
     for key in list(first):
-        # Popped, so that a batch of images is not held twice.
-        values = [state.pop(key) for state in states if key in state]
-        if len(values) < len(states):
+        try:  # Popped, so that a batch of images is not held twice.
+            values = [state.pop(key) for state in states]
+        except KeyError:
             continue
         own_shape = values[0].shape[axes:]
         # With an axis to join them along, `cat` gives the same in half the time.

@@ -26,6 +26,10 @@ class Table:
     """Arrays of `[num_envs, *agent_shape, ...]`, stored flat: row `env * n_agents + agent`.
 
     A row keeps its values until it is written again, so that some envs can move without the rest.
+
+    Attributes:
+        no_flags: All False. As "terminated" and "truncated", it says at no cost that no row has
+            finished. Only for a single agent whose observations come from a space.
     """
 
     def __init__(self, shape: tuple[int, ...], *, has_flags: bool = True) -> None:
@@ -34,8 +38,9 @@ class Table:
         self.arrays: Arrays = {}
         # Entries that `read` hands out as they are, since they are never changed in place.
         self._shared: set[Any] = set()
+        self.no_flags = np.zeros((len(self.rows), 1), bool)
         if has_flags:
-            self.finish(self.rows, *np.zeros((2, len(self.rows)), bool))
+            self.finish(self.rows, self.no_flags, self.no_flags)
 
     def rows_of(self, envs: list[int]) -> list[int]:
         """The rows of these envs."""
@@ -54,8 +59,9 @@ class Table:
 
     def finish(self, rows: list[int], terminated: Any, truncated: Any) -> None:
         """Store whether the episode of each of these rows has ended, and how."""
-        ended, cut = np.array(terminated, bool), np.array(truncated, bool)
-        self.write(rows, {"terminated": ended.reshape(-1, 1), "truncated": cut.reshape(-1, 1)})
+        ended = np.array(terminated, bool).reshape(-1, 1)
+        cut = np.array(truncated, bool).reshape(-1, 1)
+        self.write(rows, {"terminated": ended, "truncated": cut})
 
     def clear(self, rows: list[int] | slice) -> None:
         """Forget the episodes of these rows."""
@@ -69,11 +75,13 @@ class Table:
         arrays = self.arrays.copy()
         if not reward:
             arrays.pop("reward", None)
-        for key in arrays.keys() - self._shared:
-            if type(arrays[key]) is np.ndarray:
-                arrays[key] = arrays[key].copy()
+        if not self._shared.issuperset(arrays):
+            for key in arrays.keys() - self._shared:
+                if type(arrays[key]) is np.ndarray:
+                    arrays[key] = arrays[key].copy()
         if self.has_flags:
-            arrays["done"] = arrays["terminated"] | arrays["truncated"]
+            ended, cut = arrays["terminated"], arrays["truncated"]
+            arrays["done"] = ended if ended is cut else ended | cut
         if len(self.shape) == 1:
             return arrays
         return {key: array.reshape(self.shape + array.shape[1:]) for key, array in arrays.items()}

@@ -51,23 +51,26 @@ branch_arrays = lru_cache(maxsize=64)(BranchArrays)
 
 def any_set(flags: Tensor) -> bool:
     """`flags.any()` for a tensor of bools."""
+    if flags.numel() == 1:
+        return bool(flags.item())
     return any_true(flags.numpy()) if flags.is_cpu else bool(flags.any())
 
 
 def has_no_empty_branch(mask: Tensor, branches: tuple[int, ...]) -> bool:
     """True only if every branch of every row allows something. False leaves that to torch."""
-    rows = mask.numel() // sum(branches) if is_plain_cpu(mask) else 0
-    if not 0 < rows * len(branches) <= _MOST_CHOICES:
+    if not is_plain_cpu(mask):
         return False
     flags = mask.numpy()
-    if rows * len(branches) == 1:
+    if flags.size == branches[0] and len(branches) == 1:
         return any_true(flags)
-    return branch_arrays(branches, rows).none_is_empty(flags)
+    rows = flags.size // sum(branches)
+    is_small = 0 < rows * len(branches) <= _MOST_CHOICES
+    return is_small and branch_arrays(branches, rows).none_is_empty(flags)
 
 
 def are_all_allowed(mask: Tensor, choices: Tensor, branches: tuple[int, ...]) -> bool:
     """True only if each int64 choice is in range and allowed. False leaves that to torch."""
-    count = choices.numel() if is_plain_cpu(mask) and choices.is_cpu else 0
+    count = choices.numel() if mask.is_cpu and choices.is_cpu else 0
     if not 0 < count <= _MOST_CHOICES:
         return False
     if count == 1:

@@ -15,6 +15,8 @@ from torchspecs.masks.rules import MAX_JOINT_ENTRIES
 from torchspecs.masks.values import read_mask
 
 _SHAPE = attrgetter("shape")
+# One mask for each env or agent, as the simulator gives it.
+RawMasks = Sequence[object] | np.ndarray
 
 
 class Layout(NamedTuple):
@@ -165,7 +167,7 @@ class MaskReader:
         self._subject, self._branches = subject or f"the env's {source} has", branches_of(parts)
         self.layout: Layout | None = None
         # Arrays of this shape need only be stacked and reshaped.
-        self._quick_shape: tuple[int, ...] | None = None
+        self.usual_shape: tuple[int, ...] | None = None
 
     @property
     def is_joint(self) -> bool:
@@ -191,20 +193,20 @@ class MaskReader:
         self.layout, array = found[0], numbers(value)
         self._shape = self._branches if self.is_joint else (sum(self._branches),)
         if self.layout in (FLAT, ROWS, RESHAPED, TABLE, FLAT_TABLE) and array is not None:
-            self._quick_shape = array.shape
+            self.usual_shape = array.shape
 
-    def read(self, masks: Sequence[Any]) -> np.ndarray:
+    def read(self, masks: RawMasks) -> np.ndarray:
         """One mask per env or agent, as new bools. None allows everything."""
         if type(masks) is np.ndarray:
-            stacked = masks.copy() if masks.shape[1:] == self._quick_shape else None
+            stacked = masks.copy() if masks.shape[1:] == self.usual_shape else None
         else:
             alike = {*map(type, masks)} == {np.ndarray}
-            alike = alike and {*map(_SHAPE, masks)} == {self._quick_shape}
+            alike = alike and {*map(_SHAPE, masks)} == {self.usual_shape}
             stacked = np.array(masks) if alike else None
         if stacked is not None and stacked.dtype.kind in "biuf":
             allowed = stacked if stacked.dtype == bool else stacked.astype(bool)
             if allowed is stacked or (allowed == stacked).all():
-                if self._quick_shape != self._shape:
+                if self.usual_shape != self._shape:
                     allowed = allowed.reshape(-1, *self._shape)
                 return ~allowed if self.form == "forbidden" else allowed
         return np.stack([self._read_one(mask) for mask in masks])

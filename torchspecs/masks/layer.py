@@ -97,6 +97,12 @@ class GroupMask:
         self.keys = [key for key in self.group.limit_keys if key in written]
         self._offered_fields = self._fields(self.offered)
         self._written_fields = self._fields(written)
+        self._written = [(key, self.group.limit_keys.index(key)) for key in self.keys]
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether an adapter's limits are the only ones, and no function reads the state."""
+        return bool(self.offered) and not (self.own or self.rules or self.dependent)
 
     def _fields(self, keys: Collection[Key]) -> list[Key]:
         """A key for each field of `Constraints`; for those left out, one that no state has."""
@@ -105,7 +111,7 @@ class GroupMask:
     def narrowed(self, state: Batch, *, validate: bool) -> Constraints:
         """The limits that the env below gives in `state`, narrowed by the rules."""
         group = self.group
-        constraints = given = Constraints(*map(state.get, self._offered_fields))
+        constraints = given = Constraints._make(map(state.get, self._offered_fields))
         if self.rules or given.mask is None or given.joint is not None:
             constraints = narrow(group, state, given, self.rules, "rule", validate)
         if self.idle:
@@ -116,9 +122,17 @@ class GroupMask:
             return given
         return without_emptied_inactive(group, state, constraints, given)
 
+    def write(self, constraints: Constraints, shown: Batch, kept: Batch) -> None:
+        """Put the limits into the state that is `shown`, and copies into the one that is `kept`."""
+        for key, position in self._written:
+            limit = constraints[position]
+            if limit is not None:
+                shown[key] = limit
+                kept[key] = limit.clone()
+
     def written(self, state: Batch) -> Constraints:
         """The limits that the layer has put into a state."""
-        return Constraints(*map(state.get, self._written_fields))
+        return Constraints._make(map(state.get, self._written_fields))
 
 
 class MaskLayer(Layer):
@@ -168,17 +182,15 @@ class MaskLayer(Layer):
         for mask in self.masks:
             if mask.own:
                 mask.own.write(mask.group, state)
+        kept = state.copy()
         previous = self.current.state
         validate = self.checked
         if which is None or which.all():
-            which = previous = None
-            kept = state.copy()
+            previous = None
         elif previous is None:
             validate = False  # The envs left out have no state yet to be stuck in.
-            kept = state.copy()
         else:
-            # The env below may report zeros for the envs left out, which no rule should see.
-            kept = with_rows(previous, state, which)
+            kept.update(with_rows(previous, self._read_part(state), which))
 
         for mask in self.masks:
             constraints = mask.narrowed(kept, validate=self.checked)
@@ -186,10 +198,7 @@ class MaskLayer(Layer):
                 pairs = zip(constraints, mask.written(previous), strict=True)
                 constraints = Constraints(*(where_rows(which, new, old) for new, old in pairs))
             constraints = resolve_empty_rows(mask.group, kept, constraints, validate=validate)
-            for key, limit in zip(mask.group.limit_keys, constraints, strict=True):
-                if limit is not None:
-                    state[key] = limit
-                    kept[key] = limit.clone()
+            mask.write(constraints, state, kept)
         for key in self._state_keys:  # The caller may edit these, to step from another state.
             if key in kept:
                 kept[key] = kept[key].clone()
@@ -199,6 +208,12 @@ class MaskLayer(Layer):
         return state
 
     after_reset = after_step
+
+    def _read_part(self, state: Batch) -> Batch:
+        """The entries that must be kept for the envs left out, where the env may report zeros."""
+        if not all(mask.is_plain for mask in self.masks):
+            return state
+        return state.select(key for mask in self.masks for key in mask.keys)
 
     def before_step(self, actions: Batch) -> Batch:
         if not self.checked:

@@ -49,13 +49,12 @@ def illegal_action(
 
 def _choices(group: Group, actions: Batch) -> Tensor:
     """The `[*batch, n_agents, branches]` choices in that order, though not always in that shape."""
-    if not group.stores_indices:
-        return group.read_actions(actions).discrete
     leading = actions.batch_size + group.agent_shape
     values = []
-    for key, part in zip(group.action_keys, group.parts, strict=True):
-        value = actions.get(key, None)
-        if value is None or value.shape != leading + part.shape or value.dtype != torch.int64:
+    for index, part in enumerate(group.parts):
+        value = actions.get(group.action_keys[index], None)
+        is_index = value is not None and value.dtype is torch.int64 and group.stores_indices
+        if not is_index or value.shape != leading + part.shape:
             return group.read_actions(actions).discrete
         values.append(value)
     if len(values) == 1:

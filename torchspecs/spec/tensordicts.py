@@ -15,10 +15,10 @@ def as_batch(td: TensorDictBase) -> Batch:
 
     def add(path: tuple[str, ...], node: TensorDictBase) -> None:
         for name, value in node.items():
-            inner = (*path, name)
-            if not isinstance(value, TensorDictBase):
-                entries[as_key(inner)] = value
+            if type(value) is Tensor or not isinstance(value, TensorDictBase):
+                entries[(*path, name) if path else name] = value
                 continue
+            inner = (*path, name)
             if value.ndim > node.ndim:
                 agent_axes[_without_next(inner)] = tuple(value.batch_size[td.ndim :])
             add(inner, value)

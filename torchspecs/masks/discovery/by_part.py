@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 from torchspecs.masks.discovery import names
@@ -31,7 +32,7 @@ class PartPlaces(Place):
     def places(self) -> list[Place]:
         return [place for _, place in self.by_part if place]
 
-    @property
+    @cached_property
     def is_entry(self) -> bool:
         return all(place.is_entry for place in self.places)
 

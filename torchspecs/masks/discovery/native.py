@@ -1,6 +1,7 @@
 """One group's own mask, from the first search to each step."""
 
 from collections import defaultdict
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -11,11 +12,12 @@ from torchspecs.masks.discovery.search import Source, search
 from torchspecs.masks.discovery.state import FirstState
 from torchspecs.masks.discovery.suspects import hidden_mask
 from torchspecs.masks.discovery.watch import Watch, snapshot
-from torchspecs.masks.forms import MaskReader, marginals
+from torchspecs.masks.forms import MaskReader, RawMasks, marginals
 from torchspecs.masks.layouts import Parts
 
 # Some rows, and their new entries.
 Written = tuple[list[int], dict[str, np.ndarray]]
+_BOOL = np.dtype(bool)
 
 
 class NativeMask:
@@ -130,10 +132,13 @@ class NativeMask:
                 f" from every reset() and step(). {SILENCE}"
             )
         # Copied now, since the simulator may refill it; converted later, all at once.
-        is_plain = type(mask) is np.ndarray and not mask.dtype.hasobject
-        self._offers[source.reader][row] = mask.copy() if is_plain else snapshot(mask)
+        reader = source.reader
+        if type(mask) is np.ndarray and mask.dtype is _BOOL and mask.shape == reader.usual_shape:
+            self._offers[reader][row] = mask.tobytes()  # A third of the time of `copy` and `stack`.
+        else:
+            self._offers[reader][row] = snapshot(mask)
 
-    def offer_batch(self, rows: list[int], reader: MaskReader, masks: Any) -> None:
+    def offer_batch(self, rows: list[int], reader: MaskReader, masks: RawMasks) -> None:
         """`offer` for masks that have been taken from their place already."""
         if self.is_reported:
             self._ready.append((rows, self.entries(reader, masks)))
@@ -143,10 +148,10 @@ class NativeMask:
         ready, self._ready = self._ready, []
         while self._offers:
             reader, masks = self._offers.popitem()
-            ready.append((list(masks), self.entries(reader, list(masks.values()))))
+            ready.append((list(masks), self.entries(reader, _unpacked(reader, masks.values()))))
         return ready
 
-    def entries(self, reader: MaskReader, masks: Any) -> dict[str, np.ndarray]:
+    def entries(self, reader: MaskReader, masks: RawMasks) -> dict[str, np.ndarray]:
         """One raw mask per row, as "action_mask" and, where the group has one, "joint_mask"."""
         allowed = reader.read(masks)
         if (allowed.ndim > 2) != self.is_joint:
@@ -158,3 +163,11 @@ class NativeMask:
         if self.is_joint:
             return {"action_mask": marginals(allowed), "joint_mask": allowed}
         return {"action_mask": allowed}
+
+
+def _unpacked(reader: MaskReader, masks: Collection[object]) -> RawMasks:
+    """The masks that `offer` has kept, of which some or all may be the bytes of bools."""
+    shape = reader.usual_shape or ()
+    if set(map(type, masks)) == {bytes}:
+        return np.ndarray((len(masks), *shape), _BOOL, b"".join(masks))  # type: ignore[arg-type]
+    return [np.ndarray(shape, _BOOL, mask) if type(mask) is bytes else mask for mask in masks]

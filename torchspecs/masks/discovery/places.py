@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import pairwise
 from typing import Any, Literal, NamedTuple
 
@@ -59,11 +60,11 @@ class Place:
             return f"td{steps} at the root" if self.kind == "root" else self.kind + steps
         return f"{self.name}()" if self.kind == "method" else f"{self.kind} {self.name}"
 
-    @property
+    @cached_property
     def name(self) -> str:
         return self.path[-1]
 
-    @property
+    @cached_property
     def is_entry(self) -> bool:
         return self.kind in ("obs", "info", "td", "root")
 
@@ -87,17 +88,15 @@ class Place:
 
     def _from(self, simulator: Any, *arguments: Any) -> Any:
         if self.function:
-            return _listed(
-                self.function(simulator.unwrapped if self.unwrapped else simulator, *arguments)
-            )
-        value = getattr(simulator, self.name, ABSENT)
-        value = member(simulator, self.name) if value is ABSENT else value
-        return _listed(value(*arguments)) if self.kind == "method" else value
-
-
-def _listed(value: Any) -> Any:
-    """A generator's items, since it can be read only once."""
-    return list(value) if hasattr(value, "__next__") else value
+            value = self.function(simulator.unwrapped if self.unwrapped else simulator, *arguments)
+        else:
+            value = getattr(simulator, self.name, ABSENT)
+            if value is ABSENT:
+                value = member(simulator, self.name)
+            if self.kind != "method":
+                return value
+            value = value(*arguments)
+        return list(value) if hasattr(value, "__next__") else value  # It can be read only once.
 
 
 def is_collection(value: Any) -> bool:

@@ -1,9 +1,10 @@
 """Plain Gymnasium envs, one or many."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import gymnasium
+import numpy as np
 
 from torchspecs._arguments import short_seed
 from torchspecs.envs.adapter import Adapter, ByGroup
@@ -59,24 +60,45 @@ class GymBatch(Adapter):
         agent.observe(envs, observations)
 
     def _step(self, envs: list[int], actions: ByGroup) -> None:
-        agent, results = self.groups[""], []
+        agent = self.groups[""]
+        native = agent.native
         chosen = agent.actions.each(actions[""])
-        simulators, read_mask = self._simulators, agent.read_mask
+        observations = []
+        rewards = []
+        endings = {}
         for env in envs:
+            simulator = self._simulators[env]
             try:
                 result = self._stepped[env].step(chosen[env])
             except (AssertionError, TypeError, ValueError) as error:
-                blame_result(simulators[env], error)
+                blame_result(simulator, error)
                 raise
             try:
-                observation, reward, ended, cut, info = result
+                observation, reward, terminated, truncated, info = result
             except (TypeError, ValueError):
-                raise wrong_result(simulators[env], result) from None
-            read_mask(env, observation, info, simulators[env], done=ended or cut)
-            if (ended or cut) and self.infos:
-                self.infos.ended(env, info)
-            results.append((observation, one_number(reward), ended, cut))
-        observations, rewards, *flags = zip(*results, strict=True)
-        agent.observe(envs, observations)
-        agent.pay(envs, rewards)
-        agent.finish(envs, *flags)
+                raise wrong_result(simulator, result) from None
+            done = terminated or truncated
+            if native:
+                native.offer(env, 0, observation, info, simulator, done)
+            if done:
+                endings[env] = bool(terminated), bool(truncated)
+                if self.infos:
+                    self.infos.ended(env, info)
+            observations.append(observation)
+            rewards.append(reward if type(reward) is float else one_number(reward))
+        entries = agent.observations.stack(observations)
+        entries["reward"] = np.array(rewards, np.float32).reshape(-1, 1)
+        entries["terminated"], entries["truncated"] = _flags(agent, envs, endings)
+        agent.write(envs, entries)
+
+
+def _flags(
+    agent: AgentGroup, envs: list[int], endings: Mapping[int, tuple[bool, bool]]
+) -> tuple[np.ndarray, np.ndarray]:
+    """The "terminated" and "truncated" of these envs, from the pairs of those that have one."""
+    if not endings and len(envs) == len(agent.rows):
+        return agent.no_flags, agent.no_flags
+    flags = np.zeros((2, len(envs), 1), bool)
+    for env, pair in endings.items():
+        flags[:, envs.index(env), 0] = pair
+    return flags[0], flags[1]

@@ -77,7 +77,7 @@ class AdapterEnv(PickledWhole, EnvBase):
         return self._tensordict(self.adapter.step(actions, which))
 
     def _tensordict(self, state: Batch) -> TensorDictBase:
-        td = as_tensordict(state)
+        td = as_tensordict(with_own_flags(state))
         return td if self.is_on_own_device() else td.clear_device_().to(self.device)
 
     def close(self, *, raise_if_closed: bool = True) -> None:
@@ -88,3 +88,11 @@ class AdapterEnv(PickledWhole, EnvBase):
     def __del__(self) -> None:
         if not getattr(vars(self).get("adapter"), "borrowed", True):
             super().__del__()
+
+
+def with_own_flags(state: Batch) -> Batch:
+    """TorchRL's users may change done flags in place, so they get none that steps share."""
+    if state["terminated"] is state["truncated"]:
+        for flag in _FLAGS:
+            state[flag] = torch.zeros_like(state[flag])
+    return state

@@ -12,11 +12,7 @@ from torchspecs.spec.batch import Batch
 from torchspecs.spec.tensordicts import as_batch, as_tensordict
 
 
-class OnArrays(Transform):  # TRANSITION
-    """Any transform of ours."""
-
-
-class LayerTransform(OnArrays):
+class LayerTransform(Transform):
     """Runs `layer` on the tensordicts of `env`."""
 
     mask_source: str | None = None
@@ -84,5 +80,7 @@ def _updated(td: TensorDictBase, before: Batch, after: Batch) -> TensorDictBase:
     removed = before.keys() - after.keys()
     if removed:
         td.exclude(*removed, inplace=True).filter_empty_()
-    changed = {key: value for key, value in after.items() if value is not before.get(key)}
-    return td.update(as_tensordict(after.like(changed)))
+    for key, value in after.items():
+        if value is not before.get(key):
+            td.set(key, value)
+    return td

@@ -10,12 +10,12 @@ from torchrl.envs import Compose, EnvBase, Transform, TransformedEnv
 
 from torchspecs._arguments import checked_seed
 from torchspecs._pickling import PickledWhole
-from torchspecs.envs.base import Env, Layer, Layered
+from torchspecs.envs.base import Layer
 from torchspecs.envs.registry import simulation_of
 from torchspecs.kernels.branch_arrays import any_set
 from torchspecs.spec.tensordicts import as_batch, as_tensordict
-from torchspecs.torchrl.envs.adapter_env import AdapterEnv
-from torchspecs.torchrl.envs.transform import LayerTransform, OnArrays as OnArrays
+from torchspecs.torchrl.envs.adapter_env import AdapterEnv, with_own_flags
+from torchspecs.torchrl.envs.transform import LayerTransform
 from torchspecs.torchrl.internals.core import is_patched
 
 _CPU = torch.device("cpu")
@@ -74,10 +74,13 @@ class WrappedEnv(PickledWhole, TransformedEnv):
         layers = self.own_layers()
         if layers is None or "_step" in keys or "next" in keys or not base.is_on_own_device():
             return False
-        env: Env = base.adapter
+        actions = as_batch(td)
+        for layer in reversed(layers):
+            actions = layer.before_step(actions)
+        state = with_own_flags(base.adapter.step(actions))
         for layer in layers:
-            env = Layered(env, layer)
-        td.set("next", as_tensordict(env.step(as_batch(td))))
+            state = layer.after_step(state, None)
+        td.set("next", as_tensordict(state))
         return True
 
     def step(self, tensordict: TensorDictBase) -> TensorDictBase:
@@ -99,6 +102,9 @@ class WrappedEnv(PickledWhole, TransformedEnv):
             if isinstance(key, tuple):
                 tensordict.pop((*key[:-1], "_neg_step"), None)
         return super()._step(tensordict)
+
+
+OnArrays = LayerTransform  # TRANSITION
 
 
 def wrap(env: EnvBase, transform: Transform) -> WrappedEnv:

@@ -14,7 +14,7 @@ from torchspecs.spec.batch import Key, as_path
 from torchspecs.spec.groups import Group
 from torchspecs.spec.native_form import NativeForm, simulator_forms
 from torchspecs.torchrl.envs.adapter_env import AdapterEnv
-from torchspecs.torchrl.envs.transform import LayerTransform, OnArrays
+from torchspecs.torchrl.envs.transform import LayerTransform
 from torchspecs.torchrl.envs.wrapped import each_transform, layers
 from torchspecs.torchrl.internals.stack import callers
 from torchspecs.torchrl.masking.action_spec import MaskedActionSpec, MaskInfo, mask_info
@@ -140,18 +140,3 @@ def _advice(group: Group) -> str:
             )
     lost = lost_mask(callers(EnvBase), group) if group.branches else None
     return lost or ADVICE
-
-
-class ResettingTransform(OnArrays):  # TRANSITION
-    """A transform that needs to know which envs a reset applies to."""
-
-    def __init__(self, env: EnvBase) -> None:
-        super().__init__()
-        self._reset_keys = list(env.reset_keys)
-
-    def _reset(self, tensordict, tensordict_reset):  # noqa: ANN
-        marks = (tensordict.get(key, None) for key in self._reset_keys)
-        return self.after_reset(tensordict_reset, next((m for m in marks if m is not None), None))
-
-    def inv(self, tensordict):  # noqa: ANN
-        return self._inv_call(tensordict)
