@@ -1,7 +1,7 @@
 """`torchspecs compare`."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
@@ -9,6 +9,7 @@ from torchspecs.cli import arguments as shared, printing
 
 if TYPE_CHECKING:
     from torchspecs.storage.comparison import RunGroup
+    from torchspecs.storage.spread import Spread
 
 
 def compare(
@@ -28,18 +29,17 @@ def compare(
 
     groups = find_groups(runs)
     metric = find_metric(groups, metric)
-    picture = out and save_comparison(groups, metric, out)
-    for run in (run for group in groups for run in group.runs):
-        if not run.curve(metric):
-            printing.complain(f"{run.path} has no {metric}, so it is left out of that column.")
-        elif not run.finished:
-            printing.complain(f"{run.path} is unfinished; its latest values are used.")
+    picture = str(save_comparison(groups, metric, out)) if out else None
+    for group in groups:
+        for run in group.runs:
+            if not run.curve(metric):
+                printing.complain(f"{run.path} has no {metric}, so it is left out of that column.")
+            elif not run.finished:
+                printing.complain(f"{run.path} is unfinished; its latest values are used.")
     columns = _columns(groups, metric)
     if as_json:
         described = [_described(group, columns) for group in groups]
-        printing.print_json(
-            {"metric": metric, "groups": described, "picture": picture and str(picture)}
-        )
+        printing.print_json({"metric": metric, "groups": described, "picture": picture})
         return
     first, *others = (column.removeprefix("greedy/") for column in columns)
     rows = [["group", "seeds", first, "std", "std error", "frames", "seconds", *others]]
@@ -57,19 +57,39 @@ def _columns(groups: list["RunGroup"], metric: str) -> list[str]:
 
 
 def _mean(group: "RunGroup", column: str) -> float | None:
-    return final.mean if (final := group.final(column)) else None
+    final = group.final(column)
+    return final.mean if final else None
 
 
 def _row(group: "RunGroup", columns: list[str]) -> list[str]:
-    first, *others = map(group.final, columns)
-    cells = map(printing.number, first[:3] if first else [None] * 3)
-    cost = f"{_mean(group, 'frames') or 0:,.0f}", f"{_mean(group, 'seconds') or 0:,.1f}"
-    seeds = str(len(first.values) if first else 0)
-    return [group.name, seeds, *cells, *cost, *map(printing.mean_and_spread, others)]
+    final = group.final(columns[0])
+    if final:
+        numbers = [len(final.values), final.mean, final.standard_deviation, final.standard_error]
+    else:
+        numbers = [0, None, None, None]
+    frames = _mean(group, "frames") or 0
+    seconds = _mean(group, "seconds") or 0
+    others = [_mean_and_deviation(group.final(column)) for column in columns[1:]]
+    return [
+        group.name,
+        *map(printing.number, numbers),
+        f"{frames:,.0f}",
+        f"{seconds:,.1f}",
+        *others,
+    ]
 
 
-def _described(group: "RunGroup", columns: list[str]) -> dict[str, Any]:
-    finals = {column: final._asdict() for column in columns if (final := group.final(column))}
+def _mean_and_deviation(spread: "Spread | None") -> str:
+    if spread is None:
+        return "-"
+    if spread.standard_deviation is None:
+        return printing.number(spread.mean)
+    return f"{printing.number(spread.mean)} +/- {printing.number(spread.standard_deviation)}"
+
+
+def _described(group: "RunGroup", columns: list[str]) -> printing.Result:
+    spreads = {column: group.final(column) for column in columns}
+    finals = {column: spread._asdict() for column, spread in spreads.items() if spread}
     empty = dict.fromkeys(["mean", "standard_deviation", "standard_error", "values"])
     return {
         "name": group.name,

@@ -77,7 +77,8 @@ def _path_for_group(folder: Path, stem: str, group: str, end: str) -> Path:
     from torchspecs.export.metadata import group_in
 
     word = re.sub(r"[^\w-]+", "-", group).strip("-")[:100] or "group"
-    word += "-group" * word.lower().endswith("best")  # Such a name is that of the best weights.
+    if word.lower().endswith("best"):  # Such a name is that of the best weights.
+        word += "-group"
     middles = chain(["", f"-{word}"], (f"-{word}-{number}" for number in count(2)))
     paths = (folder / f"{stem}{middle}{end}" for middle in middles)
     return next(path for path in paths if group_in(path) in (None, group))

@@ -20,19 +20,27 @@ Command = TypeVar("Command", bound=Callable[..., None])
 class CommandOptions(Section):
     """Folders and output"""
 
-    seeds: list[int] | None = Field(None, description="One run per seed, each in OUT/seed-N.")
-    out: Path | None = Field(None, description="The run folder; by default a new one under runs/.")
-    resume: bool | None = Field(None, description="Continue the run in --out.")
-    overwrite: bool | None = Field(None, description="Replace the run in --out.")
-    init: Path | None = Field(None, description="Start from the weights of this run.")
-    eval_env: str | None = Field(None, description="Evaluate on this task id or module:function.")
-    ray: str | None = Field(None, description="Run the workers on the Ray cluster at this address.")
-    tensorboard: bool = Field(False, description="Log to OUT/tensorboard too.")
-    progress: bool = Field(True, description="Show a progress bar.")
-    as_json: bool = Field(False, description="Print the result as JSON, on the last line.")
+    seeds: list[int] | None = Field(
+        default=None, description="One run per seed, each in OUT/seed-N."
+    )
+    out: Path | None = Field(
+        default=None, description="The run folder; by default a new one under runs/."
+    )
+    resume: bool | None = Field(default=None, description="Continue the run in --out.")
+    overwrite: bool | None = Field(default=None, description="Replace the run in --out.")
+    init: Path | None = Field(default=None, description="Start from the weights of this run.")
+    eval_env: str | None = Field(
+        default=None, description="Evaluate on this task id or module:function."
+    )
+    ray: str | None = Field(
+        default=None, description="Run the workers on the Ray cluster at this address."
+    )
+    tensorboard: bool = Field(default=False, description="Log to OUT/tensorboard too.")
+    progress: bool = Field(default=True, description="Show a progress bar.")
+    as_json: bool = Field(default=False, description="Print the result as JSON, on the last line.")
 
 
-_SECTIONS = [CommandOptions, *SECTIONS]
+_SECTIONS: list[type[Section]] = [CommandOptions, *SECTIONS]
 FIELDS = {name: field for section in _SECTIONS for name, field in section.model_fields.items()}
 _HEADINGS = {name: section.__doc__ for section in _SECTIONS for name in section.model_fields}
 # The options whose flag has another name.

@@ -7,12 +7,19 @@ import sys
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from rich.cells import cell_len
 from rich.console import Console
 
 from torchspecs._text import printable
+
+if TYPE_CHECKING:
+    from torchspecs.evaluation.scores import Evaluation
+    from torchspecs.training.result import TrainResult
+
+# What a command reports, as --json prints it.
+Result = dict[str, Any]
 
 _NAME_WIDTH = 18
 _OUTCOMES = {"wins": "win", "draws": "draw", "losses": "loss"}
@@ -61,52 +68,60 @@ def console() -> Console:
     return Console(markup=False, highlight=False, emoji=False)
 
 
-def scores(result: Any) -> dict[str, Any]:
+def scores(source: "Evaluation | TrainResult") -> Result:
     """What an evaluation or a run scored, under the keys of the JSON result."""
-    found = {
-        "mean_return": result.mean_return,
-        "standard_error": result.standard_error,
-        "win_rate": result.win_rate,
-        "outcomes": result.outcomes,
-        "by_seat": result.by_seat,
-        "figures": result.figures,
-        "return_by_group": result.by_group,
-        "return_by_mission": result.by_mission,
-        "mask_source": result.mask_source,
-        "illegal_actions": result.illegal_actions,
-        "episodes": result.episodes,
+    result: Result = {
+        "mean_return": source.mean_return,
+        "standard_error": source.standard_error,
+        "win_rate": source.win_rate,
+        "outcomes": source.outcomes,
+        "by_seat": source.by_seat,
+        "figures": source.figures,
+        "return_by_group": source.by_group,
+        "return_by_mission": source.by_mission,
+        "mask_source": source.mask_source,
+        "illegal_actions": source.illegal_actions,
+        "episodes": source.episodes,
     }
-    optional = ("win_rate", "outcomes", "by_seat", "return_by_mission")
-    return {k: v for k, v in found.items() if k not in optional or v not in (None, {})}
+    for key in ("win_rate", "outcomes", "by_seat", "return_by_mission"):
+        if result[key] in (None, {}):
+            del result[key]
+    return result
 
 
-def with_flat_figures(result: Mapping[str, Any]) -> dict[str, Any]:
+def with_flat_figures(result: Result) -> Result:
     """The result with each figure at the top level too, unless its name is taken there."""
-    return {**result, **{k: v for k, v in result["figures"].items() if k not in result}}
+    figures = {name: value for name, value in result["figures"].items() if name not in result}
+    return result | figures
 
 
-def print_result(result: Mapping[str, Any], *, as_json: bool) -> None:
+def print_result(result: Result, *, as_json: bool) -> None:
     """Print `scores` and whatever was added to them: one per line, or as JSON."""
     if as_json:
         print_json(with_flat_figures(result))
         return
     shown = dict(result)
-    shown["figures"] = {k: v for k, v in result["figures"].items() if k != "win_rate"}
+    shown["figures"] = dict(result["figures"])
+    shown["figures"].pop("win_rate", None)
     if len(result["return_by_group"]) < 2:
         del shown["return_by_group"]
     if result["mask_source"] is None:  # Nothing could have counted as illegal.
         shown["mask_source"] = "no mask"
         del shown["illegal_actions"]
-    seats = shown.pop("by_seat", {}) | {"all": shown.pop("outcomes", None)}
+    by_seat = shown.pop("by_seat", {})
+    outcomes = shown.pop("outcomes", None)
     for key, value in shown.items():
         print_entry(key, value)
-    if seats["all"]:
-        print_table([["seat", "games", *_OUTCOMES], *(_record(*pair) for pair in seats.items())])
+    if outcomes:
+        rows = [_seat_row(seat, record) for seat, record in by_seat.items()]
+        print_table([["seat", "games", *_OUTCOMES], *rows, _seat_row("all", outcomes)])
 
 
-def _record(seat: str, record: Mapping[str, float]) -> list[str]:
-    shares = (_share(record[f"{k}_rate"], record[f"{k}_error"]) for k in _OUTCOMES.values())
-    return [seat, str(record["games"]), *shares]
+def _seat_row(seat: str, record: Mapping[str, float]) -> list[str]:
+    row = [seat, str(record["games"])]
+    for outcome in _OUTCOMES.values():
+        row.append(_share(record[f"{outcome}_rate"], record[f"{outcome}_error"]))
+    return row
 
 
 def _share(rate: float, error: float) -> str:
@@ -114,7 +129,7 @@ def _share(rate: float, error: float) -> str:
     return f"{rate:.1%}" if math.isnan(error) else f"{rate:.1%} +/- {error:.1%}"
 
 
-def print_entry(key: str, value: Any) -> None:
+def print_entry(key: str, value: object) -> None:
     """Print a value beside its key, or a dict below it."""
     name = key.replace("_", " ")
     if not isinstance(value, Mapping):
@@ -125,25 +140,19 @@ def print_entry(key: str, value: Any) -> None:
             say(f"  {_padded(printable(inner), _NAME_WIDTH - 2)} {number(each)}")
 
 
-def number(value: Any) -> str:
+def number(value: object) -> str:
     """A float to three decimals, or to three digits if those would hide it; "-" for None."""
     if not isinstance(value, float):
         return "-" if value is None else str(value)
     return f"{value:.3g}" if 0 < abs(value) < 0.01 or abs(value) >= 1e12 else f"{value:.3f}"
 
 
-def mean_and_spread(spread: Sequence[Any] | None) -> str:
-    """A mean, with its standard deviation if it has one."""
-    mean, deviation = spread[:2] if spread else (None, None)
-    return number(mean) if deviation is None else f"{number(mean)} +/- {number(deviation)}"
-
-
-def print_json(result: Any) -> None:
+def print_json(result: Result) -> None:
     """Print one line of strict JSON, in which NaN and the infinities are null."""
     print(json.dumps(_finite(result)))
 
 
-def _finite(value: Any) -> Any:
+def _finite(value: object) -> object:
     if isinstance(value, Mapping):
         return {key: _finite(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -154,10 +163,12 @@ def _finite(value: Any) -> Any:
 def print_table(rows: Sequence[Sequence[str]]) -> None:
     """Print names, then right-aligned columns. Rich's tables would cut numbers to fit a line."""
     cells = [list(map(printable, row)) for row in rows]
-    first, *widths = (max(map(cell_len, column)) for column in zip(*cells, strict=True))
-    for name, *others in cells:
-        right = (" " * (w - cell_len(cell)) + cell for cell, w in zip(others, widths, strict=True))
-        print("  ".join([_padded(name, first), *right]).rstrip())
+    widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        line = _padded(row[0], widths[0])
+        for cell, width in zip(row[1:], widths[1:], strict=True):
+            line += "  " + " " * (width - cell_len(cell)) + cell
+        print(line.rstrip())
 
 
 def _padded(text: str, width: int) -> str:

@@ -23,8 +23,12 @@ MAX_SEEDS = 1_000
 
 _SWITCHES = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _NOTHING = ("none", "null", "~")
-# Not 007, which is more likely a name.
-_NUMBER = re.compile(r"[-+]?((?!0\d+$)\.?\d[\d_.]*(e[-+]?\d+)?|inf|infinity|nan)", re.IGNORECASE)
+# 007 and 10_5 are more likely names than numbers.
+_NUMBER = re.compile(
+    r"""[-+]? (?! 0\d+ $)
+        ( (\d+ (_\d{3})* (\.\d*)? | \.\d+) (e [-+]? \d+)? | inf | infinity | nan )""",
+    re.IGNORECASE | re.VERBOSE,
+)
 # 100.000 and 1,024: a whole number in groups of three digits, or else a fraction.
 GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}([.,]\d{3})+")
 _ROUND_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}\.000")
@@ -116,7 +120,9 @@ def _large_number(label: str, text: str) -> int | float | str:
 
 def _items(text: str) -> list[str]:
     """Those of a list with commas, which may be in brackets."""
-    items = [item.strip() for item in text.strip().strip("[]()").split(",")]
+    if text[:1] + text[-1:] in ("[]", "()"):
+        text = text[1:-1]
+    items = [item.strip() for item in text.split(",")]
     return [item for item in items if item]
 
 
@@ -127,7 +133,7 @@ def refuse_cut_number(label: str, text: str) -> None:
         as_one = f"{before}.{after}" if before == "0" or len(after) != 3 else before + after
         raise SetupError(
             f"{label} has {before},{after}, which is ambiguous: it may be one number or two. Write"
-            f" {as_one} for one, or leave out the leading zeros of the second."
+            f" {as_one} for one, or leave out the leading zeros of the second. Text needs quotes."
         )
 
 
@@ -214,7 +220,7 @@ def env_value(label: str, text: str) -> object:
     """Unquoted text of an unknown type: a number, a switch, None, or else the text itself."""
     if is_nothing(text):
         return None
-    if _NUMBER.fullmatch(text) and text.count(".") <= 1:
+    if _NUMBER.fullmatch(text):
         return _large_number(label, text)
     if _DECIMAL_COMMA.fullmatch(text) or GROUPED.fullmatch(text):
         raise SetupError(

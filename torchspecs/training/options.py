@@ -33,29 +33,34 @@ class RunOptions(Section):
     """The run"""
 
     algorithm: Literal["ppo", "dqn", "iql", "vdn", "qmix", "sac"] = Field(
-        "ppo", description="The learning algorithm."
+        default="ppo", description="The learning algorithm."
     )
     seed: int = Field(
-        0, ge=0, le=2**32 - 1, description="Seeds the envs, the weights and the sampling."
+        default=0, ge=0, le=2**32 - 1, description="Seeds the envs, the weights and the sampling."
     )
     frames: int = Field(
-        200_000, ge=1, description="Stop after this many env steps, rounded up to whole batches."
+        default=200_000,
+        ge=1,
+        description="Stop after this many env steps, rounded up to whole batches.",
     )
     target_return: float | None = Field(
-        None,
+        default=None,
         ge=-math.inf,  # Refuses NaN.
         description="Stop when the greedy policy's mean return reaches this.",
     )
     opponent: Annotated[str | None, checked_by(opponent_name)] = Field(
-        None,
+        default=None,
         description="In a game, who has the other seats: self, pool, random, minimax:PLIES,"
         " mcts:SIMULATIONS or a run folder.",
     )
     eval_episodes: int | None = Field(
-        None, ge=1, le=1_000_000, description="Episodes per evaluation; by default up to 300."
+        default=None,
+        ge=1,
+        le=1_000_000,
+        description="Episodes per evaluation; by default up to 300.",
     )
     eval_every: int | None = Field(
-        None,
+        default=None,
         ge=1,
         description="Frames between evaluations; by default they take a small share of the run.",
     )
@@ -64,30 +69,41 @@ class RunOptions(Section):
 class LearningOptions(Section):
     """Learning"""
 
-    num_envs: int = Field(16, ge=1, le=100_000, description="Envs stepped together.")
-    steps: int = Field(128, ge=1, le=100_000, description="Steps per env in each batch.")
-    minibatch: int = Field(256, ge=1, description="Frames per gradient step.")
-    epochs: int = Field(4, ge=1, le=1_000, description="Passes over each batch.")
-    lr: Annotated[Schedule, schedule(1e-12, 10)] = Field(1e-3, description="Adam's learning rate.")
-    anneal: bool = Field(True, description="Decay lr to 0 over the run, unless it is a schedule.")
-    gamma: float = Field(0.99, ge=0, le=1, description="The discount factor.")
-    lmbda: float = Field(0.95, ge=0, le=1, description="GAE's lambda.")
-    entropy: Annotated[Schedule, schedule(0, 100)] = Field(
-        0.01, description="The weight of the entropy bonus."
+    num_envs: int = Field(default=16, ge=1, le=100_000, description="Envs stepped together.")
+    steps: int = Field(default=128, ge=1, le=100_000, description="Steps per env in each batch.")
+    minibatch: int = Field(default=256, ge=1, description="Frames per gradient step.")
+    epochs: int = Field(default=4, ge=1, le=1_000, description="Passes over each batch.")
+    lr: Annotated[Schedule, schedule(1e-12, 10)] = Field(
+        default=1e-3, description="Adam's learning rate."
     )
-    clip: float = Field(0.2, ge=1e-6, le=0.999, description="The clip range of the ratio.")
+    anneal: bool = Field(
+        default=True, description="Decay lr to 0 over the run, unless it is a schedule."
+    )
+    gamma: float = Field(default=0.99, ge=0, le=1, description="The discount factor.")
+    lmbda: float = Field(default=0.95, ge=0, le=1, description="GAE's lambda.")
+    entropy: Annotated[Schedule, schedule(0, 100)] = Field(
+        default=0.01, description="The weight of the entropy bonus."
+    )
+    clip: float = Field(default=0.2, ge=1e-6, le=0.999, description="The clip range of the ratio.")
     target_kl: float | None = Field(
-        None,
+        default=None,
         ge=1e-12,
         description="End an update when the policy has moved by 1.5 times this KL divergence.",
     )
-    buffer_size: int | None = Field(None, ge=1, description="Frames that the replay buffer holds.")
-    warmup: int | None = Field(None, ge=0, description="Frames before the first gradient step.")
+    buffer_size: int | None = Field(
+        default=None, ge=1, description="Frames that the replay buffer holds."
+    )
+    warmup: int | None = Field(
+        default=None, ge=0, description="Frames before the first gradient step."
+    )
     tau: float = Field(
-        0.01, ge=1e-9, le=1, description="How far the target networks move at each gradient step."
+        default=0.01,
+        ge=1e-9,
+        le=1,
+        description="How far the target networks move at each gradient step.",
     )
     epsilon: Annotated[Schedule, schedule(0, 1)] = Field(
-        (1.0, 0.05, 0.5), description="The chance of a random legal action."
+        default=(1.0, 0.05, 0.5), description="The chance of a random legal action."
     )
 
 
@@ -95,20 +111,22 @@ class NetworkOptions(Section):
     """Networks"""
 
     network: Literal["auto", "mlp", "grid", "candidates"] = Field(
-        "auto", description="The kind of network; auto chooses from the env's specs."
+        default="auto", description="The kind of network; auto chooses from the env's specs."
     )
     hidden: Annotated[tuple[int, ...], checked_by(layer_sizes)] = Field(
-        (64, 64), description="Hidden layer sizes of the actor and the critic."
+        default=(64, 64), description="Hidden layer sizes of the actor and the critic."
     )
     central_critic: bool | Literal["agents"] = Field(
-        False, description="The critic sees the whole team, and the env's global state."
+        default=False, description="The critic sees the whole team, and the env's global state."
     )
     normalize: bool | None = Field(
-        None, description="Standardise the observations; by default on for our networks."
+        default=None, description="Standardise the observations; by default on for our networks."
     )
-    share_params: bool = Field(True, description="The agents of a group share their weights.")
+    share_params: bool = Field(
+        default=True, description="The agents of a group share their weights."
+    )
     recurrent: Literal["gru", "lstm"] | None = Field(
-        None, title="recurrent cell", description="Give the policy a memory."
+        default=None, title="recurrent cell", description="Give the policy a memory."
     )
 
 
@@ -116,27 +134,27 @@ class EnvOptions(Section):
     """The env"""
 
     env_kwargs: Annotated[Mapping[str, Any], checked_by(env_arguments)] = Field(
-        {}, description="Keyword arguments for the simulator."
+        default={}, description="Keyword arguments for the simulator."
     )
     missions: Annotated[Mapping[str, Any] | None, checked_by(mission_settings)] = Field(
-        None, description="A file of per-agent goals, in place of the task's."
+        default=None, description="A file of per-agent goals, in place of the task's."
     )
-    task_rule: bool = Field(True, description="Apply the task's own mask rule.")
+    task_rule: bool = Field(default=True, description="Apply the task's own mask rule.")
 
 
 class MaskOptions(Section):
     """The env's own mask"""
 
     mask: Annotated[str | Literal[False] | None, checked_by(mask_place)] = Field(
-        None,
+        default=None,
         description="The observation, info key, attribute or method that has it; false sets it"
         " aside.",
     )
     mask_form: Literal["allowed", "forbidden", "indices", "joint", "gymnasium"] | None = Field(
-        None, description="How it is written."
+        default=None, description="How it is written."
     )
     idle_branches: bool | None = Field(
-        None, description="A branch in which nothing is allowed takes action 0."
+        default=None, description="A branch in which nothing is allowed takes action 0."
     )
 
 
@@ -144,24 +162,30 @@ class ObservationOptions(Section):
     """Observations"""
 
     mlp_keys: Annotated[tuple[str, ...], checked_by(observation_keys)] = Field(
-        (), description="The observations to read as vectors."
+        default=(), description="The observations to read as vectors."
     )
     cnn_keys: Annotated[tuple[str, ...], checked_by(observation_keys)] = Field(
-        (), description="The observations to read as images."
+        default=(), description="The observations to read as images."
     )
-    frame_stack: int = Field(1, ge=1, le=64, description="Frames in each image.")
-    vector_stack: int = Field(1, ge=1, le=64, description="Steps in each vector.")
-    grayscale: bool = Field(False, description="One channel for images.")
-    screen_size: int = Field(64, ge=1, le=1_024, description="The side of an image, in pixels.")
+    frame_stack: int = Field(default=1, ge=1, le=64, description="Frames in each image.")
+    vector_stack: int = Field(default=1, ge=1, le=64, description="Steps in each vector.")
+    grayscale: bool = Field(default=False, description="One channel for images.")
+    screen_size: int = Field(
+        default=64, ge=1, le=1_024, description="The side of an image, in pixels."
+    )
 
 
 class ScaleOptions(Section):
     """Scale"""
 
-    workers: int = Field(0, ge=0, le=1_024, description="Processes to split the envs across.")
-    threads: int = Field(1, ge=1, le=1_024, description="torch's CPU threads during the run.")
+    workers: int = Field(
+        default=0, ge=0, le=1_024, description="Processes to split the envs across."
+    )
+    threads: int = Field(
+        default=1, ge=1, le=1_024, description="torch's CPU threads during the run."
+    )
     device: Annotated[str, checked_by(device_name)] = Field(
-        "cpu", description="The device for the envs and the networks, as in cuda:0."
+        default="cpu", description="The device for the envs and the networks, as in cuda:0."
     )
 
 
@@ -208,7 +232,9 @@ class Options(
         return start + (end - start) * min(progress / share, 1)
 
 
-SECTIONS = [base for base in reversed(Options.__bases__) if issubclass(base, Section)]
+SECTIONS: list[type[Section]] = [
+    base for base in reversed(Options.__bases__) if issubclass(base, Section)
+]
 # The arguments of `select_observations`.
 SELECTION = tuple(ObservationOptions.model_fields)
 
