@@ -37,18 +37,20 @@ OPERATIONS = [
     lambda a, b: (a.T.contiguous() * 2).T + b.T.reshape(b.shape),
     lambda a, b: a.double().sin().to(a.dtype) + torch.tensor([1.0, 2.0]).sum() * b,
     lambda a, b: a[torch.arange(len(a)).flip(0)] + a.sum() / a.numel(),
+    lambda a, b: a[:, ::2].sum(-1, keepdim=True) * b + a.sum(-1)[:, None],
+    lambda a, b: torch.where((b * 3).long() * 2 - 1 == (a * 3).long(), a, b) + (a.long() + 0.5),
     changed_in_place,
 ]
 
 
-@settings(max_examples=60)
+@settings(max_examples=100)
 @given(
     program=st.lists(
         st.tuples(st.sampled_from(OPERATIONS), st.integers(0, 9), st.integers(0, 9)),
         min_size=1,
         max_size=6,
     ),
-    shape=st.sampled_from([(1, 1), (3, 3), (5, 2), (130, 33)]),
+    shape=st.sampled_from([(1, 1), (3, 3), (5, 2), (130, 33), (130, 5)]),
 )
 def test_any_program_and_its_gradient_equal_torchs(program, shape):
     torch.manual_seed(0)
@@ -66,6 +68,21 @@ def test_any_program_and_its_gradient_equal_torchs(program, shape):
         weight.data.normal_()
         x = torch.randn_like(weight)
         torch.testing.assert_close(graph(x), function(x))
+
+
+@pytest.mark.parametrize("shape", [(3, 3), (130, 5), (130, 33)])
+@pytest.mark.parametrize("operation", OPERATIONS)
+def test_each_operation_equals_torchs_in_float32(operation, shape):
+    def function(a, b):
+        result = operation(a.requires_grad_(), b.requires_grad_())
+        return [result, *torch.autograd.grad(result.square().sum(), [a, b], materialize_grads=True)]
+
+    graph = StaticGraph(function, torch.randn(2, *shape))
+    a, b = torch.randn(2, 200, shape[1])
+    rows = torch.randint(200, shape[:1])
+    torch.testing.assert_close(
+        graph(a, b, rows=rows), function(a[rows], b[rows]), atol=1e-4, rtol=1e-4
+    )
 
 
 def test_large_products_equal_those_in_float64():

@@ -44,13 +44,15 @@ def bare_adam_step(
     values = [weight.detach() for weight in weights]
     means = [state["exp_avg"] for state in states]
     squares = [state["exp_avg_sq"] for state in states]
-    counts = [state["step"] for state in states]
-    ones = [torch.ones_like(count) for count in counts]
+    all_counts = torch.stack([state["step"] for state in states])
+    counts = list(all_counts)
+    for state, count in zip(states, counts, strict=True):
+        state["step"] = count
     fixed = {name: options[name] for name in ("weight_decay", "eps", "amsgrad", "maximize")}
     fixed["beta1"], fixed["beta2"] = options["betas"]
 
     def step() -> None:
-        torch._foreach_add_(counts, ones)
+        all_counts.add_(1)
         torch._fused_adam_(values, gradients, means, squares, [], counts, lr=options["lr"], **fixed)
 
     return step

@@ -27,24 +27,27 @@ _DYNAMIC_NETWORKS = ShapedNet, RecurrentNetwork
 _MOST_GRAPHS = 8
 
 
-class Gradient:
-    """Adds the gradient of `loss` to the `grad` of each weight of `modules`.
+class Recorded:
+    """A function of a batch, which runs as a `StaticGraph` where no code of a user's is in it.
 
-    Where no code of a user's can run in it, the loss and its backward pass are recorded once per
-    shape of minibatch, as a `StaticGraph`. So whatever varies must be a tensor: an entry of the
-    minibatch, or one that is changed in place. While it is recorded, `is_eager()` is False.
+    It is recorded once per shape of batch, and while it is, `is_eager()` is False. So whatever
+    varies must be a tensor: an entry of the batch, or one that is changed in place.
 
     Args:
-        loss: A pure function of the minibatch and the weights.
-        modules: All that `loss` runs, target networks and normalisers included.
-        may_record: False if `loss` itself calls a user's function.
+        function: A pure function of the batch and the weights.
+        modules: All that it runs, target networks and normalisers included.
+        may_record: False if `function` itself calls a user's function.
     """
 
     def __init__(
-        self, loss: Loss, modules: Iterable[nn.Module], *, may_record: bool = True
+        self,
+        function: Callable[[Batch], Figures],
+        modules: Iterable[nn.Module],
+        *,
+        may_record: bool = True,
     ) -> None:
-        self._loss = loss
-        self._modules = nn.ModuleList(modules)
+        self.modules = nn.ModuleList(modules)
+        self._function = function
         self._may_record = may_record
         self._start_again()
 
@@ -54,36 +57,104 @@ class Gradient:
             self._start_again()
 
     def _start_again(self) -> None:
-        self._fingerprint = Fingerprint(self._modules)
-        self._weights = [weight for weight in self._modules.parameters() if weight.requires_grad]
-        self._graphs: dict[object, _RecordedGradient] = {}
-        self.is_recorded = self._may_record and _is_static(self._modules)
+        self._fingerprint = Fingerprint(self.modules)
+        self._graphs: dict[object, tuple[list[str], StaticGraph]] = {}
+        self.is_recorded = self._may_record and _is_static(self.modules)
 
-    def backward(self, minibatch: Batch) -> Figures:
-        """Add one minibatch's gradient. The figures, and "loss", hold until the next call."""
-        graph = self._graph_for(minibatch) if self.is_recorded else None
-        figures = None if graph is None else graph.backward(minibatch)
-        if figures is not None:
-            return figures
-        with torch.enable_grad():
-            loss, figures = self._loss(minibatch)
+    def __call__(self, batch: Batch, rows: Tensor | None = None) -> Figures:
+        """The results for `batch` or its `rows`, without gradients, until the next call."""
+        results = self.replayed(batch, rows)
+        if results is not None:
+            return results
+        with torch.no_grad():
+            return self._function(batch if rows is None else batch.rows(rows))
+
+    def replayed(self, batch: Batch, rows: Tensor | None) -> Figures | None:
+        """The results from a graph; None if the function has to run as itself."""
+        if not self.is_recorded:
+            return None
+        batch = batch.like({key: each for key, each in batch.items() if isinstance(each, Tensor)})
+        size = batch.batch_size[:1] if rows is None else rows.shape
+        layout = (size, *[(key, value.shape[1:], value.dtype) for key, value in batch.items()])
+        try:
+            found = self._graphs.pop(layout, None) or self._record(batch, rows)
+        except NotStaticError:
+            self.is_recorded = False
+            return None
+        self._graphs[layout] = found  # The one that has been idle longest comes first.
+        if len(self._graphs) > _MOST_GRAPHS:
+            del self._graphs[next(iter(self._graphs))]
+        names, graph = found
+        return dict(zip(names, graph(*batch.values(), rows=rows), strict=True))
+
+    def _record(self, batch: Batch, rows: Tensor | None) -> tuple[list[str], StaticGraph]:
+        example = batch if rows is None else batch.rows(rows)
+        names: list[str] = []
+
+        @torch.no_grad()
+        def on_tensors(*entries: Tensor) -> list[Tensor]:
+            results = self._function(example.like(dict(zip(example, entries, strict=True))))
+            names.extend(results)
+            return list(results.values())
+
+        return names, StaticGraph(on_tensors, example.values())
+
+
+class Gradient:
+    """Adds the gradient of `loss` to the `grad` of each weight of `modules`.
+
+    The loss and its backward pass are `Recorded` together where they can be, on the same terms.
+    """
+
+    def __init__(
+        self, loss: Loss, modules: Iterable[nn.Module], *, may_record: bool = True
+    ) -> None:
+        self._loss = loss
+        self._recorded = Recorded(self._figures_and_gradients, modules, may_record=may_record)
+        self._weights: dict[str, nn.Parameter] = {}
+
+    @property
+    def is_recorded(self) -> bool:
+        return self._recorded.is_recorded
+
+    def refresh(self) -> None:
+        """Call it before each update: a callback may have frozen, moved or hooked a layer."""
+        self._recorded.refresh()
+
+    def backward(self, batch: Batch, rows: Tensor | None = None) -> Figures:
+        """Add the gradient on `batch`, or its `rows`. The figures hold until the next call."""
+        for weight in self._weights.values():
+            if weight.grad is not None:  # It may lie in the memory of the graph that runs next.
+                weight.grad = weight.grad.clone()
+        results = self._recorded.replayed(batch, rows)
+        # A graph has none of the checks that would say why a loss is not finite.
+        if results is None or not math.isfinite(results["loss"]):
+            return self._by_autograd(batch if rows is None else batch.rows(rows))
+        for name, weight in self._weights.items():
+            gradient = results.pop(name, None)
+            if gradient is not None:
+                weight.grad = gradient if weight.grad is None else weight.grad + gradient
+        return results
+
+    @torch.enable_grad()
+    def _by_autograd(self, minibatch: Batch) -> Figures:
+        loss, figures = self._loss(minibatch)
         if loss.requires_grad:
             loss.backward()
         return {name: value.detach() for name, value in {**figures, "loss": loss}.items()}
 
-    def _graph_for(self, minibatch: Batch) -> "_RecordedGradient | None":
-        layout = tuple([(key, value.shape, value.dtype) for key, value in minibatch.items()])
-        graph = self._graphs.pop(layout, None)
-        if graph is None:
-            try:
-                graph = _RecordedGradient(self._loss, self._weights, minibatch)
-            except NotStaticError:
-                self.is_recorded = False
-                return None
-        self._graphs[layout] = graph  # The one that has been idle longest comes first.
-        if len(self._graphs) > _MOST_GRAPHS:
-            del self._graphs[next(iter(self._graphs))]
-        return graph
+    @torch.enable_grad()
+    def _figures_and_gradients(self, minibatch: Batch) -> Figures:
+        """The gradients go by the names of their weights."""
+        named = self._recorded.modules.named_parameters()
+        self._weights = {name: weight for name, weight in named if weight.requires_grad}
+        loss, figures = self._loss(minibatch)
+        gradients = {}
+        if loss.requires_grad:
+            found = torch.autograd.grad(loss, list(self._weights.values()), allow_unused=True)
+            pairs = zip(self._weights, found, strict=True)
+            gradients = {name: gradient for name, gradient in pairs if gradient is not None}
+        return {**figures, "loss": loss, **gradients}
 
 
 def padded_size(rows: int) -> int:
@@ -101,40 +172,3 @@ def _is_static(module: nn.Module) -> bool:
             return False
     plain = all(type(weight) is nn.Parameter and weight.is_cpu for weight in module.parameters())
     return plain and not torch.is_autocast_enabled("cpu")
-
-
-class _RecordedGradient:
-    """A loss and its gradient, for minibatches that are laid out as `example` is."""
-
-    def __init__(self, loss: Loss, weights: list[nn.Parameter], example: Batch) -> None:
-        self._names: list[str] = []
-        self._trained: list[nn.Parameter] = []
-
-        @torch.enable_grad()
-        def figures_and_gradients(*entries: Tensor) -> list[Tensor]:
-            total, figures = loss(example.like(dict(zip(example, entries, strict=True))))
-            figures = {**figures, "loss": total}
-            self._names = list(figures)
-            results = list(figures.values())
-            if total.requires_grad:
-                gradients = torch.autograd.grad(total, weights, allow_unused=True)
-                for weight, gradient in zip(weights, gradients, strict=True):
-                    if gradient is not None:
-                        self._trained.append(weight)
-                        results.append(gradient)
-            return results
-
-        self._graph = StaticGraph(figures_and_gradients, example.values())
-
-    def backward(self, minibatch: Batch) -> Figures | None:
-        """None if the loss is not finite: a graph has none of the checks that would say why."""
-        for weight in self._trained:
-            if weight.grad is not None:  # It may lie in the graph's own memory.
-                weight.grad = weight.grad.clone()
-        results = self._graph(*minibatch.values())
-        figures = dict(zip(self._names, results, strict=False))
-        if not math.isfinite(figures["loss"]):
-            return None
-        for weight, gradient in zip(self._trained, results[len(figures) :], strict=True):
-            weight.grad = gradient if weight.grad is None else weight.grad + gradient
-        return figures

@@ -5,10 +5,12 @@ from collections.abc import Iterable
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from torchspecs.algorithms.critics.base import ValueNet
-from torchspecs.algorithms.gradient import padded_size
+from torchspecs.algorithms.gradient import Figures, Recorded, padded_size
 from torchspecs.algorithms.returns.advantage import by_agent
+from torchspecs.distributions.arguments import upcast
 from torchspecs.spec.batch import Batch, Key, as_path
 from torchspecs.spec.groups import Group
 
@@ -16,34 +18,53 @@ from torchspecs.spec.groups import Group
 COUNTED = ("learner", "counted")
 # A critic scores a batch in pieces of this many rows, which stay in the cache.
 _ROWS_PER_PASS = 1024
+# A graph's last piece is padded, and a run of it costs little more than its arithmetic.
+_ROWS_PER_GRAPH = 256
 
 
-class AgentRows:
-    """Minibatches with one row per agent that counts, for a net that sees each agent alone.
+class Rows:
+    """What a loss reads of a batch. A minibatch is a set of indices along its first axis."""
+
+    def __init__(self, batch: Batch) -> None:
+        self.batch = batch
+
+    def indices(self, chosen: Tensor) -> Tensor:
+        """The rows of `batch` that belong to these frames, or envs."""
+        return chosen
+
+
+class AgentRows(Rows):
+    """One row per agent that counts, for a net that sees each agent alone.
 
     In a game of turns that saves the work on all who wait.
 
     Args:
         frames: A batch with one axis, that has `COUNTED`.
-        pads: Whether to add rows that do not count, so that there are few sizes.
+        pads: Whether to fill a minibatch up with a row that does not count, to have few sizes.
     """
 
     def __init__(self, group: Group, frames: Batch, *, pads: bool) -> None:
-        self._rows = _one_row_per_agent(group, frames)
-        self._counted = frames[COUNTED].flatten()
-        self._numbers = torch.arange(len(self._counted)).reshape(frames.numel(), -1)
+        counted = frames[COUNTED].reshape(frames.numel(), -1)
+        kept = counted.flatten().nonzero().flatten()
+        # What a waiting agent observes may be NaN, which a weight of 0 would not hide.
+        filler = kept[:1] if len(kept) else kept.new_zeros(1)
+        super().__init__(_one_row_per_agent(group, frames).rows(torch.cat([kept, filler])))
+        self.batch[COUNTED] = torch.arange(len(kept) + 1) < len(kept)
+        self._filler = len(kept)
+        self._counted = counted
+        self._rows = counted.flatten().cumsum(0).reshape(counted.shape) - 1
         self._pads = pads
 
-    def rows(self, frames: Tensor) -> Batch:
-        """The minibatch of the frames with these indices."""
-        everyone = self._numbers.index_select(0, frames).flatten()
-        counted = everyone[self._counted.index_select(0, everyone)]
-        size = max(padded_size(len(counted)) if self._pads else len(counted), 1)
-        # What a waiting agent observes may be NaN, which a weight of 0 would not hide.
-        filler = counted[:1] if len(counted) else everyone[:1]
-        minibatch = self._rows.rows(torch.cat([counted, filler.expand(size - len(counted))]))
-        minibatch[COUNTED] = torch.arange(size) < len(counted)
-        return minibatch
+    def indices(self, chosen: Tensor) -> Tensor:
+        rows = self._rows.index_select(0, chosen).masked_select(
+            self._counted.index_select(0, chosen)
+        )
+        size = max(padded_size(len(rows)) if self._pads else len(rows), 1)
+        return _filled(rows, size, self._filler)
+
+
+def _filled(rows: Tensor, size: int, filler: int) -> Tensor:
+    return rows if len(rows) == size else pad(rows, (0, size - len(rows)), value=filler)
 
 
 def _one_row_per_agent(group: Group, frames: Batch) -> Batch:
@@ -64,32 +85,46 @@ def without_following(steps: Batch, kept: Iterable[Key] = ()) -> Batch:
     return steps.select([*now, *kept])
 
 
-@torch.no_grad()
-def values_around(
-    critic: ValueNet, group: Group, steps: Batch, needed: Tensor, needed_next: Tensor
-) -> tuple[Tensor, Tensor]:
-    """The `[envs, time, *agents]` values before and after each step; maybe 0 where not needed."""
-    following = steps.following()
-    value = _values(critic, group, without_following(steps), needed)
-    # Most next states are the following step's own, whose value is known by now.
-    repeats = _repeats(steps, following, critic.in_keys)
-    known = by_agent(group, steps, repeats) & needed.roll(-1, 1)
-    others = _values(critic, group, following, needed_next & ~known)
-    return value, torch.where(known, value.roll(-1, 1), others)
+class BatchValues:
+    """Has a critic score the states of a batch, each once, and only where that is needed."""
 
+    def __init__(self, critic: ValueNet, group: Group) -> None:
+        self._critic = critic
+        self._group = group
+        self._score = Recorded(self._value, [critic])
 
-def _values(critic: ValueNet, group: Group, states: Batch, needed: Tensor) -> Tensor:
-    rows = states.reshape(states.numel())
-    if critic.scores_rows:
-        rows = _one_row_per_agent(group, rows.select(critic.in_keys))
-    wanted = needed.reshape(rows.numel(), -1)
-    values = torch.zeros(wanted.shape, device=wanted.device)
-    indices = wanted.any(1).nonzero().flatten()
-    for some in indices.split(_ROWS_PER_PASS) if len(indices) else ():
-        found = critic(rows.rows(some)).reshape(len(some), -1)
-        values = values.to(torch.promote_types(values.dtype, found.dtype))
-        values.index_copy_(0, some, found.to(values.dtype))
-    return values.reshape(needed.shape)
+    def __call__(self, steps: Batch, needed: Tensor, needed_next: Tensor) -> tuple[Tensor, Tensor]:
+        """The `[envs, time, *agents]` values before and after each step."""
+        self._score.refresh()
+        following = steps.following()
+        value = self._values(without_following(steps), needed)
+        # Most next states are the following step's own, whose value is known by now.
+        repeats = _repeats(steps, following, self._critic.in_keys)
+        known = by_agent(self._group, steps, repeats) & needed.roll(-1, 1)
+        others = self._values(following, needed_next & ~known)
+        return value, torch.where(known, value.roll(-1, 1), others)
+
+    def _value(self, states: Batch) -> Figures:
+        return {"value": upcast(self._critic(states))}
+
+    def _values(self, states: Batch, needed: Tensor) -> Tensor:
+        is_recorded = self._score.is_recorded
+        if is_recorded:
+            states = states.select(self._critic.in_keys)
+        rows = states.reshape(states.numel())
+        if self._critic.scores_rows:
+            rows = _one_row_per_agent(self._group, rows)
+        wanted = needed.reshape(rows.numel(), -1).any(1).nonzero().flatten()
+        if not len(wanted):
+            return torch.zeros_like(needed, dtype=torch.float32)
+        size = _ROWS_PER_GRAPH if is_recorded else _ROWS_PER_PASS
+        pieces = []
+        for some in wanted.split(size):
+            indices = _filled(some, size, int(some[0])) if is_recorded else some
+            pieces.append(self._score(rows, indices)["value"][: len(some)].clone())
+        found = torch.cat(pieces)
+        values = found.new_zeros(rows.numel(), *found.shape[1:])
+        return values.index_copy(0, wanted, found).reshape(needed.shape)
 
 
 def _repeats(steps: Batch, following: Batch, keys: Iterable[Key]) -> Tensor:
@@ -98,5 +133,5 @@ def _repeats(steps: Batch, following: Batch, keys: Iterable[Key]) -> Tensor:
     same[:, -1] = False
     for key in keys:
         equal = (steps[key][:, 1:] == following[key][:, :-1]).unsqueeze(-1).flatten(2)
-        same[:, :-1] &= equal.all(-1)
+        same[:, :-1] &= equal.view(torch.uint8).amin(-1).bool()  # `all` is far slower.
     return same

@@ -22,7 +22,13 @@ from torchspecs.algorithms.critics.base import StateValue
 from torchspecs.algorithms.critics.stand_ins import pays_the_dead
 from torchspecs.algorithms.critics.state_value import default_critic, own_critic
 from torchspecs.algorithms.gradient import Figures, Gradient
-from torchspecs.algorithms.minibatches import COUNTED, AgentRows, values_around, without_following
+from torchspecs.algorithms.minibatches import (
+    COUNTED,
+    AgentRows,
+    BatchValues,
+    Rows,
+    without_following,
+)
 from torchspecs.algorithms.returns.advantage import AdvantageEstimator, agent_flags
 from torchspecs.algorithms.returns.pending import PendingMoves
 from torchspecs.algorithms.returns.scale import ReturnTracker
@@ -208,6 +214,7 @@ class GroupLearner:
         self._clip = options.clip
         self._by_sequence = by_sequence
         self._returns = ReturnTracker(self.group, self.critic.scale, options.gamma)
+        self._values = BatchValues(self.critic.net, self.group)
         self._estimator = AdvantageEstimator(
             self.group, options.gamma, options.lmbda, pays_the_dead=pays_the_dead(actor)
         )
@@ -232,7 +239,7 @@ class GroupLearner:
         following = steps.following()
         valued = estimator.valued_agents(steps)
         valued_next = estimator.valued_agents(following) | agent_flags(group, following, "done")
-        value, next_value = values_around(self.critic.net, group, steps, valued, valued_next)
+        value, next_value = self._values(steps, valued, valued_next)
         advantage, value_target, credited = estimator(steps, value, next_value)
         due = torch.ones_like(valued)
         due[:, :held] = False if held_moves is None else held_moves
@@ -248,17 +255,19 @@ class GroupLearner:
         by_row = self._picks_moves and self.critic.net.scores_rows
         self._states = self._laid_out(states, self._value_gradient, by_row)
 
-    def _laid_out(self, steps: Batch, gradient: Gradient, by_row: bool) -> Batch | AgentRows:
+    def _laid_out(self, steps: Batch, gradient: Gradient, by_row: bool) -> Rows:
         gradient.refresh()
         if self._by_sequence:
-            return steps
+            return Rows(steps)
         frames = steps.reshape(steps.numel())
-        return AgentRows(self.group, frames, pads=gradient.is_recorded) if by_row else frames
+        if by_row:
+            return AgentRows(self.group, frames, pads=gradient.is_recorded)
+        return Rows(frames)
 
     def backward(self, indices: Tensor) -> Figures:
         """Add the gradient on these frames, or envs, to each weight's `grad`."""
-        self._value_gradient.backward(self._states.rows(indices))
-        return self._policy_gradient.backward(self._moves.rows(indices))
+        self._value_gradient.backward(self._states.batch, self._states.indices(indices))
+        return self._policy_gradient.backward(self._moves.batch, self._moves.indices(indices))
 
     def _policy_loss(self, moves: Batch) -> tuple[Tensor, Figures]:
         actor = self._row_actor or self._actor

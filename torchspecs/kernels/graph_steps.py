@@ -32,6 +32,10 @@ DTYPES = {
 _MIN_ONEDNN_PRODUCT = 2**22
 # From this many entries on, a faster loop makes up for a slower call.
 _MANY = 4096
+_MANY_BRANCHES = 1024
+# Rows below this length do not fill a vector register.
+_SHORT = 16
+_MANY_ROWS = 128
 
 
 def steps_for(
@@ -70,29 +74,37 @@ def _as_tensors(value: object) -> object:
 
 
 def _ufunc(
-    function: np.ufunc, out: ndarray, *operands: Operand, **options: object
+    function: np.ufunc, kinds: str, out: ndarray, *operands: Operand, **options: object
 ) -> list[Step] | None:
-    """Where all operands are floats of one dtype, or all flags: there the libraries agree."""
+    """Where no operand changes its dtype, which is of one of these kinds: there the two agree."""
     dtypes = {each.dtype for each in operands if isinstance(each, ndarray)}
     if options or len(dtypes) != 1 or len(operands) != function.nin:
         return None
     (dtype,) = dtypes
-    is_logical = function in (np.bitwise_and, np.bitwise_or, np.invert)
-    if dtype.kind != ("b" if is_logical else "f"):
+    has_numbers = not all(isinstance(each, ndarray) for each in operands)
+    has_floats = any(isinstance(each, float) for each in operands)
+    fits = dtype.kind == "f" or not has_numbers or (dtype == np.int64 and not has_floats)
+    if dtype.kind not in kinds or not fits:
         return None
-    arrays = [np.asarray(each, dtype) for each in operands]
-    return [partial(function, *arrays, out=out)]
+    return [partial(function, *(np.asarray(each, dtype) for each in operands), out=out)]
 
 
 def _power(out: ndarray, base: ndarray, exponent: float) -> list[Step] | None:
     if exponent == 1:
         return _copy(out, base)
-    return _ufunc(np.square, out, base) if exponent == 2 else None
+    return _ufunc(np.square, "f", out, base) if exponent == 2 else None
 
 
 def _clamp(
     out: ndarray, value: ndarray, low: float | None = None, high: float | None = None
 ) -> list[Step]:
+    if value.size < _MANY and value.dtype == out.dtype and value.dtype.kind == "f":
+        lowest = np.asarray(-math.inf if low is None else low, out.dtype)
+        highest = np.asarray(math.inf if high is None else high, out.dtype)
+        return [
+            partial(np.maximum, value, lowest, out=out),
+            partial(np.minimum, out, highest, out=out),
+        ]
     return [partial(torch.clamp, from_numpy(value), low, high, out=from_numpy(out))]
 
 
@@ -110,7 +122,7 @@ def _where(out: ndarray, flags: ndarray, yes: ndarray, no: ndarray) -> list[Step
     """Many values are picked by their bits, as `no + flags * (yes - no)`, with no branch."""
     if not (yes.dtype == no.dtype == out.dtype and flags.dtype.kind == "b"):
         return None
-    if out.size < _MANY:
+    if out.size < _MANY_BRANCHES:
         return [partial(np.copyto, out, no), partial(np.copyto, out, yes, where=flags)]
     bits, yes, no = (each.view(f"i{out.itemsize}") for each in (out, yes, no))
     return [
@@ -124,6 +136,10 @@ def _masked_fill(out: ndarray, value: ndarray, flags: ndarray, fill: float) -> l
     return _where(out, flags, np.asarray(fill, out.dtype), value)
 
 
+def _fill_where(out: ndarray, _: ndarray, flags: ndarray, fill: float) -> list[Step]:
+    return [partial(np.copyto, out, np.asarray(fill, out.dtype), where=flags)]
+
+
 def _sum(
     out: ndarray,
     value: ndarray,
@@ -134,15 +150,77 @@ def _sum(
     if options or value.dtype.kind != "f" or not value.ndim:
         return None
     over = tuple(axes or range(value.ndim))
+    if _has_short_rows(value, over[0]) and len(over) == 1:
+        return [partial(np.einsum, "...i->...", value, out=out[..., 0] if keepdim else out)]
     if value.size < _MANY:
         return [partial(np.add.reduce, value, over, None, out, keepdim)]
     return [partial(torch.sum, from_numpy(value), over, keepdim, out=from_numpy(out))]
 
 
+def _has_short_rows(value: ndarray, axis: int) -> bool:
+    """Whether it is quicker to reduce over `axis` in a copy that has the last axis first.
+
+    Either library starts a loop per row, which costs as much as dozens of entries do.
+    """
+    is_last = value.ndim > 1 and axis in (-1, value.ndim - 1)
+    return is_last and 0 < value.shape[-1] < _SHORT and value.size >= _MANY_ROWS * value.shape[-1]
+
+
+def _by_column(value: ndarray) -> ndarray:
+    return np.moveaxis(value, -1, 0)
+
+
 def _any(out: ndarray, flags: ndarray, axis: int, keepdim: bool = False) -> list[Step] | None:
     if flags.dtype.kind != "b" or not flags.ndim:
         return None
-    return [partial(np.logical_or.reduce, flags, axis, None, out, keepdim)]
+    if not _has_short_rows(flags, axis):
+        return [partial(np.logical_or.reduce, flags, axis, None, out, keepdim)]
+    columns = _by_column(flags).copy()
+    return [
+        partial(np.copyto, columns, _by_column(flags)),
+        partial(np.logical_or.reduce, columns, 0, None, out[..., 0] if keepdim else out),
+    ]
+
+
+def _log_softmax(out: ndarray, logits: ndarray, axis: int, widens: bool) -> list[Step]:
+    """s - log(sum(exp(s))), where s is the logits less their largest."""
+    if not _has_short_rows(logits, axis):
+        return _into(aten._log_softmax.out)(out, logits, axis, widens)
+    shifted = _by_column(logits).copy()
+    weights = np.empty_like(shifted)
+    per_row = np.empty_like(shifted[0])
+    return [
+        partial(np.copyto, shifted, _by_column(logits)),
+        partial(np.maximum.reduce, shifted, 0, None, per_row),
+        partial(np.subtract, shifted, per_row, shifted),
+        partial(np.exp, shifted, weights),
+        partial(np.add.reduce, weights, 0, None, per_row),
+        partial(np.log, per_row, per_row),
+        partial(np.subtract, shifted, per_row, shifted),
+        partial(np.copyto, _by_column(out), shifted),
+    ]
+
+
+def _log_softmax_gradient(
+    out: ndarray, gradient: ndarray, log_probs: ndarray, axis: int, dtype: torch.dtype
+) -> list[Step]:
+    """g - p sum(g)."""
+    if not _has_short_rows(gradient, axis):
+        return _into(aten._log_softmax_backward_data.out)(out, gradient, log_probs, axis, dtype)
+    total = np.empty((*out.shape[:-1], 1), out.dtype)
+    return [
+        partial(np.einsum, "...i->...", gradient, out=total[..., 0]),
+        partial(np.exp, log_probs, out),
+        partial(np.multiply, out, total, out),
+        partial(np.subtract, gradient, out, out),
+    ]
+
+
+def _sliced_gradient(
+    out: ndarray, gradient: ndarray, shape: list[int], axis: int, start: int, end: int, step: int
+) -> list[Step]:
+    part = np.moveaxis(np.moveaxis(out, axis, 0)[start:end:step], 0, axis)
+    return [partial(out.fill, 0), partial(np.copyto, part, gradient)]
 
 
 def _selected_gradient(
@@ -183,31 +261,32 @@ def _into(function: Callable[..., object], name: str = "out") -> Recipe:
     return recipe
 
 
-_UFUNCS: dict[np.ufunc, list[Operator]] = {
-    np.add: [aten.add.Tensor, aten.add.Scalar],
-    np.subtract: [aten.sub.Tensor, aten.sub.Scalar],
-    np.multiply: [aten.mul.Tensor, aten.mul.Scalar],
-    np.divide: [aten.div.Tensor, aten.div.Scalar],
-    np.negative: [aten.neg.default],
-    np.absolute: [aten.abs.default],
-    np.sqrt: [aten.sqrt.default],
-    np.exp: [aten.exp.default],
-    np.expm1: [aten.expm1.default],
-    np.log: [aten.log.default],
-    np.tanh: [aten.tanh.default],
-    np.minimum: [aten.minimum.default],
-    np.maximum: [aten.maximum.default],
-    np.equal: [aten.eq.Tensor, aten.eq.Scalar],
-    np.less: [aten.lt.Tensor, aten.lt.Scalar],
-    np.less_equal: [aten.le.Tensor, aten.le.Scalar],
-    np.greater: [aten.gt.Tensor, aten.gt.Scalar],
-    np.greater_equal: [aten.ge.Tensor, aten.ge.Scalar],
-    np.bitwise_and: [aten.bitwise_and.Tensor, aten.logical_and.default, aten.logical_and_.default],
-    np.bitwise_or: [aten.bitwise_or.Tensor],
-    np.invert: [aten.bitwise_not.default],
-}
+# Each with the kinds of dtype that it is used for, and the operators that it stands for.
+_UFUNCS: list[tuple[np.ufunc, str, list[Operator]]] = [
+    (np.add, "fi", [aten.add.Tensor, aten.add.Scalar]),
+    (np.subtract, "fi", [aten.sub.Tensor, aten.sub.Scalar]),
+    (np.multiply, "fi", [aten.mul.Tensor, aten.mul.Scalar]),
+    (np.divide, "f", [aten.div.Tensor, aten.div.Scalar]),
+    (np.negative, "f", [aten.neg.default]),
+    (np.absolute, "f", [aten.abs.default]),
+    (np.sqrt, "f", [aten.sqrt.default]),
+    (np.exp, "f", [aten.exp.default]),
+    (np.expm1, "f", [aten.expm1.default]),
+    (np.log, "f", [aten.log.default]),
+    (np.tanh, "f", [aten.tanh.default]),
+    (np.minimum, "fi", [aten.minimum.default]),
+    (np.maximum, "fi", [aten.maximum.default]),
+    (np.equal, "fi", [aten.eq.Tensor, aten.eq.Scalar]),
+    (np.less, "fi", [aten.lt.Tensor, aten.lt.Scalar]),
+    (np.less_equal, "fi", [aten.le.Tensor, aten.le.Scalar]),
+    (np.greater, "fi", [aten.gt.Tensor, aten.gt.Scalar]),
+    (np.greater_equal, "fi", [aten.ge.Tensor, aten.ge.Scalar]),
+    (np.bitwise_and, "b", [aten.bitwise_and.Tensor, aten.logical_and_.default]),
+    (np.bitwise_or, "b", [aten.bitwise_or.Tensor]),
+    (np.invert, "b", [aten.bitwise_not.default]),
+]
 _ENTRY_BY_ENTRY: dict[Operator, Recipe] = {
-    **{op: partial(_ufunc, function) for function, ops in _UFUNCS.items() for op in ops},
+    **{op: partial(_ufunc, function, kinds) for function, kinds, ops in _UFUNCS for op in ops},
     aten.pow.Tensor_Scalar: _power,
     aten.clamp.default: _clamp,
     aten.relu.default: partial(_clamp, low=0),
@@ -222,6 +301,10 @@ _RECIPES: dict[Operator, Recipe] = {
     aten.new_zeros.default: _zeros,
     aten.where.self: _where,
     aten.masked_fill.Scalar: _masked_fill,
+    aten.masked_fill_.Scalar: _fill_where,
+    aten.slice_backward.default: _sliced_gradient,
+    aten.index_select.default: _into(torch.index_select),
+    aten.scatter.value: _into(torch.scatter),
     aten.sum.default: _sum,
     aten.sum.dim_IntList: _sum,
     aten.any.dim: _any,
@@ -231,6 +314,6 @@ _RECIPES: dict[Operator, Recipe] = {
     aten.cat.default: _into(torch.cat),
     aten.gather.default: _into(torch.gather),
     aten.scatter_add.default: _into(torch.scatter_add),
-    aten._log_softmax.default: _into(aten._log_softmax.out),
-    aten._log_softmax_backward_data.default: _into(aten._log_softmax_backward_data.out),
+    aten._log_softmax.default: _log_softmax,
+    aten._log_softmax_backward_data.default: _log_softmax_gradient,
 }

@@ -103,11 +103,17 @@ class StaticGraph:
         read = {block.kept for block in memory}
         self._inputs = {at: x for at, x in enumerate(inputs) if x.untyped_storage() in read}
 
-    def __call__(self, *inputs: Tensor) -> list[Tensor]:
-        """The function's results, without gradients. The next run overwrites them."""
+    def __call__(self, *inputs: Tensor, rows: Tensor | None = None) -> list[Tensor]:
+        """The results for `inputs`, or for their `rows`, without gradients.
+
+        The next run overwrites them.
+        """
         with torch.no_grad(), np.errstate(all="ignore"):
             for at, tensor in self._inputs.items():
-                tensor.copy_(inputs[at])
+                if rows is None:
+                    tensor.copy_(inputs[at])
+                else:
+                    torch.index_select(inputs[at], 0, rows, out=tensor)
             for step in self._steps:
                 step()
         return self._outputs
