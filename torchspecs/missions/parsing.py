@@ -14,7 +14,9 @@ from yaml.composer import Composer
 
 from torchspecs.errors import SetupError, UnknownNameError, unknown_name
 
-MAX_BYTES, MAX_DEPTH, MAX_VALUES = 8 * 2**20, 32, 1_000_000
+MAX_BYTES = 8 * 2**20
+MAX_DEPTH = 32
+MAX_VALUES = 1_000_000
 _TOO_DEEP = f"it is nested deeper than the limit of {MAX_DEPTH} levels."
 _TOO_MANY = f"with aliases expanded, it exceeds the limit of {MAX_VALUES:,} values."
 
@@ -35,7 +37,7 @@ class Unquoted(str):
     """YAML text with no quotes. As a name it stays text, so that `no` and `1.10` survive."""
 
 
-def typed(tree: Any) -> Any:
+def typed(tree: object) -> Any:
     """The tree with its unquoted numbers, booleans and nulls read as such."""
     if isinstance(tree, dict):
         return {key: typed(value) for key, value in tree.items()}
@@ -65,8 +67,11 @@ def known_fields(
         if spelling(key) in fields:
             raise SetupError(f"{spelling(key)!r} is given twice. Keep one.")
         fields[spelling(key)] = value
-    blank = (Unquoted, type(None))
-    return {k: v for k, v in fields.items() if not isinstance(v, blank) or typed(v) is not None}
+    return {name: value for name, value in fields.items() if not _is_blank(value)}
+
+
+def _is_blank(value: object) -> bool:
+    return value is None or (isinstance(value, Unquoted) and typed(value) is None)
 
 
 def read_tree(file: Path, parse_float: Callable[[str], object] = float) -> Any:
@@ -101,12 +106,12 @@ def read_tree(file: Path, parse_float: Callable[[str], object] = float) -> Any:
     return tree
 
 
-def _check_extent(tree: Any) -> None:
-    level, count = [tree], 0
+def _check_extent(tree: object) -> None:
+    level = [tree]
+    count = 0
     for _ in range(MAX_DEPTH + 1):
-        holders = [
-            v.values() if isinstance(v, dict) else v for v in level if type(v) in (dict, list)
-        ]
+        holders: list[Collection[object]] = [one for one in level if isinstance(one, list)]
+        holders += [one.values() for one in level if isinstance(one, dict)]
         count += sum(map(len, holders))
         if count > MAX_VALUES:
             raise SetupError(_TOO_MANY)
@@ -115,12 +120,13 @@ def _check_extent(tree: Any) -> None:
         raise SetupError(_TOO_DEEP)
 
 
-def _mapping(pairs: Iterable[tuple[Any, Any]], place: str = "") -> dict[str, Any]:
+def _mapping(pairs: Iterable[tuple[object, object]], place: str = "") -> dict[str, object]:
     mapping = {}
     for key, value in pairs:
         if not isinstance(key, str):
             raise SetupError(f"a list or mapping is used as a name{place}; expected text.")
-        if (name := str(key).strip()) in mapping:
+        name = str(key).strip()
+        if name in mapping:
             raise SetupError(f"duplicate name {name!r}{place}. Rename or remove one.")
         mapping[name] = value
     return mapping
@@ -130,23 +136,27 @@ class _Loader(_BASE_LOADER, Composer):
     """PyYAML's composer, giving each node's value in place of the node. Tags are ignored."""
 
     # The Python composer: on deep nesting it raises RecursionError, where the C one crashes.
-    check_node, get_node = Composer.check_node, Composer.get_node
+    check_node = Composer.check_node
+    get_node = Composer.get_node
 
     def __init__(self, data: bytes) -> None:
         _BASE_LOADER.__init__(self, data)
-        self.anchors, self._values = {}, 0
+        self.anchors = {}
+        self._values = 0
 
     def compose_node(self, parent: Any, index: Any) -> Any:
         event = self.peek_event()
         if isinstance(event, yaml.AliasEvent):
             return super().compose_node(parent, index)
         # Bound once the value is complete, so an anchor can be redefined but never contain itself.
-        anchor, event.anchor = event.anchor, None
+        anchor = event.anchor
+        event.anchor = None
         value = super().compose_node(parent, index).value
         if isinstance(event, yaml.ScalarEvent) and event.implicit[0]:
             value = Unquoted(value)
         elif isinstance(event, yaml.MappingStartEvent):
-            pairs, value = value, _merged(value, event.start_mark)
+            pairs = value
+            value = _merged(pairs, event.start_mark.line + 1 if event.start_mark else 1)
             self._values += len(value) - len(pairs)
         self._values += index is not None  # A key has no index.
         if self._values > MAX_VALUES:
@@ -155,7 +165,7 @@ class _Loader(_BASE_LOADER, Composer):
         return value
 
 
-def _parse(data: bytes, kind: str, parse_float: Callable[[str], object]) -> Any:
+def _parse(data: bytes, kind: str, parse_float: Callable[[str], object]) -> object:
     if kind == "JSON":
         return json.loads(data, object_pairs_hook=_mapping, parse_float=parse_float)
     if kind == "TOML":
@@ -163,16 +173,16 @@ def _parse(data: bytes, kind: str, parse_float: Callable[[str], object]) -> Any:
     return _yaml(data)
 
 
-def _yaml(data: bytes) -> Any:
+def _yaml(data: bytes) -> object:
     documents = [document for document in yaml.compose_all(data, _Loader) if document != ""]
     if len(documents) > 1:
         raise SetupError(f"it has {len(documents)} documents, separated by '---'; expected one.")
     return documents[0] if documents else None
 
 
-def _merged(pairs: list[tuple[Any, Any]], start: Any) -> dict[str, Any]:
+def _merged(pairs: list[tuple[object, object]], line: int) -> dict[str, object]:
     """Apply `<<`. PyYAML's own merge reorders the keys, and grows exponentially when chained."""
-    place = f" in the mapping that starts on line {start.line + 1}"
+    place = f" in the mapping that starts on line {line}"
     own = _mapping(pairs, place)
     given = own.pop("<<", [])
     bases = {id(base): base for base in (given if isinstance(given, list) else [given])}.values()

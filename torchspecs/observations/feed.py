@@ -1,6 +1,7 @@
 """How one observation becomes the frames of its stack. It holds no env and no state."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Self
 
 import torch
@@ -44,11 +45,11 @@ class Feed:
         layout = ImageLayout(*origin.layout) if origin.layout else None
         return cls(dotted(origin.source or key), spec, image_format.stacking, image_format, layout)
 
-    @property
+    @cached_property
     def frame_shape(self) -> tuple[int, ...]:
         return tuple(self.spec.shape[1:] if self.stacking.size > 1 else self.spec.shape)
 
-    @property
+    @cached_property
     def source_shape(self) -> tuple[int, ...]:
         """The shape of one agent's observation, unless that is rendered."""
         return self.layout.shape if self.layout else self.frame_shape
@@ -56,7 +57,7 @@ class Feed:
     def frames(self, values: Tensor) -> Tensor:
         """`[rows, *frame_shape]` frames from `[rows, *source_shape]` observations."""
         if self.image_format is None:
-            return values.to(self.spec.dtype)
+            return values if values.dtype == self.spec.dtype else values.to(self.spec.dtype)
         readable = values.float() if values.dtype == torch.bfloat16 else values  # NumPy has none.
         images = list(readable.numpy(force=True))
         if self.layout:

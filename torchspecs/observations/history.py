@@ -49,7 +49,7 @@ class Stacking(NamedTuple):
         """
         newest = frames.unsqueeze(1)
         if history is None:
-            return newest.repeat(1, self.span, *[1] * (frames.ndim - 1))
+            return newest.expand(-1, self.span, *frames.shape[1:]).clone()
         advanced = torch.cat([history[:, 1:], newest], 1)
         if restart is not None:
             advanced[restart] = newest[restart]

@@ -121,7 +121,7 @@ class SelectionLayer(Layer):
         if not isinstance(spec, MaskedActionSpec) or not self._new_names:
             return spec
         dependent: dict[str, list[Rule]] = {
-            name: [Dependent(_UnderOldNames(rule, self._new_names)) for rule in rules]
+            name: [Dependent(UnderOldNames(rule, self._new_names)) for rule in rules]
             for name, rules in spec.extra.dependent.items()
         }
         return MaskedActionSpec.of(spec, spec.extra._replace(dependent=dependent))
@@ -184,7 +184,7 @@ class SelectionLayer(Layer):
         events = _Events() if stacking.size == 1 else _events(route.owner, state, is_reset=is_reset)
         moved = None if is_reset else events.sees
         if which is not None:
-            in_moved_env = which.reshape(-1).repeat_interleave(math.prod(route.agent_shape))
+            in_moved_env = _for_each_agent(which.reshape(-1), route.owner)
             moved = in_moved_env if moved is None else moved & in_moved_env
         restart = _either(history.ended, events.begins)
         if moved is None or moved.all():
@@ -200,7 +200,7 @@ class SelectionLayer(Layer):
 
     def _history(self, route: Route, state: Batch, *, is_reset: bool) -> History:
         """A route's history so far, or a blank one for a batch of another size."""
-        count = state.numel() * math.prod(route.agent_shape)
+        count = state.numel() * _agents(route.owner)
         history = self.histories.get(route.key)
         if history is not None and history.frames.shape[0] == count:
             return history
@@ -217,7 +217,7 @@ class SelectionLayer(Layer):
     def _new_frames(self, route: Route, state: Batch, rows: Tensor | None) -> Tensor:
         """The frames of these rows of a history, by default of all."""
         feed = self._feeds[route.key]
-        count = state.numel() * math.prod(route.agent_shape)
+        count = state.numel() * _agents(route.owner)
         if route.source is not None:
             values = state[route.source].reshape(count, *feed.source_shape)
             return feed.frames(values if rows is None else values.index_select(0, rows))
@@ -245,12 +245,18 @@ def _events(group: Group | None, state: Batch, *, is_reset: bool) -> _Events:
     begins = done & active
     env_done = _flags(state, "done")
     if env_done is not None:
-        begins &= ~env_done.repeat_interleave(_agents(group))
+        begins &= ~_for_each_agent(env_done, group)
     return _Events(sees=active | done, begins=begins, ends=(done & ~begins) | ~active)
 
 
 def _agents(group: Group | None) -> int:
     return math.prod(group.agent_shape) if group else 1
+
+
+def _for_each_agent(by_env: Tensor, group: Group | None) -> Tensor:
+    """`[envs]` flags as `[rows]`."""
+    agents = _agents(group)
+    return by_env if agents == 1 else by_env.unsqueeze(1).expand(-1, agents).reshape(-1)
 
 
 def _flags(state: Batch, key: Key) -> Tensor | None:
@@ -273,11 +279,12 @@ def _by_target(route: Route, value: Value, batch_dims: int) -> dict[Key, Value]:
     if route.owner:
         return {route.key: value}
     entries = {}
-    for key, group in route.targets.items():
+    for key in route.targets:
+        agent_shape = route.targets[key].agent_shape
         spread = value
-        for _ in group.agent_shape:
+        for _ in agent_shape:
             spread = spread.unsqueeze(batch_dims)
-        shape = (*value.shape[:batch_dims], *group.agent_shape, *value.shape[batch_dims:])
+        shape = (*value.shape[:batch_dims], *agent_shape, *value.shape[batch_dims:])
         entries[key] = spread.expand(shape).clone()
     return entries
 
@@ -288,13 +295,13 @@ def _old_entries(state: Batch | TensorDictBase, new_names: Mapping[Key, Key]) ->
     return {old: value for old, value in moved.items() if value is not None}
 
 
-class _UnderOldNames:
+class UnderOldNames:
     """A `Dependent` rule from below the selection, which the policy calls from above it."""
 
     def __init__(self, rule: Rule, new_names: Mapping[Key, Key]) -> None:
-        self._rule = rule
-        self._old_names = new_names
+        self.rule = rule
+        self.new_names = new_names
         self.__name__ = rule.name
 
     def __call__(self, td: TensorDictBase, chosen: Sequence[Tensor]) -> object:
-        return self._rule.fn(td.copy().update(_old_entries(td, self._old_names)), chosen)
+        return self.rule.fn(td.copy().update(_old_entries(td, self.new_names)), chosen)

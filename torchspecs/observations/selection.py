@@ -89,10 +89,3 @@ def is_under(key: Key, prefix: tuple[str, ...]) -> bool:
 def dotted(key: Key) -> str:
     """A key as users type it: "agents.observation"."""
     return ".".join(as_path(key))
-
-
-def offered_keys(env: EnvBase, prefix: tuple[str, ...]) -> list[Key]:
-    """TRANSITION: `Spec.offered_keys`."""
-    from torchspecs.torchrl.spec import tensor_spec_of
-
-    return tensor_spec_of(env).offered_keys(prefix)

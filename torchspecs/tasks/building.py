@@ -36,7 +36,7 @@ def build_env(
     device = None if device is None else checked_device(device)
     request = task.mask.updated(**(ours or {}))
     built = _built(task, num_envs, env_kwargs)
-    env = built if is_masked(built) else to_torchrl(built, request)
+    env = built if isinstance(built, EnvBase) and is_masked(built) else to_torchrl(built, request)
     env = env if device is None else env.to(device)
     own_rule = task.rule_for(env) if task_rule and task.rule_for else None
     env = masked(env, [own_rule, rule], request, on_illegal, quiet=quiet)

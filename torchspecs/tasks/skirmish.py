@@ -1,7 +1,7 @@
 """A small game with hybrid and dependent actions: a unit, a target in its reach, then a power."""
 
 from collections.abc import Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import gymnasium
 import numpy as np
@@ -18,7 +18,7 @@ Arrays = dict[str, np.ndarray]
 Positions = TypeVar("Positions", np.ndarray, Tensor)
 
 
-class Skirmish(gymnasium.Env[Arrays, Arrays]):
+class Skirmish(gymnasium.Env[Any, Any]):
     """One shot per episode, on a line from 0 to 1. At least one target is always within reach.
 
     It observes positions, each target's worth, and the best worth in each unit's reach.
