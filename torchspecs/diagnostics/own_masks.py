@@ -85,7 +85,8 @@ def _offer(env: EnvBase, group: Group) -> Found:
         below = {group.name: gym_offer(simulation.gym_env, group)}
     if (own := below.get(group.name, Found())).source or own.suspects:
         return own
-    return own_masks(env, MaskRequest(), below).found.get(group.name, Found())
+    searched = own_masks(env, MaskRequest(), below).get(group.name)
+    return searched.found if searched else Found()
 
 
 def was_searched(env: EnvBase, key: NestedKey, groups: Sequence[Group]) -> bool:

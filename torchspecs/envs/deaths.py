@@ -5,7 +5,7 @@ from torchrl.envs import EnvBase
 from torchspecs.envs.registry import simulation_of
 from torchspecs.spec.groups import groups_of
 from torchspecs.torchrl.envs.foreign import TorchRLEnv
-from torchspecs.torchrl.envs.wrapped import layers
+from torchspecs.torchrl.envs.wrapped import innermost
 
 
 def pays_the_dead(env: EnvBase) -> bool | None:
@@ -17,7 +17,7 @@ def pays_the_dead(env: EnvBase) -> bool | None:
     if simulation.workers:
         with simulation.workers.sample() as worker:
             return pays_the_dead(worker)
-    *_, base = layers(env)
+    base = innermost(env)
     declared = vars(base).get("pays_the_dead", getattr(type(base), "pays_the_dead", None))
     if declared is not None:
         return bool(declared)

@@ -21,6 +21,7 @@ from torchspecs.masks.constraints import (
     write_constraints,
 )
 from torchspecs.masks.dead_agents import with_dead_at_rest, without_emptied_inactive
+from torchspecs.masks.discovery.guard import Guard
 from torchspecs.masks.history import Stage, constraints_at
 from torchspecs.masks.legality import DEPENDENT_ADVICE, illegal_action
 from torchspecs.masks.rules import Rule
@@ -54,16 +55,6 @@ class OwnMask(Protocol):
     in_state: bool
 
     def write(self, group: Group, state: Batch) -> None: ...
-
-
-class Guard(Protocol):
-    """Compares a group's actions with what may be the env's own limits, and was not adopted."""
-
-    def look(self) -> bool:
-        """Whether `check` has anything to compare in the present state."""
-
-    def check(self, actions: Batch, state: Batch, own: Constraints) -> None:
-        """After `look`: raise before a step with these actions, given the group's `own` limits."""
 
 
 @dataclass
@@ -102,7 +93,7 @@ class GroupMask:
     @property
     def is_plain(self) -> bool:
         """Whether an adapter's limits are the only ones, and no function reads the state."""
-        return bool(self.offered) and not (self.own or self.rules or self.dependent)
+        return not (self.own or self.rules or self.dependent)
 
     def _fields(self, keys: Collection[Key]) -> list[Key]:
         """A key for each field of `Constraints`; for those left out, one that no state has."""
@@ -227,7 +218,7 @@ class MaskLayer(Layer):
             if problem:
                 advice = self._advise(mask.group) + (DEPENDENT_ADVICE if mask.dependent else "")
                 raise IllegalActionError(f"{problem} {advice}")
-            if mask.guard and mask.guard.look():
+            if mask.guard:
                 mask.guard.check(actions, state, constraints)
         return actions
 

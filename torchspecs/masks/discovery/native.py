@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from torchspecs.errors import MaskShapeError, SetupError
-from torchspecs.masks.discovery.request import SILENCE, Doubt, Found, MaskRequest
+from torchspecs.masks.discovery.request import SILENCE, Found, MaskRequest
 from torchspecs.masks.discovery.search import Source, search
 from torchspecs.masks.discovery.state import FirstState
 from torchspecs.masks.discovery.suspects import hidden_mask
@@ -36,7 +36,10 @@ class NativeMask:
 
     def ask(self, request: MaskRequest) -> None:
         """Forget what was found. The next states are searched with this request."""
-        self.request, self.found, self.is_joint, self.is_reported = request, Found(), False, False
+        self.request = request
+        self.found = Found()
+        self.is_joint = False
+        self.is_reported = False
         self._sources: dict[int, Source | None] = {}
         self._offers: dict[MaskReader, dict[int, Any]] = defaultdict(dict)
         self._ready: list[Written] = []
@@ -48,8 +51,9 @@ class NativeMask:
         if not self.is_reported:
             return True
         # An env that was made earlier may rely on the mask; `with_mask` sets it aside further up.
-        kept = request is None or (request.mask is False and self.found.source)
-        return not kept and request is not None and request.search != self.request.search
+        if request is None or (request.mask is False and self.found.source):
+            return False
+        return request.search != self.request.search
 
     def report(self) -> None:
         """End the first search. The specs are built from it, so later ones cannot change them."""
@@ -74,14 +78,13 @@ class NativeMask:
             source = None if self.found.suspects else source
         if source is None:
             self.watch.begin(state, found.dormant)
-        if not self.is_reported:
-            self.is_joint |= bool(source and source.reader.is_joint)
-            self.found = self.found if self.found.source or self.found.suspects else found
-            self.found = found if source and not self.found.source else self.found
-        else:
-            for suspect in found.suspects:
-                if suspect.doubt >= Doubt.NAME and suspect not in self.found.suspects:
-                    self.watch.add(suspect)
+        if self.is_reported:
+            self.watch.follow(one for one in found.suspects if one not in self.found.suspects)
+            return source
+        self.is_joint |= source is not None and source.reader.is_joint
+        # The first source counts or, as long as there is none, the first suspects.
+        if not self.found.source and (source or not self.found.suspects):
+            self.found = found
         return source
 
     def note_hidden(self, observation_spaces: list[Any]) -> None:

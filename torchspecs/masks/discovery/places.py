@@ -15,6 +15,7 @@ from torchspecs.masks.discovery import names
 _MOST_LEVELS = 4
 _AGENT_PARAMETERS = {"agent", "agent_id", "agent_name", "player"}
 ABSENT: Any = object()
+Kind = Literal["obs", "info", "td", "root", "method", "attribute", "function"]
 
 
 class Seat(NamedTuple):
@@ -47,7 +48,7 @@ class Place:
         unwrapped: The function gets the simulator without its wrappers.
     """
 
-    kind: Literal["obs", "info", "td", "root", "method", "attribute", "function"]
+    kind: Kind
     path: tuple[str, ...]
     function: Callable[..., Any] | None = None
     takes_agent: bool = False
@@ -176,7 +177,7 @@ def required_parameters(function: Callable[..., Any]) -> list[str]:
     return [one.name for one in _parameters(function) if one.default is one.empty]
 
 
-def entry_places(kind: Any, value: Any, path: tuple[str, ...] = ()) -> Iterator[Place]:
+def entry_places(kind: Kind, value: Any, path: tuple[str, ...] = ()) -> Iterator[Place]:
     """Every entry of a dict and of the dicts in it, the shallow ones first."""
     if isinstance(value, Mapping) and len(path) < _MOST_LEVELS:
         keys = [key for key in value.keys() if isinstance(key, str)]

@@ -79,7 +79,6 @@ def _last_name(place: MaskPlace) -> Any:
 class Doubt(IntEnum):
     """Why something is thought to be a mask, from the weakest reason up."""
 
-    # Only this one is a warning.
     SHAPE = 0
     NAME = 1
     # These are masks for sure.
@@ -102,6 +101,11 @@ class Suspect(NamedTuple):
     fix: str
     place: Place | None = None
     name: str = ""
+
+    @property
+    def stops_the_program(self) -> bool:
+        """Whether it is an error unless something obeys it, and not just a warning."""
+        return self.doubt >= Doubt.NAME
 
     def __str__(self) -> str:
         return f"{self.problem} {self.fix}"

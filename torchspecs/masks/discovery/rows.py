@@ -1,14 +1,21 @@
-"""Splits a mask that is given for a whole batch into one per env or agent."""
+"""Splits a mask that is given for a whole batch into one per env or agent, and back."""
 
 import math
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+import torch
+
 from torchspecs.errors import MaskShapeError
+from torchspecs.masks.constraints import Constraints
+from torchspecs.masks.forms import RawMasks, marginals
 from torchspecs.masks.layouts import numbers
+from torchspecs.spec.batch import Batch
+from torchspecs.spec.groups import Group
 
 
-def rows_of(value: Any, leading: tuple[int, ...], source: object) -> Any:
+def rows_of(value: Any, leading: tuple[int, ...], source: object) -> RawMasks:
     """`prod(leading)` masks. A dict or a tuple holds parts of the action, and a list holds rows."""
     count = math.prod(leading)
     if not leading or value is None:
@@ -35,3 +42,12 @@ def rows_of(value: Any, leading: tuple[int, ...], source: object) -> Any:
 def first_row(value: Any, leading: tuple[int, ...]) -> Any:
     """The first of `rows_of`."""
     return rows_of(value, leading, "mask")[0]
+
+
+def as_constraints(allowed: np.ndarray, group: Group, state: Batch) -> Constraints:
+    """A reader's `[rows, ...]` masks or joint masks, in the shape and on the device of `state`."""
+    leading = group.leading_shape(state)
+    device = state.device
+    arrays = (marginals(allowed), allowed) if allowed.ndim > 2 else (allowed,)
+    tensors = [torch.from_numpy(array.reshape(leading + array.shape[1:])) for array in arrays]
+    return Constraints(*(tensor.to(device) for tensor in tensors))

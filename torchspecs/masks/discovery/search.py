@@ -209,7 +209,7 @@ class _Unasked:
             self._suspects.pop(source.place.name, None)
         suspects = sorted(self._suspects.values(), key=lambda suspect: -suspect.doubt)
         sources = [one for one in sources if not is_class_constant(state.env, one.place.name)]
-        if sources and not (suspects and suspects[0].doubt >= Doubt.NAME):
+        if sources and not (suspects and suspects[0].stops_the_program):
             return sources[0], ()
         return None, tuple(suspects)
 

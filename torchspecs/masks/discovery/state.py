@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from torchspecs.masks.discovery.places import Place, Seat, entry_places, member_names
+from torchspecs.masks.discovery.places import Kind, Place, Seat, entry_places, member_names
 from torchspecs.masks.discovery.request import MaskRequest
 from torchspecs.masks.forms import MaskReader
 from torchspecs.masks.layouts import Parts
@@ -28,7 +28,7 @@ class FirstState:
     observation: Any
     info: Any
     simulator: Any
-    observed: str = "obs"
+    observed: Kind = "obs"
     one_row: Callable[[Any], Any] = lambda value: value
     renumbered_by: str | None = None
     may_reset: bool = False

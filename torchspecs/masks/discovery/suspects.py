@@ -1,7 +1,8 @@
 """What looks like a mask, by its name or its values, and is not certain enough to be adopted."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -158,24 +159,34 @@ def _arrays_in(value: Any) -> Iterator[np.ndarray]:
             yield from _arrays_in(item)
 
 
-def hidden_mask(observation_spaces: list[Any], parts: Parts) -> tuple[Suspect, ...]:
+def doubt_of_loss(name: str, *, fits: bool) -> Doubt | None:
+    """How sure it is that an observation which a wrapper drops was the mask, if it may have been.
+
+    `fits` says whether it has the mask's shape.
+    """
+    if names.is_certain(name):
+        return Doubt.LOST
+    return Doubt.NAME if fits and names.suggests_mask(name) else None
+
+
+def hidden_mask(observation_spaces: Sequence[object], parts: Parts) -> tuple[Suspect, ...]:
     """A mask that is in an inner env's observation space, and not in the first, the outermost."""
-    outer, *inner = [dict(_subspaces(space)) for space in observation_spaces]
-    shown = {path[-1] for path in outer}
-    for path, space in (entry for spaces in inner for entry in spaces.items()):
-        fits = names.suggests_mask(path[-1]) and space.shape == (sum(branches_of(parts)),)
-        if path[-1] not in shown and (fits or names.is_certain(path[-1])):
+    outer, *inner = observation_spaces
+    shown = {path[-1] for path, _ in _subspaces(outer)}
+    for path, space in chain.from_iterable(map(_subspaces, inner)):
+        fits = getattr(space, "shape", None) == (sum(branches_of(parts)),)
+        doubt = None if path[-1] in shown else doubt_of_loss(path[-1], fits=fits)
+        if doubt is not None:
             problem = f"a wrapper such as FlattenObservation hides the env's {Place('obs', path)}."
             fix = (
                 "Remove it: the policy joins a dict's observations by itself. To go without that"
                 " mask, pass mask=False."
             )
-            doubt = Doubt.LOST if names.is_certain(path[-1]) else Doubt.NAME
             return (Suspect(Doubt.HIDDEN if path == ("action_mask",) else doubt, problem, fix),)
     return ()
 
 
-def _subspaces(space: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], Any]]:
+def _subspaces(space: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], object]]:
     if isinstance(space, Mapping) and len(path) < _MOST_LEVELS:
         for name, inner in space.items():
             yield (*path, name), inner

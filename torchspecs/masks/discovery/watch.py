@@ -72,6 +72,12 @@ class Watch:
         """Keep the values of a suspect from now on."""
         self.followed.setdefault(suspect, {})
 
+    def follow(self, suspects: Iterable[Suspect]) -> None:
+        """`add` those that are more than a warning."""
+        for suspect in suspects:
+            if suspect.stops_the_program:
+                self.add(suspect)
+
     def look_for_masks(
         self, row: int, observation: Any, info: Any, simulator: Any, done: bool
     ) -> None:

@@ -40,7 +40,7 @@ def task(name: str) -> Task:
     """The task for one of `names()`."""
     defaults = _PPO_DEFAULTS.get(_registered()[name][1].name, {})
     build = partial(_build, name)
-    return Task(build, tuned={"ppo": defaults}, constructor=lambda: build)
+    return Task(build, tuned={"ppo": defaults})
 
 
 def _build(name: str, num_envs: int | None, **kwargs: Any) -> PettingZooBatch:

@@ -12,13 +12,13 @@ from torchspecs.spec.actions import Actions
 from torchspecs.spec.batch import as_path
 from torchspecs.spec.groups import Group, groups_of
 from torchspecs.torchrl.envs.transform import LayerTransform
-from torchspecs.torchrl.envs.wrapped import each_transform, layers
+from torchspecs.torchrl.envs.wrapped import each_transform, innermost
 from torchspecs.torchrl.internals.envs import after_reset, overrides_inverse
 
 
 def refuse_renumbering_transforms(env: EnvBase, source: str) -> None:
     """Raise if a transform changes the choices of a mask below it. `source` names the masks."""
-    *_, base = layers(env)
+    base = innermost(env)
     transforms = each_transform(env)[::-1]
     if not any(map(_may_change_actions, transforms)):
         return

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import torch
 from tensordict import TensorDictBase
-from torchrl.envs import Compose, EnvBase, Transform, TransformedEnv
+from torchrl.envs import Compose, EnvBase, SerialEnv, Transform, TransformedEnv
 
 from torchspecs._arguments import checked_seed
 from torchspecs._pickling import PickledWhole
@@ -17,6 +17,7 @@ from torchspecs.spec.tensordicts import as_batch, as_tensordict
 from torchspecs.torchrl.envs.adapter_env import AdapterEnv, with_own_flags
 from torchspecs.torchrl.envs.transform import LayerTransform
 from torchspecs.torchrl.internals.core import is_patched
+from torchspecs.torchrl.internals.envs import Workers
 
 _CPU = torch.device("cpu")
 Kind = TypeVar("Kind", bound=Transform)
@@ -38,6 +39,12 @@ class WrappedEnv(PickledWhole, TransformedEnv):
         """Where the mask comes from, such as `info["valid_actions"]`; None if nothing masks."""
         sources = (transform.mask_source for transform in transforms_in(self, LayerTransform))
         return next(filter(None, sources), None)
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        super().__setstate__(state)
+        base = innermost(self)
+        if isinstance(base, SerialEnv):
+            Workers(base).rejoin_buffers()
 
     def set_seed(self, seed: int | None = None, static_seed: bool = False) -> int | None:
         self.last_seed = seed = None if seed is None else checked_seed(seed)
@@ -117,6 +124,11 @@ def layers(env: EnvBase) -> Iterator[EnvBase]:
     yield env
     if isinstance(env, TransformedEnv):
         yield from layers(env.base_env)
+
+
+def innermost(env: EnvBase) -> EnvBase:
+    """The env below all transforms."""
+    return innermost(env.base_env) if isinstance(env, TransformedEnv) else env
 
 
 def restacked(outermost_first: Sequence[EnvBase], env: EnvBase) -> EnvBase:

@@ -79,6 +79,12 @@ class Workers:
         local = isinstance(self._batch, SerialEnv) and not self._batch.is_closed
         return self._batch._envs if local else []
 
+    def rejoin_buffers(self) -> None:
+        """Pickling cuts each worker's buffer off from the batch's, which makes resets stale."""
+        batch = self._batch
+        if self.running() and batch._use_buffers and not batch.share_individual_td:
+            batch.shared_tensordicts = batch.shared_tensordict_parent.unbind(0)
+
     def started(self) -> list[EnvBase]:
         """`running`, after starting those of a serial env."""
         if isinstance(self._batch, SerialEnv) and self._batch.is_closed:

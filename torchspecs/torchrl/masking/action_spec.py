@@ -42,6 +42,7 @@ class MaskInfo(NamedTuple):
         search: The `mask` and `mask_form` with which the env was searched.
         idle: Whether an empty branch takes action 0.
         native: By group, the simulator's own forms, for `policy.act`.
+        needs_names: By group, whether Gymnasium may have sorted the parts of its action.
     """
 
     current: CurrentState | None = None
@@ -54,6 +55,7 @@ class MaskInfo(NamedTuple):
     search: tuple[Any, str | None] = (None, None)
     idle: bool = False
     native: Mapping[str, NativeForm] = {}
+    needs_names: Mapping[str, bool] = {}
 
     def with_search(
         self, request: MaskRequest, found: Mapping[str, Found], rules: Mapping[str, list[Rule]]

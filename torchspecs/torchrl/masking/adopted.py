@@ -2,39 +2,35 @@
 
 import math
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any
 
-import numpy as np
 import torch
+from torch import Tensor
 from torchrl.envs import EnvBase
 
 from torchspecs.errors import MaskValueError
 from torchspecs.masks.constraints import (
     Constraints,
     all_allowed,
-    device_of,
     read_constraints,
     write_constraints,
 )
-from torchspecs.masks.discovery.rows import rows_of
+from torchspecs.masks.discovery.rows import as_constraints, rows_of
 from torchspecs.masks.discovery.search import Source
-from torchspecs.masks.forms import marginals
+from torchspecs.masks.forms import RawMasks
 from torchspecs.spec.batch import Batch, Key, as_path
 from torchspecs.spec.groups import Group
 from torchspecs.spec.tensordicts import as_tensordict
 
 
 class Adopted:
-    """Gives a group's own limits in each state. This base sets the env's mask aside.
+    """The base of each `OwnMask` of a TorchRL env.
 
     Attributes:
-        in_state: Whether they follow from the tensordict alone.
+        is_joint: Whether it gives a joint mask too.
     """
 
-    in_state = True
-
-    def __init__(self, *, is_joint: bool) -> None:
-        self.is_joint = is_joint
+    in_state = False
+    is_joint = False
 
     def write(self, group: Group, state: Batch) -> None:
         """Put the limits beside the group's actions."""
@@ -44,10 +40,8 @@ class Adopted:
         write_constraints(group, state, constraints)
 
     def constraints(self, group: Group, state: Batch) -> Constraints:
-        mask = all_allowed(group, state)
-        return Constraints(
-            mask, mask.new_ones(*mask.shape[:-1], *group.branches) if self.is_joint else None
-        )
+        """The limits, as new tensors."""
+        raise NotImplementedError
 
 
 def _parts_of_mask(group: Group, state: Batch) -> list[Key]:
@@ -58,13 +52,24 @@ def _parts_of_mask(group: Group, state: Batch) -> list[Key]:
     return [key for key in state if as_path(key)[: len(path)] == path]
 
 
+class SetAside(Adopted):
+    """Allows everything, in place of the env's own mask."""
+
+    in_state = True
+
+    def __init__(self, *, is_joint: bool) -> None:
+        self.is_joint = is_joint
+
+    def constraints(self, group: Group, state: Batch) -> Constraints:
+        mask = all_allowed(group, state)
+        joint = mask.new_ones(*mask.shape[:-1], *group.branches) if self.is_joint else None
+        return Constraints(mask, joint)
+
+
 class FromEntries(Adopted):
     """The limits are under these keys already, in any form that a rule may return."""
 
-    in_state = False
-
     def __init__(self, keys: Collection[Key]) -> None:
-        super().__init__(is_joint=False)
         self._keys = keys
 
     def constraints(self, group: Group, state: Batch) -> Constraints:
@@ -73,61 +78,64 @@ class FromEntries(Adopted):
 
 
 class FromPlace(Adopted):
-    def __init__(self, source: Source, simulator: Any, agents: Sequence[str]) -> None:
-        super().__init__(is_joint=source.reader.is_joint)
-        self._source, self._simulator, self._agents = source, simulator, agents
+    """The mask is another entry of the tensordict, or a member of `simulator`."""
+
+    def __init__(self, source: Source, simulator: object, agents: Sequence[str]) -> None:
         self.reader = source.reader
+        self.is_joint = source.reader.is_joint
         # Once it has been overwritten, an "action_mask" in another form cannot be read again.
         self.in_state = source.place.is_entry and source.place.path != ("action_mask",)
+        self._place = source.place
+        self._simulator = simulator
+        self._agents = agents
 
-    def rows(self, group: Group, state: Batch) -> Any:
+    def rows(self, group: Group, state: Batch) -> RawMasks:
         """The mask of each env and agent, as the env gives it."""
-        place = self._source.place
-        td = as_tensordict(state)
-        own = td.get(group.prefix) if group.prefix and place.kind != "root" else td
-        value = place.read(own, None, self._simulator)
+        place = self._place
+        entries = None
+        if place.is_entry:
+            td = as_tensordict(state)
+            entries = td.get(group.prefix) if group.prefix and place.kind != "root" else td
+        value = place.read(entries, None, self._simulator)
         if value is None:
             raise MaskValueError(f"the env gave {place} on its first reset, and now gives none.")
         return rows_of(share(group, self._agents, value), group.leading_shape(state), place)
 
     def constraints(self, group: Group, state: Batch) -> Constraints:
-        allowed = self.reader.read(self.rows(group, state))
-        return as_limits(allowed, group, state, is_joint=self.is_joint)
-
-
-def as_limits(allowed: np.ndarray, group: Group, state: Batch, *, is_joint: bool) -> Constraints:
-    """A reader's rows, with the batch shape and the device of `state`."""
-    leading = group.leading_shape(state)
-    arrays = (marginals(allowed), allowed) if is_joint else (allowed,)
-    tensors = (torch.from_numpy(one.reshape(leading + one.shape[1:])) for one in arrays)
-    return Constraints(*(tensor.to(device_of(state)) for tensor in tensors))
+        return as_constraints(self.reader.read(self.rows(group, state)), group, state)
 
 
 class FromSpec(Adopted):
-    in_state = False
+    """The mask is on the action spec of `env`, under the keys of its own group, `inner`."""
 
     def __init__(self, env: EnvBase, inner: Group) -> None:
-        """`inner` is the group as `env` has it, before any transform renames its actions."""
-        super().__init__(is_joint=False)
-        self._env, self._inner = env, inner
+        self._env = env
+        self._inner = inner
 
     def constraints(self, group: Group, state: Batch) -> Constraints:
-        leading, masks = group.leading_shape(state), []
-        for part, mask in zip(group.parts, spec_masks(self._env, self._inner), strict=True):
+        return Constraints(self.mask(group, state.batch_size).to(state.device))
+
+    def mask(self, group: Group, batch_size: tuple[int, ...]) -> Tensor:
+        """`[*batch_size, n_agents, sum(branches)]`, on the env's device."""
+        leading = (*batch_size, *group.agent_shape)
+        masks = []
+        for part, given in zip(group.parts, spec_masks(self._env, self._inner), strict=True):
             size = sum(part.branches)
-            mask = torch.ones(size, dtype=torch.bool) if mask is None else mask
-            for_each = mask.numel() == math.prod(leading) * size
-            mask = mask.reshape(*leading, size) if for_each else mask.expand(*leading, size)
-            masks.append(mask.to(device_of(state)))
-        return Constraints(torch.cat(masks, -1))
+            if given is None:
+                masks.append(torch.ones(*leading, size, dtype=torch.bool, device=self._env.device))
+            elif given.numel() == math.prod(leading) * size:
+                masks.append(given.reshape(*leading, size))
+            else:
+                masks.append(given.expand(*leading, size))
+        return torch.cat([mask.to(masks[0].device) for mask in masks], -1)
 
 
-def spec_masks(env: EnvBase, group: Group) -> list[Any]:
-    """The mask that is on the spec of each of a group's actions, or None."""
+def spec_masks(env: EnvBase, group: Group) -> list[Tensor | None]:
+    """The mask that is on the spec of each of a group's actions."""
     return [getattr(env.full_action_spec[key], "mask", None) for key in group.action_keys]
 
 
-def share(group: Group, agents: Sequence[str], value: Any) -> Any:
+def share(group: Group, agents: Sequence[str], value: object) -> object:
     """A group's part of masks that are given by group, or as a batch for each agent."""
     if not isinstance(value, Mapping):
         return value

@@ -14,9 +14,13 @@ from torchspecs.torchrl.masking.action_spec import mask_info
 def groups_for_rules(env: EnvBase, mask_form: str | None = None) -> dict[str, Group]:
     """`groups_of`, with `needs_names` set. A `mask_form` can confirm the sorted order."""
     groups = groups_of(env)
-    if (mask_form or mask_info(env).search[1]) not in ("allowed", "joint"):
-        for group in groups.values():
-            group.needs_names = may_be_sorted(group.parts, None) and _sorts_keys(env, group)
+    info = mask_info(env)
+    if (mask_form or info.search[1]) in ("allowed", "joint"):
+        return groups
+    for name, group in groups.items():
+        if may_be_sorted(group.parts, None):
+            known = info.needs_names.get(name)
+            group.needs_names = _sorts_keys(env, group) if known is None else known
     return groups
 
 

@@ -1,8 +1,8 @@
-"""Looks at an env before each step, for limits that it has and that were not adopted."""
+"""The `Lookout`s of an env in this process: each looks in one place, before every step."""
 
 import math
 from collections.abc import Sequence
-from typing import Any, Protocol
+from functools import partial
 
 import gymnasium
 import numpy as np
@@ -11,142 +11,94 @@ from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv
 from torchrl.envs import EnvBase
 
 from torchspecs.envs.registry import simulation_of
-from torchspecs.errors import MaskShapeError
+from torchspecs.errors import MaskShapeError, MaskValueError
+from torchspecs.masks.discovery.guard import CHANGED_BOX, LATE_ON_SPEC, Lookout, Sightings
 from torchspecs.masks.discovery.places import renumbering_wrapper
-from torchspecs.masks.discovery.request import SILENCE, Doubt, Suspect
+from torchspecs.masks.discovery.request import Suspect
 from torchspecs.masks.discovery.rows import rows_of
 from torchspecs.masks.discovery.watch import Watch
 from torchspecs.spec.batch import Batch
 from torchspecs.spec.groups import Group, groups_of
 from torchspecs.torchrl.envs.transform import LayerTransform
-from torchspecs.torchrl.envs.wrapped import each_transform, layers
-from torchspecs.torchrl.masking.adopted import FromSpec, spec_masks
-
-# For each suspect, its value in each row, which is None where it does not show. There is no list
-# if it cannot be split into rows.
-Sightings = dict[Suspect, Sequence[object] | None]
-
-LATE_ON_SPEC = Suspect(
-    Doubt.NAME,
-    "The env puts a mask on its action spec in step(), and none in reset().",
-    f"Update the spec's mask in reset() too. {SILENCE}",
-)
-CHANGED_BOX = Suspect(
-    Doubt.NAME,
-    "The env's action_space has changed.",
-    "Keep action_space fixed, and give each state's limits as a rule: ts.with_mask(env,"
-    " ts.Bounds(fn)). If the env takes every action all the same, pass mask=False.",
-)
+from torchspecs.torchrl.envs.wrapped import each_transform, innermost
+from torchspecs.torchrl.masking.adopted import FromPlace, FromSpec, spec_masks
 
 
-class Lookout(Protocol):
-    """Follows one group of an env."""
-
-    def look(self) -> bool:
-        """Whether anything shows in the present state. It is cheap where nothing does."""
-
-    def sightings(self, leading: tuple[int, ...]) -> Sightings:
-        """What the last `look` found, for a group of this shape, `[*batch, n_agents]`."""
+def in_simulator(watch: Watch, group: Group, state: Batch) -> Sightings:
+    """What a watch follows, to which the simulator's adapter shows each state."""
+    if not watch.followed:
+        return {}
+    rows = range(math.prod(group.leading_shape(state)))
+    return {suspect: list(map(values.get, rows)) for suspect, values in watch.followed.items()}
 
 
-class MaskLookout:
-    """For discrete actions in this process.
-
-    Args:
-        watch: The one that the env's adapter shows each state, if there is one.
-        members: An object whose attributes may give a mask for the whole batch, and its watch.
-        follows_spec: Whether to look at the action spec of a TorchRL env of the user's.
-    """
-
-    def __init__(
-        self,
-        env: EnvBase,
-        group: Group,
-        watch: Watch | None,
-        members: tuple[Watch, object] | None,
-        *,
-        follows_spec: bool,
-    ) -> None:
-        self._watch = watch
-        self._members = members
-        self._spec_holder: tuple[EnvBase, Group] | None = None
-        *_, base = layers(env)
-        if follows_spec and simulation_of(base).is_opaque:
-            own = groups_of(base).get(group.name)
-            self._spec_holder = (base, own) if own and own.spec == group.spec else None
-
-    def look(self) -> bool:
-        if self._members:
-            watch, holder = self._members
-            watch.look_for_masks(0, None, None, holder, done=False)
-            if watch.followed:
-                return True
-        if self._watch and self._watch.followed:
-            return True
-        return self._spec_holder is not None and self._has_spec_mask()
-
-    def sightings(self, leading: tuple[int, ...]) -> Sightings:
-        seen: Sightings = {}
-        for suspect, values in self._watch.followed.items() if self._watch else ():
-            seen[suspect] = [values.get(row) for row in range(math.prod(leading))]
-        for suspect, values in self._members[0].followed.items() if self._members else ():
-            try:
-                seen[suspect] = rows_of(values.get(0), leading, suspect.place)
-            except MaskShapeError:
-                seen[suspect] = None
-        if self._spec_holder and self._has_spec_mask():
-            env, group = self._spec_holder
-            allowed = (
-                FromSpec(env, group).constraints(group, Batch({}, tuple(env.batch_size), {})).mask
-            )
-            assert allowed is not None
-            seen[LATE_ON_SPEC] = list(allowed.reshape(-1, group.spec.mask_size).numpy(force=True))
-        return seen
-
-    def _has_spec_mask(self) -> bool:
-        assert self._spec_holder is not None
-        return any(mask is not None for mask in spec_masks(*self._spec_holder))
+def among_members(watch: Watch, holder: object, group: Group, state: Batch) -> Sightings:
+    """What the attributes of `holder` give for the whole batch."""
+    watch.look_for_masks(0, None, None, holder, done=False)
+    seen: Sightings = {}
+    for suspect, values in watch.followed.items():
+        try:
+            seen[suspect] = rows_of(values.get(0), group.leading_shape(state), suspect.place)
+        except MaskShapeError:
+            seen[suspect] = None
+    return seen
 
 
-class BoxLookout:
-    """For Gymnasium envs with a `Box`, one per row. It sights their `[size, 2]` bounds."""
+def at_place(suspect: Suspect, reader: FromPlace, group: Group, state: Batch) -> Sightings:
+    """A suspect that shows only on the TorchRL env."""
+    try:
+        return {suspect: reader.rows(group, state)}
+    except (MaskShapeError, MaskValueError):
+        return {}
 
-    def __init__(
-        self, group: Group, envs: Sequence[gymnasium.Env[object, object]] | AsyncVectorEnv
-    ) -> None:
-        self._envs = envs
+
+def spec_lookouts(env: EnvBase, group: Group) -> list[Lookout]:
+    """One for the action spec of a TorchRL env of the user's, if that has the group's actions."""
+    base = innermost(env)
+    own = groups_of(base).get(group.name) if simulation_of(base).is_opaque else None
+    if own is None or own.spec != group.spec:
+        return []
+    return [partial(_on_spec, base, own)]
+
+
+def _on_spec(env: EnvBase, group: Group, state: Batch) -> Sightings:
+    if all(mask is None for mask in spec_masks(env, group)):
+        return {}
+    allowed = FromSpec(env, group).mask(group, tuple(env.batch_size))
+    return {LATE_ON_SPEC: list(allowed.reshape(-1, group.spec.mask_size).numpy(force=True))}
+
+
+def box_lookouts(env: EnvBase, group: Group) -> list[Lookout]:
+    """One for the `Box` of each Gymnasium env, if the group's action reaches that as it is."""
+    if group.prefix or not all(isinstance(one, LayerTransform) for one in each_transform(env)):
+        return []
+    simulation = simulation_of(env)
+    first = simulation.simulator
+    if isinstance(first, gymnasium.Env) and len(simulation.simulators) == simulation.num_envs:
+        is_box = isinstance(first.action_space, Box)
+        return [_BoxLookout(group, simulation.simulators)] if is_box else []
+    vector = first.unwrapped if isinstance(first, VectorEnv) else None
+    if not isinstance(vector, SyncVectorEnv | AsyncVectorEnv) or renumbering_wrapper(first):
+        return []
+    envs = vector.envs if isinstance(vector, SyncVectorEnv) else vector
+    return [_BoxLookout(group, envs)] if isinstance(vector.single_action_space, Box) else []
+
+
+class _BoxLookout:
+    def __init__(self, group: Group, envs: Sequence[gymnasium.Env] | AsyncVectorEnv) -> None:
         (part,) = group.parts
+        self._envs = envs
         self._bounds = tuple(np.array(end, part.dtype).tobytes() for end in (part.low, part.high))
-        self._spaces: Sequence[Box] = ()
 
-    @classmethod
-    def of(cls, env: EnvBase, group: Group) -> "BoxLookout | None":
-        """None unless the group's action reaches the `Box` of each simulator as it is."""
-        if group.prefix or not all(isinstance(one, LayerTransform) for one in each_transform(env)):
-            return None
-        simulation = simulation_of(env)
-        first = simulation.simulator
-        if isinstance(first, gymnasium.Env) and len(simulation.simulators) == simulation.num_envs:
-            is_box = isinstance(first.action_space, Box)
-            return cls(group, simulation.simulators) if is_box else None
-        vector = first.unwrapped if isinstance(first, VectorEnv) else None
-        if not isinstance(vector, SyncVectorEnv | AsyncVectorEnv) or renumbering_wrapper(first):
-            return None
-        envs = vector.envs if isinstance(vector, SyncVectorEnv) else vector
-        return cls(group, envs) if isinstance(vector.single_action_space, Box) else None
-
-    def look(self) -> bool:
-        spaces: Sequence[Any]
-        if isinstance(self._envs, AsyncVectorEnv):
-            spaces = self._envs.call("action_space")
-        else:
-            spaces = [env.action_space for env in self._envs]
+    def __call__(self, state: Batch) -> Sightings:
+        spaces = self._spaces()
         for space in spaces:
             if (space.low.tobytes(), space.high.tobytes()) != self._bounds:
-                self._spaces = spaces
-                return True
-        return False
+                ends = [np.stack([one.low, one.high], -1).reshape(-1, 2) for one in spaces]
+                return {CHANGED_BOX: ends}
+        return {}
 
-    def sightings(self, leading: tuple[int, ...]) -> Sightings:
-        ends = [np.stack([space.low, space.high], -1).reshape(-1, 2) for space in self._spaces]
-        return {CHANGED_BOX: ends}
+    def _spaces(self) -> Sequence[Box]:
+        if isinstance(self._envs, AsyncVectorEnv):
+            return self._envs.call("action_space")
+        return [env.action_space for env in self._envs]  # type: ignore[misc]

@@ -5,13 +5,13 @@ from collections.abc import Iterable
 from torchrl.envs import EnvBase
 
 from torchspecs.spec.groups import Group
-from torchspecs.torchrl.envs.wrapped import each_transform, layers
+from torchspecs.torchrl.envs.wrapped import each_transform, innermost
 from torchspecs.torchrl.masking.action_spec import MaskedActionSpec
 
 
 def transform_that_loses(env: EnvBase, group: Group) -> str | None:
     """The name of the transform that takes a group's mask out of `env`, if one does."""
-    *_, base = layers(env)
+    base = innermost(env)
     had_one = isinstance(env.full_action_spec, MaskedActionSpec) or _has_mask(base, group)
     if not had_one or _has_mask(env, group):  # Asked first, since `parent` is costly.
         return None

@@ -6,7 +6,7 @@ from torchrl.data import Composite
 from torchrl.envs import Compose, EnvBase, Transform
 
 from torchspecs.envs.registry import simulation_of
-from torchspecs.masks.discovery.request import MaskRequest
+from torchspecs.masks.discovery.request import Found, MaskRequest
 from torchspecs.masks.layer import CurrentState, GroupMask, MaskLayer, OwnMask
 from torchspecs.masks.legality import ADVICE
 from torchspecs.masks.rules import Bounds, Dependent, Rules, rules_by_group
@@ -15,11 +15,11 @@ from torchspecs.spec.groups import Group
 from torchspecs.spec.native_form import NativeForm, simulator_forms
 from torchspecs.torchrl.envs.adapter_env import AdapterEnv
 from torchspecs.torchrl.envs.transform import LayerTransform
-from torchspecs.torchrl.envs.wrapped import each_transform, layers
+from torchspecs.torchrl.envs.wrapped import each_transform, innermost
 from torchspecs.torchrl.internals.stack import callers
 from torchspecs.torchrl.masking.action_spec import MaskedActionSpec, MaskInfo, mask_info
 from torchspecs.torchrl.masking.adopted import FromEntries, FromPlace
-from torchspecs.torchrl.masking.adoption import OwnMasks
+from torchspecs.torchrl.masking.adoption import Searched
 from torchspecs.torchrl.masking.key_order import groups_for_rules
 from torchspecs.torchrl.masking.lost_mask import lost_mask
 
@@ -30,7 +30,7 @@ TRANSFORM_STATE |= {"recurrent_state", "recurrent_state_h", "recurrent_state_c"}
 
 def state_keys(env: EnvBase) -> list[Key]:
     """The entries that the innermost env declares as its state, and reads back at each step."""
-    *_, base = layers(env)
+    base = innermost(env)
     keys = base.full_state_spec.keys(True, True)
     keys = [key for key in keys if as_path(key)[-1] not in TRANSFORM_STATE]
     if keys and (workers := simulation_of(base).workers):
@@ -50,17 +50,24 @@ class MaskTransform(LayerTransform):
     layer: MaskLayer
 
     def __init__(
-        self, env: EnvBase, rule: Rules, request: MaskRequest, own: OwnMasks, *, checked: bool
+        self,
+        env: EnvBase,
+        rule: Rules,
+        request: MaskRequest,
+        searched: Mapping[str, Searched],
+        *,
+        checked: bool,
     ) -> None:
         groups = groups_for_rules(env, request.mask_form)
         rules = rules_by_group(rule, groups)
         below = mask_info(env)
-        info = below.with_search(request, own.found, rules)
+        found = {name: one.found for name, one in searched.items()}
+        info = below.with_search(request, found, rules)
         has_deaths = simulation_of(env).has_deaths
 
         masks = []
         for name, group in groups.items():
-            offered, reader = _own_limits(env, group, own)
+            offered, reader = _own_limits(env, group, searched.get(name))
             dependent = [one for one in rules[name] if isinstance(one, Dependent)]
             dependent = [*below.dependent.get(name, []), *dependent]
             masks.append(
@@ -84,8 +91,9 @@ class MaskTransform(LayerTransform):
             dependent={mask.group.name: list(mask.dependent) for mask in masks},
             unmasked=frozenset(m.group.name for m in masks if _allows_all(m, below, request)),
             stateless=stateless,
+            needs_names={name: group.needs_names for name, group in groups.items()},
             mask_keys=tuple(group.mask_key for group in groups.values() if group.branches),
-            native=_native_forms(masks, below.native or simulator_forms(env), own, request),
+            native=_native_forms(masks, below.native or simulator_forms(env), found, request),
         )
         self.mask_source = self._info.source_text
 
@@ -93,18 +101,20 @@ class MaskTransform(LayerTransform):
         return MaskedActionSpec.of(action_spec, self._info)
 
 
-def _own_limits(env: EnvBase, group: Group, own: OwnMasks) -> tuple[set[Key], OwnMask | None]:
+def _own_limits(
+    env: EnvBase, group: Group, searched: Searched | None
+) -> tuple[set[Key], OwnMask | None]:
     """The keys of the limits that `env` gives a group, and what reads them if they need that."""
     offered = set(group.limit_keys).intersection(env.observation_spec.keys(True))
-    if adopted := own.adopted.get(group.name):
+    if searched and searched.adopted:
         offered.add(group.mask_key)
-        if adopted.is_joint:
+        if searched.adopted.is_joint:
             offered.add(group.joint_key)
-        return offered, adopted
-    *_, base = layers(env)
+        return offered, searched.adopted
+    base = innermost(env)
     is_plain_adapter = isinstance(base, AdapterEnv) and base.is_plain()
     is_ours = is_plain_adapter and all(isinstance(t, LayerTransform) for t in each_transform(env))
-    return offered, FromEntries(offered) if offered and not is_ours else None
+    return offered, None if is_ours else FromEntries(offered)
 
 
 def _allows_all(mask: GroupMask, below: MaskInfo, request: MaskRequest) -> bool:
@@ -118,7 +128,10 @@ def _allows_all(mask: GroupMask, below: MaskInfo, request: MaskRequest) -> bool:
 
 
 def _native_forms(
-    masks: list[GroupMask], below: Mapping[str, NativeForm], own: OwnMasks, request: MaskRequest
+    masks: list[GroupMask],
+    below: Mapping[str, NativeForm],
+    found: Mapping[str, Found],
+    request: MaskRequest,
 ) -> dict[str, NativeForm]:
     forms = {}
     for mask in masks:
@@ -126,7 +139,7 @@ def _native_forms(
         form = below.get(name, NativeForm())
         if isinstance(mask.own, FromPlace):
             form = form.read_by(mask.own.reader)
-        forms[name] = form.masked(own.found.get(name), request, list(mask.rules))
+        forms[name] = form.masked(found.get(name), request, list(mask.rules))
     return forms
 
 

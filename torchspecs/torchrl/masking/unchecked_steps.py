@@ -18,7 +18,7 @@ from torchspecs.simulators.gym.torchrl_wrapper import TorchRLGym
 from torchspecs.simulators.gym.trial import try_out_repeats
 from torchspecs.simulators.pettingzoo.guard import guard_torchrl_wrapper
 from torchspecs.torchrl.envs.action_transforms import refuse_renumbering_transforms
-from torchspecs.torchrl.envs.wrapped import each_transform, layers
+from torchspecs.torchrl.envs.wrapped import each_transform, innermost, layers
 from torchspecs.torchrl.internals.envs import WithActiveAgents
 from torchspecs.torchrl.masking.action_spec import RULE, MaskedActionSpec
 from torchspecs.torchrl.masking.transform import MaskTransform
@@ -46,7 +46,7 @@ def refuse_unchecked_steps(env: EnvBase, above: MaskTransform) -> None:
 
 
 def _guard(env: EnvBase, watch: Watch) -> None:
-    *_, base = layers(env)
+    base = innermost(env)
     simulation = simulation_of(base)
     if isinstance(simulation, Adapter | TorchRLGym):
         simulation.guard_wrappers(watch)
@@ -65,7 +65,7 @@ def _refuse_layers(env: EnvBase, source: str, has_rule: bool, *, is_safe: bool) 
         )
     if source != RULE:
         refuse_renumbering_transforms(env, source)
-    *_, base = layers(env)
+    base = innermost(env)
     workers = simulation_of(base).workers
     if not workers or (_has_mask_below(env) and not has_rule):
         return
@@ -104,7 +104,7 @@ def _stepping_layers(env: EnvBase, has_rule: bool) -> Iterator[tuple[str, str]]:
         guarded = not has_rule and any(isinstance(below, guards) for below in transforms[index:])
         if kinds and not guarded and getattr(transform, "frame_skip", None) != 1:
             yield type(transform).__name__, _MOVE
-    *_, base = layers(env)
+    base = innermost(env)
     if vars(base).get("frame_skip", 1) > 1:
         yield f"{type(base).__name__}(frame_skip={base.frame_skip})", _REMOVE
     for simulator in simulation_of(base).simulators:

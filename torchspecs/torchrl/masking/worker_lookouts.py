@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Mapping
 from copy import copy
 from functools import partial
+from itertools import chain
 
 from torchrl.data.utils import CloudpickleWrapper
 from torchrl.envs import EnvBase, EnvCreator, SerialEnv
@@ -11,13 +12,22 @@ from torchrl.envs import EnvBase, EnvCreator, SerialEnv
 from torchspecs._random import random_states_kept
 from torchspecs.envs.registry import simulation_of, to_torchrl
 from torchspecs.errors import SetupError
-from torchspecs.masks.discovery.request import SILENCE, Doubt, Found, MaskRequest
+from torchspecs.masks.discovery.guard import Lookout, Sightings, sightings_of
+from torchspecs.masks.discovery.native import NativeMask
+from torchspecs.masks.discovery.request import SILENCE, Found, MaskRequest
 from torchspecs.masks.discovery.state import FirstState
 from torchspecs.masks.discovery.watch import Watch
+from torchspecs.spec.batch import Batch
 from torchspecs.spec.groups import Group, groups_of
-from torchspecs.torchrl.envs.wrapped import layers
+from torchspecs.torchrl.envs.wrapped import innermost
+from torchspecs.torchrl.internals.envs import Workers
 from torchspecs.torchrl.masking.action_spec import MaskedActionSpec
-from torchspecs.torchrl.masking.lookouts import BoxLookout, Lookout, MaskLookout, Sightings
+from torchspecs.torchrl.masking.lookouts import (
+    among_members,
+    box_lookouts,
+    in_simulator,
+    spec_lookouts,
+)
 
 # A worker's method, which its batch can call, and the mark of a batch whose workers have it.
 _REPORT = "report_unadopted_masks"
@@ -45,41 +55,31 @@ def post_lookouts(batch: EnvBase, found: Mapping[str, Found]) -> None:
     vars(batch)[_HAS_LOOKOUTS] = True
 
 
-class WorkersLookout:
-    """The `Lookout` of a batch."""
+def workers_lookouts(env: EnvBase, group: Group) -> list[Lookout]:
+    """One that asks the workers, if they have lookouts and get the group's actions as they are."""
+    batch = innermost(env)
+    own = groups_of(batch).get(group.name) if vars(batch).get(_HAS_LOOKOUTS) else None
+    if own is None or own.spec != group.spec or not (group.branches or batch is env):
+        return []
+    return [partial(_in_workers, batch, Workers(batch), group)]
 
-    def __init__(self, batch: EnvBase, group: Group) -> None:
-        self._batch = batch
-        self._name = group.name
-        self._workers = simulation_of(batch).workers
-        self._reports: list[Sightings] = []
 
-    @classmethod
-    def of(cls, env: EnvBase, group: Group) -> "WorkersLookout | None":
-        """None unless `env` is a batch with lookouts, and gives its workers the group's actions."""
-        *_, base = layers(env)
-        own = groups_of(base).get(group.name) if vars(base).get(_HAS_LOOKOUTS) else None
-        if own is None or own.spec != group.spec:
-            return None
-        return cls(base, group) if group.branches or base is env else None
-
-    def look(self) -> bool:
-        if self._workers and (running := self._workers.running()):
-            self._reports = [vars(worker)[_REPORT](self._name) for worker in running]
-        elif not self._batch.is_closed:
-            self._reports = getattr(self._batch, _REPORT)(self._name)
-        else:
-            return False
-        return any(self._reports)
-
-    def sightings(self, leading: tuple[int, ...]) -> Sightings:
-        blank = [None] * (math.prod(leading) // len(self._reports))
-        seen: Sightings = {}
-        for suspect in dict.fromkeys(one for report in self._reports for one in report):
-            shares = [report.get(suspect, blank) for report in self._reports]
-            rows = [row for share in shares if share is not None for row in share]
-            seen[suspect] = rows if len(rows) == math.prod(leading) else None
-        return seen
+def _in_workers(batch: EnvBase, workers: Workers, group: Group, state: Batch) -> Sightings:
+    if batch.is_closed:
+        return {}
+    running = workers.running()
+    if running:
+        reports = [vars(worker)[_REPORT](group.name) for worker in running]
+    else:
+        reports = getattr(batch, _REPORT)(group.name)
+    count = math.prod(group.leading_shape(state))
+    blank = [None] * (count // len(reports))
+    seen: Sightings = {}
+    for suspect in dict.fromkeys(chain.from_iterable(reports)):
+        shares = [report.get(suspect, blank) for report in reports]
+        rows = [row for share in shares if share is not None for row in share]
+        seen[suspect] = rows if len(rows) == count else None
+    return seen
 
 
 def _with_lookouts(create: Creator, found: Mapping[str, Found]) -> Creator:
@@ -98,55 +98,52 @@ def _created(create: Creator, found: Mapping[str, Found], /, **kwargs: object) -
 
 
 def _post(worker: EnvBase, found: Mapping[str, Found]) -> None:
-    *_, base = layers(worker)
-    post_lookouts(base, found)
-    lookouts = {}
-    for name, group in groups_of(worker).items():
-        if lookout := _lookout_in(worker, group, found.get(name, Found())):
-            lookouts[name] = lookout, (*worker.batch_size, *group.agent_shape)
-    vars(worker)[_REPORT] = partial(_report, lookouts)
+    post_lookouts(innermost(worker), found)
+    lookouts = {
+        name: _lookouts_in(worker, group, found.get(name, Found()))
+        for name, group in groups_of(worker).items()
+    }
+    # These lookouts read the simulator, and need only the shape of a state.
+    vars(worker)[_REPORT] = partial(_report, lookouts, Batch({}, tuple(worker.batch_size), {}))
 
 
-def _report(lookouts: Mapping[str, tuple[Lookout, tuple[int, ...]]], name: str) -> Sightings:
-    if name not in lookouts:
-        return {}
-    lookout, leading = lookouts[name]
-    return lookout.sightings(leading) if lookout.look() else {}
+def _report(lookouts: Mapping[str, list[Lookout]], state: Batch, group: str) -> Sightings:
+    return sightings_of(lookouts.get(group, ()), state)
 
 
-def _lookout_in(worker: EnvBase, group: Group, found: Found) -> Lookout | None:
-    *_, base = layers(worker)
+def _lookouts_in(worker: EnvBase, group: Group, found: Found) -> list[Lookout]:
+    base = innermost(worker)
     simulation = simulation_of(base)
     if simulation.workers:
-        return WorkersLookout.of(worker, group)
+        return workers_lookouts(worker, group)
     if not group.branches:
-        return BoxLookout.of(worker, group)
+        return box_lookouts(worker, group)
     if simulation.gym_env is not None and not (found.source or base.batch_size):
         with random_states_kept(base):
             to_torchrl(worker)  # TorchRL's wrapper then shows each info to a watch.
-    watch = None
-    members = None
-    if native := simulation.native_masks.get(group.name):
-        if native.found.source and not found.source:
-            raise SetupError(
-                f"one worker has a mask in {native.found.source}, and the first has none. Give one"
-                f" in each, all True where nothing is forbidden. {SILENCE}"
-            )
-        watch = native.watch
-        watch.may_raise = False
-        watch.seeks_masks = not found.source
-        for suspect in (*found.suspects, *native.found.suspects):
-            if suspect.doubt >= Doubt.NAME and suspect.place and suspect.place.kind != "td":
-                watch.add(suspect)
+    lookouts: list[Lookout] = []
+    native = simulation.native_masks.get(group.name)
+    if native:
+        lookouts.append(partial(in_simulator, _workers_watch(native, found), group))
     elif simulation.is_opaque and not found.source:
-        members = _watched_members(simulation.mask_holder() or base, group, found)
-    return MaskLookout(worker, group, watch, members, follows_spec=not found.source)
+        holder = simulation.mask_holder() or base
+        watch = Watch(group.parts)
+        watch.begin(FirstState(MaskRequest(), group.parts, None, None, holder), found.dormant)
+        watch.follow(one for one in found.suspects if one.place and not one.place.is_entry)
+        lookouts.append(partial(among_members, watch, holder, group))
+    return lookouts if found.source else lookouts + spec_lookouts(worker, group)
 
 
-def _watched_members(holder: object, group: Group, found: Found) -> tuple[Watch, object]:
-    watch = Watch(group.parts)
-    watch.begin(FirstState(MaskRequest(), group.parts, None, None, holder), found.dormant)
-    for suspect in found.suspects:
-        if suspect.doubt >= Doubt.NAME and suspect.place and not suspect.place.is_entry:
-            watch.add(suspect)
-    return watch, holder
+def _workers_watch(native: NativeMask, found: Found) -> Watch:
+    """That of a worker's own search, set to follow what was `found` in the first worker too."""
+    if native.found.source and not found.source:
+        raise SetupError(
+            f"one worker has a mask in {native.found.source}, and the first has none. Give one"
+            f" in each, all True where nothing is forbidden. {SILENCE}"
+        )
+    watch = native.watch
+    watch.may_raise = False
+    watch.seeks_masks = not found.source
+    suspects = (*found.suspects, *native.found.suspects)
+    watch.follow(one for one in suspects if one.place and one.place.kind != "td")
+    return watch

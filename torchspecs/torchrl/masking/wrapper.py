@@ -1,33 +1,38 @@
 """`with_mask`: finds the env's own mask, says what it could not adopt, and adds the transform."""
 
-from collections.abc import Mapping
 from contextlib import suppress
 from functools import partial
-from typing import Any, Literal
+from typing import Literal
 
 from torchrl.envs import EnvBase
 
 from torchspecs._compat.python import warn_caller
 from torchspecs.envs.registry import simulation_of, to_torchrl
 from torchspecs.errors import MaskWarning, SetupError, UnknownNameError, unknown_name
+from torchspecs.masks.discovery.guard import Guard, Lookout, refuse_at_once
 from torchspecs.masks.discovery.request import Doubt, Found, MaskPlace, MaskRequest, refusal
 from torchspecs.masks.layer import MaskLayer
 from torchspecs.masks.rules import Rule, Rules, any_rule
 from torchspecs.spec.groups import Group
 from torchspecs.torchrl.envs.adapter_env import AdapterEnv
 from torchspecs.torchrl.envs.foreign import TorchRLBatch
-from torchspecs.torchrl.envs.wrapped import WrappedEnv, layers, layers_in, restacked, wrap
+from torchspecs.torchrl.envs.wrapped import (
+    WrappedEnv,
+    innermost,
+    layers,
+    layers_in,
+    restacked,
+    wrap,
+)
 from torchspecs.torchrl.masking.action_spec import MaskedActionSpec, mask_info, search_key
-from torchspecs.torchrl.masking.adoption import OwnMasks, own_masks
-from torchspecs.torchrl.masking.changed_bounds import BoundsGuard
-from torchspecs.torchrl.masking.doubts import Guard, refuse_at_once
-from torchspecs.torchrl.masking.lookouts import BoxLookout, MaskLookout
+from torchspecs.torchrl.masking.adoption import Searched, own_masks
+from torchspecs.torchrl.masking.lookouts import box_lookouts, in_simulator, spec_lookouts
 from torchspecs.torchrl.masking.transform import MaskTransform
 from torchspecs.torchrl.masking.unchecked_steps import refuse_unchecked_steps
 from torchspecs.torchrl.masking.worker_lookouts import (
-    WorkersLookout,
     can_post_lookouts,
     post_lookouts,
+    workers_lookouts,
 )
 
 OnIllegal = Literal["raise", "ignore"]
@@ -35,7 +40,7 @@ NO_MASK = "No action mask is at work."
 
 
 def with_mask(
-    env: Any,
+    env: object,
     rule: Rules = None,
     *,
     mask: MaskPlace = None,
@@ -74,34 +79,35 @@ def with_mask(
 
 
 def masked(
-    env: Any, rule: Rules, request: MaskRequest, on_illegal: OnIllegal, *, quiet: bool = False
+    env: object, rule: Rules, request: MaskRequest, on_illegal: OnIllegal, *, quiet: bool = False
 ) -> EnvBase:
     """`with_mask`. With `quiet`, a hook may be masking, so a doubt waits for the steps."""
     if on_illegal not in ("raise", "ignore"):
         raise SetupError(f'on_illegal is {on_illegal!r}; expected "raise" or "ignore".')
     if is_masked(env) and search_key(request) not in ((None, None), mask_info(env).search):
         env, rule, request = _unwrapped(env, rule, request)
-    if again := is_masked(env):
-        base, own = env, OwnMasks({}, {})
-    else:
+    searched: dict[str, Searched] = {}
+    is_first = not is_masked(env)
+    if is_first:
         env = to_torchrl(env, request)
-        if (single := _as_one_agent(env, rule, request, on_illegal)) is not None:
+        single = _as_one_agent(env, rule, request, on_illegal)
+        if single is not None:
             return single
-        base, own = _searched(env, request, on_illegal, defers=quiet or any_rule(rule))
-        _refuse_unmet_request(request, own.found)
-    transform = MaskTransform(base, rule, request, own, checked=on_illegal == "raise")
-    for name, rules in transform.rules.items():
-        if name in own.found:
-            _report(own.found[name], name, rules, quiet=quiet)
-    if not again and request.mask is not False:
+        env, searched = _searched(env, request, on_illegal, defers=quiet or any_rule(rule))
+        _refuse_unmet_request(request, [one.found for one in searched.values()])
+
+    transform = MaskTransform(env, rule, request, searched, checked=on_illegal == "raise")
+    for name, one in searched.items():
+        _report(one.found, name, transform.rules[name], quiet=quiet)
+    if is_first and request.mask is not False:
         for mask in transform.layer.masks:
-            mask.guard = _guard_of(base, mask.group, own)
-    for layer in (transform.layer, *layers_in(base, MaskLayer)):
+            mask.guard = _guard(env, mask.group, searched.get(mask.group.name))
+    for layer in (transform.layer, *layers_in(env, MaskLayer)):
         for mask in layer.masks:
-            if isinstance(mask.guard, Guard):
+            if mask.guard:
                 mask.guard.note_rules(transform.rules.get(mask.group.name, ()), may_have_hook=quiet)
-    refuse_unchecked_steps(base, transform)
-    return wrap(base, transform)
+    refuse_unchecked_steps(env, transform)
+    return wrap(env, transform)
 
 
 def _as_one_agent(
@@ -118,7 +124,7 @@ def _as_one_agent(
     return None
 
 
-def is_masked(env: Any) -> bool:
+def is_masked(env: object) -> bool:
     """Whether an env, or each of its workers, has been through `with_mask`."""
     if not isinstance(env, EnvBase) or not isinstance(env.full_action_spec, MaskedActionSpec):
         return False
@@ -126,7 +132,9 @@ def is_masked(env: Any) -> bool:
     return all(key in keys for key in mask_info(env).mask_keys)
 
 
-def _unwrapped(env: EnvBase, rule: Rules, request: MaskRequest) -> tuple[Any, Rules, MaskRequest]:
+def _unwrapped(
+    env: EnvBase, rule: Rules, request: MaskRequest
+) -> tuple[EnvBase, Rules, MaskRequest]:
     """Undo a `with_mask` that adopted nothing, so that the env can be searched again."""
     own = list(env.transform.transforms) if type(env) is WrappedEnv else []
     info = mask_info(env)
@@ -142,7 +150,7 @@ def _unwrapped(env: EnvBase, rule: Rules, request: MaskRequest) -> tuple[Any, Ru
 
 def _searched(
     env: EnvBase, request: MaskRequest, on_illegal: OnIllegal, *, defers: bool = False
-) -> tuple[EnvBase, OwnMasks]:
+) -> tuple[EnvBase, dict[str, Searched]]:
     """The env, with new workers if only they can read its mask, and what was found in it.
 
     With `defers`, the actions are to be compared with any suspect, which the workers then follow.
@@ -151,7 +159,9 @@ def _searched(
     if not isinstance(simulation, TorchRLBatch):
         return env, own_masks(env, request, simulation.find_masks(request))
     with simulation.workers.sample(partial(to_torchrl, request=request)) as worker:
-        found, adopted, *_ = _searched(worker, request, on_illegal)[1]
+        _, in_sample = _searched(worker, request, on_illegal)
+    found = {name: one.found for name, one in in_sample.items()}
+    adopted = any(one.adopted for one in in_sample.values())
     asked = any(one.as_asked if request.names_a_place else one.source for one in found.values())
     reads = asked and (adopted or request.search != (None, None))
     if request.mask is False:
@@ -162,17 +172,16 @@ def _searched(
         env = restacked(list(layers(env))[:-1], simulation.rebuilt(in_worker))
     elif needs_following and not can_post_lookouts(simulation.simulator):
         env = restacked(list(layers(env))[:-1], simulation.rebuilt(to_torchrl))
-    *_, batch = layers(env)
-    post_lookouts(batch, found)
+    post_lookouts(innermost(env), found)
     return env, own_masks(env, request, found)
 
 
 def _needs_following(found: Found, defers: bool) -> bool:
-    doubted = any(one.place and one.doubt >= Doubt.NAME for one in found.suspects)
+    doubted = any(one.place and one.stops_the_program for one in found.suspects)
     return bool(found.dormant) or (defers and doubted)
 
 
-def _refuse_unmet_request(request: MaskRequest, found: Mapping[str, Found]) -> None:
+def _refuse_unmet_request(request: MaskRequest, found: list[Found]) -> None:
     if request.search in ((None, None), (False, None)):
         return
     if not found:
@@ -180,13 +189,13 @@ def _refuse_unmet_request(request: MaskRequest, found: Mapping[str, Found]) -> N
             "`mask` and `mask_form` are for discrete actions, and this env has none. Limit"
             " continuous ones with ts.Bounds(fn)."
         )
-    if request.names_a_place and not any(one.as_asked for one in found.values()):
-        known = dict.fromkeys(name for one in found.values() for name in one.known)
+    if request.names_a_place and not any(one.as_asked for one in found):
+        known = dict.fromkeys(name for one in found for name in one.known)
         raise UnknownNameError(
             f"{unknown_name('mask', request.mask, known)} It must be an observation, an info key,"
             " an attribute or a method, and be there after a reset."
         )
-    if not any(one.source or one.suspects for one in found.values()):
+    if not any(one.source or one.suspects for one in found):
         raise SetupError(
             f'mask_form="{request.mask_form}" describes the env\'s own mask, and none was found.'
             " Say where it is with `mask`. A rule returns True where an action is allowed."
@@ -206,28 +215,34 @@ def _report(found: Found, group: str, rules: list[Rule], *, quiet: bool) -> None
         warn_caller(f"{NO_MASK} {where}{found.suspects[0]}", MaskWarning)
 
 
-def _guard_of(env: EnvBase, group: Group, own: OwnMasks) -> Guard | BoundsGuard | None:
-    if group.name in own.found:
-        return _guard(env, group, own)
-    lookout = WorkersLookout.of(env, group) or BoxLookout.of(env, group)
-    return BoundsGuard(group, lookout) if lookout else None
+def _guard(env: EnvBase, group: Group, searched: Searched | None) -> Guard | None:
+    """`searched` is None for a group without discrete actions."""
+    lookouts = workers_lookouts(env, group)
+    if searched is None:
+        lookouts = lookouts or box_lookouts(env, group)
+        return Guard(group, lookouts) if lookouts else None
+    if isinstance(innermost(env).full_action_spec, MaskedActionSpec):
+        return None  # Each worker has a guard of its own.
+    found = searched.found
+    if not lookouts:
+        lookouts = _lookouts_here(env, group, searched)
+    doubted = [one for one in found.suspects if one.stops_the_program and one in searched.doubted]
+    lookouts += [searched.doubted[suspect] for suspect in doubted]
+    return Guard(group, lookouts, found.suspects, is_masked=bool(found.source))
 
 
-def _guard(env: EnvBase, group: Group, own: OwnMasks) -> Guard:
-    found = own.found[group.name]
-    is_masked = bool(found.source)
-    *_, base = layers(env)
-    if isinstance(base.full_action_spec, MaskedActionSpec):  # Each worker has a guard of its own.
-        return Guard(group, None, (), {}, is_masked=is_masked)
-    in_state = own.doubted.get(group.name, {})
+def _lookouts_here(env: EnvBase, group: Group, searched: Searched) -> list[Lookout]:
+    found = searched.found
+    lookouts: list[Lookout] = []
     native = simulation_of(env).native_masks.get(group.name)
     if native:
-        native.watch.seeks_masks &= not is_masked or bool(native.found.source)
-        for suspect in found.suspects:
-            if suspect.doubt >= Doubt.NAME and suspect.place and suspect not in in_state:
-                native.watch.add(suspect)
-    members = None if is_masked else own.members.get(group.name)
-    lookout = WorkersLookout.of(env, group) or MaskLookout(
-        env, group, native.watch if native else None, members, follows_spec=not is_masked
-    )
-    return Guard(group, lookout, found.suspects, in_state, is_masked=is_masked)
+        if found.source and not native.found.source:
+            native.watch.seeks_masks = False
+        readable = (suspect for suspect in found.suspects if suspect.place)
+        native.watch.follow(suspect for suspect in readable if suspect not in searched.doubted)
+        lookouts.append(partial(in_simulator, native.watch, group))
+    if found.source:
+        return lookouts
+    if searched.members:
+        lookouts.append(searched.members)
+    return lookouts + spec_lookouts(env, group)
