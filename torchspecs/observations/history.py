@@ -8,6 +8,7 @@ from torch import Tensor
 from torchspecs.errors import SetupError
 
 _MAX_HISTORY_BYTES = 2**28
+_SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
 
 
 class Stacking(NamedTuple):
@@ -52,10 +53,20 @@ class Stacking(NamedTuple):
             return newest.expand(-1, self.span, *frames.shape[1:]).clone()
         advanced = torch.cat([history[:, 1:], newest], 1)
         if restart is not None:
-            advanced[restart] = newest[restart]
+            _indexable(advanced)[restart] = _indexable(newest)[restart]
         return advanced
 
     def stacks(self, history: Tensor) -> Tensor:
         """A new `[rows, size, *frame]` tensor."""
         spaced = history if self.dilation == 1 else history[:, :: self.dilation]
         return spaced.clone(memory_format=torch.contiguous_format)
+
+
+def with_new_rows(history: Tensor, rows: Tensor, new: Tensor) -> Tensor:
+    """A copy of `history` that has `new` at these indices."""
+    return _indexable(history).index_copy(0, rows, _indexable(new)).view(history.dtype)
+
+
+def _indexable(frames: Tensor) -> Tensor:
+    """The same bytes. torch cannot write to an index of its wider unsigned types."""
+    return frames.view(_SIGNED[frames.dtype]) if frames.dtype in _SIGNED else frames

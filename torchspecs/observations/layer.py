@@ -15,6 +15,7 @@ from torchspecs.envs.base import Layer
 from torchspecs.errors import SetupError
 from torchspecs.masks.rules import Dependent, Rule
 from torchspecs.observations.feed import Feed
+from torchspecs.observations.history import with_new_rows
 from torchspecs.observations.names import Route
 from torchspecs.observations.renderer import Renderer
 from torchspecs.observations.selection import SelectedObservations, Selection, raw_key
@@ -196,7 +197,7 @@ class SelectionLayer(Layer):
         restart = None if restart is None else restart[rows]
         frames = stacking.advance(before, self._new_frames(route, state, rows), restart)
         ended = _either(_among(events.ends, moved), _among(history.ended, ~moved))
-        return History(history.frames.index_copy(0, rows, frames), ended)
+        return History(with_new_rows(history.frames, rows, frames), ended)
 
     def _history(self, route: Route, state: Batch, *, is_reset: bool) -> History:
         """A route's history so far, or a blank one for a batch of another size."""
