@@ -182,6 +182,8 @@ class Adapter(Simulation):
         elif self.restarted:
             due = [env for env in chosen if env in due or env in self._seeds or options]
         self.restarted.difference_update(chosen)
+        if self.infos:
+            self._report_interruptions(self.infos, chosen)
         for table in self._tables.values():
             table.clear(slice(None) if len(chosen) == self.num_envs else table.rows_of(chosen))
         if due:
@@ -191,6 +193,14 @@ class Adapter(Simulation):
         if self.infos:
             self.infos.began(chosen)
         return self._read_tables(with_reward=False)
+
+    def _report_interruptions(self, infos: InfoReader, envs: list[int]) -> None:
+        """Those of these envs that are not done have had their episode ended from above."""
+        flags = self.root.arrays
+        done = (flags["terminated"] | flags["truncated"]).ravel().tolist()
+        running = [env for env in envs if not done[env]]
+        if running:
+            infos.interrupted(running)
 
     def step(self, actions: Batch, which: Tensor | None = None) -> Batch:
         """Step where `which` says, by default everywhere. The others stay, and get no reward.

@@ -7,14 +7,21 @@ from torch import Tensor
 
 from torchspecs.envs.base import Env, with_rows
 from torchspecs.kernels.branch_arrays import any_set
-from torchspecs.spec.batch import Batch, as_key, as_path, next_key
+from torchspecs.spec.batch import Batch, Key, as_key, as_path, next_key
 
 # Returns the state that it gets with the actions added, which it may do in place.
 Act = Callable[[Batch], Batch]
 
 
 @torch.no_grad()
-def collect(env: Env, act: Act, steps: int, carry: Batch | None = None) -> tuple[Batch, Batch]:
+def collect(
+    env: Env,
+    act: Act,
+    steps: int,
+    carry: Batch | None = None,
+    *,
+    keep: Callable[[Key], bool] | None = None,
+) -> tuple[Batch, Batch]:
     """Take `steps` steps in each env, and reset those that are done.
 
     As in TorchRL, what `act` adds to a state stays in view in the following one, and what it
@@ -26,6 +33,7 @@ def collect(env: Env, act: Act, steps: int, carry: Batch | None = None) -> tuple
         act: Chooses the actions.
         steps: At least one.
         carry: The state to go on from. With None, the env is reset first.
+        keep: Which entries of a state to store. By default all.
 
     Returns:
         The `[envs, time]` steps, with what each led to under "next", and the next `carry`.
@@ -53,8 +61,8 @@ def collect(env: Env, act: Act, steps: int, carry: Batch | None = None) -> tuple
         if done is not None:
             state = _restarted(state, env.reset(done), done)
 
-    stored = _over_time(acted_in)
-    stored.update({next_key(key): value for key, value in _over_time(led_to).items()})
+    stored = _over_time(acted_in, keep)
+    stored.update({next_key(key): value for key, value in _over_time(led_to, keep).items()})
     return stored, state
 
 
@@ -84,13 +92,13 @@ def _restarted(state: Batch, first: Batch, which: Tensor) -> Batch:
     return with_rows(state, first, which)
 
 
-def _over_time(states: Sequence[Batch]) -> Batch:
+def _over_time(states: Sequence[Batch], keep: Callable[[Key], bool] | None) -> Batch:
     """The entries that all of these states have, as `[envs, time, ...]`. It empties the states."""
     first = states[0]
     axes = len(first.batch_size)
     shape = (first.numel(), len(states))
     columns = {}
-    for key in list(first):
+    for key in list(filter(keep, first) if keep else first):
         try:  # Popped, so that a batch of images is not held twice.
             values = [state.pop(key) for state in states]
         except KeyError:

@@ -26,23 +26,42 @@ Agent = tuple[str, int]
 class Ending(NamedTuple):
     """The figures of one episode. `game` counts the env's resets since reading began.
 
-    With no `agent`, they are the whole env's.
+    With no `agent`, they are the whole env's. The episode `is_interrupted` if the simulator was
+    reset before its own end, as under a `StepCounter`.
     """
 
     env: int
     game: int
     agent: Agent | None
     figures: dict[str, float]
+    is_interrupted: bool = False
 
 
 Sink = Callable[[Ending], None]
 
 
 class InfoReader:
-    """Is told of resets and of the infos that end episodes, and passes figures on to `sink`."""
+    """Is told of resets and of infos, and passes the figures of each episode on to `sink`.
+
+    Attributes:
+        latest: By env, the info of its last step, where the adapter keeps that.
+        latest_batch: The same for all envs, as one dict of arrays, and their number.
+    """
 
     def __init__(self, sink: Sink, first_env: int = 0) -> None:
-        self._sink, self._first_env, self._games = sink, first_env, Counter[int]()
+        self.latest: dict[int, object] = {}
+        self.latest_batch: tuple[object, int] = (None, 0)
+        self._sink = sink
+        self._first_env = first_env
+        self._games = Counter[int]()
+
+    def interrupted(self, envs: Sequence[int]) -> None:
+        """These envs are being reset in the midst of an episode, whose last step is the latest."""
+        columns = list(_columns(*self.latest_batch, "", 0))
+        for env in envs:
+            row = {name: values[env] for name, values, given in columns if given[env]}
+            figures = dict(_figures(self.latest.pop(env, row), "", 0))
+            self._sink(Ending(self._first_env + env, self._games[env], None, figures, True))
 
     def began(self, envs: Sequence[int]) -> None:
         """These envs have been reset."""

@@ -84,6 +84,8 @@ class GymBatch(Adapter):
                 endings[env] = bool(terminated), bool(truncated)
                 if self.infos:
                     self.infos.ended(env, info)
+            elif self.infos:
+                self.infos.latest[env] = info
             observations.append(observation)
             rewards.append(reward if type(reward) is float else one_number(reward))
         entries = agent.observations.stack(observations)

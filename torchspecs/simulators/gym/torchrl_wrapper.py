@@ -65,9 +65,14 @@ class _FigureReader(InfoReader):
 
     def __call__(self, info: dict[str, Any], tensordict: TensorDictBase) -> None:
         if "reward" not in tensordict.keys():
+            if self.latest:
+                self.interrupted([0])
             self.began([0])
         elif tensordict.get("done"):
+            self.latest.clear()
             self.ended(0, info)
+        else:
+            self.latest[0] = dict(info)  # The reset, which comes first, may refill it.
 
 
 class TorchRLGym(TorchRLEnv):

@@ -261,6 +261,8 @@ class GymVector(Adapter):
         self._read(envs, observations, info, done)
         agent.pay(envs, rewards)
         agent.finish(envs, *flags)
+        if self.infos:
+            self.infos.latest_batch = info, self.num_envs
         if self.infos and done.any():
             # In SAME_STEP mode, the info of an env that is done is already its next episode's.
             last = info.get("final_info", info) if self._resets_in_step else info
