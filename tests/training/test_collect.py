@@ -5,7 +5,9 @@ import torch
 from gymnasium import spaces
 from hypothesis import given, settings, strategies as st
 from torch import nn
+from torchrl.data import Categorical, Composite, Unbounded
 from torchrl.envs import (
+    EnvBase,
     ExplorationType,
     GymWrapper,
     PendulumEnv,
@@ -183,14 +185,15 @@ def test_some_envs_that_are_not_ours_are_reset_before_they_are_done():
     assert env.reset(torch.tensor([True, False]))["step_count"].tolist() == [[0], [1]]
 
 
+@pytest.mark.parametrize("wrapped", [lambda env: env, counted], ids=["alone", "under transforms"])
 @pytest.mark.parametrize("count", [1, 3])
-def test_what_is_written_under_next_is_carried_to_the_end_of_the_episode(count):
+def test_what_is_written_under_next_is_carried_to_the_end_of_the_episode(count, wrapped):
     def act(state):
         state["action"] = state["action_mask"].byte().argmax(-1)
         state["next", "age"] = state.setdefault("age", torch.zeros(count)) + 1
         return state
 
-    batch, _ = collect(env_of(ts.with_mask(rings(count))), act, 12)
+    batch, _ = collect(env_of(wrapped(ts.with_mask(rings(count)))), act, 12)
     ended = batch["next", "done"][:, :-1, 0]
     assert ended.any()
     assert batch["age"][:, 1:].equal(torch.where(ended, 0, batch["age"][:, :-1] + 1))
@@ -213,3 +216,64 @@ def test_a_done_flag_that_is_set_in_place_reaches_no_other_step(wrapped):
     first["next", "terminated"].fill_(True)
     assert not first["next", "truncated"].any()
     assert not second["next", "terminated"].any()
+
+
+class TwoClocks(EnvBase):
+    """Two groups whose episodes last 2 and 3 steps. There is no done flag at the root."""
+
+    LENGTHS = (("short", 2), ("long", 3))
+
+    def __init__(self):
+        super().__init__()
+        self.times = {"short": 0, "long": 0}
+        flag = Categorical(2, (1,), dtype=torch.bool)
+        self.observation_spec = Composite({(name, "time"): Unbounded((1,)) for name in self.times})
+        self.full_action_spec = Composite({(name, "action"): Categorical(2) for name in self.times})
+        self.full_reward_spec = Composite(
+            {(name, "reward"): Unbounded((1,)) for name in self.times}
+        )
+        self.full_done_spec = Composite({(name, "done"): flag.clone() for name in self.times})
+
+    def _shown(self):
+        td = self.full_done_spec.zero()
+        for name, length in self.LENGTHS:
+            td[name, "time"] = torch.tensor([float(self.times[name])])
+            td[name, "done"] = td[name, "terminated"] = torch.tensor([self.times[name] == length])
+        return td
+
+    def _reset(self, td):
+        for name in self.times:
+            if td is None or td.get((name, "_reset"), False):
+                self.times[name] = 0
+        return self._shown()
+
+    def _step(self, td):
+        self.times = {name: time + 1 for name, time in self.times.items()}
+        return self._shown().update(self.full_reward_spec.zero())
+
+    def _set_seed(self, seed):
+        pass
+
+
+def test_groups_with_their_own_done_flags_are_reset_one_by_one():
+    def act(state):
+        for name, _ in TwoClocks.LENGTHS:
+            state[name, "action"] = torch.tensor(0)
+            state["next", name, "age"] = state.setdefault((name, "age"), torch.zeros(1)) + 1
+        return state
+
+    batch, _ = collect(env_of(TwoClocks()), act, 7)
+    for name, length in TwoClocks.LENGTHS:
+        expected = [step % length for step in range(7)]
+        assert batch[name, "time"].flatten().tolist() == expected
+        assert batch[name, "age"].flatten().tolist() == expected
+
+
+def test_vmas_shows_the_envs_that_go_on_what_they_saw_last():
+    pytest.importorskip("vmas")
+    env = env_of(ts.make("vmas/simple_spread", num_envs=2, seed=0))
+    before = env.reset()["agents", "observation"]
+    env.env.simulator.agents[0].state.pos += 1  # As if its sensors were noisy.
+    after = env.reset(torch.tensor([True, False]))["agents", "observation"]
+    assert after[1].equal(before[1])
+    assert not after[0].equal(before[0])

@@ -9,8 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 from torchrl.data import Composite
+from torchrl.envs import EnvBase
 
 from torchspecs._arguments import checked_seed
+from torchspecs.envs.base import ResetOptions
 from torchspecs.envs.infos import InfoReader, Sink
 from torchspecs.envs.simulation import Simulation
 from torchspecs.envs.tables import AgentGroup, Table
@@ -18,7 +20,7 @@ from torchspecs.envs.wrapper_guard import Member, Members, Watch, WrapperGuard
 from torchspecs.errors import IllegalActionError, SetupError
 from torchspecs.masks.discovery.native import NativeMask
 from torchspecs.masks.discovery.request import Found, MaskRequest
-from torchspecs.spec.batch import Batch, Key, as_path
+from torchspecs.spec.batch import AgentAxes, Batch, Key, as_path
 
 # Each group's `[num_envs, *agent_shape, ...]` actions, by their key in it. "" is a single agent.
 ByGroup = Mapping[str, Mapping[Key, Tensor]]
@@ -64,7 +66,7 @@ class Adapter(Simulation):
     no_partial_step: ClassVar[str] = ""
     batched = True
     mask_source: str | None = None
-    device: Any = "cpu"
+    device: torch.device | str = "cpu"
     root_spec: Composite | None = None
     infos: InfoReader | None = None
     borrowed = False
@@ -86,7 +88,9 @@ class Adapter(Simulation):
         self._tables = {**self.groups, "": self.root}
         self._unstarted = set() if started else set(self.root.rows)
         self._seeds: dict[int, int] = {}
-        self._agent_axes = {(name,): (group.size,) for name, group in groups.items() if name}
+        self._agent_axes: AgentAxes = {
+            (name,): (group.size,) for name, group in groups.items() if name
+        }
         self._action_entries = [
             _ActionEntry(
                 name,
@@ -104,7 +108,7 @@ class Adapter(Simulation):
         return (self.num_envs,) if self.batched else ()
 
     @classmethod
-    def adapt(cls, env: Any) -> Any:
+    def adapt(cls, env: Any) -> "Adapter | EnvBase":
         """The adapter of one simulator, with no batch dimension unless it has its own."""
         adapter = cls([env] if cls.takes_copies else env)  # type: ignore[call-arg]
         adapter.batched &= not cls.takes_copies
@@ -155,8 +159,8 @@ class Adapter(Simulation):
 
     def _actions_by_agent(
         self, envs: list[int], actions: ByGroup
-    ) -> dict[int, dict[Hashable, Any]]:
-        by_env: dict[int, dict[Hashable, Any]] = {env: {} for env in envs}
+    ) -> dict[int, dict[Hashable, object]]:
+        by_env: dict[int, dict[Hashable, object]] = {env: {} for env in envs}
         for name, group in self.groups.items():
             native = group.actions.each(actions[name])
             for index, agent in enumerate(self._agents_in(name)):
@@ -263,13 +267,14 @@ class Adapter(Simulation):
 
     @contextmanager
     def reading_infos(self, sink: Sink, first_env: int = 0) -> Iterator[None]:
-        before, self.infos = self.infos, InfoReader(sink, first_env)
+        before = self.infos
+        self.infos = InfoReader(sink, first_env)
         try:
             yield
         finally:
             self.infos = before
 
-    def render(self) -> Any:
+    def render(self) -> object:
         """What the first simulator renders."""
         return getattr(self.simulator, "render", lambda: None)()
 
@@ -284,7 +289,7 @@ class Adapter(Simulation):
         others = np.random.SeedSequence(seed).generate_state(self.num_envs - 1).tolist()
         self._seeds = dict(enumerate([seed, *others]))
 
-    def _reset(self, envs: list[int], seeds: list[int | None], options: Any) -> None:
+    def _reset(self, envs: list[int], seeds: list[int | None], options: ResetOptions) -> None:
         """Reset these envs, and write their observations and masks."""
         raise NotImplementedError
 

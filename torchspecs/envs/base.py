@@ -11,11 +11,15 @@ from torchrl.envs import EnvBase
 
 from torchspecs.spec.batch import Batch
 
+# The `options` of a reset, which go to the simulator.
+ResetOptions = dict[str, object] | None
+
 
 class Env(Protocol):
     """A simulator's adapter, a user's TorchRL env, or either under layers.
 
-    The caller owns each batch that it gets: the env never changes those tensors afterwards.
+    The caller owns each batch that it gets, and the env never changes those tensors afterwards.
+    Several batches may share a tensor of done flags.
     """
 
     @property
@@ -24,8 +28,8 @@ class Env(Protocol):
     def reset(self, which: Tensor | None = None, **keywords: object) -> Batch:
         """Start an episode where the `batch_size` bools of `which` say, by default everywhere.
 
-        Only those rows of the result count. The `keywords` are TorchRL's: `seed`, `options`, and
-        over a batch of workers `list_of_kwargs`.
+        The other rows of the result are those of the newest state. The `keywords` are TorchRL's:
+        `seed`, `options`, and over a batch of workers `list_of_kwargs`.
         """
 
     def step(self, actions: Batch) -> Batch:
@@ -65,7 +69,10 @@ class Layer:
         return actions
 
     def after_reset(self, state: Batch, which: Tensor | None) -> Batch:
-        """What to show of `state`, whose entries it may replace. See `Env.reset` for `which`."""
+        """What to show of `state`, whose entries it may replace.
+
+        In the rows that `which` leaves out, an env that is not ours may have put zeros.
+        """
         return state
 
     def after_step(self, state: Batch, which: Tensor | None) -> Batch:
@@ -105,6 +112,7 @@ def with_rows(old: Batch, new: Batch, which: Tensor) -> Batch:
             continue
         if kept.dtype != value.dtype:
             common = torch.promote_types(kept.dtype, value.dtype)
-            kept, value = kept.to(common), value.to(common)
+            kept = kept.to(common)
+            value = value.to(common)
         merged[key] = kept.index_copy(0, rows, value.index_select(0, rows))
     return merged

@@ -34,7 +34,7 @@ def choices_in(parts: Parts, action: Any) -> list[int]:
     return choices
 
 
-def action_with(parts: Parts, choices: Sequence[int]) -> Any:
+def action_with(parts: Parts, choices: Sequence[int]) -> object:
     """The action that makes these choices. Its continuous parts are as near to 0 as they can be."""
     leaves = []
     used = 0

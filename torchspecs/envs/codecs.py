@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from gymnasium import spaces
-from tensordict import NestedKey
 from torch import Tensor
 from torchrl import data as specs
 
@@ -23,19 +22,19 @@ from torchspecs.spec.write_spaces import native_values, nest
 from torchspecs.torchrl.internals.core import fits_a_spec
 
 # NumPy arrays, or tensors, by their key in a tensordict.
-Arrays = dict[NestedKey, Any]
+Arrays = dict[Key, Any]
 
 _RESERVED = {"action", "reward", "done", "terminated", "truncated", "next"}
 _WIDER = {"uint16": "int32", "uint32": "int64", "uint64": "int64"}
 
 
 class _Leaf(NamedTuple):
-    key: NestedKey
+    key: Key
     path: Path
     spec: specs.TensorSpec
     shape: tuple[int, ...]
-    dtype: np.dtype[Any]
-    start: Any
+    dtype: np.dtype
+    start: np.ndarray | None
 
 
 class ObservationCodec:
@@ -45,7 +44,7 @@ class ObservationCodec:
     `"observation"`. Discrete values count from 0.
     """
 
-    def __init__(self, space: spaces.Space[Any]) -> None:
+    def __init__(self, space: spaces.Space) -> None:
         self._leaves = list(_leaves(space, (), () if isinstance(space, spaces.Dict) else None))
 
     def spec(self) -> specs.Composite:
@@ -62,15 +61,16 @@ class ObservationCodec:
             arrays[leaf.key] = _array(leaf, values, len(values))
         return arrays
 
-    def store(self, observation: Any, arrays: Arrays, row: int) -> None:
+    def store(self, observation: object, arrays: Arrays, row: int) -> None:
         """Write one observation into a row of each array."""
         for leaf in self._leaves:
             value = _at(observation, leaf.path)
-            ready = type(value) is np.ndarray and value.shape == leaf.shape and leaf.start is None
-            ready = ready and value.dtype == leaf.dtype
-            arrays[leaf.key][row] = value if ready else _array(leaf, [value], 1)[0]
+            fits = type(value) is np.ndarray and value.shape == leaf.shape
+            if not (fits and value.dtype == leaf.dtype and leaf.start is None):
+                value = _array(leaf, [value], 1)[0]
+            arrays[leaf.key][row] = value
 
-    def read_batch(self, batch: Any, size: int) -> Arrays:
+    def read_batch(self, batch: object, size: int) -> Arrays:
         """New `[size, ...]` arrays from a vector env's batch of observations."""
         return {leaf.key: _array(leaf, _at(batch, leaf.path), size) for leaf in self._leaves}
 
@@ -160,7 +160,7 @@ def _leaves(space: Any, path: Path, names: tuple[str, ...] | None) -> Iterator[_
     yield _Leaf(as_key(names), path, spec, tuple(spec.shape), dtype, start)
 
 
-def _leaf_spec(space: Any, names: tuple[str, ...]) -> specs.TensorSpec:
+def _leaf_spec(space: object, names: tuple[str, ...]) -> specs.TensorSpec:
     if isinstance(space, spaces.Discrete):
         return specs.Categorical(int(space.n))
     if isinstance(space, spaces.MultiDiscrete):
@@ -173,7 +173,8 @@ def _leaf_spec(space: Any, names: tuple[str, ...]) -> specs.TensorSpec:
             " tensor form. Drop or encode it first, for instance with"
             " gymnasium.wrappers.FilterObservation."
         )
-    name, shape = _WIDER.get(str(space.dtype), str(space.dtype)), torch.Size(space.shape)
+    name = _WIDER.get(str(space.dtype), str(space.dtype))
+    shape = torch.Size(space.shape)
     dtype = getattr(torch, name)
     if dtype == torch.bool:
         return specs.Categorical(2, shape, dtype=dtype)
@@ -189,7 +190,7 @@ def as_array(values: Any) -> np.ndarray:
     return values if type(values) is np.ndarray else torch.as_tensor(values).numpy(force=True)
 
 
-def _native_rows(part: ActionPart, stored: Tensor) -> list[Any]:
+def _native_rows(part: ActionPart, stored: Tensor) -> list[object]:
     if part.is_python_int and not part.start and stored.dtype == torch.int64 and stored.ndim == 1:
         return stored.tolist()
     array = native_values(part, as_array(stored).reshape(-1, *part.shape))
@@ -199,7 +200,7 @@ def _native_rows(part: ActionPart, stored: Tensor) -> list[Any]:
 class ActionCodec:
     """An action space under `"action"`, part by part, and the way back to native values."""
 
-    def __init__(self, space: Any) -> None:
+    def __init__(self, space: object) -> None:
         self.action_spec = ActionSpec.of(space)
         self.parts = parts_of(self.action_spec)
         self.keys = [as_key(("action", *map(str, part.path))) for part in self.parts]
@@ -225,12 +226,13 @@ class ActionCodec:
     def by_kind(self, actions: Mapping[Key, Tensor]) -> tuple[np.ndarray, np.ndarray]:
         """The continuous actions as float32 and the discrete ones as int32, each `[rows, n]`."""
         flat = [array.reshape(len(array), -1) for array in self._arrays(actions)]
-        kinds: tuple[list[Any], list[Any]] = [flat[0][:, :0]], [flat[0][:, :0]]
+        continuous = [flat[0][:, :0]]
+        discrete = [flat[0][:, :0]]
         for part, array in zip(self.parts, flat, strict=True):
-            kinds[not part.is_continuous].append(array)
-        return np.hstack(kinds[0]).astype(np.float32), np.hstack(kinds[1]).astype(np.int32)
+            (continuous if part.is_continuous else discrete).append(array)
+        return np.hstack(continuous).astype(np.float32), np.hstack(discrete).astype(np.int32)
 
-    def each(self, actions: Mapping[Key, Tensor]) -> list[Any]:
+    def each(self, actions: Mapping[Key, Tensor]) -> list[object]:
         """One native action per env or agent."""
         if not self.parts[0].path:
             return _native_rows(self.parts[0], actions[self.keys[0]])

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from torchspecs.envs.base import Env, with_rows
+from torchspecs.envs.base import Env
 from torchspecs.kernels.branch_arrays import any_set
 from torchspecs.spec.batch import Batch, Key, as_key, as_path, next_key
 
@@ -83,13 +83,19 @@ def _by_env(flags: Tensor, state: Batch) -> Tensor:
 
 
 def _restarted(state: Batch, first: Batch, which: Tensor) -> Batch:
-    """`state`, with the `first` states of new episodes in these envs."""
-    if which.all():
+    """The env's `first` states, and what `act` wrote in `state` for the episodes that go on."""
+    has_root_flag = "done" in state
+    if has_root_flag and (which.numel() == 1 or which.all()):
         return first
     for key in state.keys() - first.keys():
-        if isinstance(state[key], Tensor):
-            first[key] = torch.zeros_like(state[key])
-    return with_rows(state, first, which)
+        value = state[key]
+        if isinstance(value, Tensor):
+            flags = None if has_root_flag else state.get((as_path(key)[0], "done"))
+            ended = which if flags is None else _by_env(flags, state)
+            ended = ended.reshape(ended.shape + (1,) * (value.ndim - ended.ndim))
+            value = value.masked_fill(ended, 0)
+        first[key] = value
+    return first
 
 
 def _over_time(states: Sequence[Batch], keep: Callable[[Key], bool] | None) -> Batch:

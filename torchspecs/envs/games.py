@@ -21,7 +21,7 @@ class Games:
     is_cooperative: bool | None = None
     spiel: Any = None
 
-    def observation(self, env: int, agent: Any) -> Any:
+    def observation(self, env: int, agent: Hashable) -> Any:
         """That of an agent who acts, as the simulator gave it; None if it is not kept."""
 
     def search_problem(self) -> str | None:
@@ -36,13 +36,13 @@ class Games:
         """What is equal only for equal positions; None if nothing is known to be."""
         return None
 
-    def turn(self, position: Any) -> tuple[Any, Any, np.ndarray]:
+    def turn(self, position: Any) -> tuple[Hashable, object, np.ndarray]:
         """Who is to move in a position, with that agent's observation and mask."""
         raise NotImplementedError
 
-    def board(self, env: int, agent: Any) -> str | None:
+    def board(self, env: int, agent: Hashable) -> str | None:
         """What a person in this agent's seat may see, as text."""
 
-    def move_name(self, env: int, agent: Any, action: int) -> str:
+    def move_name(self, env: int, agent: Hashable, action: int) -> str:
         """What a person calls a legal move."""
         return str(action)

@@ -54,7 +54,8 @@ def use_global_state(env: EnvBase, use: bool | None) -> None:
 @contextmanager
 def global_state_kept(env: object) -> Iterator[None]:
     """Undo `use_global_state` after the block, if `env` is a TorchRL env."""
-    if not isinstance(env, EnvBase) or not isinstance(simulation := simulation_of(env), _HasState):
+    simulation = simulation_of(env) if isinstance(env, EnvBase) else None
+    if not isinstance(simulation, _HasState):
         yield
         return
     use = simulation.state_use

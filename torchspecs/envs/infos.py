@@ -67,14 +67,15 @@ class InfoReader:
         """These envs have been reset."""
         self._games.update(envs)
 
-    def ended(self, env: int, info: Any, agent: Agent | None = None) -> None:
+    def ended(self, env: int, info: object, agent: Agent | None = None) -> None:
         """Take the last info of an env's episode, or of one agent's."""
         if info is not None:
             self._pass_on(env, agent, dict(_figures(info, "", 0)))
 
-    def ended_in_batch(self, envs: Sequence[int], done: np.ndarray, infos: Any) -> None:
+    def ended_in_batch(self, envs: Sequence[int], done: np.ndarray, infos: object) -> None:
         """Take the infos of `envs` as one dict of arrays, where they are `done`."""
-        if not (rows := np.flatnonzero(done).tolist()):
+        rows = np.flatnonzero(done).tolist()
+        if not rows:
             return
         if columns := list(_columns(infos, len(envs), "", 0)):
             for row in rows:
@@ -87,7 +88,7 @@ class InfoReader:
 
 
 @lru_cache(maxsize=1024, typed=True)
-def figure_name(parent: str, key: Any) -> str | None:
+def figure_name(parent: str, key: object) -> str | None:
     """The dotted name of an entry of an info; None for a mask or for bookkeeping."""
     # Half of a surrogate pair cannot be written to any file.
     own = str(key).encode(errors="backslashreplace").decode()
@@ -95,13 +96,13 @@ def figure_name(parent: str, key: Any) -> str | None:
     return None if own[:1] in ("", "_") or name in _BOOKKEEPING or is_certain(own) else name
 
 
-def _entries(info: Any, parent: str, depth: int) -> Iterator[tuple[Any, str, Any]]:
+def _entries(info: object, parent: str, depth: int) -> Iterator[tuple[Any, str, Any]]:
     for key, value in info.items() if isinstance(info, Mapping) and depth < _MAX_DEPTH else ():
         if name := figure_name(parent, key):
             yield key, name, value
 
 
-def _figures(info: Any, parent: str, depth: int) -> Iterator[tuple[str, float]]:
+def _figures(info: object, parent: str, depth: int) -> Iterator[tuple[str, float]]:
     for _, name, value in _entries(info, parent, depth):
         if isinstance(value, np.ndarray | np.generic | torch.Tensor):
             value = None if value.ndim else value.item()

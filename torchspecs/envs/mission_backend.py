@@ -1,13 +1,18 @@
 """How missions reach a simulator: what a back end does, and the one for a user's function."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import numpy as np
 from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
 
 from torchspecs.errors import SetupError
+
+if TYPE_CHECKING:
+    from torchspecs.missions.scenarios import Scenario
 
 
 class Assignment(dict[str, Any]):
@@ -20,11 +25,12 @@ class Assignment(dict[str, Any]):
     """
 
     def __init__(
-        self, scenario: Any, agents: Sequence[str], choices: Sequence[int], env_index: int
+        self, scenario: Scenario, agents: Sequence[str], choices: Sequence[int], env_index: int
     ) -> None:
         names = list(scenario.missions)
         self.names = {agent: names[index] for agent, index in zip(agents, choices, strict=True)}
-        self.scenario, self.env_index = scenario, env_index
+        self.scenario = scenario
+        self.env_index = env_index
         super().__init__({agent: scenario.missions[name] for agent, name in self.names.items()})
 
 
@@ -39,7 +45,7 @@ class EpisodeStart(NamedTuple):
         numbers: Those of the scenario's missions, as the entry "mission" shows them.
     """
 
-    scenario: Any
+    scenario: Scenario
     loaded: Any
     number: int
     envs: np.ndarray
@@ -51,21 +57,21 @@ class Backend(Protocol):
     """Puts missions into one kind of simulator."""
 
     @property
-    def load(self) -> Callable[[Any], Any]:
+    def load(self) -> Callable[[Scenario], object]:
         """Checks a scenario and gives its missions as plain data. It holds no simulator."""
 
     def applying(
-        self, starts: Sequence[EpisodeStart], kwargs: dict[str, Any]
-    ) -> AbstractContextManager[Any]:
+        self, starts: Sequence[EpisodeStart], kwargs: dict[str, object]
+    ) -> AbstractContextManager[object]:
         """Surround a reset with these keyword arguments, which it may add to."""
 
 
-def describe_mission(scenario: Any, name: str) -> str:
+def describe_mission(scenario: Scenario, name: str) -> str:
     """Name a mission in a message: "mission 'left' of scenario 'cross'"."""
     return f"mission {name!r}" + (f" of scenario {scenario.name!r}" if scenario.name else "")
 
 
-def read_field(scenario: Any, name: str, field: str, form: str) -> Any:
+def read_field(scenario: Scenario, name: str, field: str, form: str) -> Any:
     """A field of a scenario's mission, in any letter case. `form` shows a whole mission."""
     mission = scenario.missions[name]
     if not isinstance(mission, Mapping):
@@ -84,21 +90,26 @@ class FunctionBackend:
     """Calls `apply(simulator, assignment)` for each env, just before it resets."""
 
     def __init__(
-        self, simulators: Sequence[Any], num_envs: int, agents: Sequence[str], apply: Any
+        self,
+        simulators: Sequence[object],
+        num_envs: int,
+        agents: Sequence[str],
+        apply: Callable[..., object],
     ) -> None:
         if not callable(apply):
             raise SetupError(
                 f"apply is {apply!r:.60}; expected a function of (simulator, assignment)."
             )
         self._simulators = _one_per_env(simulators, num_envs)
-        self._agents, self._apply = agents, apply
+        self._agents = agents
+        self._apply = apply
 
     @staticmethod
-    def load(scenario: Any) -> None:
+    def load(scenario: Scenario) -> None:
         """Only the user's function knows what a mission holds."""
 
     @contextmanager
-    def applying(self, starts: Sequence[EpisodeStart], kwargs: dict[str, Any]) -> Iterator[None]:
+    def applying(self, starts: Sequence[EpisodeStart], kwargs: dict[str, object]) -> Iterator[None]:
         for start in starts:
             for env, choices in zip(start.envs.tolist(), start.choices.tolist(), strict=True):
                 assignment = Assignment(start.scenario, self._agents, choices, env)
@@ -112,7 +123,8 @@ class FunctionBackend:
 
 def _name_missing_field(assignment: Assignment, error: KeyError) -> None:
     """Raise if `error` is about a field that other missions have and an assigned one lacks."""
-    scenario, field = assignment.scenario, error.args[0] if error.args else None
+    scenario = assignment.scenario
+    field = error.args[0] if error.args else None
     missions = scenario.missions.items()
     lacking = {name: field not in own for name, own in missions if isinstance(own, Mapping)}
     for name in assignment.names.values():
@@ -123,7 +135,7 @@ def _name_missing_field(assignment: Assignment, error: KeyError) -> None:
             ) from error
 
 
-def _one_per_env(simulators: Sequence[Any], num_envs: int) -> Sequence[Any]:
+def _one_per_env(simulators: Sequence[object], num_envs: int) -> Sequence[object]:
     """The raw env behind each env of the batch."""
     if not isinstance(simulators[0], VectorEnv):
         return simulators if len(simulators) == num_envs else [simulators[0]] * num_envs

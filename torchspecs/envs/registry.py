@@ -43,7 +43,7 @@ SIMULATORS = {
 }
 
 
-def _kind_of(env: Any) -> Any:
+def _kind_of(env: object) -> Any:
     # A wrapper's own class may say nothing of the simulator inside it.
     inner = None if isinstance(env, EnvBase) else getattr(env, "unwrapped", None)
     classes = [*type(env).__mro__, *type(inner).__mro__]
@@ -62,7 +62,7 @@ def _kind_of(env: Any) -> Any:
     )
 
 
-def to_torchrl(env: Any, request: MaskRequest | None = None) -> EnvBase:
+def to_torchrl(env: object, request: MaskRequest | None = None) -> EnvBase:
     """Return `env` as a TorchRL env that has its simulator's mask, if any, beside its action.
 
     With no `request`, an env that has been searched for its mask keeps what was found.
@@ -88,7 +88,7 @@ def to_torchrl(env: Any, request: MaskRequest | None = None) -> EnvBase:
     return adapted
 
 
-def batch_adapter(env: Any) -> Any:
+def batch_adapter(env: object) -> Any:
     """The adapter class that makes a batch from a list of simulators like `env`, if any."""
     kind: Any = Simulation if isinstance(env, Adapter) else _kind_of(env)
     return kind if issubclass(kind, Adapter) and kind.takes_copies else None

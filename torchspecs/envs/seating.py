@@ -36,7 +36,7 @@ def seating_of(env: EnvBase) -> Seating:
         return seatings[0]._replace(games=games)
     with simulation.workers.sample() as worker:
         seating = seating_of(worker)
-    return seating._replace(games=seating.games and RemoteGames(seating.games))
+    return seating._replace(games=RemoteGames(seating.games) if seating.games else None)
 
 
 def _has_seats(env: EnvBase) -> bool:
@@ -68,7 +68,7 @@ class WorkerGames(Games):
     def _holder(self, env: int) -> tuple[Games, int]:
         return self._workers[env // self._size], env % self._size
 
-    def observation(self, env: int, agent: Any) -> Any:
+    def observation(self, env: int, agent: Hashable) -> Any:
         games, index = self._holder(env)
         return games.observation(index, agent)
 
@@ -82,13 +82,13 @@ class WorkerGames(Games):
     def identity(self, position: Any) -> Hashable | None:
         return self._first.identity(position)
 
-    def turn(self, position: Any) -> tuple[Any, Any, np.ndarray]:
+    def turn(self, position: Any) -> tuple[Hashable, object, np.ndarray]:
         return self._first.turn(position)
 
-    def board(self, env: int, agent: Any) -> str | None:
+    def board(self, env: int, agent: Hashable) -> str | None:
         games, index = self._holder(env)
         return games.board(index, agent)
 
-    def move_name(self, env: int, agent: Any, action: int) -> str:
+    def move_name(self, env: int, agent: Hashable, action: int) -> str:
         games, index = self._holder(env)
         return games.move_name(index, agent, action)

@@ -56,7 +56,9 @@ class Simulation:
     turn_problem: str | None = None
 
     def __init__(self, simulators: Sequence[Any], num_envs: int, name: str) -> None:
-        self._simulators, self.num_envs, self.name = list(simulators), num_envs, name
+        self._simulators = list(simulators)
+        self.num_envs = num_envs
+        self.name = name
 
     @classmethod
     def adapt(cls, env: Any) -> "Simulation | EnvBase":
@@ -92,7 +94,7 @@ class Simulation:
         """None unless there are seats for an opponent, each with an "active" flag."""
         return Games() if self.turn_based else None
 
-    def mask_holder(self) -> Any:
+    def mask_holder(self) -> object:
         """An object beside the simulator whose members may give the mask."""
 
     def _probe(self) -> None:
@@ -126,7 +128,7 @@ class Simulation:
             )
         return next(filter(None, map(self._cannot_render, self._renderers() or [None])), None)
 
-    def frames(self, envs: Sequence[int]) -> list[Any]:
+    def frames(self, envs: Sequence[int]) -> list[np.ndarray]:
         """The picture of each of these envs."""
         renderers = self._renderers()
         # Copied at once: envs of one class may draw into one shared array.
@@ -135,7 +137,7 @@ class Simulation:
     def _renderers(self) -> list[Any]:
         return self.simulators
 
-    def _cannot_render(self, renderer: Any) -> str | None:
+    def _cannot_render(self, renderer: object) -> str | None:
         if not callable(getattr(renderer, "render", None)):
             return (
                 f"a {self.name} has no render(). Give it one that returns an [H, W, 3] uint8"
@@ -158,6 +160,6 @@ class Simulation:
         """Within the block, `sink` alone gets the figures of the infos that no tensordict holds."""
         return nullcontext()
 
-    def wrapping_gym_env(self, wrapper: Callable[[Any], Any]) -> AbstractContextManager[None]:
+    def wrapping_gym_env(self, wrapper: Callable[[Any], object]) -> AbstractContextManager[None]:
         """Put a wrapper around `gym_env` for a while, if TorchRL is what reads that env."""
         return nullcontext()

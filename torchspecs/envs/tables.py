@@ -2,19 +2,24 @@
 
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from gymnasium import spaces
-from torchrl.data import Binary, Categorical, Composite
+from numpy.typing import ArrayLike
+from torchrl.data import Binary, Categorical, Composite, TensorSpec
 
 from torchspecs.envs.codecs import ActionCodec, Arrays, ObservationCodec
 from torchspecs.errors import SpecError
 from torchspecs.masks.discovery.native import NativeMask
 from torchspecs.masks.discovery.rows import first_row, rows_of
+from torchspecs.spec.batch import Key
+
+# What a simulator calls an agent.
+Agent = TypeVar("Agent", bound=Hashable)
 
 _FLAGS = ("terminated", "truncated")
 # The roles of a cooperative task of VMAS and MPE, neither of which says that it is one.
@@ -33,11 +38,13 @@ class Table:
     """
 
     def __init__(self, shape: tuple[int, ...], *, has_flags: bool = True) -> None:
-        self.shape, self.size, self.has_flags = shape, math.prod(shape[1:]), has_flags
+        self.shape = shape
+        self.size = math.prod(shape[1:])
+        self.has_flags = has_flags
         self.rows = list(range(math.prod(shape)))
         self.arrays: Arrays = {}
         # Entries that `read` hands out as they are, since they are never changed in place.
-        self._shared: set[Any] = set()
+        self._shared: set[Key] = set()
         self.no_flags = np.zeros((len(self.rows), 1), bool)
         if has_flags:
             self.finish(self.rows, self.no_flags, self.no_flags)
@@ -46,7 +53,7 @@ class Table:
         """The rows of these envs."""
         return [env * self.size + agent for env in envs for agent in range(self.size)]
 
-    def write(self, rows: list[int], values: Mapping[Any, Any]) -> None:
+    def write(self, rows: list[int], values: Mapping[Any, np.ndarray]) -> None:
         """Store `[len(rows), ...]` arrays. For all rows, it keeps the very arrays, or tensors."""
         if rows == self.rows:
             self.arrays.update(values)
@@ -57,7 +64,7 @@ class Table:
                 self.arrays[key] = self.arrays[key].copy()
             self.arrays[key][at] = new
 
-    def finish(self, rows: list[int], terminated: Any, truncated: Any) -> None:
+    def finish(self, rows: list[int], terminated: ArrayLike, truncated: ArrayLike) -> None:
         """Store whether the episode of each of these rows has ended, and how."""
         ended = np.array(terminated, bool).reshape(-1, 1)
         cut = np.array(truncated, bool).reshape(-1, 1)
@@ -66,7 +73,9 @@ class Table:
     def clear(self, rows: list[int] | slice) -> None:
         """Forget the episodes of these rows."""
         # Tensors are never changed in place: they may be of inference mode, or part of a graph.
-        for key in _FLAGS if isinstance(self.arrays.get("terminated"), np.ndarray) else ():
+        if not isinstance(self.arrays.get("terminated"), np.ndarray):
+            return
+        for key in _FLAGS:
             self.arrays[key] = self.arrays[key].copy()
             self.arrays[key][rows] = False
 
@@ -80,7 +89,8 @@ class Table:
                 if type(arrays[key]) is np.ndarray:
                     arrays[key] = arrays[key].copy()
         if self.has_flags:
-            ended, cut = arrays["terminated"], arrays["truncated"]
+            ended = arrays["terminated"]
+            cut = arrays["truncated"]
             arrays["done"] = ended if ended is cut else ended | cut
         if len(self.shape) == 1:
             return arrays
@@ -104,8 +114,8 @@ class AgentGroup(Table):
     def __init__(
         self,
         shape: tuple[int, ...],
-        observations: spaces.Space[Any] | Composite,
-        actions: Any,
+        observations: spaces.Space | Composite,
+        actions: object,
         *,
         mask: bool | None = True,
         independent: bool = False,
@@ -118,8 +128,9 @@ class AgentGroup(Table):
             if not independent:  # All rows change on most steps, and images are costly to copy.
                 self._shared.update(self.spec.keys(True, True), [*_MASKS, "reward", *_FLAGS])
         self.actions = ActionCodec(actions)
-        self.mask_size, self._independent = self.actions.action_spec.mask_size, independent
-        searched = self.mask_size and mask is not False
+        self.mask_size = self.actions.action_spec.mask_size
+        self._independent = independent
+        searched = self.mask_size > 0 and mask is not False
         self.native = NativeMask(self.actions.parts) if searched else None
         if independent:
             if "active" in self.spec.keys():
@@ -135,16 +146,19 @@ class AgentGroup(Table):
             self.add_mask()
         self.arrays["reward"] = np.zeros((len(self.rows), 1), np.float32)
 
-    def _add_array(self, key: Any, leaf: Any, blank: torch.Tensor) -> None:
+    def _add_array(self, key: Key, leaf: TensorSpec, blank: torch.Tensor) -> None:
         self.arrays[key] = np.repeat(blank.numpy()[None], len(self.rows), 0)
         if self._independent:  # An agent that has yet to join shows a value inside its spec.
             self._blank[key] = self.arrays[key][:] = leaf.project(blank).numpy()
 
     def add_mask(self, *, joint: bool = False) -> None:
         """Give the group an "action_mask", and a "joint_mask" too if `joint`."""
-        shapes = [(self.mask_size,), self.actions.action_spec.discrete_branches][: 1 + joint]
-        for key, shape in zip(_MASKS, shapes, strict=False):
-            self.spec[key] = leaf = Binary(shape=torch.Size(shape), dtype=torch.bool)
+        shapes: dict[str, tuple[int, ...]] = {"action_mask": (self.mask_size,)}
+        if joint:
+            shapes["joint_mask"] = self.actions.action_spec.discrete_branches
+        for key, shape in shapes.items():
+            leaf = Binary(shape=torch.Size(shape), dtype=torch.bool)
+            self.spec[key] = leaf
             self._add_array(key, leaf, leaf.one())
 
     def allow_all(self, envs: list[int]) -> None:
@@ -158,20 +172,26 @@ class AgentGroup(Table):
         for key, blank in self._blank.items():
             self.arrays[key][rows] = blank
 
-    def observe(self, rows: list[int], observations: Sequence[Any]) -> None:
+    def observe(self, rows: list[int], observations: Sequence[object]) -> None:
         """Store one of the simulator's observations per row."""
         self.write(rows, self.observations.stack(observations))
 
-    def observe_one(self, row: int, observation: Any) -> None:
+    def observe_one(self, row: int, observation: object) -> None:
         """`observe` for one row of an independent group, whose arrays are changed in place."""
         self.observations.store(observation, self.arrays, row)
 
-    def pay(self, rows: list[int], rewards: Any) -> None:
+    def pay(self, rows: list[int], rewards: ArrayLike) -> None:
         """Store one reward per row."""
         self.write(rows, {"reward": np.array(rewards, np.float32).reshape(-1, 1)})
 
     def read_mask(
-        self, row: int, observation: Any, info: Any, simulator: Any = None, *, done: bool = False
+        self,
+        row: int,
+        observation: object,
+        info: object,
+        simulator: object = None,
+        *,
+        done: bool = False,
     ) -> None:
         """Store the mask that is in a row's observation, its info or its simulator.
 
@@ -180,7 +200,9 @@ class AgentGroup(Table):
         if self.native:
             self.native.offer(row, row % self.size, observation, info, simulator, done)
 
-    def read_masks(self, rows: list[int], observations: Any, infos: Any, pool: Any = None) -> None:
+    def read_masks(
+        self, rows: list[int], observations: object, infos: object, pool: object = None
+    ) -> None:
         """`read_mask` for a simulator whose entries each hold `[len(rows), ...]` values."""
         if self.native:
             leading = (len(rows),)
@@ -197,16 +219,16 @@ class AgentGroup(Table):
         return super().read(reward=reward)
 
 
-def group_by_role(kinds: Mapping[Any, Any]) -> dict[str, list[Any]]:
+def group_by_role(kinds: Mapping[Agent, object]) -> dict[str, list[Agent]]:
     """Group "<role>_<number>" agents by role, and others as "agents"; split unequal kinds."""
-    groups: dict[str, list[Any]] = {}
+    groups: dict[str, list[Agent]] = {}
     for role, some in _by_role(list(kinds)).items():
         alike = all(kinds[agent] == kinds[some[0]] for agent in some)
         groups |= {role: some} if alike else {str(agent): [agent] for agent in some}
     return groups
 
 
-def teams_of(groups: Mapping[str, list[Any]], cooperative: bool | None) -> dict[str, str]:
+def teams_of(groups: Mapping[str, list[Agent]], cooperative: bool | None) -> dict[str, str]:
     """The team of each group that has teammates in other groups.
 
     A team is the agents of one role, or all of them if the env says that it is `cooperative`.
@@ -224,12 +246,12 @@ def teams_of(groups: Mapping[str, list[Any]], cooperative: bool | None) -> dict[
     return {name: role for name, role in split.items() if name in groups}
 
 
-def _by_role(agents: list[Any]) -> dict[str, list[Any]]:
+def _by_role(agents: list[Agent]) -> dict[str, list[Agent]]:
     matches = [re.fullmatch(r"(.+)_\d+", str(agent)) for agent in agents]
     roles = [match[1] for match in matches if match]
     if len(roles) < len(agents) or set(roles) == {"agent"}:
         return {"agents": agents}
-    members: dict[str, list[Any]] = {}
+    members: dict[str, list[Agent]] = {}
     for agent, role in zip(agents, roles, strict=True):
         members.setdefault(role, []).append(agent)
     return members

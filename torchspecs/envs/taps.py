@@ -47,18 +47,18 @@ class Listener:
             while name in attributes and type(attributes[name]) is _Tap:
                 attributes[name] = attributes[name].relayed_env
 
-    def before_step(self, inner: Any, action: Any) -> Any:
+    def before_step(self, inner: object, action: object) -> object:
         """The wrapper is about to step `inner`. Returns the action to pass on."""
         return action
 
-    def saw(self, observation: Any, info: Any) -> None:
+    def saw(self, observation: object, info: object) -> None:
         """What a reset or a step has returned."""
 
 
 class _Tap(Relay):
     __slots__ = ("tap_listener",)
 
-    def __init__(self, inner: Any, listener: Listener) -> None:
+    def __init__(self, inner: object, listener: Listener) -> None:
         object.__setattr__(self, "relayed_env", inner)
         object.__setattr__(self, "tap_listener", listener)
 
@@ -67,15 +67,15 @@ class _Tap(Relay):
         core = self.relayed_env.unwrapped
         return self if core is self.relayed_env else _Tap(core, self.tap_listener)
 
-    def reset(self, *args: Any, **kwargs: Any) -> Any:
+    def reset(self, *args: object, **kwargs: object) -> object:
         return self._report(self.relayed_env.reset(*args, **kwargs))
 
-    def step(self, action: Any, *args: Any, **kwargs: Any) -> Any:
+    def step(self, action: object, *args: object, **kwargs: object) -> object:
         if self.tap_listener.is_on:
             action = self.tap_listener.before_step(self.relayed_env, action)
         return self._report(self.relayed_env.step(action, *args, **kwargs))
 
-    def _report(self, result: Any) -> Any:
+    def _report(self, result: object) -> object:
         if type(result) is tuple and result and self.tap_listener.is_on:
             self.tap_listener.saw(result[0], result[-1])
         return result

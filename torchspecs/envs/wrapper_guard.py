@@ -58,7 +58,7 @@ class WrapperGuard:
         members: The agents.
     """
 
-    def __init__(self, simulators: Sequence[Any], members: Members, watch: Watch) -> None:
+    def __init__(self, simulators: Sequence[object], members: Members, watch: Watch) -> None:
         self._checks = [_checks_of(one, members, watch) if members else [] for one in simulators]
 
     @property
@@ -66,7 +66,7 @@ class WrapperGuard:
         return any(self._checks)
 
     def watching(
-        self, chosen: Mapping[int, Mapping[Hashable, Any]]
+        self, chosen: Mapping[int, Mapping[Hashable, object]]
     ) -> AbstractContextManager[None]:
         """For a step with these actions, by env and agent. A reset has none for its envs."""
         checks = []
@@ -76,7 +76,7 @@ class WrapperGuard:
                 checks.append(check)
         return listening(checks)
 
-    def guarded(self, simulators: Sequence[Any]) -> list[Any]:
+    def guarded(self, simulators: Sequence[object]) -> list[Any]:
         """What to reset and step in place of the simulators."""
         return [
             _Guarded(simulator, checks) if checks else simulator
@@ -89,17 +89,17 @@ class _Guarded(Relay):
 
     __slots__ = ("wrapper_checks",)
 
-    def __init__(self, env: Any, checks: "list[_Check]") -> None:
+    def __init__(self, env: object, checks: "list[_Check]") -> None:
         super().__init__(env)
         object.__setattr__(self, "wrapper_checks", checks)
 
-    def reset(self, *args: Any, **options: Any) -> Any:
+    def reset(self, *args: object, **options: object) -> object:
         for check in self.wrapper_checks:
             check.expect({})
         with listening(self.wrapper_checks):
             return self.relayed_env.reset(*args, **options)
 
-    def step(self, action: Any) -> Any:
+    def step(self, action: object) -> object:
         checks = self.wrapper_checks
         members = checks[0].members
         if type(action) is int and None in members:
@@ -114,7 +114,7 @@ class _Guarded(Relay):
             for check in checks:
                 check.stop()
 
-    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[object, ...]:
         return _Guarded, (self.relayed_env, self.wrapper_checks)
 
 
@@ -134,19 +134,19 @@ class _Check(Listener):
         self._below = below
         self._watch = watch
         self._parts = {agent: _parts_of(wrapper.env, agent) for agent in members}
-        self._entries: dict[Hashable, Any] = {}
-        self._chosen: dict[Hashable, Any] = {}
+        self._entries: dict[Hashable, object] = {}
+        self._chosen: dict[Hashable, object] = {}
         self._is_step = False
         # What the wrapper was given and has sent in this call, and last passed on in any.
-        self._given: Any = ABSENT
-        self._sent: dict[Hashable, Any] = {}
-        self._passed: Any = ABSENT
+        self._given: object = ABSENT
+        self._sent: dict[Hashable, object] = {}
+        self._passed: object = ABSENT
         # A lone agent's source is settled, so its usual step can take a short cut.
         source = self._source(None) if None in members else None
         self._lone_entry = source.place if source and source.place.is_entry else None
         self._trusts_chosen = None in members and not (source and source.reader.renumbering)
 
-    def expect(self, chosen: Mapping[Hashable, Any]) -> None:
+    def expect(self, chosen: Mapping[Hashable, object]) -> None:
         """Begin a step with the actions that `with_mask` has checked, or with none a reset."""
         self._chosen = dict(chosen)
         self._is_step = bool(chosen)
@@ -154,7 +154,7 @@ class _Check(Listener):
         self._given = chosen.get(None, ABSENT)
         self._sent = {}
 
-    def begin_call(self, action: Any) -> None:
+    def begin_call(self, action: object) -> None:
         """The wrapper is about to get this action."""
         self._given = action
         self._sent = {}
@@ -165,7 +165,7 @@ class _Check(Listener):
         source = native.source_of(place) if native and self._watch.own_mask else None
         return None if source is None or source.place.kind == "function" else source
 
-    def saw(self, observation: Any, info: Any) -> None:
+    def saw(self, observation: object, info: object) -> None:
         if self._lone_entry:
             self._entries[None] = _copy_of(self._lone_entry, observation, info)
         elif (
@@ -176,12 +176,12 @@ class _Check(Listener):
             for agent in self.members:
                 self._keep(agent, observation.get(agent), info.get(agent))
 
-    def _keep(self, agent: Hashable, observation: Any, info: Any) -> None:
+    def _keep(self, agent: Hashable, observation: object, info: object) -> None:
         source = self._source(agent)
         if source and source.place.is_entry:
             self._entries[agent] = _copy_of(source.place, observation, info)
 
-    def before_step(self, inner: Any, action: Any) -> Any:
+    def before_step(self, inner: object, action: object) -> object:
         if self._trusts_chosen and self._chosen and action is self._chosen[None]:
             self._sent = self._chosen
             self._chosen = {}
@@ -196,7 +196,7 @@ class _Check(Listener):
         self._below.begin_call(action)
         return action
 
-    def _check_moves(self, inner: Any, action: Any) -> None:
+    def _check_moves(self, inner: object, action: object) -> None:
         for agent, move in _moves(inner, action, self.members).items():
             if move is None:  # An agent that is out passes.
                 continue
@@ -205,7 +205,7 @@ class _Check(Listener):
             self._sent[agent] = move
             self._check(inner, agent, move)
 
-    def _is_repeat(self, agent: Hashable, move: Any) -> bool:
+    def _is_repeat(self, agent: Hashable, move: object) -> bool:
         earlier = self._sent.get(agent, ABSENT)
         if agent is not None:
             return earlier is not ABSENT and self._is_same(agent, move, earlier)
@@ -214,7 +214,7 @@ class _Check(Listener):
             return move is self._passed and move is not self._given
         return move is earlier and type(move) is not int
 
-    def _require_mask_for_repeat(self, inner: Any, agent: Hashable) -> None:
+    def _require_mask_for_repeat(self, inner: object, agent: Hashable) -> None:
         native, place, _ = self.members[agent]
         is_free = agent is not None and not (native and native.source_of(place))
         if self._watch.repeats_are_safe or (is_free and not self._watch.rule):
@@ -229,7 +229,7 @@ class _Check(Listener):
                 f" `layer.repeats_are_safe = True`, where `layer` is the {name}."
             )
 
-    def _check(self, inner: Any, agent: Hashable, move: Any) -> None:
+    def _check(self, inner: object, agent: Hashable, move: object) -> None:
         source = self._source(agent)
         chosen = self._chosen.pop(agent, ABSENT)
         if source is None or (chosen is ABSENT and self._watch.repeats_are_safe):
@@ -243,7 +243,7 @@ class _Check(Listener):
         if self._forbids(inner, agent, move, source):
             raise self._error(agent, move, source, is_extra=chosen is ABSENT)
 
-    def _is_same(self, agent: Hashable, move: Any, chosen: Any) -> bool:
+    def _is_same(self, agent: Hashable, move: object, chosen: object) -> bool:
         if isinstance(move, int) and isinstance(chosen, int):
             return move == chosen
         parts = self.members[agent].parts
@@ -252,7 +252,7 @@ class _Check(Listener):
         except (TypeError, ValueError, LookupError):
             return False
 
-    def mask_of(self, inner: Any, agent: Hashable, source: Source) -> Any:
+    def mask_of(self, inner: Any, agent: Hashable, source: Source) -> object:
         """The mask that `inner` gives now; None if it is written further up."""
         place = source.place
         if place.is_entry and agent is not None and hasattr(inner, "agent_selection"):
@@ -269,7 +269,7 @@ class _Check(Listener):
         below = self._below
         return below is not None and below.mask_of(below.wrapper.env, agent, source) is not None
 
-    def _forbids(self, inner: Any, agent: Hashable, move: Any, source: Source) -> bool:
+    def _forbids(self, inner: object, agent: Hashable, move: object, source: Source) -> bool:
         parts = self._parts[agent]
         reader = source.reader
         if isinstance(reader, RenumberedReader):
@@ -286,7 +286,7 @@ class _Check(Listener):
             return False  # The wrapper gives this mask its form, or the env rejects the action.
 
     def _error(
-        self, agent: Hashable, move: Any, source: Source, *, is_extra: bool
+        self, agent: Hashable, move: object, source: Source, *, is_extra: bool
     ) -> IllegalActionError:
         name = type(self.culprit or self.wrapper).__name__
         whose = "" if agent is None else f" for {agent!r}"
@@ -304,7 +304,7 @@ class _Check(Listener):
         )
 
 
-def _checks_of(simulator: Any, members: Members, watch: Watch) -> list[_Check]:
+def _checks_of(simulator: object, members: Members, watch: Watch) -> list[_Check]:
     checks: list[_Check] = []
     for layer in reversed(list(wrappers_of(simulator))[:-1]):
         if "env" in vars(layer) and may_send_others(layer):
@@ -322,7 +322,7 @@ def may_send_others(layer: object) -> bool:
     return converts_actions(layer) or any(is_users_own(method) for method in methods if method)
 
 
-def _copy_of(place: Place, observation: Any, info: Any) -> Any:
+def _copy_of(place: Place, observation: object, info: object) -> object:
     """The mask in a state. A copy, since the wrapper may translate it in place."""
     try:
         return copy(place.read(observation, info, None))
@@ -330,12 +330,12 @@ def _copy_of(place: Place, observation: Any, info: Any) -> Any:
         return None
 
 
-def _parts_of(env: Any, agent: Hashable) -> Parts:
+def _parts_of(env: object, agent: Hashable) -> Parts:
     space = getattr(env, "action_space", None)
     return parts_in(space(agent) if agent is not None and callable(space) else space)
 
 
-def _moves(inner: Any, action: Any, members: Members) -> dict[Hashable, Any]:
+def _moves(inner: Any, action: object, members: Members) -> dict[Hashable, object]:
     """Each agent that a step of `inner` moves, with its action."""
     if None in members:
         return {None: action}

@@ -2,7 +2,6 @@
 
 import inspect
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 from tensordict import TensorDictBase
@@ -23,7 +22,7 @@ def ask(
     role: str,
     group: Group,
     td: TensorDictBase,
-    read: Callable[[Any, Axes], Tensor],
+    read: Callable[[object, Axes], Tensor],
     chosen: Chosen = None,
 ) -> Tensor:
     """What `read(value, axes)` makes of the function's answer in `td`.
@@ -69,12 +68,15 @@ def ask(
     return result
 
 
-def _call(rule: Rule, td: TensorDictBase, chosen: Chosen) -> Any:
+def _call(rule: Rule, td: TensorDictBase, chosen: Chosen) -> object:
     return rule.fn(td) if chosen is None else rule.fn(td, chosen)
 
 
-def _call_on(rule: Rule, td: TensorDictBase, chosen: Chosen, index: Any) -> Any:
-    return _call(rule, td[index], chosen and tuple(choice[index] for choice in chosen))
+def _call_on(
+    rule: Rule, td: TensorDictBase, chosen: Chosen, index: slice | tuple[int, ...]
+) -> object:
+    own = None if chosen is None else tuple(choice[index] for choice in chosen)
+    return _call(rule, td[index], own)
 
 
 def _works_on_one_env(rule: Rule, td: TensorDictBase, chosen: Chosen) -> bool:
@@ -94,7 +96,7 @@ def _has_agent_rows(
     role: str,
     group: Group,
     td: TensorDictBase,
-    read: Callable[[Any, Axes], Tensor],
+    read: Callable[[object, Axes], Tensor],
     chosen: Chosen,
 ) -> bool:
     """Whether the rows stay the same with one env, and cannot be those of a simulator's batch."""
@@ -105,7 +107,7 @@ def _has_agent_rows(
     return role != "rule" or not _holds_an_env(rule.fn)
 
 
-def _holds_an_env(function: Callable[..., Any]) -> bool:
+def _holds_an_env(function: Callable[..., object]) -> bool:
     """Whether a copy of the function would take an env or a simulator with it."""
     try:
         # Pickle stores a module's function by name, without the variables that it uses.

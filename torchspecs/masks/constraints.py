@@ -70,7 +70,7 @@ def write_constraints(group: Group, state: Batch, constraints: Constraints) -> N
             state[key] = value
 
 
-def where_rows(rows: Any, chosen: Any, other: Any) -> Any:
+def where_rows(rows: Any, chosen: object, other: object) -> Any:
     """`torch.where` by a condition on the leading axes. What is not two tensors gives `chosen`."""
     if not isinstance(chosen, Tensor) or not isinstance(other, Tensor):
         return chosen
@@ -138,7 +138,7 @@ def narrow(
 
 
 def _given_mask(
-    group: Group, is_joint: bool, subject: str, validate: bool, value: Any, axes: Axes
+    group: Group, is_joint: bool, subject: str, validate: bool, value: object, axes: Axes
 ) -> Tensor:
     if not validate and isinstance(value, Tensor) and not value.is_cpu:
         value = value.bool()
@@ -152,7 +152,7 @@ def _given_mask(
 
 
 def _narrowed_bounds(
-    group: Group, bounds: Tensor, subject: str, validate: bool, value: Any, axes: Axes
+    group: Group, bounds: Tensor, subject: str, validate: bool, value: object, axes: Axes
 ) -> Tensor:
     if not isinstance(value, tuple | list) or len(value) != 2:
         found = "None" if value is None else f"a {type(value).__name__}"
@@ -166,7 +166,8 @@ def _narrowed_bounds(
         if (validate or end.is_cpu) and is_eager() and end.isnan().any():
             raise MaskValueError(f"{subject} a bound that is NaN. Use inf for an open end.")
         ends.append(end)
-    low, high = torch.maximum(bounds[..., 0], ends[0]), torch.minimum(bounds[..., 1], ends[1])
+    low = torch.maximum(bounds[..., 0], ends[0])
+    high = torch.minimum(bounds[..., 1], ends[1])
     return torch.stack([low, high], dim=-1)
 
 
@@ -188,14 +189,13 @@ def idled(group: Group, constraints: Constraints, given: Constraints) -> Constra
     mask, joint, bounds = constraints
     if mask is None:
         return constraints
-    empty, first = (
-        empty_branches(mask, group.branches),
-        branch_layout(group.branches, mask.device)[1],
-    )
+    empty = empty_branches(mask, group.branches)
+    first = branch_layout(group.branches, mask.device)[1]
     if given.mask is not None:
         empty = empty & (given.mask[..., first] | empty_branches(given.mask, group.branches))
     if joint is not None:  # It leaves all branches empty, or none.
-        empty, joint = empty.all(-1, keepdim=True).expand_as(empty), joint.contiguous().clone()
+        empty = empty.all(-1, keepdim=True).expand_as(empty)
+        joint = joint.contiguous().clone()
         joint.flatten(-len(group.branches))[..., 0] |= empty[..., 0]
     mask = mask.clone()
     mask[..., first] |= empty
@@ -210,13 +210,11 @@ def inactive_rows(group: Group, state: Batch) -> Tensor:
     # An agent may end one episode and act in the next on the same step; "active" knows.
     for key in dict.fromkeys(["done", group.key("done") if active is None else "done"]):
         done = state.get(key, None)
-        if done is not None:
-            done = (
-                done.squeeze(-1)
-                if done.ndim > len(state.batch_size) and done.shape[-1] == 1
-                else done
-            )
-            inactive = inactive | done.reshape(done.shape + (1,) * (len(leading) - done.ndim))
+        if done is None:
+            continue
+        if done.ndim > len(state.batch_size) and done.shape[-1] == 1:
+            done = done.squeeze(-1)
+        inactive = inactive | done.reshape(done.shape + (1,) * (len(leading) - done.ndim))
     return inactive if active is None else inactive | ~active.reshape(leading)
 
 
@@ -231,32 +229,42 @@ def resolve_empty_rows(
     validate = validate and is_eager()
     if mask is not None and may_be_empty:
         empty = empty_branches(mask, group.branches)
+        if validate:
+            _refuse_empty_branch(group, state, empty, is_joint=joint is not None)
         if not validate or empty.any():
-            if validate and (stuck := first_without_action(group, state, empty)):
-                branch = "" if joint is not None else group.describe_branch(stuck[-1])
-                raise NoLegalActionError(
-                    f"{group.locate(stuck[:-1])} has no allowed action{branch}. The env's own"
-                    " mask, the rule and the hook must leave one between them: keep a fallback"
-                    " such as a no-op allowed, or end the episode. If the env ignores a branch in"
-                    " which nothing is allowed, pass idle_branches=True to ts.with_mask. If its own"
-                    " mask (env.mask_source) marks what is forbidden,"
-                    ' pass mask_form="forbidden"; mask=False'
-                    " sets it aside."
-                )
             mask = open_branches(mask, empty, group.branches)
             if joint is not None:
                 joint = joint | empty[..., 0].reshape(empty.shape[:-1] + (1,) * empty.shape[-1])
     if bounds is not None:
         empty = bounds[..., 0] > bounds[..., 1]
-        if validate and (stuck := first_without_action(group, state, empty)):
-            low, high = bounds[tuple(stuck)].tolist()
-            raise NoLegalActionError(
-                f"{group.locate(stuck[:-1])} has no allowed value in continuous dimension"
-                f" {stuck[-1]}: low {low:g} is above high {high:g}. The bounds of the spec, the"
-                " rule and the hook must overlap."
-            )
+        if validate:
+            _refuse_empty_interval(group, state, empty, bounds)
         bounds = torch.where(empty.unsqueeze(-1), spec_bounds(group, state), bounds)
     return Constraints(mask, joint, bounds)
+
+
+def _refuse_empty_branch(group: Group, state: Batch, empty: Tensor, *, is_joint: bool) -> None:
+    stuck = first_without_action(group, state, empty)
+    if stuck:
+        branch = "" if is_joint else group.describe_branch(stuck[-1])
+        raise NoLegalActionError(
+            f"{group.locate(stuck[:-1])} has no allowed action{branch}. The env's own mask, the"
+            " rule and the hook must leave one between them: keep a fallback such as a no-op"
+            " allowed, or end the episode. If the env ignores a branch in which nothing is allowed,"
+            " pass idle_branches=True to ts.with_mask. If its own mask (env.mask_source) marks what"
+            ' is forbidden, pass mask_form="forbidden"; mask=False sets it aside.'
+        )
+
+
+def _refuse_empty_interval(group: Group, state: Batch, empty: Tensor, bounds: Tensor) -> None:
+    stuck = first_without_action(group, state, empty)
+    if stuck:
+        low, high = bounds[tuple(stuck)].tolist()
+        raise NoLegalActionError(
+            f"{group.locate(stuck[:-1])} has no allowed value in continuous dimension {stuck[-1]}:"
+            f" low {low:g} is above high {high:g}. The bounds of the spec, the rule and the hook"
+            " must overlap."
+        )
 
 
 def first_without_action(group: Group, state: Batch, empty: Tensor) -> list[int]:

@@ -21,7 +21,7 @@ def with_dead_at_rest(group: Group, state: Batch, constraints: Constraints) -> C
         first = joint.new_zeros(joint.shape)
         first.flatten(-len(group.branches))[..., 0] = True
         rest = rest._replace(joint=first)
-    return _where(state.get(group.active_key), constraints, rest)
+    return _where(state[group.active_key], constraints, rest)
 
 
 def without_emptied_inactive(

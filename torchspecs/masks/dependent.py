@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Any
 
 import torch
 from tensordict import TensorDictBase
@@ -44,7 +43,9 @@ class NextBranchMask:
         An empty row raises if the agent has to act, and is otherwise opened. Without `strict`,
         for checking choices that may be illegal, it stays empty.
         """
-        group, branch, (mask, joint, _) = self.group, len(chosen), self.constraints
+        group = self.group
+        branch = len(chosen)
+        mask, joint, _ = self.constraints
         assert mask is not None
         size = group.branches[branch]
         mask = own = mask.narrow(-1, sum(group.branches[:branch]), size)
@@ -59,7 +60,8 @@ class NextBranchMask:
             return mask
         empty = ~mask.any(-1, keepdim=True)
         checked = self.validate and is_eager()
-        if checked and (stuck := first_without_action(group, self.state, empty)):
+        stuck = first_without_action(group, self.state, empty) if checked else []
+        if stuck:
             earlier = [int(choice[tuple(stuck[:-1])]) for choice in chosen]
             names = ", ".join(repr(rule.name) for rule in self.functions)
             raise NoLegalActionError(
@@ -71,13 +73,14 @@ class NextBranchMask:
             return torch.where(empty, own | ~own.any(-1, keepdim=True), mask)
         return mask | empty
 
-    def _read(self, size: int, subject: str, value: Any, axes: Axes) -> Tensor:
+    def _read(self, size: int, subject: str, value: object, axes: Axes) -> Tensor:
         given = as_bool(value, subject, size, may_wait=self.validate)
         advice = "Dependent returns the mask of one branch: number len(chosen)."
         return fit_shape(given, axes, (size,), subject, advice)
 
     def _joint_options(self, joint: Tensor, chosen: Sequence[Tensor]) -> Tensor:
-        branches, leading = self.group.branches, joint.shape[: -len(self.group.branches)]
+        branches = self.group.branches
+        leading = joint.shape[: -len(self.group.branches)]
         rest = joint.reshape(*leading, -1)
         for size, choice in zip(branches, chosen, strict=False):
             rest = rest.reshape(*leading, size, -1)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -27,13 +27,13 @@ class Layout(NamedTuple):
         meaning: For messages.
     """
 
-    read: Callable[[Any, Parts, bool], np.ndarray]
+    read: Callable[[object, Parts, bool], np.ndarray]
     form: str
     meaning: str
     joint: bool = False
 
 
-def _like_a_rule(value: Any, parts: Parts, inverted: bool) -> np.ndarray:
+def _like_a_rule(value: object, parts: Parts, inverted: bool) -> np.ndarray:
     try:
         return read_mask(value, parts, {}, "").cpu().numpy() ^ inverted
     except (MaskShapeError, MaskValueError):
@@ -74,7 +74,7 @@ FORMS = {
 }
 
 
-def _fitting(value: Any, parts: Parts, candidates: Sequence[Layout]) -> Iterator[Layout]:
+def _fitting(value: object, parts: Parts, candidates: Sequence[Layout]) -> Iterator[Layout]:
     small = math.prod(branches_of(parts)) <= MAX_JOINT_ENTRIES
     for layout in candidates:
         if small or not layout.joint:
@@ -83,17 +83,17 @@ def _fitting(value: Any, parts: Parts, candidates: Sequence[Layout]) -> Iterator
                 yield layout
 
 
-def _fits(layout: Layout, value: Any, parts: Parts) -> bool:
+def _fits(layout: Layout, value: object, parts: Parts) -> bool:
     return any(_fitting(value, parts, [layout]))
 
 
-def _is_a_range(value: Any) -> bool:
+def _is_a_range(value: object) -> bool:
     """Whether it is 0, 1, 2: the switches' numbers, rather than off, on and free."""
     array = numbers(value)
     return array is not None and array.tolist() == [0, 1, 2]
 
 
-def tables_that_fit(value: Any, parts: Parts) -> list[Layout]:
+def tables_that_fit(value: object, parts: Parts) -> list[Layout]:
     """The readings of `value` as bools, or 0 and 1."""
     with suppress(MaskShapeError, MaskValueError):
         read_mask(value, parts, {}, "")
@@ -102,29 +102,34 @@ def tables_that_fit(value: Any, parts: Parts) -> list[Layout]:
     return found or list(_fitting(value, parts, (SETTABLE, TERNARY)))
 
 
-def readings(value: Any, parts: Parts, form: str | None, *, named_mask: bool) -> list[Layout]:
+def readings(value: object, parts: Parts, form: str | None, *, named_mask: bool) -> list[Layout]:
     """The layouts that `value` may have. With `named_mask`, indices need better evidence."""
     # Tuples in a list are whole actions, even where they happen to hold only 0 and 1.
     tuples = isinstance(value, list | set) and {*map(type, value)} == {tuple} and not named_mask
     if form:
-        if form == "forbidden" and len(both := tables_that_fit(value, parts)) > 1 and both[1].joint:
-            return both
-        first = (
-            [COMBINATIONS] if tuples and COMBINATIONS in FORMS[form] and form != "indices" else []
-        )
-        return list(_fitting(value, parts, [*first, *FORMS[form]]))[:1]
+        return _readings_in_form(value, parts, form, are_tuples=tuples)
     found = tables_that_fit(value, parts)
-    if not named_mask:
-        dropped = [TERNARY] * _is_a_range(value) + [TABLE] * (
-            tuples and _fits(COMBINATIONS, value, parts)
-        )
-        found = [layout for layout in found if layout not in dropped]
+    if not named_mask and _is_a_range(value):
+        found = [layout for layout in found if layout != TERNARY]
+    if tuples and _fits(COMBINATIONS, value, parts):
+        found = [layout for layout in found if layout != TABLE]
     if (found and named_mask) or not _may_be_indices(value, parts, named_mask):
         return found
     return found + list(_fitting(value, parts, (INDICES, COMBINATIONS)))
 
 
-def _may_be_indices(value: Any, parts: Parts, named_mask: bool) -> bool:
+def _readings_in_form(value: object, parts: Parts, form: str, *, are_tuples: bool) -> list[Layout]:
+    if form == "forbidden":  # It does not say whether a table has a row per branch, or is joint.
+        tables = tables_that_fit(value, parts)
+        if len(tables) > 1 and tables[1].joint:
+            return tables
+    candidates = list(FORMS[form])
+    if are_tuples and COMBINATIONS in candidates and form != "indices":
+        candidates.insert(0, COMBINATIONS)
+    return list(_fitting(value, parts, candidates))[:1]
+
+
+def _may_be_indices(value: object, parts: Parts, named_mask: bool) -> bool:
     """Rule out what is more likely a mask of the wrong length, or one of counts."""
     if isinstance(value, set | frozenset | range):
         return True
@@ -163,21 +168,24 @@ class MaskReader:
     def __init__(
         self, parts: Parts, form: str | None, source: str, *, named_mask: bool, subject: str = ""
     ) -> None:
-        self._parts, self.form, self._named_mask = parts, form, named_mask
-        self._subject, self._branches = subject or f"the env's {source} has", branches_of(parts)
+        self._parts = parts
+        self.form = form
+        self._named_mask = named_mask
+        self._subject = subject or f"the env's {source} has"
+        self._branches = branches_of(parts)
         self.layout: Layout | None = None
         # Arrays of this shape need only be stacked and reshaped.
         self.usual_shape: tuple[int, ...] | None = None
 
     @property
     def is_joint(self) -> bool:
-        return bool(self.layout and self.layout.joint)
+        return self.layout is not None and self.layout.joint
 
-    def readings(self, value: Any) -> list[Layout]:
+    def readings(self, value: object) -> list[Layout]:
         """The layouts that `value` may have."""
         return readings(value, self._parts, self.form, named_mask=self._named_mask)
 
-    def settle(self, value: Any) -> None:
+    def settle(self, value: object) -> None:
         """Take the layout of `value`; raise if it has none, or could have several."""
         found = self.readings(value)
         if len(found) > 1:
@@ -190,7 +198,8 @@ class MaskReader:
             )
         if not found:
             raise self.misfit(value)
-        self.layout, array = found[0], numbers(value)
+        self.layout = found[0]
+        array = numbers(value)
         self._shape = self._branches if self.is_joint else (sum(self._branches),)
         if self.layout in (FLAT, ROWS, RESHAPED, TABLE, FLAT_TABLE) and array is not None:
             self.usual_shape = array.shape
@@ -211,7 +220,7 @@ class MaskReader:
                 return ~allowed if self.form == "forbidden" else allowed
         return np.stack([self._read_one(mask) for mask in masks])
 
-    def _read_one(self, mask: Any) -> np.ndarray:
+    def _read_one(self, mask: object) -> np.ndarray:
         if mask is None:
             return np.ones(self._branches if self.is_joint else sum(self._branches), bool)
         if self.layout is None:
@@ -224,7 +233,7 @@ class MaskReader:
         except MisfitError:
             raise self.misfit(mask) from None
 
-    def misfit(self, value: Any) -> MaskShapeError | MaskValueError:
+    def misfit(self, value: object) -> MaskShapeError | MaskValueError:
         """The error for a value that cannot be read."""
         listed = not self._named_mask and _has_other_numbers(value)
         expected = self.layout or FORMS[self.form or ("indices" if listed else "allowed")][0]
@@ -263,12 +272,12 @@ class MaskReader:
         )
 
 
-def _has_other_numbers(value: Any) -> bool:
+def _has_other_numbers(value: object) -> bool:
     array = numbers(value)
     return array is not None and not np.isin(array, (0, 1)).all()
 
 
-def _shown(value: Any) -> str:
+def _shown(value: object) -> str:
     array = numbers(value)
     if array is None or array.size <= 12:
         return f"{value if array is None else array.tolist()!r:.80}"

@@ -19,7 +19,7 @@ class MisfitError(Exception):
     """A value is not in the layout that it was read in."""
 
 
-def numbers(value: Any) -> np.ndarray | None:
+def numbers(value: object) -> np.ndarray | None:
     """`value` as an array of numbers or bools; None if it is ragged, or holds anything else."""
     if isinstance(value, Tensor):
         return (value.float() if value.dtype == bfloat16 else value).numpy(force=True)
@@ -32,10 +32,13 @@ def numbers(value: Any) -> np.ndarray | None:
     return array if array.dtype.kind in "biuf" else None
 
 
-def bools(value: Any) -> np.ndarray:
+def bools(value: object) -> np.ndarray:
     """Read bools, or 0 and 1."""
     array = numbers(value)
-    if array is None or not ((allowed := array.astype(bool)) == array).all():
+    if array is None:
+        raise MisfitError
+    allowed = array.astype(bool)
+    if not (allowed == array).all():
         raise MisfitError
     return allowed
 
@@ -45,17 +48,20 @@ def branches_of(parts: Parts) -> tuple[int, ...]:
     return tuple(size for part in parts for size in part.branches)
 
 
-def reshaped(value: Any, parts: Parts, inverted: bool) -> np.ndarray:
+def reshaped(value: object, parts: Parts, inverted: bool) -> np.ndarray:
     """Any array with one entry per action, in row-major order."""
-    if (mask := bools(value)).size != sum(branches_of(parts)):
+    mask = bools(value)
+    if mask.size != sum(branches_of(parts)):
         raise MisfitError
     return mask.ravel() ^ inverted
 
 
-def _in_rows(value: Any, parts: Parts, inverted: bool) -> np.ndarray:
+def _in_rows(value: object, parts: Parts, inverted: bool) -> np.ndarray:
     """`reshaped`, where there is no doubt about the order: a board, or rows of whole branches."""
-    mask, branches = reshaped(value, parts, inverted), branches_of(parts)
-    shape, ends = [size for size in bools(value).shape if size > 1], {*accumulate(branches)}
+    mask = reshaped(value, parts, inverted)
+    branches = branches_of(parts)
+    shape = [size for size in bools(value).shape if size > 1]
+    ends = {*accumulate(branches)}
     rows = (math.prod(shape[axis:]) for axis in range(1, len(shape)))
     aligned = (ends.issuperset(range(row, len(mask), row)) for row in rows)
     if len(branches) == 1 or len(shape) < 2 or any(aligned):
@@ -63,13 +69,18 @@ def _in_rows(value: Any, parts: Parts, inverted: bool) -> np.ndarray:
     raise MisfitError
 
 
-def nested(value: Any, parts: Parts, inverted: bool, bits: Any = None) -> np.ndarray:
+def nested(
+    value: object,
+    parts: Parts,
+    inverted: bool,
+    bits: Callable[[np.ndarray, bool], list[np.ndarray]] | None = None,
+) -> np.ndarray:
     """Masks in the dicts and tuples of the space itself, where None allows everything.
 
     `bits` reads an array with one entry per switch of a `MultiBinary`.
     """
 
-    def of_part(given: Any, part: ActionPart) -> np.ndarray:
+    def of_part(given: object, part: ActionPart) -> np.ndarray:
         array = numbers(given)
         if array is None:
             return _by_branch(given, part, partial(_of_branch, inverted=inverted))
@@ -82,8 +93,9 @@ def nested(value: Any, parts: Parts, inverted: bool, bits: Any = None) -> np.nda
     return np.concatenate(list(_by_part(value, parts, 0, of_part)))
 
 
-def _of_branch(value: Any, size: int, start: int, inverted: bool) -> np.ndarray:
-    if (mask := bools(value)).shape != (size,):
+def _of_branch(value: object, size: int, start: int, inverted: bool) -> np.ndarray:
+    mask = bools(value)
+    if mask.shape != (size,):
         raise MisfitError
     return mask ^ inverted
 
@@ -103,14 +115,14 @@ off_on_or_free = partial(nested, bits=_off_on_or_free)
 
 
 def indices(
-    value: Any, parts: Parts, inverted: bool, padded: bool = False, strict: bool = False
+    value: object, parts: Parts, inverted: bool, padded: bool = False, strict: bool = False
 ) -> np.ndarray:
     """For each branch, a collection of actions as the simulator numbers them.
 
     With `strict`, a 0 or a 1 for every action is not taken for a list that repeats those two.
     """
 
-    def of_branch(given: Any, size: int, start: int) -> np.ndarray:
+    def of_branch(given: object, size: int, start: int) -> np.ndarray:
         chosen = whole_numbers(given)
         if chosen.ndim != 1:
             raise MisfitError
@@ -118,7 +130,7 @@ def indices(
             raise MisfitError
         return _marked((size,), chosen[chosen != -1] if padded and start > -1 else chosen, start)
 
-    def of_part(given: Any, part: ActionPart) -> np.ndarray:
+    def of_part(given: object, part: ActionPart) -> np.ndarray:
         return _by_branch(given, part, lambda *branch: of_branch(*branch) ^ inverted)
 
     if len(branches_of(parts)) == 1:  # It need not be nested like the space.
@@ -137,31 +149,34 @@ def _is_zeros_and_ones(chosen: np.ndarray) -> bool:
 padded_indices = partial(indices, padded=True)
 
 
-def table(value: Any, parts: Parts, inverted: bool) -> np.ndarray:
+def table(value: object, parts: Parts, inverted: bool) -> np.ndarray:
     """A joint mask, with one axis per branch."""
-    if (joint := bools(value)).shape != branches_of(parts) or joint.ndim < 2:
+    joint = bools(value)
+    if joint.shape != branches_of(parts) or joint.ndim < 2:
         raise MisfitError
     return joint ^ inverted
 
 
-def flat_table(value: Any, parts: Parts, inverted: bool) -> np.ndarray:
+def flat_table(value: object, parts: Parts, inverted: bool) -> np.ndarray:
     """A joint mask in row-major order."""
     branches = branches_of(parts)
-    if (joint := bools(value)).shape != (math.prod(branches),):
+    joint = bools(value)
+    if joint.shape != (math.prod(branches),):
         raise MisfitError
     return joint.reshape(branches) ^ inverted
 
 
-def combinations(value: Any, parts: Parts, inverted: bool) -> np.ndarray:
+def combinations(value: object, parts: Parts, inverted: bool) -> np.ndarray:
     """A collection of whole actions, such as `(row, column)` pairs, as a joint mask."""
-    chosen, branches = whole_numbers(value), branches_of(parts)
+    chosen = whole_numbers(value)
+    branches = branches_of(parts)
     if len(branches) < 2 or (chosen.size and chosen.shape[1:] != (len(branches),)):
         raise MisfitError
     starts = [start for part in parts for start in part.start or [0] * len(part.branches)]
     return _marked(branches, chosen, starts) ^ inverted
 
 
-def whole_numbers(value: Any) -> np.ndarray:
+def whole_numbers(value: object) -> np.ndarray:
     """Read a collection of integers. Of a dict, its keys, unless its values may be the mask."""
     if isinstance(value, Mapping) and value:
         flags = numbers(list(value.values()))
@@ -179,12 +194,12 @@ def whole_numbers(value: Any) -> np.ndarray:
     return array.astype(np.int64)
 
 
-def _may_be_a_mask(value: Any) -> bool:
+def _may_be_a_mask(value: object) -> bool:
     array = numbers(value)
     return array is not None and (array.ndim > 0 or array.item() in (0, 1))
 
 
-def _marked(shape: tuple[int, ...], chosen: np.ndarray, starts: Any) -> np.ndarray:
+def _marked(shape: tuple[int, ...], chosen: np.ndarray, starts: int | list[int]) -> np.ndarray:
     positions = chosen.reshape(-1, len(shape)) - starts
     if ((positions < 0) | (positions >= shape)).any():
         raise MisfitError
@@ -194,7 +209,7 @@ def _marked(shape: tuple[int, ...], chosen: np.ndarray, starts: Any) -> np.ndarr
 
 
 def _by_part(
-    value: Any, parts: Parts, depth: int, read: Callable[[Any, ActionPart], np.ndarray]
+    value: object, parts: Parts, depth: int, read: Callable[[object, ActionPart], np.ndarray]
 ) -> Iterator[np.ndarray]:
     """Follow the dicts and tuples of the space down to each of its discrete parts."""
     size = sum(branches_of(parts))
@@ -216,7 +231,7 @@ def _by_part(
 
 
 def _by_branch(
-    value: Any, part: ActionPart, read: Callable[[Any, int, int], np.ndarray]
+    value: object, part: ActionPart, read: Callable[[object, int, int], np.ndarray]
 ) -> np.ndarray:
     """Follow tuples that are nested like the part's shape down to each of its branches."""
     items = [value]

@@ -49,12 +49,13 @@ def illegal_action(
 
 def _choices(group: Group, actions: Batch) -> Tensor:
     """The `[*batch, n_agents, branches]` choices in that order, though not always in that shape."""
+    if not group.stores_indices:
+        return group.read_actions(actions).discrete
     leading = actions.batch_size + group.agent_shape
-    values = []
+    values: list[Tensor] = []
     for index, part in enumerate(group.parts):
         value = actions.get(group.action_keys[index], None)
-        is_index = value is not None and value.dtype is torch.int64 and group.stores_indices
-        if not is_index or value.shape != leading + part.shape:
+        if value is None or value.dtype is not torch.int64 or value.shape != leading + part.shape:
             return group.read_actions(actions).discrete
         values.append(value)
     if len(values) == 1:

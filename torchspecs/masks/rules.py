@@ -36,11 +36,11 @@ class Rule(PickledWhole):
     def name(self) -> str:
         return getattr(self.fn, "__name__", type(self.fn).__name__)
 
-    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[Any, ...]:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[object, ...]:
         # A network that the function uses stays one object with the copy that its policy holds.
         return _restored, (type(self), *dumps_without(self.fn, is_network))
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+    def __deepcopy__(self, memo: dict[int, object]) -> "Rule":
         if inspect.isfunction(self.fn):
             captured = inspect.getclosurevars(self.fn)
             if any(map(is_network, [*captured.nonlocals.values(), *captured.globals.values()])):
@@ -54,7 +54,7 @@ def is_network(value: object) -> bool:
     return isinstance(value, nn.Module) and not isinstance(value, EnvBase)
 
 
-def _restored(kind: type[Rule], data: bytes, networks: list[Any]) -> Rule:
+def _restored(kind: type[Rule], data: bytes, networks: list[nn.Module]) -> Rule:
     return kind(loads_with(data, networks))
 
 

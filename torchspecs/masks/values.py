@@ -33,7 +33,7 @@ _INDICES = (
 )
 
 
-def as_tensor(value: Any, subject: str) -> Tensor:
+def as_tensor(value: object, subject: str) -> Tensor:
     """Read a tensor, an array or nested lists. The result may share the value's memory."""
     if isinstance(value, Tensor):
         return value
@@ -61,12 +61,14 @@ def as_tensor(value: Any, subject: str) -> Tensor:
         ) from error
 
 
-def _object_array_to_list(value: Any) -> Any:
+def _object_array_to_list(value: object) -> object:
     """An array of objects, which is how NumPy holds ragged rows, as a list."""
     return value.tolist() if isinstance(value, np.ndarray) and value.dtype == object else value
 
 
-def as_bool(value: Any, subject: str, size: int | None = None, *, may_wait: bool = True) -> Tensor:
+def as_bool(
+    value: object, subject: str, size: int | None = None, *, may_wait: bool = True
+) -> Tensor:
     """Read bools, or 0 and 1. `size`, the number of actions, improves the error message.
 
     With `may_wait=False`, numbers on an accelerator are not checked, which avoids a GPU sync.
@@ -120,7 +122,9 @@ def fit_shape(
     )
 
 
-def read_mask(value: Any, parts: Sequence[ActionPart], axes: Axes | None, subject: str) -> Tensor:
+def read_mask(
+    value: object, parts: Sequence[ActionPart], axes: Axes | None, subject: str
+) -> Tensor:
     """Read a mask in any of its forms as `[*axes, sum(branches)]`; it may share `value`'s memory.
 
     With `axes=None` any leading dimensions are accepted.
@@ -159,7 +163,12 @@ def require_names(value: object, mask: Tensor, parts: Sequence[ActionPart], subj
 
 
 def read_branch_masks(
-    value: Any, branches: Sequence[int], axes: Axes | None, subject: str, *, may_wait: bool = True
+    value: object,
+    branches: Sequence[int],
+    axes: Axes | None,
+    subject: str,
+    *,
+    may_wait: bool = True,
 ) -> Tensor:
     """`read_mask` for branches without names: one flat mask, or a list with one mask per branch."""
     value = _object_array_to_list(value)
@@ -185,10 +194,10 @@ def _forms(branches: Sequence[int]) -> str:
     )
 
 
-def _lengths(items: Sequence[Any]) -> list[int | None]:
+def _lengths(items: Sequence[object]) -> list[int | None]:
     """The size of each item's last axis; None for a scalar."""
 
-    def last_axis(item: Any) -> int | None:
+    def last_axis(item: object) -> int | None:
         if isinstance(item, list | tuple):
             return (last_axis(item[0]) if item else None) or len(item)
         shape: Sequence[int] = getattr(item, "shape", ())
@@ -212,16 +221,19 @@ def _device_of(masks: Sequence[Tensor]) -> torch.device:
     return next((mask.device for mask in masks if not mask.is_cpu), masks[0].device)
 
 
-def _flattened(value: Any, prefix: str = "") -> dict[str, Any]:
-    flat = {}
+def _flattened(value: Any, prefix: str = "") -> dict[str, object]:
+    flat: dict[str, object] = {}
     for key, item in value.items():
         name = prefix + (".".join(map(str, key)) if isinstance(key, tuple) else str(key))
         flat.update(_flattened(item, f"{name}.") if hasattr(item, "items") else {name: item})
     return flat
 
 
-def _by_name(value: Any, parts: Sequence[ActionPart], subject: str) -> list[tuple[ActionPart, Any]]:
-    given, names = _flattened(value), [part.name for part in parts]
+def _by_name(
+    value: object, parts: Sequence[ActionPart], subject: str
+) -> list[tuple[ActionPart, object]]:
+    given = _flattened(value)
+    names = [part.name for part in parts]
     for name in given:
         if name not in names:
             problem = unknown_name("discrete action", name, names)

@@ -56,11 +56,11 @@ class PartPlaces(Place):
     def goes_by(self, text: str) -> bool:
         return text == str(self) or any(place.goes_by(text) for place in self.places)
 
-    def read(self, observation: Any, info: Any, simulator: Any) -> Any:
+    def read(self, observation: object, info: object, simulator: object) -> Any:
         values = {place: place.read(observation, info, simulator) for place in self.places}
         if any(value is None for value in values.values()):
             return None
-        return nest([(path, place and values[place]) for path, place in self.by_part])
+        return nest([(path, values[place] if place else None) for path, place in self.by_part])
 
 
 def part_places(state: FirstState) -> tuple[PartPlaces | None, list[Place]]:
@@ -83,7 +83,7 @@ def part_places(state: FirstState) -> tuple[PartPlaces | None, list[Place]]:
     return PartPlaces(first.kind, first.path, by_part=by_part), unplaced
 
 
-def fits_a_part(value: Any, parts: Parts) -> bool:
+def fits_a_part(value: object, parts: Parts) -> bool:
     """Whether `value` has the form of a mask for one part, or one branch, of the action."""
     return any(part.branches and tables_that_fit(value, [part]) for part in _slots(parts).values())
 

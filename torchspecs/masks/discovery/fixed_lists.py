@@ -1,12 +1,9 @@
 """A list of actions in a plain attribute, which may be a fixed table and no mask."""
 
-from collections.abc import Sequence
-from typing import Any
-
 import numpy as np
 
 from torchspecs.masks.discovery.request import Suspect, refusal
-from torchspecs.masks.forms import MaskReader
+from torchspecs.masks.forms import MaskReader, RawMasks
 from torchspecs.masks.layouts import Parts
 
 MOST_STEPS = 500
@@ -22,7 +19,7 @@ class ListOnTrial(MaskReader):
         self._has_changed = False
         self._steps = 0
 
-    def read(self, masks: Sequence[Any]) -> np.ndarray:
+    def read(self, masks: RawMasks) -> np.ndarray:
         allowed = super().read(masks)
         if self._has_changed:
             return allowed

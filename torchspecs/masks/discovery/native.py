@@ -1,7 +1,7 @@
 """One group's own mask, from the first search to each step."""
 
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -41,7 +41,7 @@ class NativeMask:
         self.is_joint = False
         self.is_reported = False
         self._sources: dict[int, Source | None] = {}
-        self._offers: dict[MaskReader, dict[int, Any]] = defaultdict(dict)
+        self._offers: dict[MaskReader, dict[int, object]] = defaultdict(dict)
         self._ready: list[Written] = []
         self.watch = Watch(self._parts)
         self.watch.seeks_masks = request.mask is None
@@ -58,9 +58,12 @@ class NativeMask:
     def report(self) -> None:
         """End the first search. The specs are built from it, so later ones cannot change them."""
         self._offers.clear()
-        self._ready, self.is_reported = [], True
+        self._ready = []
+        self.is_reported = True
 
-    def search(self, observation: Any, info: Any, simulator: Any, **options: Any) -> Source | None:
+    def search(
+        self, observation: object, info: object, simulator: object, **options: Any
+    ) -> Source | None:
         """Search one agent's state, and note the result in `found`."""
         if isinstance(info, list):
             raise SetupError(
@@ -87,7 +90,7 @@ class NativeMask:
             self.found = found
         return source
 
-    def note_hidden(self, observation_spaces: list[Any]) -> None:
+    def note_hidden(self, observation_spaces: Sequence[object]) -> None:
         """Look for a mask that a wrapper takes out of the observation; outermost space first."""
         if self.request.mask is None and not self.found.source:
             suspects = hidden_mask(observation_spaces, self._parts) + self.found.suspects
@@ -101,13 +104,15 @@ class NativeMask:
         """Read an agent's mask with another reader from now on."""
         self._sources[agent] = source
 
-    def find(self, agent: int, observation: Any, info: Any, simulator: Any, **options: Any) -> None:
+    def find(
+        self, agent: int, observation: object, info: object, simulator: object, **options: Any
+    ) -> None:
         """`search`, once for each agent."""
         if agent not in self._sources:
             self._sources[agent] = self.search(observation, info, simulator, **options)
 
     def offer(
-        self, row: int, agent: int, observation: Any, info: Any, simulator: Any, done: bool
+        self, row: int, agent: int, observation: object, info: object, simulator: object, done: bool
     ) -> None:
         """Keep a row's mask until `take`. One that is done need not have any."""
         if agent in self._sources:
@@ -148,7 +153,8 @@ class NativeMask:
 
     def take(self) -> list[Written]:
         """The rows that were offered since the last call, with their entries."""
-        ready, self._ready = self._ready, []
+        ready = self._ready
+        self._ready = []
         while self._offers:
             reader, masks = self._offers.popitem()
             ready.append((list(masks), self.entries(reader, _unpacked(reader, masks.values()))))

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
-from typing import Any
 
 from torchspecs.errors import listed
 from torchspecs.masks.discovery.request import Doubt, Suspect
@@ -10,7 +9,7 @@ from torchspecs.masks.layouts import Parts, branches_of, numbers
 from torchspecs.spec.parts import Path
 
 
-def may_be_sorted(parts: Parts, space: Any) -> bool:
+def may_be_sorted(parts: Parts, space: object) -> bool:
     """Whether the discrete parts may be in another order than they were written in."""
     keys: dict[Path, dict[str, None]] = defaultdict(dict)
     for part in (part for part in parts if part.branches):
@@ -21,7 +20,9 @@ def may_be_sorted(parts: Parts, space: Any) -> bool:
     return is_sorted and getattr(space, "sort_keys", True)
 
 
-def doubt_of_order(source: str, value: Any, parts: Parts, form: str | None) -> tuple[Suspect, ...]:
+def doubt_of_order(
+    source: str, value: object, parts: Parts, form: str | None
+) -> tuple[Suspect, ...]:
     """A suspect, unless the mask has names, its lengths show the order, or `form` confirms it."""
     if isinstance(value, Mapping) or form in ("allowed", "joint"):
         return ()

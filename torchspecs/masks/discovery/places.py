@@ -100,7 +100,7 @@ class Place:
         return list(value) if hasattr(value, "__next__") else value  # It can be read only once.
 
 
-def is_collection(value: Any) -> bool:
+def is_collection(value: object) -> bool:
     """Whether it has items, unlike a flag, a count or a space."""
     if hasattr(value, "shape"):
         return hasattr(value, "dtype") and hasattr(value, "tolist") and len(value.shape) > 0
@@ -119,32 +119,35 @@ def wrappers_of(simulator: Any) -> Iterator[Any]:
     own = getattr(simulator, "__dict__", {})
     # Shimmy's converters call themselves unwrapped.
     inner = own.get("gym_env")
-    if inner is None and (core := getattr(simulator, "unwrapped", simulator)) is not simulator:
-        inner = own.get("env", own.get("aec_env", core))
+    if inner is None:
+        core = getattr(simulator, "unwrapped", simulator)
+        if core is not simulator:
+            inner = own.get("env", own.get("aec_env", core))
     if inner is not None:
         yield from wrappers_of(inner)
 
 
-def member(simulator: Any, name: str) -> Any:
+def member(simulator: object, name: str) -> Any:
     """The outermost attribute of this name among the wrappers, or `ABSENT`."""
     for layer in wrappers_of(simulator):
-        if (value := getattr(layer, name, ABSENT)) is not ABSENT:
+        value = getattr(layer, name, ABSENT)
+        if value is not ABSENT:
             return value
     return ABSENT
 
 
-def member_names(simulator: Any) -> list[str]:
+def member_names(simulator: object) -> list[str]:
     """The attributes and methods of a simulator and its wrappers. None of them is evaluated."""
     layers = wrappers_of(simulator)
     return list(dict.fromkeys(name for layer in layers for name in dir(layer) if name[:2] != "__"))
 
 
-def _holder(simulator: Any, name: str) -> Any:
+def _holder(simulator: object, name: str) -> Any:
     """The layer whose own attribute this is."""
     return next((layer for layer in wrappers_of(simulator) if name in dir(layer)), simulator)
 
 
-def is_class_constant(simulator: Any, name: str) -> bool:
+def is_class_constant(simulator: object, name: str) -> bool:
     """Whether a plain attribute is the class's, so that no episode has set it."""
     holder = _holder(simulator, name)
     return hasattr(type(holder), name) and name not in getattr(holder, "__dict__", (name,))
@@ -154,17 +157,19 @@ def member_place(simulator: Any, name: str) -> tuple[Place, list[str]] | None:
     """The place of an attribute or method, if there is one, and the arguments that it needs."""
     seated = type(simulator) is Seat
     env = simulator.simulator if seated else simulator
-    if (value := member(env, name)) is ABSENT:
+    value = member(env, name)
+    if value is ABSENT:
         return None
     if not callable(value):
         computed = isinstance(getattr(type(_holder(env, name)), name, None), property)
         return Place("attribute", (name,), is_stored=not computed), []
-    needed, first = required_parameters(value), [one.name for one in _parameters(value)[:1]]
+    needed = required_parameters(value)
+    first = [one.name for one in _parameters(value)[:1]]
     takes_agent = seated and len(needed) < 2 and not _AGENT_PARAMETERS.isdisjoint(first)
     return Place("method", (name,), takes_agent=takes_agent), [] if takes_agent else needed
 
 
-def _parameters(function: Callable[..., Any]) -> list[inspect.Parameter]:
+def _parameters(function: Callable[..., object]) -> list[inspect.Parameter]:
     try:
         parameters = inspect.signature(function).parameters.values()
     except (TypeError, ValueError):  # Compiled methods may have no signature.
@@ -172,12 +177,12 @@ def _parameters(function: Callable[..., Any]) -> list[inspect.Parameter]:
     return [one for one in parameters if one.kind not in (one.VAR_POSITIONAL, one.VAR_KEYWORD)]
 
 
-def required_parameters(function: Callable[..., Any]) -> list[str]:
+def required_parameters(function: Callable[..., object]) -> list[str]:
     """The names of the parameters that have no default."""
     return [one.name for one in _parameters(function) if one.default is one.empty]
 
 
-def entry_places(kind: Kind, value: Any, path: tuple[str, ...] = ()) -> Iterator[Place]:
+def entry_places(kind: Kind, value: object, path: tuple[str, ...] = ()) -> Iterator[Place]:
     """Every entry of a dict and of the dicts in it, the shallow ones first."""
     if isinstance(value, Mapping) and len(path) < _MOST_LEVELS:
         keys = [key for key in value.keys() if isinstance(key, str)]
@@ -187,7 +192,7 @@ def entry_places(kind: Kind, value: Any, path: tuple[str, ...] = ()) -> Iterator
                 yield from entry_places(kind, value[key], (*path, key))
 
 
-def renumbering_wrapper(simulator: Any, place: Place | None = None) -> str | None:
+def renumbering_wrapper(simulator: object, place: Place | None = None) -> str | None:
     """The name of a wrapper that changes the actions; for a member, of one above it."""
     layers = list(wrappers_of(simulator))
     for outer, inner in pairwise(layers):

@@ -10,7 +10,7 @@ from torchspecs.errors import MaskShapeError, SetupError, unknown_name
 from torchspecs.masks.discovery.places import Place
 from torchspecs.masks.forms import FORMS
 
-MaskPlace = str | Callable[[Any], Any] | Literal[False] | None
+MaskPlace = str | Callable[[Any], object] | Literal[False] | None
 MASK_OPTIONS = ("mask", "mask_form", "idle_branches")
 SILENCE = "If it is no action mask, pass mask=False."
 
@@ -30,7 +30,8 @@ class MaskRequest:
     from_run: bool = field(default=False, compare=False)
 
     def __post_init__(self) -> None:
-        mask, form = self.mask, self.mask_form
+        mask = self.mask
+        form = self.mask_form
         if isinstance(mask, str) and mask.strip():
             object.__setattr__(self, "mask", mask.strip())
         elif not (mask is None or mask is False or callable(mask)):
@@ -71,7 +72,7 @@ class MaskRequest:
         return type(self)(**{**kept, **given})
 
 
-def _last_name(place: MaskPlace) -> Any:
+def _last_name(place: MaskPlace) -> object:
     """One value for the spellings of a place, such as "walls" and 'info["walls"]'."""
     return re.findall(r"\w+", place)[-1:] if isinstance(place, str) else place
 

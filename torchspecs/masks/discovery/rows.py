@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 import torch
@@ -15,7 +14,7 @@ from torchspecs.spec.batch import Batch
 from torchspecs.spec.groups import Group
 
 
-def rows_of(value: Any, leading: tuple[int, ...], source: object) -> RawMasks:
+def rows_of(value: object, leading: tuple[int, ...], source: object) -> RawMasks:
     """`prod(leading)` masks. A dict or a tuple holds parts of the action, and a list holds rows."""
     count = math.prod(leading)
     if not leading or value is None:
@@ -39,7 +38,7 @@ def rows_of(value: Any, leading: tuple[int, ...], source: object) -> RawMasks:
     )
 
 
-def first_row(value: Any, leading: tuple[int, ...]) -> Any:
+def first_row(value: object, leading: tuple[int, ...]) -> object:
     """The first of `rows_of`."""
     return rows_of(value, leading, "mask")[0]
 

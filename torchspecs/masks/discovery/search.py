@@ -48,7 +48,8 @@ def search(state: FirstState) -> tuple[Source | None, Found]:
     """The mask at the place that the user named, or else one that is certain."""
     if state.request.mask is False:
         return None, Found()
-    if state.request.names_a_place and (place := _named_place(state)):
+    place = _named_place(state) if state.request.names_a_place else None
+    if place:
         asked = _as_asked(state, place)
         return asked, Found(str(place), _order_doubts(state, asked), as_asked=True)
     keys = [".".join(place.path) for place in state.entries]
@@ -79,7 +80,8 @@ def _as_asked(state: FirstState, place: Place) -> Source:
             ' mask_form="forbidden", or mask_form="allowed".'
         )
     source = Source(place, state.reader(place))
-    if (value := state.value(place)) is not None:
+    value = state.value(place)
+    if value is not None:
         source.reader.settle(value)
     elif state.seat is None and str(place) != "action_masks()":
         advice = "Is a `return` missing?" if place.kind in ("method", "function") else "Set it."
@@ -92,16 +94,18 @@ def _named_place(state: FirstState) -> Place | None:
     if callable(asked):
         return None if state.env is None else _function_place(state, asked)
     assert isinstance(asked, str)
-    if (by_part := part_places(state)[0]) and by_part.goes_by(asked):
+    by_part = part_places(state)[0]
+    if by_part and by_part.goes_by(asked):
         return by_part
     entries = [place for place in state.entries if place.goes_by(asked)]
-    if entries := entries or [place for place in state.entries if place.name == asked]:
+    entries = entries or [place for place in state.entries if place.name == asked]
+    if entries:
         return entries[0]
     name = asked.removeprefix("attribute ").removesuffix("()")
     is_untrusted = state.request.from_run and not names.may_name_a_mask(name)
     if is_untrusted and _is_code(state.env, name):  # Asked first, since a look runs a property.
         raise _stored_code(name)
-    found = state.env is not None and member_place(state.simulator, name)
+    found = None if state.env is None else member_place(state.simulator, name)
     if is_untrusted and found and found[0].kind == "method":
         raise _stored_code(name)
     if found and found[1]:
@@ -143,12 +147,10 @@ def _stored_code(name: str) -> RunError:
     )
 
 
-def _function_place(state: FirstState, function: Callable[..., Any]) -> Place:
-    name, needed = (
-        getattr(function, "__name__", type(function).__name__),
-        required_parameters(function),
-    )
-    if needed[:1] in (["td"], ["tensordict"]) or len(needed) > 1 + bool(state.seat):
+def _function_place(state: FirstState, function: Callable[..., object]) -> Place:
+    name = getattr(function, "__name__", type(function).__name__)
+    needed = required_parameters(function)
+    if needed[:1] in (["td"], ["tensordict"]) or len(needed) > (2 if state.seat else 1):
         raise SetupError(
             f"the mask function {name!r} takes {needed}, and gets the raw simulator; in PettingZoo"
             " it may take the agent too. A function of the tensordict is a rule: pass it as `rule`."
@@ -169,7 +171,7 @@ def _function_place(state: FirstState, function: Callable[..., Any]) -> Place:
     return place
 
 
-def _takes_an_argument(function: Callable[..., Any]) -> bool:
+def _takes_an_argument(function: Callable[..., object]) -> bool:
     try:
         inspect.signature(function).bind_partial(None)
     except ValueError:  # Compiled functions may have no signature.
@@ -188,15 +190,19 @@ class _Unasked:
         self._parts_named: set[str] = set()
 
     def run(self) -> tuple[Source | None, tuple[Suspect, ...]]:
-        state, sources = self._state, list[Source]()
+        state = self._state
+        sources: list[Source] = []
         for place in self._certain_places():
             if self._is_standard(place):
                 source = Source(place, state.reader(place))
                 with suppress(Exception):  # It comes again at the first reset.
-                    if (value := state.value(place)) is not None:
+                    value = state.value(place)
+                    if value is not None:
                         source.reader.settle(value)
                 return source, ()
-            sources += filter(None, [self._adopted(place)])
+            adopted = self._adopted(place)
+            if adopted:
+                sources.append(adopted)
         if live := [source for source in sources if not self._may_be_fixed(source.place)]:
             doubt = self._disagreement(live) or self._doubt_of_constant(live[0])
             return (None, (doubt,)) if doubt else (self._on_trial(live[0]), ())
@@ -307,16 +313,18 @@ class _Unasked:
         except Exception as error:
             # It did not take the agent's name, so it may want its number.
             line = f"mask=lambda env, agent: env.{place.name}(env.possible_agents.index(agent))"
-            self._doubt(place, f"Reading it raised {error!r:.120}.", line * place.takes_agent)
+            remark = f"Reading it raised {error!r:.120}."
+            self._doubt(place, remark, line if place.takes_agent else "")
             return None
         if not is_collection(value) or is_table_of_actions(state, place, value):
             return None
         if state.renumbered_by and not place.is_entry:
             self._suspects[place.name] = below_a_transform(str(place), state.renumbered_by)
             return None
-        if remark := self._reason_to_distrust(place, value):
+        reason = self._reason_to_distrust(place, value)
+        if reason:
             # One that is empty after a reset can be compared with a rule's actions later.
-            self._doubt(place, remark, state.argument_for(place) if len(value) else "")
+            self._doubt(place, reason, state.argument_for(place) if len(value) else "")
             return None
         source = Source(place, state.reader(place))
         try:
@@ -345,7 +353,8 @@ class _Unasked:
 
     def _disagreement(self, sources: list[Source]) -> Suspect | None:
         """Two masks that differ. With several agents, one may be for whoever is to move."""
-        state, first = self._state, sources[0]
+        state = self._state
+        first = sources[0]
         for other in () if state.seat else sources[1:]:
             one, two = (each.reader.read([state.value(each.place)]) for each in (first, other))
             if one.shape == two.shape and (one != two).any():

@@ -25,11 +25,11 @@ class FirstState:
 
     request: MaskRequest
     parts: Parts
-    observation: Any
-    info: Any
+    observation: object
+    info: object
     simulator: Any
     observed: Kind = "obs"
-    one_row: Callable[[Any], Any] = lambda value: value
+    one_row: Callable[[object], object] = lambda value: value
     renumbered_by: str | None = None
     may_reset: bool = False
 
@@ -47,7 +47,8 @@ class FirstState:
 
     def reader(self, place: Place) -> MaskReader:
         """A new reader for the masks at `place`."""
-        form, named_mask = self.request.mask_form, "mask" in place.name.lower()
+        form = self.request.mask_form
+        named_mask = "mask" in place.name.lower()
         return MaskReader(self.parts, form, str(place), named_mask=named_mask)
 
     def argument_for(self, place: Place) -> str:

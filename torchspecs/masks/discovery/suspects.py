@@ -31,7 +31,8 @@ def suspect_at(
     has_effects = place.kind == "method" and names.makes_something(place.name)
     readable = None if line or renumbered or has_effects else place
     line = line or state.argument_for(place)
-    line += ', mask_form="forbidden"' * names.suggests_forbidden(place.name)
+    if names.suggests_forbidden(place.name):
+        line += ', mask_form="forbidden"'
     evidence = "is named like" if doubt is Doubt.NAME or remark else "has the shape and values of"
     problem = f"The env's {place} {evidence} an action mask, and was not adopted. {remark}"
     fix = f"To adopt it: ts.with_mask(env, {line}). {SILENCE}"
@@ -88,7 +89,8 @@ def dormant_in(state: FirstState) -> Iterator[Place]:
 
 
 def _member(state: FirstState, name: str) -> Suspect | None:
-    if not (found := member_place(state.simulator, name)):
+    found = member_place(state.simulator, name)
+    if not found:
         return None
     place, needed = found
     if place.kind == "attribute":
@@ -101,7 +103,8 @@ def _member(state: FirstState, name: str) -> Suspect | None:
 
 
 def _by_value(state: FirstState, place: Place) -> Suspect | None:
-    value, name = state.value(place), place.name
+    value = state.value(place)
+    name = place.name
     if value is None and names.is_certain(name):  # It is refused once it shows.
         return suspect_at(state, place, Doubt.SHAPE, "It is None after a reset; set it there.")
     if not is_collection(value):
@@ -122,7 +125,8 @@ def _by_value(state: FirstState, place: Place) -> Suspect | None:
 
 def is_table_of_actions(state: FirstState, place: Place, value: Any) -> bool:
     """Whether it may be a fixed list of what each action does, such as ["up", "down"]."""
-    branches, array = branches_of(state.parts), numbers(value)
+    branches = branches_of(state.parts)
+    array = numbers(value)
     lengths = (sum(branches), len(branches)) if len(branches) > 1 else branches
     if "mask" in place.name.lower() or len(value) not in lengths:
         return False
@@ -134,7 +138,7 @@ def is_table_of_actions(state: FirstState, place: Place, value: Any) -> bool:
     return names.may_list_all_actions(place.name) or not state.reader(place).readings(value)
 
 
-def _looks_like_a_mask(place: Place, value: Any) -> bool:
+def _looks_like_a_mask(place: Place, value: object) -> bool:
     """For a value that fits the actions. Features that are 0 or 1 by chance do not count."""
     arrays = list(_arrays_in(value))
     flat = np.concatenate([array.ravel() for array in arrays]) if arrays else np.zeros(0)
@@ -146,13 +150,14 @@ def _looks_like_a_mask(place: Place, value: Any) -> bool:
     return flat.dtype.itemsize == 1 and flat.sum() > 1
 
 
-def _is_added_to_logits(value: Any, parts: Parts) -> bool:
+def _is_added_to_logits(value: object, parts: Parts) -> bool:
     array = numbers(value)
     return array is not None and array.shape == (sum(branches_of(parts)),) and array.max() == 0
 
 
 def _arrays_in(value: Any) -> Iterator[np.ndarray]:
-    if (array := numbers(value)) is not None:
+    array = numbers(value)
+    if array is not None:
         yield array
     elif value is not None:
         for item in value.values() if isinstance(value, Mapping) else value:
@@ -186,7 +191,9 @@ def hidden_mask(observation_spaces: Sequence[object], parts: Parts) -> tuple[Sus
     return ()
 
 
-def _subspaces(space: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], object]]:
+def _subspaces(
+    space: object, path: tuple[str, ...] = ()
+) -> Iterator[tuple[tuple[str, ...], object]]:
     if isinstance(space, Mapping) and len(path) < _MOST_LEVELS:
         for name, inner in space.items():
             yield (*path, name), inner

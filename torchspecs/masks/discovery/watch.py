@@ -1,6 +1,6 @@
 """Follows an env after its first state, for limits that the search could not adopt or see."""
 
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping, Sized
 from contextlib import suppress
 from copy import copy
 from typing import Any
@@ -37,7 +37,7 @@ class Watch:
 
     def __init__(self, parts: Parts) -> None:
         self._parts = parts
-        self.followed: dict[Suspect, dict[int, Any]] = {}
+        self.followed: dict[Suspect, dict[int, object]] = {}
         self.seeks_masks = True
         self.may_raise = True
         self._first: FirstState | None = None
@@ -79,7 +79,7 @@ class Watch:
                 self.add(suspect)
 
     def look_for_masks(
-        self, row: int, observation: Any, info: Any, simulator: Any, done: bool
+        self, row: int, observation: object, info: Any, simulator: object, done: bool
     ) -> None:
         """Look at a state of a row that has no mask."""
         if not self.seeks_masks:
@@ -106,7 +106,7 @@ class Watch:
         return [place for place in places if str(place) not in self._known]
 
     def _read_places(
-        self, row: int, observation: Any, info: Any, simulator: Any, done: bool
+        self, row: int, observation: object, info: object, simulator: object, done: bool
     ) -> None:
         for place, length in self._lengths.items():
             value = _read(place, observation, info, simulator)
@@ -157,7 +157,8 @@ class Watch:
         if len(keys) < _MOST_INFO_KEYS:
             keys.update(info)
         for inner in [one for one in self._nested if one[:-1] == path] if self._nested else ():
-            if isinstance(value := info.get(inner[-1]), Mapping):
+            value = info.get(inner[-1])
+            if isinstance(value, Mapping):
                 self._note_new_keys(value, inner)
 
     def _note_new_attributes(self, row: int, simulator: Any) -> None:
@@ -174,7 +175,7 @@ class Watch:
         if likely and str(place) not in self._known:
             self._lengths.setdefault(place, None)
 
-    def _judge(self, place: Place, value: Any) -> None:
+    def _judge(self, place: Place, value: object) -> None:
         state = self._first
         if state is None or not is_collection(value) or is_table_of_actions(state, place, value):
             return
@@ -190,7 +191,7 @@ class Watch:
         self.add(Suspect(Doubt.NAME, f"The env {_on_step_only(place)}", fix, place, place.name))
 
 
-def snapshot(value: Any) -> Any:
+def snapshot(value: object) -> object:
     """A copy of a mask in any form, which shares no buffer with the simulator."""
     if isinstance(value, np.ndarray):
         return snapshot(value.tolist()) if value.dtype.hasobject else value.copy()
@@ -206,7 +207,7 @@ def snapshot(value: Any) -> Any:
     return list(value) if isinstance(value, type({}.keys())) else copy(value)
 
 
-def _read(place: Place, observation: Any, info: Any, simulator: Any) -> Any:
+def _read(place: Place, observation: object, info: object, simulator: object) -> Any:
     """None where there is nothing to read, as after a reset or at the end of a game."""
     try:
         value = place.read(observation, info, simulator)
@@ -215,7 +216,7 @@ def _read(place: Place, observation: Any, info: Any, simulator: Any) -> Any:
     return value if is_collection(value) else None
 
 
-def _length(value: Any) -> int | None:
+def _length(value: Sized | None) -> int | None:
     return None if value is None else len(value)
 
 
@@ -226,7 +227,7 @@ def _on_step_only(place: Place) -> str:
     )
 
 
-def _sizes(space: Any) -> Hashable:
+def _sizes(space: object) -> Hashable:
     """A value that changes with the space's choices, and is cheap enough for every step."""
     if isinstance(space, spaces.Discrete):
         return space.n, space.start
@@ -242,7 +243,7 @@ def _ranges(parts: Parts) -> list[range]:
     return [range(at, at + size) for at, size in zip(starts, branches_of(parts), strict=True)]
 
 
-def _allowed_in(space: Any, parts: Parts) -> np.ndarray | None:
+def _allowed_in(space: object, parts: Parts) -> np.ndarray | None:
     """The choices of `parts` that `space` has too; None if its branches are others."""
     with suppress(SpecError, ValueError):
         pairs = zip(_ranges(parts), _ranges(list(read_parts(space))), strict=True)
@@ -250,7 +251,7 @@ def _allowed_in(space: Any, parts: Parts) -> np.ndarray | None:
     return None
 
 
-def _changed_space(space: Any, simulator: Any, parts: Parts) -> Suspect:
+def _changed_space(space: object, simulator: object, parts: Parts) -> Suspect:
     problem = (
         f"The env's action_space has become {space!r:.80}, and the policy's branches keep the sizes"
         f" {list(branches_of(parts))!r:.80}."

@@ -1,16 +1,22 @@
 """An EnvPool pool: one agent per env, players in turns, or players who all act at once."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 from gymnasium.vector import VectorEnv
 
 from torchspecs.envs.adapter import Adapter, ByGroup
+from torchspecs.envs.base import ResetOptions
 from torchspecs.envs.tables import AgentGroup
 from torchspecs.errors import SetupError
 from torchspecs.simulators.envpool.driver import Driver, MultiplayerDriver, Result
 from torchspecs.simulators.envpool.spaces import action_space, observation_space
+
+if TYPE_CHECKING:
+    from envpool.python.protocol import EnvPool
 
 _NO_LIMIT = 2**31 - 1
 
@@ -20,11 +26,13 @@ class Pool(Adapter):
 
     takes_copies = False
 
-    def __init__(self, pool: Any, *, batched: bool = True) -> None:
+    def __init__(self, pool: EnvPool, *, batched: bool = True) -> None:
         _refuse_other_kinds(pool)
-        config, self.batched = pool.config, batched
+        config = pool.config
+        self.batched = batched
         self._driver = Driver(pool) if config["max_num_players"] == 1 else MultiplayerDriver(pool)
-        size, players = pool.num_envs, self._driver.players
+        size = pool.num_envs
+        players = self._driver.players
         self.turn_based = players > 1 and "info:current_player" in pool.spec.state_array_spec
         self._name, shape = ("player", (size, players)) if players > 1 else ("", (size,))
         self._group = AgentGroup(
@@ -46,7 +54,7 @@ class Pool(Adapter):
         self._acting = self._rows[:, :1].copy() if self.turn_based else self._rows
 
     @property
-    def simulators(self) -> list[Any]:
+    def simulators(self) -> list[EnvPool]:
         return [self._driver.pool]
 
     def observation_names(self, group: str) -> set[str]:
@@ -59,7 +67,7 @@ class Pool(Adapter):
     def _probe(self) -> None:
         self._start(np.arange(self.num_envs, dtype=np.int32))
 
-    def _reset(self, envs: list[int], seeds: list[int | None], options: Any) -> None:
+    def _reset(self, envs: list[int], seeds: list[int | None], options: ResetOptions) -> None:
         if options:
             raise SetupError(
                 f"reset() got the options {options!r:.60}, and EnvPool takes none. Give settings to"
@@ -78,12 +86,14 @@ class Pool(Adapter):
     def _step(self, envs: list[int], actions: ByGroup) -> None:
         # A finished env stays as it ended. EnvPool would drop its action, and reset it.
         ids = np.array(sorted(envs), np.int32)
-        if not len(ids := ids[~self._is_over[ids]]):
+        ids = ids[~self._is_over[ids]]
+        if not len(ids):
             return
         group = self._group
         chosen = group.actions.batch(actions[self._name])[self._acting[ids].ravel()]
         result = self._driver.step(ids, chosen)
-        rows, flags = self._rows[ids].ravel().tolist(), (result.terminated, result.truncated)
+        rows = self._rows[ids].ravel().tolist()
+        flags = (result.terminated, result.truncated)
         self._is_over[ids] = result.terminated | result.truncated
         if self.infos:
             self.infos.ended_in_batch(ids.tolist(), self._is_over[ids], result.info)
@@ -95,25 +105,26 @@ class Pool(Adapter):
 
     def _show(self, envs: np.ndarray, result: Result) -> None:
         """Store what the players of these envs see, who acts, and what they may do."""
-        group, rows = self._group, self._rows[envs].ravel().tolist()
+        group = self._group
+        rows = self._rows[envs].ravel().tolist()
         group.write(rows, group.observations.read_batch(result.observations, len(rows)))
         if self.turn_based:
             self._acting[envs, 0] = movers = self._rows[envs, result.info["current_player"]]
             group.arrays["active"][rows] = False
             group.arrays["active"][movers] = ~group.arrays["terminated"][movers, 0]
             group.allow_all(envs.tolist())
-        source = group.native and group.native.source_of(0)
+        source = group.native.source_of(0) if group.native else None
         # What is read from the pool itself, as by a function, is for all of its envs.
         acting = self._acting if source and not source.place.is_entry else self._acting[envs]
         group.read_masks(acting.ravel().tolist(), result.observations, result.info, self.simulator)
 
-    def render(self) -> Any:
+    def render(self) -> object:
         return None if self.render_problem() else self.frames([0])[0]
 
     def render_problem(self) -> str | None:
         return self._cannot_render(self.simulator)
 
-    def frames(self, envs: Sequence[int]) -> list[Any]:
+    def frames(self, envs: Sequence[int]) -> list[np.ndarray]:
         try:
             return list(self.simulator.render(list(envs)))
         except RuntimeError as error:
@@ -122,7 +133,7 @@ class Pool(Adapter):
             ) from error
 
 
-def _refuse_other_kinds(pool: Any) -> None:
+def _refuse_other_kinds(pool: EnvPool) -> None:
     if getattr(pool, "unwrapped", pool) is not pool:
         raise SetupError(
             f"the pool is inside a {type(pool).__name__}, which cannot follow a reset of only some"
@@ -134,7 +145,8 @@ def _refuse_other_kinds(pool: Any) -> None:
             f"got a {type(pool).__name__}; expected a pool with Gymnasium's interface. Make it with"
             ' envpool.make(id, env_type="gymnasium", num_envs=n).'
         )
-    if (config := pool.config)["batch_size"] not in (0, config["num_envs"]):  # type: ignore[attr-defined]
+    config = pool.config  # type: ignore[attr-defined]
+    if config["batch_size"] not in (0, config["num_envs"]):
         raise SetupError(
             f"the pool is asynchronous: it steps {config['batch_size']} of its {config['num_envs']}"
             " envs at a time, and a TorchRL env steps all. Leave out batch_size:"

@@ -1,6 +1,8 @@
 """Resets and steps any of a pool's envs, and gives the results in the order of the envs."""
 
-from typing import Any, NamedTuple
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -11,6 +13,9 @@ from torchspecs.simulators.envpool.internals import (
     records_for_pictures_in_vain,
     reset_without_waiting,
 )
+
+if TYPE_CHECKING:
+    from envpool.python.protocol import EnvPool
 
 
 class Result(NamedTuple):
@@ -33,8 +38,9 @@ class Driver:
 
     players = 1
 
-    def __init__(self, pool: Any) -> None:
-        self.pool, self.num_envs = pool, pool.num_envs
+    def __init__(self, pool: EnvPool) -> None:
+        self.pool = pool
+        self.num_envs = pool.num_envs
         *_, action = pool.spec.action_array_spec.values()
         self._action_shape = [size for size in action.shape if size != -1]
 
@@ -77,9 +83,10 @@ class MultiplayerDriver(Driver):
     resets of those fill each batch. The answers come in the order in which the threads finish.
     """
 
-    def __init__(self, pool: Any) -> None:
+    def __init__(self, pool: EnvPool) -> None:
         super().__init__(pool)
-        size, seeds = self.num_envs, list(pool.config["env_seed"])
+        size = self.num_envs
+        seeds = list(pool.config["env_seed"])
         self._spares = np.arange(size, 2 * size - 1, dtype=np.int32)
         self.pool = rebuilt(
             pool, num_envs=2 * size - 1, batch_size=size, env_seed=seeds + seeds[1:]
@@ -101,7 +108,8 @@ class MultiplayerDriver(Driver):
 
     def _sorted(self, envs: np.ndarray, result: Result) -> Result:
         """The rows of `envs`, which sort before the spares."""
-        of_envs, of_players = result.info["env_id"], result.info["players"]["env_id"]
+        of_envs = result.info["env_id"]
+        of_players = result.info["players"]["env_id"]
         if len(of_players) != len(of_envs) * self.players:
             raise SimulatorError(
                 f"{len(of_envs)} envs of the pool have {len(of_players)} players; expected"

@@ -1,7 +1,5 @@
 """Corrects the spaces that EnvPool derives from its C++ arrays."""
 
-from typing import Any
-
 import numpy as np
 from gymnasium import spaces
 
@@ -11,7 +9,7 @@ from torchspecs.spec.read_spaces import MAX_SIZE
 _NO_LOWER_BOUND = [float(np.finfo(kind).tiny) for kind in (np.float32, np.float64)]
 
 
-def action_space(space: Any) -> Any:
+def action_space(space: spaces.Space) -> spaces.Space:
     """A `Box` of integers, which is how EnvPool writes several choices, as a `MultiDiscrete`."""
     if isinstance(space, spaces.Box) and space.dtype is not None and space.dtype.kind in "iu":
         sizes = space.high.astype(np.int64) - space.low + 1
@@ -20,7 +18,7 @@ def action_space(space: Any) -> Any:
     return space
 
 
-def observation_space(space: Any, name: str = "") -> Any:
+def observation_space(space: spaces.Space, name: str = "") -> spaces.Space:
     """A space that holds every observation, which EnvPool's own does not always."""
     if isinstance(space, spaces.Dict):
         return spaces.Dict([(key, observation_space(part, key)) for key, part in space.items()])

@@ -2,7 +2,6 @@
 
 import secrets
 from functools import partial
-from typing import Any
 
 from torchspecs._extras import require
 from torchspecs.errors import MissingExtraError, SetupError, unknown_name
@@ -25,7 +24,7 @@ def task(name: str) -> Task:
     return Task(partial(_build, name), tuned={"ppo": _PPO_DEFAULTS})
 
 
-def _build(name: str, num_envs: int | None, **kwargs: Any) -> Pool:
+def _build(name: str, num_envs: int | None, **kwargs: object) -> Pool:
     envpool = require("envpool", "envpool")
     try:
         known = [*envpool.make_spec(name).config._fields, *_OF_MAKE]

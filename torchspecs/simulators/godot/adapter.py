@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 
 from torchspecs.envs.adapter import Adapter, ByGroup
+from torchspecs.envs.base import ResetOptions
 from torchspecs.envs.infos import InfoReader
 from torchspecs.errors import SetupError, SimulatorError
-from torchspecs.simulators.godot.connection import GodotLink, each_agent
+from torchspecs.simulators.godot.connection import GodotLink, Message, each_agent
 from torchspecs.simulators.godot.key_order import ActionOrder
 from torchspecs.simulators.godot.resets import Resetter
 from torchspecs.simulators.godot.spaces import agent_count, groups_of_game
@@ -74,7 +75,7 @@ class GodotEnv(AdapterEnv):
             raise
         self._link = link
 
-    def call(self, method: str) -> list[Any]:
+    def call(self, method: str) -> list[object]:
         """Call a method without arguments on every AIController, and return what each returns."""
         return self._link.call(method)
 
@@ -90,8 +91,10 @@ class Godot(Adapter):
     mask_source = 'obs["action_mask"]'
 
     def __init__(self, link: GodotLink, action_order: ActionOrder | None) -> None:
-        self._link, info = link, link.greet()
-        self._count, self._resetter = agent_count(info), Resetter(link)
+        self._link = link
+        info = link.greet()
+        self._count = agent_count(info)
+        self._resetter = Resetter(link)
         # Only an observation shows whether the game sends a mask.
         first = each_agent(self._resetter.reset(), "obs", self._count, dict)
         self._groups = groups_of_game(info, first, action_order)
@@ -100,16 +103,16 @@ class Godot(Adapter):
         self.never_ends = not self.batched
         super().__init__([], self._groups, started=True)
 
-    def _observe(self, reply: dict[str, Any]) -> None:
+    def _observe(self, reply: Message) -> None:
         sent = each_agent(reply, "obs", self._count, dict)
         for group in self._groups.values():
             group.update(sent)
 
-    def _reset(self, envs: list[int], seeds: list[int | None], options: Any) -> None:
+    def _reset(self, envs: list[int], seeds: list[int | None], options: ResetOptions) -> None:
         self._observe(self._resetter.reset())
 
     def _step(self, envs: list[int], actions: ByGroup) -> None:
-        chosen: dict[int, Any] = {}
+        chosen: dict[int, Message] = {}
         for name, group in self._groups.items():
             chosen |= group.by_agent(actions[name])
         message = {"type": "action", "action": [chosen[agent] for agent in range(self._count)]}
@@ -122,7 +125,8 @@ class Godot(Adapter):
             )
         each_agent(reply, "done", self._count, int | float)
         reply = self._resetter.checked(reply, [group.agents for group in self._groups.values()])
-        rewards, ended = reply["reward"], reply["done"]
+        rewards = reply["reward"]
+        ended = reply["done"]
         self._observe(reply)
         for group in self._groups.values():
             group.pay(group.rows, [float(rewards[agent]) for agent in group.agents])
@@ -132,7 +136,7 @@ class Godot(Adapter):
         # The game restarts a finished agent itself: it sent the new observation with "done".
         self.restarted = set(np.flatnonzero(self.root.arrays["terminated"]).tolist())
 
-    def _read_infos(self, reader: InfoReader, infos: Any, ended: list[Any]) -> None:
+    def _read_infos(self, reader: InfoReader, infos: object, ended: list[bool]) -> None:
         if not isinstance(infos, list) or len(infos) != self._count:  # Older plugins send none.
             return
         for name, group in self._groups.items():

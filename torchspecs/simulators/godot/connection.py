@@ -7,9 +7,13 @@ import subprocess
 import time
 import weakref
 from collections.abc import Sequence
+from types import UnionType
 from typing import Any, NoReturn
 
 from torchspecs.errors import SetupError, SimulatorError
+
+# A JSON object, whose values are checked where they are read.
+Message = dict[str, Any]
 
 VERSION = {"major_version": "0", "minor_version": "7"}
 MAX_MESSAGE_BYTES = 256 * 2**20
@@ -70,14 +74,14 @@ class GodotLink:
             " after this call, on that port, with a Sync node in Training mode; or raise `timeout`."
         )
 
-    def greet(self) -> dict[str, Any]:
+    def greet(self) -> Message:
         """Shake hands, and return the game's description of itself."""
         # The plugin does not answer a handshake. If the game is gone, the next message says so.
         with contextlib.suppress(OSError):
             self._send({"type": "handshake", **VERSION})
         return self.ask({"type": "env_info"}, "env_info")
 
-    def ask(self, message: dict[str, Any], expected: str) -> dict[str, Any]:
+    def ask(self, message: Message, expected: str) -> Message:
         """Send a message, and return the reply, which must be of the type `expected`."""
         if not self._release.alive:
             raise SimulatorError("the connection to the game is closed. Make a new GodotEnv.")
@@ -88,16 +92,16 @@ class GodotLink:
             self.close()
             raise
 
-    def call(self, method: str) -> list[Any]:
+    def call(self, method: str) -> list[object]:
         """Call a method without arguments on every AIController, and return what each returns."""
         return field(self.ask({"type": "call", "method": method}, "call"), "returns")
 
-    def _send(self, message: dict[str, Any]) -> None:
+    def _send(self, message: Message) -> None:
         body = json.dumps(message).encode()
         self._socket.settimeout(self._timeout)
         self._socket.sendall(len(body).to_bytes(4, "little") + body)
 
-    def _exchange(self, message: dict[str, Any]) -> bytearray:
+    def _exchange(self, message: Message) -> bytearray:
         # One deadline for the whole reply, which a trickle of bytes cannot put off.
         deadline = time.monotonic() + self._timeout
         try:
@@ -170,7 +174,7 @@ def _stop(process: subprocess.Popen[bytes]) -> None:
         process.wait()
 
 
-def _parsed(body: bytearray, expected: str) -> dict[str, Any]:
+def _parsed(body: bytearray, expected: str) -> Message:
     try:
         reply = json.loads(body)
     except json.JSONDecodeError as error:
@@ -199,7 +203,7 @@ def _parsed(body: bytearray, expected: str) -> dict[str, Any]:
     return reply
 
 
-def field(reply: dict[str, Any], name: str) -> Any:
+def field(reply: Message, name: str) -> Any:
     """An entry that the protocol requires of a reply."""
     if name not in reply:
         raise SimulatorError(
@@ -209,7 +213,7 @@ def field(reply: dict[str, Any], name: str) -> Any:
     return reply[name]
 
 
-def each_agent(reply: dict[str, Any], name: str, count: int, kinds: Any) -> list[Any]:
+def each_agent(reply: Message, name: str, count: int, kinds: type | UnionType) -> list[Any]:
     """An entry of a reply that lists one value, of one of these types, for each agent."""
     values = field(reply, name)
     listed = isinstance(values, list) and len(values) == count

@@ -1,16 +1,16 @@
 """The order of a game's actions, which is lost where the engine sorts its JSON keys."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 from torchspecs.errors import SetupError, listed
+from torchspecs.simulators.godot.connection import Message
 from torchspecs.spec.parts import ActionPart
 
 # The names in `get_action_space()`, for all agents or by policy name.
 ActionOrder = Sequence[str] | Mapping[str, Sequence[str]]
 
 
-def sorts_keys(info: dict[str, Any]) -> bool:
+def sorts_keys(info: Message) -> bool:
     """Whether an "env_info" message was sorted. Every plugin writes "type" first, not last."""
     return list(info) == sorted(info)
 
@@ -36,7 +36,7 @@ def declared_order(
     return list(given)
 
 
-def require_named_masks(parts: Sequence[ActionPart], masks: list[Any]) -> None:
+def require_named_masks(parts: Sequence[ActionPart], masks: list[object]) -> None:
     """For actions of unknown order, raise if a mask can only be read in that order."""
     discrete = [part for part in parts if part.branches]
     sizes = [part.branches[0] for part in discrete]
@@ -51,7 +51,7 @@ def require_named_masks(parts: Sequence[ActionPart], masks: list[Any]) -> None:
         )
 
 
-def _depends_on_order(mask: Any, sizes: list[int]) -> bool:
+def _depends_on_order(mask: object, sizes: list[int]) -> bool:
     if not isinstance(mask, list):
         return False
     # With one list per action and no two of one length, a wrong order is an error as it is read.

@@ -1,8 +1,6 @@
 """Resets a game, also one that sets `done` while it does so."""
 
-from typing import Any
-
-from torchspecs.simulators.godot.connection import GodotLink
+from torchspecs.simulators.godot.connection import GodotLink, Message
 
 
 class Resetter:
@@ -18,7 +16,7 @@ class Resetter:
         self._sets_done: bool | None = None
         self._stepped = False
 
-    def reset(self) -> dict[str, Any]:
+    def reset(self) -> Message:
         """Restart all agents, and return the game's reply."""
         reply = self._link.ask({"type": "reset"}, "reset")
         self._stepped = False
@@ -26,9 +24,10 @@ class Resetter:
             self._forget_ending()
         return reply
 
-    def checked(self, step: dict[str, Any], groups: list[list[int]]) -> dict[str, Any]:
+    def checked(self, step: Message, groups: list[list[int]]) -> Message:
         """A step's reply, without any ending that is left from the reset before it."""
-        is_first, self._stepped = not self._stepped, True
+        is_first = not self._stepped
+        self._stepped = True
         ended = step["done"]
         if not is_first or self._sets_done is not None:
             return step
@@ -36,7 +35,8 @@ class Resetter:
             return step
         # Sending the flags has cleared them, so it takes another reset to see where they came from.
         start = self.reset()
-        self._stepped, self._sets_done = True, any(self._link.call("get_done"))
+        self._stepped = True
+        self._sets_done = any(self._link.call("get_done"))
         if self._sets_done:
             self._forget_ending()
             ended = [False] * len(ended)

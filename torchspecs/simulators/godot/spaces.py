@@ -3,6 +3,7 @@
 import contextlib
 import math
 import warnings
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +15,7 @@ from torchspecs.envs.tables import AgentGroup
 from torchspecs.errors import IllegalActionError, SimulatorError, SpecError
 from torchspecs.masks.discovery.names import may_name_a_mask
 from torchspecs.masks.values import as_bool, read_mask
-from torchspecs.simulators.godot.connection import each_agent, field
+from torchspecs.simulators.godot.connection import Message, each_agent, field
 from torchspecs.simulators.godot.key_order import (
     ActionOrder,
     declared_order,
@@ -23,6 +24,7 @@ from torchspecs.simulators.godot.key_order import (
 )
 from torchspecs.simulators.godot.names import check_action_name, check_entry_name
 from torchspecs.spec.actions import ActionSpec
+from torchspecs.spec.batch import Key
 
 MAX_AGENTS = 100_000
 _MASK = "action_mask"
@@ -63,7 +65,7 @@ class _Observation(NamedTuple):
             raise ValueError(f"it is no whole number from 0 to {self.categories - 1}")
         return array.astype(np.int64)
 
-    def _one(self, value: Any, agent: int) -> np.ndarray:
+    def _one(self, value: object, agent: int) -> np.ndarray:
         try:
             return self._stacked([value])
         except _MISFITS as error:
@@ -75,10 +77,11 @@ class _Observation(NamedTuple):
             ) from error
 
 
-def _observation(name: str, entry: Any, first: Any) -> _Observation:
+def _observation(name: str, entry: object, first: object) -> _Observation:
     check_entry_name("observation", name)
     entry = entry if isinstance(entry, dict) else {"found": entry}
-    size, space = entry.get("size"), str(entry.get("space")).strip().lower()
+    size = entry.get("size")
+    space = str(entry.get("space")).strip().lower()
     sizes: list[Any] = size if isinstance(size, list) else [size]
     # Godot's JSON has one number type, so 3 may arrive as 3.0.
     if all(isinstance(n, int | float) and 1 <= n < 2**31 and n == int(n) for n in sizes):
@@ -113,9 +116,9 @@ class PolicyGroup(AgentGroup):
     def __init__(
         self,
         agents: list[int],
-        observations: dict[str, Any],
+        observations: Message,
         actions: Any,
-        sent: list[Any],
+        sent: list[Message],
         *,
         is_ordered: bool,
     ) -> None:
@@ -154,12 +157,12 @@ class PolicyGroup(AgentGroup):
         super().__init__(shape, spec, actions, mask=self._has_mask, independent=not alone)
         self.update(sent)
 
-    def _read(self, sent: list[dict[str, Any]]) -> Arrays:
+    def _read(self, sent: list[Message]) -> Arrays:
         return {
             o.name: o.read(self._entries(sent, o.name), self.agents) for o in self._observations
         }
 
-    def update(self, sent: list[dict[str, Any]]) -> None:
+    def update(self, sent: list[Message]) -> None:
         """Store the group's observations and masks, from those of all the game's agents."""
         self.write(self.rows, self._read(sent))
         if "active" in self.arrays:
@@ -173,7 +176,7 @@ class PolicyGroup(AgentGroup):
                 " reset. Return it from every call of get_obs(), in every agent."
             )
 
-    def _entries(self, sent: list[dict[str, Any]], name: str) -> list[Any]:
+    def _entries(self, sent: list[Message], name: str) -> list[Any]:
         for agent in self.agents:
             if name not in sent[agent]:
                 raise SimulatorError(
@@ -182,7 +185,7 @@ class PolicyGroup(AgentGroup):
                 )
         return [sent[agent][name] for agent in self.agents]
 
-    def _masks(self, masks: list[Any]) -> torch.Tensor:
+    def _masks(self, masks: list[object]) -> torch.Tensor:
         if not self.is_ordered:
             require_named_masks(self.actions.parts, masks)
         # Flat masks are read at once; other forms and mistakes go agent by agent.
@@ -198,7 +201,7 @@ class PolicyGroup(AgentGroup):
             ]
         )
 
-    def by_agent(self, actions: Arrays) -> dict[int, dict[str, Any]]:
+    def by_agent(self, actions: Mapping[Key, torch.Tensor]) -> dict[int, Message]:
         """What `set_action` is to get, by agent."""
         columns = {}
         for part in self.actions.parts:
@@ -213,7 +216,7 @@ class PolicyGroup(AgentGroup):
         return {agent: {name: own[row] for name, own in columns.items()} for row, agent in rows}
 
 
-def agent_count(info: dict[str, Any]) -> int:
+def agent_count(info: Message) -> int:
     """The number of agents in an "env_info" message."""
     count = field(info, "n_agents")
     if not isinstance(count, int | float) or not 1 <= count <= MAX_AGENTS or count != int(count):
@@ -225,10 +228,11 @@ def agent_count(info: dict[str, Any]) -> int:
 
 
 def groups_of_game(
-    info: dict[str, Any], first: list[dict[str, Any]], action_order: ActionOrder | None
+    info: Message, first: list[Message], action_order: ActionOrder | None
 ) -> dict[str, PolicyGroup]:
     """The groups of an "env_info" message, by policy name; a lone one is named ""."""
-    count, is_sorted = len(first), sorts_keys(info)
+    count = len(first)
+    is_sorted = sorts_keys(info)
     # Older releases of the plugin send no policy names, and one space for all agents.
     info = {"agent_policy_names": ["shared_policy"] * count, **info}
     observations, actions = (

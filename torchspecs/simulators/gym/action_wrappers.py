@@ -10,7 +10,7 @@ from copy import copy, deepcopy
 from typing import Any, NamedTuple
 
 import numpy as np
-from gymnasium import spaces
+from gymnasium import ActionWrapper, spaces
 from gymnasium.vector import VectorActionWrapper, VectorEnv
 from gymnasium.vector.utils import concatenate, create_empty_array, iterate
 
@@ -21,7 +21,7 @@ from torchspecs.masks.discovery.native import NativeMask
 from torchspecs.masks.discovery.places import ABSENT, Place, member, wrappers_of
 from torchspecs.masks.discovery.request import Doubt, Found, MaskRequest, Suspect
 from torchspecs.masks.discovery.search import Source
-from torchspecs.masks.forms import MaskReader, marginals
+from torchspecs.masks.forms import MaskReader, RawMasks, marginals
 from torchspecs.masks.layouts import Parts, branches_of
 from torchspecs.simulators.gym.layers import class_names, repeats_actions
 
@@ -56,7 +56,7 @@ class RenumberedReader(MaskReader):
         self.simulator_choices = simulator_choices
         self._columns = np.array(renumbering)
 
-    def read(self, masks: Sequence[Any]) -> np.ndarray:
+    def read(self, masks: RawMasks) -> np.ndarray:
         allowed = self.inner.read(masks)
         self.layout = self.inner.layout
         return allowed[:, self._columns]
@@ -65,7 +65,7 @@ class RenumberedReader(MaskReader):
 class _Change(NamedTuple):
     """What a wrapper does to actions. `table` is None unless it is a fixed map of one choice."""
 
-    wrapper: Any
+    wrapper: ActionWrapper
     depth: int
     table: list[int] | None
 
@@ -76,14 +76,14 @@ class _Seen(Listener):
     def __init__(self, wrapper: object, place: Place) -> None:
         super().__init__(wrapper)
         self._place = place
-        self.mask: Any = None
-        self.value: Any = None
+        self.mask: object = None
+        self.value: object = None
 
-    def saw(self, observation: Any, info: Any) -> None:
+    def saw(self, observation: object, info: object) -> None:
         with suppress(AttributeError):  # Here the observation is no dict.
             self.keep(self._place.read(observation, info, None))
 
-    def keep(self, mask: Any) -> None:
+    def keep(self, mask: object) -> None:
         self.mask = mask
         self.value = deepcopy(mask)
 
@@ -93,7 +93,7 @@ def converts_actions(layer: object) -> bool:
     return "ActionWrapper" in class_names(layer) and not repeats_actions(layer)
 
 
-def follow_action_wrappers(native: NativeMask, env: Any) -> None:
+def follow_action_wrappers(native: NativeMask, env: object) -> None:
     """Have `native` read its mask in the numbers of `env`'s outermost wrapper. May reset `env`."""
     source = native.source_of(0)
     if source is None or source.place.kind == "function":
@@ -129,7 +129,7 @@ def set_aside(native: NativeMask, suspect: Suspect) -> None:
     native.found = Found(suspects=(suspect,))
 
 
-def renumbering_in(env: Any, source: Source) -> RenumberedReader | Suspect | None:
+def renumbering_in(env: object, source: Source) -> RenumberedReader | Suspect | None:
     """The reader that follows `env`'s wrappers, or why there is none. None if none is needed."""
     place, reader = source
     layers = list(wrappers_of(env))
@@ -140,7 +140,8 @@ def renumbering_in(env: Any, source: Source) -> RenumberedReader | Suspect | Non
     # A mask that is written above a wrapper, or by it, is in that wrapper's numbers already.
     depths = [depth for depth in depths if _equal(masks[depth + 1].value, masks[0].value)]
     allowed = _read(reader, masks[0].value)
-    changes = [one for depth in depths if (one := _change(layers[depth], depth, allowed))]
+    tried = [_change(layers[depth], depth, allowed) for depth in depths]
+    changes = [change for change in tried if change]
     if not changes:
         return None
     mapped = _composed(changes, place, reader.form)
@@ -159,7 +160,7 @@ def renumbering_in(env: Any, source: Source) -> RenumberedReader | Suspect | Non
     return Suspect(Doubt.HIDDEN, problem, OWN_MASK)
 
 
-def _above(layers: list[Any], place: Place) -> Iterator[Any]:
+def _above(layers: Sequence[object], place: Place) -> Iterator[object]:
     """The wrappers through which the mask at `place` may have come."""
     for layer in layers[:-1]:
         if not place.is_entry and place.name in dir(layer):
@@ -178,7 +179,7 @@ def _masks_by_depth(layers: list[Any], place: Place) -> list[_Seen]:
     return masks
 
 
-def _is_passed_on(masks: list[_Seen], depth: int, layers: list[Any]) -> bool:
+def _is_passed_on(masks: list[_Seen], depth: int, layers: Sequence[object]) -> bool:
     """Whether the outermost mask is for sure the one from below the wrapper at `depth`."""
     top = masks[0]
     below = masks[depth + 1]
@@ -197,7 +198,7 @@ def _equal(first: Any, second: Any) -> bool:
     return np.array_equal(first, second)
 
 
-def _read(reader: MaskReader, value: Any) -> np.ndarray | None:
+def _read(reader: MaskReader, value: object) -> np.ndarray | None:
     """One flat mask; None if `value` does not fit the reader's actions."""
     try:
         allowed = reader.read([value])
@@ -206,7 +207,7 @@ def _read(reader: MaskReader, value: Any) -> np.ndarray | None:
     return (marginals(allowed) if allowed.ndim > 2 else allowed)[0]
 
 
-def _change(wrapper: Any, depth: int, allowed: np.ndarray | None) -> _Change | None:
+def _change(wrapper: ActionWrapper, depth: int, allowed: np.ndarray | None) -> _Change | None:
     """None if the wrapper keeps the choices, or if a mask for its env cannot pass for its own."""
     outer = parts_in(wrapper.action_space)
     inner = parts_in(wrapper.env.action_space)
@@ -248,7 +249,7 @@ def _probes(sizes: Sequence[int], allowed: np.ndarray) -> Iterator[list[int]]:
         yield [own[(turn + branch) % len(own)] for branch, own in enumerate(options)]
 
 
-def _sent(wrapper: Any, outer: Parts, inner: Parts, probes: list[list[int]]) -> list[list[int]]:
+def _sent(wrapper: object, outer: Parts, inner: Parts, probes: list[list[int]]) -> list[list[int]]:
     """The choices that a wrapper passes on for each probe. One that it rejects counts as kept."""
     trial = _stand_alone(wrapper)
     sent = list(probes)
@@ -258,7 +259,7 @@ def _sent(wrapper: Any, outer: Parts, inner: Parts, probes: list[list[int]]) -> 
     return sent
 
 
-def _stand_alone(wrapper: Any) -> Any:
+def _stand_alone(wrapper: object) -> Any:
     """A copy around the same env, so that the wrapper's own counts and logs stay as they are."""
     trial = object.__new__(type(wrapper))
     for name, value in vars(wrapper).items():

@@ -1,13 +1,13 @@
 """Plain Gymnasium envs, one or many."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import gymnasium
 import numpy as np
 
 from torchspecs._arguments import short_seed
 from torchspecs.envs.adapter import Adapter, ByGroup
+from torchspecs.envs.base import ResetOptions
 from torchspecs.envs.step_results import blame_result, one_number, wrong_result
 from torchspecs.envs.tables import AgentGroup
 from torchspecs.envs.wrapper_guard import Members, Watch, WrapperGuard
@@ -17,7 +17,7 @@ from torchspecs.simulators.gym.conversions import first_reset
 from torchspecs.spec.read_spaces import refuse_old_gym
 
 
-def observation_spaces(env: Any) -> list[Any]:
+def observation_spaces(env: object) -> list[object]:
     """The observation space of each wrapper and of the env inside, outermost first."""
     return [getattr(layer, "observation_space", None) for layer in wrappers_of(env)]
 
@@ -25,12 +25,12 @@ def observation_spaces(env: Any) -> list[Any]:
 class GymBatch(Adapter):
     """Steps plain envs in a loop."""
 
-    def __init__(self, envs: Sequence[gymnasium.Env[Any, Any]]) -> None:
+    def __init__(self, envs: Sequence[gymnasium.Env]) -> None:
         self.gym_env = first = envs[0]
         refuse_old_gym(first.observation_space, "the observation space")
         agent = AgentGroup((len(envs),), first.observation_space, first.action_space, mask=None)
         super().__init__(envs, {"": agent}, started=len(envs) == 1)
-        self._first_state: tuple[Any, Any] | None = first_reset(first)
+        self._first_state: tuple[object, object] | None = first_reset(first)
         self._stepped = self._simulators
 
     def observation_names(self, group: str) -> set[str]:
@@ -44,17 +44,21 @@ class GymBatch(Adapter):
         self._stepped = WrapperGuard(self._simulators, members, watch).guarded(self._simulators)
 
     def _probe(self) -> None:
-        state, self._first_state = self._first_state or first_reset(self.gym_env), None
+        state = self._first_state or first_reset(self.gym_env)
+        self._first_state = None
         native = self.native_masks[""]
         native.find(0, *state, self.gym_env)
         native.note_hidden(observation_spaces(self.gym_env))
         follow_action_wrappers(native, self.gym_env)
 
-    def _reset(self, envs: list[int], seeds: list[int | None], options: Any) -> None:
-        agent, observations = self.groups[""], []
+    def _reset(self, envs: list[int], seeds: list[int | None], options: ResetOptions) -> None:
+        agent = self.groups[""]
+        observations = []
         for env, seed in zip(envs, seeds, strict=True):
             reset = self._stepped[env].reset
-            observation, info = reset(seed=seed and short_seed(seed), options=options)
+            observation, info = reset(
+                seed=None if seed is None else short_seed(seed), options=options
+            )
             agent.read_mask(env, observation, info, self._simulators[env])
             observations.append(observation)
         agent.observe(envs, observations)

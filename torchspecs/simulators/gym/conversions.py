@@ -36,7 +36,8 @@ def how_to_convert(env: Any, class_names: Collection[str]) -> str:
         parameters = inspect.signature(env.unwrapped.reset).parameters
         new = "seed" in parameters and "return_info" not in parameters
         # Gym 0.26's own wrappers call an older env in the new way.
-        version, inner = (26, "") if new else (21, ".unwrapped" * _wrapped_by_new_gym(env))
+        version = 26 if new else 21
+        inner = ".unwrapped" if not new and _wrapped_by_new_gym(env) else ""
         return (
             " It is written for the old `gym` package. Convert it with Shimmy (pip install"
             f" shimmy):\n{_SHIMMY.format(version, inner)}"
@@ -49,7 +50,7 @@ def how_to_convert(env: Any, class_names: Collection[str]) -> str:
     return ""
 
 
-def _wrapped_by_new_gym(env: Any) -> bool:
+def _wrapped_by_new_gym(env: object) -> bool:
     return any(type(layer).__name__ == "PassiveEnvChecker" for layer in wrappers_of(env))
 
 
@@ -77,8 +78,9 @@ def _refuse_old_reset(core: Any) -> None:
     takes_any = any(one.kind is one.VAR_KEYWORD for one in parameters.values())
     taken = {name: None for name in ("seed", "options") if takes_any or name in parameters}
     has_info = is_reset_result(core.reset(**taken))
-    faults = ["returns no info"] * (not has_info)
-    faults += ["does not take `seed` and `options`"] * (len(taken) < 2)
+    faults = [] if has_info else ["returns no info"]
+    if len(taken) < 2:
+        faults.append("does not take `seed` and `options`")
     if faults:
         call = f"self.env.reset({', '.join(f'{name}={name}' for name in taken)})"
         raise SetupError(
@@ -87,10 +89,10 @@ def _refuse_old_reset(core: Any) -> None:
         ) from None
 
 
-def is_reset_result(result: Any) -> bool:
+def is_reset_result(result: object) -> bool:
     """Whether this is an observation and an info."""
     return isinstance(result, tuple | list) and len(result) == 2 and _is_info(result[1])
 
 
-def _is_info(value: Any) -> bool:
+def _is_info(value: object) -> bool:
     return value is None or hasattr(value, "keys")

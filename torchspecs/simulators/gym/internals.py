@@ -29,7 +29,8 @@ class PlainCopies:
         self._vector = vector
         spec = vector.spec
         kwargs = {name: value for name, value in spec.kwargs.items() if name not in _VECTOR_ONLY}
-        if isinstance(limit := getattr(vector, "max_episode_steps", None), int):
+        limit = getattr(vector, "max_episode_steps", None)
+        if isinstance(limit, int):
             kwargs["max_episode_steps"] = limit
         self.envs = [gymnasium.make(spec.id, **kwargs) for _ in range(vector.num_envs)]
         self._carried: set[str] = set()
@@ -82,14 +83,14 @@ def frames_skipped(wrapper: object) -> int | None:
     return vars(wrapper).get("_skip")
 
 
-def _is_plain_data(value: Any) -> bool:
+def _is_plain_data(value: object) -> bool:
     """Whether it may be changed in place, and is cheap to compare."""
     if isinstance(value, list):
         return all(map(np.isscalar, value))
     return isinstance(value, np.ndarray | dict | SimpleNamespace) or is_dataclass(value)
 
 
-def _settings(vector: Any, fresh: Any, other: Any) -> dict[str, Any]:
+def _settings(vector: Any, fresh: object, other: Any) -> dict[str, object]:
     """The attributes in which `vector` differs from two new envs, less those that playing sets."""
     changed = {
         name: value

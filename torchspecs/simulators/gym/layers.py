@@ -29,8 +29,8 @@ def layers_of(simulator: object) -> Iterator[object]:
         yield layer
         if isinstance(layer, SyncVectorEnv) or "DummyVecEnv" in class_names(layer):
             yield from layers_of(layer.envs[0])
-        elif isinstance(layer, AsyncVectorEnv) and (sample := sample_of(layer)) is not None:
-            yield from layers_of(sample)
+        elif isinstance(layer, AsyncVectorEnv) and sample_of(layer) is not None:
+            yield from layers_of(sample_of(layer))
 
 
 def sample_of(vector: AsyncVectorEnv) -> gymnasium.Env | None:

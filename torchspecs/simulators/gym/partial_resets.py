@@ -43,6 +43,7 @@ def others_kept(vector: VectorEnv, envs: list[int]) -> Iterator[None]:
         setattr(wrapper, name, restored)
 
 
-def _has_rows(value: Any, count: int) -> bool:
-    is_sequence = isinstance(value, list) or (isinstance(value, np.ndarray) and value.ndim > 0)
-    return is_sequence and len(value) == count
+def _has_rows(value: object, count: int) -> bool:
+    if isinstance(value, np.ndarray):
+        return value.shape[:1] == (count,)
+    return isinstance(value, list) and len(value) == count

@@ -54,7 +54,7 @@ class _WithMasks(SyncVectorEnv):
     def __del__(self) -> None:
         """The envs are the caller's."""
 
-    def action_masks(self) -> Any:
+    def action_masks(self) -> object:
         return self._dummy.action_masks()
 
     def reset(self, **options: Any) -> Any:
@@ -63,7 +63,7 @@ class _WithMasks(SyncVectorEnv):
         self._fill_buffers(observations, info, [env for env, due in enumerate(marked) if due])
         return observations, info
 
-    def step(self, actions: Any) -> Any:
+    def step(self, actions: object) -> Any:
         observations, *rest, info = super().step(actions)
         self._fill_buffers(observations, info, list(range(self.num_envs)))
         return observations, *rest, info

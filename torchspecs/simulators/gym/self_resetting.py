@@ -10,6 +10,7 @@ from torchrl.data import Categorical
 from torchrl.envs import EnvBase
 
 from torchspecs.envs.adapter import ByGroup
+from torchspecs.envs.base import ResetOptions
 from torchspecs.envs.registry import simulation_of
 from torchspecs.errors import SetupError
 from torchspecs.simulators.gym.vector import GymVector, autoreset_mode
@@ -38,7 +39,7 @@ class SelfResetting(GymVector):
     def _refuse_late_reading(self) -> None:
         """There is no other mode to ask for. The last mask may come in the last info."""
 
-    def _reset(self, envs: list[int], seeds: list[int | None], options: Any) -> None:
+    def _reset(self, envs: list[int], seeds: list[int | None], options: ResetOptions) -> None:
         super()._reset(envs, seeds, options)
         self._resetting[:] = False
         if not self._resets_in_step:

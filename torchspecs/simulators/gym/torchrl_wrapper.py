@@ -42,7 +42,9 @@ class _MaskReader(BaseInfoDictReader):
     """Copies the mask into each tensordict; with no source, watches for one that appears late."""
 
     def __init__(self, simulator: Any, group: Group) -> None:
-        self.simulator, self.native, self._group = simulator, NativeMask(group.parts), group
+        self.simulator = simulator
+        self.native = NativeMask(group.parts)
+        self._group = group
 
     def __call__(self, info_dict: dict[str, Any], tensordict: TensorDictBase) -> TensorDictBase:
         self.native.offer(
@@ -84,7 +86,7 @@ class TorchRLGym(TorchRLEnv):
         super().__init__(env)
         self.gym_env = wrapped_simulator(env)
 
-    def wrapping_gym_env(self, wrapper: Callable[[Any], Any]) -> AbstractContextManager[None]:
+    def wrapping_gym_env(self, wrapper: Callable[[Any], object]) -> AbstractContextManager[None]:
         if not isinstance(self.gym_env, gymnasium.Env):
             return super().wrapping_gym_env(wrapper)
         return simulator_replaced(self._env, wrapper(self.gym_env))
@@ -104,7 +106,8 @@ class TorchRLGym(TorchRLEnv):
     @classmethod
     def adapt(cls, env: GymWrapper) -> GymWrapper:
         """Make `env` report its native mask. It keeps its own keys and encodings."""
-        group, simulator = pick_group(groups_of(env), None), wrapped_simulator(env)
+        group = pick_group(groups_of(env), None)
+        simulator = wrapped_simulator(env)
         if _readers(env) or not group.branches:
             return env
         _refuse_offsets(getattr(simulator, "action_space", None))
@@ -118,8 +121,10 @@ class TorchRLGym(TorchRLEnv):
         return {"": readers[0].native} if readers else {}
 
     def find_masks(self, request: MaskRequest | None) -> dict[str, Found]:
-        env, asked = self._env, request is not None and request.mask is None
-        if asked and not _readers(env) and (suspects := self._below_action_wrappers()):
+        env = self._env
+        asked = request is not None and request.mask is None
+        suspects = self._below_action_wrappers() if asked and not _readers(env) else ()
+        if suspects:
             return {"": Found(suspects=suspects)}
         if not (asked and env.batch_size) or "action_mask" in env.observation_spec:
             return super().find_masks(request)
@@ -135,7 +140,8 @@ class TorchRLGym(TorchRLEnv):
         if not (is_vector or isinstance(env, gymnasium.Env)):
             return
         parts = parts_in(env.single_action_space if is_vector else env.action_space)
-        if not (native := self.native_masks.get("")):  # TorchRL itself copies an observed mask.
+        native = self.native_masks.get("")
+        if not native:  # TorchRL itself copies an observed mask.
             native = NativeMask(parts)
             native.replace_source(0, _observed_mask(parts))
         members: Members = {None: Member(native, 0, parts)}
@@ -184,7 +190,7 @@ def _readers(env: GymWrapper) -> list[_MaskReader]:
     return [reader for reader in env.info_dict_reader if isinstance(reader, _MaskReader)]
 
 
-def _refuse_offsets(space: Any) -> None:
+def _refuse_offsets(space: object) -> None:
     if isinstance(space, gymnasium.spaces.Dict | gymnasium.spaces.Tuple):
         for child in space.values() if isinstance(space, gymnasium.spaces.Dict) else space:
             _refuse_offsets(child)
@@ -196,10 +202,11 @@ def _refuse_offsets(space: Any) -> None:
         )
 
 
-def _lost_in_vector(vector: Any, info: Any) -> tuple[Suspect, ...]:
+def _lost_in_vector(vector: Any, info: object) -> tuple[Suspect, ...]:
     """The mask of a vector env's info or of its envs, neither of which TorchRL's wrapper reads."""
     names = [name for name in (info if isinstance(info, Mapping) else ()) if is_certain(name)]
-    if not names and (call := getattr(vector.unwrapped, "call", None)):
+    call = getattr(vector.unwrapped, "call", None)
+    if call and not names:
         names = [name for name in sorted(CERTAIN) if call("has_wrapper_attr", name)[0]]
     if not names:
         return ()

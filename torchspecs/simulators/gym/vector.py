@@ -11,6 +11,7 @@ from torch import Tensor
 
 from torchspecs._arguments import short_seed
 from torchspecs.envs.adapter import Adapter, ByGroup
+from torchspecs.envs.base import ResetOptions
 from torchspecs.envs.codecs import Arrays
 from torchspecs.envs.step_results import blame_result, wrong_result
 from torchspecs.envs.tables import AgentGroup
@@ -107,17 +108,17 @@ class GymVector(Adapter):
             return asked.removesuffix("()") in members
         return asked is None and any(map(is_certain, members))
 
-    def _first_row(self, value: Any) -> Any:
+    def _first_row(self, value: object) -> Any:
         """`call` gives one value per env in a tuple, where others hold the parts of one."""
         is_by_env = isinstance(value, tuple) and len(value) == self.num_envs
         return value[0] if is_by_env and np.ndim(value[0]) == 1 else row_of(value, 0)
 
-    def _search_first_env(self, observation: Any, info: Any) -> None:
+    def _search_first_env(self, observation: object, info: object) -> None:
         vector = self.simulator.unwrapped
         native = self.native_masks[""]
         is_in_state = "action_mask" in {*names_in(observation), *names_in(info)}
 
-        def search(env: Any) -> None:
+        def search(env: object) -> None:
             native.find(0, observation, info, env)
             native.note_hidden([self.simulator.single_observation_space, *observation_spaces(env)])
             follow_action_wrappers(native, env)
@@ -162,13 +163,14 @@ class GymVector(Adapter):
             doubt = Doubt.HIDDEN if sure else Doubt.LOST
             set_aside(native, Suspect(doubt, problem, f"{_OTHER_MODE} {SILENCE}"))
 
-    def _observe(self, envs: list[int], observations: Any) -> None:
+    def _observe(self, envs: list[int], observations: object) -> None:
         rows = self._agent.observations.read_batch(observations, self.num_envs)
         self._agent.write(envs, {key: array[envs] for key, array in rows.items()})
 
-    def _read(self, envs: list[int], observations: Any, info: Any, done: Any = None) -> None:
+    def _read(self, envs: list[int], observations: object, info: object, done: Any = None) -> None:
         self._observe(envs, observations)
-        if not (native := self._agent.native):
+        native = self._agent.native
+        if not native:
             return
         source = native.source_of(0)
         if source and self._masks_whole_batch and not source.place.is_entry:
@@ -209,8 +211,10 @@ class GymVector(Adapter):
         self._after_restart = {}
         return super().reset(which, **keywords)
 
-    def _reset(self, envs: list[int], seeds: list[int | None], options: Any) -> None:
-        by_env = {env: seed and short_seed(seed) for env, seed in zip(envs, seeds, strict=True)}
+    def _reset(self, envs: list[int], seeds: list[int | None], options: ResetOptions) -> None:
+        by_env = {
+            env: short_seed(seed) for env, seed in zip(envs, seeds, strict=True) if seed is not None
+        }
         seed: Any = [by_env.get(env) for env in self.root.rows]
         if not self._has_plain_envs:
             seed = seed[envs[0]]  # Only Gymnasium's own two classes take a list.
@@ -224,7 +228,7 @@ class GymVector(Adapter):
             self._require_others_unmoved(envs, state[0])
         self._read(envs, *state)
 
-    def _require_others_unmoved(self, envs: list[int], observations: Any) -> None:
+    def _require_others_unmoved(self, envs: list[int], observations: object) -> None:
         others = ~np.isin(self.root.rows, envs)
         for key, rows in self._agent.observations.read_batch(observations, self.num_envs).items():
             if not np.array_equal(rows[others], self._agent.arrays[key][others], equal_nan=True):
@@ -234,7 +238,7 @@ class GymVector(Adapter):
                     ' options["reset_mask"] marks, and return the observations of all.'
                 )
 
-    def _stepped(self, actions: Any) -> Sequence[Any]:
+    def _stepped(self, actions: object) -> Sequence[Any]:
         try:
             result = self._stepped_env.step(actions)
         except (AssertionError, TypeError, ValueError) as error:
@@ -242,7 +246,8 @@ class GymVector(Adapter):
             raise
         if not isinstance(result, tuple | list) or len(result) != 5:
             raise wrong_result(self.simulator, result)
-        if math.prod(shape := np.shape(result[1])) != self.num_envs:
+        shape = np.shape(result[1])
+        if math.prod(shape) != self.num_envs:
             raise SetupError(
                 f"the vector env's rewards have shape {list(shape)}; expected [{self.num_envs}],"
                 " one number for each env. If it has one per agent, add them up, or give the env"
@@ -298,7 +303,7 @@ class GymVector(Adapter):
             self._show_last_mask(env, observation, info, is_cut=bool(is_cut[env]))
 
     def _show_last_mask(
-        self, env: int, observation: Any, info: dict[str, Any], *, is_cut: bool
+        self, env: int, observation: object, info: dict[str, Any], *, is_cut: bool
     ) -> None:
         native = self._agent.native
         source = native.source_of(0) if native else None
@@ -314,7 +319,7 @@ class GymVector(Adapter):
         else:
             native.offer_batch([env], source.reader, [mask])
 
-    def render(self) -> Any:
+    def render(self) -> object:
         frames = self.simulator.render()
         return None if frames is None else frames[0]
 
@@ -323,7 +328,7 @@ class GymVector(Adapter):
         problem = f"{too_late} {_OTHER_MODE}" if self._resets_in_step else None
         return self._cannot_render(self.simulator) or problem
 
-    def frames(self, envs: Sequence[int]) -> list[Any]:
+    def frames(self, envs: Sequence[int]) -> list[np.ndarray]:
         frames = self.simulator.render()
         return [frames[env] for env in envs]
 

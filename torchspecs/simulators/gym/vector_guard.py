@@ -34,13 +34,13 @@ class _GuardedVector(Relay):
     def _with_guards(self) -> AbstractContextManager[None]:
         return swapped([(vars(self.relayed_env.unwrapped), "envs", self.guarded_envs)])
 
-    def reset(self, **options: Any) -> Any:
+    def reset(self, **options: object) -> object:
         with self._with_guards():
             return self.relayed_env.reset(**options)
 
-    def step(self, actions: Any) -> Any:
+    def step(self, actions: object) -> object:
         with self._with_guards():
             return self.relayed_env.step(actions)
 
-    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[object, ...]:
         return _GuardedVector, (self.relayed_env, self.guarded_envs)

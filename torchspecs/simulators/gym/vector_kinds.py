@@ -1,10 +1,9 @@
 """Chooses the adapter of a Gymnasium vector env."""
 
-from typing import Any
-
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 
 from torchspecs.envs.adapter import Adapter, ByGroup
+from torchspecs.envs.base import ResetOptions
 from torchspecs.envs.simulation import Simulation
 from torchspecs.masks.discovery.names import is_certain
 from torchspecs.masks.discovery.places import member_names, wrappers_of
@@ -42,7 +41,7 @@ class CopiesOfVector(GymBatch):
         self._copies = PlainCopies(vector)
         super().__init__(self._copies.envs)
 
-    def _reset(self, envs: list[int], seeds: list[int | None], options: Any) -> None:
+    def _reset(self, envs: list[int], seeds: list[int | None], options: ResetOptions) -> None:
         self._copies.follow_settings()
         super()._reset(envs, seeds, options)
 

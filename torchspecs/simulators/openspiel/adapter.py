@@ -1,18 +1,24 @@
 """A batch of OpenSpiel games. Chance moves are made inside `reset` and `step`."""
 
+from __future__ import annotations
+
 import random
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 from gymnasium import spaces
 
 from torchspecs._extras import require
 from torchspecs.envs.adapter import Adapter, ByGroup
+from torchspecs.envs.base import ResetOptions
 from torchspecs.envs.tables import AgentGroup
 from torchspecs.errors import IllegalActionError, SimulatorError, SpecError, listed
 from torchspecs.simulators.openspiel.games import SpielGames, player_name
 from torchspecs.simulators.openspiel.view import View
+
+if TYPE_CHECKING:
+    import pyspiel
 
 _SEED_PARAMETERS = ("rng_seed", "seed")
 _MOST_DEALS = 1000
@@ -25,8 +31,9 @@ class Match:
         legal: The legal moves of each player who acts next.
     """
 
-    def __init__(self, game: Any) -> None:
-        self.game, self.state = game, game.new_initial_state()
+    def __init__(self, game: pyspiel.Game) -> None:
+        self.game = game
+        self.state = game.new_initial_state()
         self.legal: dict[int, list[int]] = {}
         self._paid: list[float] = []
         self._random = random.Random()
@@ -70,7 +77,8 @@ class Match:
             state.apply_action(moves[state.current_player()])
         self._advance()
         # Not `rewards()`, which forgets what was paid before a chance move.
-        before, self._paid = self._paid, state.returns()
+        before = self._paid
+        self._paid = state.returns()
         return [new - old for new, old in zip(self._paid, before, strict=True)]
 
     def _advance(self) -> None:
@@ -78,11 +86,13 @@ class Match:
         while state.is_chance_node():
             outcomes, chances = zip(*state.chance_outcomes(), strict=True)
             state.apply_action(self._random.choices(outcomes, chances)[0])
-        if (player := state.current_player()) >= 0:
+        player = state.current_player()
+        if player >= 0:
             self.legal = {player: state.legal_actions()}
         else:
             players = () if state.is_terminal() else range(state.num_players())
-            self.legal = {at: legal for at in players if (legal := state.legal_actions(at))}
+            moves = {player: state.legal_actions(player) for player in players}
+            self.legal = {player: legal for player, legal in moves.items() if legal}
 
     def render(self) -> str:
         """The whole state as text, hidden cards included."""
@@ -94,9 +104,10 @@ class OpenSpielBatch(Adapter):
 
     mask_source = "legal_actions()"
 
-    def __init__(self, games: Sequence[Any]) -> None:
+    def __init__(self, games: Sequence[pyspiel.Game]) -> None:
         game = games[0]
-        self.view, players = View(game), game.num_players()
+        self.view = View(game)
+        players = game.num_players()
         if self.view.actions < 1:
             raise SpecError(f"OpenSpiel's {game} does not number its moves. Choose another game.")
         self._name, shape = (
@@ -116,31 +127,40 @@ class OpenSpielBatch(Adapter):
     def games(self) -> SpielGames | None:
         return SpielGames(self.simulator.game, self.simulators) if self.is_contest else None
 
-    def _reset(self, envs: list[int], seeds: list[int | None], options: Any) -> None:
+    def _reset(self, envs: list[int], seeds: list[int | None], options: ResetOptions) -> None:
         for env, seed in zip(envs, seeds, strict=True):
             self.simulators[env].begin(seed)
         self._show(envs)
 
     def _step(self, envs: list[int], actions: ByGroup) -> None:
-        group, matches = self._group, self.simulators
+        group = self._group
+        matches = self.simulators
         # A finished env stays as it ended, so that the others of a batch can play on.
-        if not (envs := [env for env in envs if matches[env].legal]):
+        envs = [env for env in envs if matches[env].legal]
+        if not envs:
             return
-        moves, size = group.actions.each(actions[self._name]), group.size
+        moves = group.actions.each(actions[self._name])
+        size = group.size
         rewards = [matches[env].play(moves[env * size : (env + 1) * size]) for env in envs]
         group.pay(group.rows_of(envs), rewards)
         self._show(envs)
 
     def _show(self, envs: list[int]) -> None:
         """Store who acts in these envs, what they see and what they may do."""
-        group, size = self._group, self._group.size
-        rows, over = group.rows_of(envs), [not self.simulators[env].legal for env in envs]
-        seen, tensors = [], []
-        active, masks = np.zeros(len(rows), bool), np.ones((len(rows), group.mask_size), bool)
+        group = self._group
+        size = self._group.size
+        rows = group.rows_of(envs)
+        over = [not self.simulators[env].legal for env in envs]
+        seen = []
+        tensors = []
+        active = np.zeros(len(rows), bool)
+        masks = np.ones((len(rows), group.mask_size), bool)
         for at, env in enumerate(envs):
             match = self.simulators[env]
             for player, legal in match.legal.items():
-                active[row := at * size + player], masks[row] = True, False
+                row = at * size + player
+                active[row] = True
+                masks[row] = False
                 masks[row].put(legal, True)
                 seen.append(env * size + player)
                 tensors.append(getattr(match.state, self.view.method)(player))

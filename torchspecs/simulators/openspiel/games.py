@@ -1,12 +1,17 @@
 """OpenSpiel's games, for opponents, a search and a person."""
 
+from __future__ import annotations
+
 from collections.abc import Hashable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from torchspecs.envs.games import Games
 from torchspecs.simulators.openspiel.view import View, hides_information, is_cooperative
+
+if TYPE_CHECKING:
+    import pyspiel
 
 
 def player_name(player: int) -> str:
@@ -14,19 +19,21 @@ def player_name(player: int) -> str:
     return f"player_{player}"
 
 
-def _number(agent: str) -> int:
-    return int(agent.rpartition("_")[2])
+def _number(agent: Hashable) -> int:
+    return int(str(agent).rpartition("_")[2])
 
 
 class SpielGames(Games):
     """Each of `matches` has the current `state` of one env."""
 
-    def __init__(self, game: Any, matches: Sequence[Any] = ()) -> None:
-        self.spiel, self.view, self._matches = game, View(game), matches
+    def __init__(self, game: pyspiel.Game, matches: Sequence[Any] = ()) -> None:
+        self.spiel = game
+        self.view = View(game)
+        self._matches = matches
         self.shows_moves = not hides_information(game) or game.max_game_length() == 1
         self.is_cooperative = is_cooperative(game)
 
-    def observation(self, env: int, agent: Any) -> Any:
+    def observation(self, env: int, agent: Hashable) -> object:
         return self.view.observation(self._matches[env].state, _number(agent))
 
     def search_problem(self) -> str | None:
@@ -40,18 +47,20 @@ class SpielGames(Games):
         }
         return next((problem for problem, holds in problems.items() if holds), None)
 
-    def position(self, env: int) -> Any:
+    def position(self, env: int) -> pyspiel.State:
         return self._matches[env].state.clone()
 
-    def identity(self, position: Any) -> Hashable:
+    def identity(self, position: pyspiel.State) -> Hashable:
         return tuple(position.history())
 
-    def turn(self, position: Any) -> tuple[Any, Any, np.ndarray]:
-        view, player = self.view, position.current_player()
+    def turn(self, position: pyspiel.State) -> tuple[Hashable, object, np.ndarray]:
+        view = self.view
+        player = position.current_player()
         return player_name(player), view.observation(position, player), view.mask(position, player)
 
-    def board(self, env: int, agent: Any) -> str | None:
-        state, kind = self._matches[env].state, self.spiel.get_type()
+    def board(self, env: int, agent: Hashable) -> str | None:
+        state = self._matches[env].state
+        kind = self.spiel.get_type()
         if not hides_information(self.spiel):
             return str(state)
         if kind.provides_information_state_string:
@@ -60,7 +69,7 @@ class SpielGames(Games):
             state.observation_string(_number(agent)) if kind.provides_observation_string else None
         )
 
-    def move_name(self, env: int, agent: Any, action: int) -> str:
+    def move_name(self, env: int, agent: Hashable, action: int) -> str:
         player = _number(agent)
         return (
             self._matches[env].state.action_to_string(player, action).removeprefix(f"[P{player}]")

@@ -1,8 +1,10 @@
 """`openspiel/<game>`: every game of OpenSpiel's whose players see a tensor."""
 
+from __future__ import annotations
+
 from functools import partial
 from numbers import Integral, Real
-from typing import Any
+from typing import TYPE_CHECKING
 
 from torchspecs._extras import require
 from torchspecs.errors import SetupError, unknown_name
@@ -11,10 +13,13 @@ from torchspecs.simulators.openspiel.view import why_unplayable
 from torchspecs.tasks.self_play import ANY_GAME, CONNECT_FOUR, TIC_TAC_TOE
 from torchspecs.tasks.task import Task
 
+if TYPE_CHECKING:
+    import pyspiel
+
 _PPO_DEFAULTS = {"connect_four": {**CONNECT_FOUR, "frames": 3_000_000}, "tic_tac_toe": TIC_TAC_TOE}
 
 
-def _kinds() -> dict[str, Any]:
+def _kinds() -> dict[str, pyspiel.GameType]:
     games = require("pyspiel", "openspiel").registered_games()
     return {kind.short_name: kind for kind in games}
 
@@ -37,7 +42,7 @@ def task(name: str) -> Task:
     return Task(partial(_build, name), tuned={"ppo": defaults}, render_kwargs={})
 
 
-def _build(text: str, num_envs: int | None, **kwargs: Any) -> OpenSpielBatch:
+def _build(text: str, num_envs: int | None, **kwargs: object) -> OpenSpielBatch:
     pyspiel = require("pyspiel", "openspiel")
     try:
         given = {**pyspiel.game_parameters_from_string("".join(text.split())), **kwargs}
@@ -53,7 +58,7 @@ def _build(text: str, num_envs: int | None, **kwargs: Any) -> OpenSpielBatch:
     return adapter
 
 
-def _typed(kind: Any, name: str, value: Any) -> Any:
+def _typed(kind: pyspiel.GameType, name: str, value: object) -> object:
     """A parameter in the type of its default: OpenSpiel refuses 7 for 7.0, and 3 for "3"."""
     defaults = kind.parameter_specification
     if name not in defaults:

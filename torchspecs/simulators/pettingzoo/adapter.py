@@ -1,8 +1,10 @@
 """PettingZoo envs: raw ones, one or many, and those in TorchRL's own wrapper."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -10,6 +12,7 @@ from torchrl.data import Categorical, Composite, Unbounded
 from torchrl.envs import EnvBase, PettingZooWrapper
 
 from torchspecs.envs.adapter import Adapter, ByGroup
+from torchspecs.envs.base import ResetOptions
 from torchspecs.envs.games import Games
 from torchspecs.envs.step_results import one_number
 from torchspecs.envs.tables import AgentGroup, group_by_role, teams_of
@@ -23,6 +26,9 @@ from torchspecs.spec.groups import groups_of, mask_spec
 from torchspecs.torchrl.envs.foreign import TorchRLEnv
 from torchspecs.torchrl.internals.envs import WithActiveAgents, with_active_agents
 
+if TYPE_CHECKING:
+    from pettingzoo import AECEnv, ParallelEnv
+
 
 class PettingZooBatch(Adapter):
     """Steps PettingZoo envs in a loop. An env is done once all its agents are.
@@ -32,7 +38,7 @@ class PettingZooBatch(Adapter):
 
     group_map: dict[str, list[Agent]]
 
-    def __init__(self, envs: Sequence[Any]) -> None:
+    def __init__(self, envs: Sequence[AECEnv | ParallelEnv]) -> None:
         first = envs[0]
         agents = list(getattr(first, "possible_agents", ()))
         if not agents:
@@ -70,7 +76,7 @@ class PettingZooBatch(Adapter):
             for name, some in self.group_map.items()
             for index, agent in enumerate(some)
         }
-        self._seen: dict[tuple[int, Agent], Any] = {}
+        self._seen: dict[tuple[int, Agent], object] = {}
         together = () if self.turn_based else agents
         self._seats = [{agent: Seat(env, agent, together) for agent in agents} for env in envs]
 
@@ -95,8 +101,9 @@ class PettingZooBatch(Adapter):
     def _probe(self) -> None:
         game = self._games[0]
 
-        def search(agent: Agent, observation: Any, info: Any) -> None:
-            (group, row), seat = self._places[0][agent], self._seats[0][agent]
+        def search(agent: Agent, observation: object, info: object) -> None:
+            group, row = self._places[0][agent]
+            seat = self._seats[0][agent]
             if agent in game.acting and observation is None:
                 raise _no_observation(agent)
             if group.native and agent in game.acting:
@@ -108,16 +115,16 @@ class PettingZooBatch(Adapter):
         game.reset(None, None, search)
         for name, native in self.native_masks.items():
             native.note_hidden(_observation_spaces(self.simulator, self.group_map[name][0]))
-        natives = self.native_masks
-        for name, native in (
-            natives.items() if any(n.found.source for n in natives.values()) else ()
-        ):
+        if not any(native.found.source for native in self.native_masks.values()):
+            return
+        for name, native in self.native_masks.items():
             waits = not any(agent in game.acting for agent in self.group_map[name])
             if waits and not (native.found.source or native.found.suspects):
                 native.found = native.found._replace(source="searched on its first turn")
 
-    def _observe(self, env: int, agent: Agent, observation: Any, info: Any) -> None:
-        (group, row), game = self._places[env][agent], self._games[env]
+    def _observe(self, env: int, agent: Agent, observation: object, info: object) -> None:
+        group, row = self._places[env][agent]
+        game = self._games[env]
         acts = agent in game.acting
         if acts and observation is None:
             raise _no_observation(agent)
@@ -149,7 +156,7 @@ class PettingZooBatch(Adapter):
                 out = self.root.arrays["state"][env]
                 self._state.read(self._games[env], out, required=bool(self.state_use))
 
-    def _reset(self, envs: list[int], seeds: list[int | None], options: Any) -> None:
+    def _reset(self, envs: list[int], seeds: list[int | None], options: ResetOptions) -> None:
         for env, seed in zip(envs, seeds, strict=True):
             self._games[env].reset(seed, options, partial(self._observe, env))
         self._record_turns()
@@ -157,12 +164,14 @@ class PettingZooBatch(Adapter):
 
     def _step(self, envs: list[int], actions: ByGroup) -> None:
         # A finished env stays as it ended, so that the others of a batch can play on.
-        envs, native = [env for env in envs if not any(self._games[env].flags)], {}
+        envs = [env for env in envs if not any(self._games[env].flags)]
+        native = {}
         for name, group in self.groups.items():
             native[group] = group.actions.each(actions[name])
             group.allow_all(envs)  # Those who act or go out then get their own masks.
         for env in envs:
-            game, places = self._games[env], self._places[env]
+            game = self._games[env]
+            places = self._places[env]
             chosen = {agent: native[places[agent][0]][places[agent][1]] for agent in game.acting}
             for agent, reward in game.step(chosen, partial(self._observe, env)).items():
                 if type(reward) not in (int, float) and reward is not None:
@@ -188,7 +197,8 @@ class TorchRLZoo(TorchRLEnv):
         """Give it masks and "active". It keeps its own groups, keys and encodings."""
         if isinstance(env, WithActiveAgents):
             return env
-        groups, observations = groups_of(env), env.observation_spec.clone()
+        groups = groups_of(env)
+        observations = env.observation_spec.clone()
         for name, agents in env.group_map.items():
             observations[name, "active"] = Categorical(2, (len(agents),), env.device, torch.bool)
         observations.update(mask_spec(groups.values(), env.device))
@@ -216,12 +226,21 @@ class _WrapperMasks:
     """Gives the mask of one agent of TorchRL's wrapper as an array, or None."""
 
     def __init__(self, env: PettingZooWrapper) -> None:
-        self._group_map, self._together = env.group_map, env.possible_agents if env.parallel else ()
+        self._group_map = env.group_map
+        self._together = env.possible_agents if env.parallel else ()
         groups = groups_of(env).items()
         self.natives = {name: NativeMask(group.parts) for name, group in groups if group.branches}
 
-    def __call__(self, simulator: Any, name: str, index: int, observation: Any, info: Any) -> Any:
-        agent, native = self._group_map[name][index], self.natives[name]
+    def __call__(
+        self,
+        simulator: AECEnv | ParallelEnv,
+        name: str,
+        index: int,
+        observation: object,
+        info: object,
+    ) -> np.ndarray | None:
+        agent = self._group_map[name][index]
+        native = self.natives[name]
         acts = agent in (simulator.agents if self._together else [simulator.agent_selection])
         seat = Seat(simulator, agent, self._together) if acts else None
         if not (acts or native.is_reported or native.found.source):
@@ -240,5 +259,5 @@ def _no_observation(agent: Agent) -> SetupError:
     )
 
 
-def _observation_spaces(env: Any, agent: Agent) -> list[Any]:
+def _observation_spaces(env: AECEnv | ParallelEnv, agent: Agent) -> list[object]:
     return [layer.observation_space(agent) for layer in wrappers_of(env)]

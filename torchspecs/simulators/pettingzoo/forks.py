@@ -11,7 +11,7 @@ from torchspecs._extras import require
 from torchspecs.simulators.pettingzoo.play import Agent, TurnBasedGame
 
 # From a simulator, an agent, its observation and its info, to its mask.
-MaskOf = Callable[[Any, Agent, Any, Any], np.ndarray]
+MaskOf = Callable[[Any, Agent, object, object], np.ndarray]
 
 
 class Fork:
@@ -24,14 +24,18 @@ class Fork:
     def __init__(
         self, game: TurnBasedGame, agents: Sequence[Agent], mask_of: MaskOf, start: int
     ) -> None:
-        self._game, self._agents, self._mask_of, self._start = game.forked(), agents, mask_of, start
+        self._game = game.forked()
+        self._agents = agents
+        self._mask_of = mask_of
+        self._start = start
         self._returns = [0.0] * len(agents)
         self._game.show_mover(self._see)
 
-    def _see(self, agent: Agent, observation: Any, info: Any) -> None:
+    def _see(self, agent: Agent, observation: object, info: object) -> None:
         if agent in self._game.acting:
             self.mask = self._mask_of(self._game.simulator, agent, observation, info)
-            self.mover, self.observation = agent, observation
+            self.mover = agent
+            self.observation = observation
 
     @property
     def simulator(self) -> Any:
@@ -67,7 +71,7 @@ class Fork:
     def player_return(self, player: int) -> float:
         return self.returns()[player]
 
-    def get_game(self) -> Any:
+    def get_game(self) -> SimpleNamespace:
         """PettingZoo does not describe a game, so it is taken to be a usual one: a win pays 1."""
         usual = require("pyspiel", "openspiel").load_game("tic_tac_toe")
         methods = ("get_type", "max_utility", "num_players")

@@ -1,8 +1,10 @@
 """PettingZoo's games, for opponents, a search and a person."""
 
+from __future__ import annotations
+
 import random
 from collections.abc import Hashable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -20,6 +22,9 @@ from torchspecs.simulators.pettingzoo.classic import (
 from torchspecs.simulators.pettingzoo.forks import Fork
 from torchspecs.simulators.pettingzoo.play import Agent, Game, TurnBasedGame
 
+if TYPE_CHECKING:
+    from pettingzoo import AECEnv, ParallelEnv
+
 _DICE = (np.random.Generator, np.random.RandomState, random.Random)
 
 
@@ -30,9 +35,11 @@ class ZooGames(Games):
         self,
         games: Sequence[Game],
         seats: Mapping[Agent, tuple[AgentGroup, int]],
-        seen: Mapping[tuple[int, Agent], Any],
+        seen: Mapping[tuple[int, Agent], object],
     ) -> None:
-        self._games, self._seats, self._seen = games, seats, seen
+        self._games = games
+        self._seats = seats
+        self._seen = seen
         simulator = games[0].simulator
         # The players of such a game really move at once, as in rock-paper-scissors.
         self._moves_at_once = bool(_declared(simulator, "is_parallelizable"))
@@ -41,11 +48,12 @@ class ZooGames(Games):
         if self.is_cooperative is None:
             self.is_cooperative = is_cooperative(simulator.unwrapped)
 
-    def observation(self, env: int, agent: Agent) -> Any:
+    def observation(self, env: int, agent: Agent) -> object:
         return self._seen[env, agent]
 
     def search_problem(self) -> str | None:
-        game, parts = self._games[0], [group.actions.parts for group, _ in self._seats.values()]
+        game = self._games[0]
+        parts = [group.actions.parts for group, _ in self._seats.values()]
         if not game.turn_based:
             return "its players move at once"
         if not isinstance(game, TurnBasedGame):
@@ -63,7 +71,8 @@ class ZooGames(Games):
                 " the next dice. If the players see the whole state and no move depends on chance,"
                 ' add "hides_nothing": True to the env\'s `metadata`'
             )
-        if hides is False and (name := _veiling_wrapper(game.simulator)):
+        name = _veiling_wrapper(game.simulator) if hides is False else None
+        if name:
             return (
                 f"its wrapper {name} changes what the players see, or has dice of its own, and a"
                 " search would see through it. If it hides nothing and leaves nothing to chance,"
@@ -87,27 +96,33 @@ class ZooGames(Games):
     def _start(self, agent: Agent) -> int:
         return sum(self._seats[agent][0].actions.parts[0].start)
 
-    def _mask(self, simulator: Any, agent: Agent, observation: Any, info: Any) -> np.ndarray:
-        (group, place), seat = self._seats[agent], Seat(simulator, agent)
+    def _mask(
+        self, simulator: AECEnv | ParallelEnv, agent: Agent, observation: object, info: object
+    ) -> np.ndarray:
+        group, place = self._seats[agent]
+        seat = Seat(simulator, agent)
         if group.native:
             group.native.find(place, observation, info, seat)
-        if source := group.native and group.native.source_of(place):
+        source = group.native.source_of(place) if group.native else None
+        if source:
             return source.reader.read([source.place.read(observation, info, seat)])[0].copy()
         return np.ones(group.mask_size, bool)
 
     def identity(self, position: Fork) -> Hashable | None:
         return classic_board(position.simulator.unwrapped)
 
-    def turn(self, position: Fork) -> tuple[Any, Any, np.ndarray]:
+    def turn(self, position: Fork) -> tuple[Hashable, object, np.ndarray]:
         return position.mover, position.observation, position.mask
 
     def board(self, env: int, agent: Agent) -> str | None:
         simulator = self._games[env].simulator
         core = simulator.unwrapped
         if "ansi" in getattr(core, "metadata", {}).get("render_modes", ()):
-            mode, core.render_mode = getattr(core, "render_mode", None), "ansi"
+            mode = getattr(core, "render_mode", None)
+            core.render_mode = "ansi"
             try:
-                return None if (text := core.render()) is None else str(text)
+                text = core.render()
+                return None if text is None else str(text)
             finally:
                 core.render_mode = mode
         if text := classic_text(core, agent):
@@ -121,22 +136,24 @@ class ZooGames(Games):
 
     def move_name(self, env: int, agent: Agent, action: int) -> str:
         simulator = self._games[env].simulator
-        if (meanings := member(simulator, "get_action_meanings")) is not ABSENT:
+        meanings = member(simulator, "get_action_meanings")
+        if meanings is not ABSENT:
             return str(meanings()[action])
         return classic_move_name(simulator.unwrapped, agent, action) or str(
             action + self._start(agent)
         )
 
 
-def _declared(simulator: Any, key: str) -> bool | None:
+def _declared(simulator: AECEnv | ParallelEnv, key: str) -> bool | None:
     """An entry of the outermost `metadata` that has it."""
     for layer in wrappers_of(simulator):
-        if key in (metadata := getattr(layer, "metadata", None) or {}):
+        metadata = getattr(layer, "metadata", None) or {}
+        if key in metadata:
             return bool(metadata[key])
     return None
 
 
-def _veiling_wrapper(simulator: Any) -> str | None:
+def _veiling_wrapper(simulator: AECEnv | ParallelEnv) -> str | None:
     """A wrapper that may hide something of an open game, unless it is declared not to."""
     if _declared(simulator, "hides_nothing"):
         return None
@@ -153,7 +170,7 @@ def _veiling_wrapper(simulator: Any) -> str | None:
     return None
 
 
-def _drawn(observation: Any, actions: int) -> str:
+def _drawn(observation: object, actions: int) -> str:
     """Two planes of 0 and 1 are read as a board, the observer's pieces first."""
     if isinstance(observation, Mapping):
         return "\n".join(f"{name}: {value}" for name, value in observation.items())
@@ -165,6 +182,7 @@ def _drawn(observation: Any, actions: int) -> str:
         np.arange(actions).reshape(height, width).astype(str) if actions == height * width else "."
     )
     rows = np.where(planes[..., 0], "X", np.where(planes[..., 1], "O", empty)).tolist()
-    rows += [list(map(str, range(width)))] * (actions == width)
+    if actions == width:
+        rows.append([str(column) for column in range(width)])
     size = max(len(cell) for row in rows for cell in row)
     return "\n".join([*(" ".join(cell.rjust(size) for cell in row) for row in rows), "You are X."])

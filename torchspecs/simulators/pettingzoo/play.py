@@ -1,13 +1,16 @@
 """PettingZoo's two interfaces, turn-based and parallel, behind one."""
 
+from __future__ import annotations
+
 import random
 from collections.abc import Callable, Hashable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from torchspecs._compat.env_copies import fork
 from torchspecs._extras import require
+from torchspecs.envs.base import ResetOptions
 from torchspecs.envs.step_results import wrong_result
 from torchspecs.errors import SimulatorError
 from torchspecs.masks.discovery.places import wrappers_of
@@ -18,9 +21,12 @@ from torchspecs.simulators.pettingzoo.internals import (
     without_checks,
 )
 
+if TYPE_CHECKING:
+    from pettingzoo import AECEnv, ParallelEnv
+
 Agent = Hashable
 # Takes an agent, its observation and its info, before the simulator can refill them.
-Observer = Callable[[Agent, Any, Any], None]
+Observer = Callable[[Agent, object, object], None]
 _FIVE_DICTS = "(observations, rewards, terminations, truncations, infos), each a dict by agent"
 
 
@@ -38,7 +44,7 @@ class Game:
 
     turn_based = True
 
-    def __init__(self, simulator: Any) -> None:
+    def __init__(self, simulator: AECEnv | ParallelEnv) -> None:
         self.simulator = simulator
         self._seed: int | None = None
         self.acting: list[Agent] = []
@@ -47,7 +53,9 @@ class Game:
 
     def _next_seed(self, seed: int | None) -> int | None:
         # Hanabi forgets a seed at its next reset, and takes none above 31 bits.
-        if (seed := self._seed if seed is None else seed) is None:
+        if seed is None:
+            seed = self._seed
+        if seed is None:
             return None
         self._seed = random.Random(seed).getrandbits(64)
         return seed % 2**31
@@ -57,7 +65,7 @@ class Game:
         self.flags = all(ended for ended, _ in flags), any(cut for _, cut in flags)
         self.acting = [agent for agent in next_up if agent in last and not self.ended[agent][0]]
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return {**vars(self), "_position": list(position(self.simulator.unwrapped))}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -69,20 +77,23 @@ class Game:
 class TurnBasedGame(Game):
     """An `AECEnv`. Agents are observed at the start, on their turns, and as they go out."""
 
-    def __init__(self, simulator: Any) -> None:
+    def __init__(self, simulator: AECEnv | ParallelEnv) -> None:
         super().__init__(simulator)
         self._state = without_checks(simulator)
-        self._mask: list[Any] = []
+        self._mask: list[int] = []
 
-    def reset(self, seed: int | None, options: Any, observe: Observer) -> None:
+    def reset(self, seed: int | None, options: ResetOptions, observe: Observer) -> None:
         self.simulator.reset(seed=self._next_seed(seed), options=options)
-        self.acting, self.ended, self.flags = [self._state.agent_selection], {}, (False, False)
+        self.acting = [self._state.agent_selection]
+        self.ended = {}
+        self.flags = (False, False)
         self._present = list(self._state.agents)
         for agent in self._present:
             self._show(agent, observe)
 
-    def step(self, actions: Mapping[Agent, Any], observe: Observer) -> Mapping[Agent, float]:
-        action, mask = actions[self.acting[0]], self._mask
+    def step(self, actions: Mapping[Agent, object], observe: Observer) -> Mapping[Agent, float]:
+        action = actions[self.acting[0]]
+        mask = self._mask
         # The wrappers' checks take half as long as a move, and would pass an allowed one anyway.
         if type(action) is int and 0 <= action < len(mask) and mask[action] == 1:
             self._state.step(action)
@@ -110,7 +121,7 @@ class TurnBasedGame(Game):
             " self._was_dead_step(action) for an agent that is terminated or truncated."
         )
 
-    def forked(self) -> "TurnBasedGame":
+    def forked(self) -> TurnBasedGame:
         """A copy to play ahead in."""
         other = object.__new__(type(self))
         vars(other).update(vars(self), ended=dict(self.ended))
@@ -123,8 +134,11 @@ class TurnBasedGame(Game):
 
     def _take_out(self, observe: Observer) -> list[Agent]:
         """Bring `ended` up to date, and return who has just gone out."""
-        agents, ended, cut = self._state.agents, self._state.terminations, self._state.truncations
-        before, self._present = self._present, [a for a in agents if not (ended[a] or cut[a])]
+        agents = self._state.agents
+        ended = self._state.terminations
+        cut = self._state.truncations
+        before = self._present
+        self._present = [a for a in agents if not (ended[a] or cut[a])]
         if before == self._present:
             return []
         gone = [agent for agent in before if agent not in self._present]
@@ -148,23 +162,26 @@ class TurnBasedGame(Game):
 class ParallelGame(Game):
     """A `ParallelEnv`. Every live agent acts on every step, unless it wraps a turn-based game."""
 
-    def __init__(self, simulator: Any) -> None:
+    def __init__(self, simulator: AECEnv | ParallelEnv) -> None:
         super().__init__(simulator)
         self._turns = game_in_turns(simulator)
         self.turn_based = self._turns is not None
 
     def _next_up(self) -> list[Agent]:
-        in_turns = self.turn_based and self._present
-        return [self._turns.agent_selection] if in_turns else self._present
+        if self._turns is not None and self._present:
+            return [self._turns.agent_selection]
+        return self._present
 
-    def reset(self, seed: int | None, options: Any, observe: Observer) -> None:
+    def reset(self, seed: int | None, options: ResetOptions, observe: Observer) -> None:
         observations, infos = self.simulator.reset(seed=self._next_seed(seed), options=options)
-        self._present, self.ended, self.flags = list(self.simulator.agents), {}, (False, False)
+        self._present = list(self.simulator.agents)
+        self.ended = {}
+        self.flags = (False, False)
         self.acting = self._next_up()
         for agent in self._present:
             observe(agent, observations.get(agent), infos.get(agent, {}))
 
-    def step(self, actions: Mapping[Agent, Any], observe: Observer) -> Mapping[Agent, float]:
+    def step(self, actions: Mapping[Agent, object], observe: Observer) -> Mapping[Agent, float]:
         before = self._present
         chosen = {agent: actions[agent] for agent in self.acting}
         result = self.simulator.step(chosen)
@@ -187,7 +204,7 @@ class ParallelGame(Game):
         return rewards
 
 
-def game_of(env: Any) -> TurnBasedGame | ParallelGame:
+def game_of(env: AECEnv | ParallelEnv) -> TurnBasedGame | ParallelGame:
     """The game that plays a PettingZoo env."""
     if is_bare_converter(env):  # It would observe every agent on every move.
         return TurnBasedGame(game_in_turns(env))

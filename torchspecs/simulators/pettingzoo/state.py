@@ -24,7 +24,7 @@ _ADVICE = (
 class GlobalState:
     """Reads `state()` as float32 arrays of one shape. A space other than a `Box` is flattened."""
 
-    def __init__(self, space: spaces.Space[Any] | None, first: Any) -> None:
+    def __init__(self, space: spaces.Space | None, first: object) -> None:
         self._space = space
         self._has_warned = False
         self.shape = self._array(first).shape
@@ -105,7 +105,7 @@ def _unreadable(error: Exception) -> SpecError:
     return SpecError(f"reading the env's state() as numbers raised {error!r:.120}. {_ADVICE}")
 
 
-def _defines_state(layer: Any) -> bool:
+def _defines_state(layer: object) -> bool:
     """PettingZoo's own base classes and wrappers only raise, or pass the call on."""
     method = getattr(type(layer), "state", None)
     module = getattr(method, "__module__", None) or ""

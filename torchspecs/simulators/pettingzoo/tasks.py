@@ -43,7 +43,7 @@ def task(name: str) -> Task:
     return Task(build, tuned={"ppo": defaults})
 
 
-def _build(name: str, num_envs: int | None, **kwargs: Any) -> PettingZooBatch:
+def _build(name: str, num_envs: int | None, **kwargs: object) -> PettingZooBatch:
     pettingzoo = require("pettingzoo", "pettingzoo")
     interface, spec = _registered()[name]
     try:

@@ -1,19 +1,25 @@
 """An rl4co env as a batch of episodes that begin and end on their own."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 from gymnasium import spaces
-from torchrl.data import Categorical, Composite, Unbounded
+from torchrl.data import Categorical, Composite, TensorSpec, Unbounded
 
 from torchspecs.envs.adapter import Adapter, ByGroup
+from torchspecs.envs.base import ResetOptions
 from torchspecs.envs.codecs import as_array
 from torchspecs.envs.tables import AgentGroup
 from torchspecs.errors import SetupError, SpecError
 from torchspecs.simulators.rl4co import internals as rl4co
 from torchspecs.simulators.rl4co.internals import State
+
+if TYPE_CHECKING:
+    from rl4co.envs import RL4COEnvBase
 
 _NO_PICTURES = (
     "rl4co draws whole solutions and no frames. Call env.simulator.render(td, actions) with the"
@@ -31,12 +37,14 @@ class Rl4co(rl4co.HoldsEnv, Adapter):
     takes_copies = False
     mask_source = 'td["action_mask"]'
 
-    def __init__(self, simulator: Any, num_envs: int | None = None) -> None:
-        self.batched, size = num_envs is not None, num_envs or 1
+    def __init__(self, simulator: RL4COEnvBase, num_envs: int | None = None) -> None:
+        self.batched = num_envs is not None
+        size = num_envs or 1
         with rl4co.own_random_state(0):
             first, later = _sample_states(simulator)
         self._first, self._later = (_rows(state, np.zeros(size, int)) for state in (first, later))
-        self._steps, self._actions = np.zeros(size, int), np.zeros((size, 1), np.int64)
+        self._steps = np.zeros(size, int)
+        self._actions = np.zeros((size, 1), np.int64)
         self._mixes = rl4co.mixes_step_counts(simulator)
         self._seed(None)
         choices = first["action_mask"].shape[1]
@@ -67,12 +75,13 @@ class Rl4co(rl4co.HoldsEnv, Adapter):
         self._spare = _rows(self._spare, slice(count, None))
         return taken
 
-    def _reset(self, envs: list[int], seeds: list[int | None], options: Any) -> None:
+    def _reset(self, envs: list[int], seeds: list[int | None], options: ResetOptions) -> None:
         self._store(self._first, np.array(envs), self._new_instances(len(envs)))
         self._steps[envs] = 0
 
     def _step(self, envs: list[int], actions: ByGroup) -> None:
-        agent, rows = self._agent, np.array(envs)
+        agent = self._agent
+        rows = np.array(envs)
         rows = rows[~agent.arrays["terminated"][rows, 0]]
         chosen = as_array(actions[""]["action"]).reshape(-1).astype(np.int64)
         if self._steps.max() == self._actions.shape[1]:
@@ -85,7 +94,8 @@ class Rl4co(rl4co.HoldsEnv, Adapter):
             self._store(self._later, some, rl4co.step(self.simulator, state, chosen[some]))
         ended = rows[self._later["done"][rows, 0]]
         for taken, some in _split(ended, self._steps[ended]):
-            state, solution = _rows(self._later, some), self._actions[some, :taken]
+            state = _rows(self._later, some)
+            solution = self._actions[some, :taken]
             agent.pay(some.tolist(), rl4co.final_reward(self.simulator, state, solution))
         agent.arrays["terminated"][ended] = True
 
@@ -93,7 +103,8 @@ class Rl4co(rl4co.HoldsEnv, Adapter):
         for key, array in states.items():
             array[rows] = new[key]
         for key in self._observed:
-            array, value = self._agent.arrays[key], new[key]
+            array = self._agent.arrays[key]
+            value = new[key]
             if value.dtype.kind == "f" and np.isinf(value).any():
                 value = np.where(np.isinf(value), 0, value)  # No limit, as rl4co's nets read it.
             array[rows] = value.reshape(len(rows), *array.shape[1:])
@@ -101,7 +112,7 @@ class Rl4co(rl4co.HoldsEnv, Adapter):
     def render_problem(self) -> str:
         return _NO_PICTURES
 
-    def render(self) -> Any:
+    def render(self) -> object:
         raise SetupError(_NO_PICTURES)
 
 
@@ -114,7 +125,7 @@ def _split(rows: np.ndarray, labels: np.ndarray) -> Iterator[tuple[int, np.ndarr
     return ((label, rows[labels == label]) for label in np.unique(labels))
 
 
-def _sample_states(simulator: Any) -> tuple[State, State]:
+def _sample_states(simulator: RL4COEnvBase) -> tuple[State, State]:
     """A first state and a later one. They give the specs, as rl4co's own omit many entries."""
     first = rl4co.start(simulator, 2)
     if "action_mask" not in first or first["action_mask"].ndim != 2:
@@ -126,8 +137,9 @@ def _sample_states(simulator: Any) -> tuple[State, State]:
     return first, rl4co.step(simulator, copy, first["action_mask"].argmax(-1))
 
 
-def _spec(key: str, first: np.ndarray, later: np.ndarray, choices: int) -> Any:
-    shape, kind = torch.Size(later.shape[1:]), np.result_type(first, later).kind
+def _spec(key: str, first: np.ndarray, later: np.ndarray, choices: int) -> TensorSpec:
+    shape = torch.Size(later.shape[1:])
+    kind = np.result_type(first, later).kind
     is_index = key in rl4co.INDICES and kind == "i" and shape.numel() == 1
     if is_index and np.isin(np.append(first, later), range(choices)).all():
         return Categorical(choices)

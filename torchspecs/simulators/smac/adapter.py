@@ -7,6 +7,7 @@ import numpy as np
 from gymnasium import spaces
 
 from torchspecs.envs.adapter import Adapter, ByGroup
+from torchspecs.envs.base import ResetOptions
 from torchspecs.envs.codecs import ObservationCodec
 from torchspecs.envs.tables import AgentGroup
 from torchspecs.errors import MaskShapeError, SpecError
@@ -30,7 +31,8 @@ class SmacBatch(Adapter):
         self._teams = [Team(env) for env in envs]
         first = self._teams[0]
         first.reset()
-        self._agents, self.max_steps = list(range(len(first.action_counts))), first.max_steps
+        self._agents = list(range(len(first.action_counts)))
+        self.max_steps = first.max_steps
         self.group_map = {"agents": [f"agent_{index}" for index in self._agents]}
         choices = spaces.Discrete(max(first.action_counts))
         shape = len(envs), len(self._agents)
@@ -38,8 +40,10 @@ class SmacBatch(Adapter):
         super().__init__(envs, {"agents": self._group})
         self._available(first)
         self.mask_source = f"{first.mask_method}()"
-        self._is_over, self._state = [False] * len(envs), None
-        if (state := first.state()) is not None:
+        self._is_over = [False] * len(envs)
+        self._state = None
+        state = first.state()
+        if state is not None:
             box = spaces.Box(-np.inf, np.inf, np.shape(state))
             self._state = ObservationCodec(spaces.Dict(state=box))
             self.root_spec = self._state.spec()
@@ -49,7 +53,8 @@ class SmacBatch(Adapter):
         if not self._teams[0].is_gymnasium:
             return None
         single = GymBatch(self.simulators)
-        single.batched, single.borrowed = self.batched, self.borrowed
+        single.batched = self.batched
+        single.borrowed = self.borrowed
         return single
 
     def find_masks(self, request: MaskRequest | None) -> dict[str, Found]:
@@ -59,7 +64,8 @@ class SmacBatch(Adapter):
 
     def _available(self, team: Team) -> np.ndarray:
         """The team's masks, `[n_agents, n_actions]`. Those with fewer actions may be padded."""
-        masks, size = team.available_actions(), self._group.mask_size
+        masks = team.available_actions()
+        size = self._group.mask_size
         self._check_count(masks, f"{team.mask_method}()", MaskShapeError)
         allowed = np.zeros((len(self._agents), size), bool)
         for agent, (mask, count) in enumerate(zip(masks, team.action_counts, strict=True)):
@@ -82,8 +88,10 @@ class SmacBatch(Adapter):
 
     def _show(self, env: int, observations: Any, ended: bool = False, cut: bool = False) -> None:
         """Store one env's state, before a simulator can refill its arrays."""
-        team, group = self._teams[env], self._group
-        rows, allowed = group.rows_of([env]), self._available(team)
+        team = self._teams[env]
+        group = self._group
+        rows = group.rows_of([env])
+        allowed = self._available(team)
         self._check_count(observations, "observations", SpecError)
         group.observe(rows, observations)
         alive = allowed[:, 1:].any(1) | ~allowed[:, 0]
@@ -98,7 +106,7 @@ class SmacBatch(Adapter):
                 seat = Seat(team.simulator, agent, self._agents)
                 group.read_mask(row, observations[agent], None, seat, done=ended or cut)
 
-    def _reset(self, envs: list[int], seeds: list[int | None], options: Any) -> None:
+    def _reset(self, envs: list[int], seeds: list[int | None], options: ResetOptions) -> None:
         for env, seed in zip(envs, seeds, strict=True):
             self._show(env, self._teams[env].reset(seed, options))
 

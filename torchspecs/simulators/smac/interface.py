@@ -10,6 +10,7 @@ import numpy as np
 from gymnasium import spaces
 
 from torchspecs._arguments import short_seed
+from torchspecs.envs.base import ResetOptions
 from torchspecs.errors import SimulatorError, SpecError
 from torchspecs.masks.discovery.places import Place, member, renumbering_wrapper
 from torchspecs.simulators.gym.conversions import first_reset
@@ -18,7 +19,7 @@ _MASK_METHODS = ("get_avail_actions", "get_avail_agent_actions")
 _ENV_INFO = ("n_agents", "n_actions", "obs_shape")
 
 
-def is_smac_style(env: Any) -> bool:
+def is_smac_style(env: object) -> bool:
     """Whether `env` is a team of like agents that lists the available actions of each."""
     if isinstance(env, type) or not any(_method(env, name) for name in _MASK_METHODS):
         return False
@@ -32,15 +33,16 @@ def is_smac_style(env: Any) -> bool:
     return False
 
 
-def _method(env: Any, name: str) -> Callable[..., Any] | None:
-    return found if callable(found := member(env, name)) else None
+def _method(env: object, name: str) -> Callable[..., Any] | None:
+    found = member(env, name)
+    return found if callable(found) else None
 
 
 def _is_list(value: Any) -> bool:
     return isinstance(value, Sequence) or np.ndim(value) > 0
 
 
-def _is_gymnasium(env: Any) -> bool:
+def _is_gymnasium(env: object) -> bool:
     spaces_of_env = (getattr(env, name, None) for name in ("observation_space", "action_space"))
     return isinstance(env, gymnasium.Env) and all(
         isinstance(space, spaces.Space) for space in spaces_of_env
@@ -48,7 +50,8 @@ def _is_gymnasium(env: Any) -> bool:
 
 
 def _has_spaces_of_a_team(env: Any) -> bool:
-    seen, choices = env.observation_space, env.action_space
+    seen = env.observation_space
+    choices = env.action_space
     return (
         isinstance(seen, spaces.Tuple)
         and isinstance(choices, spaces.Tuple)
@@ -59,7 +62,7 @@ def _has_spaces_of_a_team(env: Any) -> bool:
     )
 
 
-def _changes_actions(env: Any) -> bool:
+def _changes_actions(env: object) -> bool:
     return any(
         renumbering_wrapper(env, Place("method", (name,)))
         for name in _MASK_METHODS
@@ -67,7 +70,7 @@ def _changes_actions(env: Any) -> bool:
     )
 
 
-def _has_mask_of_one_agent(env: Any) -> bool:
+def _has_mask_of_one_agent(env: object) -> bool:
     """One agent may have tuple spaces too. This resets the env."""
     return bool(_method(env, "action_masks")) or "action_mask" in (first_reset(env)[1] or ())
 
@@ -85,7 +88,8 @@ class Team:
     max_steps: int | None = None
 
     def __init__(self, simulator: Any) -> None:
-        self.simulator, self.is_gymnasium = simulator, _is_gymnasium(simulator)
+        self.simulator = simulator
+        self.is_gymnasium = _is_gymnasium(simulator)
         if self.is_gymnasium:
             self.observation_space = simulator.observation_space[0]
             self.action_counts = [int(space.n) for space in simulator.action_space]
@@ -101,22 +105,23 @@ class Team:
         self.action_counts = [int(sizes["n_actions"])] * sizes["n_agents"]
         self.max_steps = sizes.get("episode_limit")
 
-    def _call(self, name: str, *arguments: Any) -> Any:
+    def _call(self, name: str, *arguments: object) -> Any:
         """None if the env lacks the method, or inherits it unwritten from `MultiAgentEnv`."""
+        method = _method(self.simulator, name)
         with suppress(NotImplementedError):
-            return (method := _method(self.simulator, name)) and method(*arguments)
+            return None if method is None else method(*arguments)
         return None
 
     def _parameters(self, name: str) -> list[str]:
         method = _method(self.simulator, name)
         return list(inspect.signature(method).parameters) if method else []
 
-    def reset(self, seed: int | None = None, options: Any = None) -> Sequence[Any]:
+    def reset(self, seed: int | None = None, options: ResetOptions = None) -> Sequence[Any]:
         """Start an episode, and return each agent's observation."""
-        seed = seed and short_seed(seed)
+        seed = None if seed is None else short_seed(seed)
         if self.is_gymnasium:
             return self.simulator.reset(seed=seed, options=options)[0]
-        given = {} if options is None else {"options": options}
+        given: dict[str, object] = {} if options is None else {"options": options}
         if seed is not None and "seed" in self._parameters("reset"):
             given["seed"] = seed
         elif seed is not None and self._parameters("seed"):  # StarCraft's only returns its seed.
@@ -128,7 +133,8 @@ class Team:
         """Returns each agent's observation, the reward, `terminated`, `truncated` and the info."""
         match self.simulator.step(tuple(actions) if self.is_gymnasium else actions):
             case (reward, ended, info):
-                seen, cut = self._call("get_obs"), False
+                seen = self._call("get_obs")
+                cut = False
             case (seen, reward, ended, cut, info):
                 seen = seen if self.is_gymnasium else self._call("get_obs")
             case other:
@@ -146,7 +152,8 @@ class Team:
     def available_actions(self) -> Any:
         """One mask per agent."""
         for_all, for_one = _MASK_METHODS
-        if (masks := self._call(for_all)) is not None:
+        masks = self._call(for_all)
+        if masks is not None:
             return masks
         self.mask_method = for_one
         return [self._call(for_one, agent) for agent in range(len(self.action_counts))]

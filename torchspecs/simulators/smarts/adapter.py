@@ -1,17 +1,23 @@
 """A SMARTS `hiway-v1` env, with a mask on its lane changes."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from gymnasium import spaces
 
 from torchspecs.envs.adapter import Adapter, ByGroup
+from torchspecs.envs.base import ResetOptions
 from torchspecs.envs.tables import AgentGroup, group_by_role
 from torchspecs.errors import SetupError
 from torchspecs.simulators.smarts.controls import Controls
 from torchspecs.simulators.smarts.internals import Session
 from torchspecs.simulators.smarts.missions import SmartsBackend
+
+if TYPE_CHECKING:
+    from smarts.env.gymnasium.hiway_env_v1 import HiWayEnvV1
 
 # An event, and the criterion under which it ends an agent's episode; None stands for "always".
 _ENDINGS = {
@@ -33,18 +39,20 @@ class Smarts(Adapter):
     Running out of steps is a truncation, which SMARTS does not tell from a termination.
     """
 
-    takes_copies = batched = False
+    takes_copies = False
+    batched = False
     mask_source = "the road map"
     group_map: dict[str, list[str]]
 
-    def __init__(self, env: Any) -> None:
+    def __init__(self, env: HiWayEnvV1) -> None:
         self.session = Session(env)
         if None in (env.observation_space, env.action_space):
             raise SetupError(
                 "this SMARTS env has unformatted observations or actions, which have no tensor"
                 " form. Leave observation_options and action_options at their defaults."
             )
-        interfaces, groups = self.session.interfaces, {}
+        interfaces = self.session.interfaces
+        groups = {}
         kinds = {
             agent: (env.observation_space[agent], env.action_space[agent], interface.action.name)
             for agent, interface in interfaces.items()
@@ -66,7 +74,7 @@ class Smarts(Adapter):
         super().__init__([], groups)
 
     @property
-    def simulators(self) -> list[Any]:
+    def simulators(self) -> list[HiWayEnvV1]:
         return [self.session.env]  # A copy makes its own on first use.
 
     def mission_backend(self, agents: Sequence[str]) -> SmartsBackend:
@@ -75,12 +83,12 @@ class Smarts(Adapter):
     def _seed(self, seed: int) -> None:
         self.session.seed(seed)
 
-    def _reset(self, envs: list[int], seeds: list[int | None], options: Any) -> None:
+    def _reset(self, envs: list[int], seeds: list[int | None], options: ResetOptions) -> None:
         observations, infos = self.session.reset(options)
         self._read(observations, infos, {})
 
     def _step(self, envs: list[int], actions: ByGroup) -> None:
-        chosen: dict[str, Any] = {}
+        chosen: dict[str, object] = {}
         for name, group in self.groups.items():
             each = map(self._controls[name].native, group.actions.each(actions[name]))
             chosen |= zip(self.group_map[name], each, strict=True)
@@ -105,12 +113,10 @@ class Smarts(Adapter):
         self.root.finish(self.root.rows, ended.all(), (ended | cut).all() and cut.any())
 
     def _read_info(self, name: str, row: int, agent: str, info: Mapping[str, Any]) -> None:
-        group, controls, raw, done = (
-            self.groups[name],
-            self._controls[name],
-            info["env_obs"],
-            info["done"],
-        )
+        group = self.groups[name]
+        controls = self._controls[name]
+        raw = info["env_obs"]
+        done = info["done"]
         criteria = self.session.interfaces[agent].done_criteria
         cut = raw.events.reached_max_episode_steps and not any(
             getattr(raw.events, event) and (criterion is None or getattr(criteria, criterion))
@@ -126,16 +132,19 @@ class Smarts(Adapter):
         self.session.close()
 
 
-def _filled(space: Any, value: Any) -> Any:
+def _filled(space: object, value: Any) -> object:
     """An observation with 0 for what SMARTS lacks and gives as NaN, such as a lane position."""
     if isinstance(space, spaces.Dict):
         return {name: _filled(part, value[name]) for name, part in space.items()}
-    if not (isinstance(space, spaces.Box) and (missing := np.isnan(value)).any()):
+    if not isinstance(space, spaces.Box):
+        return value
+    missing = np.isnan(value)
+    if not missing.any():
         return value
     return np.where(missing, 0, value) if missing.ndim else np.zeros(space.shape, space.dtype)
 
 
-def _numeric(space: Any) -> Any:
+def _numeric(space: object) -> Any:
     """The space without ids, which are text, and without bounds, which SMARTS oversteps."""
     if isinstance(space, spaces.Dict):
         parts = {name: _numeric(part) for name, part in space.items() if name != "active"}

@@ -1,9 +1,14 @@
 """SMARTS's action types: their masks, and where its spaces do not say what its controllers take."""
 
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from gymnasium import spaces
+
+if TYPE_CHECKING:
+    from smarts.core.road_map import RoadMap
 
 
 class Controls:
@@ -19,7 +24,8 @@ class Controls:
     """
 
     def __init__(self, kind: str, space: Any, step_seconds: float) -> None:
-        self._kind, self.space = kind, space
+        self._kind = kind
+        self.space = space
         self.has_mask = kind in ("Lane", "LaneWithContinuousSpeed")
         if kind == "Empty":
             self.space = spaces.Discrete(1)
@@ -29,7 +35,7 @@ class Controls:
             gaps = spaces.Box(step_seconds / 10, 10 * step_seconds, shape, np.float64)
             self.space = spaces.Tuple([gaps, *space[1:]])
 
-    def native(self, action: Any) -> Any:
+    def native(self, action: Any) -> object:
         """An action of `space` as the controller takes it."""
         if self._kind == "TrajectoryWithTime":
             return np.stack([np.append(0, action[0].cumsum()), *action[1:]])
@@ -37,7 +43,7 @@ class Controls:
             return action.tolist()
         return () if self._kind == "Empty" else action
 
-    def mask(self, road_map: Any, lane_id: str) -> np.ndarray:
+    def mask(self, road_map: RoadMap, lane_id: str) -> np.ndarray:
         """The lane changes that the map allows from this lane."""
         lane = None if lane_id == "off_lane" else road_map.lane_by_id(lane_id)
         left, right = (_lanes_beside(lane, side) for side in ("lane_to_left", "lane_to_right"))
@@ -47,7 +53,7 @@ class Controls:
         return (changes >= -right) & (changes <= left)
 
 
-def _lanes_beside(lane: Any, side: str) -> int:
+def _lanes_beside(lane: RoadMap.Lane | None, side: str) -> int:
     """How many lanes in a row a car may drive in on this side."""
     other, same_way = (None, False) if lane is None else getattr(lane, side)
     return 1 + _lanes_beside(other, side) if other and same_way and other.is_drivable else 0

@@ -1,5 +1,7 @@
 """Uses of SMARTS's internals: its scenario queue, random stream, SUMO and maps."""
 
+from __future__ import annotations
+
 import copy
 import multiprocessing
 import os
@@ -8,7 +10,7 @@ import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import lru_cache
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import gymnasium
 import numpy as np
@@ -16,11 +18,17 @@ import numpy as np
 from torchspecs._extras import require
 from torchspecs.errors import SetupError
 
+if TYPE_CHECKING:
+    from smarts.core.road_map import RoadMap
+    from smarts.core.scenario import Scenario
+    from smarts.env.gymnasium.hiway_env_v1 import HiWayEnvV1
+    from smarts.sstudio.sstypes import MapSpec
+
 
 class Session:
     """Drives a `hiway-v1` env. A copy makes its own simulator on first use, from the env's spec."""
 
-    def __init__(self, env: Any) -> None:
+    def __init__(self, env: HiWayEnvV1) -> None:
         if not hasattr(getattr(env, "unwrapped", None), "_scenarios_iterator"):
             raise SetupError(
                 f"got SMARTS's {type(env).__name__}; expected its Gymnasium env, from"
@@ -31,17 +39,17 @@ class Session:
         self._random_state = random.getstate(), np.random.get_state()
         self._attach(env)
 
-    def _attach(self, env: Any) -> None:
+    def _attach(self, env: HiWayEnvV1) -> None:
         self._env = env
-        self._queues: dict[str | None, Iterator[Any]] = {}
-        self._upcoming: dict[str | None, Any] = {}
+        self._queues: dict[str | None, Iterator[Scenario]] = {}
+        self._upcoming: dict[str | None, Scenario] = {}
         self._driving: set[str] = set()
         self._all_providers: list[Any] = []
         if env is not None:
             self._switch_sumo_off()
 
     @property
-    def env(self) -> Any:
+    def env(self) -> HiWayEnvV1:
         if self._env is None:
             with self.own_random_stream(), remembered_maps():
                 state = random.getstate(), np.random.get_state()
@@ -50,14 +58,14 @@ class Session:
         return self._env
 
     @property
-    def road_map(self) -> Any:
+    def road_map(self) -> RoadMap:
         return self.env.unwrapped.smarts.road_map
 
     @property
     def step_seconds(self) -> float:
         return self.env.unwrapped.smarts.fixed_timestep_sec or 0.1  # SMARTS's own default.
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         if self._spec is None:
             raise SetupError(
                 "a running SMARTS simulator cannot be copied, and this one has no recipe to make"
@@ -65,7 +73,7 @@ class Session:
             )
         return {name: vars(self)[name] for name in ("interfaces", "_spec", "_random_state")}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: dict[str, object]) -> None:
         vars(self).update(state)
         self._attach(None)
 
@@ -84,7 +92,7 @@ class Session:
         with self.own_random_stream():
             require("smarts.core", "smarts").seed(seed % 2**32)
 
-    def upcoming(self, world: Any = None) -> Any:
+    def upcoming(self, world: Scenario | str | None = None) -> Scenario:
         """The next SMARTS scenario of a folder, by default of the env's own; it is not used up."""
         scenarios = require("smarts.core.scenario", "smarts").Scenario
         if isinstance(world, scenarios):
@@ -94,7 +102,7 @@ class Session:
             # Naming no agents spares SMARTS listing the permutations of the folder's missions.
             own = self.env.unwrapped._scenarios_iterator
             with remembered_maps():
-                listed = folder and scenarios.scenario_variations([folder], [], False)
+                listed = scenarios.scenario_variations([folder], [], False) if folder else None
             self._queues[folder] = listed or own
         if folder not in self._upcoming:
             state = self._random_state
@@ -103,7 +111,9 @@ class Session:
             self._random_state = state  # What a seed gives must not depend on who looked ahead.
         return self._upcoming[folder]
 
-    def with_missions(self, world: Any, missions: Mapping[str, Any]) -> Any:
+    def with_missions(
+        self, world: Scenario | str | None, missions: Mapping[str, object]
+    ) -> Scenario:
         """Use up that scenario, and return it with these agents' missions replaced."""
         scenario = copy.copy(self.upcoming(world))
         if world is None or isinstance(world, str | os.PathLike):
@@ -111,8 +121,9 @@ class Session:
         scenario.set_ego_missions({**scenario.missions, **missions})
         return scenario
 
-    def reset(self, options: Mapping[str, Any] | None) -> Any:
-        env, options = self.env, dict(options or {})
+    def reset(self, options: Mapping[str, object] | None) -> Any:
+        env = self.env
+        options = dict(options or {})
         if options.get("scenario") is None:
             options["scenario"] = self.with_missions(None, {})
         if self._all_providers and _needs_sumo(options["scenario"]):
@@ -122,7 +133,7 @@ class Session:
         self._driving = set(infos)
         return observations, infos
 
-    def step(self, actions: Mapping[str, Any]) -> Any:
+    def step(self, actions: Mapping[str, object]) -> Any:
         """Step with the actions of the agents that are on the road."""
         formatter = self.env.unwrapped._action_formatter
         if formatter.action_options.name != "full":
@@ -159,7 +170,7 @@ class Session:
             self._env.close()
 
 
-def _taking_lists(actions: Mapping[str, Any]) -> AbstractContextManager[Any]:
+def _taking_lists(actions: Mapping[str, object]) -> AbstractContextManager[object]:
     """The Direct controller takes only a list, and SMARTS's check of the action warns of one."""
     has_list = any(isinstance(action, list) for action in actions.values())
     return (
@@ -169,7 +180,7 @@ def _taking_lists(actions: Mapping[str, Any]) -> AbstractContextManager[Any]:
     )
 
 
-def _needs_sumo(scenario: Any) -> bool:
+def _needs_sumo(scenario: Scenario) -> bool:
     """SUMO drives the vehicles of route files, and switches traffic lights."""
     routes = any(str(spec).endswith(".rou.xml") for spec in scenario.traffic_specs)
     return routes or bool(scenario.road_map.dynamic_features)
@@ -180,14 +191,14 @@ def _restore(state: tuple[Any, Any]) -> None:
     np.random.set_state(state[1])
 
 
-def resolved_mission(plan: Any, road_map: Any) -> Any:
+def resolved_mission(plan: object, road_map: RoadMap) -> object:
     """A mission of the scenario studio, as the one that the simulator drives."""
     if isinstance(plan, require("smarts.core.plan", "smarts").NavigationMission):
         return plan
     return require("smarts.core.scenario", "smarts").Scenario._extract_mission(plan, road_map)
 
 
-def road_graph(road_map: Any) -> Any:
+def road_graph(road_map: RoadMap) -> Any:
     """SUMO's network of a map; None for other maps, which cannot list their roads."""
     return getattr(road_map, "_graph", None)
 
@@ -202,27 +213,31 @@ def remembered_maps() -> Iterator[None]:
     """
     builder: Any = require("smarts.core.default_map_builder", "smarts")
     network = require("smarts.core.sumo_road_network", "smarts").SumoRoadNetwork
-    clear, load = builder._clear_cache, vars(network)["from_spec"]
+    clear = builder._clear_cache
+    load = vars(network)["from_spec"]
     if isinstance(load, staticmethod):  # Ours already: the blocks are nested.
         yield
         return
 
-    def from_spec(spec: Any) -> Any:
+    def from_spec(spec: MapSpec) -> RoadMap:
         changed = os.stat(network._map_path(spec)).st_mtime_ns
         return _loaded(load, network, spec, os.path.abspath(spec.source), changed)
 
-    builder._clear_cache, network.from_spec = lambda: None, staticmethod(from_spec)
+    builder._clear_cache = lambda: None
+    network.from_spec = staticmethod(from_spec)
     try:
         yield
     finally:
-        builder._clear_cache, network.from_spec = clear, load
+        builder._clear_cache = clear
+        network.from_spec = load
 
 
 @lru_cache(maxsize=16)
-def _loaded(load: Any, network: Any, spec: Any, *file_identity: Any) -> Any:
+def _loaded(load: Any, network: object, spec: MapSpec, *file_identity: object) -> RoadMap:
     # A daemon may start no process, and SMARTS then makes its check in this one.
     process = multiprocessing.current_process()
-    was_daemon, process.daemon = process.daemon, True
+    was_daemon = process.daemon
+    process.daemon = True
     try:
         return load.__func__(network, spec)
     finally:

@@ -1,10 +1,12 @@
 """Routes for SMARTS, handed to each reset in a scenario object: no folder is copied or changed."""
 
+from __future__ import annotations
+
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torchspecs._extras import require
 from torchspecs.envs.mission_backend import EpisodeStart, describe_mission, read_field
@@ -16,6 +18,11 @@ from torchspecs.simulators.smarts.internals import (
     road_graph,
 )
 
+if TYPE_CHECKING:
+    from smarts.core.road_map import RoadMap
+
+    from torchspecs.missions.scenarios import Scenario
+
 _FORM = '{"start": [road, lane, offset], "goal": [road, lane, offset]}'
 _OFFSETS = ("base", "max", "random")
 
@@ -24,7 +31,8 @@ class SmartsBackend:
     """Takes a folder's next scenario, with its traffic, and replaces the agents' missions."""
 
     def __init__(self, session: Session, agents: Sequence[str]) -> None:
-        self._session, self._agents = session, agents
+        self._session = session
+        self._agents = agents
         self.load = partial(_checked, session.upcoming().root_filepath)
 
     @contextmanager
@@ -32,7 +40,8 @@ class SmartsBackend:
         if kwargs.get("seed") is not None:  # Now, since a "random" offset is drawn below.
             self._session.seed(kwargs.pop("seed"))
         for start in starts:
-            scenario, names = start.scenario, list(start.scenario.missions)
+            scenario = start.scenario
+            names = list(start.scenario.missions)
             road_map = self._session.upcoming(scenario.world).road_map
             plans = [_plan(scenario, names[index], road_map) for index in start.choices[0]]
             with self._session.own_random_stream():
@@ -43,7 +52,7 @@ class SmartsBackend:
         yield
 
 
-def _checked(own_folder: str, scenario: Any) -> None:
+def _checked(own_folder: str, scenario: Scenario) -> None:
     """Check every mission against the map, so that a mistake is reported before training."""
     scenarios = require("smarts.core.scenario", "smarts").Scenario
     world = own_folder if scenario.world is None else scenario.world
@@ -60,7 +69,7 @@ def _checked(own_folder: str, scenario: Any) -> None:
         _plan(scenario, name, road_map)
 
 
-def _plan(scenario: Any, name: str, road_map: Any) -> Any:
+def _plan(scenario: Scenario, name: str, road_map: RoadMap) -> object:
     """One mission, as one of SMARTS's own types."""
     mission = scenario.missions[name]
     if type(mission).__module__.startswith("smarts."):
@@ -76,7 +85,9 @@ def _plan(scenario: Any, name: str, road_map: Any) -> Any:
     return studio.Mission(studio.Route(begin=start, end=goal))
 
 
-def _place(scenario: Any, name: str, field: str, road_map: Any) -> tuple[str, int, float | str]:
+def _place(
+    scenario: Scenario, name: str, field: str, road_map: RoadMap
+) -> tuple[str, int, float | str]:
     value = read_field(scenario, name, field, _FORM)
     subject = f"the {field} of {describe_mission(scenario, name)}"
     if not isinstance(value, list | tuple) or len(value) != 3:

@@ -1,17 +1,25 @@
 """A batch of SMAX battles against a scripted enemy."""
 
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 from gymnasium import spaces
+from numpy.typing import ArrayLike
 from torchrl.data import Categorical, Composite, Unbounded
 
 from torchspecs.envs.adapter import Adapter, ByGroup
+from torchspecs.envs.base import ResetOptions
 from torchspecs.envs.codecs import as_array
 from torchspecs.envs.tables import AgentGroup
 from torchspecs.errors import SpecError
 from torchspecs.simulators.smax.battles import battles_of
+from torchspecs.spec.batch import Key
+
+if TYPE_CHECKING:
+    from jaxmarl.environments.smax.heuristic_enemy_smax_env import EnemySMAX
 
 
 class Smax(Adapter):
@@ -25,13 +33,14 @@ class Smax(Adapter):
     pays_the_dead = True
     mask_source = "get_avail_actions(state)"
 
-    def __init__(self, simulator: Any, num_envs: int | None = None) -> None:
+    def __init__(self, simulator: EnemySMAX, num_envs: int | None = None) -> None:
         if simulator.action_type != "discrete":
             raise SpecError(
                 f"SMAX's action_type is {simulator.action_type!r}, which its masks do not describe."
                 ' Use "discrete".'
             )
-        self.batched, size = num_envs is not None, num_envs or 1
+        self.batched = num_envs is not None
+        size = num_envs or 1
         self.group_map = {"agents": list(simulator.agents)}
         self.max_steps = simulator.max_steps + 1  # SMAX looks at the clock before it advances it.
         self._battles = battles_of(simulator)
@@ -51,7 +60,7 @@ class Smax(Adapter):
         self.root_spec = Composite(state=state)
 
     @property
-    def simulators(self) -> list[Any]:
+    def simulators(self) -> list[EnemySMAX]:
         return [self._battles.simulator]
 
     def _chosen(self, envs: list[int]) -> np.ndarray:
@@ -59,7 +68,7 @@ class Smax(Adapter):
         chosen[envs] = True
         return chosen
 
-    def _reset(self, envs: list[int], seeds: list[int | None], options: Any) -> None:
+    def _reset(self, envs: list[int], seeds: list[int | None], options: ResetOptions) -> None:
         keys = np.array(self._batch.key)
         for env, seed in zip(envs, seeds, strict=True):
             if seed is not None:
@@ -76,15 +85,17 @@ class Smax(Adapter):
 
     def _show(self, chosen: np.ndarray) -> None:
         """Write the chosen battles into the tables."""
-        batch, allies = self._batch, self._allies
+        batch = self._batch
+        allies = self._allies
         alive, enemies = np.split(np.asarray(batch.alive), [allies.size], axis=1)
-        stands, enemy_stands = alive.any(1, keepdims=True), enemies.any(1, keepdims=True)
+        stands = alive.any(1, keepdims=True)
+        enemy_stands = enemies.any(1, keepdims=True)
         done = np.asarray(batch.done)[:, None]
         cut = done & stands & enemy_stands
         by_env = {"state": batch.world_state, "terminated": done & ~cut, "truncated": cut}
         for key, new in by_env.items():
             self.root.arrays[key][chosen] = np.asarray(new)[chosen]
-        by_ally = {
+        by_ally: dict[Key, ArrayLike] = {
             "observation": batch.observation,
             "action_mask": batch.mask,
             "active": alive,

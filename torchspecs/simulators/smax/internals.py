@@ -11,7 +11,8 @@ from torchspecs._extras import require
 
 def import_smax() -> ModuleType:
     """While it is imported, JaxMARL sets the streams back to `sys.__stdout__` etc., and prints."""
-    unread, original = io.StringIO(), sys.__stdout__
+    unread = io.StringIO()
+    original = sys.__stdout__
     vars(sys)["__stdout__"] = unread
     try:
         with redirect_stdout(unread), redirect_stderr(sys.stderr):
@@ -25,7 +26,7 @@ def units_alive(state: Any) -> Any:
     return state.state.unit_alive
 
 
-def rebuilt(kind: type, attributes: dict[str, Any]) -> Any:
+def rebuilt(kind: type, attributes: dict[str, object]) -> Any:
     """An `EnemySMAX` from its attributes. Its `__getattr__` sends pickle into endless recursion."""
     simulator: Any = object.__new__(kind)
     vars(simulator).update(attributes)

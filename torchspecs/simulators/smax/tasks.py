@@ -52,7 +52,7 @@ def task(name: str) -> Task:
     return Task(build, tuned=_TUNED, figures=_figures, render_kwargs={})
 
 
-def _build(name: str, scenario: Any, num_envs: int | None, **kwargs: Any) -> Adapter:
+def _build(name: str, scenario: object, num_envs: int | None, **kwargs: object) -> Adapter:
     smax = import_smax()
     from torchspecs.simulators.smax.adapter import Smax  # It imports JAX.
 
@@ -83,13 +83,14 @@ def _build(name: str, scenario: Any, num_envs: int | None, **kwargs: Any) -> Ada
 @lru_cache(maxsize=8)
 def _simulator(settings: bytes) -> Any:
     """Equal settings share one simulator, and so what JAX has compiled for it."""
-    smax, array = import_smax(), require("jax.numpy", "smax").asarray
+    smax = import_smax()
+    array = require("jax.numpy", "smax").asarray
     scenario, given = pickle.loads(settings)
     options = {key: array(value, float) if _is_table(value) else value for key, value in given}
     return smax.HeuristicEnemySMAX(scenario=smax.smax_env.Scenario(**dict(scenario)), **options)
 
 
-def _is_table(value: Any) -> bool:
+def _is_table(value: object) -> bool:
     """Whether this is one number per type of unit, as a run folder stores it."""
     return isinstance(value, list | tuple) and not any(isinstance(one, str) for one in value)
 

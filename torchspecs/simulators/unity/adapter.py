@@ -1,18 +1,24 @@
 """A Unity ML-Agents env, as a TorchRL env."""
 
+from __future__ import annotations
+
 import contextlib
 import operator
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import TYPE_CHECKING
 
 from torchrl.envs import EnvBase
 
 from torchspecs._extras import require
 from torchspecs.envs.adapter import Adapter, ByGroup
+from torchspecs.envs.base import ResetOptions
 from torchspecs.errors import SetupError, SimulatorError, UnknownNameError, unknown_name
 from torchspecs.simulators.unity.slots import Slots
 from torchspecs.torchrl.envs.adapter_env import AdapterEnv
 from torchspecs.torchrl.envs.foreign import TorchRLEnv
+
+if TYPE_CHECKING:
+    from mlagents_envs.base_env import BaseEnv
 
 _SPARE_SLOTS = 4
 
@@ -33,7 +39,7 @@ class UnityEnv(AdapterEnv):
         simulator: The env that was given.
     """
 
-    def __init__(self, env: Any, *, slots: int | Mapping[str, int] | None = None) -> None:
+    def __init__(self, env: BaseEnv, *, slots: int | Mapping[str, int] | None = None) -> None:
         super().__init__(Unity(env, slots))
 
     def __del__(self) -> None:
@@ -51,11 +57,13 @@ class TorchRLUnity(TorchRLEnv):
 class Unity(Adapter):
     """Steps the Unity env of a `UnityEnv`. Unity takes its seed once, as it starts."""
 
-    takes_copies = batched = _closed = False
+    takes_copies = False
+    batched = False
+    _closed = False
     never_ends = True
     mask_source = "DecisionSteps.action_mask"
 
-    def __init__(self, env: Any, slots: int | Mapping[str, int] | None) -> None:
+    def __init__(self, env: BaseEnv, slots: int | Mapping[str, int] | None) -> None:
         if isinstance(env, EnvBase):
             raise SetupError(
                 f"got TorchRL's {type(env).__name__}, which keeps Unity's masks out of its data and"
@@ -80,7 +88,7 @@ class Unity(Adapter):
         super().__init__([env], self._slots, started=True)
 
     @classmethod
-    def adapt(cls, env: Any) -> UnityEnv:
+    def adapt(cls, env: BaseEnv) -> UnityEnv:
         return UnityEnv(env)
 
     def _read(self) -> None:
@@ -92,7 +100,7 @@ class Unity(Adapter):
         for name, slots in self._slots.items():
             slots.update(*self.simulator.get_steps(name))
 
-    def _reset(self, envs: list[int], seeds: list[int | None], options: Any) -> None:
+    def _reset(self, envs: list[int], seeds: list[int | None], options: ResetOptions) -> None:
         with _unity_errors():
             self.simulator.reset()
         for slots in self._slots.values():
@@ -127,7 +135,7 @@ def _unity_errors() -> Iterator[None]:
         ) from error
 
 
-def _slots_by_name(slots: Any, names: list[str]) -> dict[str, int]:
+def _slots_by_name(slots: int | Mapping[str, int] | None, names: list[str]) -> dict[str, int]:
     if slots is None:
         return {}
     given = slots if isinstance(slots, Mapping) else dict.fromkeys(names, slots)

@@ -1,6 +1,8 @@
 """Keeps the agents of one Unity behaviour, who come and go, in a fixed number of rows."""
 
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
 
 import torch
 from torchrl.data import Bounded, Composite, TensorSpec, Unbounded
@@ -8,6 +10,9 @@ from torchrl.data import Bounded, Composite, TensorSpec, Unbounded
 from torchspecs.envs.tables import AgentGroup
 from torchspecs.errors import SetupError
 from torchspecs.masks.values import read_mask
+
+if TYPE_CHECKING:
+    from mlagents_envs.base_env import BehaviorSpec, DecisionSteps, TerminalSteps
 
 _NOBODY = -1
 
@@ -20,7 +25,7 @@ class Slots(AgentGroup):
         deciding: The rows of the agents that wait for an action, in Unity's order.
     """
 
-    def __init__(self, name: str, behaviour: Any, slots: int) -> None:
+    def __init__(self, name: str, behaviour: BehaviorSpec, slots: int) -> None:
         # These are also the names of a Unity model's inputs.
         sensors = {
             f"obs_{index}": _sensor_spec(tuple(sensor.shape))
@@ -28,20 +33,23 @@ class Slots(AgentGroup):
         }
         info = Composite(agent_id=Unbounded(torch.Size([]), dtype=torch.int64))
         super().__init__((1, slots), Composite(**sensors, info=info), behaviour, independent=True)
-        self._name, self._sensors = name, list(sensors)
+        self._name = name
+        self._sensors = list(sensors)
         self.row_of: dict[int, int] = {}
         self.deciding: list[int] = []
 
-    def update(self, decisions: Any, terminals: Any) -> None:
+    def update(self, decisions: DecisionSteps, terminals: TerminalSteps) -> None:
         """Take in a step's `DecisionSteps` and `TerminalSteps`."""
-        arrays, ids = self.arrays, self.arrays["info", "agent_id"]
+        arrays = self.arrays
+        ids = self.arrays["info", "agent_id"]
         free = sorted(set(self.rows).difference(self.row_of.values()))
         self.clear(free)
         ids[free] = _NOBODY
         # Endings come first: an id in both lists ended one episode, and has begun the next.
         for index, agent in enumerate(terminals.agent_id.tolist()):
             # An agent that ends before its first decision has no row, and nothing to learn from.
-            if (row := self.row_of.pop(agent, None)) is not None:
+            row = self.row_of.pop(agent, None)
+            if row is not None:
                 self._take(terminals, index, row)
                 self.finish([row], not terminals.interrupted[index], terminals.interrupted[index])
         self.deciding = self._assign_rows(decisions.agent_id.tolist(), free)
@@ -50,7 +58,8 @@ class Slots(AgentGroup):
             arrays["action_mask"][:] = True
         if not self.deciding:
             return
-        ids[self.deciding], arrays["active"][self.deciding] = decisions.agent_id, True
+        ids[self.deciding] = decisions.agent_id
+        arrays["active"][self.deciding] = True
         self._take(decisions, slice(None), self.deciding)
         if self.mask_size and decisions.action_mask is not None:
             axes = {"agents": (len(self.deciding),)}
@@ -58,7 +67,9 @@ class Slots(AgentGroup):
             forbidden = read_mask(decisions.action_mask, self.actions.parts, axes, subject)
             arrays["action_mask"][self.deciding] = ~forbidden.numpy()
 
-    def _take(self, steps: Any, index: Any, rows: Any) -> None:
+    def _take(
+        self, steps: DecisionSteps | TerminalSteps, index: int | slice, rows: int | list[int]
+    ) -> None:
         """Store the observations and rewards at `index` in `rows`."""
         for key, given in zip(self._sensors, steps.obs, strict=True):
             self.arrays[key][rows] = given[index]

@@ -1,8 +1,10 @@
 """A VMAS simulator, under the same keys as in TorchRL's own wrapper."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -13,10 +15,11 @@ from torchrl.envs import EnvBase
 
 from torchspecs._arguments import short_seed
 from torchspecs.envs.adapter import Adapter, ByGroup
+from torchspecs.envs.base import ResetOptions
 from torchspecs.envs.codecs import Arrays
 from torchspecs.envs.mission_backend import Backend
 from torchspecs.envs.simulation import Simulation
-from torchspecs.envs.tables import AgentGroup, group_by_role, teams_of
+from torchspecs.envs.tables import AgentGroup, Table, group_by_role, teams_of
 from torchspecs.errors import SetupError
 from torchspecs.simulators.vmas.deaths import dead_agents, marks_deaths
 from torchspecs.simulators.vmas.internals import (
@@ -28,9 +31,13 @@ from torchspecs.simulators.vmas.internals import (
 from torchspecs.simulators.vmas.missions import NavigationBackend
 from torchspecs.simulators.vmas.scenario_masks import ScenarioView
 from torchspecs.spec.actions import ActionSpec
+from torchspecs.spec.batch import Key, as_key
 from torchspecs.torchrl.envs.adapter_env import AdapterEnv
 from torchspecs.torchrl.envs.foreign import TorchRLEnv
 from torchspecs.torchrl.internals.envs import wrapped_simulator
+
+if TYPE_CHECKING:
+    from vmas.simulator.environment import Environment
 
 
 class _VmasSimulation(Simulation):
@@ -56,7 +63,7 @@ class _VmasSimulation(Simulation):
             )
         return None
 
-    def frames(self, envs: Sequence[int]) -> list[Any]:
+    def frames(self, envs: Sequence[int]) -> list[np.ndarray]:
         return [self.simulator.render(mode="rgb_array", env_index=env) for env in envs]
 
     def mission_backend(self, agents: Sequence[str]) -> Backend:
@@ -100,10 +107,14 @@ class Vmas(_VmasSimulation, Adapter):
     takes_copies = False
     group_map: dict[str, list[str]]
 
-    def __init__(self, simulator: Any, group_map: dict[str, list[str]] | None = None) -> None:
+    def __init__(
+        self, simulator: Environment, group_map: dict[str, list[str]] | None = None
+    ) -> None:
         self.has_deaths = marks_deaths(simulator.scenario)
-        self.scenario, self.max_steps = simulator.scenario, simulator.max_steps
-        self.device, self._stream = simulator.device, RandomStream(simulator)
+        self.scenario = simulator.scenario
+        self.max_steps = simulator.max_steps
+        self.device = simulator.device
+        self._stream = RandomStream(simulator)
         self._names = [agent.name for agent in simulator.agents]
         with self._stream:
             entries = self._entries(*_sense(simulator))
@@ -114,7 +125,8 @@ class Vmas(_VmasSimulation, Adapter):
             )
             for agent in simulator.agents
         }
-        self.group_map, groups = group_map or group_by_role(kinds), {}
+        self.group_map = group_map or group_by_role(kinds)
+        groups = {}
         self._find_teams(simulator.scenario)
         for name, some in self.group_map.items():
             seen = {k: Unbounded(v.shape[1:], dtype=v.dtype) for k, v in entries[some[0]].items()}
@@ -127,7 +139,7 @@ class Vmas(_VmasSimulation, Adapter):
             self._dead = self._dead_now()
 
     @classmethod
-    def adapt(cls, env: Any) -> EnvBase:
+    def adapt(cls, env: object) -> EnvBase:
         if is_scenario_class(type(env)):
             raise SetupError(
                 f"got a VMAS scenario, {type(env).__name__}, and not an env. Pass its class to"
@@ -142,7 +154,7 @@ class Vmas(_VmasSimulation, Adapter):
         with self._stream:
             self.simulator.seed(short_seed(seed))
 
-    def _entries(self, observations: Any, infos: Any) -> dict[str, Arrays]:
+    def _entries(self, observations: object, infos: object) -> dict[str, Arrays]:
         """Each agent's tensors, `[num_envs, ...]`, by their key inside its group."""
         return {
             agent: dict(_leaves(seen, ("observation",)))
@@ -157,30 +169,37 @@ class Vmas(_VmasSimulation, Adapter):
         cut = torch.zeros_like(ended) if limit is None else self.simulator.steps >= limit
         self.root.arrays.update(terminated=ended.unsqueeze(-1), truncated=cut.unsqueeze(-1))
         for agent, dead in self._dead.items():
-            flags = {"terminated": (ended | dead) & stepped, "truncated": cut & ~dead & stepped}
-            entries[agent] |= {"active": ~dead} | {k: v.unsqueeze(-1) for k, v in flags.items()}
+            entries[agent]["active"] = ~dead
+            entries[agent]["terminated"] = ((ended | dead) & stepped).unsqueeze(-1)
+            entries[agent]["truncated"] = (cut & ~dead & stepped).unsqueeze(-1)
         for name, some in self.group_map.items():
             for key in entries[some[0]]:
                 stacked = torch.stack([entries[agent][key] for agent in some], 1)
                 self.groups[name].arrays[key] = stacked.flatten(0, 1)
 
-    def _reset(self, envs: list[int], seeds: list[int | None], options: Any) -> None:
+    def _reset(self, envs: list[int], seeds: list[int | None], options: ResetOptions) -> None:
         with self._stream:
             if len(envs) == self.num_envs:
                 self.simulator.reset(return_observations=False)
             else:
                 for env in envs:
                     self.simulator.reset_at(env, return_observations=False)
-            entries, self._dead = self._entries(*_sense(self.simulator)), self._dead_now()
+            entries = self._entries(*_sense(self.simulator))
+            self._dead = self._dead_now()
         ended = torch.zeros_like(self.simulator.steps, dtype=torch.bool)
+        before = {table: dict(table.arrays) for table in self._tables.values()}
         self._write(entries, ended, stepped=False)
+        if len(envs) < self.num_envs:  # VMAS has sensed all envs again, perhaps with noise.
+            for table, old in before.items():
+                _keep_other_rows(table, old, envs)
 
     def _step(self, envs: list[int], actions: ByGroup) -> None:
         # As in TorchRL's wrapper, the envs that are left out move too.
         chosen: dict[str, Tensor] = {}
         for name, some in self.group_map.items():
             chosen |= zip(some, actions[name]["action"].unbind(1), strict=True)
-        chosen, dead_before = _zeroed(chosen, self._dead), self._dead
+        dead_before = self._dead
+        chosen = _zeroed(chosen, dead_before)
         with self._stream, held_still(self.scenario, self._dead) if self._dead else nullcontext():
             seen, rewards, *flags, infos = self.simulator.step([chosen[a] for a in self._names])
             self._dead = self._dead_now()
@@ -192,16 +211,25 @@ class Vmas(_VmasSimulation, Adapter):
         mixed = len(flags) == 1 and self.simulator.max_steps is not None
         self._write(entries, self.scenario.done().clone() if mixed else flags[0], stepped=True)
 
-    def render(self, mode: str = "rgb_array", **kwargs: Any) -> Any:
+    def render(self, mode: str = "rgb_array", **kwargs: object) -> object:
         """VMAS's picture of one env; by default the first, as an array."""
         return self.simulator.render(mode=mode, **kwargs)
 
 
 class _VmasEnv(AdapterEnv):
-    def to(self, device: Any) -> EnvBase:
-        self.simulator.to(device)
+    def to(self, device: torch.device | str) -> EnvBase:
+        self.adapter.simulator.to(device)
         self.adapter.device = device
         return super().to(device)
+
+
+def _keep_other_rows(table: Table, old: Arrays, envs: list[int]) -> None:
+    rows = torch.tensor(table.rows_of(envs))
+    for key, kept in old.items():
+        new = table.arrays[key]
+        if isinstance(kept, Tensor) and new is not kept:
+            rows = rows.to(new.device)
+            table.arrays[key] = kept.to(new).index_copy(0, rows, new[rows])
 
 
 def _zeroed(values: dict[str, Tensor], dead: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -212,7 +240,7 @@ def _zeroed(values: dict[str, Tensor], dead: dict[str, Tensor]) -> dict[str, Ten
     return values
 
 
-def _sense(simulator: Any) -> Any:
+def _sense(simulator: Environment) -> Any:
     return simulator.get_from_scenario(
         get_observations=True, get_rewards=False, get_infos=True, get_dones=False
     )
@@ -222,12 +250,12 @@ def _listed(values: Any) -> list[Any]:
     return list(values.values() if isinstance(values, Mapping) else values)
 
 
-def _leaves(value: Any, path: tuple[str, ...]) -> Iterator[tuple[Any, Tensor]]:
+def _leaves(value: Any, path: tuple[str, ...]) -> Iterator[tuple[Key, Tensor]]:
     if isinstance(value, Mapping):
         for name, inner in value.items():
             yield from _leaves(inner, (*path, name))
     else:
-        yield path[0] if len(path) == 1 else path, value.unsqueeze(-1) if value.ndim == 1 else value
+        yield as_key(path), value.unsqueeze(-1) if value.ndim == 1 else value
 
 
 def _action_spec(space: Any) -> ActionSpec:

@@ -1,6 +1,8 @@
 """The agents that a VMAS scenario marks as dead, with a method `marked_dead(agent)`."""
 
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -8,8 +10,13 @@ from torch import Tensor
 from torchspecs.errors import SpecError
 from torchspecs.masks.discovery.places import required_parameters
 
+if TYPE_CHECKING:
+    from vmas.simulator.core import Agent
+    from vmas.simulator.environment import Environment
+    from vmas.simulator.scenario import BaseScenario
 
-def marks_deaths(scenario: Any) -> bool:
+
+def marks_deaths(scenario: BaseScenario) -> bool:
     """Whether the scenario has the method."""
     method = getattr(scenario, "marked_dead", None)
     if method is None:
@@ -23,13 +30,14 @@ def marks_deaths(scenario: Any) -> bool:
     return True
 
 
-def dead_agents(simulator: Any) -> dict[str, Tensor]:
+def dead_agents(simulator: Environment) -> dict[str, Tensor]:
     """Each agent's `[num_envs]` flags."""
     return {agent.name: _flags(simulator, agent) for agent in simulator.agents}
 
 
-def _flags(simulator: Any, agent: Any) -> Tensor:
-    value, count = simulator.scenario.marked_dead(agent), simulator.num_envs
+def _flags(simulator: Environment, agent: Agent) -> Tensor:
+    value = simulator.scenario.marked_dead(agent)
+    count = simulator.num_envs
     try:
         flags = torch.as_tensor(value, device=simulator.device)
     except (TypeError, ValueError, RuntimeError):

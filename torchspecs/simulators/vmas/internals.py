@@ -1,22 +1,30 @@
 """Uses of VMAS's internals, and of those of its `navigation` scenario."""
 
+from __future__ import annotations
+
 import copy
 import inspect
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
+
+if TYPE_CHECKING:
+    from vmas.simulator.core import Agent
+    from vmas.simulator.environment import Environment
+    from vmas.simulator.scenario import BaseScenario
 
 
 class RandomStream:
     """A random stream for one simulator, where VMAS shares one among all those of a process."""
 
-    def __init__(self, simulator: Any) -> None:
-        self._simulator, self._state = simulator, list(simulator.vmas_random_state)
+    def __init__(self, simulator: Environment) -> None:
+        self._simulator = simulator
+        self._state = list(simulator.vmas_random_state)
         # The shared stream follows the last seed that any simulator was given. This one's own seed
         # is not kept, but its first state was drawn from it.
         if not self._follows_own_seed():
@@ -47,26 +55,28 @@ class RandomStream:
         self.__enter__()  # Swaps them back.
 
 
-def _world_state(simulator: Any) -> Tensor:
+def _world_state(simulator: Environment) -> Tensor:
     states = (entity.state for entity in simulator.world.entities)
     parts = [part for state in states for part in (state.pos, state.vel, state.rot)]
     return torch.cat(parts, -1).detach().flatten().cpu()
 
 
-def is_scenario_class(value: Any) -> bool:
+def is_scenario_class(value: object) -> bool:
     """Whether this is a subclass of `BaseScenario`, asked without importing VMAS."""
     bases = value.__mro__ if isinstance(value, type) else ()
     return any(base.__module__ == "vmas.simulator.scenario" for base in bases)
 
 
-def is_navigation(simulator: Any) -> bool:
+def is_navigation(simulator: Environment) -> bool:
     """Whether this is a VMAS env that resets as `navigation` does."""
     # VMAS loads scenarios by file, as modules with no name, so the file is all there is to go by.
     file = Path(inspect.getfile(type(simulator.scenario).reset_world_at))
     return file.parts[-3:] == ("vmas", "scenarios", "navigation.py")
 
 
-def reset_navigation(simulator: Any, agents: Sequence[Any], envs: Tensor, places: Tensor) -> None:
+def reset_navigation(
+    simulator: Environment, agents: Sequence[Agent], envs: Tensor, places: Tensor
+) -> None:
     """Start `envs` afresh at `places`: `[len(envs), n_agents, start or goal, x or y]`."""
     at = (envs,)
     simulator.world.reset(None if len(envs) == simulator.num_envs else envs)
@@ -81,15 +91,16 @@ def reset_navigation(simulator: Any, agents: Sequence[Any], envs: Tensor, places
 
 
 @contextmanager
-def held_still(scenario: Any, rows: Mapping[str, Tensor]) -> Iterator[None]:
+def held_still(scenario: BaseScenario, rows: Mapping[str, Tensor]) -> Iterator[None]:
     """Within the block, each named agent has no force and no voice in its flagged envs.
 
     Action 0 would not do: among an even number of choices, none stands for no force.
     """
 
-    def process(agent: Any) -> None:
+    def process(agent: Agent) -> None:
         for name in ("u", "c") if agent.name in rows else ():
-            if (value := getattr(agent.action, name)) is not None:
+            value = getattr(agent.action, name)
+            if value is not None:
                 setattr(agent.action, name, value.masked_fill(rows[agent.name].unsqueeze(-1), 0))
         type(scenario).env_process_action(scenario, agent)
 
@@ -101,7 +112,7 @@ def held_still(scenario: Any, rows: Mapping[str, Tensor]) -> Iterator[None]:
 
 
 @contextmanager
-def resets_skipped(simulator: Any) -> Iterator[None]:
+def resets_skipped(simulator: Environment) -> Iterator[None]:
     """Within the block, resetting the simulator does nothing."""
     simulator.reset = simulator.reset_at = lambda *args, **kwargs: None
     try:

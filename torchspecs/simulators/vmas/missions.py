@@ -1,10 +1,12 @@
 """Starts and goals for VMAS navigation, set for all envs at once."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -13,13 +15,18 @@ from torchspecs.envs.mission_backend import EpisodeStart, describe_mission, read
 from torchspecs.errors import SetupError
 from torchspecs.simulators.vmas.internals import reset_navigation, resets_skipped
 
+if TYPE_CHECKING:
+    from vmas.simulator.environment import Environment
+
+    from torchspecs.missions.scenarios import Scenario
+
 _FORM = '{"start": [x, y], "goal": [x, y]}'
 
 
 class NavigationBackend:
     """Resets the chosen envs itself: VMAS would draw places, env by env, only to be overruled."""
 
-    def __init__(self, simulator: Any, agents: Sequence[str]) -> None:
+    def __init__(self, simulator: Environment, agents: Sequence[str]) -> None:
         self._simulator = simulator
         by_name = {agent.name: agent for agent in simulator.agents}
         self._agents = [by_name[name] for name in agents]
@@ -43,19 +50,22 @@ class NavigationBackend:
             yield
 
 
-def _places(walls: tuple[float, float], scenario: Any) -> np.ndarray:
+def _places(walls: tuple[float, float], scenario: Scenario) -> np.ndarray:
     """`[n_missions, start or goal, x or y]`."""
     if scenario.world is not None:
         raise SetupError(
             f"scenario {scenario.name!r} has the world {scenario.world!r:.60}, and VMAS navigation"
             " has only its own. Leave `world` out."
         )
-    fields, names = ("start", "goal"), scenario.missions
+    fields = ("start", "goal")
+    names = scenario.missions
     points = [[_point(scenario, name, field, walls) for field in fields] for name in names]
     return np.array(points, np.float32)
 
 
-def _point(scenario: Any, name: str, field: str, walls: tuple[float, float]) -> tuple[float, float]:
+def _point(
+    scenario: Scenario, name: str, field: str, walls: tuple[float, float]
+) -> tuple[float, float]:
     value = read_field(scenario, name, field, _FORM)
     x = y = math.nan
     if not isinstance(value, str | dict | set):

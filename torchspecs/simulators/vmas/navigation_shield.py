@@ -1,16 +1,23 @@
 """The rule of `vmas/navigation`: no action that would end in a collision or outside the arena."""
 
+from __future__ import annotations
+
 import math
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor
+from torchrl.envs import EnvBase
 
 from torchspecs.masks.rules import Joint, Rules
 
+if TYPE_CHECKING:
+    from vmas.simulator.scenario import BaseScenario
+
 # Where an agent comes to rest if it brakes after this step: seconds of velocity and of force.
-_COASTING, _PUSH = 0.3, 0.04
+_COASTING = 0.3
+_PUSH = 0.04
 # Room kept around an agent, since a neighbour's nearest point may lie between two lidar rays.
 _MARGIN = 0.03
 
@@ -21,7 +28,7 @@ class NavigationShield:
     Where none is, it allows the move with the most room. It reads the observation alone.
     """
 
-    def __init__(self, scenario: Any, shape: tuple[int, ...] = (9,)) -> None:
+    def __init__(self, scenario: BaseScenario, shape: tuple[int, ...] = (9,)) -> None:
         self._shape = shape
         self._rays = scenario.n_lidar_rays if scenario.collisions else 0
         self._range = float(scenario.lidar_range)
@@ -35,7 +42,8 @@ class NavigationShield:
 
     def __call__(self, td: TensorDictBase) -> Tensor:
         observation = td.get(("agents", "observation"))
-        position, velocity = observation[..., None, 0:2], observation[..., None, 2:4]
+        position = observation[..., None, 0:2]
+        velocity = observation[..., None, 2:4]
         stop = _COASTING * velocity + self._pushes.to(observation)
         room = (self._arena.to(observation) - (position + stop).abs()).amin(-1)
         if self._rays:
@@ -51,7 +59,7 @@ class NavigationShield:
         return (gap.unsqueeze(-2) / 2 - advance).amin(-1)
 
 
-def navigation_shield(env: Any) -> Rules:
+def navigation_shield(env: EnvBase) -> Rules:
     """The shield for a navigation env; none for continuous actions, which it cannot list."""
     simulator = env.simulator
     if simulator.continuous_actions:

@@ -1,10 +1,16 @@
 """A VMAS scenario's members, in the form that the search for a mask reads."""
 
-from collections.abc import Sequence
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING
 
 from torchspecs.masks.discovery.places import required_parameters
+
+if TYPE_CHECKING:
+    from vmas.simulator.core import Agent
+    from vmas.simulator.scenario import BaseScenario
 
 _AGENT_PARAMETERS = {"agent", "a", "ag", "entity", "player", "robot"}
 
@@ -15,13 +21,14 @@ class ScenarioView:
     # How a user's `mask` function, which gets the simulator, comes to these members.
     reached_by = "env.scenario"
 
-    def __init__(self, scenario: Any, agents: Sequence[Any]) -> None:
-        self._scenario, self._agents = scenario, list(agents)
+    def __init__(self, scenario: BaseScenario, agents: Sequence[Agent]) -> None:
+        self._scenario = scenario
+        self._agents = list(agents)
 
     def __dir__(self) -> list[str]:
         return dir(self._scenario)
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         if name.startswith("__") or "_scenario" not in vars(self):  # While it is unpickled.
             raise AttributeError(name)
         value = getattr(self._scenario, name)
@@ -32,10 +39,10 @@ class ScenarioView:
             return lambda: {agent.name: value(agent) for agent in self._agents}
         return value if needed else partial(self._called, value)
 
-    def _called(self, method: Any) -> Any:
+    def _called(self, method: Callable[[], object]) -> object:
         return self._by_agent(method())
 
-    def _by_agent(self, value: Any) -> Any:
+    def _by_agent(self, value: object) -> object:
         if not isinstance(value, list | tuple) or len(value) != len(self._agents):
             return value
         are_batches = all(getattr(one, "ndim", 0) > 1 for one in value)

@@ -1,7 +1,9 @@
 """`vmas/<scenario>`: every scenario that VMAS ships, with discrete actions by default."""
 
+from __future__ import annotations
+
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING
 
 from tensordict import TensorDictBase
 from torch import Tensor
@@ -9,6 +11,9 @@ from torch import Tensor
 from torchspecs._extras import require
 from torchspecs.simulators.vmas.navigation_shield import navigation_shield
 from torchspecs.tasks.task import Task
+
+if TYPE_CHECKING:
+    from vmas.simulator.environment import Environment
 
 _MAX_STEPS = 100
 _PPO_DEFAULTS = {"frames": 1_000_000, "num_envs": 200, "steps": 50, "minibatch": 1000, "lr": 2e-3}
@@ -41,7 +46,7 @@ def scenario_task(scenario: str | type) -> Task:
     return Task(partial(_build, scenario), tuned={"ppo": _PPO_DEFAULTS}, render_kwargs={})
 
 
-def _build(source: str | type, num_envs: int | None, /, **kwargs: Any) -> Any:
+def _build(source: str | type, num_envs: int | None, /, **kwargs: object) -> Environment:
     scenario = source if isinstance(source, str) else source()
     options = {"continuous_actions": False, "max_steps": _MAX_STEPS, **kwargs}
     return require("vmas", "vmas").make_env(scenario, num_envs=num_envs or 1, **options)

@@ -1,7 +1,5 @@
 """The TorchRL env over an adapter: its specs, and its batches as tensordicts."""
 
-from typing import Any
-
 import torch
 from tensordict import TensorDictBase
 from torchrl.data import Categorical, Composite, Unbounded
@@ -21,7 +19,7 @@ _FROM_ADAPTER = {"group_map", "render", "scenario", "simulator", "simulators", "
 class AdapterEnv(PickledWhole, EnvBase):
     """Makes one tensordict per step, however many envs the adapter holds."""
 
-    def __init__(self, adapter: Adapter, **options: Any) -> None:
+    def __init__(self, adapter: Adapter, **options: object) -> None:
         super().__init__(device=adapter.device, batch_size=adapter.batch_size, **options)
         self.adapter = adapter
         groups = adapter.groups
@@ -55,15 +53,14 @@ class AdapterEnv(PickledWhole, EnvBase):
             spec[name] = one.clone().expand(self.adapter.groups[name].size)
         return spec.expand(self.batch_size).to(self.device)
 
-    def __getattr__(self, name: str) -> Any:
-        if name in _FROM_ADAPTER and (value := getattr(self.adapter, name)) is not None:
-            return value
-        return super().__getattr__(name)
+    def __getattr__(self, name: str) -> object:
+        value = getattr(self.adapter, name) if name in _FROM_ADAPTER else None
+        return super().__getattr__(name) if value is None else value
 
     def _set_seed(self, seed: int | None) -> None:
         self.adapter.seed(seed)
 
-    def _reset(self, tensordict: TensorDictBase | None = None, **kwargs: Any) -> TensorDictBase:
+    def _reset(self, tensordict: TensorDictBase | None = None, **kwargs: object) -> TensorDictBase:
         which = None if tensordict is None else tensordict.get("_reset", None)
         return self._tensordict(self.adapter.reset(which, **kwargs))
 

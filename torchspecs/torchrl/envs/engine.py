@@ -10,7 +10,7 @@ from torchrl.envs import EnvBase, SerialEnv
 
 from torchspecs.envs.base import Env, Layered
 from torchspecs.envs.collect import done_envs
-from torchspecs.spec.batch import Batch, Key
+from torchspecs.spec.batch import Batch, Key, as_path
 from torchspecs.spec.tensordicts import as_batch, as_tensordict
 from torchspecs.torchrl.envs.adapter_env import AdapterEnv
 from torchspecs.torchrl.envs.wrapped import WrappedEnv
@@ -62,28 +62,31 @@ class Serial:
         self.batch_size = (len(workers),)
         self._workers = workers
         self._action_keys = action_keys
+        self._newest: dict[int, Batch] = {}
 
     def reset(self, which: Tensor | None = None, **keywords: object) -> Batch:
         own = keywords.pop("list_of_kwargs", None) or [{}] * len(self._workers)
         assert isinstance(own, Sequence)
-        envs = range(len(self._workers))
-        chosen = envs if which is None else which.nonzero().flatten().tolist()
-        firsts = {env: self._workers[env].reset(**keywords, **own[env]) for env in chosen}
-        filler = firsts[chosen[0]]
-        return _stacked([firsts.get(env, filler) for env in envs])
+        count = len(self._workers)
+        for env in range(count) if which is None else which.nonzero().flatten().tolist():
+            first = self._workers[env].reset(None, **keywords, **own[env])
+            self._newest[env] = first
+        # Before the first full reset, the others have no state of their own.
+        return _stacked([self._newest.get(env, first) for env in range(count)], first)
 
     def step(self, actions: Batch) -> Batch:
         rows = {key: actions[key].unbind() for key in self._action_keys if key in actions}
-        states = []
         for env, worker in enumerate(self._workers):
             own = {key: values[env] for key, values in rows.items()}
-            states.append(worker.step(Batch(own, (), actions.agent_axes)))
-        return _stacked(states)
+            self._newest[env] = worker.step(Batch(own, (), actions.agent_axes))
+        states = [self._newest[env] for env in range(len(self._workers))]
+        return _stacked(states, states[0])
 
 
-def _stacked(states: Sequence[Batch]) -> Batch:
-    entries = {key: torch.stack([state[key] for state in states]) for key in states[0]}
-    return Batch(entries, (len(states),), states[0].agent_axes)
+def _stacked(states: Sequence[Batch], like: Batch) -> Batch:
+    """The entries that `like` has: a state after a step has rewards, and a first one has none."""
+    entries = {key: torch.stack([state[key] for state in states]) for key in like}
+    return Batch(entries, (len(states),), like.agent_axes)
 
 
 class SteppedByTorchRL:
@@ -101,16 +104,19 @@ class SteppedByTorchRL:
         # What TorchRL carries on from the last call, and the envs that were done in it.
         self._carried: TensorDictBase | None = None
         self._done: Tensor | None = None
+        self._own_keys: list[Key] = []
 
     def reset(self, which: Tensor | None = None, **keywords: object) -> Batch:
         if which is None or self._carried is None:
             self._carried = self._env.reset(**keywords)
+            self._own_keys = list(as_batch(self._carried))
         elif keywords or self._done is None or not which.equal(self._done):
             self._carried = self._env.reset(self._carried.update(self._marks(which)), **keywords)
         elif not self._resets_in_step:
             self._carried = self._env.maybe_reset(self._carried)
         self._done = None
-        return _copied(self._carried)
+        # After a reset of all envs, TorchRL still holds what the policy wrote.
+        return _copied(self._carried).select(self._own_keys)
 
     def step(self, actions: Batch) -> Batch:
         # A copy, since a stateless env may write into the tensors that it is passed.
@@ -127,10 +133,8 @@ class SteppedByTorchRL:
     def _marks(self, which: Tensor) -> Mapping[Key, Tensor]:
         """`which` as the "_reset" beside each done flag."""
         marks = {}
-        for key, (done_key, *_) in zip(
-            self._env.reset_keys, self._env.done_keys_groups, strict=False
-        ):
-            shape = self._env.full_done_spec[done_key].shape
+        for key in self._env.reset_keys:
+            shape = self._env.full_done_spec[(*as_path(key)[:-1], "done")].shape
             marks[key] = which.reshape(which.shape + (1,) * (len(shape) - which.ndim)).expand(shape)
         return marks
 

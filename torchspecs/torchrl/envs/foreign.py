@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+import numpy as np
 from torchrl.envs import EnvBase
 
 from torchspecs.envs.infos import Sink
@@ -23,7 +24,8 @@ class TorchRLEnv(Simulation):
         named = "simulator" in vars(env) or hasattr(type(env), "simulator")
         simulator = env.simulator if named else wrapped_simulator(env)
         super().__init__([simulator], env.batch_size.numel(), type(env).__name__)
-        self._env, group_map = env, getattr(env, "group_map", None)
+        self._env = env
+        group_map = getattr(env, "group_map", None)
         self.group_map = group_map if isinstance(group_map, Mapping) else None
         self.turn_based = bool(vars(env).get("turn_based"))
         self.max_steps = getattr(simulator, "max_steps", None) if named else None
@@ -44,7 +46,8 @@ class TorchRLBatch(Simulation):
     @classmethod
     def adapt(cls, env: EnvBase) -> EnvBase:
         """Rebuild the batch if its workers drop a native mask."""
-        known, workers = set(env.observation_spec.keys(True, True)), Workers(env)
+        known = set(env.observation_spec.keys(True, True))
+        workers = Workers(env)
         names = {as_path(key)[-1] for key in known}
         # "mask" is how TorchRL's PettingZoo wrapper says who acts; its adapter adds "active".
         if "action_mask" in names and ("active" in names or "mask" not in names):
@@ -78,6 +81,6 @@ class TorchRLBatch(Simulation):
         with self.workers.sample() as worker:
             return simulation_of(worker).render_problem()
 
-    def frames(self, envs: Sequence[int]) -> list[Any]:
+    def frames(self, envs: Sequence[int]) -> list[np.ndarray]:
         frames = self.simulator.render()
         return [frames[env] for env in envs]

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 from tensordict import TensorDictBase
@@ -54,7 +54,7 @@ class WrappedEnv(PickledWhole, TransformedEnv):
             seed = simulation_of(self).usable_seed(seed)
         return super().set_seed(seed, static_seed=static_seed)
 
-    def _reset(self, tensordict: TensorDictBase | None = None, **kwargs: Any) -> TensorDictBase:
+    def _reset(self, tensordict: TensorDictBase | None = None, **kwargs: object) -> TensorDictBase:
         if kwargs.get("seed") is not None:
             kwargs["seed"] = checked_seed(kwargs["seed"])
         with ExitStack() as stack:

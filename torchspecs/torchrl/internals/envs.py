@@ -1,7 +1,7 @@
 """Uses of the internals of TorchRL's env classes: its wrappers and its batches."""
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from functools import cache, partial
 from typing import Any
@@ -19,7 +19,7 @@ from torchspecs._pickling import PickledWhole
 _METACLASS_KEYWORDS = {"auto_reset", "auto_reset_replace", "compile", "policy", "spec_locked"}
 
 
-def constructor_of(create: Any) -> tuple[Callable[..., Any], set[str]]:
+def constructor_of(create: Any) -> tuple[Callable[..., object], set[str]]:
     """A callable with the signature that an env's metaclass hides, and the keywords it adds."""
     if isinstance(create, partial):
         inner, extra = constructor_of(create.func)
@@ -44,7 +44,7 @@ def replace_simulator(wrapper: EnvBase, other: object) -> None:
     vars(wrapper)["_env"] = other
 
 
-def simulator_replaced(wrapper: EnvBase, other: Any) -> AbstractContextManager[None]:
+def simulator_replaced(wrapper: EnvBase, other: object) -> AbstractContextManager[None]:
     """Within the block, `wrapper` holds `other`."""
     return swapped([(vars(wrapper), "_env", other)])
 
@@ -72,7 +72,8 @@ class Workers:
     """The workers of a `SerialEnv` or `ParallelEnv`."""
 
     def __init__(self, batch: EnvBase) -> None:
-        self._batch, self.count = batch, batch.num_workers
+        self._batch = batch
+        self.count = batch.num_workers
 
     def running(self) -> list[EnvBase]:
         """The envs of those that run in this process."""
@@ -122,7 +123,7 @@ class Workers:
         )
 
 
-def _changed(change: Change, create: Callable[..., EnvBase], /, **kwargs: Any) -> EnvBase:
+def _changed(change: Change, create: Callable[..., EnvBase], /, **kwargs: object) -> EnvBase:
     return change(create(**kwargs))
 
 
@@ -143,11 +144,15 @@ class WithActiveAgents(PickledWhole, PettingZooWrapper):
         return [wrapped_simulator(self)]
 
     def _update_action_mask(
-        self, td: TensorDictBase, observations: Mapping[Any, Any], infos: Mapping[Any, Any]
-    ) -> tuple[dict[Any, Any], dict[Any, Any]]:
+        self,
+        td: TensorDictBase,
+        observations: Mapping[Hashable, object],
+        infos: Mapping[Hashable, object],
+    ) -> tuple[dict[Hashable, object], dict[Hashable, object]]:
         # TorchRL's version also puts the mask on the action spec, where it outlives its state.
         for name, agents in self.group_map.items():
-            if (masks := td.get((name, "action_mask"), None)) is None:
+            masks = td.get((name, "action_mask"), None)
+            if masks is None:
                 continue
             masks.fill_(True)
             for index, agent in enumerate(agents):
@@ -159,7 +164,7 @@ class WithActiveAgents(PickledWhole, PettingZooWrapper):
                     masks[index] = torch.from_numpy(row)
         return _without_masks(observations), _without_masks(infos)
 
-    def _step_aec(self, tensordict: TensorDictBase) -> tuple[dict[Any, Any], ...]:
+    def _step_aec(self, tensordict: TensorDictBase) -> tuple[dict[Hashable, object], ...]:
         simulator = self._env
         # The simulator's own dicts lose an agent once it has been stepped past.
         seen, *others = (dict(values) for values in super()._step_aec(tensordict))
@@ -172,7 +177,7 @@ class WithActiveAgents(PickledWhole, PettingZooWrapper):
             seen[simulator.agent_selection] = simulator.observe(simulator.agent_selection)
         return {agent: seen[agent] for agent in present}, *others
 
-    def _with_active(self, td: TensorDictBase, before: list[Any]) -> TensorDictBase:
+    def _with_active(self, td: TensorDictBase, before: list[Hashable]) -> TensorDictBase:
         finished = bool(td.get("done").any())
         acting = [*self._env.agents, *before] if self.parallel else [self._env.agent_selection]
         for name, agents in self.group_map.items():
@@ -182,7 +187,7 @@ class WithActiveAgents(PickledWhole, PettingZooWrapper):
             td.set((name, "active"), listed & ~out)
         return td
 
-    def _reset(self, tensordict: TensorDictBase | None = None, **kwargs: Any) -> TensorDictBase:
+    def _reset(self, tensordict: TensorDictBase | None = None, **kwargs: object) -> TensorDictBase:
         return self._with_active(super()._reset(tensordict, **kwargs), [])
 
     def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
@@ -190,7 +195,7 @@ class WithActiveAgents(PickledWhole, PettingZooWrapper):
         return self._with_active(super()._step(tensordict), before)
 
 
-def _without_masks(by_agent: Mapping[Any, Any]) -> dict[Any, Any]:
+def _without_masks(by_agent: Mapping[Hashable, object]) -> dict[Hashable, object]:
     return {
         agent: {key: item for key, item in value.items() if key != "action_mask"}
         if isinstance(value, Mapping)
@@ -208,7 +213,7 @@ def _extended(cls: type) -> type:
 
 
 def with_active_agents(
-    env: PettingZooWrapper, observations: Composite, mask_reader: Callable[..., Any]
+    env: PettingZooWrapper, observations: Composite, mask_reader: Callable[..., object]
 ) -> EnvBase:
     """A copy of `env` on the same simulator, with this observation spec.
 
@@ -222,7 +227,8 @@ def with_active_agents(
     for leaf in actions.values(True, True):
         if getattr(leaf, "mask", None) is not None:
             leaf.update_mask(None)
-    copy.full_action_spec, copy.observation_spec = actions, observations
+    copy.full_action_spec = actions
+    copy.observation_spec = observations
     for cached in ("cached_reset_output_zero", "cached_step_output_zero"):
         setattr(copy, cached, getattr(env, cached).clone().update(observations.zero()))
     return copy

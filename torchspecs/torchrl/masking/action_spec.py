@@ -1,8 +1,8 @@
 """The action spec of a masked env, whose random draws are legal."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import torch
 from tensordict import NestedKey, TensorDict, TensorDictBase
@@ -52,7 +52,7 @@ class MaskInfo(NamedTuple):
     mask_keys: tuple[NestedKey, ...] = ()
     sources: Mapping[str, tuple[str, ...]] = {}
     suspects: Mapping[str, tuple[Suspect, ...]] = {}
-    search: tuple[Any, str | None] = (None, None)
+    search: tuple[str | int | None, str | None] = (None, None)
     idle: bool = False
     native: Mapping[str, NativeForm] = {}
     needs_names: Mapping[str, bool] = {}
@@ -61,14 +61,16 @@ class MaskInfo(NamedTuple):
         self, request: MaskRequest, found: Mapping[str, Found], rules: Mapping[str, list[Rule]]
     ) -> "MaskInfo":
         """With the sources that one more `with_mask` adds."""
-        sources, suspects = {}, {}
+        sources = {}
+        suspects = {}
         for name, own in rules.items():
             new = found.get(name, Found())
             texts = (*self.sources.get(name, ()), new.source, RULE if own else None)
             sources[name] = tuple(dict.fromkeys(filter(None, texts)))
             if not sources[name]:
                 suspects[name] = new.suspects if name in found else self.suspects.get(name, ())
-        search, idle = search_key(request) if found else self.search, request.idle_branches
+        search = search_key(request) if found else self.search
+        idle = request.idle_branches
         return self._replace(
             sources=sources, suspects=suspects, search=search, idle=self.idle or idle
         )
@@ -86,7 +88,7 @@ class MaskInfo(NamedTuple):
         return "; ".join(f"{name}: {text or 'no mask'}" for name, text in texts.items())
 
 
-def search_key(request: MaskRequest) -> tuple[Any, str | None]:
+def search_key(request: MaskRequest) -> tuple[str | int | None, str | None]:
     """`request.search` as plain data, since specs are pickled: a function is its id."""
     return id(request.mask) if callable(request.mask) else request.mask, request.mask_form
 
@@ -108,7 +110,7 @@ class MaskedActionSpec(ExtendedComposite):
     _groups: dict[str, Group] | None = None
 
     @classmethod
-    def of(cls, spec: Composite, extra: Any) -> Self:
+    def of(cls, spec: Composite, extra: MaskInfo) -> Self:
         masked = super().of(plain_spec(spec), extra)
         for key, inner in masked.items(include_nested=True):
             if getattr(inner, "mask", None) is not None:  # The env below left it, for a past state.
@@ -126,7 +128,9 @@ class MaskedActionSpec(ExtendedComposite):
     def _clone_inner(self, key: NestedKey, inner: TensorSpec) -> TensorSpec:
         return self._tie(key, type(inner).clone(inner))
 
-    def _rand_inner(self, key: NestedKey, inner: TensorSpec, shape: Any = None) -> Any:
+    def _rand_inner(
+        self, key: NestedKey, inner: TensorSpec, shape: Sequence[int] | None = None
+    ) -> torch.Tensor | TensorDictBase:
         # TorchRL's exploration modules put a mask on the spec itself, which holds for one state.
         now = self.extra.current.number if self.extra.current else 0
         has_own_mask = getattr(inner, "mask", None) is not None
@@ -134,12 +138,14 @@ class MaskedActionSpec(ExtendedComposite):
         drawn = None if has_own_mask else self._draw(shape, tensordict_being_filled())
         return type(inner).rand(inner, shape) if drawn is None else drawn.get(key)
 
-    def rand(self, shape: Any = None) -> TensorDictBase:
+    def rand(self, shape: Sequence[int] | None = None) -> TensorDictBase:
         """Draw uniformly among the allowed actions, branch by branch."""
         drawn = self._draw(shape, tensordict_being_filled())
         return super().rand(shape) if drawn is None else drawn
 
-    def _draw(self, shape: Any, passed: TensorDictBase | None) -> TensorDictBase | None:
+    def _draw(
+        self, shape: Sequence[int] | None, passed: TensorDictBase | None
+    ) -> TensorDictBase | None:
         """Actions for the state that was passed, or else the env's; None if there is neither."""
         wanted = (*(shape or ()), *self.shape)
         newest = self.extra.current.state if self.extra.current else None
@@ -167,7 +173,7 @@ class MaskedActionSpec(ExtendedComposite):
         return drawn
 
 
-def _update_mask(spec: Any, current: CurrentState, mask: torch.Tensor | None) -> None:
+def _update_mask(spec: TensorSpec, current: CurrentState, mask: torch.Tensor | None) -> None:
     type(spec).update_mask(spec, mask)
     spec.masked_in_state = current.number
 

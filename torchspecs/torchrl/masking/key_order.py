@@ -35,7 +35,8 @@ def _sorts_keys(env: EnvBase, group: Group) -> bool:
     space = getattr(simulator, "single_action_space", None)
     if space is None:
         space = getattr(simulator, "action_space", None)
-    if callable(space) and (agents := (simulation.group_map or {}).get(group.name)):
+    agents = (simulation.group_map or {}).get(group.name)
+    if callable(space) and agents:
         space = space(agents[0])
     if not isinstance(space, Space):
         return False

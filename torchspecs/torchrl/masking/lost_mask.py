@@ -23,7 +23,9 @@ def lost_mask(envs: Iterable[EnvBase], group: Group) -> str | None:
     """The cause and the fix, if a transform in one of `envs` removes or renames a group's mask."""
     for env in envs:
         # A group that is renamed as a whole takes its mask along.
-        if group.action_keys[0] in env.action_keys and (name := transform_that_loses(env, group)):
+        has_group = group.action_keys[0] in env.action_keys
+        name = transform_that_loses(env, group) if has_group else None
+        if name:
             return (
                 f"{name} removes or renames the mask {group.mask_key!r}, so the policy does not"
                 " get it. Keep that entry under its name, or choose observations with"

@@ -115,7 +115,8 @@ def _as_one_agent(
 ) -> EnvBase | None:
     """A team with tuple spaces as one agent, masked, if a stored run or `rule` is for that."""
     wanted = request.one_agent or any_rule(rule)
-    if type(env) is AdapterEnv and wanted and (one := env.adapter.as_one_agent()):
+    one = env.adapter.as_one_agent() if wanted and type(env) is AdapterEnv else None
+    if one:
         # A rule for the team fails here. So does a broken one, which then fails for the caller.
         with suppress(Exception):
             single = masked(to_torchrl(one, request).to(env.device), rule, request, on_illegal)
