@@ -25,9 +25,6 @@ if TYPE_CHECKING:
     from torchspecs.networks.shaped.candidate import CandidateNet as CandidateNet
     from torchspecs.networks.shaped.grid import GridNet as GridNet
     from torchspecs.observations.wrapper import select_observations as select_observations
-    from torchspecs.policy.hook import MaskHook as MaskHook
-    from torchspecs.policy.q_policy import MaskedQPolicy as MaskedQPolicy
-    from torchspecs.policy.stochastic import MaskedPolicy as MaskedPolicy
     from torchspecs.simulators.godot.adapter import GodotEnv as GodotEnv
     from torchspecs.simulators.unity.adapter import UnityEnv as UnityEnv
     from torchspecs.spec.actions import ActionSpec as ActionSpec
@@ -40,6 +37,9 @@ if TYPE_CHECKING:
     )
     from torchspecs.torchrl.losses.factory import make_loss as make_loss
     from torchspecs.torchrl.masking.wrapper import with_mask as with_mask
+    from torchspecs.torchrl.policies.hook import MaskHook as MaskHook
+    from torchspecs.torchrl.policies.q_policy import MaskedQPolicy as MaskedQPolicy
+    from torchspecs.torchrl.policies.stochastic import MaskedPolicy as MaskedPolicy
     from torchspecs.training.trainer import TrainResult as TrainResult, train as train
 
 # Names load on first use, so that importing the package is quick and needs no extra.
@@ -59,9 +59,9 @@ _NAMES = {
     "networks.encoder": "ObservationEncoder",
     "networks.shaped.candidate": "CandidateNet",
     "networks.shaped.grid": "GridNet",
-    "policy.hook": "MaskHook",
-    "policy.q_policy": "MaskedQPolicy",
-    "policy.stochastic": "MaskedPolicy",
+    "torchrl.policies.hook": "MaskHook",
+    "torchrl.policies.q_policy": "MaskedQPolicy",
+    "torchrl.policies.stochastic": "MaskedPolicy",
     "tasks.registry": "action_mask_spec list_tasks make register",
     "evaluation.evaluator": "evaluate",
     "storage.loading": "load load_env",

@@ -1,6 +1,5 @@
 """What `_compat` assumes of TorchRL and torch. A failure here means that they changed."""
 
-import importlib
 import inspect
 
 import pytest
@@ -67,14 +66,9 @@ def test_a_step_drops_next_and_carries_other_entries():
 
 @pytest.mark.slow
 def test_parallel_envs_still_fail_on_an_entry_of_next_that_has_no_spec():
-    importlib.import_module("torchspecs.masks.history")
     env = ParallelEnv(1, lambda: GymWrapper(Ring(None)))
     td = env.rand_action(env.reset())
     try:
-        kept, _ = env.step_and_maybe_reset(
-            td.clone().set(("next", "action_mask_stamp"), torch.ones(1))
-        )
-        assert kept["next", "action_mask_stamp"] == 1
         with pytest.raises(KeyError):
             env.step_and_maybe_reset(td.set(("next", "note"), torch.ones(1)))
     finally:

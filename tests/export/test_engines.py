@@ -10,7 +10,7 @@ from torchrl.envs import StepCounter, TransformedEnv
 import torchspecs as ts
 from tests.export.models import HYBRID, TARGETS, Model, Watcher, greedy, masked_bandit, opinionated
 from tests.godot_game import SPACES, Controller, Game, plugin_actions
-from torchspecs.networks.recurrent import RecurrentNetwork, with_memory
+from torchspecs.networks.recurrent import RecurrentNetwork
 from torchspecs.policy.base import actor_of
 from torchspecs.spec.groups import groups_of
 from torchspecs.torchrl.spec import spec_of
@@ -24,7 +24,7 @@ def recurrent(cell):
     env = masked_bandit(HYBRID)
     group = groups_of(env)[""]
     net = RecurrentNetwork(spec_of(env), group, cell, (8, 8))
-    return opinionated(ts.MaskedPolicy(with_memory(env, [group], cell, 8), net))
+    return opinionated(ts.MaskedPolicy(env, net))
 
 
 def test_unity_finds_the_names_shapes_and_types_that_it_casts_to(tmp_path):

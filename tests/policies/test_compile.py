@@ -75,7 +75,7 @@ def test_with_checks_off_a_step_reads_no_tensor_values(case, kind):
         env = bandits(space, hook, on_illegal="raise" if checked == "env" else "ignore")
         policy = build(env, mask_hook=hook, validate_args=checked == "policy").to("meta")
         td, masking = env.base_env.reset().to("meta"), env.transform[0]
-        masking.after_reset(td, None)
+        td = masking._reset(None, td)
         masking.inv(policy(policy(td)))
         masking._step(td, td.select("observation", "done"))
         return td

@@ -1,37 +1,52 @@
-import warnings
-
 import numpy as np
 import pytest
 import torch
 from torchrl.collectors import Collector
-from torchrl.envs import ParallelEnv, SerialEnv, StepCounter, TransformedEnv
+from torchrl.envs import InitTracker, ParallelEnv, SerialEnv, StepCounter, TransformedEnv
 from torchrl.modules import set_recurrent_mode
 
 import torchspecs as ts
 from tests.losses.games import Market, Table, exact, play, total
 from tests.training.tasks import Recall
 from torchspecs.algorithms.steps import GroupSteps
-from torchspecs.policy.base import actor_of
+from torchspecs.envs.collect import collect
+from torchspecs.spec.tensordicts import as_tensordict
+from torchspecs.torchrl.envs.engine import env_of
+from torchspecs.torchrl.internals.core import collector_options
+from torchspecs.torchrl.policies.base import act_of, actor_of
 
 ENVS = {
     "one env": lambda: ts.with_mask(Recall()),
     "envs that end apart": lambda: ts.make("gym/CartPole-v1", num_envs=3, seed=0),
-    "a TorchRL env": lambda: TransformedEnv(Market(envs=2), StepCounter()),
+    "a TorchRL env": lambda: TransformedEnv(Market(envs=2), InitTracker()),
+    "cut short from outside": lambda: TransformedEnv(ts.with_mask(Recall()), StepCounter(2)),
     "a batch of envs": lambda: SerialEnv(2, lambda: ts.with_mask(Recall())),
-    "a group": lambda: Market(3, envs=2),
-    "turns": lambda: Table(3, envs=2),
+    "a group": lambda: ts.with_mask(Market(3, envs=2)),
+    "turns": lambda: ts.with_mask(Table(3, envs=2)),
 }
 
 
 def collected(env, policy, steps):
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", ".*missing transforms")
-        collector = Collector(env, policy, frames_per_batch=steps // 2 * env.batch_size.numel())
+    frames = steps // 2 * env.batch_size.numel()
+    collector = Collector(env, policy, frames_per_batch=frames, **collector_options())
     batches = iter(collector)
     return torch.cat([next(batches).clone() for _ in range(2)], -1)
 
 
-@pytest.mark.parametrize("run", [play, collected])
+def as_in_training(env, policy, steps):
+    return as_tensordict(collect(env_of(env), act_of(policy), steps)[0])
+
+
+def copying_each_step(env, policy, steps):
+    td, taken = env.reset(), []
+    with torch.no_grad():
+        for _ in range(steps):
+            taken.append(env.step(policy(td)))
+            td = env.maybe_reset(env.step_mdp(taken[-1]).clone())
+    return torch.stack(taken, -1)
+
+
+@pytest.mark.parametrize("run", [play, collected, as_in_training, copying_each_step])
 @pytest.mark.parametrize("name", ENVS)
 def test_the_memory_is_handed_on_and_starts_empty_in_each_episode(name, run):
     env = ENVS[name]()
@@ -48,7 +63,7 @@ def test_the_memory_is_handed_on_and_starts_empty_in_each_episode(name, run):
 
 
 def test_a_step_equals_a_gru_in_float64():
-    env = Market(3, envs=2)
+    env = ts.with_mask(Market(3, envs=2))
     policy = ts.MaskedQPolicy(env, recurrent="gru")
     net, step = actor_of(policy).net.net, play(env, policy, 2)[:, 1]
     gru, state = net.cell.gru, exact(step["agents", "recurrent_state"])[..., 0, :]
@@ -76,7 +91,7 @@ def test_a_slice_from_mid_episode_gives_the_values_that_were_acted_on(name, cell
 
 @pytest.mark.parametrize("name", ["dqn", "vdn", "qmix", "sac", "ppo"])
 def test_each_loss_trains_the_memory_of_a_group(name):
-    env = Market(3, envs=2)
+    env = ts.with_mask(Market(3, envs=2))
     kind = ts.MaskedPolicy if name in ("sac", "ppo") else ts.MaskedQPolicy
     policy = kind(env, recurrent="lstm", mask_hook=lambda td: td["agents", "action_mask"])
     loss, batch = ts.make_loss(name, policy), play(env, policy)
@@ -87,7 +102,7 @@ def test_each_loss_trains_the_memory_of_a_group(name):
 
 
 def test_it_is_exported_with_its_state(tmp_path):
-    policy = ts.MaskedQPolicy(Market(3, envs=2), recurrent="gru")
+    policy = ts.MaskedQPolicy(ts.with_mask(Market(3, envs=2)), recurrent="gru")
     ts.export_onnx(policy, tmp_path / "policy.onnx")
     ts.verify_onnx(policy, tmp_path / "policy.onnx")
 
@@ -103,6 +118,11 @@ def test_a_parallel_env_works_once_it_is_wrapped():
     assert batch["recurrent_state"].flatten(2).any(-1).tolist() == [[0, 1, 1, 0, 1]] * 2
 
 
+def test_an_env_that_hides_its_resets_is_refused():
+    with pytest.raises(ts.SetupError, match=r"ts.with_mask\(env\).*InitTracker"):
+        ts.MaskedPolicy(Market(), recurrent="gru")
+
+
 def test_a_wrong_cell_or_a_net_beside_it_is_refused():
     with pytest.raises(ts.SetupError, match="Did you mean 'lstm'"):
         ts.MaskedPolicy(Market(), recurrent="ltsm")
@@ -111,7 +131,7 @@ def test_a_wrong_cell_or_a_net_beside_it_is_refused():
 
 
 def test_a_second_call_on_one_state_does_not_advance_the_memory():
-    env = Market(envs=2)
+    env = ts.with_mask(Market(envs=2))
     policy = ts.MaskedQPolicy(env, recurrent="gru")
     td = policy(env.step_mdp(env.step(policy(env.reset()))))
     assert torch.equal(td["action_value"], policy(td.clone())["action_value"])

@@ -1,9 +1,9 @@
-"""A mask means the same on a second call, in a copy, and in the next state."""
+"""A model only narrows the mask that it is passed, and nothing is left over for the next state."""
 
 import copy
 import pickle
-import warnings
 from functools import partial
+from inspect import isfunction
 
 import pytest
 import torch
@@ -14,7 +14,15 @@ from tensordict.nn import TensorDictModule, TensorDictSequential
 from torch import nn
 from torchrl.collectors import Collector, MultiSyncCollector
 from torchrl.data import LazyTensorStorage, ReplayBuffer
-from torchrl.envs import Compose, GymWrapper, InitTracker, ParallelEnv, SerialEnv, TransformedEnv
+from torchrl.envs import (
+    Compose,
+    EnvBase,
+    GymWrapper,
+    InitTracker,
+    ParallelEnv,
+    SerialEnv,
+    TransformedEnv,
+)
 from torchrl.modules import GRUModule, ProbabilisticActor
 from torchrl.objectives.value import GAE
 
@@ -23,11 +31,9 @@ from tests.toys import Bandit, Ring, ring_rule
 
 T, F = True, False
 COPIES = {
-    "same": lambda td: td,
     "clone": lambda td: td.clone(),
     "pickle": lambda td: pickle.loads(pickle.dumps(td)),
     "deepcopy": copy.deepcopy,
-    "device": lambda td: td.to("cpu:0").cpu(),
     "stacked": lambda td: torch.stack([td, td])[0],
 }
 POLICIES = {
@@ -83,17 +89,16 @@ class Echo(Bandit):
 
 
 @pytest.mark.parametrize("inference", [False, True])
-@pytest.mark.parametrize("duplicate", COPIES)
 @pytest.mark.parametrize("kind", POLICIES)
 @pytest.mark.parametrize("side", ["env", "model"])
-def test_a_second_call_draws_a_dependent_action_afresh(side, kind, duplicate, inference):
+def test_a_second_call_draws_a_dependent_action_afresh(side, kind, inference):
     rule = ts.Dependent(same_twice)
     env = ts.with_mask(Bandit(spaces.MultiDiscrete([3, 3])), rule if side == "env" else None)
     policy, seen = POLICIES[kind](env, mask_hook=rule if side == "model" else None), set()
     with torch.inference_mode() if inference else torch.no_grad():
         td = env.reset()
         for _ in range(20):
-            td = policy(COPIES[duplicate](td))
+            td = policy(td)
             seen.add(tuple(td["action"].tolist()))
         env.step(td)
     assert seen == {(0, 0), (1, 1), (2, 2)}
@@ -103,7 +108,39 @@ def test_another_policy_and_random_actions_are_not_held_to_the_first_draw():
     env = ts.with_mask(Bandit(spaces.MultiDiscrete([3, 3])), ts.Dependent(next_one))
     td = ts.MaskedPolicy(env)(env.reset())
     for draw in (ts.MaskedQPolicy(env, epsilon=1), env.rand_action):
-        assert {int(draw(td.clone())["action"][0]) for _ in range(30)} == {0, 1, 2}
+        assert {int(draw(td.copy())["action"][0]) for _ in range(30)} == {0, 1, 2}
+
+
+def rewritten(td):
+    td["action_mask"].copy_(td["action_mask"].clone())
+    return td
+
+
+def refilled_by_numpy(td):
+    td["action_mask"].numpy()[:3] = [F, T, F]
+    td["action_mask"].numpy()[3:] = [F, F, T]
+    return td
+
+
+@pytest.mark.parametrize("inference", [False, True])
+@pytest.mark.parametrize("touch", [*COPIES.values(), rewritten, refilled_by_numpy])
+def test_the_mask_of_a_draw_stays_once_it_is_copied_or_written(touch, inference):
+    env = ts.with_mask(Bandit(spaces.MultiDiscrete([3, 3])), ts.Joint(lambda td: torch.eye(3) < 1))
+    policy = ts.MaskedPolicy(env)
+    with torch.inference_mode(inference):
+        for _ in range(10):
+            td = touch(policy(env.reset()))
+            passed = td["action_mask"].clone()
+            assert passed.gather(0, policy(td)["action"] + torch.tensor([0, 3])).all()
+            assert not (td["action_mask"] & ~passed).any()
+
+
+def test_a_dead_end_in_a_copy_of_a_draw_says_how_to_act_again():
+    env = ts.with_mask(Bandit(spaces.MultiDiscrete([3, 3])), ts.Dependent(next_one))
+    policy = ts.MaskedPolicy(env)
+    td = policy(env.reset())
+    with pytest.raises(ts.NoLegalActionError, match=r"earlier call.*policy\(state.clone\(\)\)"):
+        [policy(td.clone()) for _ in range(30)]
 
 
 HOOKED = {
@@ -117,27 +154,32 @@ HOOKED = {
 }
 
 
-@pytest.mark.parametrize("duplicate", ["same", "pickle"])
+@pytest.mark.parametrize("second", [*HOOKED.values(), *POLICIES.values()])
+@pytest.mark.parametrize("first", HOOKED)
+def test_a_mask_that_is_written_again_after_a_hook_is_never_widened(first, second):
+    env = ts.with_mask(Ring(None))
+    first, second = HOOKED[first](env), second(env)
+    for _ in range(10):
+        td = first(env.reset())
+        passed = td["action_mask"].clone()
+        td["action_mask"] = passed.clone()
+        assert passed[second(td)["action"]]
+        assert torch.equal(td["action_mask"], passed)
+
+
 @pytest.mark.parametrize("build", HOOKED)
-@pytest.mark.parametrize(
-    ("env", "allowed"),
-    [(lambda: ts.with_mask(Ring()), {0, 1}), (lambda: plain(Ring(None)), {0, 1, 2, 3})],
-)
-def test_a_second_call_runs_a_hook_on_the_states_own_mask(env, allowed, build, duplicate):
-    env = env()
-    policy, td, seen = HOOKED[build](env), env.reset(), set()
-    with torch.no_grad():
-        for _ in range(40):
-            td = policy(COPIES[duplicate](td))
-            seen.add(int(td["action"]))
-    assert seen == allowed
+def test_a_hooks_mask_does_not_reach_the_next_step_of_an_env_that_has_none(build):
+    env = plain(Ring(None))
+    batch = env.rollout(40, HOOKED[build](env), break_when_any_done=False)
+    assert len(batch["action"][:5].unique()) > 1
+    assert len(batch["action"].unique()) == 4
 
 
 @pytest.mark.parametrize("wrap", [ts.with_mask, plain])
 def test_a_second_call_of_the_policy_alone_keeps_what_a_mask_hook_forbade(wrap):
     env = wrap(Ring(None))
-    policy = ts.MaskedPolicy(env, mask_hook=one_at_random)
-    td = ts.MaskHook(env, lambda td: [0, 1, 1, 0])(env.reset())
+    policy = ts.MaskedPolicy(env, mask_hook=lambda td: [1, 1, 1, 0])
+    td = ts.MaskHook(env, lambda td: [0, 1, 1, 1])(env.reset())
     assert {int(policy(td)["action"]) for _ in range(30)} == {1, 2}
 
 
@@ -224,7 +266,7 @@ def test_a_modules_declared_outputs_hold_all_that_a_second_call_needs():
     env = ts.with_mask(Bandit(spaces.MultiDiscrete([3, 3])), ts.Dependent(same_twice))
     policy = ts.MaskedPolicy(env)
     td = policy(env.reset()).select(*policy.in_keys, *policy.out_keys)
-    assert {int(policy(td.clone())["action"][0]) for _ in range(30)} == {0, 1, 2}
+    assert {int(policy(td.copy())["action"][0]) for _ in range(30)} == {0, 1, 2}
     env = plain(Ring(None))
     first, second = (ts.MaskHook(env, lambda td, m=m: m) for m in ([T, T, F, F], [F, T, T, T]))
     td = TensorDictSequential(first, selected_out_keys=first.out_keys)(env.reset())
@@ -292,34 +334,32 @@ def test_a_draw_under_a_mask_hooks_joint_mask_is_replayed_and_undone(wrap):
     env = wrap(Bandit(spaces.MultiDiscrete([3, 3])))
     policy = ts.MaskedPolicy(env)
     td = policy(ts.MaskHook(env, ts.Joint(lambda td: torch.eye(3)))(env.reset()))
-    again = {tuple(policy(td.clone())["action"].tolist()) for _ in range(30)}
+    again = {tuple(policy(td.copy())["action"].tolist()) for _ in range(30)}
     replayed = set(map(tuple, policy.get_dist(td.exclude("next")).sample((30,)).tolist()))
     assert again == replayed == {(0, 0), (1, 1), (2, 2)}
 
 
-def test_a_second_call_starts_from_the_states_own_bounds():
+def test_a_second_call_stays_within_the_bounds_of_the_first():
     def narrow_at_random(td):
-        low = torch.rand(1) * 2 - 1
-        return low, low + 0.01
+        return -torch.rand(1), torch.rand(1)
 
     env = ts.with_mask(Bandit(spaces.Box(-1, 1, (1,))), ts.Bounds(lambda td: (-1, 1)))
     policy, td = ts.MaskedPolicy(env, mask_hook=ts.Bounds(narrow_at_random)), env.reset()
-    assert torch.stack([policy(td)["action"] for _ in range(30)]).std() > 0.3
+    low, high = torch.stack([policy(td)["action_bounds"][0] for _ in range(30)]).T
+    assert (low.diff() >= 0).all()
+    assert (high.diff() <= 0).all()
 
 
-def test_each_env_and_group_of_a_batch_is_told_apart():
-    env = ts.make("vmas/simple_speaker_listener", num_envs=2, seed=0)
-
-    def one_of(size, group):
-        return lambda td: nn.functional.one_hot(torch.randint(size, td[group].shape), size)
-
-    hooks = {"speaker": one_of(27, "speaker"), "listener": one_of(9, "listener")}
-    policy = ts.MaskedPolicy(env, mask_hook=hooks)
-    td = policy(policy(env.reset()))
-    assert len({int(policy(td.clone())["listener", "action"][1]) for _ in range(20)}) > 1
-    td["speaker", "observation"][0] += 1
-    with pytest.raises(ts.NoLegalActionError, match="env 0"):
-        [policy(td.clone()) for _ in range(20)]
+@pytest.mark.slow
+def test_a_mask_hook_asks_to_wrap_a_parallel_env_that_has_no_mask():
+    env = forked(2, lambda: plain(Ring(None)))
+    with pytest.raises(ts.SetupError, match=r"ts.with_mask\(env\)"):
+        ts.MaskHook(env, ring_rule)
+    env = ts.with_mask(env)
+    policy = TensorDictSequential(ts.MaskHook(env, ring_rule), ts.MaskedPolicy(env))
+    batch = env.rollout(6, policy, break_when_any_done=False)
+    env.close()
+    assert torch.equal(batch["action_mask"], ring_rule(batch))
 
 
 @pytest.mark.slow
@@ -334,7 +374,7 @@ def test_hooks_work_in_worker_processes_and_their_batches_fit_a_replay_buffer():
     assert torch.equal(batch["action"][::2], batch["action"][1::2])
     buffer = ReplayBuffer(storage=LazyTensorStorage(20))
     buffer.extend(batch)
-    assert len({int(policy(buffer[0].clone())["action"]) for _ in range(20)}) > 1
+    assert policy(buffer[0].clone())["action"] == batch["action"][0]
 
 
 def test_a_mask_hook_runs_in_a_value_network_and_as_an_env_transform():
@@ -348,28 +388,12 @@ def test_a_mask_hook_runs_in_a_value_network_and_as_an_env_transform():
     assert estimator(batch)["advantage"].isfinite().all()
 
 
-@pytest.mark.parametrize("build", [ts.MaskedPolicy, ts.MaskedQPolicy, *HOOKED.values()])
-def test_a_collector_does_not_ask_for_an_init_tracker_without_memory(build):
+def test_no_class_of_torchrls_is_patched():
     env = ts.with_mask(Ring())
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        next(iter(Collector(env, build(env), frames_per_batch=4)))
-    assert not [str(each.message) for each in caught if "InitTracker" in str(each.message)]
-
-
-@pytest.mark.skipif(
-    not hasattr(Collector, "_maybe_setup_policy_env_transforms"), reason="TorchRL 0.11 never asks"
-)
-def test_a_collector_still_asks_for_memory_and_for_other_libraries_policies():
-    env = ts.with_mask(Ring())
-    gru = GRUModule(input_size=1, hidden_size=4, in_key="observation", out_key="logits")
-    for policy in (ts.MaskedPolicy(env, gru), foreign_actor()):
-        with pytest.warns(FutureWarning, match="InitTracker"):
-            Collector(env, policy, frames_per_batch=4, trust_policy=True, use_buffers=False)
-    asked = Collector(
-        TransformedEnv(env),
-        ts.MaskedPolicy(env),
-        frames_per_batch=4,
-        auto_register_policy_transforms=True,
+    policy = TensorDictSequential(
+        ts.MaskHook(env, ring_rule), ts.MaskedPolicy(env, recurrent="gru")
     )
-    assert any(isinstance(part, InitTracker) for part in asked.env.transform.modules())
+    env.rollout(3, policy)
+    for kind in (EnvBase, ParallelEnv, Collector):
+        files = [item.__code__.co_filename for item in vars(kind).values() if isfunction(item)]
+        assert not [name for name in files if name.startswith(ts.__path__[0])]

@@ -26,7 +26,7 @@ from torchspecs.spec.groups import groups_of
 from torchspecs.spec.tensordicts import as_tensordict
 from torchspecs.torchrl.envs.adapter_env import AdapterEnv
 from torchspecs.torchrl.envs.engine import env_of
-from torchspecs.training.rollouts import act_of
+from torchspecs.torchrl.policies.base import act_of
 
 
 class started:

@@ -80,3 +80,8 @@ def fast_linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None
     Each new shape costs some milliseconds and about a megabyte.
     """
     return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
+
+
+def times_changed(tensor: torch.Tensor) -> int:
+    """A count that grows whenever torch writes to this tensor, or to a view of it."""
+    return tensor._version

@@ -48,6 +48,34 @@ def _has_hooks(weight: Tensor) -> bool:
     return bool(weight._backward_hooks or weight._post_accumulate_grad_hooks)
 
 
+def layer_addresses(layers: nn.Sequential) -> list[object] | None:
+    """Each activation's type, and where each weight lies in memory.
+
+    None unless a call would do no more than run plain `Linear`, `Tanh` and `ReLU` layers in turn.
+    """
+    everywhere = torch.nn.modules.module
+    if everywhere._global_forward_hooks or everywhere._global_forward_pre_hooks:
+        return None
+    if torch.is_autocast_enabled("cpu"):
+        return None
+    found: list[object] = []
+    for layer in (layers, *layers._modules.values()):
+        own = vars(layer)
+        if own["_forward_hooks"] or own["_forward_pre_hooks"] or "forward" in own:
+            return None
+        kind = type(layer)
+        if kind is nn.Linear:
+            for weight in map(own["_parameters"].get, ("weight", "bias")):
+                if type(weight) is not nn.Parameter or weight.layout is not torch.strided:
+                    return None
+                found.append(weight.data_ptr())
+        elif kind is nn.Tanh or kind is nn.ReLU:
+            found.append(kind)
+        elif layer is not layers:
+            return None
+    return found
+
+
 class Fingerprint:
     """Tells quickly whether a module still runs the same parts and hooks, on the same memory."""
 

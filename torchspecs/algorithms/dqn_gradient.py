@@ -50,7 +50,7 @@ class FusedDQN:
     def of(cls, actor: Actor, loss: MaskedDQNLoss, columns: Columns) -> Self | None:
         """None unless it fits. It sees changes to the weights until they are moved."""
         group, net = actor.group, actor.net
-        only_env_mask = group.mask_key in actor.narrowing.env_keys and not actor.recorded_keys
+        only_env_mask = group.mask_key in actor.narrowing.env_keys and not actor.keeps_history
         plain = only_env_mask and group.stores_indices and not actor.idle
         if not (plain and (online := net.on_arrays(actor.spec))):
             return None

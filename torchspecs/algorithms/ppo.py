@@ -8,7 +8,6 @@ import statistics
 from collections.abc import Iterator, Mapping
 from copy import copy
 from dataclasses import replace
-from types import SimpleNamespace
 from typing import Any, cast
 
 import torch
@@ -44,7 +43,7 @@ from torchspecs.policy.stochastic import MaskedPolicy
 from torchspecs.spec.batch import Batch, next_key
 from torchspecs.spec.groups import Group
 from torchspecs.spec.spec import Spec
-from torchspecs.spec.tensordicts import as_batch, as_tensordict
+from torchspecs.spec.tensordicts import as_batch
 from torchspecs.training.options import Options
 
 _VALUE_COEFF = 0.5
@@ -271,7 +270,7 @@ class GroupLearner:
 
     def _policy_loss(self, moves: Batch) -> tuple[Tensor, Figures]:
         actor = self._row_actor or self._actor
-        distribution = _distribution(actor, moves)
+        distribution = actor.distribution(moves)
         log_prob = distribution.flat_log_prob(actor.group.read_actions(moves))
         old_log_prob = moves[actor.group.log_prob_key]
         advantage = standardised(moves[_ADVANTAGE], moves[COUNTED])
@@ -295,15 +294,3 @@ def _for_rows(actor: Actor) -> Actor | None:  # TRANSITION: `Actor.for_rows`
     net = copy(actor.net)
     net.group = group
     return replace(actor, group=group, net=net)
-
-
-def _distribution(actor: Actor, stored: Batch) -> Any:  # TRANSITION: `Actor.distribution`
-    policy = SimpleNamespace(_actors={actor.group.name: actor}, env_missions=None)
-    found = MaskedPolicy.get_dist(policy, as_tensordict(stored))
-    if hasattr(found, "flat_log_prob"):
-        return found
-
-    def flat_log_prob(actions: Any) -> Tensor:
-        return found.log_prob(stored[actor.group.action_keys[0]])
-
-    return SimpleNamespace(flat_log_prob=flat_log_prob, entropy=found.entropy)

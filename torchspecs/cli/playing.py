@@ -23,7 +23,7 @@ from torchspecs.games.opponents.choice import require_game
 from torchspecs.games.opponents.seats import Seats, seated
 from torchspecs.games.outcomes import outcome
 from torchspecs.spec.groups import Group
-from torchspecs.training.rollouts import Policy
+from torchspecs.torchrl.policies.base import Policy
 
 _QUIT = ("q", "quit", "exit")
 _COLOURS = re.compile(r"\x1b\[[\d;]*m")

@@ -17,7 +17,7 @@ from torchspecs.masks.constraints import (
     read_constraints,
     resolve_empty_rows,
 )
-from torchspecs.masks.history import Stage, rewound
+from torchspecs.masks.history import Stage, mask_at
 from torchspecs.masks.legality import illegal_action
 from torchspecs.policy.base import PolicyBase
 from torchspecs.spec.branches import draw_allowed
@@ -90,7 +90,7 @@ class Choice:
                 mask = resolve_empty_rows(group, state, read).mask
                 assert mask is not None
                 # Under Joint and Dependent the stored mask follows the choices, so it varies.
-                mask, _ = rewound(group, td, group.mask_key, mask, Stage.POLICY_HOOKS)
+                mask = mask_at(group, td.copy().set(group.mask_key, mask), Stage.HOOKS)
                 masks[group] = mask.clone()
                 self._check_narrows(group, mask)
         return td, masks

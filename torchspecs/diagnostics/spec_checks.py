@@ -9,7 +9,7 @@ from torchrl.data import Composite
 from torchrl.envs import ActionMask, EnvBase
 
 from torchspecs.diagnostics.report import Findings
-from torchspecs.masks.history import history_keys
+from torchspecs.masks.history import history_key
 from torchspecs.spec.batch import as_key, as_path
 from torchspecs.spec.groups import Group, groups_in, groups_of
 from torchspecs.torchrl.envs.wrapped import transforms_in
@@ -62,7 +62,7 @@ def stray_keys(env: EnvBase, groups: Sequence[Group], entries: Any) -> list[Nest
     """The keys of a spec or tensordict that look like masks, and sit beside no action."""
     known = {group.mask_key for group in groups if group.branches}
     known |= {group.joint_key for group in groups}
-    known |= {record for key in known for record in history_keys(key)}
+    known |= {history_key(group) for group in groups}
     shapes = [group.mask_shape(env) for group in groups if group.branches]
 
     def stands_in(key: NestedKey) -> bool:

@@ -35,17 +35,3 @@ def choose_branches(
         masks.append(next_mask(chosen).clone())
         chosen.append(pick(branch, masks[-1]))
     return Path(torch.stack(chosen, -1), torch.cat(masks, -1))
-
-
-def best_combination(values: Sequence[Tensor], argmax: Callable[[Tensor], Tensor]) -> list[Tensor]:
-    """Each branch's choice in the combination that `argmax` picks from the summed `values`."""
-    table = values[0]
-    for own in values[1:]:
-        table = (table.unsqueeze(-1) + own.unsqueeze(-2)).flatten(-2)
-    index, choices = argmax(table), []
-    for own in reversed(values):
-        size = int(own.shape[-1])
-        rest = index.div(size, rounding_mode="floor")
-        choices.append(index - rest * size)
-        index = rest
-    return choices[::-1]

@@ -37,17 +37,21 @@ def combination_log_probs(logits: Sequence[Tensor], joint: Tensor) -> Tensor:
     return table
 
 
-def most_likely(
-    logits: Sequence[Tensor], joint: Tensor, argmax: Callable[[Tensor, Tensor], Tensor]
-) -> list[Tensor]:
-    """Each branch's choice in the likeliest combination, as `argmax(table, joint)` finds it."""
-    index = argmax(combination_log_probs(logits, joint), joint)
+def combination_values(values: Sequence[Tensor]) -> Tensor:
+    """The sum of the branches' `[..., n]` values for each combination, last branch fastest."""
+    table = values[0]
+    for own in values[1:]:
+        table = (table.unsqueeze(-1) + own.unsqueeze(-2)).flatten(-2)
+    return table
+
+
+def choices_of(combination: Tensor, branches: Sequence[int]) -> list[Tensor]:
+    """Each branch's choice in the combinations of these numbers."""
     choices: list[Tensor] = []
-    for own in reversed(logits):
-        size = int(own.shape[-1])
-        rest = index.div(size, rounding_mode="floor")
-        choices.insert(0, index - rest * size)
-        index = rest
+    for size in reversed(branches):
+        rest = combination.div(size, rounding_mode="floor")
+        choices.insert(0, combination - rest * size)
+        combination = rest
     return choices
 
 
@@ -98,7 +102,8 @@ def _table(branches: Sequence[int], logits: Tensor, joint: Tensor) -> Tensor:
 
 
 def _mode(branches: Sequence[int], logits: Tensor, joint: Tensor) -> Tensor:
-    return torch.stack(most_likely(upcast(logits).split(list(branches), -1), joint, _argmax), -1)
+    likeliest = _argmax(_table(branches, logits, joint), joint)
+    return torch.stack(choices_of(likeliest, branches), -1)
 
 
 def _entropy(branches: Sequence[int], logits: Tensor, joint: Tensor) -> Tensor:

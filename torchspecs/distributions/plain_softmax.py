@@ -29,19 +29,14 @@ class PlainSoftmax:
         return _detach_infinite(self._log_probs)
 
     def mode(self) -> Tensor:
-        return self._best(self.logits.detach())
+        return allowed_first(self.logits.detach(), self.mask).argmax(-1)
 
     def sample(self, shape: tuple[int, ...]) -> Tensor:
         # Gumbel noise, as a GPU's running sum is not monotonic and could land on a weight of 0.
         log_probs = self._log_probs.detach()
         uniform = torch.rand_like(log_probs.expand(*shape, *log_probs.shape).contiguous())
-        return self._best(log_probs - (-uniform.clamp(1e-30, 1 - 2**-24).log()).log())
-
-    def _best(self, scores: Tensor) -> Tensor:
-        # Even in a broken row, every allowed entry ranks above every forbidden one.
-        least = torch.finfo(scores.dtype).min
-        floored = torch.where(scores > least, scores, least)
-        return torch.where(self.mask, floored, -math.inf).argmax(-1)
+        noise = -(-uniform.clamp(1e-30, 1 - 2**-24).log()).log()
+        return allowed_first(log_probs + noise, self.mask).argmax(-1)
 
     def log_prob(self, value: Tensor) -> Tensor:
         n = self.mask.shape[-1]
@@ -58,6 +53,12 @@ class PlainSoftmax:
         total = (ours.exp() * (_zero_infinite(ours) - _zero_infinite(theirs))).sum(-1)
         uncovered = ((ours > -math.inf) & (theirs == -math.inf)).any(-1)
         return torch.where(uncovered, math.inf, total)
+
+
+def allowed_first(scores: Tensor, mask: Tensor) -> Tensor:
+    """`scores` in which every allowed entry, even NaN or -inf, is above every forbidden one."""
+    least = torch.finfo(scores.dtype).min
+    return torch.where(mask, torch.where(scores > least, scores, least), -math.inf)
 
 
 def _detach_infinite(log_probs: Tensor) -> Tensor:

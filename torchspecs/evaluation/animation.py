@@ -17,7 +17,7 @@ from torchspecs.envs.simulation import HOW_TO_RENDER
 from torchspecs.errors import SetupError
 from torchspecs.evaluation.play import evaluate
 from torchspecs.games.opponents.base import Opponent
-from torchspecs.training.rollouts import Policy
+from torchspecs.torchrl.policies.base import Policy
 
 _MAX_FRAMES, _MAX_SIDE = 500, 480
 _SECONDS_PER_FRAME = 0.05, 0.4  # A long episode plays fast, a short one slowly.

@@ -25,9 +25,9 @@ from torchspecs.missions.renumbering import with_trained_numbers
 from torchspecs.networks.modes import eval_mode
 from torchspecs.policy.base import PolicyBase, mask_source
 from torchspecs.tasks.registry import as_task
+from torchspecs.torchrl.policies.base import Policy
 from torchspecs.training.env_config import EnvConfig
 from torchspecs.training.generators import generators_kept, seed_generators
-from torchspecs.training.rollouts import Policy
 
 
 def evaluate(

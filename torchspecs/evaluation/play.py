@@ -39,7 +39,7 @@ from torchspecs.spec.groups import groups_of
 from torchspecs.spec.tensordicts import as_tensordict
 from torchspecs.tasks.task import StepFigures
 from torchspecs.torchrl.envs.engine import env_of
-from torchspecs.training.rollouts import Policy, act_of
+from torchspecs.torchrl.policies.base import Policy, act_of
 
 # An env with no time limit may loop forever under a greedy policy.
 MAX_EPISODE_STEPS = 10_000

@@ -28,8 +28,8 @@ from torchspecs.tasks.task import StepFigures
 from torchspecs.torchrl.envs.wrapped import each_transform
 from torchspecs.torchrl.masking.action_spec import RULE, mask_info
 from torchspecs.torchrl.masking.transform import MaskTransform
+from torchspecs.torchrl.policies.base import Policy
 from torchspecs.training.rewards import refuse_false_returns
-from torchspecs.training.rollouts import Policy
 
 _TRIAL_EPISODES = 32
 _TRIAL_FRAMES = 500

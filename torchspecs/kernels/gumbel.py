@@ -1,4 +1,9 @@
-"""Chooses from a few masked logits in arrays, by the largest logit plus Gumbel noise."""
+"""Chooses from a few masked scores in NumPy, where torch's calls would cost more than the work.
+
+Scores and masks are `[..., sum(branches)]`, and choices `[..., branches]`. Each function gives None
+for what it does not cover: many scores, another device or dtype, a tracer, a branch with nothing
+allowed, or scores that are not finite.
+"""
 
 import math
 from functools import lru_cache
@@ -6,57 +11,112 @@ from functools import lru_cache
 import numpy as np
 import torch
 from numpy import ndarray
+from torch import Tensor
 
-from torchspecs.kernels.branch_arrays import all_true, branch_arrays
+from torchspecs._compat.torch import is_plain_cpu
+from torchspecs.kernels.branch_arrays import all_true, any_true
 
-# Above this many logits, padding included, noise for each costs more than an inverse CDF's calls.
-_MAX_LOGITS = 4096
-_FORBIDDEN, _ABOVE_ZERO = np.array(-math.inf), 1e-300
-
-
-def gumbel_noise(shape: tuple[int, ...]) -> ndarray:
-    """Standard Gumbel draws from torch's generator, in float64 so that rare choices stay exact."""
-    uniform = torch.rand(shape, dtype=torch.float64, device="cpu").numpy()
-    return -np.log(-np.log(uniform + _ABOVE_ZERO))
+# Above this many scores, padding included, noise for each costs more than an inverse CDF's calls.
+_MAX_SCORES = 4096
+_FORBIDDEN = np.array(-math.inf)
+_DTYPES = (torch.float32, torch.float64)
 
 
-class GumbelChooser:
-    """For `[rows, sum(branches)]` logits, in any leading shape."""
+class _Layout:
+    """Where each row's branches lie among the flattened scores.
 
-    def __init__(self, branches: tuple[int, ...], rows: int) -> None:
-        self._starts = branch_arrays(branches, rows).starts
-        self._branches, self.size = len(branches), rows * sum(branches)
-        # A short branch repeats its last column, which a tie never prefers to the column itself.
-        steps = np.minimum.outer(np.tile(branches, rows) - 1, np.arange(max(branches)))
-        self._owners = np.arange(len(self._starts)).repeat(np.tile(branches, rows))
-        self._columns = self._starts[:, None] + steps
+    Attributes:
+        starts: The first entry of each branch of each row.
+        owners: For each entry, the index of its branch in `starts`.
+    """
 
-    def best(self, values: ndarray, mask: ndarray) -> ndarray | None:
-        """The flat choices of the highest allowed values; None unless those are finite."""
-        masked = np.where(mask.ravel(), values.ravel(), _FORBIDDEN)
-        choices = masked[self._columns].argmax(1)
-        return choices if all_true(np.isfinite(masked[choices + self._starts])) else None
+    def __init__(self, branches: tuple[int, ...], leading: tuple[int, ...]) -> None:
+        sizes = np.tile(branches, math.prod(leading))
+        self.leading = leading
+        self.choice_shape = (*leading, len(branches))
+        self.starts = sizes.cumsum() - sizes
+        self.owners = np.arange(len(sizes)).repeat(sizes)
+        self._columns: ndarray | None = None
+        if min(branches) < max(branches):
+            # A short branch repeats its last column, which a tie never prefers to that column.
+            steps = np.minimum.outer(sizes - 1, np.arange(max(branches)))
+            self._columns = self.starts[:, None] + steps
 
-    @np.errstate(all="ignore")
-    def choose(
-        self, logits: ndarray, mask: ndarray, noise: ndarray | None
-    ) -> tuple[ndarray, ndarray] | None:
-        """Flat choices and each row's log-probability. With no `[size]` noise, the greedy ones.
-
-        None if a branch is empty or its logits are not usable.
-        """
-        masked = np.where(mask.ravel(), logits.ravel().astype(np.float64), _FORBIDDEN)
-        choices = (masked if noise is None else masked + noise)[self._columns].argmax(1)
-        # The chosen logit is close enough to the largest that no float64 exp() overflows.
-        masked -= masked[choices + self._starts][self._owners]
-        log_prob = -np.log(np.add.reduceat(np.exp(masked), self._starts))
-        if self._branches > 1:
-            log_prob = np.add.reduce(log_prob.reshape(-1, self._branches), 1)
-        return (choices, log_prob.astype(logits.dtype)) if all_true(np.isfinite(log_prob)) else None
+    def argmax(self, scores: ndarray) -> ndarray:
+        """Each branch's best choice."""
+        if self._columns is None:
+            return scores.reshape(len(self.starts), -1).argmax(1)
+        return scores[self._columns].argmax(1)
 
 
 @lru_cache(maxsize=64)
-def gumbel_chooser(branches: tuple[int, ...], rows: int) -> GumbelChooser | None:
-    """The chooser for this shape, unless the distributions themselves are faster on it."""
-    fits = 0 < rows * len(branches) * max(branches, default=0) <= _MAX_LOGITS
-    return GumbelChooser(branches, rows) if fits else None
+def _layout(branches: tuple[int, ...], shape: torch.Size) -> _Layout | None:
+    leading = tuple(shape[:-1])
+    fits = 0 < math.prod(leading) * len(branches) * max(branches) <= _MAX_SCORES
+    return _Layout(branches, leading) if fits else None
+
+
+def _layout_of(scores: Tensor, mask: Tensor, branches: tuple[int, ...]) -> _Layout | None:
+    is_covered = is_plain_cpu(scores) and scores.dtype in _DTYPES and mask.is_cpu
+    return _layout(branches, scores.shape) if is_covered else None
+
+
+def _array(scores: Tensor) -> ndarray:
+    return (scores.detach() if scores.requires_grad else scores).numpy().ravel()
+
+
+def _uniform(size: int) -> ndarray:
+    """From torch's generator, and in float64, so that rare choices stay exact."""
+    return torch.rand(size, dtype=torch.float64, device="cpu").numpy()
+
+
+@np.errstate(all="ignore")
+def softmax_choices(
+    logits: Tensor, mask: Tensor, branches: tuple[int, ...], *, greedy: bool
+) -> tuple[Tensor, Tensor] | None:
+    """Choices from each branch's softmax, and their joint `[...]` log-probability.
+
+    A draw is the largest logit after Gumbel noise, -log(-log(uniform)), is added.
+    """
+    layout = _layout_of(logits, mask, branches)
+    if layout is None:
+        return None
+    given = _array(logits)
+    masked = np.where(mask.numpy().ravel(), given.astype(np.float64), _FORBIDDEN)
+    if greedy:
+        choices = layout.argmax(masked)
+    else:
+        choices = layout.argmax(masked - np.log(-np.log(_uniform(len(masked)))))
+    # The chosen logit is close enough to the largest that no float64 exp() overflows.
+    masked -= masked[choices + layout.starts][layout.owners]
+    log_prob = -np.log(np.add.reduceat(np.exp(masked), layout.starts))
+    if len(branches) > 1:
+        log_prob = np.add.reduce(log_prob.reshape(-1, len(branches)), 1)
+    if not all_true(np.isfinite(log_prob)):
+        return None
+    return (
+        torch.from_numpy(choices.reshape(layout.choice_shape)),
+        torch.from_numpy(log_prob.astype(given.dtype).reshape(layout.leading)),
+    )
+
+
+def epsilon_greedy_choices(
+    values: Tensor, mask: Tensor, branches: tuple[int, ...], epsilon: float
+) -> Tensor | None:
+    """Each branch's best choice; in a share `epsilon` of the rows, a uniform one."""
+    layout = _layout_of(values, mask, branches)
+    if layout is None:
+        return None
+    ranked = _array(values)
+    if not all_true(np.isfinite(ranked)):
+        return None
+    if epsilon:
+        width = values.shape[-1]
+        explores = _uniform(len(ranked) // width) < epsilon
+        if any_true(explores):
+            ranked = np.where(explores.repeat(width), _uniform(len(ranked)), ranked)
+    allowed = mask.numpy().ravel()
+    choices = layout.argmax(np.where(allowed, ranked, _FORBIDDEN))
+    if not all_true(allowed[choices + layout.starts]):
+        return None
+    return torch.from_numpy(choices.reshape(layout.choice_shape))

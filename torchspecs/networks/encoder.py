@@ -149,6 +149,3 @@ class ObservationEncoder(nn.Module):
                     " that the encoder was built for."
                 )
         return values
-
-
-_ImageEncoder = ImageEncoder  # Its name in the first release's pickles.

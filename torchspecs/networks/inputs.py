@@ -6,15 +6,15 @@ from collections.abc import Iterable, Mapping, Sequence
 from itertools import accumulate
 
 import torch
-from tensordict import NestedKey, TensorDictBase
 from torch import Tensor, nn
 from torch.nn.functional import embedding
 from torchrl import data as specs
 
+from torchspecs._compat.torch import is_eager
 from torchspecs.errors import SetupError, SpecError
 from torchspecs.observations.image_layout import ImageLayout
 from torchspecs.observations.selection import MISSIONS, dotted, is_under
-from torchspecs.spec.batch import as_path
+from torchspecs.spec.batch import Batch, Key, as_path
 from torchspecs.spec.branches import branch_layout
 from torchspecs.spec.groups import Group
 from torchspecs.spec.spec import Spec
@@ -22,7 +22,7 @@ from torchspecs.spec.spec import Spec
 
 def input_specs(
     spec: Spec, group: Group, *, with_mission: bool = False
-) -> dict[NestedKey, specs.TensorSpec]:
+) -> dict[Key, specs.TensorSpec]:
     """The observations that a group's network sees, each with one agent's spec.
 
     These are the ones that `select_observations` chose, or else all of the group's.
@@ -46,39 +46,25 @@ def input_specs(
     return {key: spec.observation(key, group) for key in keys}
 
 
-def step_specs(spec: Spec, group: Group) -> dict[NestedKey, specs.TensorSpec]:
+def step_specs(spec: Spec, group: Group) -> dict[Key, specs.TensorSpec]:
     """The group's inputs without the axis of `vector_stack`, which is no row and no board side."""
     stacked, inputs = spec.selection.stackings, input_specs(spec, group, with_mission=True)
     return {key: leaf[0] if key in stacked else leaf for key, leaf in inputs.items()}
 
 
-def image_inputs(spec: Spec, group: Group) -> dict[NestedKey, ImageLayout]:
+def image_inputs(spec: Spec, group: Group) -> dict[Key, ImageLayout]:
     """The group's inputs that are images."""
     selection, inputs = spec.selection, input_specs(spec, group, with_mission=True).items()
     return {key: layout for key, leaf in inputs if (layout := selection.image_layout(key, leaf))}
 
 
-def image_refusal(images: Mapping[NestedKey, ImageLayout], reason: str) -> SetupError:
+def image_refusal(images: Mapping[Key, ImageLayout], reason: str) -> SetupError:
     """The error for a network that takes only vectors and would be given one of `images`."""
     key, layout = next(iter(images.items()))
     return SetupError(
         f"{dotted(key)!r} is an image of shape {list(layout.shape)}, and {reason}. Start the net"
         " with ts.ObservationEncoder(env), leave `net` out, or select only mlp_keys."
     )
-
-
-def check_input_shapes(spec: Spec, keys: Iterable[NestedKey], td: TensorDictBase) -> None:
-    """Raise if one of these observations in `td` has another size than `spec` gives it."""
-    offered = dict(spec.observation_spec.items(True, True))
-    for key in keys:
-        if key in offered and isinstance(value := td.get(key, None), Tensor):
-            shape, expected = value.shape[td.ndim :], offered[key].shape
-            if -1 not in expected and math.prod(shape) != math.prod(expected):
-                raise SpecError(
-                    f"the observation {key!r} has shape {list(shape)} in each env, and its spec"
-                    f" says {list(expected)}. Correct the env's observation_spec, and build the"
-                    " policy on ts.with_mask(env)."
-                )
 
 
 def same_layout(given: Sequence[int], expected: Sequence[int]) -> bool:
@@ -88,28 +74,44 @@ def same_layout(given: Sequence[int], expected: Sequence[int]) -> bool:
 
 
 class InputShapes:
-    """Refuses the inputs that a net could take in silence, or fail on without saying why.
+    """Refuses the inputs that a net could take in silence, or fail on without saying why."""
 
-    Another size is left to the net, which may take any.
-    """
+    def __init__(self, spec: Spec, group: Group, keys: Iterable[Key]) -> None:
+        offered = dict(spec.observation_spec.items(True, True))
+        self._group = group
+        self._shapes = {key: tuple(offered[key].shape) for key in keys if key in offered}
 
-    def __init__(self, spec: Spec, group: Group, keys: Iterable[NestedKey]) -> None:
-        offered, self._group = dict(spec.observation_spec.items(True, True)), group
-        self._shapes = {k: offered[k].shape for k in keys if k in offered}
+    def check(self, state: Batch) -> None:
+        """Raise for swapped axes, or for one agent's observation in place of its group's.
 
-    def check(self, td: TensorDictBase) -> None:
-        """Raise for swapped axes, or for one agent's observation in place of its group's."""
+        Another size is left to the net, which may take any.
+        """
         for key, expected in self._shapes.items():
-            value = td.get(key, None)
-            if value is None or (isinstance(value, Tensor) and value.shape[td.ndim :] != expected):
-                self._look_closer(td, key, value, tuple(expected))
+            value = state.get(key)
+            is_odd = isinstance(value, Tensor) and value.shape != state.batch_size + expected
+            if (is_odd or value is None) and is_eager():
+                self._look_closer(state, key, expected)
 
-    def _look_closer(
-        self, td: TensorDictBase, key: NestedKey, value: Tensor | None, expected: tuple[int, ...]
-    ) -> None:
-        group, shape = self._group, None if value is None else tuple(value.shape[td.ndim :])
+    def check_sizes(self, state: Batch) -> None:
+        """Raise for an observation of another size than its spec's, once the net has failed."""
+        for key, expected in self._shapes.items():
+            value = state.get(key)
+            if not isinstance(value, Tensor) or -1 in expected:
+                continue
+            shape = value.shape[len(state.batch_size) :]
+            if math.prod(shape) != math.prod(expected):
+                raise SpecError(
+                    f"the observation {key!r} has shape {list(shape)} in each env, and its spec"
+                    f" says {list(expected)}. Correct the env's observation_spec, and build the"
+                    " policy on ts.with_mask(env)."
+                )
+
+    def _look_closer(self, state: Batch, key: Key, expected: tuple[int, ...]) -> None:
+        group = self._group
+        shape = tuple(state[key].shape[len(state.batch_size) :]) if key in state else None
         if group.agent_shape and is_under(key, group.prefix):
-            at_root = shape is None and as_path(key)[len(group.prefix)] in td.keys()
+            name = as_path(key)[len(group.prefix)]
+            at_root = shape is None and any(as_path(other)[0] == name for other in state)
             if at_root or shape == expected[len(group.agent_shape) :]:
                 found = "is at the root" if shape is None else f"has shape {list(shape)}"
                 raise SpecError(
@@ -118,13 +120,12 @@ class InputShapes:
                     " agent's observation, call policy.act(observation, mask)."
                 )
         if shape and math.prod(shape) == math.prod(expected) and not same_layout(shape, expected):
-            swapped = (
-                "Its axes look swapped: transpose it" if sorted(shape) == sorted(expected) else ""
-            )
+            advice = "Give it that shape"
+            if sorted(shape) == sorted(expected):
+                advice = "Its axes look swapped: transpose it"
             raise SpecError(
                 f"the observation {key!r} has shape {list(shape)} in each env, and its spec says"
-                f" {list(expected)}. {swapped or 'Give it that shape'}, or correct the env's"
-                " observation_spec."
+                f" {list(expected)}. {advice}, or correct the env's observation_spec."
             )
 
 
@@ -142,7 +143,7 @@ class VectorFeatures(nn.Module):
 
     _like: Tensor
 
-    def __init__(self, inputs: Mapping[NestedKey, specs.TensorSpec]) -> None:
+    def __init__(self, inputs: Mapping[Key, specs.TensorSpec]) -> None:
         super().__init__()
         self._shapes = [tuple(spec.shape) for spec in inputs.values()]
         self._categories = [category_sizes(spec) for spec in inputs.values()]
@@ -162,20 +163,21 @@ class VectorFeatures(nn.Module):
 
     def forward(self, *observations: Tensor) -> Tensor:
         """Take one tensor per key, in the order of `inputs`."""
+        like = self._like
         features = []
         for value, shape, sizes in zip(observations, self._shapes, self._categories, strict=True):
             flat = flattened(value, len(shape))
             if sizes:
                 columns = flat.long() + branch_layout(sizes, flat.device)[1]
-                flat = self._like.new_zeros(*flat.shape[:-1], sum(sizes)).scatter(-1, columns, 1.0)
-            features.append(flat.to(self._like.dtype))
+                flat = like.new_zeros(*flat.shape[:-1], sum(sizes)).scatter(-1, columns, 1.0)
+            features.append(as_dtype(flat, like.dtype))
         return features[0] if len(features) == 1 else torch.cat(features, dim=-1)
 
 
 class CategoryLayer(nn.Module):
     """A linear layer on one-hot inputs, computed as a sum of one embedding per category."""
 
-    def __init__(self, inputs: Mapping[NestedKey, specs.TensorSpec], dense: nn.Linear) -> None:
+    def __init__(self, inputs: Mapping[Key, specs.TensorSpec], dense: nn.Linear) -> None:
         super().__init__()
         self._dims = [len(spec.shape) for spec in inputs.values()]
         self._sizes = tuple(size for spec in inputs.values() for size in category_sizes(spec))
@@ -194,4 +196,11 @@ class CategoryLayer(nn.Module):
 
 def flattened(value: Tensor, dims: int) -> Tensor:
     """Flatten the last `dims` axes of `value` into one."""
+    if dims == 1:
+        return value
     return value.flatten(value.ndim - dims) if dims else value.unsqueeze(-1)
+
+
+def as_dtype(value: Tensor, dtype: torch.dtype) -> Tensor:
+    """`value.to(dtype)`, without the microsecond that it takes to do nothing."""
+    return value if value.dtype == dtype else value.to(dtype)

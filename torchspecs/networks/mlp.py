@@ -7,6 +7,7 @@ from typing import cast
 from tensordict import NestedKey
 from torch import Tensor, nn
 
+from torchspecs.kernels.layers import run_layers
 from torchspecs.networks.encoder import ObservationEncoder, orthogonal
 from torchspecs.networks.inputs import (
     CategoryLayer,
@@ -64,4 +65,4 @@ class DefaultNetwork(nn.Module):
         self.to(spec.device)
 
     def forward(self, *observations: Tensor) -> Tensor:
-        return self.head(self.encoder(*observations))
+        return run_layers(self.head, self.encoder(*observations))

@@ -22,8 +22,9 @@ BatchNorm: TypeAlias = (
 )
 # Common layers that ignore their mode. Switching one costs more than running it.
 _MODELESS = {
-    *(nn.Sequential, nn.ModuleList, nn.Flatten, TensorDictModule, TensorDictSequential),
-    *(nn.Linear, nn.Conv2d, nn.Embedding, nn.LayerNorm),
+    *(nn.Sequential, nn.ModuleList, nn.ModuleDict, nn.Identity, nn.Flatten),
+    *(TensorDictModule, TensorDictSequential),
+    *(nn.Linear, nn.Conv2d, nn.MaxPool2d, nn.Embedding, nn.LayerNorm),
     *(nn.Tanh, nn.ReLU, nn.LeakyReLU, nn.ELU, nn.GELU, nn.SiLU),
 }
 
@@ -57,7 +58,11 @@ def set_eval_mode(module: nn.Module) -> None:
 
 
 def _parts_with_a_mode(owners: Iterable[object]) -> list[nn.Module]:
-    return [part for part in parts_of(owners) if type(part) not in _MODELESS]
+    return [part for part in parts_of(owners) if _may_have_a_mode(type(part))]
+
+
+def _may_have_a_mode(kind: type) -> bool:
+    return kind not in _MODELESS and not kind.__module__.startswith("torchspecs.networks.")
 
 
 def batch_norms(module: nn.Module) -> list[BatchNorm]:

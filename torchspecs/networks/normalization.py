@@ -5,13 +5,12 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 import numpy as np
 import torch
 from numpy import ndarray
-from tensordict import NestedKey, TensorDictBase
 from torch import Tensor, nn
 from torchrl import data as specs
 
 from torchspecs.errors import SetupError
-from torchspecs.networks.inputs import category_sizes
-from torchspecs.spec.batch import as_path
+from torchspecs.networks.inputs import as_dtype, category_sizes
+from torchspecs.spec.batch import Batch, Key, as_path
 from torchspecs.spec.groups import Group
 from torchspecs.spec.spec import Spec
 from torchspecs.torchrl.spec import tensor_spec_of
@@ -36,7 +35,6 @@ class Standardizer(nn.Module):
     moments: Tensor
     shift: Tensor
     scale: Tensor
-    shared: tuple[int, ...] = ()
 
     def __init__(self, spec: specs.TensorSpec, shared: tuple[int, ...] = ()) -> None:
         super().__init__()
@@ -48,11 +46,13 @@ class Standardizer(nn.Module):
         self.register_buffer("scale", torch.ones(shape))
 
     def forward(self, value: Tensor) -> Tensor:
-        centred = (value.to(self.shift.dtype) - self.shift).to(self.scale.dtype)
-        result = (centred * self.scale).clamp(-CLIP, CLIP)
-        return result.to(value.dtype) if value.is_floating_point() else result
+        shift = self.shift
+        scale = self.scale
+        centred = as_dtype(as_dtype(value, shift.dtype) - shift, scale.dtype)
+        result = (centred * scale).clamp(-CLIP, CLIP)
+        return as_dtype(result, value.dtype) if value.is_floating_point() else result
 
-    def on_arrays(self) -> Callable[[ndarray], ndarray]:
+    def on_arrays(self) -> Callable[[ndarray], ndarray]:  # TRANSITION
         """`forward` in NumPy, on the same memory."""
         shift, scale = self.shift.numpy(), self.scale.numpy()
         low, high = np.float32(-CLIP), np.float32(CLIP)
@@ -129,44 +129,47 @@ class Normalizer(nn.Module):
 
     def __init__(
         self,
-        readings: Mapping[NestedKey, specs.TensorSpec],
+        readings: Mapping[Key, specs.TensorSpec],
         group: Group,
-        shared_axes: Mapping[NestedKey, tuple[int, ...]] | None = None,
+        shared_axes: Mapping[Key, tuple[int, ...]] | None = None,
     ) -> None:
         super().__init__()
-        self.keys, self._group, self.entries = list(readings), group, nn.ModuleList()
+        self.keys = list(readings)
+        self._group = group
+        self._by_key: dict[Key, Standardizer] = {}
         for key, spec in readings.items():
             shared = (shared_axes or {}).get(key, ())
-            self.entries.append(
-                (RowStandardizer if len(shared) == 1 else Standardizer)(spec, shared)
-            )
+            kind = RowStandardizer if len(shared) == 1 else Standardizer
+            self._by_key[key] = kind(spec, shared)
+        self.entries = nn.ModuleList(self._by_key.values())
 
-    def of(self, key: NestedKey) -> Standardizer | None:
+    def of(self, key: Key) -> Standardizer | None:
         """None for an entry that is left as it is."""
-        return self.entries[self.keys.index(key)] if key in self.keys else None  # type: ignore[return-value]
+        return self._by_key.get(key)
 
-    def forward(self, td: TensorDictBase) -> TensorDictBase:
-        """A shallow copy of a root tensordict, with the entries that it has standardised."""
-        seen = td.copy()
-        for key, entry in zip(self.keys, self.entries, strict=True):
-            if (value := td.get(key, None)) is not None:
-                seen.set(key, entry(value))
+    def forward(self, state: Batch) -> Batch:
+        """A copy of `state`, with the entries that it has standardised."""
+        seen = state.copy()
+        for key, entry in self._by_key.items():
+            value = state.get(key, None)
+            if value is not None:
+                seen[key] = entry(value)
         return seen
 
-    def each(self, keys: Iterable[NestedKey], values: Iterable[Tensor]) -> list[Tensor]:
+    def each(self, keys: Iterable[Key], values: Iterable[Tensor]) -> list[Tensor]:
         """`forward` on one tensor per key."""
-        pairs = zip(map(self.of, keys), values, strict=True)
-        return [value if entry is None else entry(value) for entry, value in pairs]
+        pairs = zip(map(self._by_key.get, keys), values, strict=True)
+        return [value if entry is None else entry.forward(value) for entry, value in pairs]
 
-    def on_arrays(self, keys: Iterable[NestedKey]) -> list[Callable[[ndarray], ndarray] | None]:
+    def on_arrays(self, keys: Iterable[Key]) -> list[Callable[[ndarray], ndarray] | None]:
         """A function, or None, for each of these keys."""
         return [entry and entry.on_arrays() for entry in map(self.of, keys)]
 
     @torch.no_grad()
     def update(
         self,
-        batch: TensorDictBase,
-        counted_rows: Mapping[NestedKey, tuple[Tensor, Tensor]] | None = None,
+        batch: Batch,
+        counted_rows: Mapping[Key, tuple[Tensor, Tensor]] | None = None,
     ) -> None:
         """Add the states that the group acted in. A waiting agent's observation may be blank.
 
@@ -197,7 +200,7 @@ class Normalizer(nn.Module):
                 entry.update(values)
 
 
-def state_specs(spec: Spec) -> dict[NestedKey, specs.TensorSpec]:
+def state_specs(spec: Spec) -> dict[Key, specs.TensorSpec]:
     """The env's global state: a root "state", or the entries under it, with one env's specs."""
     spec = tensor_spec_of(spec)  # TRANSITION
     keys = [key for key in spec.observation_keys(()) if as_path(key)[0] == "state"]
@@ -205,8 +208,8 @@ def state_specs(spec: Spec) -> dict[NestedKey, specs.TensorSpec]:
 
 
 def readings_of(
-    spec: Spec, group: Group, keys: Sequence[NestedKey], *, integers: bool
-) -> dict[NestedKey, specs.TensorSpec]:
+    spec: Spec, group: Group, keys: Sequence[Key], *, integers: bool
+) -> dict[Key, specs.TensorSpec]:
     """Which of `keys`, and of the global state, are measurements: not images, flags or categories.
 
     Without `integers`, whole numbers in `keys` are left out, since a net may look them up.

@@ -20,7 +20,6 @@ from torchspecs.distributions.multi_categorical import MaskedMultiCategorical
 from torchspecs.distributions.truncated_normal import TruncatedNormal
 from torchspecs.masks.constraints import Constraints, narrow_joint
 from torchspecs.masks.dependent import NextBranchMask
-from torchspecs.policy.huge_bounds import WIDEST_SCALED
 from torchspecs.spec.actions import Actions, bounds_of
 from torchspecs.spec.batch import as_path
 from torchspecs.spec.branches import stands_for_unbounded
@@ -29,6 +28,8 @@ from torchspecs.spec.groups import Group
 # The spread of a continuous action, in half-widths of its range: at least, and at an output of 0.
 _LEAST_SPREAD, _FIRST_SPREAD = 1e-3, 0.6
 _SPREAD_SHIFT = math.log(math.expm1(_FIRST_SPREAD))
+# Outputs are never scaled to a wider range.
+WIDEST_SCALED = 1e30
 
 
 def location_and_scale(group: Group, output: Tensor) -> tuple[Tensor, Tensor]:

@@ -4,8 +4,9 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 import torch
-from tensordict import NestedKey, TensorDictBase
 from torch import Tensor, nn
+
+from torchspecs.spec.batch import Batch, Key
 
 if TYPE_CHECKING:
     from torchspecs.policy.actor import Actor
@@ -44,11 +45,11 @@ class Critic(nn.Module):
         is_stale: Whether the policy has been given other weights than it was trained beside.
     """
 
-    is_stale = False
-
-    def __init__(self, in_keys: Iterable[NestedKey]) -> None:
+    def __init__(self, in_keys: Iterable[Key]) -> None:
         super().__init__()
-        self.in_keys, self.scale = list(in_keys), ReturnScale()
+        self.in_keys = list(in_keys)
+        self.scale = ReturnScale()
+        self.is_stale = False
 
     @property
     def scores_rows(self) -> bool:
@@ -59,11 +60,11 @@ class Critic(nn.Module):
         """`forward` for some agents alone, from one `[rows, ...]` tensor per key of `in_keys`."""
         raise NotImplementedError
 
-    def scaled_value(self, actor: "Actor", td: TensorDictBase) -> Tensor:
-        """`forward` in the units that are learned. It may write into `td`."""
+    def scaled_value(self, actor: "Actor", state: Batch) -> Tensor:
+        """`forward` in the units that are learned. It may write into `state`."""
         raise NotImplementedError
 
-    def forward(self, actor: "Actor", td: TensorDictBase) -> Tensor:
+    def forward(self, actor: "Actor", state: Batch) -> Tensor:
         """The `[*batch, n_agents]` values of raw states, in the units of the env's rewards."""
-        value = self.scaled_value(actor, td.copy())
+        value = self.scaled_value(actor, state.copy())
         return value * self.scale.divisor.to(value)

@@ -22,7 +22,7 @@ from torchspecs.policy.base import PolicyBase
 from torchspecs.storage.fit import check_fit, turns_off_task_rule
 from torchspecs.storage.folder import RunFolder
 from torchspecs.storage.loading import load, open_policy, recipe_of, require_code
-from torchspecs.training.rollouts import Policy
+from torchspecs.torchrl.policies.base import Policy
 
 
 class Playback:

@@ -16,9 +16,9 @@ from torchspecs.missions.env import evaluating_with_present_weights, numbering_o
 from torchspecs.policy.base import PolicyBase, actors_of
 from torchspecs.spec.tensordicts import as_tensordict
 from torchspecs.torchrl.envs.engine import env_of
+from torchspecs.torchrl.policies.base import act_of
 from torchspecs.training.curriculum import Curriculum, SetWeights, set_weights
 from torchspecs.training.env_config import EnvConfig
-from torchspecs.training.rollouts import act_of
 from torchspecs.training.workers import in_workers
 
 

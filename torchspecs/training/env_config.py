@@ -13,9 +13,7 @@ from torchspecs.missions.env import mission_names
 from torchspecs.missions.numbering import MissionNames
 from torchspecs.missions.renumbering import renumbered
 from torchspecs.missions.wrapper import with_other_missions
-from torchspecs.networks.recurrent import with_memory
 from torchspecs.observations.wrapper import needs_renderer, select_observations
-from torchspecs.spec.groups import groups_of
 from torchspecs.storage.stored_code import refusing_stored_code
 from torchspecs.storage.trust import is_trusted
 from torchspecs.tasks.building import build_with_arguments
@@ -91,8 +89,6 @@ class EnvConfig:
                 env = with_other_missions(env, options.missions, before=self.trained_names)
         if selection:
             env = select_observations(env, **selection)
-        if options.recurrent:
-            env = with_memory(env, groups_of(env).values(), options.recurrent, options.hidden[-1])
         if seed is not None:
             env.set_seed(seed)
         return env

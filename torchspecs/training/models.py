@@ -112,8 +112,7 @@ def _default_net(spec: Spec, group: Group, options: Options, network: NetworkCon
     hidden, separate = options.hidden, not options.share_params and group.agent_shape
     _require_room(spec, group, hidden, torch.Size(separate or ()).numel(), options.device)
     if options.recurrent:
-        output = ALGORITHMS[options.algorithm].output
-        build: Any = partial(RecurrentNetwork, spec, group, options.recurrent, hidden, output)
+        build: Any = partial(RecurrentNetwork, spec, group, options.recurrent, hidden)
         return PerAgentModule(group, build) if separate else build()
     build = partial(DefaultNetwork, spec, group, output_size(group), hidden)
     if network.kind in SHAPED:

@@ -12,8 +12,6 @@ import torchspecs as ts
 from tests.docs_code import run_page
 from tests.export.models import Model, greedy, opinionated
 from tests.integration.unity.stand_ins import Arena, Scripted, behaviour, unity_over
-from torchspecs.networks.recurrent import with_memory
-from torchspecs.spec.groups import groups_of
 
 T, F = True, False
 
@@ -240,7 +238,7 @@ def test_a_recurrent_policy_starts_each_episode_with_an_empty_memory(tmp_path):
     game = Scripted([*frames, {"A": {"end": [2]}}])
     small = {"frames": 4, "steps": 4, "eval_episodes": 1, "recurrent": "gru"}
     policy = ts.train(game, out=tmp_path, **small).policy
-    env = with_memory(ts.with_mask(game), groups_of(ts.with_mask(game)).values(), "gru", 64)
+    env = ts.with_mask(game)
     memory = env.rollout(6, policy)["A", "recurrent_state"][:, 0]
     assert memory[1].any()
     assert torch.equal(memory[1], memory[2])  # It skipped a decision.

@@ -11,6 +11,7 @@ from tests.policies.acting.sims import Sampler, assert_follows, greedily, opinio
 from tests.stored import samples
 from tests.toys import Ring, ring_rule
 from torchspecs.policy.base import actor_of, actors_of
+from torchspecs.spec.tensordicts import as_batch
 from torchspecs.storage.folder import RunFolder
 from torchspecs.storage.stored_spec import stored_spec
 
@@ -88,7 +89,7 @@ def test_a_recurrent_value_reads_the_memory_and_leaves_it():
     env, policy = samples.open_run(OLD / "runs" / "cartpole_lstm", "cartpole_lstm")
     actor, memory, td = actor_of(policy), policy.memory(), env.reset()
     for _ in range(4):
-        expected = actor.critic(actor, td).detach().numpy()
+        expected = actor.critic(actor, as_batch(greedily(policy, td.clone()))).detach().numpy()
         np.testing.assert_allclose(policy.value(td["state"], memory=memory), expected, rtol=1e-5)
         policy.act(td["state"], memory=memory)
         td = env.step_mdp(env.step(greedily(policy, td)))

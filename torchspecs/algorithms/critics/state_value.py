@@ -17,10 +17,9 @@ from torchspecs.networks.normalization import state_specs
 from torchspecs.networks.per_agent import PerAgentNetwork
 from torchspecs.networks.shaped.base import ShapedNet
 from torchspecs.policy.actor import Actor
-from torchspecs.policy.group_net import GroupNet
+from torchspecs.policy.group_net import group_net
 from torchspecs.policy.teams import teammate_specs
 from torchspecs.spec.batch import Batch, Key, as_path
-from torchspecs.spec.tensordicts import as_tensordict
 
 
 def default_critic(actor: Actor, hidden: Sequence[int], *, central: bool | str) -> ValueNet:
@@ -135,7 +134,7 @@ class OwnCritic(ValueNet):
     def __init__(self, actor: Actor, critic: nn.Module, *, normalize: bool) -> None:
         if not isinstance(critic, nn.Module):
             raise SetupError(f"critic is a {type(critic).__name__}; expected a torch.nn.Module.")
-        net = GroupNet(actor.spec, actor.group, critic, "state_value")
+        net = group_net(actor.spec, actor.group, critic, "state_value")
         if any(as_path(key)[0] == "next" for key in net.extra_keys):
             raise SetupError(
                 "the critic writes a recurrent state, and a critic does not run while steps are"
@@ -148,7 +147,7 @@ class OwnCritic(ValueNet):
         self.net = net
 
     def forward(self, states: Batch) -> Tensor:
-        value = self.net.unchecked(as_tensordict(states))  # TRANSITION
+        value = self.net.unchecked(states.copy())
         leading = self.net.group.leading_shape(states)
         shapes = [(*leading, 1), leading, (*states.batch_size, 1)]
         if not isinstance(value, Tensor) or value.shape not in shapes:

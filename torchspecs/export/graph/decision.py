@@ -11,13 +11,12 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
-from torchspecs.distributions.branch_order import best_combination, choose_branches
-from torchspecs.distributions.joint import most_likely
+from torchspecs.distributions.branch_order import choose_branches
+from torchspecs.distributions.joint import choices_of, combination_log_probs, combination_values
 from torchspecs.export.graph.ports import Named, Port, Ports, next_key
 from torchspecs.export.graph.sampling import gumbel_like, truncated_normal, uniform_like
 from torchspecs.masks.constraints import Constraints, narrow
 from torchspecs.masks.dependent import NextBranchMask
-from torchspecs.networks.recurrent import RecurrentNetwork
 from torchspecs.policy.action_distribution import location_and_scale
 from torchspecs.policy.actor import Actor
 from torchspecs.policy.q_policy import MaskedQPolicy
@@ -58,9 +57,10 @@ class Decision:
             explores = uniform_like(scores[..., :1]) < policy.epsilon if sample else None
             if constraints.is_dependent and not self._ports.actor.dependent:
                 joint = constraints.combinations()
-                best = best_combination(by_branch, lambda table: _argmax(table, joint, explores))
+                best = choices_of(_argmax(combination_values(by_branch), joint, explores), branches)
         elif not sample and constraints.is_dependent and not self._ports.actor.dependent:
-            best = most_likely(by_branch, constraints.combinations(), _argmax)
+            joint = constraints.combinations()
+            best = choices_of(_argmax(combination_log_probs(by_branch, joint), joint), branches)
         masked: list[Tensor] = []
 
         def pick(branch: int, mask: Tensor) -> Tensor:
@@ -99,9 +99,7 @@ class Decision:
 
 def may_leave_nothing(actor: Actor) -> bool:
     """Whether the model holds limits of its own, so that the game cannot tell when none is left."""
-    net = actor.net
-    may_write_limits = net.takes_tensordict and not isinstance(net.net, RecurrentNetwork)
-    return bool(actor.hooks or actor.dependent or may_write_limits)
+    return bool(actor.hooks or actor.dependent or actor.net.takes_tensordict)
 
 
 def _masked(scores: Tensor, mask: Tensor) -> Tensor:

@@ -12,9 +12,8 @@ from torchspecs.kernels.branch_arrays import any_set
 from torchspecs.masks.constraints import where_rows
 from torchspecs.missions.renumbering import taking_trained_numbers, trained_entries
 from torchspecs.networks.modes import eval_mode
-from torchspecs.policy.base import PolicyBase, actors_of
 from torchspecs.spec.batch import Batch, Key, next_key
-from torchspecs.spec.tensordicts import as_batch, as_tensordict
+from torchspecs.torchrl.policies.base import PolicyBase, act_of, actors_of
 
 
 class PolicyOpponent(Opponent):
@@ -63,11 +62,14 @@ class PolicyOpponent(Opponent):
         return actions
 
 
-def _run(policy: Any, state: Batch) -> Batch:  # TRANSITION
-    device = next((weight.device for weight in policy.parameters()), torch.device("cpu"))
-    td = as_tensordict(state)
+def _run(policy: Any, state: Batch) -> Batch:
+    home = state.device
+    device = next((weight.device for weight in policy.parameters()), home)
     with eval_mode(policy):
-        return as_batch(policy(td) if device == td.device else policy(td.to(device)).to(td.device))
+        if device == home:
+            return act_of(policy)(state)
+        acted = act_of(policy)(state.map(lambda value: value.to(device), state.batch_size))
+    return acted.map(lambda value: value.to(home), state.batch_size)
 
 
 def _blank_memory(policy: Any, env: EnvBase) -> dict[Key, Tensor]:

@@ -19,7 +19,7 @@ from torchspecs.spec.tensordicts import as_batch
 from torchspecs.torchrl.envs.transform import LayerTransform
 from torchspecs.torchrl.envs.wrapped import wrap
 from torchspecs.torchrl.masking.action_spec import mask_info
-from torchspecs.training.rollouts import Policy
+from torchspecs.torchrl.policies.base import Policy
 
 
 class Seats:

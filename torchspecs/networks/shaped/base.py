@@ -12,6 +12,7 @@ from torchspecs._arguments import whole_number
 from torchspecs.errors import SetupError
 from torchspecs.networks.encoder import IMAGE_FEATURES, ImageEncoder
 from torchspecs.networks.inputs import VectorFeatures, image_inputs, input_specs
+from torchspecs.spec.batch import as_path
 from torchspecs.spec.groups import Group, pick_group
 from torchspecs.spec.spec import Spec
 
@@ -86,8 +87,8 @@ class ShapedNet(nn.Module):
     def _seen(self, given: Any, mask: Tensor | None, raw: Any) -> tuple[Seen, Any]:
         if len(given) == 1 and isinstance(given[0], TensorDictBase | dict):
             mask = given[0].get(self._mask_key, None) if mask is None else mask
-            if (before := given[0].get(RAW, None)) is not None:
-                raw = [before.get(key) for key in self.in_keys]
+            if given[0].get((RAW, *as_path(self.in_keys[0])), None) is not None:
+                raw = [given[0][(RAW, *as_path(key))] for key in self.in_keys]
             given = [given[0].get(key, None) for key in self.in_keys]
         if len(given) != len(self.in_keys) or not all(isinstance(v, Tensor) for v in given):
             raise SetupError(

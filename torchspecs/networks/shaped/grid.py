@@ -1,7 +1,7 @@
 """`GridNet`: convolutions over a board or a map."""
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any, cast
 
@@ -45,8 +45,6 @@ class GridNet(ShapedNet):
         hidden: Each size gives a 3 x 3 convolution with a quarter as many channels, and a layer of
             the summary.
     """
-
-    _stacked: Collection[NestedKey] = ()  # For nets that were saved without it.
 
     def __init__(
         self,

@@ -18,7 +18,7 @@ from torchrl.envs import ExplorationType, set_exploration_type
 from torchspecs._compat.torch_modules import Fingerprint
 from torchspecs.errors import SetupError, SpecError
 from torchspecs.kernels.dense import DenseNet
-from torchspecs.kernels.gumbel import gumbel_chooser, gumbel_noise
+from torchspecs.kernels.gumbel import softmax_choices
 from torchspecs.masks.constraints import read_constraints
 from torchspecs.networks.modes import eval_mode
 from torchspecs.observations.selection import dotted
@@ -30,6 +30,7 @@ from torchspecs.policy.inference.entries import Entry
 from torchspecs.policy.inference.rows import Given, RowReader, Rows
 from torchspecs.policy.inference.scene import Scene
 from torchspecs.spec.batch import as_path
+from torchspecs.spec.tensordicts import as_batch
 
 
 class Chooser(NamedTuple):
@@ -86,14 +87,13 @@ class Player:
     def _quick_choices(self, rows: Rows, *, greedy: bool) -> ndarray | None:
         actor = self._actor
         group, arrays, count = actor.group, rows.arrays, math.prod(rows.leading)
-        chooser = gumbel_chooser(group.branches, count)
-        if chooser is None or group.joint_key in arrays or not (dense := self._dense_net()):
+        if group.joint_key in arrays or not (dense := self._dense_net()):
             return None
         scores = dense.forward([arrays[key] for key in actor.net.in_keys])
-        noise = None if greedy else gumbel_noise((chooser.size,))
-        chosen = chooser.choose(scores, arrays[group.mask_key], noise)
+        mask = torch.tensor(arrays[group.mask_key])
+        chosen = softmax_choices(torch.from_numpy(scores), mask, group.branches, greedy=greedy)
         if chosen is not None:
-            return chosen[0].reshape(count, -1)
+            return chosen[0].numpy().reshape(count, -1)
         for key in actor.net.in_keys if np.isnan(scores).any() else ():
             if np.isinf(arrays[key]).any():
                 raise SpecError(
@@ -132,7 +132,7 @@ class Player:
     ) -> tuple[ndarray, ndarray]:
         actor = self._actor
         group, scene = actor.group, self._scene(actor, rows, given, self.needed)
-        is_rowwise = isinstance(actor.net.net, OUR_NETWORKS) or self._dense_net()
+        is_rowwise = isinstance(actor.net.net, OUR_NETWORKS)
         if scene.is_partial and (self.has_functions or not is_rowwise):
             outputs = partial(self._by_env, actor, partial(_scores_and_masks, actor))
             subject = "the policy's net or a hook"
@@ -201,7 +201,7 @@ class Player:
             vars(actor)["constraints_from_env"] = _ask_for_limits
         with torch.no_grad(), _naming_missing_entries(actor), _in_eval_mode(actor):
             scene = self._scene(actor, rows, given, keys)
-            outputs = partial(self._by_env, actor, lambda td: [critic(actor, td)])
+            outputs = partial(self._by_env, actor, lambda td: [critic(actor, as_batch(td))])
             if scene.is_partial:
                 named = bool(rows.seats)
                 require_independence(scene, actor.group, outputs, "the critic", named=named)

@@ -3,7 +3,7 @@
 import inspect
 import sys
 from collections.abc import Callable
-from functools import lru_cache, wraps
+from functools import lru_cache
 from typing import Any, Self
 
 import torch
@@ -11,7 +11,7 @@ from tensordict import TensorDict, TensorDictBase
 from torch import nn
 from torchrl.collectors import Collector
 from torchrl.data import Categorical, Composite
-from torchrl.envs import EnvBase, ParallelEnv
+from torchrl.envs import EnvBase
 from torchrl.objectives import LossModule
 
 _CPU = torch.device("cpu")
@@ -57,48 +57,6 @@ def collector_options() -> dict[str, Any]:
     """Keeps a collector from adding transforms to the env, which 0.15 otherwise warns about."""
     name = "auto_register_policy_transforms"
     return {name: False} if name in inspect.signature(Collector.__init__).parameters else {}
-
-
-def silence_init_tracker_warning(kinds: tuple[type, ...]) -> None:
-    """Keep a collector from asking for `InitTracker` for our policies that need none.
-
-    TorchRL 0.15 warns about every policy that is a module, and offers a policy no way to decline.
-    """
-    original = getattr(Collector, "_maybe_setup_policy_env_transforms", None)
-    if original is None:
-        return
-
-    @wraps(original)
-    def setup(self: Any, env: Any, policy: Any) -> Any:
-        parts = list(policy.modules()) if isinstance(policy, nn.Module) else []
-        content = (part for part in parts if not getattr(part, "needs_transforms", True))
-        exempt = {inner for part in content for inner in part.modules()}
-        memoryless = any(isinstance(part, kinds) for part in parts) and not any(
-            hasattr(part, "make_tensordict_primer")
-            or "is_init" in str(getattr(part, "in_keys", ""))
-            for part in parts
-            if part not in exempt
-        )
-        is_default = self._auto_register_policy_transforms is None
-        return env if memoryless and is_default else original(self, env, policy)
-
-    Collector._maybe_setup_policy_env_transforms = setup
-
-
-def keep_from_parallel_workers(*suffixes: str) -> None:
-    """Let these entries of "next" pass a `ParallelEnv`, which fails on one that has no spec."""
-    original = ParallelEnv.step_and_maybe_reset
-
-    @wraps(original)
-    def step(self: Any, tensordict: TensorDictBase) -> Any:
-        preset = tensordict.get("next", None)
-        keys = () if preset is None else preset.keys(True, True)
-        if not (ours := [key for key in keys if "".join(key).endswith(suffixes)]):
-            return original(self, tensordict)
-        stepped, following = original(self, tensordict.set("next", preset.exclude(*ours)))
-        return stepped.update({"next": preset.select(*ours)}), following
-
-    ParallelEnv.step_and_maybe_reset = step
 
 
 def set_value_estimator(loss: LossModule, estimator: nn.Module) -> None:

@@ -15,7 +15,7 @@ from torchspecs.errors import SetupError, SpecError
 from torchspecs.masks.constraints import all_allowed
 from torchspecs.networks.shaped.base import shaped_net
 from torchspecs.policy.actor import Actor
-from torchspecs.policy.group_net import GroupNet
+from torchspecs.policy.group_net import GroupNet, group_net
 from torchspecs.policy.q_policy import best_choices, value_of
 from torchspecs.policy.stochastic import MaskedPolicy
 from torchspecs.spec.branches import empty_branches, open_branches
@@ -147,7 +147,7 @@ def q_networks(actor: Actor, critic: nn.Module | Sequence[nn.Module] | None) -> 
             return net
         like = actor.net.shaped if net is None else None
         shaped = like and shaped_net(type(like), actor.spec, actor.group, like.layout, like.hidden)
-        made = GroupNet(actor.spec, actor.group, shaped or net, "action_value")
+        made = group_net(actor.spec, actor.group, shaped or net, "action_value")
         materialise(actor, made, None)
         return moved_to_policy(actor, made) if net is None else made
 

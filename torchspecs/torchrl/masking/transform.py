@@ -2,6 +2,9 @@
 
 from collections.abc import Mapping
 
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor
 from torchrl.data import Composite
 from torchrl.envs import Compose, EnvBase, Transform
 
@@ -26,6 +29,8 @@ from torchspecs.torchrl.masking.lost_mask import lost_mask
 # What TorchRL's transforms and recurrent modules carry from step to step, beside an env's state.
 TRANSFORM_STATE = {"is_init", "step_count", "episode_reward"}
 TRANSFORM_STATE |= {"recurrent_state", "recurrent_state_h", "recurrent_state_c"}
+# Where a policy with `recurrent=` leaves its memory for the next step, in each group.
+CARRY = "recurrent_carry"
 
 
 def state_keys(env: EnvBase) -> list[Key]:
@@ -96,9 +101,40 @@ class MaskTransform(LayerTransform):
             native=_native_forms(masks, below.native or simulator_forms(env), found, request),
         )
         self.mask_source = self._info.source_text
+        self._carry_keys = [group.key(CARRY) for group in groups.values()]
+        self._carries: dict[Key, Tensor] = {}
 
     def transform_action_spec(self, action_spec: Composite) -> Composite:
         return MaskedActionSpec.of(action_spec, self._info)
+
+    # TorchRL zeroes a policy's entries when it resets some envs, but keeps them when it resets all,
+    # and it shows a reset none of them. So the carries of the last step are cleared here.
+
+    def _step(self, tensordict: TensorDictBase, next_tensordict: TensorDictBase) -> TensorDictBase:
+        self._carries = {key: tensordict[key] for key in self._carry_keys if key in tensordict}
+        done = next_tensordict.get("done", None) if self._carries else None
+        if done is not None and done.all():
+            self._zero_carries()
+        return super()._step(tensordict, next_tensordict)
+
+    def _reset(
+        self, tensordict: TensorDictBase | None, tensordict_reset: TensorDictBase
+    ) -> TensorDictBase:
+        first = super()._reset(tensordict, tensordict_reset)
+        if self._carries and self.envs_to_reset(tensordict) is None:
+            self._zero_carries()
+            passed = () if tensordict is None else tensordict.keys(True)
+            if any(key in passed for key in (*self._reset_keys, *self._carries)):
+                # The caller goes on with its own tensordict, whose carries may be copies.
+                first.update(self._carries, clone=True)
+            self._carries = {}
+        return first
+
+    def _zero_carries(self) -> None:
+        """In place, which also reaches through a `SerialEnv`."""
+        with torch.inference_mode():  # They may have been made in it.
+            for carry in self._carries.values():
+                carry.zero_()
 
 
 def _own_limits(

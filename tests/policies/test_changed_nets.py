@@ -1,4 +1,4 @@
-"""The policy's quick route follows every change to its net, and gives way to the checked one."""
+"""Acting follows every change to a net, though a kernel holds views of its weights."""
 
 import copy
 import gc
@@ -12,7 +12,6 @@ from torch import nn
 
 import torchspecs as ts
 from tests.toys import Ring
-from torchspecs.policy.actor import Actor
 
 
 @pytest.fixture
@@ -21,14 +20,10 @@ def env():
 
 
 def assert_follows_its_net(policy, env):
-    td = policy(env.reset().set("observation", torch.ones(1)))
+    with torch.no_grad():
+        td = policy(env.reset().set("observation", torch.ones(1)))
     expected = policy.get_dist(td).log_prob(td["action"]).detach()
     torch.testing.assert_close(td["action_log_prob"], expected)
-
-
-def test_a_plain_mlp_takes_the_quick_route(env, monkeypatch):
-    monkeypatch.setattr(Actor, "act", lambda *arguments: pytest.fail("the ordinary route ran"))
-    assert_follows_its_net(ts.MaskedPolicy(env), env)
 
 
 def other():
@@ -58,8 +53,8 @@ def test_it_follows_a_change_to_the_net(env, change):
 
 @pytest.mark.parametrize("copied", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
 def test_a_copy_of_a_used_policy_acts_on_its_own_weights(env, copied):
-    policy = ts.MaskedPolicy(env, nn.Linear(1, 4))
-    policy(env.reset())
+    policy = ts.MaskedPolicy(env, nn.Sequential(nn.Linear(1, 4)))
+    assert_follows_its_net(policy, env)
     twin = copied(policy)
     next(twin.parameters()).data.copy_(other())
     assert_follows_its_net(twin, env)
@@ -67,7 +62,7 @@ def test_a_copy_of_a_used_policy_acts_on_its_own_weights(env, copied):
 
 def test_a_used_policys_weights_are_freed_with_it(env):
     policy = ts.MaskedPolicy(env)
-    policy(env.reset())
+    assert_follows_its_net(policy, env)
     weight = weakref.ref(next(policy.parameters()))
     del policy
     gc.collect()
@@ -84,7 +79,7 @@ def test_a_net_with_lazy_or_sparse_weights_acts(env):
 
 @pytest.mark.filterwarnings("error")
 def test_an_infinite_observation_gets_our_error_and_no_warning_of_numpys(env):
-    policy = ts.MaskedPolicy(env, net := nn.Linear(1, 4))
-    net.weight.data.zero_()
-    with pytest.raises(ts.SetupError, match="Look for NaN in the observations"):
+    policy = ts.MaskedPolicy(env, net := nn.Sequential(nn.Linear(1, 4)))
+    net[0].weight.data.zero_()
+    with torch.no_grad(), pytest.raises(ts.SetupError, match="Look for NaN in the observations"):
         policy(env.reset().set("observation", torch.tensor([torch.inf])))

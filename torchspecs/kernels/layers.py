@@ -1,0 +1,90 @@
+"""Runs `Linear`, `Tanh` and `ReLU` layers in NumPy, on the CPU and without gradients.
+
+On a few rows, calling the modules costs three times as much as their arithmetic. NumPy's tanh is
+also about ten times as fast as torch's.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import torch
+from numpy import ndarray
+from torch import Tensor, nn
+
+from torchspecs._compat.torch import is_plain_cpu
+from torchspecs._compat.torch_modules import layer_addresses
+
+# NumPy multiplies up to this many pairs, and stays on one thread for those. Larger products go to
+# torch, so that only torch's thread count matters.
+_MAX_NUMPY_PRODUCT = 2**17
+
+
+class _Views(NamedTuple):
+    """Functions on arrays that share the layers' weights, for as long as those do not move."""
+
+    addresses: list[object]
+    steps: list[Callable[[ndarray], ndarray]]
+
+
+_views: WeakKeyDictionary[nn.Module, _Views] = WeakKeyDictionary()
+
+
+def run_layers(layers: nn.Module, inputs: Tensor) -> Tensor:
+    """`layers(inputs)`, up to rounding."""
+    if torch.is_grad_enabled() or not is_plain_cpu(inputs) or inputs.dtype != torch.float32:
+        return layers(inputs)
+    addresses = layer_addresses(layers) if type(layers) is nn.Sequential else None
+    if addresses is None:
+        return layers(inputs)
+    views = _views.get(layers)
+    if views is None or views.addresses != addresses:
+        views = _views[layers] = _Views(addresses, _steps(list(layers)))
+    if not views.steps or inputs.requires_grad:
+        return layers(inputs)
+    try:
+        return torch.from_numpy(_run(views.steps, inputs.numpy()))
+    except ValueError:  # The shapes do not fit, and torch says so more clearly.
+        return layers(inputs)
+
+
+@np.errstate(all="ignore")
+def _run(steps: list[Callable[[ndarray], ndarray]], inputs: ndarray) -> ndarray:
+    rows = inputs if inputs.ndim == 2 else inputs.reshape(-1, *inputs.shape[-1:])
+    for step in steps:
+        rows = step(rows)
+    return rows if inputs.ndim == 2 else rows.reshape(*inputs.shape[:-1], rows.shape[-1])
+
+
+def _steps(layers: list[nn.Module]) -> list[Callable[[ndarray], ndarray]]:
+    """One per layer, or none if a weight is not a float32 on the CPU."""
+    weights = [weight for layer in layers for weight in layer.parameters()]
+    if not all(each.is_cpu and each.dtype == torch.float32 and each.numel() for each in weights):
+        return []
+    activations = {nn.Tanh: np.tanh, nn.ReLU: _relu}
+    return [
+        _linear(layer) if isinstance(layer, nn.Linear) else activations[type(layer)]
+        for layer in layers
+    ]
+
+
+def _relu(rows: ndarray) -> ndarray:
+    return np.maximum(rows, 0)
+
+
+def _linear(layer: nn.Linear) -> Callable[[ndarray], ndarray]:
+    weight = layer.weight.detach()
+    bias = layer.bias.detach()
+    transposed = weight.numpy().T
+    offsets = bias.numpy()[None]
+    max_rows = _MAX_NUMPY_PRODUCT // weight.numel()
+
+    def linear(rows: ndarray) -> ndarray:
+        if len(rows) > max_rows:
+            return nn.functional.linear(torch.from_numpy(rows), weight, bias).numpy()
+        outputs = rows.dot(transposed)
+        outputs += offsets
+        return outputs
+
+    return linear

@@ -1,0 +1,1 @@
+"""The tensordict faces of the actors: what TorchRL's collectors and losses call."""

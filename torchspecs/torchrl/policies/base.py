@@ -1,0 +1,379 @@
+"""The tensordict module over the actors of an env's groups, and the way back to batches."""
+
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from typing import Any, Self, TypeVar
+
+import torch
+from tensordict import NestedKey, TensorDictBase
+from tensordict.nn import TensorDictModuleBase
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+from torchrl.envs import (
+    EnvBase,
+    ExplorationType,
+    ParallelEnv,
+    exploration_type,
+    set_exploration_type,
+)
+
+from torchspecs._compat.torch_modules import is_unaltered, shallow_copy
+from torchspecs.envs.collect import Act
+from torchspecs.errors import NoLegalActionError, SetupError, unknown_name
+from torchspecs.masks.history import FRESH, before_draw, fresh_key, history_key, remember_draw
+from torchspecs.masks.rules import Rules
+from torchspecs.missions.renumbering import Renumbering, taking_trained_numbers
+from torchspecs.networks.mlp import DEFAULT_HIDDEN
+from torchspecs.networks.recurrent import CELLS, RecurrentNetwork
+from torchspecs.policy.actor import Actor
+from torchspecs.policy.group_net import GroupNet, Nets, RecurrentNet, group_nets, with_memories
+from torchspecs.policy.hook import MaskHooks
+from torchspecs.policy.inference.agents import act, value
+from torchspecs.policy.inference.memory import Memory
+from torchspecs.policy.inference.player import Chooser
+from torchspecs.policy.inference.positions import from_state, searched
+from torchspecs.policy.inference.rows import Given
+from torchspecs.simulators.openspiel.view import is_state
+from torchspecs.spec.batch import Batch, Key, as_path
+from torchspecs.spec.groups import pick_group
+from torchspecs.spec.spec import Spec
+from torchspecs.spec.tensordicts import as_batch, as_tensordict
+from torchspecs.torchrl.masking.action_spec import mask_info
+from torchspecs.torchrl.masking.transform import CARRY
+from torchspecs.torchrl.policies.memory import pack_carry, require_carrying_env, unpack_carry
+from torchspecs.torchrl.spec import spec_of
+
+# Ours, or any function that adds an action to a tensordict.
+Policy = Callable[[TensorDictBase], TensorDictBase]
+Ours = TypeVar("Ours", bound="PolicyBase")
+
+_SECOND_CALL = (
+    "This tensordict already holds an action, so its mask may be the one that an earlier call"
+    " narrowed, and a policy never widens a mask. To act again in one state, keep a copy from"
+    " before the first call: policy(state.clone())."
+)
+
+
+class PolicyBase(TensorDictModuleBase):
+    """Holds one `Actor` per group. It keeps the env's specs, never the env.
+
+    Attributes:
+        env_missions: From `load`, for an env that numbers its missions otherwise than the run did.
+    """
+
+    def __init__(
+        self,
+        env: EnvBase | Spec,
+        net: Nets,
+        mask_hook: Rules,
+        recurrent: str | None,
+        output: str,
+        make_actor: Callable[..., Actor],
+    ) -> None:
+        super().__init__()
+        spec = spec_of(env)
+        if recurrent is not None:
+            net = _recurrent_networks(env, spec, net, recurrent)
+        self.env_missions: Renumbering | None = None
+        # A stateless env reads its own mask back from the history. Workers get no history.
+        is_here = isinstance(env, EnvBase) and not isinstance(env, ParallelEnv)
+        self._flags_history = is_here and mask_info(env).stateless
+        # Stored weights are named after these two attributes.
+        self._narrowing = MaskHooks(spec, mask_hook)
+        nets = group_nets(spec, net, output)
+        self._nets = nn.ModuleList(nets)
+        for one in nets:
+            self._prepare(spec, one)
+        spec = with_memories(spec, nets)
+        self._set_actors(make_actor(one.group, spec, one, self._narrowing) for one in nets)
+        for actor in self._actors.values():
+            _refuse_removed_mask(actor)
+        self.register_load_state_dict_pre_hook(_note_other_weights)
+
+    def _prepare(self, spec: Spec, net: GroupNet) -> None:
+        """Take note of the constraints that a net may write."""
+        group = net.group
+        groups = spec.groups_for_rules() if net.takes_tensordict else self._narrowing.groups
+        group.needs_names = groups[group.name].needs_names
+        self._narrowing.note_written(net.declared_constraints)
+        if group.joint_key in net.declared_constraints:  # It cuts each branch's mask too.
+            self._narrowing.note_written([group.mask_key])
+
+    def _set_actors(self, actors: Iterable[Actor]) -> None:
+        self._actors = {actor.group.name: actor for actor in actors}
+        reads: list[Key] = []
+        writes: list[Key] = []
+        for actor in self._actors.values():
+            group = actor.group
+            observed = list(actor.spec.observation_spec.keys(True, True))
+            reads += actor.net.in_keys
+            reads += [key for key in actor.limit_keys if key in actor.narrowing.env_keys]
+            if actor.hooks or actor.dependent:
+                # These may read any observation, and TorchRL passes on only declared keys.
+                reads += observed
+            writes += [*group.action_keys, *actor.limit_keys, *actor.net.extra_keys]
+            writes += actor.record_keys
+            if actor.keeps_history:
+                writes.append(history_key(group))
+            if actor.keeps_history and self._flags_history:
+                writes.append(fresh_key(history_key(group)))
+            if isinstance(actor.net, RecurrentNet):
+                reads += [group.key(CARRY), *(key for key in observed if key == "is_init")]
+                writes += [*actor.memory_keys, group.key(CARRY)]
+        self.in_keys = list(dict.fromkeys(reads))
+        self.out_keys = list(dict.fromkeys(writes))
+
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        """Choose an action for every group."""
+        if not isinstance(tensordict, TensorDictBase):
+            raise SetupError(
+                f"a policy takes the env's root tensordict, which holds the mask; got a"
+                f" {type(tensordict).__name__}. Call it as policy(env.reset())."
+            )
+        act_for_all = partial(self._act_in, self._actors.values())
+        if self.env_missions is not None:
+            return self.env_missions.play(act_for_all, tensordict)
+        return act_for_all(tensordict)
+
+    def _act_in(self, actors: Iterable[Actor], td: TensorDictBase) -> TensorDictBase:
+        """Write each actor's decision into `td`."""
+        greedy = is_greedy()
+        passed = as_batch(td)
+        state = passed.copy()
+        for actor in actors:
+            group = actor.group
+            is_recurrent = isinstance(actor.net, RecurrentNet)
+            if is_recurrent:
+                unpack_carry(actor, state)
+            if isinstance(state.get(group.mask_key), Tensor):
+                state[group.mask_key] = before_draw(state[group.mask_key])
+            try:
+                state = actor.act(state, greedy=greedy)
+            except NoLegalActionError as error:
+                if group.action_keys[0] in passed and history_key(group) in passed:
+                    raise NoLegalActionError(f"{error} {_SECOND_CALL}") from None
+                raise
+            if is_recurrent:
+                pack_carry(actor, state)
+            if group.branches and (actor.dependent or group.joint_key in state):
+                remember_draw(group, state)
+            if self._flags_history and actor.keeps_history:
+                state[fresh_key(history_key(group))] = torch.ones_like(
+                    state[group.mask_key][..., 0]
+                )
+        for key, entry in state.items():
+            if entry is not passed.get(key):
+                td.set(key, entry)
+        return td
+
+    def act(
+        self,
+        observation: Any,
+        mask: Any = None,
+        *,
+        greedy: bool = True,
+        group: NestedKey | None = None,
+        agent: int | str | None = None,
+        memory: Memory | None = None,
+        mask_form: str | None = None,
+        bounds: Any = None,
+        mission: Any = None,
+        state: Any = None,
+        simulations: int | None = None,
+    ) -> Any:
+        """The action for an observation as the simulator gives it, in the form that it takes.
+
+        Args:
+            observation: One agent's, a batch of those, or `{agent: observation}`. In an
+                OpenSpiel game, the `pyspiel.State` does for both this and the mask.
+            mask: In the form that the env gave it in training. It is needed if the env had a mask
+                that is not in the observation, or a rule. False allows every action.
+            greedy: False draws the action, as in training.
+            group: Whose observation it is, if there are several groups.
+            agent: The agent's name or its place in the group, if agents act differently.
+            memory: From `memory()`, for a recurrent policy or a frame stack. It is advanced.
+            mask_form: As for `with_mask`, for a mask in another form than in training.
+            bounds: `(low, high)` for continuous actions, if the env had a `Bounds` rule.
+            mission: The name or the number of the agent's mission, if the env had missions.
+            state: The global state, or a dict of the entries outside the group, if they are read.
+            simulations: For a `pyspiel.State`, guide a tree search of this size.
+
+        Returns:
+            An int for a `Discrete` space; else an array, or a dict or tuple of those. A batch gives
+            arrays with its axes in front, and `{agent: observation}` gives `{agent: action}`.
+        """
+        given = Given(observation, mask, mask_form, bounds, mission, state, memory)
+        if is_state(observation):
+            given, agent = from_state(self._actors, given, agent)
+        if simulations is not None:
+            return searched(self._actors, observation, given.mask, simulations)
+        return act(self._chooser(), self._actors, given, group, agent, greedy=greedy)
+
+    def value(
+        self,
+        observation: Any,
+        mask: Any = None,
+        *,
+        group: NestedKey | None = None,
+        agent: int | str | None = None,
+        memory: Memory | None = None,
+        mask_form: str | None = None,
+        mission: Any = None,
+        state: Any = None,
+    ) -> Any:
+        """The trained critic's estimate of the discounted return, in the units of the rewards.
+
+        It takes what `act` takes, and gives a float, an array for a batch, or `{agent: value}`.
+        Only what the critic reads is needed. `memory` is not advanced, so call this before `act`.
+        """
+        given = Given(observation, mask, mask_form, None, mission, state, memory)
+        if is_state(observation):
+            given, agent = from_state(self._actors, given, agent)
+        return value(self._actors, given, group, agent)
+
+    def memory(self) -> Memory:
+        """An empty memory for `act`, which keeps recurrent states and past frames in it."""
+        return Memory()
+
+    def _chooser(self) -> Chooser:
+        if _runs_its_actors_alone(self):
+            return Chooser(
+                lambda actor, td: self._act_in([actor], td), True, hasattr(self, "get_dist")
+            )
+        # `act` takes a mission's name or its trained number.
+        policy = taking_trained_numbers(self)
+        return Chooser(lambda actor, td: with_actor(policy, actor)(td), False, False)
+
+    def for_group(self, group: NestedKey | None) -> Self:
+        """This policy for one group alone, with the same parameters: what TorchRL's losses take."""
+        actor = actor_of(self, group)
+        return self if len(self._actors) == 1 else with_actor(self, actor)
+
+
+def act_of(policy: Policy, *, greedy: bool | None = None) -> Act:
+    """Any policy as a function of batches. Call it without gradients.
+
+    `greedy` is by default what TorchRL's exploration type says at this moment.
+    """
+    exploration = exploration_type()
+    if greedy is None:
+        greedy = is_greedy()
+    else:
+        exploration = ExplorationType.DETERMINISTIC if greedy else ExplorationType.RANDOM
+    if (
+        isinstance(policy, PolicyBase)
+        and _runs_its_actors_alone(policy)
+        and not policy.env_missions
+    ):
+        return partial(_act_by_actors, actors_of(policy), greedy)
+    return partial(_act_by_tensordict, policy, exploration)
+
+
+def _runs_its_actors_alone(policy: PolicyBase) -> bool:
+    """Whether no subclass and no module hook adds anything to a call of the policy."""
+    kind = type(policy)
+    is_ours = kind.forward is PolicyBase.forward and kind.__call__ is PolicyBase.__call__
+    return is_ours and is_unaltered(policy)
+
+
+def _act_by_actors(actors: list[Actor], greedy: bool, state: Batch) -> Batch:
+    for actor in actors:
+        state = actor.act(state, greedy=greedy, skip_inactive=True)
+    return state
+
+
+def _act_by_tensordict(
+    policy: Policy,
+    exploration: ExplorationType | None,
+    state: Batch,
+) -> Batch:
+    td = as_tensordict(state)
+    with set_exploration_type(exploration):
+        result = policy(td)
+    acted = state.copy()
+    for key, entry in as_batch(result if isinstance(result, TensorDictBase) else td).items():
+        is_for_torchrl = as_path(key)[-1].endswith((CARRY, FRESH))
+        if entry is not state.get(key) and not is_for_torchrl:
+            acted[key] = entry.clone()  # The policy may refill its tensors.
+    return acted
+
+
+def _recurrent_networks(env: EnvBase | Spec, spec: Spec, net: Nets, cell: object) -> Nets:
+    """The default networks for `recurrent=cell`."""
+    name = str(cell).strip().lower()
+    if name not in CELLS:
+        raise SetupError(unknown_name("recurrent cell", cell, CELLS))
+    if net is not None:
+        raise SetupError(
+            "`recurrent` picks the default network, and `net` replaces it. Give one. A recurrent"
+            " net of your own needs an env with TorchRL's InitTracker and the net's primer."
+        )
+    if isinstance(env, EnvBase):
+        require_carrying_env(env, spec)
+    groups = spec.groups.items()
+    return {key: RecurrentNetwork(spec, group, name, DEFAULT_HIDDEN) for key, group in groups}
+
+
+def _refuse_removed_mask(actor: Actor) -> None:
+    """Raise if a transform keeps the env's mask from the policy."""
+    masking = actor.spec.masking
+    # A hook or the net may read the mask under its new name. The env finds out if not.
+    may_have_it = actor.has_own_constraints and masking.is_wrapped
+    needs_mask = actor.group.branches and not (actor.unmasked or may_have_it)
+    if needs_mask and actor.group.name in masking.removed:
+        raise SetupError(masking.removed[actor.group.name])
+
+
+def _note_other_weights(
+    policy: PolicyBase, weights: Mapping[str, Tensor], prefix: str, *_: object
+) -> None:
+    """The critics are outside the state dict, so they stay those of the old weights."""
+    critics = [actor.critic for actor in actors_of(policy) if actor.critic is not None]
+    if critics and any(
+        is_lazy(old) or not old.equal(weights.get(name, old).to(old))
+        for name, old in policy.state_dict(prefix=prefix).items()
+        if isinstance(old, Tensor)
+    ):
+        for critic in critics:
+            critic.is_stale = True
+
+
+def is_greedy() -> bool:
+    """Whether TorchRL's exploration type is a deterministic one."""
+    return exploration_type() not in (None, ExplorationType.RANDOM)
+
+
+def actor_of(policy: PolicyBase, group: NestedKey | None = None) -> Actor:
+    """The actor of a group; with None, of the only one."""
+    groups = {name: actor.group for name, actor in policy._actors.items()}
+    return policy._actors[pick_group(groups, group).name]
+
+
+def actors_of(policy: PolicyBase) -> list[Actor]:
+    """Every group's actor, in the order in which they act."""
+    return list(policy._actors.values())
+
+
+def actors_by_group(policy: PolicyBase) -> dict[str, Actor]:
+    """`actors_of`, by the name of each group."""
+    return dict(policy._actors)
+
+
+def with_actor(policy: Ours, actor: Actor) -> Ours:
+    """A view of `policy` that runs `actor` alone, on the same parameters."""
+    view = shallow_copy(policy)
+    view._nets = nn.ModuleList([actor.net])
+    view._set_actors([actor])
+    return view
+
+
+def hooked_groups(policy: object) -> set[str]:
+    """The groups that `policy` masks by itself, if it is one of ours."""
+    actors = actors_of(policy) if isinstance(policy, PolicyBase) else []
+    return {actor.group.name for actor in actors if actor.has_own_constraints}
+
+
+def mask_source(env: EnvBase, policy: object) -> str | None:
+    """The env's `mask_source`, and "hook" if the policy masks too."""
+    texts = mask_info(env).source_text, "hook" if hooked_groups(policy) else None
+    return " and ".join(filter(None, texts)) or None

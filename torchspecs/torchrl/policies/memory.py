@@ -1,0 +1,50 @@
+"""Carries the memory of `recurrent=` through TorchRL's loops, in an env that has no spec for it.
+
+TorchRL hands on an entry of "next" only if the env has a spec for it, but any entry of the root.
+So the new memory is also written at the root, as the carry, and the next step takes it from there.
+`with_mask` clears it when an episode ends. Any other env must mark its first states by "is_init".
+"""
+
+import torch
+from torchrl.envs import EnvBase, ParallelEnv, SerialEnv
+
+from torchspecs.errors import SetupError
+from torchspecs.policy.actor import Actor
+from torchspecs.spec.batch import Batch, next_key
+from torchspecs.spec.spec import Spec
+from torchspecs.torchrl.envs.wrapped import layers, transforms_in
+from torchspecs.torchrl.masking.transform import CARRY, MaskTransform
+
+
+def require_carrying_env(env: EnvBase, spec: Spec) -> None:
+    """Raise if `env` would lose the carry, or keep it beyond an episode."""
+    if isinstance(env, ParallelEnv):
+        raise SetupError(
+            "a ParallelEnv passes on only what its specs list, so it would lose the policy's"
+            " memory. Wrap it first: env = ts.with_mask(env)."
+        )
+    *_, base = layers(env)
+    has_wrapped_workers = isinstance(base, SerialEnv) and spec.masking.is_wrapped
+    clears_it = has_wrapped_workers or bool(transforms_in(env, MaskTransform))
+    if not (clears_it or "is_init" in spec.observation_spec.keys()):
+        raise SetupError(
+            "this env does not tell a policy when an episode starts, so a memory would last into"
+            " the next one. Wrap it first: env = ts.with_mask(env). Or add TorchRL's InitTracker."
+        )
+
+
+def unpack_carry(actor: Actor, state: Batch) -> None:
+    """Give `state` the memory that the step before has left in it."""
+    carry = state.get(actor.group.key(CARRY))
+    keys = actor.memory_keys
+    is_second_call = keys[0] in state and next_key(keys[0]) in state
+    if carry is not None and not is_second_call:
+        for key, part in zip(keys, carry.split(1, -2), strict=True):
+            state[key] = part.clone()
+
+
+def pack_carry(actor: Actor, acted: Batch) -> None:
+    """Put the new memory where TorchRL hands it on. Replayed sequences may give none."""
+    keys = [next_key(key) for key in actor.memory_keys]
+    if all(key in acted for key in keys):
+        acted[actor.group.key(CARRY)] = torch.cat([acted[key] for key in keys], -2).detach()
