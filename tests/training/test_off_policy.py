@@ -15,8 +15,8 @@ from tests.losses.games import Market
 from tests.toys import Bandit
 from tests.training.tasks import Doors, Recall
 from tests.training.team_tasks import LongWait, Team
-from torchspecs.policy.base import actor_of, actors_of
 from torchspecs.storage.folder import RunFolder
+from torchspecs.torchrl.policies.base import actor_of, actors_of
 
 NAMES = ["dqn", "iql", "vdn", "qmix", "sac"]
 SMALL = {"num_envs": 8, "steps": 8, "minibatch": 64, "hidden": 16, "eval_episodes": 32}
@@ -293,7 +293,7 @@ def no_prize(td):
     return torch.stack([torch.ones(td.shape), td["observation"][..., 0]], -1).bool()
 
 
-@pytest.mark.parametrize("hook", [None, slow(lambda td: [True, True])], ids=["fused", "plain"])
+@pytest.mark.parametrize("hook", [None, slow(lambda td: [True, True])], ids=["recorded", "plain"])
 def test_the_first_nets_mistakes_do_not_stay_in_the_targets(tmp_path, hook):
     net = nn.Linear(2, 2)
     net.load_state_dict({"weight": torch.tensor([[0.0, 3], [3, 0]]), "bias": torch.zeros(2)})

@@ -3,12 +3,12 @@
 import math
 
 import torch
-from tensordict import TensorDictBase
 from torchrl.envs import EnvBase
 
 from torchspecs.algorithms.returns.advantage import agent_rewards
 from torchspecs.envs.registry import simulation_of
 from torchspecs.errors import SetupError
+from torchspecs.spec.batch import Batch
 from torchspecs.spec.groups import Group
 
 # So many steps are no coincidence.
@@ -27,7 +27,7 @@ class CooperationCheck:
         self._cancelled = 0
         self._has_earned = False
 
-    def add(self, batch: TensorDictBase) -> None:
+    def add(self, batch: Batch) -> None:
         """Raise if the moves are hidden, or if what one agent has won, its teammates have lost."""
         if self._has_earned:
             return
@@ -37,7 +37,7 @@ class CooperationCheck:
                 " simultaneous moves one per step, so only the last agent's would be learned. Pass"
                 " its parallel form: pettingzoo.utils.aec_to_parallel(env)."
             )
-        following = batch.get("next")
+        following = batch.following()
         rewards = torch.cat([agent_rewards(group, following) for group in self._team], -1)
         paid = rewards.abs().sum(-1)
         self._has_earned = bool((rewards.sum(-1).abs() > _ROUNDING * paid).any())

@@ -2,116 +2,153 @@
 
 import math
 from abc import abstractmethod
-from collections.abc import Iterator
-from functools import partial
+from functools import partial, reduce
 from itertools import pairwise
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 import torch
-from numpy import ndarray
 from rich.filesize import decimal
-from tensordict import TensorDictBase
-from torch import nn
-from torchrl.envs import EnvBase
+from torch import Tensor, nn
+from torchrl.envs import EnvBase, ExplorationType, set_exploration_type
+from torchrl.modules import set_recurrent_mode
 
 from torchspecs._compat.python import warn_caller
 from torchspecs._memory import require_memory
 from torchspecs.algorithms.adam import ClippedAdam
 from torchspecs.algorithms.base import Algorithm, Policy
-from torchspecs.algorithms.critics.stand_ins import pays_the_dead
+from torchspecs.algorithms.gradient import Figures, Gradient
 from torchspecs.algorithms.replay.buffer import Replay, stored_sizes
-from torchspecs.algorithms.replay.n_step import is_greedy
+from torchspecs.algorithms.replay.n_step import draw_windows, greedy_transitions, n_step_limits
 from torchspecs.algorithms.replay.scales import RewardScales
-from torchspecs.algorithms.replay.turn_gaps import Waits
-from torchspecs.algorithms.targets import Targets
+from torchspecs.algorithms.replay.turn_gaps import TurnGaps
+from torchspecs.algorithms.steps import UNPADDED_KEY, GroupSteps, stand_ins_for
+from torchspecs.algorithms.targets import Targets, materialise
+from torchspecs.algorithms.td import TDSettings
 from torchspecs.errors import SpecError, TorchSpecsError
 from torchspecs.policy.actor import Actor
-from torchspecs.policy.base import actors_of
 from torchspecs.policy.group_net import OUR_NETWORKS
-from torchspecs.spec.batch import as_path
+from torchspecs.spec.batch import Batch
 from torchspecs.spec.spec import Spec
-from torchspecs.torchrl.losses.off_policy import OffPolicyLoss
+from torchspecs.spec.tensordicts import as_batch
+from torchspecs.torchrl.policies.base import actors_of
 from torchspecs.training.options import Options
 
+Module = TypeVar("Module", bound=nn.Module)
+
 # The default buffer holds the whole run, up to these limits.
-_MOST_FRAMES, _MOST_BYTES = 1_000_000, 2 * 10**9
+_MOST_FRAMES = 1_000_000
+_MOST_BYTES = 2 * 10**9
 # The default warm-up is this share of the run, up to this many frames.
-_WARMUP_SHARE, _MOST_WARMUP = 0.1, 1000
+_WARMUP_SHARE = 0.1
+_MOST_WARMUP = 1000
 # The steps of a sequence that are learned from, with and without a memory.
-_RECURRENT_STEPS, _TURN_STEPS = 16, 8
+_RECURRENT_STEPS = 16
+_TURN_STEPS = 8
 
 
 def require_discrete(spec: Spec, algorithm: str) -> None:
     """Raise if an action has a continuous part."""
     for group in spec.groups.values():
-        if size := group.spec.continuous_size:
+        if group.spec.continuous_size:
             raise SpecError(
-                f"{algorithm} is for discrete actions, and {group} has {size} continuous action"
-                ' dimensions. Use algorithm="ppo", or create the env with discrete actions.'
+                f"{algorithm} is for discrete actions, and {group} has"
+                f" {group.spec.continuous_size} continuous action dimensions. Use"
+                ' algorithm="ppo", or create the env with discrete actions.'
             )
 
 
-def with_random_biases(net: Any) -> Any:
+def with_random_biases(net: nn.Module) -> nn.Module:
     """Prepare one of our networks for learning Q-values, and leave any other as it is.
 
     With biases of 0, tanh layers give an odd function of standardised inputs. Such a net is slow to
     learn the offset that all values share, or that both directions of a deviation are bad.
     """
-    for part in net.modules() if isinstance(net, OUR_NETWORKS) else ():
-        for layer, after in pairwise(part) if isinstance(part, nn.Sequential) else ():
-            if isinstance(layer, nn.Linear) and isinstance(after, nn.Tanh):
-                nn.init.uniform_(layer.bias, -1, 1)
+    if not isinstance(net, OUR_NETWORKS):
+        return net
+    for part in net.modules():
+        if isinstance(part, nn.Sequential):
+            for layer, after in pairwise(part):
+                if isinstance(layer, nn.Linear) and isinstance(after, nn.Tanh):
+                    nn.init.uniform_(layer.bias, -1, 1)
     return net
 
 
+def moved_to_policy(actor: Actor, module: Module) -> Module:
+    """Move a default critic or mixer to the device and dtype of the policy's net."""
+    weight = next(actor.net.parameters(), None)
+    return module.to(actor.spec.device) if weight is None else module.to(weight)
+
+
 class OffPolicy(Algorithm[Policy]):
-    """One loss per group or team, under one optimiser and on one buffer of raw steps.
+    """One loss per team, under one optimiser and on one buffer of raw steps.
+
+    A minibatch holds single frames, or sequences once agents wait or if the policy has a memory.
 
     Attributes:
-        as_team: Whether a group's agents learn one value together.
+        n_step: The most steps that the target of a single frame covers.
+        teams: The actors that share each loss.
         summary: The buffer's size, in words.
     """
 
-    as_team: ClassVar[bool] = False
+    n_step: ClassVar[int] = 1
 
     def __init__(self, env: EnvBase, policy: Policy, options: Options) -> None:
         super().__init__(env, policy, options)
-        self.actors = actors = actors_of(policy)
-        critics: list[Any] = [actor.critic for actor in actors]
-        self._sizes = stored_sizes(actors)
-        self._reward_keys = [("next", *as_path(key)) for key in env.reward_keys]
+        self.actors = actors_of(policy)
+        self.teams = self._find_teams()
+        for actor in self.actors:
+            materialise(actor, actor.net, None)
+        self._is_recurrent = any(actor.memory_keys for actor in self.actors)
+        self._stand_ins = {actor: stand_ins_for(actor) for actor in self.actors}
+        self._turn_gaps = [TurnGaps(actor.group, self._stand_ins[actor]) for actor in self.actors]
+        self._longest_gap = 0
+
+        self._sizes = stored_sizes(self.actors)
         self._capacity = self._checked_capacity()
-        self._replay: Replay | None = None
-        self._experience: dict[str, Any] | None = None
         self._warmup = self._checked_warmup()
-        teams = self._teams()
-        self.losses = [self._loss(team[0]) for team in teams]
-        for loss in self.losses:
-            loss.checks_order = False
-        self.targets = Targets(self.losses, options.tau)
-        self.scales = RewardScales(teams, options.gamma)
-        self._waits = self._new_waits(as_team=self.as_team)
-        self._recurrent = any(actor.memory_keys for actor in actors)
-        # A user's critic may share layers with the policy.
-        parameters = list(nn.ModuleList([policy, *critics]).parameters())
-        self.optimizer = torch.optim.Adam(parameters, 0.0, eps=1e-5, fused=True)
-        # `_owed` is the fraction of a gradient step that earlier batches have left over.
-        self._seen, self._longest_wait, self._owed = 0, 0, 0.999
-        self._is_spoilt = False
+        self._replay: Replay | None = None
+        self._stored_replay: dict[str, Any] | None = None
+        self._replay_is_suspect = False
+        self._frames_seen = 0
+        self._scales = RewardScales(self.teams, options.gamma)
+
+        delayed = [module for team in self.teams for module in self._delayed(team)]
+        self._targets = Targets(delayed, options.tau)
+        self._critics = [actor.critic for actor in self.actors if actor.critic is not None]
+        # As one module, since a user's critic may share layers with the policy.
+        weights = list(nn.ModuleList([policy, *self._critics]).parameters())
+        self.optimizer = torch.optim.Adam(weights, 0.0, eps=1e-5, fused=True)
+        self._learner: tuple[Gradient, ClippedAdam] | None = None
+        self._learner_is_for: list[bool] = []
+        # The fraction of a gradient step that earlier batches have left over.
+        self._pending_updates = 0.999
+
+    @abstractmethod
+    def _delayed(self, team: list[Actor]) -> list[nn.Module]:
+        """The modules of a team that have target weights."""
+
+    @abstractmethod
+    def _loss(self, team: list[GroupSteps], settings: TDSettings) -> tuple[Tensor, Figures]:
+        """What a team minimises, and figures. Their "value_loss" is reported as the loss."""
+
+    @abstractmethod
+    def _follow_schedules(self, progress: float) -> dict[str, float]:
+        """Set what changes over a run, such as how the next batch explores, and return figures."""
+
+    def _find_teams(self) -> list[list[Actor]]:
+        return [[actor] for actor in self.actors]
 
     @property
     def _learns_as_teams(self) -> bool:
-        return self.as_team
+        return False
 
-    def _teams(self) -> list[list[Actor]]:
-        """The actors that share each loss."""
-        return [[actor] for actor in self.actors]
-
-    def _new_waits(self, *, as_team: bool) -> list[Waits]:
-        return [Waits(actor, as_team=as_team) for actor in self.actors]
+    @property
+    def _needs_sequences(self) -> bool:
+        return self._is_recurrent or self._longest_gap > 0
 
     def _checked_capacity(self) -> int:
-        options, each = self.options, sum(self._sizes.values())
+        options = self.options
+        each = sum(self._sizes.values())
         frames = options.buffer_size or min(options.frames, _MOST_FRAMES, _MOST_BYTES // each)
         what = f"a replay buffer of {frames:,} frames, at {decimal(each)} each,"
         require_memory(frames * each, what, "Lower `buffer_size`.")
@@ -119,7 +156,8 @@ class OffPolicy(Algorithm[Policy]):
         return frames
 
     def _checked_warmup(self) -> int:
-        warmup, frames = self.options.warmup, self.options.frames
+        warmup = self.options.warmup
+        frames = self.options.frames
         if warmup is None:
             return min(int(frames * _WARMUP_SHARE), _MOST_WARMUP)
         if warmup > frames:
@@ -129,127 +167,141 @@ class OffPolicy(Algorithm[Policy]):
             )
         return warmup
 
-    @abstractmethod
-    def _loss(self, actor: Actor) -> OffPolicyLoss:
-        """The loss of this actor's team."""
-
-    @abstractmethod
-    def _follow_schedules(self, progress: float) -> dict[str, float]:
-        """Set what the next batch is collected with, and return figures."""
-
-    def _spans(self, batch: TensorDictBase) -> ndarray | None:
-        """The most steps that each frame's target may cover; None for one each."""
-        return None
-
-    def update(self, batch: TensorDictBase, progress: float) -> dict[str, float]:
-        options = self.options
+    def update(self, batch: Batch, progress: float) -> dict[str, float]:
+        if not isinstance(batch, Batch):  # TRANSITION
+            batch = as_batch(batch)
         self._check(batch)
-        largest = self.scales.largest_rewards(batch)  # Raises before a NaN gets into the buffer.
         replay = self._store(batch)
-        self.scales.update(batch, largest, replay)
-        figures = self._follow_schedules(min(progress + batch.numel() / options.frames, 1))
-        if self._seen >= self._warmup:
-            self.optimizer.param_groups[0]["lr"] = options.scheduled("lr", progress)
+        figures = self._follow_schedules(min(progress + batch.numel() / self.options.frames, 1))
+        if self._frames_seen >= self._warmup:
+            self.optimizer.param_groups[0]["lr"] = self.options.scheduled("lr", progress)
             try:
-                figures |= self._learn(replay, batch.numel())
+                figures |= self._learn(replay, batch)
             except TorchSpecsError:
-                self._is_spoilt = True  # The step that is at fault would stop every resume too.
+                self._replay_is_suspect = True  # A step at fault would stop every resume too.
                 raise
-        each = sum(column.strides[0] for column in replay.columns.values())
-        return {**figures, "replay_frames": len(replay), "replay_mb": len(replay) * each / 1e6}
+        return {**figures, "replay_frames": len(replay), "replay_mb": replay.used_bytes / 1e6}
 
-    def _store(self, batch: TensorDictBase) -> Replay:
+    def _store(self, batch: Batch) -> Replay:
+        following = batch.following()
+        largest_rewards = self._scales.largest_rewards(following)  # Raises before a NaN is stored.
         if self._replay is None:
-            envs, steps = batch.shape
+            envs, steps = batch.batch_size
             self._replay = Replay(self._sizes, envs, max(math.ceil(self._capacity / envs), steps))
-            if self._experience is not None:
-                self._replay.load_state_dict(self._experience["replay"])
-                self._experience = None
-        self._replay.add(batch, self._spans(batch))
-        self._seen = max(self._seen + batch.numel(), len(self._replay))
-        for waits in self._waits:
-            self._longest_wait = max(self._longest_wait, waits.longest_in(batch))
+            if self._stored_replay is not None:
+                self._replay.load_state_dict(self._stored_replay)
+                self._stored_replay = None
+        groups = [actor.group for actor in self.actors]
+        self._replay.add(batch, n_step_limits(groups, batch, self.n_step))
+        self._frames_seen = max(self._frames_seen + batch.numel(), len(self._replay))
+        self._scales.update(batch, largest_rewards, self._replay)
+        for gaps in self._turn_gaps:
+            longest = gaps.longest_in(batch, following, as_team=self._learns_as_teams)
+            self._longest_gap = max(self._longest_gap, longest)
         return self._replay
 
-    @property
-    def _needs_sequences(self) -> bool:
-        return self._recurrent or self._longest_wait > 0
-
-    def _minibatches(self, replay: Replay, frames: int) -> Iterator[tuple[ndarray, int]]:
-        """The rows of each gradient step that these new frames pay for.
-
-        With them comes the number of last steps of each sequence that only show how the moves
-        before them turned out. Learning from those would favour the moves that end soon.
-        """
-        size, ahead = min(self.options.minibatch, replay.steps * replay.envs), 0
+    def _learn(self, replay: Replay, batch: Batch) -> dict[str, float]:
+        """Take the gradient steps that a new batch pays for, and return the last one's figures."""
+        size = min(self.options.minibatch, replay.steps * replay.envs)
         if self._needs_sequences:
-            ahead = min(self._longest_wait, replay.filled // 2)
-            steps = min(max(_RECURRENT_STEPS if self._recurrent else _TURN_STEPS, ahead), size)
-            steps = min(steps, replay.filled - ahead)
-            count = round(size / steps)
-            size = count * steps
-        self._owed += self.options.epochs * frames / size
-        while self._owed >= 1:
-            self._owed -= 1
-            if self._needs_sequences:
-                yield replay.draw_sequences(count, steps + ahead), ahead
-            else:
-                yield replay.draw(size), 0
-
-    def _learn(self, replay: Replay, frames: int) -> dict[str, float]:
-        self.targets.copy_buffers()
-        the_dead_wait = self._longest_wait > 0 and any(map(pays_the_dead, self.actors))
-        for loss in self.losses:
-            loss.sums_greedy_steps = the_dead_wait
-        adam, results = ClippedAdam(self.optimizer), []
-        for rows, ahead in self._minibatches(replay, frames):
-            sample = self._sample(replay, rows, ahead)
-            results = [loss(sample) for loss in self.losses]
-            terms = [v for result in results for k, v in result.items() if k.startswith("loss")]
-            adam.zero_grad()
-            torch.stack(terms).sum().backward()
-            adam.step()
-            self.targets.step()
-        return self._figures(torch.stack(results).detach().float().mean()) if results else {}
-
-    def _figures(self, result: TensorDictBase) -> dict[str, float]:
-        """The metrics of the last minibatch, from the losses' mean outputs."""
-        return {"loss": float(result.get("loss"))}
-
-    def _is_greedy(self, replay: Replay, rows: ndarray) -> ndarray:
-        return is_greedy(self.actors, replay.tensordict(rows).to(self.options.device))
-
-    def _sample(self, replay: Replay, rows: ndarray, ahead: int) -> TensorDictBase:
-        if rows.ndim == 1:
-            paths = replay.paths(rows, self.options.gamma, partial(self._is_greedy, replay))
-            sample = replay.transitions(paths, self._reward_keys)
+            count, learned, ahead = self._sequence_shape(replay, size)
+            size = count * learned
+            draw = partial(_draw_sequences, replay, count, learned, ahead)
         else:
-            sample = replay.tensordict(rows)
-        if ahead:
-            learned = torch.arange(rows.shape[1]) < rows.shape[1] - ahead
-            sample.set(("collector", "mask"), learned.expand(rows.shape))
-        sample = sample.to(self.options.device)
-        self.scales.scale(sample.get("next"))
-        return sample
+            draw = partial(draw_windows, replay, size, min(self.n_step, batch.batch_size[1]))
+        self._pending_updates += self.options.epochs * batch.numel() / size
+        if self._pending_updates < 1:
+            return {}
+        gradient, adam = self._current_learner()
+        while self._pending_updates >= 1:
+            self._pending_updates -= 1
+            adam.zero_grad()
+            figures = gradient.backward(draw())
+            adam.step()
+            self._targets.step()
+        reported = {**figures, "loss": figures["value_loss"]}
+        return {name: float(value) for name, value in reported.items() if name != "value_loss"}
+
+    def _sequence_shape(self, replay: Replay, frames: int) -> tuple[int, int, int]:
+        """How many sequences, of how many steps to learn from, and how many more after those.
+
+        The last only show how the moves before them turned out. Learning from them would favour
+        the moves that end soon.
+        """
+        ahead = min(self._longest_gap, replay.filled // 2)
+        usual = _RECURRENT_STEPS if self._is_recurrent else _TURN_STEPS
+        learned = min(max(usual, ahead), frames, replay.filled - ahead)
+        return round(frames / learned), learned, ahead
+
+    def _current_learner(self) -> tuple[Gradient, ClippedAdam]:
+        """A recorded loss has its branches fixed, so it is made anew when one goes another way."""
+        shared = [each.shares_rewards for each in self._stand_ins.values() if each is not None]
+        branches = [self._needs_sequences, *shared]
+        if self._learner is None or branches != self._learner_is_for:
+            calls_the_user = any(actor.hooks or actor.dependent for actor in self.actors)
+            modules = [*(actor.net for actor in self.actors), *self._critics]
+            may_record = not (calls_the_user or self._needs_sequences)
+            gradient = Gradient(self._minibatch_loss, modules, may_record=may_record)
+            self._learner = gradient, ClippedAdam(self.optimizer)
+            self._learner_is_for = branches
+        self._learner[0].refresh()
+        return self._learner
+
+    def _minibatch_loss(self, minibatch: Batch) -> tuple[Tensor, Figures]:
+        """The sum of the teams' losses, and the mean of their figures."""
+        gamma = self.options.gamma
+        in_sequences = self._needs_sequences
+        if not in_sequences:
+            minibatch = greedy_transitions(self.actors, minibatch, gamma)
+        minibatch = self._scales.scaled(minibatch)
+        the_dead_wait = self._longest_gap > 0 and any(self._stand_ins.values())
+        results = []
+        # The modes in which TorchRL's modules expect a loss to run them.
+        with set_recurrent_mode(True), set_exploration_type(ExplorationType.DETERMINISTIC):
+            for team in self.teams:
+                target_weights = partial(self._targets.using, self._delayed(team))
+                settings = TDSettings(gamma, target_weights, sums_greedy_steps=the_dead_wait)
+                steps = [
+                    GroupSteps(actor, minibatch, self._stand_ins[actor], in_sequences=in_sequences)
+                    for actor in team
+                ]
+                results.append(self._loss(steps, settings))
+        losses, figures = zip(*results, strict=True)
+        means = {name: sum(each[name] for each in figures) / len(figures) for name in figures[0]}
+        return reduce(torch.add, losses), means
 
     def state_dict(self) -> dict[str, Any]:
-        return {"optimizer": self.optimizer.state_dict(), "targets": self.targets.state_dict()}
+        return {"optimizer": self.optimizer.state_dict(), "targets": self._targets.state_dict()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.optimizer.load_state_dict(state["optimizer"])
-        self.targets.load_state_dict(state["targets"])
+        self._targets.load_state_dict(state["targets"])
+        self._learner = None
 
     def resume_at(self, progress: float) -> None:
         self._follow_schedules(progress)
 
     def experience(self) -> dict[str, Any] | None:
-        if self._is_spoilt:
+        if self._replay_is_suspect:
             return {}
         if self._replay is None:
             return None  # The stored one, if there is one, is still the newest.
-        counts = {"seen": self._seen, "longest_wait": self._longest_wait}
-        return {"replay": self._replay.state_dict(), **counts}
+        return {
+            "replay": self._replay.state_dict(),
+            "seen": self._frames_seen,
+            "longest_wait": self._longest_gap,
+        }
 
     def load_experience(self, experience: dict[str, Any]) -> None:
-        self._experience = experience
-        self._seen, self._longest_wait = experience["seen"], experience["longest_wait"]
+        self._stored_replay = experience["replay"]
+        self._frames_seen = experience["seen"]
+        self._longest_gap = experience["longest_wait"]
+
+
+def _draw_sequences(replay: Replay, count: int, learned: int, ahead: int) -> Batch:
+    """`[count, learned + ahead]` steps, with the last `ahead` marked as padding."""
+    sequences = replay.batch(replay.draw_sequences(count, learned + ahead))
+    if ahead:
+        is_learned = torch.arange(learned + ahead, device=sequences.device) < learned
+        sequences[UNPADDED_KEY] = is_learned.expand(sequences.batch_size)
+    return sequences

@@ -4,7 +4,6 @@ from typing import Any
 
 from torchspecs.algorithms.base import Algorithm
 from torchspecs.algorithms.dqn import DQN
-from torchspecs.algorithms.iql import IQL
 from torchspecs.algorithms.ppo import PPO
 from torchspecs.algorithms.qmix import QMIX
 from torchspecs.algorithms.sac import SAC
@@ -13,7 +12,7 @@ from torchspecs.algorithms.vdn import VDN
 ALGORITHMS: dict[str, type[Algorithm[Any]]] = {
     "ppo": PPO,
     "dqn": DQN,
-    "iql": IQL,
+    "iql": DQN,  # Under this name it gets the default options for a group.
     "vdn": VDN,
     "qmix": QMIX,
     "sac": SAC,

@@ -1,50 +1,66 @@
-"""The target networks of some losses."""
+"""Target networks: delayed copies of the weights that a loss bootstraps from."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 
 import torch
+from tensordict import TensorDict
 from torch import Tensor, nn
-from torchrl.objectives import LossModule, SoftUpdate
 
 from torchspecs._compat.torch import lerp_all
+from torchspecs._compat.torch_modules import using_weights
+from torchspecs.policy.actor import Actor
+from torchspecs.spec.tensordicts import as_batch
 
 
 class Targets:
-    """Moves each target's weights towards the online ones, by `tau` of the distance.
+    """Holds a second set of weights for some modules, which follows theirs by `tau` per step.
 
-    Buffers are copied. A normaliser's statistics are not learned, and a blend of two sets of them
-    is the statistics of nothing.
+    Buffers are not delayed. A normaliser's statistics are not learned, and a blend of two sets of
+    them is the statistics of nothing.
     """
 
-    def __init__(self, losses: Iterable[LossModule], tau: float) -> None:
+    def __init__(self, modules: Iterable[nn.Module], tau: float) -> None:
         self._tau = tau
-        self._weights: list[tuple[Tensor, Tensor]] = []
-        self._buffers: list[tuple[Tensor, Tensor]] = []
-        for loss in losses:
-            SoftUpdate(loss, tau=tau)  # A loss warns unless it has had an updater.
-            for name, targets in loss.named_children():
-                if name.startswith("target_"):
-                    online = getattr(loss, name.removeprefix("target_"))
-                    for key, target in targets.items(True, True):
-                        source = online.get(key)
-                        pairs = self._weights if isinstance(source, nn.Parameter) else self._buffers
-                        pairs.append((target.data, source))
+        self._by_module: dict[nn.Module, TensorDict] = {}
+        self._online: list[Tensor] = []
+        self._targets: list[Tensor] = []
+        for module in modules:
+            self._by_module[module] = TensorDict()
+            for key, weight in TensorDict.from_module(module).items(True, True):
+                if isinstance(weight, nn.Parameter):
+                    target = nn.Parameter(weight.detach().clone(), requires_grad=False)
+                    self._by_module[module][key] = target
+                    self._online.append(weight)
+                    self._targets.append(target.data)
 
-    @torch.no_grad()
-    def copy_buffers(self) -> None:
-        for target, source in self._buffers:
-            target.copy_(source)
+    @contextmanager
+    def using(self, modules: Iterable[nn.Module]) -> Iterator[None]:
+        """A context in which these modules run on their target weights."""
+        with ExitStack() as stack:
+            for module in modules:
+                stack.enter_context(using_weights(module, self._by_module[module]))
+            yield
 
     @torch.no_grad()
     def step(self) -> None:
-        if self._weights:
-            lerp_all(
-                [pair[0] for pair in self._weights], [pair[1] for pair in self._weights], self._tau
-            )
+        if self._targets:
+            lerp_all(self._targets, self._online, self._tau)
 
     def state_dict(self) -> list[Tensor]:
-        return [target for target, _ in self._weights]
+        return list(self._targets)
 
     def load_state_dict(self, state: list[Tensor]) -> None:
-        for (target, _), stored in zip(self._weights, state, strict=True):
+        for target, stored in zip(self._targets, state, strict=True):
             target.copy_(stored)
+
+
+def materialise(actor: Actor, module: nn.Module, *arguments: Tensor | None) -> None:
+    """Give lazy layers their shapes, without which they cannot be copied.
+
+    `module` takes a state, and then `arguments`.
+    """
+    if any(nn.parameter.is_lazy(weight) for weight in module.parameters()):
+        spec = actor.spec
+        with torch.no_grad():
+            module(as_batch(spec.observation_spec.zero(spec.example_batch)), *arguments)

@@ -1,62 +1,116 @@
-"""Decides how many steps of rewards each Q-learning target sums before it bootstraps."""
+"""n-step targets: a frame's transition goes on for as long as the agents acted greedily.
 
-from typing import cast
+A window is a frame with the steps after it. Windows are `[length, count]`, and one that must end
+early repeats its last step.
+"""
+
+from collections.abc import Iterable
 
 import numpy as np
 import torch
 from numpy import ndarray
-from tensordict import NestedKey, TensorDictBase
 from torch import Tensor
 
-from torchspecs.masks.constraints import read_constraints
+from torchspecs.algorithms.replay.buffer import Replay
+from torchspecs.algorithms.returns.advantage import active_agents
+from torchspecs.algorithms.steps import N_STEP_KEY, spread
 from torchspecs.policy.actor import Actor
-from torchspecs.policy.q_policy import best_choices, value_of
+from torchspecs.policy.choice import best_choices, value_of
+from torchspecs.spec.batch import Batch, Key, as_path, next_key
+from torchspecs.spec.groups import Group
 
-MOST_STEPS = 3
+# False where a window repeats a step.
+_IN_WINDOW_KEY = "in_window"
 
 
-def spans(actors: list[Actor], batch: TensorDictBase) -> ndarray:
-    """For each frame of an `[envs, time]` batch, the most steps that its target may cover.
+def n_step_limits(groups: Iterable[Group], batch: Batch, most: int) -> ndarray:
+    """For each frame of an `[envs, time]` batch, the `most` steps that its target may cover.
 
     It stops at the end of the batch or of an episode, and where an agent comes or goes.
     """
-    (envs, steps), following = batch.shape, batch.get("next")
 
-    def read(td: TensorDictBase, key: NestedKey) -> ndarray:
-        return td.get(key).numpy(force=True).reshape(envs, steps, -1)
+    def read(key: Key) -> ndarray:
+        return batch[key].numpy(force=True).reshape(*batch.batch_size, -1)[:, :-1]
 
-    joins = ~read(following, "done")[:, :-1, 0]
-    for group in (actor.group for actor in actors):
-        for key in (group.active_key, *[group.key("done")] * bool(group.prefix)):
-            if batch.get(key, None) is not None:
-                joins &= (read(batch, key) == read(following, key)).all(-1)[:, :-1]
-    span = np.ones((envs, steps), np.int8)
-    for _ in range(MOST_STEPS - 1):
-        span[:, :-1] = 1 + joins * span[:, 1:]
-    return span
+    joins_next = ~read(("next", "done"))[..., 0]
+    for group in groups:
+        keys = [group.active_key, group.key("done")] if group.prefix else [group.active_key]
+        for key in keys:
+            if key in batch:
+                joins_next &= (read(key) == read(next_key(key))).all(-1)
+    limits = np.ones(batch.batch_size, np.int8)
+    for _ in range(most - 1):
+        limits[:, :-1] = 1 + joins_next * limits[:, 1:]
+    return limits
+
+
+def draw_windows(replay: Replay, count: int, length: int) -> Batch:
+    """The windows of `count` frames, drawn uniformly with replacement."""
+    return windows_at(replay, replay.draw(count), length)
+
+
+def windows_at(replay: Replay, rows: ndarray, length: int) -> Batch:
+    """The windows that start at these rows."""
+    ahead = np.arange(length)[:, None]
+    last = replay.n_step.take(rows) - 1
+    windows = replay.batch(replay.later(rows, np.minimum(ahead, last)))
+    windows[_IN_WINDOW_KEY] = torch.from_numpy(ahead <= last).to(windows.device)
+    return windows
+
+
+def greedy_transitions(actors: list[Actor], windows: Batch, gamma: float) -> Batch:
+    """Each window as one step, as from TorchRL's `MultiStep`, up to its first action not greedy.
+
+        r = r_0 + gamma r_1 + ... + gamma^(n - 1) r_(n - 1),  s' = s_n
+
+    The first action may be any: it is the one whose value is learned.
+    """
+    length, count = windows.batch_size
+    stored = windows.select(key for key in windows if key != _IN_WINDOW_KEY)
+    transitions = stored.map(lambda value: value[0], (count,))
+    if length == 1:
+        return transitions
+    later = stored.map(lambda value: value[1:].flatten(0, 1), ((length - 1) * count,))
+    goes_on = windows[_IN_WINDOW_KEY][1:] & is_greedy(actors, later).reshape(length - 1, count)
+    covered = goes_on.cumprod(0)
+    last = covered.sum(0)
+    last_rows = last * count + torch.arange(count, device=last.device)
+    reward_keys = [next_key(key) for key in actors[0].spec.reward_spec.keys(True, True)]
+    for key, value in stored.items():
+        if key in reward_keys:
+            transitions[key] = _discounted_sum(value.float(), covered, gamma)
+        elif as_path(key)[0] == "next":
+            transitions[key] = value.flatten(0, 1).index_select(0, last_rows)
+    transitions[N_STEP_KEY] = last + 1
+    return transitions
+
+
+def _discounted_sum(rewards: Tensor, covered: Tensor, gamma: float) -> Tensor:
+    """The first of `[length, count, ...]` rewards, and the later ones that are `covered`."""
+    discounts = gamma ** torch.arange(1, len(rewards), device=rewards.device).unsqueeze(-1)
+    weights = spread(discounts * covered.to(discounts.dtype), rewards[1:])
+    return rewards[0] + (weights * rewards[1:]).sum(0)
 
 
 @torch.no_grad()
-def is_greedy(actors: list[Actor], steps: TensorDictBase) -> ndarray:
-    """For each stored step, whether today's nets rank every active agent's action first.
+def is_greedy(actors: list[Actor], steps: Batch) -> Tensor:
+    """For each of `[count]` steps, whether today's nets rank every active agent's action first.
 
     Only then are its rewards those of the greedy policy. The net that collected it cannot tell:
     its mistakes would stay in the targets for as long as the buffer holds them.
     """
-    greedy = np.ones(len(steps), bool)
+    by_agent = []
     for actor in actors:
-        group, constraints = actor.group, read_constraints(actor.group, steps)
-        shown = (
-            actor.mask_before_draw(steps, constraints) if actor.net.reads_mask else constraints.mask
-        )
-        values = actor.net(steps, shown)[0]
+        group = actor.group
+        q, constraints = actor.stored_scores(steps)
         # The stored mask already holds what hooks and Dependent rules said of this action.
         searches = constraints.joint is not None and not actor.dependent
         masks = actor.branch_masks(steps, constraints) if searches else None
-        best = best_choices(values, group.branches, constraints, masks).choices
+        best = best_choices(q, group.branches, constraints, masks).choices
         taken = group.read_actions(steps).discrete
-        own = value_of(values, taken, group.branches) >= value_of(values, best, group.branches)
-        if (acts := cast(Tensor | None, steps.get(group.active_key, None))) is not None:
-            own = own | ~acts.reshape(own.shape)
-        greedy &= own.reshape(len(steps), -1).all(-1).numpy(force=True)
-    return greedy
+        greedy = value_of(q, taken, group.branches) >= value_of(q, best, group.branches)
+        active = active_agents(group, steps)
+        if active is not None:
+            greedy = greedy | ~active
+        by_agent.append(greedy.reshape(steps.numel(), -1))
+    return torch.cat(by_agent, -1).all(-1)

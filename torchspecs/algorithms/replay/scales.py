@@ -3,14 +3,14 @@
 import math
 from typing import cast
 
-import numpy as np
-from tensordict import TensorDictBase
+import torch
 
 from torchspecs.algorithms.replay.buffer import Replay
 from torchspecs.algorithms.returns.advantage import agent_rewards
 from torchspecs.algorithms.returns.scale import ReturnTracker, require_finite
 from torchspecs.policy.actor import Actor
-from torchspecs.policy.critic import Critic
+from torchspecs.policy.critic import Critic, ReturnScale
+from torchspecs.spec.batch import Batch, next_key
 
 _FRAMES_PER_UPDATE = 512
 
@@ -20,52 +20,59 @@ class RewardScales:
 
     An update costs as much as a gradient step, so very short batches are added several at a time,
     unless one has a larger reward than any before.
-
-    Attributes:
-        divisors: What each group's rewards are divided by.
     """
 
     def __init__(self, teams: list[list[Actor]], gamma: float) -> None:
-        actors = [actor for team in teams for actor in team]
-        self._groups = [actor.group for actor in actors]
-        self._scales = [cast(Critic, actor.critic).scale for actor in actors]
+        self._actors = [actor for team in teams for actor in team]
         # A team's rewards are summed, so each of its groups' scales counts the returns of all.
         self._trackers = [
-            ReturnTracker(paid.group, cast(Critic, actor.critic).scale, gamma)
+            ReturnTracker(paid.group, _scale_of(actor), gamma)
             for team in teams
             for actor in team
             for paid in team
         ]
-        self._largest, self._steps = np.full(len(actors), -1.0), 0
-        self.divisors = [1.0] * len(actors)
+        self._largest = [-1.0] * len(self._actors)
+        self._pending_steps = 0
+        # A tensor, so that a recorded loss sees it change.
+        device = _scale_of(self._actors[0]).moments.device
+        self._divisors = torch.ones(len(self._actors), device=device)
 
-    def largest_rewards(self, batch: TensorDictBase) -> list[float]:
-        """Each group's, by absolute value. Raises if one is not finite."""
+    def largest_rewards(self, following: Batch) -> list[float]:
+        """Each group's, by absolute value, after some steps. Raises if one is not finite."""
         largest = []
-        for group in self._groups:
-            reward = agent_rewards(group, batch.get("next"))
+        for actor in self._actors:
+            reward = agent_rewards(actor.group, following)
             largest.append(float(reward.abs().max()))
             if not math.isfinite(largest[-1]):
-                require_finite(group, reward)
+                require_finite(actor.group, reward)
         return largest
 
-    def update(self, batch: TensorDictBase, largest: list[float], replay: Replay) -> None:
+    def update(self, batch: Batch, largest_rewards: list[float], replay: Replay) -> None:
         """Count an `[envs, time]` batch, which is the newest in `replay`."""
-        steps = batch.shape[1]
-        self._steps += steps
-        has_room = self._steps + steps <= replay.steps
-        is_usual = (self._largest >= largest).all()
-        if is_usual and has_room and self._steps * replay.envs < _FRAMES_PER_UPDATE:
+        steps = batch.batch_size[1]
+        self._pending_steps += steps
+        largest = list(map(max, self._largest, largest_rewards))
+        are_few = self._pending_steps * replay.envs < _FRAMES_PER_UPDATE
+        stay_in_replay = self._pending_steps + steps <= replay.steps
+        if are_few and stay_in_replay and largest == self._largest:
             return
-        if self._steps > steps:
-            batch = replay.tensordict(replay.newest(self._steps)).to(self._scales[0].moments.device)
+        if self._pending_steps > steps:
+            batch = replay.batch(replay.newest(self._pending_steps))
         for tracker in self._trackers:
             tracker.update(batch)
-        self._largest, self._steps = np.maximum(self._largest, largest), 0
-        self.divisors = [float(scale.divisor) for scale in self._scales]
+        self._largest = largest
+        self._pending_steps = 0
+        self._divisors.copy_(torch.stack([_scale_of(actor).divisor for actor in self._actors]))
 
-    def scale(self, following: TensorDictBase) -> None:
-        """Give each group its scaled rewards in a "next" tensordict."""
-        rewards = [agent_rewards(group, following) for group in self._groups]
-        for group, reward, divisor in zip(self._groups, rewards, self.divisors, strict=True):
-            following.set(group.key("reward"), (reward / divisor).unsqueeze(-1))
+    def scaled(self, steps: Batch) -> Batch:
+        """The steps, with each group's rewards in the units that it learns in."""
+        following = steps.following()
+        scaled = steps.copy()
+        for actor, divisor in zip(self._actors, self._divisors, strict=True):
+            reward = agent_rewards(actor.group, following) / divisor
+            scaled[next_key(actor.group.key("reward"))] = reward.unsqueeze(-1)
+        return scaled
+
+
+def _scale_of(actor: Actor) -> ReturnScale:
+    return cast(Critic, actor.critic).scale

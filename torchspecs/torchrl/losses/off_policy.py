@@ -1,74 +1,67 @@
-"""What the off-policy losses share: targets, and the mean over the agents that count."""
+"""What the off-policy `LossModule`s share: tensordicts in and out, and TorchRL's target weights."""
 
-from functools import reduce
-from typing import Any, TypeVar
+from abc import abstractmethod
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 
-import torch
-from tensordict import NestedKey, TensorDictBase
-from torch import Tensor, nn
-from torchrl.objectives import LossModule, ValueEstimators, distance_loss
+from tensordict import NestedKey, TensorDict, TensorDictBase
+from torch import nn
+from torchrl.objectives import LossModule, ValueEstimators
 
 from torchspecs._arguments import real_number
+from torchspecs._compat.torch_modules import using_weights
 from torchspecs.algorithms.critics.stand_ins import StandIns
-from torchspecs.algorithms.returns.advantage import active_agents, agent_flags
-from torchspecs.algorithms.returns.scan import scan_backward
-from torchspecs.algorithms.returns.sequences import Outcome, after_waiting, continued, spread
-from torchspecs.algorithms.steps import GroupSteps
+from torchspecs.algorithms.gradient import Figures
+from torchspecs.algorithms.steps import GroupSteps, stand_ins_for
+from torchspecs.algorithms.targets import materialise
+from torchspecs.algorithms.td import DISTANCES, TDSettings
 from torchspecs.errors import SetupError, unknown_name
 from torchspecs.policy.actor import Actor
-from torchspecs.policy.base import PolicyBase, actor_of
-
-Module = TypeVar("Module", bound=nn.Module)
-
-_DISTANCES = ("l1", "l2", "smooth_l1")
-
-
-def materialise(actor: Actor, module: nn.Module, *arguments: Any) -> None:
-    """Give lazy layers their shapes, without which they cannot be copied for a target."""
-    if any(nn.parameter.is_lazy(weight) for weight in module.parameters()):
-        with torch.no_grad():
-            module(actor.spec.observation_spec.zero(actor.spec.example_batch), *arguments)
-
-
-def moved_to_policy(actor: Actor, module: Module) -> Module:
-    """Move a default critic or mixer to the device and dtype of the policy's net."""
-    weight = next(actor.net.parameters(), None)
-    return module.to(actor.spec.device) if weight is None else module.to(weight)
+from torchspecs.spec.batch import Batch
+from torchspecs.spec.tensordicts import as_batch
+from torchspecs.torchrl.policies.base import PolicyBase, actor_of
 
 
 class OffPolicyLoss(LossModule):
-    """A one-step temporal-difference loss for one group.
+    """One of the losses that `train` minimises, for one group or team.
 
     TorchRL's own losses rerun the whole policy on stored steps, multiply forbidden values by zero
     and know nothing of waiting agents. These keep their interface: parameter names, target
     updaters, `"td_error"` out, and `"priority_weight"` and `"steps_to_next_obs"` in.
-
-    Attributes:
-        checks_order: Whether a batch in which many moves lack the agent's next turn is an error.
-        sums_greedy_steps: Whether, where the dead are paid, a target sums rewards for as long as
-            the agents act greedily. The sum that a dead team gets is right at once, so it would
-            look better than values that rise by one step at a time.
     """
-
-    checks_order = True
-    sums_greedy_steps = False
 
     def __init__(
         self, policy: PolicyBase, group: NestedKey | None, gamma: float, loss_function: str
     ) -> None:
         super().__init__()
-        if loss_function not in _DISTANCES:
-            raise SetupError(unknown_name("loss_function", loss_function, _DISTANCES))
+        if loss_function not in DISTANCES:
+            raise SetupError(unknown_name("loss_function", loss_function, DISTANCES))
+        self.loss_function = loss_function
         # An actor is no module, so the loss trains the group's net and never a hook.
-        self._actor = actor = actor_of(policy, group)
-        self._group, self.loss_function = actor.group, loss_function
+        self._actor = actor_of(policy, group)
         self.make_value_estimator(gamma=gamma)
-        materialise(actor, actor.net, None)
-        self._steps = GroupSteps(actor, policy.env_missions)
-        observed = list(actor.spec.observation_spec.keys(True, True))
-        self.in_keys = [*observed, *self._group.action_keys, "next"]
+        self._env_missions = policy.env_missions
+        self._team: list[tuple[Actor, StandIns | None]] = []
+        self._networks: list[str] = []
+        self._delayed: list[str] = []
+        self.in_keys = [*self._actor.spec.observation_spec.keys(True, True), "next"]
+        self._add_actor(self._actor)
 
-    def make_value_estimator(self, value_type: Any = None, **hyperparams: Any) -> None:
+    def _add_actor(self, actor: Actor) -> None:
+        materialise(actor, actor.net, None)
+        self._team.append((actor, stand_ins_for(actor)))
+        self.in_keys = [*self.in_keys, *actor.group.action_keys]
+
+    def _add_network(self, module: nn.Module, name: str, *, delayed: bool) -> None:
+        """Hold its weights as `<name>_params`; if `delayed`, also as `target_<name>_params`."""
+        self.convert_to_functional(module, name, create_target_params=delayed)
+        self._networks.append(name)
+        if delayed:
+            self._delayed.append(name)
+
+    def make_value_estimator(
+        self, value_type: ValueEstimators | None = None, **hyperparams: object
+    ) -> None:
         """Set `gamma` anew, as on TorchRL's losses. The target is always TD(0)."""
         if value_type not in (None, ValueEstimators.TD0) or set(hyperparams) - {"gamma", "device"}:
             raise SetupError(
@@ -78,109 +71,47 @@ class OffPolicyLoss(LossModule):
         gamma = hyperparams.get("gamma", getattr(self, "gamma", None))
         self.gamma = real_number("gamma", gamma, 0, 1)
 
-    def _target(
-        self,
-        steps: GroupSteps,
-        batch: TensorDictBase,
-        next_value: Tensor,
-        stops: Tensor | None = None,
-        gap: Tensor | float = 0.0,
-    ) -> tuple[Tensor, Tensor | None]:
-        """Each agent's target, and whether it counts (None if all do), as `[*batch, n_agents]`.
+    @abstractmethod
+    def _figures(self, team: list[GroupSteps], settings: TDSettings) -> Figures:
+        """An entry for each of `out_keys`, and "td_error"."""
 
-        Where the dead are paid, a sum of rewards goes on until a step that `stops`. It adds each
-        step's `gap`, by which `next_value` exceeds the value of the action that was taken next.
-        """
-        following = batch.get("next")
-        valued = steps.valued(batch)
-        outcome = steps.outcome(following, next_value, valued)
-        acts_next = active_agents(steps.group, following)
-        if acts_next is None:
-            return self._discounted(batch, outcome), valued
-        done = agent_flags(steps.group, following, "done")
-        if steps.pays_the_dead:
-            stops = torch.ones_like(done) if stops is None else spread(stops, done)
-            flags = acts_next, done, stops
-            return self._with_the_dead(steps.stand_ins, batch, outcome, *flags, gap), valued
-        outcome = after_waiting(
-            batch, steps.state_keys, outcome, acts_next, done, checks=self.checks_order
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        """The `out_keys` for a batch of steps, into which it writes `"td_error"`."""
+        batch = self._read(tensordict)
+        team = [
+            GroupSteps(actor, batch, stand_ins, in_sequences=True)
+            for actor, stand_ins in self._team
+        ]
+        settings = TDSettings(
+            self.gamma, self._target_weights, self.loss_function, checks_order=True
         )
-        return self._discounted(batch, outcome), outcome.known
+        with self._using(self._networks, "{}_params"):
+            figures = self._figures(team, settings)
+        tensordict.set("td_error", figures["td_error"])
+        return TensorDict({key: figures[key] for key in self.out_keys})
 
-    def _with_the_dead(
-        self,
-        stand_ins: StandIns,
-        batch: TensorDictBase,
-        outcome: Outcome,
-        alive: Tensor,
-        done: Tensor,
-        stops: Tensor,
-        gap: Tensor | float,
-    ) -> Tensor:
-        """The targets of agents that are paid whether or not they are `alive` after the step."""
-        stand_ins.compare(outcome.reward)
-        if stand_ins.shares_rewards:
-            outcome = outcome._replace(next_value=stand_ins.values(outcome.next_value, alive))
-            return self._summed_until(
-                batch, outcome, done | (stand_ins.covered(alive) & stops), gap
+    def _read(self, steps: TensorDictBase) -> Batch:
+        if not isinstance(steps, TensorDictBase) or steps.get("next", None) is None:
+            raise SetupError(
+                'the batch has no "next" entry. Pass steps as a rollout or a collector gives them.'
             )
-        learned = self._summed_until(batch, outcome, done | stops, gap)
-        nobody_is_dead = stand_ins.mean((~alive).float(), torch.ones_like(alive)) == 0
-        summed = self._summed_until(batch, outcome, done | (nobody_is_dead & stops), gap)
-        # A sum is right at once, while learned values lag behind. Unless the dead get the same lag
-        # as the living, death looks better for as long as values are rising.
-        lag = stand_ins.mean(learned - summed, alive)
-        return torch.where(alive, learned, summed + lag)
+        if not steps.ndim:
+            raise SetupError("the batch is a single step; give it an axis: batch.unsqueeze(0).")
+        if self._env_missions is not None:
+            following = self._env_missions.seen(steps.get("next"))
+            steps = self._env_missions.seen(steps).set("next", following)
+        return as_batch(steps)
 
-    def _discounted(self, batch: TensorDictBase, outcome: Outcome) -> Tensor:
-        future = outcome.next_value.masked_fill(outcome.terminated, 0)
-        return outcome.reward.to(future.dtype) + self._discount(batch, future) * future
+    @contextmanager
+    def _target_weights(self) -> Iterator[None]:
+        with self._using(self._delayed, "target_{}_params"):
+            yield
 
-    def _discount(self, batch: TensorDictBase, like: Tensor) -> Tensor | float:
-        steps = batch.get("steps_to_next_obs", None)
-        if steps is None:
-            return self.gamma
-        return self.gamma ** spread(steps.reshape(batch.batch_size), like).to(like.dtype)
-
-    def _summed_until(
-        self, batch: TensorDictBase, outcome: Outcome, bootstraps: Tensor, gap: Tensor | float = 0.0
-    ) -> Tensor:
-        """Targets that sum discounted rewards up to a step that `bootstraps`, or a run's last."""
-        target = self._discounted(batch, outcome)
-        if bootstraps.all():
-            return target
-        goes_on = ~bootstraps & spread(continued(batch, self._steps.state_keys), bootstraps)
-        discount = self._discount(batch, target)
-        terms = torch.where(goes_on, outcome.reward.to(target.dtype) + discount * gap, target)
-        carry = discount * goes_on.to(target.dtype)
-        time = batch.ndim - 1
-        return scan_backward(terms.movedim(time, 0), carry.movedim(time, 0)).movedim(0, time)
-
-    def _value_loss(
-        self, batch: TensorDictBase, values: list[Tensor], target: Tensor, counted: Tensor | None
-    ) -> Tensor:
-        """The summed losses of some estimates of `target`. It writes `"td_error"` into `batch`."""
-        if counted is not None:
-            # Before the distance, whose gradient would carry a NaN through a later `where`.
-            target, *values = (torch.where(counted, value, 0) for value in (target, *values))
-        error = reduce(torch.maximum, [(value.detach() - target).square() for value in values])
-        error = error.reshape(*batch.batch_size, -1)
-        if counted is None:
-            batch.set("td_error", error.mean(-1, keepdim=True))
-        else:
-            acting = counted.reshape(error.shape).sum(-1, keepdim=True)
-            batch.set("td_error", error.sum(-1, keepdim=True) / acting.clamp(min=1))
-        first, *others = (distance_loss(value, target, self.loss_function) for value in values)
-        return self._mean(batch, sum(others, first), counted)
-
-    def _mean(self, batch: TensorDictBase, terms: Tensor, counted: Tensor | None) -> Tensor:
-        """The mean of the terms that count, under a prioritised buffer's weights."""
-        weights = batch.get("priority_weight", None)
-        if weights is not None:
-            weights = spread(weights.reshape(batch.batch_size), terms).to(terms.dtype)
-        if counted is not None:
-            terms = torch.where(counted, terms, 0)
-            weights = counted.to(terms.dtype) if weights is None else weights * counted
-        if weights is None:
-            return terms.mean()
-        return (terms * weights).sum() / weights.sum().clamp(min=torch.finfo(terms.dtype).tiny)
+    @contextmanager
+    def _using(self, networks: list[str], pattern: str) -> Iterator[None]:
+        """A context in which each network runs on the weights of the attribute so named."""
+        with ExitStack() as stack:
+            for name in networks:
+                params = getattr(self, pattern.format(name))
+                stack.enter_context(using_weights(getattr(self, name), params))
+            yield
