@@ -39,6 +39,9 @@ OPERATIONS = [
     lambda a, b: a[torch.arange(len(a)).flip(0)] + a.sum() / a.numel(),
     lambda a, b: a[:, ::2].sum(-1, keepdim=True) * b + a.sum(-1)[:, None],
     lambda a, b: torch.where((b * 3).long() * 2 - 1 == (a * 3).long(), a, b) + (a.long() + 0.5),
+    lambda a, b: a * (b > 0.01).cumprod(0).sum(0) + 0.9 ** b.tanh() * a.mean(),
+    lambda a, b: torch.where((a > -1.01).all(-1, keepdim=True), a.nan_to_num(), b),
+    lambda a, b: ((b > 0.01).byte() - 0.5).mul_(3) * a + b,
     changed_in_place,
 ]
 

@@ -83,6 +83,10 @@ def _ufunc(
     (dtype,) = dtypes
     has_numbers = not all(isinstance(each, ndarray) for each in operands)
     has_floats = any(isinstance(each, float) for each in operands)
+    if dtype.kind in "iu" and has_floats and out.dtype.kind == "f":  # torch converts them first.
+        (whole,) = [each for each in operands if isinstance(each, ndarray)]
+        converted = [out if each is whole else np.asarray(each, out.dtype) for each in operands]
+        return [partial(np.copyto, out, whole), partial(function, *converted, out=out)]
     fits = dtype.kind == "f" or not has_numbers or (dtype == np.int64 and not has_floats)
     if dtype.kind not in kinds or not fits:
         return None
@@ -93,6 +97,10 @@ def _power(out: ndarray, base: ndarray, exponent: float) -> list[Step] | None:
     if exponent == 1:
         return _copy(out, base)
     return _ufunc(np.square, "f", out, base) if exponent == 2 else None
+
+
+def _exponential(out: ndarray, base: float, exponent: ndarray) -> list[Step] | None:
+    return _ufunc(np.power, "f", out, base, exponent)
 
 
 def _clamp(
@@ -147,7 +155,7 @@ def _sum(
     keepdim: bool = False,
     **options: object,
 ) -> list[Step] | None:
-    if options or value.dtype.kind != "f" or not value.ndim:
+    if options or value.dtype != out.dtype or not value.ndim:
         return None
     over = tuple(axes or range(value.ndim))
     if _has_short_rows(value, over[0]) and len(over) == 1:
@@ -155,6 +163,19 @@ def _sum(
     if value.size < _MANY:
         return [partial(np.add.reduce, value, over, None, out, keepdim)]
     return [partial(torch.sum, from_numpy(value), over, keepdim, out=from_numpy(out))]
+
+
+def _mean(out: ndarray, value: ndarray, **options: object) -> list[Step] | None:
+    steps = _sum(out, value, None, False, **options)
+    return steps and [*steps, partial(np.divide, out, np.asarray(value.size, out.dtype), out)]
+
+
+def _running_product(
+    out: ndarray, value: ndarray, axis: int, **options: object
+) -> list[Step] | None:
+    if options or not value.ndim:
+        return None
+    return [partial(np.multiply.accumulate, value, axis, out.dtype, out)]
 
 
 def _has_short_rows(value: ndarray, axis: int) -> bool:
@@ -170,15 +191,17 @@ def _by_column(value: ndarray) -> ndarray:
     return np.moveaxis(value, -1, 0)
 
 
-def _any(out: ndarray, flags: ndarray, axis: int, keepdim: bool = False) -> list[Step] | None:
+def _reduce_flags(
+    function: np.ufunc, out: ndarray, flags: ndarray, axis: int, keepdim: bool = False
+) -> list[Step] | None:
     if flags.dtype.kind != "b" or not flags.ndim:
         return None
     if not _has_short_rows(flags, axis):
-        return [partial(np.logical_or.reduce, flags, axis, None, out, keepdim)]
+        return [partial(function.reduce, flags, axis, None, out, keepdim)]
     columns = _by_column(flags).copy()
     return [
         partial(np.copyto, columns, _by_column(flags)),
-        partial(np.logical_or.reduce, columns, 0, None, out[..., 0] if keepdim else out),
+        partial(function.reduce, columns, 0, None, out[..., 0] if keepdim else out),
     ]
 
 
@@ -265,7 +288,7 @@ def _into(function: Callable[..., object], name: str = "out") -> Recipe:
 _UFUNCS: list[tuple[np.ufunc, str, list[Operator]]] = [
     (np.add, "fi", [aten.add.Tensor, aten.add.Scalar]),
     (np.subtract, "fi", [aten.sub.Tensor, aten.sub.Scalar]),
-    (np.multiply, "fi", [aten.mul.Tensor, aten.mul.Scalar]),
+    (np.multiply, "fi", [aten.mul.Tensor, aten.mul.Scalar, aten.mul_.Tensor]),
     (np.divide, "f", [aten.div.Tensor, aten.div.Scalar]),
     (np.negative, "f", [aten.neg.default]),
     (np.absolute, "f", [aten.abs.default]),
@@ -288,6 +311,7 @@ _UFUNCS: list[tuple[np.ufunc, str, list[Operator]]] = [
 _ENTRY_BY_ENTRY: dict[Operator, Recipe] = {
     **{op: partial(_ufunc, function, kinds) for function, kinds, ops in _UFUNCS for op in ops},
     aten.pow.Tensor_Scalar: _power,
+    aten.pow.Scalar: _exponential,
     aten.clamp.default: _clamp,
     aten.relu.default: partial(_clamp, low=0),
     aten.tanh_backward.default: _into(aten.tanh_backward.grad_input, "grad_input"),
@@ -307,7 +331,11 @@ _RECIPES: dict[Operator, Recipe] = {
     aten.scatter.value: _into(torch.scatter),
     aten.sum.default: _sum,
     aten.sum.dim_IntList: _sum,
-    aten.any.dim: _any,
+    aten.mean.default: _mean,
+    aten.cumprod.default: _running_product,
+    aten.any.dim: partial(_reduce_flags, np.logical_or),
+    aten.all.dim: partial(_reduce_flags, np.logical_and),
+    aten.nan_to_num.default: _into(torch.nan_to_num),
     aten.select_backward.default: _selected_gradient,
     aten.mm.default: _product,
     aten.addmm.default: _affine,
