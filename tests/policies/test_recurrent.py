@@ -10,7 +10,7 @@ from tests.losses.games import Market, Table, exact, play, total
 from tests.training.tasks import Recall
 from torchspecs.algorithms.steps import GroupSteps
 from torchspecs.envs.collect import collect
-from torchspecs.spec.tensordicts import as_tensordict
+from torchspecs.spec.tensordicts import as_batch, as_tensordict
 from torchspecs.torchrl.envs.engine import env_of
 from torchspecs.torchrl.internals.core import collector_options
 from torchspecs.torchrl.policies.base import act_of, actor_of
@@ -83,9 +83,9 @@ def test_a_slice_from_mid_episode_gives_the_values_that_were_acted_on(name, cell
     policy = ts.MaskedQPolicy(env, recurrent=cell)
     actor, batch = actor_of(policy), play(env, policy, 12)[..., 1:]
     stored = batch[actor.group.key("action_value")]
-    now, _ = GroupSteps(actor).states(batch)
+    now = GroupSteps(actor, as_batch(batch), None, in_sequences=True).now
     with set_recurrent_mode(True):
-        for td in (now, batch.copy(), batch.exclude("next")):
+        for td in (now, as_batch(batch), as_batch(batch.exclude("next"))):
             torch.testing.assert_close(actor.net(td, None)[0], stored, atol=1e-7, rtol=1e-4)
 
 

@@ -15,6 +15,7 @@ from tests.losses.games import Market
 from tests.toys import Bandit
 from tests.training.tasks import Doors, Recall
 from tests.training.team_tasks import LongWait, Team
+from torchspecs.spec.tensordicts import as_batch
 from torchspecs.storage.folder import RunFolder
 from torchspecs.torchrl.policies.base import actor_of, actors_of
 
@@ -47,7 +48,7 @@ def column(result, name):
 def value_at_the_start(policy, task):
     actor = actor_of(policy)
     with torch.no_grad():
-        return actor.critic(actor, ts.with_mask(task()).reset())
+        return actor.critic(actor, as_batch(ts.with_mask(task()).reset()))
 
 
 @pytest.mark.parametrize("name", NAMES)
