@@ -3,30 +3,27 @@
 import time
 from collections.abc import Iterator
 
-from torchrl.collectors import Collector
-
 from benchmarks.harness import Result
 from torchspecs.algorithms.ppo import PPO
 from torchspecs.tasks.registry import find_task
-from torchspecs.torchrl.internals.core import collector_options
 from torchspecs.torchrl.spec import spec_of
 from torchspecs.training.env_config import EnvConfig
 from torchspecs.training.models import build_policy
 from torchspecs.training.options import Options
+from torchspecs.training.worker import Worker
 
 
 def run() -> Iterator[Result]:
     for task in ("gym/Taxi-v4", "vmas/navigation", "pettingzoo/connect_four"):
         options = Options.of(find_task(task)[1].tuned["ppo"])
-        recipe = EnvConfig.of(task, options)
-        env = recipe.build(options.num_envs, 0)
+        env = EnvConfig.of(task, options).build(options.num_envs, 0)
         policy = build_policy(spec_of(env), options, None, None)
         learner, times = PPO(env, policy, options), []
-        size = options.num_envs * options.steps
-        batches = iter(Collector(env, policy, frames_per_batch=size, **collector_options()))
+        collector = Worker(env, policy, None, options.steps)
+        collector.restart()
         for _ in range(6):
             start = time.perf_counter()
-            batch = next(batches)
+            batch = collector.collect(None).batch
             collected = time.perf_counter()
             learner.update(batch, 0)
             times.append((collected - start, time.perf_counter() - collected))
@@ -34,8 +31,9 @@ def run() -> Iterator[Result]:
         worker, learning = (
             frames * len(times) / sum(column) for column in zip(*times, strict=True)
         )
+        size = sum(value.nbytes for value in batch.values())
         note = (
-            f"{batch.bytes() / frames:,.0f} bytes per frame; learner {learning:,.0f} frames per"
+            f"{size / frames:,.0f} bytes per frame; learner {learning:,.0f} frames per"
             f" second, collector {worker:,.0f}"
         )
         yield Result(f"Learner on {task}", "one collector", [a / b for a, b in times], None, note)

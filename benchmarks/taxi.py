@@ -14,7 +14,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
 import torchspecs as ts
 from benchmarks.harness import Result
-from torchspecs.training import schedule
+from torchspecs.evaluation.evaluator import Evaluator
 
 TARGET, MOST_FRAMES = 7, 400_000
 # The best of five settings that were tried for it.
@@ -57,15 +57,15 @@ def peer_seconds(seed):
 def run() -> Iterator[Result]:
     ours, evaluating, waits, peers = [], [], [], []
 
-    def timed(*args, evaluate=schedule.evaluate, **kwargs):
+    def timed(*args, play=Evaluator.play, **kwargs):
         start = time.perf_counter()
-        result = evaluate(*args, **kwargs)
+        result = play(*args, **kwargs)
         evaluating[-1] += time.perf_counter() - start
         return result
 
     for seed in range(5):
         evaluating.append(0.0)
-        with tempfile.TemporaryDirectory() as out, patch.object(schedule, "evaluate", timed):
+        with tempfile.TemporaryDirectory() as out, patch.object(Evaluator, "play", timed):
             start = time.perf_counter()
             result = ts.train("gym/Taxi-v4", seed=seed, target_return=TARGET, out=out)
             waits.append(time.perf_counter() - start)

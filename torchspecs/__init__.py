@@ -14,7 +14,7 @@ if TYPE_CHECKING:
         MaskedMultiCategorical as MaskedMultiCategorical,
     )
     from torchspecs.errors import *  # noqa: F403
-    from torchspecs.evaluation.evaluator import evaluate as evaluate
+    from torchspecs.evaluation.evaluate import evaluate as evaluate
     from torchspecs.export.verify import verify_onnx as verify_onnx
     from torchspecs.export.writer import export_onnx as export_onnx
     from torchspecs.masks.rules import Bounds as Bounds, Dependent as Dependent, Joint as Joint
@@ -63,7 +63,7 @@ _NAMES = {
     "torchrl.policies.q_policy": "MaskedQPolicy",
     "torchrl.policies.stochastic": "MaskedPolicy",
     "tasks.registry": "action_mask_spec list_tasks make register",
-    "evaluation.evaluator": "evaluate",
+    "evaluation.evaluate": "evaluate",
     "storage.loading": "load load_env",
     "training.trainer": "TrainResult train",
     "torchrl.masking.wrapper": "with_mask",

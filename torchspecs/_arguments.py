@@ -1,8 +1,10 @@
 """Checks of the plain arguments that several functions take."""
 
+import inspect
 import math
 import operator
 import random
+from collections.abc import Callable
 from contextlib import suppress
 from numbers import Integral, Real
 from typing import Any
@@ -48,3 +50,16 @@ def checked_device(device: Any) -> str:
         raise SetupError(
             f'device is {device!r}, which torch cannot use here. Give "cpu" or a GPU that it has.'
         ) from error
+
+
+def unfitting_signature(function: Callable[..., object], count: int) -> inspect.Signature | None:
+    """The function's signature, if that does not take `count` positional arguments."""
+    try:
+        signature = inspect.signature(function)
+    except (TypeError, ValueError):  # A compiled function may have none.
+        return None
+    try:
+        signature.bind(*[None] * count)
+    except TypeError:
+        return signature
+    return None

@@ -8,6 +8,7 @@ import torch
 from torchrl.envs import check_env_specs
 
 import torchspecs as ts
+from torchspecs.torchrl.policies.base import actor_of
 
 GAMES = ["tic_tac_toe", "connect_four", "othello", "backgammon", "leduc_poker", "goofspiel"]
 MASK, ACTIVE = ("player", "action_mask"), ("player", "active")
@@ -158,7 +159,7 @@ class TestActOnAState:
             state, seat = env.simulator.state, env.simulator.state.current_player()
             logits = policy.get_dist(td).logits
             assert policy.act(state) == logits[seat].argmax()
-            actor = ts.policies.base.actor_of(policy)
+            actor = actor_of(policy)
             assert policy.value(state) == pytest.approx(
                 actor.critic(actor, td)[seat].item(), abs=1e-5
             )

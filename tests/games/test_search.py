@@ -14,6 +14,7 @@ import torchspecs as ts
 from tests.games.toys import Stones, on_tensordicts, perfect, take_one
 from torchspecs.envs.registry import simulation_of
 from torchspecs.games.search.trees import minimax_moves
+from torchspecs.torchrl.policies.base import actor_of
 
 TINY = {"frames": 32, "num_envs": 4, "steps": 8, "hidden": 16, "eval_episodes": 1}
 
@@ -163,7 +164,7 @@ class TestGuidedSearch:
         game = partial(Stones, stones=41)
         net, critic = torch.nn.Linear(42, 3), torch.nn.Linear(42, 1)
         policy = ts.train(game, net=net, critic=critic, out=tmp_path, **TINY).policy
-        ts.policies.base.actor_of(policy).critic.scale.moments.zero_()
+        actor_of(policy).critic.scale.moments.zero_()
         with torch.no_grad():
             for weight in (net.weight, net.bias, critic.bias):
                 weight.zero_()
@@ -179,7 +180,7 @@ class TestGuidedSearch:
     def test_the_policy_decides_where_the_critic_has_no_opinion(self, tmp_path):
         policy = ts.train("openspiel/connect_four", network="mlp", out=tmp_path, **TINY).policy
         actor, state = (
-            ts.policies.base.actor_of(policy),
+            actor_of(policy),
             pyspiel.load_game("connect_four").new_initial_state(),
         )
         with torch.no_grad():

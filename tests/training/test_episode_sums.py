@@ -8,6 +8,7 @@ import torchspecs as ts
 from tests.toys import Ring
 from torchspecs.evaluation.episodes import EpisodeSums
 from torchspecs.spec.groups import groups_of
+from torchspecs.spec.tensordicts import as_batch
 
 
 @given(st.integers(0, 999), st.integers(1, 6))
@@ -20,5 +21,5 @@ def test_returns_are_summed_across_batches_of_any_length(seed, steps):
         expected += running[done[:, time]].tolist()
         running[done[:, time]] = 0
     entries = {"reward": torch.tensor(rewards)[..., None], "done": torch.tensor(done)[..., None]}
-    batches = TensorDict({"next": entries}, [2, 30]).split(steps, 1)
+    batches = map(as_batch, TensorDict({"next": entries}, [2, 30]).split(steps, 1))
     assert [each for batch in batches for each in sums.returns(batch)[0]] == pytest.approx(expected)

@@ -23,7 +23,7 @@ from tests.godot_game import Controller, Game
 from tests.toys import Bandit, Ring, ring_rule
 from tests.training.reporters import Shop
 from tests.training.tasks import QUICK, Doors, Recall
-from torchspecs.evaluation import play as evaluation
+from torchspecs.evaluation import evaluator as evaluation
 from torchspecs.evaluation.scores import standard_error
 from torchspecs.storage.playback import Playback
 

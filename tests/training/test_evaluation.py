@@ -7,9 +7,13 @@ from torchrl.envs import ParallelEnv
 import torchspecs as ts
 from tests.losses.games import Market
 from tests.toys import Bandit, Ring
-from torchspecs.evaluation import play as evaluation
-from torchspecs.evaluation.play import evaluate
+from torchspecs.evaluation import evaluator as evaluation
+from torchspecs.evaluation.evaluator import Evaluator
 from torchspecs.simulators.gym.adapter import GymBatch
+
+
+def evaluate(env, policy, episodes, **stops):
+    return Evaluator(env, policy).play(episodes, **stops)
 
 
 def rings(length):
@@ -20,7 +24,7 @@ def rings(length):
 @pytest.mark.parametrize(("target", "episodes", "complete"), [(2.1, 16, False), (2, 40, True)])
 def test_an_evaluation_stops_early_only_when_clearly_below_its_target(target, episodes, complete):
     result = evaluate(*rings(2), 40, stop_below=target)
-    assert (result.mean_return, result.episodes, result._complete) == (2, episodes, complete)
+    assert (result.mean_return, result.episodes, result.is_complete) == (2, episodes, complete)
 
 
 def test_an_endless_episode_is_cut_and_counted(monkeypatch):
@@ -47,17 +51,19 @@ def test_the_policy_is_evaluated_greedily():
 def test_an_evaluation_that_is_cut_short_does_not_favour_short_episodes():
     env = ts.with_mask(GymBatch([Ring(length=1), Ring(length=9)]))
     result = evaluate(env, ts.MaskedPolicy(env), 100, enough=lambda frames, _: frames > 20)
-    assert (result.mean_return, result.episodes, result._complete) == (5, 4, False)
+    assert (result.mean_return, result.episodes, result.is_complete) == (5, 4, False)
 
 
 @pytest.mark.parametrize("task", ["gym/CartPole-v1", "pettingzoo/tictactoe", "demo/skirmish"])
-def test_counting_in_batches_gives_the_figures_of_counting_at_each_step(task):
-    def result(**options):
+def test_counting_in_batches_gives_the_figures_of_counting_at_each_step(task, monkeypatch):
+    def result():
         torch.manual_seed(0)
         env = ts.make(task, num_envs=3, seed=0)
-        return vars(evaluate(env, ts.MaskedPolicy(env), 40, **options))
+        return vars(evaluate(env, ts.MaskedPolicy(env), 40))
 
-    batched, stepwise = result(), result(on_step=lambda step: None)
+    batched = result()
+    monkeypatch.setattr(evaluation, "_FRAMES_PER_BATCH", 1)
+    stepwise = result()
     assert stepwise["frames"] <= batched.pop("frames") <= 1.125 * stepwise.pop("frames")
     for name in ("episodes", "mean_return", "standard_error", "figures"):
         assert batched[name] == pytest.approx(stepwise[name])

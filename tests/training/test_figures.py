@@ -32,13 +32,11 @@ from torchspecs._text import printable
 from torchspecs.algorithms.registry import ALGORITHMS
 from torchspecs.diagnostics.columns import OWN_COLUMNS, column_of, figure_in
 from torchspecs.diagnostics.curve import MAX_FIGURE_PANELS, curve_figure
-from torchspecs.evaluation.figures import MAX_FIGURES
-from torchspecs.games.opponents.sparring import Sparring
-from torchspecs.training.collection import collecting
-from torchspecs.training.curriculum import Curriculum
-from torchspecs.training.env_config import EnvConfig
-from torchspecs.training.options import ALGORITHM_OPTIONS, Options
+from torchspecs.spec.groups import groups_of
+from torchspecs.training.metrics import MAX_FIGURES, Metrics
+from torchspecs.training.options import ALGORITHM_OPTIONS
 from torchspecs.training.progress import reporting
+from torchspecs.training.worker import Worker
 
 SHOPS = [partial(Shop, 1), partial(Shop, 4)]
 
@@ -51,10 +49,10 @@ def figures(env, episodes=6):
 def batch_figures(env, steps):
     """Those of two batches in a row."""
     env = ts.with_mask(env)
-    recipe = EnvConfig(env, Options(steps=steps))
-    parts = recipe, env, ts.MaskedPolicy(env), Sparring(), 0, None, Curriculum()
-    with collecting(*parts, shares_env=False) as batches:
-        return [batches.figures(batches.collect()) for _ in range(2)]
+    columns = Metrics(groups_of(env).values())
+    with closing(Worker(env, ts.MaskedPolicy(env), None, steps)) as worker:
+        worker.restart()
+        return [columns.of_figures(worker.collect(None)) for _ in range(2)]
 
 
 def vector(mode, wrapper=gym.vector.VectorWrapper):

@@ -15,7 +15,7 @@ import torchspecs as ts
 from tests.export.models import Model
 from tests.toys import Bandit, Ring
 from tests.training.tasks import QUICK, Doors
-from torchspecs.evaluation.play import evaluate
+from torchspecs.evaluation.evaluator import Evaluator
 from torchspecs.spec.groups import groups_of
 
 DATA = Path(__file__).parent.parent / "data"
@@ -193,21 +193,21 @@ def test_a_loaded_policy_replays_what_the_trained_one_did(task, options, tmp_pat
 def test_a_run_of_format_1_still_opens_plays_and_resumes(tmp_path):
     run = shutil.copytree(DATA / "run_v1", tmp_path / "run")
     env = ts.load_env(run, num_envs=50, seed=0)
-    assert evaluate(env, ts.load(run), 100).mean_return > 7
+    assert Evaluator(env, ts.load(run)).play(100).mean_return > 7
     stored = torch.load(run / "checkpoint.pt")["progress"]["frames"]
     assert ts.train("gym/Taxi-v4", out=run, resume=True, frames=stored + 1).mean_return > 0
 
 
 def test_evaluation_does_not_favour_short_episodes():
     env = ts.with_mask(gym.vector.SyncVectorEnv([lambda: Ring(length=1), lambda: Ring(length=9)]))
-    result = evaluate(env, ts.MaskedPolicy(env), 6)
+    result = Evaluator(env, ts.MaskedPolicy(env)).play(6)
     assert (result.mean_return, result.episodes) == (5, 6)
 
 
 def test_a_random_opponent_plays_each_side_in_turn():
     env = ts.make("pettingzoo/tictactoe", num_envs=20, seed=0)
     with set_exploration_type(ExplorationType.RANDOM):
-        result = evaluate(env, env.rand_action, 400)
+        result = Evaluator(env, env.rand_action).play(400)
     # The first of two random players wins 58% of games and the second 29%.
     assert result.figures["win_rate"] == pytest.approx(0.436, abs=0.06)
 

@@ -80,5 +80,5 @@ def play(
         greedy=not sample,
         **read_flags(flags),
     )
-    with playback.playing(1, secrets.randbits(31) if seed is None else seed) as parts:
-        play_game(*parts, seat)
+    with playback.playing(1, secrets.randbits(31) if seed is None else seed) as evaluator:
+        play_game(evaluator, seat)

@@ -1,23 +1,22 @@
 """What a batch shows of a group's limits: the actions that broke them, and how much they allow."""
 
 import torch
-from tensordict import TensorDictBase
 from torch import Tensor
 
 from torchspecs.algorithms.returns.advantage import active_agents
-from torchspecs.evaluation.tally import SCORED
 from torchspecs.masks.constraints import read_constraints
 from torchspecs.spec.actions import bounds_of
+from torchspecs.spec.batch import Batch
 from torchspecs.spec.branches import is_allowed
 from torchspecs.spec.groups import Group
 
 
-def illegal_actions(group: Group, td: TensorDictBase) -> int:
-    """How many of the actions in `td` its mask, its joint mask or its bounds forbid."""
-    mask, joint, bounds = read_constraints(group, td)
+def illegal_actions(group: Group, batch: Batch) -> int:
+    """How many of the actions in `batch` its mask, its joint mask or its bounds forbid."""
+    mask, joint, bounds = read_constraints(group, batch)
     if mask is None and bounds is None:
         return 0
-    continuous, discrete = group.read_actions(td)
+    continuous, discrete = group.read_actions(batch)
     legal = torch.ones(discrete.shape[:-1], dtype=torch.bool, device=discrete.device)
     if mask is not None:
         legal &= is_allowed(mask, discrete, group.branches).all(-1)
@@ -26,17 +25,15 @@ def illegal_actions(group: Group, td: TensorDictBase) -> int:
     if bounds is not None:
         low, high = bounds.unbind(-1)
         legal &= ((continuous >= low) & (continuous <= high)).all(-1)
-    if (is_policys := td.get(group.key(SCORED), None)) is not None:
-        legal |= ~is_policys  # The policy's hooks do not bind an opponent, whose seat checks it.
-    return int(_of_those_who_act(group, td, ~legal).sum())
+    return int(_of_those_who_act(group, batch, ~legal).sum())
 
 
-def allowed_share(group: Group, td: TensorDictBase) -> float | None:
-    """The mean share of the actions that was allowed; None if no agent acts in `td`.
+def allowed_share(group: Group, batch: Batch) -> float | None:
+    """The mean share of the actions that was allowed; None if no agent acts in `batch`.
 
     It is the share of the mask's entries, or of the joint mask's, times that of the box's volume.
     """
-    mask, joint, bounds = read_constraints(group, td)
+    mask, joint, bounds = read_constraints(group, batch)
     shares = []
     if joint is not None:
         mask = joint.flatten(-len(group.branches))
@@ -46,7 +43,7 @@ def allowed_share(group: Group, td: TensorDictBase) -> float | None:
         shares.append(_volume_share(group, bounds))
     if not shares:
         return 1.0
-    share = _of_those_who_act(group, td, torch.stack(shares).prod(0))
+    share = _of_those_who_act(group, batch, torch.stack(shares).prod(0))
     return float(share.mean()) if share.numel() else None
 
 
@@ -65,6 +62,6 @@ def _volume_share(group: Group, bounds: Tensor) -> Tensor:
     return (width / whole).nan_to_num(nan=1.0).prod(-1).float()
 
 
-def _of_those_who_act(group: Group, td: TensorDictBase, values: Tensor) -> Tensor:
-    acts = active_agents(group, td)
+def _of_those_who_act(group: Group, batch: Batch, values: Tensor) -> Tensor:
+    acts = active_agents(group, batch)
     return values if acts is None else values[acts]

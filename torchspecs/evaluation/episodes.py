@@ -1,14 +1,50 @@
-"""Sums rewards and other figures over each agent's episodes."""
+"""One agent's episode, and the sums over its steps."""
 
+import math
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import torch
-from tensordict import TensorDictBase
 from torch import Tensor
 
 from torchspecs.algorithms.returns.advantage import active_agents, agent_flags, agent_rewards
 from torchspecs.algorithms.returns.scan import scan_forward
+from torchspecs.evaluation.figures import Figures
+from torchspecs.kernels.branch_arrays import any_set
+from torchspecs.spec.batch import Batch
 from torchspecs.spec.groups import Group
+
+
+class Episode(NamedTuple):
+    """One agent's episode in an evaluation.
+
+    Attributes:
+        game: The number of episodes that its env had finished before.
+        number: The same for the agent alone.
+        is_cut: Whether the evaluation stopped before it had ended.
+        is_interrupted: Whether something above the simulator ended it.
+        is_policys: False for an opponent's.
+        mission: Its "mission" and any "scenario"; empty without missions.
+        sums: Of its rewards, as "return", and of the figures that each step has.
+        figures: Those of its last info.
+    """
+
+    group: str
+    env: int
+    agent: int
+    game: int
+    number: int
+    is_cut: bool
+    is_interrupted: bool
+    is_policys: bool
+    mission: tuple[int, ...]
+    sums: Figures
+    figures: Figures
+
+    @property
+    def totals(self) -> Figures:
+        """The `sums` of a whole episode. Those of one that was cut are unknown."""
+        return dict.fromkeys(self.sums, math.nan) if self.is_cut else self.sums
 
 
 class EpisodeSums:
@@ -24,19 +60,23 @@ class EpisodeSums:
         self.started: Tensor | bool = False
 
     def add(
-        self, batch: TensorDictBase, figures: Mapping[str, Tensor], *, seated: bool = False
+        self, batch: Batch, figures: Mapping[str, Tensor], *, whole_games: bool = False
     ) -> tuple[Tensor, dict[str, Tensor]]:
         """Add an `[envs, time]` batch's rewards, as "return", and its figures for each step.
 
-        Returns where an agent's episode ends, and the sums so far, as `[time, envs, n_agents]`.
-        For `seated` agents an episode is a whole game, even one that ends before their turn.
+        With `whole_games`, an agent has an episode even in a game that ends before its turn.
+
+        Returns:
+            Where an agent's episode ends, and the sums so far, as `[time, envs, n_agents]`.
         """
-        group, following = self._group, batch.get("next")
+        group = self._group
+        following = batch.following()
         done = agent_flags(group, following, "done").transpose(0, 1)
         goes_on = torch.cat([torch.ones_like(done[:1]), ~done[:-1]])
-        acts = ~agent_flags(group, batch, "done") if seated else active_agents(group, batch)
-        started = torch.ones_like(done)
-        if acts is not None:
+        acts = ~agent_flags(group, batch, "done") if whole_games else active_agents(group, batch)
+        if acts is None:
+            started = torch.ones_like(done)
+        else:
             started = scan_forward(acts.transpose(0, 1), goes_on, self.started)
         sums = {
             name: scan_forward(value.transpose(0, 1).double(), goes_on, self._sums.get(name, 0))
@@ -46,20 +86,20 @@ class EpisodeSums:
         self.started = started[-1] & ~done[-1]
         return started & done, sums
 
-    def returns(self, batch: TensorDictBase) -> tuple[list[float], Tensor | None]:
+    def returns(self, batch: Batch) -> tuple[list[float], Tensor | None]:
         """`add` without figures: the returns of the episodes that end in the batch, and where."""
-        group, following = self._group, batch.get("next")
-        if group.prefix or group.active_key in batch.keys() or following.get("done").any():
+        group = self._group
+        if group.prefix or group.active_key in batch or any_set(batch["next", "done"]):
             ended, sums = self.add(batch, {})
             return sums["return"][ended].tolist(), ended
         # Most short batches end no episode, and the scans would cost a third of a gradient step.
-        reward = agent_rewards(group, following).sum(1, dtype=torch.float64)
+        reward = agent_rewards(group, batch.following()).sum(1, dtype=torch.float64)
         self._sums["return"] = reward.add_(self._sums.get("return", 0))
         return [], None
 
 
-def missions_where(group: Group, batch: TensorDictBase, chosen: Tensor) -> list[tuple[int, ...]]:
+def missions_where(group: Group, batch: Batch, chosen: Tensor) -> list[tuple[int, ...]]:
     """The "mission", and any "scenario", where the `[time, envs, n_agents]` flags are set."""
-    entries = (batch.get(group.key(name), None) for name in ("mission", "scenario"))
-    columns = (one.transpose(0, 1)[chosen].tolist() for one in entries if one is not None)
+    keys = [key for key in (group.key("mission"), group.key("scenario")) if key in batch]
+    columns = [batch[key].transpose(0, 1)[chosen].tolist() for key in keys]
     return list(zip(*columns, strict=True))

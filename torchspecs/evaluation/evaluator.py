@@ -1,177 +1,327 @@
-"""`evaluate`: sets an env up for a policy, and plays it."""
+"""Plays a policy for a number of episodes, in an env that is ready for it."""
 
-import dataclasses
-import inspect
-import os
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from itertools import chain
-from typing import Any
+import copy
+import math
+import statistics
+from collections.abc import Callable, Sequence
 
-import numpy as np
 import torch
 from tensordict import TensorDictBase
-from torch import nn
-from torchrl.envs import EnvBase
+from torch import Tensor
+from torchrl.envs import EnvBase, ExplorationType, set_exploration_type
 
-from torchspecs._arguments import checked_seed, whole_number
+from torchspecs._compat.python import warn_caller
+from torchspecs.envs.base import Env, Layer, Layered
+from torchspecs.envs.collect import Act, collect
+from torchspecs.envs.registry import simulation_of
+from torchspecs.envs.seating import seating_of
 from torchspecs.errors import SetupError
-from torchspecs.evaluation.animation import save_gif
-from torchspecs.evaluation.policy_env import check_policy_fits, recipe_for, with_kept_rules
-from torchspecs.evaluation.scores import Evaluation
-from torchspecs.games.contest import Contest
-from torchspecs.games.opponents.choice import Rival
+from torchspecs.evaluation import results
+from torchspecs.evaluation.constraint_figures import illegal_actions
+from torchspecs.evaluation.episodes import Episode
+from torchspecs.evaluation.figures import KnownFigures
+from torchspecs.evaluation.scores import Evaluation, mean, means_by_mission
+from torchspecs.evaluation.step_limits import declared_step_limit
+from torchspecs.evaluation.tracker import EpisodeTracker, is_tracked
+from torchspecs.games.opponents.base import Opponent, RandomOpponent
+from torchspecs.games.opponents.config import OpponentConfig
+from torchspecs.games.opponents.searching import GuidedSearch
+from torchspecs.games.outcomes import is_zero_sum, returns_by_game
+from torchspecs.games.search.policy_exploitability import exploitability_figures
+from torchspecs.games.seats import Seats
+from torchspecs.missions.env import numbering_of, taking_turns
+from torchspecs.missions.numbering import MissionNames
 from torchspecs.missions.renumbering import with_trained_numbers
-from torchspecs.networks.modes import eval_mode
-from torchspecs.policy.base import PolicyBase, mask_source
-from torchspecs.tasks.registry import as_task
-from torchspecs.torchrl.policies.base import Policy
-from torchspecs.training.env_config import EnvConfig
-from torchspecs.training.generators import generators_kept, seed_generators
+from torchspecs.observations.wrapper import before_selection
+from torchspecs.spec.batch import Batch, Key
+from torchspecs.spec.groups import groups_of
+from torchspecs.spec.tensordicts import as_tensordict
+from torchspecs.tasks.task import StepFigures
+from torchspecs.torchrl.envs.engine import env_of
+from torchspecs.torchrl.policies.base import Policy, PolicyBase, act_of, hooked_groups, mask_source
+from torchspecs.training.generators import seed_generators
+from torchspecs.training.rewards import refuse_false_returns
+
+# An env with no time limit may loop forever under a greedy policy.
+MAX_EPISODE_STEPS = 10_000
+# A declared limit beyond this stands for "none".
+_LONGEST_DECLARED_LIMIT = 1_000_000
+_MIN_EPISODES_TO_STOP_EARLY = 16
+# Episodes are counted batch by batch. Batches grow, so that few steps are played beyond the need.
+_STEPS_PER_SPARE_STEP = 8
+_FRAMES_PER_BATCH = 2048
+# The most that is spent on finding out whether agents who act at once are rivals.
+_TRIAL_EPISODES = 32
+_TRIAL_FRAMES = 500
+
+# Whether to stop after a round, from the frames that were played and the episodes that count.
+Enough = Callable[[int, int], bool]
 
 
-def evaluate(
-    policy: Any,
-    task_or_env: Any,
-    *,
-    episodes: int = 100,
-    seed: int | None = None,
-    greedy: bool = True,
-    opponent: Any = None,
-    simulations: int | None = None,
-    gif: str | os.PathLike[str] | None = None,
-) -> Evaluation:
-    """Play a policy for some episodes; in a game, from each seat in turn against an opponent.
-
-    For a policy from `train` or `load`, the env gets the mask options, missions, selected
-    observations and memory that it was trained with; from `train`, its rule too.
+class Evaluator:
+    """A policy, an env, and how the one is to play in the other.
 
     Args:
-        policy: One of ours, or any function or module that writes actions into a tensordict.
-        task_or_env: A task id, a factory, "module:function", or anything that `with_mask` takes.
-            An env is reset and played, and stays open.
-        episodes: How many to play.
-        seed: Seeds the env and every random choice. Your own random state is left alone.
-        greedy: False samples the actions, those of an opposing policy too.
-        opponent: "random" (the default), "minimax", "mcts", "pool", "self", a run folder, a
-            policy, or a function from an observation and a mask to an action.
+        opponent: In a game, by default a random one.
         simulations: The policy guides a tree search of this size before each move.
-        gif: A file in which to save one more episode as an animation.
-
-    Returns:
-        An object with `mean_return`, `standard_error`, `illegal_actions`, `win_rate`, `figures`,
-        `outcomes`, `by_seat`, `by_group`, `by_mission`, `episodes`, `mask_source`, `cut_episodes`
-        and `nonfinite_episodes`.
-
-    Raises:
-        SetupError: The env does not fit the policy, or lacks a mask or a rule that its own had.
+        greedy: False samples the actions, those of an opposing policy too.
+        trained_names: The policy's missions, if the env may number its own otherwise.
+        figures: The task's figures for each step, which are summed over an episode.
     """
-    episodes = whole_number("episodes", episodes, 1, 1_000_000)
-    seed = None if seed is None else checked_seed(seed)
-    _check_arguments(policy, greedy, gif)
-    device = _device(policy, task_or_env)
-    with _isolated(policy), ExitStack() as stack:
-        seed_generators(seed)
-        task_id, task = as_task(task_or_env)
-        recipe = recipe_for(policy, task_id, task or task_or_env, str(device))
-        recipe = with_kept_rules(policy, recipe)
-        env = _opened(stack, recipe, min(episodes, recipe.options.num_envs), seed)
+
+    def __init__(
+        self,
+        env: EnvBase,
+        policy: Policy,
+        *,
+        opponent: OpponentConfig | None = None,
+        simulations: int | None = None,
+        greedy: bool = True,
+        trained_names: MissionNames | None = None,
+        figures: StepFigures | None = None,
+    ) -> None:
+        self.env = env
+        self.policy = policy
+        self.greedy = greedy
+        self._figures = figures
+        self._known_figures = KnownFigures()
+        self._groups = list(groups_of(env).values())
         if isinstance(policy, PolicyBase):
-            check_policy_fits(policy, env)
-        player = _player(policy, recipe, env)
-        rival = None if opponent is None else Rival.of(opponent, policy, env)
-        contest = Contest(policy, rival, simulations, greedy=greedy)
-        if gif is not None:  # First, so that an env that cannot render is found out at once.
-            shown = _opened(stack, recipe, 1, seed, **task.render_kwargs) if task else env
-            save_gif(shown, contest.player(shown, player), gif, **contest.options(shown))
-        if seed is not None:
-            env.set_seed(seed)
-        seed_generators(seed)
-        figures = task.figures if task else None
-        result = contest.evaluate(env, player, episodes, figures)
-        return dataclasses.replace(result, mask_source=mask_source(env, policy))
+            self._player: Policy = with_trained_numbers(policy, env, trained_names or {})
+        else:
+            self._player = _with_checked_result(policy)
 
-
-def _check_arguments(policy: Any, greedy: Any, gif: Any) -> None:
-    if isinstance(policy, EnvBase) or not callable(policy):
-        fix = "The policy comes first, and the env second."
-        if isinstance(policy, str | os.PathLike):
-            fix = f"For a run folder, pass ts.load(folder). {fix}"
-        elif hasattr(policy, "policy"):
-            fix = "For what `train` returned, pass `result.policy`."
-        raise SetupError(
-            f"the policy is a {type(policy).__name__}; expected a module or a function that writes"
-            f" actions into a tensordict. {fix}"
+        seating = seating_of(env)
+        self._opponent: Opponent | None = None
+        if opponent is not None:
+            self._opponent = opponent.build(env)
+        elif seating.is_contest:
+            self._opponent = RandomOpponent(env)
+        self._may_be_rivals = (
+            self._opponent is None
+            and len(self._groups) == 1
+            and seating.games is not None
+            and not seating.games.is_cooperative
         )
-    if inspect.isroutine(policy) and not _takes_one_argument(policy):
-        raise SetupError(
-            "the policy is called with one argument, the env's tensordict, and writes the actions"
-            ' into it, as in `lambda td: td.set("action", rule(td["observation"],'
-            ' td["action_mask"]))`.'
+
+        if simulations is not None and seating.games is None:
+            raise SetupError(
+                "`simulations` is for a game of two players, and this env is none. Leave it out."
+            )
+        self._search = None if simulations is None else GuidedSearch(env, policy, simulations)
+
+    def exploration(self) -> set_exploration_type:
+        """The context to play in."""
+        kind = ExplorationType.DETERMINISTIC if self.greedy else ExplorationType.RANDOM
+        return set_exploration_type(kind)
+
+    def act(self) -> Act:
+        """Who moves in the policy's seats. Call this within `exploration`."""
+        search = self._search
+        if search is None:
+            return act_of(self._player)
+        return lambda state: state.like({**state, **search.act(state)})
+
+    def evaluate(self, episodes: int, seed: int | None = None) -> Evaluation:
+        """`play` all the episodes, with every check and figure that a user is to get."""
+        refuse_false_returns(self.env)
+        result = self.play(episodes, seed, finds_repeats=True)
+        result.figures |= exploitability_figures(self.env, self.policy, greedy=self.greedy)
+        return result
+
+    def play(
+        self,
+        episodes: int,
+        seed: int | None = None,
+        *,
+        stop_below: float | None = None,
+        enough: Enough | None = None,
+        finds_repeats: bool = False,
+    ) -> Evaluation:
+        """Play in rounds of one episode per env.
+
+        Args:
+            episodes: The most to count.
+            seed: For the env and the global generators. With None they go on as they are.
+            stop_below: Stop after a round if the mean return is clearly under this.
+            enough: Stop after a round if this says so.
+            finds_repeats: Give no standard errors for one game that is played over and over.
+        """
+
+        def is_enough(frames: int, counted: int, finished: Sequence[Episode]) -> bool:
+            if stop_below is not None and _is_clearly_below(finished, stop_below):
+                return True
+            return enough is not None and enough(frames, counted)
+
+        def played() -> Evaluation:
+            if seed is not None:
+                self.env.set_seed(seed)
+                seed_generators(seed)
+            return self._play(episodes, is_enough, finds_repeats=finds_repeats)
+
+        result = played()
+        if self._may_be_rivals:
+            self._may_be_rivals = False
+            if self._are_rivals(result):
+                self._opponent = RandomOpponent(self.env)
+                result = played()
+        return result
+
+    def watch(self, watcher: Layer) -> None:
+        """Play one episode of the first env. `watcher` sees both sides' moves, and how it ends."""
+        self._play(1, lambda *_: False, watcher=watcher)
+
+    def _are_rivals(self, result: Evaluation) -> bool:
+        """Whether one network has played every side of a zero-sum game, where any policy scores 0.
+
+        Agents who act at once are often a team, so only the returns can tell. Copies of one policy
+        may always draw, so a few more games are played with varied moves.
+        """
+        if not is_zero_sum(result.game_returns):
+            return False
+        trial = copy.copy(self)
+        trial.greedy = False
+        trial._figures = None
+        # Only a hook, or a policy that is not ours, knows which moves are legal for it.
+        if isinstance(self.policy, PolicyBase) and not hooked_groups(self.policy):
+            trial._player = lambda td: self.env.rand_action(self._player(td))
+        games = trial.play(_TRIAL_EPISODES, enough=lambda frames, _: frames >= _TRIAL_FRAMES)
+        return is_zero_sum(games.game_returns) and any(map(any, games.game_returns))
+
+    def _play(
+        self,
+        episodes: int,
+        is_enough: Callable[[int, int, Sequence[Episode]], bool],
+        *,
+        watcher: Layer | None = None,
+        finds_repeats: bool = False,
+    ) -> Evaluation:
+        env = self.env
+        num_envs = env.batch_size.numel()
+        simulation = simulation_of(env)
+        numbering = numbering_of(env)
+        opposes_a_policy = self._opponent is not None and self._opponent.is_policy
+        finds_repeats = finds_repeats and self.greedy and opposes_a_policy
+        tracker = EpisodeTracker(
+            self._groups,
+            num_envs,
+            episodes,
+            env.device,
+            never_ends=simulation.never_ends,
+            has_missions=numbering is not None,
+            counts_moves=finds_repeats,
         )
-    if not isinstance(greedy, bool | np.bool_):
-        raise SetupError(f"greedy is {greedy!r:.60}; expected True or False.")
-    if not (gif is None or (isinstance(gif, str | os.PathLike) and os.path.basename(gif))):
-        raise SetupError(f'gif is {gif!r:.60}; expected a file name, such as "episode.gif".')
+        result = Evaluation(math.nan, episodes=0, frames=0, illegal_actions=0)
+        layered = self._layered(watcher)
+        longest_batch = 1 if watcher else max(_FRAMES_PER_BATCH // num_envs, 1)
+        limit = MAX_EPISODE_STEPS
+        steps = 0
+        rounds = 0
+        round_start = 0
+
+        with torch.no_grad(), taking_turns(env):
+            state = layered.reset()
+            with simulation.reading_infos(tracker.report), self.exploration():
+                act = self.act()
+                while tracker.needs_more(state):
+                    if steps - round_start == MAX_EPISODE_STEPS:  # Asking may build another env.
+                        limit = _step_limit(env)
+                    left = round_start + limit - steps
+                    if left == 0:
+                        _warn_of_an_endless_episode(limit)
+                        tracker.cut(rounds)
+                        break
+                    count = min(max(steps // _STEPS_PER_SPARE_STEP, 1), longest_batch, left)
+                    batch, state = collect(layered, act, count, state, keep=self._is_read)
+                    steps += count
+                    tracker.add(batch, self._step_figures(batch))
+                    for group in self._groups:
+                        result.illegal_actions += illegal_actions(group, batch)
+
+                    played = tracker.rounds()
+                    if played > rounds:
+                        rounds = played
+                        round_start = steps
+                        if is_enough(steps * num_envs, rounds * num_envs, tracker.finished):
+                            result.is_complete = not tracker.needs_more(state)
+                            break
+
+        if not result.is_complete:
+            tracker.keep_only(rounds)
+        result.episodes = tracker.episodes()
+        result.frames = steps * num_envs
+        result.mask_source = mask_source(env, self.policy)
+        own = self._add_scores(result, tracker)
+        if finds_repeats:
+            results.drop_errors_if_repeated(result, own)
+        if numbering is not None:
+            returns = [(each.mission, each.totals["return"]) for each in own]
+            result.by_mission = means_by_mission(numbering, returns)
+        return result
+
+    def _add_scores(self, result: Evaluation, tracker: EpisodeTracker) -> list[Episode]:
+        """Fill in what follows from the episodes, and return the policy's own."""
+        result.game_returns = returns_by_game(tracker.finished)
+        if self._opponent is not None:
+            results.add_outcomes(result, tracker.finished, self._opponent)
+        own = [each for each in tracker.finished if each.is_policys]
+        results.add_returns(result, own, self._groups, has_games=bool(tracker.games.any()))
+        results.add_figures(result, own, self._known_figures)
+        return own
+
+    def _layered(self, watcher: Layer | None) -> Env:
+        env = env_of(self.env, shows_endings=watcher is not None)
+        if watcher is not None:
+            env = Layered(env, watcher)
+        return env if self._opponent is None else Layered(env, Seats(self._opponent))
+
+    def _is_read(self, key: Key) -> bool:
+        """Whether a batch needs this entry. A task's figures may read any."""
+        if self._figures is not None or is_tracked(key):
+            return True
+        return any(key in group.action_keys or key in group.limit_keys for group in self._groups)
+
+    def _step_figures(self, batch: Batch) -> dict[str, Tensor]:
+        if self._figures is None:
+            return {}
+        return self._figures(before_selection(self.env, as_tensordict(batch)))
 
 
-def _takes_one_argument(function: Any) -> bool:
-    try:
-        inspect.signature(function).bind(None)
-    except TypeError:
-        return False
-    return True
-
-
-def _device(policy: Any, task_or_env: Any) -> torch.device:
-    """A TorchRL env stays where it is. Any other goes to the policy's device."""
-    if isinstance(task_or_env, EnvBase) and task_or_env.device is not None:
-        return task_or_env.device
-    tensors = chain(policy.parameters(), policy.buffers()) if isinstance(policy, nn.Module) else ()
-    return next((tensor.device for tensor in tensors), torch.device("cpu"))
-
-
-@contextmanager
-def _isolated(policy: Any) -> Iterator[None]:
-    """One thread, and the policy in eval mode. Afterwards all is as it was, random states too."""
-    with ExitStack() as stack:
-        stack.enter_context(generators_kept())
-        stack.callback(torch.set_num_threads, torch.get_num_threads())
-        torch.set_num_threads(1)
-        # The env outlives this call, and must not be left holding inference tensors.
-        stack.enter_context(torch.inference_mode(False))
-        stack.enter_context(eval_mode(policy))
-        yield
-
-
-def _opened(
-    stack: ExitStack, recipe: EnvConfig, num_envs: int, seed: int | None, **kwargs: Any
-) -> EnvBase:
-    """An env from `recipe`, which `stack` closes unless it is the caller's."""
-    env = recipe.with_own_numbers(num_envs, seed, **kwargs)
-    if recipe.task:
-        stack.callback(env.close, raise_if_closed=False)
-    return env
-
-
-def _player(policy: Any, recipe: EnvConfig, env: EnvBase) -> Policy:
-    if not isinstance(policy, PolicyBase):
-        return _writing_in_place(policy)
-    return with_trained_numbers(policy, env, recipe.trained_names)
-
-
-def _writing_in_place(policy: Any) -> Policy:
+def _with_checked_result(policy: Policy) -> Policy:
     """Another's policy, which may return nothing, or a new tensordict with the actions alone."""
 
-    def act(td: TensorDictBase) -> TensorDictBase:
+    def checked(td: TensorDictBase) -> TensorDictBase | None:
         result = policy(td)
-        if result is None or result is td:
-            return td
-        if not isinstance(result, TensorDictBase):
+        if not isinstance(result, TensorDictBase | None):
             raise SetupError(
                 f"the policy returned a {type(result).__name__}; expected the tensordict, with the"
                 ' actions written into it, as in `lambda td: td.set("action", action)`.'
             )
-        return td.update(result)
+        return result
 
-    return act
+    return checked
+
+
+def _step_limit(env: EnvBase) -> int:
+    declared = min(declared_step_limit(env), _LONGEST_DECLARED_LIMIT)
+    # An env that resets itself takes a step for that.
+    return max(MAX_EPISODE_STEPS, declared + 1)
+
+
+def _warn_of_an_endless_episode(limit: int) -> None:
+    # The text has no count, so that a run's many evaluations show it once.
+    warn_caller(
+        f"An episode did not end within {limit:,} steps, so the evaluation stopped and its mean"
+        ' return is NaN, which meets no target. The figure "return_so_far" has what was earned.'
+        " Give the env a step limit, as with Gymnasium's TimeLimit(env, steps) or TorchRL's"
+        f" StepCounter(steps). Up to {_LONGEST_DECLARED_LIMIT:,} are played in full."
+    )
+
+
+def _is_clearly_below(episodes: Sequence[Episode], target: float) -> bool:
+    returns = [episode.sums["return"] for episode in episodes if episode.is_policys]
+    if len(returns) < _MIN_EPISODES_TO_STOP_EARLY:
+        return False
+    # Use quantiles, so that outliers do not widen the margin.
+    low, *_, high = statistics.quantiles(returns, n=6)
+    return mean(returns) + (high - low) / math.sqrt(len(returns)) < target

@@ -1,128 +1,98 @@
 """Gathers the figures that envs put in `info` at the end of an episode."""
 
-import json
 import math
-from collections.abc import Callable, Container, Iterable, Iterator
-from pathlib import Path
+from collections.abc import Iterable, Sequence
+from typing import Protocol
 
 import torch
-from tensordict import TensorDictBase
 from torch import Tensor
 
 from torchspecs._compat.python import warn_caller
-from torchspecs.algorithms.returns.advantage import agent_flags, by_agent
-from torchspecs.diagnostics.columns import column_of
-from torchspecs.envs.infos import Ending, figure_name
-from torchspecs.evaluation.scores import means_by_key
+from torchspecs.algorithms.returns.advantage import by_agent
+from torchspecs.envs.infos import figure_name
+from torchspecs.errors import listed
+from torchspecs.spec.batch import Batch, as_path
 from torchspecs.spec.groups import Group
 
-# An env that puts an id into its keys would add columns to a run's metrics without end.
-MAX_FIGURES = 256
 Figures = dict[str, float]
 
 
-class FigureMeans:
-    """Averages a run's figures by name. It keeps the first `MAX_FIGURES` names that it meets."""
+class HasFigures(Protocol):
+    """An episode. It `is_interrupted` if something above the simulator has ended it."""
 
-    def __init__(self) -> None:
-        self._names: set[str] = set()
-        self._has_warned = False
+    @property
+    def figures(self) -> Figures: ...
 
-    def of(self, episodes: Iterable[Figures]) -> Figures:
-        """Each figure's mean over the episodes that have it."""
-        return means_by_key(
-            pair for one in episodes for pair in one.items() if self._keeps(pair[0])
-        )
-
-    def _keeps(self, name: str) -> bool:
-        if len(self._names) < MAX_FIGURES:
-            self._names.add(name)
-        elif name not in self._names and not self._has_warned:
-            self._has_warned = True
-            warn_caller(
-                f"The env's infos hold more than {MAX_FIGURES} different figures. Only the first"
-                f" {MAX_FIGURES} get a column of the run's metrics; the result's `figures` has all"
-                " of its evaluation. Leave one out by starting its key with _."
-            )
-        return name in self._names
+    @property
+    def is_interrupted(self) -> bool: ...
 
 
-class RunFigures:
-    """Gives the figures of the episodes that ended in each batch of a run.
+class KnownFigures:
+    """Leaves out, from then on, any figure that an interrupted episode lacks.
 
-    `take` gives those that the simulators have reported since it was last called.
+    The simulator might have reported it at its own end. And the episodes that a step limit ends are
+    the long ones, often the failures, so the mean of the others would mislead.
     """
 
-    def __init__(self, groups: Iterable[Group], take: Callable[[], list[Figures]]) -> None:
-        self._groups, self._take, self._means = list(groups), take, FigureMeans()
+    def __init__(self) -> None:
+        self._known: set[str] | None = None  # None until an episode is interrupted.
+        self._has_warned = False
 
-    def __call__(self, batch: TensorDictBase, taken: Container[str] = ()) -> Figures:
-        """The batch's columns of metrics, none of which is named like one of `taken`."""
-        episodes, following = self._take(), batch.get("next")
-        for group in self._groups:
-            if entries := info_entries(group, following):
-                ended = agent_flags(group, following, "done")
-                if "done" in batch.keys():  # An agent that is out stays done.
-                    ended = ended & ~agent_flags(group, batch, "done")
-                episodes += figures_where(entries, ended)
-        return {column_of(name, taken): value for name, value in self._means.of(episodes).items()}
+    def of(self, episodes: Sequence[HasFigures]) -> list[Figures]:
+        """Those of each episode."""
+        for episode in episodes:
+            if episode.is_interrupted:
+                names = set(episode.figures)
+                self._known = names if self._known is None else self._known & names
+        known = self._known
+        if known is None:
+            return [episode.figures for episode in episodes]
+        self._warn_of({name for episode in episodes for name in episode.figures} - known)
+        return [
+            {name: value for name, value in episode.figures.items() if name in known}
+            for episode in episodes
+        ]
+
+    def _warn_of(self, unknown: Iterable[str]) -> None:
+        if unknown and not self._has_warned:
+            self._has_warned = True
+            warn_caller(
+                f"The figures {listed(sorted(unknown), 5)} are left out. A transform such as"
+                " StepCounter ended some episodes before the simulator had reported them, and a"
+                " mean over the others would be false. End the episodes in the simulator, and"
+                " report the figures there for every ending."
+            )
 
 
-def info_entries(group: Group, td: TensorDictBase) -> dict[str, Tensor]:
-    """The figures under a tensordict's "info" and its group's, as `[*batch, n_agents]`."""
+def info_entries(group: Group, states: Batch) -> dict[str, Tensor]:
+    """The figures under the "info" of the states and of their group, as `[*batch, n_agents]`."""
+    places = {("info",): states.batch_size, (*group.prefix, "info"): group.leading_shape(states)}
     entries = {}
-    for key, leading in {"info": td.shape, group.key("info"): group.leading_shape(td)}.items():
-        for name, value in _leaves(td.get(key, None), ""):
-            if value.shape in (leading, (*leading, 1)) and not value.is_complex():
-                entries[name] = by_agent(group, td, value.reshape(*leading, 1))
+    for prefix, leading in places.items():
+        for key, value in states.items():
+            path = as_path(key)
+            if path[: len(prefix)] != prefix or not isinstance(value, Tensor):
+                continue
+            name = _dotted_name(path[len(prefix) :])
+            if name and value.shape in (leading, (*leading, 1)) and not value.is_complex():
+                entries[name] = by_agent(group, states, value.reshape(*leading, 1))
     return entries
 
 
-def _leaves(value: object, name: str) -> Iterator[tuple[str, Tensor]]:
-    if isinstance(value, Tensor) and name:
-        yield name, value
-    for key in value.keys() if isinstance(value, TensorDictBase) else ():
-        if inner := figure_name(name, key):
-            yield from _leaves(value.get(key), inner)  # type: ignore[attr-defined]
+def _dotted_name(path: Sequence[str]) -> str | None:
+    name: str | None = ""
+    for part in path:
+        name = figure_name(name, part)
+        if name is None:
+            break
+    return name
 
 
 def figures_where(entries: dict[str, Tensor], chosen: Tensor) -> list[Figures]:
-    """The figures of each chosen row of `info_entries`."""
-    columns = [value[chosen].to("cpu", torch.float64).tolist() for value in entries.values()]
-    rows = zip(*columns, strict=True) if columns else [()] * int(chosen.sum())
-    return [{n: v for n, v in zip(entries, row, strict=True) if not math.isnan(v)} for row in rows]
-
-
-class Mailbox:
-    """Keeps a process's figures until they are taken."""
-
-    def __init__(self) -> None:
-        self._figures: list[Figures] = []
-
-    def put(self, ending: Ending) -> None:
-        self._figures.append(ending.figures)
-
-    def take(self) -> list[Figures]:
-        taken, self._figures = self._figures, []
-        return taken
-
-
-class FileMailbox(Mailbox):
-    """One that a worker fills during a batch, and the main process empties after it.
-
-    A batch can hold only what has a spec, and TorchRL 0.11 cannot call a method of a worker's env.
-    """
-
-    def __init__(self, path: Path) -> None:
-        self._path = path
-
-    def put(self, ending: Ending) -> None:
-        with self._path.open("a") as file:
-            file.write(json.dumps(ending.figures) + "\n")
-
-    def take(self) -> list[Figures]:
-        if not self._path.exists():
-            return []
-        lines = self._path.read_text().splitlines()
-        self._path.unlink()
-        return [json.loads(line) for line in lines]
+    """The figures of each chosen row of `info_entries`. NaN stands for no value."""
+    rows: list[Figures] = [{} for _ in range(int(chosen.sum()))]
+    for name, values in entries.items():
+        for row, value in zip(rows, values[chosen].to("cpu", torch.float64).tolist(), strict=True):
+            if not math.isnan(value):
+                row[name] = value
+    return rows

@@ -6,7 +6,6 @@ from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-from torchspecs.diagnostics.columns import MISSION
 from torchspecs.missions.numbering import Numbering
 
 Key = TypeVar("Key", bound=Hashable)
@@ -34,6 +33,10 @@ class Evaluation:
         outcomes: In a game with an opponent: "games", "wins", "draws" and "losses", with
             "win_rate" and its standard error "win_error", and the same for "draw" and "loss".
         by_seat: The same by the name of the agent that the policy played.
+        is_complete: False if `train` stopped it after fewer episodes than it had asked for.
+        episode_returns: Each episode's mean return, by its env and its number there. That of a cut
+            one is as far as it got.
+        game_returns: For each episode that ended, the returns of all its agents.
     """
 
     mean_return: float
@@ -42,7 +45,7 @@ class Evaluation:
     illegal_actions: int
     figures: dict[str, float] = field(default_factory=dict)
     by_mission: dict[str, float] = field(default_factory=dict)
-    _complete: bool = field(default=True, repr=False)  # False if `train` cut it short.
+    is_complete: bool = field(default=True, repr=False)
     standard_error: float = 0.0
     mask_source: str | None = None
     by_group: dict[str, float] = field(default_factory=dict)
@@ -50,25 +53,15 @@ class Evaluation:
     nonfinite_episodes: int = 0
     outcomes: dict[str, float] = field(default_factory=dict)
     by_seat: dict[str, dict[str, float]] = field(default_factory=dict)
-    # Each episode's mean return, by its env and its number there; that of a cut one so far.
-    _returns: dict[tuple[int, int], float] = field(default_factory=dict, repr=False, compare=False)
-    # For each episode that ended, the returns of all its agents.
-    _games: list[list[float]] = field(default_factory=list, repr=False, compare=False)
+    episode_returns: dict[tuple[int, int], float] = field(
+        default_factory=dict, repr=False, compare=False
+    )
+    game_returns: list[list[float]] = field(default_factory=list, repr=False, compare=False)
 
     @property
     def win_rate(self) -> float | None:
         """The share of games won, in a game with an opponent or where a figure has this name."""
         return self.figures.get("win_rate")
-
-
-def columns_of(result: Evaluation) -> dict[str, float]:
-    """The entries that an evaluation adds to a row of a run's metrics."""
-    groups = result.by_group if len(result.by_group) > 1 else {}
-    return {
-        "greedy_return": result.mean_return,
-        **{f"greedy_return/{name}": value for name, value in groups.items()},
-        **{f"greedy/{name}": value for name, value in result.figures.items()},
-    }
 
 
 def mean(values: Sequence[float]) -> float:
@@ -95,11 +88,6 @@ def means_by_mission(
     return {numbering.name(*numbers): means[numbers] for numbers in sorted(means)}
 
 
-def mission_columns(kind: str, means: dict[str, float]) -> dict[str, float]:
-    """Those of a run's metrics, such as "train_return/mission/north"."""
-    return {f"{kind}/{MISSION}{name}": value for name, value in means.items()}
-
-
 def standard_error(values: Sequence[float], episodes: Sequence[Hashable]) -> float:
     """The standard error of the mean of `values`, where those of one episode may be correlated.
 
@@ -112,6 +100,7 @@ def standard_error(values: Sequence[float], episodes: Sequence[Hashable]) -> flo
     residuals: dict[Hashable, float] = defaultdict(float)
     for value, episode in zip(values, episodes, strict=True):
         residuals[episode] += value - centre
-    if (count := len(residuals)) == 1:
+    count = len(residuals)
+    if count == 1:
         return math.nan
     return math.hypot(*residuals.values()) * math.sqrt(count / (count - 1)) / len(values)

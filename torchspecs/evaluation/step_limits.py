@@ -22,12 +22,13 @@ def _limits(env: EnvBase) -> Iterator[object]:
     yield simulation.max_steps
     for counter in transforms_in(env, StepCounter):
         yield counter.max_steps
+    games = simulation.games()
     if simulation.workers and simulation.workers.running():
         yield from map(declared_step_limit, simulation.workers.running())
     elif simulation.workers:
         with simulation.workers.sample() as worker:
             yield declared_step_limit(worker)
-    elif (games := simulation.games()) and games.spiel:
+    elif games is not None and games.spiel:
         yield games.spiel.max_game_length()
     else:
         for simulator in simulation.simulators:
@@ -44,5 +45,6 @@ def _simulator_limits(simulator: object, *, in_turns: bool = False) -> Iterator[
         # A game in turns may count rounds, in each of which every player moves.
         moves = len(getattr(layer, "possible_agents", [None])) if in_turns else 1
         for name in LIMIT_NAMES:
-            if isinstance(limit := getattr(layer, name, None), Integral):
+            limit = getattr(layer, name, None)
+            if isinstance(limit, Integral):
                 yield int(limit) * moves

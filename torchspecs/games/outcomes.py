@@ -4,8 +4,8 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
+from torchspecs.evaluation.episodes import Episode
 from torchspecs.evaluation.scores import mean
-from torchspecs.evaluation.tally import Episode
 
 _KINDS = {1: ("wins", "win"), 0: ("draws", "draw"), -1: ("losses", "loss")}
 _PAY_OF_A_WIN = 1.0
@@ -14,7 +14,8 @@ _PAY_OF_A_WIN = 1.0
 def outcome(own: float, returns: Sequence[float]) -> int:
     """1, 0 or -1: whether a player's return is above the mean of all players', or below it."""
     # Rewards are float32, so those of a zero-sum game need not add up to exactly 0.
-    lead, margin = own - mean(returns), 1e-6 * max(map(abs, returns))
+    margin = 1e-6 * max(map(abs, returns))
+    lead = own - mean(returns)
     return int(lead > margin) - int(lead < -margin)
 
 
@@ -28,8 +29,9 @@ def results_by_seat(
     results = defaultdict(list)
     for players in _decided_games(episodes):
         returns = [0.0] if is_team else [each.sums["return"] for each in players]
-        for each in (player for player in players if player.scored):
-            results[each.group, each.agent].append(outcome(each.sums["return"], returns))
+        for each in players:
+            if each.is_policys:
+                results[each.group, each.agent].append(outcome(each.sums["return"], returns))
     return results
 
 

@@ -6,23 +6,20 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import torch
-from tensordict import TensorDictBase
 from torchrl.envs import EnvBase
 
 from torchspecs.diagnostics.mask_plot import plot_masks
-from torchspecs.evaluation.animation import save_gif
-from torchspecs.evaluation.play import Evaluation, evaluate
-from torchspecs.games.contest import Contest
-from torchspecs.games.opponents.choice import Rival
+from torchspecs.evaluation.animation import record_episode, save_gif
+from torchspecs.evaluation.evaluator import Evaluator
+from torchspecs.evaluation.scores import Evaluation
+from torchspecs.games.opponents.config import resolve_opponent
 from torchspecs.missions.env import mission_names
 from torchspecs.missions.numbering import is_same
-from torchspecs.missions.renumbering import with_trained_numbers
-from torchspecs.policy.base import PolicyBase
 from torchspecs.storage.fit import check_fit, turns_off_task_rule
 from torchspecs.storage.folder import RunFolder
 from torchspecs.storage.loading import load, open_policy, recipe_of, require_code
-from torchspecs.torchrl.policies.base import Policy
+from torchspecs.torchrl.policies.base import PolicyBase
+from torchspecs.training.generators import generators_kept, seed_generators
 
 
 class Playback:
@@ -41,57 +38,55 @@ class Playback:
         greedy: bool = True,
         **changes: Any,
     ) -> None:
-        self._style = opponent, simulations, greedy
+        self._opponent = opponent
+        self._simulations = simulations
+        self._greedy = greedy
         content = RunFolder(run).read()
         require_code(content, net=None, mask_hook=None)
-        self._run, self._content = run, content
-        self._recipe = recipe_of(content, task, None, None, changes)
+        self._run = run
+        self._content = content
+        self._env_config = recipe_of(content, task, None, None, changes)
 
     @contextmanager
-    def playing(
-        self, num_envs: int, seed: int, **kwargs: Any
-    ) -> Iterator[tuple[EnvBase, Policy, Contest]]:
-        """An env, the run's policy as it has to be called there, and how it is to play."""
-        env = self._recipe.with_own_numbers(num_envs, seed, **kwargs)
-        try:
-            with torch.random.fork_rng(devices=[]):
-                torch.manual_seed(seed)
-                policy, player = self._policy(env)
-                opponent, simulations, greedy = self._style
-                rival = None if opponent is None else Rival.of(opponent, policy, env)
-                yield env, player, Contest(policy, rival, simulations, greedy)
-        finally:
-            env.close(raise_if_closed=False)
+    def playing(self, num_envs: int, seed: int, **kwargs: object) -> Iterator[Evaluator]:
+        """The run's policy in a new env, to whose simulator the keywords go."""
+        config = self._env_config
+        with generators_kept():
+            seed_generators(seed)
+            env = config.with_own_numbers(num_envs, seed, **kwargs)
+            try:
+                policy = self._policy(env)
+                yield Evaluator(
+                    env,
+                    policy,
+                    opponent=resolve_opponent(self._opponent, policy, env),
+                    simulations=self._simulations,
+                    greedy=self._greedy,
+                    trained_names=config.trained_names,
+                    figures=config.task.figures if config.task else None,
+                )
+            finally:
+                env.close(raise_if_closed=False)
 
-    def _policy(self, env: EnvBase) -> tuple[PolicyBase, Policy]:
-        is_off = turns_off_task_rule(self._content["options"], self._recipe.options)
-        if is_same(mission_names(env), trained := self._recipe.trained_names):
-            policy = open_policy(RunFolder(self._run), env, without_task_rule=is_off)
-            return policy, policy
+    def _policy(self, env: EnvBase) -> PolicyBase:
+        is_off = turns_off_task_rule(self._content["options"], self._env_config.options)
+        if is_same(mission_names(env), self._env_config.trained_names):
+            return open_policy(RunFolder(self._run), env, without_task_rule=is_off)
         check_fit(self._content, env, without_task_rule=is_off)
-        policy = load(self._run)
-        return policy, with_trained_numbers(policy, env, trained)
+        return load(self._run)
 
     def evaluate(self, episodes: int, seed: int) -> Evaluation:
         """The policy's figures."""
-        task, count = self._recipe.task, min(episodes, self._recipe.options.num_envs)
-        with self.playing(count, seed) as (env, player, contest):
-            return contest.evaluate(env, player, episodes, task.figures if task else None)
+        with self.playing(min(episodes, self._env_config.options.num_envs), seed) as evaluator:
+            return evaluator.evaluate(episodes, seed)
 
     def save_mask_plot(self, path: Path, seed: int) -> Path:
         """Plot which actions were allowed and taken in one episode."""
-        steps: list[TensorDictBase] = []
-        with self.playing(1, seed) as (env, player, contest):
-            options = {"on_step": lambda step: steps.append(step.clone()), **contest.options(env)}
-            evaluate(env, contest.player(env, player), 1, **options)
-            return plot_masks(env, torch.stack(steps, dim=len(env.batch_size)), path)
+        with self.playing(1, seed) as evaluator:
+            return plot_masks(evaluator.env, record_episode(evaluator), path)
 
     def save_gif(self, path: Path, seed: int) -> Path:
         """Animate one episode, or its first 500 steps."""
-        task = self._recipe.task
-        with self.playing(1, seed, **(task.render_kwargs if task else {})) as (
-            env,
-            player,
-            contest,
-        ):
-            return save_gif(env, contest.player(env, player), path, **contest.options(env))
+        task = self._env_config.task
+        with self.playing(1, seed, **(task.render_kwargs if task else {})) as evaluator:
+            return save_gif(evaluator, path)

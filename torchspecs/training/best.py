@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from torch import Tensor
 
 from torchspecs.evaluation.scores import Evaluation, mean, standard_error
-from torchspecs.policy.base import PolicyBase, actors_of
 from torchspecs.storage.saving import Saver
+from torchspecs.torchrl.policies.base import PolicyBase, actors_of
 from torchspecs.training.interrupts import Interrupts
 from torchspecs.training.schedule import Evaluations
 
@@ -89,17 +89,18 @@ def _is_plainly_ahead(first: Evaluation, second: Evaluation) -> bool:
 
 def _score(evaluation: Evaluation) -> float:
     """The mean return, in which an episode that did not end counts as far as it got."""
-    return mean(list(evaluation._returns.values()))
+    return mean(list(evaluation.episode_returns.values()))
 
 
 def _noise(evaluation: Evaluation) -> float:
-    return standard_error(list(evaluation._returns.values()), list(evaluation._returns))
+    returns = evaluation.episode_returns
+    return standard_error(list(returns.values()), list(returns))
 
 
 def _leads(first: Evaluation, second: Evaluation, margin: float) -> bool:
     """Whether `first` is ahead by over `margin` standard errors, in the episodes of both."""
     if math.isnan(_score(second)):
         return True
-    shared = [episode for episode in first._returns if episode in second._returns]
-    gaps = [first._returns[episode] - second._returns[episode] for episode in shared]
+    shared = [episode for episode in first.episode_returns if episode in second.episode_returns]
+    gaps = [first.episode_returns[one] - second.episode_returns[one] for one in shared]
     return mean(gaps) > (margin * standard_error(gaps, shared) if len(shared) > 1 else 0)

@@ -15,10 +15,13 @@ class Interrupts:
     def __init__(self) -> None:
         self._previous: dict[int, Any] = {}
         self._pending: BaseException | None = None
-        self._deferring = self._stopping = False
+        self._deferring = False
+        self._stopping = False
 
     def __enter__(self) -> Self:
-        for number in _SIGNALS if threading.current_thread() is threading.main_thread() else ():
+        if threading.current_thread() is not threading.main_thread():
+            return self
+        for number in _SIGNALS:
             if signal.getsignal(number) in (signal.SIG_DFL, signal.default_int_handler):
                 self._previous[number] = signal.signal(number, self._handle)
         return self
@@ -33,7 +36,8 @@ class Interrupts:
         if self._stopping and not by_hand:
             return
         stop = KeyboardInterrupt() if by_hand else SystemExit(128 + number)
-        insists, self._stopping = self._stopping, True
+        insists = self._stopping
+        self._stopping = True
         if insists or not self._deferring:
             raise stop
         self._pending = stop
@@ -46,6 +50,7 @@ class Interrupts:
             yield
         finally:
             self._deferring = False
-        if (stop := self._pending) is not None:
+        stop = self._pending
+        if stop is not None:
             self._pending = None
             raise stop

@@ -2,30 +2,28 @@
 
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 from torchrl.envs import EnvBase
 
 from torchspecs.algorithms.base import Algorithm
 from torchspecs.errors import RunError
-from torchspecs.evaluation.figures import FigureMeans
-from torchspecs.evaluation.play import Evaluation
-from torchspecs.evaluation.scores import columns_of, mission_columns
+from torchspecs.evaluation.constraint_figures import illegal_actions
+from torchspecs.evaluation.scores import Evaluation
 from torchspecs.missions.env import numbering_of
-from torchspecs.missions.numbering import numbers_by_name
-from torchspecs.policy.base import PolicyBase, actors_of
 from torchspecs.simulators.gym.self_resetting import real_steps
+from torchspecs.spec.tensordicts import as_tensordict
 from torchspecs.storage.saving import Saver
+from torchspecs.torchrl.policies.base import PolicyBase, actors_of
 from torchspecs.training.best import BestWeights
-from torchspecs.training.collection import Batches
-from torchspecs.training.curriculum import SetWeights
+from torchspecs.training.collection import Collection
+from torchspecs.training.curriculum import MissionWeights
 from torchspecs.training.interrupts import Interrupts
-from torchspecs.training.progress import BatchFigures, Row
+from torchspecs.training.metrics import Metrics
+from torchspecs.training.progress import Report, Row
 from torchspecs.training.rewards import check_rewards
 from torchspecs.training.schedule import Evaluations
-
-_MOST_MISSION_COLUMNS = 100
 
 
 @dataclass(frozen=True)
@@ -45,7 +43,7 @@ class Now:
     figures: dict[str, float]
     policy: PolicyBase = field(repr=False)
     stop: Callable[[], None] = field(repr=False)
-    set_mission_weights: SetWeights = field(repr=False)
+    set_mission_weights: Callable[[MissionWeights | None], None] = field(repr=False)
 
 
 @dataclass
@@ -58,25 +56,22 @@ class Training:
     """
 
     env: EnvBase
-    algorithm: Algorithm
-    batches: Batches
+    algorithm: Algorithm[Any]
+    collection: Collection
     evaluations: Evaluations
     saver: Saver
-    report: Callable[[Row], None]
-    callback: Callable[[Now], Any] | None
+    report: Report
+    callback: Callable[[Now], object] | None
     shares_env: bool
 
     def __post_init__(self) -> None:
-        self._actors = actors_of(self.algorithm.policy)
-        self._interrupts = Interrupts()
-        self._evaluated_figures = FigureMeans()
-        self._stopped = False
-        numbering = numbering_of(self.env)
-        few = numbering and len(numbers_by_name(numbering.played)) <= _MOST_MISSION_COLUMNS
-        self._numbering = numbering if few else None
-        self._rewards_are_checked = False
         policy = self.algorithm.policy
+        self._actors = actors_of(policy)
+        self._interrupts = Interrupts()
+        self._metrics = Metrics((actor.group for actor in self._actors), numbering_of(self.env))
         self._best = BestWeights(policy, self.evaluations, self.saver, self._interrupts)
+        self._stopped = False
+        self._rewards_are_checked = False
 
     def run(self, title: str) -> Evaluation:
         """Train until the budget or the target is reached, and return the last evaluation.
@@ -101,77 +96,86 @@ class Training:
             if str(failure) != str(error):
                 error.add_note(f"Saving the run failed too: {failure}")
         else:
-            if frames := self.saver.progress.frames:
+            frames = self.saver.progress.frames
+            if frames:
                 error.add_note(f"The run is saved in {self.saver.folder.path}, at {frames} frames.")
 
     def _stop(self) -> None:
         self._stopped = True
 
     def _loop(self) -> Evaluation:
-        evaluations, progress = self.evaluations, self.saver.progress
-        budget, figures = self.algorithm.options.frames, self._new_figures()
+        evaluations = self.evaluations
+        progress = self.saver.progress
+        budget = self.algorithm.options.frames
         while progress.frames < budget:
-            row = self._learn(figures)
+            row = self._learn()
             is_last = progress.frames >= budget
             evaluation = None
             if is_last or evaluations.is_due():
-                play = evaluations.last if is_last else evaluations.along_the_way
-                evaluation = self._evaluate(play)
+                # An evaluation may take long, and a process that is killed gets no chance to save.
+                self._save_if_due()
+                evaluation = evaluations.last() if is_last else evaluations.along_the_way()
                 is_last = is_last or evaluations.meets_the_target(evaluation)
                 self._record(row, evaluation, is_final=is_last)
             self.report(row)
-            if self.callback is not None:
-                controls = self._stop, self.batches.set_mission_weights
-                self.callback(Now(progress.frames, dict(row), self.algorithm.policy, *controls))
+            self._call_back(row)
             if evaluation is not None and is_last:
                 return evaluation
             if self._stopped:
-                evaluation = self._evaluate(evaluations.last)
+                self._save_if_due()
+                evaluation = evaluations.last()
                 self._record(row, evaluation, is_final=True)
                 self.report(row)
                 return evaluation
             if evaluation is not None and self.shares_env:
-                self.batches.restart()
-                figures = self._new_figures()
-            with self._interrupts.deferred():
-                self.saver.save_if_due()
+                self.collection.restart()
+                self._metrics.restart()
+            self._save_if_due()
         return evaluations.last()
 
-    def _new_figures(self) -> BatchFigures:
-        return BatchFigures((actor.group for actor in self._actors), self._numbering)
-
-    def _learn(self, figures: BatchFigures) -> Row:
+    def _learn(self) -> Row:
         """Collect one batch, update on it, and add its row to the history."""
-        progress, start = self.saver.progress, time.perf_counter()
-        batch = self.batches.collect()
+        progress = self.saver.progress
+        start = time.perf_counter()
+        collected = self.collection.collect()
+        batch = collected.batch
         if not self._rewards_are_checked:
             check_rewards(self.env, batch)
             self._rewards_are_checked = True
-        row, illegal = figures.read(batch)
+        row = self._metrics.of_batch(batch)
+        illegal = sum(illegal_actions(actor.group, batch) for actor in self._actors)
+        td = as_tensordict(batch)  # TRANSITION
         with self._interrupts.deferred():
             # First, so that the weights are fitted to the statistics that they will act with.
             for actor in self._actors:
                 actor.update_statistics(batch)
                 if actor.critic is not None:
                     actor.critic.is_stale = False
-            learned = self.algorithm.update(batch, progress.frames / self.algorithm.options.frames)
+            row |= self.algorithm.update(td, progress.frames / self.algorithm.options.frames)
             progress.frames += real_steps(self.env, batch)
             progress.seconds += time.perf_counter() - start
             progress.illegal_actions += illegal
-            row.update(learned, frames=progress.frames, seconds=round(progress.seconds, 3))
+            row.update(frames=progress.frames, seconds=round(progress.seconds, 3))
             progress.history.append(row)
-        row.update(self.batches.figures(batch, row))
+        row |= self._metrics.of_figures(collected, taken=row)
         return row
 
-    def _evaluate(self, play: Callable[[], Evaluation]) -> Evaluation:
-        # An evaluation may take long, and a process that is killed gets no chance to save.
+    def _record(self, row: Row, evaluation: Evaluation, *, is_final: bool) -> None:
+        row |= self._metrics.of_evaluation(evaluation)
+        self._best.offer(evaluation, is_final=is_final)
+
+    def _call_back(self, row: Row) -> None:
+        if self.callback is None:
+            return
+        now = Now(
+            frames=self.saver.progress.frames,
+            figures=dict(row),
+            policy=self.algorithm.policy,
+            stop=self._stop,
+            set_mission_weights=self.collection.set_mission_weights,
+        )
+        self.callback(now)
+
+    def _save_if_due(self) -> None:
         with self._interrupts.deferred():
             self.saver.save_if_due()
-        return play()
-
-    def _record(self, row: Row, evaluation: Evaluation, *, is_final: bool) -> None:
-        figures = self._evaluated_figures.of([evaluation.figures])
-        row.update(columns_of(replace(evaluation, figures=figures)))
-        if self._numbering:
-            row.update(mission_columns("greedy_return", evaluation.by_mission))
-        self._best.offer(evaluation, is_final=is_final)

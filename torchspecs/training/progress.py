@@ -1,26 +1,22 @@
 """What a run has done so far, and how that is shown while it trains."""
 
-import statistics
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from rich import progress as bars
 from rich.console import Console
-from tensordict import TensorDictBase
 
 from torchspecs._extras import require
 from torchspecs._text import printable
 from torchspecs.diagnostics.columns import figure_in
-from torchspecs.evaluation.constraint_figures import allowed_share, illegal_actions
-from torchspecs.evaluation.episodes import EpisodeSums, missions_where
-from torchspecs.evaluation.scores import mean, means_by_mission, mission_columns
-from torchspecs.missions.numbering import Numbering
-from torchspecs.spec.groups import Group
 
+# One line of metrics.csv.
 Row = dict[str, float]
-_FIGURES_ON_THE_BAR, _LONGEST_NAME = 2, 16
+Report = Callable[[Row], None]
+_FIGURES_ON_THE_BAR = 2
+_LONGEST_NAME = 16
 
 
 @dataclass
@@ -33,43 +29,42 @@ class Progress:
     history: list[Row] = field(default_factory=list)
 
 
-class BatchFigures:
-    """Reads returns and mask figures from consecutive `[envs, time]` batches.
+@contextmanager
+def reporting(title: str, frames: int, *, bar: bool, tensorboard: Path | None) -> Iterator[Report]:
+    """Yield a function that shows a row, on a progress bar and in TensorBoard as asked."""
+    with ExitStack() as stack:
+        outputs = []
+        if tensorboard is not None:
+            outputs.append(stack.enter_context(_tensorboard(tensorboard)))
+        if bar:
+            outputs.append(stack.enter_context(_progress_bar(title, frames)))
 
-    With a `numbering`, it reads the returns by mission too.
-    """
+        def report(row: Row) -> None:
+            for output in outputs:
+                output(row)
 
-    def __init__(self, groups: Iterable[Group], numbering: Numbering | None = None) -> None:
-        self._sums = {group: EpisodeSums(group) for group in groups}
-        self._numbering = numbering
-
-    def read(self, batch: TensorDictBase) -> tuple[Row, int]:
-        """The batch's metrics, and its number of illegal actions."""
-        returns: dict[str, list[float]] = {}
-        by_mission: list[tuple[tuple[int, ...], float]] = []
-        for group, sums in self._sums.items():
-            values, ended = sums.returns(batch)
-            returns[group.name or "agent"] = values
-            if self._numbering and ended is not None:
-                by_mission += zip(missions_where(group, batch, ended), values, strict=True)
-        row: Row = {}
-        shares = (allowed_share(group, batch) for group in self._sums)
-        if known := [share for share in shares if share is not None]:
-            row["allowed_share"] = statistics.fmean(known)
-        if everyone := [value for values in returns.values() for value in values]:
-            row["train_return"] = mean(everyone)
-        if len(returns) > 1:
-            row |= {f"train_return/{name}": mean(some) for name, some in returns.items() if some}
-        if self._numbering:
-            row |= mission_columns("train_return", means_by_mission(self._numbering, by_mission))
-        return row, sum(illegal_actions(group, batch) for group in self._sums)
+        yield report
 
 
 @contextmanager
-def reporting(
-    title: str, frames: int, *, bar: bool, tensorboard: Path | None
-) -> Iterator[Callable[[Row], None]]:
-    """Yield a function that shows a row on a progress bar and, if asked, in TensorBoard."""
+def _tensorboard(folder: Path) -> Iterator[Report]:
+    require("tensorboard", "tensorboard")
+    from torchrl.record.loggers import TensorboardLogger
+
+    logger = TensorboardLogger("tensorboard", log_dir=str(folder))
+
+    def log(row: Row) -> None:
+        for name in row.keys() - {"frames"}:
+            logger.log_scalar(printable(name, "utf-8"), row[name], step=int(row["frames"]))
+
+    try:
+        yield log
+    finally:
+        logger.experiment.close()
+
+
+@contextmanager
+def _progress_bar(title: str, frames: int) -> Iterator[Report]:
     columns = (
         bars.TextColumn("{task.description}", markup=False),
         bars.BarColumn(),
@@ -78,29 +73,17 @@ def reporting(
         bars.TextColumn("{task.fields[status]}", markup=False),
     )
     console = Console(stderr=True)
-    shown = bars.Progress(*columns, console=console, disable=not bar, auto_refresh=False)
-    line = shown.add_task(printable(title, console.encoding), total=frames, status="")
+    bar = bars.Progress(*columns, console=console, auto_refresh=False)
+    line = bar.add_task(printable(title, console.encoding), total=frames, status="")
     latest: Row = {}
-    with ExitStack() as stack:
-        logger = None
-        if tensorboard is not None:
-            require("tensorboard", "tensorboard")
-            from torchrl.record.loggers import TensorboardLogger
 
-            logger = TensorboardLogger("tensorboard", log_dir=str(tensorboard))
-            stack.callback(logger.experiment.close)
-        if bar:
-            stack.enter_context(shown)
+    def show(row: Row) -> None:
+        latest.update(row)
+        status = printable(_status(latest), console.encoding)
+        bar.update(line, completed=row["frames"], status=status, refresh=True)
 
-        def report(row: Row) -> None:
-            latest.update(row)
-            status = printable(_status(latest), console.encoding) if bar else ""
-            shown.update(line, completed=row["frames"], status=status, refresh=bar)
-            for name in row.keys() - {"frames"} if logger else ():
-                tag = printable(name, "utf-8")
-                logger.log_scalar(tag, row[name], step=int(row["frames"]))  # type: ignore[union-attr]
-
-        yield report
+    with bar:
+        yield show
 
 
 def _status(latest: Row) -> str:

@@ -1,15 +1,15 @@
 """What `train` is asked to do, checked as far as it can be before any env is built."""
 
-import inspect
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from torchspecs._arguments import unfitting_signature
 from torchspecs._compat.python import warn_caller
 from torchspecs.errors import RunError, SetupError
-from torchspecs.games.opponents.sparring import refuse_own_folder
+from torchspecs.games.opponents.config import refuse_own_folder
 from torchspecs.masks.rules import Rules
 from torchspecs.policy.group_net import Nets
 from torchspecs.storage.folder import RunFolder
@@ -123,16 +123,11 @@ def check_callback(callback: object) -> None:
     expected = "one function of one argument, which has `frames`, `figures`, `policy` and `stop()`"
     if not callable(callback):
         raise SetupError(f"callback is a {type(callback).__name__}; expected {expected}.")
-    try:
-        signature = inspect.signature(callback)
-    except (TypeError, ValueError):  # A compiled function may have none.
-        return
-    try:
-        signature.bind(None)
-    except TypeError:
+    signature = unfitting_signature(callback, 1)
+    if signature is not None:
         raise SetupError(
             f"callback takes {signature}; expected {expected}. Write `def callback(now): ...`."
-        ) from None
+        )
 
 
 def _stored_eval_env(stored: Mapping[str, Any]) -> str | None:

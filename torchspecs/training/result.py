@@ -2,9 +2,8 @@
 
 from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
-from typing import Any
 
-from torchspecs.policy.base import PolicyBase
+from torchspecs.torchrl.policies.base import PolicyBase
 
 OF_THE_EVALUATION = (
     "mean_return",
@@ -61,7 +60,3 @@ class TrainResult:
     network: str = ""
     outcomes: dict[str, float] = field(default_factory=dict)
     by_seat: dict[str, dict[str, float]] = field(default_factory=dict)
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        newer = ("by_group", "by_mission", "outcomes", "by_seat")  # An older pickle lacks these.
-        vars(self).update({name: {} for name in newer}, **state)

@@ -1,6 +1,5 @@
 """Whether each of an env's rewards belongs to the agent that is to learn from it."""
 
-from tensordict import NestedKey, TensorDictBase
 from torch import Tensor
 from torchrl.envs import EnvBase
 
@@ -8,6 +7,7 @@ from torchspecs._compat.python import warn_caller
 from torchspecs.envs.registry import simulation_of
 from torchspecs.envs.simulation import Simulation
 from torchspecs.errors import SetupError, listed
+from torchspecs.spec.batch import Batch, Key, next_key
 from torchspecs.spec.groups import Group, groups_of
 from torchspecs.torchrl.envs.wrapped import each_transform
 
@@ -19,11 +19,11 @@ _SELF_PLAY = (
 )
 
 
-def check_rewards(env: EnvBase, batch: TensorDictBase) -> None:
+def check_rewards(env: EnvBase, batch: Batch) -> None:
     """Raise if a group has no reward in a batch from `env`, or one that is not its own."""
     groups = list(groups_of(env).values())
     # A transform may write a reward that no spec declares, so the batch is asked.
-    _refuse_unpaid(groups, set(batch.get("next").keys(True)), env.reward_keys)
+    _refuse_unpaid(groups, set(batch.following()), env.reward_keys)
     refuse_false_returns(env)
     simulation = _uncorrected(env)
     if simulation and simulation.turn_problem:
@@ -38,7 +38,7 @@ def refuse_false_returns(env: EnvBase) -> None:
         raise SetupError(simulation.reward_problem)
 
 
-def _refuse_unpaid(groups: list[Group], present: set[NestedKey], keys: list[NestedKey]) -> None:
+def _refuse_unpaid(groups: list[Group], present: set[Key], keys: list[Key]) -> None:
     for group in groups:
         if group.key("reward") in present or "reward" in present:
             continue
@@ -64,7 +64,8 @@ def _uncorrected(env: EnvBase) -> Simulation | None:
     simulation = simulation_of(env)
     if simulation.workers is None:
         return simulation
-    if running := simulation.workers.running():
+    running = simulation.workers.running()
+    if running:
         return _uncorrected(running[0])
     # Asking builds one more env, so only those are asked that may be TorchRL's games.
     if set(_TURN_NAMES).isdisjoint(env.observation_spec.keys()):
@@ -73,13 +74,14 @@ def _uncorrected(env: EnvBase) -> Simulation | None:
         return _uncorrected(worker)
 
 
-def _check_turns(groups: list[Group], batch: TensorDictBase) -> None:
+def _check_turns(groups: list[Group], batch: Batch) -> None:
     """Raise if a single agent's batch shows players who take turns, and warn if it may."""
     if len(groups) > 1 or groups[0].agent_shape:
         return
     for name in _TURN_NAMES:
         key = groups[0].key(name)
-        if (steps := _whole_steps(batch, key)) is None:
+        steps = _whole_steps(batch, key)
+        if steps is None:
             continue
         now, following = steps
         # A count of turns only rises, or only falls.
@@ -99,14 +101,14 @@ def _check_turns(groups: list[Group], batch: TensorDictBase) -> None:
         warn_caller(f"The {problem}")
 
 
-def _whole_steps(batch: TensorDictBase, key: NestedKey) -> tuple[Tensor, Tensor] | None:
+def _whole_steps(batch: Batch, key: Key) -> tuple[Tensor, Tensor] | None:
     """A whole number before and after each step that ends no episode; None for another entry."""
-    now = batch.get(key, None)
-    following = batch.get(("next", key), None)
-    if not all(isinstance(t, Tensor) and t.numel() == batch.numel() for t in (now, following)):
+    now = batch.get(key)
+    following = batch.get(next_key(key))
+    if not isinstance(now, Tensor) or not isinstance(following, Tensor):
         return None
-    if (now != now.long()).any():
+    if not now.numel() == following.numel() == batch.numel() or (now != now.long()).any():
         return None
-    done = batch.get(("next", "done"), None)
+    done = batch.get(("next", "done"))
     goes_on = slice(None) if done is None else ~done.reshape(batch.numel(), -1).any(-1)
     return now.flatten()[goes_on], following.flatten()[goes_on]

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torchrl.envs import EnvBase
 
@@ -20,9 +20,12 @@ from torchspecs.training.options import Options
 
 
 class RunEnvs(NamedTuple):
-    """With workers, `training` is only for its specs. `figures` are those of the evaluated task.
+    """The two may be one env.
 
-    `own_batch` is the size of the batch that a factory builds, if that is not the one asked for.
+    Attributes:
+        training: With workers, it is only for its specs.
+        figures: Those of the evaluated task.
+        own_batch: The size of the batch that a factory builds, if it is not the one asked for.
     """
 
     training: EnvBase
@@ -33,8 +36,8 @@ class RunEnvs(NamedTuple):
 
 def open_envs(
     stack: ExitStack,
-    recipe: EnvConfig,
-    eval_env: Any,
+    config: EnvConfig,
+    eval_env: object,
     seeds: list[int],
     envs_like: Callable[[EnvBase], int],
     *,
@@ -42,16 +45,18 @@ def open_envs(
 ) -> RunEnvs:
     """Build the envs. `stack` closes those of a task; the caller's own stay open.
 
-    `envs_like(env)` gives the number of training envs for a task with this env's specs.
+    `seeds` are those of the evaluation env and the training one. `envs_like(env)` gives the number
+    of training envs for a task with this env's specs.
     """
-    options, count = recipe.options, _evaluation_envs(recipe.options)
-
+    options = config.options
+    evaluation_seed, training_seed = seeds
+    builds_here = config.task is not None and not in_workers
     own_batch = None
 
     def build(how: EnvConfig, num_envs: int, seed: int) -> EnvBase:
         nonlocal own_batch
         env = how.build(num_envs, seed)
-        if how.source is recipe.source and env.batch_size.numel() != num_envs:
+        if how.source is config.source and env.batch_size.numel() != num_envs:
             own_batch = env.batch_size.numel()
         if how.task:
             stack.callback(env.close, raise_if_closed=False)
@@ -59,38 +64,45 @@ def open_envs(
         return env
 
     if eval_env is None:
-        scored = recipe
-        training = evaluation = build(recipe, count, seeds[0])
-        if recipe.task and not in_workers:
-            training = build(recipe.after(evaluation), envs_like(evaluation), seeds[1])
+        evaluated = config
+        evaluation = build(config, _evaluation_envs(options), evaluation_seed)
+        training = evaluation
+        if builds_here:
+            training = build(config.after(evaluation), envs_like(evaluation), training_seed)
     else:
         source = as_task(eval_env)[1] or eval_env
-        training = build(recipe, 1 if in_workers else options.num_envs, seeds[1])
+        training = build(config, 1 if in_workers else options.num_envs, training_seed)
         wanted = envs_like(training)
-        if recipe.task and not in_workers and not own_batch and wanted != options.num_envs:
+        if builds_here and not own_batch and wanted != options.num_envs:
             training.close(raise_if_closed=False)
-            training = build(recipe.after(training), wanted, seeds[1])
-        scored = replace(recipe, source=source, options=options.replace(env_kwargs={}))
-        scored = replace(scored, trained_names=mission_names(training), keeps_own_missions=True)
-        evaluation = build(scored, count, seeds[0])
-        try:
-            content: dict[str, Any] = {
-                "task": None,
-                "needs": [],
-                "networks": {},
-                "specs": as_record(spec_of(training)),
-            }
-            check_specs(content, evaluation, rows_may_differ=False)
-        except RunError as error:
-            raise SetupError(
-                f"cannot evaluate on `eval_env`: {error} A CandidateNet can be evaluated on more"
-                " rows after training, with ts.load(run, env=env)."
-            ) from error
-        try:
-            check_limits(content, evaluation, {})
-        except RunError as error:
-            raise SetupError(f"cannot evaluate on `eval_env`: {error}") from error
-    return RunEnvs(training, evaluation, scored.task.figures if scored.task else None, own_batch)
+            training = build(config.after(training), wanted, training_seed)
+        evaluated = replace(
+            config,
+            source=source,
+            options=options.replace(env_kwargs={}),
+            trained_names=mission_names(training),
+            keeps_own_missions=True,
+        )
+        evaluation = build(evaluated, _evaluation_envs(options), evaluation_seed)
+        _require_alike(training, evaluation)
+    figures = evaluated.task.figures if evaluated.task else None
+    return RunEnvs(training, evaluation, figures, own_batch)
+
+
+def _require_alike(training: EnvBase, evaluation: EnvBase) -> None:
+    """Raise unless a policy for the one can play in the other, under the same limits."""
+    content = {"task": None, "needs": [], "networks": {}, "specs": as_record(spec_of(training))}
+    try:
+        check_specs(content, evaluation, rows_may_differ=False)
+    except RunError as error:
+        raise SetupError(
+            f"cannot evaluate on `eval_env`: {error} A CandidateNet can be evaluated on more"
+            " rows after training, with ts.load(run, env=env)."
+        ) from error
+    try:
+        check_limits(content, evaluation, {})
+    except RunError as error:
+        raise SetupError(f"cannot evaluate on `eval_env`: {error}") from error
 
 
 def _evaluation_envs(options: Options) -> int:

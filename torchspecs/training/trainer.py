@@ -22,13 +22,13 @@ from torchspecs.envs.global_state import global_state_kept
 from torchspecs.envs.preprocessing import refuse_running_statistics
 from torchspecs.envs.registry import simulation_of
 from torchspecs.errors import SetupError
+from torchspecs.evaluation.evaluator import Evaluator
 from torchspecs.evaluation.policy_env import keep_rules, remember_env_options, remembered
+from torchspecs.games.opponents.config import RANDOM, OpponentConfig, resolve_training_opponent
 from torchspecs.games.opponents.names import is_text
-from torchspecs.games.opponents.sparring import Sparring
 from torchspecs.masks.discovery.request import MaskPlace
 from torchspecs.masks.rules import Rules, rules_by_group
 from torchspecs.networks.normalization import state_specs
-from torchspecs.policy.base import PolicyBase, actors_of
 from torchspecs.policy.group_net import Nets
 from torchspecs.spec.groups import groups_of
 from torchspecs.spec.records import as_record
@@ -44,8 +44,9 @@ from torchspecs.storage.stored_code import taken_from_run, trust_given_options
 from torchspecs.tasks.registry import as_task
 from torchspecs.torchrl.envs.foreign import TorchRLEnv
 from torchspecs.torchrl.masking.action_spec import mask_info
+from torchspecs.torchrl.policies.base import PolicyBase, actors_of
 from torchspecs.torchrl.spec import tensor_spec_of
-from torchspecs.training.collection import Batches, collecting
+from torchspecs.training.collection import Collection, collecting
 from torchspecs.training.config import naming_other_layers
 from torchspecs.training.env_config import EnvConfig
 from torchspecs.training.generators import generators_kept, seed_generators
@@ -129,7 +130,7 @@ def train(
     """
     check_folder_arguments(out, resume=resume, overwrite=overwrite)
     check_callback(callback)
-    if net is not None and Options(network=options.get("network")).network != "auto":
+    if net is not None and Options.of({"network": options.get("network")}).network != "auto":
         raise SetupError("`network` picks one of our networks, and `net` replaces it. Give one.")
     task_id, task = as_task(task_or_env)
     title = task_id or "env"
@@ -166,27 +167,29 @@ def train(
         networks = describe_networks(setup.networks) if code.net is None else ""
         _say(networks, progress)
         _say(learner.summary, progress)
-        sparring = _seat_opponent(request, setup, learner)
+        opponent_config = _seat_opponent(request, setup, learner)
         _note_on_policy(request, setup, learner.policy)
         header = _header(request, setup, digests)
-        saver = Saver(folder, header, learner, sparring.pool)
+        saver = Saver(folder, header, learner, opponent_config.pool if opponent_config else None)
         if stored:
             _restore(request, setup, saver)
         refuse_unfitted_batch_norm(learner.policy)  # A resumed run's statistics came with it.
         stack.enter_context(nets_in_eval_mode(learner.policy))
 
-        evaluations = _schedule_evaluations(setup, learner.policy, sparring, saver)
+        evaluations = _schedule_evaluations(setup, learner.policy, opponent_config, saver)
         if stored and _has_finished(request, setup, header, saver, progress):
             saver.catch_up(stored)
             evaluation = evaluations.last()
         else:
-            batches = _start_collecting(stack, request, setup, learner, sparring, saver, seeds)
+            collection = _start_collecting(
+                stack, request, setup, learner, opponent_config, saver, seeds
+            )
             logs = folder.path if tensorboard else None
             with reporting(title, setup.options.frames, bar=progress, tensorboard=logs) as report:
                 training = Training(
                     env=setup.envs.training,
                     algorithm=learner,
-                    batches=batches,
+                    collection=collection,
                     evaluations=evaluations,
                     saver=saver,
                     report=report,
@@ -369,13 +372,15 @@ def _warn_of_an_unread_state(env: EnvBase, options: Options) -> None:
         )
 
 
-def _seat_opponent(request: Request, setup: _Setup, learner: Algorithm[Any]) -> Sparring:
-    sparring = Sparring.of(
-        setup.options.opponent, request.code.opponent, learner.policy, setup.envs.training
-    )
-    if sparring.rival:
+def _seat_opponent(
+    request: Request, setup: _Setup, learner: Algorithm[Any]
+) -> OpponentConfig | None:
+    own = request.code.opponent
+    given = setup.options.opponent if own is None else own
+    opponent = resolve_training_opponent(given, learner.policy, setup.envs.training)
+    if opponent is not None:
         learner.play_one_seat()
-    return sparring
+    return opponent
 
 
 def _needs(request: Request, setup: _Setup) -> list[str]:
@@ -446,11 +451,13 @@ def _has_finished(
 
 
 def _schedule_evaluations(
-    setup: _Setup, policy: PolicyBase, sparring: Sparring, saver: Saver
+    setup: _Setup, policy: PolicyBase, opponent: OpponentConfig | None, saver: Saver
 ) -> Evaluations:
-    env = setup.envs.evaluation
-    opponent = sparring.judge(env)
-    return Evaluations(env, policy, setup.options, saver.progress, setup.envs.figures, opponent)
+    if opponent is not None and opponent.pool is not None:
+        opponent = RANDOM  # A pool grows with the learner, and so would show no progress.
+    envs = setup.envs
+    evaluator = Evaluator(envs.evaluation, policy, opponent=opponent, figures=envs.figures)
+    return Evaluations(evaluator, setup.options, saver.progress)
 
 
 def _start_collecting(
@@ -458,20 +465,20 @@ def _start_collecting(
     request: Request,
     setup: _Setup,
     learner: Algorithm[Any],
-    sparring: Sparring,
+    opponent: OpponentConfig | None,
     saver: Saver,
     seeds: _Seeds,
-) -> Batches:
+) -> Collection:
     # The stored options have passed here, and a worker on another machine trusts other names.
     env_config = replace(setup.env_config, from_run=frozenset())
     collector = collecting(
         env_config,
         setup.envs.training,
         learner.policy,
-        sparring,
-        seeds.workers,
-        request.ray,
-        saver.curriculum,
+        opponent=opponent,
+        curriculum=saver.curriculum,
+        seed=seeds.workers,
+        ray=request.ray,
         shares_env=setup.shares_env,
     )
     return stack.enter_context(collector)

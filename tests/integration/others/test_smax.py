@@ -18,7 +18,7 @@ from tests.docs_code import run_page
 from torchspecs.cli import app
 from torchspecs.envs.registry import simulation_of
 from torchspecs.errors import IllegalActionError, SetupError, SpecError
-from torchspecs.evaluation.play import evaluate
+from torchspecs.evaluation.evaluator import Evaluator
 from torchspecs.tasks.registry import find_task
 
 
@@ -91,7 +91,7 @@ def test_the_win_rate_is_the_share_of_battles_that_earn_the_bonus():
     played = battles(make())
     won = np.mean([battle["next", "agents", "reward"][-1, 0].item() >= 1 for battle in played])
     returns = [battle["next", "agents", "reward"][:, 0].sum() for battle in played]
-    result = evaluate(make(), charge, 16, figures=find_task("smax/3m")[1].figures)
+    result = Evaluator(make(), charge, figures=find_task("smax/3m")[1].figures).play(16)
     assert 0 < won < 1
     assert result.figures["win_rate"] == pytest.approx(won)
     assert result.mean_return == pytest.approx(np.mean(returns), rel=1e-5)

@@ -28,6 +28,13 @@ def test_a_dead_worker_ends_the_run_and_it_resumes(tmp_path):
     worker_checks.a_dead_worker_ends_the_run_and_it_resumes("local", tmp_path)
 
 
+def test_an_error_in_a_worker_reaches_the_caller(tmp_path):
+    error = ts.NoLegalActionError("all are shut")
+    worker_checks.an_error_in_a_worker_reaches_the_caller(
+        "local", tmp_path, error, ts.NoLegalActionError, "^all are shut"
+    )
+
+
 def test_a_cluster_that_is_too_small_is_refused(tmp_path):
     with pytest.raises(ts.SetupError, match="512 workers need as many CPUs"):
         ts.train(

@@ -1,9 +1,9 @@
 """Policies as opponents."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
+from tensordict.nn import TensorDictModuleBase
 from torch import Tensor
 from torchrl.envs import EnvBase
 
@@ -17,52 +17,57 @@ from torchspecs.torchrl.policies.base import PolicyBase, act_of, actors_of
 
 
 class PolicyOpponent(Opponent):
-    """Each game is played by one of `policies`, drawn at random. They keep their own memory."""
+    """Each game is played by one of `policies`, drawn at random. They differ only in weights."""
 
     is_policy = True
 
-    def __init__(self, env: EnvBase, name: str, policies: Sequence[Any]) -> None:
+    def __init__(self, env: EnvBase, name: str, policies: Sequence[TensorDictModuleBase]) -> None:
         super().__init__(env, name)
-        # Their missions are renumbered here.
+        actors = actors_of(policies[0]) if isinstance(policies[0], PolicyBase) else []
+        trained = actors[0].spec.mission_names if actors else {}
+        self._trained_missions = trained_entries(env, trained)
         self._policies = [taking_trained_numbers(policy) for policy in policies]
+        # Each env's policy, by its index.
         self._drawn = torch.zeros(env.batch_size, dtype=torch.int64, device=env.device)
-        self._memories = [_blank_memory(policy, env) for policy in policies]
-        first = policies[0]  # The others are copies of it.
-        trained = actors_of(first)[0].spec.mission_names if isinstance(first, PolicyBase) else {}
-        self._as_trained = trained_entries(env, trained)
+        # One memory serves them all, since a policy keeps an env for a whole game.
+        self._memory: dict[Key, Tensor] = {}
+        self._memory_keys = [key for actor in actors for key in actor.memory_keys]
 
     def begin(self, which: Tensor) -> None:
         if len(self._policies) > 1:
             drawn = torch.randint(len(self._policies), which.shape, device="cpu")
             self._drawn = torch.where(which, drawn.to(which.device), self._drawn)
-        for memory in self._memories:
-            for key, held in memory.items():
-                memory[key] = where_rows(which, torch.zeros_like(held), held)
+        for key, held in self._memory.items():
+            self._memory[key] = where_rows(which, torch.zeros_like(held), held)
 
-    @torch.no_grad()
     def act(self, state: Batch) -> Batch:
         groups = self.groups.values()
-        renumbered = self._as_trained(state)
+        action_keys = [key for group in groups for key in group.action_keys]
+        state = state.like({**state, **self._trained_missions(state)})
+        for key in self._memory_keys:
+            state.pop(key, None)  # An env with a primer carries the other side's memory.
+        state.update(self._memory)
         actions = state.like({})
-        for number, memory in enumerate(self._memories):
-            plays = self._drawn == number
-            seen = state.like({**state, **renumbered, **memory})
+        for index, policy in enumerate(self._policies):
+            plays = self._drawn == index
+            seen = state.copy()
             for group in groups:
                 active = state[group.active_key]
                 seen[group.active_key] = where_rows(plays, active, torch.zeros_like(active))
             if not any(any_set(seen[group.active_key]) for group in groups):
                 continue
-            if memory:
-                seen["is_init"] = torch.zeros_like(plays).unsqueeze(-1)
-            acted = _run(self._policies[number], seen)
-            for key, held in memory.items():
-                memory[key] = where_rows(plays, acted[next_key(key)], held)
-            for key in (key for group in groups for key in group.action_keys):
+            acted = _act_on_own_device(policy, seen)
+            for key in self._memory_keys:
+                new = acted[next_key(key)]
+                old = self._memory[key] if key in self._memory else torch.zeros_like(new)
+                self._memory[key] = where_rows(plays, new, old)
+            for key in action_keys:
                 actions[key] = where_rows(plays, acted[key], actions.get(key))
         return actions
 
 
-def _run(policy: Any, state: Batch) -> Batch:
+def _act_on_own_device(policy: TensorDictModuleBase, state: Batch) -> Batch:
+    """An opponent from a run folder is on the CPU, wherever the env is."""
     home = state.device
     device = next((weight.device for weight in policy.parameters()), home)
     with eval_mode(policy):
@@ -70,12 +75,3 @@ def _run(policy: Any, state: Batch) -> Batch:
             return act_of(policy)(state)
         acted = act_of(policy)(state.map(lambda value: value.to(device), state.batch_size))
     return acted.map(lambda value: value.to(home), state.batch_size)
-
-
-def _blank_memory(policy: Any, env: EnvBase) -> dict[Key, Tensor]:
-    memory = {}
-    for actor in actors_of(policy) if isinstance(policy, PolicyBase) else ():
-        for key in actor.memory_keys:
-            shape = actor.spec.observation_spec[key].shape
-            memory[key] = torch.zeros(*env.batch_size, *shape, device=env.device)
-    return memory

@@ -4,9 +4,9 @@ import random
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
 from operator import mul
-from typing import Any
 
 from torchspecs.errors import SetupError
+from torchspecs.games.search.trees import Position
 from torchspecs.simulators.openspiel.view import is_state
 
 # The positions that a search may visit for one move, which take a minute or two. A PettingZoo
@@ -21,7 +21,7 @@ _LONGEST_PLAYOUT = 10_000
 _MIDDLE_GAME = range(0, 60, 4)
 
 
-def require_shallow(position: Any, plies: int, who: str) -> None:
+def require_shallow(position: Position, plies: int, who: str) -> None:
     """Raise if a minimax of this depth would not answer in minutes."""
     is_pruned = position.get_game().get_type().chance_mode.name == "DETERMINISTIC"
     most = _most_positions(position)
@@ -37,7 +37,7 @@ def require_shallow(position: Any, plies: int, who: str) -> None:
         )
 
 
-def _choices_by_ply(position: Any, plies: int, seed: int) -> list[float]:
+def _choices_by_ply(position: Position, plies: int, seed: int) -> list[float]:
     """Those of a random game. A chance move multiplies the choices of the ply after it."""
     choices: dict[int, float] = {}
     for ply, count in _random_game(position, plies, random.Random(seed)):
@@ -54,7 +54,7 @@ def _tree_sizes(games: Sequence[Sequence[float]], plies: int) -> list[float]:
     return list(accumulate(by_ply))
 
 
-def require_few_playouts(position: Any, simulations: int, who: str) -> None:
+def require_few_playouts(position: Position, simulations: int, who: str) -> None:
     """Raise if this many random games would not end in minutes."""
     draw = random.Random(0)
     lengths = []
@@ -74,11 +74,11 @@ def require_few_playouts(position: Any, simulations: int, who: str) -> None:
         )
 
 
-def _most_positions(position: Any) -> int:
+def _most_positions(position: Position) -> int:
     return _MOST_POSITIONS if is_state(position) else _MOST_COPIES
 
 
-def _random_game(position: Any, plies: int, draw: random.Random) -> Iterator[tuple[int, int]]:
+def _random_game(position: Position, plies: int, draw: random.Random) -> Iterator[tuple[int, int]]:
     """The ply and the number of choices at each move. A chance move takes no ply of its own."""
     state = position.clone()
     ply = 0

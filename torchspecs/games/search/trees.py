@@ -1,7 +1,7 @@
 """Chooses a move with OpenSpiel's minimax or its Monte Carlo tree search.
 
-A position is a `pyspiel.State`, or has its methods. `allowed` are the moves that may be chosen in
-it, which a rule may have made fewer than the legal ones.
+`allowed` are the moves that may be chosen in a position, which a rule may have made fewer than the
+legal ones.
 """
 
 from collections.abc import Callable, Sequence
@@ -17,9 +17,13 @@ from torchspecs.envs.games import Games
 from torchspecs.errors import SetupError
 
 MOST_SIMULATIONS = 100_000
-_UCT_EXPLORATION, _PUCT_EXPLORATION = 2.0, 2.0
+_UCT_EXPLORATION = 2.0
+_PUCT_EXPLORATION = 2.0
+# A `pyspiel.State`, or an object with its methods. OpenSpiel is optional, and has no type stubs.
+Position = Any
 # From an agent, its observation and its mask.
-Opinion = Callable[[Any, Any, np.ndarray], Any]
+Prior = Callable[[Any, Any, np.ndarray], np.ndarray]
+Value = Callable[[Any, Any, np.ndarray], float]
 
 
 def _algorithm(name: str) -> ModuleType:
@@ -28,13 +32,15 @@ def _algorithm(name: str) -> ModuleType:
 
 def require_searchable(games: Games, players: int, who: str, fix: str) -> None:
     """Raise unless `who` can search these games."""
-    problem = games.search_problem() or (players != 2 and f"it has {players} players, and not two")
+    problem = games.search_problem()
+    if not problem and players != 2:
+        problem = f"it has {players} players, and not two"
     if problem:
         raise SetupError(f"{who} cannot search this game: {problem}. {fix}")
     _algorithm("mcts")
 
 
-def checked_simulations(simulations: Any) -> int:
+def checked_simulations(simulations: object) -> int:
     """One simulation would not even look at the moves."""
     return whole_number("simulations", simulations, 2, MOST_SIMULATIONS)
 
@@ -44,16 +50,19 @@ def seeded_by_torch() -> np.random.RandomState:
     return np.random.RandomState(int(torch.randint(2**31, (), device="cpu")))
 
 
-def minimax_moves(position: Any, allowed: Sequence[int], plies: int) -> list[int]:
+def minimax_moves(position: Position, allowed: Sequence[int], plies: int) -> list[int]:
     """All the moves that are best when looking this far ahead. An open game counts as a draw."""
-    minimax, me, game = _algorithm("minimax"), position.current_player(), position.get_game()
+    minimax = _algorithm("minimax")
+    me = position.current_player()
+    game = position.get_game()
     has_chance = game.get_type().chance_mode.name != "DETERMINISTIC"
 
-    def so_far(state: Any) -> float:
+    def so_far(state: Position) -> float:
         return state.player_return(me)
 
     def value(move: int) -> float:
-        (after := position.clone()).apply_action(move)
+        after = position.clone()
+        after.apply_action(move)
         if has_chance:
             return minimax.expectiminimax(after, plies - 1, so_far, me)[0]
         return minimax.alpha_beta_search(game, after, so_far, plies - 1, me)[0]
@@ -66,17 +75,19 @@ def minimax_moves(position: Any, allowed: Sequence[int], plies: int) -> list[int
 class Guide:
     """An evaluator for OpenSpiel's MCTS, from a policy's chances and its critic's value."""
 
-    def __init__(self, games: Games, chances: Opinion, value: Opinion) -> None:
-        self._games, self._chances, self._value = games, chances, value
+    def __init__(self, games: Games, chances: Prior, value: Value) -> None:
+        self._games = games
+        self._chances = chances
+        self._value = value
 
-    def prior(self, position: Any) -> list[tuple[int, float]]:
+    def prior(self, position: Position) -> list[tuple[int, float]]:
         if position.is_chance_node():
             return position.chance_outcomes()
         chances = self._chances(*self._games.turn(position))
         # A hook's mask gives a chance of 0.
         return [(move, chances[move]) for move in position.legal_actions() if chances[move]]
 
-    def evaluate(self, position: Any) -> np.ndarray:
+    def evaluate(self, position: Position) -> np.ndarray:
         value = self._value(*self._games.turn(position))
         shares = [value, -value] if position.current_player() == 0 else [-value, value]
         return np.add(position.returns(), shares)
@@ -85,11 +96,15 @@ class Guide:
 class _FromRoot:
     """Keeps an evaluator to the allowed moves in the first position that it is asked about."""
 
-    def __init__(self, evaluator: Any, allowed: Sequence[int]) -> None:
-        self._evaluator, self._allowed, self.evaluate = evaluator, set(allowed), evaluator.evaluate
+    def __init__(self, evaluator: Guide, allowed: Sequence[int]) -> None:
+        self._evaluator = evaluator
+        self._allowed = set(allowed)
+        self.evaluate = evaluator.evaluate
 
-    def prior(self, position: Any) -> list[tuple[int, float]]:
-        pairs, allowed, self._allowed = self._evaluator.prior(position), self._allowed, set()
+    def prior(self, position: Position) -> list[tuple[int, float]]:
+        pairs = self._evaluator.prior(position)
+        allowed = self._allowed
+        self._allowed = set()
         if not allowed:
             return pairs
         kept = [pair for pair in pairs if pair[0] in allowed] or [(move, 1) for move in allowed]
@@ -98,7 +113,7 @@ class _FromRoot:
 
 
 def mcts_move(
-    position: Any,
+    position: Position,
     allowed: Sequence[int],
     simulations: int,
     random: np.random.RandomState,
