@@ -12,10 +12,11 @@ from tests.envs.smac_toys import Original
 from tests.losses.games import Market, Table
 from tests.training.set_ups import built
 from torchspecs.algorithms.ppo import PPO
-from torchspecs.policy.base import actors_of
+from torchspecs.networks.mlp import DefaultNetwork
 from torchspecs.simulators.smac.adapter import SmacBatch
 from torchspecs.spec.tensordicts import as_batch
 from torchspecs.torchrl.losses.ppo import CriticModule
+from torchspecs.torchrl.policies.base import actors_of
 from torchspecs.training.models import add_critics
 from torchspecs.training.options import Options
 
@@ -93,9 +94,9 @@ def gradient_of(*modules):
 def learned(algorithm, learner, batch, indices):
     """The figures and the gradient that a learner gets from these frames."""
     learner.entropy_coeff.fill_(0.3)
-    learner.prepare(as_batch(batch), 0, None)
+    rows = learner.prepare(as_batch(batch), 0, None)
     algorithm.optimizer.zero_grad()
-    figures = learner.backward(indices)
+    figures = learner.backward(*rows, indices)
     return figures, gradient_of(algorithm.policy, learner.critic.net)
 
 
@@ -137,7 +138,7 @@ def test_the_gradient_is_that_of_the_loss_in_float64(name, central, normalize):
         batch = env.rollout(13, policy, break_when_any_done=False)
     for actor in actors_of(policy):
         actor.net.normalize(normalize)
-        actor.net.update_statistics(batch)
+        actor.net.update_statistics(as_batch(batch))
     options = Options(central_critic=central, clip=0.1, gamma=0.9, hidden=(8, 8))
     algorithm = ppo(env, policy, options)
     # Away from the weights that acted, some ratios are clipped.
@@ -161,8 +162,8 @@ def test_our_mlp_runs_no_module_once_it_is_recorded(name, monkeypatch):
     batch = env.rollout(8, policy, break_when_any_done=False).detach()
     algorithm = ppo(env, policy, Options())
     learned(algorithm, algorithm.learners[0], batch, torch.arange(16))
-    monkeypatch.setattr(nn.Linear, "forward", lambda *_: pytest.fail("a layer was called"))
-    algorithm.learners[0].backward(torch.arange(16).flip(0))
+    monkeypatch.setattr(DefaultNetwork, "forward", lambda *_: pytest.fail("a net was called"))
+    learned(algorithm, algorithm.learners[0], batch, torch.arange(16).flip(0))
 
 
 def test_a_minibatch_with_one_move_or_none_has_a_finite_gradient():

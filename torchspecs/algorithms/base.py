@@ -9,11 +9,11 @@ from torchrl.envs import EnvBase
 from torchspecs.algorithms.undeclared import checks_for
 from torchspecs.masks.rules import Rules
 from torchspecs.policy.actor import Actor
-from torchspecs.policy.base import PolicyBase
 from torchspecs.policy.critic import Critic
 from torchspecs.policy.group_net import Nets
 from torchspecs.spec.batch import Batch
 from torchspecs.spec.spec import Spec
+from torchspecs.torchrl.policies.base import PolicyBase
 from torchspecs.training.options import Options
 
 Policy = TypeVar("Policy", bound=PolicyBase)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -27,27 +28,32 @@ _DYNAMIC_NETWORKS = ShapedNet, RecurrentNetwork
 _MOST_GRAPHS = 8
 
 
-class Recorded:
-    """A function of a batch, which runs as a `StaticGraph` where no code of a user's is in it.
+class _Recording(NamedTuple):
+    """A graph whose results are these figures, and then the gradients of these weights."""
 
-    It is recorded once per shape of batch, and while it is, `is_eager()` is False. So whatever
-    varies must be a tensor: an entry of the batch, or one that is changed in place.
+    graph: StaticGraph
+    figures: list[str]
+    weights: list[nn.Parameter]
+
+
+class Gradient:
+    """Adds the gradient of `loss` to the `grad` of each weight of `modules`.
+
+    Where no code of a user's can run in it, the loss and its backward pass are recorded as a
+    `StaticGraph`, once per shape of minibatch. So whatever varies must be a tensor: an entry of the
+    minibatch, or one that is changed in place. While it is recorded, `is_eager()` is False.
 
     Args:
-        function: A pure function of the batch and the weights.
-        modules: All that it runs, target networks and normalisers included.
-        may_record: False if `function` itself calls a user's function.
+        loss: A pure function of the minibatch and the weights.
+        modules: All that `loss` runs, target networks and normalisers included.
+        may_record: False if `loss` itself calls a user's function.
     """
 
     def __init__(
-        self,
-        function: Callable[[Batch], Figures],
-        modules: Iterable[nn.Module],
-        *,
-        may_record: bool = True,
+        self, loss: Loss, modules: Iterable[nn.Module], *, may_record: bool = True
     ) -> None:
-        self.modules = nn.ModuleList(modules)
-        self._function = function
+        self._loss = loss
+        self._modules = nn.ModuleList(modules)
         self._may_record = may_record
         self._start_again()
 
@@ -57,104 +63,74 @@ class Recorded:
             self._start_again()
 
     def _start_again(self) -> None:
-        self._fingerprint = Fingerprint(self.modules)
-        self._graphs: dict[object, tuple[list[str], StaticGraph]] = {}
-        self.is_recorded = self._may_record and _is_static(self.modules)
-
-    def __call__(self, batch: Batch, rows: Tensor | None = None) -> Figures:
-        """The results for `batch` or its `rows`, without gradients, until the next call."""
-        results = self.replayed(batch, rows)
-        if results is not None:
-            return results
-        with torch.no_grad():
-            return self._function(batch if rows is None else batch.rows(rows))
-
-    def replayed(self, batch: Batch, rows: Tensor | None) -> Figures | None:
-        """The results from a graph; None if the function has to run as itself."""
-        if not self.is_recorded:
-            return None
-        batch = batch.like({key: each for key, each in batch.items() if isinstance(each, Tensor)})
-        size = batch.batch_size[:1] if rows is None else rows.shape
-        layout = (size, *[(key, value.shape[1:], value.dtype) for key, value in batch.items()])
-        try:
-            found = self._graphs.pop(layout, None) or self._record(batch, rows)
-        except NotStaticError:
-            self.is_recorded = False
-            return None
-        self._graphs[layout] = found  # The one that has been idle longest comes first.
-        if len(self._graphs) > _MOST_GRAPHS:
-            del self._graphs[next(iter(self._graphs))]
-        names, graph = found
-        return dict(zip(names, graph(*batch.values(), rows=rows), strict=True))
-
-    def _record(self, batch: Batch, rows: Tensor | None) -> tuple[list[str], StaticGraph]:
-        example = batch if rows is None else batch.rows(rows)
-        names: list[str] = []
-
-        @torch.no_grad()
-        def on_tensors(*entries: Tensor) -> list[Tensor]:
-            results = self._function(example.like(dict(zip(example, entries, strict=True))))
-            names.extend(results)
-            return list(results.values())
-
-        return names, StaticGraph(on_tensors, example.values())
-
-
-class Gradient:
-    """Adds the gradient of `loss` to the `grad` of each weight of `modules`.
-
-    The loss and its backward pass are `Recorded` together where they can be, on the same terms.
-    """
-
-    def __init__(
-        self, loss: Loss, modules: Iterable[nn.Module], *, may_record: bool = True
-    ) -> None:
-        self._loss = loss
-        self._recorded = Recorded(self._figures_and_gradients, modules, may_record=may_record)
-        self._weights: dict[str, nn.Parameter] = {}
-
-    @property
-    def is_recorded(self) -> bool:
-        return self._recorded.is_recorded
-
-    def refresh(self) -> None:
-        """Call it before each update: a callback may have frozen, moved or hooked a layer."""
-        self._recorded.refresh()
+        self._fingerprint = Fingerprint(self._modules)
+        self._recordings: dict[object, _Recording] = {}
+        self.is_recorded = self._may_record and _is_static(self._modules)
 
     def backward(self, batch: Batch, rows: Tensor | None = None) -> Figures:
-        """Add the gradient on `batch`, or its `rows`. The figures hold until the next call."""
-        for weight in self._weights.values():
-            if weight.grad is not None:  # It may lie in the memory of the graph that runs next.
-                weight.grad = weight.grad.clone()
-        results = self._recorded.replayed(batch, rows)
-        # A graph has none of the checks that would say why a loss is not finite.
-        if results is None or not math.isfinite(results["loss"]):
-            return self._by_autograd(batch if rows is None else batch.rows(rows))
-        for name, weight in self._weights.items():
-            gradient = results.pop(name, None)
-            if gradient is not None:
-                weight.grad = gradient if weight.grad is None else weight.grad + gradient
-        return results
+        """Add the gradient on `batch`, or on its `rows`.
 
-    @torch.enable_grad()
-    def _by_autograd(self, minibatch: Batch) -> Figures:
-        loss, figures = self._loss(minibatch)
+        Returns the figures and "loss", which the next call may overwrite.
+        """
+        if self.is_recorded:
+            try:
+                figures = self._replayed(batch, rows)
+            except NotStaticError:
+                self.is_recorded = False
+            else:
+                if figures is not None:
+                    return figures
+        with torch.enable_grad():
+            loss, figures = self._loss(batch if rows is None else batch.rows(rows))
         if loss.requires_grad:
             loss.backward()
         return {name: value.detach() for name, value in {**figures, "loss": loss}.items()}
 
-    @torch.enable_grad()
-    def _figures_and_gradients(self, minibatch: Batch) -> Figures:
-        """The gradients go by the names of their weights."""
-        named = self._recorded.modules.named_parameters()
-        self._weights = {name: weight for name, weight in named if weight.requires_grad}
-        loss, figures = self._loss(minibatch)
-        gradients = {}
-        if loss.requires_grad:
-            found = torch.autograd.grad(loss, list(self._weights.values()), allow_unused=True)
-            pairs = zip(self._weights, found, strict=True)
-            gradients = {name: gradient for name, gradient in pairs if gradient is not None}
-        return {**figures, "loss": loss, **gradients}
+    def _replayed(self, batch: Batch, rows: Tensor | None) -> Figures | None:
+        """None if the loss is not finite: a graph has none of the checks that would say why."""
+        batch = batch.like({key: each for key, each in batch.items() if isinstance(each, Tensor)})
+        graph, names, weights = self._recording_for(batch, rows)
+        for weight in weights:
+            if weight.grad is not None:  # It may lie in the graph's own memory.
+                weight.grad = weight.grad.clone()
+        results = graph(*batch.values(), rows=rows)
+        figures = dict(zip(names, results, strict=False))
+        if not math.isfinite(figures["loss"]):
+            return None
+        for weight, gradient in zip(weights, results[len(names) :], strict=True):
+            weight.grad = gradient if weight.grad is None else weight.grad + gradient
+        return figures
+
+    def _recording_for(self, batch: Batch, rows: Tensor | None) -> _Recording:
+        size = batch.batch_size[:1] if rows is None else rows.shape
+        layout = (size, *[(key, value.shape[1:], value.dtype) for key, value in batch.items()])
+        recording = self._recordings.pop(layout, None)
+        if recording is None:
+            recording = self._record(batch if rows is None else batch.rows(rows))
+        self._recordings[layout] = recording  # The one that has been idle longest comes first.
+        if len(self._recordings) > _MOST_GRAPHS:
+            del self._recordings[next(iter(self._recordings))]
+        return recording
+
+    def _record(self, example: Batch) -> _Recording:
+        trainable = [weight for weight in self._modules.parameters() if weight.requires_grad]
+        names: list[str] = []
+        weights: list[nn.Parameter] = []
+
+        @torch.enable_grad()
+        def figures_and_gradients(*entries: Tensor) -> list[Tensor]:
+            loss, figures = self._loss(example.like(dict(zip(example, entries, strict=True))))
+            names.extend([*figures, "loss"])
+            results = [*figures.values(), loss]
+            if loss.requires_grad:
+                gradients = torch.autograd.grad(loss, trainable, allow_unused=True)
+                for weight, gradient in zip(trainable, gradients, strict=True):
+                    if gradient is not None:
+                        weights.append(weight)
+                        results.append(gradient)
+            return results
+
+        return _Recording(StaticGraph(figures_and_gradients, example.values()), names, weights)
 
 
 def padded_size(rows: int) -> int:

@@ -2,15 +2,20 @@
 
 import math
 from collections.abc import Iterable
+from dataclasses import replace
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.functional import pad
 
+from torchspecs._compat.torch_modules import is_unaltered
 from torchspecs.algorithms.critics.base import ValueNet
-from torchspecs.algorithms.gradient import Figures, Recorded, padded_size
+from torchspecs.algorithms.gradient import padded_size
 from torchspecs.algorithms.returns.advantage import by_agent
 from torchspecs.distributions.arguments import upcast
+from torchspecs.networks.mlp import DefaultNetwork
+from torchspecs.networks.shaped.base import ShapedNet
+from torchspecs.policy.actor import StochasticActor
 from torchspecs.spec.batch import Batch, Key, as_path
 from torchspecs.spec.groups import Group
 
@@ -18,8 +23,8 @@ from torchspecs.spec.groups import Group
 COUNTED = ("learner", "counted")
 # A critic scores a batch in pieces of this many rows, which stay in the cache.
 _ROWS_PER_PASS = 1024
-# A graph's last piece is padded, and a run of it costs little more than its arithmetic.
-_ROWS_PER_GRAPH = 256
+# Layers that work along the last axis alone.
+_ROW_LAYERS = {nn.Sequential, nn.Linear, nn.Tanh, nn.ReLU, nn.LeakyReLU, nn.ELU, nn.GELU, nn.SiLU}
 
 
 class Rows:
@@ -60,11 +65,18 @@ class AgentRows(Rows):
             self._counted.index_select(0, chosen)
         )
         size = max(padded_size(len(rows)) if self._pads else len(rows), 1)
-        return _filled(rows, size, self._filler)
+        return pad(rows, (0, size - len(rows)), value=self._filler)
 
 
-def _filled(rows: Tensor, size: int, filler: int) -> Tensor:
-    return rows if len(rows) == size else pad(rows, (0, size - len(rows)), value=filler)
+def row_actor(actor: StochasticActor) -> StochasticActor | None:
+    """The actor for `AgentRows`; None unless it is known to see each agent alone."""
+    net = actor.net.net
+    is_plain = all(type(part) in _ROW_LAYERS and is_unaltered(part) for part in net.modules())
+    if actor.has_dependent_branches or not (
+        is_plain or isinstance(net, DefaultNetwork | ShapedNet)
+    ):
+        return None
+    return replace(actor.for_export(()), validate=actor.validate)
 
 
 def _one_row_per_agent(group: Group, frames: Batch) -> Batch:
@@ -85,46 +97,30 @@ def without_following(steps: Batch, kept: Iterable[Key] = ()) -> Batch:
     return steps.select([*now, *kept])
 
 
-class BatchValues:
-    """Has a critic score the states of a batch, each once, and only where that is needed."""
+@torch.no_grad()
+def values_around(
+    critic: ValueNet, group: Group, steps: Batch, needed: Tensor, needed_next: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The `[envs, time, *agents]` values before and after each step, where they are needed."""
+    following = steps.following()
+    value = _values(critic, group, without_following(steps), needed)
+    # Most next states are the following step's own, whose value is known by now.
+    repeats = _repeats(steps, following, critic.in_keys)
+    known = by_agent(group, steps, repeats) & needed.roll(-1, 1)
+    others = _values(critic, group, following, needed_next & ~known)
+    return value, torch.where(known, value.roll(-1, 1), others)
 
-    def __init__(self, critic: ValueNet, group: Group) -> None:
-        self._critic = critic
-        self._group = group
-        self._score = Recorded(self._value, [critic])
 
-    def __call__(self, steps: Batch, needed: Tensor, needed_next: Tensor) -> tuple[Tensor, Tensor]:
-        """The `[envs, time, *agents]` values before and after each step."""
-        self._score.refresh()
-        following = steps.following()
-        value = self._values(without_following(steps), needed)
-        # Most next states are the following step's own, whose value is known by now.
-        repeats = _repeats(steps, following, self._critic.in_keys)
-        known = by_agent(self._group, steps, repeats) & needed.roll(-1, 1)
-        others = self._values(following, needed_next & ~known)
-        return value, torch.where(known, value.roll(-1, 1), others)
-
-    def _value(self, states: Batch) -> Figures:
-        return {"value": upcast(self._critic(states))}
-
-    def _values(self, states: Batch, needed: Tensor) -> Tensor:
-        is_recorded = self._score.is_recorded
-        if is_recorded:
-            states = states.select(self._critic.in_keys)
-        rows = states.reshape(states.numel())
-        if self._critic.scores_rows:
-            rows = _one_row_per_agent(self._group, rows)
-        wanted = needed.reshape(rows.numel(), -1).any(1).nonzero().flatten()
-        if not len(wanted):
-            return torch.zeros_like(needed, dtype=torch.float32)
-        size = _ROWS_PER_GRAPH if is_recorded else _ROWS_PER_PASS
-        pieces = []
-        for some in wanted.split(size):
-            indices = _filled(some, size, int(some[0])) if is_recorded else some
-            pieces.append(self._score(rows, indices)["value"][: len(some)].clone())
-        found = torch.cat(pieces)
-        values = found.new_zeros(rows.numel(), *found.shape[1:])
-        return values.index_copy(0, wanted, found).reshape(needed.shape)
+def _values(critic: ValueNet, group: Group, states: Batch, needed: Tensor) -> Tensor:
+    rows = states.reshape(states.numel())
+    if critic.scores_rows:
+        rows = _one_row_per_agent(group, rows.select(critic.in_keys))
+    wanted = needed.reshape(rows.numel(), -1).any(1).nonzero().flatten()
+    if not len(wanted):
+        return torch.zeros_like(needed, dtype=torch.float32)
+    found = upcast(torch.cat([critic(rows.rows(some)) for some in wanted.split(_ROWS_PER_PASS)]))
+    values = found.new_zeros(rows.numel(), *found.shape[1:])
+    return values.index_copy(0, wanted, found).reshape(needed.shape)
 
 
 def _repeats(steps: Batch, following: Batch, keys: Iterable[Key]) -> Tensor:

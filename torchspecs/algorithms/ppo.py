@@ -6,8 +6,6 @@ the loss is their sum: with the `weight` of `mean_weights`, a mean over the move
 
 import statistics
 from collections.abc import Iterator, Mapping
-from copy import copy
-from dataclasses import replace
 from typing import Any, cast
 
 import torch
@@ -24,8 +22,9 @@ from torchspecs.algorithms.gradient import Figures, Gradient
 from torchspecs.algorithms.minibatches import (
     COUNTED,
     AgentRows,
-    BatchValues,
     Rows,
+    row_actor,
+    values_around,
     without_following,
 )
 from torchspecs.algorithms.returns.advantage import AdvantageEstimator, agent_flags
@@ -33,17 +32,15 @@ from torchspecs.algorithms.returns.pending import PendingMoves
 from torchspecs.algorithms.returns.scale import ReturnTracker
 from torchspecs.masks.legality import check_stored_actions
 from torchspecs.masks.rules import Rules
-from torchspecs.networks.mlp import DefaultNetwork
-from torchspecs.networks.shaped.base import ShapedNet
 from torchspecs.networks.shaped.places import ByPlace
-from torchspecs.policy.actor import Actor
-from torchspecs.policy.base import actors_of
+from torchspecs.policy.actor import Actor, StochasticActor
 from torchspecs.policy.group_net import Nets
-from torchspecs.policy.stochastic import MaskedPolicy
 from torchspecs.spec.batch import Batch, next_key
 from torchspecs.spec.groups import Group
 from torchspecs.spec.spec import Spec
 from torchspecs.spec.tensordicts import as_batch
+from torchspecs.torchrl.policies.base import actors_of
+from torchspecs.torchrl.policies.stochastic import MaskedPolicy
 from torchspecs.training.options import Options
 
 _VALUE_COEFF = 0.5
@@ -114,9 +111,9 @@ def with_checked_actions(group: Group, stored: Batch, counted: Tensor | None) ->
         return stored
     mask = stored[group.mask_key].bool()
     forbidden = check_stored_actions(group, mask, group.read_actions(stored).discrete, counted)
-    return (
-        stored if forbidden is None else stored.like({**stored, group.mask_key: mask | forbidden})
-    )
+    if forbidden is None:
+        return stored
+    return stored.like({**stored, group.mask_key: mask | forbidden})
 
 
 class PPO(Algorithm[MaskedPolicy]):
@@ -136,7 +133,7 @@ class PPO(Algorithm[MaskedPolicy]):
 
     def __init__(self, env: EnvBase, policy: MaskedPolicy, options: Options) -> None:
         super().__init__(env, policy, options)
-        actors = actors_of(policy)
+        actors = cast(list[StochasticActor], actors_of(policy))
         # A recurrent net learns from whole sequences, so a minibatch is then a set of envs.
         self._by_sequence = any(actor.memory_keys for actor in actors)
         self.learners = [GroupLearner(actor, options, self._by_sequence) for actor in actors]
@@ -152,14 +149,15 @@ class PPO(Algorithm[MaskedPolicy]):
             batch = as_batch(batch)
         options = self.options
         self._check(batch)
-        batch = batch.copy()
+        batch = batch.map(lambda entry: entry.contiguous(), batch.batch_size)
         for learner in self.learners:
             learner.scale_rewards(batch)
         steps, held_moves = self._pending.joined(batch)
         held = steps.batch_size[1] - batch.batch_size[1]
+        prepared = {}
         for learner in self.learners:
             learner.entropy_coeff.fill_(options.scheduled("entropy", progress))
-            learner.prepare(steps, held, held_moves.get(learner.group.name))
+            prepared[learner] = learner.prepare(steps, held, held_moves.get(learner.group.name))
 
         self.optimizer.param_groups[0]["lr"] = options.scheduled("lr", progress)
         adam = ClippedAdam(self.optimizer, decayed=self._by_place)
@@ -167,7 +165,7 @@ class PPO(Algorithm[MaskedPolicy]):
         with set_recurrent_mode(self._by_sequence):
             for number, indices in enumerate(self._minibatches(steps, held, held_moves)):
                 adam.zero_grad()
-                by_group = [learner.backward(indices) for learner in self.learners]
+                by_group = [learner.backward(*rows, indices) for learner, rows in prepared.items()]
                 if options.target_kl is not None:
                     figures["kl"] = max(float(each["kl"]) for each in by_group)
                     # New statistics alone move the policy, which must not stop all learning.
@@ -205,23 +203,23 @@ class GroupLearner:
     The losses are apart so that a user's net, which runs eagerly, does not slow our critic.
     """
 
-    def __init__(self, actor: Actor, options: Options, by_sequence: bool) -> None:
+    def __init__(self, actor: StochasticActor, options: Options, by_sequence: bool) -> None:
         self.group = actor.group
         self.critic = cast(StateValue, actor.critic)
-        self.entropy_coeff = torch.zeros((), device=options.device)
+        device = self.critic.scale.moments.device
+        self.entropy_coeff = torch.zeros((), device=device)
         self._actor = actor
         self._clip = options.clip
         self._by_sequence = by_sequence
         self._returns = ReturnTracker(self.group, self.critic.scale, options.gamma)
-        self._values = BatchValues(self.critic.net, self.group)
         self._estimator = AdvantageEstimator(
             self.group, options.gamma, options.lmbda, pays_the_dead=pays_the_dead(actor)
         )
         # Picking out the agents that moved would make the host wait for an accelerator.
-        may_pick = not by_sequence and torch.device(options.device).type == "cpu"
+        may_pick = not by_sequence and device.type == "cpu"
         may_be_inactive = self.group.active_key in actor.spec.observation_spec.keys(True, True)
         self._picks_moves = may_pick and may_be_inactive
-        self._row_actor = _for_rows(actor) if self._picks_moves else None
+        self._row_actor = row_actor(actor) if self._picks_moves else None
         may_record = not (actor.has_dependent_branches or by_sequence)
         self._policy_gradient = Gradient(self._policy_loss, [actor.net], may_record=may_record)
         self._value_gradient = Gradient(self._value_loss, [self.critic.net])
@@ -231,42 +229,49 @@ class GroupLearner:
         self._returns.update(batch)
         batch[next_key(self.group.key("reward"))] = self._returns.scaled(batch.following())
 
-    def prepare(self, steps: Batch, held: int, held_moves: Tensor | None) -> None:
-        """Estimate the advantages. Of the first `held` steps, only the `held_moves` are learned."""
+    def prepare(self, steps: Batch, held: int, held_moves: Tensor | None) -> tuple[Rows, Rows]:
+        """The moves with their advantages, and the states with their value targets.
+
+        Of the first `held` steps, only the `held_moves` count.
+        """
         group = self.group
         estimator = self._estimator
         following = steps.following()
         valued = estimator.valued_agents(steps)
         valued_next = estimator.valued_agents(following) | agent_flags(group, following, "done")
-        value, next_value = self._values(steps, valued, valued_next)
+        value, next_value = values_around(self.critic.net, group, steps, valued, valued_next)
         advantage, value_target, credited = estimator(steps, value, next_value)
+
         due = torch.ones_like(valued)
         due[:, :held] = False if held_moves is None else held_moves
         counted = due if credited is None else due & credited
-
         stored = without_following(steps, map(next_key, self._actor.memory_keys))
-        moves = with_checked_actions(group, stored, counted)
-        moves = moves.like({**moves, _ADVANTAGE: advantage, COUNTED: counted})
-        self._moves = self._laid_out(moves, self._policy_gradient, self._row_actor is not None)
+        moves = with_checked_actions(group, stored, counted).copy()
+        moves[_ADVANTAGE] = advantage
+        moves[COUNTED] = counted
+        states = stored.copy()
+        states[_VALUE_TARGET] = value_target
         # The advantages of the living bootstrap from the values of the dead.
-        counted = due if estimator.pays_the_dead else counted
-        states = stored.like({**stored, _VALUE_TARGET: value_target, COUNTED: counted})
-        by_row = self._picks_moves and self.critic.net.scores_rows
-        self._states = self._laid_out(states, self._value_gradient, by_row)
+        states[COUNTED] = due if estimator.pays_the_dead else counted
+        picks_states = self._picks_moves and self.critic.net.scores_rows
+        return (
+            self._rows(moves, self._policy_gradient, by_agent=self._row_actor is not None),
+            self._rows(states, self._value_gradient, by_agent=picks_states),
+        )
 
-    def _laid_out(self, steps: Batch, gradient: Gradient, by_row: bool) -> Rows:
+    def _rows(self, steps: Batch, gradient: Gradient, *, by_agent: bool) -> Rows:
         gradient.refresh()
         if self._by_sequence:
             return Rows(steps)
         frames = steps.reshape(steps.numel())
-        if by_row:
+        if by_agent:
             return AgentRows(self.group, frames, pads=gradient.is_recorded)
         return Rows(frames)
 
-    def backward(self, indices: Tensor) -> Figures:
+    def backward(self, moves: Rows, states: Rows, indices: Tensor) -> Figures:
         """Add the gradient on these frames, or envs, to each weight's `grad`."""
-        self._value_gradient.backward(self._states.batch, self._states.indices(indices))
-        return self._policy_gradient.backward(self._moves.batch, self._moves.indices(indices))
+        self._value_gradient.backward(states.batch, states.indices(indices))
+        return self._policy_gradient.backward(moves.batch, moves.indices(indices))
 
     def _policy_loss(self, moves: Batch) -> tuple[Tensor, Figures]:
         actor = self._row_actor or self._actor
@@ -284,13 +289,3 @@ class GroupLearner:
         target = states[_VALUE_TARGET]
         weight = mean_weights(states[COUNTED], target.dtype)
         return _VALUE_COEFF * value_loss(self.critic.net(states), target, weight).sum(), {}
-
-
-def _for_rows(actor: Actor) -> Actor | None:  # TRANSITION: `Actor.for_rows`
-    if actor.has_dependent_branches or not isinstance(actor.net.net, DefaultNetwork | ShapedNet):
-        return None
-    group = copy(actor.group)
-    group.agent_shape = ()
-    net = copy(actor.net)
-    net.group = group
-    return replace(actor, group=group, net=net)

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torchrl.data import TensorSpec
 
 from torchspecs.algorithms.critics.base import ValueNet
-from torchspecs.masks.history import Stage, rewound
+from torchspecs.masks.history import Stage, mask_at
 from torchspecs.networks.encoder import orthogonal
 from torchspecs.networks.inputs import VectorFeatures
 from torchspecs.networks.mlp import mlp
@@ -79,10 +79,7 @@ class ShapedCritic(ValueNet):
 
     def forward(self, states: Batch) -> Tensor:
         group = self._group
-        mask = None
-        if self._reads_mask:
-            stored = states[group.mask_key].bool()
-            mask = rewound(group, states, group.mask_key, stored, Stage.STATE)[0]
+        mask = mask_at(group, states, Stage.GIVEN) if self._reads_mask else None
         raw = [states[key] for key in self._observed]
         output: Tensor = self.net(*self._normalised(states, self._observed), mask=mask, _raw=raw)
         if self.team is None:

@@ -11,6 +11,7 @@ from torchrl.data import TensorSpec
 from torchspecs.algorithms.critics.base import ValueNet
 from torchspecs.algorithms.critics.shaped import ShapedCritic
 from torchspecs.errors import SetupError
+from torchspecs.kernels.layers import run_layers
 from torchspecs.networks.inputs import VectorFeatures
 from torchspecs.networks.mlp import DefaultNetwork, default_encoder, mlp
 from torchspecs.networks.normalization import state_specs
@@ -124,7 +125,7 @@ class _WideCritic(nn.Module):
         features = torch.cat([encoded, *memories], -1).flatten(-1 - len(self._pooled))
         if self.state:
             features = torch.cat([features, self.state(*inputs[end:])], -1)
-        values: Tensor = self.head(features)
+        values = run_layers(self.head, features)
         return values.reshape(*values.shape[:-1], *self._pooled, 1)
 
 

@@ -8,12 +8,12 @@ from tensordict import NestedKey
 from torchrl.objectives import ClipPPOLoss, LossModule
 
 from torchspecs.errors import SetupError, UnknownNameError, unknown_name
-from torchspecs.policy.q_policy import MaskedQPolicy
-from torchspecs.policy.stochastic import MaskedPolicy
 from torchspecs.torchrl.losses.dqn import MaskedDQNLoss
 from torchspecs.torchrl.losses.ppo import make_ppo_loss
 from torchspecs.torchrl.losses.sac import MaskedSACLoss
 from torchspecs.torchrl.losses.team import MaskedQMixLoss, MaskedVDNLoss
+from torchspecs.torchrl.policies.q_policy import MaskedQPolicy
+from torchspecs.torchrl.policies.stochastic import MaskedPolicy
 
 # Each loss's builder, then those that it passes options on to.
 _BUILDERS: dict[str, tuple[Callable[..., LossModule], ...]] = {

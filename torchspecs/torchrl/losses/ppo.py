@@ -26,8 +26,6 @@ from torchspecs.errors import SetupError, unknown_name
 from torchspecs.networks.inputs import input_specs
 from torchspecs.networks.mlp import DEFAULT_HIDDEN
 from torchspecs.networks.shaped.base import ShapedNet
-from torchspecs.policy.base import actor_of
-from torchspecs.policy.stochastic import MaskedPolicy
 from torchspecs.spec.groups import Group
 from torchspecs.spec.tensordicts import as_batch
 from torchspecs.torchrl.internals.core import set_value_estimator
@@ -38,6 +36,8 @@ from torchspecs.torchrl.internals.ppo import (
     scaled_advantage,
     scored,
 )
+from torchspecs.torchrl.policies.base import actor_of
+from torchspecs.torchrl.policies.stochastic import MaskedPolicy
 
 _REDUCTIONS = ("mean", "sum", "none")
 
