@@ -16,7 +16,7 @@ from torchspecs.envs.base import ResetOptions
 from torchspecs.envs.infos import InfoReader, Sink
 from torchspecs.envs.simulation import Simulation
 from torchspecs.envs.tables import AgentGroup, Table
-from torchspecs.envs.wrapper_guard import Member, Members, Watch, WrapperGuard
+from torchspecs.envs.wrapper_guard import GuardSettings, Member, Members, WrapperGuard
 from torchspecs.errors import IllegalActionError, SetupError
 from torchspecs.masks.discovery.native import NativeMask
 from torchspecs.masks.discovery.request import Found, MaskRequest
@@ -139,19 +139,19 @@ class Adapter(Simulation):
         codec = getattr(self.groups.get(group), "observations", None)
         return set(codec.spec().keys()) if codec else set()
 
-    def guard_wrappers(self, watch: Watch) -> None:
+    def guard_wrappers(self, settings: GuardSettings) -> None:
         """Stop any illegal action that a wrapper of a simulator sends by itself."""
         members = {
             agent: Member(group.native, index, group.actions.parts)
             for name, group in self.groups.items()
             for index, agent in enumerate(self._agents_in(name))
         }
-        is_limited = watch.rule or (watch.own_mask and self.native_masks)
-        self._guard_with(members if is_limited else {}, watch)
+        is_limited = settings.rule or (settings.own_mask and self.native_masks)
+        self._guard_with(members if is_limited else {}, settings)
 
-    def _guard_with(self, members: Members, watch: Watch) -> None:
+    def _guard_with(self, members: Members, settings: GuardSettings) -> None:
         """Put the guard on for these agents, and with none take it off."""
-        guard = WrapperGuard(self.simulators if self.takes_copies else (), members, watch)
+        guard = WrapperGuard(self.simulators if self.takes_copies else (), members, settings)
         self._guard = guard if guard.has_work else None
 
     def _agents_in(self, group: str) -> Sequence[Hashable]:

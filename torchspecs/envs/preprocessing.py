@@ -15,14 +15,20 @@ from torchspecs.errors import SetupError
 from torchspecs.simulators.gym.layers import class_names, layers_of
 from torchspecs.spec.batch import as_path
 from torchspecs.spec.spec import Preprocessing
-from torchspecs.torchrl.envs.wrapped import OnArrays, each_transform, layers
+from torchspecs.torchrl.envs.transform import LayerTransform
+from torchspecs.torchrl.envs.wrapped import each_transform, layers
 
 _NORMALIZER = "NormalizeObservation"
 # By the names of base classes, Gymnasium's and SuperSuit's.
 _OF_OBSERVATIONS = {"ObservationWrapper", "VectorObservationWrapper", "aec_observation_lambda"}
 _OF_OBSERVATIONS |= {"AtariPreprocessing", "FrameStackObservation"}
 _OF_ACTIONS = {"ActionWrapper", "VectorActionWrapper", "aec_action_lambda"}
-_KEEP_VALUES = OnArrays, envs.DTypeCastTransform, envs.DeviceCastTransform, envs.RenameTransform
+_KEEP_VALUES = (
+    LayerTransform,
+    envs.DTypeCastTransform,
+    envs.DeviceCastTransform,
+    envs.RenameTransform,
+)
 _NOT_OBSERVED = {"reward", "episode_reward", "done", "terminated", "truncated", "action_mask"}
 
 _of_workers: "WeakKeyDictionary[EnvBase, list[tuple[str, str]]]" = WeakKeyDictionary()

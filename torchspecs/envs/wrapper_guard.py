@@ -38,7 +38,7 @@ class Member(NamedTuple):
 Members = Mapping[Hashable, Member]
 
 
-class Watch(NamedTuple):
+class GuardSettings(NamedTuple):
     """What limits the actions, and whether the user vouches for a wrapper's extra steps."""
 
     own_mask: bool
@@ -58,8 +58,10 @@ class WrapperGuard:
         members: The agents.
     """
 
-    def __init__(self, simulators: Sequence[object], members: Members, watch: Watch) -> None:
-        self._checks = [_checks_of(one, members, watch) if members else [] for one in simulators]
+    def __init__(
+        self, simulators: Sequence[object], members: Members, settings: GuardSettings
+    ) -> None:
+        self._checks = [_checks_of(one, members, settings) if members else [] for one in simulators]
 
     @property
     def has_work(self) -> bool:
@@ -126,13 +128,13 @@ class _Check(Listener):
     """
 
     def __init__(
-        self, wrapper: Any, members: Members, below: "_Check | None", watch: Watch
+        self, wrapper: Any, members: Members, below: "_Check | None", settings: GuardSettings
     ) -> None:
         super().__init__(wrapper)
         self.culprit: object = None
         self.members = members
         self._below = below
-        self._watch = watch
+        self._settings = settings
         self._parts = {agent: _parts_of(wrapper.env, agent) for agent in members}
         self._entries: dict[Hashable, object] = {}
         self._chosen: dict[Hashable, object] = {}
@@ -162,7 +164,7 @@ class _Check(Listener):
     def _source(self, agent: Hashable) -> Source | None:
         """None also for a function, which may know nothing of the envs below the outermost."""
         native, place, _ = self.members[agent]
-        source = native.source_of(place) if native and self._watch.own_mask else None
+        source = native.source_of(place) if native and self._settings.own_mask else None
         return None if source is None or source.place.kind == "function" else source
 
     def saw(self, observation: object, info: object) -> None:
@@ -217,9 +219,9 @@ class _Check(Listener):
     def _require_mask_for_repeat(self, inner: object, agent: Hashable) -> None:
         native, place, _ = self.members[agent]
         is_free = agent is not None and not (native and native.source_of(place))
-        if self._watch.repeats_are_safe or (is_free and not self._watch.rule):
+        if self._settings.repeats_are_safe or (is_free and not self._settings.rule):
             return
-        source = None if self._watch.rule else self._source(agent)
+        source = None if self._settings.rule else self._source(agent)
         if source is None or self.mask_of(inner, agent, source) is None:
             name = type(self.wrapper).__name__
             raise SetupError(
@@ -232,7 +234,7 @@ class _Check(Listener):
     def _check(self, inner: object, agent: Hashable, move: object) -> None:
         source = self._source(agent)
         chosen = self._chosen.pop(agent, ABSENT)
-        if source is None or (chosen is ABSENT and self._watch.repeats_are_safe):
+        if source is None or (chosen is ABSENT and self._settings.repeats_are_safe):
             return
         if move is not chosen and not self._is_same(agent, move, chosen):
             self.culprit = self.culprit or self.wrapper
@@ -304,12 +306,12 @@ class _Check(Listener):
         )
 
 
-def _checks_of(simulator: object, members: Members, watch: Watch) -> list[_Check]:
+def _checks_of(simulator: object, members: Members, settings: GuardSettings) -> list[_Check]:
     checks: list[_Check] = []
     for layer in reversed(list(wrappers_of(simulator))[:-1]):
         if "env" in vars(layer) and may_send_others(layer):
             below = checks[-1] if checks else None
-            checks.append(_Check(layer, members, below, watch))
+            checks.append(_Check(layer, members, below, settings))
     return checks
 
 

@@ -189,17 +189,19 @@ def idled(group: Group, constraints: Constraints, given: Constraints) -> Constra
     mask, joint, bounds = constraints
     if mask is None:
         return constraints
-    empty = empty_branches(mask, group.branches)
-    first = branch_layout(group.branches, mask.device)[1]
+    branches = group.branches
+    _, first, owner = branch_layout(branches, mask.device)
+    empty = empty_branches(mask, branches)
     if given.mask is not None:
-        empty = empty & (given.mask[..., first] | empty_branches(given.mask, group.branches))
+        empty = empty & (given.mask.index_select(-1, first) | empty_branches(given.mask, branches))
+    # No write in place, which an export could not trace.
     if joint is not None:  # It leaves all branches empty, or none.
-        empty = empty.all(-1, keepdim=True).expand_as(empty)
-        joint = joint.contiguous().clone()
-        joint.flatten(-len(group.branches))[..., 0] |= empty[..., 0]
-    mask = mask.clone()
-    mask[..., first] |= empty
-    return Constraints(mask, joint, bounds)
+        all_empty = empty.all(-1, keepdim=True)
+        all_zeros = torch.arange(math.prod(branches), device=mask.device) == 0
+        joint = joint | (all_empty & all_zeros).reshape(joint.shape)
+        empty = empty & all_empty
+    is_first = torch.arange(sum(branches), device=mask.device) == first[owner]
+    return Constraints(mask | (empty.index_select(-1, owner) & is_first), joint, bounds)
 
 
 def inactive_rows(group: Group, state: Batch) -> Tensor:

@@ -22,7 +22,7 @@ from torchspecs.masks.constraints import (
 )
 from torchspecs.masks.dead_agents import with_dead_at_rest, without_emptied_inactive
 from torchspecs.masks.discovery.guard import Guard
-from torchspecs.masks.history import Stage, constraints_at
+from torchspecs.masks.history import constraints_before_policy
 from torchspecs.masks.legality import DEPENDENT_ADVICE, illegal_action
 from torchspecs.masks.rules import Rule
 from torchspecs.spec.actions import bounds_of
@@ -177,7 +177,7 @@ class MaskLayer(Layer):
         previous = self.current.state
         validate = self.checked
         if which is None or which.all():
-            previous = None
+            which = previous = None
         elif previous is None:
             validate = False  # The envs left out have no state yet to be stuck in.
         else:
@@ -185,7 +185,9 @@ class MaskLayer(Layer):
 
         for mask in self.masks:
             constraints = mask.narrowed(kept, validate=self.checked)
-            if previous is not None and mask.rules:  # A random rule is not asked twice.
+            if (
+                which is not None and previous is not None and mask.rules
+            ):  # A random rule is not asked twice.
                 pairs = zip(constraints, mask.written(previous), strict=True)
                 constraints = Constraints(*(where_rows(which, new, old) for new, old in pairs))
             constraints = resolve_empty_rows(mask.group, kept, constraints, validate=validate)
@@ -226,7 +228,7 @@ class MaskLayer(Layer):
         """The state that a stateless env is passed, with the env's own limits."""
         passed = actions.copy()
         for mask in self.masks:
-            constraints = constraints_at(mask.group, actions, Stage.STATE, mask.keys)
+            constraints = constraints_before_policy(mask.group, actions, mask.keys)
             write_constraints(mask.group, passed, constraints)
         if not self._state_keys:
             return passed
@@ -238,9 +240,8 @@ class MaskLayer(Layer):
             if mask.own and mask.own.in_state:
                 mask.own.write(mask.group, passed)
         for mask in self.masks:
-            constraints = resolve_empty_rows(
-                mask.group, passed, mask.narrowed(passed, validate=True)
-            )
+            constraints = mask.narrowed(passed, validate=True)
+            constraints = resolve_empty_rows(mask.group, passed, constraints)
             write_constraints(mask.group, passed, constraints)
         return passed
 

@@ -10,7 +10,7 @@ from torchspecs.envs.adapter import Adapter, ByGroup
 from torchspecs.envs.base import ResetOptions
 from torchspecs.envs.step_results import blame_result, one_number, wrong_result
 from torchspecs.envs.tables import AgentGroup
-from torchspecs.envs.wrapper_guard import Members, Watch, WrapperGuard
+from torchspecs.envs.wrapper_guard import GuardSettings, Members, WrapperGuard
 from torchspecs.masks.discovery.places import wrappers_of
 from torchspecs.simulators.gym.action_wrappers import follow_action_wrappers
 from torchspecs.simulators.gym.conversions import first_reset
@@ -39,9 +39,9 @@ class GymBatch(Adapter):
         is_jumanji = type(self.gym_env.unwrapped).__module__.startswith("jumanji.")
         return names - {"step_count"} if is_jumanji else names
 
-    def _guard_with(self, members: Members, watch: Watch) -> None:
+    def _guard_with(self, members: Members, settings: GuardSettings) -> None:
         # Around the calls alone, since a mask's own code may step the env to look ahead.
-        self._stepped = WrapperGuard(self._simulators, members, watch).guarded(self._simulators)
+        self._stepped = WrapperGuard(self._simulators, members, settings).guarded(self._simulators)
 
     def _probe(self) -> None:
         state = self._first_state or first_reset(self.gym_env)

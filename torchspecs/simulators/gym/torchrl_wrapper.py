@@ -14,7 +14,7 @@ from torchrl.envs.gym_like import BaseInfoDictReader
 
 from torchspecs.envs.choices import parts_in
 from torchspecs.envs.infos import InfoReader, Sink
-from torchspecs.envs.wrapper_guard import Member, Members, Watch, WrapperGuard
+from torchspecs.envs.wrapper_guard import GuardSettings, Member, Members, WrapperGuard
 from torchspecs.errors import SetupError
 from torchspecs.masks.discovery.names import CERTAIN, is_certain
 from torchspecs.masks.discovery.native import NativeMask
@@ -130,11 +130,11 @@ class TorchRLGym(TorchRLEnv):
             return super().find_masks(request)
         return {"": Found(suspects=_lost_in_vector(self.gym_env, reset_info(env)))}
 
-    def guard_wrappers(self, watch: Watch) -> None:
+    def guard_wrappers(self, settings: GuardSettings) -> None:
         """As for an `Adapter`."""
         env = self.gym_env
         replace_simulator(self._env, env)
-        if not (watch.own_mask or watch.rule):
+        if not (settings.own_mask or settings.rule):
             return
         is_vector = isinstance(env, gymnasium.vector.VectorEnv)
         if not (is_vector or isinstance(env, gymnasium.Env)):
@@ -146,9 +146,9 @@ class TorchRLGym(TorchRLEnv):
             native.replace_source(0, _observed_mask(parts))
         members: Members = {None: Member(native, 0, parts)}
         if is_vector:
-            guarded = guarded_vector(env, members, watch)
+            guarded = guarded_vector(env, members, settings)
         else:
-            (guarded,) = WrapperGuard([env], members, watch).guarded([env])
+            (guarded,) = WrapperGuard([env], members, settings).guarded([env])
         replace_simulator(self._env, guarded)
 
     def _below_action_wrappers(self) -> tuple[Suspect, ...]:
@@ -174,7 +174,7 @@ class TorchRLGym(TorchRLEnv):
         # Already here, since the workers of a batch get no with_mask of their own.
         own_mask = reader.native.source_of(0) is not None
         is_safe = has_safe_repeats([self._env, *layers_of(self.gym_env)])
-        self.guard_wrappers(Watch(own_mask, rule=False, repeats_are_safe=is_safe))
+        self.guard_wrappers(GuardSettings(own_mask, rule=False, repeats_are_safe=is_safe))
 
     def _add_masks(self) -> None:
         (reader,) = _readers(self._env)

@@ -11,7 +11,7 @@ from gymnasium.vector import AsyncVectorEnv, VectorEnv
 
 from torchspecs._random import random_states_kept
 from torchspecs.envs.choices import action_with, parts_in
-from torchspecs.envs.wrapper_guard import Member, Watch, WrapperGuard, may_send_others
+from torchspecs.envs.wrapper_guard import GuardSettings, Member, WrapperGuard, may_send_others
 from torchspecs.errors import IllegalActionError, SetupError
 from torchspecs.masks.discovery.places import ABSENT, member
 from torchspecs.masks.discovery.search import Source
@@ -23,12 +23,12 @@ _STEPS = 100
 _MOST_STILL_STEPS = 20 * _STEPS
 
 
-def try_out_workers(vector: VectorEnv, agent: Member, watch: Watch) -> None:
+def try_out_workers(vector: VectorEnv, agent: Member, settings: GuardSettings) -> None:
     """Raise if a wrapper in the first env of an AsyncVectorEnv gets past the mask."""
     core = vector.unwrapped
     if isinstance(core, AsyncVectorEnv) and _has_unknown_wrapper(core):
         with random_states_kept(core), closing(core.env_fns[0]()) as env:
-            _try_out(env, agent, watch)
+            _try_out(env, agent, settings)
 
 
 def try_out_repeats(env: object) -> None:
@@ -36,7 +36,7 @@ def try_out_repeats(env: object) -> None:
     if isinstance(env, Env) and _has_unknown_wrapper(env):
         agent = Member(None, 0, parts_in(env.action_space))
         with random_states_kept(env):
-            _try_out(env, agent, Watch(own_mask=False, rule=True, repeats_are_safe=False))
+            _try_out(env, agent, GuardSettings(own_mask=False, rule=True, repeats_are_safe=False))
 
 
 def _has_unknown_wrapper(env: object) -> bool:
@@ -44,12 +44,12 @@ def _has_unknown_wrapper(env: object) -> bool:
     return any("env" in vars(layer) and may_send_others(layer) for layer in wrappers)
 
 
-def _try_out(env: Env, agent: Member, watch: Watch) -> None:
-    source = agent.native.source_of(0) if agent.native and watch.own_mask else None
+def _try_out(env: Env, agent: Member, settings: GuardSettings) -> None:
+    source = agent.native.source_of(0) if agent.native and settings.own_mask else None
     if source and not source.place.is_entry and member(env, source.place.name) is ABSENT:
         source = None  # It is the whole batch's.
     # As under a rule, since no later repeat in the workers can be held against a mask.
-    strict = watch._replace(own_mask=source is not None, rule=True)
+    strict = settings._replace(own_mask=source is not None, rule=True)
     (guarded,) = WrapperGuard([env], {None: agent}, strict).guarded([env])
     try:
         # With no mask to go by, a random action could be illegal.

@@ -15,7 +15,7 @@ from torchspecs.envs.base import ResetOptions
 from torchspecs.envs.codecs import Arrays
 from torchspecs.envs.step_results import blame_result, wrong_result
 from torchspecs.envs.tables import AgentGroup
-from torchspecs.envs.wrapper_guard import Members, Watch
+from torchspecs.envs.wrapper_guard import GuardSettings, Members
 from torchspecs.errors import SetupError
 from torchspecs.masks.discovery.names import could_be_mask, is_certain, may_name_a_mask
 from torchspecs.masks.discovery.places import Place, member_names
@@ -77,8 +77,8 @@ class GymVector(Adapter):
         self._first_state: tuple[Any, Any] | None = env.reset()
         self._observe(self.root.rows, self._first_state[0])
 
-    def _guard_with(self, members: Members, watch: Watch) -> None:
-        self._stepped_env = guarded_vector(self.simulator, members, watch)
+    def _guard_with(self, members: Members, settings: GuardSettings) -> None:
+        self._stepped_env = guarded_vector(self.simulator, members, settings)
 
     def _probe(self) -> None:
         native = self.native_masks[""]

@@ -9,18 +9,18 @@ from gymnasium.vector import SyncVectorEnv, VectorEnv
 
 from torchspecs._compat.relay import Relay
 from torchspecs._compat.torch_modules import swapped
-from torchspecs.envs.wrapper_guard import Members, Watch, WrapperGuard
+from torchspecs.envs.wrapper_guard import GuardSettings, Members, WrapperGuard
 from torchspecs.simulators.gym.trial import try_out_workers
 
 
-def guarded_vector(vector: VectorEnv, members: Members, watch: Watch) -> Any:
+def guarded_vector(vector: VectorEnv, members: Members, settings: GuardSettings) -> Any:
     """What to reset and step in place of `vector`. Envs in other processes get a trial."""
     core = vector.unwrapped
     if isinstance(core, SyncVectorEnv):
-        guard = WrapperGuard(core.envs, members, watch)
+        guard = WrapperGuard(core.envs, members, settings)
         return _GuardedVector(vector, guard.guarded(core.envs)) if guard.has_work else vector
     if members:
-        try_out_workers(vector, members[None], watch)
+        try_out_workers(vector, members[None], settings)
     return vector
 
 

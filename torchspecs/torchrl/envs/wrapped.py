@@ -111,9 +111,6 @@ class WrappedEnv(PickledWhole, TransformedEnv):
         return super()._step(tensordict)
 
 
-OnArrays = LayerTransform  # TRANSITION
-
-
 def wrap(env: EnvBase, transform: Transform) -> WrappedEnv:
     """A new env with `transform` outermost; `env` itself keeps its own transforms."""
     return WrappedEnv(env, Compose(transform), auto_unwrap=False)

@@ -13,14 +13,15 @@ from torchspecs.distributions.branch_order import choose_branches
 from torchspecs.masks.constraints import narrow, resolve_empty_rows, spec_bounds
 from torchspecs.masks.dependent import NextBranchMask
 from torchspecs.masks.discovery.request import Found, MaskRequest, Suspect
-from torchspecs.masks.history import Stage, constraints_at
+from torchspecs.masks.history import constraints_before_draw
 from torchspecs.masks.layer import CurrentState
 from torchspecs.masks.rules import Rule
 from torchspecs.spec.actions import Actions
+from torchspecs.spec.batch import Batch
 from torchspecs.spec.branches import draw_allowed, draw_within
 from torchspecs.spec.groups import Group, groups_in
 from torchspecs.spec.native_form import NativeForm
-from torchspecs.spec.tensordicts import as_tensordict
+from torchspecs.spec.tensordicts import as_batch, as_tensordict
 from torchspecs.torchrl.internals.core import ExtendedComposite, tensordict_being_filled
 
 RULE = "rule"
@@ -147,30 +148,39 @@ class MaskedActionSpec(ExtendedComposite):
         self, shape: Sequence[int] | None, passed: TensorDictBase | None
     ) -> TensorDictBase | None:
         """Actions for the state that was passed, or else the env's; None if there is neither."""
-        wanted = (*(shape or ()), *self.shape)
+        extra_axes = tuple(shape or ())
+        wanted = (*extra_axes, *self.shape)
         newest = self.extra.current.state if self.extra.current else None
-        current = None if newest is None else as_tensordict(newest)
+        candidates = (None if passed is None else as_batch(passed), newest)
         states = [
-            td if tuple(td.batch_size) == wanted else td.expand(wanted)
-            for td in (passed, current)
-            if td is not None and tuple(td.batch_size) in (wanted, tuple(self.shape))
+            _expanded(state, wanted)
+            for state in candidates
+            if state is not None and state.batch_size in (wanted, tuple(self.shape))
         ]
         if not states:
             return None
         if self._groups is None:
-            self._groups = groups_in(self, states[-1][(0,) * len(shape)] if shape else states[-1])
+            sample = as_tensordict(states[-1])
+            self._groups = groups_in(self, sample[(0,) * len(extra_axes)] if extra_axes else sample)
+
         drawn = TensorDict(batch_size=wanted, device=self.device)
         for name, group in self._groups.items():
-            keys = group.limit_keys
-            holders = (td for td in states if any(td.get(key, None) is not None for key in keys))
-            state = next(holders, states[-1])
-            if group.agent_shape:
-                drawn.set(group.prefix, TensorDict(batch_size=group.leading_shape(drawn)))
+            with_limits = (one for one in states if not one.keys().isdisjoint(group.limit_keys))
+            state = next(with_limits, states[-1])
             # Dependent rules get the env's own state: outer transforms may have changed `passed`.
             seen = state if self.extra.stateless else states[-1]
-            dependent = self.extra.dependent.get(name, [])
-            group.write_actions(drawn, _draw(group, state, dependent, seen))
+            actions = _draw(group, state, self.extra.dependent.get(name, []), seen)
+            if group.agent_shape:
+                drawn.set(group.prefix, TensorDict(batch_size=group.leading_shape(state)))
+            for key, value in zip(group.action_keys, group.unflatten(actions), strict=True):
+                drawn.set(key, value)
         return drawn
+
+
+def _expanded(state: Batch, batch_size: tuple[int, ...]) -> Batch:
+    if state.batch_size == batch_size:
+        return state
+    return as_batch(as_tensordict(state).expand(batch_size))
 
 
 def _update_mask(spec: TensorSpec, current: CurrentState, mask: torch.Tensor | None) -> None:
@@ -187,15 +197,16 @@ def plain_spec(spec: Composite) -> Composite:
     return plain
 
 
-def _draw(group: Group, td: TensorDictBase, dependent: list[Rule], seen: TensorDictBase) -> Actions:
-    constraints = constraints_at(group, td, Stage.POLICY_HOOKS, group.limit_keys)
-    constraints = resolve_empty_rows(group, td, narrow(group, td, constraints, (), "rule"))
+def _draw(group: Group, state: Batch, dependent: list[Rule], seen: Batch) -> Actions:
+    """Uniform among what `state` allows. The `dependent` rules are shown `seen`."""
+    constraints = narrow(group, state, constraints_before_draw(group, state), (), "rule")
+    constraints = resolve_empty_rows(group, state, constraints)
     continuous = discrete = torch.empty(0)
     if group.spec.continuous_size:
-        continuous = draw_within(
-            spec_bounds(group, td) if constraints.bounds is None else constraints.bounds
-        )
-    if masks := NextBranchMask(group, seen, constraints, dependent):
+        bounds = constraints.bounds
+        continuous = draw_within(spec_bounds(group, state) if bounds is None else bounds)
+    masks = NextBranchMask(group, seen, constraints, dependent)
+    if masks:
         discrete = choose_branches(group.branches, masks, _any_allowed).choices
     elif constraints.mask is not None:
         discrete = draw_allowed(constraints.mask, group.branches)

@@ -38,7 +38,8 @@ def state_keys(env: EnvBase) -> list[Key]:
     base = innermost(env)
     keys = base.full_state_spec.keys(True, True)
     keys = [key for key in keys if as_path(key)[-1] not in TRANSFORM_STATE]
-    if keys and (workers := simulation_of(base).workers):
+    workers = simulation_of(base).workers
+    if keys and workers:
         with workers.sample() as worker:  # A batch also lists the state of its workers' transforms.
             return state_keys(worker)
     # ChessEnv declares its board even when it keeps the board itself.
@@ -73,8 +74,8 @@ class MaskTransform(LayerTransform):
         masks = []
         for name, group in groups.items():
             offered, reader = _own_limits(env, group, searched.get(name))
-            dependent = [one for one in rules[name] if isinstance(one, Dependent)]
-            dependent = [*below.dependent.get(name, []), *dependent]
+            dependent = list(below.dependent.get(name, []))
+            dependent += [one for one in rules[name] if isinstance(one, Dependent)]
             masks.append(
                 GroupMask(group, offered, reader, rules[name], dependent, info.idle, has_deaths)
             )

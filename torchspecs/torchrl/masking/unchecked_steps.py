@@ -6,7 +6,7 @@ from torchrl.envs import ActionMask, EnvBase
 
 from torchspecs.envs.adapter import Adapter
 from torchspecs.envs.registry import simulation_of
-from torchspecs.envs.wrapper_guard import Watch
+from torchspecs.envs.wrapper_guard import GuardSettings
 from torchspecs.errors import SetupError
 from torchspecs.simulators.gym.layers import (
     class_names,
@@ -42,16 +42,16 @@ def refuse_unchecked_steps(env: EnvBase, above: MaskTransform) -> None:
     if source or not _has_mask_below(env):
         own_mask = source not in (None, RULE)
         rule = source is not None and source.endswith(RULE)
-        _guard(env, Watch(own_mask, rule, _is_declared_safe(env)))
+        _guard(env, GuardSettings(own_mask, rule, _is_declared_safe(env)))
 
 
-def _guard(env: EnvBase, watch: Watch) -> None:
+def _guard(env: EnvBase, settings: GuardSettings) -> None:
     base = innermost(env)
     simulation = simulation_of(base)
     if isinstance(simulation, Adapter | TorchRLGym):
-        simulation.guard_wrappers(watch)
+        simulation.guard_wrappers(settings)
     elif isinstance(base, WithActiveAgents):
-        guard_torchrl_wrapper(base, watch)
+        guard_torchrl_wrapper(base, settings)
 
 
 def _refuse_layers(env: EnvBase, source: str, has_rule: bool, *, is_safe: bool) -> None:
@@ -74,7 +74,7 @@ def _refuse_layers(env: EnvBase, source: str, has_rule: bool, *, is_safe: bool) 
     if running := workers.running():
         _refuse_layers(running[0], source, has_rule, is_safe=is_safe)
         for worker in running if has_rule else ():
-            _guard(worker, Watch(True, True, is_safe or _is_declared_safe(worker)))
+            _guard(worker, GuardSettings(True, True, is_safe or _is_declared_safe(worker)))
     elif not are_masked or (has_rule and base.is_closed):
         with workers.sample() as worker:
             _refuse_layers(worker, source, has_rule, is_safe=is_safe)
