@@ -1,4 +1,4 @@
-"""Acting follows every change to a net, though a kernel holds views of its weights."""
+"""Acting follows every change to a net, though kernels hold views of its weights."""
 
 import copy
 import gc
@@ -12,6 +12,8 @@ from torch import nn
 
 import torchspecs as ts
 from tests.toys import Ring
+from torchspecs.spec.tensordicts import as_batch, as_tensordict
+from torchspecs.torchrl.policies.base import act_of
 
 
 @pytest.fixture
@@ -20,10 +22,13 @@ def env():
 
 
 def assert_follows_its_net(policy, env):
+    state = env.reset().set("observation", torch.ones(1))
     with torch.no_grad():
-        td = policy(env.reset().set("observation", torch.ones(1)))
-    expected = policy.get_dist(td).log_prob(td["action"]).detach()
-    torch.testing.assert_close(td["action_log_prob"], expected)
+        called = policy(state.clone())
+        collected = as_tensordict(act_of(policy)(as_batch(state)))
+    for td in (called, collected):
+        expected = policy.get_dist(td).log_prob(td["action"]).detach()
+        torch.testing.assert_close(td["action_log_prob"], expected)
 
 
 def other():

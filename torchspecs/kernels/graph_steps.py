@@ -2,8 +2,8 @@
 
 Any operator can run as itself, with its result copied to where it belongs. The table at the end
 has the common ones write there directly. A NumPy call costs a third of a torch call, and on some
-CPUs its `tanh` and `exp` are ten times as fast. Products stay in torch, so that torch's is the
-only thread setting.
+CPUs its `tanh` and `exp` are ten times as fast. Large products stay in torch, so that torch's is
+the only thread setting.
 """
 
 import math
@@ -28,7 +28,9 @@ DTYPES = {
     getattr(torch, name): np.dtype(name)
     for name in ("bool", "uint8", "int8", "int16", "int32", "int64", "float32", "float64")
 }
-# From this many multiplications on, oneDNN's speed makes up for the cost of calling it.
+# Up to this many multiplications, NumPy stays on one thread.
+MAX_NUMPY_PRODUCT = 2**17
+# From this many on, oneDNN's speed makes up for the cost of calling it.
 _MIN_ONEDNN_PRODUCT = 2**22
 # From this many entries on, a faster loop makes up for a slower call.
 _MANY = 4096
@@ -256,6 +258,13 @@ def _selected_gradient(
 def _product(
     out: ndarray, left: ndarray, right: ndarray, bias: ndarray | None = None
 ) -> list[Step]:
+    is_small = math.prod(left.shape) * out.shape[1] <= MAX_NUMPY_PRODUCT
+    if is_small and out.dtype.kind == "f" and out.flags.c_contiguous:
+        product: Step = partial(left.dot, right, out)
+        if bias is None:
+            return [product]
+        # A bias of the result's own rank is added in half the time.
+        return [product, partial(np.add, out, np.atleast_2d(bias), out)]
     result, x, y = map(from_numpy, (out, left, right))
     offsets = None if bias is None else from_numpy(bias)
     is_large = math.prod(left.shape) * out.shape[1] >= _MIN_ONEDNN_PRODUCT

@@ -1,8 +1,8 @@
 """Chooses from a few masked scores in NumPy, where torch's calls would cost more than the work.
 
-Scores and masks are `[..., sum(branches)]`, and choices `[..., branches]`. Each function gives None
-for what it does not cover: many scores, another device or dtype, a tracer, a branch with nothing
-allowed, or scores that are not finite.
+Scores and masks are `[..., sum(branches)]`. Choices are `[..., branches]`, or `[...]` for one
+branch. Each function gives None for what it does not cover: many scores, another device or dtype, a
+tracer, a branch with nothing allowed, or scores that are not finite.
 """
 
 import math
@@ -18,6 +18,7 @@ from torchspecs.kernels.branch_arrays import all_true, any_true
 
 # Above this many scores, padding included, noise for each costs more than an inverse CDF's calls.
 _MAX_SCORES = 4096
+_MOST_DRAWN_AHEAD = 16_384
 _FORBIDDEN = np.array(-math.inf)
 _DTYPES = (torch.float32, torch.float64)
 
@@ -33,7 +34,7 @@ class _Layout:
     def __init__(self, branches: tuple[int, ...], leading: tuple[int, ...]) -> None:
         sizes = np.tile(branches, math.prod(leading))
         self.leading = leading
-        self.choice_shape = (*leading, len(branches))
+        self.choice_shape = leading if len(branches) == 1 else (*leading, len(branches))
         self.starts = sizes.cumsum() - sizes
         self.owners = np.arange(len(sizes)).repeat(sizes)
         self._columns: ndarray | None = None
@@ -70,23 +71,45 @@ def _uniform(size: int) -> ndarray:
     return torch.rand(size, dtype=torch.float64, device="cpu").numpy()
 
 
+def _gumbel(size: int) -> ndarray:
+    return -np.log(-np.log(_uniform(size)))
+
+
+class NoiseAhead:
+    """Gumbel noise for many steps, drawn in ever larger blocks: a small draw is mostly overhead."""
+
+    def __init__(self) -> None:
+        self._block = np.empty(0)
+        self._used = 0
+
+    def __call__(self, size: int) -> ndarray:
+        if self._used + size > len(self._block):
+            steps = max(min(2 * len(self._block), _MOST_DRAWN_AHEAD) // size, 1)
+            self._block = _gumbel(steps * size)
+            self._used = 0
+        self._used += size
+        return self._block[self._used - size : self._used]
+
+
 @np.errstate(all="ignore")
 def softmax_choices(
-    logits: Tensor, mask: Tensor, branches: tuple[int, ...], *, greedy: bool
+    logits: Tensor,
+    mask: Tensor,
+    branches: tuple[int, ...],
+    *,
+    greedy: bool,
+    noise: NoiseAhead | None = None,
 ) -> tuple[Tensor, Tensor] | None:
     """Choices from each branch's softmax, and their joint `[...]` log-probability.
 
-    A draw is the largest logit after Gumbel noise, -log(-log(uniform)), is added.
+    A draw is the largest logit after Gumbel noise is added.
     """
     layout = _layout_of(logits, mask, branches)
     if layout is None:
         return None
     given = _array(logits)
     masked = np.where(mask.numpy().ravel(), given.astype(np.float64), _FORBIDDEN)
-    if greedy:
-        choices = layout.argmax(masked)
-    else:
-        choices = layout.argmax(masked - np.log(-np.log(_uniform(len(masked)))))
+    choices = layout.argmax(masked if greedy else masked + (noise or _gumbel)(len(masked)))
     # The chosen logit is close enough to the largest that no float64 exp() overflows.
     masked -= masked[choices + layout.starts][layout.owners]
     log_prob = -np.log(np.add.reduceat(np.exp(masked), layout.starts))
@@ -102,21 +125,28 @@ def softmax_choices(
 
 def epsilon_greedy_choices(
     values: Tensor, mask: Tensor, branches: tuple[int, ...], epsilon: float
-) -> Tensor | None:
-    """Each branch's best choice; in a share `epsilon` of the rows, a uniform one."""
+) -> tuple[Tensor, Tensor] | None:
+    """Each branch's best choice, or in a share `epsilon` of the rows a uniform one.
+
+    With them comes the sum of their values, as `[..., 1]` and without a gradient.
+    """
     layout = _layout_of(values, mask, branches)
     if layout is None:
         return None
-    ranked = _array(values)
-    if not all_true(np.isfinite(ranked)):
+    ranked = given = _array(values)
+    if not all_true(np.isfinite(given)):
         return None
     if epsilon:
         width = values.shape[-1]
-        explores = _uniform(len(ranked) // width) < epsilon
+        explores = _uniform(len(given) // width) < epsilon
         if any_true(explores):
-            ranked = np.where(explores.repeat(width), _uniform(len(ranked)), ranked)
+            ranked = np.where(explores.repeat(width), _uniform(len(given)), given)
     allowed = mask.numpy().ravel()
     choices = layout.argmax(np.where(allowed, ranked, _FORBIDDEN))
-    if not all_true(allowed[choices + layout.starts]):
+    taken = choices + layout.starts
+    if not all_true(allowed[taken]):
         return None
-    return torch.from_numpy(choices.reshape(layout.choice_shape))
+    value = given[taken].reshape(*layout.leading, -1)
+    if len(branches) > 1:
+        value = np.add.reduce(value, -1, keepdims=True)
+    return torch.from_numpy(choices.reshape(layout.choice_shape)), torch.from_numpy(value)

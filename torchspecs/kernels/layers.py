@@ -15,10 +15,7 @@ from torch import Tensor, nn
 
 from torchspecs._compat.torch import is_plain_cpu
 from torchspecs._compat.torch_modules import layer_addresses
-
-# NumPy multiplies up to this many pairs, and stays on one thread for those. Larger products go to
-# torch, so that only torch's thread count matters.
-_MAX_NUMPY_PRODUCT = 2**17
+from torchspecs.kernels.graph_steps import MAX_NUMPY_PRODUCT
 
 
 class _Views(NamedTuple):
@@ -78,7 +75,7 @@ def _linear(layer: nn.Linear) -> Callable[[ndarray], ndarray]:
     bias = layer.bias.detach()
     transposed = weight.numpy().T
     offsets = bias.numpy()[None]
-    max_rows = _MAX_NUMPY_PRODUCT // weight.numel()
+    max_rows = MAX_NUMPY_PRODUCT // weight.numel()
 
     def linear(rows: ndarray) -> ndarray:
         if len(rows) > max_rows:

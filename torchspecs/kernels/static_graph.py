@@ -103,19 +103,22 @@ class StaticGraph:
         read = {block.kept for block in memory}
         self._inputs = {at: x for at, x in enumerate(inputs) if x.untyped_storage() in read}
 
+    @np.errstate(all="ignore")
     def __call__(self, *inputs: Tensor, rows: Tensor | None = None) -> list[Tensor]:
         """The results for `inputs`, or for their `rows`, without gradients.
 
         The next run overwrites them.
         """
-        with torch.no_grad(), np.errstate(all="ignore"):
-            for at, tensor in self._inputs.items():
-                if rows is None:
-                    tensor.copy_(inputs[at])
-                else:
-                    torch.index_select(inputs[at], 0, rows, out=tensor)
-            for step in self._steps:
-                step()
+        if torch.is_grad_enabled():  # Switching it off takes as long as several steps.
+            with torch.no_grad():
+                return self(*inputs, rows=rows)
+        for at, tensor in self._inputs.items():
+            if rows is None:
+                tensor.copy_(inputs[at])
+            else:
+                torch.index_select(inputs[at], 0, rows, out=tensor)
+        for step in self._steps:
+            step()
         return self._outputs
 
 

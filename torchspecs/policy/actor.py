@@ -16,11 +16,11 @@ from typing import ClassVar, Self
 import torch
 from torch import Tensor
 
-from torchspecs._compat.torch import is_eager
+from torchspecs._compat.torch import is_eager, is_plain_cpu
 from torchspecs.distributions.branch_order import Path
 from torchspecs.distributions.softmax import broken_score, name_row
 from torchspecs.errors import SetupError
-from torchspecs.kernels.gumbel import epsilon_greedy_choices, softmax_choices
+from torchspecs.kernels.gumbel import NoiseAhead, epsilon_greedy_choices, softmax_choices
 from torchspecs.masks.constraints import (
     Constraints,
     all_allowed,
@@ -42,6 +42,7 @@ from torchspecs.policy.critic import Critic
 from torchspecs.policy.group_net import GroupNet
 from torchspecs.policy.hook import MaskHooks
 from torchspecs.policy.net_writes import standardised_constraints
+from torchspecs.policy.recorded_net import RecordedNet
 from torchspecs.spec.actions import Actions
 from torchspecs.spec.batch import Batch, Key, as_key, as_path
 from torchspecs.spec.groups import Group
@@ -94,7 +95,10 @@ class Actor:
         self._is_discrete = group.spec.is_discrete
         part, *others = group.parts
         is_one_index = not others and group.stores_indices and part.dtype == "int64"
-        self._index_shape = part.shape if is_one_index else None
+        choice_shape = () if len(group.branches) == 1 else (len(group.branches),)
+        self._stores_choices = is_one_index and tuple(part.shape) == choice_shape
+        self._collecting_net: Callable[[Batch, Tensor | None], Tensor] | None = None
+        self._noise: NoiseAhead | None = None
 
     @property
     def memory_keys(self) -> list[Key]:
@@ -120,28 +124,25 @@ class Actor:
     # Acting.
 
     def act(self, state: Batch, *, greedy: bool, skip_inactive: bool = False) -> Batch:
-        """`state` with the group's action, the constraints that it met, and `record_keys`.
-
-        With `skip_inactive`, a costly net may give the agents that do not act scores of 0.
-        """
+        """`state` with the group's action, the constraints that it met, and `record_keys`."""
         group = self.group
         state = state.copy()
         self._input_shapes.check(state)
         given = self.constraints_from_env(state)
         try:
             with self._acting_mode(greedy=greedy):
-                scores, constraints = self.scores_and_constraints(
-                    state, given, skip_inactive=skip_inactive
-                )
+                scores, constraints = self.scores_and_constraints(state, given)
         except RuntimeError:
             self._input_shapes.check_sizes(state)
             raise
         mask = constraints.mask
         is_one_mask = self._is_discrete and constraints.joint is None and not self.dependent
-        if not (is_one_mask and self._choose_few(state, scores, mask, greedy=greedy)):
+        if is_one_mask and self._choose_few(state, scores, mask, greedy=greedy):
+            state[group.mask_key] = mask
+        else:
             constraints = self.resolve(state, constraints)
             mask = self._choose(state, scores, constraints, greedy=greedy)
-        write_constraints(group, state, Constraints(mask, constraints.joint, constraints.bounds))
+            write_constraints(group, state, constraints._replace(mask=mask))
         # A `MaskHook` may have added a joint mask that this actor knows nothing of.
         if self.keeps_history or constraints.joint is not None:
             write_history(group, state, given.mask, constraints.mask, mask)
@@ -161,13 +162,13 @@ class Actor:
         raise NotImplementedError
 
     def _write_choices(self, state: Batch, choices: Tensor) -> None:
-        """Store `[..., branches]` choices in the env's form."""
-        if self._index_shape == ():
-            state[self.group.action_keys[0]] = choices.squeeze(-1)
-        elif self._index_shape == choices.shape[-1:]:
-            state[self.group.action_keys[0]] = choices
+        """Store a kernel's choices in the env's form."""
+        group = self.group
+        if self._stores_choices:
+            state[group.action_keys[0]] = choices
         else:
-            self.group.write_actions(state, Actions(choices[..., :0], choices))
+            choices = choices.reshape(*group.leading_shape(state), -1)
+            group.write_actions(state, Actions(choices[..., :0], choices))
 
     # A state that nobody has acted in.
 
@@ -188,7 +189,7 @@ class Actor:
         return self.narrowing.narrowed(self.group, state, given, self.validate)
 
     def scores_and_constraints(
-        self, state: Batch, given: Constraints, *, skip_inactive: bool = False
+        self, state: Batch, given: Constraints
     ) -> tuple[Tensor, Constraints]:
         """The net's output, and `given` narrowed by the hooks and the net. A row may be empty.
 
@@ -196,8 +197,8 @@ class Actor:
         """
         net = self.net
         constraints = self.apply_hooks(state, given)
-        if skip_inactive and net.scores_rows:
-            return net.scores_of_the_active(state, constraints.mask), constraints
+        if self._collecting_net is not None:
+            return self._collecting_net(state, constraints.mask), constraints
         scores, narrowed = net.run(state, constraints)
         if narrowed is None:
             return scores, constraints
@@ -284,6 +285,19 @@ class Actor:
 
     # Views on the same weights.
 
+    def for_collecting(self) -> Self:
+        """This actor for a run of steps without gradients, in which no layer is changed or moved.
+
+        A plain net is replayed, and a costly one gives the agents that do not act scores of 0.
+        """
+        actor = copy(self)
+        actor._noise = NoiseAhead()
+        if self.net.scores_rows:
+            actor._collecting_net = self.net.scores_of_the_active
+        else:
+            actor._collecting_net = RecordedNet.of(self.net)
+        return actor
+
     def for_given_limits(self) -> Self:
         """This actor with every check, for a new state, in which no constraint is left over."""
         group = self.group
@@ -337,7 +351,9 @@ class StochasticActor(Actor):
         return mask
 
     def _choose_few(self, state: Batch, scores: Tensor, mask: Tensor, *, greedy: bool) -> bool:
-        chosen = softmax_choices(scores, mask, self.group.branches, greedy=greedy)
+        chosen = softmax_choices(
+            scores, mask, self.group.branches, greedy=greedy, noise=self._noise
+        )
         if chosen is None:
             return False
         choices, state[self.group.log_prob_key] = chosen
@@ -456,23 +472,28 @@ class QActor(Actor):
             explores = torch.rand_like(values[..., :1], dtype=torch.float32) < self.epsilon()
         masks = self.branch_masks(state, constraints)
         choices, mask = best_choices(values, self.group.branches, constraints, masks, explores)
-        self._write_values(state, scores, choices)
+        self.group.write_actions(state, Actions(values[..., :0], choices))
+        chosen_value = value_of(scores, choices, self.group.branches)
+        self._write_values(state, scores, chosen_value.unsqueeze(-1))
         return mask
 
     def _choose_few(self, state: Batch, scores: Tensor, mask: Tensor, *, greedy: bool) -> bool:
-        if not (scores.is_cpu and is_eager()):  # Reading epsilon would make the host wait.
+        # The kernel gives no gradient. On an accelerator, reading epsilon makes the host wait.
+        if scores.requires_grad or not is_plain_cpu(scores):
             return False
         epsilon = 0.0 if greedy else self.epsilon().item()
-        choices = epsilon_greedy_choices(scores, mask, self.group.branches, epsilon)
-        if choices is None:
+        chosen = epsilon_greedy_choices(scores, mask, self.group.branches, epsilon)
+        if chosen is None:
             return False
-        self._write_values(state, scores, choices)
+        choices, chosen_value = chosen
+        self._write_choices(state, choices)
+        self._write_values(state, scores, chosen_value)
         return True
 
-    def _write_values(self, state: Batch, values: Tensor, choices: Tensor) -> None:
-        self._write_choices(state, choices)
-        state[self._values_key] = values
-        state[self._chosen_value_key] = value_of(values, choices, self.group.branches).unsqueeze(-1)
+    def _write_values(self, state: Batch, values: Tensor, chosen_value: Tensor) -> None:
+        is_reused = isinstance(self._collecting_net, RecordedNet)
+        state[self._values_key] = values.clone() if is_reused else values
+        state[self._chosen_value_key] = chosen_value
 
     def _refuse_broken_values(self, state: Batch, values: Tensor, mask: Tensor) -> None:
         """Raise if an agent that acts has NaN or +inf among the values of its allowed actions."""

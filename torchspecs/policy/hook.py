@@ -81,6 +81,8 @@ class MaskHooks(nn.Module):
     ) -> Constraints:
         """`given`, narrowed by the hooks. A row may be left empty."""
         hooks = self.hooks[group.name]
+        if not hooks and given.mask is not None and given.joint is None:
+            return given
         constraints = narrow(group, state, given, hooks, "hook", validate)
         return self.with_fallbacks(group, state, constraints, given) if hooks else constraints
 
