@@ -8,7 +8,7 @@ from torchspecs.algorithms.ppo import PPO
 from torchspecs.tasks.registry import find_task
 from torchspecs.torchrl.spec import spec_of
 from torchspecs.training.env_config import EnvConfig
-from torchspecs.training.models import build_policy
+from torchspecs.training.models import add_critics, build_policy
 from torchspecs.training.options import Options
 from torchspecs.training.worker import Worker
 
@@ -18,7 +18,9 @@ def run() -> Iterator[Result]:
         options = Options.of(find_task(task)[1].tuned["ppo"])
         env = EnvConfig.of(task, options).build(options.num_envs, 0)
         policy = build_policy(spec_of(env), options, None, None)
-        learner, times = PPO(env, policy, options), []
+        add_critics(spec_of(env), policy, options, None)
+        learner = PPO(env, policy, options)
+        times = []
         collector = Worker(env, policy, None, options.steps)
         collector.restart()
         for _ in range(6):

@@ -160,10 +160,11 @@ def test_a_batch_large_enough_for_other_kernels_and_several_passes():
 def test_our_mlp_runs_no_module_once_it_is_recorded(name, monkeypatch):
     env, policy = built(name, 2, 0)
     batch = env.rollout(8, policy, break_when_any_done=False).detach()
-    algorithm = ppo(env, policy, Options())
-    learned(algorithm, algorithm.learners[0], batch, torch.arange(16))
+    (learner,) = ppo(env, policy, Options()).learners
+    rows = learner.prepare(as_batch(batch), 0, None)
+    learner.backward(*rows, torch.arange(16))
     monkeypatch.setattr(DefaultNetwork, "forward", lambda *_: pytest.fail("a net was called"))
-    learned(algorithm, algorithm.learners[0], batch, torch.arange(16).flip(0))
+    learner.backward(*rows, torch.arange(16).flip(0))
 
 
 def test_a_minibatch_with_one_move_or_none_has_a_finite_gradient():

@@ -21,12 +21,7 @@ class ClippedAdam:
     A weight without a gradient stays as it is. The `decayed` ones have weight decay, as in AdamW.
     """
 
-    def __init__(
-        self,
-        adam: torch.optim.Adam,
-        steady: object = (),  # TRANSITION: ignored
-        decayed: Iterable[nn.Parameter] = (),
-    ) -> None:
+    def __init__(self, adam: torch.optim.Adam, *, decayed: Iterable[nn.Parameter] = ()) -> None:
         self._adam = adam
         (self._options,) = adam.param_groups
         self._weights: list[Tensor] = self._options["params"]

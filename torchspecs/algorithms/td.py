@@ -12,9 +12,9 @@ from torch.nn import functional
 from torchspecs._compat.torch import is_eager
 from torchspecs.algorithms.critics.stand_ins import StandIns
 from torchspecs.algorithms.gradient import Figures
-from torchspecs.algorithms.returns.scan import scan_backward
 from torchspecs.algorithms.steps import GroupSteps, spread
 from torchspecs.errors import SetupError
+from torchspecs.kernels.scan import scan_backward
 from torchspecs.spec.batch import Batch
 
 DISTANCES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {

@@ -31,14 +31,14 @@ class DeathCheck:
     def add(self, batch: Batch) -> None:
         """Raise once inactive agents have often been paid, and none has come back."""
         group = self._group
-        following = batch.following() if isinstance(batch, Batch) else batch["next"]  # TRANSITION
+        following = batch.following()
         acts = None if self._waits else active_agents(group, batch)
         acts_next = active_agents(group, following)
         if acts is None or acts_next is None:
             return
         self._waits = bool((~acts & acts_next).any())
         is_paid = ~acts & (agent_rewards(group, following) != 0)
-        if batch.get(group.key("done"), None) is not None:
+        if group.key("done") in batch:
             is_paid &= ~agent_flags(group, batch, "done")
         self._paid += int(is_paid.sum())
         if not self._waits and self._paid >= _PAYMENTS:
@@ -64,7 +64,7 @@ class TeamCheck:
         """Raise once all have shared their rewards for enough episodes."""
         if self._differ:
             return
-        following = batch.following() if isinstance(batch, Batch) else batch["next"]  # TRANSITION
+        following = batch.following()
         rewards = torch.cat([agent_rewards(group, following) for group in self._groups], -1)
         self._differ = not (rewards == rewards[..., :1]).all()
         if self._first_reward is None:

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from torchspecs.algorithms.returns.advantage import active_agents, agent_flags, agent_rewards
-from torchspecs.algorithms.returns.scan import scan_forward
 from torchspecs.evaluation.figures import Figures
 from torchspecs.kernels.branch_arrays import any_set
+from torchspecs.kernels.scan import scan_forward
 from torchspecs.spec.batch import Batch
 from torchspecs.spec.groups import Group
 

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from torchspecs.algorithms.critics.stand_ins import StandIns
-from torchspecs.algorithms.returns.scan import scan_backward
 from torchspecs.errors import SetupError
+from torchspecs.kernels.scan import scan_backward
 from torchspecs.spec.batch import Batch
 from torchspecs.spec.groups import Group
 

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from torchspecs.algorithms.returns.advantage import active_agents, agent_flags
-from torchspecs.algorithms.returns.scan import scan_backward, scan_forward
+from torchspecs.kernels.scan import scan_backward, scan_forward
 from torchspecs.spec.batch import Batch
 from torchspecs.spec.groups import Group
 

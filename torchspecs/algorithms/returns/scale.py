@@ -4,12 +4,11 @@ import torch
 from torch import Tensor
 
 from torchspecs.algorithms.returns.advantage import agent_flags, agent_rewards
-from torchspecs.algorithms.returns.scan import scan_forward
 from torchspecs.errors import SetupError
+from torchspecs.kernels.scan import scan_forward
 from torchspecs.policy.critic import ReturnScale
 from torchspecs.spec.batch import Batch
 from torchspecs.spec.groups import Group
-from torchspecs.spec.tensordicts import as_batch
 
 
 def require_finite(group: Group, reward: Tensor) -> None:
@@ -33,8 +32,6 @@ class ReturnTracker:
 
     def update(self, batch: Batch) -> None:
         """Add an `[envs, time]` batch to the scale."""
-        if not isinstance(batch, Batch):  # TRANSITION
-            batch = as_batch(batch)
         group = self._group
         following = batch.following()
         reward = agent_rewards(group, following).movedim(1, 0).double()

@@ -1,48 +1,5 @@
-"""First-order recurrences over time, without a Python loop over the steps."""
+"""TRANSITION: `benchmarl/paid_dead.py` is to import this from `kernels/scan.py`."""
 
-from typing import Any
+from torchspecs.kernels.scan import scan_backward
 
-import numpy as np
-import torch
-from torch import Tensor
-
-from torchspecs._compat.torch import is_plain_cpu
-
-
-def scan_forward(terms: Tensor, carry: Tensor, first: Tensor | float = 0) -> Tensor:
-    """`x[t] = terms[t] + carry[t] * x[t - 1]` along axis 0, where `x[-1]` is `first`.
-
-    Each pass doubles the number of steps that an entry covers. Bools scan with "or" and "and".
-    """
-    total = terms.clone(memory_format=torch.contiguous_format)
-    carry = carry.to(total.dtype, memory_format=torch.contiguous_format, copy=True)
-    parts: list[Any] = [
-        total,
-        carry,
-        torch.as_tensor(first, dtype=total.dtype, device=total.device),
-    ]
-    plain = all(is_plain_cpu(part) and not part.requires_grad for part in parts)
-    if plain and total.dtype != torch.bfloat16:  # On a short batch, torch's calls are the cost.
-        with np.errstate(all="ignore"):
-            _scan_in_place(np.where, *(part.numpy() for part in parts))
-    else:
-        _scan_in_place(torch.where, *parts)
-    return total
-
-
-def _scan_in_place(where: Any, total: Any, carry: Any, first: Any) -> None:
-    def carried(factor: Any, value: Any) -> Any:
-        # A NaN or inf must not cross the end of an episode, as 0 * NaN would.
-        return where(factor == 0, factor, factor * value)
-
-    total[0] += carried(carry[0], first)
-    reach = 1
-    while reach < len(total):
-        total[reach:] += carried(carry[reach:], total[:-reach])
-        carry[reach:] = carry[reach:] * carry[:-reach]
-        reach *= 2
-
-
-def scan_backward(terms: Tensor, carry: Tensor) -> Tensor:
-    """`x[t] = terms[t] + carry[t] * x[t + 1]` along axis 0, with nothing after the last step."""
-    return scan_forward(terms.flip(0), carry.flip(0)).flip(0)
+__all__ = ["scan_backward"]

@@ -4,7 +4,7 @@ import pytest
 import torch
 from hypothesis import given, strategies as st
 
-from torchspecs.algorithms.returns.scan import scan_backward, scan_forward
+from torchspecs.kernels.scan import scan_backward, scan_forward
 
 
 def by_loop(terms, carry, last):
