@@ -45,7 +45,7 @@ def export(
     if changes:
         env = load_env(folder.checkpoint, env=env, **changes)
     policy = load(folder.checkpoint, env=env)
-    if actor_of(policy, group).spec.hook_batch_dims is None:
+    if not actor_of(policy, group).spec.knows_wrappers:
         # Format 1 does not record the env's wrappers, but its task has them. The run must export
         # even if that cannot be built here, and the command then says what is unchecked.
         with suppress(Exception), closing(load_env(folder.checkpoint)) as built:

@@ -10,29 +10,22 @@ from weakref import WeakKeyDictionary
 from torchrl.envs import EnvBase, InitTracker
 
 from torchspecs.errors import SetupError, TorchSpecsError, listed
-from torchspecs.evaluation.lost_rules import (
-    has_fewer_rules,
-    lacks_a_rule,
-    lacks_the_mask,
-    lost_limit_key,
-)
 from torchspecs.masks.discovery.request import MASK_OPTIONS
 from torchspecs.masks.rules import Rules
 from torchspecs.missions.env import mission_names
 from torchspecs.missions.numbering import MissionNames
-from torchspecs.networks.inputs import category_sizes
 from torchspecs.networks.shaped.candidate import CandidateNet
-from torchspecs.observations.selection import MISSIONS, dotted, selection_of
+from torchspecs.observations.selection import MISSIONS, selection_of
 from torchspecs.policy.actor import Actor
 from torchspecs.policy.base import PolicyBase, actors_by_group, actors_of, hooked_groups
-from torchspecs.spec.batch import as_path
-from torchspecs.spec.groups import Group, groups_of
+from torchspecs.spec.batch import Key, as_path
+from torchspecs.spec.differences import RESTORE_THE_ORDER, Mismatch, differences, other_groups
+from torchspecs.spec.spec import Spec
 from torchspecs.tasks.registry import names_code
 from torchspecs.tasks.task import Task
 from torchspecs.torchrl.envs.wrapped import transforms_in
-from torchspecs.torchrl.masking.action_spec import mask_info
 from torchspecs.torchrl.masking.wrapper import is_masked
-from torchspecs.torchrl.spec import tensor_spec_of
+from torchspecs.torchrl.spec import spec_of
 from torchspecs.training.env_config import EnvConfig
 from torchspecs.training.options import SELECTION, Options
 
@@ -41,7 +34,15 @@ _OF_THE_ENV = (
     *("num_envs", "task_rule", "env_kwargs"),
 )
 _ATTRIBUTE = "_trained_on"
-RESTORE_THE_ORDER = "Have the env declare them in the order of the training."
+_USE_ITS_OWN_ENV = "Evaluate it on an env like its own."
+_FIXES = {
+    "action_order": RESTORE_THE_ORDER,
+    "agents": "For another number of agents, load the run with ts.load(run, env=env).",
+    "lost_observation": (
+        "Add the wrappers that the policy's own env had, such as ts.select_observations or"
+        " ts.with_missions."
+    ),
+}
 MaskFunction = Callable[[Any], Any]
 # Not on the policy itself, which is pickled and copied: a function may hold a whole simulator.
 _KEPT: WeakKeyDictionary[PolicyBase, tuple[Rules, MaskFunction | None]] = WeakKeyDictionary()
@@ -116,16 +117,15 @@ def with_kept_rules(policy: Any, recipe: EnvConfig) -> EnvConfig:
         env = replace(recipe, quiet=True).with_own_numbers(1, None)
     except TorchSpecsError:  # An env whose mask is in doubt is refused without them.
         return replace(recipe, rule=rule, mask_function=mask_function)
-    needs = remembered(policy)["needs"]
-    groups = groups_of(env)
-    for actor in actors_of(policy):
-        if actor.group.name not in groups:
-            continue
-        lacks_dependent = actor.dependent and not mask_info(env).dependent.get(actor.group.name)
-        if lacks_dependent or lost_limit_key(actor, env) or has_fewer_rules(actor, env):
-            recipe = replace(recipe, rule=rule)
-        if lacks_the_mask(actor, env, needs):
-            recipe = replace(recipe, mask_function=mask_function)
+    spec = spec_of(env)
+    kinds = {mismatch.kind for mismatch in _differences(policy, spec)}
+    has_fewer_rules = any(
+        len(spec.form(actor.group).rules) < len(actor.native.rules) for actor in actors_of(policy)
+    )
+    if has_fewer_rules or kinds & {"lost_dependent_rule", "lost_bounds", "lost_joint_mask"}:
+        recipe = replace(recipe, rule=rule)
+    if "lost_mask" in kinds:
+        recipe = replace(recipe, mask_function=mask_function)
     if recipe.task:
         env.close(raise_if_closed=False)
     return recipe
@@ -146,114 +146,83 @@ def _taken_by(task: Task, arguments: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in arguments.items() if name not in fixed}
 
 
-def check_policy_fits(policy: PolicyBase, env: EnvBase, *, has_own_memory: bool = False) -> None:
+def _differences(policy: PolicyBase, env: Spec) -> list[Mismatch]:
+    was_function = "mask" in remembered(policy)["needs"]
+    return differences(actors_of(policy)[0].spec, env, mask_was_function=was_function)
+
+
+def check_policy_fits(
+    policy: PolicyBase, env: EnvBase | Spec, *, has_own_memory: bool = False
+) -> None:
     """Raise if `policy` cannot act in `env`, or if the env lacks a mask or rule that it had."""
-    actors, groups = actors_by_group(policy), groups_of(env)
-    if actors.keys() != groups.keys():
-        raise _misfit(f"it acts for {_groups(actors)}, and the env has {_groups(groups)}")
-    for name, actor in actors.items():
-        ours, theirs, where = actor.group, groups[name], f" of group {name!r}" if name else ""
-        if swapped := other_order(ours, theirs):
-            raise _misfit(swapped, RESTORE_THE_ORDER)
-        if ours.spec != theirs.spec:
-            problem = f"its actions{where} are {ours.spec}, and the env's are {theirs.spec}"
-            if isinstance(actor.net.shaped, CandidateNet):
-                raise _misfit(problem, "For more rows, load the run with ts.load(run, env=env).")
-            raise _misfit(problem)
-        if ours.action_keys != theirs.action_keys:
-            raise _misfit(f"it writes {ours.action_keys}, and the env reads {theirs.action_keys}")
-        for key in ours.action_keys if ours.agent_shape == theirs.agent_shape else ():
-            had, has = (one.action_spec[key].shape for one in (actor.spec, tensor_spec_of(env)))
-            if had != has:
-                raise _misfit(
-                    f"it writes {dotted(key)!r} in the shape {list(had)}, and the env takes"
-                    f" {list(has)}. One of them is one-hot, as TorchRL's wrappers are by default"
-                )
-        if ours.agent_shape != theirs.agent_shape:
-            raise _misfit(
-                f"the agents{where} have the shape {list(ours.agent_shape)} in the policy, and"
-                f" {list(theirs.agent_shape)} in the env",
-                "For another number of agents, load the run with ts.load(run, env=env).",
-            )
-        if mask_info(env).dependent.get(name) and not actor.dependent:
-            raise _misfit(
-                f"the env has a Dependent rule, which the policy{where} was not built for"
-            )
-        if kind := lost_limit_key(actor, env):
-            raise _misfit(
-                f"its own env had a {kind} rule or mask{where}, which this one lacks",
-                "Pass ts.with_mask(env, rule) or ts.make(task, rule=rule).",
-            )
-        kept = [*actor.memory_keys, "is_init"] if has_own_memory and actor.memory_keys else []
-        _check_inputs(policy, actor, env, [*policy.out_keys, *kept])
-        _refuse_a_lost_mask(policy, actor, env)
+    spec = spec_of(env)
+    actors = actors_by_group(policy)
+    if actors.keys() != spec.groups.keys():  # A view from `for_group` has fewer than its own env.
+        raise _misfit(other_groups(actors, spec.groups))
+    read = _read_keys(policy, spec, has_own_memory)
+    for mismatch in _differences(policy, spec):
+        if mismatch.key is not None:
+            if mismatch.key in read:
+                raise _misfit(mismatch.text, _FIXES.get(mismatch.kind, _USE_ITS_OWN_ENV))
+        elif mismatch.group is not None:
+            _refuse(policy, actors[mismatch.group], mismatch)
 
 
-def other_order(trained: Group, now: Group) -> str | None:
-    """Say so if the same named actions have changed places, which equal sizes would hide."""
-    had, has = ([part.name for part in group.parts if part.branches] for group in (trained, now))
-    if had == has:
-        had, has = ([p.name for p in group.parts if not p.branches] for group in (trained, now))
-    if had == has or sorted(had) != sorted(has):
-        return None
-    return f"its actions are in the order {had}, and the env's in the order {has}"
+def _read_keys(policy: PolicyBase, env: Spec, has_own_memory: bool) -> set[Key]:
+    """The observations that the policy's nets need from the env."""
+    read: set[Key] = set()
+    for actor in actors_of(policy):
+        keys = set(actor.net.in_keys).difference(policy.out_keys)
+        if has_own_memory and actor.memory_keys:
+            keys -= {*actor.memory_keys, "is_init"}
+        if actor.spec.mission_names and env.mission_names:  # They are matched by name.
+            keys = {key for key in keys if as_path(key)[-1] not in MISSIONS}
+        read |= keys
+    return read
 
 
-def _misfit(problem: str, fix: str = "Evaluate it on an env like its own.") -> SetupError:
-    return SetupError(f"the policy does not fit the env: {problem}. {fix}")
-
-
-def _groups(names: Any) -> str:
-    return "a single agent" if list(names) == [""] else f"the groups {listed(list(names), 8)}"
-
-
-def _check_inputs(policy: PolicyBase, actor: Actor, env: EnvBase, supplied: list[Any]) -> None:
-    group, known = actor.group, actor.spec.observation_spec.keys(True, True)
-    present = env.observation_spec.keys(True, True)
-    for key in (key for key in actor.net.in_keys if key in known and key not in supplied):
-        if as_path(key)[-1] in MISSIONS and _trained_names(policy) and mission_names(env):
-            continue  # They are matched by name.
-        if key not in present:
-            offered = [dotted(other) for other in tensor_spec_of(env).offered_keys(group.prefix)]
-            raise _misfit(
-                f"it reads {dotted(key)!r}, and the env has {listed(offered, 8)}",
-                "Add the wrappers that the policy's own env had, such as ts.select_observations or"
-                " ts.with_missions.",
-            )
-        owner = group if as_path(key)[: len(group.prefix)] == group.prefix else None
-        had, has = (one.observation(key, owner) for one in (actor.spec, tensor_spec_of(env)))
-        if had.shape != has.shape:
-            raise _misfit(
-                f"it takes {dotted(key)!r} in the shape {list(had.shape)}, and the env gives"
-                f" {list(has.shape)}"
-            )
-        sizes = category_sizes(had), category_sizes(has)
-        if any(new > old for old, new in zip(*sizes, strict=False)):
-            raise _misfit(
-                f"it knows {max(sizes[0])} values of {dotted(key)!r}, and the env has"
-                f" {max(sizes[1])}"
-            )
-
-
-def _refuse_a_lost_mask(policy: PolicyBase, actor: Actor, env: EnvBase) -> None:
+def _refuse(policy: PolicyBase, actor: Actor, mismatch: Mismatch) -> None:
+    """Raise if this difference in an actor's actions or limits matters."""
+    kind = mismatch.kind
+    name = actor.group.name
+    where = f" of group {name!r}" if name else ""
+    if kind == "actions" and isinstance(actor.net.shaped, CandidateNet):
+        raise _misfit(mismatch.text, "For more rows, load the run with ts.load(run, env=env).")
+    if kind in ("action_order", "actions", "action_tensors", "agents"):
+        raise _misfit(mismatch.text, _FIXES.get(kind, _USE_ITS_OWN_ENV))
+    if kind == "new_dependent_rule" and not actor.dependent:
+        raise _misfit(f"the env has a Dependent rule, which the policy{where} was not built for")
+    if kind in ("lost_bounds", "lost_joint_mask"):
+        rule = "Bounds" if kind == "lost_bounds" else "Joint"
+        raise _misfit(
+            f"its own env had a {rule} rule or mask{where}, which this one lacks",
+            "Pass ts.with_mask(env, rule) or ts.make(task, rule=rule).",
+        )
     memory = remembered(policy)
-    needs = memory["needs"]
-    if memory["options"] and actor.hooks and "mask_hook" not in needs:
-        return  # It was given to `load`, to take the place of the env's limits.
+    # A hook that was given to `load` takes the place of the env's masks.
+    has_new_hook = memory["options"] and actor.hooks and "mask_hook" not in memory["needs"]
+    if kind in ("lost_rule", "lost_mask") and not has_new_hook:
+        raise _lost_mask_error(actor, mismatch)
+
+
+def _lost_mask_error(actor: Actor, mismatch: Mismatch) -> SetupError:
     where = f" for {actor.group}" if actor.group.name else ""
     harm = "so it could take illegal actions that nothing would count"
-    if lacks_a_rule(actor, env, needs):
-        names = f" ({listed(actor.native.rules, 4)})" if actor.native.rules else ""
-        raise _misfit(
-            f"its own env had a rule{where} that this one lacks{names}, {harm}",
+    if mismatch.kind == "lost_rule":
+        names = listed(actor.native.rules, 4)
+        return _misfit(
+            f"its own env had a rule{where} that this one lacks ({names}), {harm}",
             "Pass ts.with_mask(env, rule) or ts.make(task, rule=rule). To play without a rule,"
             " put one in its place that allows everything:"
             f" lambda td: torch.ones_like(td[{actor.group.mask_key!r}]).",
         )
-    if lacks_the_mask(actor, env, needs):
-        source = f" ({actor.native.source:.200})" if actor.native.source else ""
-        raise _misfit(
-            f"its own env had a mask{where} that this one lacks{source}, {harm}",
-            "Say where it is with ts.with_mask(env, mask=...), or play without one:"
-            " ts.with_mask(env, mask=False).",
-        )
+    source = f" ({mismatch.text:.200})" if mismatch.text else ""
+    return _misfit(
+        f"its own env had a mask{where} that this one lacks{source}, {harm}",
+        "Say where it is with ts.with_mask(env, mask=...), or play without one:"
+        " ts.with_mask(env, mask=False).",
+    )
+
+
+def _misfit(problem: str, fix: str = _USE_ITS_OWN_ENV) -> SetupError:
+    return SetupError(f"the policy does not fit the env: {problem}. {fix}")

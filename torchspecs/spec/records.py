@@ -10,24 +10,56 @@ from torchspecs.errors import RunError
 from torchspecs.observations.selection import Selection
 from torchspecs.spec.native_form import NativeForm
 from torchspecs.spec.parts import ActionPart
-from torchspecs.spec.spec import Masking, Preprocessing, Spec
+from torchspecs.spec.spec import TENSOR_SPECS, LostLimit, Masking, Preprocessing, Spec
 
 Record = dict[str, Any]
-# The fields of `Spec` that hold tensor specs, and their names in a record.
-_TENSOR_SPECS = {
-    "observation_spec": "observation_spec",
-    "state_spec": "full_state_spec",
-    "action_spec": "full_action_spec",
-    "reward_spec": "full_reward_spec",
-    "done_spec": "full_done_spec",
-}
 
 
 def as_record(spec: Spec) -> Record:
-    """What `from_record` reads. It holds no code, so of a rule it has only the name."""
+    """What a run folder holds. It has no code, so of a rule it has only the name."""
+    tensors = {_name_in_record(name): _record(getattr(spec, name)) for name in TENSOR_SPECS}
+    return tensors | _layers_record(spec)
+
+
+def from_record(record: Record) -> Spec:
+    """The spec of `as_record`, on the CPU."""
+    try:
+        tensors = {name: _rebuilt(record[_name_in_record(name)]) for name in TENSOR_SPECS}
+        return _with_layers(Spec(**tensors, device=torch.device("cpu")), record)
+    except (KeyError, TypeError, AttributeError) as error:
+        raise RunError(f"the checkpoint is damaged: cannot read its specs ({error!r}).") from error
+
+
+def pickle_record(spec: Spec) -> Record:
+    """What a policy saved whole holds: TorchRL's own specs as they are, and all but the rules."""
     masking = spec.masking
     return {
-        **{name: _record(getattr(spec, field)) for field, name in _TENSOR_SPECS.items()},
+        **_layers_record(spec),
+        "tensors": {name: getattr(spec, name) for name in TENSOR_SPECS},
+        "device": spec.device,
+        "sorted_actions": sorted(masking.sorted_actions),
+        "lost": {name: [tuple(one) for one in own] for name, own in masking.lost.items()},
+    }
+
+
+def from_pickle_record(record: Record) -> Spec:
+    """The spec of `pickle_record`."""
+    spec = _with_layers(Spec(**record["tensors"], device=record["device"]), record)
+    masking = dataclasses.replace(
+        spec.masking,
+        sorted_actions=frozenset(record["sorted_actions"]),
+        lost={name: [LostLimit(*one) for one in own] for name, own in record["lost"].items()},
+    )
+    return dataclasses.replace(spec, masking=masking)
+
+
+def _name_in_record(field: str) -> str:
+    return field if field == "observation_spec" else f"full_{field}"
+
+
+def _layers_record(spec: Spec) -> Record:
+    masking = spec.masking
+    return {
         "selection": spec.selection._asdict(),
         "unmasked": sorted(masking.unmasked),
         "mask_source": masking.source,
@@ -37,31 +69,28 @@ def as_record(spec: Spec) -> Record:
         "preprocessing": spec.preprocessing._asdict(),
         "missions": {scenario: list(names) for scenario, names in spec.mission_names.items()},
         "batch_dims": spec.hook_batch_dims,
+        "knows_wrappers": spec.knows_wrappers,
     }
 
 
-def from_record(record: Record) -> Spec:
-    """The recorded spec, on the CPU."""
-    try:
-        masking = Masking(
-            is_wrapped=True,
-            source=record.get("mask_source"),
-            unmasked=frozenset(record["unmasked"]),
-            idle=record.get("idle_branches", False),
-            dependent_names=record.get("dependent", {}),
-        )
-        return Spec(
-            **{field: _rebuilt(record[name]) for field, name in _TENSOR_SPECS.items()},
-            device=torch.device("cpu"),
-            native={name: _form(each) for name, each in record.get("native", {}).items()},
-            selection=Selection(**record["selection"]),
-            mission_names=record.get("missions", {}),
-            preprocessing=Preprocessing(**record.get("preprocessing", {})),
-            masking=masking,
-            hook_batch_dims=record.get("batch_dims"),
-        )
-    except (KeyError, TypeError, AttributeError) as error:
-        raise RunError(f"the checkpoint is damaged: cannot read its specs ({error!r}).") from error
+def _with_layers(spec: Spec, record: Record) -> Spec:
+    masking = Masking(
+        is_wrapped=True,
+        source=record["mask_source"],
+        unmasked=frozenset(record["unmasked"]),
+        idle=record["idle_branches"],
+        dependent_names=record["dependent"],
+    )
+    return dataclasses.replace(
+        spec,
+        native={name: _form(each) for name, each in record["native"].items()},
+        selection=Selection(**record["selection"]),
+        mission_names=record["missions"],
+        preprocessing=Preprocessing(**record["preprocessing"]),
+        masking=masking,
+        hook_batch_dims=record["batch_dims"],
+        knows_wrappers=record["knows_wrappers"],
+    )
 
 
 def _form_record(form: NativeForm) -> Record:

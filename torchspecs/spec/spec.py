@@ -17,6 +17,9 @@ from torchspecs.spec.batch import Key, as_path
 from torchspecs.spec.groups import Group, groups_in
 from torchspecs.spec.native_form import NativeForm
 
+# The fields of `Spec` that hold TorchRL's specs.
+TENSOR_SPECS = ("observation_spec", "state_spec", "action_spec", "reward_spec", "done_spec")
+
 
 class Preprocessing(NamedTuple):
     """The class names of the wrappers whose work is in no policy, and so in no export.
@@ -50,7 +53,6 @@ class Masking:
     Attributes:
         is_wrapped: Whether the env comes from `with_mask`.
         source: Where the masks come from, in words.
-        sources: The same for each group: the simulator's own mask, then "rule".
         unmasked: The groups whose mask always allows everything.
         idle: Whether a branch in which nothing is allowed takes action 0.
         set_aside: Whether `mask=False` was given.
@@ -63,7 +65,6 @@ class Masking:
 
     is_wrapped: bool = False
     source: str | None = None
-    sources: Mapping[str, Sequence[str]] = field(default_factory=dict)
     unmasked: frozenset[str] = frozenset()
     idle: bool = False
     set_aside: bool = False
@@ -89,7 +90,8 @@ class Spec:
         mission_names: Each scenario's mission names, in the order of their numbers.
         preprocessing: The env's, and for a loaded policy that of the env it was trained in.
         hook_batch_dims: The number of batch axes that the user's hooks and nets are written for.
-            None for a run of the first release, which did not record it.
+        knows_wrappers: False for what the first release stored, which recorded neither
+            `preprocessing` nor where the simulator's numbers start.
     """
 
     observation_spec: Composite
@@ -103,7 +105,8 @@ class Spec:
     mission_names: MissionNames = field(default_factory=dict)
     preprocessing: Preprocessing = field(default_factory=Preprocessing)
     masking: Masking = field(default_factory=Masking)
-    hook_batch_dims: int | None = 0
+    hook_batch_dims: int = 0
+    knows_wrappers: bool = True
 
     @cached_property
     def groups(self) -> Mapping[str, Group]:
@@ -125,13 +128,18 @@ class Spec:
     @property
     def example_batch(self) -> tuple[int, ...]:
         """A batch size that the user's hooks and nets can be called with."""
-        return (2,) * (self.hook_batch_dims or 0)
+        return (2,) * self.hook_batch_dims
 
     @property
     def tensor_keys(self) -> list[Key]:
         """The observations that can be read as one tensor."""
         leaves = self.observation_spec.items(True, True)
         return [key for key, leaf in leaves if -1 not in leaf.shape]
+
+    @property
+    def has_global_state(self) -> bool:
+        """Whether there is a "state" beside the groups. A single agent's is its own observation."""
+        return "" not in self.groups and "state" in self.observation_spec.keys()
 
     def form(self, group: Group) -> NativeForm:
         """The forms in which a group's simulator gives and takes its values."""
@@ -198,6 +206,11 @@ class Spec:
             size = leaf.n + (key not in self.selection.vectors)
             return Categorical(size, leaf.shape, leaf.device, leaf.dtype)
         return leaf
+
+    def to(self, device: torch.device) -> Self:
+        """The same on another device."""
+        moved = {name: getattr(self, name).to(device) for name in TENSOR_SPECS}
+        return replace(self, device=device, **moved)
 
     def with_own_names(self, names: Mapping[str, Sequence[str]]) -> Self:
         """Of the observations that are named like bookkeeping, networks get only these."""

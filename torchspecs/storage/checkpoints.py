@@ -1,4 +1,4 @@
-"""The format of a run's `.pt` files, and the migration of older ones."""
+"""The format of a run's `.pt` files."""
 
 import zipfile
 from pathlib import Path
@@ -9,12 +9,14 @@ import torch
 from torchspecs._files import atomic_path
 from torchspecs.algorithms.registry import ALGORITHMS
 from torchspecs.errors import RunError
-from torchspecs.missions.scenarios import read_scenarios
 from torchspecs.networks.shaped.choice import NETWORKS
+from torchspecs.storage.migrations.runs import upgrade_checkpoint, upgrade_header
 from torchspecs.storage.paths import with_absolute_paths, with_relative_paths
 
-FORMAT, VERSION = "torchspecs-run", 2
-_FIELDS = {"task", "options", "needs", "specs", "policy", "learner", "progress"}
+FORMAT = "torchspecs-run"
+VERSION = 2
+_OF_EVERY_FILE = ("task", "options", "needs", "specs")
+_OF_A_CHECKPOINT = ("policy", "learner", "progress")
 _IS_A_FOLDER = 0x10  # In a zip entry's attributes. torch then reads nothing, and says nothing.
 
 
@@ -29,7 +31,7 @@ def write_archive(path: Path, content: dict[str, Any]) -> None:
 
 
 def read_archive(path: Path) -> dict[str, Any]:
-    """A file's content, of a version that we know. Nothing in the file is executed."""
+    """A file's content, with a header of the newest format. Nothing in the file is executed."""
     problem = (
         "is truncated or damaged, or is not a torchspecs checkpoint. Copy it again from where it"
         " was trained."
@@ -55,7 +57,15 @@ def read_archive(path: Path) -> dict[str, Any]:
         )
     if not _has_plain_settings(content):
         raise RunError(f"{path} is damaged: its settings are not those that `train` writes.")
-    return with_absolute_paths(content, path.parent)
+    _require_entries(path, content, _OF_EVERY_FILE)
+    content = with_absolute_paths(content, path.parent)
+    upgrade_header(content)
+    return content
+
+
+def _require_entries(path: Path, content: dict[str, Any], names: tuple[str, ...]) -> None:
+    if missing := sorted(set(names) - set(content)):
+        raise RunError(f"{path} is damaged: it lacks {missing}.")
 
 
 def _has_plain_settings(content: dict[str, Any]) -> bool:
@@ -66,6 +76,7 @@ def _has_plain_settings(content: dict[str, Any]) -> bool:
     return (
         all(isinstance(content.get(name), str | bool | None) for name in ("eval_env", "init"))
         and isinstance(content.get("task"), str | None)
+        and isinstance(content.get("specs", {}), dict)
         and isinstance(options.get("opponent"), str | None)
         and isinstance(options.get("env_kwargs", {}), dict)
         and isinstance(options.get("missions"), dict | list | tuple | None)
@@ -83,12 +94,10 @@ def _is_plain(value: object) -> bool:
 def read_checkpoint(path: Path) -> dict[str, Any]:
     """A checkpoint in the newest format. It has a "history" if metrics.csv may not."""
     content = read_archive(path)
-    if missing := (_FIELDS if content["version"] == 1 else {*_FIELDS, "critics"}) - set(content):
-        raise RunError(f"{path} is damaged: it lacks {sorted(missing)}.")
-    if content["version"] == 1:
-        _upgrade_from_1(content)
-    content["options"].setdefault("network", "mlp")
-    kinds = {design[0] for design in content.setdefault("networks", {}).values()}
+    _require_entries(path, content, _OF_A_CHECKPOINT)
+    upgrade_checkpoint(content, path.parent)
+    _require_entries(path, content, ("critics",))
+    kinds = {network[0] for network in content["networks"].values()}
     if unknown := kinds.difference(NETWORKS):
         raise RunError(
             f"{path} was trained with the network {min(unknown)!r:.40}, which this torchspecs"
@@ -100,20 +109,3 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
             f" only {list(ALGORITHMS)}. Upgrade torchspecs."
         )
     return content
-
-
-def _upgrade_from_1(content: dict[str, Any]) -> None:
-    """Format 1 had only PPO, on raw observations, with critics that ignored a global state."""
-    options, learner = content["options"], content["learner"]
-    options |= {"algorithm": "ppo", "normalize": False}
-    options["central_critic"] = options.get("central_critic") and "agents"
-    content["history"] = content["progress"].pop("history")
-    if given := options.get("missions"):  # It has the names only if `train` was given the missions.
-        queue = read_scenarios(given.get("missions"), given.get("scenarios"))
-        content["specs"]["missions"] = {one.name: list(one.missions) for one in queue}
-    critics: dict[str, dict[str, Any]] = {}
-    for old, new in (("critics", "net"), ("scales", "scale")):
-        for key, value in learner.pop(old).items():
-            group, _, name = key.partition(".")
-            critics.setdefault(group, {})[f"{new}.{name}"] = value
-    content["critics"] = list(critics.values())

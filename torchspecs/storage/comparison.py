@@ -65,10 +65,10 @@ def settings_of(content: Mapping[str, Any]) -> dict[str, Any]:
     code: dict[str, object] = {
         f"own_{name}": True for name in content["needs"] if name != "dependent"
     }
-    code |= {f"code.{name}": text for name, text in content.get("code", {}).items()}
-    code |= {"curriculum": content.get("mission_weights") is not None or None}
-    header = {"task": content["task"], "eval_env": content.get("eval_env") or None}
-    header |= {"init": bool(content.get("init")) or None}  # Each seed may have its own.
+    code |= {f"code.{name}": text for name, text in content["code"].items()}
+    code |= {"curriculum": content["mission_weights"] is not None or None}
+    header = {"task": content["task"], "eval_env": content["eval_env"] or None}
+    header |= {"init": bool(content["init"]) or None}  # Each seed may have its own.
     # Through JSON, so that a tuple equals a list.
     return json.loads(json.dumps({**header, **options, **own, **code}))
 

@@ -1,21 +1,15 @@
 """Whether a resumed run has anything left to do."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
-from torchspecs.storage.metrics import Row
-from torchspecs.training.choosing import changes_of_the_problem
-
-
-def has_met_its_target(content: Mapping[str, Any], history: Sequence[Row]) -> bool:
-    """An earlier checkpoint does not say so, and is judged by its last row."""
-    target = content["options"].get("target_return")
-    last = history[-1].get("greedy_return") if history else None
-    return content.get("met_target", target is not None and last is not None and last >= target)
+from torchspecs.training.config import changes_of_the_problem
 
 
 def why_finished(
-    stored: Mapping[str, Any], header: Mapping[str, Any], history: Sequence[Row]
+    stored: Mapping[str, Any],
+    header: Mapping[str, Any],
+    history: object = None,  # TRANSITION
 ) -> str | None:
     """Why the `stored` run does not train on under the new `header`; None if it does."""
     frames = stored["progress"]["frames"]
@@ -26,11 +20,12 @@ def why_finished(
             f"This run has trained on its {frames:,} frames, so nothing is trained or changed. To"
             " go on, raise `frames` (--frames)."
         )
-    if not has_met_its_target(stored, history):
+    if not stored["met_target"]:
         return None
     if now["frames"] != before["frames"] or now["target_return"] > before["target_return"]:
         return None
-    if "native" in stored["specs"] and changes_of_the_problem(stored, header, ["eval_env"]):
+    is_comparable = stored["specs"]["knows_wrappers"]  # Or else it does not know its masks either.
+    if is_comparable and changes_of_the_problem(stored, header, ["eval_env"]):
         return None
     return (
         f"This run has met its target of {before['target_return']:g}, so nothing is trained or"

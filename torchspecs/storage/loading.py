@@ -14,22 +14,22 @@ from torchspecs.evaluation.policy_env import remember_env_options, remembered
 from torchspecs.games.opponents.pool import keep_copies
 from torchspecs.masks.discovery.request import MaskPlace
 from torchspecs.masks.rules import Rules
-from torchspecs.missions.renumbering import EnvMissions, renumbered
-from torchspecs.policy.base import PolicyBase, actor_of, actors_of
+from torchspecs.missions.renumbering import Renumbering, renumbered
+from torchspecs.policy.base import PolicyBase, actor_of
 from torchspecs.policy.group_net import Nets
 from torchspecs.spec.records import from_record
-from torchspecs.spec.spec import LostLimit, Preprocessing
+from torchspecs.spec.spec import Preprocessing, Spec
 from torchspecs.storage.fit import check_fit, require_normalizing_layers
 from torchspecs.storage.folder import RunFolder
 from torchspecs.storage.stored_code import taken_from_run
-from torchspecs.storage.stored_spec import stored_spec
 from torchspecs.storage.weights import load_critics, load_critics_that_fit, load_weights
 from torchspecs.tasks.registry import as_task
-from torchspecs.training.designs import stored_designs
+from torchspecs.torchrl.spec import spec_of
 from torchspecs.training.env_config import EnvConfig
 from torchspecs.training.models import add_critics, build_policy
+from torchspecs.training.network_config import stored_networks
 from torchspecs.training.options import Options
-from torchspecs.training.stored_inputs import with_stored_inputs
+from torchspecs.training.stored_inputs import inputs_as_trained
 
 
 def load(
@@ -68,49 +68,24 @@ def open_policy(
 ) -> PolicyBase:
     """`load`. With `without_task_rule`, an env that lacks a rule of the run's is no error."""
     content = folder.read()
-    lost: dict[str, list[LostLimit]] = {}
-    env_missions = None
     require_code(content, net=net, mask_hook=mask_hook)
     options = Options.of(content["options"], {"device": "cpu"})
-    if env is None and "dependent" in content["needs"]:
-        if content["task"] is None or {"rule", "mask"} & {*content["needs"]}:
-            raise RunError(
-                "this run's env had a Dependent rule, and a run folder holds no code. Pass the env"
-                " again: ts.load(run_folder, env=env)."
-            )
-        env = content["task"]
+    spec = from_record(content["specs"])
+    renumbering = None
+    env = _env_to_load_on(content, env, mask_hook)
     if env is not None:
-        if not isinstance(env, EnvBase):
-            is_new_hook = mask_hook is not None and "mask_hook" not in content["needs"]
-            env = recipe_of(content, env, [] if is_new_hook else None, None, {}).build(None, None)
-        lost = check_fit(
-            content, env, mask_hook, rows_may_differ=True, without_task_rule=without_task_rule
-        )
-        require_normalizing_layers(content, env)
-        trained_names = content["specs"].get("missions", {})
-        env_missions = EnvMissions.of(env, trained_names)
-        env = renumbered(env, trained_names)
+        renumbering, spec = _spec_on_env(content, env, mask_hook, without_task_rule)
     # Initialising weights that are then overwritten must not advance the caller's generator.
     with torch.random.fork_rng(devices=[]):
-        stored = stored_spec(content)
-        spec = with_stored_inputs(env, content["specs"]) if env else stored
-        spec = replace(
-            spec,
-            masking=replace(spec.masking, lost=lost),
-            preprocessing=_with_lost_layers(spec.preprocessing, stored.preprocessing),
-        )
-        policy = build_policy(spec, options, net, mask_hook, stored_designs(content))
+        policy = build_policy(spec, options, net, mask_hook, stored_networks(content))
         if critic is not None or "critic" not in content["needs"]:
             add_critics(spec, policy, options, critic)
-    for actor in actors_of(policy):  # Its hook is read in the order in which it was trained.
-        actor.group.needs_names = False
-        actor.narrowing.groups[actor.group.name].needs_names = False
     load_weights(policy, content["policy"])
-    policy.env_missions = env_missions
-    if options.opponent == "pool" or content.get("pool"):
+    policy.env_missions = renumbering
+    if options.opponent == "pool" or content["pool"]:
         with suppress(RunError):  # best.pt has no pool, and must open without the other file.
-            keep_copies(policy, content.get("pool") or RunFolder(folder.path).read().get("pool"))
-    source = content["specs"].get("mask_source")
+            keep_copies(policy, content["pool"] or RunFolder(folder.path).read()["pool"])
+    source = content["specs"]["mask_source"]
     remember_env_options(policy, options, content["task"], source, content["needs"])
     remembered(policy)["from_run"] = sorted(taken_from_run(content["options"], {}))
     if critic is not None:
@@ -119,6 +94,41 @@ def open_policy(
         for name in load_critics_that_fit(policy, content["critics"]):
             actor_of(policy, name).critic = None
     return policy
+
+
+def _env_to_load_on(content: dict[str, Any], given: object, mask_hook: Rules) -> EnvBase | None:
+    """None where the run's record will do. A `Dependent` rule is code, and so needs an env."""
+    needs = content["needs"]
+    if given is None and "dependent" in needs:
+        if content["task"] is None or "rule" in needs or "mask" in needs:
+            raise RunError(
+                "this run's env had a Dependent rule, and a run folder holds no code. Pass the env"
+                " again: ts.load(run_folder, env=env)."
+            )
+        given = content["task"]
+    if given is None or isinstance(given, EnvBase):
+        return given
+    is_new_hook = mask_hook is not None and "mask_hook" not in needs
+    rule: Rules = [] if is_new_hook else None  # A new hook may take the place of the run's rule.
+    return recipe_of(content, given, rule, None, {}).build(None, None)
+
+
+def _spec_on_env(
+    content: dict[str, Any], env: EnvBase, mask_hook: Rules, without_task_rule: bool
+) -> tuple[Renumbering | None, Spec]:
+    """How the run's policy is to see the missions of `env`, and the spec to build it on."""
+    trained = from_record(content["specs"])
+    found = spec_of(env)
+    lost = check_fit(
+        content, found, mask_hook, rows_may_differ=True, without_task_rule=without_task_rule
+    )
+    require_normalizing_layers(content, found)
+    renumbering = Renumbering.of(env, trained.mission_names)
+    spec = inputs_as_trained(renumbered(env, trained.mission_names), trained)
+    # Its hook is read in the order in which it was trained, sorted or not.
+    masking = replace(spec.masking, lost=lost, sorted_actions=frozenset())
+    preprocessing = _with_lost_layers(spec.preprocessing, trained.preprocessing)
+    return renumbering, replace(spec, masking=masking, preprocessing=preprocessing)
 
 
 def _with_lost_layers(now: Preprocessing, then: Preprocessing) -> Preprocessing:
@@ -158,8 +168,9 @@ def load_env(
     if num_envs is not None and recipe.task is None:
         raise SetupError("`num_envs` is for building envs from a task id; `env` is already built.")
     built = recipe.build(num_envs, seed)
-    check_fit(content, built, rows_may_differ=True)
-    require_normalizing_layers(content, built)
+    spec = spec_of(built)
+    check_fit(content, spec, rows_may_differ=True)
+    require_normalizing_layers(content, spec)
     return built
 
 
@@ -192,7 +203,7 @@ def recipe_of(
         mask if callable(mask) else None,
         quiet=True,
         one_agent=has_one_agent(content),
-        trained_names=content["specs"].get("missions", {}),
+        trained_names=content["specs"]["missions"],
         from_run=taken_from_run(stored, changes),
     )
 

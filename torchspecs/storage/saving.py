@@ -18,7 +18,7 @@ from torchspecs.storage.code_records import edited_parts
 from torchspecs.storage.folder import RunFolder
 from torchspecs.storage.metrics import MetricsFile
 from torchspecs.storage.weights import load_critics, load_weights
-from torchspecs.training.choosing import changes_of_the_problem
+from torchspecs.training.config import changes_of_the_problem
 from torchspecs.training.curriculum import Curriculum
 from torchspecs.training.progress import Progress
 
@@ -66,7 +66,7 @@ class Saver:
         load_weights(algorithm.policy, content["policy"])
         load_critics(algorithm.policy, content["critics"])
         load_weights(algorithm, content["learner"])
-        self._stored_pool = content.get("pool")  # It outlasts a spell with another opponent.
+        self._stored_pool = content["pool"]  # It outlasts a spell with another opponent.
         if self._pool and self._stored_pool:
             self._pool.load_state_dict(self._stored_pool)
         self.progress = Progress(**content["progress"], history=folder.history(content))
@@ -74,7 +74,7 @@ class Saver:
         self._kept = folder.free_subfolder(self._resumed_at)
         self._owns_the_files = True
         if content["options"].get("missions") == self._header["options"]["missions"]:
-            self.curriculum.restore(content.get("mission_weights"), self._header["specs"])
+            self.curriculum.restore(content["mission_weights"], self._header["specs"])
         algorithm.resume_at(min(self.progress.frames / algorithm.options.frames, 1))
         self._has_best = bool(self._optional(folder.best, "eval_env"))
         self._inherits_best = self._has_best

@@ -8,10 +8,9 @@ from torchspecs.diagnostics.columns import GREEDY, MISSION
 from torchspecs.errors import RunError, SetupError, listed
 from torchspecs.spec.records import from_record
 from torchspecs.storage.comparison import RETURN, differing, settings_of
-from torchspecs.storage.finished import has_met_its_target
 from torchspecs.storage.folder import RunFolder
 from torchspecs.storage.loading import recipe_of
-from torchspecs.training.choosing import refuse_change
+from torchspecs.training.config import refuse_change
 from torchspecs.training.options import Options, unread_by
 
 
@@ -85,7 +84,7 @@ def _refuse_stored_code(content: dict[str, Any], arguments: Mapping[str, Any]) -
 
 def _as_arguments(content: Mapping[str, Any], arguments: Mapping[str, Any]) -> dict[str, Any]:
     """The arguments that start a run like this one."""
-    options, eval_env = content["options"], content.get("eval_env")
+    options, eval_env = content["options"], content["eval_env"]
     # Given outright, the options of other algorithms would draw a warning.
     unread = unread_by(options["algorithm"])
     if eval_env and "eval_env" not in arguments and (eval_env is True or ":" in eval_env):
@@ -93,7 +92,7 @@ def _as_arguments(content: Mapping[str, Any], arguments: Mapping[str, Any]) -> d
             "these runs were evaluated on an env of your own, and opening a run never imports code"
             " that it names. Give --eval-env again."
         )
-    others = {"eval_env": eval_env or None, "init": content.get("init")}
+    others = {"eval_env": eval_env or None, "init": content["init"]}
     return {k: v for k, v in options.items() if k not in unread} | others
 
 
@@ -112,9 +111,8 @@ def finished_result(plan: Mapping[str, Any]) -> dict[str, Any] | None:
     if not history or RETURN not in (last := history[-1]):
         return None
     is_same = all(asked[name] == stored.get(name) for name in given)
-    is_same &= plan.get("eval_env") in (None, content.get("eval_env") or plan["task"])
-    met = has_met_its_target(content, history)
-    if not is_same or not (met or last["frames"] >= stored["frames"]):
+    is_same &= plan.get("eval_env") in (None, content["eval_env"] or plan["task"])
+    if not is_same or not (content["met_target"] or last["frames"] >= stored["frames"]):
         return None
     names = (name or "agent" for name in from_record(content["specs"]).groups)
     parts = _below(f"{RETURN}/", last)
@@ -125,7 +123,7 @@ def finished_result(plan: Mapping[str, Any]) -> dict[str, Any] | None:
         "figures": _below(GREEDY, last),
         "return_by_group": by_group or dict.fromkeys(names, last[RETURN]),
         **({"return_by_mission": by_mission} if by_mission else {}),
-        "mask_source": content["specs"].get("mask_source"),
+        "mask_source": content["specs"]["mask_source"],
         **{name: content["progress"][name] for name in ("illegal_actions", "frames", "seconds")},
     }
 

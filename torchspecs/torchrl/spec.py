@@ -73,7 +73,6 @@ def _masking(env: EnvBase) -> Masking:
     return Masking(
         is_wrapped=isinstance(env.full_action_spec, MaskedActionSpec),
         source=info.source_text,
-        sources=info.sources,
         unmasked=info.unmasked,
         idle=info.idle,
         set_aside=place is False,

@@ -12,27 +12,19 @@ from torchspecs.algorithms.registry import ALGORITHMS
 from torchspecs.errors import RunError, SetupError
 from torchspecs.evaluation.policy_env import remembered
 from torchspecs.masks.rules import Rules
-from torchspecs.networks.inputs import CategoryLayer
-from torchspecs.networks.recurrent import RecurrentNetwork
 from torchspecs.networks.shaped.base import ShapedNet
 from torchspecs.networks.shaped.choice import SHAPED
 from torchspecs.policy.base import PolicyBase, actors_of
-from torchspecs.policy.group_net import OUR_NETWORKS, GroupNet, Nets
+from torchspecs.policy.group_net import GroupNet, Nets
 from torchspecs.policy.q_policy import MaskedQPolicy
 from torchspecs.spec.records import as_record
-from torchspecs.storage.fit import check_fit, turns_off_task_rule
+from torchspecs.storage.fit import check_fit, record_hooks, turns_off_task_rule
 from torchspecs.storage.folder import RunFolder
 from torchspecs.storage.loading import require_code
-from torchspecs.storage.lost_limits import record_hooks
+from torchspecs.storage.network_shapes import network_shape
 from torchspecs.storage.weights import load_critics_that_fit, load_weights
-from torchspecs.training.choosing import OF_THE_LAYERS
-from torchspecs.training.designs import (
-    Designs,
-    common_kind,
-    design_records,
-    designs_of,
-    stored_designs,
-)
+from torchspecs.training.config import OF_THE_LAYERS
+from torchspecs.training.network_config import common_kind, network_records, networks_of
 from torchspecs.training.options import SELECTION, Options
 
 # The options that decide which weights there are.
@@ -51,10 +43,6 @@ class WarmStart:
     options: dict[str, Any]
     net: Nets
     origin: str | bool = True
-
-    @property
-    def designs(self) -> Designs:
-        return stored_designs(self.content)
 
     @classmethod
     def of(cls, init: Any, net: Nets, mask_hook: Rules) -> "WarmStart":
@@ -79,15 +67,20 @@ class WarmStart:
         options["algorithm"] = trained_with.get("algorithm", by_class)
         if net is None and "hidden" not in options:
             net = copy.deepcopy({actor.group.name: actor.net.net for actor in actors})
-        content = {"task": None, "specs": as_record(actors[0].spec)}
-        has_dependent_rule = any(set(actor.dependent) - set(actor.hooks) for actor in actors)
-        content["needs"] = ["dependent"] if has_dependent_rule else []
-        content["hooks"] = record_hooks({actor.group.name: actor.hooks for actor in actors})
-        content["options"] = trained_with
-        options["network"] = common_kind(designs_of(init))
-        content["networks"] = design_records(designs_of(init))
-        critics = [actor.critic and actor.critic.state_dict() for actor in actors]
-        return cls({**content, "policy": init.state_dict(), "critics": critics}, options, net)
+        networks = networks_of(init)
+        options["network"] = common_kind(networks)
+        spec = actors[0].spec
+        content = {
+            "task": None,
+            "specs": as_record(spec),
+            "needs": ["dependent"] if any(spec.masking.dependent.values()) else [],
+            "hooks": record_hooks({actor.group.name: actor.hooks for actor in actors}),
+            "options": trained_with,
+            "networks": network_records(networks),
+            "policy": init.state_dict(),
+            "critics": [actor.critic and actor.critic.state_dict() for actor in actors],
+        }
+        return cls(content, options, net)
 
     def require_algorithm(self, name: str) -> None:
         """Raise if this algorithm reads the net's outputs as something else."""
@@ -115,23 +108,15 @@ class WarmStart:
 def _options_of(nets: list[GroupNet]) -> dict[str, Any]:
     """The options that build these nets again; if none do, only `normalize`."""
     normalizes = any(net.normalizer is not None for net in nets)
-    found = [
-        _shape_of(net) if type(net.net) in (*OUR_NETWORKS, *SHAPED.values()) else {} for net in nets
-    ]
+    found = [_shape_of(net.net) for net in nets]
     if not found[0] or any(each != found[0] for each in found):
         return {"normalize": normalizes}
     return {**found[0], "normalize": None if normalizes else False}
 
 
-def _shape_of(owner: GroupNet) -> dict[str, Any]:
-    net = owner.net.copies[0] if owner.per_agent else owner.net
-    options = {"share_params": not owner.per_agent, "recurrent": None}
-    if isinstance(net, ShapedNet):
-        return {**options, "hidden": net.hidden}
-    layers = [*net.body, net.head[0]] if isinstance(net, RecurrentNetwork) else [*net.head]
-    hidden = [layer.out_features for layer in layers if isinstance(layer, nn.Linear)][:-1]
-    if isinstance(net, RecurrentNetwork):
-        cell = "lstm" if len(net.state_keys) == 2 else "gru"
-        return {**options, "hidden": (*hidden, net.size), "recurrent": cell}
-    first = [net.encoder.weight.shape[1]] if isinstance(net.encoder, CategoryLayer) else []
-    return {**options, "hidden": (*first, *hidden)}
+def _shape_of(net: nn.Module) -> dict[str, Any]:
+    """The options that build one of our networks; empty for the user's."""
+    if isinstance(net, ShapedNet) and type(net) in SHAPED.values():
+        return {"share_params": True, "recurrent": None, "hidden": net.hidden}
+    shape = network_shape(net)
+    return shape["options"] if shape else {}

@@ -1,82 +1,45 @@
-"""Where old pickles find the classes and functions that have since moved.
+"""The modules that the pickles of the first two releases name, and that have since gone.
 
-A policy saved whole, and a BenchMARL folder, name the modules that they were written from.
+A policy saved whole, and a BenchMARL folder, name each class by the module that it was written in.
+This file is imported with the package, so it imports nothing until a pickle asks for a name.
 """
 
 import importlib
 import sys
 from functools import partial
 from types import ModuleType
-from typing import Any
 
-# Each old module, and its names that a pickle can hold, as "old name" or "old name:new name".
-_MOVED = {
-    "losses.critics": ("algorithms.critics.state_value", "_WideCritic"),
-    "losses.mixers": ("torchrl.losses.team", "DefaultMixing GivenMixing"),
-    "policies.decoder": ("networks.decoder", "ObservationDecoder _ImageDecoder _VectorDecoder"),
-    "policies.encoder": ("networks.encoder", "ObservationEncoder _ImageEncoder:ImageEncoder"),
-    "policies.inputs": ("networks.inputs", "CategoryLayer VectorFeatures"),
-    "policies.networks": ("networks.mlp", "DefaultNetwork"),
-    "policies.recurrent": ("networks.recurrent", "RecurrentNetwork"),
-    "training.loading": ("storage.loading", "load load_env"),
-    "wrappers": ("", ""),
-    "wrappers.image_layout": ("observations.image_layout", "ImageLayout"),
-    "wrappers.mask": ("torchrl.masking.wrapper", "with_mask"),
-    "wrappers.missions": ("missions.wrapper", "with_missions"),
-    "wrappers.observations": ("observations.wrapper", "select_observations"),
-    "wrappers.random_actions": (
-        "torchrl.masking.action_spec",
-        "MaskedActions:MaskedActionSpec MaskNotes:MaskInfo",
-    ),
-    "wrappers.scenarios": ("missions.scenarios", "Scenario"),
-    "wrappers.selection": ("observations.selection", "SelectedObservations Selection"),
-    "wrappers.selection_transform": ("observations.transform", "_UnderOldNames"),
-}
-_MOVED |= {
-    "actions.groups": ("spec.groups", "*"),
-    "actions.history": ("masks.history", "*"),
-    "actions.parts": ("spec.parts", "*"),
-    "actions.rules": ("masks.rules", "*"),
-    "actions.spec": ("spec.actions", "*"),
-    "envs.masks.request": ("masks.discovery.request", "*"),
-    "losses.shaped_value": ("algorithms.critics.shaped", "*"),
-    "losses.state_value": ("algorithms.critics.state_value", "*"),
-    "losses.team": ("torchrl.losses.team", "*"),
-    "masking.action_spec": ("torchrl.masking.action_spec", "*"),
-    "masking.native_form": ("spec.native_form", "*"),
-    "policies.actor": ("policy.actor", "*"),
-    "policies.base": ("torchrl.policies.base", "*"),
-    "policies.critic": ("policy.critic", "*"),
-    "policies.env_specs": ("spec.env_specs", "*"),
-    "policies.group_net": ("policy.group_net", "*"),
-    "policies.hook": ("policy.hook", "*"),
-    "policies.q_policy": ("policy.q_policy", "*"),
-    "policies.stochastic": ("policy.stochastic", "*"),
-    "tasks.gym": ("simulators.gym.tasks", "*"),
-    "tasks.navigation_shield": ("simulators.vmas.navigation_shield", "*"),
-    "tasks.pettingzoo": ("simulators.pettingzoo.tasks", "*"),
-    "tasks.vmas": ("simulators.vmas.tasks", "*"),
-    "training.algorithms.ppo": ("algorithms.ppo", "*"),
-    "training.algorithms.q_learning": ("algorithms.q_learning", "*"),
-    "training.algorithms.sac": ("algorithms.sac", "*"),
-}
-_MOVED |= dict.fromkeys(
-    ["actions", "envs.masks", "losses", "masking", "policies", "training.algorithms"], ("", "")
+_OLD_MODULES = (
+    "actions actions.groups actions.history actions.parts actions.rules actions.spec"
+    " envs.godot envs.godot.adapter envs.masks envs.masks.request envs.unity envs.unity.adapter"
+    " losses losses.critics losses.factory losses.mixers losses.shaped_value losses.state_value"
+    " losses.team masking masking.action_spec masking.native_form masking.wrapper"
+    " policies policies.actor policies.base policies.critic policies.decoder policies.encoder"
+    " policies.env_specs policies.group_net policies.hook policies.huge_bounds policies.inputs"
+    " policies.networks policies.q_policy policies.recurrent policies.stochastic"
+    " tasks.gym tasks.navigation_shield tasks.pettingzoo tasks.vmas"
+    " training.algorithms training.algorithms.ppo training.algorithms.q_learning"
+    " training.algorithms.sac training.loading training.runs training.runs.loading"
+    " wrappers wrappers.image_layout wrappers.mask wrappers.missions wrappers.observations"
+    " wrappers.random_actions wrappers.scenarios wrappers.selection wrappers.selection_transform"
 )
 
 
-def _find(module: str, names: str, name: str) -> Any:
-    if names == "*" and not name.startswith("__"):
-        name = {"Narrowing": "MaskHooks"}.get(name, name)
-        return getattr(importlib.import_module(f"torchspecs.{module}"), name)
-    for old, _, new in (entry.partition(":") for entry in names.split()):
-        if old == name:
-            return getattr(importlib.import_module(f"torchspecs.{module}"), new or old)
-    raise AttributeError(name)
-
-
 def register_old_modules() -> None:
-    """Make each old module importable, without importing its new home yet."""
-    for old, (new, names) in _MOVED.items():
-        alias = sys.modules[f"torchspecs.{old}"] = ModuleType(f"torchspecs.{old}")
-        vars(alias).update(__getattr__=partial(_find, new, names), __path__=[])
+    """Make each old module importable."""
+    for name in _OLD_MODULES.split():
+        add_old_module(name)
+
+
+def add_old_module(name: str) -> ModuleType:
+    """An empty module of the package, whose names come from `old_names.find`."""
+    module = sys.modules[f"torchspecs.{name}"] = ModuleType(f"torchspecs.{name}")
+    vars(module).update(__getattr__=partial(_find, name), __path__=[])
+    return module
+
+
+def _find(module: str, name: str) -> object:
+    # Tools that walk through `sys.modules` ask for such names.
+    if name.startswith("__"):
+        raise AttributeError(name)
+    return importlib.import_module("torchspecs.storage.migrations.old_names").find(module, name)

@@ -1,0 +1,79 @@
+"""Brings the files of an earlier run folder up to what `train` writes today."""
+
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from torchspecs.errors import RunError
+from torchspecs.missions.scenarios import read_scenarios
+from torchspecs.spec.records import Record, from_record
+from torchspecs.storage.metrics import MetricsFile
+
+
+def upgrade_header(content: dict[str, Any]) -> None:
+    """Add, in place, the entries of a checkpoint or a replay file that earlier releases lacked."""
+    content["options"].setdefault("network", "mlp")
+    content.setdefault("networks", {})
+    content.setdefault("eval_env", None)
+    content.setdefault("init", None)
+    content.setdefault("code", {})
+    # None: the run had hooks, of unknown kinds.
+    content.setdefault("hooks", None if "mask_hook" in content["needs"] else {})
+    _upgrade_spec(content["specs"])
+
+
+def upgrade_checkpoint(content: dict[str, Any], folder: Path) -> None:
+    """The same for the entries that only a checkpoint has."""
+    if content["version"] == 1:
+        _upgrade_from_format_1(content)
+    content.setdefault("pool", None)
+    content.setdefault("mission_weights", None)
+    if "met_target" not in content:
+        content["met_target"] = _ended_at_its_target(content, folder)
+
+
+def _upgrade_spec(record: Record) -> None:
+    record.setdefault("knows_wrappers", "batch_dims" in record)
+    record.setdefault("batch_dims", 1)
+    record.setdefault("mask_source", None)
+    record.setdefault("idle_branches", False)
+    record.setdefault("preprocessing", {})
+    record.setdefault("missions", {})
+    record.setdefault("dependent", {})
+    record.setdefault("native", {})
+
+
+def _upgrade_from_format_1(content: dict[str, Any]) -> None:
+    """Format 1 had only PPO, on raw observations, with critics that ignored a global state."""
+    options = content["options"]
+    options["algorithm"] = "ppo"
+    options["normalize"] = False
+    if options.get("central_critic"):
+        options["central_critic"] = "agents"
+    content["history"] = content["progress"].pop("history")
+    if given := options.get("missions"):  # It has the names only if `train` was given the missions.
+        queue = read_scenarios(given.get("missions"), given.get("scenarios"))
+        content["specs"]["missions"] = {one.name: list(one.missions) for one in queue}
+    record = content["specs"]
+    for group in from_record(record).groups:  # Of a group's mask, it knows only of a rule.
+        has_rule = "rule" in content["needs"] and group not in record["unmasked"]
+        record["native"][group] = {"parts": [], "starts": [], "rules": ("rule",) * has_rule}
+    critics: dict[str, dict[str, Any]] = {}
+    for old, new in (("critics", "net"), ("scales", "scale")):
+        for key, value in content["learner"].pop(old).items():
+            group, _, name = key.partition(".")
+            critics.setdefault(group, {})[f"{new}.{name}"] = value
+    content["critics"] = list(critics.values())
+
+
+def _ended_at_its_target(content: dict[str, Any], folder: Path) -> bool:
+    """Judged by the last row of its metrics."""
+    target = content["options"].get("target_return")
+    if target is None:
+        return False
+    history = content.get("history", [])
+    if not history:
+        with suppress(RunError):
+            history = MetricsFile(folder / "metrics.csv").read(content["progress"]["frames"])
+    last = history[-1].get("greedy_return") if history else None
+    return last is not None and last >= target

@@ -1,0 +1,318 @@
+"""The data that a policy, a `MaskHook` or a public network is pickled as, and its way back."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any, TypedDict
+
+import torch
+from tensordict.nn import TensorDictModule, TensorDictModuleBase
+from torch import nn
+
+import torchspecs
+from torchspecs._compat.module_state import call_hooks, children
+from torchspecs._pickling import dumps_without, loads_with
+from torchspecs.errors import RunError
+from torchspecs.masks.rules import Rule, is_network
+from torchspecs.missions.renumbering import Renumbering
+from torchspecs.networks.shaped.base import ShapedNet, shaped_net
+from torchspecs.networks.shaped.choice import NetworkConfig
+from torchspecs.observations.layer import UnderOldNames
+from torchspecs.policy.base import PolicyBase, actor_of, actors_of
+from torchspecs.spec.batch import as_path
+from torchspecs.spec.groups import Group
+from torchspecs.spec.records import from_pickle_record, pickle_record
+from torchspecs.spec.spec import Spec
+from torchspecs.storage.contents import Contents, contents_of, put_contents, stored_tensors
+from torchspecs.storage.migrations.weights import scale_to_huge_bounds
+from torchspecs.storage.network_shapes import NetworkShape, network_shape
+from torchspecs.storage.whole import BUILT, SAVED, Built, public_class
+from torchspecs.training.models import add_critic, default_net
+from torchspecs.training.options import Options
+
+# The first two releases pickled their objects as they were: see `migrations.pickles`.
+VERSION = 3
+RulesByGroup = Mapping[str, Sequence[Rule]]
+
+
+class SavedCritic(TypedDict):
+    """The arguments of `add_critic`, and what has been learned since."""
+
+    options: Mapping[str, object]
+    own: nn.Module | Sequence[nn.Module] | None
+    contents: Contents
+    is_stale: bool
+
+
+class SavedActor(TypedDict):
+    """One group's part of a policy. `net` is the user's, or else the shape of a default one."""
+
+    net: nn.Module | NetworkShape
+    normalizes: bool
+    scales_to_huge_bounds: bool
+    critic: SavedCritic | None
+
+
+class SavedPolicy(TypedDict):
+    """What only a policy has. A view from `for_group` has one of its env's groups in `actors`."""
+
+    actors: Mapping[str, SavedActor]
+    validate_args: bool
+    renumbering: Mapping[str, Any] | None
+
+
+class Saved(TypedDict):
+    """All that builds a module again.
+
+    Attributes:
+        arguments: A network's further arguments, or a `SavedPolicy`.
+        call_hooks: Those from `register_forward_hook` and the like.
+        out_keys: Those that `select_out_keys` has left, if it was called.
+    """
+
+    spec: Spec
+    hooks: RulesByGroup
+    arguments: Any
+    contents: Contents
+    call_hooks: Mapping[str, object]
+    out_keys: list[Any] | None
+
+
+def saved_state(module: nn.Module) -> dict[str, object]:
+    """The attributes that the user has set, and under `SAVED` our own data."""
+    built: Built = vars(module)[BUILT]
+    hooks = hooks_of(module)
+    arguments: Any = dict(built.arguments)
+    given = users_modules(module, built.names)
+    if isinstance(module, PolicyBase):
+        arguments = _saved_policy(module)
+        given += users_nets(arguments)
+    elif isinstance(module, ShapedNet):
+        arguments |= shaped_arguments(module)
+    record = {
+        "version": VERSION,
+        "spec": pickle_record(built.spec),
+        "rules": _packed({"hooks": hooks, "dependent": built.spec.masking.dependent}),
+        "arguments": arguments,
+        "contents": contents_of(module, given),
+        "call_hooks": call_hooks(module),
+        "out_keys": _selected_out_keys(module),
+    }
+    state = module.__getstate__()
+    return {name: state[name] for name in state if name not in built.names} | {SAVED: record}
+
+
+def restore_state(module: nn.Module, state: Mapping[str, Any]) -> None:
+    """The inverse of `saved_state`, on a blank object."""
+    attributes = dict(state)
+    record = attributes.pop(SAVED)
+    if record["version"] > VERSION:
+        raise RunError(
+            f"this {public_class(module).__name__} was saved in format {record['version']}, newer"
+            f" than the {VERSION} that this torchspecs reads. Upgrade torchspecs."
+        )
+    rules = _unpacked(*record["rules"])
+    spec = from_pickle_record(record["spec"])
+    saved = Saved(
+        spec=replace(spec, masking=replace(spec.masking, dependent=rules["dependent"])),
+        hooks=rules["hooks"],
+        arguments=record["arguments"],
+        contents=record["contents"],
+        call_hooks=record["call_hooks"],
+        out_keys=record["out_keys"],
+    )
+    rebuild(module, saved, attributes)
+
+
+def rebuild(module: nn.Module, saved: Saved, attributes: Mapping[str, object]) -> None:
+    """Run our constructor on a blank `module`, then give it its weights and `attributes`."""
+    spec = _on_a_present_device(saved["spec"], saved["contents"])
+    kind = public_class(module)
+    vars(module).update(attributes)  # A subclass's methods may read them in the constructor.
+    # Initialising weights that are then replaced must not advance the caller's generator.
+    with torch.random.fork_rng(devices=[]):
+        if isinstance(module, PolicyBase):
+            _build_policy(module, spec, saved)
+        else:
+            if kind is torchspecs.MaskHook:
+                kind.__init__(module, spec, saved["hooks"])
+            else:
+                vars(module).update(vars(new_network(kind, spec, saved["arguments"])))
+            put_contents(module, saved["contents"])
+    built: Built = vars(module)[BUILT]
+    vars(module)[BUILT] = built._replace(names=built.names.difference(attributes))
+    vars(module).update(attributes, **saved["call_hooks"])
+    if saved["out_keys"] is not None:
+        module.out_keys = saved["out_keys"]  # type: ignore[assignment]
+
+
+def hooks_of(module: nn.Module) -> RulesByGroup:
+    """The mask hooks of a policy or a `MaskHook`."""
+    holder = dict(children(module)).get("_narrowing")
+    return {} if holder is None else vars(holder)["hooks"]
+
+
+def users_modules(module: nn.Module, ours: frozenset[str]) -> list[nn.Module]:
+    """The submodules that are not named in `ours`, and the hooks that are modules."""
+    parts = dict(children(module))
+    found = [part for name, part in parts.items() if name not in ours]
+    if "_narrowing" in parts:
+        found += parts["_narrowing"].get_submodule("learned").children()
+    return found
+
+
+def users_nets(policy: SavedPolicy) -> list[nn.Module]:
+    """The nets that are kept whole."""
+    nets = (actor["net"] for actor in policy["actors"].values())
+    return [net for net in nets if isinstance(net, nn.Module)]
+
+
+def _selected_out_keys(module: nn.Module) -> list[Any] | None:
+    if isinstance(module, TensorDictModuleBase) and module.out_keys != module.out_keys_source:
+        return list(module.out_keys)
+    return None
+
+
+def _on_a_present_device(spec: Spec, contents: Contents) -> Spec:
+    """`map_location` moves a pickle's tensors, and not the device that its spec names."""
+    if spec.device is None or spec.device.type == "cpu":
+        return spec
+    is_used = any(tensor.device == spec.device for tensor in stored_tensors(contents))
+    return spec if is_used else spec.to(torch.device("cpu"))
+
+
+def shaped_arguments(net: ShapedNet) -> dict[str, object]:
+    """The layout is stored, so that no later release chooses it anew."""
+    return {"layout": net.layout, "hidden": net.hidden}
+
+
+def new_network(kind: type[Any], spec: Spec, arguments: Mapping[str, Any]) -> nn.Module:
+    """One of the public networks, with fresh weights."""
+    if not issubclass(kind, ShapedNet):
+        return kind(spec, **arguments)
+    group = spec.groups[arguments["group"]]
+    layout, hidden = arguments["layout"], arguments["hidden"]
+    return shaped_net(kind, spec, group, layout, hidden, acts=arguments["acts"])
+
+
+def _saved_policy(policy: PolicyBase) -> SavedPolicy:
+    actors = {}
+    for actor in actors_of(policy):
+        critic = None
+        if actor.critic is not None:
+            critic = saved_critic(actor.critic, *actor.critic.built_from)
+        actors[actor.group.name] = saved_actor(actor.net, actor.group.scales_to_huge_bounds, critic)
+    renumbering = policy.env_missions
+    return SavedPolicy(
+        actors=actors,
+        validate_args=actors_of(policy)[0].validate,
+        renumbering=None if renumbering is None else renumbering.record(),
+    )
+
+
+def saved_actor(
+    group_net: nn.Module, scales_to_huge_bounds: bool, critic: SavedCritic | None
+) -> SavedActor:
+    """From the module that holds a group's `net` and its `normalizer`."""
+    parts = dict(children(group_net))
+    return SavedActor(
+        net=network_shape(parts["net"]) or parts["net"],
+        normalizes="normalizer" in parts,
+        scales_to_huge_bounds=scales_to_huge_bounds,
+        critic=critic,
+    )
+
+
+def saved_critic(
+    critic: nn.Module, options: Mapping[str, object], own: nn.Module | Sequence[nn.Module] | None
+) -> SavedCritic:
+    """`own` is the user's critic inside it, or a list of those."""
+    given = list(own) if isinstance(own, list | tuple) else [] if own is None else [own]
+    return SavedCritic(
+        options=options,
+        own=own,
+        contents=contents_of(critic, given),
+        is_stale=getattr(critic, "is_stale", False),
+    )
+
+
+def _build_policy(policy: PolicyBase, spec: Spec, saved: Saved) -> None:
+    arguments: SavedPolicy = saved["arguments"]
+    actors = arguments["actors"]
+    kind = public_class(policy)
+    algorithm = "dqn" if kind is torchspecs.MaskedQPolicy else "ppo"
+    nets = {
+        name: _net(spec, group, actors[name]["net"], algorithm) if name in actors else _no_net()
+        for name, group in spec.groups.items()
+    }
+    validate_args = arguments["validate_args"]
+    kind.__init__(policy, spec, nets, mask_hook=saved["hooks"], validate_args=validate_args)
+    if len(actors) < len(spec.groups):
+        vars(policy).update(vars(policy.for_group(next(iter(actors)))))
+    if arguments["renumbering"] is not None:
+        policy.env_missions = Renumbering(**arguments["renumbering"])
+    for name, stored in actors.items():
+        net = actor_of(policy, name).net
+        net.normalize(stored["normalizes"])
+        if stored["scales_to_huge_bounds"]:
+            scale_to_huge_bounds(net)
+    put_contents(policy, saved["contents"])
+    for name, stored in actors.items():
+        if critic := stored["critic"]:
+            options = Options().replace(**critic["options"])
+            added = add_critic(actor_of(policy, name), critic["own"], options)
+            put_contents(added, critic["contents"])
+            added.is_stale = critic["is_stale"]
+
+
+def _net(spec: Spec, group: Group, stored: nn.Module | NetworkShape, algorithm: str) -> nn.Module:
+    if isinstance(stored, nn.Module):
+        return stored
+    # Older weights have no inputs for an observation that is named like bookkeeping.
+    read = {as_path(key)[len(group.prefix) :][:1] for key in stored["in_keys"]}
+    own_names = [name for name in spec.form(group).own_names if (name,) in read]
+    options = Options().replace(algorithm=algorithm, **stored["options"])
+    design = NetworkConfig(stored["kind"], stored["layout"])
+    return default_net(spec.with_own_names({group.name: own_names}), group, options, design)
+
+
+def _no_net() -> nn.Module:
+    """For a group that a view does not act for."""
+    return TensorDictModule(nn.Identity(), in_keys=[], out_keys=[])
+
+
+def _packed(rules: Mapping[str, RulesByGroup]) -> tuple[bytes, list[nn.Module]]:
+    """Rules as bytes, in which lambdas pickle too, and the modules that they use.
+
+    Those are left to the outer pickle, and so stay one object with the policy's own.
+    """
+    records = {
+        role: {name: [_rule_record(rule) for rule in own] for name, own in by_group.items()}
+        for role, by_group in rules.items()
+    }
+    return dumps_without(records, is_network)
+
+
+def _unpacked(data: bytes, modules: list[nn.Module]) -> dict[str, RulesByGroup]:
+    return {
+        role: {name: [_rule(record) for record in own] for name, own in by_group.items()}
+        for role, by_group in loads_with(data, modules).items()
+    }
+
+
+def _rule_record(rule: Rule) -> dict[str, Any]:
+    kind = type(rule)
+    if not kind.__module__.startswith("torchspecs."):
+        return {"object": rule}
+    if isinstance(rule.fn, UnderOldNames):
+        inner = _rule_record(rule.fn.rule)
+        return {"kind": kind.__name__, "renamed": inner, "new_names": dict(rule.fn.new_names)}
+    return {"kind": kind.__name__, "function": rule.fn}
+
+
+def _rule(record: Mapping[str, Any]) -> Rule:
+    if "object" in record:
+        return record["object"]
+    kind = Rule if record["kind"] == "Rule" else getattr(torchspecs, record["kind"])
+    if "renamed" in record:
+        return kind(UnderOldNames(_rule(record["renamed"]), record["new_names"]))
+    return kind(record["function"])
