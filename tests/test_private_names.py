@@ -19,7 +19,9 @@ def is_private(name):
 
 
 def may_use_internals(path):
-    return not {"_compat", "internals", "internals.py", "classic.py"}.isdisjoint(path.parts)
+    # Migrations read the private attributes of objects that earlier releases pickled.
+    allowed = {"_compat", "internals", "internals.py", "classic.py", "migrations"}
+    return not allowed.isdisjoint(path.parts)
 
 
 def is_call(node, names):

@@ -14,6 +14,7 @@ from torchspecs.networks.inputs import VectorFeatures, category_sizes, image_inp
 from torchspecs.observations.image_layout import ImageLayout
 from torchspecs.spec.groups import pick_group
 from torchspecs.spec.spec import Spec
+from torchspecs.storage.whole import SavedWhole, mark_built
 from torchspecs.torchrl.spec import tensor_spec_of
 
 
@@ -59,7 +60,7 @@ class _VectorDecoder(nn.Module):
         return flat.reshape((*flat.shape[:-1], *self._shape)).to(dtype)
 
 
-class ObservationDecoder(nn.Module):
+class ObservationDecoder(SavedWhole):
     """Reconstructs the decoder keys from the output of an `ObservationEncoder` of the same env.
 
     The targets are the encoder's inputs: images as `x / 255 - 0.5`, categories as one-hot vectors,
@@ -103,6 +104,7 @@ class ObservationDecoder(nn.Module):
         )
         self._active_key = chosen.active_key
         self.to(spec.device)
+        mark_built(self, spec, group=chosen.name, in_features=in_features)
 
     def forward(self, features: Tensor) -> TensorDictBase:
         """A root tensordict of `out_keys`, from `[..., in_features]`."""

@@ -13,6 +13,7 @@ from torchspecs.networks.inputs import VectorFeatures, image_inputs, input_specs
 from torchspecs.observations.image_layout import ImageLayout
 from torchspecs.spec.groups import pick_group
 from torchspecs.spec.spec import Spec
+from torchspecs.storage.whole import SavedWhole, mark_built
 from torchspecs.torchrl.spec import tensor_spec_of
 
 IMAGE_FEATURES = 128
@@ -81,7 +82,7 @@ class ImageEncoder(nn.Module):
         return features.reshape((*leading, IMAGE_FEATURES))
 
 
-class ObservationEncoder(nn.Module):
+class ObservationEncoder(SavedWhole):
     """A CNN for each image and an MLP for the vectors, concatenated into one vector.
 
     It reads the keys that `select_observations` chose, or else all observations, and the mission
@@ -115,6 +116,7 @@ class ObservationEncoder(nn.Module):
             first = orthogonal(nn.Linear(self.vectors.size, VECTOR_FEATURES))
             self.mlp = nn.Sequential(first, nn.Tanh())
         self.to(spec.device)
+        mark_built(self, spec, group=chosen.name)
 
     def forward(self, *observations: TensorDictBase | Tensor) -> Tensor:
         """`[..., out_features]`, from a root tensordict or one tensor for each of `in_keys`."""

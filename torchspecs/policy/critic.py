@@ -1,6 +1,6 @@
 """A group's trained value estimate, and the scale of the returns that it is learned in."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 import torch
@@ -10,6 +10,9 @@ from torchspecs.spec.batch import Batch, Key
 
 if TYPE_CHECKING:
     from torchspecs.policy.actor import Actor
+
+# What `train` takes as a group's `critic`. SAC takes several.
+UsersCritic = nn.Module | Sequence[nn.Module] | None
 
 
 class ReturnScale(nn.Module):
@@ -42,6 +45,7 @@ class Critic(nn.Module):
 
     Attributes:
         in_keys: The observations that it reads.
+        built_from: The options and the user's critic that `add_critic` built it from.
         is_stale: Whether the policy has been given other weights than it was trained beside.
     """
 
@@ -49,6 +53,7 @@ class Critic(nn.Module):
         super().__init__()
         self.in_keys = list(in_keys)
         self.scale = ReturnScale()
+        self.built_from: tuple[Mapping[str, object], UsersCritic] = {}, None
         self.is_stale = False
 
     @property

@@ -35,12 +35,12 @@ from torchspecs.policy.net_writes import (
     reserved_keys,
     usable_limit_keys,
 )
-from torchspecs.policy.old_weights import advice_on_inputs, follow_old_weights
 from torchspecs.policy.teams import teammate_readings
 from torchspecs.spec.batch import Batch, Key, as_path, next_key
 from torchspecs.spec.groups import Group, pick_group
 from torchspecs.spec.spec import Spec
 from torchspecs.spec.tensordicts import as_batch, as_tensordict
+from torchspecs.storage.migrations.weights import advice_on_inputs, follow_old_weights
 from torchspecs.torchrl.spec import tensor_spec_of
 
 Nets = nn.Module | Mapping[Any, nn.Module] | None

@@ -32,9 +32,6 @@ class Group:
         needs_names: Whether the parts may be in another order than the user wrote them in.
     """
 
-    scales_to_huge_bounds = True  # For policies that were saved without it.
-    needs_names = False
-
     def __init__(
         self,
         prefix: tuple[str, ...],
@@ -52,6 +49,7 @@ class Group:
         self.bounds_key = self.key("action_bounds")
         self.active_key = self.key("active")
         self.scales_to_huge_bounds = False
+        self.needs_names = False
 
     def __str__(self) -> str:
         return f"group {self.name!r}" if self.name else "this env"

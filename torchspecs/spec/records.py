@@ -37,6 +37,7 @@ def pickle_record(spec: Spec) -> Record:
         **_layers_record(spec),
         "tensors": {name: getattr(spec, name) for name in TENSOR_SPECS},
         "device": spec.device,
+        "reads_history": masking.reads_history,
         "sorted_actions": sorted(masking.sorted_actions),
         "lost": {name: [tuple(one) for one in own] for name, own in masking.lost.items()},
     }
@@ -47,6 +48,7 @@ def from_pickle_record(record: Record) -> Spec:
     spec = _with_layers(Spec(**record["tensors"], device=record["device"]), record)
     masking = dataclasses.replace(
         spec.masking,
+        reads_history=record["reads_history"],
         sorted_actions=frozenset(record["sorted_actions"]),
         lost={name: [LostLimit(*one) for one in own] for name, own in record["lost"].items()},
     )

@@ -55,6 +55,8 @@ class Masking:
         source: Where the masks come from, in words.
         unmasked: The groups whose mask always allows everything.
         idle: Whether a branch in which nothing is allowed takes action 0.
+        reads_history: Whether the env is stateless, and so reads its own mask back from the history
+            that a policy writes. The workers of a `ParallelEnv` get none.
         set_aside: Whether `mask=False` was given.
         by_function: Whether `mask=` was a function.
         dependent: The `Dependent` rules. A record holds no code, and so only `dependent_names`.
@@ -67,6 +69,7 @@ class Masking:
     source: str | None = None
     unmasked: frozenset[str] = frozenset()
     idle: bool = False
+    reads_history: bool = False
     set_aside: bool = False
     by_function: bool = False
     dependent: Mapping[str, Sequence[Rule]] = field(default_factory=dict)

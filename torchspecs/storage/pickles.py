@@ -15,9 +15,9 @@ from torchspecs.errors import RunError
 from torchspecs.masks.rules import Rule, is_network
 from torchspecs.missions.renumbering import Renumbering
 from torchspecs.networks.shaped.base import ShapedNet, shaped_net
-from torchspecs.networks.shaped.choice import NetworkConfig
 from torchspecs.observations.layer import UnderOldNames
-from torchspecs.policy.base import PolicyBase, actor_of, actors_of
+from torchspecs.policy.actor import Actor
+from torchspecs.policy.critic import UsersCritic
 from torchspecs.spec.batch import as_path
 from torchspecs.spec.groups import Group
 from torchspecs.spec.records import from_pickle_record, pickle_record
@@ -26,7 +26,9 @@ from torchspecs.storage.contents import Contents, contents_of, put_contents, sto
 from torchspecs.storage.migrations.weights import scale_to_huge_bounds
 from torchspecs.storage.network_shapes import NetworkShape, network_shape
 from torchspecs.storage.whole import BUILT, SAVED, Built, public_class
+from torchspecs.torchrl.policies.base import PolicyBase, actor_of, actors_of
 from torchspecs.training.models import add_critic, default_net
+from torchspecs.training.network_config import NetworkConfig
 from torchspecs.training.options import Options
 
 # The first two releases pickled their objects as they were: see `migrations.pickles`.
@@ -38,7 +40,7 @@ class SavedCritic(TypedDict):
     """The arguments of `add_critic`, and what has been learned since."""
 
     options: Mapping[str, object]
-    own: nn.Module | Sequence[nn.Module] | None
+    own: UsersCritic
     contents: Contents
     is_stale: bool
 
@@ -86,8 +88,6 @@ def saved_state(module: nn.Module) -> dict[str, object]:
     if isinstance(module, PolicyBase):
         arguments = _saved_policy(module)
         given += users_nets(arguments)
-    elif isinstance(module, ShapedNet):
-        arguments |= shaped_arguments(module)
     record = {
         "version": VERSION,
         "spec": pickle_record(built.spec),
@@ -180,11 +180,6 @@ def _on_a_present_device(spec: Spec, contents: Contents) -> Spec:
     return spec if is_used else spec.to(torch.device("cpu"))
 
 
-def shaped_arguments(net: ShapedNet) -> dict[str, object]:
-    """The layout is stored, so that no later release chooses it anew."""
-    return {"layout": net.layout, "hidden": net.hidden}
-
-
 def new_network(kind: type[Any], spec: Spec, arguments: Mapping[str, Any]) -> nn.Module:
     """One of the public networks, with fresh weights."""
     if not issubclass(kind, ShapedNet):
@@ -222,9 +217,7 @@ def saved_actor(
     )
 
 
-def saved_critic(
-    critic: nn.Module, options: Mapping[str, object], own: nn.Module | Sequence[nn.Module] | None
-) -> SavedCritic:
+def saved_critic(critic: nn.Module, options: Mapping[str, object], own: UsersCritic) -> SavedCritic:
     """`own` is the user's critic inside it, or a list of those."""
     given = list(own) if isinstance(own, list | tuple) else [] if own is None else [own]
     return SavedCritic(
@@ -258,10 +251,14 @@ def _build_policy(policy: PolicyBase, spec: Spec, saved: Saved) -> None:
     put_contents(policy, saved["contents"])
     for name, stored in actors.items():
         if critic := stored["critic"]:
-            options = Options().replace(**critic["options"])
-            added = add_critic(actor_of(policy, name), critic["own"], options)
-            put_contents(added, critic["contents"])
-            added.is_stale = critic["is_stale"]
+            _build_critic(actor_of(policy, name), critic)
+
+
+def _build_critic(actor: Actor, saved: SavedCritic) -> None:
+    add_critic(actor, saved["own"], Options().replace(**saved["options"]))
+    assert actor.critic is not None
+    put_contents(actor.critic, saved["contents"])
+    actor.critic.is_stale = saved["is_stale"]
 
 
 def _net(spec: Spec, group: Group, stored: nn.Module | NetworkShape, algorithm: str) -> nn.Module:
@@ -271,8 +268,8 @@ def _net(spec: Spec, group: Group, stored: nn.Module | NetworkShape, algorithm: 
     read = {as_path(key)[len(group.prefix) :][:1] for key in stored["in_keys"]}
     own_names = [name for name in spec.form(group).own_names if (name,) in read]
     options = Options().replace(algorithm=algorithm, **stored["options"])
-    design = NetworkConfig(stored["kind"], stored["layout"])
-    return default_net(spec.with_own_names({group.name: own_names}), group, options, design)
+    network = NetworkConfig(stored["kind"], stored["layout"])
+    return default_net(spec.with_own_names({group.name: own_names}), group, options, network)
 
 
 def _no_net() -> nn.Module:

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from torchrl.data import Composite, Unbounded
-from torchrl.envs import EnvBase
+from torchrl.envs import EnvBase, ParallelEnv
 
 from torchspecs.envs.preprocessing import find_preprocessing
 from torchspecs.errors import SetupError
@@ -75,6 +75,7 @@ def _masking(env: EnvBase) -> Masking:
         source=info.source_text,
         unmasked=info.unmasked,
         idle=info.idle,
+        reads_history=info.stateless and not isinstance(env, ParallelEnv),
         set_aside=place is False,
         by_function=type(place) is int,
         dependent=info.dependent,

@@ -19,7 +19,9 @@ from torchspecs.networks.per_agent import PerAgentModule, PerAgentNetwork
 from torchspecs.networks.recurrent import RecurrentNetwork
 from torchspecs.networks.shaped.base import shaped_net
 from torchspecs.networks.shaped.choice import SHAPED, Design as NetworkConfig  # TRANSITION
+from torchspecs.policy.actor import Actor
 from torchspecs.policy.base import PolicyBase, actors_of
+from torchspecs.policy.critic import UsersCritic
 from torchspecs.policy.group_net import Nets, by_group
 from torchspecs.policy.net_writes import standardised_constraints
 from torchspecs.spec.groups import Group
@@ -32,6 +34,7 @@ _BYTES_PER_WEIGHT = 2 * 4 * 4
 _MOST_WEIGHTS = 10**9
 # A joint mask's history, and the copies that acting and a minibatch make. This is measured.
 _JOINT_COPIES = 7
+_OF_THE_CRITIC = ("algorithm", "hidden", "central_critic", "normalize")
 
 
 def build_policy(
@@ -51,7 +54,7 @@ def build_policy(
         )
     if net is None:
         net = {
-            name: _default_net(
+            name: default_net(
                 spec, group, options, (networks or {}).get(name, NetworkConfig("mlp"))
             )
             for name, group in spec.groups.items()
@@ -76,9 +79,16 @@ def add_critics(spec: Spec, policy: PolicyBase, options: Options, critic: Nets) 
         for module in given if isinstance(given, list | tuple) else [given]:
             if isinstance(module, nn.Module):
                 set_eval_mode(module)
-        actor.critic = ALGORITHMS[options.algorithm].build_critic(actor, given, options)
+        add_critic(actor, given, options)
         if actor.critic is not None:
             actor.critic.to(spec.device)
+
+
+def add_critic(actor: Actor, own: UsersCritic, options: Options) -> None:
+    """Give one actor its untrained critic, which remembers how to build it again."""
+    actor.critic = ALGORITHMS[options.algorithm].build_critic(actor, own, options)
+    if actor.critic is not None:
+        actor.critic.built_from = {name: getattr(options, name) for name in _OF_THE_CRITIC}, own
 
 
 def nets_in_eval_mode(policy: PolicyBase) -> AbstractContextManager[None]:
@@ -108,7 +118,8 @@ def joint_mask_overhead(policy: PolicyBase) -> int:
     return _JOINT_COPIES * sum(math.prod((*group.agent_shape, *group.branches)) for group in groups)
 
 
-def _default_net(spec: Spec, group: Group, options: Options, network: NetworkConfig) -> nn.Module:
+def default_net(spec: Spec, group: Group, options: Options, network: NetworkConfig) -> nn.Module:
+    """One of our networks for a group, as the options shape it."""
     hidden, separate = options.hidden, not options.share_params and group.agent_shape
     _require_room(spec, group, hidden, torch.Size(separate or ()).numel(), options.device)
     if options.recurrent:

@@ -11,9 +11,9 @@ from tests.policies.acting.sims import Sampler, assert_follows, greedily, opinio
 from tests.stored import samples
 from tests.toys import Ring, ring_rule
 from torchspecs.policy.base import actor_of, actors_of
+from torchspecs.spec.records import from_record
 from torchspecs.spec.tensordicts import as_batch
 from torchspecs.storage.folder import RunFolder
-from torchspecs.storage.stored_spec import stored_spec
 
 QUICK = {"frames": 32, "steps": 8, "eval_episodes": 1, "hidden": (8,), "progress": False}
 OLD = samples.SETS[0]
@@ -135,7 +135,7 @@ def test_a_run_of_the_first_release_asks_for_the_mask_that_it_may_have_had():
     with pytest.raises(ts.SetupError, match="and got none"):
         ts.load(OLD / "runs" / "taxi").act(3)
     content = RunFolder(OLD / "runs" / "own_code").read()
-    policy = ts.MaskedPolicy(stored_spec(content))
+    policy = ts.MaskedPolicy(from_record(content["specs"]))
     with pytest.raises(ts.SetupError, match=r"rule.*does not hold"):
         policy.act({"observation": [0], "action_mask": [1, 1, 1, 1]})
     assert policy.act([0], ring_rule({"observation": torch.tensor([2.0])})) in (2, 3)

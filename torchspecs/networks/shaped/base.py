@@ -15,6 +15,7 @@ from torchspecs.networks.inputs import VectorFeatures, image_inputs, input_specs
 from torchspecs.spec.batch import as_path
 from torchspecs.spec.groups import Group, pick_group
 from torchspecs.spec.spec import Spec
+from torchspecs.storage.whole import SavedWhole, mark_built
 
 # Where a tensordict of normalised observations holds them as the env gave them.
 RAW = "raw_observations"
@@ -29,7 +30,7 @@ class Seen(NamedTuple):
     mask: Tensor | None
 
 
-class ShapedNet(nn.Module):
+class ShapedNet(SavedWhole):
     """Maps a tensordict, or one tensor per key of `in_keys`, to one output per action.
 
     Attributes:
@@ -56,6 +57,11 @@ class ShapedNet(nn.Module):
         self.in_keys, self._mask_key = list(inputs), chosen.mask_key
         self._shapes = {key: tuple(leaf.shape) for key, leaf in inputs.items()}
         return chosen, inputs
+
+    def _set_up(self, spec: Spec, group: Group, layout: Any, *, acts: bool) -> None:
+        self._build(spec, group, layout, acts=acts)
+        self.to(spec.device)
+        mark_built(self, spec, group=group.name, layout=layout, hidden=self.hidden, acts=acts)
 
     def _build(self, spec: Spec, group: Group, layout: Any, *, acts: bool) -> None:
         """Create the layers. Without `acts`, only those that `summary_of` needs."""
@@ -132,8 +138,8 @@ def shaped_net(
     net = cls.__new__(cls)
     nn.Module.__init__(net)
     net._read_specs(spec, group.name, hidden)
-    net._build(spec, group, layout, acts=acts)
-    return net.to(spec.device)
+    net._set_up(spec, group, layout, acts=acts)
+    return net
 
 
 def summary_of(net: ShapedNet, *given: Any, mask: Tensor | None = None, _raw: Any = None) -> Tensor:

@@ -55,11 +55,10 @@ class CandidateNet(ShapedNet):
         hidden: Sequence[int] = DEFAULT_HIDDEN,
     ) -> None:
         super().__init__()
-        self.key = key
         spec = tensor_spec_of(env)
         chosen, _ = self._read_specs(spec, group, hidden)
-        self._build(spec, chosen, required_rows(spec, chosen, key), acts=True)
-        self.to(spec.device)
+        self._set_up(spec, chosen, required_rows(spec, chosen, key), acts=True)
+        self.key = key
 
     def _build(self, spec: Spec, group: Group, layout: Any, *, acts: bool) -> None:
         self.kind, self.reads_mask, self.flag_planes = "candidates", True, ()

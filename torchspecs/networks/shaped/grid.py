@@ -56,8 +56,7 @@ class GridNet(ShapedNet):
         super().__init__()
         spec = tensor_spec_of(env)
         chosen, _ = self._read_specs(spec, group, hidden)
-        self._build(spec, chosen, required_board(spec, chosen), acts=True)
-        self.to(spec.device)
+        self._set_up(spec, chosen, required_board(spec, chosen), acts=True)
 
     def _build(self, spec: Spec, group: Group, layout: Any, *, acts: bool) -> None:
         self.kind, self.reads_mask = "grid", False

@@ -17,7 +17,6 @@ from torchspecs._compat.module_state import call_hooks, children
 from torchspecs.errors import TorchSpecsError
 from torchspecs.networks.shaped.base import ShapedNet
 from torchspecs.observations.selection import Selection, is_under
-from torchspecs.policy.base import PolicyBase
 from torchspecs.spec.actions import parts_of
 from torchspecs.spec.groups import Group
 from torchspecs.spec.native_form import NativeForm
@@ -34,12 +33,12 @@ from torchspecs.storage.pickles import (
     rebuild,
     saved_actor,
     saved_critic,
-    shaped_arguments,
     users_modules,
     users_nets,
 )
 from torchspecs.storage.whole import BUILT, SavedWhole, public_class
 from torchspecs.torchrl.masking.action_spec import plain_spec
+from torchspecs.torchrl.policies.base import PolicyBase
 from torchspecs.torchrl.spec import unbatched
 
 # The attributes that were ours. Any other is a subclass's, or the user's.
@@ -66,7 +65,7 @@ def restore_old_state(module: nn.Module, state: dict[str, Any]) -> None:
         saved = _saved(old, _spec_of_a_hook(old), {}, users_modules(old, _OF_A_HOOK))
         rebuild(module, saved, _users_attributes(old, _OF_A_HOOK))
     else:  # A network had no spec. It stays as it is, unless a policy around it supplies one.
-        added_since = {"_stacked": (), "key": None} if isinstance(module, ShapedNet) else {}
+        added_since = {"_stacked": ()} if isinstance(module, torchspecs.GridNet) else {}
         nn.Module.__setstate__(module, added_since | state)
 
 
@@ -97,6 +96,9 @@ def _saved_policy(old: Any) -> Saved:
     is_first_release = "_actors" not in vars(old)
     actors = {} if is_first_release else old._actors
     spec = _spec_of_a_policy(old)
+    for part in old._nets.modules():
+        if type(part).__name__ == "RecurrentNetwork" and "_in_keys" in vars(part):
+            vars(part)["in_keys"] = part._in_keys  # It was a tensordict module.
     saved_actors = {}
     for net in old._nets:
         name = net.group.name
@@ -135,13 +137,7 @@ def _spec_of_a_policy(old: Any) -> Spec:
         dependent_names={name: [rule.name for rule in own] for name, own in rules.items()},
         lost={name: [LostLimit(*fields_of(one)) for one in own] for name, own in lost.items()},
     )
-    spec = replace(_spec(vars(env)), masking=masking)
-    for part in old._nets.modules():
-        if not vars(part).get("_primed", True):  # The policy itself had declared its memory.
-            for entries in (spec.observation_spec, spec.state_spec):
-                for key in part.state_keys:
-                    del entries[key]
-    return spec
+    return replace(_spec(vars(env)), masking=masking)
 
 
 def _spec(env: Mapping[str, Any]) -> Spec:
@@ -234,7 +230,7 @@ def _arguments_of(old: Any, spec: Spec) -> tuple[dict[str, object], frozenset[st
     kind = public_class(old)
     arguments: dict[str, object] = {}
     if isinstance(old, ShapedNet):
-        arguments = {**shaped_arguments(old), "acts": True}
+        arguments = {"layout": old.layout, "hidden": old.hidden, "acts": True}
     elif kind is torchspecs.ObservationDecoder:
         arguments = {"in_features": old._in_features}
     for name in spec.groups:

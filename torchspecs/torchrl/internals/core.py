@@ -90,11 +90,6 @@ class ExtendedComposite(Composite):
         extended.extra = extra
         return extended
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        if "notes" in state:  # The field's name in policies that the first release saved whole.
-            state["extra"] = state.pop("notes")
-        super().__setstate__(state)
-
     clone = _keeping_extra("clone")
     expand = _keeping_extra("expand")
     squeeze = _keeping_extra("squeeze")

@@ -9,13 +9,7 @@ from tensordict import NestedKey, TensorDictBase
 from tensordict.nn import TensorDictModuleBase
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
-from torchrl.envs import (
-    EnvBase,
-    ExplorationType,
-    ParallelEnv,
-    exploration_type,
-    set_exploration_type,
-)
+from torchrl.envs import EnvBase, ExplorationType, exploration_type, set_exploration_type
 
 from torchspecs._compat.torch_modules import is_unaltered, shallow_copy
 from torchspecs.envs.collect import Act
@@ -38,6 +32,7 @@ from torchspecs.spec.batch import Batch, Key, as_path
 from torchspecs.spec.groups import pick_group
 from torchspecs.spec.spec import Spec
 from torchspecs.spec.tensordicts import as_batch, as_tensordict
+from torchspecs.storage.whole import SavedWhole, mark_built
 from torchspecs.torchrl.masking.action_spec import mask_info
 from torchspecs.torchrl.masking.transform import CARRY
 from torchspecs.torchrl.policies.memory import pack_carry, require_carrying_env, unpack_carry
@@ -54,7 +49,7 @@ _SECOND_CALL = (
 )
 
 
-class PolicyBase(TensorDictModuleBase):
+class PolicyBase(SavedWhole, TensorDictModuleBase):
     """Holds one `Actor` per group. It keeps the env's specs, never the env.
 
     Attributes:
@@ -75,20 +70,19 @@ class PolicyBase(TensorDictModuleBase):
         if recurrent is not None:
             net = _recurrent_networks(env, spec, net, recurrent)
         self.env_missions: Renumbering | None = None
-        # A stateless env reads its own mask back from the history. Workers get no history.
-        is_here = isinstance(env, EnvBase) and not isinstance(env, ParallelEnv)
-        self._flags_history = is_here and mask_info(env).stateless
+        self._flags_history = spec.masking.reads_history
         # Stored weights are named after these two attributes.
         self._narrowing = MaskHooks(spec, mask_hook)
         nets = group_nets(spec, net, output)
         self._nets = nn.ModuleList(nets)
         for one in nets:
             self._prepare(spec, one)
-        spec = with_memories(spec, nets)
-        self._set_actors(make_actor(one.group, spec, one, self._narrowing) for one in nets)
+        extended = with_memories(spec, nets)
+        self._set_actors(make_actor(one.group, extended, one, self._narrowing) for one in nets)
         for actor in self._actors.values():
             _refuse_removed_mask(actor)
         self.register_load_state_dict_pre_hook(_note_other_weights)
+        mark_built(self, spec)
 
     def _prepare(self, spec: Spec, net: GroupNet) -> None:
         """Take note of the constraints that a net may write."""

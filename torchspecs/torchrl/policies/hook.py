@@ -12,10 +12,11 @@ from torchspecs.masks.rules import Dependent, Rules
 from torchspecs.policy.hook import MaskHooks
 from torchspecs.spec.spec import Spec
 from torchspecs.spec.tensordicts import as_batch
+from torchspecs.storage.whole import SavedWhole, mark_built
 from torchspecs.torchrl.spec import spec_of
 
 
-class MaskHook(TensorDictModuleBase):
+class MaskHook(SavedWhole, TensorDictModuleBase):
     """Narrows the mask that it is passed from the model's side, in any `TensorDictSequential`.
 
     Put it in the policy that collects, and give an on-policy loss the actor without it: the
@@ -47,6 +48,7 @@ class MaskHook(TensorDictModuleBase):
         # A hook may read any observation, and TorchRL passes on only the keys that are declared.
         self.in_keys = list(spec.observation_spec.keys(True, True))
         self.out_keys = [*narrowing.hook_keys, *map(fresh_key, self._flagged)]
+        mark_built(self, spec)
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         """Write the narrowed mask of each group that has a hook."""
