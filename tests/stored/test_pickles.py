@@ -18,6 +18,7 @@ from torchspecs.spec.tensordicts import as_batch
 from torchspecs.storage import pickles
 from torchspecs.torchrl.policies.base import actors_of
 
+RESTORER = {"torchspecs.storage.whole blank"}
 RELEASE_2 = samples.SETS[1]
 
 
@@ -54,7 +55,7 @@ def test_a_policy_names_one_function_of_ours(name):
     make_env, make_policy = samples.POLICIES[name]
     policy = make_policy(env := make_env())
     # The demo task's `Dependent` rule is code of ours, like a user's.
-    assert names_of_ours(policy) - {"torchspecs.tasks.skirmish"} == {"torchspecs.storage.whole blank"}
+    assert names_of_ours(policy) - {"torchspecs.tasks.skirmish"} == RESTORER
     assert_alike(env, policy, reloaded(policy))
 
 
@@ -65,11 +66,12 @@ def test_a_trained_policy_keeps_its_critic_from_one_format_to_the_next(name):
     env = ts.load_env(sample / "run", env=trained.RUNS[name][0], rule=code.pop("rule", None))
     from_run = ts.load(sample / "run", **code)
     old = torch.load(sample / "policy.pt", weights_only=False)
-    assert names_of_ours(old) == {"torchspecs.storage.whole blank"}
+    assert names_of_ours(old) == RESTORER
     env.set_seed(0)
     states = as_batch(env.rollout(2, from_run))
     for policy in (old, reloaded(old), reloaded(from_run)):
         for actor, expected in zip(actors_of(policy), actors_of(from_run), strict=True):
+            assert actor.native.pays_the_dead == (trained.RUNS[name][0] is trained.Lite)
             torch.testing.assert_close(actor.critic.state_dict(), expected.critic.state_dict())
             torch.testing.assert_close(
                 actor.critic(actor, states), expected.critic(expected, states)
@@ -164,7 +166,7 @@ def test_our_networks_inside_a_users_module_name_no_inner_class():
             "hook": TensorDictSequential(ts.MaskHook(ring(), not_last)),
         }
     )
-    assert names_of_ours(nets) == {"torchspecs.storage.whole blank"}
+    assert names_of_ours(nets) == RESTORER
     twin, state = reloaded(nets), env.reset()
     torch.testing.assert_close(twin.state_dict(), nets.state_dict())
     torch.testing.assert_close(twin["rows"](state), nets["rows"](state))

@@ -6,16 +6,10 @@ from torch import Tensor
 from torchspecs.policy.actor import Actor
 from torchspecs.spec.groups import Group
 
-# The masks of SMAC and SMAX.
-_SMAC_SOURCES = ("get_avail_actions(", "get_avail_agent_actions(")
-
 
 def pays_the_dead(actor: Actor) -> bool:
     """Whether an inactive agent is dead and still paid, rather than waiting."""
-    native = actor.native
-    # A policy that was saved before 0.2.0 knows only where its mask came from.
-    is_smac = actor.group.name == "agents" and (native.source or "").startswith(_SMAC_SOURCES)
-    return native.pays_the_dead or is_smac
+    return actor.native.pays_the_dead  # TRANSITION
 
 
 class StandIns:

@@ -24,6 +24,7 @@ from torchspecs.spec.spec import LostLimit, Masking, Preprocessing, Spec
 from torchspecs.spec.write_spaces import torchrl_spec
 from torchspecs.storage.contents import contents_of
 from torchspecs.storage.migrations.old_names import Holder, fields_of
+from torchspecs.storage.migrations.runs import was_smac
 from torchspecs.storage.pickles import (
     Saved,
     SavedCritic,
@@ -155,7 +156,7 @@ def _spec(env: Mapping[str, Any]) -> Spec:
         reward_spec=unbatched(outputs["full_reward_spec"], axes),
         done_spec=unbatched(outputs["full_done_spec"], axes),
         device=env.get("_device"),
-        native={name: NativeForm(**_named(_NATIVE_FIELDS, form)) for name, form in forms.items()},
+        native={name: _native_form(name, form) for name, form in forms.items()},
         selection=Selection(**_named(_SELECTION_FIELDS, selection)),
         mission_names=env.get("mission_names", {}),
         preprocessing=Preprocessing(**_named(_PREPROCESSING_FIELDS, env.get("preprocessing", ()))),
@@ -163,6 +164,11 @@ def _spec(env: Mapping[str, Any]) -> Spec:
         hook_batch_dims=(axes or int(bool(forms))) if batch_dims is None else batch_dims,
         knows_wrappers=batch_dims is not None,
     )
+
+
+def _native_form(group: str, old: Holder) -> NativeForm:
+    form = NativeForm(**_named(_NATIVE_FIELDS, old))
+    return form._replace(pays_the_dead=was_smac(group, form.source))
 
 
 def _named(names: str, old: tuple[Any, ...] | Holder) -> dict[str, Any]:

@@ -40,7 +40,14 @@ def _upgrade_spec(record: Record) -> None:
     record.setdefault("preprocessing", {})
     record.setdefault("missions", {})
     record.setdefault("dependent", {})
-    record.setdefault("native", {})
+    for group, form in record.setdefault("native", {}).items():
+        form.setdefault("pays_the_dead", was_smac(group, form["source"]))
+
+
+def was_smac(group: str, mask_source: str | None) -> bool:
+    """Before an env could say that it pays its dead agents, only SMAC and SMAX did."""
+    methods = ("get_avail_actions(", "get_avail_agent_actions(")
+    return group == "agents" and (mask_source or "").startswith(methods)
 
 
 def _upgrade_from_format_1(content: dict[str, Any]) -> None:

@@ -245,7 +245,7 @@ class PolicyBase(SavedWhole, TensorDictModuleBase):
 
 
 def act_of(policy: Policy, *, greedy: bool | None = None) -> Act:
-    """Any policy as a function of batches. Call it without gradients.
+    """Any policy as a function of batches, for one run of steps without gradients.
 
     `greedy` is by default what TorchRL's exploration type says at this moment.
     """
@@ -259,7 +259,8 @@ def act_of(policy: Policy, *, greedy: bool | None = None) -> Act:
         and _runs_its_actors_alone(policy)
         and not policy.env_missions
     ):
-        return partial(_act_by_actors, actors_of(policy), greedy)
+        actors = [actor.for_collecting() for actor in actors_of(policy)]
+        return partial(_act_by_actors, actors, greedy)
     return partial(_act_by_tensordict, policy, exploration)
 
 
@@ -272,7 +273,7 @@ def _runs_its_actors_alone(policy: PolicyBase) -> bool:
 
 def _act_by_actors(actors: list[Actor], greedy: bool, state: Batch) -> Batch:
     for actor in actors:
-        state = actor.act(state, greedy=greedy, skip_inactive=True)
+        state = actor.act(state, greedy=greedy)
     return state
 
 
