@@ -16,6 +16,7 @@ from torchspecs.algorithms.ppo import PPO
 from torchspecs.games.opponents.names import spelled
 from torchspecs.games.opponents.pool import MOST_COPIES
 from torchspecs.games.outcomes import record
+from torchspecs.spec.tensordicts import as_tensordict
 from torchspecs.storage.folder import RunFolder
 
 TINY = {"num_envs": 4, "steps": 8, "hidden": 8, "epochs": 1, "eval_episodes": 4}
@@ -29,12 +30,13 @@ def counts(result):
 @pytest.fixture
 def batches(monkeypatch):
     """Those that PPO learns from."""
-    seen, update = [], PPO.update
-    monkeypatch.setattr(
-        PPO,
-        "update",
-        lambda self, batch, *rest: seen.append(batch.clone()) or update(self, batch, *rest),
-    )
+    seen = []
+
+    def noting(self, batch, progress, update=PPO.update):
+        seen.append(as_tensordict(batch).clone())
+        return update(self, batch, progress)
+
+    monkeypatch.setattr(PPO, "update", noting)
     return seen
 
 

@@ -17,7 +17,8 @@ COMMON_COLUMNS = ["frames", "seconds", "train_return", "greedy_return", "allowed
 
 @pytest.fixture(autouse=True)
 def _registered(monkeypatch):
-    monkeypatch.setitem(ALGORITHMS, "toy", ReplayQ)
+    """Under a name that the options know."""
+    monkeypatch.setitem(ALGORITHMS, "dqn", ReplayQ)
 
 
 def metrics(run):
@@ -27,7 +28,7 @@ def metrics(run):
 @pytest.mark.parametrize("workers", [0, pytest.param(2, marks=pytest.mark.slow)])
 def test_a_new_algorithm_trains_saves_resumes_loads_and_evaluates(tmp_path, workers):
     first = ts.train(
-        TASK, algorithm="toy", frames=448, epochs=20, lr=0.01, workers=workers, out=tmp_path
+        TASK, algorithm="dqn", frames=448, epochs=20, lr=0.01, workers=workers, out=tmp_path
     )
     assert (first.mean_return, first.illegal_actions) == (1, 0)
 
@@ -36,7 +37,7 @@ def test_a_new_algorithm_trains_saves_resumes_loads_and_evaluates(tmp_path, work
     assert list(rows[0]) == [*COMMON_COLUMNS, "replay_size"]
     assert [int(row["replay_size"]) for row in rows] == list(range(64, 513, 64))
     checkpoint = torch.load(tmp_path / "checkpoint.pt")
-    assert checkpoint["options"]["algorithm"] == "toy"
+    assert checkpoint["options"]["algorithm"] == "dqn"
     assert checkpoint["learner"]["optimizer"]["state"][0]["step"] == 8 * 20
 
     loaded = ts.load(tmp_path)
@@ -55,14 +56,16 @@ def test_ppo_keeps_its_released_columns(tmp_path):
 def test_a_run_that_names_no_algorithm_is_ppo_and_no_other_resumes_it(tmp_path, request):
     run = shutil.copytree(request.config.rootpath / "tests/data/run_v1", tmp_path / "run")
     assert "algorithm" not in torch.load(run / "checkpoint.pt")["options"]
-    with pytest.raises(ts.RunError, match="has the algorithm ppo, so it does not fit toy"):
-        ts.train("gym/Taxi-v4", algorithm="toy", out=run, resume=True)
+    with pytest.raises(ts.RunError, match="has the algorithm ppo, so it does not fit dqn"):
+        ts.train("gym/Taxi-v4", algorithm="dqn", out=run, resume=True)
 
 
-def test_a_run_of_an_unknown_algorithm_is_refused(tmp_path, monkeypatch):
-    ts.train(TASK, algorithm="toy", out=tmp_path)
-    monkeypatch.delitem(ALGORITHMS, "toy")
-    with pytest.raises(ts.RunError, match=r"algorithm 'toy'.*Upgrade"):
+def test_a_run_of_an_unknown_algorithm_is_refused(tmp_path):
+    ts.train(TASK, out=tmp_path)
+    checkpoint = torch.load(tmp_path / "checkpoint.pt")
+    checkpoint["options"]["algorithm"] = "newer"
+    torch.save(checkpoint, tmp_path / "checkpoint.pt")
+    with pytest.raises(ts.RunError, match=r"algorithm 'newer'.*Upgrade"):
         ts.load(tmp_path)
     with pytest.raises(ts.SetupError, match="Did you mean 'ppo'"):
         ts.train(TASK, algorithm="PPO2", out=tmp_path / "new")

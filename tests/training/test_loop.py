@@ -77,10 +77,10 @@ def test_illegal_actions_in_training_and_evaluation_are_counted(tmp_path, monkey
             seen.append(not self.action_masks()[action])
             return super().step(action)
 
-    monkeypatch.setitem(ALGORITHMS, "careless", IgnoresTheMask)
+    monkeypatch.setitem(ALGORITHMS, "dqn", IgnoresTheMask)
     ts.register("test/careless", lambda: FirstSometimesForbidden(spaces.Discrete(2), length=4))
     options = {**QUICK, "env_kwargs": {"on_illegal": "ignore"}, "out": tmp_path}
-    result = ts.train("test/careless", algorithm="careless", **options)
+    result = ts.train("test/careless", algorithm="dqn", **options)
     assert result.illegal_actions == sum(seen) > result.frames / 4
     resumed = ts.train("test/careless", out=tmp_path, resume=True, frames=3 * BATCH)
     assert resumed.illegal_actions == sum(seen) > result.illegal_actions

@@ -5,6 +5,7 @@ from tensordict import TensorDict
 
 import torchspecs as ts
 from torchspecs.algorithms.base import Algorithm
+from torchspecs.spec.tensordicts import as_tensordict
 
 
 class ReplayQ(Algorithm):
@@ -19,7 +20,7 @@ class ReplayQ(Algorithm):
         self.replay = []
 
     def update(self, batch, progress):
-        self.replay.append(batch.exclude("collector").reshape(-1).clone())
+        self.replay.append(as_tensordict(batch).reshape(-1).clone())
         steps = torch.cat(self.replay)
         for _ in range(self.options.epochs):
             self.optimizer.zero_grad()

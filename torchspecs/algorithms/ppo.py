@@ -38,7 +38,6 @@ from torchspecs.policy.group_net import Nets
 from torchspecs.spec.batch import Batch, next_key
 from torchspecs.spec.groups import Group
 from torchspecs.spec.spec import Spec
-from torchspecs.spec.tensordicts import as_batch
 from torchspecs.torchrl.policies.base import actors_of
 from torchspecs.torchrl.policies.stochastic import MaskedPolicy
 from torchspecs.training.options import Options
@@ -145,8 +144,6 @@ class PPO(Algorithm[MaskedPolicy]):
         self.optimizer = torch.optim.Adam(trained.parameters(), 0.0, eps=1e-5, fused=True)
 
     def update(self, batch: Batch, progress: float) -> dict[str, float]:
-        if not isinstance(batch, Batch):  # TRANSITION
-            batch = as_batch(batch)
         options = self.options
         self._check(batch)
         batch = batch.map(lambda entry: entry.contiguous(), batch.batch_size)

@@ -13,7 +13,6 @@ from torchspecs.evaluation.constraint_figures import illegal_actions
 from torchspecs.evaluation.scores import Evaluation
 from torchspecs.missions.env import numbering_of
 from torchspecs.simulators.gym.self_resetting import real_steps
-from torchspecs.spec.tensordicts import as_tensordict
 from torchspecs.storage.saving import Saver
 from torchspecs.torchrl.policies.base import PolicyBase, actors_of
 from torchspecs.training.best import BestWeights
@@ -144,14 +143,13 @@ class Training:
             self._rewards_are_checked = True
         row = self._metrics.of_batch(batch)
         illegal = sum(illegal_actions(actor.group, batch) for actor in self._actors)
-        td = as_tensordict(batch)  # TRANSITION
         with self._interrupts.deferred():
             # First, so that the weights are fitted to the statistics that they will act with.
             for actor in self._actors:
                 actor.update_statistics(batch)
                 if actor.critic is not None:
                     actor.critic.is_stale = False
-            row |= self.algorithm.update(td, progress.frames / self.algorithm.options.frames)
+            row |= self.algorithm.update(batch, progress.frames / self.algorithm.options.frames)
             progress.frames += real_steps(self.env, batch)
             progress.seconds += time.perf_counter() - start
             progress.illegal_actions += illegal

@@ -6,8 +6,8 @@ from weakref import WeakKeyDictionary
 
 import torch
 
+from torchspecs.algorithms.targets import materialise
 from torchspecs.errors import SetupError
-from torchspecs.torchrl.losses.off_policy import materialise
 from torchspecs.torchrl.policies.base import PolicyBase, actors_of
 
 Weights = dict[str, torch.Tensor]
