@@ -3,7 +3,7 @@
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import cached_property
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -108,7 +108,7 @@ class Adapter(Simulation):
         return (self.num_envs,) if self.batched else ()
 
     @classmethod
-    def adapt(cls, env: Any) -> "Adapter | EnvBase":
+    def adapt(cls, env: Any) -> "Self | EnvBase":
         """The adapter of one simulator, with no batch dimension unless it has its own."""
         adapter = cls([env] if cls.takes_copies else env)  # type: ignore[call-arg]
         adapter.batched &= not cls.takes_copies

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from torchspecs.envs.base import Env
 from torchspecs.kernels.branch_arrays import any_set
-from torchspecs.spec.batch import Batch, Key, as_key, as_path, next_key
+from torchspecs.spec.batch import RAGGED, Batch, Key, as_key, as_path, next_key
 
 # Returns the state that it gets with the actions added, which it may do in place.
 Act = Callable[[Batch], Batch]
@@ -109,6 +109,10 @@ def _over_time(states: Sequence[Batch], keep: Callable[[Key], bool] | None) -> B
             values = [state.pop(key) for state in states]
         except KeyError:
             continue
+        if as_path(key)[-1] == RAGGED:
+            continue
+        if not isinstance(values[0], Tensor):  # Such as text. It has a device all the same.
+            values = [value.to("cpu") for value in values]
         own_shape = values[0].shape[axes:]
         # With an axis to join them along, `cat` gives the same in half the time.
         joined = torch.cat(values, axes) if own_shape else torch.stack(values, axes)

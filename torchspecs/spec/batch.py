@@ -10,6 +10,8 @@ from torch import Tensor
 Key = str | tuple[str, ...]
 # The axes that the entries under a path have after the batch's, such as {("agents",): (4,)}.
 AgentAxes = Mapping[tuple[str, ...], tuple[int, ...]]
+# This entry is no tensor. It holds what differs in shape among a TorchRL env's envs or agents.
+RAGGED = "_ragged"
 
 
 def as_path(key: Key) -> tuple[str, ...]:

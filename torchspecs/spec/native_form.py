@@ -1,22 +1,12 @@
 """What a group's tensors leave out of the simulator's own observations, masks and actions."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-import numpy as np
-from gymnasium import spaces
-from torchrl.envs import EnvBase
-
-from torchspecs.envs.adapter import Adapter
-from torchspecs.envs.deaths import pays_the_dead
-from torchspecs.envs.own_names import own_names
-from torchspecs.envs.registry import simulation_of
-from torchspecs.envs.simulation import Simulation
 from torchspecs.masks.discovery.request import Found, MaskRequest
 from torchspecs.masks.forms import LAYOUTS, MaskReader
 from torchspecs.masks.rules import Bounds, Dependent, Joint, Rule
-from torchspecs.spec.groups import Group, groups_of
 from torchspecs.spec.parts import ActionPart
 
 # Sources in which True means forbidden, and that no `mask_form` describes: Unity's.
@@ -95,53 +85,3 @@ class NativeForm(NamedTuple):
             joint_rule=form.joint_rule or any(isinstance(rule, Joint) for rule in masking),
             complete=True,
         )
-
-
-def simulator_forms(env: EnvBase) -> dict[str, NativeForm]:
-    """Each group's form, as far as the simulator shows it."""
-    simulation = simulation_of(env)
-    paid = bool(pays_the_dead(env))
-    return {
-        name: _form(simulation, group)._replace(own_names=own_names(env, group), pays_the_dead=paid)
-        for name, group in groups_of(env).items()
-    }
-
-
-def _form(simulation: Simulation, group: Group) -> NativeForm:
-    agents = (simulation.group_map or {}).get(group.name, [])
-    form = NativeForm(
-        tuple(map(str, agents)),
-        team=simulation.teams.get(group.name),
-    )
-    if native := simulation.native_masks.get(group.name):
-        form = form._replace(source=native.found.source, form=native.request.mask_form)
-        if source := next(filter(None, map(native.source_of, range(len(agents) or 1))), None):
-            form = form.read_by(source.reader)
-    if not isinstance(simulation, Adapter) or group.name not in simulation.groups:
-        return form
-    parts = simulation.groups[group.name].actions.parts
-    # A transform may have given the env other actions than its simulator has.
-    if _sizes(parts) == _sizes(group.parts):
-        form = form._replace(parts=parts)
-    space = _observation_space(simulation.simulator, agents)
-    root = () if isinstance(space, spaces.Dict) else ("observation",)
-    return form._replace(starts=dict(_starts(space, root)))
-
-
-def _sizes(parts: tuple[ActionPart, ...]) -> list[Any]:
-    return [(part.shape, part.branches) for part in parts]
-
-
-def _observation_space(simulator: Any, agents: list[Any]) -> Any:
-    space = getattr(simulator, "single_observation_space", None)
-    space = getattr(simulator, "observation_space", None) if space is None else space
-    is_by_agent = callable(space) and agents and hasattr(simulator, "possible_agents")
-    return space(agents[0]) if is_by_agent else space  # type: ignore[misc]
-
-
-def _starts(space: Any, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], Any]]:
-    if isinstance(space, spaces.Dict | spaces.Tuple):
-        for step, child in space.items() if isinstance(space, spaces.Dict) else enumerate(space):
-            yield from _starts(child, (*path, str(step)))
-    elif isinstance(space, spaces.Discrete | spaces.MultiDiscrete) and np.any(space.start):
-        yield path, np.asarray(space.start).tolist()

@@ -1,10 +1,14 @@
 """Converts between a `Batch` and a tensordict. The two share their tensors."""
 
+from contextlib import suppress
+from typing import Any
+
 import torch
-from tensordict import TensorDictBase
+from tensordict import LazyStackedTensorDict, TensorDictBase
+from tensordict.utils import is_non_tensor
 from torch import Tensor
 
-from torchspecs.spec.batch import AgentAxes, Batch, Key, as_key
+from torchspecs.spec.batch import RAGGED, AgentAxes, Batch, Key, as_key
 from torchspecs.torchrl.internals.core import unchecked_tensordict
 
 
@@ -14,8 +18,9 @@ def as_batch(td: TensorDictBase) -> Batch:
     agent_axes: dict[tuple[str, ...], tuple[int, ...]] = {}
 
     def add(path: tuple[str, ...], node: TensorDictBase) -> None:
-        for name, value in node.items():
-            if type(value) is Tensor or not isinstance(value, TensorDictBase):
+        is_lazy = type(node) is LazyStackedTensorDict
+        for name, value in _stacked_items(node) if is_lazy else node.items():
+            if type(value) is Tensor or name == RAGGED or not _has_entries(value):
                 entries[(*path, name) if path else name] = value
                 continue
             inner = (*path, name)
@@ -25,6 +30,21 @@ def as_batch(td: TensorDictBase) -> Batch:
 
     add((), td)
     return Batch(entries, tuple(td.batch_size), agent_axes)
+
+
+def _has_entries(value: object) -> bool:
+    return isinstance(value, TensorDictBase) and not is_non_tensor(value)
+
+
+def _stacked_items(stack: LazyStackedTensorDict) -> list[tuple[str, Any]]:
+    """The entries that all of a stack have in one shape, and the rest as one, under `RAGGED`."""
+    items = []
+    for name in stack.keys():
+        with suppress(RuntimeError):
+            items.append((name, stack.get(name)))
+    rest = stack.exclude(*(name for name, _ in items))
+    has_rest = any(len(part.keys()) for part in rest.tensordicts)
+    return [*items, (RAGGED, rest)] if has_rest else items
 
 
 def as_tensordict(batch: Batch) -> TensorDictBase:
@@ -54,7 +74,9 @@ def _nested(
         agents = agent_axes.get(_without_next(inner))
         own_shape = shape if agents is None else (*batch_size, *agents)
         entries[name] = _nested(own, inner, own_shape, batch_size, agent_axes, device)
-    return unchecked_tensordict(entries, torch.Size(shape), device)
+    ragged: TensorDictBase = entries.pop(RAGGED, None)
+    td = unchecked_tensordict(entries, torch.Size(shape), device)
+    return td if ragged is None else ragged.copy().update(td)
 
 
 def _without_next(path: tuple[str, ...]) -> tuple[str, ...]:

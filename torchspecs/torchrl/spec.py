@@ -10,8 +10,8 @@ from torchspecs.errors import SetupError
 from torchspecs.missions.env import mission_names
 from torchspecs.observations.selection import selection_of
 from torchspecs.spec.groups import groups_of
-from torchspecs.spec.native_form import simulator_forms
 from torchspecs.spec.spec import Masking, Spec
+from torchspecs.torchrl.envs.native_forms import simulator_forms
 from torchspecs.torchrl.masking.action_spec import MaskedActionSpec, mask_info, plain_spec
 from torchspecs.torchrl.masking.key_order import groups_for_rules
 from torchspecs.torchrl.masking.lost_mask import lost_mask

@@ -44,10 +44,10 @@ class GymBatch(Adapter):
         self._stepped = WrapperGuard(self._simulators, members, settings).guarded(self._simulators)
 
     def _probe(self) -> None:
-        state = self._first_state or first_reset(self.gym_env)
+        observation, info = self._first_state or first_reset(self.gym_env)
         self._first_state = None
         native = self.native_masks[""]
-        native.find(0, *state, self.gym_env)
+        native.find(0, observation, info, self.gym_env)
         native.note_hidden(observation_spaces(self.gym_env))
         follow_action_wrappers(native, self.gym_env)
 

@@ -204,13 +204,14 @@ def _refuse_offsets(space: object) -> None:
 
 def _lost_in_vector(vector: Any, info: object) -> tuple[Suspect, ...]:
     """The mask of a vector env's info or of its envs, neither of which TorchRL's wrapper reads."""
-    names = [name for name in (info if isinstance(info, Mapping) else ()) if is_certain(name)]
+    keys = list(info) if isinstance(info, Mapping) else []
+    names = [name for name in keys if is_certain(name)]
     call = getattr(vector.unwrapped, "call", None)
     if call and not names:
         names = [name for name in sorted(CERTAIN) if call("has_wrapper_attr", name)[0]]
     if not names:
         return ()
-    sure = "action_masks" in names or "action_mask" in (info or ())
+    sure = "action_masks" in names or "action_mask" in keys
     problem = f"TorchRL's wrapper of a vector env loses the native action mask, {names[0]!r}."
     fix = "Pass the Gymnasium vector env itself to ts.with_mask."
     return (Suspect(Doubt.HIDDEN if sure else Doubt.LOST, problem, fix),)

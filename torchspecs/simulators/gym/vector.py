@@ -6,6 +6,7 @@ from contextlib import closing
 from typing import Any
 
 import numpy as np
+from gymnasium import Env
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 from torch import Tensor
 
@@ -110,15 +111,16 @@ class GymVector(Adapter):
 
     def _first_row(self, value: object) -> Any:
         """`call` gives one value per env in a tuple, where others hold the parts of one."""
-        is_by_env = isinstance(value, tuple) and len(value) == self.num_envs
-        return value[0] if is_by_env and np.ndim(value[0]) == 1 else row_of(value, 0)
+        if isinstance(value, tuple) and len(value) == self.num_envs and np.ndim(value[0]) == 1:
+            return value[0]
+        return row_of(value, 0)
 
     def _search_first_env(self, observation: object, info: object) -> None:
         vector = self.simulator.unwrapped
         native = self.native_masks[""]
         is_in_state = "action_mask" in {*names_in(observation), *names_in(info)}
 
-        def search(env: object) -> None:
+        def search(env: Env) -> None:
             native.find(0, observation, info, env)
             native.note_hidden([self.simulator.single_observation_space, *observation_spaces(env)])
             follow_action_wrappers(native, env)

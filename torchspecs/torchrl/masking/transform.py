@@ -15,8 +15,9 @@ from torchspecs.masks.legality import ADVICE
 from torchspecs.masks.rules import Bounds, Dependent, Rules, rules_by_group
 from torchspecs.spec.batch import Key, as_path
 from torchspecs.spec.groups import Group
-from torchspecs.spec.native_form import NativeForm, simulator_forms
+from torchspecs.spec.native_form import NativeForm
 from torchspecs.torchrl.envs.adapter_env import AdapterEnv
+from torchspecs.torchrl.envs.native_forms import simulator_forms
 from torchspecs.torchrl.envs.transform import LayerTransform
 from torchspecs.torchrl.envs.wrapped import each_transform, innermost
 from torchspecs.torchrl.internals.stack import callers
