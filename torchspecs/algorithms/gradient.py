@@ -7,24 +7,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from torchspecs._compat.torch_modules import Fingerprint, is_unaltered, parts_of
+from torchspecs._compat.torch_modules import Fingerprint
 from torchspecs.kernels.static_graph import NotStaticError, StaticGraph
-from torchspecs.networks.recurrent import RecurrentNetwork
-from torchspecs.networks.shaped.base import ShapedNet
+from torchspecs.policy.recorded_net import is_static
 from torchspecs.spec.batch import Batch
 
 Figures = dict[str, Tensor]
 # From a minibatch to the scalar to minimise, and to what is reported about it.
 Loss = Callable[[Batch], tuple[Tensor, Figures]]
 
-# torch's layers that make the same calls in every run, and in either mode.
-_STATIC_LAYERS = {
-    *(nn.Sequential, nn.ModuleList, nn.ModuleDict, nn.Identity, nn.Flatten),
-    *(nn.Linear, nn.Embedding, nn.LayerNorm),
-    *(nn.Tanh, nn.ReLU, nn.LeakyReLU, nn.ELU, nn.GELU, nn.SiLU, nn.Sigmoid),
-}
-# Our networks whose calls follow their inputs' values.
-_DYNAMIC_NETWORKS = ShapedNet, RecurrentNetwork
 _MOST_GRAPHS = 8
 
 
@@ -65,7 +56,7 @@ class Gradient:
     def _start_again(self) -> None:
         self._fingerprint = Fingerprint(self._modules)
         self._recordings: dict[object, _Recording] = {}
-        self.is_recorded = self._may_record and _is_static(self._modules)
+        self.is_recorded = self._may_record and is_static(self._modules)
 
     def backward(self, batch: Batch, rows: Tensor | None = None) -> Figures:
         """Add the gradient on `batch`, or on its `rows`.
@@ -137,14 +128,3 @@ def padded_size(rows: int) -> int:
     """At most an eighth more rows, so that minibatches of varying size share a few graphs."""
     step = max(8, 2 ** rows.bit_length() // 16)
     return math.ceil(rows / step) * step
-
-
-def _is_static(module: nn.Module) -> bool:
-    """Whether all its parts are ours or torch's plain layers, without hooks, on the CPU."""
-    for part in parts_of([module]):
-        is_ours = type(part).__module__.startswith("torchspecs.")
-        is_known = is_ours or type(part) in _STATIC_LAYERS
-        if not is_known or isinstance(part, _DYNAMIC_NETWORKS) or not is_unaltered(part):
-            return False
-    plain = all(type(weight) is nn.Parameter and weight.is_cpu for weight in module.parameters())
-    return plain and not torch.is_autocast_enabled("cpu")

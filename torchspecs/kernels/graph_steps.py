@@ -199,7 +199,7 @@ def _reduce_flags(
     if flags.dtype.kind != "b" or not flags.ndim:
         return None
     if not _has_short_rows(flags, axis):
-        return [partial(function.reduce, flags, axis, None, out, keepdim)]
+        return [partial(function.reduce, flags, axis, None, out, keepdims=keepdim)]
     columns = _by_column(flags).copy()
     return [
         partial(np.copyto, columns, _by_column(flags)),
@@ -283,7 +283,7 @@ def _affine(
     return None if options else _product(out, left, right, bias)
 
 
-def _into(function: Callable[..., object], name: str = "out") -> Recipe:
+def _into(function: Callable[..., object], name: str = "out") -> Callable[..., list[Step]]:
     """For a torch function that takes the operator's arguments, and its result as `name`."""
 
     def recipe(out: ndarray, *args: object, **kwargs: object) -> list[Step]:

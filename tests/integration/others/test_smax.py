@@ -75,10 +75,11 @@ def test_an_enemy_out_of_range_cannot_be_attacked():
 
 def test_a_dead_allys_last_move_gets_the_rest_of_the_teams_return():
     env, early_deaths = make(), 0
-    gae = ts.make_loss("ppo", ts.MaskedPolicy(env), gamma=1.0, lmbda=1.0).value_estimator
+    loss = ts.make_loss("ppo", ts.MaskedPolicy(env), gamma=1.0, lmbda=1.0)
+    for weight in loss.critic_network.parameters():
+        weight.data.zero_()
     for battle in battles(env):
-        values = torch.zeros(len(battle), 3)
-        allies = gae.from_values(battle, values, values)["agents"]
+        allies = loss.value_estimator(battle)["agents"]
         to_come = battle["next", "agents", "reward"][:, 0].flip(0).cumsum(0).flip(0).expand(-1, 3)
         acted = allies["active"]
         assert torch.equal(allies["credited"], acted)

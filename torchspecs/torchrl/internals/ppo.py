@@ -30,8 +30,8 @@ def scored(loss: ClipPPOLoss, td: TensorDictBase, shape: torch.Size) -> Scored:
     return Scored(distribution, log_ratio.reshape(shape), correction.reshape(shape))
 
 
-def clip_sides(loss: ClipPPOLoss) -> tuple[Tensor, Tensor]:
-    """How far below 1, and how far above it, a ratio is clipped."""
+def clip_sides(loss: ClipPPOLoss) -> tuple[float, float]:
+    """How far below and above 1 a ratio is clipped. They stay on the device, as scalar tensors."""
     low, high = loss._clip_bounds
     return -low.expm1(), high.expm1()
 

@@ -246,7 +246,7 @@ class GroupPPOLoss(ClipPPOLoss):
 
 
 @torch.no_grad()
-def _diagnostics(moves: Scored, counted: Tensor, clip: tuple[Tensor, Tensor]) -> dict[str, Tensor]:
+def _diagnostics(moves: Scored, counted: Tensor, clip: tuple[float, float]) -> dict[str, Tensor]:
     """`ClipPPOLoss`'s figures about the ratios, over the moves that count."""
     weight = mean_weights(counted, moves.log_ratio.dtype)
     log_ratio = torch.where(counted, moves.log_ratio, 0)
