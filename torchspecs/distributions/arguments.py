@@ -42,7 +42,8 @@ def read_value(
     """A value to score: it ends in the `event` shape, and broadcasts against the batch."""
     if not isinstance(value, Tensor):
         value = _tensor(value, "the value is")
-    found, expected = value.shape, batch_shape + event
+    found = value.shape
+    expected = batch_shape + event
     if found != expected and (not _broadcast(found, expected) or (event and found[-1:] != event)):
         raise SetupError(
             f"the value has shape {list(found)}; expected {list(expected)}, as sample() gives, or"
@@ -65,7 +66,8 @@ def fit_mask(mask: Tensor, logits: Tensor) -> Tensor:
     """The mask on the logits' device and in their shape. It may share the given one's memory."""
     if mask.device != logits.device:
         mask = mask.to(logits.device)
-    found, expected = mask.shape, logits.shape
+    found = mask.shape
+    expected = logits.shape
     if found == expected:
         return mask
     if found[-1:] != expected[-1:]:
@@ -83,7 +85,8 @@ def fit_mask(mask: Tensor, logits: Tensor) -> Tensor:
 
 def expanded_shape(distribution: Distribution, batch_shape: Sequence[int]) -> torch.Size:
     """`batch_shape`, if the distribution can be expanded to it."""
-    old, new = distribution.batch_shape, torch.Size(batch_shape)
+    old = distribution.batch_shape
+    new = torch.Size(batch_shape)
     if not _expands(old, new):
         raise SetupError(
             f"a batch of shape {list(old)} cannot be expanded to {list(new)}. Add leading"

@@ -1,7 +1,5 @@
 """What our distributions share: a base class, and their supports."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 from torch.distributions import Distribution, constraints
@@ -18,7 +16,7 @@ class BaseDistribution(Distribution):
     arg_constraints: dict[str, constraints.Constraint] = {}  # noqa: RUF012
 
     @property
-    def deterministic_sample(self) -> Any:
+    def deterministic_sample(self) -> Tensor:
         """The mode, under the name that TorchRL's actors ask for."""
         return self.mode
 
@@ -29,7 +27,8 @@ class AllowedActions(constraints.Constraint):
     is_discrete = True
 
     def __init__(self, mask: Tensor, branches: tuple[int, ...] = ()) -> None:
-        self._mask, self._branches = mask, branches or (mask.shape[-1],)
+        self._mask = mask
+        self._branches = branches or (mask.shape[-1],)
         self.event_dim = 1 if branches else 0
 
     def check(self, value: Tensor) -> Tensor:
@@ -45,9 +44,11 @@ def all_combinations(
     distribution: Distribution, branches: tuple[int, ...], device: torch.device, *, expand: bool
 ) -> Tensor:
     """`[prod(branches), *batch, len(branches)]`, with the last branch changing fastest."""
-    count, batch = 1, distribution.batch_shape
+    count = 1
+    batch = distribution.batch_shape
     for size in branches:
-        if (count := count * size) > MAX_ENUMERATED:
+        count *= size
+        if count > MAX_ENUMERATED:
             raise SetupError(
                 f"branches {branches!r:.80} have more than {MAX_ENUMERATED:,} combinations, too"
                 " many to list. Sample instead."

@@ -19,6 +19,20 @@ def _pick(values: Tensor, index: Tensor | slice) -> Tensor:
     return values.gather(-1, index.expand(*values.shape[:-1], -1))
 
 
+def _by_padded_size(branches: tuple[int, ...]) -> dict[int, list[int]]:
+    """The numbers of the branches that are padded to each size."""
+    padded = {}
+    size = max(branches)
+    for own in sorted(set(branches), reverse=True):
+        if 2 * own < size and size > _SMALL:
+            size = own
+        padded[own] = size
+    by_size: dict[int, list[int]] = {}
+    for number, own in enumerate(branches):
+        by_size.setdefault(padded[own], []).append(number)
+    return by_size
+
+
 class Buckets:
     """Branches sorted into buckets. Padding at most doubles a size, so there are O(log n) of them.
 
@@ -28,21 +42,17 @@ class Buckets:
     """
 
     def __init__(self, branches: tuple[int, ...], device: torch.device) -> None:
-        padded, size = {}, max(branches)
-        for own in sorted(set(branches), reverse=True):
-            size = padded[own] = size if 2 * own >= size or size <= _SMALL else own
-        by_size: dict[int, list[int]] = {}
-        for number, own in enumerate(branches):
-            by_size.setdefault(padded[own], []).append(number)
+        by_size = _by_padded_size(branches)
         self.members = list(by_size.values())
         self._shapes = [(len(members), size) for size, members in by_size.items()]
         self.real: list[Tensor | None] = []
         self._sources: list[Tensor | slice] = []
-        starts, total, columns = [0, *accumulate(branches)], sum(branches), []
+        starts = [0, *accumulate(branches)]
+        total = sum(branches)
+        columns = []
         for size, members in by_size.items():
-            start, own_size = torch.tensor(
-                [[starts[m] for m in members], [branches[m] for m in members]], device=device
-            ).unsqueeze(-1)
+            start = torch.tensor([[starts[member]] for member in members], device=device)
+            own_size = torch.tensor([[branches[member]] for member in members], device=device)
             steps = torch.arange(size, device=device)
             is_padded = any(branches[member] < size for member in members)
             self.real.append(steps < own_size if is_padded else None)

@@ -1,7 +1,6 @@
 """A categorical distribution over the allowed actions."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -32,9 +31,12 @@ class MaskedCategorical(BaseDistribution):
 
     has_enumerate_support = True
 
-    def __init__(self, logits: Tensor, mask: Any, validate_args: bool | None = None) -> None:
-        logits, validate = arguments.read_logits(logits), validate_args is not False
-        self._n, self._dtype, self._device = logits.shape[-1], logits.dtype, logits.device
+    def __init__(self, logits: Tensor, mask: object, validate_args: bool | None = None) -> None:
+        logits = arguments.read_logits(logits)
+        validate = validate_args is not False
+        self._n = logits.shape[-1]
+        self._dtype = logits.dtype
+        self._device = logits.device
         mask = as_bool(mask, "the mask is", self._n, may_wait=validate)
         logits, mask = arguments.upcast(logits), arguments.fit_mask(mask, logits)
         self._softmax = masked_softmax(logits, mask, validate=validate)
@@ -86,9 +88,10 @@ class MaskedCategorical(BaseDistribution):
         actions = torch.arange(self._n, device=self._device).view(-1, *[1] * len(self.batch_shape))
         return actions.expand(-1, *self.batch_shape) if expand else actions
 
-    def expand(self, batch_shape: Sequence[int], _instance: Any = None) -> "MaskedCategorical":
+    def expand(self, batch_shape: Sequence[int], _instance: object = None) -> "MaskedCategorical":
         """The same distribution over a larger batch."""
-        plain, shape = self._softmax.plain(), arguments.expanded_shape(self, batch_shape)
+        plain = self._softmax.plain()
+        shape = arguments.expanded_shape(self, batch_shape)
         new = MaskedCategorical(plain.logits.expand(*shape, -1), plain.mask, validate_args=False)
         new._dtype = self._dtype
         return new

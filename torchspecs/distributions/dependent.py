@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -24,7 +23,9 @@ class _RepeatedMasks:
     """Masks over a larger batch. A mask function sees one state's batch, so each copy asks anew."""
 
     def __init__(self, masks: BranchMasks, own: torch.Size, wanted: torch.Size) -> None:
-        self._masks, self._own, self._wanted = masks, own, wanted
+        self._masks = masks
+        self._own = own
+        self._wanted = wanted
         added = len(wanted) - len(own)
         self._axes = [k for k, size in enumerate(wanted) if k < added or size != own[k - added]]
         self._front = list(range(len(self._axes)))
@@ -72,8 +73,10 @@ class DependentCategorical(BaseDistribution):
     ) -> None:
         self.branches = tuple(branches)
         self._widest = widest
-        self._logits, self._masks, self._validate = logits, masks, validate_args is not False
-        self._taken = taken and _copied(taken)
+        self._logits = logits
+        self._masks = masks
+        self._validate = validate_args is not False
+        self._taken = None if taken is None else _copied(taken)
         super().__init__(logits.shape[:-1], torch.Size([len(branches)]), validate_args=False)
 
     def choose_branches(self, pick: Callable[[MaskedCategorical], Tensor]) -> Path:
@@ -172,15 +175,20 @@ class DependentCategorical(BaseDistribution):
     def enumerate_support(self, expand: bool = True) -> Tensor:
         return all_combinations(self, self.branches, self._logits.device, expand=expand)
 
-    def expand(self, batch_shape: Sequence[int], _instance: Any = None) -> "DependentCategorical":
+    def expand(
+        self, batch_shape: Sequence[int], _instance: object = None
+    ) -> "DependentCategorical":
         shape = expanded_shape(self, batch_shape)
         if shape == self.batch_shape:
             return self
+        taken = self._taken
+        if taken is not None:
+            taken = Path(taken.choices.expand(*shape, -1), taken.mask.expand(*shape, -1))
         wide = DependentCategorical(
             self._logits.expand(*shape, -1),
             self.branches,
             _RepeatedMasks(self._masks, self.batch_shape, shape),
-            self._taken and Path(*(part.expand(*shape, -1) for part in self._taken)),
+            taken,
             self._validate,
             None if self._widest is None else self._widest.expand(*shape, -1),
         )
@@ -200,7 +208,8 @@ def _copied(path: Path) -> Path:
 def _kl(p: DependentCategorical, q: DependentCategorical) -> Tensor:
     check_comparable(p, q, p.branches, q.branches)
     shape = torch.broadcast_shapes(p.batch_shape, q.batch_shape)
-    p, q = p.expand(shape), q.expand(shape)
+    p = p.expand(shape)
+    q = q.expand(shape)
     path = p._path()
     theirs = q._masks_along(path.choices)
     p_along = p._under(path.mask)

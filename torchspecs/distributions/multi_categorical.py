@@ -3,7 +3,6 @@
 import operator
 from collections.abc import Iterable, Sequence
 from functools import partial, reduce
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -34,11 +33,17 @@ class MaskedMultiCategorical(BaseDistribution):
     has_enumerate_support = True
 
     def __init__(
-        self, logits: Tensor, mask: Any, branches: Sequence[int], validate_args: bool | None = None
+        self,
+        logits: Tensor,
+        mask: object,
+        branches: Sequence[int],
+        validate_args: bool | None = None,
     ) -> None:
-        logits, validate = arguments.read_logits(logits), validate_args is not False
+        logits = arguments.read_logits(logits)
+        validate = validate_args is not False
         self.branches = _read_branches(branches, logits)
-        self._dtype, self._device = logits.dtype, logits.device
+        self._dtype = logits.dtype
+        self._device = logits.device
         mask = read_branch_masks(mask, self.branches, None, "the mask is", may_wait=validate)
         self._buckets = buckets = buckets_for(self.branches, logits.device)
         logits, mask = arguments.upcast(logits), arguments.fit_mask(mask, logits)
@@ -100,7 +105,9 @@ class MaskedMultiCategorical(BaseDistribution):
         """Every combination, forbidden ones included, along a new first axis; a million at most."""
         return all_combinations(self, self.branches, self._device, expand=expand)
 
-    def expand(self, batch_shape: Sequence[int], _instance: Any = None) -> "MaskedMultiCategorical":
+    def expand(
+        self, batch_shape: Sequence[int], _instance: object = None
+    ) -> "MaskedMultiCategorical":
         """The same distribution over a larger batch."""
         logits = self._buckets.flat([softmax.plain().logits for softmax in self._softmaxes])
         logits = logits.expand(*arguments.expanded_shape(self, batch_shape), -1)
@@ -113,7 +120,7 @@ class MaskedMultiCategorical(BaseDistribution):
         return f"MaskedMultiCategorical(batch_shape={shape}, branches={self.branches!r:.80})"
 
 
-def _read_branches(branches: Any, logits: Tensor) -> tuple[int, ...]:
+def _read_branches(branches: Sequence[int], logits: Tensor) -> tuple[int, ...]:
     try:
         sizes = tuple(map(operator.index, branches))
     except TypeError as error:

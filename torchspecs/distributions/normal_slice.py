@@ -15,7 +15,8 @@ from torchspecs._compat.torch import is_eager
 
 _LOG_SQRT_2PI = 0.5 * math.log(2 * math.pi)
 # The closed forms keep ten digits for slices nearer and wider than these; quadrature does the rest.
-_FAR, _NARROW = 8.0, 0.05
+_FAR = 8.0
+_NARROW = 0.05
 # Beyond this many standard deviations, or e-foldings, the density is below float64's precision.
 _NEGLIGIBLE = 36.0
 _RULE = [values.tolist() for values in np.polynomial.legendre.leggauss(24)]
@@ -39,17 +40,22 @@ class NormalSlice:
         self._sign = torch.where(low + high + 2 * c > 0, -1.0, 1.0)
         flipped = self._sign < 0
         self._c = c * self._sign
-        self._low, self._high = torch.where(flipped, -high, low), torch.where(flipped, -low, high)
+        self._low = torch.where(flipped, -high, low)
+        self._high = torch.where(flipped, -low, high)
         hard = (c.abs() > _FAR) | (high - low < _NARROW)
         # Where values can be read without a sync, quadrature runs on the hard slices only.
         self._selects = is_eager() and c.is_cpu
         self._hard = None if self._selects and not hard.any() else hard
         # Each method gets harmless inputs where it is not used, or its gradient would be NaN.
-        self._near, lower, upper = self._c, self._low, self._high
+        self._near = self._c
+        lower = self._low
+        upper = self._high
         if self._hard is not None:
-            self._near, lower = torch.where(hard, 0, self._c), torch.where(hard, -1, lower)
+            self._near = torch.where(hard, 0, self._c)
+            lower = torch.where(hard, -1, lower)
             upper = torch.where(hard, 1, upper)
-        self._a, self._b = self._near + lower, self._near + upper
+        self._a = self._near + lower
+        self._b = self._near + upper
         self._cdf_a = _cdf(self._a)
         self._mass = _cdf(self._b) - self._cdf_a
         self.log_mass = self._mass.log() + 0.5 * self._near.square() + _LOG_SQRT_2PI
@@ -82,7 +88,9 @@ class NormalSlice:
 
     def moments(self) -> tuple[Tensor, Tensor]:
         """E[t] and E[t^2]."""
-        a, b, c = self._a, self._b, self._near
+        a = self._a
+        b = self._b
+        c = self._near
         at_a, at_b = ((-0.5 * end.square() - _LOG_SQRT_2PI).exp() / self._mass for end in (a, b))
         first = at_a - at_b - c
         second = 1 + (a - c) * at_a - (b - c) * at_b - c * first
@@ -101,7 +109,8 @@ class NormalSlice:
         return self._sign * t
 
     def _hard_quantile(self, uniform: Tensor) -> Tensor:
-        below, above = log_ndtr(self._c + self._low), log_ndtr(self._c + self._high)
+        below = log_ndtr(self._c + self._low)
+        above = log_ndtr(self._c + self._high)
         log_cdf = torch.logaddexp(below + (-uniform).log1p(), above + uniform.log())
         tail = log_cdf.clamp(max=_UNDERFLOW)
         z = -(-2 * tail).sqrt()

@@ -49,7 +49,8 @@ class PlainSoftmax:
         return -(self._log_probs.exp() * _zero_infinite(self._log_probs)).sum(-1)
 
     def kl(self, other: "PlainSoftmax") -> Tensor:
-        ours, theirs = self._log_probs, other._log_probs
+        ours = self._log_probs
+        theirs = other._log_probs
         total = (ours.exp() * (_zero_infinite(ours) - _zero_infinite(theirs))).sum(-1)
         uncovered = ((ours > -math.inf) & (theirs == -math.inf)).any(-1)
         return torch.where(uncovered, math.inf, total)

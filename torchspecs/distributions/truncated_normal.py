@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -28,7 +27,8 @@ class TruncatedNormal(BaseDistribution):
     def __init__(self, loc: Tensor, scale: Tensor, low: Tensor, high: Tensor) -> None:
         given = loc, scale, low.clone(), high.clone()
         self.loc, self.scale, self.low, self.high = torch.broadcast_tensors(*given)
-        centre, self._scale = self.loc.double(), self.scale.double()
+        centre = self.loc.double()
+        self._scale = self.scale.double()
         self._free = self.low < self.high
         # Everything is measured from the mode. No result depends on that choice, so it is constant.
         self._origin = centre.detach().clamp(self.low.detach(), self.high.detach())
@@ -87,7 +87,7 @@ class TruncatedNormal(BaseDistribution):
     def entropy(self) -> Tensor:
         return self._total(self._nll(*self._slice.moments()))
 
-    def expand(self, batch_shape: Sequence[int], _instance: Any = None) -> "TruncatedNormal":
+    def expand(self, batch_shape: Sequence[int], _instance: object = None) -> "TruncatedNormal":
         loc = self.loc.expand(*expanded_shape(self, batch_shape), -1)
         return TruncatedNormal(loc, self.scale, self.low, self.high)
 
@@ -96,7 +96,8 @@ class TruncatedNormal(BaseDistribution):
 def _kl(p: TruncatedNormal, q: TruncatedNormal) -> Tensor:
     check_comparable(p, q, list(p.event_shape), list(q.event_shape))
     first, second = p._slice.moments()
-    ratio, shift = p._scale / q._scale, (p._origin - q._origin) / q._scale
+    ratio = p._scale / q._scale
+    shift = (p._origin - q._origin) / q._scale
     second_in_q = ratio.square() * second + shift * (2 * ratio * first + shift)
     under_q = q._nll(ratio * first + shift, second_in_q)
     covered = ((p.low >= q.low) & (p.high <= q.high) & (p._free == q._free)).all(-1)

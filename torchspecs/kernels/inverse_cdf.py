@@ -60,7 +60,8 @@ def draw_from_packed(weights: ndarray, starts: ndarray, ends: ndarray, count: in
     running = np.zeros(len(weights) + 1)
     running[1:] = weights
     torch.from_numpy(running).cumsum_(0)
-    before, after = running[starts], running[ends]
+    before = running[starts]
+    after = running[ends]
     targets = _uniform_below(after - before, (count, len(starts)))
     targets += before
     # Rounding must not carry a target over into the next row.

@@ -43,8 +43,10 @@ class LargeSoftmax:
     """What `PlainSoftmax` computes, for rows whose largest allowed logit is finite."""
 
     def __init__(self, logits: Tensor, layout: Layout, shifted: ndarray) -> None:
-        self._layout, self._shape = layout, logits.shape
-        self._shifted, weights = shifted, np.exp(shifted)
+        self._layout = layout
+        self._shape = logits.shape
+        self._shifted = shifted
+        weights = np.exp(shifted)
         total = layout.reduce(np.add, weights)
         self._log_total = np.log(total)
         needs_grad = logits.requires_grad and torch.is_grad_enabled()
@@ -57,7 +59,7 @@ class LargeSoftmax:
         """Build one, unless a row is empty or its largest allowed logit is not finite."""
         n = logits.shape[-1]
         found = shifted_table(logits.numpy(force=True).reshape(-1, n), mask.numpy().reshape(-1, n))
-        return found and cls(logits, *found)
+        return None if found is None else cls(logits, *found)
 
     def _weights(self) -> ndarray:
         """Weights that the caller may overwrite. The first caller saves an exp()."""
@@ -100,7 +102,8 @@ class LargeSoftmax:
 
     def _locate(self, value: Tensor) -> ndarray | None:
         """The values' indices in the table; None unless they are in it and need no broadcast."""
-        batch, layout = self._shape[:-1], self._layout
+        batch = self._shape[:-1]
+        layout = self._layout
         if value.is_floating_point() or value.shape[value.ndim - len(batch) :] != batch:
             return None
         choices = value.numpy().astype(np.int64, copy=False).reshape(-1, layout.rows)
@@ -131,9 +134,12 @@ class _Track(torch.autograd.Function):
     def forward(
         ctx: Any, logits: Tensor, softmax: LargeSoftmax, weights: ndarray, total: ndarray
     ) -> tuple[Tensor, ...]:
-        ctx.layout, ctx.total, ctx.shape = softmax._layout, total, logits.shape
+        ctx.layout = softmax._layout
+        ctx.total = total
+        ctx.shape = logits.shape
         ctx.mean = mean_shift(ctx.layout, softmax._shifted, weights, total)
-        shifted, log_total = torch.from_numpy(softmax._shifted), softmax._log_total
+        shifted = torch.from_numpy(softmax._shifted)
+        log_total = softmax._log_total
         # As saved tensors, the large arrays are freed by the backward pass.
         ctx.save_for_backward(shifted, torch.from_numpy(weights))
         ctx.set_materialize_grads(False)

@@ -14,8 +14,10 @@ from torch import Tensor
 from torchspecs.kernels import inverse_cdf
 
 # Where one layout overtakes another, measured on one core; see benchmarks/categorical.py.
-_PACKED_ENTRY_COST, _PACKED_ROW_COST = 3, 40
-_MAX_COLUMNS, _MIN_ROWS_PER_COLUMN = 128, 8
+_PACKED_ENTRY_COST = 3
+_PACKED_ROW_COST = 40
+_MAX_COLUMNS = 128
+_MIN_ROWS_PER_COLUMN = 8
 
 
 class Rows:
@@ -97,7 +99,9 @@ class Packed:
         self._indices = np.flatnonzero(mask)
         offsets = np.arange(0, mask.size + 1, self.n)
         edges = self._indices.searchsorted(offsets)
-        self._offsets, self._starts, self._ends = offsets[:-1], edges[:-1], edges[1:]
+        self._offsets = offsets[:-1]
+        self._starts = edges[:-1]
+        self._ends = edges[1:]
         self.counts = self._ends - self._starts
 
     def mask(self) -> Tensor:

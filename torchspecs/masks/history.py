@@ -30,8 +30,6 @@ class Stage(IntEnum):
     GIVEN = 0
     HOOKS = 1
     DRAW = 2
-    STATE = 0  # TRANSITION
-    POLICY_HOOKS = 1  # TRANSITION
 
 
 def history_key(group: Group) -> Key:
@@ -123,21 +121,3 @@ def constraints_before_policy(group: Group, state: Batch, keys: Collection[Key])
     if constraints.mask is None or state.get(fresh_key(history_key(group)), None) is None:
         return constraints
     return constraints._replace(mask=mask_at(group, state, Stage.GIVEN))
-
-
-def constraints_at(
-    group: Group, state: Batch, stage: Stage, keys: Collection[Key]
-) -> Constraints:  # TRANSITION
-    if stage is Stage.GIVEN:
-        return constraints_before_policy(group, state, keys)
-    return constraints_before_draw(group, state, keys)
-
-
-def rewound(
-    group: Group, stored: Batch, key: Key, value: Tensor, stage: Stage
-) -> tuple[Tensor, None]:  # TRANSITION
-    return mask_at(group, stored, stage), None
-
-
-def history_keys(key: Key) -> tuple[Key]:  # TRANSITION
-    return (f"{key}_history" if isinstance(key, str) else (*key[:-1], f"{key[-1]}_history"),)

@@ -27,14 +27,16 @@ def input_specs(
 
     These are the ones that `select_observations` chose, or else all of the group's.
     """
-    selection, offered = spec.selection, set(spec.observation_spec.keys(True, True))
+    selection = spec.selection
+    offered = set(spec.observation_spec.keys(True, True))
     chosen = [*selection.images, *selection.vectors, *selection.stackings]
     if lost := [key for key in chosen if key not in offered]:
         raise SetupError(
             f"{dotted(lost[0])!r} was selected, and a later transform has removed or renamed it."
             " Call select_observations after that transform."
         )
-    own, depth = spec.observation_keys(group.prefix), len(group.prefix)
+    own = spec.observation_keys(group.prefix)
+    depth = len(group.prefix)
     keys = spec.input_keys(group)
     if with_mission:
         keys += [key for key in own if as_path(key)[depth] in MISSIONS and key not in keys]
@@ -48,13 +50,15 @@ def input_specs(
 
 def step_specs(spec: Spec, group: Group) -> dict[Key, specs.TensorSpec]:
     """The group's inputs without the axis of `vector_stack`, which is no row and no board side."""
-    stacked, inputs = spec.selection.stackings, input_specs(spec, group, with_mission=True)
+    stacked = spec.selection.stackings
+    inputs = input_specs(spec, group, with_mission=True)
     return {key: leaf[0] if key in stacked else leaf for key, leaf in inputs.items()}
 
 
 def image_inputs(spec: Spec, group: Group) -> dict[Key, ImageLayout]:
     """The group's inputs that are images."""
-    selection, inputs = spec.selection, input_specs(spec, group, with_mission=True).items()
+    selection = spec.selection
+    inputs = input_specs(spec, group, with_mission=True).items()
     return {key: layout for key, leaf in inputs if (layout := selection.image_layout(key, leaf))}
 
 

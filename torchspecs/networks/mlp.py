@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from itertools import pairwise
 from typing import cast
 
-from tensordict import NestedKey
 from torch import Tensor, nn
 
 from torchspecs.kernels.layers import run_layers
@@ -16,6 +15,7 @@ from torchspecs.networks.inputs import (
     image_inputs,
     input_specs,
 )
+from torchspecs.spec.batch import Key
 from torchspecs.spec.groups import Group
 from torchspecs.spec.spec import Spec
 
@@ -29,13 +29,14 @@ def output_size(group: Group) -> int:
 
 def mlp(in_size: int, hidden: Sequence[int], out_size: int, out_gain: float) -> nn.Sequential:
     """Tanh layers with orthogonal weights. A small `out_gain` starts a policy near uniform."""
-    sizes, layers = [in_size, *hidden], nn.Sequential()
+    sizes = [in_size, *hidden]
+    layers = nn.Sequential()
     for pair in pairwise(sizes):
         layers.extend([orthogonal(nn.Linear(*pair)), nn.Tanh()])
     return layers.append(orthogonal(nn.Linear(sizes[-1], out_size), out_gain))
 
 
-def default_encoder(spec: Spec, group: Group) -> tuple[list[NestedKey], nn.Module, int]:
+def default_encoder(spec: Spec, group: Group) -> tuple[list[Key], nn.Module, int]:
     """The keys that a group's network reads, a module from them to a vector, and its size."""
     if image_inputs(spec, group) or spec.selection.images or spec.selection.vectors:
         encoder = ObservationEncoder(spec, group=group.name)

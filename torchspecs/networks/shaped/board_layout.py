@@ -1,13 +1,21 @@
 """Finds, from the specs alone, the observations that are a board, and its part in the actions."""
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypedDict
 
 from torchrl.data import TensorSpec
 
 from torchspecs.networks.shaped.row_layout import Inputs, repeats
+from torchspecs.spec.batch import Key
 
 _MOST_EXTRA_ACTIONS = 3
+
+
+class BoardLayout(TypedDict):
+    """A board's height and width, and the channel axis of each observation of that size."""
+
+    size: tuple[int, int]
+    boards: list[tuple[Key, int | None]]
 
 
 class Plane(NamedTuple):
@@ -48,7 +56,8 @@ def heads(height: int, width: int, branches: Sequence[int]) -> list[Head]:
     """The branches that choose a place on a board of this size."""
     if has_own_branches(height, width, branches):
         return []
-    cells, found = height * width, []
+    cells = height * width
+    found = []
     # On a square board, two branches of its size are a row and a column, and one is a column.
     is_pair = height == width and list(branches).count(width) > 1
     for at, size in enumerate(branches):
@@ -68,8 +77,8 @@ def chooses_cells(height: int, width: int, branches: Sequence[int]) -> bool:
     return by_cell or has_own_branches(height, width, branches)
 
 
-def find_board(inputs: Inputs, branches: Sequence[int]) -> dict | None:
-    """The board's size, and the channel axis of each observation of that size."""
+def find_board(inputs: Inputs, branches: Sequence[int]) -> BoardLayout | None:
+    """The likeliest board among these observations."""
     readings = [(spec, plane) for spec in inputs.values() for plane in planes(spec)]
 
     def evidence(reading: tuple[TensorSpec, Plane]) -> tuple[bool, int, bool]:

@@ -1,14 +1,14 @@
 """Chooses a group's network from its specs, and says why."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torchspecs.networks.inputs import image_inputs, step_specs
 from torchspecs.networks.shaped.base import ShapedNet
-from torchspecs.networks.shaped.board_layout import chooses_cells, find_board
+from torchspecs.networks.shaped.board_layout import BoardLayout, chooses_cells, find_board
 from torchspecs.networks.shaped.candidate import CandidateNet, required_rows, row_layout
 from torchspecs.networks.shaped.grid import GridNet, required_board
-from torchspecs.networks.shaped.row_layout import Inputs, value_range
+from torchspecs.networks.shaped.row_layout import Inputs, RowsLayout, value_range
 from torchspecs.observations.selection import dotted
 from torchspecs.spec.groups import Group
 from torchspecs.spec.spec import Spec
@@ -26,7 +26,7 @@ class Design(NamedTuple):
     """A network's name and its layout, in built-in types, with the reason for choosing it."""
 
     kind: str
-    layout: Any = None
+    layout: BoardLayout | RowsLayout | None = None
     reason: str = ""
 
 
@@ -41,8 +41,10 @@ def design_for(spec: Spec, group: Group, network: str) -> Design:
 
 
 def _from_the_specs(spec: Spec, group: Group) -> Design:
-    inputs, images = step_specs(spec, group), image_inputs(spec, group)
-    rows, board = row_layout(spec, group, sure=True), _large_board(inputs, group)
+    inputs = step_specs(spec, group)
+    images = image_inputs(spec, group)
+    rows = row_layout(spec, group, sure=True)
+    board = _large_board(inputs, group)
     if board and _has_actions_per_cell(inputs, board, rows, group):
         return _grid(board, "with actions per cell")
     board = _large_board({key: inputs[key] for key in inputs if key not in images}, group)
@@ -57,23 +59,27 @@ def _from_the_specs(spec: Spec, group: Group) -> Design:
     return Design("mlp", None, "no observation is a board, or has one row per action")
 
 
-def _large_board(inputs: Inputs, group: Group) -> Any:
+def _large_board(inputs: Inputs, group: Group) -> BoardLayout | None:
     board = find_board(inputs, group.branches)
     return board if board and min(board["size"]) >= _SMALLEST_SIDE else None
 
 
-def _has_actions_per_cell(inputs: Inputs, board: Any, rows: Any, group: Group) -> bool:
+def _has_actions_per_cell(
+    inputs: Inputs, board: BoardLayout, rows: RowsLayout | None, group: Group
+) -> bool:
     """Not if the one branch also has a table of its own: then the sizes agree by chance."""
-    (height, width), keys = board["size"], {key for key, _ in board["boards"]}
+    height, width = board["size"]
+    keys = {key for key, _ in board["boards"]}
     tables = {table[0] for tables, *_ in rows["rows"] for table in tables} if rows else set()
     amounts = {key for key, axis in board["boards"] if axis == 0 and not value_range(inputs[key])}
     by_chance = len(group.branches) == 1 and bool(tables - (keys - amounts))
     return chooses_cells(height, width, group.branches) and not by_chance
 
 
-def _is_a_board(inputs: Inputs, board: Any, group: Group, *, has_rows: bool) -> bool:
+def _is_a_board(inputs: Inputs, board: BoardLayout, group: Group, *, has_rows: bool) -> bool:
     key, axis = max(board["boards"], key=lambda entry: inputs[entry[0]].shape.numel())
-    ends, (height, width) = value_range(inputs[key]), board["size"]
+    ends = value_range(inputs[key])
+    (height, width) = board["size"]
     has_pieces = ends is not None and ends[1] - ends[0] < _MOST_PIECES
     if not has_rows:
         return has_pieces or axis is not None
@@ -81,12 +87,12 @@ def _is_a_board(inputs: Inputs, board: Any, group: Group, *, has_rows: bool) -> 
     fits_the_width = width in group.branches
     if not has_pieces and inputs[key].shape[0] in group.branches:
         return False
-    return (has_pieces and (fits_the_width or axis is not None)) or (
-        axis is not None and (fits_the_width or height == width)
-    )
+    if axis is None:
+        return has_pieces and fits_the_width
+    return has_pieces or fits_the_width or height == width
 
 
-def _grid(board: Any, detail: str) -> Design:
+def _grid(board: BoardLayout, detail: str) -> Design:
     keys = [dotted(key) for key, _ in board["boards"]]
     what = "{} x {} board".format(*board["size"])
     reason = f"{_listed(keys)} {'is' if len(keys) == 1 else 'are'} a {what} {detail}"

@@ -9,7 +9,8 @@ from torchspecs.networks.encoder import orthogonal
 _GATE_SPEED = 20.0
 # The log-odds that the masks give if they fit one order exactly. They shut the gate for good.
 _FULL_EVIDENCE = 40.0
-_MOST_STATES, _MOST_PLACES_PER_BATCH = 2048, 50_000
+_MOST_STATES = 2048
+_MOST_PLACES_PER_BATCH = 50_000
 
 
 class ExtraActions(nn.Module):
@@ -31,13 +32,15 @@ class ExtraActions(nn.Module):
         self.register_buffer("errors", torch.zeros(3))
 
     def chance_of_first(self) -> Tensor:
-        last, first = self.errors[1], self.errors[2]
+        last = self.errors[1]
+        first = self.errors[2]
         evidence = _FULL_EVIDENCE * (last - first) / (last + first + 1)
         return (_GATE_SPEED * self.gate + evidence).sigmoid()
 
     def forward(self, places: Tensor, summary: Tensor) -> Tensor:
         extra = self.scores(summary)
-        last, first = torch.cat([places, extra], -1), torch.cat([extra, places], -1)
+        last = torch.cat([places, extra], -1)
+        first = torch.cat([extra, places], -1)
         return last + (first - last) * self.chance_of_first()
 
     @property
@@ -50,18 +53,19 @@ class ExtraActions(nn.Module):
 
         In the right order a row shows whether it is allowed, and an extra action has its own rate.
         """
-        count, extra = places.shape[1], self.scores.out_features
+        count = places.shape[1]
+        extra = self.scores.out_features
         some = slice(None, None, len(mask) * count // _MOST_PLACES_PER_BATCH + 1)
-        features, allowed = places[some].flatten(0, 1).double().cpu(), mask[some].double().cpu()
+        features = places[some].flatten(0, 1).double().cpu()
+        allowed = mask[some].double().cpu()
         features = (features - features.mean(0)) / (features.std(0) + 1e-12)
-        errors = [float(len(mask))]
-        for own, others in (
-            allowed.split([count, extra], 1),
-            allowed.split([extra, count], 1)[::-1],
-        ):
-            target = own.reshape(-1, 1) - own.mean()
-            fitted = features @ torch.linalg.lstsq(features, target, driver="gelsd").solution
-            errors.append(
-                float((target - fitted).square().sum() + (others - others.mean(0)).square().sum())
-            )
-        self.errors += self.errors.new_tensor(errors)
+        if_last = _unexplained(features, allowed[:, :count], allowed[:, count:])
+        if_first = _unexplained(features, allowed[:, extra:], allowed[:, :extra])
+        self.errors += self.errors.new_tensor([len(mask), if_last, if_first])
+
+
+def _unexplained(features: Tensor, of_places: Tensor, of_extras: Tensor) -> float:
+    """The squared error of a linear fit to the places' flags, and of the extras' own rates."""
+    target = of_places.reshape(-1, 1) - of_places.mean()
+    fitted = features @ torch.linalg.lstsq(features, target, driver="gelsd").solution
+    return float((target - fitted).square().sum() + (of_extras - of_extras.mean(0)).square().sum())

@@ -1,7 +1,6 @@
 """Layers with separate weights for each row's place, which still take any number of rows."""
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -28,7 +27,7 @@ def _resized(value: Tensor, axis: int, rows: int) -> Tensor:
     return pad(value, (0, 0) * (2 - axis) + (0, missing))
 
 
-def _fit_the_rows(module: ByPlace, weights: dict[str, Any], prefix: str, *_: Any) -> None:
+def _fit_the_rows(module: ByPlace, weights: dict[str, Tensor], prefix: str, *_: object) -> None:
     stored = weights.get(f"{prefix}weight")
     if isinstance(stored, Tensor) and stored.ndim == 3:
         weights[f"{prefix}weight"] = _resized(stored, 0, len(module.weight))

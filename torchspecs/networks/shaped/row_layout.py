@@ -2,18 +2,21 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, TypedDict
 
 import torch
-from tensordict import NestedKey
 from torchrl import data as specs
 
 from torchspecs.networks.inputs import category_sizes
+from torchspecs.spec.batch import Key
 
-Inputs = Mapping[NestedKey, specs.TensorSpec]
+Inputs = Mapping[Key, specs.TensorSpec]
 # Beyond these, equal sizes are more likely a coincidence, unless the user names the key.
-_MOST_EXTRA_ACTIONS, _FEWEST_ROWS, _FEW, _MOST_INDICES = 3, 3, 5, 4
+_MOST_EXTRA_ACTIONS = 3
+_FEWEST_ROWS = 3
+_FEW = 5
+_MOST_INDICES = 4
 
 
 class Table(NamedTuple):
@@ -22,7 +25,7 @@ class Table(NamedTuple):
     With `categories`, each of its values gets that many columns.
     """
 
-    key: NestedKey
+    key: Key
     axis: int
     gap: int
     categories: int
@@ -37,11 +40,11 @@ class RowSet(NamedTuple):
     """
 
     tables: tuple[Table, ...]
-    indices: tuple[NestedKey, ...]
+    indices: tuple[Key, ...]
     branches: tuple[int, ...]
 
     @property
-    def keys(self) -> set[NestedKey]:
+    def keys(self) -> set[Key]:
         return {*self.indices, *(table.key for table in self.tables)}
 
     def size(self, inputs: Inputs) -> int:
@@ -50,13 +53,20 @@ class RowSet(NamedTuple):
         return int(inputs[key].shape[axis]) - gap
 
 
-def row_sets(layout: Mapping[str, Any]) -> list[RowSet]:
+class RowsLayout(TypedDict):
+    """A `CandidateNet`'s `RowSet`s as plain tuples, and whether its rows attend to each other."""
+
+    rows: list[tuple[Any, ...]]
+    attention: bool
+
+
+def row_sets(layout: RowsLayout) -> list[RowSet]:
     """The sets in a `CandidateNet`'s layout."""
     return [RowSet(tuple(Table(*t) for t in tables), *rest) for tables, *rest in layout["rows"]]
 
 
 def find_rows(
-    inputs: Inputs, branches: Sequence[int], named: Sequence[NestedKey] = (), *, sure: bool = False
+    inputs: Inputs, branches: Sequence[int], named: Sequence[Key] = (), *, sure: bool = False
 ) -> list[RowSet]:
     """The sets of rows that the actions choose from: among `named`, if there are any.
 
@@ -69,9 +79,8 @@ def find_rows(
         count = max(votes, key=lambda n: (votes[n], n in branches))
         chosen = [at for at, size in unclaimed.items() if _chooses(size, count, sure)]
         # A branch that matches another table exactly is that table's.
-        chosen = [
-            at for at in chosen if branches[at] == count or branches[at] not in votes
-        ] or chosen
+        own = [at for at in chosen if branches[at] == count or branches[at] not in votes]
+        chosen = own or chosen
         if repeats(branches, count) and not found:
             chosen = []
         gaps = [gap for gap in (*(branches[at] - count for at in chosen), -1) if gap]
@@ -99,7 +108,8 @@ def _votes(
         close = [n for n in lengths if {n, n + 1} & {*unclaimed.values()}]
         close += [n for n in lengths if repeats(branches, n) and len(unclaimed) == len(branches)]
         loose = [n for n in lengths[:1] if any(_chooses(b, n, sure) for b in unclaimed.values())]
-        fitting = [n for n in close + loose * (spec.ndim > 1) if n >= (_FEWEST_ROWS if sure else 2)]
+        candidates = close + loose if spec.ndim > 1 else close
+        fitting = [n for n in candidates if n >= (_FEWEST_ROWS if sure else 2)]
         if fitting:
             votes[fitting[0]] += math.prod(spec.shape)
     return votes
@@ -120,14 +130,17 @@ def repeats(branches: Sequence[int], count: int) -> bool:
     return count >= _FEWEST_ROWS and bool(own) and own * count == list(branches)
 
 
-def _table(key: NestedKey, spec: specs.TensorSpec, count: int, gaps: list[int]) -> Iterator[Table]:
+def _table(key: Key, spec: specs.TensorSpec, count: int, gaps: list[int]) -> list[Table]:
+    """The observation as a table of this many rows, if it can be one."""
     sizes = set(category_sizes(spec))
     # Categories that number the rows would differ on more rows, so they count as numbers.
     coded = max(sizes) if len(sizes) == 1 and not sizes & {1, 2, count, count + 1} else 0
     exact = [Table(key, axis, 0, coded) for axis in _axes(spec) if spec.shape[axis] == count]
-    # With few rows, a small vector of context would often pass for a column with a gap.
     near = [Table(key, 0, gap, coded) for gap in gaps if spec.shape[0] == count + gap]
-    yield from [*exact, *near * (count > _FEW or is_flag(spec))][:1]
+    # With few rows, a small vector of context would often pass for a column with a gap.
+    if count <= _FEW and not is_flag(spec):
+        near = []
+    return (exact + near)[:1]
 
 
 def _is_convincing(tables: list[Table], inputs: Inputs, count: int, sizes: list[int]) -> bool:

@@ -6,17 +6,18 @@ from functools import reduce
 from typing import NamedTuple
 
 import torch
-from tensordict import NestedKey
 from torch import Tensor
 from torch.nn.functional import pad
 
 from torchspecs.errors import SetupError
 from torchspecs.networks.shaped.base import Seen
 from torchspecs.networks.shaped.row_layout import Inputs, RowSet, Table
+from torchspecs.spec.batch import Key
 
 # A row that has this or more in every column stands for "none".
 _HUGE = 1e6
-_LEAST_VARIANCE, _MOST_SPREADS = 1e-3, 3.0
+_LEAST_VARIANCE = 1e-3
+_MOST_SPREADS = 3.0
 
 
 class Rows(NamedTuple):
@@ -45,7 +46,8 @@ class RowReader:
     """
 
     def __init__(self, rows: RowSet, inputs: Inputs, branches: Sequence[int]) -> None:
-        self.tables, self._indices = rows.tables, rows.indices
+        self.tables = rows.tables
+        self._indices = rows.indices
         self.count = count = rows.size(inputs)
         self.extras = {at: branches[at] - count for at in rows.branches}
         self.own_branches = () if rows.branches else tuple(branches[: len(branches) // count])
@@ -82,13 +84,13 @@ class RowReader:
             for index in seen.raw[key].long().unsqueeze(-1).flatten(1).unbind(1)
         ]
         views, allowed, maybe_allowed = self._views(masks, count, cells)
-        present = _present(
-            cells, picks, *((allowed, maybe_allowed) if masks else (~allowed, allowed))
-        )
+        # Without a mask, no row is known to be allowed.
+        present = _present(cells, picks, allowed if masks else ~allowed, maybe_allowed)
         columns = _joined([part for t in self.tables for part in self._columns(seen, t, dtype)])
         columns = torch.where(present.unsqueeze(-1), columns, 0.0)
         standing, spread = _standing(columns, (maybe_allowed & present).to(dtype))
-        parts, looked_up = [columns, standing, torch.stack(views, -1).to(dtype)], [spread]
+        parts = [columns, standing, torch.stack(views, -1).to(dtype)]
+        looked_up = [spread]
         for pick in picks:
             flag = pick.to(dtype).unsqueeze(-1)
             row = (flag * columns).sum(1, keepdim=True)
@@ -108,9 +110,12 @@ class RowReader:
             choices = masks[0].float().reshape(-1, count, sum(self.own_branches)).sum(-1)
             has_a_choice = choices > len(self.own_branches)
             return [has_a_choice], has_a_choice, has_a_choice
-        views, sure, maybe = [], [], []
+        views = []
+        sure = []
+        maybe = []
         for at, extra in self.extras.items():
-            last, first = masks[at][:, :count], masks[at][:, extra:]
+            last = masks[at][:, :count]
+            first = masks[at][:, extra:]
             views += [last, first] if extra else [last]
             sure.append(last & first if extra else last)
             maybe.append(last | first if extra else last)
@@ -134,7 +139,7 @@ class RowReader:
             return [value[:, :-gap], value[:, gap:]]
         return [pad(value, (0, 0, 0, -gap)), pad(value, (0, 0, -gap, 0))] if gap else [value]
 
-    def counted(self, rows: Rows) -> dict[NestedKey, tuple[Tensor, Tensor]]:
+    def counted(self, rows: Rows) -> dict[Key, tuple[Tensor, Tensor]]:
         """By table, the rows that its statistics come from."""
         return {
             key: (_aligned(rows.allowed, gap), _aligned(rows.allowed, gap) if gap else rows.present)
@@ -163,9 +168,11 @@ def _aligned(flags: Tensor, gap: int) -> Tensor:
 
 def _present(cells: Tensor, picks: list[Tensor], allowed: Tensor, maybe_allowed: Tensor) -> Tensor:
     """The rows that carry something. One that may be allowed is left out only if it is a filler."""
-    highest, lowest = cells.amax(-1), cells.amin(-1)
+    highest = cells.amax(-1)
+    lowest = cells.amin(-1)
     is_finite = highest.abs() + lowest.abs() < math.inf
-    varies, is_wide = highest > lowest, int(cells.shape[-1]) > 1
+    varies = highest > lowest
+    is_wide = int(cells.shape[-1]) > 1
     if is_wide:
         is_kept = varies | (maybe_allowed & (highest != 0) & (highest.abs() < _HUGE))
     else:
