@@ -7,7 +7,7 @@ from hypothesis import given, strategies as st
 import torchspecs as ts
 from tests.networks.shaped_envs import Noise, box, flags
 from torchspecs.networks.shaped.base import shaped_net
-from torchspecs.networks.shaped.choice import SHAPED, design_for
+from torchspecs.networks.shaped.choice import SHAPED, choose_network
 from torchspecs.spec.groups import groups_of
 from torchspecs.torchrl.spec import spec_of
 
@@ -56,7 +56,7 @@ CASES = {
 
 def built(env, kind="auto"):
     (group,) = groups_of(env).values()
-    design = design_for(spec_of(env), group, kind)
+    design = choose_network(spec_of(env), group, kind)
     net = (
         shaped_net(SHAPED[design.kind], spec_of(env), group, design.layout, (16, 16))
         if design.layout

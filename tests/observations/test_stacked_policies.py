@@ -12,7 +12,7 @@ import torchspecs as ts
 from tests.observations.test_vector_stack import SPACES
 from tests.policies.acting.sims import Sampler, assert_follows, greedily, opinionated
 from torchspecs.cli import app
-from torchspecs.networks.shaped.choice import design_for
+from torchspecs.networks.shaped.choice import choose_network
 from torchspecs.spec.groups import groups_of
 from torchspecs.spec.records import as_record, from_record
 from torchspecs.torchrl.spec import spec_of
@@ -99,7 +99,7 @@ def test_auto_chooses_as_it_does_without_the_stack(space, actions, kind, tmp_pat
         return Sampler(space, spaces.Discrete(actions))
 
     plain = ts.with_mask(make())
-    assert design_for(spec_of(plain), groups_of(plain)[""], "auto").kind == kind
+    assert choose_network(spec_of(plain), groups_of(plain)[""], "auto").kind == kind
     result = ts.train(make, vector_stack=4, out=tmp_path, **TINY)
     assert result.network.startswith(f"Network: {kind}")
     policy, simulator = ts.load(tmp_path), make()

@@ -38,7 +38,8 @@ class MaskedCategorical(BaseDistribution):
         self._dtype = logits.dtype
         self._device = logits.device
         mask = as_bool(mask, "the mask is", self._n, may_wait=validate)
-        logits, mask = arguments.upcast(logits), arguments.fit_mask(mask, logits)
+        mask = arguments.fit_mask(mask, logits)
+        logits = arguments.upcast(logits)
         self._softmax = masked_softmax(logits, mask, validate=validate)
         super().__init__(logits.shape[:-1], validate_args=False)
 

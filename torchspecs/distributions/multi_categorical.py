@@ -46,7 +46,8 @@ class MaskedMultiCategorical(BaseDistribution):
         self._device = logits.device
         mask = read_branch_masks(mask, self.branches, None, "the mask is", may_wait=validate)
         self._buckets = buckets = buckets_for(self.branches, logits.device)
-        logits, mask = arguments.upcast(logits), arguments.fit_mask(mask, logits)
+        mask = arguments.fit_mask(mask, logits)
+        logits = arguments.upcast(logits)
         self._softmaxes = [
             masked_softmax(
                 buckets.block(logits, number),

@@ -23,7 +23,8 @@ class _ImageDecoder(nn.Module):
 
     def __init__(self, in_features: int, layout: ImageLayout) -> None:
         super().__init__()
-        self._layout, steps = layout, stages(layout)
+        self._layout = layout
+        steps = stages(layout)
         last = steps[-1].after
         self.layers = nn.Sequential(nn.Linear(in_features, math.prod(last)), nn.Unflatten(1, last))
         for before, after, kernel, stride, padding in reversed(steps):
@@ -81,7 +82,8 @@ class ObservationDecoder(SavedWhole):
         super().__init__()
         spec = tensor_spec_of(env)
         chosen = pick_group(spec.groups, group)
-        inputs, images = input_specs(spec, chosen), image_inputs(spec, chosen)
+        inputs = input_specs(spec, chosen)
+        images = image_inputs(spec, chosen)
         if in_features is None:
             encoded = input_specs(spec, chosen, with_mission=True)
             in_features = feature_count(len(images), len(encoded))
@@ -90,7 +92,8 @@ class ObservationDecoder(SavedWhole):
         selection = spec.selection
         left_out = {*selection.images, *selection.vectors}.difference(selection.decoded)
         self.out_keys = [key for key in inputs if key not in left_out]
-        self._in_features, self._agent_dims = in_features, len(chosen.agent_shape)
+        self._in_features = in_features
+        self._agent_dims = len(chosen.agent_shape)
         if not self.out_keys:
             raise SetupError(
                 f"none of the decoder keys belongs to group {chosen.name!r}. Add one of its"
@@ -116,7 +119,8 @@ class ObservationDecoder(SavedWhole):
 
         Agents that are not `"active"` are left out.
         """
-        rows, errors = features.shape[:-1], []
+        rows = features.shape[:-1]
+        errors = []
         for key, head, rebuilt in zip(
             self.out_keys, self.heads, self._rebuilt(features), strict=True
         ):
@@ -129,7 +133,8 @@ class ObservationDecoder(SavedWhole):
                     " the root tensordict that the features were computed from."
                 )
             errors.append((rebuilt - target).square().reshape(*rows, -1).mean(-1))
-        error, active = torch.stack(errors).sum(0), tensordict.get(self._active_key, None)
+        error = torch.stack(errors).sum(0)
+        active = tensordict.get(self._active_key, None)
         if active is None:
             return error.mean()
         return torch.where(active, error, 0).sum() / active.sum().clamp(min=1)

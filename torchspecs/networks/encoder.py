@@ -1,7 +1,7 @@
 """The network that turns images and vectors into one vector of features."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 from tensordict import NestedKey, TensorDictBase
@@ -22,6 +22,7 @@ _CHANNELS = (16, 32, 64)
 _LAST_SIDE = 6
 # For images at least this large, a first stride of 4 saves most of the compute and loses little.
 _WIDE_SIDE = 48
+Weighted = TypeVar("Weighted", nn.Linear, nn.Conv2d)
 
 
 class Stage(NamedTuple):
@@ -39,7 +40,8 @@ def stages(layout: ImageLayout) -> list[Stage]:
     found: list[Stage] = []
     shape: tuple[int, ...] = (layout.channels, layout.height, layout.width)
     while not found or max(shape[1:]) > _LAST_SIDE:
-        kernel, stride, pad = (8, 4, 2) if not found and min(shape[1:]) >= _WIDE_SIDE else (3, 2, 1)
+        is_wide = not found and min(shape[1:]) >= _WIDE_SIDE
+        kernel, stride, pad = (8, 4, 2) if is_wide else (3, 2, 1)
         sides = ((side + 2 * pad - kernel) // stride + 1 for side in shape[1:])
         after = (_CHANNELS[min(len(found), len(_CHANNELS) - 1)], *sides)
         found.append(Stage(shape, after, kernel, stride, pad))
@@ -58,9 +60,10 @@ def centred(images: Tensor, layout: ImageLayout, dtype: torch.dtype) -> Tensor:
     return images.to(dtype) / span - (0.5 + layout.low / span)
 
 
-def orthogonal(layer: Any, gain: float = math.sqrt(2)) -> Any:
+def orthogonal(layer: Weighted, gain: float = math.sqrt(2)) -> Weighted:
     """Initialise a layer with orthogonal weights and a zero bias."""
     nn.init.orthogonal_(layer.weight, gain)
+    assert layer.bias is not None
     nn.init.zeros_(layer.bias)
     return layer
 
@@ -68,9 +71,10 @@ def orthogonal(layer: Any, gain: float = math.sqrt(2)) -> Any:
 class ImageEncoder(nn.Module):
     def __init__(self, layout: ImageLayout) -> None:
         super().__init__()
-        self._layout, self.convolutions = layout, nn.Sequential()
-        for before, after, *geometry in stages(layout):
-            convolution = nn.Conv2d(before[0], after[0], *geometry)  # type: ignore[arg-type]
+        self._layout = layout
+        self.convolutions = nn.Sequential()
+        for before, after, kernel, stride, padding in stages(layout):
+            convolution = nn.Conv2d(before[0], after[0], kernel, stride, padding)
             self.convolutions.extend([orthogonal(convolution), nn.ReLU()])
         self.dense = orthogonal(nn.Linear(math.prod(after), IMAGE_FEATURES))
 
@@ -103,7 +107,8 @@ class ObservationEncoder(SavedWhole):
         super().__init__()
         spec = tensor_spec_of(env)
         chosen = pick_group(spec.groups, group)
-        inputs, images = input_specs(spec, chosen, with_mission=True), image_inputs(spec, chosen)
+        inputs = input_specs(spec, chosen, with_mission=True)
+        images = image_inputs(spec, chosen)
         vectors = {key: leaf for key, leaf in inputs.items() if key not in images}
         self.in_keys = list(inputs)
         self.out_features = feature_count(len(images), len(inputs))
@@ -128,7 +133,7 @@ class ObservationEncoder(SavedWhole):
             features.append(self.mlp(self.vectors(*vectors)))
         return features[0] if len(features) == 1 else torch.cat(features, dim=-1)
 
-    def _tensors(self, given: tuple[Any, ...]) -> list[Tensor]:
+    def _tensors(self, given: tuple[TensorDictBase | Tensor, ...]) -> list[Tensor]:
         values = list(given)
         if len(values) == 1 and isinstance(values[0], TensorDictBase | dict):
             values = [values[0].get(key, None) for key in self.in_keys]

@@ -54,8 +54,10 @@ class Standardizer(nn.Module):
 
     def on_arrays(self) -> Callable[[ndarray], ndarray]:  # TRANSITION
         """`forward` in NumPy, on the same memory."""
-        shift, scale = self.shift.numpy(), self.scale.numpy()
-        low, high = np.float32(-CLIP), np.float32(CLIP)
+        shift = self.shift.numpy()
+        scale = self.scale.numpy()
+        low = np.float32(-CLIP)
+        high = np.float32(CLIP)
 
         def standardize(value: ndarray) -> ndarray:
             result = np.asarray(np.subtract(value, shift, dtype=shift.dtype), np.float32)
@@ -73,28 +75,30 @@ class Standardizer(nn.Module):
 
     def update(self, values: Tensor) -> None:
         """Add `[rows, ...]` finite values. Workers share the buffers, so they change in place."""
-        moments, seen = self.moments.numpy(force=True), values.double().numpy(force=True)
-        count, mean, squares, others = moments.reshape(4, -1)
-        seen = seen.reshape(rows := len(seen), -1)
+        rows = len(values)
+        seen = values.reshape(rows, *self.shift.shape).to(self.moments)
+        count, mean, squares, others = self.moments
         others += ((seen != 0) & (seen != 1)).sum(0)
-        own_mean = seen.sum(0) / rows
+        own_mean = seen.mean(0)
         change = own_mean - mean
-        squares += np.square(seen - own_mean).sum(0) + change**2 * count * rows / (count + rows)
+        share = rows / (count + rows)
+        squares += (seen - own_mean).square().sum(0) + change.square() * count * share
+        mean += change * share
         count += rows
-        mean += change * rows / count
-        spread, size = np.sqrt(squares / count), np.abs(mean)
+
+        spread = (squares / count).sqrt()
+        size = mean.abs()
         noise = _ROUNDING_ERRORS * torch.finfo(self.shift.dtype).eps * size
-        varies = spread > np.maximum(noise, np.finfo(np.float32).tiny)
-        spread = np.where(varies, spread, np.maximum(size, 1))
-        shift, scale = np.where(others > 0, mean, 0), np.where(others > 0, 1 / spread, 1)
+        varies = spread > noise.clamp(min=torch.finfo(torch.float32).tiny)
+        spread = torch.where(varies, spread, size.clamp(min=1))
+        is_flag = others == 0
         if len(self.shared) > 1:
             # Most cells of a board are alike. Standardised, the flags of the pieces stand out.
-            shift, scale = (
-                mean,
-                np.where(others > 0, scale, 1 / np.maximum(spread, _LEAST_FLAG_SPREAD)),
-            )
-        for buffer, value in ((self.moments, moments), (self.shift, shift), (self.scale, scale)):
-            buffer.copy_(torch.from_numpy(value.reshape(buffer.shape)))
+            self.shift.copy_(mean)
+            self.scale.copy_(1 / torch.where(is_flag, spread.clamp(min=_LEAST_FLAG_SPREAD), spread))
+        else:
+            self.shift.copy_(torch.where(is_flag, 0, mean))
+            self.scale.copy_(torch.where(is_flag, 1, 1 / spread))
 
 
 class RowStandardizer(Standardizer):
@@ -114,9 +118,8 @@ class RowStandardizer(Standardizer):
         if allowed.any():
             self.update(values[allowed])
         count, mean, squares, _ = self.moments
-        varies = (
-            squares > count * (_ROUNDING_ERRORS * torch.finfo(self.shift.dtype).eps * mean) ** 2
-        )
+        noise = _ROUNDING_ERRORS * torch.finfo(self.shift.dtype).eps * mean
+        varies = squares > count * noise.square()
         self.shift.copy_(torch.where(varies, self.shift, wider.shift))
         self.scale.copy_(torch.where(varies, self.scale, wider.scale))
 
@@ -175,29 +178,41 @@ class Normalizer(nn.Module):
 
         `counted_rows` are a `ShapedNet`'s.
         """
-        active, updates = batch.get(self._group.active_key, None), []
-        for key in self.keys:
-            entry, values = self.of(key), batch.get(key)
-            assert entry is not None
-            states = values.shape[: values.ndim - entry.shift.ndim].numel()
-            values = entry.samples(values)
-            allowed, kept = (counted_rows or {}).get(key, (None, None))
-            if active is not None:
-                acts = active.reshape(states, -1).any(-1, keepdim=True)
-                kept = acts.expand(-1, len(values) // states) if kept is None else kept & acts
-            if kept is not None:
-                values, allowed = values[kept.flatten()], None if allowed is None else allowed[kept]
-            if values.is_floating_point() and not values.isfinite().all():
-                raise SetupError(
-                    f"the observation {key!r} holds {values[~values.isfinite()][0].item()}, which"
-                    " cannot be normalised. Make the env give finite numbers."
-                )
-            updates += [(entry, values, allowed)] if len(values) else []
-        for entry, values, allowed in updates:
+        # Every entry is checked before any is changed.
+        counted = {
+            key: self._counted(batch, key, *(counted_rows or {}).get(key, (None, None)))
+            for key in self.keys
+        }
+        for key, (values, allowed) in counted.items():
+            entry = self._by_key[key]
+            if not len(values):
+                continue
             if allowed is not None and isinstance(entry, RowStandardizer):
                 entry.update_rows(values, allowed)
             else:
                 entry.update(values)
+
+    def _counted(
+        self, batch: Batch, key: Key, allowed: Tensor | None, kept: Tensor | None
+    ) -> tuple[Tensor, Tensor | None]:
+        """An observation's samples that count, and which of those are allowed rows of a table."""
+        entry = self._by_key[key]
+        observed = batch[key]
+        states = observed.shape[: observed.ndim - entry.shift.ndim].numel()
+        values = entry.samples(observed)
+        active = batch.get(self._group.active_key, None)
+        if active is not None:
+            acts = active.reshape(states, -1).any(-1, keepdim=True)
+            kept = acts.expand(-1, len(values) // states) if kept is None else kept & acts
+        if kept is not None:
+            values = values[kept.flatten()]
+            allowed = None if allowed is None else allowed[kept]
+        if values.is_floating_point() and not values.isfinite().all():
+            raise SetupError(
+                f"the observation {key!r} holds {values[~values.isfinite()][0].item()}, which"
+                " cannot be normalised. Make the env give finite numbers."
+            )
+        return values, allowed
 
 
 def state_specs(spec: Spec) -> dict[Key, specs.TensorSpec]:
@@ -214,7 +229,8 @@ def readings_of(
 
     Without `integers`, whole numbers in `keys` are left out, since a net may look them up.
     """
-    own, selection = spec.offered_keys(group.prefix), spec.selection
+    own = spec.offered_keys(group.prefix)
+    selection = spec.selection
     own = [key for key in own if -1 not in spec.observation_spec[key].shape]
     found = {key: spec.observation(key, group) for key in keys if key in own} | state_specs(spec)
     return {

@@ -123,7 +123,7 @@ class Actor:
 
     # Acting.
 
-    def act(self, state: Batch, *, greedy: bool, skip_inactive: bool = False) -> Batch:
+    def act(self, state: Batch, *, greedy: bool) -> Batch:
         """`state` with the group's action, the constraints that it met, and `record_keys`."""
         group = self.group
         state = state.copy()

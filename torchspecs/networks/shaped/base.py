@@ -12,7 +12,7 @@ from torchspecs._arguments import whole_number
 from torchspecs.errors import SetupError
 from torchspecs.networks.encoder import IMAGE_FEATURES, ImageEncoder
 from torchspecs.networks.inputs import VectorFeatures, image_inputs, input_specs
-from torchspecs.spec.batch import as_path
+from torchspecs.spec.batch import Batch, as_path
 from torchspecs.spec.groups import Group, pick_group
 from torchspecs.spec.spec import Spec
 from torchspecs.storage.whole import SavedWhole, mark_built
@@ -20,6 +20,8 @@ from torchspecs.storage.whole import SavedWhole, mark_built
 # Where a tensordict of normalised observations holds them as the env gave them.
 RAW = "raw_observations"
 Values = Mapping[NestedKey, Tensor]
+# A net takes one state with all its observations, or one tensor for each.
+Given = Tensor | TensorDictBase | Batch
 
 
 class Seen(NamedTuple):
@@ -54,7 +56,8 @@ class ShapedNet(SavedWhole):
         inputs = input_specs(spec, chosen, with_mission=True)
         sizes = hidden if isinstance(hidden, list | tuple) else [hidden]
         self.hidden = tuple(whole_number("a size in hidden", n, 1, 65_536) for n in sizes or [0])
-        self.in_keys, self._mask_key = list(inputs), chosen.mask_key
+        self.in_keys = list(inputs)
+        self._mask_key = chosen.mask_key
         self._shapes = {key: tuple(leaf.shape) for key, leaf in inputs.items()}
         return chosen, inputs
 
@@ -77,7 +80,9 @@ class ShapedNet(SavedWhole):
         """The axis of this observation that may have any length."""
         return None
 
-    def forward(self, *given: Any, mask: Tensor | None = None, _raw: Any = None) -> Tensor:
+    def forward(
+        self, *given: Given, mask: Tensor | None = None, _raw: Sequence[Tensor] | None = None
+    ) -> Tensor:
         """`[..., outputs]`."""
         # A policy that normalises the inputs also passes them as the env gave them.
         seen, leading = self._seen(given, mask, _raw)
@@ -87,35 +92,43 @@ class ShapedNet(SavedWhole):
         """By branch with extra actions, the arguments of its `ExtraActions.weigh`."""
         raise NotImplementedError
 
-    def _counted_rows(self, td: TensorDictBase) -> dict[NestedKey, tuple[Tensor, Tensor]]:
+    def _counted_rows(self, batch: Batch) -> dict[NestedKey, tuple[Tensor, Tensor]]:
         return {}
 
-    def _seen(self, given: Any, mask: Tensor | None, raw: Any) -> tuple[Seen, Any]:
+    def _seen(
+        self, given: Sequence[Given], mask: Tensor | None, raw: Sequence[Tensor] | None
+    ) -> tuple[Seen, torch.Size]:
+        """The inputs with one leading axis, and the leading shape that they came in."""
         if len(given) == 1 and isinstance(given[0], TensorDictBase | dict):
-            mask = given[0].get(self._mask_key, None) if mask is None else mask
-            if given[0].get((RAW, *as_path(self.in_keys[0])), None) is not None:
-                raw = [given[0][(RAW, *as_path(key))] for key in self.in_keys]
-            given = [given[0].get(key, None) for key in self.in_keys]
-        if len(given) != len(self.in_keys) or not all(isinstance(v, Tensor) for v in given):
+            state = given[0]
+            if mask is None:
+                mask = state.get(self._mask_key, None)
+            if state.get((RAW, *as_path(self.in_keys[0])), None) is not None:
+                raw = [state[(RAW, *as_path(key))] for key in self.in_keys]
+            given = [state.get(key, None) for key in self.in_keys]
+        inputs = [value for value in given if isinstance(value, Tensor)]
+        if not len(given) == len(inputs) == len(self.in_keys):
             raise SetupError(
                 f"a {type(self).__name__} takes the env's root tensordict, or one tensor for each"
                 f" of {self.in_keys}."
             )
-        leading = given[0].shape[: given[0].ndim - len(self._shapes[self.in_keys[0]])]
-        axes = len(leading)
+        axes = inputs[0].ndim - len(self._shapes[self.in_keys[0]])
+        leading = inputs[0].shape[:axes]
         if not torch.jit.is_tracing():
-            self._check_shapes(given, tuple(leading))
+            self._check_shapes(inputs, tuple(leading))
 
         def flat(values: Sequence[Tensor]) -> Values:
-            return {key: _flat(v, axes) for key, v in zip(self.in_keys, values, strict=True)}
+            pairs = zip(self.in_keys, values, strict=True)
+            return {key: _flat(value, len(leading)) for key, value in pairs}
 
-        scaled = flat(given)
-        mask = _flat(mask, axes).bool() if mask is not None and self.reads_mask else None
+        scaled = flat(inputs)
+        mask = _flat(mask, len(leading)).bool() if mask is not None and self.reads_mask else None
         return Seen(scaled if raw is None else flat(raw), scaled, mask), leading
 
     def _check_shapes(self, given: Sequence[Tensor], leading: tuple[int, ...]) -> None:
         for (key, shape), value in zip(self._shapes.items(), given, strict=True):
-            found, expected = list(value.shape), [*leading, *shape]
+            found = list(value.shape)
+            expected = [*leading, *shape]
             if (axis := self._may_grow(key)) is not None and len(found) == len(expected):
                 expected[len(leading) + axis] = found[len(leading) + axis]
             if found != expected:
@@ -142,7 +155,9 @@ def shaped_net(
     return net
 
 
-def summary_of(net: ShapedNet, *given: Any, mask: Tensor | None = None, _raw: Any = None) -> Tensor:
+def summary_of(
+    net: ShapedNet, *given: Given, mask: Tensor | None = None, _raw: Sequence[Tensor] | None = None
+) -> Tensor:
     """`[..., hidden[-1]]` features of the whole state, for a critic."""
     seen, leading = net._seen(given, mask, _raw)
     return _unflattened(net._summary(seen), leading)
@@ -158,17 +173,17 @@ def require_inputs(net: ShapedNet, spec: Spec, group: Group) -> None:
         )
 
 
-def counted_rows(net: ShapedNet, td: TensorDictBase) -> dict[NestedKey, tuple[Tensor, Tensor]]:
+def counted_rows(net: ShapedNet, batch: Batch) -> dict[NestedKey, tuple[Tensor, Tensor]]:
     """By table, its allowed rows and its rows that are not blank, each `[states, rows]`."""
-    return net._counted_rows(td)
+    return net._counted_rows(batch)
 
 
-def weigh_orders(net: ShapedNet, batch: TensorDictBase) -> None:
+def weigh_orders(net: ShapedNet, batch: Batch) -> None:
     """Show a batch to each of the net's `ExtraActions`, until they have seen enough."""
     gates = getattr(net, "extra_actions", {})
     if any(gate.wants_evidence for gate in gates.values()):
         seen, leading = net._seen([batch], None, None)
-        mask = _flat(batch.get(net._mask_key), len(leading)).bool()
+        mask = _flat(batch[net._mask_key], len(leading)).bool()
         for branch, (places, own) in net._places_and_masks(seen._replace(mask=mask)).items():
             gates[str(branch)].weigh(places.nan_to_num(0, 0, 0), own)
 
@@ -177,7 +192,7 @@ def _flat(value: Tensor, axes: int) -> Tensor:
     return value.flatten(0, axes - 1) if axes else value.unsqueeze(0)
 
 
-def _unflattened(value: Tensor, leading: Any) -> Tensor:
+def _unflattened(value: Tensor, leading: torch.Size) -> Tensor:
     return value if len(leading) == 1 else value.reshape(*leading, value.shape[-1])
 
 
@@ -188,7 +203,8 @@ class Context(nn.Module):
         super().__init__()
         images = {key: found for key, found in image_inputs(spec, group).items() if key in inputs}
         vectors = {key: leaf for key, leaf in inputs.items() if key not in images}
-        self._image_keys, self._vector_keys = list(images), list(vectors)
+        self._image_keys = list(images)
+        self._vector_keys = list(vectors)
         self.cnns = nn.ModuleList(map(ImageEncoder, images.values()))
         self.vectors = VectorFeatures(vectors)
         self.size = self.vectors.size + IMAGE_FEATURES * len(images)

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import pairwise
-from typing import Any, cast
+from typing import cast
 
 import torch
-from tensordict import NestedKey, TensorDictBase
+from tensordict import NestedKey
 from torch import Tensor, nn
 from torchrl.envs import EnvBase
 
@@ -16,17 +16,19 @@ from torchspecs.networks.mlp import DEFAULT_HIDDEN, output_size
 from torchspecs.networks.shaped.base import Context, Seen, ShapedNet
 from torchspecs.networks.shaped.extra_actions import ExtraActions
 from torchspecs.networks.shaped.places import FromPlaces, PlaceEmbedding, ToPlaces
-from torchspecs.networks.shaped.row_layout import Inputs, find_rows, row_sets
+from torchspecs.networks.shaped.row_layout import Inputs, RowsLayout, find_rows, row_sets
 from torchspecs.networks.shaped.rows import RowReader, Rows
 from torchspecs.observations.selection import dotted
-from torchspecs.spec.batch import as_key, as_path
+from torchspecs.spec.batch import Batch, as_key, as_path
 from torchspecs.spec.groups import Group
 from torchspecs.spec.spec import Spec
 from torchspecs.torchrl.spec import tensor_spec_of
 
 # Attention costs the square of the rows. A net that is built for more has none.
 MOST_ATTENDING_ROWS = 256
-_KEY_SIZE, _NO_ATTENTION = 8, -1e4
+_KEY_SIZE = 8
+_NO_ATTENTION = -1e4
+Named = NestedKey | Sequence[NestedKey] | None
 
 
 class CandidateNet(ShapedNet):
@@ -44,7 +46,7 @@ class CandidateNet(ShapedNet):
         hidden: The sizes of the MLP's layers. A row has half as many features as the first.
     """
 
-    key: NestedKey | Sequence[NestedKey] | None = None
+    key: Named = None
 
     def __init__(
         self,
@@ -60,12 +62,16 @@ class CandidateNet(ShapedNet):
         self._set_up(spec, chosen, required_rows(spec, chosen, key), acts=True)
         self.key = key
 
-    def _build(self, spec: Spec, group: Group, layout: Any, *, acts: bool) -> None:
-        self.kind, self.reads_mask, self.flag_planes = "candidates", True, ()
-        self.layout, inputs = layout, input_specs(spec, group, with_mission=True)
+    def _build(self, spec: Spec, group: Group, layout: RowsLayout, *, acts: bool) -> None:
+        self.kind = "candidates"
+        self.reads_mask = True
+        self.flag_planes = ()
+        self.layout = layout
+        inputs = input_specs(spec, group, with_mission=True)
         sets = row_sets(layout)
         self._readers = readers = [RowReader(rows, inputs, group.branches) for rows in sets]
-        self._branches, self._continuous = group.branches, 2 * group.spec.continuous_size
+        self._branches = group.branches
+        self._continuous = 2 * group.spec.continuous_size
         self._row_axes = {table.key: table.axis for rows in sets for table in rows.tables}
         self.shared_axes = {key: (axis,) for key, axis in self._row_axes.items()}
         read = {key for rows in sets for key in rows.keys}
@@ -73,7 +79,8 @@ class CandidateNet(ShapedNet):
             spec, group, {k: leaf for k, leaf in inputs.items() if k not in read}
         )
         shared = self.context.size + sum(reader.looked_up_size + 2 for reader in readers)
-        width, flat = max(self.hidden[0] // 2, 2) // 2 * 2, self.hidden[0]
+        width = max(self.hidden[0] // 2, 2) // 2 * 2
+        flat = self.hidden[0]
         self.embed = nn.ModuleList(orthogonal(nn.Linear(r.size, width)) for r in readers)
         self.embed_place = nn.ModuleList(PlaceEmbedding(r.count, width) for r in readers)
         self.embed_context = orthogonal(nn.Linear(shared, width), 1.0)
@@ -107,7 +114,7 @@ class CandidateNet(ShapedNet):
         return self._row_axes.get(key)
 
     def _rows(self, seen: Seen) -> list[Rows]:
-        masks: Any = None if seen.mask is None else [seen.mask]
+        masks: Sequence[Tensor] | None = None if seen.mask is None else [seen.mask]
         if masks and self._readers[0].extras:
             sizes = self._sizes(seen)
             if sum(sizes) != int(masks[0].shape[-1]):
@@ -127,8 +134,8 @@ class CandidateNet(ShapedNet):
                 sizes[at] = reader.count_in(seen) + extra
         return sizes
 
-    def _counted_rows(self, td: TensorDictBase) -> dict[NestedKey, tuple[Tensor, Tensor]]:
-        pairs = zip(self._readers, self._rows(self._seen([td], None, None)[0]), strict=True)
+    def _counted_rows(self, batch: Batch) -> dict[NestedKey, tuple[Tensor, Tensor]]:
+        pairs = zip(self._readers, self._rows(self._seen([batch], None, None)[0]), strict=True)
         return {key: flags for reader, rows in pairs for key, flags in reader.counted(rows).items()}
 
     def _places_and_masks(self, seen: Seen) -> dict[int, tuple[Tensor, Tensor]]:
@@ -144,7 +151,8 @@ class CandidateNet(ShapedNet):
 
     def _encode(self, seen: Seen) -> tuple[Sequence[Tensor], Tensor]:
         """Each set's `[states, rows, width]` features, and the summary."""
-        sets, dtype = self._rows(seen), self.pooled.weight.dtype
+        sets = self._rows(seen)
+        dtype = self.pooled.weight.dtype
         # Each pool is a mean: over the rows that are present, and over those that are allowed.
         pools = [torch.stack([rows.present, rows.maybe_allowed], 1).to(dtype) for rows in sets]
         counts = [pool.sum(-1) for pool in pools]
@@ -188,7 +196,8 @@ class CandidateNet(ShapedNet):
                 own = scores.select(2, column)
                 scored[at] = self.extra_actions[str(at)](own, summary) if extra else own
         sizes = [size for at, size in enumerate(self._branches) if at not in scored]
-        sizes += [self._continuous] * bool(self._continuous)
+        if self._continuous:
+            sizes.append(self._continuous)
         rest = iter(others[0].split(sizes, -1) if len(sizes) > 1 else others)
         parts = [scored[at] if at in scored else next(rest) for at in range(len(self._branches))]
         return _joined([*parts, *rest], -1)
@@ -207,7 +216,8 @@ class _Attention(nn.Module):
 
     def forward(self, rows: Tensor, visible: Tensor) -> Tensor:
         """`rows` are `[states, rows, width]`, and `visible` is 0 or 1 as `[states, 2, rows]`."""
-        projected, heads = self.project(rows).split(_KEY_SIZE, -1), []
+        projected = self.project(rows).split(_KEY_SIZE, -1)
+        heads = []
         for head, values in enumerate(rows.split(int(rows.shape[-1]) // 2, -1)):
             queries, keys = projected[2 * head : 2 * head + 2]
             seen = visible[:, head : head + 1]
@@ -218,9 +228,12 @@ class _Attention(nn.Module):
         return torch.cat(heads, -1)
 
 
-def row_layout(spec: Spec, group: Group, named: Sequence[NestedKey] = (), *, sure: bool) -> Any:
+def row_layout(
+    spec: Spec, group: Group, named: Sequence[NestedKey] = (), *, sure: bool
+) -> RowsLayout | None:
     """A `CandidateNet`'s layout; None if no observation has rows."""
-    inputs, images = step_specs(spec, group), image_inputs(spec, group)
+    inputs = step_specs(spec, group)
+    images = image_inputs(spec, group)
     inputs = {key: leaf for key, leaf in inputs.items() if key not in images or key in named}
     sets = find_rows(inputs, group.branches, named, sure=sure)
     stacked = spec.selection.stackings
@@ -232,14 +245,16 @@ def row_layout(spec: Spec, group: Group, named: Sequence[NestedKey] = (), *, sur
     return {"rows": rows, "attention": attends} if sets else None
 
 
-def required_rows(spec: Spec, group: Group, key: Any = None) -> Any:
+def required_rows(spec: Spec, group: Group, key: Named = None) -> RowsLayout:
     """`row_layout`, or an error that says what was looked for."""
     inputs = step_specs(spec, group)
     named = _named_keys(inputs, group, key)
     layout = None if named else row_layout(spec, group, sure=True)
     layout = layout or row_layout(spec, group, named, sure=False)
     found = {table[0] for rows in layout["rows"] for table in rows[0]} if layout else set()
-    if missing := [each for each in named or (() if layout else inputs) if each not in found]:
+    wanted = named or (() if layout else inputs)
+    missing = [each for each in wanted if each not in found]
+    if layout is None or missing:
         shapes = ", ".join(f"{dotted(each)!r} {list(inputs[each].shape)}" for each in missing)
         actions = f"{list(group.branches[:8])} choices" if group.branches else "no discrete action"
         raise SpecError(
@@ -250,7 +265,7 @@ def required_rows(spec: Spec, group: Group, key: Any = None) -> Any:
     return layout
 
 
-def _named_keys(inputs: Inputs, group: Group, key: Any) -> list[NestedKey]:
+def _named_keys(inputs: Inputs, group: Group, key: Named) -> list[NestedKey]:
     """A key may be full or within the group, and dotted or a tuple."""
     names: Mapping[str, NestedKey] = {
         **{dotted(as_key(as_path(each)[len(group.prefix) :])): each for each in inputs},

@@ -22,7 +22,7 @@ _SMALLEST_SIDE = 4
 _MOST_PIECES = 16
 
 
-class Design(NamedTuple):
+class NetworkConfig(NamedTuple):
     """A network's name and its layout, in built-in types, with the reason for choosing it."""
 
     kind: str
@@ -30,17 +30,19 @@ class Design(NamedTuple):
     reason: str = ""
 
 
-def design_for(spec: Spec, group: Group, network: str) -> Design:
-    """The design for one of `NETWORKS`."""
+def choose_network(spec: Spec, group: Group, network: str) -> NetworkConfig:
+    """The config for one of `NETWORKS`."""
     spec = tensor_spec_of(spec)  # TRANSITION
     if network == "auto":
         return _from_the_specs(spec, group)
     if network == "mlp":
-        return Design(network)
-    return Design(network, (required_board if network == "grid" else required_rows)(spec, group))
+        return NetworkConfig(network)
+    return NetworkConfig(
+        network, (required_board if network == "grid" else required_rows)(spec, group)
+    )
 
 
-def _from_the_specs(spec: Spec, group: Group) -> Design:
+def _from_the_specs(spec: Spec, group: Group) -> NetworkConfig:
     inputs = step_specs(spec, group)
     images = image_inputs(spec, group)
     rows = row_layout(spec, group, sure=True)
@@ -53,10 +55,14 @@ def _from_the_specs(spec: Spec, group: Group) -> Design:
     if rows:
         keys = [dotted(table[0]) for tables, *_ in rows["rows"] for table in tables]
         verb = "has" if len(keys) == 1 else "have"
-        return Design("candidates", rows, f"{_listed(keys)} {verb} a row for each thing to choose")
+        return NetworkConfig(
+            "candidates", rows, f"{_listed(keys)} {verb} a row for each thing to choose"
+        )
     if images:
-        return Design("mlp", None, f"{dotted(next(iter(images)))!r} is an image, which gets a CNN")
-    return Design("mlp", None, "no observation is a board, or has one row per action")
+        return NetworkConfig(
+            "mlp", None, f"{dotted(next(iter(images)))!r} is an image, which gets a CNN"
+        )
+    return NetworkConfig("mlp", None, "no observation is a board, or has one row per action")
 
 
 def _large_board(inputs: Inputs, group: Group) -> BoardLayout | None:
@@ -92,11 +98,11 @@ def _is_a_board(inputs: Inputs, board: BoardLayout, group: Group, *, has_rows: b
     return has_pieces or fits_the_width or height == width
 
 
-def _grid(board: BoardLayout, detail: str) -> Design:
+def _grid(board: BoardLayout, detail: str) -> NetworkConfig:
     keys = [dotted(key) for key, _ in board["boards"]]
     what = "{} x {} board".format(*board["size"])
     reason = f"{_listed(keys)} {'is' if len(keys) == 1 else 'are'} a {what} {detail}"
-    return Design("grid", board, reason.strip())
+    return NetworkConfig("grid", board, reason.strip())
 
 
 def _listed(keys: list[str]) -> str:

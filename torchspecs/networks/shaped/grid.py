@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import Any, cast
+from typing import cast
 
 import torch
 from tensordict import NestedKey
@@ -16,7 +16,13 @@ from torchspecs.networks.encoder import centred, orthogonal
 from torchspecs.networks.inputs import image_inputs, input_specs, step_specs
 from torchspecs.networks.mlp import DEFAULT_HIDDEN, mlp, output_size
 from torchspecs.networks.shaped.base import Context, Seen, ShapedNet
-from torchspecs.networks.shaped.board_layout import Head, find_board, has_own_branches, heads
+from torchspecs.networks.shaped.board_layout import (
+    BoardLayout,
+    Head,
+    find_board,
+    has_own_branches,
+    heads,
+)
 from torchspecs.networks.shaped.extra_actions import ExtraActions
 from torchspecs.networks.shaped.row_layout import is_flag, value_range
 from torchspecs.observations.selection import dotted
@@ -25,7 +31,8 @@ from torchspecs.spec.spec import Spec
 from torchspecs.torchrl.spec import tensor_spec_of
 
 # Whole numbers with few values name a kind of piece, and get a channel per value.
-_MOST_KINDS, _MOST_CODED_CHANNELS = 32, 64
+_MOST_KINDS = 32
+_MOST_CODED_CHANNELS = 64
 # The summary reads the board at this many cells per side at most.
 _SUMMARY_SIDE = 12
 # Above this many outputs, a weight from the summary to each would outweigh the rest of the net.
@@ -58,10 +65,13 @@ class GridNet(ShapedNet):
         chosen, _ = self._read_specs(spec, group, hidden)
         self._set_up(spec, chosen, required_board(spec, chosen), acts=True)
 
-    def _build(self, spec: Spec, group: Group, layout: Any, *, acts: bool) -> None:
-        self.kind, self.reads_mask = "grid", False
-        self.layout, inputs = layout, input_specs(spec, group, with_mission=True)
-        self._size, self._axes = tuple(layout["size"]), dict(layout["boards"])
+    def _build(self, spec: Spec, group: Group, layout: BoardLayout, *, acts: bool) -> None:
+        self.kind = "grid"
+        self.reads_mask = False
+        self.layout = layout
+        inputs = input_specs(spec, group, with_mission=True)
+        self._size = tuple(layout["size"])
+        self._axes = dict(layout["boards"])
         self._images = {
             k: found for k, found in image_inputs(spec, group).items() if k in self._axes
         }
@@ -92,7 +102,8 @@ class GridNet(ShapedNet):
             self._add_heads(group, channels[-1], self.hidden[-1])
 
     def _add_heads(self, group: Group, channels: int, features: int) -> None:
-        (height, width), self._branches = self._size, group.branches
+        height, width = self._size
+        self._branches = group.branches
         self._heads = heads(height, width, group.branches)
         self._own_branches = has_own_branches(height, width, group.branches)
         self._continuous = 2 * group.spec.continuous_size
@@ -112,12 +123,14 @@ class GridNet(ShapedNet):
         placed = {head.branch for head in self._heads}
         is_large = output_size(group) > _MOST_DENSE_OUTPUTS or self._own_branches
         sizes = [1 if is_large and at in placed else n for at, n in enumerate(self._branches)]
-        self._dense_sizes = sizes + [self._continuous] * bool(self._continuous)
+        self._dense_sizes = [*sizes, self._continuous] if self._continuous else sizes
         self.dense = orthogonal(nn.Linear(features, sum(self._dense_sizes)), 0.01)
 
     def _channels_last(self, seen: Seen, key: NestedKey) -> Tensor:
-        dtype, kinds = next(self.parameters()).dtype, self._kinds[key]
-        value, axis = (seen.raw if kinds else seen.scaled)[key], self._axes[key]
+        dtype = next(self.parameters()).dtype
+        kinds = self._kinds[key]
+        value = (seen.raw if kinds else seen.scaled)[key]
+        axis = self._axes[key]
         if key in self._stacked:  # The steps become channels.
             order = (0, 3, 4, 1, 2) if axis == 0 else (0, 2, 3, 1, 4)
             value = (value.unsqueeze(-1) if axis is None else value).permute(order).flatten(3)
@@ -186,7 +199,7 @@ def _kinds(spec: TensorSpec, depth: int) -> range:
     return range(low, high + 1) if is_coded else range(0)
 
 
-def required_board(spec: Spec, group: Group) -> Any:
+def required_board(spec: Spec, group: Group) -> BoardLayout:
     """A `GridNet`'s layout, or an error that says what was looked for."""
     inputs = step_specs(spec, group)
     if (layout := find_board(inputs, group.branches)) is None:
