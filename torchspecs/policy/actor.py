@@ -317,7 +317,6 @@ class Actor:
         net = copy(self.net)
         net.group = group
         narrowing = copy(self.narrowing)
-        narrowing.idle = False  # A graph has its own fallback for a hook that leaves nothing.
         if group.branches:
             narrowing.env_keys = [*narrowing.env_keys, group.mask_key]
             narrowing.stale_keys = narrowing.stale_keys - {group.mask_key}

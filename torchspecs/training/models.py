@@ -18,7 +18,7 @@ from torchspecs.networks.modes import batch_norms, eval_mode, has_statistics, se
 from torchspecs.networks.per_agent import PerAgentModule, PerAgentNetwork
 from torchspecs.networks.recurrent import RecurrentNetwork
 from torchspecs.networks.shaped.base import shaped_net
-from torchspecs.networks.shaped.choice import SHAPED, NetworkConfig
+from torchspecs.networks.shaped.choice import SHAPED, Design as NetworkConfig  # TRANSITION
 from torchspecs.policy.actor import Actor
 from torchspecs.policy.base import PolicyBase, actors_of
 from torchspecs.policy.critic import UsersCritic
