@@ -1,3 +1,5 @@
+from contextlib import ExitStack
+
 import pytest
 import torch
 from tensordict import TensorDict
@@ -19,6 +21,7 @@ NETS = {
 def test_a_module_runs_on_the_other_weights_and_gets_its_own_back(kind):
     net, other, x = NETS[kind](), NETS[kind](), torch.randn(4, 2, 3)
     own = net(x)
-    with using_weights(net, TensorDict.from_module(other)):
+    with ExitStack() as stack:
+        stack.enter_context(using_weights(net, TensorDict.from_module(other)))
         torch.testing.assert_close(net(x), other(x))
     torch.testing.assert_close(net(x), own)

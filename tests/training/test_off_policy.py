@@ -8,6 +8,7 @@ import torch
 from gymnasium import spaces
 from torch import nn
 from torchrl.data import Unbounded
+from torchrl.modules import MultiAgentMLP
 
 import torchspecs as ts
 from tests.envs.zoo_toys import ParallelRunners, TurnRunners
@@ -353,6 +354,30 @@ def test_a_layer_that_a_callback_freezes_stays_as_it_is(train):
 
     train(Ladder, "dqn", frames=256, callback=freeze)
     assert seen[0].equal(seen[-1])
+
+
+def test_weights_that_a_callback_replaces_go_on_learning(train):
+    seen = []
+
+    def replace(now):
+        seen.append(nn.utils.parameters_to_vector(now.policy.parameters()).detach())
+        nn.utils.vector_to_parameters(seen[-1].clone(), now.policy.parameters())
+
+    train(Ladder, "dqn", frames=192, anneal=False, callback=replace)
+    assert not seen[-2].equal(seen[-1])
+
+
+def test_a_net_that_keeps_its_weights_in_a_tensordict_has_a_target_too(train, tmp_path):
+    runs = []
+    for tau in (1e-9, 1.0):
+        torch.manual_seed(0)
+        net = MultiAgentMLP(2, 8, 3, centralized=False, share_params=False, depth=0)
+        first = [weight.clone() for weight in net.parameters()]
+        result = train(Market(3, envs=8), "iql", net=net, tau=tau, num_envs=None, seed=0, **TINY)
+        targets = torch.load(tmp_path / "checkpoint.pt")["learner"]["targets"]
+        runs.append(list(result.policy.parameters()))
+        torch.testing.assert_close(targets, runs[-1] if tau == 1 else first)
+    assert not torch.equal(runs[0][0], runs[1][0])
 
 
 def test_a_resume_explores_as_it_is_told_to_from_its_first_batch(train):

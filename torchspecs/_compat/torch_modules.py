@@ -138,11 +138,18 @@ def using_weights(module: nn.Module, params: TensorDictBase) -> AbstractContextM
         for step in path:
             owner = owner._modules[step]
             if isinstance(owner, TensorDictBase):
-                return params.to_module(module)
+                return _swapped_by_tensordict(module, params)
         table = owner._parameters if name in owner._parameters else owner._buffers
         if table[name] is not weight:
             slots.append((table, name, weight))
     return swapped(slots) if slots else nullcontext()
+
+
+@contextmanager
+def _swapped_by_tensordict(module: nn.Module, params: TensorDictBase) -> Iterator[None]:
+    """Its own context returns a tensordict on leaving, on which an `ExitStack` fails."""
+    with params.to_module(module):
+        yield
 
 
 @contextmanager

@@ -48,10 +48,12 @@ class Gradient:
         self._may_record = may_record
         self._start_again()
 
-    def refresh(self) -> None:
-        """Call it before each update: a callback may have frozen, moved or hooked a layer."""
-        if not self._fingerprint.holds():
+    def refresh(self) -> bool:
+        """Call it before each update. True if a callback has frozen, moved or hooked a layer."""
+        has_changed = not self._fingerprint.holds()
+        if has_changed:
             self._start_again()
+        return has_changed
 
     def _start_again(self) -> None:
         self._fingerprint = Fingerprint(self._modules)

@@ -29,7 +29,6 @@ from torchspecs.policy.actor import Actor
 from torchspecs.policy.group_net import OUR_NETWORKS
 from torchspecs.spec.batch import Batch
 from torchspecs.spec.spec import Spec
-from torchspecs.spec.tensordicts import as_batch
 from torchspecs.torchrl.policies.base import actors_of
 from torchspecs.training.options import Options
 
@@ -118,8 +117,9 @@ class OffPolicy(Algorithm[Policy]):
         # As one module, since a user's critic may share layers with the policy.
         weights = list(nn.ModuleList([policy, *self._critics]).parameters())
         self.optimizer = torch.optim.Adam(weights, 0.0, eps=1e-5, fused=True)
-        self._learner: tuple[Gradient, ClippedAdam] | None = None
-        self._learner_is_for: list[bool] = []
+        self._adam = ClippedAdam(self.optimizer)
+        self._gradient: Gradient | None = None
+        self._recorded_branches: list[bool] = []
         # The fraction of a gradient step that earlier batches have left over.
         self._pending_updates = 0.999
 
@@ -168,8 +168,6 @@ class OffPolicy(Algorithm[Policy]):
         return warmup
 
     def update(self, batch: Batch, progress: float) -> dict[str, float]:
-        if not isinstance(batch, Batch):  # TRANSITION
-            batch = as_batch(batch)
         self._check(batch)
         replay = self._store(batch)
         figures = self._follow_schedules(min(progress + batch.numel() / self.options.frames, 1))
@@ -212,12 +210,12 @@ class OffPolicy(Algorithm[Policy]):
         self._pending_updates += self.options.epochs * batch.numel() / size
         if self._pending_updates < 1:
             return {}
-        gradient, adam = self._current_learner()
+        gradient = self._refresh_gradient()
         while self._pending_updates >= 1:
             self._pending_updates -= 1
-            adam.zero_grad()
+            self._adam.zero_grad()
             figures = gradient.backward(draw())
-            adam.step()
+            self._adam.step()
             self._targets.step()
         reported = {**figures, "loss": figures["value_loss"]}
         return {name: float(value) for name, value in reported.items() if name != "value_loss"}
@@ -233,19 +231,20 @@ class OffPolicy(Algorithm[Policy]):
         learned = min(max(usual, ahead), frames, replay.filled - ahead)
         return round(frames / learned), learned, ahead
 
-    def _current_learner(self) -> tuple[Gradient, ClippedAdam]:
+    def _refresh_gradient(self) -> Gradient:
         """A recorded loss has its branches fixed, so it is made anew when one goes another way."""
         shared = [each.shares_rewards for each in self._stand_ins.values() if each is not None]
         branches = [self._needs_sequences, *shared]
-        if self._learner is None or branches != self._learner_is_for:
+        if self._gradient is None or branches != self._recorded_branches:
             calls_the_user = any(actor.hooks or actor.dependent for actor in self.actors)
-            modules = [*(actor.net for actor in self.actors), *self._critics]
             may_record = not (calls_the_user or self._needs_sequences)
-            gradient = Gradient(self._minibatch_loss, modules, may_record=may_record)
-            self._learner = gradient, ClippedAdam(self.optimizer)
-            self._learner_is_for = branches
-        self._learner[0].refresh()
-        return self._learner
+            modules = [*(actor.net for actor in self.actors), *self._critics]
+            self._gradient = Gradient(self._minibatch_loss, modules, may_record=may_record)
+            self._recorded_branches = branches
+        elif not self._gradient.refresh():
+            return self._gradient
+        self._adam = ClippedAdam(self.optimizer)  # The weights may lie elsewhere by now.
+        return self._gradient
 
     def _minibatch_loss(self, minibatch: Batch) -> tuple[Tensor, Figures]:
         """The sum of the teams' losses, and the mean of their figures."""
@@ -276,7 +275,7 @@ class OffPolicy(Algorithm[Policy]):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.optimizer.load_state_dict(state["optimizer"])
         self._targets.load_state_dict(state["targets"])
-        self._learner = None
+        self._adam = ClippedAdam(self.optimizer)
 
     def resume_at(self, progress: float) -> None:
         self._follow_schedules(progress)

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 
 import torch
-from tensordict import TensorDict
+from tensordict import TensorDict, TensorDictBase
 from torch import Tensor, nn
 
 from torchspecs._compat.torch import lerp_all
@@ -22,17 +22,16 @@ class Targets:
 
     def __init__(self, modules: Iterable[nn.Module], tau: float) -> None:
         self._tau = tau
-        self._by_module: dict[nn.Module, TensorDict] = {}
+        self._by_module: dict[nn.Module, TensorDictBase] = {}
         self._online: list[Tensor] = []
         self._targets: list[Tensor] = []
         for module in modules:
-            self._by_module[module] = TensorDict()
-            for key, weight in TensorDict.from_module(module).items(True, True):
-                if isinstance(weight, nn.Parameter):
-                    target = nn.Parameter(weight.detach().clone(), requires_grad=False)
-                    self._by_module[module][key] = target
-                    self._online.append(weight)
-                    self._targets.append(target.data)
+            online = TensorDict.from_module(module)
+            targets = online.apply(_copy_if_learned, filter_empty=False)
+            self._by_module[module] = targets
+            for key, target in targets.items(True, True):
+                self._online.append(online[key])
+                self._targets.append(target.data)
 
     @contextmanager
     def using(self, modules: Iterable[nn.Module]) -> Iterator[None]:
@@ -53,6 +52,12 @@ class Targets:
     def load_state_dict(self, state: list[Tensor]) -> None:
         for target, stored in zip(self._targets, state, strict=True):
             target.copy_(stored)
+
+
+def _copy_if_learned(tensor: Tensor) -> nn.Parameter | None:
+    if not isinstance(tensor, nn.Parameter):
+        return None
+    return nn.Parameter(tensor.detach().clone(), requires_grad=False)
 
 
 def materialise(actor: Actor, module: nn.Module, *arguments: Tensor | None) -> None:
