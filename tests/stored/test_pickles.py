@@ -12,7 +12,7 @@ from torch import nn
 from torch.nn.utils import prune
 
 import torchspecs as ts
-from tests.stored import samples, trained
+from tests.stored import samples, trained, wholes
 from tests.stored.samples import LearnedHook, assert_behaves, behaviour, not_last, ring
 from torchspecs.spec.tensordicts import as_batch
 from torchspecs.storage import pickles
@@ -173,3 +173,21 @@ def test_our_networks_inside_a_users_module_name_no_inner_class():
     assert twin["rows"].key == "jobs"
     features = twin["encoder"](state)
     assert twin["decoder"].loss(features, state) == nets["decoder"].loss(features, state)
+
+
+STORED = [path for folder in wholes.SETS for path in sorted(folder.glob("*.pt"))]
+
+
+@pytest.mark.parametrize(
+    "path",
+    [path for path in STORED if path.stem != "expected"],
+    ids=lambda path: f"{path.parent.name}-{path.stem}",
+)
+def test_a_users_own_policy_opens_from_every_format(path):
+    expected = torch.load(path.parent / "expected.pt", weights_only=True)[path.stem]
+    policy = torch.load(path, weights_only=False)
+    assert names_of_ours(policy) == RESTORER
+    for each in (policy, reloaded(policy)):
+        assert_behaves(each, expected)
+        if "critics" in expected:
+            torch.testing.assert_close(wholes.critics_of(each), expected["critics"])

@@ -13,11 +13,9 @@ from torchspecs.errors import SetupError, TorchSpecsError, listed
 from torchspecs.masks.discovery.request import MASK_OPTIONS
 from torchspecs.masks.rules import Rules
 from torchspecs.missions.env import mission_names
-from torchspecs.missions.numbering import MissionNames
 from torchspecs.networks.shaped.candidate import CandidateNet
 from torchspecs.observations.selection import MISSIONS, selection_of
 from torchspecs.policy.actor import Actor
-from torchspecs.policy.base import PolicyBase, actors_by_group, actors_of, hooked_groups
 from torchspecs.spec.batch import Key, as_path
 from torchspecs.spec.differences import RESTORE_THE_ORDER, Mismatch, differences, other_groups
 from torchspecs.spec.spec import Spec
@@ -25,13 +23,22 @@ from torchspecs.tasks.registry import names_code
 from torchspecs.tasks.task import Task
 from torchspecs.torchrl.envs.wrapped import transforms_in
 from torchspecs.torchrl.masking.wrapper import is_masked
+from torchspecs.torchrl.policies.base import PolicyBase, actors_by_group, actors_of, hooked_groups
 from torchspecs.torchrl.spec import spec_of
 from torchspecs.training.env_config import EnvConfig
 from torchspecs.training.options import SELECTION, Options
 
-_OF_THE_ENV = (
-    *(*MASK_OPTIONS, *SELECTION, "missions", "recurrent", "hidden"),
-    *("num_envs", "task_rule", "env_kwargs"),
+# The options that a policy remembers.
+_REMEMBERED = (
+    *MASK_OPTIONS,
+    *SELECTION,
+    "missions",
+    "recurrent",
+    "hidden",
+    "num_envs",
+    "task_rule",
+    "env_kwargs",
+    "algorithm",
 )
 _ATTRIBUTE = "_trained_on"
 _USE_ITS_OWN_ENV = "Evaluate it on an env like its own."
@@ -59,7 +66,7 @@ def remember_env_options(
 
     `needs` names the user's code that the run had, such as "rule".
     """
-    kept = {name: getattr(options, name) for name in (*_OF_THE_ENV, "algorithm")}
+    kept = {name: getattr(options, name) for name in _REMEMBERED}
     note = {"options": kept, "task": task_id, "mask_source": mask_source, "needs": list(needs)}
     setattr(policy, _ATTRIBUTE, note)
 
@@ -70,45 +77,40 @@ def keep_rules(policy: PolicyBase, rule: Rules, mask_function: MaskFunction | No
         _KEPT[policy] = (rule, mask_function)
 
 
-def remembered(policy: Any) -> dict[str, Any]:
+def remembered(policy: object) -> dict[str, Any]:
     """What `remember_env_options` noted; for any other policy, nothing."""
     nothing: dict[str, Any] = {"options": {}, "task": None, "mask_source": None, "needs": []}
     return vars(policy).get(_ATTRIBUTE, nothing) if isinstance(policy, PolicyBase) else nothing
 
 
-def recipe_for(policy: Any, task_id: str | None, source: Any, device: str) -> EnvConfig:
+def recipe_for(policy: object, task_id: str | None, source: object, device: str) -> EnvConfig:
     """The recipe that adds what the policy was trained with, less what an env already has."""
-    memory, task = remembered(policy), source if isinstance(source, Task) else None
+    memory = remembered(policy)
+    task = source if isinstance(source, Task) else None
     options = dict(memory["options"])
     arguments = options.pop("env_kwargs", {})
     if task_id and task_id == memory["task"]:
         options["env_kwargs"] = arguments
     elif task and all(each is None or names_code(each) for each in (task_id, memory["task"])):
         options["env_kwargs"] = _taken_by(task, arguments)
-    if isinstance(env := source, EnvBase):
-        present = [
-            *(MASK_OPTIONS if is_masked(env) else ()),
-            *(SELECTION if any(selection_of(env)) else ()),
-            *(["missions"] if mission_names(env) else ()),
-            *(["recurrent"] if transforms_in(env, InitTracker) else ()),
-        ]
+    if isinstance(source, EnvBase):
+        present = _options_present_in(source)
         options = {name: value for name, value in options.items() if name not in present}
     usual = {"num_envs": task.train_defaults.get("num_envs")} if task else {}
     chosen = Options.of(usual, options, {"device": device})
-    is_ours = isinstance(policy, PolicyBase)
-    one_agent = is_ours and [actor.group.name for actor in actors_of(policy)] == [""]
+    spec = actors_of(policy)[0].spec if isinstance(policy, PolicyBase) else None
     return EnvConfig(
         source,
         chosen,
         quiet=bool(hooked_groups(policy)),
-        one_agent=one_agent,
-        trained_names=_trained_names(policy) if is_ours else {},
+        one_agent=spec is not None and list(spec.groups) == [""],
+        trained_names={} if spec is None else spec.mission_names,
         keeps_own_missions=task_id != memory["task"],
         from_run=frozenset(memory.get("from_run", ())),
     )
 
 
-def with_kept_rules(policy: Any, recipe: EnvConfig) -> EnvConfig:
+def with_kept_rules(policy: object, recipe: EnvConfig) -> EnvConfig:
     """`recipe`, with those of the policy's kept functions that its env would lack."""
     if not isinstance(policy, PolicyBase) or policy not in _KEPT:
         return recipe
@@ -131,8 +133,18 @@ def with_kept_rules(policy: Any, recipe: EnvConfig) -> EnvConfig:
     return recipe
 
 
-def _trained_names(policy: PolicyBase) -> MissionNames:
-    return actors_of(policy)[0].spec.mission_names
+def _options_present_in(env: EnvBase) -> set[str]:
+    """The options whose wrappers `env` already has."""
+    present: set[str] = set()
+    if is_masked(env):
+        present.update(MASK_OPTIONS)
+    if any(selection_of(env)):
+        present.update(SELECTION)
+    if mission_names(env):
+        present.add("missions")
+    if transforms_in(env, InitTracker):
+        present.add("recurrent")
+    return present
 
 
 def _taken_by(task: Task, arguments: dict[str, Any]) -> dict[str, Any]:

@@ -58,7 +58,8 @@ class ActionSpec:
         parts = []
         if size:
             path = ("continuous",) if branches else ()
-            lows, highs = _each("low", low, size), _each("high", high, size)
+            lows = _each("low", low, size)
+            highs = _each("high", high, size)
             parts.append(ActionPart(path, "box", (size,), "float32", low=lows, high=highs))
         if branches:
             path = ("discrete",) if size else ()
@@ -88,7 +89,7 @@ class ActionSpec:
         return spec
 
     @classmethod
-    def of(cls, space: Any) -> "ActionSpec":
+    def of(cls, space: object) -> "ActionSpec":
         """Read one agent's TorchRL spec, Gymnasium space, ML-Agents spec or Godot dict."""
         if isinstance(space, ActionSpec):
             return space
@@ -147,7 +148,7 @@ class ActionSpec:
         )
 
     def random_action(
-        self, n_agents: int, mask: Any = None, *, generator: torch.Generator | None = None
+        self, n_agents: int, mask: object = None, *, generator: torch.Generator | None = None
     ) -> Actions:
         """Actions for `n_agents` agents, uniform over what `mask` and the bounds allow."""
         n_agents = whole_number("n_agents", n_agents, 0)
@@ -164,11 +165,11 @@ class ActionSpec:
             draw_allowed(allowed, self.discrete_branches, generator),
         )
 
-    def split_mask(self, mask: Any) -> tuple[Tensor, ...]:
+    def split_mask(self, mask: object) -> tuple[Tensor, ...]:
         """Split a `[..., sum(branches)]` mask into one tensor per branch."""
         return self.join_masks(mask).split(list(self.discrete_branches), dim=-1)
 
-    def join_masks(self, masks: Any) -> Tensor:
+    def join_masks(self, masks: object) -> Tensor:
         """Join one mask per branch, or a dict of masks by name, into `[..., sum(branches)]`."""
         return read_mask(masks, self._parts, None, "the mask is")
 
@@ -202,7 +203,7 @@ class ActionSpec:
     def __hash__(self) -> int:
         return hash(self._identity())
 
-    def _identity(self) -> tuple[Any, ...]:
+    def _identity(self) -> tuple[object, ...]:
         # Names, dtypes and encodings are one library's notation for the same space.
         bounds = torch.tensor(self.low + self.high, dtype=torch.float32, device="cpu")
         return self.discrete_branches, tuple(bounds.tolist())
@@ -233,7 +234,7 @@ def parts_of(spec: ActionSpec) -> tuple[ActionPart, ...]:
     return spec._parts
 
 
-def bounds_of(spec: ActionSpec, device: Any = None) -> Tensor:
+def bounds_of(spec: ActionSpec, device: torch.device | None = None) -> Tensor:
     """A spec's bounds as `[continuous_size, 2]`, in a dtype that holds each exactly."""
     dtype = torch.float64 if any(p.dtype == "float64" for p in spec._parts) else torch.float32
     return torch.tensor([spec.low, spec.high], dtype=dtype, device=device).T

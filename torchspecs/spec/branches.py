@@ -9,7 +9,8 @@ from torch import Tensor
 
 from torchspecs._compat.torch import is_eager
 
-_HUGE, _NEAR_ZERO = 1e9, 1e6
+_HUGE = 1e9
+_NEAR_ZERO = 1e6
 
 
 @lru_cache(maxsize=64)

@@ -2,12 +2,9 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
-from itertools import accumulate
-from typing import Any
 
-import numpy as np
 import torch
-from numpy import ndarray
+from tensordict import TensorDictBase
 from torch import Tensor
 from torch.nn.functional import one_hot
 from torchrl.data import Binary, Composite, TensorSpec
@@ -19,6 +16,9 @@ from torchspecs.spec.batch import Batch, Key, as_key, as_path
 from torchspecs.spec.branches import branch_layout
 from torchspecs.spec.parts import ActionPart
 from torchspecs.spec.read_spaces import torchrl_part
+
+# Observations, or their spec. Either shows a group's agent axis by its shape.
+Observed = Composite | TensorDictBase | None
 
 
 class Group:
@@ -39,7 +39,9 @@ class Group:
         spec: ActionSpec,
         action_keys: Sequence[Key],
     ) -> None:
-        self.prefix, self.agent_shape, self.spec = prefix, agent_shape, spec
+        self.prefix = prefix
+        self.agent_shape = agent_shape
+        self.spec = spec
         self.name = ".".join(prefix)
         self.parts = parts_of(spec)
         self.branches = spec.discrete_branches
@@ -48,6 +50,7 @@ class Group:
         self.joint_key = self.key("joint_mask")
         self.bounds_key = self.key("action_bounds")
         self.active_key = self.key("active")
+        self.log_prob_key = self.key("action_log_prob")
         self.scales_to_huge_bounds = False
         self.needs_names = False
 
@@ -55,12 +58,8 @@ class Group:
         return f"group {self.name!r}" if self.name else "this env"
 
     @cached_property
-    def log_prob_key(self) -> Key:
-        return self.key("action_log_prob")
-
-    @cached_property
     def stores_indices(self) -> bool:
-        """Whether every action is discrete, and stored as an index of a type that NumPy has."""
+        """Whether every action is discrete, and stored as an index of an integer type."""
         indices = ("discrete", "multi_discrete", "binary")
         return all(part.form in indices and "float" not in part.dtype for part in self.parts)
 
@@ -95,7 +94,8 @@ class Group:
     def locate(self, index: Sequence[int]) -> str:
         """Describe an index into `[*batch, n_agents]`: "env 3, group 'agents', agent 1"."""
         split = len(index) - len(self.agent_shape)
-        env, agent = (", ".join(map(str, numbers)) for numbers in (index[:split], index[split:]))
+        env = ", ".join(map(str, index[:split]))
+        agent = ", ".join(map(str, index[split:]))
         words = [
             f"env {env}" if env else "",
             f"group {self.name!r}" if self.name else "",
@@ -126,40 +126,37 @@ class Group:
 
     def flatten(self, values: Sequence[Tensor]) -> Actions:
         """Concatenate the per-part tensors. A value that is not a valid choice becomes -1."""
-        flat = [_flattened(part, value) for part, value in zip(self.parts, values, strict=True)]
-        kinds: tuple[list[Tensor], list[Tensor]] = [], []
-        for part, value in zip(self.parts, flat, strict=True):
-            kinds[not part.is_continuous].append(value)
-        none = flat[0][..., :0]
-        continuous, discrete = (
-            (kind[0] if len(kind) == 1 else torch.cat(kind, -1)) if kind else none for kind in kinds
-        )
-        return Actions(continuous, discrete.long())
+        continuous: list[Tensor] = []
+        discrete: list[Tensor] = []
+        for part, value in zip(self.parts, values, strict=True):
+            flat = _flattened(part, value)
+            (continuous if part.is_continuous else discrete).append(flat)
+        nothing = flat[..., :0]
+        return Actions(_joined(continuous or [nothing]), _joined(discrete or [nothing]).long())
 
     def unflatten(self, actions: Actions) -> list[Tensor]:
         """Split flat actions into one tensor per part, as the env's specs describe it."""
-        values, used = [], [0, 0]
+        values = []
+        dimension = 0
+        branch = 0
         for part in self.parts:
-            kind = int(not part.is_continuous)
-            values.append(_unflattened(part, actions[kind].narrow(-1, used[kind], part.size)))
-            used[kind] += part.size
+            if part.is_continuous:
+                flat = actions.continuous.narrow(-1, dimension, part.size)
+                dimension += part.size
+            else:
+                flat = actions.discrete.narrow(-1, branch, part.size)
+                branch += part.size
+            values.append(_unflattened(part, flat))
         return values
-
-    def split_choices(self, choices: ndarray, leading: tuple[int, ...]) -> dict[Key, ndarray]:
-        """`unflatten` on arrays, by key, where the group `stores_indices`."""
-        if len(self.parts) == 1 and self.parts[0].dtype == "int64":
-            return {self.action_keys[0]: choices.reshape(leading + self.parts[0].shape)}
-        ends = list(accumulate(part.size for part in self.parts))
-        pieces = np.split(choices.reshape(-1, ends.pop()), ends, 1)
-        return {
-            key: piece.reshape(leading + part.shape).astype(part.dtype, copy=False)
-            for key, part, piece in zip(self.action_keys, self.parts, pieces, strict=True)
-        }
 
     def write_actions(self, state: Batch, actions: Actions) -> None:
         """Store flat actions under the env's own keys."""
         for key, value in zip(self.action_keys, self.unflatten(actions), strict=True):
             state[key] = value
+
+
+def _joined(parts: Sequence[Tensor]) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(list(parts), -1)
 
 
 def _stored_shape(part: ActionPart) -> tuple[int, ...]:
@@ -180,7 +177,8 @@ def _flattened(part: ActionPart, value: Tensor) -> Tensor:
         _, first, owner = branch_layout(part.branches, value.device)
         position = torch.arange(len(owner), device=value.device) - first[owner]
         zeros = hot.new_zeros(*leading, part.size)
-        count, index = (zeros.index_add(-1, owner, terms) for terms in (hot, hot * position))
+        count = zeros.index_add(-1, owner, hot)
+        index = zeros.index_add(-1, owner, hot * position)
         value = torch.where(count == 1, index, -1)
     elif not part.is_continuous and value.is_floating_point():
         value = torch.where(value == value.round(), value, -1)
@@ -206,7 +204,7 @@ def groups_of(env: EnvBase) -> dict[str, Group]:
     return groups_in(env.full_action_spec, env.observation_spec)
 
 
-def groups_in(actions: Composite, observations: Any = None) -> dict[str, Group]:
+def groups_in(actions: Composite, observations: Observed = None) -> dict[str, Group]:
     """The groups of a full action spec. Observations, or their spec, may show an agent axis."""
     members: dict[tuple[str, ...], list[tuple[str, ...]]] = {}
     for key in actions.keys(include_nested=True, leaves_only=True):
@@ -223,7 +221,10 @@ def _group_prefix(actions: Composite, path: tuple[str, ...]) -> tuple[str, ...]:
 
 
 def _group(
-    prefix: tuple[str, ...], paths: list[tuple[str, ...]], actions: Composite, observations: Any
+    prefix: tuple[str, ...],
+    paths: list[tuple[str, ...]],
+    actions: Composite,
+    observations: Observed,
 ) -> Group:
     shape = actions[prefix].shape if prefix else actions.shape
     if prefix and observations is not None and as_key(prefix) in observations.keys(True):

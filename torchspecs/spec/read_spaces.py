@@ -1,7 +1,7 @@
 """Reads the action spaces of other libraries as parts."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from numbers import Integral
 from typing import Any
 
@@ -19,7 +19,7 @@ MAX_SIZE = 1_000_000
 _MOST_INTEGERS = 2**16
 
 
-def read_parts(space: Any, path: Path = ()) -> Iterator[ActionPart]:
+def read_parts(space: object, path: Path = ()) -> Iterator[ActionPart]:
     """Yield the leaves of a Gymnasium space, a TorchRL spec or a Godot dict, in its own order."""
     if len(path) > MAX_DEPTH:
         raise SpecError(f"{describe_path(path[:3])} is nested more than {MAX_DEPTH} levels deep.")
@@ -55,7 +55,7 @@ def refuse_old_gym(space: object, what: str) -> None:
         )
 
 
-def _check_name(name: Any, path: Path) -> None:
+def _check_name(name: object, path: Path) -> None:
     # A number would be read as a tuple index, and the simulator would get a tuple, not a dict.
     if not isinstance(name, str) or not name:
         raise SpecError(
@@ -88,7 +88,9 @@ def _gymnasium_part(space: Any, path: Path) -> ActionPart:
     )
 
 
-def _integer_box(path: Path, shape: tuple[int, ...], dtype: str, low: Any, high: Any) -> ActionPart:
+def _integer_box(
+    path: Path, shape: tuple[int, ...], dtype: str, low: Sequence[int], high: Sequence[int]
+) -> ActionPart:
     """One branch per entry, with a choice for each whole number between its bounds."""
     sizes = tuple(last - first + 1 for first, last in zip(low, high, strict=True))
     if max(sizes, default=0) > _MOST_INTEGERS or sum(sizes) > MAX_SIZE:
@@ -143,7 +145,8 @@ def torchrl_part(leaf: specs.TensorSpec, path: Path, leading: int) -> ActionPart
             )
         return _integer_box(path, shape, dtype, low, high)
     if isinstance(leaf, specs.Unbounded) and leaf.dtype.is_floating_point:
-        low, high = ((end,) * math.prod(shape) for end in (-math.inf, math.inf))
+        low = (-math.inf,) * math.prod(shape)
+        high = (math.inf,) * math.prod(shape)
         return ActionPart(path, "box", shape, dtype, low=low, high=high)
     raise SpecError(
         f"{describe_path(path)} is a {type(leaf).__name__} of {dtype}, which is not supported."
@@ -173,14 +176,15 @@ def _shared_by_all(values: torch.Tensor, path: Path, leading: int) -> tuple[Any,
     return tuple(first.flatten().tolist())
 
 
-def _godot_part(entry: Any, path: Path) -> ActionPart:
+def _godot_part(entry: object, path: Path) -> ActionPart:
     what = describe_path(path)
     if not isinstance(entry, Mapping) or not {"size", "action_type"} <= set(entry):
         raise SpecError(
             f'{what} is {entry!r:.80}; expected {{"size": n, "action_type": "discrete" or'
             ' "continuous"}.'
         )
-    size, kind = entry["size"], str(entry["action_type"]).strip().lower()
+    size = entry["size"]
+    kind = str(entry["action_type"]).strip().lower()
     # Godot's JSON has one number type, so 3 may arrive as 3.0.
     whole = isinstance(size, Integral) or (isinstance(size, float) and size.is_integer())
     if isinstance(size, bool) or not whole or not 1 <= int(size) <= MAX_SIZE:

@@ -130,13 +130,14 @@ def _record(spec: specs.TensorSpec) -> Record:
     return {**leaf, "kind": "unbounded"}
 
 
-def _bound(values: torch.Tensor) -> Any:
+def _bound(values: torch.Tensor) -> object:
     distinct = values.unique()
     return distinct.item() if len(distinct) == 1 else values.tolist()
 
 
 def _rebuilt(record: Record) -> specs.TensorSpec:
-    kind, shape = record["kind"], torch.Size(record["shape"])
+    kind = record["kind"]
+    shape = torch.Size(record["shape"])
     if kind == "composite":
         entries = {name: _rebuilt(child) for name, child in record["entries"].items()}
         return specs.Composite(entries, shape=shape, device="cpu")

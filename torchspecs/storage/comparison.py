@@ -19,8 +19,16 @@ RETURN = "greedy_return"
 _KIND = ("task", "algorithm")
 # How the settings begin that make returns incomparable.
 _OF_THE_ENV = (
-    *("env_kwargs.", "eval_env", "mask", "missions", "task_rule"),
-    *("own_rule", "own_mask", "code.env", "code.rule", "code.mask"),
+    "env_kwargs.",
+    "eval_env",
+    "mask",
+    "missions",
+    "task_rule",
+    "own_rule",
+    "own_mask",
+    "code.env",
+    "code.rule",
+    "code.mask",
 )
 
 
@@ -53,24 +61,28 @@ class RunGroup:
 
     def final(self, metric: str) -> Spread | None:
         """The spread of the runs' last values of a metric; None if no run has one."""
-        values = [curve[-1][1] for run in self.runs if (curve := run.curve(metric))]
+        curves = (run.curve(metric) for run in self.runs)
+        values = [curve[-1][1] for curve in curves if curve]
         return spread_of(values) if values else None
 
 
 def settings_of(content: Mapping[str, Any]) -> dict[str, Any]:
     """All that a checkpoint says of how it was trained, but for the seed."""
     options = Options().record() | content["options"]
-    own = {f"env_kwargs.{name}": value for name, value in options.pop("env_kwargs").items()}
     del options["seed"]
-    code: dict[str, object] = {
-        f"own_{name}": True for name in content["needs"] if name != "dependent"
+    env_kwargs = options.pop("env_kwargs")
+    settings = {
+        "task": content["task"],
+        "eval_env": content["eval_env"] or None,
+        "init": True if content["init"] else None,  # Each seed may have its own.
+        **options,
+        **{f"env_kwargs.{name}": value for name, value in env_kwargs.items()},
+        **{f"own_{name}": True for name in content["needs"] if name != "dependent"},
+        **{f"code.{name}": text for name, text in content["code"].items()},
+        "curriculum": None if content["mission_weights"] is None else True,
     }
-    code |= {f"code.{name}": text for name, text in content["code"].items()}
-    code |= {"curriculum": content["mission_weights"] is not None or None}
-    header = {"task": content["task"], "eval_env": content["eval_env"] or None}
-    header |= {"init": bool(content["init"]) or None}  # Each seed may have its own.
     # Through JSON, so that a tuple equals a list.
-    return json.loads(json.dumps({**header, **options, **own, **code}))
+    return json.loads(json.dumps(settings))
 
 
 def differing(settings: Sequence[Mapping[str, Any]]) -> list[str]:
@@ -99,10 +111,13 @@ def find_groups(paths: Iterable[Path]) -> list[RunGroup]:
 
 
 def _run_folders(path: Path) -> Iterator[Path]:
-    top, seen, count = RunFolder(path).path, set(), 0
+    top = RunFolder(path).path
+    seen = set()
+    count = 0
     for folder, inner, _ in os.walk(top, followlinks=True):
         is_run = RunFolder(folder).checkpoint.is_file()
-        is_loop = (real := os.path.realpath(folder)) in seen
+        real = os.path.realpath(folder)
+        is_loop = real in seen
         seen.add(real)
         inner[:] = [] if is_run or is_loop else sorted(n for n in inner if not n.startswith("."))
         if is_run:
@@ -123,7 +138,7 @@ def _home(run: Run) -> Path:
     return Path(os.path.abspath(run.path)).parent
 
 
-def _frozen(value: Any) -> Hashable:
+def _frozen(value: object) -> Hashable:
     if isinstance(value, dict):
         return frozenset((name, _frozen(item)) for name, item in value.items())
     return tuple(map(_frozen, value)) if isinstance(value, list) else value
@@ -133,7 +148,8 @@ def _names(groups: list[list[Run]]) -> list[str]:
     """Each group's own folder if it has one, and what sets it apart from the others."""
     firsts = [runs[0] for runs in groups]
     sharing = Counter(map(_home, firsts))
-    kinds, tasks = defaultdict(list), defaultdict(list)
+    kinds = defaultdict(list)
+    tasks = defaultdict(list)
     for run in firsts:
         kinds[_kind(run)].append(run.settings)
         tasks[run.settings["task"]].append(run.settings)
@@ -173,7 +189,7 @@ def _worth_showing(settings: Sequence[Mapping[str, Any]]) -> list[str]:
     ]
 
 
-def _setting(name: str, value: Any) -> str:
+def _setting(name: str, value: object) -> str:
     items = value if isinstance(value, list) else [value]
     text = ",".join(f"{item:.4g}" if isinstance(item, float) else str(item) for item in items)
     if name in _KIND or name.startswith("own_"):

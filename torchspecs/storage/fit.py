@@ -267,8 +267,3 @@ def _lost_limit_error(text: str, kind: type[Rule]) -> RunError:
     return RunError(
         f"{problem} Build the env with that rule{'' if kind is Dependent else as_hook}."
     )
-
-
-def check_specs(content: Mapping[str, Any], env: EnvBase, *, rows_may_differ: bool) -> None:
-    """TRANSITION"""
-    require_tensors(Trained(from_record(content["specs"])), spec_of(env))

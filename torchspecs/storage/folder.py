@@ -34,10 +34,12 @@ class RunFolder:
         path = Path(path).expanduser()
         is_file = path.name in ("checkpoint.pt", "best.pt") and not path.is_dir()
         self.path = path.parent if is_file else path
-        self.last, self.best = self.path / "checkpoint.pt", self.path / "best.pt"
+        self.last = self.path / "checkpoint.pt"
+        self.best = self.path / "best.pt"
         self.checkpoint = self.best if best or path == self.best else self.last
         self.experience = self.path / "replay.pt"
-        self.metrics, self.curve = self.path / "metrics.csv", self.path / "curve.png"
+        self.metrics = self.path / "metrics.csv"
+        self.curve = self.path / "curve.png"
         self._files = self.last, self.best, self.experience, self.metrics, self.curve
         self._made: list[Path] = []
 

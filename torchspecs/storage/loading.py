@@ -15,7 +15,6 @@ from torchspecs.games.opponents.pool import keep_copies
 from torchspecs.masks.discovery.request import MaskPlace
 from torchspecs.masks.rules import Rules
 from torchspecs.missions.renumbering import Renumbering, renumbered
-from torchspecs.policy.base import PolicyBase, actor_of
 from torchspecs.policy.group_net import Nets
 from torchspecs.spec.records import from_record
 from torchspecs.spec.spec import Preprocessing, Spec
@@ -24,6 +23,7 @@ from torchspecs.storage.folder import RunFolder
 from torchspecs.storage.stored_code import taken_from_run
 from torchspecs.storage.weights import load_critics, load_critics_that_fit, load_weights
 from torchspecs.tasks.registry import as_task
+from torchspecs.torchrl.policies.base import PolicyBase, actor_of
 from torchspecs.torchrl.spec import spec_of
 from torchspecs.training.env_config import EnvConfig
 from torchspecs.training.models import add_critics, build_policy
@@ -35,7 +35,7 @@ from torchspecs.training.stored_inputs import inputs_as_trained
 def load(
     run_folder: str | os.PathLike[str],
     *,
-    env: Any = None,
+    env: object = None,
     net: Nets = None,
     mask_hook: Rules = None,
     critic: Nets = None,
@@ -59,7 +59,7 @@ def load(
 
 def open_policy(
     folder: RunFolder,
-    env: Any,
+    env: object,
     net: Nets = None,
     mask_hook: Rules = None,
     critic: Nets = None,
@@ -72,9 +72,9 @@ def open_policy(
     options = Options.of(content["options"], {"device": "cpu"})
     spec = from_record(content["specs"])
     renumbering = None
-    env = _env_to_load_on(content, env, mask_hook)
-    if env is not None:
-        renumbering, spec = _spec_on_env(content, env, mask_hook, without_task_rule)
+    built = _env_to_load_on(content, env, mask_hook)
+    if built is not None:
+        renumbering, spec = _spec_on_env(content, built, mask_hook, without_task_rule)
     # Initialising weights that are then overwritten must not advance the caller's generator.
     with torch.random.fork_rng(devices=[]):
         policy = build_policy(spec, options, net, mask_hook, stored_networks(content))
@@ -141,13 +141,13 @@ def _with_lost_layers(now: Preprocessing, then: Preprocessing) -> Preprocessing:
 def load_env(
     run_folder: str | os.PathLike[str],
     *,
-    env: Any = None,
+    env: object = None,
     num_envs: int | None = None,
     seed: int | None = None,
     rule: Rules = None,
     mask: MaskPlace = None,
     env_kwargs: Mapping[str, Any] | None = None,
-    missions: Any = None,
+    missions: object = None,
 ) -> EnvBase:
     """Build the env that a run's policy acts in, with its missions, observations and memory.
 
@@ -175,7 +175,11 @@ def load_env(
 
 
 def recipe_of(
-    content: dict[str, Any], source: Any, rule: Rules, mask: Any, changes: Mapping[str, Any]
+    content: dict[str, Any],
+    source: object,
+    rule: Rules,
+    mask: MaskPlace,
+    changes: Mapping[str, object],
 ) -> EnvConfig:
     """A run's recipe, on `source` if given and else on the run's own task.
 
@@ -188,7 +192,7 @@ def recipe_of(
             "this run was trained on an env object or a factory, which a run folder cannot hold."
             " Pass that again (`env=`), or name a task that builds it (--task)."
         )
-    if source is content["task"] and ":" in source:
+    if source is content["task"] and ":" in content["task"]:
         raise RunError(
             f"this run was trained on {source!r}, and opening a run never imports code that it"
             f" names. If you trust that module, pass it: --task {source}, or env={source!r}"
@@ -213,7 +217,7 @@ def has_one_agent(content: dict[str, Any]) -> bool:
     return list(from_record(content["specs"]).groups) == [""]
 
 
-def require_code(content: dict[str, Any], **given: Any) -> None:
+def require_code(content: dict[str, Any], **given: object) -> None:
     """Raise if the run was trained with a net, critic, hook or rule that is not given again."""
     for name, value in given.items():
         if value is None and name in content["needs"]:

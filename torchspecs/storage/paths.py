@@ -40,7 +40,7 @@ def with_absolute_paths(content: dict[str, Any], folder: Path) -> dict[str, Any]
     return _converted(content, absolute, content[_WORLDS])
 
 
-def worlds_of(missions: Any) -> dict[str, str]:
+def worlds_of(missions: object) -> dict[str, str]:
     """The `world` of each scenario in the option `missions`, where that is text."""
     scenarios = missions.get("scenarios") if isinstance(missions, dict) else None
     return {

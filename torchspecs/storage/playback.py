@@ -4,7 +4,6 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 from torchrl.envs import EnvBase
 
@@ -36,7 +35,7 @@ class Playback:
         opponent: str | None = None,
         simulations: int | None = None,
         greedy: bool = True,
-        **changes: Any,
+        **changes: object,
     ) -> None:
         self._opponent = opponent
         self._simulations = simulations

@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -12,12 +13,11 @@ from torchspecs._compat.python import warn_caller
 from torchspecs.algorithms.base import Algorithm
 from torchspecs.errors import RunError
 from torchspecs.games.opponents.pool import Pool
-from torchspecs.policy.base import actors_of
 from torchspecs.storage.checkpoints import read_archive, write_archive
 from torchspecs.storage.code_records import edited_parts
 from torchspecs.storage.folder import RunFolder
 from torchspecs.storage.metrics import MetricsFile
-from torchspecs.storage.weights import load_critics, load_weights
+from torchspecs.storage.weights import critic_weights, load_critics, load_weights
 from torchspecs.training.config import changes_of_the_problem
 from torchspecs.training.curriculum import Curriculum
 from torchspecs.training.progress import Progress
@@ -62,7 +62,8 @@ class Saver:
 
     def restore(self, content: dict[str, Any]) -> None:
         """Continue from a checkpoint."""
-        folder, algorithm = self.folder, self._algorithm
+        folder = self.folder
+        algorithm = self._algorithm
         load_weights(algorithm.policy, content["policy"])
         load_critics(algorithm.policy, content["critics"])
         load_weights(algorithm, content["learner"])
@@ -109,9 +110,9 @@ class Saver:
             warn_caller(f"{reasons}. The run starts anew on that, and keeps what it had in {kept}.")
 
     def _models(self) -> dict[str, Any]:
-        policy, progress = self._algorithm.policy, self.progress
-        critics = [actor.critic and actor.critic.state_dict() for actor in actors_of(policy)]
-        totals = {name: value for name, value in vars(progress).items() if name != "history"}
+        policy = self._algorithm.policy
+        critics = critic_weights(policy)
+        totals = {name: value for name, value in vars(self.progress).items() if name != "history"}
         models = {"policy": policy.state_dict(), "critics": critics}
         return {**self._header, **models, "progress": totals}
 
@@ -204,6 +205,29 @@ class Saver:
         if "history" in content and content["version"] > 1:
             with suppress(RunError):
                 self._metrics.write(self.progress.history)
+
+
+def why_finished(stored: Mapping[str, Any], header: Mapping[str, Any]) -> str | None:
+    """Why the `stored` run does not train on under the new `header`; None if it does."""
+    frames = stored["progress"]["frames"]
+    before = stored["options"]
+    now = header["options"]
+    if frames >= now["frames"]:
+        return (
+            f"This run has trained on its {frames:,} frames, so nothing is trained or changed. To"
+            " go on, raise `frames` (--frames)."
+        )
+    if not stored["met_target"]:
+        return None
+    if now["frames"] != before["frames"] or now["target_return"] > before["target_return"]:
+        return None
+    is_comparable = stored["specs"]["knows_wrappers"]  # Or else it does not know its masks either.
+    if is_comparable and changes_of_the_problem(stored, header, ["eval_env"]):
+        return None
+    return (
+        f"This run has met its target of {before['target_return']:g}, so nothing is trained or"
+        " changed. To go on, raise `target_return` (--target-return)."
+    )
 
 
 def _plain(value: float) -> float:

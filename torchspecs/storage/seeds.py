@@ -84,7 +84,8 @@ def _refuse_stored_code(content: dict[str, Any], arguments: Mapping[str, Any]) -
 
 def _as_arguments(content: Mapping[str, Any], arguments: Mapping[str, Any]) -> dict[str, Any]:
     """The arguments that start a run like this one."""
-    options, eval_env = content["options"], content["eval_env"]
+    options = content["options"]
+    eval_env = content["eval_env"]
     # Given outright, the options of other algorithms would draw a warning.
     unread = unread_by(options["algorithm"])
     if eval_env and "eval_env" not in arguments and (eval_env is True or ":" in eval_env):
@@ -103,13 +104,16 @@ def finished_result(plan: Mapping[str, Any]) -> dict[str, Any] | None:
     """
     if not plan.get("resume"):
         return None
-    content = (folder := RunFolder(plan["out"])).read()
-    stored, history = content["options"], folder.history(content)
+    folder = RunFolder(plan["out"])
+    content = folder.read()
+    stored = content["options"]
+    history = folder.history(content)
     given = {name: plan[name] for name in Options.model_fields if name in plan}
     given["env_kwargs"] = stored["env_kwargs"] | given.get("env_kwargs", {})
     asked = Options.of(given).record()
-    if not history or RETURN not in (last := history[-1]):
+    if not history or RETURN not in history[-1]:
         return None
+    last = history[-1]
     is_same = all(asked[name] == stored.get(name) for name in given)
     is_same &= plan.get("eval_env") in (None, content["eval_env"] or plan["task"])
     if not is_same or not (content["met_target"] or last["frames"] >= stored["frames"]):

@@ -38,7 +38,8 @@ def band_of(curves: Sequence[Sequence[tuple[float, float]]]) -> Band | None:
     after its end: dropping a run that reached its target early would drag the mean down.
     """
     arrays = [np.array(curve, dtype=np.float64).reshape(-1, 2) for curve in curves]
-    arrays = [finite for array in arrays if len(finite := array[np.isfinite(array[:, 1])])]
+    arrays = [array[np.isfinite(array[:, 1])] for array in arrays]
+    arrays = [array for array in arrays if len(array)]
     if not arrays:
         return None
     first_end = min(array[-1, 0] for array in arrays)

@@ -18,14 +18,14 @@ from torchspecs.networks.modes import batch_norms, eval_mode, has_statistics, se
 from torchspecs.networks.per_agent import PerAgentModule, PerAgentNetwork
 from torchspecs.networks.recurrent import RecurrentNetwork
 from torchspecs.networks.shaped.base import shaped_net
-from torchspecs.networks.shaped.choice import SHAPED, Design as NetworkConfig  # TRANSITION
+from torchspecs.networks.shaped.choice import SHAPED, NetworkConfig
 from torchspecs.policy.actor import Actor
-from torchspecs.policy.base import PolicyBase, actors_of
 from torchspecs.policy.critic import UsersCritic
 from torchspecs.policy.group_net import Nets, by_group
 from torchspecs.policy.net_writes import standardised_constraints
 from torchspecs.spec.groups import Group
 from torchspecs.spec.spec import Spec
+from torchspecs.torchrl.policies.base import PolicyBase, actors_of
 from torchspecs.training.network_config import NetworkConfigs
 from torchspecs.training.options import Options
 

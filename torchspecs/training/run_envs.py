@@ -9,9 +9,7 @@ from torchrl.envs import EnvBase
 
 from torchspecs.errors import RunError, SetupError
 from torchspecs.missions.env import mission_names, require_one_numbering
-from torchspecs.spec.records import as_record
-from torchspecs.storage.fit import check_specs
-from torchspecs.storage.lost_limits import check_limits
+from torchspecs.storage.fit import Trained, require_limits, require_tensors
 from torchspecs.tasks.registry import as_task
 from torchspecs.tasks.task import StepFigures
 from torchspecs.torchrl.spec import spec_of
@@ -91,16 +89,17 @@ def open_envs(
 
 def _require_alike(training: EnvBase, evaluation: EnvBase) -> None:
     """Raise unless a policy for the one can play in the other, under the same limits."""
-    content = {"task": None, "needs": [], "networks": {}, "specs": as_record(spec_of(training))}
+    trained = Trained(spec_of(training))
+    spec = spec_of(evaluation)
     try:
-        check_specs(content, evaluation, rows_may_differ=False)
+        require_tensors(trained, spec)
     except RunError as error:
         raise SetupError(
             f"cannot evaluate on `eval_env`: {error} A CandidateNet can be evaluated on more"
             " rows after training, with ts.load(run, env=env)."
         ) from error
     try:
-        check_limits(content, evaluation, {})
+        require_limits(trained, spec)
     except RunError as error:
         raise SetupError(f"cannot evaluate on `eval_env`: {error}") from error
 

@@ -34,12 +34,15 @@ from torchspecs.spec.groups import groups_of
 from torchspecs.spec.records import as_record
 from torchspecs.spec.spec import Spec
 from torchspecs.storage.code_records import factory_arguments, record_code
-from torchspecs.storage.finished import why_finished
-from torchspecs.storage.fit import check_fit, require_normalizing_layers, turns_off_task_rule
+from torchspecs.storage.fit import (
+    check_fit,
+    record_hooks,
+    require_normalizing_layers,
+    turns_off_task_rule,
+)
 from torchspecs.storage.folder import RunFolder
 from torchspecs.storage.loading import has_one_agent
-from torchspecs.storage.lost_limits import record_hooks
-from torchspecs.storage.saving import Saver
+from torchspecs.storage.saving import Saver, why_finished
 from torchspecs.storage.stored_code import taken_from_run, trust_given_options
 from torchspecs.tasks.registry import as_task
 from torchspecs.torchrl.envs.foreign import TorchRLEnv
@@ -438,7 +441,7 @@ def _has_finished(
     request: Request, setup: _Setup, header: dict[str, Any], saver: Saver, progress: bool
 ) -> bool:
     """Whether the resumed run has nothing left to do. If so, this says why."""
-    reason = why_finished(request.stored, header, saver.progress.history)
+    reason = why_finished(request.stored, header)
     if not reason:
         return False
     options = setup.options

@@ -14,15 +14,15 @@ from torchspecs.evaluation.policy_env import remembered
 from torchspecs.masks.rules import Rules
 from torchspecs.networks.shaped.base import ShapedNet
 from torchspecs.networks.shaped.choice import SHAPED
-from torchspecs.policy.base import PolicyBase, actors_of
 from torchspecs.policy.group_net import GroupNet, Nets
-from torchspecs.policy.q_policy import MaskedQPolicy
 from torchspecs.spec.records import as_record
 from torchspecs.storage.fit import check_fit, record_hooks, turns_off_task_rule
 from torchspecs.storage.folder import RunFolder
 from torchspecs.storage.loading import require_code
 from torchspecs.storage.network_shapes import network_shape
-from torchspecs.storage.weights import load_critics_that_fit, load_weights
+from torchspecs.storage.weights import critic_weights, load_critics_that_fit, load_weights
+from torchspecs.torchrl.policies.base import PolicyBase, actors_of
+from torchspecs.torchrl.policies.q_policy import MaskedQPolicy
 from torchspecs.training.config import OF_THE_LAYERS
 from torchspecs.training.network_config import common_kind, network_records, networks_of
 from torchspecs.training.options import SELECTION, Options
@@ -45,7 +45,7 @@ class WarmStart:
     origin: str | bool = True
 
     @classmethod
-    def of(cls, init: Any, net: Nets, mask_hook: Rules) -> "WarmStart":
+    def of(cls, init: object, net: Nets, mask_hook: Rules) -> "WarmStart":
         """A policy is left as it is: its own net, if it has one, is copied."""
         if isinstance(init, str | os.PathLike):
             content = RunFolder(init).read()
@@ -78,7 +78,7 @@ class WarmStart:
             "options": trained_with,
             "networks": network_records(networks),
             "policy": init.state_dict(),
-            "critics": [actor.critic and actor.critic.state_dict() for actor in actors],
+            "critics": critic_weights(init),
         }
         return cls(content, options, net)
 
