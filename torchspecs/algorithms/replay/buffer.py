@@ -61,6 +61,7 @@ class Replay:
         self.n_step = np.zeros(steps * envs, np.int8)
         self._keys = list(keys)
         self._columns: dict[Key, ndarray] = {}  # Each is `[steps * envs, ...]`.
+        self._by_env: dict[Key, ndarray] = {}  # The same memory, as `[envs, steps, ...]`.
         self._cursor = 0
         self._restored: dict[Key, ndarray] = {}
         # What it takes to give the frames back as they came.
@@ -82,10 +83,8 @@ class Replay:
         self._write(self._as_arrays(batch, self._columns), n_step)
 
     def _as_arrays(self, batch: Batch, keys: Iterable[Key]) -> dict[Key, ndarray]:
-        values = {key: batch[key] for key in keys}
-        for key in self._bfloat_keys:  # NumPy has no such type.
-            values[key] = values[key].float()
-        return {key: value.numpy(force=True) for key, value in values.items()}
+        widened = {key: batch[key].float() for key in self._bfloat_keys}  # NumPy has no such type.
+        return {key: widened.get(key, batch[key]).numpy(force=True) for key in keys}
 
     def _allocate(self, batch: Batch) -> None:
         keys = [key for key in self._keys if isinstance(batch.get(key), torch.Tensor)]
@@ -94,6 +93,7 @@ class Replay:
         self._device = batch.device
         values = self._as_arrays(batch, keys)
         self._columns = {key: self._new_column(value) for key, value in values.items()}
+        self._by_env = {key: self._viewed_by_env(rows) for key, rows in self._columns.items()}
         restored = self._restored
         self._restored = {}
         shapes = {key: frames.shape[2:] for key, frames in restored.items()}
@@ -110,17 +110,18 @@ class Replay:
                 " `buffer_size`."
             ) from error
 
+    def _viewed_by_env(self, column: ndarray) -> ndarray:
+        return column.reshape(self.steps, self.envs, *column.shape[1:]).swapaxes(0, 1)
+
     def _write(self, values: Mapping[Key, ndarray], n_step: ndarray | None) -> None:
         """Write `[envs, time, ...]` values, or as many of the newest as fit."""
         count = min(next(iter(values.values())).shape[1], self.steps)
         end = self._cursor + count
         wraps = end > self.steps
         places = np.arange(self._cursor, end) % self.steps if wraps else slice(self._cursor, end)
-        for key, column in self._columns.items():
-            by_step = column.reshape(self.steps, self.envs, *column.shape[1:])
-            by_step[places] = values[key][:, -self.steps :].swapaxes(0, 1)
-        by_step = self.n_step.reshape(self.steps, self.envs)
-        by_step[places] = 1 if n_step is None else n_step[:, -self.steps :].T
+        for key, by_env in self._by_env.items():
+            by_env[:, places] = values[key][:, -count:]
+        self._viewed_by_env(self.n_step)[:, places] = 1 if n_step is None else n_step[:, -count:]
         self._cursor = end % self.steps
         self.filled = min(self.filled + count, self.steps)
 
