@@ -42,6 +42,7 @@ OPERATIONS = [
     lambda a, b: a * (b > 0.01).cumprod(0).sum(0) + 0.9 ** b.tanh() * a.mean(),
     lambda a, b: torch.where((a > -1.01).all(-1, keepdim=True), a.nan_to_num(), b),
     lambda a, b: ((b > 0.01).byte() - 0.5).mul_(3) * a + b,
+    lambda a, b: a.max(0).values * b + a.max(-1, keepdim=True).indices,
     changed_in_place,
 ]
 

@@ -21,7 +21,7 @@ from torchspecs._compat.torch_calls import Operator, works_in_place
 aten = torch.ops.aten
 Step = Callable[[], object]
 Operand = ndarray | float
-# Takes the array to write, then the call's arguments. None leaves the call to the operator itself.
+# Takes the arrays to write, then the call's arguments. None leaves the call to the operator itself.
 Recipe = Callable[..., list[Step] | None]
 
 DTYPES = {
@@ -45,7 +45,7 @@ def steps_for(
 ) -> list[Step]:
     """Steps that write `operator(*args, **kwargs)` into `outs`, with arrays for tensors."""
     recipe = _RECIPES.get(operator)
-    steps = None if recipe is None else recipe(outs[0], *args, **kwargs)
+    steps = None if recipe is None else recipe(*outs, *args, **kwargs)
     if steps is not None:
         return steps
     options = {name: _as_tensors(value) for name, value in kwargs.items()}
@@ -170,6 +170,18 @@ def _sum(
 def _mean(out: ndarray, value: ndarray, **options: object) -> list[Step] | None:
     steps = _sum(out, value, None, False, **options)
     return steps and [*steps, partial(np.divide, out, np.asarray(value.size, out.dtype), out)]
+
+
+def _max(
+    largest: ndarray, indices: ndarray, value: ndarray, axis: int, keepdim: bool = False
+) -> list[Step] | None:
+    if not value.ndim:
+        return None
+    if not keepdim:
+        largest = np.expand_dims(largest, axis)
+        indices = np.expand_dims(indices, axis)
+    find = partial(value.argmax, axis, indices, keepdims=True)
+    return [find, *_into(torch.gather)(largest, value, axis, indices)]
 
 
 def _running_product(
@@ -341,6 +353,7 @@ _RECIPES: dict[Operator, Recipe] = {
     aten.sum.default: _sum,
     aten.sum.dim_IntList: _sum,
     aten.mean.default: _mean,
+    aten.max.dim: _max,
     aten.cumprod.default: _running_product,
     aten.any.dim: partial(_reduce_flags, np.logical_or),
     aten.all.dim: partial(_reduce_flags, np.logical_and),
