@@ -4,11 +4,12 @@ import operator
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
 from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from gymnasium import spaces
+from numpy.typing import ArrayLike
 from torch import Tensor
 from torchrl import data as specs
 
@@ -23,18 +24,67 @@ from torchspecs.torchrl.internals.core import fits_a_spec
 
 # NumPy arrays, or tensors, by their key in a tensordict.
 Arrays = dict[Key, Any]
+Shape = tuple[int, ...]
 
 _RESERVED = {"action", "reward", "done", "terminated", "truncated", "next"}
 _WIDER = {"uint16": "int32", "uint32": "int64", "uint64": "int64"}
 
 
-class _Leaf(NamedTuple):
-    key: Key
-    path: Path
-    spec: specs.TensorSpec
-    shape: tuple[int, ...]
-    dtype: np.dtype
-    start: np.ndarray | None
+class LeafCodec:
+    """One entry of an observation, as arrays that fit its spec. `policy.act` reads with it too.
+
+    Args:
+        start: The simulator's value for category 0, unless that is 0.
+        advice: What a message tells the user to do.
+    """
+
+    def __init__(
+        self, key: Key, spec: specs.TensorSpec, start: ArrayLike | None, advice: str
+    ) -> None:
+        self.key = key
+        self.spec = spec
+        self.shape = tuple(spec.shape)
+        known = torch.float32 if spec.dtype == torch.bfloat16 else spec.dtype  # NumPy has none.
+        self.dtype = torch.empty(0, dtype=known, device="cpu").numpy().dtype
+        self.start = None if start is None else np.asarray(start)
+        self._advice = advice
+
+    def read(self, values: object, size: int) -> np.ndarray:
+        """A new `[size, *shape]` array from one value per row."""
+        try:
+            given = np.array(values, order="C")
+            array = given if given.dtype == self.dtype else self._cast(given)
+        except SpecError:
+            raise
+        except (TypeError, ValueError, OverflowError) as error:
+            raise SpecError(
+                f"the observation {self.key!r} does not fit its space, of shape"
+                f" {list(self.shape)}: {error}. {self._advice}."
+            ) from error
+        shape = (size, *self.shape)
+        if array.shape != shape:
+            if not _same_layout(array.shape, shape):
+                raise _other_shape(self.key, array.shape[1:], self.shape, self._advice)
+            array = array.reshape(shape)
+        return array if self.start is None else array - self.start
+
+    @np.errstate(all="ignore")
+    def _cast(self, given: np.ndarray) -> np.ndarray:
+        """`given` in our dtype. Floats may be rounded; any other change of a value raises."""
+        kind = given.dtype.kind
+        array = given.astype(self.dtype)
+        if kind == "b" or (self.dtype.kind == "f" and kind != "O"):
+            return array
+        # NumPy turns None into NaN.
+        lost = given == np.array(None) if self.dtype.kind == "f" else array != given
+        if np.count_nonzero(lost):
+            scale = self.dtype == np.uint8 and kind == "f" and given.max() <= 1
+            raise SpecError(
+                f"the observation {self.key!r} holds {given[lost][0]}, which does not fit its"
+                f" space, of dtype {self.dtype}. {self._advice}, or convert the values"
+                f"{': for pixels in 0..1, multiply by 255 and round' if scale else ''}."
+            )
+        return array
 
 
 class ObservationCodec:
@@ -49,30 +99,30 @@ class ObservationCodec:
 
     def spec(self) -> specs.Composite:
         """One observation's spec."""
-        return specs.Composite({leaf.key: leaf.spec.clone() for leaf in self._leaves})
+        return specs.Composite({leaf.key: leaf.spec.clone() for _, leaf in self._leaves})
 
     def stack(self, observations: Sequence[Any]) -> Arrays:
         """New `[len(observations), ...]` arrays from one observation per env or agent."""
         arrays = {}
-        for leaf in self._leaves:
+        for path, leaf in self._leaves:
             values = observations
-            for step in leaf.path:
+            for step in path:
                 values = [value[step] for value in values]
-            arrays[leaf.key] = _array(leaf, values, len(values))
+            arrays[leaf.key] = leaf.read(values, len(values))
         return arrays
 
     def store(self, observation: object, arrays: Arrays, row: int) -> None:
         """Write one observation into a row of each array."""
-        for leaf in self._leaves:
-            value = _at(observation, leaf.path)
+        for path, leaf in self._leaves:
+            value = _at(observation, path)
             fits = type(value) is np.ndarray and value.shape == leaf.shape
             if not (fits and value.dtype == leaf.dtype and leaf.start is None):
-                value = _array(leaf, [value], 1)[0]
+                value = leaf.read([value], 1)[0]
             arrays[leaf.key][row] = value
 
     def read_batch(self, batch: object, size: int) -> Arrays:
         """New `[size, ...]` arrays from a vector env's batch of observations."""
-        return {leaf.key: _array(leaf, _at(batch, leaf.path), size) for leaf in self._leaves}
+        return {leaf.key: leaf.read(_at(batch, path), size) for path, leaf in self._leaves}
 
 
 def _at(value: Any, path: Path) -> Any:
@@ -81,60 +131,35 @@ def _at(value: Any, path: Path) -> Any:
     return value
 
 
-def _array(leaf: _Leaf, values: Any, size: int) -> np.ndarray:
-    try:
-        given = np.array(values)
-        array = given if given.dtype == leaf.dtype else _cast(leaf, given)
-    except SpecError:
-        raise
-    except (TypeError, ValueError, OverflowError) as error:
-        raise SpecError(
-            f"the observation {leaf.key!r} does not fit its space, of shape"
-            f" {list(leaf.shape)}: {error}. Correct the env's observation_space."
-        ) from error
-    shape = (size, *leaf.shape)
-    if array.shape != shape:
-        if not _same_layout(array.shape, shape):
-            swapped = sorted(array.shape) == sorted(shape)
-            raise SpecError(
-                f"the observation {leaf.key!r} has shape {list(array.shape[1:])}, which does not"
-                f" fit its space, of shape {list(leaf.shape)}. Correct the env's observation_space"
-                f"{', or transpose the observation: its axes look swapped' if swapped else ''}."
-            )
-        array = array.reshape(shape)
-    return array if leaf.start is None else array - leaf.start
+def leading_axes(found: Shape, shape: Shape, key: Key, advice: str) -> Shape:
+    """The axes of a batch of any size, in front of one observation's `shape`."""
+    depth = len(found) - len(shape)
+    if depth >= 0 and found[depth:] == shape:
+        return found[:depth]
+    if _same_layout(found, shape):
+        return ()
+    raise _other_shape(key, found, shape, advice)
+
+
+def _other_shape(key: Key, found: Shape, shape: Shape, advice: str) -> SpecError:
+    if sorted(found[-len(shape) :]) == sorted(shape):
+        advice = f"Its axes look swapped. {advice}, or transpose it"
+    return SpecError(
+        f"the observation {key!r} has shape {list(found)}; expected {list(shape)}, after any batch"
+        f" axes. {advice}."
+    )
 
 
 @cache
-def _same_layout(given: tuple[int, ...], expected: tuple[int, ...]) -> bool:
+def _same_layout(given: Shape, expected: Shape) -> bool:
     """Whether a reshape only merges neighbouring axes, or only splits them, and so mixes none."""
     ours, theirs = (list(accumulate(shape, operator.mul, initial=1)) for shape in (given, expected))
     return ours[-1] == theirs[-1] and (set(ours) <= set(theirs) or set(theirs) <= set(ours))
 
 
-def _cast(leaf: _Leaf, given: np.ndarray) -> np.ndarray:
-    """`given` in the leaf's dtype. Floats may be rounded; any other change of a value raises."""
-    kind = given.dtype.kind
-    if kind == "b" or (leaf.dtype.kind == "f" and kind != "O"):
-        return given.astype(leaf.dtype)
-    if kind in "iu":
-        array = given.astype(leaf.dtype)
-    else:
-        with np.errstate(invalid="ignore"):  # For a NaN, which is reported below.
-            array = given.astype(leaf.dtype)
-    # NumPy turns None into NaN.
-    lost = given == np.array(None) if leaf.dtype.kind == "f" else array != given
-    if np.count_nonzero(lost):
-        scale = leaf.dtype == np.uint8 and kind == "f" and given.max() <= 1
-        raise SpecError(
-            f"the observation {leaf.key!r} holds {given[lost][0]}, which does not fit its space, of"
-            f" dtype {leaf.dtype}. Correct the env's observation_space, or convert the values"
-            f"{': for pixels in 0..1, multiply by 255 and round' if scale else ''}."
-        )
-    return array
-
-
-def _leaves(space: Any, path: Path, names: tuple[str, ...] | None) -> Iterator[_Leaf]:
+def _leaves(
+    space: Any, path: Path, names: tuple[str, ...] | None
+) -> Iterator[tuple[Path, LeafCodec]]:
     refuse_old_gym(space, "the observation space")
     names = ("observation",) if names is None else names
     if isinstance(space, spaces.Dict | spaces.Tuple):
@@ -156,8 +181,7 @@ def _leaves(space: Any, path: Path, names: tuple[str, ...] | None) -> Iterator[_
         return
     spec = _leaf_spec(space, names)
     start = space.start if np.any(getattr(space, "start", 0)) else None
-    dtype = torch.empty(0, dtype=spec.dtype).numpy().dtype
-    yield _Leaf(as_key(names), path, spec, tuple(spec.shape), dtype, start)
+    yield path, LeafCodec(as_key(names), spec, start, "Correct the env's observation_space")
 
 
 def _leaf_spec(space: object, names: tuple[str, ...]) -> specs.TensorSpec:
@@ -198,12 +222,12 @@ def _native_rows(part: ActionPart, stored: Tensor) -> list[object]:
 
 
 class ActionCodec:
-    """An action space under `"action"`, part by part, and the way back to native values."""
+    """An action space, part by part, under `"action"` or `keys`; and the way back to its values."""
 
-    def __init__(self, space: object) -> None:
+    def __init__(self, space: object, keys: Sequence[Key] = ()) -> None:
         self.action_spec = ActionSpec.of(space)
         self.parts = parts_of(self.action_spec)
-        self.keys = [as_key(("action", *map(str, part.path))) for part in self.parts]
+        self.keys = list(keys) or [as_key(("action", *map(str, p.path))) for p in self.parts]
         for name in (name for key in self.keys for name in as_path(key) if not fits_a_spec(name)):
             raise SpecError(
                 f"the action {name!r} has a name that TorchRL keeps for itself. Rename it."
@@ -222,6 +246,15 @@ class ActionCodec:
     def batch(self, actions: Mapping[Key, Tensor]) -> Any:
         """The actions as a vector env takes them."""
         return nest([(p.path, a) for p, a in zip(self.parts, self._arrays(actions), strict=True)])
+
+    def shaped(self, actions: Mapping[Key, Tensor], leading: Shape) -> object:
+        """`batch` with these leading axes. With none, a `Discrete` action is an int."""
+        leaves = []
+        for part, rows in zip(self.parts, self._arrays(actions), strict=True):
+            array = rows.reshape(leading + part.shape)
+            is_int = not (array.ndim or part.is_continuous or part.is_integer_box)
+            leaves.append((part.path, int(array) if is_int else array))
+        return nest(leaves, lambda items: {str(name): value for name, value in items})
 
     def by_kind(self, actions: Mapping[Key, Tensor]) -> tuple[np.ndarray, np.ndarray]:
         """The continuous actions as float32 and the discrete ones as int32, each `[rows, n]`."""

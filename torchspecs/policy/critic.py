@@ -47,7 +47,10 @@ class Critic(nn.Module):
         in_keys: The observations that it reads.
         built_from: The options and the user's critic that `add_critic` built it from.
         is_stale: Whether the policy has been given other weights than it was trained beside.
+        runs_actor: Whether it values the actions that the mask and the actor's hooks allow.
     """
+
+    runs_actor = True
 
     def __init__(self, in_keys: Iterable[Key]) -> None:
         super().__init__()
@@ -59,6 +62,11 @@ class Critic(nn.Module):
     @property
     def scores_rows(self) -> bool:
         """Whether `on_rows` works: an agent's value follows from its own observations alone."""
+        return False
+
+    @property
+    def is_central(self) -> bool:
+        """Whether it is known to read the other agents of its group."""
         return False
 
     def on_rows(self, inputs: list[Tensor]) -> Tensor:

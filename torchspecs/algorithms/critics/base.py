@@ -26,6 +26,11 @@ class ValueNet(nn.Module):
         """Whether it sees each agent alone, and so also takes a batch with one agent per row."""
         return False
 
+    @property
+    def is_central(self) -> bool:
+        """Whether it is one of ours that lays the agents of its group side by side."""
+        return False
+
     def forward(self, states: Batch) -> Tensor:
         """`[*batch, *agents]`."""
         raise NotImplementedError
@@ -34,6 +39,8 @@ class ValueNet(nn.Module):
 class StateValue(Critic):
     """A `ValueNet`, with the scale of the returns that it learns."""
 
+    runs_actor = False
+
     def __init__(self, net: ValueNet) -> None:
         super().__init__(net.in_keys)
         self.net = net
@@ -41,6 +48,10 @@ class StateValue(Critic):
     @property
     def scores_rows(self) -> bool:
         return self.net.scores_rows
+
+    @property
+    def is_central(self) -> bool:
+        return self.net.is_central
 
     def on_rows(self, inputs: list[Tensor]) -> Tensor:
         rows = Batch(zip(self.in_keys, inputs, strict=True), (len(inputs[0]),), {})

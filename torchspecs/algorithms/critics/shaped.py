@@ -77,6 +77,10 @@ class ShapedCritic(ValueNet):
     def scores_rows(self) -> bool:
         return self.team is None and isinstance(self.net, _Value) and not self._reads_mask
 
+    @property
+    def is_central(self) -> bool:
+        return self.team is not None
+
     def forward(self, states: Batch) -> Tensor:
         group = self._group
         mask = mask_at(group, states, Stage.GIVEN) if self._reads_mask else None

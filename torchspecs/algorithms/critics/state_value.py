@@ -76,6 +76,10 @@ class DefaultCritic(ValueNet):
     def scores_rows(self) -> bool:
         return isinstance(self.module, DefaultNetwork)
 
+    @property
+    def is_central(self) -> bool:
+        return isinstance(self.module, _WideCritic) and self.module.is_central
+
     def forward(self, states: Batch) -> Tensor:
         inputs = [states[key] for key in self.in_keys]
         if self.normalizer is not None:
@@ -112,10 +116,9 @@ class _WideCritic(nn.Module):
         size = size * agents + (self.state.size if self.state else 0)
         self.head = mlp(size, hidden, agents, out_gain=1.0)
 
-    def __setstate__(self, state: dict[str, object]) -> None:
-        super().__setstate__(state)
-        if "state" not in self._modules:  # TRANSITION: the first release's pickles lack it.
-            self.state = None
+    @property
+    def is_central(self) -> bool:
+        return bool(self._pooled)
 
     def forward(self, *inputs: Tensor) -> Tensor:
         """`[*batch, *agents, 1]`, from one tensor per key of `in_keys`."""

@@ -22,7 +22,7 @@ from torchspecs.policy.inference.positions import guide_of
 from torchspecs.spec.batch import Batch
 from torchspecs.spec.groups import Group
 from torchspecs.torchrl.masking.action_spec import mask_info
-from torchspecs.torchrl.policies.base import PolicyBase, actors_by_group
+from torchspecs.torchrl.policies.base import PolicyBase, inference_of
 
 _MAX_CACHED_POSITIONS = 10_000
 _OTHER_OPPONENTS = 'Otherwise play against "random", "pool", a run or a function.'
@@ -109,7 +109,7 @@ class GuidedSearch(_Searcher):
             raise SetupError(
                 "only a policy from ts.train or ts.load guides a search. Leave `simulations` out."
             )
-        self._guide = guide_of(actors_by_group(policy), self.games, self._players)
+        self._guide = guide_of(inference_of(policy), self.games, self._players)
 
     def _search(self, position: Position, allowed: list[int]) -> int:
         return mcts_move(position, allowed, self._simulations, seeded_by_torch(), self._guide)

@@ -1,48 +1,53 @@
 """What `act` remembers from one step to the next."""
 
-from typing import Any
+import math
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
-from tensordict import NestedKey
 from torch import Tensor
 
 from torchspecs.errors import SetupError
 from torchspecs.masks.layouts import MisfitError, bools
-from torchspecs.policy.inference.entries import Shape
+from torchspecs.spec.batch import Key
 
 
-class Past:
-    """One group's recurrent states and past frames, as `[envs, agents, ...]` tensors.
+class GroupMemory:
+    """One group's recurrent states and past frames. A row is one of some `seats` in one env.
 
     Attributes:
         started: `[envs, agents]`: who has acted in this episode. The other rows hold nothing.
-        shared: The states that are outside the group, as `[envs, ...]`.
+        shared: The recurrent states that are outside the group, as `[envs, ...]`.
     """
 
-    def __init__(self, batch: Shape, agents: int) -> None:
+    def __init__(self, batch: tuple[int, ...], agents: int) -> None:
         self.batch = batch
-        self.started = np.zeros((np.prod(batch, dtype=int), agents), bool)
-        self.entries: dict[NestedKey, Tensor] = {}
-        self.shared: dict[NestedKey, Tensor] = {}
+        self.started = np.zeros((math.prod(batch), agents), bool)
+        self.shared: dict[Key, Tensor] = {}
+        self._entries: dict[Key, Tensor] = {}
 
-    def recall(self, key: NestedKey, seats: list[int], blank: Tensor | None) -> Tensor | None:
-        """These agents' rows, and `blank` for those whose episode starts now."""
-        if (kept := self.entries.get(key)) is None:
-            return blank
-        kept = kept[:, seats]
-        blank = torch.zeros_like(kept) if blank is None else blank
-        if blank.shape != kept.shape:
+    def restarts(self, seats: Sequence[int]) -> Tensor:
+        """`[rows]` bools: whose episode starts now."""
+        return torch.from_numpy(~self.started[:, seats].ravel())
+
+    def recall(self, key: Key, seats: Sequence[int], shape: Sequence[int] | None) -> Tensor | None:
+        """A new `[rows, *shape]` tensor, or None if nothing has been kept."""
+        kept = self._entries.get(key)
+        if kept is None:
+            return None
+        if shape is not None and kept.shape[2:] != shape:
             raise SetupError("this memory is another policy's. Make one with policy.memory().")
-        started = torch.from_numpy(self.started[:, seats]).to(kept.device)
-        return torch.where(started.view(*started.shape, *[1] * (kept.ndim - 2)), kept, blank)
+        return kept[:, list(seats)].flatten(0, 1)
 
-    def keep(self, seats: list[int], entries: dict[NestedKey, Tensor]) -> None:
-        """Store `[envs, len(seats), ...]` tensors."""
-        for key, new in entries.items():
-            kept = self.entries.get(key, new.new_zeros(*self.started.shape, *new.shape[2:]))
+    def keep(self, seats: Sequence[int], entries: Mapping[Key, Tensor]) -> None:
+        """Store `[rows, ...]` tensors."""
+        for key, rows in entries.items():
+            new = rows.unflatten(0, (-1, len(seats)))
+            kept = self._entries.get(key)
+            if kept is None:
+                kept = rows.new_zeros(*self.started.shape, *rows.shape[1:])
             # Not in place: a tensor of inference mode could not be changed outside it.
-            self.entries[key] = kept.index_copy(1, torch.tensor(seats, device=new.device), new)
+            self._entries[key] = kept.index_copy(1, torch.tensor(seats, device=new.device), new)
         self.started[:, seats] = True
 
 
@@ -53,36 +58,37 @@ class Memory:
     """
 
     def __init__(self) -> None:
-        self._groups: dict[str, Past] = {}
+        self._groups: dict[str, GroupMemory] = {}
 
-    def reset(self, done: Any = None) -> None:
+    def reset(self, done: object = None) -> None:
         """Forget everything; or, given one flag per env, the episodes that have ended."""
         if done is None:
             self._groups.clear()
-        for past in self._groups.values():
-            started = past.started.reshape(*past.batch, -1)
+        for memory in self._groups.values():
+            started = memory.started.reshape(*memory.batch, -1)
             try:
                 flags = bools(done)
             except MisfitError:
                 flags = None
-            if flags is not None and flags.shape == (*past.batch, 1):
+            if flags is not None and flags.shape == (*memory.batch, 1):
                 flags = flags[..., 0]
             if flags is None or flags.shape != started.shape[: flags.ndim]:
                 raise SetupError(
-                    f"done is {done!r:.60}; expected bools of shape {list(past.batch)}, one for"
+                    f"done is {done!r:.60}; expected bools of shape {list(memory.batch)}, one for"
                     " each env. Leave it out to forget everything."
                 )
             started[flags] = False
 
 
-def past_of(memory: Memory, group: str, batch: Shape, agents: int) -> Past:
+def group_memory(memory: Memory, group: str, batch: tuple[int, ...], agents: int) -> GroupMemory:
     """A group's part of a memory."""
-    past = memory._groups.get(group)
-    if past is None or not past.started.any():
-        past = memory._groups[group] = Past(batch, agents)
-    if (past.batch, past.started.shape[1]) != (batch, agents):
+    part = memory._groups.get(group)
+    if part is None or not part.started.any():
+        part = GroupMemory(batch, agents)
+        memory._groups[group] = part
+    if part.batch != batch or part.started.shape[1] != agents:
         raise SetupError(
-            f"this memory is for a batch of shape {list(past.batch)}, and the observation has"
+            f"this memory is for a batch of shape {list(part.batch)}, and the observation has"
             f" {list(batch)}. Keep one memory for each env or batch, or call memory.reset()."
         )
-    return past
+    return part

@@ -1,5 +1,6 @@
 """A policy in the positions of a game: OpenSpiel's states in `act`, and the guide of a search."""
 
+from collections.abc import Callable, Hashable
 from functools import partial
 from typing import Any
 
@@ -14,40 +15,43 @@ from torchspecs.games.search.trees import (
     require_searchable,
     seeded_by_torch,
 )
-from torchspecs.policy.inference import agents
-from torchspecs.policy.inference.rows import Given
+from torchspecs.policy.inference.calls import Inference, seat_of
+from torchspecs.policy.inference.replay import Arguments, replay_of
 from torchspecs.simulators.openspiel.games import SpielGames, player_name
 from torchspecs.simulators.openspiel.view import View, is_state
 
 _WITHOUT = "Leave `simulations` out."
 
 
-def from_state(actors: agents.Actors, given: Given, agent: Any) -> tuple[Given, Any]:
+def from_state(policy: Inference, given: Arguments, agent: Hashable) -> tuple[Arguments, Hashable]:
     """For an OpenSpiel state, what its player sees and may do; and that player."""
-    state = given.observation
+    state: Any = given.observation
     if state.is_terminal() or state.is_chance_node():
         why = "the game is over" if state.is_terminal() else "chance moves next"
         raise SetupError(f"nobody acts in this state: {why}. Pass a state in which a player does.")
-    view, player = View(state.get_game()), state.current_player()
+    player = state.current_player()
     if agent is not None:
-        player = agents.seat_of(actors, agent)[1] or 0
+        player = seat_of(policy.actors, agent)[1] or 0
     elif player < 0:
         raise SetupError("the players move at once in this state. Say who acts, as in agent=0.")
-    mask, name = view.mask(state, player), player_name(player) if view.players > 1 else None
+    view = View(state.get_game())
+    mask = view.mask(state, player)
     if not mask.any():
         raise SetupError(f"player {player} has no move in this state. Leave `agent` out.")
-    given = given._replace(observation=view.observation(state, player))
-    # The state knows nothing of the env's rules, so `allowed` asks for their result.
-    has_rules = bool(agents.seat_of(actors, name)[0].native.rules)
-    if given.mask is not False and (given.mask is not None or has_rules):
-        mask &= agents.allowed(actors, given, name).reshape(mask.shape)
-    return given._replace(mask=mask, mask_form="allowed"), name
+    name = player_name(player) if view.players > 1 else None
+    actor, _ = seat_of(policy.actors, name)
+    observation = view.observation(state, player)
+    # The state knows nothing of the env's rules, so the reader asks for their result.
+    if given.mask is not False and (given.mask is not None or actor.native.rules):
+        limits = replay_of(actor).limits.masks(observation, given.mask, given.mask_form, ())
+        mask &= limits[actor.group.mask_key].numpy().reshape(mask.shape)
+    return given._replace(observation=observation, mask=mask, mask_form="allowed"), name
 
 
-def guide_of(actors: agents.Actors, games: Games, players: int) -> Guide:
+def guide_of(policy: Inference, games: Games, players: int) -> Guide:
     """The policy and its critic as a guide, or an error if they cannot be one."""
     require_searchable(games, players, "the policy", _WITHOUT)
-    for actor in actors.values():
+    for actor in policy.actors.values():
         if actor.memory_keys:
             raise SetupError(f"a recurrent policy cannot guide a search. {_WITHOUT}")
         if actor.critic is None or actor.critic.is_stale:
@@ -55,23 +59,32 @@ def guide_of(actors: agents.Actors, games: Games, players: int) -> Guide:
                 "a search needs the policy's trained critic, which a policy from ts.train or"
                 f" ts.load has; pass `critic=` to ts.load if it was your own. Or: {_WITHOUT}"
             )
+    reason = policy.why_not_alone(with_critic=True)
+    if reason:
+        raise SetupError(f"a search asks one player at a time, and {reason} Or: {_WITHOUT}")
 
-    def ask(question: Any, agent: Any, observation: Any, mask: np.ndarray) -> Any:
-        try:
-            return question(Given(observation, mask, "allowed", None, None, None, None), str(agent))
-        except SetupError as error:
-            raise SetupError(
-                "this policy cannot guide a search, which shows it one player's observation alone:"
-                f" no central critic's inputs, past frames or mission. {_WITHOUT}"
-            ) from error
+    def value(given: Arguments, agent: str) -> object:
+        return policy.value(given, None, agent)
 
-    def value(given: Given, agent: str) -> float:
-        return agents.value(actors, given, None, agent)
-
-    return Guide(games, partial(ask, partial(agents.chances, actors)), partial(ask, value))
+    return Guide(games, partial(_ask, policy.chances), partial(_ask, value))
 
 
-def searched(actors: agents.Actors, state: Any, mask: np.ndarray, simulations: Any) -> int:
+def _ask(
+    question: Callable[[Arguments, str], object],
+    agent: Hashable,
+    observation: object,
+    mask: np.ndarray,
+) -> object:
+    try:
+        return question(Arguments(observation, mask, "allowed"), str(agent))
+    except SetupError as error:
+        raise SetupError(
+            "this policy cannot guide a search, which shows it one player's observation alone:"
+            f" no central critic's inputs, past frames or mission. {_WITHOUT}"
+        ) from error
+
+
+def searched(policy: Inference, state: Any, mask: np.ndarray, simulations: object) -> int:
     """The move that a guided search finds in an OpenSpiel state."""
     count = checked_simulations(simulations)
     if not is_state(state):
@@ -81,5 +94,5 @@ def searched(actors: agents.Actors, state: Any, mask: np.ndarray, simulations: A
         )
     if not mask.any():
         raise NoLegalActionError("`mask` forbids every legal move of this state. Allow one.")
-    guide = guide_of(actors, SpielGames(state.get_game()), state.num_players())
+    guide = guide_of(policy, SpielGames(state.get_game()), state.num_players())
     return mcts_move(state, np.flatnonzero(mask).tolist(), count, seeded_by_torch(), guide)

@@ -22,11 +22,10 @@ from torchspecs.networks.recurrent import CELLS, RecurrentNetwork
 from torchspecs.policy.actor import Actor
 from torchspecs.policy.group_net import GroupNet, Nets, RecurrentNet, group_nets, with_memories
 from torchspecs.policy.hook import MaskHooks
-from torchspecs.policy.inference.agents import act, value
+from torchspecs.policy.inference.calls import Inference
 from torchspecs.policy.inference.memory import Memory
-from torchspecs.policy.inference.player import Chooser
 from torchspecs.policy.inference.positions import from_state, searched
-from torchspecs.policy.inference.rows import Given
+from torchspecs.policy.inference.replay import Arguments
 from torchspecs.simulators.openspiel.view import is_state
 from torchspecs.spec.batch import Batch, Key, as_path
 from torchspecs.spec.groups import pick_group
@@ -54,7 +53,12 @@ class PolicyBase(SavedWhole, TensorDictModuleBase):
 
     Attributes:
         env_missions: From `load`, for an env that numbers its missions otherwise than the run did.
+        row_wise: Set it to True if your net, hooks, `Dependent` rules and critic work out each
+            agent's result from its own row alone. `act` and `value` then answer for some agents
+            without the rest of their group.
     """
+
+    row_wise = False
 
     def __init__(
         self,
@@ -196,12 +200,13 @@ class PolicyBase(SavedWhole, TensorDictModuleBase):
             An int for a `Discrete` space; else an array, or a dict or tuple of those. A batch gives
             arrays with its axes in front, and `{agent: observation}` gives `{agent: action}`.
         """
-        given = Given(observation, mask, mask_form, bounds, mission, state, memory)
+        inference = inference_of(self)
+        given = Arguments(observation, mask, mask_form, bounds, mission, state, memory)
         if is_state(observation):
-            given, agent = from_state(self._actors, given, agent)
+            given, agent = from_state(inference, given, agent)
         if simulations is not None:
-            return searched(self._actors, observation, given.mask, simulations)
-        return act(self._chooser(), self._actors, given, group, agent, greedy=greedy)
+            return searched(inference, observation, given.mask, simulations)
+        return inference.act(given, group, agent, greedy=greedy)
 
     def value(
         self,
@@ -220,23 +225,15 @@ class PolicyBase(SavedWhole, TensorDictModuleBase):
         It takes what `act` takes, and gives a float, an array for a batch, or `{agent: value}`.
         Only what the critic reads is needed. `memory` is not advanced, so call this before `act`.
         """
-        given = Given(observation, mask, mask_form, None, mission, state, memory)
+        inference = inference_of(self)
+        given = Arguments(observation, mask, mask_form, None, mission, state, memory)
         if is_state(observation):
-            given, agent = from_state(self._actors, given, agent)
-        return value(self._actors, given, group, agent)
+            given, agent = from_state(inference, given, agent)
+        return inference.value(given, group, agent)
 
     def memory(self) -> Memory:
         """An empty memory for `act`, which keeps recurrent states and past frames in it."""
         return Memory()
-
-    def _chooser(self) -> Chooser:
-        if _runs_its_actors_alone(self):
-            return Chooser(
-                lambda actor, td: self._act_in([actor], td), True, hasattr(self, "get_dist")
-            )
-        # `act` takes a mission's name or its trained number.
-        policy = taking_trained_numbers(self)
-        return Chooser(lambda actor, td: with_actor(policy, actor)(td), False, False)
 
     def for_group(self, group: NestedKey | None) -> Self:
         """This policy for one group alone, with the same parameters: what TorchRL's losses take."""
@@ -262,6 +259,17 @@ def act_of(policy: Policy, *, greedy: bool | None = None) -> Act:
         actors = [actor.for_collecting() for actor in actors_of(policy)]
         return partial(_act_by_actors, actors, greedy)
     return partial(_act_by_tensordict, policy, exploration)
+
+
+def inference_of(policy: PolicyBase) -> Inference:
+    """What answers `policy.act` and `policy.value`."""
+    forward = None if _runs_its_actors_alone(policy) else partial(_forward_with, policy)
+    return Inference(policy._actors, policy.row_wise is True, forward)
+
+
+def _forward_with(policy: PolicyBase, actor: Actor, state: Batch, greedy: bool) -> Batch:
+    # `act` takes a mission's name or its trained number.
+    return act_of(with_actor(taking_trained_numbers(policy), actor), greedy=greedy)(state)
 
 
 def _runs_its_actors_alone(policy: PolicyBase) -> bool:

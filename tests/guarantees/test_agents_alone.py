@@ -1,0 +1,197 @@
+"""An agent is asked without its group only where that cannot change its action."""
+
+import io
+
+import numpy as np
+import pytest
+import torch
+from gymnasium import spaces
+from pettingzoo import ParallelEnv
+from tensordict.nn import TensorDictModule
+from torch import nn
+
+import torchspecs as ts
+
+DOORS = 4
+KEY = ("agents", "observation")
+QUICK = {"frames": 32, "steps": 8, "eval_episodes": 1, "hidden": (8,), "progress": False}
+
+
+class Doors(ParallelEnv):
+    """Each agent sees a door and an alarm, and the simulator counts the forbidden moves.
+
+    Nobody may take the door that it sees. While one hears the alarm, the other must take door 0.
+    The second agent leaves after `leaves` steps.
+    """
+
+    metadata = {"name": "doors"}  # noqa: RUF012
+
+    def __init__(self, alarms=True, leaves=30):
+        self.possible_agents = ["agent_0", "agent_1"]
+        self.alarms = alarms
+        self.leaves = leaves
+        self.random = np.random.default_rng(0)
+        self.forbidden = 0
+
+    def observation_space(self, agent):
+        return spaces.Box(0, 9, (2,), np.float32)
+
+    def action_space(self, agent):
+        return spaces.Discrete(DOORS)
+
+    def _observe(self):
+        doors = self.random.integers(1, DOORS, 2)
+        noises = self.random.integers(6, 8, 2) if self.alarms else [0, 0]
+        rows = np.float32([doors, noises]).T
+        self.seen = dict(zip(self.possible_agents, rows, strict=True))
+        return {agent: self.seen[agent] for agent in self.agents}
+
+    def reset(self, seed=None, options=None):
+        self.agents = list(self.possible_agents)
+        self.steps = 0
+        return self._observe(), {agent: {} for agent in self.agents}
+
+    def step(self, actions):
+        self.steps += 1
+        for agent in self.agents:
+            other = self.seen["agent_1" if agent == "agent_0" else "agent_0"]
+            self.forbidden += actions[agent] == self.seen[agent][0]
+            self.forbidden += other[1] == 7 and actions[agent] != 0
+        ends = {"agent_0": self.steps >= 30, "agent_1": self.steps >= self.leaves}
+        ends = {agent: ends[agent] for agent in self.agents}
+        observations = self._observe()
+        self.agents = [agent for agent in self.agents if not ends[agent]]
+        rewards = dict.fromkeys(ends, 0.0)
+        return observations, rewards, ends, dict.fromkeys(ends, False), {a: {} for a in ends}
+
+
+def not_its_own_door(td):
+    return torch.arange(DOORS) != td[KEY][..., :1]
+
+
+def heeds_the_alarm(td):
+    """It reads the other agent, and for most of the values in the space that changes nothing."""
+    is_alarmed = td[KEY].flip(-2)[..., 1:] == 7
+    return not_its_own_door(td) & (~is_alarmed | (torch.arange(DOORS) == 0))
+
+
+class HeedsTheAlarm(nn.Module):
+    def forward(self, seen):
+        is_alarmed = seen.flip(-2)[..., 1:] == 7
+        doors = torch.arange(DOORS)
+        return 9.0 * (is_alarmed & (doors == 0)) - 1.0 * (doors == seen[..., :1])
+
+
+def forbidden_moves(simulator, act):
+    observations, _ = simulator.reset()
+    while simulator.agents:
+        observations, *_ = simulator.step(act({a: observations[a] for a in simulator.agents}))
+    return simulator.forbidden
+
+
+def one_by_one(policy):
+    return lambda seen: {agent: policy.act(own, agent=agent) for agent, own in seen.items()}
+
+
+def hooked_layer():
+    layer = nn.Linear(2, DOORS)
+    layer.register_forward_hook(lambda _, inputs, output: HeedsTheAlarm()(*inputs))
+    return nn.Sequential(layer)
+
+
+READERS = {
+    "hook": lambda: {"mask_hook": heeds_the_alarm},
+    "dependent": lambda: {"mask_hook": ts.Dependent(lambda td, chosen: heeds_the_alarm(td))},
+    "net": lambda: {"net": HeedsTheAlarm()},
+    "layer": lambda: {"net": nn.Sequential(nn.Identity(), HeedsTheAlarm())},
+    "module hook": lambda: {"net": hooked_layer()},
+    "function": lambda: {
+        "net": TensorDictModule(HeedsTheAlarm().forward, [KEY], [("agents", "logits")])
+    },
+}
+
+
+@pytest.mark.parametrize("kind", READERS)
+def test_code_that_reads_another_agent_gets_the_whole_group_or_nothing(kind):
+    policy = ts.MaskedPolicy(ts.with_mask(Doors()), **READERS[kind]())
+    assert forbidden_moves(Doors(), policy.act) == 0
+    seen, _ = Doors().reset()
+    for call in (one_by_one(policy), lambda seen: policy.act({"agent_0": seen["agent_0"]})):
+        with pytest.raises(ts.SetupError, match=r"row_wise = True.*\{agent: observation\}"):
+            call(seen)
+
+
+def test_a_policys_own_forward_gets_the_whole_group_or_nothing():
+    class Heeding(ts.MaskedPolicy):
+        def forward(self, td):
+            return super().forward(td.set(("agents", "action_mask"), heeds_the_alarm(td)))
+
+    policy = Heeding(ts.with_mask(Doors()))
+    assert forbidden_moves(Doors(), policy.act) == 0
+    with pytest.raises(ts.SetupError, match="own `forward`"):
+        forbidden_moves(Doors(), one_by_one(policy))
+
+
+@pytest.mark.parametrize("on_policy", [False, True])
+def test_a_hook_that_is_declared_row_wise_serves_agents_alone_and_as_they_leave(on_policy):
+    def hook(td):
+        return not_its_own_door(td)
+
+    policy = ts.MaskedPolicy(ts.with_mask(Doors()), mask_hook=hook)
+    (policy if on_policy else hook).row_wise = True
+    torch.save(policy, stream := io.BytesIO())
+    for each in (policy, torch.load(io.BytesIO(stream.getvalue()), weights_only=False)):
+        for act in (each.act, one_by_one(each)):
+            assert forbidden_moves(Doors(alarms=False, leaves=5), act) == 0
+
+
+def test_one_declared_hook_does_not_speak_for_another():
+    def hook(td):
+        return not_its_own_door(td)
+
+    hook.row_wise = True
+    policy = ts.MaskedPolicy(ts.with_mask(Doors()), mask_hook=[hook, heeds_the_alarm])
+    with pytest.raises(ts.SetupError, match="'heeds_the_alarm' reads the other agents"):
+        forbidden_moves(Doors(), one_by_one(policy))
+
+
+@pytest.mark.parametrize("as_tensordict_module", [False, True])
+def test_torchs_own_layers_need_no_declaration(as_tensordict_module):
+    torch.manual_seed(0)
+    net = nn.Sequential(nn.Linear(2, 8), nn.LayerNorm(8), nn.GELU(), nn.Linear(8, DOORS))
+    seen = np.random.default_rng(0).normal(0, 9, (7, 2)).astype(np.float32)
+    expected = net(torch.from_numpy(seen)).argmax(-1).tolist()
+    assert len(set(expected)) > 1
+    if as_tensordict_module:
+        net = TensorDictModule(net, [KEY], [("agents", "logits")])
+    policy = ts.MaskedPolicy(ts.with_mask(Doors()), net)
+    assert policy.act(seen).tolist() == expected
+    assert [policy.act(one, agent=1) for one in seen] == expected
+
+
+def test_a_critic_of_ones_own_needs_the_whole_group_unless_it_is_declared(tmp_path):
+    class Own(nn.Linear):
+        pass
+
+    policy = ts.train(Doors, critic=Own(2, 1), out=tmp_path, **QUICK).policy
+    seen, _ = Doors().reset()
+    with pytest.raises(ts.SetupError, match="critic's Own reads the other agents"):
+        policy.value(seen["agent_1"], agent=1)
+    Own.row_wise = True
+    assert policy.value(seen["agent_1"], agent=1) == pytest.approx(policy.value(seen)["agent_1"])
+
+
+def test_a_search_obeys_a_declared_function_and_refuses_any_other(tmp_path):
+    pyspiel = pytest.importorskip("pyspiel")
+
+    def corners(td, chosen):
+        empty_cells = td["player", "observation"][..., 0, :, :].sum((-1, -2))
+        return torch.isin(torch.arange(9), torch.tensor([6, 8])) | (empty_cells < 9)[..., None]
+
+    game = "openspiel/tic_tac_toe"
+    policy = ts.train(game, mask_hook=ts.Dependent(corners), out=tmp_path, **QUICK).policy
+    state = pyspiel.load_game("tic_tac_toe").new_initial_state()
+    with pytest.raises(ts.SetupError, match=r"one player at a time.*row_wise"):
+        policy.act(state, simulations=8)
+    policy.row_wise = True
+    assert policy.act(state, simulations=8) in (6, 8)

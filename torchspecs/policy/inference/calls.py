@@ -1,0 +1,360 @@
+"""Works out whose observations `act` and `value` were given, and answers in the same form."""
+
+import math
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from numbers import Integral
+
+import numpy as np
+import torch
+from numpy import ndarray
+
+from torchspecs.envs.codecs import Shape
+from torchspecs.errors import SetupError, UnknownNameError, unknown_name
+from torchspecs.observations.selection import is_under
+from torchspecs.policy.actor import Actor
+from torchspecs.policy.critic import Critic
+from torchspecs.policy.inference.entries import find
+from torchspecs.policy.inference.observations import Tensors
+from torchspecs.policy.inference.replay import Arguments, Replay, Rows, replay_of
+from torchspecs.policy.inference.row_wise import (
+    UserCode,
+    code_in_actor,
+    code_in_module,
+    needs_the_group,
+    undeclared,
+)
+from torchspecs.spec.batch import Batch, Key, as_path
+from torchspecs.spec.groups import pick_group
+
+
+@dataclass
+class Inference:
+    """A policy, as `act` and `value` see it.
+
+    Attributes:
+        actors: By group.
+        row_wise: Whether the user says that all their code reads each agent's own row alone.
+        forward: For a subclass or a policy with module hooks, `forward(actor, state, greedy)` runs
+            those around the actor.
+    """
+
+    actors: Mapping[str, Actor]
+    row_wise: bool
+    forward: Callable[[Actor, Batch, bool], Batch] | None
+
+    def act(self, given: Arguments, group: Key | None, agent: Hashable, *, greedy: bool) -> object:
+        """`policy.act`."""
+        if getattr(greedy, "ndim", 0) or greedy not in (True, False):
+            raise SetupError(f"greedy is {greedy!r:.60}; expected True or False.")
+        compute = partial(self._actions, greedy=greedy)
+        return self._answer(given, group, agent, _actor_keys, compute, _native_action)
+
+    def value(self, given: Arguments, group: Key | None, agent: Hashable) -> object:
+        """`policy.value`."""
+        return self._answer(given, group, agent, _critic_keys, self._values, _native_value)
+
+    def chances(self, given: Arguments, agent: Hashable) -> ndarray:
+        """The float64 softmax of one agent's scores over the allowed actions of its one branch."""
+        actor, seat = seat_of(self.actors, agent)
+        replay = replay_of(actor)
+        rows = replay.read(given, seat, replay.actor_keys)
+        net = actor.net
+        takes_rows = net.scores_rows or (net.is_built_in and not net.per_agent)
+        with torch.no_grad():
+            if takes_rows and not replay.has_functions and replay.is_plain(net.in_keys):
+                state = replay.as_batch(rows)
+                mask = state[actor.group.mask_key]
+                results = {"scores": net.unchecked(state, mask), "mask": mask}
+            else:
+                results = self._run_actor(partial(_scores, replay.actor), actor, rows, given)
+        scores = results["scores"].double().numpy(force=True)
+        scores = np.where(results["mask"].numpy(force=True), scores, -np.inf)
+        weights = np.exp(scores - scores.max(1, keepdims=True))
+        return (weights / weights.sum(1, keepdims=True)).reshape(*rows.leading, -1)
+
+    def why_not_alone(self, *, with_critic: bool = False) -> str | None:
+        """Which of the user's code keeps an agent from being asked without its group, if any."""
+        for actor in self.actors.values():
+            code = self._code_of(actor)
+            if with_critic and actor.critic is not None:
+                code += code_in_module(actor.critic, "critic")
+            reason = None if self.row_wise else undeclared(code, actor.group)
+            if reason and replay_of(actor).agents > 1:
+                return reason
+        return None
+
+    def _answer(
+        self,
+        given: Arguments,
+        group: Key | None,
+        agent: Hashable,
+        needed: Callable[[Actor], list[Key]],
+        compute: Callable[[Actor, Rows, Arguments], Tensors],
+        write: Callable[[Actor, Tensors, Shape], object],
+    ) -> object:
+        """Read what is `needed`, `compute` once per group, and `write` each agent's answer."""
+        actors = self.actors
+        if group is not None:
+            name = pick_group({name: actor.group for name, actor in actors.items()}, group).name
+            actors = {name: actors[name]}
+        observation = given.observation
+        if not (isinstance(observation, dict) and _is_by_agent(actors, observation, agent)):
+            actor, seat = seat_of(actors, agent)
+            rows = replay_of(actor).read(given, seat, needed(actor))
+            with torch.no_grad():
+                return write(actor, compute(actor, rows, given), rows.leading)
+        if agent is not None:
+            raise SetupError(
+                "the observations are given by agent, so each gets an answer. Leave out `agent`, or"
+                " pass that agent's observation alone."
+            )
+        members: dict[Actor, dict[Hashable, Rows]] = {}
+        for name in observation:
+            actor, seat = seat_of(actors, name)
+            rows = replay_of(actor).read(_share(given, name), seat, needed(actor))
+            members.setdefault(actor, {})[name] = rows
+        answers = {}
+        for actor, each in members.items():
+            rows = _joined(each)
+            with torch.no_grad():
+                results = compute(actor, rows, given)
+            for place, name in enumerate(each):
+                own = {key: value[place :: len(each)] for key, value in results.items()}
+                answers[name] = write(actor, own, rows.batch)
+        return {name: answers[name] for name in observation}
+
+    def _actions(self, actor: Actor, rows: Rows, given: Arguments, *, greedy: bool) -> Tensors:
+        if 0 in rows.leading:
+            return {key: torch.zeros(0) for key in actor.group.action_keys}
+        replay = replay_of(actor)
+
+        def decide(state: Batch) -> Tensors:
+            if self.forward is not None:
+                return replay.decision(self.forward(replay.actor, state, greedy))
+            return replay.decision(replay.actor.act(state, greedy=greedy))
+
+        return self._run_actor(decide, actor, rows, given, advances=True)
+
+    def _run_actor(
+        self,
+        compute: Callable[[Batch], Tensors],
+        actor: Actor,
+        rows: Rows,
+        given: Arguments,
+        *,
+        advances: bool = False,
+    ) -> Tensors:
+        replay = replay_of(actor)
+        any_seat = False
+        if _is_partial(replay, rows):
+            any_seat = self._check_alone(replay, rows, self._code_of(actor), actor.net.in_keys)
+        is_built_in = actor.net.is_built_in and not replay.has_functions and self.forward is None
+        return replay.run(
+            compute,
+            rows,
+            given,
+            replay.actor_keys,
+            any_seat=any_seat,
+            is_built_in=is_built_in,
+            advances=advances,
+        )
+
+    def _values(self, actor: Actor, rows: Rows, given: Arguments) -> Tensors:
+        if 0 in rows.leading:
+            return {"value": torch.zeros(0)}
+        replay = replay_of(actor)
+        critic = _trained_critic(actor)
+        if critic.scores_rows and replay.is_plain(critic.in_keys):
+            state = replay.as_batch(rows)
+            return {"value": critic.on_rows([state[key] for key in critic.in_keys])}
+        teammates = self._teammates(actor, given)
+        any_seat = False
+        if _is_partial(replay, rows):
+            if critic.is_central:
+                reason = f"the critic reads the other agents of {actor.group} too."
+                raise needs_the_group(reason, actor.group)
+            code = list(code_in_module(critic, "critic"))
+            if critic.runs_actor:
+                code += code_in_actor(actor)
+            any_seat = self._check_alone(replay, rows, code, critic.in_keys)
+        return replay.run(
+            lambda state: {"value": critic(replay.actor, state)},
+            rows,
+            given,
+            _critic_keys(actor),
+            teammates=teammates,
+            any_seat=any_seat,
+            is_built_in=False,
+        )
+
+    def _code_of(self, actor: Actor) -> list[UserCode]:
+        code = code_in_actor(actor)
+        if self.forward is not None:
+            code.append(UserCode("the policy's own `forward` or module hook", False))
+        return code
+
+    def _check_alone(
+        self, replay: Replay, rows: Rows, code: list[UserCode], in_keys: list[Key]
+    ) -> bool:
+        """Raise unless these rows are enough. Gives whether their places make no difference."""
+        actor = replay.actor
+        reason = None if self.row_wise else undeclared(code, actor.group)
+        if reason:
+            raise needs_the_group(reason, actor.group)
+        reads_outside = not all(is_under(key, actor.group.prefix) for key in in_keys)
+        if actor.net.per_agent:
+            reason = f"each agent of {actor.group} has weights of its own"
+        elif code or reads_outside:
+            subject = code[0].name if code else "a net that reads entries outside the group"
+            reason = f"{subject} may treat each agent of {actor.group} differently"
+        if reason and rows.seats is None:
+            raise SetupError(
+                f"{reason}. Say whose observation this is with `agent=`, by name or by number, or"
+                " pass those of the whole group."
+            )
+        return reason is None
+
+    def _teammates(self, actor: Actor, given: Arguments) -> Tensors:
+        """What a central critic reads of agents in other groups, each of which has one agent."""
+        found: Tensors = {}
+        for name, other in self.actors.items() if actor.native.team is not None else ():
+            keys = [key for key in _trained_critic(actor).in_keys if as_path(key)[0] == name]
+            if other is actor or not keys or find(given.state, [name]) is not None:
+                continue
+            observation = find(given.observation, [name])  # The group is named after its agent.
+            if observation is None:
+                raise SetupError(
+                    f"the critic of {actor.group} also reads what {name!r} observes. Pass the whole"
+                    " team's observations by agent, as in value({agent: observation, ...})."
+                )
+            mission = given.mission
+            if isinstance(mission, Mapping):
+                mission = mission.get(name)
+            reader = replay_of(other).observations
+            tensors, leading = reader.read(observation, mission, keys, others=False)
+            for key, value in tensors.items():
+                found[key] = value.reshape(*leading, 1, *value.shape[1:])
+        return found
+
+
+def seat_of(actors: Mapping[str, Actor], agent: Hashable) -> tuple[Actor, int | None]:
+    """An agent's actor and its place in the group, from its name or else its number."""
+    if agent is not None:
+        for actor in actors.values():
+            names = actor.native.agents
+            if str(agent) in names:
+                return actor, names.index(str(agent))
+        if not isinstance(agent, Integral) or isinstance(agent, bool):
+            known = [name for actor in actors.values() for name in actor.native.agents]
+            problem = f"this policy knows no agent by name, so not {agent!r:.60}."
+            if known:
+                problem = unknown_name("agent", agent, known)
+            raise UnknownNameError(f"{problem} Its place in its group, from 0, works too.")
+    if len(actors) > 1:  # This raises, and says how to name a group.
+        pick_group({name: actor.group for name, actor in actors.items()}, None)
+    (actor,) = actors.values()
+    if agent is None:
+        return actor, None
+    count = math.prod(actor.group.agent_shape)
+    if not 0 <= int(agent) < count:
+        raise UnknownNameError(f"agent is {agent}; in {actor.group}, expected 0 to {count - 1}.")
+    return actor, int(agent)
+
+
+def _is_partial(replay: Replay, rows: Rows) -> bool:
+    return len(set(rows.seats or (0,))) < replay.agents
+
+
+def _is_by_agent(actors: Mapping[str, Actor], observation: dict, agent: Hashable) -> bool:
+    names: set[str] = set()
+    for actor in actors.values():
+        if actor.group.prefix:
+            names.update(actor.native.agents)
+    if agent is not None:  # One agent's own entries may be named after the agents.
+        for actor in actors.values():
+            names.difference_update(*(as_path(key)[1:] for key in actor.net.in_keys))
+    return bool(names) and (not observation or not names.isdisjoint(map(str, observation)))
+
+
+def _share(given: Arguments, agent: Hashable) -> Arguments:
+    """One agent's arguments. Bounds or a mission that are no dict are for every agent."""
+    shares = {}
+    for name in ("observation", "mask", "bounds", "mission"):
+        whole = getattr(given, name)
+        is_mask = name == "mask" and whole is not None and whole is not False
+        if isinstance(whole, Mapping) and agent in whole:
+            shares[name] = whole[agent]
+        elif isinstance(whole, Mapping) or is_mask:
+            raise SetupError(
+                f"the observations are given by agent, and `{name}` has no entry for {agent!r}."
+                f" Pass it as {{agent: {name}}} too."
+            )
+    return given._replace(**shares)
+
+
+def _joined(each: Mapping[Hashable, Rows]) -> Rows:
+    """The rows of several agents, which were read one by one, along a last axis."""
+    first_name, first = next(iter(each.items()))
+    seats: tuple[int, ...] = ()
+    for name, rows in each.items():
+        if rows.leading != first.leading or rows.tensors.keys() != first.tensors.keys():
+            raise SetupError(
+                f"the agents {first_name!r} and {name!r} differ in their batch axes, their entries"
+                " or the form of their masks. Give each the same ones, or call once for each."
+            )
+        seats += rows.seats or ()
+    tensors = {
+        key: torch.stack([rows.tensors[key] for rows in each.values()], 1).flatten(0, 1)
+        for key in first.tensors
+    }
+    return Rows(tensors, (*first.leading, len(each)), first.leading, seats)
+
+
+def _actor_keys(actor: Actor) -> list[Key]:
+    return replay_of(actor).actor_keys
+
+
+def _critic_keys(actor: Actor) -> list[Key]:
+    critic = _trained_critic(actor)
+    own = replay_of(actor).observations.own
+    keys = list(critic.in_keys)
+    if own.keys().isdisjoint(keys):  # Only an observation says how many rows there are.
+        keys += [key for key in actor.net.in_keys if key in own]
+    if critic.runs_actor:
+        keys.append(actor.group.mask_key)
+    return keys
+
+
+def _trained_critic(actor: Actor) -> Critic:
+    if actor.critic is None:
+        raise SetupError(
+            "this policy has no critic. `value` needs a policy from ts.train or ts.load; if the"
+            " run had a critic of your own, pass it again: ts.load(run, critic=...)."
+        )
+    if actor.critic.is_stale:
+        raise SetupError(
+            "other weights were loaded into this policy, and a state dict holds no critic. For"
+            " `value`, open them with ts.load(run) or ts.load(run, best=True), or keep a"
+            " copy.deepcopy of the whole policy."
+        )
+    return actor.critic
+
+
+def _scores(actor: Actor, state: Batch) -> Tensors:
+    """The net's output, and the mask that the first branch is chosen under."""
+    scores, constraints = actor.next_scores(state)
+    masks = actor.branch_masks(state, constraints)
+    mask = constraints.mask if masks is None else masks(())
+    assert mask is not None
+    return {"scores": scores, "mask": mask}
+
+
+def _native_action(actor: Actor, actions: Tensors, leading: Shape) -> object:
+    return replay_of(actor).actions.shaped(actions, leading)
+
+
+def _native_value(actor: Actor, results: Tensors, leading: Shape) -> float | ndarray:
+    values = results["value"]
+    return values.numpy(force=True).reshape(leading) if leading else values.item()
