@@ -11,8 +11,8 @@ import torchspecs as ts
 from tests.export.models import HYBRID, TARGETS, Model, Watcher, greedy, masked_bandit, opinionated
 from tests.godot_game import SPACES, Controller, Game, plugin_actions
 from torchspecs.networks.recurrent import RecurrentNetwork
-from torchspecs.policy.base import actor_of
 from torchspecs.spec.groups import groups_of
+from torchspecs.torchrl.policies.base import actor_of
 from torchspecs.torchrl.spec import spec_of
 
 

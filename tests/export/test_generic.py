@@ -14,7 +14,7 @@ from torchrl.modules import GRUModule, LSTMModule, MultiAgentMLP
 
 import torchspecs as ts
 from tests.export.models import HYBRID, Model, Watcher, greedy, masked_bandit, opinionated
-from torchspecs.policy.base import actor_of
+from torchspecs.torchrl.policies.base import actor_of
 
 PAIRS = spaces.MultiDiscrete([3, 3])
 NOT_BOTH_ONE = torch.tensor([[1, 1, 1], [1, 0, 1], [1, 1, 1]]).bool()

@@ -14,7 +14,7 @@ from torch import nn
 import torchspecs as ts
 from tests.export.models import Model, masked_bandit, opinionated
 from tests.toys import ring_rule
-from torchspecs.policy.base import actor_of
+from torchspecs.torchrl.policies.base import actor_of
 
 SIMULATOR = gym.make("FrozenLake-v1")
 TABLE = torch.tensor([[1, 0, 1, 0], [0, 1, 0, 1]])
@@ -78,7 +78,7 @@ def test_a_hook_of_torch_operations_is_inside_the_graph(tmp_path, name):
     model = Model(ts.export_onnx(policy, tmp_path / "m.onnx", logits=True))
     td = (
         actor_of(policy)
-        .env.observation_spec.rand([30])
+        .spec.observation_spec.rand([30])
         .set("action_mask", torch.ones(30, 4).bool())
     )
     expected = torch.as_tensor(hook(td)).bool().expand(30, 4)

@@ -8,7 +8,7 @@ from gymnasium import spaces
 import torchspecs as ts
 from tests.export.models import masked_bandit
 from tests.training.tasks import QUICK
-from torchspecs.export.graph.sampling import gumbel_like
+from torchspecs.export.graph.sampling import uniform_like
 
 
 def test_a_model_with_a_fixed_batch_size_fails_verification(tmp_path):
@@ -43,4 +43,5 @@ def test_godot_refuses_a_range_that_is_too_wide_at_either_end(tmp_path, bounds):
 
 def test_sampling_noise_is_finite_at_both_ends_of_the_uniform(monkeypatch):
     monkeypatch.setattr(torch, "rand_like", lambda value: value)
-    assert gumbel_like(torch.tensor([0.0, 1.0])).isfinite().all()
+    uniform = uniform_like(torch.tensor([0.0, 1.0]))
+    assert (uniform.log() + (1 - uniform).log()).isfinite().all()

@@ -5,24 +5,25 @@ import json
 import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 from torchspecs._extras import require
 from torchspecs.errors import ExportError
 from torchspecs.export.graph.ports import Port
 from torchspecs.export.targets.base import Settings
+from torchspecs.missions.numbering import MissionNames
 from torchspecs.spec.actions import ActionSpec, parts_of
 from torchspecs.spec.parts import ActionPart
 
 FORMAT_VERSION = 1
-_VERSION, _SPEC, _SETTINGS, _MISSIONS = (
-    f"torchspecs.{name}" for name in ("format_version", "action_spec", "settings", "missions")
-)
+_VERSION = "torchspecs.format_version"
+_SPEC = "torchspecs.action_spec"
+_SETTINGS = "torchspecs.settings"
+_MISSIONS = "torchspecs.missions"
 _STARTS = "torchspecs.observation_starts"
 _RENUMBERING = "torchspecs.mask_entries"
 
 
-def describe_spec(spec: ActionSpec, native: Sequence[ActionPart] = ()) -> dict[str, Any]:
+def describe_spec(spec: ActionSpec, native: Sequence[ActionPart] = ()) -> dict[str, object]:
     """An action spec as JSON that any parser takes: an open bound is null.
 
     The starts are those of `native`, the simulator's parts, since an env's specs count from 0.
@@ -48,7 +49,7 @@ def write_metadata(
     settings: Settings,
     spec: ActionSpec,
     native: Sequence[ActionPart],
-    missions: Mapping[str, Any],
+    missions: MissionNames,
     inputs: Sequence[Port],
 ) -> dict[str, str]:
     """The entries for a model's `metadata_props`."""
@@ -57,14 +58,10 @@ def write_metadata(
         del arguments["action_order"]
     starts = {port.name: port.start for port in inputs if port.start is not None}
     renumbering = next((port.renumbering for port in inputs if port.renumbering), None)
-    return {
-        _VERSION: str(FORMAT_VERSION),
-        _SPEC: json.dumps(describe_spec(spec, native)),
-        _SETTINGS: json.dumps(arguments),
-        **({_MISSIONS: json.dumps(missions)} if missions else {}),
-        **({_STARTS: json.dumps(starts)} if starts else {}),
-        **({_RENUMBERING: json.dumps(renumbering)} if renumbering else {}),
-    }
+    entries = {_VERSION: FORMAT_VERSION, _SPEC: describe_spec(spec, native), _SETTINGS: arguments}
+    optional = {_MISSIONS: missions, _STARTS: starts, _RENUMBERING: renumbering}
+    entries |= {key: value for key, value in optional.items() if value}
+    return {key: json.dumps(value) for key, value in entries.items()}
 
 
 def takes_native_inputs(entries: Mapping[str, str]) -> bool:
@@ -95,9 +92,8 @@ def read_metadata(entries: Mapping[str, str], subject: str) -> tuple[Settings, A
         spec = json.loads(entries[_SPEC])
         low = [-math.inf if end is None else end for end in spec["low"]]
         high = [math.inf if end is None else end for end in spec["high"]]
-        return Settings(**json.loads(entries[_SETTINGS])), ActionSpec(
-            len(low), spec["discrete_branches"], low=low, high=high
-        )
+        settings = Settings(**json.loads(entries[_SETTINGS]))
+        return settings, ActionSpec(len(low), spec["discrete_branches"], low=low, high=high)
     except (KeyError, TypeError, ValueError, RecursionError) as error:
         raise ExportError(
             f"{subject} has damaged metadata ({error!r:.120}). Export the policy again."

@@ -9,17 +9,18 @@ from torchspecs.export.targets.base import Target
 from torchspecs.observations.selection import MISSIONS
 
 
-class Duty(NamedTuple):
+class Requirement(NamedTuple):
     """A sentence on what the game must do. `warns`: Python did that in training, unseen."""
 
     text: str
     warns: bool = True
 
 
-def refuse_dropped_limits(target: Target) -> None:
+def refuse_unmet_requirements(target: Target) -> None:
     """Raise for what neither the model nor the game could apply."""
     actor = target.ports.actor
-    for name in actor.spec.preprocessing.running:
+    if actor.spec.preprocessing.running:
+        name = actor.spec.preprocessing.running[0]
         raise ExportError(
             f"the policy takes observations that the env's {name} has normalised, by running"
             " statistics that are not in the policy, so the model would misread the game's. Train"
@@ -44,57 +45,71 @@ def refuse_dropped_limits(target: Target) -> None:
             )
 
 
-def duties(target: Target) -> Iterator[Duty]:
+def requirements(target: Target) -> Iterator[Requirement]:
     """What the game must do for the model to act as the policy did."""
     actor = target.ports.actor
-    yield from _of_limits(target)
-    if names := ", ".join(actor.spec.preprocessing.observations):
-        yield Duty(f"The model does not hold {names}: the game must do that to its observations.")
-    if names := ", ".join(actor.spec.preprocessing.actions):
-        yield Duty(f"The model does not hold {names}: the game must do that to the actions.")
-    if inputs := [p.name for p in target.inputs if p.name in MISSIONS]:
-        known = {name: pair[: len(inputs)] for name, pair in actor.spec.missions.items()}
-        shown = (f"{name} is {', '.join(map(str, pair))}" for name, pair in known.items())
+    yield from _of_constraints(target)
+    preprocessing = actor.spec.preprocessing
+    if preprocessing.observations:
+        names = ", ".join(preprocessing.observations)
+        text = f"The model does not hold {names}: the game must do that to its observations."
+        yield Requirement(text)
+    if preprocessing.actions:
+        names = ", ".join(preprocessing.actions)
+        yield Requirement(f"The model does not hold {names}: the game must do that to the actions.")
+    inputs = [port.name for port in target.inputs if port.name in MISSIONS]
+    if inputs:
         text = f"The game must send the index of the {' and the '.join(sorted(inputs))}"
-        yield Duty(f"{text}: {'; '.join(shown):.300}." if known else f"{text}.", warns=False)
+        known = "; ".join(
+            f"{name} is {', '.join(map(str, numbers[: len(inputs)]))}"
+            for name, numbers in actor.spec.missions.items()
+        )
+        yield Requirement(f"{text}: {known:.300}." if known else f"{text}.", warns=False)
     yield from _of_numbering(target)
     if actor.spec.hook_batch_dims is None:  # Only what format 1 stored lacks it.
-        yield Duty(
+        yield Requirement(
             "This policy was stored in format 1, which does not record its env's wrappers, or"
             " where its discrete values start. The game must do what those did. To have them"
             " checked, load the run on its env: ts.load(run, env=env), or --task."
         )
 
 
-def _of_numbering(target: Target) -> Iterator[Duty]:
+def _of_numbering(target: Target) -> Iterator[Requirement]:
     actor = target.ports.actor
-    if target.settings.target == "generic" and (starts := action_starts(actor)):
-        yield Duty(
+    starts = action_starts(actor)
+    if target.settings.target == "generic" and starts:
+        yield Requirement(
             f"The env's choices start at {starts}: the game must read 'env_actions', since"
             " 'discrete_actions' counts from 0."
         )
     else:  # An engine takes the index of a choice.
-        for part in (part for part in actor.native.parts if any(part.start)):
-            yield Duty(
-                f"Choices count from 0: the game must add {list(part.start)} to {part.name!r}."
-            )
-    for port in (port for port in target.inputs if port.start is not None):
-        text = f"The game must send {port.name!r} as the simulator gives it, from {port.start}."
-        yield Duty(text, warns=False)
+        for part in actor.native.parts:
+            if any(part.start):
+                yield Requirement(
+                    f"Choices count from 0: the game must add {list(part.start)} to {part.name!r}."
+                )
+    for port in target.inputs:
+        if port.start is not None:
+            text = f"The game must send {port.name!r} as the simulator gives it, from {port.start}."
+            yield Requirement(text, warns=False)
     if any(port.renumbering for port in target.inputs):
         text = (
             f"The game must send {target.mask_input!r} as the simulator numbers its actions, below"
             " the wrapper that renumbers them."
         )
-        yield Duty(text)
+        yield Requirement(text)
 
 
-def _of_limits(target: Target) -> Iterator[Duty]:
-    actor, group = target.ports.actor, target.ports.group
-    native, constraints = actor.native, {port.key: port.name for port in target.ports.of("limit")}
+def _of_constraints(target: Target) -> Iterator[Requirement]:
+    actor = target.ports.actor
+    group = actor.group
+    native = actor.native
+    names = {port.key: port.name for port in target.ports.of("limit")}
     lost = actor.spec.masking.lost.get(group.name, ())
     if _takes_mask(target):
-        inputs = [target.mask_input, *filter(None, [constraints.get(group.joint_key)])]
+        inputs = [target.mask_input]
+        if group.joint_key in names:
+            inputs.append(names[group.joint_key])
         send = f"send it in {' and '.join(map(repr, inputs))}, 1 where allowed"
         # An early run has no names for its rules.
         absent = [
@@ -105,21 +120,22 @@ def _of_limits(target: Target) -> Iterator[Duty]:
             own = f", combined with its own mask ({native.source})" if native.source else ""
             rules = " or ".join(absent)
             text = f"The model does not hold {rules}: the game must compute that{own}, and {send}."
-            yield Duty(text)
+            yield Requirement(text)
         elif native.source or (not (native.complete or actor.unmasked) and _env_has_mask(target)):
             source = native.source or "with any rule that narrowed it"
             text = f"The env's mask ({source}) is an input: the game must {send}."
-            yield Duty(text, warns=source.startswith("function "))
-    if name := constraints.get(group.bounds_key):
-        yield Duty(
+            yield Requirement(text, warns=source.startswith("function "))
+    if group.bounds_key in names:
+        yield Requirement(
             "The model does not hold the env's Bounds rule: the game must compute it, and send"
-            f" (low, high) in {name!r}."
+            f" (low, high) in {names[group.bounds_key]!r}."
         )
-    for one in (one for one in lost if one.maybe_hooked):
-        yield Duty(
-            f"The run was trained with {one.text}, which its env now lacks. The model holds that"
-            " only if one of its hooks does the same."
-        )
+    for one in lost:
+        if one.maybe_hooked:
+            yield Requirement(
+                f"The run was trained with {one.text}, which its env now lacks. The model holds"
+                " that only if one of its hooks does the same."
+            )
 
 
 def _takes_mask(target: Target) -> bool:

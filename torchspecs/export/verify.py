@@ -3,25 +3,33 @@
 import math
 import os
 from pathlib import Path
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING
 
 import torch
-from tensordict import TensorDictBase
 from torch import Tensor
 
+from torchspecs._extras import require
 from torchspecs.errors import ExportError
 from torchspecs.export.comparison import Mismatch, Reference, check_signs
 from torchspecs.export.destination import MAX_BYTES
 from torchspecs.export.graph.random_states import random_states
 from torchspecs.export.metadata import describe_spec, read_metadata, takes_native_inputs
-from torchspecs.export.runtime import quiet_onnxruntime
 from torchspecs.export.targets.base import Target
 from torchspecs.export.targets.registry import prepared_target, require_policy
-from torchspecs.policy.base import PolicyBase, actor_of
+from torchspecs.spec.actions import ActionSpec
+from torchspecs.spec.batch import Batch
+from torchspecs.torchrl.policies.base import PolicyBase, actor_of
 
-_GREEDY_ROWS, _SAMPLED_ROWS, _MIN_ROWS = 1024, 16384, 256
+if TYPE_CHECKING:
+    from onnxruntime import InferenceSession
+
+_GREEDY_ROWS = 1024
+_SAMPLED_ROWS = 16384
+_MIN_ROWS = 256
 # Input values in one batch and in all, which is what keeps images quick.
-_BATCH_VALUES, _ALL_VALUES = 2**21, 2**23
+_BATCH_VALUES = 2**21
+_ALL_VALUES = 2**23
 
 
 def verify_onnx(policy: PolicyBase, path: str | os.PathLike[str]) -> None:
@@ -56,13 +64,9 @@ def verify_model(policy: PolicyBase, content: bytes, subject: str) -> None:
     settings, spec = read_metadata(metadata, subject)
     group = actor_of(policy, settings.group).group
     if spec != group.spec:
-        found, expected = (
-            {key: value for key, value in describe_spec(s).items() if value and key != "parts"}
-            for s in (spec, group.spec)
-        )
         raise ExportError(
-            f"{subject} has the actions {found}, and the policy has {expected}. Pass the policy"
-            " that it was exported from."
+            f"{subject} has the actions {_summary(spec)}, and the policy has"
+            f" {_summary(group.spec)}. Pass the policy that it was exported from."
         )
     with prepared_target(policy, settings, native=takes_native_inputs(metadata)) as target:
         try:
@@ -73,7 +77,19 @@ def verify_model(policy: PolicyBase, content: bytes, subject: str) -> None:
             ) from None
 
 
-def _session(content: bytes, subject: str) -> Any:
+def _summary(spec: ActionSpec) -> dict[str, object]:
+    return {key: value for key, value in describe_spec(spec).items() if value and key != "parts"}
+
+
+def quiet_onnxruntime() -> ModuleType:
+    """The module, which would otherwise report each session to its makers."""
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # Read once, as the runtime starts.
+    runtime = require("onnxruntime", "onnx")
+    runtime.disable_telemetry_events()  # The program may have started it before.
+    return runtime
+
+
+def _session(content: bytes, subject: str) -> "InferenceSession":
     runtime = quiet_onnxruntime()
     options = runtime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
@@ -84,16 +100,17 @@ def _session(content: bytes, subject: str) -> Any:
         raise ExportError(f"onnxruntime cannot load {subject}: {error!s:.400}") from error
 
 
-def _compare(target: Target, session: Any) -> None:
+def _compare(target: Target, session: "InferenceSession") -> None:
     signs = []
     for envs in _batch_sizes(target):
         states = random_states(target.ports, envs)
         for port in target.ports.of("mask"):
             if port not in target.inputs:
-                states.get(port.key).fill_(True)
-        outputs, reference = _run(session, target, states), Reference(target.ports, states)
+                states[port.key].fill_(True)
+        outputs = _run(session, target, states)
+        reference = Reference(target.ports, states)
         for reading in target.read(outputs):
-            reference.check_limits_and_values(reading)
+            reference.check_constraints_and_values(reading)
             if reading.greedy:
                 reference.check_greedy(reading)
             else:
@@ -106,15 +123,18 @@ def _batch_sizes(target: Target) -> list[int]:
     """Numbers of envs: large batches, then one alone, which a fixed batch size would fail."""
     agents = math.prod(target.ports.group.agent_shape)
     values = sum(math.prod(port.shape) * (agents if port.per_agent else 1) for port in target.ports)
-    rows = _GREEDY_ROWS if target.settings.deterministic else _SAMPLED_ROWS
-    envs = math.ceil(max(min(rows, _ALL_VALUES * agents // values), _MIN_ROWS) / agents)
+    wanted = _GREEDY_ROWS if target.settings.deterministic else _SAMPLED_ROWS
+    affordable = _ALL_VALUES * agents // values
+    rows = max(min(wanted, affordable), _MIN_ROWS)
+    envs = math.ceil(rows / agents)
     size = max(min(envs, _BATCH_VALUES // values), 2)
     return [size] * math.ceil(envs / size) + [1]
 
 
-def _run(session: Any, target: Target, states: TensorDictBase) -> dict[str, Tensor]:
+def _run(session: "InferenceSession", target: Target, states: Batch) -> dict[str, Tensor]:
     rows = target.ports.rows_of(states)
-    fed, names = target.feed(rows), [value.name for value in session.get_inputs()]
+    fed = target.feed(rows)
+    names = [value.name for value in session.get_inputs()]
     offered = rows | fed
     if not fed.keys() <= set(names) <= offered.keys():
         raise Mismatch(f"it has the inputs {names}, and the policy needs {list(fed)}")

@@ -12,14 +12,13 @@ from torchspecs._files import atomic_path
 from torchspecs.errors import ExportError
 from torchspecs.export.destination import check_destination
 from torchspecs.export.metadata import write_metadata
-from torchspecs.export.requirements import Duty, duties, refuse_dropped_limits
-from torchspecs.export.runtime import quiet_onnxruntime
+from torchspecs.export.requirements import Requirement, refuse_unmet_requirements, requirements
 from torchspecs.export.targets.base import Settings
 from torchspecs.export.targets.registry import prepared_target, require_policy
 from torchspecs.export.tracing.hook_audit import refuse_outside_state
 from torchspecs.export.tracing.tracer import trace
-from torchspecs.export.verify import verify_model
-from torchspecs.policy.base import PolicyBase, actor_of
+from torchspecs.export.verify import quiet_onnxruntime, verify_model
+from torchspecs.torchrl.policies.base import PolicyBase, actor_of
 
 
 def export_onnx(
@@ -75,9 +74,9 @@ def export_onnx(
         agent_axis=agent_axis,
         action_order=action_order,
     )
-    for duty in left:
-        if duty.warns:
-            warn_caller(duty.text)
+    for requirement in left:
+        if requirement.warns:
+            warn_caller(requirement.text)
     return file
 
 
@@ -91,11 +90,12 @@ def write_model(
     logits: bool,
     agent_axis: bool,
     action_order: Sequence[str] | None,
-) -> tuple[Path, list[Duty]]:
+) -> tuple[Path, list[Requirement]]:
     """`export_onnx`, which returns all that is left to the game, and warns of nothing."""
     require_policy(policy)
     onnx = require("onnx", "onnx")
-    actor, file = actor_of(policy, group), Path(path).expanduser()
+    actor = actor_of(policy, group)
+    file = Path(path).expanduser()
     settings = Settings(
         target=str(target).strip().lower(),
         group=actor.group.name,
@@ -110,8 +110,9 @@ def write_model(
         refuse_outside_state(rule.fn, repr(rule.name))
     refuse_outside_state(actor.net.net, "the net")
     with prepared_target(policy, settings) as prepared:
-        refuse_dropped_limits(prepared)
-        model, left = trace(prepared), list(duties(prepared))
+        refuse_unmet_requirements(prepared)
+        model = trace(prepared)
+        left = list(requirements(prepared))
         ignored = prepared.fit_to_runtime(model)
     read = {value.name for value in model.graph.input}
     ports = [port for port in prepared.ports if port in prepared.inputs or port.name in read]

@@ -1,11 +1,11 @@
-"""An exported model's possible inputs, its ports, and their keys in a tensordict."""
+"""An exported model's possible inputs, its ports, and their keys in a state."""
 
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
 import torch
-from tensordict import NestedKey, TensorDict
 from torch import Tensor
 from torchrl import data as specs
 
@@ -15,8 +15,8 @@ from torchspecs.networks.inputs import input_specs
 from torchspecs.observations.image_layout import ImageLayout
 from torchspecs.observations.selection import BOOKKEEPING, is_under
 from torchspecs.policy.actor import Actor
-from torchspecs.policy.base import PolicyBase, actor_of
-from torchspecs.spec.batch import as_path
+from torchspecs.spec.batch import Batch, Key, as_path
+from torchspecs.torchrl.policies.base import PolicyBase, actor_of
 
 # "unselected" is an observation that the net does not see, and "extra" any other entry of the env.
 Role = Literal["observation", "unselected", "mask", "limit", "state", "extra"]
@@ -25,12 +25,12 @@ Named = Mapping[str, Tensor]
 
 @dataclass(frozen=True, eq=False)
 class Port:
-    """One entry of the root tensordict.
+    """One entry of a state.
 
     Attributes:
         name: Its dotted path; inside the group, without the group's name.
         spec: The spec of one row's value.
-        per_agent: Whether the tensordict has an agent axis that a row lacks.
+        per_agent: Whether the state has an agent axis that a row lacks.
         image: Its layout, if it is an image.
         is_stack: Whether it holds the last few steps of a vector.
         start: What the consumer sends for category 0, if that is not 0.
@@ -39,7 +39,7 @@ class Port:
     """
 
     name: str
-    key: NestedKey
+    key: Key
     role: Role
     spec: specs.TensorSpec
     per_agent: bool
@@ -53,7 +53,7 @@ class Port:
         return tuple(self.spec.shape)
 
     def sent(self, value: Tensor) -> Tensor:
-        """A tensordict's value, as the consumer sends it."""
+        """A state's value, as the consumer sends it."""
         if self.renumbering:
             entries = torch.tensor(self.renumbering)
             counts = torch.zeros(*value.shape[:-1], self.shape[-1], dtype=torch.int32)
@@ -78,14 +78,23 @@ class Ports:
     def __init__(
         self, policy: PolicyBase, *, agent_axis: bool, native: bool, with_active: bool = False
     ) -> None:
-        self.policy, self.actor = policy, actor_of(policy)
-        self.group = group = self.actor.group
-        self.by_agent = bool(group.agent_shape) and not agent_axis
-        self._agent_shapes = {g.prefix: g.agent_shape for g in self.actor.spec.groups.values()}
+        self.policy = policy
+        self.actor = actor_of(policy)
+        self.group = self.actor.group
+        self.by_agent = bool(self.group.agent_shape) and not agent_axis
+        groups = self.actor.spec.groups.values()
+        self._agent_axes = {group.prefix: group.agent_shape for group in groups if group.prefix}
         self._starts = observation_starts(self.actor) if native else {}
         self._renumbering = self.actor.native.renumbering if native else ()
-        self._left_out = set() if with_active else {group.active_key}
-        self._all = {port.name: port for port in self._find()}
+        self._roles: dict[Key, Role] = {
+            **dict.fromkeys(_observation_keys(self.actor), "observation"),
+            **dict.fromkeys(self.actor.memory_keys, "state"),
+            **dict.fromkeys(self.group.limit_keys, "limit"),
+            self.group.mask_key: "mask",
+        }
+        self._leaves = _leaves(self.actor)
+        keys = [key for key in self._leaves if with_active or key != self.group.active_key]
+        self._all = {port.name: port for port in map(self._port, keys)}
 
     def __iter__(self) -> Iterator[Port]:
         return iter(self._all.values())
@@ -94,91 +103,100 @@ class Ports:
         """The ports with these roles, in the order of the env's specs."""
         return [port for port in self if port.role in roles]
 
-    def _find(self) -> Iterator[Port]:
-        spec, group = self.actor.spec, self.group
-        found = dict(spec.observation_spec.items(True, True))
-        carried = self.actor.memory_keys
-        found |= {key: leaf for key, leaf in spec.state_spec.items(True, True) if key in carried}
-        if group.branches and group.mask_key not in found:
-            shape = torch.Size([*group.agent_shape, group.spec.mask_size])
-            found[group.mask_key] = specs.Binary(shape=shape, dtype=torch.bool)
-        roles: dict[NestedKey, Role] = {
-            **dict.fromkeys(_observation_keys(self.actor), "observation"),
-            **dict.fromkeys(carried, "state"),
-            **dict.fromkeys(group.limit_keys, "limit"),
-            group.mask_key: "mask",
-        }
-        depth, selection = len(group.prefix), spec.selection
-        stacked = selection.stackings
-        others = self._agent_shapes.keys() - {group.prefix, ()}
-        for key, leaf in found.items():
-            path = as_path(key)
-            if isinstance(leaf, specs.NonTensor) or -1 in leaf.shape or path[-1] == "is_init":
-                continue
-            if key in self._left_out:
-                continue
-            inside = is_under(key, group.prefix) and not any(is_under(key, o) for o in others)
-            name = ".".join(path[depth:] if inside else path)
-            if not inside and group.key(*path) in found:
-                name = f"root.{name}"
-            per_agent = inside and self.by_agent
-            leading = per_agent * len(group.agent_shape)
-            row = (leaf[(0,) * leading] if leading else leaf).to("cpu")
-            other: Role = "unselected" if inside and path[depth] not in BOOKKEEPING else "extra"
-            image = selection.image_layout(key, row)
-            role = roles.get(key, other)
-            start = self._starts.get(key)
-            renumbering = self._renumbering if role == "mask" else ()
-            if renumbering:
-                size = self.actor.native.simulator_choices[0]
-                row = specs.Binary(shape=torch.Size([*row.shape[:-1], size]), dtype=torch.bool)
-            yield Port(name, key, role, row, per_agent, image, key in stacked, start, renumbering)
+    def _port(self, key: Key) -> Port:
+        group = self.group
+        path = as_path(key)
+        others = self._agent_axes.keys() - {group.prefix}
+        inside = is_under(key, group.prefix) and not any(is_under(key, other) for other in others)
+        role: Role = "extra"
+        if inside:
+            path = path[len(group.prefix) :]
+            role = "extra" if path[0] in BOOKKEEPING else "unselected"
+        elif group.key(*path) in self._leaves:
+            path = ("root", *path)
+        role = self._roles.get(key, role)
+
+        per_agent = inside and self.by_agent
+        leaf = self._leaves[key]
+        row = (leaf[(0,) * len(group.agent_shape)] if per_agent else leaf).to("cpu")
+        selection = self.actor.spec.selection
+        image = selection.image_layout(key, row)
+        renumbering = self._renumbering if role == "mask" else ()
+        if renumbering:
+            size = self.actor.native.simulator_choices[0]
+            row = specs.Binary(shape=torch.Size([*row.shape[:-1], size]), dtype=torch.bool)
+        return Port(
+            name=".".join(path),
+            key=key,
+            role=role,
+            spec=row,
+            per_agent=per_agent,
+            image=image,
+            is_stack=key in selection.stackings,
+            start=self._starts.get(key),
+            renumbering=renumbering,
+        )
 
     def as_rows(self, value: Tensor) -> Tensor:
         """A `[envs, n_agents, ...]` value of the group's as `[rows, ...]`."""
         return value.flatten(0, len(self.group.agent_shape)) if self.by_agent else value
 
-    def rows_of(self, td: Any) -> dict[str, Tensor]:
-        """What is sent for each port, `[rows, ...]`, from a root tensordict with one batch axis."""
-        agents = torch.Size(self.group.agent_shape).numel() if self.by_agent else 1
+    def rows_of(self, states: Batch) -> dict[str, Tensor]:
+        """What is sent for each port, `[rows, ...]`, from states with one batch axis."""
+        agents = math.prod(self.group.agent_shape) if self.by_agent else 1
         rows = {}
         for port in self:
-            value = port.sent(td.get(port.key))
+            value = port.sent(states[port.key])
             if port.per_agent:
                 rows[port.name] = self.as_rows(value)
             else:
                 rows[port.name] = value.repeat_interleave(agents, dim=0)
         return rows
 
-    def blank(self, envs: int, agent_shape: tuple[int, ...]) -> TensorDict:
-        """A root tensordict in mid-episode, in which every agent acts, without the ports."""
-        td = TensorDict(batch_size=[envs])
-        for prefix, shape in {**self._agent_shapes, self.group.prefix: agent_shape}.items():
-            if prefix:
-                td.set(prefix, TensorDict(batch_size=[envs, *shape]))
+    def blank(self, envs: int, agent_shape: tuple[int, ...]) -> Batch:
+        """States in mid-episode, in which every agent acts, without the ports."""
+        agent_axes = dict(self._agent_axes)
+        if self.group.prefix:
+            agent_axes[self.group.prefix] = agent_shape
+        states = Batch({}, (envs,), agent_axes)
         for flag in ("is_init", "done", "terminated", "truncated"):
-            td.set(flag, torch.zeros(envs, 1, dtype=torch.bool))
-        td.set(self.group.active_key, torch.ones(envs, *agent_shape, dtype=torch.bool))
-        return td
+            states[flag] = torch.zeros(envs, 1, dtype=torch.bool)
+        states[self.group.active_key] = torch.ones(envs, *agent_shape, dtype=torch.bool)
+        return states
 
-    def tensordict(self, rows: Named, agent_shape: tuple[int, ...]) -> TensorDict:
-        """Rows as a root tensordict: each is an env whose agents all see what that row holds."""
-        td = self.blank(len(next(iter(rows.values()))), agent_shape)
+    def state_of(self, rows: Named, agent_shape: tuple[int, ...]) -> Batch:
+        """Rows as states: each is an env whose agents all see what that row holds."""
+        states = self.blank(len(next(iter(rows.values()))), agent_shape)
         for port in self:
             value = port.received(rows[port.name])
-            for size in agent_shape[::-1] if port.per_agent else ():
-                value = value.unsqueeze(1)
-                value = torch.cat([value] * size, dim=1) if size > 1 else value
-            td.set(port.key, value)
-        return td
+            if port.per_agent:
+                for size in reversed(agent_shape):
+                    value = value.unsqueeze(1)
+                    value = torch.cat([value] * size, dim=1) if size > 1 else value
+            states[port.key] = value
+        return states
 
 
-def next_key(key: NestedKey) -> NestedKey:
-    """Where a recurrent net writes the new value of the entry `key`."""
-    return ("next", *as_path(key))
+def _leaves(actor: Actor) -> dict[Key, specs.TensorSpec]:
+    """The specs of the tensors that the actor may read. A discrete group always has a mask."""
+    group = actor.group
+    leaves = dict(actor.spec.observation_spec.items(True, True))
+    for key, leaf in actor.spec.state_spec.items(True, True):
+        if key in actor.memory_keys:
+            leaves[key] = leaf
+    if group.branches and group.mask_key not in leaves:
+        shape = torch.Size([*group.agent_shape, group.spec.mask_size])
+        leaves[group.mask_key] = specs.Binary(shape=shape, dtype=torch.bool)
+    return {
+        key: leaf
+        for key, leaf in leaves.items()
+        if not isinstance(leaf, specs.NonTensor)
+        and -1 not in leaf.shape
+        and as_path(key)[-1] != "is_init"
+    }
 
 
-def _observation_keys(actor: Actor) -> list[NestedKey]:
+def _observation_keys(actor: Actor) -> list[Key]:
     try:
         return list(input_specs(actor.spec, actor.group, with_mission=True))
     except SpecError:  # The group has none of its own; what its net reads is found as extras.

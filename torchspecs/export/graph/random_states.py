@@ -1,22 +1,22 @@
 """Random states that fit an env's specs."""
 
 import torch
-from tensordict import TensorDict
 from torch import Tensor
 from torchrl import data as specs
 
 from torchspecs.export.graph.ports import Port, Ports
 from torchspecs.spec.actions import bounds_of
+from torchspecs.spec.batch import Batch
 from torchspecs.spec.branches import draw_within
 
 # A bound beyond this stands for no bound.
 _OPEN = 1e6
 
 
-def random_states(ports: Ports, envs: int) -> TensorDict:
-    """A root tensordict of `envs` states, each of whose masks leaves an action allowed."""
+def random_states(ports: Ports, envs: int) -> Batch:
+    """`envs` states, each of whose masks leaves an action allowed."""
     group = ports.group
-    td = ports.blank(envs, group.agent_shape)
+    states = ports.blank(envs, group.agent_shape)
     # A model is not told that an episode starts, so a state of zeros has to mean the same.
     starts = torch.arange(envs) % 8 == 7
     for port in ports:
@@ -35,9 +35,9 @@ def random_states(ports: Ports, envs: int) -> TensorDict:
             value = _observation(port, leading)
         if port.role == "state":
             value[starts] = 0
-        td.set(port.key, value)
-    td.set("is_init", starts.unsqueeze(-1))
-    return td
+        states[port.key] = value
+    states["is_init"] = starts.unsqueeze(-1)
+    return states
 
 
 def _mask(shape: tuple[int, ...]) -> Tensor:
@@ -47,7 +47,8 @@ def _mask(shape: tuple[int, ...]) -> Tensor:
 
 
 def _observation(port: Port, leading: tuple[int, ...]) -> Tensor:
-    spec, shape = port.spec, (*leading, *port.shape)
+    spec = port.spec
+    shape = (*leading, *port.shape)
     if isinstance(spec, specs.Bounded):
         low, high = (end.expand(shape) for end in (spec.space.low, spec.space.high))
         if spec.dtype.is_floating_point:

@@ -1,4 +1,4 @@
-"""Random draws from operators that every ONNX runtime has, all in float32."""
+"""Draws from a truncated normal, in float32, by operators that every ONNX runtime has."""
 
 import math
 from functools import cache
@@ -19,11 +19,6 @@ def uniform_like(value: Tensor) -> Tensor:
     return torch.rand_like(value).clamp(_SMALLEST_STEP, 1 - _SMALLEST_STEP)
 
 
-def gumbel_like(value: Tensor) -> Tensor:
-    """Noise that turns the argmax of logits into a draw from their softmax."""
-    return -(-uniform_like(value).log()).log()
-
-
 def truncated_normal(
     location: Tensor, scale: Tensor, low: Tensor, high: Tensor, uniform: Tensor
 ) -> Tensor:
@@ -32,11 +27,12 @@ def truncated_normal(
     ONNX has no inverse error function, and its `Erf` saturates in the tails. So the quantile's
     smaller tail is found in log space and inverted by Newton's method.
     """
-    a, b = (((end - location) / scale).clamp(-_FAR, _FAR) for end in (low, high))
-    (below_a, above_a), (below_b, above_b) = _log_tails(a), _log_tails(b)
-    of_a, of_b = (1 - uniform).log(), uniform.log()
-    below = _log_add(below_a + of_a, below_b + of_b)
-    above = _log_add(above_a + of_a, above_b + of_b)
+    below_low, above_low = _log_tails(((low - location) / scale).clamp(-_FAR, _FAR))
+    below_high, above_high = _log_tails(((high - location) / scale).clamp(-_FAR, _FAR))
+    weight_low = (1 - uniform).log()
+    weight_high = uniform.log()
+    below = _log_add(below_low + weight_low, below_high + weight_high)
+    above = _log_add(above_low + weight_low, above_high + weight_high)
     tail = torch.minimum(below, above)
     distance = (-2 * tail).sqrt()
     for _ in range(_NEWTON_STEPS):
@@ -48,7 +44,8 @@ def truncated_normal(
 def _log_tails(z: Tensor) -> tuple[Tensor, Tensor]:
     """The log-probabilities of a standard normal being below and above `z`."""
     small = _log_upper_tail(z.abs(), _mills_ratio(z.abs()))
-    large, negative = (1 - small.exp()).log(), z < 0
+    large = (1 - small.exp()).log()
+    negative = z < 0
     return torch.where(negative, small, large), torch.where(negative, large, small)
 
 

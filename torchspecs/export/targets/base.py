@@ -3,13 +3,16 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 from torch import Tensor
 
 from torchspecs.errors import ExportError
 from torchspecs.export.graph.decision import Decision
 from torchspecs.export.graph.ports import Named, Port, Ports
+
+if TYPE_CHECKING:
+    from onnx import ModelProto
 
 
 @dataclass(frozen=True)
@@ -51,7 +54,9 @@ class Target(ABC):
     inputs: list[Port]
 
     def __init__(self, ports: Ports, settings: Settings) -> None:
-        self.ports, self.settings, self.spec = ports, settings, ports.group.spec
+        self.ports = ports
+        self.settings = settings
+        self.spec = ports.group.spec
 
     @abstractmethod
     def feed(self, rows: Named) -> dict[str, Tensor]:
@@ -73,13 +78,15 @@ class Target(ABC):
         """Raise if the consumer cannot feed these ports, which the graph reads beyond `inputs`."""
         self.refuse(also_read)
 
-    def fit_to_runtime(self, model: Any) -> list[str]:
+    def fit_to_runtime(self, model: "ModelProto") -> list[str]:
         """Edit the traced model for the consumer, or raise. Returns the settings that it lost."""
         return []
 
     def refuse(self, ports: list[Port]) -> None:
         """Raise if there are ports, which this target's engine cannot feed."""
-        for port in (port for port in ports if port.role == "limit"):
+        limits = [port for port in ports if port.role == "limit"]
+        if limits:
+            port = limits[0]
             kind = "Bounds" if port.key == self.ports.group.bounds_key else "Joint"
             raise ExportError(
                 f"the policy acts under the env's {port.name!r}, for which the"

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from torchspecs.errors import SetupError
-from torchspecs.export.graph.decision import Decision, may_leave_nothing
-from torchspecs.export.graph.ports import Named, Port, Ports
+from torchspecs.export.graph.decision import Decision
+from torchspecs.export.graph.fallbacks import may_leave_nothing
+from torchspecs.export.graph.ports import Named, Port, Ports, Role
 from torchspecs.export.graph.starts import action_starts
 from torchspecs.export.targets.base import Reading, Settings, Target
 
@@ -21,8 +22,8 @@ class Generic(Target):
         super().__init__(ports, settings)
         if settings.logits and self.spec.is_continuous:
             raise SetupError("logits=True needs discrete actions, and this policy has none.")
-        roles = ("observation", "mask", "limit", "state")
-        self.inputs = [port for role in roles for port in ports.of(role)]  # type: ignore[arg-type]
+        roles: tuple[Role, ...] = ("observation", "mask", "limit", "state")
+        self.inputs = [port for role in roles for port in ports.of(role)]
 
     def feed(self, rows: Named) -> dict[str, Tensor]:
         return {port.name: rows[port.name] for port in self.inputs}
@@ -31,14 +32,16 @@ class Generic(Target):
         return self.feed(feed)
 
     def outputs(self, decision: Decision, feed: Named) -> dict[str, Tensor]:
-        sample, outputs, logits = not self.settings.deterministic, {}, {}
+        sample = not self.settings.deterministic
+        outputs = {}
         if self.spec.discrete_branches:
-            outputs["discrete_actions"], logits["logits"] = decision.discrete(sample=sample)
+            outputs["discrete_actions"], logits = decision.discrete(sample=sample)
         if self.spec.continuous_size:
             outputs["continuous_actions"] = decision.continuous(sample=sample)
-        states = {f"next_{port.name}": decision.next_state(port) for port in self.ports.of("state")}
-        outputs |= logits if self.settings.logits else {}
-        outputs |= states
+        if self.settings.logits:
+            outputs["logits"] = logits
+        for port in self.ports.of("state"):
+            outputs[f"next_{port.name}"] = decision.next_memory(port)
         # These come last, for programs that take the outputs by position.
         if starts := action_starts(self.ports.actor):
             outputs["env_actions"] = outputs["discrete_actions"] + torch.tensor(starts)

@@ -42,9 +42,10 @@ class Godot(Target):
                     " every one to -1..1. Train with actions in that range, or export with"
                     ' target="generic".'
                 )
-        is_masked = ports.group.mask_key in ports.actor.spec.observation_spec.keys(True)
-        is_masked &= not ports.actor.unmasked
-        self.inputs = ports.of("observation", "unselected") + ports.of("mask") * is_masked
+        self.inputs = ports.of("observation", "unselected")
+        has_mask = ports.group.mask_key in ports.actor.spec.observation_spec.keys(True)
+        if has_mask and not ports.actor.unmasked:
+            self.inputs += ports.of("mask")
         if any(port.name == "state_ins" for port in self.inputs):
             raise ExportError(
                 "the observation 'state_ins' has the name of an input that Godot's plugin adds."
@@ -97,8 +98,9 @@ class Godot(Target):
         return {"output": output, "state_outs": feed["state_ins"] + 0}
 
     def read(self, outputs: Named) -> Iterator[Reading]:
+        outputs_per_value = 2 if self.spec.is_hybrid else 1
         widths = [
-            part.size * (1 + self.spec.is_hybrid) if part.is_continuous else sum(part.branches)
+            part.size * outputs_per_value if part.is_continuous else sum(part.branches)
             for part in self._declared
         ]
         blocks = dict(zip(self._declared, outputs["output"].split(widths, dim=-1), strict=True))
@@ -110,7 +112,8 @@ class Godot(Target):
             else:
                 by_branch = blocks[part].split(list(part.branches), dim=-1)
                 choices += [logits.argmax(-1, keepdim=True) for logits in by_branch]
-        discrete, continuous = (torch.cat(own, -1) if own else None for own in (choices, values))
+        discrete = torch.cat(choices, -1) if choices else None
+        continuous = torch.cat(values, -1) if values else None
         yield Reading(self.settings.deterministic, discrete, continuous)
 
 

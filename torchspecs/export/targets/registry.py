@@ -4,7 +4,6 @@ import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import chain
-from typing import Any
 
 import torch
 from torchrl.modules import set_recurrent_mode
@@ -16,12 +15,12 @@ from torchspecs.export.targets.base import Settings, Target
 from torchspecs.export.targets.generic import Generic
 from torchspecs.export.targets.godot import Godot
 from torchspecs.export.targets.unity import Unity
-from torchspecs.policy.base import PolicyBase, actor_of, with_actor
+from torchspecs.torchrl.policies.base import PolicyBase, actor_of, with_actor
 
 TARGETS: dict[str, type[Target]] = {"generic": Generic, "unity": Unity, "godot": Godot}
 
 
-def require_policy(policy: Any) -> None:
+def require_policy(policy: object) -> None:
     """Raise unless `policy` is one of ours, with all its weights."""
     if not isinstance(policy, PolicyBase):
         raise SetupError(

@@ -4,11 +4,14 @@ The facts are from "Supported ONNX operators" in the manuals of com.unity.sentis
 3.0) and com.unity.ai.inference 2.2.1 (ML-Agents 4.0). The second adds only Mish, of opset 18.
 """
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 from torchspecs._extras import require
 from torchspecs.errors import ExportError
 from torchspecs.export.graph.editing import element_types, replace_nodes
+
+if TYPE_CHECKING:
+    from onnx import GraphProto, ModelProto, NodeProto
 
 _LISTED = """
 Abs Acos Acosh Add And ArgMax ArgMin Asin Asinh Atan Atanh AveragePool BatchNormalization
@@ -35,19 +38,21 @@ _IGNORED = {
 }
 
 
-def refuse_other_operators(graph: Any) -> None:
+def refuse_other_operators(graph: "GraphProto") -> None:
     """Raise if Sentis cannot import the graph."""
-    if missing := sorted({n.op_type for n in graph.node if n.domain or n.op_type not in OPERATORS}):
+    missing = {node.op_type for node in graph.node if node.domain or node.op_type not in OPERATORS}
+    if missing:
         raise ExportError(
-            f"the net or a hook needs the ONNX operator {', '.join(missing)}, which Unity does not"
-            " import (Sentis 2.1, Inference Engine 2.2). Write that step with plain tensor"
+            f"the net or a hook needs the ONNX operator {', '.join(sorted(missing))}, which Unity"
+            " does not import (Sentis 2.1, Inference Engine 2.2). Write that step with plain tensor"
             ' operations, or use target="generic".'
         )
 
 
-def drop_ignored_attributes(graph: Any) -> list[str]:
+def drop_ignored_attributes(graph: "GraphProto") -> list[str]:
     """Remove and name the attributes that Sentis ignores, so that what it runs is verified."""
-    helper, dropped = require("onnx", "onnx").helper, []
+    helper = require("onnx", "onnx").helper
+    dropped = []
     for node in graph.node:
         defaults = _IGNORED.get(node.op_type, {})
         for attribute in [one for one in node.attribute if one.name in defaults]:
@@ -58,20 +63,24 @@ def drop_ignored_attributes(graph: Any) -> list[str]:
     return list(dict.fromkeys(dropped))
 
 
-def rewrite_types(model: Any) -> None:
+def rewrite_types(model: "ModelProto") -> None:
     """Rewrite the nodes that Sentis, which has only float32 and int32, would run in another way."""
-    onnx, types = require("onnx", "onnx"), element_types(model)
-    kinds, make_node = onnx.TensorProto, onnx.helper.make_node
+    onnx = require("onnx", "onnx")
+    kinds = onnx.TensorProto
+    make_node = onnx.helper.make_node
+    types = element_types(model)
 
-    def rewritten(node: Any) -> list[Any] | None:
-        (result, *_), source = node.output, types.get(next(iter(node.input), ""))
+    def rewritten(node: "NodeProto") -> "list[NodeProto] | None":
+        result = node.output[0]
+        source = types.get(node.input[0]) if node.input else None
         floats = [f"{result}_float_{at}" for at in range(len(node.input))]
         pairs = zip(node.input, floats, strict=True)
         casts = [make_node("Cast", [old], [new], to=kinds.FLOAT) for old, new in pairs]
         to = next((one.i for one in node.attribute if one.name == "to"), None)
         if node.op_type == "Cast" and to == kinds.BOOL and source != kinds.BOOL:
             # To Sentis this is a cast to int, which makes 0.5 false and leaves 2 as it is.
-            zero, is_zero = f"{result}_zero", f"{result}_is_zero"
+            zero = f"{result}_zero"
+            is_zero = f"{result}_is_zero"
             value = onnx.helper.make_tensor(zero, kinds.FLOAT, [], [0.0])
             return [
                 *casts,
@@ -80,7 +89,8 @@ def rewrite_types(model: Any) -> None:
                 make_node("Not", [is_zero], [result]),
             ]
         if node.op_type in _FLOATS_ONLY and source in (kinds.INT32, kinds.INT64):
-            node.input[:], node.output[0] = floats, f"{result}_float"
+            node.input[:] = floats
+            node.output[0] = f"{result}_float"
             return [*casts, node, make_node("Cast", node.output, [result], to=source)]
         return None
 

@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -12,6 +12,9 @@ from torchspecs.export.graph.decision import Decision
 from torchspecs.export.graph.ports import Named, Port, Ports
 from torchspecs.export.targets import sentis
 from torchspecs.export.targets.base import Reading, Settings, Target, from_floats
+
+if TYPE_CHECKING:
+    from onnx import ModelProto
 
 _CONTRACT_VERSION = 3
 
@@ -32,7 +35,8 @@ class Unity(Target):
         super().__init__(ports, settings)
         self.refuse(ports.of("limit"))
         self._sensors = sorted(ports.of("observation", "unselected"), key=_sensor_order)
-        self._masks, self._states = ports.of("mask"), ports.of("state")
+        self._masks = ports.of("mask")
+        self._states = ports.of("state")
         self._state_sizes = [math.prod(port.shape) for port in self._states]
         self.inputs = [*self._sensors, *self._masks, *self._states]
 
@@ -46,8 +50,11 @@ class Unity(Target):
 
     def rows(self, feed: Named) -> dict[str, Tensor]:
         rows = {p.name: _from_sensor(feed[f"obs_{i}"], p) for i, p in enumerate(self._sensors)}
-        rows |= {port.name: feed["action_masks"] > 0.5 for port in self._masks}
-        return rows | (self._states_in(feed["recurrent_in"]) if self._states else {})
+        for port in self._masks:
+            rows[port.name] = feed["action_masks"] > 0.5
+        if self._states:
+            rows |= self._states_in(feed["recurrent_in"])
+        return rows
 
     def _memory(self, states: list[Tensor]) -> Tensor:
         pairs = zip(states, self._state_sizes, strict=True)
@@ -76,7 +83,7 @@ class Unity(Target):
                 "deterministic_discrete_actions": decision.discrete(sample=False)[0],
             }
         if self._states:
-            outputs["recurrent_out"] = self._memory(list(map(decision.next_state, self._states)))
+            outputs["recurrent_out"] = self._memory(list(map(decision.next_memory, self._states)))
         return outputs
 
     def read(self, outputs: Named) -> Iterator[Reading]:
@@ -91,7 +98,7 @@ class Unity(Target):
                 states=self._states_in(outputs["recurrent_out"]) if self._states else {},
             )
 
-    def fit_to_runtime(self, model: Any) -> list[str]:
+    def fit_to_runtime(self, model: "ModelProto") -> list[str]:
         sentis.rewrite_types(model)
         sentis.refuse_other_operators(model.graph)
         return sentis.drop_ignored_attributes(model.graph)
@@ -123,5 +130,5 @@ def _from_sensor(value: Tensor, port: Port) -> Tensor:
     return from_floats(value, port)
 
 
-def _floats(values: list[Any]) -> Tensor:
+def _floats(values: list[int] | list[tuple[int, ...]]) -> Tensor:
     return torch.tensor(values, dtype=torch.float32)

@@ -3,7 +3,7 @@
 import io
 import warnings
 from collections.abc import Callable, Collection, Mapping
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
@@ -11,27 +11,29 @@ from torch import Tensor, nn
 from torchspecs._extras import require
 from torchspecs.errors import ExportError, TorchSpecsError
 
+if TYPE_CHECKING:
+    from onnx import ModelProto
+
+Traceable = Callable[..., tuple[Tensor, ...]]
+
 
 class _Traced(nn.Module):
-    def __init__(self, fn: Callable[..., Any]) -> None:
+    def __init__(self, fn: Traceable) -> None:
         super().__init__()
         self.forward = fn
 
 
 def exported(
-    fn: Callable[..., Any],
+    fn: Traceable,
     example: Mapping[str, Tensor],
     outputs: list[str],
     unbatched: Collection[str],
     opset: int,
-) -> Any:
-    """The `onnx.ModelProto` of `fn`, of exactly this opset."""
+) -> "ModelProto":
+    """The model of `fn`, of exactly this opset."""
     _require_exporter(opset)
-    batched = [name for name in [*example, *outputs] if name not in unbatched]
-    names = {"input_names": list(example), "output_names": outputs}
-    axes = {name: {0: "batch"} for name in batched}
     try:
-        model = _export(fn, tuple(example.values()), opset, dynamic_axes=axes, **names)
+        model = _export(fn, example, outputs, unbatched, opset)
     except TorchSpecsError:
         raise
     except Exception as error:
@@ -43,26 +45,42 @@ def exported(
     return model
 
 
-def _export(fn: Callable[..., Any], inputs: tuple[Tensor, ...], opset: int, **options: Any) -> Any:
-    stream: Any = io.BytesIO()
+def _export(
+    fn: Traceable,
+    example: Mapping[str, Tensor],
+    outputs: list[str],
+    unbatched: Collection[str],
+    opset: int,
+) -> "ModelProto":
+    axes = {name: {0: "batch"} for name in [*example, *outputs] if name not in unbatched}
+    stream = io.BytesIO()
     # The tracer warns of every check of a shape; the guard and the verification tell the harmful
     # cases from those.
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        torch.onnx.export(_Traced(fn), inputs, stream, dynamo=False, opset_version=opset, **options)
+        torch.onnx.export(
+            _Traced(fn),
+            tuple(example.values()),
+            stream,  # type: ignore[arg-type]
+            dynamo=False,
+            opset_version=opset,
+            input_names=list(example),
+            output_names=outputs,
+            dynamic_axes=axes,
+        )
     return require("onnx", "onnx").load_model_from_string(stream.getvalue())
 
 
 def _require_exporter(opset: int) -> None:
     """Export a function that cannot be at fault, so that torch's failure is not the net's."""
     try:
-        model = _export(lambda value: -value, (torch.zeros(1),), opset)
+        model = _export(lambda value: (-value,), {"x": torch.zeros(1)}, ["y"], (), opset)
     except Exception as error:
         raise _no_exporter(opset, f"it failed with {_reason(error)!r}") from error
     _require_opset(model, opset)
 
 
-def _require_opset(model: Any, opset: int) -> None:
+def _require_opset(model: "ModelProto", opset: int) -> None:
     found = [entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx")]
     if found != [opset]:
         raise _no_exporter(opset, f"it wrote opset {', '.join(map(str, found))}")

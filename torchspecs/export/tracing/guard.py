@@ -38,20 +38,21 @@ class TraceGuard(TorchFunctionMode):
     replaced by that multiple of the batch size at run time.
     """
 
-    def __init__(self, inputs: Iterable[Tensor], batch: int, traced_batch: Any) -> None:
+    def __init__(self, inputs: Iterable[Tensor], batch: int, traced_batch: int | Tensor) -> None:
         super().__init__()
         self._live = {id(value): value for value in inputs}
-        self._batch, self._traced_batch = batch, traced_batch
+        self._batch = batch
+        self._traced_batch = traced_batch
         self._weights: dict[Tensor, Tensor] = {}
         # Kept as well as raised, since the traced code may catch the error.
         self.leak: ExportError | None = None
 
     def __torch_function__(
-        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
+        self, func: Any, types: object, args: Any = (), kwargs: Any = None
+    ) -> object:
         name = getattr(func, "__name__", "")
         name = func.__self__.__name__ if name == "__get__" else name
-        args, kwargs = _mapped(self._as_constant, args), _mapped(self._as_constant, kwargs or {})
+        args, kwargs = _mapped(self._as_constant, (args, kwargs or {}))
         used = [args[1:] if name in _SHAPE_ONLY else args, kwargs]
         live = any(id(storage_owner(value)) in self._live for value in _tensors(used))
         from_list = name == "as_tensor" and args and not isinstance(args[0], Tensor)
@@ -60,7 +61,7 @@ class TraceGuard(TorchFunctionMode):
         if name in ("full", "new_full"):  # A fill value is no size.
             args = tuple(_mapped(self._as_size, a) if isinstance(a, Sequence) else a for a in args)
         elif name in _TAKE_SIZES:
-            args, kwargs = _mapped(self._as_size, args), _mapped(self._as_size, kwargs)
+            args, kwargs = _mapped(self._as_size, (args, kwargs))
         result = REWRITES[name](*args, **kwargs) if name in REWRITES else NotImplemented
         if result is NotImplemented:
             result = func(*args, **kwargs)
@@ -69,13 +70,13 @@ class TraceGuard(TorchFunctionMode):
                 self._live[id(storage_owner(value))] = storage_owner(value)
         return result
 
-    def _as_constant(self, value: Any) -> Any:
+    def _as_constant(self, value: object) -> object:
         # The tracer takes a weight only from a module that it was given; a hook may hold others.
         if not (isinstance(value, Tensor) and value.requires_grad and value.is_leaf):
             return value
         return self._weights.setdefault(value, value.data)
 
-    def _as_size(self, value: Any) -> Any:
+    def _as_size(self, value: object) -> object:
         if type(value) is not int or value <= 0 or value % self._batch:
             return value
         multiple = value // self._batch
@@ -93,7 +94,7 @@ class TraceGuard(TorchFunctionMode):
         raise self.leak
 
 
-def _tensors(value: Any) -> Iterator[Tensor]:
+def _tensors(value: object) -> Iterator[Tensor]:
     if isinstance(value, Tensor):
         yield value
     elif isinstance(value, list | tuple | dict):
@@ -101,7 +102,7 @@ def _tensors(value: Any) -> Iterator[Tensor]:
             yield from _tensors(item)
 
 
-def _mapped(fn: Callable[[Any], Any], value: Any) -> Any:
+def _mapped(fn: Callable[[object], object], value: Any) -> Any:
     if isinstance(value, dict):
         return {key: _mapped(fn, item) for key, item in value.items()}
     if type(value) in (list, tuple, torch.Size):

@@ -6,7 +6,6 @@ import random
 import sys
 from collections.abc import Callable, Iterator
 from types import CodeType, FunctionType, MethodType, ModuleType
-from typing import Any
 
 import numpy as np
 import torch
@@ -26,7 +25,7 @@ _SIMULATOR_ADVICE = (
 _RANDOM_ADVICE = "A random mask cannot be verified. Export a policy without that hook."
 
 
-def refuse_outside_state(fn: Any, subject: str) -> None:
+def refuse_outside_state(fn: object, subject: str) -> None:
     """Raise if a function or module refers to a simulator or a random generator."""
     for name, held in _reachable(fn):
         advice = _RANDOM_ADVICE if isinstance(held, _GENERATORS) else _SIMULATOR_ADVICE
@@ -49,7 +48,7 @@ def refuse_randomness(run: Callable[[], object]) -> None:
             )
 
 
-def _random_states() -> dict[str, Any]:
+def _random_states() -> dict[str, object]:
     return {
         "torch": torch.get_rng_state().tolist(),
         "NumPy": [np.asarray(part).tolist() for part in np.random.get_state()],
@@ -57,14 +56,15 @@ def _random_states() -> dict[str, Any]:
     }
 
 
-def _is_simulator(value: Any) -> bool:
+def _is_simulator(value: object) -> bool:
     """Whether an object has state that moves on, going by its methods."""
     return any(callable(getattr(type(value), method, None)) for method in ("step", "reset"))
 
 
-def _reachable(fn: Any) -> Iterator[tuple[str, Any]]:
+def _reachable(fn: object) -> Iterator[tuple[str, object]]:
     """What a function can get at through the names that its code uses, nearest first."""
-    found, names = {id(fn): ("self", fn)}, set[str]()
+    found = {id(fn): ("self", fn)}
+    names: set[str] = set()
     yield "self", fn
     for _ in range(_DEPTH):
         before = len(found), len(names)
@@ -78,7 +78,7 @@ def _reachable(fn: Any) -> Iterator[tuple[str, Any]]:
             return
 
 
-def _held_by(value: Any, label: str, names: set[str]) -> Iterator[tuple[str, Any]]:
+def _held_by(value: object, label: str, names: set[str]) -> Iterator[tuple[str, object]]:
     """The objects one step from `value`. `names` gathers the identifiers of the code met so far."""
     if isinstance(value, FunctionType):
         if _in_library(value.__module__):
@@ -89,7 +89,8 @@ def _held_by(value: Any, label: str, names: set[str]) -> Iterator[tuple[str, Any
         yield from ((name, value.__globals__[name]) for name in used & value.__globals__.keys())
         yield from ((p.name, p.default) for p in inspect.signature(value).parameters.values())
     elif isinstance(value, MethodType):
-        yield from ((label, value.__func__), (label, value.__self__))
+        yield label, value.__func__
+        yield label, value.__self__
     elif isinstance(value, property):
         yield label, value.fget
     elif isinstance(value, functools.partial):
@@ -97,21 +98,23 @@ def _held_by(value: Any, label: str, names: set[str]) -> Iterator[tuple[str, Any
         yield from value.keywords.items()
     elif isinstance(value, list | tuple | dict):
         if len(value) <= _MAX_ITEMS:
-            yield from ((label, v) for v in (value.values() if isinstance(value, dict) else value))
+            items = value.values() if isinstance(value, dict) else value
+            yield from ((label, item) for item in items)
     elif isinstance(value, ModuleType | type):
         if not _in_library(value.__name__ if isinstance(value, ModuleType) else value.__module__):
             yield from [(name, vars(value)[name]) for name in names & vars(value).keys()]
     else:
         for method in ("__call__", "forward"):
-            if isinstance(code := getattr(type(value), method, None), FunctionType):
+            code = getattr(type(value), method, None)
+            if isinstance(code, FunctionType):
                 yield from _held_by(code, label, names)
         # A TorchRL env is a module, so a module that holds one lists it among its children.
         attributes = getattr(value, "__dict__", {})
         if isinstance(value, torch.nn.Module):  # Containers call their parts from library code.
             attributes = {**attributes, **dict(value.named_children())}
-            yield from (
-                (k, v) for k, v in attributes.items() if callable(v) and not _is_simulator(v)
-            )
+            for name, part in attributes.items():
+                if callable(part) and not _is_simulator(part):
+                    yield name, part
         for owner in (*map(vars, type(value).__mro__), attributes):
             yield from [(name, owner[name]) for name in names & owner.keys()]
 

@@ -8,6 +8,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
+from tensordict import TensorDictBase
 from torch import Tensor, nn
 from torch.nn.functional import linear
 from torchrl.modules import MultiAgentNetBase
@@ -22,41 +23,48 @@ _TAKE_A_SCALAR = [
 ]
 
 
-def _logic(operation: Callable[[Tensor, Tensor], Tensor]) -> Callable[[Tensor, Any], Any]:
+def _logic(operation: Callable[[Tensor, Tensor], Tensor]) -> Callable[..., object]:
     """`mask &= other` and the like, which rebind the name to their result."""
 
-    def rewritten(mask: Tensor, other: Any) -> Any:
+    def rewritten(mask: Tensor, other: Tensor | bool) -> object:
         is_mask = mask.dtype == torch.bool
         return operation(mask, torch.as_tensor(other)) if is_mask else NotImplemented
 
     return rewritten
 
 
-def _copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Any:
+def _copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> object:
     """The exporter knows `copy_` only into a slice."""
     if storage_owner(target) is not target or not target.is_floating_point():
         return NotImplemented
     return target.fill_(0).add_(source)
 
 
-def _squeeze(value: Tensor, dim: Any = None) -> Any:
+def _squeeze(value: Tensor, dim: object = None) -> object:
     """The exporter would ask at run time whether the axis has size 1, with an `If`."""
     if not isinstance(dim, int) or not value.ndim:
         return NotImplemented
     return value.select(dim, 0) if value.shape[dim] == 1 else value
 
 
-def _add(first: Any, second: Any, **options: Any) -> Any:
+def _add(first: Tensor, second: Tensor, **options: object) -> object:
     """ONNX adds no bools."""
     masks = all(isinstance(term, Tensor) and term.dtype == torch.bool for term in (first, second))
     return first | second if masks and not options else NotImplemented
 
 
-def _cumsum(value: Tensor, *args: Any, **kwargs: Any) -> Any:
+def _cumsum(value: Tensor, *args: Any, **kwargs: Any) -> object:
     return value.long().cumsum(*args, **kwargs) if value.dtype == torch.bool else NotImplemented
 
 
-def _eye(n: Any, m: Any = None, *, dtype: Any = None, device: Any = None, **others: Any) -> Any:
+def _eye(
+    n: int,
+    m: int | None = None,
+    *,
+    dtype: torch.dtype | None = None,
+    device: object = None,
+    **others: object,
+) -> object:
     """Unity has no `EyeLike`, and onnxruntime none for bools."""
     if others:
         return NotImplemented
@@ -64,10 +72,10 @@ def _eye(n: Any, m: Any = None, *, dtype: Any = None, device: Any = None, **othe
     return diagonal.to(dtype or torch.get_default_dtype())
 
 
-def _with_integer(name: str) -> Callable[..., Any]:
+def _with_integer(name: str) -> Callable[..., object]:
     """The tracer fails on a bool as a method's scalar, as in `mask.scatter(-1, i, False)`."""
 
-    def rewritten(target: Tensor, *args: Any, **kwargs: Any) -> Any:
+    def rewritten(target: Tensor, *args: object, **kwargs: object) -> object:
         if not any(type(arg) is bool for arg in (*args, *kwargs.values())):
             return NotImplemented
         numbers = [int(arg) if type(arg) is bool else arg for arg in args]
@@ -77,19 +85,21 @@ def _with_integer(name: str) -> Callable[..., Any]:
     return rewritten
 
 
-def _assign(target: Tensor, index: Any, value: Any) -> Any:
+def _assign(target: Tensor, index: Any, value: object) -> object:
     """`mask[rows, 2] = x` with bool `rows`, or `mask[..., [0, 2]] = x`, through plain slices."""
     items = list(index) if isinstance(index, tuple) else [index]
     others = [at for at, item in enumerate(items) if not _is_plain(item)]
     if len(others) != 1:
         return NotImplemented
-    before, picker, after = items[: others[0]], items[others[0]], items[others[0] + 1 :]
+    before = items[: others[0]]
+    picker, *after = items[others[0] :]
     by_list = isinstance(picker, list) and all(type(item) is int for item in picker)
     if not by_list and not (isinstance(picker, Tensor) and picker.dtype == torch.bool):
         return NotImplemented
     axes = 1 if by_list else picker.ndim
     plain = (*before, *[slice(None)] * axes, *after)
-    old, new = target[plain], torch.as_tensor(value).to(target.dtype)
+    old = target[plain]
+    new = torch.as_tensor(value).to(target.dtype)
     if any(item is Ellipsis for item in before):
         trailing = sum(isinstance(item, slice) for item in after)
     else:
@@ -106,7 +116,7 @@ def _assign(target: Tensor, index: Any, value: Any) -> Any:
     return None
 
 
-def _is_plain(item: Any) -> bool:
+def _is_plain(item: object) -> bool:
     return item is Ellipsis or type(item) in (int, slice)
 
 
@@ -129,14 +139,17 @@ def _lstm_cell(
     return show.sigmoid() * c.tanh(), c
 
 
-def _stacked(*args: Any) -> Any:
+def _stacked(*args: Any) -> object:
     """`torch.gru` or `torch.lstm` over a sequence of one step; NotImplemented for any other."""
     x, state, weights, has_bias, layers, _, _, bidirectional, batch_first = args
     time = int(bool(batch_first))
     if isinstance(weights, Tensor) or bidirectional or x.shape[time] != 1:
         return NotImplemented
-    each, used = len(weights) // layers, 4 if has_bias else 2
-    x, hs, cs = x.select(time, 0), [], []
+    each = len(weights) // layers
+    used = 4 if has_bias else 2
+    x = x.select(time, 0)
+    hs = []
+    cs = []
     for layer in range(layers):
         own = weights[layer * each : (layer + 1) * each]
         if isinstance(state, Tensor):
@@ -150,7 +163,7 @@ def _stacked(*args: Any) -> Any:
 
 
 # By the name of the torch function that each stands in for.
-REWRITES: dict[str, Callable[..., Any]] = {
+REWRITES: dict[str, Callable[..., object]] = {
     "__iand__": _logic(torch.logical_and),
     "__ior__": _logic(torch.logical_or),
     "__ixor__": _logic(torch.logical_xor),
@@ -179,8 +192,10 @@ def agents_in_turn(net: nn.Module) -> Iterator[None]:
         yield
 
 
-def _looped(module: nn.Module, in_dims: Any, out_dims: Any, **_: Any) -> Callable[..., Tensor]:
-    def run(weights: Any, inputs: Tensor) -> Tensor:
+def _looped(
+    module: nn.Module, in_dims: tuple[int, int | None], out_dims: tuple[int], **_: object
+) -> Callable[..., Tensor]:
+    def run(weights: TensorDictBase, inputs: Tensor) -> Tensor:
         outputs = []
         for agent in range(weights.batch_size[0]):
             with weights[agent].to_module(module):

@@ -1,7 +1,7 @@
 """Traces a policy's decision into an ONNX graph with a dynamic batch."""
 
 from itertools import count
-from typing import Any
+from typing import TYPE_CHECKING
 
 from torch import Tensor
 
@@ -18,15 +18,20 @@ from torchspecs.export.tracing.guard import TraceGuard
 from torchspecs.export.tracing.hook_audit import refuse_randomness
 from torchspecs.export.tracing.rewrites import agents_in_turn
 
+if TYPE_CHECKING:
+    from onnx import ModelProto, ValueInfoProto
+
 # The newest that onnxruntime 1.15, which Godot's plugin ships, can load.
 _IR_VERSION = 8
 _MIN_BATCH = 53
 
 
-def trace(target: Target) -> Any:
-    """The `onnx.ModelProto` of a target from `prepared_target`."""
-    ports, batch = target.ports, _example_batch(target)
-    rows = {name: v[:batch] for name, v in ports.rows_of(random_states(ports, batch)).items()}
+def trace(target: Target) -> "ModelProto":
+    """The model of a target from `prepared_target`."""
+    ports = target.ports
+    batch = _example_batch(target)
+    rows = ports.rows_of(random_states(ports, batch))
+    rows = {name: value[:batch] for name, value in rows.items()}
     fed = target.feed(rows)
     # Whatever else the env offers is an input too, until the trace shows that nothing reads it.
     spare = [port for port in ports if port not in target.inputs and port.role != "mask"]
@@ -62,8 +67,10 @@ def trace(target: Target) -> Any:
     target.check(also_read)
     # The exporter drops inputs that nothing reads, which the consumer feeds all the same.
     names = [*fed, *(port.name for port in also_read)]
-    _declare(graph.input, {name: example[name] for name in names}, target)
-    _declare(graph.output, outputs, target)
+    del graph.input[:]
+    del graph.output[:]
+    graph.input.extend(_declared(name, example[name], target) for name in names)
+    graph.output.extend(_declared(name, value, target) for name, value in outputs.items())
     model.ir_version = _IR_VERSION
     select_bools_as_integers(model)
     return model
@@ -92,11 +99,9 @@ def _agent_shape(target: Target, rows: Named) -> tuple[int, ...]:
     return (1,) * len(full)
 
 
-def _declare(slots: Any, values: Named, target: Target) -> None:
-    """Give a graph's inputs or outputs their full shapes, from which the engines read sizes."""
+def _declared(name: str, example: Tensor, target: Target) -> "ValueInfoProto":
+    """An input or output with its full shape, from which the engines read sizes."""
     helper = require("onnx", "onnx").helper
-    del slots[:]
-    for name, value in values.items():
-        shape = list(value.shape) if name in target.constants else ["batch", *value.shape[1:]]
-        kind = helper.np_dtype_to_tensor_dtype(value.numpy().dtype)
-        slots.append(helper.make_tensor_value_info(name, kind, shape))
+    shape = list(example.shape) if name in target.constants else ["batch", *example.shape[1:]]
+    kind = helper.np_dtype_to_tensor_dtype(example.numpy().dtype)
+    return helper.make_tensor_value_info(name, kind, shape)
