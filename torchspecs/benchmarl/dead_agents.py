@@ -115,6 +115,7 @@ def _reduced(
         means["alpha"] = loss.log_alpha.detach().exp()
     # A prioritised buffer would otherwise favour the errors that nothing ever corrects.
     priority_key = getattr(loss.tensor_keys, "priority", None)
-    if priority_key and (priority := td.get(priority_key, None)) is not None:
+    priority = td.get(priority_key, None) if priority_key else None
+    if priority is not None:
         td.set(priority_key, priority * valued.reshape(priority.shape))
     return TensorDict(means)

@@ -6,7 +6,7 @@ import pickle
 from collections import OrderedDict
 from functools import partial
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 import torch
 from benchmarl import hydra_config
@@ -15,6 +15,7 @@ from benchmarl.environments import Task, TaskClass
 from benchmarl.experiment import Callback, ExperimentConfig
 from benchmarl.models import Gru, Lstm, Mlp
 from benchmarl.models.common import ModelConfig
+from omegaconf import DictConfig
 
 from torchspecs.benchmarl.evaluation import log_whole_episodes
 from torchspecs.benchmarl.hooks import Hooks
@@ -95,7 +96,7 @@ class MaskedExperiment(ExperimentWithSteps):
     @classmethod
     def from_hydra(
         cls,
-        cfg: Any,
+        cfg: DictConfig,
         task_name: str,
         callbacks: list[Callback] | None = None,
         *,
@@ -117,7 +118,7 @@ class MaskedExperiment(ExperimentWithSteps):
 
     @classmethod
     def reload_from_file(
-        cls, restore_file: str | os.PathLike[str], experiment_patch: dict[str, Any] | None = None
+        cls, restore_file: str | os.PathLike[str], experiment_patch: dict[str, object] | None = None
     ) -> Self:
         """Restore an experiment from a checkpoint, with its rule and hook.
 

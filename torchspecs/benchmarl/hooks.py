@@ -1,10 +1,10 @@
 """An experiment's hooks, on their way through BenchMARL's pickled settings and checkpoints."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
 
 from benchmarl.experiment import Callback
 from tensordict import TensorDictBase
+from torch import Tensor
 from torchrl.envs import EnvBase
 
 from torchspecs._pickling import PickledWhole
@@ -27,7 +27,7 @@ class Hooks(PickledWhole, Callback):
         super().__init__()
         self.given = given
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, Rules]:
         return {"given": self.given}
 
     def bind(self, env: EnvBase) -> MaskHooks:
@@ -46,17 +46,17 @@ class Hooks(PickledWhole, Callback):
                 " masks. Reload it with torchspecs.benchmarl.MaskedExperiment.reload_from_file."
             )
 
-    def on_state_dict(self, state_dict: dict[str, Any]) -> None:
+    def on_state_dict(self, state_dict: dict[str, Mapping[str, Tensor]]) -> None:
         state_dict["mask_hooks"] = self.narrowing.state_dict()
 
-    def on_load_state_dict(self, state_dict: dict[str, Any]) -> None:
+    def on_load_state_dict(self, state_dict: dict[str, Mapping[str, Tensor]]) -> None:
         self.narrowing.load_state_dict(state_dict["mask_hooks"])
 
 
-def _with_agent_axis(hook: Rule) -> Callable[[TensorDictBase], Any]:
+def _with_agent_axis(hook: Rule) -> Callable[[TensorDictBase], Tensor]:
     """Let a lone agent's hook return `[*batch, n]`, as it does outside BenchMARL."""
 
-    def lifted(td: TensorDictBase) -> Any:
+    def lifted(td: TensorDictBase) -> Tensor:
         mask = as_tensor(hook.fn(td), f"the hook {hook.name!r} returned")
         return mask.unsqueeze(-2) if mask.shape[:-1] == td.batch_size else mask
 

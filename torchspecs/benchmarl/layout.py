@@ -13,6 +13,7 @@ from torchspecs.spec.actions import Actions
 from torchspecs.spec.batch import as_path
 from torchspecs.spec.groups import Group
 from torchspecs.spec.spec import Spec
+from torchspecs.spec.tensordicts import as_batch
 from torchspecs.torchrl.envs.wrapped import transforms_in, wrap
 from torchspecs.torchrl.masking.wrapper import with_mask
 from torchspecs.torchrl.spec import tensor_spec_of
@@ -124,7 +125,9 @@ class GroupOfOne(Features):
     def _inv_call(self, tensordict: TensorDictBase) -> TensorDictBase:
         action = tensordict.get((LONE_GROUP, "action"), None)
         if action is not None:
-            self.group.write_actions(tensordict, Actions(action[..., :0], action))
+            actions = as_batch(tensordict)
+            self.group.write_actions(actions, Actions(action[..., :0], action))
+            tensordict.update(actions.select(self.group.action_keys))
         return tensordict.exclude(LONE_GROUP)
 
     def transform_observation_spec(self, observation_spec: Composite) -> Composite:

@@ -2,10 +2,10 @@
 
 import math
 from functools import partial
-from typing import Any
 
 import torch
 from benchmarl.algorithms.common import Algorithm
+from tensordict import TensorDictBase
 from tensordict.nn import ProbabilisticTensorDictModule
 from torch import Tensor, nn
 from torchrl import modules
@@ -50,7 +50,7 @@ def configure_for_masks(algorithm: Algorithm, group: Group) -> None:
 
 
 def _set_target_entropy(
-    group: Group, weight: float, loss: nn.Module, args: tuple[Any, ...]
+    group: Group, weight: float, loss: nn.Module, args: tuple[TensorDictBase]
 ) -> None:
     """Target a share of the entropy that the batch's masks permit, or alpha grows without end."""
     most = args[0].get(group.mask_key).sum(-1).log()

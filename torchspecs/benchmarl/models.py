@@ -1,7 +1,6 @@
 """A BenchMARL model as an actor, which narrows the mask, and as a critic, which cannot."""
 
 from collections.abc import Callable
-from typing import Any
 
 from benchmarl.models.common import Model, ModelConfig
 from tensordict import NestedKey, TensorDictBase
@@ -15,18 +14,20 @@ from torchspecs.masks.values import read_mask
 from torchspecs.policy.hook import MaskHooks
 from torchspecs.spec.batch import as_path
 from torchspecs.spec.groups import Group
+from torchspecs.spec.tensordicts import as_batch
 
 
 class WrappingConfig:
     """A model config whose models pass through `wrap` on their way to the algorithm."""
 
     def __init__(self, config: ModelConfig, wrap: Callable[[Model], TensorDictModuleBase]) -> None:
-        self._config, self._wrap = config, wrap
+        self._config = config
+        self._wrap = wrap
 
-    def get_model(self, *args: Any, **kwargs: Any) -> TensorDictModuleBase:
+    def get_model(self, *args: object, **kwargs: object) -> TensorDictModuleBase:
         return self._wrap(self._config.get_model(*args, **kwargs))
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         if name.startswith("_"):
             raise AttributeError(name)
         return getattr(self._config, name)
@@ -43,7 +44,8 @@ class MaskingActor(TensorDictModuleBase):
 
     def __init__(self, model: Model, narrowing: MaskHooks) -> None:
         super().__init__()
-        self.model, self.group = model, narrowing.groups[model.agent_group]
+        self.model = model
+        self.group = narrowing.groups[model.agent_group]
         # Not a submodule: a loss would optimise a learned hook, and keep a lagging copy of it.
         self.__dict__["_narrowing"] = narrowing
         self.in_keys = list(dict.fromkeys([*model.in_keys, self.group.mask_key]))
@@ -51,21 +53,22 @@ class MaskingActor(TensorDictModuleBase):
         self._keys_checked = False
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
-        group, keys = self.group, tensordict.keys(True)
-        replayed = ("next", "done") in keys and self.model.out_key in keys
-        constraints = self._narrowing.constraints_from_env(group, tensordict)
+        group = self.group
+        state = as_batch(tensordict)
+        replayed = ("next", "done") in state and self.model.out_key in state
+        given = self._narrowing.constraints_from_env(group, state)
         if not replayed:
-            constraints = self._narrowing.narrowed(group, tensordict, constraints)
-        given, mask = constraints, constraints.mask
+            given = self._narrowing.narrowed(group, state, given)
+        mask = given.mask
         assert mask is not None
         # A copy, since the model may write its mask in place.
         tensordict = self._run(tensordict.set(group.mask_key, mask.clone()))
         if not replayed:
             subject = f"the model {type(self.model).__name__} wrote {group.mask_key!r} with"
             written = tensordict.get(group.mask_key, mask)
-            mask = mask & read_mask(written, group.parts, group.axes(tensordict), subject)
-            constraints = without_emptied_inactive(group, tensordict, Constraints(mask), given)
-            mask = resolve_empty_rows(group, tensordict, constraints).mask
+            mask = mask & read_mask(written, group.parts, group.axes(state), subject)
+            constraints = without_emptied_inactive(group, state, Constraints(mask), given)
+            mask = resolve_empty_rows(group, state, constraints).mask
         return tensordict.set(group.mask_key, mask)
 
     def _run(self, td: TensorDictBase) -> TensorDictBase:
@@ -97,7 +100,8 @@ class Critic(TensorDictModuleBase):
         self, model: Model, group: Group, observation_keys: list[NestedKey], roster: Roster | None
     ) -> None:
         super().__init__()
-        self.model, self.group = model, group
+        self.model = model
+        self.group = group
         self._observation_keys = observation_keys
         self._roster = roster if model.centralised else None
         flags = self._roster.keys if self._roster else []
@@ -105,7 +109,8 @@ class Critic(TensorDictModuleBase):
         self.out_keys = [key for key in model.out_keys if key != group.mask_key]
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
-        scratch = tensordict.copy().set(self.group.mask_key, all_allowed(self.group, tensordict))
+        mask = all_allowed(self.group, as_batch(tensordict))
+        scratch = tensordict.copy().set(self.group.mask_key, mask)
         if self._roster:
             self._roster.hide_the_dead(scratch, self._observation_keys)
         try:

@@ -15,9 +15,10 @@ from torchrl.objectives.multiagent import QMixerLoss
 
 from torchspecs.algorithms.critics.stand_ins import StandIns
 from torchspecs.algorithms.returns.advantage import AdvantageEstimator, agent_rewards
-from torchspecs.algorithms.returns.scan import scan_backward
 from torchspecs.benchmarl.turns import estimate_advantages
+from torchspecs.kernels.scan import scan_backward
 from torchspecs.spec.groups import Group
+from torchspecs.spec.tensordicts import as_batch
 
 
 class PaidDead:
@@ -46,7 +47,7 @@ class PaidDead:
         batch = batch.clone(recurse=False)
         following = batch.get("next")
         alive = following.get(self._group.active_key)
-        self._stand_ins.compare(agent_rewards(self._group, following))
+        self._stand_ins.compare(agent_rewards(self._group, as_batch(following)))
         if isinstance(self._loss, PPOLoss):
             estimate_advantages(self._advantages, batch)
         elif isinstance(self._loss, QMixerLoss):

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Iterable
 from functools import partial
-from typing import Any
 
+from benchmarl.experiment import Experiment
 from benchmarl.models.common import Model
 from tensordict import NestedKey, TensorDictBase
 from tensordict.nn import TensorDictModuleBase, TensorDictSequential
@@ -35,7 +35,7 @@ class MaskedSetup:
         self._joins_teams = joins_teams
         self._teammates: dict[str, list[str]] = {}
 
-    def algorithm(self, experiment: Any, original: Callable[[], None]) -> None:
+    def algorithm(self, experiment: Experiment, original: Callable[[], None]) -> None:
         env = experiment.test_env
         if experiment.config.restore_file is None:
             check_statistics(env)
@@ -61,11 +61,13 @@ class MaskedSetup:
             return Critic(model, group, keys, rosters.get(group.name))
 
         # The algorithm keeps these two; logs and callbacks go on seeing the user's own.
-        own = experiment.model_config, experiment.critic_model_config
-        experiment.model_config = WrappingConfig(own[0], actor)
-        experiment.critic_model_config = WrappingConfig(own[1], critic)
+        actor_config = experiment.model_config
+        critic_config = experiment.critic_model_config
+        experiment.model_config = WrappingConfig(actor_config, actor)
+        experiment.critic_model_config = WrappingConfig(critic_config, critic)
         original()
-        experiment.model_config, experiment.critic_model_config = own
+        experiment.model_config = actor_config
+        experiment.critic_model_config = critic_config
         algorithm = experiment.algorithm
         for group in groups:
             if group.branches:
@@ -78,7 +80,7 @@ class MaskedSetup:
         }
         algorithm.process_batch = partial(_process_batch, algorithm.process_batch, credits)
 
-    def collector(self, experiment: Any, original: Callable[[], None]) -> None:
+    def collector(self, experiment: Experiment, original: Callable[[], None]) -> None:
         config = experiment.config
         if config.collect_with_grad:  # It has no collector, and refuses warm-up frames.
             original()
@@ -98,7 +100,7 @@ class MaskedSetup:
         )
 
     def keys_not_stored(
-        self, experiment: Any, group: str, original: list[NestedKey]
+        self, experiment: Experiment, group: str, original: list[NestedKey]
     ) -> list[NestedKey]:
         teammates = self._teammates.get(group, [])
         read = [group, *teammates]
@@ -140,7 +142,9 @@ class WarmUp(TensorDictModuleBase):
         self, groups: Iterable[Group], action_spec: Composite, is_on: Callable[[], bool]
     ) -> None:
         super().__init__()
-        self.groups, self.action_spec, self.is_on = list(groups), action_spec, is_on
+        self.groups = list(groups)
+        self.action_spec = action_spec
+        self.is_on = is_on
         self.in_keys = [group.mask_key for group in self.groups if group.branches]
         self.out_keys = [group.key("action") for group in self.groups]
 

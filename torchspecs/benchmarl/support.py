@@ -54,7 +54,9 @@ def check_algorithm(config: AlgorithmConfig) -> None:
 
 def check_statistics(env: EnvBase) -> None:
     """Raise for running statistics, of which training and evaluation would each have their own."""
-    for name in find_preprocessing(env).running:
+    running = find_preprocessing(env).running
+    if running:
+        name = running[0]
         raise SetupError(
             f"the task's {name} keeps running statistics, which BenchMARL neither shares with its"
             " evaluation env nor stores, so the policy would be judged on other inputs than it"

@@ -7,8 +7,9 @@ from operator import attrgetter
 from typing import Any
 
 from benchmarl.environments import Task, TaskClass
+from benchmarl.experiment import Experiment
 from tensordict import TensorDictBase
-from torchrl.data import Composite
+from torchrl.data import DEVICE_TYPING, Composite
 from torchrl.envs import Compose, EnvBase, RewardSum, Transform, TransformedEnv
 
 from torchspecs._pickling import PickledWhole
@@ -31,7 +32,7 @@ _EVALUATION_STEPS = 1000
 _LONGEST_LIMIT = 100_000
 
 
-def masked_task(task: TaskClass | Task | str, rule: Rules = None, **kwargs: Any) -> TaskClass:
+def masked_task(task: TaskClass | Task | str, rule: Rules = None, **kwargs: object) -> TaskClass:
     """A BenchMARL task with a mask for every discrete group, and the `action_mask_spec` for it.
 
     Its env refuses an illegal action, and the mask is not a network input. Where the task has
@@ -43,7 +44,8 @@ def masked_task(task: TaskClass | Task | str, rule: Rules = None, **kwargs: Any)
         rule: `fn(td) -> mask`, `{group: fn}` or a list of those. It narrows the task's own mask.
         **kwargs: With a task id, they go to `ts.make`.
     """
-    if taken := sorted({"num_envs", "seed", "device"} & kwargs.keys()):
+    taken = sorted({"num_envs", "seed", "device"} & kwargs.keys())
+    if taken:
         raise SetupError(
             f"the experiment chooses {taken}. Use its `seed`, and `*_n_envs_per_worker` and"
             " `sampling_device` in its config."
@@ -102,7 +104,9 @@ class WrappedTask(MaskedTask):
     """One of BenchMARL's tasks, or a user's subclass of `TaskClass`."""
 
     def __init__(self, task: TaskClass, rule: Rules) -> None:
-        self.task, self.rule, self.name = task, rule, task.name
+        self.task = task
+        self.rule = rule
+        self.name = task.name
 
     @property
     def config(self) -> dict[str, Any]:
@@ -112,13 +116,13 @@ class WrappedTask(MaskedTask):
     def config(self, config: dict[str, Any]) -> None:
         self.task.config = config
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         if name == "task" or name.startswith("_"):
             raise AttributeError(name)
         return getattr(self.task, name)
 
     def get_env_fun(
-        self, num_envs: int, continuous_actions: bool, seed: int | None, device: Any
+        self, num_envs: int, continuous_actions: bool, seed: int | None, device: DEVICE_TYPING
     ) -> Callable[[], EnvBase]:
         return partial(self._build, self.task.get_env_fun(num_envs, False, seed, device))
 
@@ -126,7 +130,8 @@ class WrappedTask(MaskedTask):
         refuse_a_skipped_model_mask()
         env = to_torchrl(create())
         # The task's transforms go below the mask: one of them may write a mask of its own.
-        if transforms := self.task.get_env_transforms(env):
+        transforms = self.task.get_env_transforms(env)
+        if transforms:
             env = TransformedEnv(env, Compose(*transforms).clone(), auto_unwrap=False)
         return checked_for_benchmarl(with_mask(env, self.rule))
 
@@ -150,7 +155,7 @@ class WrappedTask(MaskedTask):
     state_spec = _of_the_task("state_spec")
 
     @staticmethod
-    def render_callback(experiment: Any, env: EnvBase, data: TensorDictBase) -> Any:
+    def render_callback(experiment: Experiment, env: EnvBase, data: TensorDictBase) -> object:
         return type(experiment.task.task).render_callback(experiment, env, data)
 
 
@@ -174,7 +179,7 @@ class RegisteredTask(MaskedTask):
         super().__init__(name, config)
 
     def get_env_fun(
-        self, num_envs: int, continuous_actions: bool, seed: int | None, device: Any
+        self, num_envs: int, continuous_actions: bool, seed: int | None, device: DEVICE_TYPING
     ) -> Callable[[], EnvBase]:
         return partial(self._build, num_envs=num_envs, seed=seed, device=device)
 
@@ -188,7 +193,8 @@ class RegisteredTask(MaskedTask):
         return in_benchmarl_layout(env, spec, with_state=self.gives_state)
 
     def observation_spec(self, env: EnvBase) -> Composite:
-        observations, spec = env.full_observation_spec_unbatched, Composite(device=env.device)
+        observations = env.full_observation_spec_unbatched
+        spec = Composite(device=env.device)
         for name, group in groups_of(env).items():
             key = network_input(env, group)
             spec[name] = Composite(shape=group.agent_shape, device=env.device)
@@ -230,7 +236,7 @@ class RegisteredTask(MaskedTask):
         return RewardSum(env.reward_keys, reset_keys=["_reset"] * len(env.reward_keys))
 
 
-def _without_masks(spec: Composite | None, env: EnvBase) -> Any:
+def _without_masks(spec: Composite | None, env: EnvBase) -> Composite | None:
     if spec is None:
         return None
     spec = spec.clone()

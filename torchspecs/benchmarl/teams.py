@@ -15,6 +15,7 @@ from torchrl.objectives.multiagent import QMixerLoss
 
 from torchspecs.algorithms.returns.advantage import agent_rewards
 from torchspecs.spec.groups import Group
+from torchspecs.spec.tensordicts import as_batch
 from torchspecs.torchrl.spec import tensor_spec_of
 
 
@@ -36,7 +37,8 @@ def _set_reward(
     """Move the other groups' terms of the team's TD error into the reward."""
     (td,) = args
     following = td.get("next")
-    rewards = torch.cat([agent_rewards(group, following) for group in team], -1)
+    states = as_batch(following)
+    rewards = torch.cat([agent_rewards(group, states) for group in team], -1)
     reward = rewards.mean(-1, keepdim=True)
     for loss in team.values():
         if loss is not own:

@@ -11,13 +11,14 @@ from torchrl.objectives.multiagent import QMixerLoss
 
 from torchspecs.algorithms.returns.advantage import AdvantageEstimator, agent_flags
 from torchspecs.spec.groups import Group
+from torchspecs.spec.tensordicts import as_batch
 from torchspecs.torchrl.losses.ppo import write_advantages
 
 
 def credit_turns(group: Group, loss: LossModule, batch: TensorDictBase) -> TensorDictBase:
     """Correct a processed `[envs, time]` batch."""
     following = batch.get("next")
-    decides = following.get(group.active_key) | agent_flags(group, following, "done")
+    decides = following.get(group.active_key) | agent_flags(group, as_batch(following), "done")
     # A team's value is learned at every step, whoever moves.
     if isinstance(loss, QMixerLoss) or decides.all():
         return batch
@@ -49,8 +50,9 @@ def _skip_waits(group: Group, batch: TensorDictBase, decides: Tensor) -> Tensor:
     """
     following = batch.get("next")
     agents = following.get(group.name)
+    states = as_batch(following)
     for name in ("done", "terminated"):
-        agents.set(name, agent_flags(group, following, name).unsqueeze(-1))
+        agents.set(name, agent_flags(group, states, name).unsqueeze(-1))
     envs, length, size = decides.shape
     steps = torch.arange(length, device=decides.device).unsqueeze(-1)
     # For each step, the first from there on that decides; `length` if there is none.

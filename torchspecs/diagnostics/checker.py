@@ -3,7 +3,6 @@
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
 
 import torch
 from torchrl.envs import EnvBase
@@ -18,18 +17,20 @@ from torchspecs.diagnostics.spec_checks import check_form, masked_groups, note_s
 from torchspecs.diagnostics.trial import Trial
 from torchspecs.envs.registry import to_torchrl
 from torchspecs.masks.discovery.request import MaskRequest, refused_by
-from torchspecs.policy.base import hooked_groups
+from torchspecs.spec.groups import Group
 from torchspecs.tasks.building import build_env
 from torchspecs.tasks.registry import find_task
 from torchspecs.torchrl.masking.wrapper import NO_MASK, masked
+from torchspecs.torchrl.policies.base import Policy, hooked_groups
 
 # Faults of timing show at the start of an episode, which one long rollout seldom sees.
-_RESTARTS, _STEPS_PER_RESTART = 8, 4
+_RESTARTS = 8
+_STEPS_PER_RESTART = 4
 
 _BAD_MASK = (
     "Return one bool per action, True where allowed, in the shape of ts.action_mask_spec(env)."
 )
-_KNOWN_ERRORS = {
+_KNOWN_ERRORS: dict[type[Exception], tuple[str, str]] = {
     errors.NoLegalActionError: (
         "empty-row",
         "Keep a fallback allowed: mask[..., no_op] |= ~mask.any(-1)",
@@ -49,7 +50,7 @@ class _RefusedError(Exception):
     """`with_mask` cannot keep an env's actions legal."""
 
 
-def check(env: Any, policy: Any = None, *, steps: int = 200) -> Report:
+def check(env: object, policy: Policy | None = None, *, steps: int = 200) -> Report:
     """Run a short rollout, and report what is wrong with the masks.
 
     The env is reset and stepped, but never with an action that its mask forbids.
@@ -79,7 +80,8 @@ def check(env: Any, policy: Any = None, *, steps: int = 200) -> Report:
             env = _as_torchrl(env, policy, stack)
             trial = Trial(env, policy, masked_groups(env), found)
         except (errors.SetupError, errors.MaskShapeError) as error:
-            if not (refused := refused_by(error)):
+            refused = refused_by(error)
+            if not refused:
                 raise
             note_suspect(*refused, found)
             return found.report(0)
@@ -93,11 +95,13 @@ def check(env: Any, policy: Any = None, *, steps: int = 200) -> Report:
             _examine(env, policy, trial, steps, found)
         used = [group for group in trial.histories if not found.has("unadopted-mask", group.name)]
         restricts = any(trial.histories[group].restricts for group in used)
-        source = source_of(env, used, policy) or ("the policy" if restricts else None)
+        source = source_of(env, used, policy)
+        if source is None and restricts:
+            source = "the policy"
         return found.report(trial.steps, source)
 
 
-def _as_torchrl(env: Any, policy: Any, stack: ExitStack) -> EnvBase:
+def _as_torchrl(env: object, policy: Policy | None, stack: ExitStack) -> EnvBase:
     if isinstance(env, EnvBase):
         return env
     has_hook = bool(hooked_groups(policy))
@@ -120,19 +124,10 @@ def _masked_raw(simulator: object, *, has_hook: bool) -> EnvBase:
         raise _RefusedError(error) from error
 
 
-def _examine(env: EnvBase, policy: Any, trial: Trial, steps: int, found: Findings) -> None:
-    specified = trial.specified
-    for group in trial.histories:
-        if group.mask_key in specified:
-            check_form(env, group, env.observation_spec[group.mask_key], "The spec of", found)
-        if group.mask_key == group.key("mask"):
-            found.warn(
-                "unusual-key",
-                group.mask_key,
-                f"The mask has the key {group.mask_key!r}. torchspecs and BenchMARL look for"
-                f" {group.key('action_mask')!r}.",
-                'To use them: env = ts.with_mask(env, mask="mask")',
-            )
+def _examine(
+    env: EnvBase, policy: Policy | None, trial: Trial, steps: int, found: Findings
+) -> None:
+    _check_mask_specs(env, trial, found)
     with _reporting_errors(trial, found), checks_on(env), recording_inner_masks(env):
         trial.run(steps)
         with repeating_rules(env, found):
@@ -145,24 +140,50 @@ def _examine(env: EnvBase, policy: Any, trial: Trial, steps: int, found: Finding
         note_stray_key(key, trial.groups, found)
     for group, history in trial.histories.items():
         # Where agents can be inactive, no step or observation tells when a mask should change.
-        can_wait = ({group.active_key, group.key("mask")} - {group.mask_key}) & specified
+        can_wait = ({group.active_key, group.key("mask")} - {group.mask_key}) & trial.specified
         if not history.has_gaps and not can_wait:
             history.report_timing(found)
     trial.stage = "The simulator's reset()"
     with _reporting_errors(trial, found):
         for group, history in trial.histories.items():
-            # Whoever writes a mask of their own that agrees with the inner one has lost nothing.
-            differs = not history.forbids or group in trial.wider_than_inner
+            if _note_dropped_mask(env, group, trial, found):
+                continue
             masked_by_policy = history.restricts and not history.forbids
-            if differs and (loss := dropped_mask(env, group)):
-                found.fault("dropped-mask", loss, *loss)
-                found.withdraw("illegal-action", None)
-                if not history.forbids or mask_transforms(env):
-                    found.withdraw("stale-mask", ("inner", group.mask_key))
-            elif not (strays or masked_by_policy or found.has("no-spec", group.mask_key)):
+            if not (strays or masked_by_policy or found.has("no-spec", group.mask_key)):
                 note_unadopted(env, group, policy, found)
                 if found.has("unadopted-mask", group.name):
                     found.withdraw("unusual-key", group.mask_key)
+
+
+def _check_mask_specs(env: EnvBase, trial: Trial, found: Findings) -> None:
+    for group in trial.histories:
+        if group.mask_key in trial.specified:
+            check_form(env, group, env.observation_spec[group.mask_key], "The spec of", found)
+        if group.mask_key == group.key("mask"):
+            found.warn(
+                "unusual-key",
+                group.mask_key,
+                f"The mask has the key {group.mask_key!r}. torchspecs and BenchMARL look for"
+                f" {group.key('action_mask')!r}.",
+                'To use them: env = ts.with_mask(env, mask="mask")',
+            )
+
+
+def _note_dropped_mask(env: EnvBase, group: Group, trial: Trial, found: Findings) -> bool:
+    """Report a layer that loses the group's mask, in place of its effects. True if there is one."""
+    forbids = trial.histories[group].forbids
+    # Whoever writes a mask of their own that agrees with the inner one has lost nothing.
+    if forbids and group not in trial.wider_than_inner:
+        return False
+    loss = dropped_mask(env, group)
+    if loss is None:
+        return False
+    problem, fix = loss
+    found.fault("dropped-mask", loss, problem, fix)
+    found.withdraw("illegal-action", None)
+    if not forbids or mask_transforms(env):
+        found.withdraw("stale-mask", ("inner", group.mask_key))
+    return True
 
 
 @contextmanager
@@ -170,11 +191,12 @@ def _reporting_errors(trial: Trial, found: Findings) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if refused := refused_by(error):
+        refused = refused_by(error)
+        if refused:
             note_suspect(*refused, found)
             return
         other = "error", _fix_for_other_error(trial, error)
-        code, fix = _KNOWN_ERRORS.get(type(error), other)  # type: ignore[arg-type]
+        code, fix = _KNOWN_ERRORS.get(type(error), other)
         problem = f"{trial.stage} raised {type(error).__name__} on step {trial.steps}: {error}"
         if code == "empty-row":
             problem = f"A mask has an empty row on step {trial.steps}: {error}"

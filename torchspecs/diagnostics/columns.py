@@ -6,7 +6,8 @@ OWN_COLUMNS = {
     *("frames", "seconds", "train_return", "greedy_return", "allowed_share", "illegal_actions"),
     *("entropy", "kl", "lr", "loss", "epsilon", "replay_frames", "replay_mb"),
 }
-GREEDY, RENAMED = "greedy/", "info/"
+GREEDY = "greedy/"
+RENAMED = "info/"
 # After "train_return/" or "greedy_return/", it tells a mission's name from a group's.
 MISSION = "mission/"
 _OWN_PREFIXES = ("train_return/", "greedy_return/", GREEDY)

@@ -9,13 +9,11 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from torchspecs.diagnostics.curve import drawable
+from torchspecs.diagnostics.curve import PLAIN_TEXT, drawable
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
-
-_TEXT = {"parse_math": False, "usetex": False}
 
 
 class Band(NamedTuple):
@@ -57,10 +55,10 @@ def _figure(groups: Groups, metric: str) -> "Figure":
     note = "; dashed: an ended run keeps its last value" if ended else ""
     curves.set_title(f"mean ± standard deviation over seeds{note}", fontsize=10, loc="left")
     curves.set_xlabel("frames")
-    curves.set_ylabel(metric, **_TEXT)
+    curves.set_ylabel(metric, **PLAIN_TEXT)
     curves.xaxis.set_major_formatter(EngFormatter(sep=""))
     finals.set_title("final value of each seed", fontsize=10, loc="left")
-    finals.set_yticks(range(len(labels)), labels, **_TEXT)
+    finals.set_yticks(range(len(labels)), labels, **PLAIN_TEXT)
     finals.set_ylim(max(len(labels), 1) - 0.5, -0.5)
     finals.xaxis.set_major_locator(MaxNLocator(4))
     finals.margins(x=0.1)

@@ -9,13 +9,17 @@ from torchspecs._text import printable
 from torchspecs.diagnostics.columns import GREEDY, MISSION, column_of, figure_in
 
 if TYPE_CHECKING:
+    from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
 History = Sequence[Mapping[str, float]]
 MAX_FIGURE_PANELS = 10
-_MAX_GROUPS, _MAX_MISSIONS, _LONGEST_LABEL = 6, 10, 36
+_MAX_GROUPS = 6
+_MAX_MISSIONS = 10
+_LONGEST_LABEL = 36
 _BY_MISSION = f"train_return/{MISSION}"
-_PLAIN: dict[str, Any] = {"parse_math": False, "usetex": False}
+# A user's text is never a formula.
+PLAIN_TEXT: dict[str, Any] = {"parse_math": False, "usetex": False}
 
 
 def plot_curve(history: History, title: str, path: Path) -> None:
@@ -37,7 +41,7 @@ def curve_figure(history: History, title: str) -> "Figure":
     across = 2 if count in (2, 4) else 3
     down = math.ceil(count / across)
     figure = Figure(figsize=(4.5 * across, 0.4 + 3 * down), dpi=110, layout="constrained")
-    figure.suptitle(drawable(title, 100), **_PLAIN)
+    figure.suptitle(drawable(title, 100), **PLAIN_TEXT)
     returns, allowed, *others = (figure.add_subplot(down, across, n + 1) for n in range(count))
     _draw_returns(returns, history, columns)
     allowed.plot(*_series(history, "allowed_share"), color="tab:green")
@@ -47,7 +51,7 @@ def curve_figure(history: History, title: str) -> "Figure":
         _draw_missions(others.pop(0), history, missions)
     for axes, name in zip(others, figures, strict=True):
         _draw_pair(axes, history, column_of(name), GREEDY + name, ("C0", "C1"))
-        axes.set_ylabel(drawable(name), **_PLAIN)
+        axes.set_ylabel(drawable(name), **PLAIN_TEXT)
     for axes in figure.axes:
         axes.set_xlabel("frames")
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
@@ -80,7 +84,12 @@ def _series(history: History, column: str) -> tuple[list[float], list[float]]:
 
 
 def _draw_pair(
-    axes: Any, history: History, training: str, greedy: str, colors: tuple[str, str], name: str = ""
+    axes: "Axes",
+    history: History,
+    training: str,
+    greedy: str,
+    colors: tuple[str, str],
+    name: str = "",
 ) -> None:
     frames, values = _series(history, training)
     marker = "." if len(frames) == 1 else ""  # A line needs two points.
@@ -89,7 +98,7 @@ def _draw_pair(
     axes.plot(*_series(history, greedy), "o--", markersize=4, color=colors[1], label=labels[1])
 
 
-def _draw_returns(axes: Any, history: History, columns: list[str]) -> None:
+def _draw_returns(axes: "Axes", history: History, columns: list[str]) -> None:
     """With several groups, one colour each: a mean over predators and prey says little."""
     parts = (column.partition("/") for column in columns)
     names = dict.fromkeys(g for kind, _, g in parts if kind in ("train_return", "greedy_return"))
@@ -101,10 +110,10 @@ def _draw_returns(axes: Any, history: History, columns: list[str]) -> None:
         _draw_pair(axes, history, "train_return", "greedy_return", ("C0", "C1"))
     axes.set_ylabel("return of an episode")
     for text in axes.legend(frameon=False, fontsize="small" if groups else None).get_texts():
-        text.set(**_PLAIN)
+        text.set(**PLAIN_TEXT)
 
 
-def _draw_missions(axes: Any, history: History, columns: list[str]) -> None:
+def _draw_missions(axes: "Axes", history: History, columns: list[str]) -> None:
     """A line breaks off where its mission was not played."""
     frames = [row["frames"] for row in history]
     lines = [
@@ -114,4 +123,4 @@ def _draw_missions(axes: Any, history: History, columns: list[str]) -> None:
     axes.set_ylabel("return while training, by mission")
     names = [drawable(column.removeprefix(_BY_MISSION)) for column in columns]
     for text in axes.legend(lines, names, fontsize="small").get_texts():
-        text.set(**_PLAIN)
+        text.set(**PLAIN_TEXT)

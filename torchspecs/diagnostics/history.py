@@ -48,12 +48,15 @@ class MaskHistory:
     """
 
     def __init__(self, group: Group, count: int) -> None:
-        self._group, self._count = group, count
+        self._group = group
+        self._count = count
         self._allowed = torch.zeros(group.spec.mask_size, dtype=torch.bool)
         self._decisions = 0
         self._runs: dict[int, list[_Seen]] = defaultdict(list)
         self._last: list[bytes] = []
-        self.forbids = self.restricts = self.has_gaps = False
+        self.forbids = False
+        self.restricts = False
+        self.has_gaps = False
 
     def note_state(self, mask: Tensor, observations: list[Tensor], fresh: list[bool]) -> None:
         """Record a state that is about to be acted on; `fresh` says which envs were just reset."""
@@ -78,7 +81,8 @@ class MaskHistory:
 
     def report_unused_actions(self, found: Findings) -> None:
         """Warn of actions that no decision allowed."""
-        group, unused = self._group, ~self._allowed
+        group = self._group
+        unused = ~self._allowed
         if not (self._decisions and unused.any()):
             return
         _, starts, owners = branch_layout(group.branches, unused.device)
@@ -98,7 +102,8 @@ class MaskHistory:
 
     def report_timing(self, found: Findings) -> None:
         """Report masks that trail the state, or that vary while the observation does not."""
-        key, runs = self._group.mask_key, list(self._runs.values())
+        key = self._group.mask_key
+        runs = list(self._runs.values())
         moves = [pair for run in runs for pair in pairwise(run) if pair[1].age]
         varies = not _is_function([(s.observation, s.mask) for run in runs for s in run])
         if _lags(moves, varies):

@@ -26,7 +26,8 @@ from torchspecs.torchrl.masking.transform import MaskTransform
 def mask_transforms(env: EnvBase) -> list[MaskTransform]:
     """What `with_mask` has put on `env`, as far as it lives in this process."""
     found = transforms_in(env, MaskTransform)
-    if workers := simulation_of(env).workers:
+    workers = simulation_of(env).workers
+    if workers:
         found += [part for worker in workers.running() for part in mask_transforms(worker)]
     return found
 
@@ -44,9 +45,11 @@ def dropped_mask(env: EnvBase, group: Group) -> tuple[str, str] | None:
             return _lost_in(layer, group)
     if any(as_path(key)[-1] == "action_mask" for key in specified_keys(base)):
         return None
-    if not (workers := simulation_of(base).workers):
+    workers = simulation_of(base).workers
+    if not workers:
         return _lost_by_gym(base, group, has_rule=bool(info.sources.get(group.name)))
-    if running := workers.running():
+    running = workers.running()
+    if running:
         return dropped_mask(running[0], group)
     with workers.sample() as worker:
         return dropped_mask(worker, group)
@@ -65,16 +68,20 @@ def _lost_in(layer: TransformedEnv, group: Group) -> tuple[str, str]:
 
 def _lost_by_gym(base: EnvBase, group: Group, *, has_rule: bool) -> tuple[str, str] | None:
     simulation = simulation_of(base)
-    if (simulator := simulation.gym_env) is None:
+    simulator = simulation.gym_env
+    if simulator is None:
         return None
-    if offer := gym_offer(simulator, group).source:
+    offer = gym_offer(simulator, group).source
+    if offer:
         return (
             f"The simulator offers a mask as {offer}, and {simulation.name} drops it.",
-            "env = ts.with_mask(env)" + (", on the Gymnasium vector env" * bool(base.batch_size)),
+            "env = ts.with_mask(env)"
+            + (", on the Gymnasium vector env" if base.batch_size else ""),
         )
     kinds = gymnasium.Env | gymnasium.vector.VectorEnv
-    *_, core = simulator, *(layer for layer in wrappers_of(simulator) if isinstance(layer, kinds))
-    if (offer := gym_offer(core, group).source) and (offer in STANDARD or not has_rule):
+    inner = [layer for layer in wrappers_of(simulator) if isinstance(layer, kinds)]
+    offer = gym_offer(inner[-1] if inner else simulator, group).source
+    if offer and (offer in STANDARD or not has_rule):
         return (
             f"The simulator offers a mask as {offer}, and one of its Gymnasium wrappers drops it:"
             f" {simulator}.",
@@ -83,25 +90,26 @@ def _lost_by_gym(base: EnvBase, group: Group, *, has_rule: bool) -> tuple[str, s
     return None
 
 
-class _MaskRecorder(gymnasium.Wrapper[Any, Any, Any, Any]):
+class _MaskRecorder(gymnasium.Wrapper):
     """Remembers the mask that a simulator last offered."""
 
-    mask: Any = None
+    mask: object = None
 
     def _record(self, result: Any) -> Any:
         offers = (each for each in (result[0], result[-1]) if isinstance(each, Mapping))
         self.mask = next((each["action_mask"] for each in offers if "action_mask" in each), None)
-        if self.mask is None and callable(method := member(self.env, "action_masks")):
-            self.mask = method()
+        if self.mask is None:
+            method = member(self.env, "action_masks")
+            self.mask = method() if callable(method) else None
         return result
 
     def reset(self, **kwargs: Any) -> Any:
         return self._record(self.env.reset(**kwargs))
 
-    def step(self, action: Any) -> Any:
+    def step(self, action: object) -> Any:
         return self._record(self.env.step(action))
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         return getattr(self.env, name)
 
 
@@ -112,10 +120,12 @@ def recording_inner_masks(env: EnvBase) -> AbstractContextManager[None]:
 
 def current_inner_masks(env: EnvBase, group: Group) -> Iterator[Tensor]:
     """The masks that layers inside `env` give for its present state."""
-    for state in (part.layer.current.state for part in transforms_in(env, MaskTransform)):
+    for part in transforms_in(env, MaskTransform):
+        state = part.layer.current.state
         if state is not None and group.mask_key in state:
             yield state[group.mask_key]
-    if isinstance(recorder := simulation_of(env).gym_env, _MaskRecorder):
+    recorder = simulation_of(env).gym_env
+    if isinstance(recorder, _MaskRecorder):
         # One that does not fit is for other actions than those that the outer layers take.
         with suppress(TorchSpecsError):
             yield read_mask(recorder.mask, group.parts, {}, "the simulator gave")

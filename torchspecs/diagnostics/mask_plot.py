@@ -1,8 +1,8 @@
 """A picture of which actions were allowed and taken over an episode."""
 
+import math
 import os
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
@@ -26,7 +26,9 @@ from torchspecs.diagnostics.spec_checks import masked_groups
 from torchspecs.envs.registry import simulation_of
 from torchspecs.errors import IllegalActionError, SetupError
 from torchspecs.masks.constraints import inactive_rows, read_constraints, spec_bounds
+from torchspecs.spec.batch import Batch
 from torchspecs.spec.groups import Group
+from torchspecs.spec.tensordicts import as_batch
 
 _MAX_PANELS = 64
 _PANELS_PER_COLUMN = 8
@@ -55,8 +57,8 @@ def mask_figure(env: EnvBase, rollout: TensorDictBase) -> Figure:
     panels = [panel for group in masked_groups(env) for panel in _panels(env, group, episode)]
     kept = sorted(range(len(panels)), key=lambda at: _is_plain(panels[at]))[:_MAX_PANELS]
     shown = [panels[at] for at in sorted(kept)]
-    columns = -(-len(shown) // _PANELS_PER_COLUMN)
-    rows = -(-len(shown) // columns)
+    columns = math.ceil(len(shown) / _PANELS_PER_COLUMN)
+    rows = math.ceil(len(shown) / columns)
     most = 5 if rows < 3 else 2.5
     lines = [shown[row * columns : (row + 1) * columns] for row in range(rows)]
     heights = [min(max((panel.inches() for panel in line), default=1), most) for line in lines]
@@ -80,7 +82,7 @@ def mask_figure(env: EnvBase, rollout: TensorDictBase) -> Figure:
     return figure
 
 
-def _first_episode(rollout: TensorDictBase) -> TensorDictBase:
+def _first_episode(rollout: TensorDictBase) -> Batch:
     is_td = isinstance(rollout, TensorDictBase)
     if not (is_td and rollout.ndim and rollout.batch_size.numel()):
         kind = type(rollout).__name__
@@ -92,7 +94,9 @@ def _first_episode(rollout: TensorDictBase) -> TensorDictBase:
     steps = rollout[(0,) * (rollout.ndim - 1)] if rollout.ndim > 1 else rollout
     done = steps.get(("next", "done"), None)
     ends = [] if done is None else done.reshape(len(steps), -1).any(1).nonzero()
-    return (steps[: int(ends[0]) + 1] if len(ends) else steps).cpu()
+    if len(ends):
+        steps = steps[: int(ends[0]) + 1]
+    return as_batch(steps.cpu())
 
 
 def _is_plain(panel: Panel) -> bool:
@@ -103,7 +107,7 @@ def _is_plain(panel: Panel) -> bool:
     return bool((bounds == bounds[:1]).all())
 
 
-def _panels(env: EnvBase, group: Group, episode: TensorDictBase) -> list[Panel]:
+def _panels(env: EnvBase, group: Group, episode: Batch) -> list[Panel]:
     mask, _, bounds = read_constraints(group, episode)
     lacks_bounds = bounds is None and group.bounds_key in env.observation_spec.keys(True, True)
     if lacks_bounds or (group.branches and mask is None):
@@ -115,19 +119,20 @@ def _panels(env: EnvBase, group: Group, episode: TensorDictBase) -> list[Panel]:
         values, choices = group.read_actions(episode)
     except IllegalActionError as error:
         raise SetupError(f"the rollout does not fit this env: {error}") from error
-    acting = ~inactive_rows(group, episode).reshape(len(episode), -1).numpy()
+    acting = ~inactive_rows(group, episode).reshape(episode.numel(), -1).numpy()
 
-    def by_agent(entry: Tensor) -> Any:
+    def by_agent(entry: Tensor) -> Tensor:
         return entry.detach().reshape(*acting.shape, *entry.shape[1 + len(group.agent_shape) :])
 
     # Each panel's class, its name, and what is allowed and taken, as `[steps, agents, ...]`.
-    parts: list[tuple[Any, str, Tensor, Tensor]] = []
+    parts: list[tuple[type[Panel], str, Tensor, Tensor]] = []
     for at, allowed in enumerate(() if mask is None else mask.split(list(group.branches), -1)):
         name = group.describe_branch(at).removeprefix(" in ") or _lone_branch(group)
         parts.append((BranchPanel, name, by_agent(allowed), by_agent(choices[..., at])))
     bounds = spec_bounds(group, episode) if bounds is None else bounds
     for at, name in enumerate(_dimensions(group)):
-        ends, value = bounds[..., at, :].double(), values[..., at].double()
+        ends = bounds[..., at, :].double()
+        value = values[..., at].double()
         parts.append((BoundsPanel, name, by_agent(ends), by_agent(value)))
     agents = (simulation_of(env).group_map or {}).get(group.name, [])
     if len(agents) != acting.shape[1]:

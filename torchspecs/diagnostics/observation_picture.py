@@ -2,10 +2,10 @@
 
 import os
 from pathlib import Path
-from typing import Any
 
 import torch
-from matplotlib.figure import Figure
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure, SubFigure
 from tensordict import NestedKey, TensorDictBase
 from torchrl.envs import EnvBase
 
@@ -74,7 +74,7 @@ def _frames(image: torch.Tensor, layout: ImageLayout) -> torch.Tensor:
     return frames.expand(-1, 3, -1, -1).movedim(1, -1).clamp(0, 1)
 
 
-def _draw_frames(row: Any, frames: torch.Tensor) -> None:
+def _draw_frames(row: SubFigure, frames: torch.Tensor) -> None:
     numbers = range(len(frames))[-_MAX_FRAMES:]
     for axes, number in zip(row.subplots(1, len(numbers), squeeze=False)[0], numbers, strict=True):
         axes.imshow(frames[number].numpy(), interpolation="nearest")
@@ -83,7 +83,7 @@ def _draw_frames(row: Any, frames: torch.Tensor) -> None:
             axes.set_xlabel(f"frame {number + 1} of {len(frames)}")
 
 
-def _draw_vector(axes: Any, values: torch.Tensor) -> None:
+def _draw_vector(axes: Axes, values: torch.Tensor) -> None:
     if len(values) <= _MAX_BARS:
         axes.bar(range(len(values)), values.numpy())
     else:

@@ -15,22 +15,24 @@ from torchspecs.masks.discovery.request import Doubt, Found, MaskRequest, Suspec
 from torchspecs.masks.discovery.rows import first_row
 from torchspecs.masks.discovery.search import search
 from torchspecs.masks.discovery.state import FirstState
-from torchspecs.policy.base import hooked_groups, mask_source
 from torchspecs.simulators.gym.conversions import is_reset_result
 from torchspecs.spec.batch import as_path
 from torchspecs.spec.groups import Group
 from torchspecs.torchrl.envs.wrapped import layers, transforms_in
 from torchspecs.torchrl.masking.action_spec import mask_info
 from torchspecs.torchrl.masking.adoption import own_masks
+from torchspecs.torchrl.policies.base import Policy, hooked_groups, mask_source
 
 
-def source_of(env: EnvBase, groups: Sequence[Group], policy: Any) -> str | None:
+def source_of(env: EnvBase, groups: Sequence[Group], policy: Policy | None) -> str | None:
     """`mask_source`, for an env that may not have been through `with_mask`."""
     if mask_info(env).mask_keys:
         return mask_source(env, policy)
     keys = specified_keys(env)
-    own = (entry_text(g.mask_key, g.prefix) for g in groups if g.branches and g.mask_key in keys)
-    return " and ".join(dict.fromkeys(filter(None, [*own, mask_source(env, policy)]))) or None
+    masked = [group for group in groups if group.branches and group.mask_key in keys]
+    texts = [entry_text(group.mask_key, group.prefix) for group in masked]
+    sources = filter(None, [*texts, mask_source(env, policy)])
+    return " and ".join(dict.fromkeys(sources)) or None
 
 
 def gym_offer(simulator: Any, group: Group) -> Found:
@@ -43,23 +45,25 @@ def gym_offer(simulator: Any, group: Group) -> Found:
     return search(state)[1]
 
 
-def note_unadopted(env: EnvBase, group: Group, policy: Any, found: Findings) -> None:
+def note_unadopted(env: EnvBase, group: Group, policy: Policy | None, found: Findings) -> None:
     """Report what looks like the mask of a group that has none."""
     if group.name in hooked_groups(policy):
         return
-    for suspect in list(_suspects(env, group, policy))[:1]:
+    suspect = next(iter(_suspects(env, group, policy)), None)
+    if suspect is not None:
         note_suspect(suspect, group.name, found)
 
 
 def note_suspect(suspect: Suspect, group: str, found: Findings) -> None:
     """Report something that looks like a group's mask."""
     note = found.fault if suspect.doubt >= Doubt.NAME else found.warn
-    where = f"In group {group!r}: " * bool(group)
+    where = f"In group {group!r}: " if group else ""
     note("unadopted-mask", group, where + suspect.problem, suspect.fix)
 
 
-def _suspects(env: EnvBase, group: Group, policy: Any) -> Iterator[Suspect]:
-    if (info := mask_info(env)).mask_keys:
+def _suspects(env: EnvBase, group: Group, policy: Policy | None) -> Iterator[Suspect]:
+    info = mask_info(env)
+    if info.mask_keys:
         yield from info.suspects.get(group.name, ())
         return
     # A policy's use of a mask under another key is checked like that of any other.
@@ -83,7 +87,8 @@ def _offer(env: EnvBase, group: Group) -> Found:
     below = simulation.find_masks(None)
     if not below and simulation.gym_env is not None:
         below = {group.name: gym_offer(simulation.gym_env, group)}
-    if (own := below.get(group.name, Found())).source or own.suspects:
+    own = below.get(group.name, Found())
+    if own.source or own.suspects:
         return own
     searched = own_masks(env, MaskRequest(), below).get(group.name)
     return searched.found if searched else Found()

@@ -12,11 +12,13 @@ from matplotlib.ticker import FuncFormatter, MaxNLocator
 from torchspecs.spec.branches import real_ends
 
 CELLS = {"forbidden": "#4a5160", "allowed": "#bfe3c9", "not acting": "#ffffff"}
-TAKEN, ILLEGAL = "#0b4fd0", "#ff3b30"
+TAKEN = "#0b4fd0"
+ILLEGAL = "#ff3b30"
 # Above this many actions or steps, a panel leaves out those in which nothing happens.
 _MAX_IN_FULL = 40
 # As shares of a panel's range: the room beyond its values, and a band that allows one value.
-_MARGIN, _THINNEST_BAND = 0.12, 0.02
+_MARGIN = 0.12
+_THINNEST_BAND = 0.02
 
 
 @dataclass
@@ -49,7 +51,8 @@ class BranchPanel(Panel):
         return actions if len(actions) <= _MAX_IN_FULL or not used.any() else actions[used]
 
     def draw(self, axes: Axes) -> str:
-        actions, (steps, size) = self._actions_shown(), self.allowed.shape
+        actions = self._actions_shown()
+        steps, size = self.allowed.shape
         cells = np.where(self.acting, self.allowed[:, actions].T, 2).astype(np.uint8)
         colours = ListedColormap(list(CELLS.values()))
         # Blending colours, where cells outnumber pixels, keeps a lone allowed action in sight.
@@ -60,23 +63,29 @@ class BranchPanel(Panel):
         _mark(axes, np.searchsorted(actions, taken).clip(max=len(actions) - 1), legal, self.acting)
         axes.set(ylim=(-0.5, len(actions) - 0.5), ylabel="action")
         _number(axes.yaxis, actions)
-        return f"the {len(actions)} of {size} actions ever allowed or taken" * (len(actions) < size)
+        if len(actions) == size:
+            return ""
+        return f"the {len(actions)} of {size} actions ever allowed or taken"
 
 
 class BoundsPanel(Panel):
     """A continuous dimension. `allowed` is `[steps, 2]`: the low and the high bound."""
 
     def draw(self, axes: Axes) -> str:
-        (low, high), taken, acting = self.allowed.T, self.taken, self.acting
+        low, high = self.allowed.T
+        taken = self.taken
+        acting = self.acting
         has_low, has_high = real_ends(low, high)
         shown = np.concatenate([low[has_low & acting], high[has_high & acting], taken[acting]])
         bottom, top = _range_of(shown[np.isfinite(shown)])
         edges = np.arange(len(taken) + 1) - 0.5
         axes.set_facecolor(CELLS["forbidden"])
         # An open side runs off the panel. A waiting agent's column is filled with another colour.
-        lower, upper = np.where(has_low, low, bottom), np.where(has_high, high, top)
+        lower = np.where(has_low, low, bottom)
+        upper = np.where(has_high, high, top)
         spare = np.maximum(_THINNEST_BAND * (top - bottom) - (upper - lower), 0) / 2
-        lower, upper = lower - spare, upper + spare
+        lower = lower - spare
+        upper = upper + spare
         for kind, start, end in (
             ("allowed", np.where(acting, lower, bottom), np.where(acting, upper, bottom)),
             ("not acting", np.full(len(taken), bottom), np.where(acting, bottom, top)),
@@ -104,7 +113,7 @@ def draw_panel(axes: Axes, panel: Panel) -> None:
     note = panel.draw(axes)
     axes.set_xlim(-0.5, len(times) - 0.5)
     _number(axes.xaxis, times)
-    title = ", ".join(filter(None, [panel.title, "on its own turns" * bool(skips), note]))
+    title = ", ".join(filter(None, [panel.title, "on its own turns" if skips else "", note]))
     axes.set_title(title, loc="left", fontsize=10, parse_math=False, usetex=False)
 
 
@@ -115,7 +124,8 @@ def _range_of(values: np.ndarray) -> tuple[float, float]:
 
 
 def _mark(axes: Axes, heights: np.ndarray, legal: np.ndarray, acting: np.ndarray) -> None:
-    good, bad = np.flatnonzero(acting & legal), np.flatnonzero(acting & ~legal)
+    good = np.flatnonzero(acting & legal)
+    bad = np.flatnonzero(acting & ~legal)
     area = float(np.clip(1500 / len(acting), 5, 30))
     axes.scatter(good, heights[good], area, TAKEN, edgecolors="white", linewidths=0.4)
     axes.scatter(bad, heights[bad], max(2 * area, 30), ILLEGAL, marker="X", linewidths=0)

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import Any
 
 from tensordict import TensorDictBase
 from torch import Tensor
@@ -16,13 +15,17 @@ from torchspecs.masks.constraints import (
     inactive_rows,
     read_constraints,
     resolve_empty_rows,
+    write_constraints,
 )
 from torchspecs.masks.history import Stage, mask_at
 from torchspecs.masks.legality import illegal_action
-from torchspecs.policy.base import PolicyBase
+from torchspecs.spec.actions import Actions
+from torchspecs.spec.batch import Batch
 from torchspecs.spec.branches import draw_allowed
 from torchspecs.spec.groups import Group
+from torchspecs.spec.tensordicts import as_batch
 from torchspecs.torchrl.masking.action_spec import mask_info
+from torchspecs.torchrl.policies.base import Policy, PolicyBase
 
 _USE_MASK = (
     "policy = ts.MaskedPolicy(env, net), or ts.MaskedQPolicy(env, net). In a ProbabilisticActor,"
@@ -30,7 +33,7 @@ _USE_MASK = (
 )
 
 
-def first_extra(group: Group, state: TensorDictBase, mask: Tensor, other: Tensor) -> str | None:
+def first_extra(group: Group, state: Batch, mask: Tensor, other: Tensor) -> str | None:
     """Describe the first action that `mask` allows an acting agent, and that `other` forbids."""
     extra = (mask & ~other.to(mask) & ~inactive_rows(group, state).unsqueeze(-1)).nonzero()
     if not len(extra):
@@ -39,23 +42,28 @@ def first_extra(group: Group, state: TensorDictBase, mask: Tensor, other: Tensor
     return f"action {action} to {group.locate(row)}"
 
 
-class Choice:
+class CheckedActions:
     """Actions in one state, from a policy or at random without one. Illegal ones are replaced."""
 
     def __init__(
         self,
         env: EnvBase,
-        state: TensorDictBase,
+        td: TensorDictBase,
         constraints: Mapping[Group, Constraints],
         found: Findings,
     ) -> None:
-        self._env, self._state, self._limits, self._found = env, state, constraints, found
+        self._env = env
+        self._td = td
+        self._state = as_batch(td)
+        self._constraints = constraints
+        self._found = found
 
-    def act(self, policy: Any) -> tuple[TensorDictBase, dict[Group, Tensor]]:
+    def act(self, policy: Policy | None) -> tuple[TensorDictBase, dict[Group, Tensor]]:
         """The state with legal actions, and the mask that each group chose under."""
-        masks = {group: each.mask for group, each in self._limits.items() if each.mask is not None}
+        given = self._constraints.items()
+        masks = {group: mask for group, (mask, _, _) in given if mask is not None}
         if policy is None:
-            return self._random(self._state.clone()), masks
+            return self._random(self._td.clone()), masks
         td, written = self._call(policy, ExplorationType.RANDOM)
         if not self._is_legal(td, written, "The policy"):
             return self._random(td), masks | written
@@ -67,32 +75,33 @@ class Choice:
         return td, masks | written
 
     def _call(
-        self, policy: Any, exploration: ExplorationType
+        self, policy: Policy, exploration: ExplorationType
     ) -> tuple[TensorDictBase, dict[Group, Tensor]]:
         """The policy's output, and a copy of each group's mask as the policy left it."""
-        state, td, groups = self._state, self._state.clone(), list(self._limits)
+        td = self._td.clone()
+        groups = list(self._constraints)
         with set_exploration_type(exploration):
             result = policy(td)
         if isinstance(result, TensorDictBase) and result is not td:
             td = td.update(result)
-        for key in set(spec_checks.stray_keys(self._env, groups, td)) - set(state.keys(True, True)):
-            spec_checks.note_stray_key(key, groups, self._found)
+        for key in spec_checks.stray_keys(self._env, groups, td):
+            if key not in self._state:
+                spec_checks.note_stray_key(key, groups, self._found)
+        acted = as_batch(td)
         masks = {}
         for group in groups:
-            mask = td.get(group.mask_key, None) if group.branches else None
+            mask = acted.get(group.mask_key) if group.branches else None
             if mask is None:
                 continue
             has_spec = group.mask_key in spec_checks.specified_keys(self._env)
             if not has_spec and not (isinstance(policy, PolicyBase) and mask.all()):
                 self._note_missing_spec(group)
             if spec_checks.check_form(self._env, group, mask, "The policy's mask", self._found):
-                read = read_constraints(group, td, [group.mask_key])
-                mask = resolve_empty_rows(group, state, read).mask
-                assert mask is not None
+                read = read_constraints(group, acted, [group.mask_key])
+                write_constraints(group, acted, resolve_empty_rows(group, self._state, read))
                 # Under Joint and Dependent the stored mask follows the choices, so it varies.
-                mask = mask_at(group, td.copy().set(group.mask_key, mask), Stage.HOOKS)
-                masks[group] = mask.clone()
-                self._check_narrows(group, mask)
+                masks[group] = mask_at(group, acted, Stage.HOOKS).clone()
+                self._check_narrows(group, masks[group])
         return td, masks
 
     def _note_missing_spec(self, group: Group) -> None:
@@ -106,8 +115,9 @@ class Choice:
         )
 
     def _check_narrows(self, group: Group, mask: Tensor) -> None:
-        given = self._limits[group].mask
-        if given is not None and (extra := first_extra(group, self._state, mask, given)):
+        given = self._constraints[group].mask
+        extra = None if given is None else first_extra(group, self._state, mask, given)
+        if extra:
             self._found.fault(
                 "widened-mask",
                 group.mask_key,
@@ -130,29 +140,30 @@ class Choice:
 
     def _violation(self, group: Group, td: TensorDictBase, constraints: Constraints) -> str | None:
         """What is illegal about a group's actions in `td`, if anything."""
-        td, dependent = td.copy(), mask_info(self._env).dependent.get(group.name, [])
+        actions = as_batch(td)
         for key in group.action_keys:
-            shape, action = self._env.full_action_spec[key].shape, td.get(key, None)
+            shape = self._env.full_action_spec[key].shape
             # TorchRL's envs overlook an axis of size one.
-            if action is not None and action.numel() == shape.numel():
-                td.set(key, action.reshape(shape))
+            if key in actions and actions[key].numel() == shape.numel():
+                actions[key] = actions[key].reshape(shape)
+        dependent = mask_info(self._env).dependent.get(group.name, [])
         try:
-            problem = illegal_action(group, td, self._state, constraints, dependent)
+            problem = illegal_action(group, actions, self._state, constraints, dependent)
         except IllegalActionError as error:
             problem = str(error).partition(". Write it")[0]
-        return problem and problem.removesuffix(".")
+        return None if problem is None else problem.removesuffix(".")
 
     def _is_legal(self, td: TensorDictBase, written: Mapping[Group, Tensor], who: str) -> bool:
         """Report actions that either mask forbids, and return whether the env allows them."""
         legal = True
-        for group, constraints in self._limits.items():
-            violation, whose = self._violation(group, td, constraints), "the env's"
-            legal = legal and not violation
-            if not violation and group in written:
-                violation, whose = (
-                    self._violation(group, td, Constraints(written[group])),
-                    "its own",
-                )
+        for group, constraints in self._constraints.items():
+            violation = self._violation(group, td, constraints)
+            whose = "the env's"
+            if violation:
+                legal = False
+            elif group in written:
+                violation = self._violation(group, td, Constraints(written[group]))
+                whose = "its own"
             if violation:
                 ignores = " took " in violation
                 cause = f"ignores {whose} mask" if ignores else "gives no usable action"
@@ -163,8 +174,9 @@ class Choice:
         return legal
 
     def _random(self, td: TensorDictBase) -> TensorDictBase:
-        drawn = self._env.rand_action(self._state.clone())
-        for group, allowed in self._limits.items():
+        drawn = self._env.rand_action(self._td.clone())
+        actions = as_batch(drawn)
+        for group, allowed in self._constraints.items():
             violation = self._violation(group, drawn, allowed)
             if violation and allowed.mask is not None:
                 self._found.warn(
@@ -174,5 +186,6 @@ class Choice:
                     "env = ts.with_mask(env)",
                 )
                 discrete = draw_allowed(allowed.mask, group.branches)
-                group.write_actions(drawn, group.read_actions(drawn)._replace(discrete=discrete))
-        return td.update(drawn.select(*self._env.action_keys))
+                continuous = group.read_actions(actions).continuous
+                group.write_actions(actions, Actions(continuous, discrete))
+        return td.update(actions.select(self._env.action_keys))

@@ -22,21 +22,23 @@ class _Repeated:
     """Stands in for a rule, and asks it more than once about each state."""
 
     def __init__(self, rule: Rule) -> None:
-        self._fn, self.__name__ = rule.fn, rule.name
+        self.__name__ = rule.name
         self.__wrapped__ = rule.fn
-        self.lags, self.varies = 0, False
+        self.lags = 0
+        self.varies = False
 
-    def __call__(self, td: TensorDictBase) -> Any:
-        first, second = self._ask(td), self._ask(td)
+    def __call__(self, td: TensorDictBase) -> object:
+        first = self._ask(td)
+        second = self._ask(td)
         if not self.varies and not _same(first, second):
             self.lags += 1
             later = (self._ask(td) for _ in range(_REPEATS_AFTER_A_CHANGE))
             self.varies = not all(_same(second, answer) for answer in later)
         return first
 
-    def _ask(self, td: TensorDictBase) -> Any:
+    def _ask(self, td: TensorDictBase) -> object:
         with torch.no_grad():
-            return copy.deepcopy(self._fn(td))
+            return copy.deepcopy(self.__wrapped__(td))
 
 
 def _same(one: Any, other: Any) -> bool:
@@ -61,8 +63,9 @@ def repeating_rules(env: EnvBase, found: Findings) -> Iterator[None]:
 
     with ExitStack() as restore:
         for part in mask_transforms(env):
-            restore.callback(setattr, part, "rules", part.rules)
-            part.rules = {name: list(map(watch, rules)) for name, rules in part.rules.items()}
+            for mask in part.layer.masks:
+                restore.callback(setattr, mask, "rules", mask.rules)
+                mask.rules = [watch(rule) for rule in mask.rules]
         yield
     for rule in watched:
         name = rule.__name__

@@ -1,11 +1,11 @@
 """Where an env keeps its masks, and whether their specs follow from its action spec."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
-from tensordict import NestedKey
-from torchrl.data import Composite
+from tensordict import NestedKey, TensorDictBase
+from torch import Tensor
+from torchrl.data import Composite, TensorSpec
 from torchrl.envs import ActionMask, EnvBase
 
 from torchspecs.diagnostics.report import Findings
@@ -23,7 +23,8 @@ _OTHER_NAMES = {"avail_actions", "available_actions", "legal_actions", "valid_ac
 
 def masked_groups(env: EnvBase) -> list[Group]:
     """The env's groups, with the mask keys that TorchRL's `ActionMask` or its own envs use."""
-    actions, groups = env.full_action_spec, groups_of(env)
+    actions = env.full_action_spec
+    groups = groups_of(env)
     named = {}
     for transform in transforms_in(env, ActionMask):
         if transform.in_keys[0] in env.action_keys:
@@ -58,7 +59,9 @@ def is_mask_name(key: NestedKey) -> bool:
     return ("action" in name and "mask" in name) or name in _OTHER_NAMES
 
 
-def stray_keys(env: EnvBase, groups: Sequence[Group], entries: Any) -> list[NestedKey]:
+def stray_keys(
+    env: EnvBase, groups: Sequence[Group], entries: Composite | TensorDictBase
+) -> list[NestedKey]:
     """The keys of a spec or tensordict that look like masks, and sit beside no action."""
     known = {group.mask_key for group in groups if group.branches}
     known |= {group.joint_key for group in groups}
@@ -90,9 +93,13 @@ def note_stray_key(key: NestedKey, groups: Sequence[Group], found: Findings) -> 
     )
 
 
-def check_form(env: EnvBase, group: Group, entry: Any, what: str, found: Findings) -> bool:
+def check_form(
+    env: EnvBase, group: Group, entry: Tensor | TensorSpec, what: str, found: Findings
+) -> bool:
     """Report a mask, or its spec, of the wrong dtype or shape. Return whether the shape fits."""
-    key, shape, expected = group.mask_key, tuple(entry.shape), group.mask_shape(env)
+    key = group.mask_key
+    shape = tuple(entry.shape)
+    expected = group.mask_shape(env)
     if entry.dtype != torch.bool:
         problem = f"{what} {key!r} has dtype {entry.dtype}; expected torch.bool."
         if entry.dtype == torch.int8:

@@ -35,12 +35,12 @@ def spec_rows(env: EnvBase) -> Iterator[SpecRow]:
     for group in groups:
         name = group.name
         label = f"{name} x{group.agent_shape[0]}" if group.agent_shape else name or "(one agent)"
-        offered, inputs, images = spec.offered_keys(group.prefix), {}, {}
-        if offered:
-            inputs, images = input_specs(spec, group, with_mission=True), image_inputs(spec, group)
+        offered = spec.offered_keys(group.prefix)
+        inputs = input_specs(spec, group, with_mission=True) if offered else {}
+        images = image_inputs(spec, group) if offered else {}
+        roles = dict.fromkeys(inputs, "mlp input") | dict.fromkeys(images, "cnn input")
         for key in dict.fromkeys([*inputs, *offered]):
-            role = "cnn input" if key in images else "mlp input" if key in inputs else _UNSEEN
-            yield _row(spec, label, key, group, role)
+            yield _row(spec, label, key, group, roles.get(key, _UNSEEN))
         if group is groups[0] and all(each.prefix for each in groups):
             yield from (_row(spec, label, key, None, _UNSEEN) for key in spec.offered_keys(()))
         for key, part in zip(group.action_keys, group.parts, strict=True):

@@ -2,7 +2,6 @@
 
 from collections import deque
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from tensordict import NestedKey, TensorDictBase
@@ -12,7 +11,7 @@ from torchrl.envs import EnvBase
 
 from torchspecs.diagnostics.history import REFRESH_MASK, MaskHistory
 from torchspecs.diagnostics.inner_masks import current_inner_masks
-from torchspecs.diagnostics.policy_checks import Choice, first_extra
+from torchspecs.diagnostics.policy_checks import CheckedActions, first_extra
 from torchspecs.diagnostics.report import Findings
 from torchspecs.diagnostics.spec_checks import check_form, is_mask_name, specified_keys, stray_keys
 from torchspecs.masks.constraints import (
@@ -21,8 +20,11 @@ from torchspecs.masks.constraints import (
     read_constraints,
     resolve_empty_rows,
 )
+from torchspecs.spec.batch import Batch
 from torchspecs.spec.groups import Group
+from torchspecs.spec.tensordicts import as_batch
 from torchspecs.torchrl.masking.action_spec import mask_info
+from torchspecs.torchrl.policies.base import Policy
 
 # A simulator may take turns between a few buffers.
 _MASKS_WATCHED_PER_GROUP = 12
@@ -39,11 +41,17 @@ class Trial:
         wider_than_inner: The groups whose mask allowed what a layer inside the env forbade.
     """
 
-    def __init__(self, env: EnvBase, policy: Any, groups: Sequence[Group], found: Findings) -> None:
-        self.groups, self.steps, self.stage = groups, 0, "env.reset()"
+    def __init__(
+        self, env: EnvBase, policy: Policy | None, groups: Sequence[Group], found: Findings
+    ) -> None:
+        self.groups = groups
+        self.steps = 0
+        self.stage = "env.reset()"
         self.histories = {g: MaskHistory(g, env.batch_size.numel()) for g in groups if g.branches}
         self.wider_than_inner: set[Group] = set()
-        self._env, self._policy, self._found = env, policy, found
+        self._env = env
+        self._policy = policy
+        self._found = found
         self.specified = specified_keys(env)
         # TorchRL carries what a policy wrote into the next state, so the state cannot tell.
         self._from_env = set(self.specified)
@@ -62,20 +70,22 @@ class Trial:
     def run(self, steps: int) -> None:
         """Reset the env, and take this many steps."""
         self.stage = "env.reset()"
-        state = self._env.reset()
+        td = self._env.reset()
         fresh = [True] * self._env.batch_size.numel()
-        self._inspect_output(state, "reset")
+        self._inspect_output(td, "reset")
         for _ in range(steps):
             self.stage = "Reading the mask"
-            constraints = {group: self._limits(group, state, fresh) for group in self.groups}
+            state = as_batch(td)
+            constraints = {group: self._constraints(group, state, fresh) for group in self.groups}
             self._compare_strays(state, constraints)
             self.stage = "env.rand_action()" if self._policy is None else "The policy"
-            td, acted_under = Choice(self._env, state, constraints, self._found).act(self._policy)
-            self._watch("policy", td)
+            actions = CheckedActions(self._env, td, constraints, self._found)
+            acted, acted_under = actions.act(self._policy)
+            self._watch("policy", acted)
             for group, mask in acted_under.items():
                 self.histories[group].note_decisions(mask[~inactive_rows(group, state)])
             self.stage = _MASKED_STEP if self.is_masked else _STEP
-            stepped, state = self._env.step_and_maybe_reset(td.clone())
+            stepped, td = self._env.step_and_maybe_reset(acted.clone())
             self.steps += 1
             self._inspect_output(stepped.get("next"), "step")
             fresh = self._finished(stepped.get("next"))
@@ -88,7 +98,8 @@ class Trial:
     @property
     def is_masked(self) -> bool:
         """Whether the env has a mask or a rule of any kind."""
-        if (info := mask_info(self._env)).mask_keys:
+        info = mask_info(self._env)
+        if info.mask_keys:
             return info.source_text is not None
         return any(key in self._from_env for group in self.groups for key in group.limit_keys)
 
@@ -108,7 +119,8 @@ class Trial:
             self._strays.setdefault(key)
         for group, history in self.histories.items():
             key = group.mask_key
-            if (mask := td.get(key, None)) is None:
+            mask = td.get(key, None)
+            if mask is None:
                 history.has_gaps = True
                 if key in self.specified:
                     self._note_absent(key, call)
@@ -145,29 +157,32 @@ class Trial:
                     " steps stored earlier change with it.",
                     f"Write mask.clone() into the tensordict, or use {wrapper}, which copies it.",
                 )
-        for key in (key for group in self.groups for key in group.limit_keys):
-            if isinstance(tensor := td.get(key, None), Tensor) and tensor.equal(tensor):
-                self._watched.append((owner, key, tensor, tensor.clone()))
+        for group in self.groups:
+            for key in group.limit_keys:
+                tensor = td.get(key, None)
+                if isinstance(tensor, Tensor) and not tensor.isnan().any():
+                    self._watched.append((owner, key, tensor, tensor.clone()))
 
-    def _limits(self, group: Group, state: TensorDictBase, fresh: list[bool]) -> Constraints:
+    def _constraints(self, group: Group, state: Batch, fresh: list[bool]) -> Constraints:
         """A copy of what the env allows in `state`; a mask of the wrong shape counts as none."""
         keys = self._from_env.intersection(group.limit_keys)
         has_mask = group.branches and group.mask_key in keys
-        mask = state.get(group.mask_key, None) if has_mask else None
+        mask = state.get(group.mask_key) if has_mask else None
         if mask is None or not check_form(self._env, group, mask, "The mask", self._found):
             keys.discard(group.mask_key)
         constraints = read_constraints(group, state, keys).cloned()
         if constraints.mask is not None:
-            observed = (state.get(key, None) for key in self._observed)
+            observed = (state.get(key) for key in self._observed)
             tensors = [value for value in observed if isinstance(value, Tensor)]
             self.histories[group].has_gaps |= len(tensors) < len(self._observed)
             self.histories[group].note_state(constraints.mask, tensors, fresh)
             self._compare_inner(group, state, constraints.mask)
         return resolve_empty_rows(group, state, constraints)
 
-    def _compare_inner(self, group: Group, state: TensorDictBase, mask: Tensor) -> None:
+    def _compare_inner(self, group: Group, state: Batch, mask: Tensor) -> None:
         for inner in current_inner_masks(self._env, group):
-            if inner.shape == mask.shape and (extra := first_extra(group, state, mask, inner)):
+            extra = first_extra(group, state, mask, inner) if inner.shape == mask.shape else None
+            if extra:
                 self.wider_than_inner.add(group)
                 self._found.fault(
                     "stale-mask",
@@ -178,12 +193,15 @@ class Trial:
                     " env = ts.with_mask(env, rule)",
                 )
 
-    def _compare_strays(self, state: TensorDictBase, constraints: dict[Group, Constraints]) -> None:
+    def _compare_strays(self, state: Batch, constraints: dict[Group, Constraints]) -> None:
         """A second copy of a mask, as in "info", does no harm while a real one is as narrow."""
         for key, repeated in self._strays.items():
-            stray = state.get(key, None)
-            self._strays[key] = repeated is not False and any(
-                not first_extra(group, state, each.mask, stray.bool())
-                for group, each in constraints.items()
-                if each.mask is not None and each.mask.shape == getattr(stray, "shape", None)
+            stray = state.get(key)
+            if repeated is False or not isinstance(stray, Tensor):
+                self._strays[key] = False
+                continue
+            self._strays[key] = any(
+                not first_extra(group, state, mask, stray.bool())
+                for group, (mask, _, _) in constraints.items()
+                if mask is not None and mask.shape == stray.shape
             )
