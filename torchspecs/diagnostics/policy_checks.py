@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
+from typing import NamedTuple
 
 from tensordict import TensorDictBase
 from torch import Tensor
@@ -40,6 +41,13 @@ def first_extra(group: Group, state: Batch, mask: Tensor, other: Tensor) -> str 
         return None
     *row, action = extra[0].tolist()
     return f"action {action} to {group.locate(row)}"
+
+
+class _Violation(NamedTuple):
+    """What is illegal about an action. It is not `usable` if it is missing, misshapen or NaN."""
+
+    text: str
+    usable: bool
 
 
 class CheckedActions:
@@ -138,7 +146,9 @@ class CheckedActions:
                     " ts.MaskedPolicy(env, mask_hook=fn) does.",
                 )
 
-    def _violation(self, group: Group, td: TensorDictBase, constraints: Constraints) -> str | None:
+    def _violation(
+        self, group: Group, td: TensorDictBase, constraints: Constraints
+    ) -> _Violation | None:
         """What is illegal about a group's actions in `td`, if anything."""
         actions = as_batch(td)
         for key in group.action_keys:
@@ -150,8 +160,8 @@ class CheckedActions:
         try:
             problem = illegal_action(group, actions, self._state, constraints, dependent)
         except IllegalActionError as error:
-            problem = str(error).partition(". Write it")[0]
-        return None if problem is None else problem.removesuffix(".")
+            return _Violation(str(error), usable=False)
+        return None if problem is None else _Violation(problem, usable=True)
 
     def _is_legal(self, td: TensorDictBase, written: Mapping[Group, Tensor], who: str) -> bool:
         """Report actions that either mask forbids, and return whether the env allows them."""
@@ -165,12 +175,10 @@ class CheckedActions:
                 violation = self._violation(group, td, Constraints(written[group]))
                 whose = "its own"
             if violation:
-                ignores = " took " in violation
-                cause = f"ignores {whose} mask" if ignores else "gives no usable action"
+                cause = f"ignores {whose} mask" if violation.usable else "gives no usable action"
+                problem = f"{who} {cause}: {violation.text}"
                 fix = _USE_MASK.format(key=group.mask_key)
-                self._found.fault(
-                    "illegal-action", group.mask_key, f"{who} {cause}: {violation}.", fix
-                )
+                self._found.fault("illegal-action", group.mask_key, problem, fix)
         return legal
 
     def _random(self, td: TensorDictBase) -> TensorDictBase:
@@ -182,7 +190,8 @@ class CheckedActions:
                 self._found.warn(
                     "random-actions",
                     group.mask_key,
-                    f"env.rand_action() ignores the mask, and so will warm-up frames: {violation}.",
+                    "env.rand_action() ignores the mask, and so will warm-up frames:"
+                    f" {violation.text}",
                     "env = ts.with_mask(env)",
                 )
                 discrete = draw_allowed(allowed.mask, group.branches)

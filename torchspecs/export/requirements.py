@@ -66,7 +66,7 @@ def requirements(target: Target) -> Iterator[Requirement]:
         )
         yield Requirement(f"{text}: {known:.300}." if known else f"{text}.", warns=False)
     yield from _of_numbering(target)
-    if actor.spec.hook_batch_dims is None:  # Only what format 1 stored lacks it.
+    if not actor.spec.knows_wrappers:
         yield Requirement(
             "This policy was stored in format 1, which does not record its env's wrappers, or"
             " where its discrete values start. The game must do what those did. To have them"

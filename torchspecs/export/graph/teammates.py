@@ -3,9 +3,10 @@
 import torch
 from torch import Tensor
 
-from torchspecs.export.graph.fallbacks import Fallbacks
+from torchspecs.export.graph.fallbacks import Fallbacks, may_leave_nothing
 from torchspecs.export.graph.ports import Ports
 from torchspecs.export.graph.random_states import random_states
+from torchspecs.policy.group_net import EncoderNet
 
 _ENVS = 128
 
@@ -18,7 +19,9 @@ def reads_active_teammates(ports: Ports) -> bool:
     """
     actor = ports.actor
     group = ports.group
-    if not (group.agent_shape and group.active_key in actor.spec.observation_spec.keys(True, True)):
+    has_flags = group.active_key in actor.spec.observation_spec.keys(True, True)
+    sees_tensordict = may_leave_nothing(actor) or isinstance(actor.net, EncoderNet)
+    if not (group.agent_shape and has_flags and sees_tensordict):
         return False
     states = random_states(ports, _ENVS)
     some = torch.rand(_ENVS, *group.agent_shape) < 0.5

@@ -43,7 +43,8 @@ class Generic(Target):
         for port in self.ports.of("state"):
             outputs[f"next_{port.name}"] = decision.next_memory(port)
         # These come last, for programs that take the outputs by position.
-        if starts := action_starts(self.ports.actor):
+        starts = action_starts(self.ports.actor)
+        if starts:
             outputs["env_actions"] = outputs["discrete_actions"] + torch.tensor(starts)
         if may_leave_nothing(self.ports.actor):
             outputs["no_legal_action"] = decision.no_legal_action()

@@ -76,7 +76,8 @@ class Godot(Target):
     def outputs(self, decision: Decision, feed: Named) -> dict[str, Tensor]:
         sample = not self.settings.deterministic
         logits: list[Tensor] = []
-        if branches := self.spec.discrete_branches:
+        branches = self.spec.discrete_branches
+        if branches:
             choices, scores = decision.discrete(sample=sample)
             # The plugin treats each action alone, so a choice made here must be the only one.
             is_final = sample or decision.is_dependent

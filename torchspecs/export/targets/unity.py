@@ -123,7 +123,8 @@ def _as_sensor(rows: Tensor, port: Port) -> Tensor:
 
 
 def _from_sensor(value: Tensor, port: Port) -> Tensor:
-    if (image := port.image) is not None:
+    image = port.image
+    if image is not None:
         if image.channels_last:
             value = value.reshape(-1, image.colours, image.height, image.width).permute(0, 2, 3, 1)
         value = value * 255 if port.spec.dtype == torch.uint8 else value

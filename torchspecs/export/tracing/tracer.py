@@ -58,7 +58,8 @@ def trace(target: Target) -> "ModelProto":
 
     refuse_randomness(greedy)
     outputs = target.outputs(decide(example), example)
-    if clash := sorted(outputs.keys() & example.keys()):
+    clash = sorted(outputs.keys() & example.keys())
+    if clash:
         raise ExportError(f"the observation {clash[0]!r} has the name of an output. Rename it.")
     model = exported(traced, example, list(outputs), target.constants, target.opset)
     graph = model.graph
