@@ -65,10 +65,11 @@ def layer_addresses(layers: nn.Sequential) -> list[object] | None:
             return None
         kind = type(layer)
         if kind is nn.Linear:
-            for weight in map(own["_parameters"].get, ("weight", "bias")):
-                if type(weight) is not nn.Parameter or weight.layout is not torch.strided:
-                    return None
-                found.append(weight.data_ptr())
+            weight = own["_parameters"].get("weight")
+            bias = own["_parameters"].get("bias")
+            if not (type(weight) is type(bias) is nn.Parameter and weight.layout is torch.strided):
+                return None
+            found += weight.data_ptr(), bias.data_ptr()
         elif kind is nn.Tanh or kind is nn.ReLU:
             found.append(kind)
         elif layer is not layers:

@@ -277,7 +277,8 @@ class KeyedNet(GroupNet):
     """Our MLP, which takes one tensor per key."""
 
     def unchecked(self, state: Batch, mask: Tensor | None = None) -> Tensor:
-        return self.net(*self._standardised(self.in_keys, self._inputs(state, self.in_keys)))
+        keys = self.in_keys
+        return self.net(*self._standardised(keys, self._inputs(state, keys)))
 
 
 class ShapedGroupNet(GroupNet):

@@ -14,22 +14,27 @@ from torchspecs.torchrl.internals.core import unchecked_tensordict
 
 def as_batch(td: TensorDictBase) -> Batch:
     """A tensordict's leaves. One that is no tensor, such as a string, is passed along as it is."""
-    entries: dict[Key, Tensor] = {}
     agent_axes: dict[tuple[str, ...], tuple[int, ...]] = {}
+    batch = Batch((), tuple(td.batch_size), agent_axes)
+    _add_leaves(batch, agent_axes, (), td)
+    return batch
 
-    def add(path: tuple[str, ...], node: TensorDictBase) -> None:
-        is_lazy = type(node) is LazyStackedTensorDict
-        for name, value in _stacked_items(node) if is_lazy else node.items():
-            if type(value) is Tensor or name == RAGGED or not _has_entries(value):
-                entries[(*path, name) if path else name] = value
-                continue
-            inner = (*path, name)
-            if value.ndim > node.ndim:
-                agent_axes[_without_next(inner)] = tuple(value.batch_size[td.ndim :])
-            add(inner, value)
 
-    add((), td)
-    return Batch(entries, tuple(td.batch_size), agent_axes)
+def _add_leaves(
+    batch: Batch,
+    agent_axes: dict[tuple[str, ...], tuple[int, ...]],
+    path: tuple[str, ...],
+    node: TensorDictBase,
+) -> None:
+    is_lazy = type(node) is LazyStackedTensorDict
+    for name, value in _stacked_items(node) if is_lazy else node.items():
+        if type(value) is Tensor or name == RAGGED or not _has_entries(value):
+            batch[(*path, name) if path else name] = value
+            continue
+        inner = (*path, name)
+        if value.ndim > node.ndim:
+            agent_axes[_without_next(inner)] = tuple(value.batch_size[len(batch.batch_size) :])
+        _add_leaves(batch, agent_axes, inner, value)
 
 
 def _has_entries(value: object) -> bool:
