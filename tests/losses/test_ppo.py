@@ -15,9 +15,9 @@ from torchrl.objectives.value import GAE
 import torchspecs as ts
 from torchspecs.algorithms import ppo
 from torchspecs.algorithms.returns.advantage import AdvantageEstimator
-from torchspecs.policy.base import actor_of
 from torchspecs.spec.groups import Group
 from torchspecs.torchrl.losses.ppo import DecisionGAE
+from torchspecs.torchrl.policies.base import actor_of
 
 
 def advantages_by_hand(value, next_value, reward, done, terminated, acts, acts_next, gamma, lmbda):

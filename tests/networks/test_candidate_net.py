@@ -8,7 +8,7 @@ from tensordict import TensorDict
 import torchspecs as ts
 from tests.networks.shaped_envs import Noise, box
 from torchspecs.networks.shaped.base import summary_of
-from torchspecs.policy.base import actor_of
+from torchspecs.torchrl.policies.base import actor_of
 
 
 def env_of(rows, extra=0):

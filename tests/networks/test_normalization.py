@@ -9,7 +9,7 @@ import torchspecs as ts
 from tests.envs.zoo_toys import ParallelRunners
 from tests.export.models import Watcher
 from torchspecs.networks.normalization import Standardizer
-from torchspecs.policy.base import actor_of
+from torchspecs.torchrl.policies.base import actor_of
 
 
 @given(
@@ -24,7 +24,6 @@ def test_batches_of_any_size_give_the_mean_and_deviation_of_all_rows(seed, centr
         entry.update(batch)
     expected = (values - values.mean(0)) / values.std(0)
     np.testing.assert_allclose(entry(torch.from_numpy(values)), expected, atol=1e-3)
-    np.testing.assert_allclose(entry.on_arrays()(values), expected, atol=1e-3)
 
 
 def test_flags_are_left_alone_a_constant_is_not_amplified_and_an_outlier_is_clipped():
@@ -32,7 +31,6 @@ def test_flags_are_left_alone_a_constant_is_not_amplified_and_an_outlier_is_clip
     entry.update(torch.tensor([[0, 0, 0.1, 2], [1, 0, 0.1, 4], [0, 0, 0.1, 3]]))
     seen = torch.tensor([1, 1, 0.6, -1e30])
     assert entry(seen).tolist() == pytest.approx([1, 1, 0.5, -10])
-    assert entry.on_arrays()(seen.numpy()).tolist() == pytest.approx([1, 1, 0.5, -10])
 
 
 def normalizer_of(env, net=None):

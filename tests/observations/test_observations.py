@@ -24,7 +24,7 @@ from tests.observations.cameras import Counter, Still, image_space, vector_count
 from tests.toys import Ring, ring_rule
 from torchspecs.networks.inputs import input_specs
 from torchspecs.observations.wrapper import needs_renderer
-from torchspecs.policy.base import actor_of
+from torchspecs.torchrl.policies.base import actor_of
 from torchspecs.torchrl.spec import spec_of
 
 

@@ -12,7 +12,9 @@ from torch import nn
 
 import torchspecs as ts
 from tests.toys import Ring
+from torchspecs.envs.collect import collect
 from torchspecs.spec.tensordicts import as_batch, as_tensordict
+from torchspecs.torchrl.envs.engine import env_of
 from torchspecs.torchrl.policies.base import act_of
 
 
@@ -88,3 +90,20 @@ def test_an_infinite_observation_gets_our_error_and_no_warning_of_numpys(env):
     net[0].weight.data.zero_()
     with torch.no_grad(), pytest.raises(ts.SetupError, match="Look for NaN in the observations"):
         policy(env.reset().set("observation", torch.tensor([torch.inf])))
+
+
+def test_collecting_obeys_a_forward_hook_on_the_policy():
+    def forbid_the_first(policy, arguments):
+        arguments[0]["action_mask"] = torch.tensor([False, True, True, True])
+
+    env = ts.with_mask(Ring(None))
+    policy = ts.MaskedPolicy(env)
+    assert (collect(env_of(env), act_of(policy), 40)[0]["action"] == 0).any()
+    policy.register_forward_pre_hook(forbid_the_first)
+    assert (collect(env_of(env), act_of(policy), 40)[0]["action"] != 0).all()
+
+
+def test_collected_values_are_each_steps_own(env):
+    policy = ts.MaskedQPolicy(env)
+    batch = as_tensordict(collect(env_of(env), act_of(policy), 6)[0])
+    torch.testing.assert_close(batch["action_value"], policy(batch.clone())["action_value"])

@@ -12,8 +12,8 @@ import torchspecs as ts
 from tests.stored.samples import SETS
 from tests.training.tasks import QUICK
 from tests.training.team_tasks import Team
-from torchspecs.policy.base import actor_of
 from torchspecs.storage.folder import RunFolder
+from torchspecs.torchrl.policies.base import actor_of
 
 
 @pytest.mark.parametrize(

@@ -13,8 +13,8 @@ from benchmarks import scheduling_envs
 from tests.networks.shaped_envs import Auction, Noise, NoisyTeam, Treasure, box, flags
 from torchspecs.algorithms.adam import ClippedAdam
 from torchspecs.algorithms.critics import shaped as shaped_value
-from torchspecs.policy.base import actor_of
 from torchspecs.storage.folder import RunFolder
+from torchspecs.torchrl.policies.base import actor_of
 
 SPACES = {"candidates": (box(6, 3), 7), "grid": (flags(4, 5, 2), 20)}
 CLASSES = {"candidates": ts.CandidateNet, "grid": ts.GridNet}

@@ -35,9 +35,9 @@ def export(
 ) -> None:
     """Export a run's policy as one ONNX file, verify it, and say what the game must supply."""
     from torchspecs.export.writer import write_model
-    from torchspecs.policy.base import actor_of, actors_of
     from torchspecs.storage.folder import RunFolder
     from torchspecs.storage.loading import load, load_env
+    from torchspecs.torchrl.policies.base import actor_of, actors_of
 
     folder = RunFolder(run, best=best)
     env: object = shared.task_id(task) if task else None

@@ -34,6 +34,7 @@ class _Layout:
     def __init__(self, branches: tuple[int, ...], leading: tuple[int, ...]) -> None:
         sizes = np.tile(branches, math.prod(leading))
         self.leading = leading
+        self.branches = len(branches)
         self.choice_shape = leading if len(branches) == 1 else (*leading, len(branches))
         self.starts = sizes.cumsum() - sizes
         self.owners = np.arange(len(sizes)).repeat(sizes)
@@ -91,7 +92,6 @@ class NoiseAhead:
         return self._block[self._used - size : self._used]
 
 
-@np.errstate(all="ignore")
 def softmax_choices(
     logits: Tensor,
     mask: Tensor,
@@ -105,16 +105,21 @@ def softmax_choices(
     A draw is the largest logit after Gumbel noise is added.
     """
     layout = _layout_of(logits, mask, branches)
-    if layout is None:
-        return None
+    return None if layout is None else _softmax_choices(layout, logits, mask, greedy, noise)
+
+
+@np.errstate(all="ignore")
+def _softmax_choices(
+    layout: _Layout, logits: Tensor, mask: Tensor, greedy: bool, noise: NoiseAhead | None
+) -> tuple[Tensor, Tensor] | None:
     given = _array(logits)
     masked = np.where(mask.numpy().ravel(), given.astype(np.float64), _FORBIDDEN)
     choices = layout.argmax(masked if greedy else masked + (noise or _gumbel)(len(masked)))
     # The chosen logit is close enough to the largest that no float64 exp() overflows.
     masked -= masked[choices + layout.starts][layout.owners]
     log_prob = -np.log(np.add.reduceat(np.exp(masked), layout.starts))
-    if len(branches) > 1:
-        log_prob = np.add.reduce(log_prob.reshape(-1, len(branches)), 1)
+    if layout.branches > 1:
+        log_prob = np.add.reduce(log_prob.reshape(-1, layout.branches), 1)
     if not all_true(np.isfinite(log_prob)):
         return None
     return (

@@ -1,10 +1,8 @@
 """Standardises a network's inputs by their running mean and standard deviation."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
-import numpy as np
 import torch
-from numpy import ndarray
 from torch import Tensor, nn
 from torchrl import data as specs
 
@@ -51,20 +49,6 @@ class Standardizer(nn.Module):
         centred = as_dtype(as_dtype(value, shift.dtype) - shift, scale.dtype)
         result = (centred * scale).clamp(-CLIP, CLIP)
         return as_dtype(result, value.dtype) if value.is_floating_point() else result
-
-    def on_arrays(self) -> Callable[[ndarray], ndarray]:  # TRANSITION
-        """`forward` in NumPy, on the same memory."""
-        shift = self.shift.numpy()
-        scale = self.scale.numpy()
-        low = np.float32(-CLIP)
-        high = np.float32(CLIP)
-
-        def standardize(value: ndarray) -> ndarray:
-            result = np.asarray(np.subtract(value, shift, dtype=shift.dtype), np.float32)
-            result *= scale
-            return np.minimum(np.maximum(result, low, out=result), high, out=result)
-
-        return standardize
 
     def samples(self, values: Tensor) -> Tensor:
         """Observations as `[samples, ...]`, where each place along the shared axes is a sample."""
@@ -163,10 +147,6 @@ class Normalizer(nn.Module):
         """`forward` on one tensor per key."""
         pairs = zip(map(self._by_key.get, keys), values, strict=True)
         return [value if entry is None else entry.forward(value) for entry, value in pairs]
-
-    def on_arrays(self, keys: Iterable[Key]) -> list[Callable[[ndarray], ndarray] | None]:
-        """A function, or None, for each of these keys."""
-        return [entry and entry.on_arrays() for entry in map(self.of, keys)]
 
     @torch.no_grad()
     def update(

@@ -14,7 +14,6 @@ from torchrl.data import TensorSpec, Unbounded
 from torchrl.modules import recurrent_mode
 
 from torchspecs.errors import RunError, SetupError
-from torchspecs.kernels.dense import DenseNet
 from torchspecs.kernels.layers import run_layers
 from torchspecs.masks.constraints import Constraints, where_rows, write_constraints
 from torchspecs.networks.encoder import ObservationEncoder
@@ -203,14 +202,6 @@ class GroupNet(nn.Module):
         """The buffers of the net's BatchNorm layers."""
         layers = [] if self.is_built_in else batch_norms(self.net)
         return [buffer for layer in layers for buffer in layer.buffers()]
-
-    def on_arrays(self, spec: Spec) -> DenseNet | None:  # TRANSITION
-        """The net as one that takes an array per key of `in_keys`, if it is our MLP."""
-        if type(self.net) is not DefaultNetwork:
-            return None
-        dense = DenseNet.of(self.net.encoder, self.net.head, self.net, self)
-        fits = dense and dense.sizes[1] == self._output_size
-        return dense.normalizing(self.normalizer, self.in_keys) if fits else None
 
     def forward(self, state: Batch, mask: Tensor | None) -> tuple[Tensor, Constraints | None]:
         """`run` under this mask, and the other constraints that `state` holds."""

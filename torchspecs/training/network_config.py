@@ -6,9 +6,9 @@ from typing import Any
 from torchspecs.errors import RunError, SetupError
 from torchspecs.networks.shaped.base import ShapedNet
 from torchspecs.networks.shaped.choice import NetworkConfig, choose_network
-from torchspecs.policy.base import PolicyBase, actors_of
 from torchspecs.policy.group_net import Nets, by_group
 from torchspecs.spec.spec import Spec
+from torchspecs.torchrl.policies.base import PolicyBase, actors_of
 from torchspecs.training.options import Options
 
 # By group.

@@ -107,6 +107,3 @@ def _grid(board: BoardLayout, detail: str) -> NetworkConfig:
 
 def _listed(keys: list[str]) -> str:
     return ", ".join(map(repr, keys[:4])) + (f" and {len(keys) - 4} more" if len(keys) > 4 else "")
-
-
-Design = NetworkConfig  # TRANSITION
