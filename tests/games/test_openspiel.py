@@ -8,6 +8,7 @@ import torch
 from torchrl.envs import check_env_specs
 
 import torchspecs as ts
+from torchspecs.spec.tensordicts import as_batch
 from torchspecs.torchrl.policies.base import actor_of
 
 GAMES = ["tic_tac_toe", "connect_four", "othello", "backgammon", "leduc_poker", "goofspiel"]
@@ -161,7 +162,7 @@ class TestActOnAState:
             assert policy.act(state) == logits[seat].argmax()
             actor = actor_of(policy)
             assert policy.value(state) == pytest.approx(
-                actor.critic(actor, td)[seat].item(), abs=1e-5
+                actor.critic(actor, as_batch(td))[seat].item(), abs=1e-5
             )
             td = env.step_mdp(env.rand_step(td))
 

@@ -13,6 +13,7 @@ import torchspecs as ts
 from tests.networks.shaped_envs import Noise, box, flags
 from tests.stored.samples import TINY, behaviour, nested
 from torchspecs.policy.base import actor_of
+from torchspecs.spec.tensordicts import as_batch
 
 FOLDER = Path(__file__).parent.parent / "data" / "run_v2"
 NAVIGATION = {"env_kwargs": {"n_agents": 2, "max_steps": 5}}
@@ -32,7 +33,7 @@ RUNS = {
 def values(policy, stored):
     actor = actor_of(policy)
     with torch.no_grad():
-        return actor.critic(actor, nested(stored["states"], **stored["layout"]))
+        return actor.critic(actor, as_batch(nested(stored["states"], **stored["layout"])))
 
 
 def write(folder):

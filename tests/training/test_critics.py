@@ -10,13 +10,14 @@ from tests.envs.smac_toys import Lite
 from tests.toys import Bandit
 from tests.training.tasks import QUICK
 from torchspecs.policy.base import actor_of
+from torchspecs.spec.tensordicts import as_batch
 
 LEARN = {"num_envs": 16, "steps": 8, "frames": 2560, "lr": 1e-2, "eval_episodes": 16}
 
 
 def values(policy, td):
     actor = actor_of(policy)
-    return actor.critic(actor, td).detach()
+    return actor.critic(actor, as_batch(td)).detach()
 
 
 def noisy_pay():

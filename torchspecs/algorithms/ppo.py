@@ -16,7 +16,6 @@ from torchrl.modules import set_recurrent_mode
 from torchspecs.algorithms.adam import ClippedAdam
 from torchspecs.algorithms.base import Algorithm
 from torchspecs.algorithms.critics.base import StateValue
-from torchspecs.algorithms.critics.stand_ins import pays_the_dead
 from torchspecs.algorithms.critics.state_value import default_critic, own_critic
 from torchspecs.algorithms.gradient import Figures, Gradient
 from torchspecs.algorithms.minibatches import (
@@ -136,7 +135,8 @@ class PPO(Algorithm[MaskedPolicy]):
         # A recurrent net learns from whole sequences, so a minibatch is then a set of envs.
         self._by_sequence = any(actor.memory_keys for actor in actors)
         self.learners = [GroupLearner(actor, options, self._by_sequence) for actor in actors]
-        self._pending = PendingMoves([actor.group for actor in actors if not pays_the_dead(actor)])
+        waiting = [actor.group for actor in actors if not actor.native.pays_the_dead]
+        self._pending = PendingMoves(waiting)
         # A user's critic may share layers with the policy.
         trained = nn.ModuleList([policy, *(learner.critic for learner in self.learners)])
         # Where rows are interchangeable these get only noise, which Adam would pile up.
@@ -210,7 +210,7 @@ class GroupLearner:
         self._by_sequence = by_sequence
         self._returns = ReturnTracker(self.group, self.critic.scale, options.gamma)
         self._estimator = AdvantageEstimator(
-            self.group, options.gamma, options.lmbda, pays_the_dead=pays_the_dead(actor)
+            self.group, options.gamma, options.lmbda, pays_the_dead=actor.native.pays_the_dead
         )
         # Picking out the agents that moved would make the host wait for an accelerator.
         may_pick = not by_sequence and device.type == "cpu"

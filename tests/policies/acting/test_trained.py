@@ -34,7 +34,7 @@ def test_a_run_acts_and_values_without_its_simulator_and_while_it_trains(tmp_pat
     td, actor = env.reset(), actor_of(result.policy)
     value = loaded.value(watched.seen)
     assert type(value) is float
-    assert value == pytest.approx(actor.critic(actor, td).item(), rel=1e-5)
+    assert value == pytest.approx(actor.critic(actor, as_batch(td)).item(), rel=1e-5)
     assert loaded.value([watched.seen] * 2).tolist() == pytest.approx([value] * 2, rel=1e-5)
 
 
@@ -53,7 +53,9 @@ def test_a_value_from_q_values_is_over_the_allowed_actions(algorithm, tmp_path):
         ts.with_mask(Ring()).reset().set("observation", torch.tensor([2.0])),
         actor_of(policy),
     )
-    assert policy.value([2], [1, 1, 0, 0]) == pytest.approx(actor.critic(actor, td).item())
+    assert policy.value([2], [1, 1, 0, 0]) == pytest.approx(
+        actor.critic(actor, as_batch(td)).item()
+    )
     assert len(set(each)) == 4
     if algorithm == "dqn":
         assert policy.value([2], False) == each.max()
@@ -74,7 +76,7 @@ def test_a_central_critic_takes_the_whole_group_and_the_state(tmp_path):
     ts.train(Lite(), central_critic=True, out=tmp_path, **QUICK)
     policy, td = ts.load(tmp_path), ts.with_mask(Lite()).reset()
     seen, actor = td["agents", "observation"], actor_of(policy)
-    expected = actor.critic(actor, td).tolist()
+    expected = actor.critic(actor, as_batch(td)).tolist()
     assert policy.value(seen, state=td["state"]).tolist() == pytest.approx(expected, rel=1e-5)
     by_name = {f"agent_{seat}": one for seat, one in enumerate(seen)}
     values = policy.value(by_name, state={"state": td["state"]})

@@ -7,7 +7,6 @@ from torch import Tensor, nn
 from torchspecs.policy.actor import Actor
 from torchspecs.policy.critic import Critic
 from torchspecs.spec.batch import Batch, Key
-from torchspecs.spec.tensordicts import as_batch
 
 
 class ValueNet(nn.Module):
@@ -59,7 +58,5 @@ class StateValue(Critic):
         return value * self.scale.divisor.to(value)
 
     def scaled_value(self, actor: Actor, states: Batch) -> Tensor:
-        if not isinstance(states, Batch):  # TRANSITION
-            states = as_batch(states)
         value: Tensor = self.net(states)
         return value

@@ -42,7 +42,7 @@ def default_critic(actor: Actor, hidden: Sequence[int], *, central: bool | str) 
     sees_others = bool(state or (central and group.agent_shape))
     if actor.net.shaped:
         return ShapedCritic(actor, None, state if sees_others else None)
-    net: nn.Module
+    net: DefaultNetwork | PerAgentNetwork | _WideCritic
     if sees_others or memory_keys:
         net = _WideCritic(actor, hidden, bool(central), memory_keys, state).to(spec.device)
     elif actor.net.per_agent:
@@ -67,7 +67,7 @@ def own_critic(actor: Actor, own: nn.Module, *, central: bool | str, normalize: 
 class DefaultCritic(ValueNet):
     """Runs one of our networks, which takes one tensor per key, on normalised inputs."""
 
-    def __init__(self, actor: Actor, net: nn.Module) -> None:
+    def __init__(self, actor: Actor, net: "DefaultNetwork | PerAgentNetwork | _WideCritic") -> None:
         super().__init__(net.in_keys)
         self.module = net
         self.normalizer = actor.net.normalizer

@@ -12,7 +12,6 @@ from torchrl.objectives import ClipPPOLoss, ValueEstimators
 from torchspecs._arguments import real_number
 from torchspecs.algorithms.critics.base import ValueNet
 from torchspecs.algorithms.critics.shaped import ShapedCritic
-from torchspecs.algorithms.critics.stand_ins import pays_the_dead
 from torchspecs.algorithms.critics.state_value import default_critic
 from torchspecs.algorithms.ppo import (
     entropy_loss,
@@ -163,7 +162,7 @@ class GroupPPOLoss(ClipPPOLoss):
         self._group = group
         self._standardises = normalize_advantage
         self._reduction = reduction
-        self._pays_the_dead = pays_the_dead(actor_of(actor))
+        self._pays_the_dead = actor_of(actor).native.pays_the_dead
         self._discounts: dict[str, float] = {}
         self.set_keys(
             advantage=group.key("advantage"),
