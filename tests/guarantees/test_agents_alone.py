@@ -145,6 +145,18 @@ def test_a_hook_that_is_declared_row_wise_serves_agents_alone_and_as_they_leave(
             assert forbidden_moves(Doors(alarms=False, leaves=5), act) == 0
 
 
+def test_a_hook_on_the_whole_group_can_be_told_who_is_out():
+    def follows_only_the_living(td):
+        has_company = td["agents", "active"].all(-1, keepdim=True).expand(*td.batch_size, 2)
+        return (torch.arange(DOORS) == 0) == has_company.unsqueeze(-1)
+
+    env = ts.with_mask(Doors(alarms=False, leaves=2))
+    policy = ts.MaskedPolicy(env, mask_hook=follows_only_the_living)
+    states = env.rollout(4, policy)["agents"]
+    seen = {"observation": states["observation"], "active": states["active"]}
+    assert (policy.act(seen)[:, 0] == 0).tolist() == [True, True, False, False]
+
+
 def test_one_declared_hook_does_not_speak_for_another():
     def hook(td):
         return not_its_own_door(td)

@@ -5,10 +5,12 @@ from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from numbers import Integral
+from typing import cast
 
 import numpy as np
 import torch
 from numpy import ndarray
+from torch import Tensor
 
 from torchspecs.envs.codecs import Shape
 from torchspecs.errors import SetupError, UnknownNameError, unknown_name
@@ -62,11 +64,12 @@ class Inference:
         rows = replay.read(given, seat, replay.actor_keys)
         net = actor.net
         takes_rows = net.scores_rows or (net.is_built_in and not net.per_agent)
+        results: Tensors
         with torch.no_grad():
             if takes_rows and not replay.has_functions and replay.is_plain(net.in_keys):
                 state = replay.as_batch(rows)
                 mask = state[actor.group.mask_key]
-                results = {"scores": net.unchecked(state, mask), "mask": mask}
+                results = {"scores": cast(Tensor, net.unchecked(state, mask)), "mask": mask}
             else:
                 results = self._run_actor(partial(_scores, replay.actor), actor, rows, given)
         scores = results["scores"].double().numpy(force=True)
@@ -97,8 +100,8 @@ class Inference:
         """Read what is `needed`, `compute` once per group, and `write` each agent's answer."""
         actors = self.actors
         if group is not None:
-            name = pick_group({name: actor.group for name, actor in actors.items()}, group).name
-            actors = {name: actors[name]}
+            chosen = pick_group({name: actor.group for name, actor in actors.items()}, group)
+            actors = {chosen.name: actors[chosen.name]}
         observation = given.observation
         if not (isinstance(observation, dict) and _is_by_agent(actors, observation, agent)):
             actor, seat = seat_of(actors, agent)

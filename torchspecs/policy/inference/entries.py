@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Mapping, Sequence
+from typing import Any, TypeGuard
 
 import numpy as np
 import torch
@@ -107,7 +108,7 @@ class ImageEntry:
         )
 
 
-def find(value: object, path: Sequence[str]) -> object:
+def find(value: Any, path: Sequence[str]) -> object:
     """What is at `path` in dicts and tuples, or in each of a list of those; None if nothing is."""
     if not path:
         return value
@@ -117,16 +118,17 @@ def find(value: object, path: Sequence[str]) -> object:
         if found is None and isinstance(value, dict):
             found = next((item for name, item in value.items() if str(name) == step), None)
         return find(found, path[1:])
-    if is_list_of_records(value) and not (isinstance(value, tuple) and step.isdigit()):
+    is_item = isinstance(value, tuple) and step.isdigit()
+    if not is_item and is_list_of_records(value):
         rows = [find(row, path) for row in value]
         return None if any(row is None for row in rows) else rows
-    is_sequence = isinstance(value, tuple | list) or getattr(value, "ndim", 0) == 1
-    if is_sequence and step.isdigit() and int(step) < len(value):
+    has_items = isinstance(value, tuple | list) or getattr(value, "ndim", 0) == 1
+    if has_items and step.isdigit() and int(step) < len(value):
         return find(value[int(step)], path[1:])
     return None
 
 
-def is_list_of_records(value: object) -> bool:
+def is_list_of_records(value: object) -> TypeGuard[Sequence[object]]:
     """Whether this is a batch that was not stacked: one dict or tuple per row."""
     if not isinstance(value, list | tuple) or not value:
         return False
@@ -134,7 +136,9 @@ def is_list_of_records(value: object) -> bool:
 
 
 def _as_numbers(value: object, name: str) -> ndarray:
-    array = numbers(value if type(value) is ndarray else _without_tensors(value))
+    if type(value) is ndarray and value.dtype.kind in "biuf":
+        return value
+    array = numbers(_without_tensors(value))
     if array is not None:
         return array
     advice = ""

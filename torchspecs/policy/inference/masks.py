@@ -7,6 +7,7 @@ from contextlib import suppress
 import numpy as np
 import torch
 from numpy import ndarray
+from torch import Tensor
 
 from torchspecs.envs.codecs import Shape
 from torchspecs.errors import MaskShapeError, MaskValueError, NoLegalActionError, SetupError
@@ -148,8 +149,8 @@ class LimitReader:
         if callable(mask):
             raise SetupError("`mask` is a function. Call it, and pass what it returns.")
         source = self._native.source or ""
-        from_info = source.startswith("info[") and isinstance(mask, Mapping)
-        if from_info and source.removeprefix('info["').removesuffix('"]') in mask:
+        name = source.removeprefix('info["').removesuffix('"]')
+        if source.startswith("info[") and isinstance(mask, Mapping) and name in mask:
             raise SetupError(f"`mask` is the whole info. Pass {source}.")
 
     def _missing(self, *, is_observed: bool) -> SetupError:
@@ -187,14 +188,14 @@ class LimitReader:
             layout = None
         if layout in _FLAT and form in (None, "allowed", "forbidden"):
             # The usual mask has one reading, so a batch of those need not be split.
-            array = numbers(value)
+            array = value if type(value) is ndarray else numbers(value)
             if array is not None and array.shape == (*leading, size):
                 allowed = array.astype(bool)
                 is_no_list = layout or form or self._named_mask
                 if array.dtype == bool or (is_no_list and all_true(allowed == array)):
                     return (~allowed if form == "forbidden" else allowed).reshape(-1, size)
-        if leading and layout is None and self._is_by_branch(value, leading, name):
-            value = np.concatenate([numbers(each) for each in value], -1)
+        if leading and layout is None and isinstance(value, list):
+            value = self._with_branches_joined(value, leading, name)
         rows = [self._one(row, asked, layout, name) for row in _split(value, leading, name)]
         if len({row.shape for row in rows}) > 1:
             raise MaskShapeError(f"{name} is a joint mask in some rows only. Use one form for all.")
@@ -214,17 +215,17 @@ class LimitReader:
         reader.inner.layout = self._layout
         return reader.read(_split(value, leading, name))
 
-    def _is_by_branch(self, value: object, leading: Shape, name: str) -> bool:
-        """Whether this is a list with a batch of masks for each branch, as Unity gives."""
+    def _with_branches_joined(self, value: list, leading: Shape, name: str) -> object:
+        """One array for a list with a batch of masks per branch, as Unity gives; else `value`."""
         expected = [(*leading, size) for size in self._group.branches]
-        if not isinstance(value, list) or [getattr(v, "shape", None) for v in value] != expected:
-            return False
+        if [getattr(each, "shape", None) for each in value] != expected:
+            return value
         if len(value) == leading[0] > 1 and len(set(expected)) == 1:
             raise MaskShapeError(
                 f"{name} is a list of {len(value)} arrays, which may be one per row or one per"
                 " branch. Pass the branches as a tuple, or the rows as one array."
             )
-        return True
+        return np.concatenate([numbers(each) for each in value], -1)
 
     def _one(self, value: object, asked: str | None, layout: Layout | None, name: str) -> ndarray:
         """One row, in the `layout` of training or else in the only one that fits."""
@@ -266,7 +267,8 @@ class LimitReader:
         group = self._group
         flat = [marginals(each) if each.ndim > 2 else each for each in masks]
         tables = [each for each in masks if each.ndim > 2]
-        mask = torch.from_numpy(flat[0] & flat[-1])
+        mask: Tensor | None
+        mask = torch.from_numpy(flat[0] & flat[1] if masks[1:] else np.ascontiguousarray(flat[0]))
         if not tables and has_no_empty_branch(mask, group.branches):
             return {group.mask_key: mask}
         joint = None
@@ -276,6 +278,7 @@ class LimitReader:
         if self._idle:
             first = Constraints(torch.from_numpy(flat[0]))
             mask, joint, _ = idled(group, Constraints(mask, joint), first)
+        assert mask is not None
         for row, branch in empty_branches(mask, group.branches).nonzero().tolist():
             subject = "`mask` and the observation's mask allow" if masks[1:] else "the mask allows"
             where = "" if tables else group.describe_branch(branch)

@@ -102,7 +102,7 @@ class ObservationReader:
             if value is not None:
                 refuse_nan = is_needed and key not in self._padded_with_nan
                 tensors[key], shapes[key] = entry.read(value, refuse_nan=refuse_nan)
-            elif is_needed:
+            elif is_needed and key != self._group.active_key:
                 raise self._missing(observation, key)
         distinct = set(shapes.values())
         return (tensors, distinct.pop()) if len(distinct) == 1 else self._aligned(tensors, shapes)
@@ -227,7 +227,7 @@ class ObservationReader:
 
 def _observed_keys(actor: Actor) -> list[Key]:
     """The tensors that come from the caller's observation or state."""
-    made_here = {*actor.memory_keys, "is_init", actor.group.active_key}
+    made_here = {*actor.memory_keys, "is_init"}
     return [
         key
         for key, leaf in actor.spec.observation_spec.items(True, True)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
@@ -21,9 +21,12 @@ from torchspecs.simulators.openspiel.games import SpielGames, player_name
 from torchspecs.simulators.openspiel.view import View, is_state
 
 _WITHOUT = "Leave `simulations` out."
+Answer = TypeVar("Answer")
 
 
-def from_state(policy: Inference, given: Arguments, agent: Hashable) -> tuple[Arguments, Hashable]:
+def from_state(
+    policy: Inference, given: Arguments, agent: Hashable
+) -> tuple[Arguments, str | None]:
     """For an OpenSpiel state, what its player sees and may do; and that player."""
     state: Any = given.observation
     if state.is_terminal() or state.is_chance_node():
@@ -63,18 +66,18 @@ def guide_of(policy: Inference, games: Games, players: int) -> Guide:
     if reason:
         raise SetupError(f"a search asks one player at a time, and {reason} Or: {_WITHOUT}")
 
-    def value(given: Arguments, agent: str) -> object:
-        return policy.value(given, None, agent)
+    def value(given: Arguments, agent: str) -> float:
+        return cast(float, policy.value(given, None, agent))
 
     return Guide(games, partial(_ask, policy.chances), partial(_ask, value))
 
 
 def _ask(
-    question: Callable[[Arguments, str], object],
+    question: Callable[[Arguments, str], Answer],
     agent: Hashable,
     observation: object,
     mask: np.ndarray,
-) -> object:
+) -> Answer:
     try:
         return question(Arguments(observation, mask, "allowed"), str(agent))
     except SetupError as error:
@@ -84,7 +87,7 @@ def _ask(
         ) from error
 
 
-def searched(policy: Inference, state: Any, mask: np.ndarray, simulations: object) -> int:
+def searched(policy: Inference, state: Any, mask: Any, simulations: object) -> int:
     """The move that a guided search finds in an OpenSpiel state."""
     count = checked_simulations(simulations)
     if not is_state(state):

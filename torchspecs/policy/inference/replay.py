@@ -5,7 +5,6 @@ import math
 import weakref
 from collections.abc import Callable, Collection, Sequence
 from functools import lru_cache, partial
-from itertools import chain
 from typing import NamedTuple
 
 import torch
@@ -115,10 +114,9 @@ class Replay:
     def device(self) -> torch.device:
         """Where the policy is now."""
         net = self.actor.net
-        for weight in net.parameters():
-            return weight.device
-        for weight in chain(self.actor.narrowing.parameters(), net.buffers()):
-            return weight.device
+        for weights in (net.net.parameters, self.actor.narrowing.parameters, net.buffers):
+            for weight in weights():
+                return weight.device
         return self.actor.spec.device or torch.device("cpu")
 
     def read(self, given: Arguments, seat: int | None, needed: Collection[Key]) -> Rows:
@@ -227,7 +225,10 @@ class Replay:
         if seating is not None or group.active_key in self._observed:
             active = torch.zeros(slots, dtype=torch.bool, device=own.device)
             active[slice(None) if seating is None else seating.slots] = True
-            state[group.active_key] = active.view(leading)
+            active = active.view(leading)
+            if group.active_key in state:  # The caller has said who waits or is out.
+                active = active & state[group.active_key].reshape(leading).bool()
+            state[group.active_key] = active
         return state
 
     def _run_users_code(self, compute: Callable[[Batch], Tensors], state: Batch) -> Tensors:

@@ -56,7 +56,7 @@ def code_in_module(module: nn.Module, role: str) -> Iterator[UserCode]:
     if isinstance(module, ShapedNet) or kind.__module__.startswith("torchspecs.networks."):
         return
     is_known = kind in _LAYERS or kind in _CONTAINERS or kind.__module__.startswith("torchspecs.")
-    if kind is nn.LayerNorm:
+    if type(module) is nn.LayerNorm:
         is_known = len(module.normalized_shape) == 1
     elif kind is TensorDictModule:
         is_known = isinstance(module.module, nn.Module)
