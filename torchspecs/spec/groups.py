@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
+from typing import TypeAlias
 
 import torch
 from tensordict import TensorDictBase
@@ -18,7 +19,7 @@ from torchspecs.spec.parts import ActionPart
 from torchspecs.spec.read_spaces import torchrl_part
 
 # Observations, or their spec. Either shows a group's agent axis by its shape.
-Observed = Composite | TensorDictBase | None
+Observed: TypeAlias = Composite | TensorDictBase | None
 
 
 class Group:
@@ -112,8 +113,9 @@ class Group:
 
     def read_actions(self, state: Batch) -> Actions:
         """The group's actions in a state, flat and with discrete ones as indices."""
-        values = [state.get(key, None) for key in self.action_keys]
-        for key, part, value in zip(self.action_keys, self.parts, values, strict=True):
+        values = []
+        for key, part in zip(self.action_keys, self.parts, strict=True):
+            value = state.get(key, None)
             expected = (*self.leading_shape(state), *_stored_shape(part))
             if value is None or value.shape != expected:
                 found = "missing" if value is None else f"of shape {list(value.shape)}"
@@ -122,6 +124,7 @@ class Group:
                     f"the action {key!r} is {found}; expected shape {list(expected)}{encoding}."
                     " Write it with ts.MaskedPolicy or env.rand_action()."
                 )
+            values.append(value)
         return self.flatten(values)
 
     def flatten(self, values: Sequence[Tensor]) -> Actions:

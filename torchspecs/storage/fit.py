@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, cast
 
 from torchrl.envs import EnvBase
 
@@ -10,7 +10,8 @@ from torchspecs._compat.python import warn_caller
 from torchspecs.errors import MaskWarning, RunError
 from torchspecs.masks.rules import Bounds, Dependent, Joint, Rule, Rules, rules_by_group
 from torchspecs.networks.inputs import category_sizes, input_specs
-from torchspecs.networks.shaped.row_layout import row_sets
+from torchspecs.networks.shaped.choice import NetworkConfig
+from torchspecs.networks.shaped.row_layout import RowsLayout, row_sets
 from torchspecs.observations.selection import dotted
 from torchspecs.spec.differences import RESTORE_THE_ORDER, Mismatch, differences
 from torchspecs.spec.groups import Group
@@ -143,7 +144,7 @@ def _changes_an_input(mismatch: Mismatch, trained: Spec, env: Spec) -> bool:
 def _what_may_grow(trained: Trained) -> str:
     for network in trained.networks.values():
         if network.kind == "candidates":
-            sets = row_sets(network.layout)
+            sets = row_sets(cast(RowsLayout, network.layout))
             tables = [dotted(table.key) for rows in sets for table in rows.tables]
             return (
                 f" Its CandidateNet takes another number of rows, if {tables} and the branches"
@@ -161,19 +162,19 @@ def _resized_groups(trained: Trained, env: Spec) -> set[str]:
         for name, network in trained.networks.items()
         if network.kind == "candidates"
         and name in env.groups
-        and _without_rows(trained.spec, name, network.layout)
-        == _without_rows(env, name, network.layout)
+        and _without_rows(trained.spec, name, network) == _without_rows(env, name, network)
     }
 
 
-def _without_rows(spec: Spec, name: str, layout: object) -> object:
+def _without_rows(spec: Spec, name: str, network: NetworkConfig) -> object:
     """The shapes that the net depends on, with the number of rows taken out of each."""
+    sets = row_sets(cast(RowsLayout, network.layout))
     group = spec.groups[name]
     inputs = input_specs(spec, group, with_mission=True)
     shapes = {key: list(leaf.shape) for key, leaf in inputs.items()}
     branches = list(group.branches)
     try:
-        for rows in row_sets(layout):
+        for rows in sets:
             count = rows.size(inputs)
             for table in rows.tables:
                 shapes[table.key][table.axis] -= count
@@ -184,7 +185,7 @@ def _without_rows(spec: Spec, name: str, layout: object) -> object:
                 branches = of_one_row if of_one_row * count == branches else []
     except LookupError:
         return None
-    read = {key for rows in row_sets(layout) for key in rows.keys}
+    read = {key for rows in sets for key in rows.keys}
     for key in inputs.keys() - read:  # The categories of the context each have weights.
         shapes[key] += category_sizes(inputs[key])
     return shapes, branches, group.spec.continuous_size, group.action_keys

@@ -192,7 +192,7 @@ def recipe_of(
             "this run was trained on an env object or a factory, which a run folder cannot hold."
             " Pass that again (`env=`), or name a task that builds it (--task)."
         )
-    if source is content["task"] and ":" in content["task"]:
+    if source is content["task"] and ":" in str(source):
         raise RunError(
             f"this run was trained on {source!r}, and opening a run never imports code that it"
             f" names. If you trust that module, pass it: --task {source}, or env={source!r}"

@@ -219,7 +219,7 @@ def saved_actor(
 
 def saved_critic(critic: nn.Module, options: Mapping[str, object], own: UsersCritic) -> SavedCritic:
     """`own` is the user's critic inside it, or a list of those."""
-    given = list(own) if isinstance(own, list | tuple) else [] if own is None else [own]
+    given = [own] if isinstance(own, nn.Module) else list(own or ())
     return SavedCritic(
         options=options,
         own=own,
@@ -240,7 +240,8 @@ def _build_policy(policy: PolicyBase, spec: Spec, saved: Saved) -> None:
     validate_args = arguments["validate_args"]
     kind.__init__(policy, spec, nets, mask_hook=saved["hooks"], validate_args=validate_args)
     if len(actors) < len(spec.groups):
-        vars(policy).update(vars(policy.for_group(next(iter(actors)))))
+        view = policy.for_group(next(iter(actors)))
+        policy.__dict__.update(vars(view))
     if arguments["renumbering"] is not None:
         policy.env_missions = Renumbering(**arguments["renumbering"])
     for name, stored in actors.items():

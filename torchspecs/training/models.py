@@ -86,7 +86,7 @@ def add_critics(spec: Spec, policy: PolicyBase, options: Options, critic: Nets) 
 
 def add_critic(actor: Actor, own: UsersCritic, options: Options) -> None:
     """Give one actor its untrained critic, which remembers how to build it again."""
-    actor.critic = ALGORITHMS[options.algorithm].build_critic(actor, own, options)
+    actor.critic = ALGORITHMS[options.algorithm].build_critic(actor, own, options)  # type: ignore[arg-type]
     if actor.critic is not None:
         actor.critic.built_from = {name: getattr(options, name) for name in _OF_THE_CRITIC}, own
 

@@ -122,7 +122,7 @@ class _MaskedActionSpec(MaskedActionSpec):
         state.pop("_groups", None)
         if "notes" in state:
             state["extra"] = state.pop("notes")
-        self.__class__ = MaskedActionSpec  # type: ignore[assignment]
+        self.__class__ = MaskedActionSpec
         self.__setstate__(state)
 
 
