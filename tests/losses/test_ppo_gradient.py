@@ -11,6 +11,7 @@ import torchspecs as ts
 from tests.envs.smac_toys import Original
 from tests.losses.games import Market, Table
 from tests.training.set_ups import built
+from torchspecs.algorithms.minibatches import COUNTED
 from torchspecs.algorithms.ppo import PPO
 from torchspecs.networks.mlp import DefaultNetwork
 from torchspecs.simulators.smac.adapter import SmacBatch
@@ -227,3 +228,21 @@ def test_an_entry_that_is_no_tensor_is_passed_over(make, own):
     batch = env.rollout(6, policy, break_when_any_done=False).detach()
     batch["note"] = batch["next", "note"] = "text"
     assert ppo(env, policy, Options()).update(as_batch(batch.reshape(-1, batch.shape[-1])), 0)
+
+
+def test_each_move_is_learned_once_though_its_outcome_comes_batches_later(monkeypatch):
+    env, policy = on(Table(5))
+    steps = env.rollout(30, policy, break_when_any_done=False).detach().reshape(-1, 30)
+    credited = ts.make_loss("ppo", policy).value_estimator(steps.clone())["agents", "credited"]
+    algorithm, seen = ppo(env, policy, Options(epochs=1)), []
+    (learner,) = algorithm.learners
+
+    def backward(moves, states, indices, original=learner.backward):
+        rows = moves.batch.rows(moves.indices(indices))
+        seen.extend(rows["agents", "action_log_prob"][rows[COUNTED]].tolist())
+        return original(moves, states, indices)
+
+    monkeypatch.setattr(learner, "backward", backward)
+    for batch in steps.split(3, 1):
+        algorithm.update(as_batch(batch), 0)
+    assert sorted(seen) == sorted(steps["agents", "action_log_prob"][credited].tolist())
