@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from torchspecs.algorithms.returns.advantage import active_agents
+from torchspecs.kernels.branch_arrays import are_all_allowed
 from torchspecs.masks.constraints import read_constraints
 from torchspecs.spec.actions import bounds_of
 from torchspecs.spec.batch import Batch
@@ -17,6 +18,13 @@ def illegal_actions(group: Group, batch: Batch) -> int:
     if mask is None and bounds is None:
         return 0
     continuous, discrete = group.read_actions(batch)
+    has_other_limits = joint is not None or bounds is not None
+    if (
+        mask is not None
+        and not has_other_limits
+        and are_all_allowed(mask, discrete, group.branches)
+    ):
+        return 0
     legal = torch.ones(discrete.shape[:-1], dtype=torch.bool, device=discrete.device)
     if mask is not None:
         legal &= is_allowed(mask, discrete, group.branches).all(-1)
@@ -34,16 +42,17 @@ def allowed_share(group: Group, batch: Batch) -> float | None:
     It is the share of the mask's entries, or of the joint mask's, times that of the box's volume.
     """
     mask, joint, bounds = read_constraints(group, batch)
-    shares = []
     if joint is not None:
         mask = joint.flatten(-len(group.branches))
+    if bounds is None:
+        if mask is None:
+            return 1.0
+        rows = _of_those_who_act(group, batch, mask)
+        return int(rows.count_nonzero()) / rows.numel() if rows.numel() else None
+    share = _volume_share(group, bounds)
     if mask is not None:
-        shares.append(mask.sum(-1) / mask.shape[-1])
-    if bounds is not None:
-        shares.append(_volume_share(group, bounds))
-    if not shares:
-        return 1.0
-    share = _of_those_who_act(group, batch, torch.stack(shares).prod(0))
+        share = share * mask.sum(-1) / mask.shape[-1]
+    share = _of_those_who_act(group, batch, share)
     return float(share.mean()) if share.numel() else None
 
 

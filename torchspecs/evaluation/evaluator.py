@@ -197,6 +197,8 @@ class Evaluator:
         finds_repeats: bool = False,
     ) -> Evaluation:
         env = self.env
+        # First, since it starts the workers of a SerialEnv, which the questions below then reach.
+        layered = self._layered(watcher)
         num_envs = env.batch_size.numel()
         simulation = simulation_of(env)
         numbering = numbering_of(env)
@@ -212,7 +214,6 @@ class Evaluator:
             counts_moves=finds_repeats,
         )
         result = Evaluation(math.nan, episodes=0, frames=0, illegal_actions=0)
-        layered = self._layered(watcher)
         longest_batch = 1 if watcher else max(_FRAMES_PER_BATCH // num_envs, 1)
         limit = MAX_EPISODE_STEPS
         steps = 0
