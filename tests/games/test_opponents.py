@@ -400,4 +400,4 @@ def test_a_wrong_opponent_says_what_is_expected(opponent, message, tmp_path):
 @pytest.mark.parametrize("opponent", ["random", "pool"])
 def test_an_env_that_is_no_game_refuses_an_opponent(opponent, tmp_path):
     with pytest.raises(ts.SetupError, match="two or more players"):
-        ts.train("gym/Taxi-v4", opponent=opponent, out=tmp_path)
+        ts.train("gym/Taxi-v4", opponent=opponent, out=tmp_path, **TINY)

@@ -19,6 +19,7 @@ from tests.training.test_runs import same_weights
 from torchspecs.storage.folder import RunFolder
 from torchspecs.storage.metrics import MetricsFile
 
+DRAWS_CURVES = True
 BATCH = QUICK["num_envs"] * QUICK["steps"]
 
 

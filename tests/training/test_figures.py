@@ -38,6 +38,7 @@ from torchspecs.training.options import ALGORITHM_OPTIONS
 from torchspecs.training.progress import reporting
 from torchspecs.training.worker import Worker
 
+DRAWS_CURVES = True
 SHOPS = [partial(Shop, 1), partial(Shop, 4)]
 
 

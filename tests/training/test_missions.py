@@ -114,7 +114,7 @@ def test_several_scenarios_are_evaluated_apart_and_not_trained_as_one(trained, t
 
 def test_reordered_scenarios_keep_their_numbers(tmp_path):
     x, y = {"missions": {"m": KEYS["a"], "n": KEYS["b"]}}, {"missions": {"m": KEYS["c"]}}
-    options = {"frames": 1024, "num_envs": 4, "out": tmp_path / "run", **SMALL}
+    options = {"frames": 1024, "num_envs": 4, "out": tmp_path / "run", **SMALL, "lr": 0.01}
     ts.train("test/lock-apply", missions={"scenarios": {"x": x, "y": y}}, **options)
     other = {"scenarios": {"y": y, "x": x}}
     result = resumed("test/lock-apply", options["out"], tmp_path, missions=other)

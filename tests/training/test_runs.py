@@ -18,6 +18,7 @@ from tests.training.tasks import QUICK, Doors
 from torchspecs.evaluation.evaluator import Evaluator
 from torchspecs.spec.groups import groups_of
 
+DRAWS_CURVES = True
 DATA = Path(__file__).parent.parent / "data"
 ts.register("test/doors", Doors, train_defaults=QUICK)
 
