@@ -249,6 +249,9 @@ class ActionCodec:
 
     def shaped(self, actions: Mapping[Key, Tensor], leading: Shape) -> object:
         """`batch` with these leading axes. With none, a `Discrete` action is an int."""
+        first = self.parts[0]
+        if not (leading or first.path) and first.is_python_int:
+            return _native_rows(first, actions[self.keys[0]])[0]
         leaves = []
         for part, rows in zip(self.parts, self._arrays(actions), strict=True):
             array = rows.reshape(leading + part.shape)

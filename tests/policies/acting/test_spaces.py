@@ -178,6 +178,27 @@ def test_act_follows_weights_that_change_and_a_copy_has_its_own():
     assert through_a_file(policy, weights_only=False).act(seen) == 2
 
 
+def test_act_follows_every_change_of_the_default_network():
+    env = ts.with_mask(Sampler(masked=False))
+    policy = opinionated(ts.MaskedPolicy(env))
+    readings = torch.randn(12, 3, generator=torch.Generator().manual_seed(0))
+    other = opinionated(ts.MaskedPolicy(env), seed=2).state_dict()
+    last_layer = [part for part in policy.modules() if isinstance(part, torch.nn.Linear)][-1]
+    answers = set()
+    for change in (
+        lambda: None,
+        lambda: opinionated(policy, seed=1),
+        lambda: policy.load_state_dict(other, assign=True),
+        lambda: last_layer.register_forward_hook(lambda module, given, scores: -scores),
+    ):
+        change()
+        states = (env.reset().set("observation", one) for one in readings)
+        expected = tuple(greedily(policy, td)["action"].item() for td in states)
+        assert tuple(policy.act(one) for one in readings) == expected
+        answers.add(expected)
+    assert len(answers) == 4
+
+
 def test_a_subclass_and_a_module_hook_are_not_bypassed():
     class Contrary(ts.MaskedPolicy):
         def forward(self, td):

@@ -50,6 +50,9 @@ class Inference:
         """`policy.act`."""
         if getattr(greedy, "ndim", 0) or greedy not in (True, False):
             raise SetupError(f"greedy is {greedy!r:.60}; expected True or False.")
+        lone = self.actors.get("")
+        if lone is not None and len(self.actors) == 1 and group is None and agent is None:
+            return self._act_alone(lone, given, greedy=greedy)
         compute = partial(self._actions, greedy=greedy)
         return self._answer(given, group, agent, _actor_keys, compute, _native_action)
 
@@ -87,6 +90,17 @@ class Inference:
             if reason and replay_of(actor).agents > 1:
                 return reason
         return None
+
+    def _act_alone(self, actor: Actor, given: Arguments, *, greedy: bool) -> object:
+        """`act` in an env of one agent, where nobody has to be told from another."""
+        replay = replay_of(actor)
+        rows = replay.read(given, 0, replay.actor_keys)
+        with torch.no_grad():
+            if greedy and not rows.leading and self.forward is None and replay.can_record():
+                actions = replay.recorded_action(rows)
+            else:
+                actions = self._actions(actor, rows, given, greedy=greedy)
+        return replay.actions.shaped(actions, rows.leading)
 
     def _answer(
         self,

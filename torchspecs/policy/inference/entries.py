@@ -113,11 +113,11 @@ def find(value: Any, path: Sequence[str]) -> object:
     if not path:
         return value
     step = path[0]
-    if isinstance(value, Mapping):
+    if isinstance(value, dict | Mapping):
         found = value.get(step, None)
         if found is None and isinstance(value, dict):
             found = next((item for name, item in value.items() if str(name) == step), None)
-        return find(found, path[1:])
+        return find(found, path[1:]) if len(path) > 1 else found
     is_item = isinstance(value, tuple) and step.isdigit()
     if not is_item and is_list_of_records(value):
         rows = [find(row, path) for row in value]

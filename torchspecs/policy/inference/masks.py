@@ -11,7 +11,7 @@ from torch import Tensor
 
 from torchspecs.envs.codecs import Shape
 from torchspecs.errors import MaskShapeError, MaskValueError, NoLegalActionError, SetupError
-from torchspecs.kernels.branch_arrays import all_true, has_no_empty_branch
+from torchspecs.kernels.branch_arrays import all_true, branch_arrays
 from torchspecs.masks import forms
 from torchspecs.masks.constraints import Constraints, idled, narrow_joint
 from torchspecs.masks.discovery.request import MaskRequest
@@ -27,6 +27,7 @@ from torchspecs.spec.branches import empty_branches
 
 _FLAT = (None, forms.FLAT, forms.ROWS, forms.RESHAPED)
 _LISTS = (forms.INDICES, forms.PADDED, forms.COMBINATIONS)
+_MOST_ROWS_IN_NUMPY = 256
 _OPT_OUT = "If every action is allowed, pass mask=False."
 
 
@@ -68,7 +69,8 @@ class LimitReader:
             return {}
         if mask is False:
             return self._all_allowed(leading)
-        self._refuse_a_holder(mask)
+        if type(mask) is not ndarray:
+            self._refuse_a_holder(mask)
         if form:
             form = MaskRequest(mask_form=form).mask_form
         observed = self._observed_mask(observation)
@@ -190,7 +192,7 @@ class LimitReader:
             # The usual mask has one reading, so a batch of those need not be split.
             array = value if type(value) is ndarray else numbers(value)
             if array is not None and array.shape == (*leading, size):
-                allowed = array.astype(bool)
+                allowed = array.astype(bool, order="C")
                 is_no_list = layout or form or self._named_mask
                 if array.dtype == bool or (is_no_list and all_true(allowed == array)):
                     return (~allowed if form == "forbidden" else allowed).reshape(-1, size)
@@ -265,19 +267,22 @@ class LimitReader:
     def _combined(self, masks: list[ndarray], leading: Shape) -> Tensors:
         """What one or two masks both allow. An empty branch raises, or idles."""
         group = self._group
+        first = masks[0]
+        if first.ndim == masks[-1].ndim == 2 and 0 < len(first) <= _MOST_ROWS_IN_NUMPY:
+            both = first & masks[1] if len(masks) > 1 else first
+            if branch_arrays(group.branches, len(first)).none_is_empty(both):
+                return {group.mask_key: torch.from_numpy(both)}
         flat = [marginals(each) if each.ndim > 2 else each for each in masks]
         tables = [each for each in masks if each.ndim > 2]
         mask: Tensor | None
-        mask = torch.from_numpy(flat[0] & flat[1] if masks[1:] else np.ascontiguousarray(flat[0]))
-        if not tables and has_no_empty_branch(mask, group.branches):
-            return {group.mask_key: mask}
+        mask = torch.from_numpy(flat[0] & flat[-1])
         joint = None
         if tables:
             table = torch.from_numpy(tables[0] & tables[-1])
             mask, joint = narrow_joint(mask, table, group.branches)
         if self._idle:
-            first = Constraints(torch.from_numpy(flat[0]))
-            mask, joint, _ = idled(group, Constraints(mask, joint), first)
+            given = Constraints(torch.from_numpy(flat[0]))
+            mask, joint, _ = idled(group, Constraints(mask, joint), given)
         assert mask is not None
         for row, branch in empty_branches(mask, group.branches).nonzero().tolist():
             subject = "`mask` and the observation's mask allow" if masks[1:] else "the mask allows"

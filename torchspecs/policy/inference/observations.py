@@ -149,6 +149,8 @@ class ObservationReader:
     def _find(self, observation: object, key: Key) -> object:
         source = self._sources[key]
         path = self._paths[source]
+        if type(observation) is ndarray and source == self._sole_input and len(path) == 1:
+            return observation
         first = observation[0] if is_list_of_records(observation) else observation
         if not isinstance(first, Mapping):
             if path[0] == "observation":

@@ -8,9 +8,11 @@ from functools import lru_cache, partial
 from typing import NamedTuple
 
 import torch
+from numpy import ndarray
 from tensordict import TensorDictBase
 from torch import Tensor
 
+from torchspecs._compat.torch_modules import Fingerprint
 from torchspecs.envs.codecs import ActionCodec, Shape
 from torchspecs.errors import SetupError, SpecError
 from torchspecs.masks.constraints import where_rows
@@ -104,6 +106,10 @@ class Replay:
         self._seats = tuple(range(self.agents))
         self._agent_axes = {group.prefix: group.agent_shape} if group.prefix else {}
         self._observed = set(spec.observation_spec.keys(True, True))
+        is_alone = not (group.agent_shape or self.has_functions)
+        self._is_bare = is_alone and actor.net.is_built_in and self.is_plain(actor.net.in_keys)
+        self._recorded: Actor | None = None
+        self._fingerprint: Fingerprint | None = None
         self._flags = {
             key: leaf
             for key, leaf in spec.done_spec.items(True, True)
@@ -119,11 +125,31 @@ class Replay:
                 return weight.device
         return self.actor.spec.device or torch.device("cpu")
 
+    def can_record(self) -> bool:
+        """Whether an agent's row is all the state that the actor needs, and it is on the CPU."""
+        if self._is_bare and not (self._fingerprint and self._fingerprint.holds()):
+            self._fingerprint = Fingerprint(self.actor.net)
+            self._recorded = self.actor.for_collecting() if self.device.type == "cpu" else None
+        return self._recorded is not None
+
+    def recorded_action(self, row: Rows) -> Tensors:
+        """The greedy action by the actor as it collects, which spares the calls of its modules.
+
+        That actor draws its noise ahead, so a draw would escape the caller's seed.
+        """
+        assert self._recorded is not None
+        state = Batch(row.tensors, (1,), {})
+        try:
+            return self.decision(self._recorded.act(state, greedy=True))
+        except SetupError as error:
+            self._refuse_infinity(state, error)
+            raise
+
     def read(self, given: Arguments, seat: int | None, needed: Collection[Key]) -> Rows:
         """One agent's rows; with no `seat`, the whole group's where the last axis fits that."""
         group = self.actor.group
         observation = given.observation
-        if isinstance(observation, TensorDictBase):
+        if type(observation) is not ndarray and isinstance(observation, TensorDictBase):
             self._refuse_converted(observation)
         others = self.has_functions and group.mask_key in needed
         tensors, leading = self.observations.read(observation, given.mission, needed, others=others)
