@@ -266,7 +266,8 @@ class OffPolicy(Algorithm[Policy]):
                 ]
                 results.append(self._loss(steps, settings))
         losses, figures = zip(*results, strict=True)
-        means = {name: sum(each[name] for each in figures) / len(figures) for name in figures[0]}
+        totals = {name: reduce(torch.add, [each[name] for each in figures]) for name in figures[0]}
+        means = {name: total / len(figures) for name, total in totals.items()}
         return reduce(torch.add, losses), means
 
     def state_dict(self) -> dict[str, Any]:

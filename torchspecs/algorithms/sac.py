@@ -1,7 +1,7 @@
 """Soft actor-critic for discrete actions. Every expectation is exact, over the allowed actions."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import cast
 
@@ -217,7 +217,7 @@ def _network_like_the_policys(actor: Actor, hidden: tuple[int, ...]) -> nn.Modul
     spec = actor.spec
     group = actor.group
     like = actor.net.shaped
-    build: partial[nn.Module]
+    build: Callable[[], nn.Module]
     if actor.memory_keys:
         build = partial(_QWithMemory, actor, hidden)
     elif like is not None:
