@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from torchspecs._compat.torch import is_eager
-from torchspecs.algorithms.critics.stand_ins import StandIns, pays_the_dead
+from torchspecs.algorithms.critics.stand_ins import StandIns
 from torchspecs.algorithms.returns.advantage import (
     active_agents,
     agent_flags,
@@ -134,7 +134,7 @@ class GroupSteps:
 
 def stand_ins_for(actor: Actor) -> StandIns | None:
     """None unless the group's inactive agents are dead and still paid, rather than waiting."""
-    return StandIns(actor.group) if pays_the_dead(actor) else None
+    return StandIns(actor.group) if actor.native.pays_the_dead else None
 
 
 def spread(value: Tensor, like: Tensor) -> Tensor:

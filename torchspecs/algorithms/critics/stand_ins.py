@@ -3,13 +3,7 @@
 import torch
 from torch import Tensor
 
-from torchspecs.policy.actor import Actor
 from torchspecs.spec.groups import Group
-
-
-def pays_the_dead(actor: Actor) -> bool:
-    """Whether an inactive agent is dead and still paid, rather than waiting."""
-    return actor.native.pays_the_dead  # TRANSITION
 
 
 class StandIns:
