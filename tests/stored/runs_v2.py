@@ -12,8 +12,8 @@ import torch
 import torchspecs as ts
 from tests.networks.shaped_envs import Noise, box, flags
 from tests.stored.samples import TINY, behaviour, nested
-from torchspecs.policy.base import actor_of
 from torchspecs.spec.tensordicts import as_batch
+from torchspecs.torchrl.policies.base import actor_of
 
 FOLDER = Path(__file__).parent.parent / "data" / "run_v2"
 NAVIGATION = {"env_kwargs": {"n_agents": 2, "max_steps": 5}}

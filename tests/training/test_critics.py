@@ -9,8 +9,8 @@ import torchspecs as ts
 from tests.envs.smac_toys import Lite
 from tests.toys import Bandit
 from tests.training.tasks import QUICK
-from torchspecs.policy.base import actor_of
 from torchspecs.spec.tensordicts import as_batch
+from torchspecs.torchrl.policies.base import actor_of
 
 LEARN = {"num_envs": 16, "steps": 8, "frames": 2560, "lr": 1e-2, "eval_episodes": 16}
 

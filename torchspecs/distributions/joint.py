@@ -123,7 +123,8 @@ def _divergence(
 
 def _argmax(table: Tensor, joint: Tensor) -> Tensor:
     # NaN ranks first, so that the walk meets the broken logit and names it.
-    return torch.where(joint, table.nan_to_num(nan=math.inf), -math.inf).argmax(-1)
+    ranked = torch.where(table.isnan(), math.inf, table)  # An exported nan_to_num needs float64.
+    return torch.where(joint, ranked, -math.inf).argmax(-1)
 
 
 def _zero_impossible(table: Tensor) -> Tensor:

@@ -17,12 +17,14 @@ from torchspecs._compat.torch import is_plain_cpu
 from torchspecs._compat.torch_modules import layer_addresses
 from torchspecs.kernels.graph_steps import MAX_NUMPY_PRODUCT
 
+Step = Callable[[ndarray], ndarray]
+
 
 class _Views(NamedTuple):
     """Functions on arrays that share the layers' weights, for as long as those do not move."""
 
     addresses: list[object]
-    steps: list[Callable[[ndarray], ndarray]]
+    steps: list[Step]
 
 
 _views: WeakKeyDictionary[nn.Module, _Views] = WeakKeyDictionary()
@@ -30,15 +32,15 @@ _views: WeakKeyDictionary[nn.Module, _Views] = WeakKeyDictionary()
 
 def run_layers(layers: nn.Module, inputs: Tensor) -> Tensor:
     """`layers(inputs)`, up to rounding."""
-    if torch.is_grad_enabled() or not is_plain_cpu(inputs) or inputs.dtype != torch.float32:
+    if type(layers) is not nn.Sequential or torch.is_grad_enabled() or not is_plain_cpu(inputs):
         return layers(inputs)
-    addresses = layer_addresses(layers) if type(layers) is nn.Sequential else None
+    addresses = layer_addresses(layers)
     if addresses is None:
         return layers(inputs)
     views = _views.get(layers)
     if views is None or views.addresses != addresses:
         views = _views[layers] = _Views(addresses, _steps(list(layers)))
-    if not views.steps or inputs.requires_grad:
+    if not views.steps or inputs.requires_grad or inputs.dtype != torch.float32:
         return layers(inputs)
     try:
         return torch.from_numpy(_run(views.steps, inputs.numpy()))
@@ -47,19 +49,19 @@ def run_layers(layers: nn.Module, inputs: Tensor) -> Tensor:
 
 
 @np.errstate(all="ignore")
-def _run(steps: list[Callable[[ndarray], ndarray]], inputs: ndarray) -> ndarray:
+def _run(steps: list[Step], inputs: ndarray) -> ndarray:
     rows = inputs if inputs.ndim == 2 else inputs.reshape(-1, *inputs.shape[-1:])
     for step in steps:
         rows = step(rows)
     return rows if inputs.ndim == 2 else rows.reshape(*inputs.shape[:-1], rows.shape[-1])
 
 
-def _steps(layers: list[nn.Module]) -> list[Callable[[ndarray], ndarray]]:
+def _steps(layers: list[nn.Module]) -> list[Step]:
     """One per layer, or none if a weight is not a float32 on the CPU."""
     weights = [weight for layer in layers for weight in layer.parameters()]
     if not all(each.is_cpu and each.dtype == torch.float32 and each.numel() for each in weights):
         return []
-    activations = {nn.Tanh: np.tanh, nn.ReLU: _relu}
+    activations: dict[type, Step] = {nn.Tanh: np.tanh, nn.ReLU: _relu}
     return [
         _linear(layer) if isinstance(layer, nn.Linear) else activations[type(layer)]
         for layer in layers
@@ -70,7 +72,7 @@ def _relu(rows: ndarray) -> ndarray:
     return np.maximum(rows, 0)
 
 
-def _linear(layer: nn.Linear) -> Callable[[ndarray], ndarray]:
+def _linear(layer: nn.Linear) -> Step:
     weight = layer.weight.detach()
     bias = layer.bias.detach()
     transposed = weight.numpy().T

@@ -11,7 +11,6 @@ from torchspecs.networks.inputs import as_dtype, category_sizes
 from torchspecs.spec.batch import Batch, Key, as_path
 from torchspecs.spec.groups import Group
 from torchspecs.spec.spec import Spec
-from torchspecs.torchrl.spec import tensor_spec_of
 
 # In standard deviations. A value far outside what training saw would swamp the others.
 CLIP = 10.0
@@ -197,7 +196,6 @@ class Normalizer(nn.Module):
 
 def state_specs(spec: Spec) -> dict[Key, specs.TensorSpec]:
     """The env's global state: a root "state", or the entries under it, with one env's specs."""
-    spec = tensor_spec_of(spec)  # TRANSITION
     keys = [key for key in spec.observation_keys(()) if as_path(key)[0] == "state"]
     return {k: spec.observation(k, None) for k in keys if -1 not in spec.observation_spec[k].shape}
 

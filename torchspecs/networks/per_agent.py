@@ -1,12 +1,14 @@
 """A copy of a network for each agent of a group, with weights of its own."""
 
 from collections.abc import Callable, Sequence
+from typing import cast
 
 import torch
 from torch import Tensor, nn
 
 from torchspecs.errors import SetupError
 from torchspecs.networks.recurrent import Memory, RecurrentNetwork
+from torchspecs.spec.batch import Key
 from torchspecs.spec.groups import Group
 from torchspecs.spec.spec import Spec
 
@@ -17,7 +19,7 @@ class PerAgentNetwork(nn.Module):
     def __init__(self, spec: Spec, group: Group, build: Callable[[], nn.Module]) -> None:
         super().__init__()
         self.copies = _copies(group, build)
-        self.in_keys = self.copies[0].in_keys
+        self.in_keys = cast(list[Key], self.copies[0].in_keys)
         self._dims = spec.observation(self.in_keys[0], group).ndim
 
     def forward(

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
 from itertools import starmap
+from typing import TypeAlias
 
 import torch
 from tensordict import TensorDict, TensorDictBase
@@ -32,7 +33,7 @@ _SPREAD_SHIFT = math.log(math.expm1(_FIRST_SPREAD))
 WIDEST_SCALED = 1e30
 
 # An action in the env's form: a tensor if it has one part, and else a tensordict of the parts.
-Action = Tensor | TensorDictBase
+Action: TypeAlias = Tensor | TensorDictBase
 Discrete = MaskedCategorical | MaskedMultiCategorical | DependentCategorical
 
 

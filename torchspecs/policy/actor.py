@@ -137,12 +137,18 @@ class Actor:
             raise
         mask = constraints.mask
         is_one_mask = self._is_discrete and constraints.joint is None and not self.dependent
-        if is_one_mask and self._choose_few(state, scores, mask, greedy=greedy):
+        if (
+            mask is not None
+            and is_one_mask
+            and self._choose_few(state, scores, mask, greedy=greedy)
+        ):
             state[group.mask_key] = mask
         else:
             constraints = self.resolve(state, constraints)
             mask = self._choose(state, scores, constraints, greedy=greedy)
             write_constraints(group, state, constraints._replace(mask=mask))
+        if mask is None or constraints.mask is None:
+            return state
         # A `MaskHook` may have added a joint mask that this actor knows nothing of.
         if self.keeps_history or constraints.joint is not None:
             write_history(group, state, given.mask, constraints.mask, mask)
@@ -463,6 +469,7 @@ class QActor(Actor):
     def _choose(
         self, state: Batch, scores: Tensor, constraints: Constraints, *, greedy: bool
     ) -> Tensor:
+        assert constraints.mask is not None
         values = scores.detach()
         if self.validate and is_eager():
             self._refuse_broken_values(state, values, constraints.mask)

@@ -40,7 +40,6 @@ from torchspecs.spec.groups import Group, pick_group
 from torchspecs.spec.spec import Spec
 from torchspecs.spec.tensordicts import as_batch, as_tensordict
 from torchspecs.storage.migrations.weights import advice_on_inputs, follow_old_weights
-from torchspecs.torchrl.spec import tensor_spec_of
 
 Nets = nn.Module | Mapping[Any, nn.Module] | None
 OUR_NETWORKS = DefaultNetwork, PerAgentNetwork, ShapedNet, RecurrentNetwork, PerAgentModule
@@ -48,7 +47,6 @@ OUR_NETWORKS = DefaultNetwork, PerAgentNetwork, ShapedNet, RecurrentNetwork, Per
 
 def by_group(spec: Spec, modules: Nets) -> dict[str, Any]:
     """`{group: module}`, from that or from one module for all."""
-    spec = tensor_spec_of(spec)  # TRANSITION
     if isinstance(modules, Mapping | nn.ModuleDict):
         return {pick_group(spec.groups, name).name: module for name, module in modules.items()}
     return dict.fromkeys(spec.groups, modules)
@@ -439,7 +437,7 @@ class EncoderNet(GroupNet):
                 td.set(key, seen[key].clone())
         output = self.net(td)
         rewritten = first_rewritten(before, td) if self.reserved_keys else None
-        if rewritten in self.reserved_keys:
+        if rewritten is not None and rewritten in self.reserved_keys:
             raise dropped_entry(rewritten, group)
         if rewritten is not None:
             raise SetupError(
@@ -497,7 +495,7 @@ class TensorDictNet(GroupNet):
         if rewritten is not None:
             raise dropped_entry(rewritten, self.group)
         extras = result.select(*self.extra_keys, strict=False)
-        state.update(as_batch(extras) if isinstance(state, Batch) else extras)  # TRANSITION
+        state.update(as_batch(extras))
         return output, result
 
 

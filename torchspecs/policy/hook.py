@@ -1,6 +1,7 @@
 """A model's hooks, and which of a state's constraints they start from."""
 
 from collections.abc import Collection
+from typing import cast
 
 from torch import nn
 from torchrl.envs import EnvBase
@@ -34,7 +35,7 @@ class MaskHooks(nn.Module):
         self.hooks = rules_by_group(hook, self.groups)
         functions = [rule.fn for rules in self.hooks.values() for rule in rules]
         owners = [getattr(function, "__self__", function) for function in functions]
-        self.learned = nn.ModuleList(filter(is_network, owners))
+        self.learned = nn.ModuleList(cast(nn.Module, one) for one in owners if is_network(one))
         offered = set(spec.observation_spec.keys(True))
         self.env_keys: list[Key] = []
         self.hook_keys: list[Key] = []

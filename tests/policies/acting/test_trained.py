@@ -10,10 +10,10 @@ from tests.envs.smac_toys import Lite
 from tests.policies.acting.sims import Sampler, assert_follows, greedily, opinionated
 from tests.stored import samples
 from tests.toys import Ring, ring_rule
-from torchspecs.policy.base import actor_of, actors_of
 from torchspecs.spec.records import from_record
 from torchspecs.spec.tensordicts import as_batch
 from torchspecs.storage.folder import RunFolder
+from torchspecs.torchrl.policies.base import actor_of, actors_of
 
 QUICK = {"frames": 32, "steps": 8, "eval_episodes": 1, "hidden": (8,), "progress": False}
 OLD = samples.SETS[0]

@@ -1,7 +1,7 @@
 """What `CandidateNet` and `GridNet` share: how they are called, and their context."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from tensordict import NestedKey, TensorDictBase
@@ -21,7 +21,7 @@ from torchspecs.storage.whole import SavedWhole, mark_built
 RAW = "raw_observations"
 Values = Mapping[NestedKey, Tensor]
 # A net takes one state with all its observations, or one tensor for each.
-Given = Tensor | TensorDictBase | Batch
+Given: TypeAlias = Tensor | TensorDictBase | Batch
 
 
 class Seen(NamedTuple):

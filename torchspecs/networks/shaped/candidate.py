@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import pairwise
-from typing import cast
+from typing import TypeAlias, cast
 
 import torch
 from tensordict import NestedKey
@@ -28,7 +28,7 @@ from torchspecs.torchrl.spec import tensor_spec_of
 MOST_ATTENDING_ROWS = 256
 _KEY_SIZE = 8
 _NO_ATTENTION = -1e4
-Named = NestedKey | Sequence[NestedKey] | None
+Named: TypeAlias = NestedKey | Sequence[NestedKey] | None
 
 
 class CandidateNet(ShapedNet):

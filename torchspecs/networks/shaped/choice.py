@@ -12,7 +12,6 @@ from torchspecs.networks.shaped.row_layout import Inputs, RowsLayout, value_rang
 from torchspecs.observations.selection import dotted
 from torchspecs.spec.groups import Group
 from torchspecs.spec.spec import Spec
-from torchspecs.torchrl.spec import tensor_spec_of
 
 SHAPED: Mapping[str, type[ShapedNet]] = {"grid": GridNet, "candidates": CandidateNet}
 NETWORKS = ("auto", "mlp", *SHAPED)
@@ -32,7 +31,6 @@ class NetworkConfig(NamedTuple):
 
 def choose_network(spec: Spec, group: Group, network: str) -> NetworkConfig:
     """The config for one of `NETWORKS`."""
-    spec = tensor_spec_of(spec)  # TRANSITION
     if network == "auto":
         return _from_the_specs(spec, group)
     if network == "mlp":

@@ -1,3 +1,0 @@
-"""Old import paths."""  # TRANSITION
-
-from torchspecs.torchrl.policies.stochastic import MaskedPolicy as MaskedPolicy
