@@ -19,7 +19,8 @@ _OLD_MODULES = (
     " policies.networks policies.q_policy policies.recurrent policies.stochastic"
     " tasks.gym tasks.navigation_shield tasks.pettingzoo tasks.vmas"
     " training.algorithms training.algorithms.ppo training.algorithms.q_learning"
-    " training.algorithms.sac training.loading training.runs training.runs.loading"
+    " training.algorithms.sac training.evaluator training.loading training.runs"
+    " training.runs.loading"
     " wrappers wrappers.image_layout wrappers.mask wrappers.missions wrappers.observations"
     " wrappers.random_actions wrappers.scenarios wrappers.selection wrappers.selection_transform"
 )
