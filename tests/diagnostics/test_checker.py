@@ -417,3 +417,9 @@ def test_users_names_stay_plain_text_in_the_terminal():
     for text in (console.file.getvalue(), str(report)):
         assert r"[bold]x[/red] :smile: \x1b[2J" in text
         assert "FAILED: 1 fault and 0 warnings" in text
+
+
+def test_an_action_of_nan_is_reported_as_unusable():
+    env = ts.with_mask(gym.make("Pendulum-v1"))
+    report = check(env, lambda td: td.set("action", torch.full((1,), torch.nan)))
+    assert "gives no usable action" in str(report)

@@ -8,7 +8,8 @@ from gymnasium import spaces
 from torch import nn
 
 import torchspecs as ts
-from tests.export.models import HYBRID, TARGETS, masked_bandit, opinionated
+from tests.export.models import HYBRID, TARGETS, Model, masked_bandit, opinionated
+from tests.guarantees.test_export import Squad
 
 VERSION_1 = Path(__file__).parents[1] / "data" / "export" / "version_1.onnx"
 
@@ -128,3 +129,23 @@ def test_bad_arguments_name_their_cause(tmp_path):
     ts.export_onnx(policy, path)
     with pytest.raises(ts.ExportError, match="cannot write"):
         ts.export_onnx(policy, path / "inside.onnx")
+
+
+class HealsTheLiving(nn.Module):
+    """A plain module, which is handed the tensordict since it holds an encoder."""
+
+    def __init__(self, env):
+        super().__init__()
+        self.encoder = ts.ObservationEncoder(env)
+
+    def forward(self, td):
+        other_lives = td["agents", "active"].flip(-1).unsqueeze(-1)
+        return self.encoder(td)[..., :2] + other_lives * torch.tensor([0.0, 9.0])
+
+
+def test_a_net_around_an_encoder_is_told_which_teammates_live(tmp_path):
+    env = ts.with_mask(Squad())
+    policy = ts.MaskedPolicy(env, HealsTheLiving(env))
+    with pytest.raises(ts.ExportError, match=r"'active'.*agent_axis=True"):
+        ts.export_onnx(policy, tmp_path / "m.onnx")
+    assert "active" in Model(ts.export_onnx(policy, tmp_path / "m.onnx", agent_axis=True)).inputs
