@@ -128,3 +128,11 @@ def test_a_setting_that_unity_ignores_is_refused_if_it_matters(tmp_path, pool, i
 def test_our_own_networks_need_no_other_operator(tmp_path, name):
     path = ts.export_onnx(ts.load(FOLDER / name), tmp_path / "model.onnx", target="unity")
     assert operators(path) <= OPERATORS
+
+
+def test_the_choice_of_a_combination_needs_no_float64(tmp_path):
+    env = ts.with_mask(Watcher(SEEN, spaces.MultiDiscrete([2, 2])))
+    policy = ts.MaskedPolicy(env, mask_hook=ts.Joint(lambda td: [[True, True], [False, True]]))
+    graph = onnx.load(ts.export_onnx(policy, tmp_path / "model.onnx", target="unity")).graph
+    casts = {node.attribute[0].i for node in graph.node if node.op_type == "Cast"}
+    assert onnx.TensorProto.DOUBLE not in casts
