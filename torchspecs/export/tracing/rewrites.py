@@ -57,6 +57,14 @@ def _cumsum(value: Tensor, *args: Any, **kwargs: Any) -> object:
     return value.long().cumsum(*args, **kwargs) if value.dtype == torch.bool else NotImplemented
 
 
+def _nan_to_num(value: Tensor, nan: float | None = None, *ends: float, **named: float) -> object:
+    """The exporter looks for infinities in float64, which Unity lacks."""
+    if ends or named or not value.is_floating_point():
+        return NotImplemented
+    largest = torch.finfo(value.dtype).max
+    return torch.where(value.isnan(), nan or 0.0, value.clamp(-largest, largest))
+
+
 def _eye(
     n: int,
     m: int | None = None,
@@ -170,6 +178,7 @@ REWRITES: dict[str, Callable[..., object]] = {
     **dict.fromkeys(["add", "__add__"], _add),
     **{name: _with_integer(name) for name in _TAKE_A_SCALAR},
     "cumsum": _cumsum,
+    "nan_to_num": _nan_to_num,
     "eye": _eye,
     "copy_": _copy,
     "squeeze": _squeeze,
