@@ -20,8 +20,8 @@ QUICK = {"frames": 32, "steps": 8, "eval_episodes": 1, "hidden": (8,), "progress
 class Doors(ParallelEnv):
     """Each agent sees a door and an alarm, and the simulator counts the forbidden moves.
 
-    Nobody may take the door that it sees. While one hears the alarm, the other must take door 0.
-    The second agent leaves after `leaves` steps.
+    Nobody may take the door that it sees. While the second agent hears the alarm, the first must
+    take door 0. The second leaves after `leaves` steps.
     """
 
     metadata = {"name": "doors"}  # noqa: RUF012
@@ -41,7 +41,7 @@ class Doors(ParallelEnv):
 
     def _observe(self):
         doors = self.random.integers(1, DOORS, 2)
-        noises = self.random.integers(6, 8, 2) if self.alarms else [0, 0]
+        noises = [0, self.random.integers(6, 8) if self.alarms else 0]
         rows = np.float32([doors, noises]).T
         self.seen = dict(zip(self.possible_agents, rows, strict=True))
         return {agent: self.seen[agent] for agent in self.agents}
@@ -115,10 +115,10 @@ READERS = {
 def test_code_that_reads_another_agent_gets_the_whole_group_or_nothing(kind):
     policy = ts.MaskedPolicy(ts.with_mask(Doors()), **READERS[kind]())
     assert forbidden_moves(Doors(), policy.act) == 0
-    seen, _ = Doors().reset()
-    for call in (one_by_one(policy), lambda seen: policy.act({"agent_0": seen["agent_0"]})):
+    first = Doors().reset()[0]["agent_0"]
+    for call in (lambda: policy.act(first, agent=0), lambda: policy.act({"agent_0": first})):
         with pytest.raises(ts.SetupError, match=r"row_wise = True.*\{agent: observation\}"):
-            call(seen)
+            call()
 
 
 def test_a_policys_own_forward_gets_the_whole_group_or_nothing():
