@@ -14,7 +14,7 @@ micromamba create -q -y -p "$prefix" -c conda-forge "python=$python" pip \
 long=(
   tests/diagnostics/test_checker.py tests/export/test_{engines,fallbacks}.py
   tests/masking/test_discovery.py tests/policies/test_{action_spaces,second_call}.py
-  tests/training/test_{control,critics,figures,loop,ppo,rollouts}.py
+  tests/training/test_{control,critics,figures,loop,ppo}.py
   tests/envs/test_smac.py tests/cli/test_{games,seeds}.py tests/games/test_{opponents,search}.py
   tests/training/test_{evaluate,failures,networks,normalize,off_policy}.py
   tests/cli/test_{compare,config,networks}.py tests/training/test_missions.py

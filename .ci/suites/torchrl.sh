@@ -1,16 +1,14 @@
 #!/usr/bin/env bash
-# Runs the tests that lean on TorchRL's internals on each release between the lowest and the latest.
+# Tests the TorchRL faces and the stored files on each release between the lowest and the latest.
 set -euo pipefail
 tests=(
-  tests/{compat,stored}
+  tests/{compat,contract}
+  tests/stored/test_{samples,recordings,wholes}.py
   tests/masking/test_{mask,random_actions,stateless,transforms}.py
   tests/masking/test_discovery.py::test_the_mask_of_a_torchrl_env_is_adopted
-  tests/missions/test_missions.py
-  tests/observations/test_observations.py
   tests/envs/test_torchrl_games.py
   tests/losses/test_{dqn,factory,ppo,sac,team,turns}.py
-  tests/policies/test_quick.py
-  tests/training/test_learning.py::test_ppo_learns_with_the_mask_and_not_without
+  tests/policies/test_{recurrent,second_call}.py
 )
 for version in 0.12 0.13 0.14; do
   .ci/overlay "torchrl-$version"

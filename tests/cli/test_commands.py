@@ -13,6 +13,8 @@ from tests.cli.common import TINY, last_json
 from tests.docs_code import ROOT
 from torchspecs.storage.folder import RunFolder
 
+DRAWS_CURVES = True
+
 
 def test_help_imports_no_torch():
     command = [sys.executable, "-X", "importtime", "-m", "torchspecs", "--help"]

@@ -443,6 +443,8 @@ def test_an_export_replaces_an_empty_file_and_an_earlier_model_of_any_name(tmp_p
 
 STAND_IN = """
 import os, sys
+
+DRAWS_CURVES = True
 real = sys.modules["real_onnxruntime"]
 events = [f"import, {os.environ.get('ORT_DISABLE_TELEMETRY')}"]
 SessionOptions = real.SessionOptions

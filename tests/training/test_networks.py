@@ -266,6 +266,7 @@ def test_weights_for_a_rows_place_decay_without_a_gradient():
     assert [weight[0].item() for weight in weights] == pytest.approx([0.998, 1])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("no_op", ["first", "last"])
 def test_candidates_are_learned_wherever_the_no_op_is_and_on_more_rows(no_op, tmp_path):
     factory, larger = partial(Auction, 12, no_op), partial(Auction, 24, no_op)
@@ -275,6 +276,7 @@ def test_candidates_are_learned_wherever_the_no_op_is_and_on_more_rows(no_op, tm
     )
 
 
+@pytest.mark.slow
 def test_a_board_is_learned(tmp_path):
     assert ts.train(Treasure, frames=8_000, eval_episodes=200, out=tmp_path).mean_return > 0.9
 

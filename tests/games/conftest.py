@@ -1,1 +1,0 @@
-from tests.training.conftest import _no_curves  # noqa: F401
