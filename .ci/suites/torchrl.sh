@@ -3,7 +3,7 @@
 set -euo pipefail
 tests=(
   tests/{compat,contract}
-  tests/stored/test_{samples,recordings,wholes}.py
+  tests/stored/test_{samples,recordings,pickles}.py
   tests/masking/test_{mask,random_actions,stateless,transforms}.py
   tests/masking/test_discovery.py::test_the_mask_of_a_torchrl_env_is_adopted
   tests/envs/test_torchrl_games.py
