@@ -262,6 +262,47 @@ def keep_the_last_action(td):
     return td["action_mask"]
 
 
+class TwoPicks(gym.Env):
+    """The second pick may not be 0."""
+
+    observation_space = gym.spaces.Box(0, 1, (1,))
+    action_space = gym.spaces.MultiDiscrete([2, 3])
+
+    def action_masks(self):
+        return np.array([1, 1, 0, 1, 1], bool)
+
+    def reset(self, seed=None, options=None):
+        return np.zeros(1, np.float32), {}
+
+    def step(self, action):
+        assert action[1] != 0, "an illegal action reached the simulator"
+        return np.zeros(1, np.float32), 0.0, False, False, {}
+
+
+def open_the_second_branch(td, chosen):
+    return td["action_mask"][..., 2:].fill_(True) if chosen else torch.ones(2, dtype=torch.bool)
+
+
+def overwrite_the_first_choice(td, chosen):
+    if not chosen:
+        return torch.tensor([False, True])
+    chosen[0].zero_()
+    return torch.ones(3, dtype=torch.bool)
+
+
+@pytest.mark.parametrize("role", ["rule", "hook"])
+@pytest.mark.parametrize("careless", [open_the_second_branch, overwrite_the_first_choice])
+def test_a_dependent_function_that_edits_its_arguments_changes_no_choice(role, careless):
+    torch.manual_seed(0)
+    function = ts.Dependent(careless)
+    env = ts.with_mask(TwoPicks(), function if role == "rule" else None)
+    policy = ts.MaskedPolicy(env, mask_hook=function if role == "hook" else None)
+    with torch.no_grad():
+        actions = env.rollout(30, policy)["action"]
+    assert actions[:, 1].all()
+    assert actions[:, 0].all() or careless is open_the_second_branch
+
+
 def test_a_function_that_edits_the_mask_in_place_cannot_widen_it():
     env = ts.with_mask(Ring(), keep_the_last_action)
     assert_masks_follow_the_ring(

@@ -277,3 +277,59 @@ def test_vmas_shows_the_envs_that_go_on_what_they_saw_last():
     after = env.reset(torch.tensor([True, False]))["agents", "observation"]
     assert after[1].equal(before[1])
     assert not after[0].equal(before[0])
+
+
+class Irregular(EnvBase):
+    """Episodes of 3 steps. `extras(steps so far, done, td)` gives a step's other entries."""
+
+    def __init__(self, extras, **declared):
+        super().__init__()
+        self.extras = extras
+        self.steps = 0
+        self.observation_spec = Composite(observation=Unbounded((1,)), **declared)
+        self.action_spec = Categorical(2)
+
+    def _reset(self, td):
+        return self.full_done_spec.zero().set("observation", torch.zeros(1))
+
+    def _step(self, td):
+        self.steps += 1
+        done = torch.tensor([self.steps % 3 == 0])
+        following = self._reset(None).update({"done": done, "terminated": done})
+        return following.set("reward", torch.ones(1)).update(self.extras(self.steps, done, td))
+
+    def _set_seed(self, seed):
+        pass
+
+
+def take_the_first(td):
+    return td.set("action", torch.tensor(0))
+
+
+def test_an_entry_that_no_reset_gives_is_carried_into_the_next_step():
+    def extras(steps, done, td):
+        return {"streak": td.get("streak", torch.zeros(1)) + 1}
+
+    env = ts.with_mask(Irregular(extras, streak=Unbounded((1,))))
+    batch, _ = collect(env_of(env), act_of(take_the_first), 3)
+    assert batch["next", "streak"].flatten().tolist() == [1, 2, 3]
+
+
+def test_an_entry_whose_shape_changes_is_not_stored():
+    # The sizes 2, 3 and 1 would fill three steps of size 2.
+    env = Irregular(lambda steps, done, td: {"items": torch.zeros(steps % 3 + 1)})
+    batch, _ = collect(env_of(env), act_of(take_the_first), 3)
+    assert ("next", "items") not in batch
+    assert ("next", "observation") in batch
+
+
+def test_a_figure_that_only_last_steps_give_covers_every_episode(tmp_path):
+    def extras(steps, done, td):
+        return {"info": {"is_late": torch.tensor([steps > 30])}} if done else {}
+
+    result = ts.evaluate(take_the_first, Irregular(extras), episodes=40)
+    assert result.figures == {"is_late": 0.75}
+    rows = []
+    options = {"frames": 60, "steps": 60, "epochs": 1, "eval_episodes": 1}
+    ts.train(Irregular(extras), out=tmp_path, callback=rows.append, **options)
+    assert rows[0].figures["is_late"] == 0.5

@@ -107,6 +107,10 @@ class Adapter(Simulation):
     def batch_size(self) -> tuple[int, ...]:
         return (self.num_envs,) if self.batched else ()
 
+    @property
+    def reward_keys(self) -> list[Key]:
+        return [_whole_key(name, "reward") for name in self.groups]
+
     @classmethod
     def adapt(cls, env: Any) -> "Self | EnvBase":
         """The adapter of one simulator, with no batch dimension unless it has its own."""

@@ -1,6 +1,7 @@
 """The two interfaces between a simulator and a policy: an env, and a layer around one."""
 
 import copy
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Protocol, Self
 
@@ -9,7 +10,7 @@ from torch import Tensor
 from torchrl.data import Composite
 from torchrl.envs import EnvBase
 
-from torchspecs.spec.batch import Batch
+from torchspecs.spec.batch import Batch, Key
 
 # The `options` of a reset, which go to the simulator.
 ResetOptions = dict[str, object] | None
@@ -24,6 +25,10 @@ class Env(Protocol):
 
     @property
     def batch_size(self) -> tuple[int, ...]: ...
+
+    @property
+    def reward_keys(self) -> Sequence[Key]:
+        """The entries of a step's result that are no part of the next state."""
 
     def reset(self, which: Tensor | None = None, **keywords: object) -> Batch:
         """Start an episode where the `batch_size` bools of `which` say, by default everywhere.
@@ -87,6 +92,7 @@ class Layered:
         self.env = env
         self.layer = layer
         self.batch_size = env.batch_size
+        self.reward_keys = env.reward_keys
 
     def reset(self, which: Tensor | None = None, **keywords: object) -> Batch:
         with self.layer.resetting(which, keywords):

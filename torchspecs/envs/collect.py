@@ -39,6 +39,7 @@ def collect(
         The `[envs, time]` steps, with what each led to under "next", and the next `carry`.
     """
     state = env.reset() if carry is None else carry
+    reward_keys = env.reward_keys
     acted_in: list[Batch] = []
     led_to: list[Batch] = []
     for step in range(steps):
@@ -47,12 +48,11 @@ def collect(
         acted_in.append(acted)
         led_to.append(following)
         if step == 0:
-            rewards = following.keys() - acted.keys()  # No state that is acted in has one.
             handed_on = {key: as_key(key[1:]) for key in acted if as_path(key)[0] == "next"}
 
         state = acted.copy()
         state.update(following)
-        for key in rewards:
+        for key in reward_keys:
             state.pop(key, None)
         for key, name in handed_on.items():
             state[name] = following.get(name, state.pop(key))
@@ -61,9 +61,25 @@ def collect(
         if done is not None:
             state = _restarted(state, env.reset(done), done)
 
+    fill_missing_infos(led_to)
     stored = _over_time(acted_in, keep)
     stored.update({next_key(key): value for key, value in _over_time(led_to, keep).items()})
     return stored, state
+
+
+def fill_missing_infos(batches: Sequence[Batch]) -> None:
+    """Write NaN, which means "no value", for what only others of these have under "info".
+
+    An env may report a figure in an episode's last step alone.
+    """
+    infos = [key for key in set[Key]().union(*batches) if "info" in as_path(key)[:-1]]
+    for key in infos:
+        lacking = [batch for batch in batches if key not in batch]
+        example = next(batch[key] for batch in batches if key in batch)
+        if lacking and isinstance(example, Tensor):
+            unknown = torch.full_like(example, torch.nan, dtype=torch.float32)
+            for batch in lacking:
+                batch[key] = unknown
 
 
 def done_envs(state: Batch) -> Tensor | None:
@@ -99,7 +115,10 @@ def _restarted(state: Batch, first: Batch, which: Tensor) -> Batch:
 
 
 def _over_time(states: Sequence[Batch], keep: Callable[[Key], bool] | None) -> Batch:
-    """The entries that all of these states have, as `[envs, time, ...]`. It empties the states."""
+    """The entries that these states all have in one shape, as `[envs, time, ...]`.
+
+    It empties the states.
+    """
     first = states[0]
     axes = len(first.batch_size)
     shape = (first.numel(), len(states))
@@ -113,8 +132,9 @@ def _over_time(states: Sequence[Batch], keep: Callable[[Key], bool] | None) -> B
             continue
         if not isinstance(values[0], Tensor):  # Such as text. It has a device all the same.
             values = [value.to("cpu") for value in values]
-        own_shape = values[0].shape[axes:]
-        # With an axis to join them along, `cat` gives the same in half the time.
-        joined = torch.cat(values, axes) if own_shape else torch.stack(values, axes)
-        columns[key] = joined.reshape(*shape, *own_shape)
+        try:
+            columns[key] = torch.stack(values, axes).reshape(*shape, *values[0].shape[axes:])
+        except RuntimeError:
+            if all(value.shape == values[0].shape for value in values):
+                raise
     return Batch(columns, shape, first.agent_axes)

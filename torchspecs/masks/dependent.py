@@ -33,6 +33,19 @@ class NextBranchMask:
     def _shown(self) -> TensorDictBase:
         return as_tensordict(self.state)
 
+    def _ask(self, rule: Rule, chosen: Sequence[Tensor]) -> Tensor:
+        """One function's mask. It gets copies of the limits and the choices, which it may edit."""
+        group = self.group
+        for key in group.limit_keys:
+            limit = self.state.get(key, None)
+            if limit is not None:
+                self._shown.set(key, limit.clone())
+        choices = tuple(choice.clone() for choice in chosen)
+        branch = len(chosen)
+        subject = f"{describe_rule(rule, 'function', group)}, for branch {branch},"
+        read = partial(self._read, group.branches[branch], subject)
+        return ask(rule, "Dependent function", group, self._shown, read, choices)
+
     def __bool__(self) -> bool:
         """Whether any branch depends on another. If none does, there is no need to walk them."""
         return bool(self.functions) or self.constraints.joint is not None
@@ -52,10 +65,7 @@ class NextBranchMask:
         if joint is not None:
             mask = mask & self._joint_options(joint, chosen)
         for rule in self.functions:
-            subject = f"{describe_rule(rule, 'function', group)}, for branch {branch},"
-            read = partial(self._read, size, subject)
-            given = ask(rule, "Dependent function", group, self._shown, read, tuple(chosen))
-            mask = mask & given.to(mask.device)
+            mask = mask & self._ask(rule, chosen).to(mask.device)
         if not strict:
             return mask
         empty = ~mask.any(-1, keepdim=True)

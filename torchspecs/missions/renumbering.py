@@ -97,9 +97,6 @@ class Renumbering(Layer):
         return self.seen(state)
 
 
-EnvMissions = Renumbering  # TRANSITION
-
-
 def _other_numbering(env: EnvBase, trained: MissionNames) -> Numbering | None:
     """The env's own, if it differs from the trained one."""
     if not trained:

@@ -20,6 +20,7 @@ from torchspecs import errors
 from torchspecs._compat.ray import connected_to_ray
 from torchspecs._extras import require
 from torchspecs._pickling import PickledWhole
+from torchspecs.envs.collect import fill_missing_infos
 from torchspecs.errors import SetupError, SimulatorError, TorchSpecsError
 from torchspecs.games.opponents.config import OpponentConfig
 from torchspecs.games.opponents.pool import Weights
@@ -324,9 +325,13 @@ def _exchange(links: Sequence[_Link], requests: Sequence[bytes]) -> list[Any]:
 
 
 def _concatenated(batches: Sequence[Batch]) -> Batch:
-    """The entries that all of these `[envs, time]` batches have, for all their envs."""
+    """The entries that these `[envs, time]` batches all have in one shape, for all their envs."""
+    fill_missing_infos(batches)
     first = batches[0]
-    keys = [key for key in first if all(key in batch for batch in batches)]
-    entries = {key: torch.cat([batch[key] for batch in batches]) for key in keys}
+    entries = {}
+    for key in first:
+        parts = [batch[key] for batch in batches if key in batch]
+        if len(parts) == len(batches) and all(part.shape == parts[0].shape for part in parts):
+            entries[key] = torch.cat(parts)
     num_envs = sum(batch.batch_size[0] for batch in batches)
     return Batch(entries, (num_envs, *first.batch_size[1:]), first.agent_axes)

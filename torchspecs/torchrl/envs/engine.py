@@ -60,6 +60,7 @@ class Serial:
 
     def __init__(self, workers: Sequence[Env], action_keys: Sequence[Key]) -> None:
         self.batch_size = (len(workers),)
+        self.reward_keys = workers[0].reward_keys
         self._workers = workers
         self._action_keys = action_keys
         self._newest: dict[int, Batch] = {}
@@ -99,6 +100,7 @@ class SteppedByTorchRL:
 
     def __init__(self, env: EnvBase, *, resets_in_step: bool) -> None:
         self.batch_size = tuple(env.batch_size)
+        self.reward_keys: Sequence[Key] = env.reward_keys
         self._env = env
         self._resets_in_step = resets_in_step
         # What TorchRL carries on from the last call, and the envs that were done in it.
