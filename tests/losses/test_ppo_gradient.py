@@ -18,6 +18,7 @@ from torchspecs.simulators.smac.adapter import SmacBatch
 from torchspecs.spec.tensordicts import as_batch
 from torchspecs.torchrl.losses.ppo import CriticModule
 from torchspecs.torchrl.policies.base import actors_of
+from torchspecs.torchrl.spec import spec_of
 from torchspecs.training.models import add_critics
 from torchspecs.training.options import Options
 
@@ -81,7 +82,7 @@ def shaken(module, scale):
 
 
 def ppo(env, policy, options):
-    add_critics(env, policy, options, None)
+    add_critics(spec_of(env), policy, options, None)
     return PPO(env, policy, options)
 
 
