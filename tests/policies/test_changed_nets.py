@@ -4,6 +4,7 @@ import copy
 import gc
 import pickle
 import weakref
+from functools import partial
 
 import pytest
 import torch
@@ -55,6 +56,18 @@ def test_it_follows_a_change_to_the_net(env, change):
     policy = ts.MaskedPolicy(env, net := nn.Sequential(nn.Linear(1, 4)))
     assert_follows_its_net(policy, env)
     CHANGES[change](net)
+    assert_follows_its_net(policy, env)
+
+
+@pytest.mark.parametrize(
+    ("layer", "setting"),
+    [(nn.LeakyReLU, "negative_slope"), (nn.ELU, "alpha"), (partial(nn.LayerNorm, 4), "eps")],
+)
+def test_it_follows_a_change_to_a_layers_setting(env, layer, setting):
+    policy = ts.MaskedPolicy(env, net := nn.Sequential(nn.Linear(1, 4), layer()))
+    net[0].weight.data.copy_(other())
+    assert_follows_its_net(policy, env)
+    setattr(net[1], setting, 0.5)
     assert_follows_its_net(policy, env)
 
 

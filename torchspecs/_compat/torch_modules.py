@@ -78,7 +78,7 @@ def layer_addresses(layers: nn.Sequential) -> list[object] | None:
 
 
 class Fingerprint:
-    """Tells quickly whether a module still runs the same parts and hooks, on the same memory."""
+    """Tells quickly whether a module still has the same parts, settings, hooks and memory."""
 
     def __init__(self, module: nn.Module) -> None:
         everywhere = torch.nn.modules.module
@@ -94,11 +94,20 @@ class Fingerprint:
             if type(weight) in (nn.Parameter, Tensor) and weight.layout == torch.strided
         ]
         self._attributes = [vars(part) for part in module.modules()]
+        # torch's layers list their settings, such as a `negative_slope`, for TorchScript.
+        self._settings = [
+            (vars(part), name)
+            for part in module.modules()
+            for name in getattr(part, "__constants__", ())
+            if isinstance(vars(part).get(name), int | float | str | None)
+        ]
         # Holding the entries keeps their ids from being reused.
-        self._entries, self._taken = [list(table.values()) for table in tables], self._take()
+        self._entries = [list(table.values()) for table in tables]
+        self._taken = self._take()
 
-    def _take(self) -> list[int]:
-        found = [id(entry) for table in self._tables if table for entry in table.values()]
+    def _take(self) -> list[object]:
+        found: list[object] = [attributes.get(name) for attributes, name in self._settings]
+        found += [id(entry) for table in self._tables if table for entry in table.values()]
         found += ["forward" in attributes for attributes in self._attributes]
         found.append(torch.is_autocast_enabled("cpu"))
         found += [weight.requires_grad for weight in self._weights]
