@@ -339,6 +339,17 @@ def test_a_draw_under_a_mask_hooks_joint_mask_is_replayed_and_undone(wrap):
     assert again == replayed == {(0, 0), (1, 1), (2, 2)}
 
 
+def test_a_stored_history_with_a_stage_for_mask_hooks_is_replayed_alike():
+    env = ts.with_mask(Bandit(spaces.MultiDiscrete([3, 3]), length=30), ts.Dependent(next_one))
+    policy = ts.MaskedPolicy(env)
+    batch = env.rollout(8, policy)
+    expected = policy.get_dist(batch).entropy()
+    batch["action_mask_history"] = batch["action_mask_history"][:, [0, 0, 1, 2]]
+    dist = policy.get_dist(batch)
+    torch.testing.assert_close(dist.log_prob(batch["action"]), batch["action_log_prob"])
+    torch.testing.assert_close(dist.entropy(), expected)
+
+
 def test_a_second_call_stays_within_the_bounds_of_the_first():
     def narrow_at_random(td):
         return -torch.rand(1), torch.rand(1)

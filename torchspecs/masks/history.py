@@ -25,11 +25,14 @@ FRESH = "_is_fresh"
 
 
 class Stage(IntEnum):
-    """A mask as a policy was given it, after the policy's hooks and net, and after its draw."""
+    """A mask as a policy was given it, after the policy's hooks and net, and after its draw.
+
+    The last two count from the end: users' buffers may hold histories with a stage before them.
+    """
 
     GIVEN = 0
-    HOOKS = 1
-    DRAW = 2
+    HOOKS = -2
+    DRAW = -1
 
 
 def history_key(group: Group) -> Key:
