@@ -77,22 +77,14 @@ def where_rows(rows: Any, chosen: object, other: object) -> Any:
     return torch.where(rows.reshape(rows.shape + (1,) * (chosen.ndim - rows.ndim)), chosen, other)
 
 
-def device_of(state: Batch) -> torch.device:
-    """A tensordict's device, or that of its first tensor where it has none."""
-    if isinstance(state, Batch):  # TRANSITION
-        return state.device
-    tensors = (value for value in state.values(True, True) if isinstance(value, Tensor))
-    return state.device or next(tensors, torch.empty(0)).device
-
-
 def all_allowed(group: Group, state: Batch) -> Tensor:
     """A mask that forbids nothing."""
-    return torch.ones(group.mask_shape(state), dtype=torch.bool, device=device_of(state))
+    return torch.ones(group.mask_shape(state), dtype=torch.bool, device=state.device)
 
 
 def spec_bounds(group: Group, state: Batch) -> Tensor:
     """The action spec's bounds, as `[*batch, n_agents, size, 2]`."""
-    return bounds_of(group.spec, device_of(state)).expand(*group.leading_shape(state), -1, -1)
+    return bounds_of(group.spec, state.device).expand(*group.leading_shape(state), -1, -1)
 
 
 def narrow(
@@ -207,7 +199,7 @@ def idled(group: Group, constraints: Constraints, given: Constraints) -> Constra
 def inactive_rows(group: Group, state: Batch) -> Tensor:
     """Dead and waiting agents, and those of finished envs, as `[*batch, n_agents]`."""
     leading = group.leading_shape(state)
-    inactive = torch.zeros(leading, dtype=torch.bool, device=device_of(state))
+    inactive = torch.zeros(leading, dtype=torch.bool, device=state.device)
     active = state.get(group.active_key, None)
     # An agent may end one episode and act in the next on the same step; "active" knows.
     for key in dict.fromkeys(["done", group.key("done") if active is None else "done"]):

@@ -54,8 +54,6 @@ def _stacked_items(stack: LazyStackedTensorDict) -> list[tuple[str, Any]]:
 
 def as_tensordict(batch: Batch) -> TensorDictBase:
     """What rules, hooks and TorchRL get. Setting an entry of it leaves `batch` as it is."""
-    if isinstance(batch, TensorDictBase):  # TRANSITION
-        return batch.copy()
     return _nested(batch, (), batch.batch_size, batch.batch_size, batch.agent_axes, batch.device)
 
 
