@@ -123,6 +123,14 @@ def test_an_env_that_hides_its_resets_is_refused():
         ts.MaskedPolicy(Market(), recurrent="gru")
 
 
+@pytest.mark.parametrize("run", [play, collected, copying_each_step])
+@pytest.mark.parametrize("agents", [None, 3])
+def test_it_is_refused_in_such_an_env_though_it_was_built_on_another(agents, run):
+    policy = ts.MaskedPolicy(ts.with_mask(Market(agents, envs=2)), recurrent="gru")
+    with pytest.raises(ts.SetupError, match=r"ts.with_mask\(env\).*InitTracker"):
+        run(Market(agents, envs=2), policy, 8)
+
+
 def test_a_wrong_cell_or_a_net_beside_it_is_refused():
     with pytest.raises(ts.SetupError, match="Did you mean 'lstm'"):
         ts.MaskedPolicy(Market(), recurrent="ltsm")

@@ -1,6 +1,6 @@
 """The mask layer for a TorchRL env: builds it from the env's specs, and ties random draws to it."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import torch
 from tensordict import TensorDictBase
@@ -32,6 +32,8 @@ TRANSFORM_STATE = {"is_init", "step_count", "episode_reward"}
 TRANSFORM_STATE |= {"recurrent_state", "recurrent_state_h", "recurrent_state_c"}
 # Where a policy with `recurrent=` leaves its memory for the next step, in each group.
 CARRY = "recurrent_carry"
+# A flag beside it. Clearing it tells the policy that this env will clear the carry too.
+UNSEEN = "recurrent_carry_is_unseen"
 
 
 def state_keys(env: EnvBase) -> list[Key]:
@@ -104,6 +106,7 @@ class MaskTransform(LayerTransform):
         )
         self.mask_source = self._info.source_text
         self._carry_keys = [group.key(CARRY) for group in groups.values()]
+        self._unseen_keys = [group.key(UNSEEN) for group in groups.values()]
         self._carries: dict[Key, Tensor] = {}
 
     def transform_action_spec(self, action_spec: Composite) -> Composite:
@@ -114,9 +117,11 @@ class MaskTransform(LayerTransform):
 
     def _step(self, tensordict: TensorDictBase, next_tensordict: TensorDictBase) -> TensorDictBase:
         self._carries = {key: tensordict[key] for key in self._carry_keys if key in tensordict}
-        done = next_tensordict.get("done", None) if self._carries else None
-        if done is not None and done.all():
-            self._zero_carries()
+        if self._carries:
+            _clear(tensordict[key] for key in self._unseen_keys if key in tensordict)
+            done = next_tensordict.get("done", None)
+            if done is not None and done.all():
+                _clear(self._carries.values())
         return super()._step(tensordict, next_tensordict)
 
     def _reset(
@@ -124,7 +129,7 @@ class MaskTransform(LayerTransform):
     ) -> TensorDictBase:
         first = super()._reset(tensordict, tensordict_reset)
         if self._carries and self.envs_to_reset(tensordict) is None:
-            self._zero_carries()
+            _clear(self._carries.values())
             passed = () if tensordict is None else tensordict.keys(True)
             if any(key in passed for key in (*self._reset_keys, *self._carries)):
                 # The caller goes on with its own tensordict, whose carries may be copies.
@@ -132,11 +137,12 @@ class MaskTransform(LayerTransform):
             self._carries = {}
         return first
 
-    def _zero_carries(self) -> None:
-        """In place, which also reaches through a `SerialEnv`."""
-        with torch.inference_mode():  # They may have been made in it.
-            for carry in self._carries.values():
-                carry.zero_()
+
+def _clear(entries: Iterable[Tensor]) -> None:
+    """In place, which also reaches through a `SerialEnv`."""
+    with torch.inference_mode():  # They may have been made in it.
+        for entry in entries:
+            entry.zero_()
 
 
 def _own_limits(

@@ -33,7 +33,7 @@ from torchspecs.spec.spec import Spec
 from torchspecs.spec.tensordicts import as_batch, as_tensordict
 from torchspecs.storage.whole import SavedWhole, mark_built
 from torchspecs.torchrl.masking.action_spec import mask_info
-from torchspecs.torchrl.masking.transform import CARRY
+from torchspecs.torchrl.masking.transform import CARRY, UNSEEN
 from torchspecs.torchrl.policies.memory import pack_carry, require_carrying_env, unpack_carry
 from torchspecs.torchrl.spec import spec_of
 
@@ -116,8 +116,9 @@ class PolicyBase(SavedWhole, TensorDictModuleBase):
             if actor.keeps_history and self._flags_history:
                 writes.append(fresh_key(history_key(group)))
             if isinstance(actor.net, RecurrentNet):
-                reads += [group.key(CARRY), *(key for key in observed if key == "is_init")]
-                writes += [*actor.memory_keys, group.key(CARRY)]
+                carried = [group.key(CARRY), group.key(UNSEEN)]
+                reads += [*carried, *(key for key in observed if key == "is_init")]
+                writes += [*actor.memory_keys, *carried]
         self.in_keys = list(dict.fromkeys(reads))
         self.out_keys = list(dict.fromkeys(writes))
 
@@ -295,7 +296,7 @@ def _act_by_tensordict(
         result = policy(td)
     acted = state.copy()
     for key, entry in as_batch(result if isinstance(result, TensorDictBase) else td).items():
-        is_for_torchrl = as_path(key)[-1].endswith((CARRY, FRESH))
+        is_for_torchrl = as_path(key)[-1].endswith((CARRY, UNSEEN, FRESH))
         if entry is not state.get(key) and not is_for_torchrl:
             acted[key] = entry.clone()  # The policy may refill its tensors.
     return acted

@@ -3,17 +3,24 @@
 TorchRL hands on an entry of "next" only if the env has a spec for it, but any entry of the root.
 So the new memory is also written at the root, as the carry, and the next step takes it from there.
 `with_mask` clears it when an episode ends. Any other env must mark its first states by "is_init".
+A policy may run in another env than it was built on, so each step checks that one of these holds.
 """
 
 import torch
 from torchrl.envs import EnvBase, ParallelEnv, SerialEnv
 
+from torchspecs._compat.torch import is_eager
 from torchspecs.errors import SetupError
 from torchspecs.policy.actor import Actor
 from torchspecs.spec.batch import Batch, next_key
 from torchspecs.spec.spec import Spec
 from torchspecs.torchrl.envs.wrapped import layers, transforms_in
-from torchspecs.torchrl.masking.transform import CARRY, MaskTransform
+from torchspecs.torchrl.masking.transform import CARRY, UNSEEN, MaskTransform
+
+_HIDES_RESETS = (
+    "this env does not tell a policy when an episode starts, so a memory would last into the next"
+    " one. Wrap it first: env = ts.with_mask(env). Or add TorchRL's InitTracker."
+)
 
 
 def require_carrying_env(env: EnvBase, spec: Spec) -> None:
@@ -27,10 +34,7 @@ def require_carrying_env(env: EnvBase, spec: Spec) -> None:
     has_wrapped_workers = isinstance(base, SerialEnv) and spec.masking.is_wrapped
     clears_it = has_wrapped_workers or bool(transforms_in(env, MaskTransform))
     if not (clears_it or "is_init" in spec.observation_spec.keys()):
-        raise SetupError(
-            "this env does not tell a policy when an episode starts, so a memory would last into"
-            " the next one. Wrap it first: env = ts.with_mask(env). Or add TorchRL's InitTracker."
-        )
+        raise SetupError(_HIDES_RESETS)
 
 
 def unpack_carry(actor: Actor, state: Batch) -> None:
@@ -38,13 +42,21 @@ def unpack_carry(actor: Actor, state: Batch) -> None:
     carry = state.get(actor.group.key(CARRY))
     keys = actor.memory_keys
     is_second_call = keys[0] in state and next_key(keys[0]) in state
-    if carry is not None and not is_second_call:
-        for key, part in zip(keys, carry.split(1, -2), strict=True):
-            state[key] = part.clone()
+    if carry is None or is_second_call:
+        return
+    unseen = state.get(actor.group.key(UNSEEN))
+    may_wait = is_eager() and (actor.validate or carry.is_cpu)
+    # `all`, since a batch of envs may skip some in a step.
+    if unseen is not None and "is_init" not in state and may_wait and unseen.all():
+        raise SetupError(_HIDES_RESETS)
+    for key, part in zip(keys, carry.split(1, -2), strict=True):
+        state[key] = part.clone()
 
 
 def pack_carry(actor: Actor, acted: Batch) -> None:
     """Put the new memory where TorchRL hands it on. Replayed sequences may give none."""
     keys = [next_key(key) for key in actor.memory_keys]
     if all(key in acted for key in keys):
-        acted[actor.group.key(CARRY)] = torch.cat([acted[key] for key in keys], -2).detach()
+        carry = torch.cat([acted[key] for key in keys], -2).detach()
+        acted[actor.group.key(CARRY)] = carry
+        acted[actor.group.key(UNSEEN)] = carry.new_ones(*carry.shape[:-2], 1, dtype=torch.bool)
