@@ -117,7 +117,7 @@ def test_code_that_reads_another_agent_gets_the_whole_group_or_nothing(kind):
     assert forbidden_moves(Doors(), policy.act) == 0
     first = Doors().reset()[0]["agent_0"]
     for call in (lambda: policy.act(first, agent=0), lambda: policy.act({"agent_0": first})):
-        with pytest.raises(ts.SetupError, match=r"row_wise = True.*\{agent: observation\}"):
+        with pytest.raises(ts.SetupError, match=r"reads the other agents.*\{agent: observation\}"):
             call()
 
 
@@ -132,17 +132,80 @@ def test_a_policys_own_forward_gets_the_whole_group_or_nothing():
         forbidden_moves(Doors(), one_by_one(policy))
 
 
-@pytest.mark.parametrize("on_policy", [False, True])
-def test_a_hook_that_is_declared_row_wise_serves_agents_alone_and_as_they_leave(on_policy):
+class AvoidsItsDoor(nn.Module):
+    def forward(self, seen):
+        return -nn.functional.one_hot(seen[..., 0].long(), DOORS).float()
+
+
+class OwnForward(ts.MaskedPolicy):
+    def forward(self, td):
+        return super().forward(td.set(("agents", "action_mask"), not_its_own_door(td)))
+
+
+LONERS = {
+    "hook": lambda env: ts.MaskedPolicy(env, mask_hook=not_its_own_door),
+    "q": lambda env: ts.MaskedQPolicy(env, mask_hook=not_its_own_door),
+    "dependent": lambda env: ts.MaskedPolicy(
+        env, mask_hook=ts.Dependent(lambda td, chosen: not_its_own_door(td))
+    ),
+    "net": lambda env: ts.MaskedPolicy(env, AvoidsItsDoor()),
+    "forward": OwnForward,
+}
+
+
+@pytest.mark.parametrize("kind", LONERS)
+def test_code_that_reads_its_own_row_serves_agents_alone_and_as_they_leave(kind):
+    policy = LONERS[kind](ts.with_mask(Doors()))
+
+    def unnamed(seen):
+        return {agent: policy.act(own) for agent, own in seen.items()}
+
+    for act in (policy.act, one_by_one(policy), torch.inference_mode()(unnamed)):
+        assert forbidden_moves(Doors(alarms=False, leaves=5), act) == 0
+
+
+def test_following_the_code_leaves_the_draws_as_they_were():
+    seen = np.zeros((50, 2), np.float32)
+    policy = ts.MaskedPolicy(ts.with_mask(Doors()), nn.Linear(2, DOORS), mask_hook=not_its_own_door)
+    draws = []
+    for row_wise in (False, True):
+        policy.row_wise = row_wise
+        torch.manual_seed(0)
+        draws.append([policy.act(seen, agent=1, greedy=False).tolist() for _ in range(2)])
+    assert draws[0] == draws[1]
+
+
+def test_a_hook_that_goes_through_numpy_needs_the_users_word():
     def hook(td):
-        return not_its_own_door(td)
+        return np.arange(DOORS) != td[KEY].numpy()[..., :1]
 
     policy = ts.MaskedPolicy(ts.with_mask(Doors()), mask_hook=hook)
-    (policy if on_policy else hook).row_wise = True
+    with pytest.raises(ts.SetupError, match=r"`numpy`.*policy\.row_wise = True"):
+        forbidden_moves(Doors(), one_by_one(policy))
+    policy.row_wise = True
     torch.save(policy, stream := io.BytesIO())
     for each in (policy, torch.load(io.BytesIO(stream.getvalue()), weights_only=False)):
-        for act in (each.act, one_by_one(each)):
-            assert forbidden_moves(Doors(alarms=False, leaves=5), act) == 0
+        assert forbidden_moves(Doors(alarms=False, leaves=5), one_by_one(each)) == 0
+
+
+class TargetsAndDoors(Doors):
+    def action_space(self, agent):
+        return spaces.MultiDiscrete([2, DOORS])
+
+
+@pytest.mark.parametrize("greedy", [False, True])
+def test_a_later_branch_is_followed_along_the_choice_that_was_made(greedy):
+    def not_the_targets_door(td, chosen):
+        if not chosen:
+            return torch.tensor([False, True])
+        doors = td[KEY][..., 0].gather(-1, chosen[0])
+        return torch.arange(DOORS) != doors.unsqueeze(-1)
+
+    env = ts.with_mask(TargetsAndDoors())
+    policy = ts.MaskedPolicy(env, mask_hook=ts.Dependent(not_the_targets_door))
+    assert policy.act([2, 0], agent=1, greedy=greedy)[1] != 2
+    with pytest.raises(ts.SetupError, match="reads the other agents"):
+        policy.act([2, 0], agent=0, greedy=greedy)
 
 
 def test_a_hook_on_the_whole_group_can_be_told_who_is_out():
@@ -157,18 +220,19 @@ def test_a_hook_on_the_whole_group_can_be_told_who_is_out():
     assert (policy.act(seen)[:, 0] == 0).tolist() == [True, True, False, False]
 
 
-def test_one_declared_hook_does_not_speak_for_another():
-    def hook(td):
-        return not_its_own_door(td)
+def test_a_hook_may_read_the_teammates_that_are_given():
+    def not_the_firsts_door(td):
+        return (torch.arange(DOORS) != td[KEY][..., :1, :1]).expand(*td["agents"].shape, -1)
 
-    hook.row_wise = True
-    policy = ts.MaskedPolicy(ts.with_mask(Doors()), mask_hook=[hook, heeds_the_alarm])
-    with pytest.raises(ts.SetupError, match="'heeds_the_alarm' reads the other agents"):
-        forbidden_moves(Doors(), one_by_one(policy))
+    policy = ts.MaskedPolicy(ts.with_mask(Doors()), mask_hook=not_the_firsts_door)
+    assert policy.act([2, 0], agent=0) != 2
+    for agent in (1, None):
+        with pytest.raises(ts.SetupError, match="'not_the_firsts_door' reads the other agents"):
+            policy.act([2, 0], agent=agent)
 
 
 @pytest.mark.parametrize("as_tensordict_module", [False, True])
-def test_torchs_own_layers_need_no_declaration(as_tensordict_module):
+def test_torchs_own_layers_serve_any_agent(as_tensordict_module):
     torch.manual_seed(0)
     net = nn.Sequential(nn.Linear(2, 8), nn.LayerNorm(8), nn.GELU(), nn.Linear(8, DOORS))
     seen = np.random.default_rng(0).normal(0, 9, (7, 2)).astype(np.float32)
@@ -181,29 +245,49 @@ def test_torchs_own_layers_need_no_declaration(as_tensordict_module):
     assert [policy.act(one, agent=1) for one in seen] == expected
 
 
-def test_a_critic_of_ones_own_needs_the_whole_group_unless_it_is_declared(tmp_path):
+def test_a_critic_of_ones_own_needs_the_whole_group_only_if_it_reads_it(tmp_path):
     class Own(nn.Linear):
-        pass
+        pools = False
+
+        def forward(self, seen):
+            return super().forward(seen + seen.flip(-2) if self.pools else seen)
 
     policy = ts.train(Doors, critic=Own(2, 1), out=tmp_path, **QUICK).policy
     seen, _ = Doors().reset()
+    assert policy.value(seen["agent_1"]) == pytest.approx(policy.value(seen)["agent_1"])
+    Own.pools = True
     with pytest.raises(ts.SetupError, match="critic's Own reads the other agents"):
         policy.value(seen["agent_1"], agent=1)
-    Own.row_wise = True
-    assert policy.value(seen["agent_1"], agent=1) == pytest.approx(policy.value(seen)["agent_1"])
 
 
-def test_a_search_obeys_a_declared_function_and_refuses_any_other(tmp_path):
+def test_a_search_obeys_a_function_unless_it_reads_the_other_player(tmp_path):
     pyspiel = pytest.importorskip("pyspiel")
 
+    flipped = []
+
     def corners(td, chosen):
-        empty_cells = td["player", "observation"][..., 0, :, :].sum((-1, -2))
+        empty_cells = td["player", "observation"][..., 0, :, :].sum((-1, -2)).flip(flipped)
         return torch.isin(torch.arange(9), torch.tensor([6, 8])) | (empty_cells < 9)[..., None]
 
     game = "openspiel/tic_tac_toe"
     policy = ts.train(game, mask_hook=ts.Dependent(corners), out=tmp_path, **QUICK).policy
     state = pyspiel.load_game("tic_tac_toe").new_initial_state()
-    with pytest.raises(ts.SetupError, match=r"one player at a time.*row_wise"):
-        policy.act(state, simulations=8)
-    policy.row_wise = True
     assert policy.act(state, simulations=8) in (6, 8)
+    flipped.append(-1)
+    with pytest.raises(ts.SetupError, match=r"one player at a time.*'corners' reads"):
+        policy.act(state, simulations=8)
+
+
+def test_exploitability_is_left_out_only_for_a_hook_that_reads_the_other_player():
+    pytest.importorskip("pyspiel")
+    env = ts.make("openspiel/kuhn_poker")
+
+    def figures(flipped):
+        def hook(td):
+            has_king = td["player", "observation"][..., 4:5].flip(flipped) > 0
+            return has_king | (torch.arange(2) == 0)
+
+        return ts.evaluate(ts.MaskedPolicy(env, mask_hook=hook), env, episodes=2).figures
+
+    assert "exploitability" in figures([])
+    assert "exploitability" not in figures([-2])

@@ -217,6 +217,19 @@ def test_a_hook_that_reads_who_is_alive_is_told_who_is(file):
     assert (logits[:, 0] > -1e38).tolist() == [[T, T], [T, F]]
 
 
+def test_a_hook_that_seldom_reads_a_teammate_needs_the_agent_axis(file):
+    def heeds_the_alarm(td):
+        is_alarmed = td["agents", "observation"].flip(-2)[..., :1] == 1
+        return ~is_alarmed | torch.tensor([T, F])
+
+    policy = ts.MaskedPolicy(ts.with_mask(Squad()), mask_hook=heeds_the_alarm)
+    with pytest.raises(ts.ExportError, match=r"'heeds_the_alarm' reads.*agent_axis=True"):
+        ts.export_onnx(policy, file)
+    ts.export_onnx(policy, file, agent_axis=True, logits=True)
+    logits = run(file, observation=np.float32([[[0, 0], [1, 0]]]))["logits"]
+    assert (logits[0] > -1e38).tolist() == [[T, F], [T, T]]
+
+
 def test_a_hook_that_reads_whether_its_own_agent_is_alive_needs_no_input(file):
     def rest_if_dead(td):
         return td["agents", "active"].unsqueeze(-1) | torch.tensor([T, F])

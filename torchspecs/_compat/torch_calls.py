@@ -1,6 +1,9 @@
 """Watches the ATen calls that a piece of code makes, those of its backward pass included."""
 
+import sys
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from functools import cache
 from typing import TypeAlias
 
 import torch
@@ -9,6 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 Operator: TypeAlias = torch._ops.OpOverload
 # Gets an operator, its positional and keyword arguments, and its result.
 Listener = Callable[[Operator, tuple[object, ...], dict[str, object], object], None]
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 
 
 class WatchedCalls(TorchDispatchMode):
@@ -39,3 +43,46 @@ class WatchedCalls(TorchDispatchMode):
 def works_in_place(operator: Operator) -> bool:
     """Whether the operator changes one of its arguments."""
     return bool(operator._schema.is_mutable)
+
+
+def named_arguments(
+    operator: Operator, args: tuple[object, ...], kwargs: dict[str, object]
+) -> dict[str, object]:
+    """All of a call's arguments, defaults included, in the order and by the names of its schema."""
+    named = dict(_defaults(operator))
+    named.update(zip(list(named), args, strict=False))
+    return named | kwargs
+
+
+@cache
+def _defaults(operator: Operator) -> list[tuple[str, object]]:
+    return [(argument.name, argument.default_value) for argument in operator._schema.arguments]
+
+
+class BasicCalls(WatchedCalls):
+    """`WatchedCalls` that is shown the same calls in inference mode as outside it."""
+
+    def __torch_dispatch__(
+        self,
+        func: Operator,
+        types: object,
+        args: tuple[object, ...] = (),
+        kwargs: dict[str, object] | None = None,
+    ) -> object:
+        with torch._C.DisableTorchFunction():
+            # Elsewhere, autograd has already split an operator such as `linear` into its parts.
+            if torch.is_inference_mode_enabled() and _is_composite(func):
+                with self:
+                    return func._op_dk(_COMPOSITE, *args, **(kwargs or {}))
+            return super().__torch_dispatch__(func, types, args, kwargs)
+
+
+def _is_composite(operator: Operator) -> bool:
+    return torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), _COMPOSITE)
+
+
+def uncompiled() -> AbstractContextManager[object]:
+    """A context in which compiled code makes its calls one by one."""
+    if "torch._dynamo" not in sys.modules:  # Nothing is compiled, and the import takes seconds.
+        return nullcontext()
+    return torch.compiler.set_stance("force_eager")

@@ -11,6 +11,7 @@ from torchspecs._extras import require
 from torchspecs._files import atomic_path
 from torchspecs.errors import ExportError
 from torchspecs.export.destination import check_destination
+from torchspecs.export.graph.teammates import require_rows_of_agents
 from torchspecs.export.metadata import write_metadata
 from torchspecs.export.requirements import Requirement, refuse_unmet_requirements, requirements
 from torchspecs.export.targets.base import Settings
@@ -112,6 +113,7 @@ def write_model(
     with prepared_target(policy, settings) as prepared:
         refuse_unmet_requirements(prepared)
         model = trace(prepared)
+        require_rows_of_agents(prepared.ports)
         left = list(requirements(prepared))
         ignored = prepared.fit_to_runtime(model)
     read = {value.name for value in model.graph.input}

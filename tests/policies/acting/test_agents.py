@@ -110,9 +110,9 @@ def unlike_the_first(td):
         (lambda env: {}, None),
         (lambda env: {"net": torch.nn.Sequential(torch.nn.Linear(18, 9), torch.nn.GELU())}, None),
         (separate, "agent"),
-        (lambda env: {"mask_hook": lambda td: td["agents", "observation"][..., :9] >= 0}, "word"),
-        (lambda env: {"net": BySeat(18, 9)}, "word"),
-        (lambda env: {"mask_hook": lambda td: torch.eye(3, 9, dtype=torch.bool)}, "word"),
+        (lambda env: {"mask_hook": lambda td: td["agents", "observation"][..., :9] >= 0}, None),
+        (lambda env: {"net": BySeat(18, 9)}, "agent"),
+        (lambda env: {"mask_hook": lambda td: torch.eye(3, 9, dtype=torch.bool)}, "agent"),
         (lambda env: {"net": Pooling(18, 9)}, "group"),
         (lambda env: {"mask_hook": unlike_the_first}, "group"),
     ],
@@ -124,15 +124,13 @@ def test_one_agent_is_answered_only_if_that_is_its_action_in_the_group(team, opt
     assert policy.act(seen).tolist() == expected.tolist()
     by_name = policy.act({f"agent_{seat}": seen[:, seat] for seat in (2, 0, 1)})
     assert by_name["agent_2"].tolist() == expected[:, 2].tolist()
-    if needs in ("group", "word"):
+    if needs == "group":
         with pytest.raises(ts.SetupError, match="reads the other agents"):
             policy.act(seen[:, 1], agent=1)
-        if needs == "group":
-            return
-        policy.row_wise = True
+        return
     assert policy.act(seen[:, 1], agent=1).tolist() == expected[:, 1].tolist()
     assert policy.act(seen[0, 2], agent="agent_2") == expected[0, 2]
-    if needs:
+    if needs == "agent":
         with pytest.raises(ts.SetupError, match="`agent=`"):
             policy.act(seen[0, 1])
     else:

@@ -13,19 +13,26 @@ from numpy import ndarray
 from torch import Tensor
 
 from torchspecs.envs.codecs import Shape
-from torchspecs.errors import SetupError, UnknownNameError, unknown_name
-from torchspecs.observations.selection import is_under
+from torchspecs.errors import NoLegalActionError, SetupError, UnknownNameError, unknown_name
 from torchspecs.policy.actor import Actor
 from torchspecs.policy.critic import Critic
 from torchspecs.policy.inference.entries import find
 from torchspecs.policy.inference.observations import Tensors
 from torchspecs.policy.inference.replay import Arguments, Replay, Rows, replay_of
 from torchspecs.policy.inference.row_wise import (
-    UserCode,
+    CHOICES,
+    Forward,
+    Outputs,
+    Reading,
+    basis_of_choice,
     code_in_actor,
     code_in_module,
+    in_every_seat,
     needs_the_group,
-    undeclared,
+    reads_outside,
+    result_of_forward,
+    seats_agree,
+    unnamed_agent,
 )
 from torchspecs.spec.batch import Batch, Key, as_path
 from torchspecs.spec.groups import pick_group
@@ -44,7 +51,7 @@ class Inference:
 
     actors: Mapping[str, Actor]
     row_wise: bool
-    forward: Callable[[Actor, Batch, bool], Batch] | None
+    forward: Forward | None
 
     def act(self, given: Arguments, group: Key | None, agent: Hashable, *, greedy: bool) -> object:
         """`policy.act`."""
@@ -74,22 +81,12 @@ class Inference:
                 mask = state[actor.group.mask_key]
                 results = {"scores": cast(Tensor, net.unchecked(state, mask)), "mask": mask}
             else:
-                results = self._run_actor(partial(_scores, replay.actor), actor, rows, given)
+                compute = partial(_scores, replay.actor)
+                results = self._run_actor(compute, actor, rows, given, greedy=False)
         scores = results["scores"].double().numpy(force=True)
         scores = np.where(results["mask"].numpy(force=True), scores, -np.inf)
         weights = np.exp(scores - scores.max(1, keepdims=True))
         return (weights / weights.sum(1, keepdims=True)).reshape(*rows.leading, -1)
-
-    def why_not_alone(self, *, with_critic: bool = False) -> str | None:
-        """Which of the user's code keeps an agent from being asked without its group, if any."""
-        for actor in self.actors.values():
-            code = self._code_of(actor)
-            if with_critic and actor.critic is not None:
-                code += code_in_module(actor.critic, "critic")
-            reason = None if self.row_wise else undeclared(code, actor.group)
-            if reason and replay_of(actor).agents > 1:
-                return reason
-        return None
 
     def _act_alone(self, actor: Actor, given: Arguments, *, greedy: bool) -> object:
         """`act` in an env of one agent, where nobody has to be told from another."""
@@ -148,25 +145,39 @@ class Inference:
         replay = replay_of(actor)
 
         def decide(state: Batch) -> Tensors:
-            if self.forward is not None:
-                return replay.decision(self.forward(replay.actor, state, greedy))
-            return replay.decision(replay.actor.act(state, greedy=greedy))
+            if self.forward is None:
+                acted = replay.actor.act(state, greedy=greedy)
+            else:
+                acted = self.forward(replay.actor, state, greedy)
+            decision = replay.decision(acted)
+            if actor.dependent:
+                decision[CHOICES] = actor.group.read_actions(acted).discrete
+            return decision
 
-        return self._run_actor(decide, actor, rows, given, advances=True)
+        return self._run_actor(decide, actor, rows, given, greedy=greedy, advances=True)
 
     def _run_actor(
         self,
-        compute: Callable[[Batch], Tensors],
+        compute: Outputs,
         actor: Actor,
         rows: Rows,
         given: Arguments,
         *,
+        greedy: bool,
         advances: bool = False,
     ) -> Tensors:
         replay = replay_of(actor)
         any_seat = False
         if _is_partial(replay, rows):
-            any_seat = self._check_alone(replay, rows, self._code_of(actor), actor.net.in_keys)
+            code = code_in_actor(actor)
+            outputs = partial(basis_of_choice, replay.actor)
+            if self.forward is not None:
+                code.append("the policy's own `forward` or module hook")
+                is_greedy = greedy or rows.seats is None  # Draws would differ from seat to seat.
+                outputs = partial(result_of_forward, replay.actor, self.forward, is_greedy)
+            compute, any_seat = self._for_part(
+                compute, outputs, code, actor.net.in_keys, actor, rows
+            )
         is_built_in = actor.net.is_built_in and not replay.has_functions and self.forward is None
         return replay.run(
             compute,
@@ -179,14 +190,20 @@ class Inference:
         )
 
     def _values(self, actor: Actor, rows: Rows, given: Arguments) -> Tensors:
+        value_key = actor.group.key("value")
         if 0 in rows.leading:
-            return {"value": torch.zeros(0)}
+            return {value_key: torch.zeros(0)}
         replay = replay_of(actor)
         critic = _trained_critic(actor)
         if critic.scores_rows and replay.is_plain(critic.in_keys):
             state = replay.as_batch(rows)
-            return {"value": critic.on_rows([state[key] for key in critic.in_keys])}
+            return {value_key: critic.on_rows([state[key] for key in critic.in_keys])}
         teammates = self._teammates(actor, given)
+
+        def values(state: Batch) -> Tensors:
+            return {value_key: critic(replay.actor, state)}
+
+        compute: Outputs = values
         any_seat = False
         if _is_partial(replay, rows):
             if critic.is_central:
@@ -195,9 +212,9 @@ class Inference:
             code = list(code_in_module(critic, "critic"))
             if critic.runs_actor:
                 code += code_in_actor(actor)
-            any_seat = self._check_alone(replay, rows, code, critic.in_keys)
+            compute, any_seat = self._for_part(values, values, code, critic.in_keys, actor, rows)
         return replay.run(
-            lambda state: {"value": critic(replay.actor, state)},
+            compute,
             rows,
             given,
             _critic_keys(actor),
@@ -206,32 +223,55 @@ class Inference:
             is_built_in=False,
         )
 
-    def _code_of(self, actor: Actor) -> list[UserCode]:
-        code = code_in_actor(actor)
-        if self.forward is not None:
-            code.append(UserCode("the policy's own `forward` or module hook", False))
-        return code
+    def _for_part(
+        self,
+        compute: Outputs,
+        outputs: Outputs,
+        code: list[str],
+        in_keys: list[Key],
+        actor: Actor,
+        rows: Rows,
+    ) -> tuple[Outputs, bool]:
+        """`compute`, which raises unless `rows` are enough for the `outputs` that it rests on.
 
-    def _check_alone(
-        self, replay: Replay, rows: Rows, code: list[UserCode], in_keys: list[Key]
-    ) -> bool:
-        """Raise unless these rows are enough. Gives whether their places make no difference."""
-        actor = replay.actor
-        reason = None if self.row_wise else undeclared(code, actor.group)
-        if reason:
-            raise needs_the_group(reason, actor.group)
-        reads_outside = not all(is_under(key, actor.group.prefix) for key in in_keys)
-        if actor.net.per_agent:
-            reason = f"each agent of {actor.group} has weights of its own"
-        elif code or reads_outside:
-            subject = code[0].name if code else "a net that reads entries outside the group"
-            reason = f"{subject} may treat each agent of {actor.group} differently"
-        if reason and rows.seats is None:
-            raise SetupError(
-                f"{reason}. Say whose observation this is with `agent=`, by name or by number, or"
-                " pass those of the whole group."
-            )
-        return reason is None
+        `code` names what is not known to be row-wise. That runs a second time, to be followed,
+        since the checks of the first run read every agent's values. The bool is whether the rows'
+        places make no difference.
+        """
+        group = actor.group
+        if actor.net.per_agent and rows.seats is None:
+            raise unnamed_agent(f"each agent of {group} has weights of its own")
+        is_outside = reads_outside(group, in_keys)
+        if is_outside and rows.seats is None:
+            code = code or ["a net that reads entries outside the group"]
+        if not code or (self.row_wise and rows.seats is not None):
+            return compute, not (code or is_outside or actor.net.per_agent)
+
+        def check(state: Batch, random_state: Tensor) -> None:
+            if rows.seats is None:
+                state = in_every_seat(group, state)
+            with torch.random.fork_rng(devices=[] if state.device.type == "cpu" else None):
+                torch.set_rng_state(random_state)
+                reading = Reading(group, outputs, state, rows.seats)
+            if reading.reads_others and not self.row_wise:
+                raise needs_the_group(reading.explain(code), group)
+            if not (rows.seats or seats_agree(group, reading.results, len(state.batch_size))):
+                raise unnamed_agent(f"{' or '.join(code)} treats each agent of {group} differently")
+
+        def checked(state: Batch) -> Tensors:
+            before = state.map(torch.clone, state.batch_size)
+            random_state = torch.get_rng_state()
+            try:
+                results = compute(state)
+            except NoLegalActionError:  # The copies in the empty seats may be the cause.
+                check(before, random_state)
+                raise
+            if CHOICES in results:
+                before[group.key(CHOICES)] = results[CHOICES]
+            check(before, random_state)
+            return results
+
+        return checked, False
 
     def _teammates(self, actor: Actor, given: Arguments) -> Tensors:
         """What a central critic reads of agents in other groups, each of which has one agent."""
@@ -373,5 +413,5 @@ def _native_action(actor: Actor, actions: Tensors, leading: Shape) -> object:
 
 
 def _native_value(actor: Actor, results: Tensors, leading: Shape) -> float | ndarray:
-    values = results["value"]
+    (values,) = results.values()
     return values.numpy(force=True).reshape(leading) if leading else values.item()

@@ -17,6 +17,7 @@ from torchspecs.games.search.trees import (
 )
 from torchspecs.policy.inference.calls import Inference, seat_of
 from torchspecs.policy.inference.replay import Arguments, replay_of
+from torchspecs.policy.inference.row_wise import NeedsGroupError
 from torchspecs.simulators.openspiel.games import SpielGames, player_name
 from torchspecs.simulators.openspiel.view import View, is_state
 
@@ -62,9 +63,6 @@ def guide_of(policy: Inference, games: Games, players: int) -> Guide:
                 "a search needs the policy's trained critic, which a policy from ts.train or"
                 f" ts.load has; pass `critic=` to ts.load if it was your own. Or: {_WITHOUT}"
             )
-    reason = policy.why_not_alone(with_critic=True)
-    if reason:
-        raise SetupError(f"a search asks one player at a time, and {reason} Or: {_WITHOUT}")
 
     def value(given: Arguments, agent: str) -> float:
         return cast(float, policy.value(given, None, agent))
@@ -80,6 +78,10 @@ def _ask(
 ) -> Answer:
     try:
         return question(Arguments(observation, mask, "allowed"), str(agent))
+    except NeedsGroupError as error:
+        raise SetupError(
+            f"a search asks one player at a time, and {error.reason} {_WITHOUT}"
+        ) from error
     except SetupError as error:
         raise SetupError(
             "this policy cannot guide a search, which shows it one player's observation alone:"
