@@ -44,13 +44,20 @@ def unpack_carry(actor: Actor, state: Batch) -> None:
     is_second_call = keys[0] in state and next_key(keys[0]) in state
     if carry is None or is_second_call:
         return
-    unseen = state.get(actor.group.key(UNSEEN))
-    may_wait = is_eager() and (actor.validate or carry.is_cpu)
-    # `all`, since a batch of envs may skip some in a step.
-    if unseen is not None and "is_init" not in state and may_wait and unseen.all():
+    if _may_hide_a_reset(actor, state):
         raise SetupError(_HIDES_RESETS)
     for key, part in zip(keys, carry.split(1, -2), strict=True):
         state[key] = part.clone()
+
+
+def _may_hide_a_reset(actor: Actor, state: Batch) -> bool:
+    """Whether an env has made `state` that neither clears the carry nor marks its first states."""
+    unseen = state.get(actor.group.key(UNSEEN))
+    is_from_an_env = "done" in state or actor.group.key("done") in state
+    if unseen is None or "is_init" in state or not is_from_an_env:
+        return False
+    may_wait = is_eager() and (actor.validate or unseen.is_cpu)
+    return may_wait and bool(unseen.all())  # A batch of envs may skip some in a step.
 
 
 def pack_carry(actor: Actor, acted: Batch) -> None:
