@@ -175,6 +175,33 @@ def test_a_hooks_mask_does_not_reach_the_next_step_of_an_env_that_has_none(build
     assert len(batch["action"].unique()) == 4
 
 
+@pytest.mark.parametrize("steps_before", [0, 2])
+def test_a_mask_that_a_hooked_policy_would_take_for_the_last_steps_is_refused(steps_before):
+    env = plain(Ring(None))
+    policy = ts.MaskedPolicy(env, mask_hook=lambda td: [1, 1, 1, 0])
+    td = env.reset()
+    for _ in range(steps_before):
+        td = env.step_mdp(env.step(policy(td)))
+    td["action_mask"] = torch.tensor([F, T, F, F])
+    with pytest.raises(ts.SetupError, match=r"'action_mask'.*no spec.*ts.MaskHook"):
+        policy(td)
+
+
+def test_so_are_bounds_from_a_module_before_the_policy():
+    env = ts.with_mask(Bandit(spaces.Box(-1, 1, (1,))))
+    bounds = TensorDictModule(lambda: torch.tensor([[0.5, 1]]), [], ["action_bounds"])
+    policy = ts.MaskedPolicy(env, mask_hook=ts.Bounds(lambda td: (-1, 0.9)))
+    with pytest.raises(ts.SetupError, match="'action_bounds'"):
+        next(iter(Collector(env, TensorDictSequential(bounds, policy), frames_per_batch=4)))
+
+
+def test_a_mask_that_torchrl_has_zeroed_at_a_reset_says_to_wrap_the_env():
+    lengths = [2, 9]
+    env = SerialEnv(2, [lambda n=n: plain(Bandit(spaces.Discrete(4), length=n)) for n in lengths])
+    with pytest.raises(ts.NoLegalActionError, match=r"zeroes.*ts.with_mask\(env\)"):
+        env.rollout(5, ts.MaskedPolicy(env), break_when_any_done=False)
+
+
 @pytest.mark.parametrize("wrap", [ts.with_mask, plain])
 def test_a_second_call_of_the_policy_alone_keeps_what_a_mask_hook_forbade(wrap):
     env = wrap(Ring(None))

@@ -157,10 +157,6 @@ class VectorFeatures(nn.Module):
         self.register_buffer("_like", torch.empty(0), persistent=False)
 
     @property
-    def has_categories(self) -> bool:
-        return any(self._categories)
-
-    @property
     def widths(self) -> list[int]:
         """The number of values in each input."""
         return [math.prod(shape) for shape in self._shapes]

@@ -11,10 +11,18 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torchrl.envs import EnvBase, ExplorationType, exploration_type, set_exploration_type
 
+from torchspecs._compat.torch import is_eager
 from torchspecs._compat.torch_modules import is_unaltered, shallow_copy
 from torchspecs.envs.collect import Act
 from torchspecs.errors import NoLegalActionError, SetupError, unknown_name
-from torchspecs.masks.history import FRESH, before_draw, fresh_key, history_key, remember_draw
+from torchspecs.masks.history import (
+    FRESH,
+    Stage,
+    before_draw,
+    fresh_key,
+    history_key,
+    remember_draw,
+)
 from torchspecs.masks.rules import Rules
 from torchspecs.missions.renumbering import Renumbering, taking_trained_numbers
 from torchspecs.networks.mlp import DEFAULT_HIDDEN
@@ -41,21 +49,15 @@ from torchspecs.torchrl.spec import spec_of
 Policy = Callable[[TensorDictBase], TensorDictBase]
 Ours = TypeVar("Ours", bound="PolicyBase")
 
-_SECOND_CALL = (
-    "This tensordict already holds an action, so its mask may be the one that an earlier call"
-    " narrowed, and a policy never widens a mask. To act again in one state, keep a copy from"
-    " before the first call: policy(state.clone())."
-)
-
 
 class PolicyBase(SavedWhole, TensorDictModuleBase):
     """Holds one `Actor` per group. It keeps the env's specs, never the env.
 
     Attributes:
         env_missions: From `load`, for an env that numbers its missions otherwise than the run did.
-        row_wise: Set it to True if your net, hooks, `Dependent` rules and critic work out each
-            agent's result from its own row alone. `act` and `value` then answer for some agents
-            without the rest of their group.
+        row_wise: Your word that your net, hooks, `Dependent` rules and critic work out each agent's
+            result from its own row alone. `act`, `value` and export need it only for code whose
+            data they cannot follow, such as code that goes through NumPy.
     """
 
     row_wise = False
@@ -129,28 +131,29 @@ class PolicyBase(SavedWhole, TensorDictModuleBase):
                 f"a policy takes the env's root tensordict, which holds the mask; got a"
                 f" {type(tensordict).__name__}. Call it as policy(env.reset())."
             )
-        act_for_all = partial(self._act_in, self._actors.values())
         if self.env_missions is not None:
-            return self.env_missions.play(act_for_all, tensordict)
-        return act_for_all(tensordict)
+            return self.env_missions.play(self._act_in, tensordict)
+        return self._act_in(tensordict)
 
-    def _act_in(self, actors: Iterable[Actor], td: TensorDictBase) -> TensorDictBase:
+    def _act_in(self, td: TensorDictBase) -> TensorDictBase:
         """Write each actor's decision into `td`."""
         greedy = is_greedy()
         passed = as_batch(td)
         state = passed.copy()
-        for actor in actors:
+        for actor in self._actors.values():
             group = actor.group
             is_recurrent = isinstance(actor.net, RecurrentNet)
             if is_recurrent:
                 unpack_carry(actor, state)
+            if actor.narrowing.stale_keys:
+                _refuse_ignored_constraints(actor, passed)
             if isinstance(state.get(group.mask_key), Tensor):
                 state[group.mask_key] = before_draw(state[group.mask_key])
             try:
                 state = actor.act(state, greedy=greedy)
             except NoLegalActionError as error:
-                if group.action_keys[0] in passed and history_key(group) in passed:
-                    raise NoLegalActionError(f"{error} {_SECOND_CALL}") from None
+                if advice := _advice_on_empty_mask(actor, passed):
+                    raise NoLegalActionError(f"{error} {advice}") from None
                 raise
             if is_recurrent:
                 pack_carry(actor, state)
@@ -326,6 +329,49 @@ def _refuse_removed_mask(actor: Actor) -> None:
     needs_mask = actor.group.branches and not (actor.unmasked or may_have_it)
     if needs_mask and actor.group.name in masking.removed:
         raise SetupError(masking.removed[actor.group.name])
+
+
+def _refuse_ignored_constraints(actor: Actor, passed: Batch) -> None:
+    """Raise for a constraint that the actor would take for its own from the step before."""
+    group = actor.group
+    for key in actor.narrowing.stale_keys.intersection(group.limit_keys):
+        if key in passed and fresh_key(key) not in passed and not _is_left_over(actor, passed, key):
+            raise SetupError(
+                f"the tensordict has an entry {key!r} that the policy would ignore: its hook writes"
+                " that entry and the env has no spec for it, so it counts as left over from the"
+                " last step. To have it obeyed, write it with a ts.MaskHook before the policy, or"
+                " return it from `mask_hook`. Otherwise remove it."
+            )
+
+
+def _is_left_over(actor: Actor, passed: Batch, key: Key) -> bool:
+    """TorchRL carries a policy's constraints into the next state together with its records."""
+    group = actor.group
+    if history_key(group) not in passed:
+        return any(record in passed for record in (*actor.record_keys, *group.action_keys))
+    mask = passed[key]
+    if key != group.mask_key or not is_eager() or not (actor.validate or mask.is_cpu):
+        return True
+    return mask.equal(passed[history_key(group)].select(-2, Stage.DRAW.value))
+
+
+def _advice_on_empty_mask(actor: Actor, passed: Batch) -> str | None:
+    """What TorchRL's side may have done to a mask that allows nothing."""
+    group = actor.group
+    if group.action_keys[0] in passed and history_key(group) in passed:
+        return (
+            "This tensordict already holds an action, so its mask may be the one that an earlier"
+            " call narrowed, and a policy never widens a mask. To act again in one state, keep a"
+            " copy from before the first call: policy(state.clone())."
+        )
+    known = (*actor.narrowing.env_keys, *actor.narrowing.stale_keys)
+    if group.mask_key in passed and group.mask_key not in known:
+        return (
+            "This env has no spec for a mask, so TorchRL carries the policy's own into the next"
+            " step, and zeroes it for an env that it resets. Wrap it first:"
+            " env = ts.with_mask(env)."
+        )
+    return None
 
 
 def _note_other_weights(
