@@ -288,6 +288,7 @@ class Irregular(EnvBase):
         self.steps = 0
         self.observation_spec = Composite(observation=Unbounded((1,)), **declared)
         self.action_spec = Categorical(2)
+        self.reward_spec = Unbounded((1,))
 
     def _reset(self, td):
         return self.full_done_spec.zero().set("observation", torch.zeros(1))
@@ -333,3 +334,15 @@ def test_a_figure_that_only_last_steps_give_covers_every_episode(tmp_path):
     options = {"frames": 60, "steps": 60, "epochs": 1, "eval_episodes": 1}
     ts.train(Irregular(extras), out=tmp_path, callback=rows.append, **options)
     assert rows[0].figures["is_late"] == 0.5
+
+
+@pytest.mark.parametrize("key", ["reward", "undeclared"])
+@pytest.mark.parametrize("is_state", [False, True])
+def test_an_env_gets_back_what_torchrl_would_hand_it(key, is_state):
+    def built():
+        env = Irregular(lambda steps, done, td: {key: td.get(key, torch.zeros(1)) + 1})
+        env.state_spec = Composite({key: Unbounded((1,))} if is_state else {})
+        return env
+
+    batch, _ = collect(env_of(built()), act_of(take_the_first), 3)
+    assert batch["next", key][0].equal(built().rollout(3, take_the_first)["next", key])

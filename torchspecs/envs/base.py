@@ -1,7 +1,7 @@
 """The two interfaces between a simulator and a policy: an env, and a layer around one."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Collection
 from contextlib import AbstractContextManager, nullcontext
 from typing import Protocol, Self
 
@@ -27,8 +27,8 @@ class Env(Protocol):
     def batch_size(self) -> tuple[int, ...]: ...
 
     @property
-    def reward_keys(self) -> Sequence[Key]:
-        """The entries of a step's result that are no part of the next state."""
+    def reward_keys(self) -> Collection[Key]:
+        """What a step gives that is no part of the next state. Steps may add to these keys."""
 
     def reset(self, which: Tensor | None = None, **keywords: object) -> Batch:
         """Start an episode where the `batch_size` bools of `which` say, by default everywhere.

@@ -15,7 +15,7 @@ from torchspecs._arguments import checked_seed, unfitting_signature, whole_numbe
 from torchspecs.errors import SetupError
 from torchspecs.evaluation.animation import save_gif
 from torchspecs.evaluation.evaluator import Evaluator
-from torchspecs.evaluation.policy_env import check_policy_fits, recipe_for, with_kept_rules
+from torchspecs.evaluation.policy_env import check_policy_fits, env_config_for, with_kept_rules
 from torchspecs.evaluation.scores import Evaluation
 from torchspecs.games.opponents.config import resolve_opponent
 from torchspecs.networks.modes import eval_mode
@@ -68,7 +68,7 @@ def evaluate(
     with _isolated(policy), ExitStack() as stack:
         seed_generators(seed)
         task_id, task = as_task(task_or_env)
-        env_config = recipe_for(policy, task_id, task or task_or_env, str(device))
+        env_config = env_config_for(policy, task_id, task or task_or_env, str(device))
         env_config = with_kept_rules(policy, env_config)
         env = _opened(stack, env_config, min(episodes, env_config.options.num_envs), seed)
         if isinstance(policy, PolicyBase):

@@ -83,8 +83,8 @@ def remembered(policy: object) -> dict[str, Any]:
     return vars(policy).get(_ATTRIBUTE, nothing) if isinstance(policy, PolicyBase) else nothing
 
 
-def recipe_for(policy: object, task_id: str | None, source: object, device: str) -> EnvConfig:
-    """The recipe that adds what the policy was trained with, less what an env already has."""
+def env_config_for(policy: object, task_id: str | None, source: object, device: str) -> EnvConfig:
+    """Adds what the policy was trained with, less what an env already has."""
     memory = remembered(policy)
     task = source if isinstance(source, Task) else None
     options = dict(memory["options"])
@@ -110,27 +110,27 @@ def recipe_for(policy: object, task_id: str | None, source: object, device: str)
     )
 
 
-def with_kept_rules(policy: object, recipe: EnvConfig) -> EnvConfig:
-    """`recipe`, with those of the policy's kept functions that its env would lack."""
+def with_kept_rules(policy: object, config: EnvConfig) -> EnvConfig:
+    """`config`, with those of the policy's kept functions that its env would lack."""
     if not isinstance(policy, PolicyBase) or policy not in _KEPT:
-        return recipe
+        return config
     rule, mask_function = _KEPT[policy]
     try:
-        env = replace(recipe, quiet=True).with_own_numbers(1, None)
+        env = replace(config, quiet=True).with_own_numbers(1, None)
     except TorchSpecsError:  # An env whose mask is in doubt is refused without them.
-        return replace(recipe, rule=rule, mask_function=mask_function)
+        return replace(config, rule=rule, mask_function=mask_function)
     spec = spec_of(env)
     kinds = {mismatch.kind for mismatch in _differences(policy, spec)}
     has_fewer_rules = any(
         len(spec.form(actor.group).rules) < len(actor.native.rules) for actor in actors_of(policy)
     )
     if has_fewer_rules or kinds & {"lost_dependent_rule", "lost_bounds", "lost_joint_mask"}:
-        recipe = replace(recipe, rule=rule)
+        config = replace(config, rule=rule)
     if "lost_mask" in kinds:
-        recipe = replace(recipe, mask_function=mask_function)
-    if recipe.task:
+        config = replace(config, mask_function=mask_function)
+    if config.task:
         env.close(raise_if_closed=False)
-    return recipe
+    return config
 
 
 def _options_present_in(env: EnvBase) -> set[str]:

@@ -15,13 +15,14 @@ def with_dead_at_rest(group: Group, state: Batch, constraints: Constraints) -> C
     mask, joint, _ = constraints
     if mask is None:
         return constraints
-    rest = Constraints(torch.zeros_like(mask))
-    rest.mask[..., branch_layout(group.branches, mask.device)[1]] = True  # type: ignore[index]
+    _, starts, _ = branch_layout(group.branches, mask.device)
+    rest = torch.zeros_like(mask)
+    rest[..., starts] = True
+    joint_rest = None
     if joint is not None:
-        first = joint.new_zeros(joint.shape)
-        first.flatten(-len(group.branches))[..., 0] = True
-        rest = rest._replace(joint=first)
-    return _where(state[group.active_key], constraints, rest)
+        joint_rest = joint.new_zeros(joint.shape)
+        joint_rest.flatten(-len(group.branches))[..., 0] = True
+    return _where(state[group.active_key], constraints, Constraints(rest, joint_rest))
 
 
 def without_emptied_inactive(
@@ -38,8 +39,6 @@ def without_emptied_inactive(
 
 
 def _where(rows: Tensor, constraints: Constraints, others: Constraints) -> Constraints:
-    mask, joint = (
-        own if other is None else where_rows(rows, own, other)
-        for own, other in zip(constraints[:2], others[:2], strict=True)
-    )
+    mask = where_rows(rows, constraints.mask, others.mask)
+    joint = where_rows(rows, constraints.joint, others.joint)
     return constraints._replace(mask=mask, joint=joint)

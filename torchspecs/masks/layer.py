@@ -185,9 +185,8 @@ class MaskLayer(Layer):
 
         for mask in self.masks:
             constraints = mask.narrowed(kept, validate=self.checked)
-            if (
-                which is not None and previous is not None and mask.rules
-            ):  # A random rule is not asked twice.
+            if which is not None and previous is not None and mask.rules:
+                # A random rule must not give an env that goes on a second mask.
                 pairs = zip(constraints, mask.written(previous), strict=True)
                 constraints = Constraints(*(where_rows(which, new, old) for new, old in pairs))
             constraints = resolve_empty_rows(mask.group, kept, constraints, validate=validate)

@@ -98,7 +98,7 @@ def with_missions(
 
 def with_other_missions(
     env: object,
-    settings: Settings,
+    settings: Mapping[str, Any],
     apply: Apply | None = None,
     seed: int | None = None,
     before: MissionNames | None = None,

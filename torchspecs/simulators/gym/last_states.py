@@ -4,13 +4,12 @@ from collections.abc import Iterable, Iterator, Mapping
 
 import numpy as np
 from gymnasium import Env
-from tensordict import NestedKey
 
 from torchspecs.envs.codecs import Arrays
 from torchspecs.errors import SetupError
 from torchspecs.masks.discovery.places import Place
 from torchspecs.masks.discovery.search import Source
-from torchspecs.spec.batch import as_key
+from torchspecs.spec.batch import Key, as_key
 
 _ESTIMATE = "The rest of the return is estimated from the last state."
 
@@ -22,9 +21,9 @@ class Refills:
         is_watching: Whether there are some, and none has been seen to change.
     """
 
-    def __init__(self, keys: Iterable[NestedKey] = ()) -> None:
-        self._first: dict[NestedKey, np.ndarray | None] = dict.fromkeys(keys)
-        self._changed: NestedKey | None = None
+    def __init__(self, keys: Iterable[Key] = ()) -> None:
+        self._first: dict[Key, np.ndarray | None] = dict.fromkeys(keys)
+        self._changed: Key | None = None
         self.is_watching = bool(self._first)
 
     @classmethod
@@ -71,7 +70,7 @@ def no_last_mask(place: Place) -> SetupError:
     )
 
 
-def _entries(env: Env, source: Source | None) -> dict[NestedKey, object]:
+def _entries(env: Env, source: Source | None) -> dict[Key, object]:
     observation, info = env.reset()
     entries = dict(_leaves(observation, ()))
     if source and source.place.is_entry:
@@ -79,7 +78,7 @@ def _entries(env: Env, source: Source | None) -> dict[NestedKey, object]:
     return entries
 
 
-def _leaves(value: object, path: tuple[str, ...]) -> Iterator[tuple[NestedKey, object]]:
+def _leaves(value: object, path: tuple[str, ...]) -> Iterator[tuple[Key, object]]:
     if isinstance(value, Mapping):
         for name, item in value.items():
             yield from _leaves(item, (*path, str(name)))

@@ -5,7 +5,6 @@ from typing import Any
 import numpy as np
 import torch
 from gymnasium.vector import AutoresetMode, VectorEnv
-from tensordict import TensorDictBase
 from torchrl.data import Categorical
 from torchrl.envs import EnvBase
 
@@ -14,6 +13,7 @@ from torchspecs.envs.base import ResetOptions
 from torchspecs.envs.registry import simulation_of
 from torchspecs.errors import SetupError
 from torchspecs.simulators.gym.vector import GymVector, autoreset_mode
+from torchspecs.spec.batch import Batch
 
 
 class SelfResetting(GymVector):
@@ -67,10 +67,10 @@ class SelfResetting(GymVector):
             raise _other_mode()
 
 
-def real_steps(env: EnvBase, batch: TensorDictBase) -> int:
+def real_steps(env: EnvBase, batch: Batch) -> int:
     """The env steps in a batch, less those that a vector env has spent on resets."""
-    if "active" in batch.keys() and isinstance(simulation_of(env), SelfResetting):
-        return int(batch.get("active").sum())
+    if "active" in batch and isinstance(simulation_of(env), SelfResetting):
+        return int(batch["active"].sum())
     return batch.numel()
 
 

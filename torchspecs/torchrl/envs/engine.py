@@ -100,7 +100,10 @@ class SteppedByTorchRL:
 
     def __init__(self, env: EnvBase, *, resets_in_step: bool) -> None:
         self.batch_size = tuple(env.batch_size)
-        self.reward_keys: Sequence[Key] = env.reward_keys
+        # TorchRL hands only these on from a step's result. Whatever else turns up is like a reward.
+        self._handed_on = {*env.observation_keys, *env.done_keys}
+        self._handed_on.update(key for key in env.reward_keys if key in env.state_keys)
+        self.reward_keys: set[Key] = set(env.reward_keys) - self._handed_on
         self._env = env
         self._resets_in_step = resets_in_step
         # What TorchRL carries on from the last call, and the envs that were done in it.
@@ -129,6 +132,7 @@ class SteppedByTorchRL:
             stepped = self._env.step(td)
             self._carried = self._env.step_mdp(stepped)
         following = _copied(stepped.get("next"))
+        self.reward_keys.update(following.keys() - actions.keys() - self._handed_on)
         self._done = done_envs(following)
         return following
 

@@ -1,7 +1,6 @@
 """Reads each group's `NativeForm` off the simulator under a TorchRL env."""
 
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Hashable, Iterator, Sequence
 
 import numpy as np
 from gymnasium import spaces
@@ -34,13 +33,13 @@ def simulator_forms(env: EnvBase) -> dict[str, NativeForm]:
 
 def _form(simulation: Simulation, group: Group) -> NativeForm:
     agents = (simulation.group_map or {}).get(group.name, [])
-    form = NativeForm(
-        tuple(map(str, agents)),
-        team=simulation.teams.get(group.name),
-    )
-    if native := simulation.native_masks.get(group.name):
+    form = NativeForm(tuple(map(str, agents)), team=simulation.teams.get(group.name))
+    native = simulation.native_masks.get(group.name)
+    if native:
         form = form._replace(source=native.found.source, form=native.request.mask_form)
-        if source := next(filter(None, map(native.source_of, range(len(agents) or 1))), None):
+        sources = map(native.source_of, range(len(agents) or 1))
+        source = next(filter(None, sources), None)
+        if source:
             form = form.read_by(source.reader)
     if not isinstance(simulation, Adapter) or group.name not in simulation.groups:
         return form
@@ -57,11 +56,13 @@ def _sizes(parts: tuple[ActionPart, ...]) -> list[object]:
     return [(part.shape, part.branches) for part in parts]
 
 
-def _observation_space(simulator: Any, agents: list[Any]) -> Any:
+def _observation_space(simulator: object, agents: Sequence[Hashable]) -> object:
     space = getattr(simulator, "single_observation_space", None)
-    space = getattr(simulator, "observation_space", None) if space is None else space
-    is_by_agent = callable(space) and agents and hasattr(simulator, "possible_agents")
-    return space(agents[0]) if is_by_agent else space  # type: ignore[misc]
+    if space is None:
+        space = getattr(simulator, "observation_space", None)
+    if callable(space) and agents and hasattr(simulator, "possible_agents"):
+        return space(agents[0])
+    return space
 
 
 def _starts(space: object, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], object]]:
