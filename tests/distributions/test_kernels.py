@@ -10,7 +10,7 @@ from scipy.stats import chisquare
 from torch import nn
 from torch.testing import assert_close
 
-from torchspecs.kernels.gumbel import NoiseAhead, epsilon_greedy_choices, softmax_choices
+from torchspecs.kernels.gumbel import Noise, epsilon_greedy_choices, softmax_choices
 from torchspecs.kernels.layers import run_layers
 
 CASES = st.tuples(
@@ -39,7 +39,7 @@ def by_branch(scores, mask, branches):
 def test_a_choice_is_allowed_and_has_its_exact_log_probability(case, greedy):
     (logits, mask), branches = drawn(*case), case[1]
     logits = logits.masked_fill(~mask, math.nan)
-    choices, log_prob = softmax_choices(logits, mask, branches, greedy=greedy)
+    choices, log_prob = softmax_choices(logits, mask, branches, greedy=greedy, noise=Noise())
     choices = choices.reshape(*log_prob.shape, -1)
     logs = [part.log_softmax(-1) for part in by_branch(logits, mask, branches)]
     expected = sum(log.gather(-1, choices[..., k, None])[..., 0] for k, log in enumerate(logs))
@@ -52,7 +52,7 @@ def test_a_choice_is_allowed_and_has_its_exact_log_probability(case, greedy):
 def test_without_exploration_each_branch_takes_its_best_allowed_value(case):
     (values, mask), branches = drawn(*case), case[1]
     best = torch.stack([part.argmax(-1) for part in by_branch(values, mask, branches)], -1)
-    choices, value = epsilon_greedy_choices(values, mask, branches, 0)
+    choices, value = epsilon_greedy_choices(values, mask, branches, 0, Noise())
     assert choices.reshape(best.shape).equal(best)
     expected = sum(part.amax(-1, keepdim=True) for part in by_branch(values, mask, branches))
     assert_close(value, expected.float())
@@ -64,13 +64,14 @@ def test_choices_come_with_their_probabilities(kind):
     scores = torch.tensor([0.7, 0.3, 0.1, 5, 0.6, 0.3]).log().expand(500, -1)
     mask = (torch.arange(6) != 3).expand(500, -1)
     if kind != "epsilon":
-        noise = NoiseAhead() if kind == "drawn ahead" else None
+        noise = Noise.ahead() if kind == "drawn ahead" else Noise()
         draws = [
             softmax_choices(scores, mask, (2, 4), greedy=False, noise=noise)[0] for _ in range(40)
         ]
         expected = torch.outer(torch.tensor([7, 3]), torch.tensor([1, 6, 3])).double() / 100
     else:
-        draws = [epsilon_greedy_choices(scores, mask, (2, 4), 0.6)[0] for _ in range(40)]
+        noise = Noise.ahead()
+        draws = [epsilon_greedy_choices(scores, mask, (2, 4), 0.6, noise)[0] for _ in range(40)]
         expected = torch.tensor([[1, 5, 1], [1, 1, 1]]).double() / 10
     counts = (torch.cat(draws) @ torch.tensor([4, 1])).bincount().reshape(2, 4)[:, [0, 2, 3]]
     assert chisquare(counts.flatten(), 20_000 * expected.flatten()).pvalue > 0.001
@@ -83,8 +84,8 @@ def test_choices_come_with_their_probabilities(kind):
 def test_a_row_that_has_no_distribution_is_left_to_the_checked_code(row, allowed):
     scores, mask = torch.tensor([[0.0, 0, *row]]), torch.tensor([[1, 1, *allowed]]).bool()
     for greedy in (True, False):
-        assert softmax_choices(scores, mask, (2, 2), greedy=greedy) is None
-        assert epsilon_greedy_choices(scores, mask, (2, 2), 1 - greedy) is None
+        assert softmax_choices(scores, mask, (2, 2), greedy=greedy, noise=Noise()) is None
+        assert epsilon_greedy_choices(scores, mask, (2, 2), 1 - greedy, Noise()) is None
 
 
 @given(

@@ -4,6 +4,7 @@ import pytest
 import torch
 from gymnasium import spaces
 from hypothesis import given, settings, strategies as st
+from tensordict import NonTensorData
 from torch import nn
 from torchrl.data import Categorical, Composite, Unbounded
 from torchrl.envs import (
@@ -177,6 +178,21 @@ def test_an_env_with_parts_that_are_not_ours_gives_torchrls_batches(name, shows_
         expected = envs[1].rollout(9, policy, break_when_any_done=False).reshape(-1, 9)
     keys = [key for key in expected.keys(True, True) if not is_history(key)]
     torch.testing.assert_close({k: found[k] for k in keys}, {k: expected[k] for k in keys})
+
+
+@pytest.mark.parametrize("steps", [128, 129, 300])
+def test_a_long_batch_holds_each_step_in_order_with_its_text(steps):
+    def act(state):
+        state["action"] = state["action_mask"].byte().argmax(-1)
+        state["time"] = torch.full((2,), next(times))
+        state["text"] = NonTensorData(f"step {state['time'][0]}", batch_size=[2])
+        return state
+
+    times = iter(range(steps))
+    batch, _ = collect(env_of(ts.with_mask(rings(2))), act, steps)
+    assert batch.batch_size == (2, steps)
+    assert batch["time"].tolist() == [list(range(steps))] * 2
+    assert batch["text"].tolist() == [[f"step {time}" for time in range(steps)]] * 2
 
 
 def test_some_envs_that_are_not_ours_are_reset_before_they_are_done():

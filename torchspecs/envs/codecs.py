@@ -215,10 +215,12 @@ def as_array(values: Any) -> np.ndarray:
 
 
 def _native_rows(part: ActionPart, stored: Tensor) -> list[object]:
-    if part.is_python_int and not part.start and stored.dtype == torch.int64 and stored.ndim == 1:
-        return stored.tolist()
+    if part.is_python_int and not part.start and stored.dtype == torch.int64 and stored.ndim <= 1:
+        return stored.tolist() if stored.ndim else [stored.item()]
     array = native_values(part, as_array(stored).reshape(-1, *part.shape))
-    return array.tolist() if part.is_python_int else [np.asarray(row) for row in array]
+    if part.is_python_int:
+        return array.tolist()
+    return list(array) if part.shape else [np.asarray(number) for number in array]
 
 
 class ActionCodec:

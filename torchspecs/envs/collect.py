@@ -1,6 +1,7 @@
 """The one loop that steps an env, in training, in evaluation and in workers."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -11,6 +12,10 @@ from torchspecs.spec.batch import RAGGED, Batch, Key, as_key, as_path, next_key
 
 # Returns the state that it gets with the actions added, which it may do in place.
 Act = Callable[[Batch], Batch]
+
+# Steps are joined this many at a time. Thousands of small tensors that stay alive would set off
+# full garbage collections, each of which takes as long as a batch.
+_STEPS_PER_PIECE = 128
 
 
 @torch.no_grad()
@@ -39,6 +44,20 @@ def collect(
         The `[envs, time]` steps, with what each led to under "next", and the next `carry`.
     """
     state = env.reset() if carry is None else carry
+    pieces = []
+    for taken in range(0, steps, _STEPS_PER_PIECE):
+        piece, state = _piece(env, act, min(steps - taken, _STEPS_PER_PIECE), state, keep)
+        pieces.append(piece)
+    if len(pieces) == 1:
+        return piece, state
+    columns = _joined(pieces, partial(torch.cat, dim=1), None)
+    return Batch(columns, (piece.batch_size[0], steps), piece.agent_axes), state
+
+
+def _piece(
+    env: Env, act: Act, steps: int, state: Batch, keep: Callable[[Key], bool] | None
+) -> tuple[Batch, Batch]:
+    """`collect` for a few steps."""
     reward_keys = env.reward_keys
     acted_in: list[Batch] = []
     led_to: list[Batch] = []
@@ -115,17 +134,24 @@ def _restarted(state: Batch, first: Batch, which: Tensor) -> Batch:
 
 
 def _over_time(states: Sequence[Batch], keep: Callable[[Key], bool] | None) -> Batch:
-    """The entries that these states all have in one shape, as `[envs, time, ...]`.
-
-    It empties the states.
-    """
+    """States as `[envs, time]` steps. It empties them."""
     first = states[0]
-    axes = len(first.batch_size)
-    shape = (first.numel(), len(states))
+    columns = _joined(states, partial(torch.stack, dim=len(first.batch_size)), keep)
+    steps = Batch(columns, (*first.batch_size, len(states)), first.agent_axes)
+    return steps if len(first.batch_size) == 1 else steps.reshape(first.numel(), len(states))
+
+
+def _joined(
+    batches: Sequence[Batch],
+    join: Callable[[list[Tensor]], Tensor],
+    keep: Callable[[Key], bool] | None,
+) -> dict[Key, Tensor]:
+    """`join` of each entry that all of these batches have in one shape. It empties them."""
+    axes = len(batches[0].batch_size)
     columns = {}
-    for key in list(filter(keep, first) if keep else first):
+    for key in list(filter(keep, batches[0])):
         try:  # Popped, so that a batch of images is not held twice.
-            values = [state.pop(key) for state in states]
+            values = [batch.pop(key) for batch in batches]
         except KeyError:
             continue
         if as_path(key)[-1] == RAGGED:
@@ -133,8 +159,8 @@ def _over_time(states: Sequence[Batch], keep: Callable[[Key], bool] | None) -> B
         if not isinstance(values[0], Tensor):  # Such as text. It has a device all the same.
             values = [value.to("cpu") for value in values]
         try:
-            columns[key] = torch.stack(values, axes).reshape(*shape, *values[0].shape[axes:])
+            columns[key] = join(values)
         except RuntimeError:
-            if all(value.shape == values[0].shape for value in values):
+            if len({value.shape[axes:] for value in values}) == 1:
                 raise
-    return Batch(columns, shape, first.agent_axes)
+    return columns

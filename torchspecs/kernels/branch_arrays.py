@@ -36,11 +36,8 @@ class BranchArrays:
         return all_true(np.logical_or.reduceat(mask.ravel(), self.starts))
 
     def all_are_allowed(self, mask: ndarray, choices: ndarray) -> bool:
-        """Whether every choice is an integer in range that its mask allows."""
+        """Whether every int64 choice is in range, and allowed by its mask."""
         flat = choices.ravel()
-        if flat.dtype.kind not in "iub" or len(flat) != len(self.starts):
-            return False
-        flat = flat.astype(np.int64, copy=False)
         # Read as unsigned, a negative choice is past the end too.
         in_range = all_true(flat.view(np.uint64) < self._sizes)
         return in_range and all_true(mask.ravel()[flat + self.starts])

@@ -6,7 +6,9 @@ tracer, a branch with nothing allowed, or scores that are not finite.
 """
 
 import math
+from collections.abc import Callable
 from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -19,7 +21,8 @@ from torchspecs.kernels.branch_arrays import all_true, any_true
 # Above this many scores, padding included, noise for each costs more than an inverse CDF's calls.
 _MAX_SCORES = 4096
 _MOST_DRAWN_AHEAD = 16_384
-_FORBIDDEN = np.array(-math.inf)
+# With an axis, it makes float64 of any scores, in NumPy 1 too.
+_FORBIDDEN = np.array([-math.inf])
 _DTYPES = (torch.float32, torch.float64)
 
 
@@ -64,7 +67,7 @@ def _layout_of(scores: Tensor, mask: Tensor, branches: tuple[int, ...]) -> _Layo
 
 
 def _array(scores: Tensor) -> ndarray:
-    return (scores.detach() if scores.requires_grad else scores).numpy().ravel()
+    return (scores.detach() if scores.requires_grad else scores).numpy()
 
 
 def _uniform(size: int) -> ndarray:
@@ -76,20 +79,33 @@ def _gumbel(size: int) -> ndarray:
     return -np.log(-np.log(_uniform(size)))
 
 
-class NoiseAhead:
-    """Gumbel noise for many steps, drawn in ever larger blocks: a small draw is mostly overhead."""
+class _DrawnAhead:
+    """Draws for many steps, in ever larger blocks: a small draw is mostly overhead."""
 
-    def __init__(self) -> None:
+    def __init__(self, draw: Callable[[int], ndarray]) -> None:
+        self._draw = draw
         self._block = np.empty(0)
         self._used = 0
 
-    def __call__(self, size: int) -> ndarray:
+    def take(self, size: int) -> ndarray:
         if self._used + size > len(self._block):
             steps = max(min(2 * len(self._block), _MOST_DRAWN_AHEAD) // size, 1)
-            self._block = _gumbel(steps * size)
+            self._block = self._draw(steps * size)
             self._used = 0
         self._used += size
         return self._block[self._used - size : self._used]
+
+
+class Noise(NamedTuple):
+    """Each gives that many independent float64 numbers."""
+
+    uniform: Callable[[int], ndarray] = _uniform
+    gumbel: Callable[[int], ndarray] = _gumbel
+
+    @classmethod
+    def ahead(cls) -> "Noise":
+        """For a run of steps, in which nobody sets torch's seed."""
+        return cls(_DrawnAhead(_uniform).take, _DrawnAhead(_gumbel).take)
 
 
 def softmax_choices(
@@ -98,7 +114,7 @@ def softmax_choices(
     branches: tuple[int, ...],
     *,
     greedy: bool,
-    noise: NoiseAhead | None = None,
+    noise: Noise,
 ) -> tuple[Tensor, Tensor] | None:
     """Choices from each branch's softmax, and their joint `[...]` log-probability.
 
@@ -110,11 +126,11 @@ def softmax_choices(
 
 @np.errstate(all="ignore")
 def _softmax_choices(
-    layout: _Layout, logits: Tensor, mask: Tensor, greedy: bool, noise: NoiseAhead | None
+    layout: _Layout, logits: Tensor, mask: Tensor, greedy: bool, noise: Noise
 ) -> tuple[Tensor, Tensor] | None:
     given = _array(logits)
-    masked = np.where(mask.numpy().ravel(), given.astype(np.float64), _FORBIDDEN)
-    choices = layout.argmax(masked if greedy else masked + (noise or _gumbel)(len(masked)))
+    masked = np.where(mask.numpy(), given, _FORBIDDEN).ravel()
+    choices = layout.argmax(masked if greedy else masked + noise.gumbel(len(masked)))
     # The chosen logit is close enough to the largest that no float64 exp() overflows.
     masked -= masked[choices + layout.starts][layout.owners]
     log_prob = -np.log(np.add.reduceat(np.exp(masked), layout.starts))
@@ -129,7 +145,7 @@ def _softmax_choices(
 
 
 def epsilon_greedy_choices(
-    values: Tensor, mask: Tensor, branches: tuple[int, ...], epsilon: float
+    values: Tensor, mask: Tensor, branches: tuple[int, ...], epsilon: float, noise: Noise
 ) -> tuple[Tensor, Tensor] | None:
     """Each branch's best choice, or in a share `epsilon` of the rows a uniform one.
 
@@ -138,14 +154,14 @@ def epsilon_greedy_choices(
     layout = _layout_of(values, mask, branches)
     if layout is None:
         return None
-    ranked = given = _array(values)
+    ranked = given = _array(values).ravel()
     if not all_true(np.isfinite(given)):
         return None
     if epsilon:
         width = values.shape[-1]
-        explores = _uniform(len(given) // width) < epsilon
+        explores = noise.uniform(len(given) // width) < epsilon
         if any_true(explores):
-            ranked = np.where(explores.repeat(width), _uniform(len(given)), given)
+            ranked = np.where(explores.repeat(width), noise.uniform(len(given)), given)
     allowed = mask.numpy().ravel()
     choices = layout.argmax(np.where(allowed, ranked, _FORBIDDEN))
     taken = choices + layout.starts

@@ -101,7 +101,9 @@ class StaticGraph:
         self._steps = [step for call in calls for step in _steps_of(call, memory)]
         self._outputs = [torch.from_numpy(view.on(memory[view.block])) for view in outputs]
         read = {block.kept for block in memory}
-        self._inputs = {at: x for at, x in enumerate(inputs) if x.untyped_storage() in read}
+        self._inputs = {
+            at: each.detach() for at, each in enumerate(inputs) if each.untyped_storage() in read
+        }
 
     @np.errstate(all="ignore")
     def __call__(self, *inputs: Tensor, rows: Tensor | None = None) -> list[Tensor]:
@@ -109,14 +111,12 @@ class StaticGraph:
 
         The next run overwrites them.
         """
-        if torch.is_grad_enabled():  # Switching it off takes as long as several steps.
-            with torch.no_grad():
-                return self(*inputs, rows=rows)
         for at, tensor in self._inputs.items():
+            given = inputs[at].detach() if inputs[at].requires_grad else inputs[at]
             if rows is None:
-                tensor.copy_(inputs[at])
+                tensor.copy_(given)
             else:
-                torch.index_select(inputs[at], 0, rows, out=tensor)
+                torch.index_select(given, 0, rows, out=tensor)
         for step in self._steps:
             step()
         return self._outputs

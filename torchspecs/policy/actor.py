@@ -20,7 +20,7 @@ from torchspecs._compat.torch import is_eager, is_plain_cpu
 from torchspecs.distributions.branch_order import Path
 from torchspecs.distributions.softmax import broken_score, name_row
 from torchspecs.errors import SetupError
-from torchspecs.kernels.gumbel import NoiseAhead, epsilon_greedy_choices, softmax_choices
+from torchspecs.kernels.gumbel import Noise, epsilon_greedy_choices, softmax_choices
 from torchspecs.masks.constraints import (
     Constraints,
     all_allowed,
@@ -67,6 +67,7 @@ class Actor:
         idle: Whether a branch in which the env allows nothing takes action 0.
         limit_keys: The constraints that the group has, once the hooks and the net have run.
         has_own_constraints: Whether a hook or the net narrows the env's.
+        keeps_history: Whether the mask that it acts under may differ from the one that it is given.
     """
 
     # The entry in which a tensordict net gives its scores.
@@ -91,6 +92,8 @@ class Actor:
         self.limit_keys = [key for key in group.limit_keys if key in known]
         self.has_own_constraints = bool(self.hooks or self.net.declared_constraints)
         self.has_dependent_branches = bool(self.dependent) or group.joint_key in self.limit_keys
+        changes_mask = self.has_own_constraints or self.has_dependent_branches
+        self.keeps_history = changes_mask and bool(group.branches)
         self._input_shapes = InputShapes(self.spec, group, self.net.in_keys)
         self._is_discrete = group.spec.is_discrete
         part, *others = group.parts
@@ -98,7 +101,7 @@ class Actor:
         choice_shape = () if len(group.branches) == 1 else (len(group.branches),)
         self._stores_choices = is_one_index and tuple(part.shape) == choice_shape
         self._collecting_net: Callable[[Batch, Tensor | None], Tensor] | None = None
-        self._noise: NoiseAhead | None = None
+        self._noise = Noise()
 
     @property
     def memory_keys(self) -> list[Key]:
@@ -114,12 +117,6 @@ class Actor:
     def record_keys(self) -> list[Key]:
         """What the choice writes beside the action."""
         raise NotImplementedError
-
-    @property
-    def keeps_history(self) -> bool:
-        """Whether the mask that it acts under may differ from the one that it is given."""
-        changes_mask = self.has_own_constraints or self.has_dependent_branches
-        return changes_mask and bool(self.group.branches)
 
     # Acting.
 
@@ -297,7 +294,7 @@ class Actor:
         A plain net is replayed, and a costly one gives the agents that do not act scores of 0.
         """
         actor = copy(self)
-        actor._noise = NoiseAhead()
+        actor._noise = Noise.ahead()
         if self.net.scores_rows:
             actor._collecting_net = self.net.scores_of_the_active
         else:
@@ -488,7 +485,7 @@ class QActor(Actor):
         if scores.requires_grad or not is_plain_cpu(scores):
             return False
         epsilon = 0.0 if greedy else self.epsilon().item()
-        chosen = epsilon_greedy_choices(scores, mask, self.group.branches, epsilon)
+        chosen = epsilon_greedy_choices(scores, mask, self.group.branches, epsilon, self._noise)
         if chosen is None:
             return False
         choices, chosen_value = chosen

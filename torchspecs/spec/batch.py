@@ -57,8 +57,10 @@ class Batch(dict[Key, Tensor]):
 
     @property
     def device(self) -> torch.device:
-        tensors = (value for value in self.values() if isinstance(value, Tensor))
-        return next(tensors, torch.empty(0)).device
+        for value in self.values():
+            if isinstance(value, Tensor):
+                return value.device
+        return torch.empty(0).device
 
     def numel(self) -> int:
         """The number of states."""

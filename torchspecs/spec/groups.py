@@ -83,7 +83,7 @@ class Group:
 
     def mask_shape(self, state: Batch | EnvBase) -> tuple[int, ...]:
         """`[*batch, n_agents, sum(branches)]` in a state or an env."""
-        return (*state.batch_size, *self.agent_shape, self.spec.mask_size)
+        return (*state.batch_size, *self.agent_shape, sum(self.branches))
 
     def add_spec(self, spec: Composite, key: Key, leaf: TensorSpec) -> None:
         """Put one agent's `leaf` into an env's `spec`, which may lack the group as yet."""

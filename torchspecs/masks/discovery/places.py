@@ -82,12 +82,12 @@ class Place:
             return value
         if type(simulator) is Seat:
             arguments = (simulator.agent,) if self.takes_agent else ()
-            value = self._from(simulator.simulator, *arguments)
+            value = self._from(simulator.simulator, arguments)
             # What was asked for one agent has a row per branch, however many agents there are.
             return simulator.share(value, by_row=not self.takes_agent)
-        return None if simulator is None else self._from(simulator)
+        return None if simulator is None else self._from(simulator, ())
 
-    def _from(self, simulator: Any, *arguments: Any) -> Any:
+    def _from(self, simulator: Any, arguments: tuple[Hashable, ...]) -> Any:
         if self.function:
             value = self.function(simulator.unwrapped if self.unwrapped else simulator, *arguments)
         else:
