@@ -4,6 +4,7 @@ import copy
 import traceback
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from operator import attrgetter
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -15,6 +16,8 @@ from torch import Tensor, nn
 Module = TypeVar("Module", bound=nn.Module)
 _Slot = tuple[dict[str, Any], str, Any]
 _HOOKS = ("forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks")
+_own_hooks = attrgetter(*(f"_{name}" for name in _HOOKS))
+_global_hooks = attrgetter(*(f"_global_{name}" for name in _HOOKS))
 
 
 def shallow_copy(module: Module) -> Module:
@@ -36,10 +39,10 @@ def parts_of(modules: Iterable[object]) -> list[nn.Module]:
 
 def is_unaltered(module: nn.Module) -> bool:
     """Whether calling `module` runs its class's `forward`, and no hook on it or its weights."""
-    everywhere = torch.nn.modules.module
     return not (
         "forward" in vars(module)
-        or any(getattr(module, f"_{n}") or getattr(everywhere, f"_global_{n}") for n in _HOOKS)
+        or any(_own_hooks(module))
+        or any(_global_hooks(torch.nn.modules.module))
         or any(_has_hooks(weight) for weight in module._parameters.values() if weight is not None)
     )
 
@@ -81,11 +84,10 @@ class Fingerprint:
     """Tells quickly whether a module still has the same parts, settings, hooks and memory."""
 
     def __init__(self, module: nn.Module) -> None:
-        everywhere = torch.nn.modules.module
-        tables: list[Any] = [getattr(everywhere, f"_global_{name}") for name in _HOOKS]
+        tables: list[Any] = list(_global_hooks(torch.nn.modules.module))
         for part in module.modules():
             tables += part._modules, part._parameters, part._buffers
-            tables += [getattr(part, f"_{name}") for name in _HOOKS]
+            tables += _own_hooks(part)
         self._tables = tables
         # Lazy and sparse weights have no memory to point to.
         self._weights = [
@@ -110,9 +112,9 @@ class Fingerprint:
         found += [id(entry) for table in self._tables if table for entry in table.values()]
         found += ["forward" in attributes for attributes in self._attributes]
         found.append(torch.is_autocast_enabled("cpu"))
-        found += [weight.requires_grad for weight in self._weights]
-        found += [_has_hooks(weight) for weight in self._weights]
-        return found + [weight.data_ptr() for weight in self._weights]
+        for weight in self._weights:
+            found += weight.requires_grad, _has_hooks(weight), weight.data_ptr()
+        return found
 
     def holds(self) -> bool:
         return self._take() == self._taken

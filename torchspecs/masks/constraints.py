@@ -53,14 +53,15 @@ def read_constraints(
     group: Group, state: Batch, keys: Collection[Key] | None = None
 ) -> Constraints:
     """The limits that a state holds, from `keys` alone if given."""
-    wanted = group.limit_keys if keys is None else keys
-    mask, joint, bounds = [state.get(k, None) if k in wanted else None for k in group.limit_keys]
+    entries = state if keys is None else {key: state.get(key, None) for key in keys}
+    bounds = entries.get(group.bounds_key, None)
     if not group.branches:
         return Constraints(bounds=bounds)
+    mask = entries.get(group.mask_key, None)
     ready = isinstance(mask, Tensor) and mask.dtype == torch.bool
     if mask is not None and not (ready and mask.shape == group.mask_shape(state)):
         mask = read_mask(mask, group.parts, group.axes(state), f"the entry {group.mask_key!r} has")
-    return Constraints(mask, joint, bounds)
+    return Constraints(mask, entries.get(group.joint_key, None), bounds)
 
 
 def write_constraints(group: Group, state: Batch, constraints: Constraints) -> None:
