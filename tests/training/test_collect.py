@@ -22,6 +22,7 @@ from torchrl.envs import (
 import torchspecs as ts
 from tests.toys import Ring, ring_rule
 from tests.training.set_ups import SET_UPS, bandits, built, rings, three
+from torchspecs.envs.base import Layer, Layered
 from torchspecs.envs.collect import collect
 from torchspecs.spec.groups import groups_of
 from torchspecs.spec.tensordicts import as_tensordict
@@ -193,6 +194,22 @@ def test_a_long_batch_holds_each_step_in_order_with_its_text(steps):
     assert batch.batch_size == (2, steps)
     assert batch["time"].tolist() == [list(range(steps))] * 2
     assert batch["text"].tolist() == [[f"step {time}" for time in range(steps)]] * 2
+
+
+def test_a_figure_that_one_step_of_a_long_batch_gives_is_nan_in_the_others():
+    class Reporting(Layer):
+        times = iter(range(200))
+
+        def after_step(self, state, which):
+            if next(self.times) == 150:
+                state["info", "score"] = torch.ones(2, 1)
+            return state
+
+    env = ts.with_mask(rings(2))
+    batch, _ = collect(Layered(env_of(env), Reporting()), act_of(ts.MaskedPolicy(env)), 200)
+    scores = batch["next", "info", "score"]
+    assert scores.shape == (2, 200, 1)
+    assert (~scores.isnan()).nonzero().tolist() == [[0, 150, 0], [1, 150, 0]]
 
 
 def test_some_envs_that_are_not_ours_are_reset_before_they_are_done():

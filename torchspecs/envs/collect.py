@@ -48,10 +48,7 @@ def collect(
     for taken in range(0, steps, _STEPS_PER_PIECE):
         piece, state = _piece(env, act, min(steps - taken, _STEPS_PER_PIECE), state, keep)
         pieces.append(piece)
-    if len(pieces) == 1:
-        return piece, state
-    columns = _joined(pieces, partial(torch.cat, dim=1), None)
-    return Batch(columns, (piece.batch_size[0], steps), piece.agent_axes), state
+    return concatenated(pieces, 1), state
 
 
 def _piece(
@@ -80,13 +77,25 @@ def _piece(
         if done is not None:
             state = _restarted(state, env.reset(done), done)
 
-    fill_missing_infos(led_to)
+    _fill_missing_infos(led_to)
     stored = _over_time(acted_in, keep)
     stored.update({next_key(key): value for key, value in _over_time(led_to, keep).items()})
     return stored, state
 
 
-def fill_missing_infos(batches: Sequence[Batch]) -> None:
+def concatenated(batches: Sequence[Batch], axis: int) -> Batch:
+    """These `[envs, time]` batches as one, along either axis. It may empty them."""
+    first = batches[0]
+    if len(batches) == 1:
+        return first
+    size = list(first.batch_size)
+    size[axis] = sum(batch.batch_size[axis] for batch in batches)
+    _fill_missing_infos(batches)
+    columns = _joined(batches, partial(torch.cat, dim=axis), None)
+    return Batch(columns, tuple(size), first.agent_axes)
+
+
+def _fill_missing_infos(batches: Sequence[Batch]) -> None:
     """Write NaN, which means "no value", for what only others of these have under "info".
 
     An env may report a figure in an episode's last step alone.
@@ -96,9 +105,10 @@ def fill_missing_infos(batches: Sequence[Batch]) -> None:
         lacking = [batch for batch in batches if key not in batch]
         example = next(batch[key] for batch in batches if key in batch)
         if lacking and isinstance(example, Tensor):
-            unknown = torch.full_like(example, torch.nan, dtype=torch.float32)
+            unknown = torch.tensor(torch.nan, dtype=torch.float32, device=example.device)
             for batch in lacking:
-                batch[key] = unknown
+                own_shape = example.shape[len(batch.batch_size) :]
+                batch[key] = unknown.expand((*batch.batch_size, *own_shape))
 
 
 def done_envs(state: Batch) -> Tensor | None:

@@ -20,11 +20,10 @@ from torchspecs import errors
 from torchspecs._compat.ray import connected_to_ray
 from torchspecs._extras import require
 from torchspecs._pickling import PickledWhole
-from torchspecs.envs.collect import fill_missing_infos
+from torchspecs.envs.collect import concatenated
 from torchspecs.errors import SetupError, SimulatorError, TorchSpecsError
 from torchspecs.games.opponents.config import OpponentConfig
 from torchspecs.games.opponents.pool import Weights
-from torchspecs.spec.batch import Batch
 from torchspecs.torchrl.policies.base import PolicyBase
 from torchspecs.training.curriculum import MissionWeights
 from torchspecs.training.env_config import EnvConfig
@@ -240,7 +239,7 @@ class RemoteWorkers:
         weights = [tensor.detach().to("cpu", copy=True) for tensor in _tensors_of(self._policy)]
         parts: list[Collected] = self._call("collect", weights, pool_weights)
         endings = [ending for part in parts for ending in part.endings]
-        return Collected(_concatenated([part.batch for part in parts]), endings)
+        return Collected(concatenated([part.batch for part in parts], 0), endings)
 
     def set_mission_weights(self, weights: MissionWeights | None) -> dict[str, float]:
         """As `Worker.set_mission_weights`."""
@@ -322,16 +321,3 @@ def _exchange(links: Sequence[_Link], requests: Sequence[bytes]) -> list[Any]:
         if isinstance(result, _Failure):
             raise result.as_error()
     return results
-
-
-def _concatenated(batches: Sequence[Batch]) -> Batch:
-    """The entries that these `[envs, time]` batches all have in one shape, for all their envs."""
-    fill_missing_infos(batches)
-    first = batches[0]
-    entries = {}
-    for key in first:
-        parts = [batch[key] for batch in batches if key in batch]
-        if len(parts) == len(batches) and all(part.shape == parts[0].shape for part in parts):
-            entries[key] = torch.cat(parts)
-    num_envs = sum(batch.batch_size[0] for batch in batches)
-    return Batch(entries, (num_envs, *first.batch_size[1:]), first.agent_axes)
