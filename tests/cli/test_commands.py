@@ -123,6 +123,9 @@ def test_check_exits_1_on_a_fault(cli):
         (["train", "gym/Taxi"], "Did you mean 'gym/Taxi-v4'"),
         (["train", "gym/Taxi-v4", "--frames", "0"], "frames is 0"),
         (["train", "gym/Taxi-v4", "--hidden", "big"], "as in 64,64"),
+        (["train", "gym/Taxi-v4", "--hidden", "1,280"], "Write 1280 for one"),
+        (["train", "gym/Taxi-v4", "--hidden", "2,560"], "Write 2560 for one"),
+        (["train", "gym/Taxi-v4", "--central-critic", "--central-critic-agents"], "Keep one"),
         (["train", "gym/Taxi-v4", "--env-arg", "rainy"], "NAME=VALUE"),
         (["train", "vmas/navigation", "--missions", "absent.yaml"], "absent.yaml"),
         (["show", "nowhere:env"], "cannot load"),
@@ -166,11 +169,13 @@ def test_check_fails_on_a_mask_that_was_not_adopted(cli):
 
 def test_the_flags_reach_the_run(cli):
     flags = "--no-normalize --no-share-params --eval-every 8 --eval-env gym/CartPole-v0"
-    flags += " --target-kl 0.02 --lr 1e-3,1e-4 --entropy 0.1,0,0.5 --eval-episodes 2 --hidden 8"
+    flags += " --target-kl 0.02 --lr 1e-3,1e-4 --entropy 0.1,0,0.5 --eval-episodes 2"
+    flags += " --hidden 8,128 --central-critic-agents"
     cli("train", "gym/CartPole-v1", *TINY, *flags.split(), "--out", "first")
     stored = RunFolder("first").read()
     expected = {"normalize": False, "share_params": False, "eval_every": 8, "target_kl": 0.02}
     expected |= {"lr": (1e-3, 1e-4), "entropy": (0.1, 0, 0.5)}
+    expected |= {"hidden": (8, 128), "central_critic": "agents"}
     assert {name: stored["options"][name] for name in expected} == expected
     assert stored["eval_env"] == "gym/CartPole-v0"
     cli("train", "gym/CartPole-v1", *TINY, "--init", "first", "--lr", "1e-12", "--out", "second")

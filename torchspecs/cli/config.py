@@ -23,6 +23,7 @@ _SYNONYMS |= {"env_args": "env_kwargs", "task_or_env": "task"}
 _CODE = ("net", "mask_hook", "rule", "critic", "callback")
 # A flag for one of a pair sets the file's value for the other aside.
 _EXCLUDES = {"seed": "seeds", "seeds": "seed", "resume": "overwrite", "overwrite": "resume"}
+_EXCLUDES |= {"central_critic": "central_critic_agents", "central_critic_agents": "central_critic"}
 
 
 def with_config(path: Path, flags: Mapping[str, Any]) -> dict[str, Any]:
@@ -32,7 +33,8 @@ def with_config(path: Path, flags: Mapping[str, Any]) -> dict[str, Any]:
         options = _read_options(read_tree(file, parse_float=_float), file.parent)
         for name in flags.keys() - {"env_kwargs"}:
             options.pop(name, None)
-            if name in _EXCLUDES and flags[name] is not None and flags[name] is not False:
+            is_on = flags[name] is not None and flags[name] is not False
+            if name in _EXCLUDES and (is_on or name == "central_critic"):
                 options.pop(_EXCLUDES[name], None)
         # Only now, since a flag may replace what cannot work here, such as a GPU.
         Options.of({name: options.get(name) for name in Options.model_fields})

@@ -40,7 +40,16 @@ class CommandOptions(Section):
     as_json: bool = Field(default=False, description="Print the result as JSON, on the last line.")
 
 
-_SECTIONS: list[type[Section]] = [CommandOptions, *SECTIONS]
+class _MoreNetworkOptions(Section):
+    """Networks"""
+
+    # A switch takes no value, so the third one of `central_critic` has a flag to itself.
+    central_critic_agents: bool | None = Field(
+        default=None, description="The critic sees the whole team, without the global state."
+    )
+
+
+_SECTIONS: list[type[Section]] = [CommandOptions, *SECTIONS, _MoreNetworkOptions]
 FIELDS = {name: field for section in _SECTIONS for name, field in section.model_fields.items()}
 _HEADINGS = {name: section.__doc__ for section in _SECTIONS for name in section.model_fields}
 # The options whose flag has another name.

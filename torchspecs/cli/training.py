@@ -39,6 +39,10 @@ def train(
         )
     if "seed" in options and "seeds" in options:
         raise SetupError("both seed and seeds are given. Keep seed for one run, or else seeds.")
+    if options.pop("central_critic_agents", False):
+        if "central_critic" in options:
+            raise SetupError("both central-critic and central-critic-agents are given. Keep one.")
+        options["central_critic"] = "agents"
     from torchspecs.cli.seeds import train_one, train_seeds
 
     as_json = options.pop("as_json", False)
