@@ -108,3 +108,18 @@ def test_a_run_knows_its_missions_by_name(folder, tmp_path):
 def test_a_mission_file_deals_the_same_missions(folder, name):
     dealt = json.loads((folder / "missions" / "dealt.json").read_text())
     assert samples.dealt_missions(folder / "missions" / name) == dealt[name]
+
+
+def test_a_run_whose_frame_stack_was_true_opens(folder, tmp_path):
+    content = torch.load(folder / "runs" / "taxi" / "checkpoint.pt", weights_only=True)
+    content["options"]["frame_stack"] = True
+    torch.save(content, tmp_path / "checkpoint.pt")
+    samples.assert_behaves(ts.load(tmp_path), expected(folder, "runs", "taxi"))
+
+
+def test_a_run_resumes_by_the_call_that_began_it(folder, tmp_path):
+    run = shutil.copytree(folder / "runs" / "navigation_gru", tmp_path / "run")
+    task, options, _ = samples.RUNS["navigation_gru"]
+    for frames in (40, 48):
+        call = {**samples.TINY, **options, "frames": frames}
+        assert ts.train(task, out=run, resume=True, **call).frames == frames

@@ -202,7 +202,7 @@ class Saver:
 
     def catch_up(self, content: dict[str, Any]) -> None:
         """Write the metrics of a finished run, if its last save could not."""
-        if "history" in content and content["version"] > 1:
+        if content["metrics_are_behind"]:
             with suppress(RunError):
                 self._metrics.write(self.progress.history)
 

@@ -131,8 +131,8 @@ def changes_of_the_problem(
 
     old = problem(before)
     changed = [name for name, value in problem(now).items() if old[name] != value]
-    arguments = now.get("factory_arguments")
-    if before.get("factory_arguments", arguments) != arguments:
+    arguments = before["factory_arguments"], now["factory_arguments"]
+    if None not in arguments and arguments[0] != arguments[1]:
         changed.append("argument of the factory")
     return changed
 

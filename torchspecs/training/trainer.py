@@ -42,6 +42,7 @@ from torchspecs.storage.fit import (
 )
 from torchspecs.storage.folder import RunFolder
 from torchspecs.storage.loading import has_one_agent
+from torchspecs.storage.migrations.runs import options_as_stored
 from torchspecs.storage.saving import Saver, why_finished
 from torchspecs.storage.stored_code import taken_from_run, trust_given_options
 from torchspecs.tasks.registry import as_task
@@ -85,6 +86,11 @@ _COPIES_OF_A_BATCH = 2
 def train(
     task_or_env: object,
     *,
+    algorithm: str | None = None,
+    network: str | None = None,
+    seed: int | None = None,
+    frames: int | None = None,
+    target_return: float | None = None,
     out: str | os.PathLike[str] | None = None,
     resume: bool = False,
     overwrite: bool = False,
@@ -109,6 +115,11 @@ def train(
     Args:
         task_or_env: A task id, a factory, "module:function", or anything that `with_mask` takes.
             An env is used as it is, for evaluation too, and stays open.
+        algorithm: "ppo" (the default), "dqn", "iql", "vdn", "qmix" or "sac".
+        network: "mlp", "grid", "candidates", or "auto" (the default), which goes by the specs.
+        seed: Seeds the envs, the weights and the sampling.
+        frames: Stop after this many env steps, rounded up to whole batches.
+        target_return: Stop when the greedy policy's mean return reaches this.
         out: The run folder. By default a new one under `runs/`.
         resume: Continue the run in `out`.
         overwrite: Replace the run in `out`.
@@ -127,13 +138,12 @@ def train(
         ray: The address of a Ray cluster for the `workers` to run on.
         progress: Show a progress bar.
         tensorboard: Log to `out/tensorboard` too.
-        **options: What the run folder stores, such as `algorithm`, `seed`, `frames`,
-            `target_return`, `lr`, `hidden`, `num_envs` and `env_kwargs`. The manual and
-            `torchspecs train --help` list them all.
+        **options: The others that the run folder stores, such as `lr`, `hidden`, `num_envs`,
+            `normalize` and `env_kwargs`. The manual and `torchspecs train --help` list them all.
     """
     check_folder_arguments(out, resume=resume, overwrite=overwrite)
     check_callback(callback)
-    if net is not None and Options.of({"network": options.get("network")}).network != "auto":
+    if net is not None and Options.of({"network": network}).network != "auto":
         raise SetupError("`network` picks one of our networks, and `net` replaces it. Give one.")
     task_id, task = as_task(task_or_env)
     title = task_id or "env"
@@ -148,8 +158,15 @@ def train(
         mask=mask if callable(mask) else None,
         opponent=None if is_text(opponent) else opponent,
     )
-    options["mask"] = mask if code.mask is None else None
-    options["opponent"] = opponent if code.opponent is None else "self"
+    options |= {
+        "algorithm": algorithm,
+        "network": network,
+        "seed": seed,
+        "frames": frames,
+        "target_return": target_return,
+        "mask": mask if code.mask is None else None,
+        "opponent": opponent if code.opponent is None else "self",
+    }
     # Before anything runs, since that may change the values which the code holds.
     digests = record_code({**vars(code), "env": None if task_id else task_or_env})
 
@@ -159,6 +176,8 @@ def train(
         if not (resume or overwrite):
             folder.refuse_to_overwrite()
         stored = folder.read() if resume else {}
+        if stored:
+            options = options_as_stored(options, stored["options"])
         request = Request(
             task_or_env, task_id, task, options, code, folder, stored, start, eval_env, ray
         )

@@ -1,5 +1,6 @@
 """Brings the files of an earlier run folder up to what `train` writes today."""
 
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -13,10 +14,14 @@ from torchspecs.storage.metrics import MetricsFile
 def upgrade_header(content: dict[str, Any]) -> None:
     """Add, in place, the entries of a checkpoint or a replay file that earlier releases lacked."""
     content["options"].setdefault("network", "mlp")
+    for name in ("frame_stack", "vector_stack"):  # Stored as they were given, and True meant 1.
+        if content["options"].get(name) is True:
+            content["options"][name] = 1
     content.setdefault("networks", {})
     content.setdefault("eval_env", None)
     content.setdefault("init", None)
     content.setdefault("code", {})
+    content.setdefault("factory_arguments", None)  # Unknown.
     # None: the run had hooks, of unknown kinds.
     content.setdefault("hooks", None if "mask_hook" in content["needs"] else {})
     _upgrade_spec(content["specs"])
@@ -24,12 +29,20 @@ def upgrade_header(content: dict[str, Any]) -> None:
 
 def upgrade_checkpoint(content: dict[str, Any], folder: Path) -> None:
     """The same for the entries that only a checkpoint has."""
+    # Format 1 always held its history, and wrote metrics.csv whole.
+    content["metrics_are_behind"] = "history" in content
     if content["version"] == 1:
         _upgrade_from_format_1(content)
     content.setdefault("pool", None)
     content.setdefault("mission_weights", None)
     if "met_target" not in content:
         content["met_target"] = _ended_at_its_target(content, folder)
+
+
+def options_as_stored(given: Mapping[str, Any], stored: Mapping[str, Any]) -> dict[str, Any]:
+    """`given`, to resume a run with. Format 1 wrote True for the critic that is now "agents"."""
+    repeats = given.get("central_critic") is True and stored["central_critic"] == "agents"
+    return {**given, "central_critic": "agents"} if repeats else dict(given)
 
 
 def _upgrade_spec(record: Record) -> None:
@@ -55,8 +68,7 @@ def _upgrade_from_format_1(content: dict[str, Any]) -> None:
     options = content["options"]
     options["algorithm"] = "ppo"
     options["normalize"] = False
-    if options.get("central_critic"):
-        options["central_critic"] = "agents"
+    options["central_critic"] = "agents" if options.get("central_critic") else False
     content["history"] = content["progress"].pop("history")
     if given := options.get("missions"):  # It has the names only if `train` was given the missions.
         queue = read_scenarios(given.get("missions"), given.get("scenarios"))
