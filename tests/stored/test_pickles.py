@@ -1,9 +1,11 @@
 """A policy saved whole is versioned data and the user's own objects."""
 
 import copy
+import gc
 import io
 import pickle
 import pickletools
+import sys
 
 import pytest
 import torch
@@ -12,7 +14,7 @@ from torch import nn
 from torch.nn.utils import prune
 
 import torchspecs as ts
-from tests.stored import samples, trained, wholes
+from tests.stored import parts, samples, trained, wholes
 from tests.stored.samples import LearnedHook, assert_behaves, behaviour, not_last, ring
 from torchspecs.spec.tensordicts import as_batch
 from torchspecs.storage import pickles
@@ -140,6 +142,59 @@ def test_changes_to_our_layers_are_kept():
     assert_alike(env, policy, reloaded(policy))
 
 
+class Narrowed(ts.ObservationEncoder):
+    def __init__(self, env):
+        self._gain = 3
+        super().__init__(env)
+        self.mlp.append(nn.Linear(self.out_features, 7))
+        self.out_features = 7
+
+
+def test_what_a_subclass_sets_before_our_constructor_or_changes_after_it_is_kept():
+    twin = reloaded(reloaded(Narrowed(ring())))
+    assert (twin._gain, twin.out_features) == (3, 7)
+
+
+def add_a_mark(module, weights, prefix, metadata):
+    weights[f"{prefix}mark"] = torch.ones(())
+
+
+def take_the_mark(module, weights, prefix, *_):
+    module.mark = weights.pop(f"{prefix}mark")
+
+
+def test_hooks_of_every_kind_are_kept_on_every_part():
+    policy = ts.MaskedPolicy(env := ring(), parts.hooked_inside(env))
+    policy.register_state_dict_post_hook(add_a_mark)
+    policy.register_load_state_dict_pre_hook(take_the_mark)
+    twin = reloaded(reloaded(policy))
+    assert_alike(env, policy, twin)
+    twin.load_state_dict(policy.state_dict())
+    assert twin.mark == 1
+
+
+def test_a_pruned_layer_of_our_own_is_kept():
+    policy = ts.MaskedPolicy(env := ts.make("gym/FrozenLake-v1"))
+    for part in policy.modules():
+        if hasattr(part, "weight"):
+            prune.l1_unstructured(part, "weight", 0.5)
+    assert_alike(env, policy, reloaded(policy))
+
+
+def test_a_net_that_refers_to_its_policy_opens():
+    net = parts.net_that_knows_its_policy(env := ring())
+    twin = reloaded(net)
+    assert isinstance(twin.owners[0], ts.MaskedPolicy)
+    assert next(twin.owners[0].parameters()) is twin.weight
+    assert_alike(env, net.owners[0], twin.owners[0])
+
+
+def test_added_in_keys_are_kept():
+    policy = ts.MaskedPolicy(ring())
+    policy.in_keys = [*policy.in_keys, "done"]
+    assert reloaded(policy).in_keys == policy.in_keys
+
+
 def test_selected_out_keys_are_kept():
     policy = ts.MaskedPolicy(env := ring()).select_out_keys("action")
     twin = reloaded(policy)
@@ -153,6 +208,14 @@ def test_a_view_of_one_group_stays_one():
     twin = reloaded(view)
     assert twin.out_keys == view.out_keys
     assert_behaves(twin, behaviour(env, view))
+
+
+def test_a_view_outlives_its_policy():
+    make_env, make_policy = samples.POLICIES["groups"]
+    view = make_policy(make_env()).for_group("listener")
+    gc.collect()
+    for each in (view, reloaded(view)):
+        copy.deepcopy(each).load_state_dict(each.state_dict())
 
 
 def test_our_networks_inside_a_users_module_name_no_inner_class():
@@ -191,3 +254,43 @@ def test_a_users_own_policy_opens_from_every_format(path):
         assert_behaves(each, expected)
         if "critics" in expected:
             torch.testing.assert_close(wholes.critics_of(each), expected["critics"])
+
+
+@pytest.fixture(scope="module")
+def old_parts():
+    return torch.load(parts.RELEASE_2, weights_only=False)
+
+
+@pytest.mark.parametrize("name", parts.NETWORKS)
+def test_an_old_network_without_a_policy_computes_what_it_did(old_parts, name):
+    network, expected = old_parts[name]
+    state = parts.first_state(parts.NETWORKS[name][0]())
+    for each in (network, reloaded(network)):
+        torch.testing.assert_close(each(state), expected)
+
+
+def test_an_old_policy_keeps_what_its_user_added(old_parts):
+    assert_behaves(*old_parts["hooked_inside"])
+    net, expected = old_parts["back_reference"]
+    assert_behaves(net.owners[0], expected)
+    assert (old_parts["subclass"].fields, old_parts["subclass"]._groups) == (["north"], 3)
+
+
+def test_an_old_action_spec_of_an_env_with_a_doubtful_mask_draws(old_parts):
+    assert old_parts["doubted_spec"].is_in(old_parts["doubted_spec"].rand())
+
+
+def test_an_old_loss_hands_its_weights_to_a_new_one(old_parts):
+    policy, old, weights = old_parts["loss"]
+    loss = ts.make_loss("ppo", policy, hidden=(2,))
+    loss.load_state_dict(old.state_dict())
+    torch.testing.assert_close(loss.state_dict(), weights)
+    with pytest.raises(ts.RunError, match="Build it anew, and load its state_dict"):
+        old(ring().rollout(2, policy))
+
+
+@pytest.mark.skipif(sys.version_info[:2] != (3, 11), reason="they hold Python 3.11's bytecode")
+@pytest.mark.parametrize("name", parts.TASKS)
+def test_an_old_task_builds_its_env(old_parts, name):
+    env = ts.make(pickle.loads(old_parts["tasks"][name]), num_envs=2)
+    assert env.mask_source == ts.make(name, num_envs=2).mask_source

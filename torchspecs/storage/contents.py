@@ -4,12 +4,18 @@ They go by the paths of the state dict, which stay the same between releases. Th
 so whatever shares them goes on doing so: an optimiser, a critic, a collector's worker.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import TypedDict
 
 from torch import Tensor, nn
 
-from torchspecs._compat.module_state import children, own_tensors, put_tensor
+from torchspecs._compat.module_state import (
+    children,
+    own_tensors,
+    put_hooks,
+    put_tensor,
+    users_hooks,
+)
 from torchspecs.errors import RunError
 
 Path = tuple[str, ...]
@@ -24,20 +30,24 @@ class Contents(TypedDict):
         layers: torch's own modules and the user's, whole.
         tensors: The other parameters and buffers, each with its role in `own_tensors`.
         training: The mode of each other module.
+        hooks: Those that the user has registered on these.
     """
 
     layers: dict[Path, nn.Module]
     tensors: dict[Path, tuple[Tensor, str]]
     training: dict[Path, bool]
+    hooks: dict[Path, Mapping[str, object]]
 
 
 def contents_of(module: nn.Module, given: Collection[nn.Module] = ()) -> Contents:
     """`given` are the user's modules, which are kept whole even if their class is ours."""
-    contents = Contents(layers={}, tensors={}, training={})
+    contents = Contents(layers={}, tensors={}, training={}, hooks={})
     kept = set(map(id, given))
 
     def add(path: Path, part: nn.Module) -> None:
         contents["training"][path] = part.training
+        if hooks := users_hooks(part):
+            contents["hooks"][path] = hooks
         for name, tensor, role in own_tensors(part):
             contents["tensors"][(*path, name)] = tensor, role
         for name, child in children(part):
@@ -81,6 +91,11 @@ def put_contents(module: nn.Module, contents: Contents) -> None:
         if path[:-1] in parts:
             put_tensor(parts[path[:-1]], path[-1], tensor, role)
         elif role != "transient":
+            unplaced.append(".".join(path))
+    for path, hooks in contents["hooks"].items():
+        if path in parts:
+            put_hooks(parts[path], hooks)
+        else:
             unplaced.append(".".join(path))
     for path, training in contents["training"].items():
         if path in parts:

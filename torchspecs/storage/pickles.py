@@ -9,7 +9,7 @@ from tensordict.nn import TensorDictModule, TensorDictModuleBase
 from torch import nn
 
 import torchspecs
-from torchspecs._compat.module_state import call_hooks, children
+from torchspecs._compat.module_state import children, rebind_hooks
 from torchspecs._pickling import dumps_without, loads_with
 from torchspecs.errors import RunError
 from torchspecs.masks.rules import Rule, is_network
@@ -18,7 +18,7 @@ from torchspecs.networks.shaped.base import ShapedNet, shaped_net
 from torchspecs.observations.layer import UnderOldNames
 from torchspecs.policy.actor import Actor
 from torchspecs.policy.critic import UsersCritic
-from torchspecs.spec.batch import as_path
+from torchspecs.spec.batch import Key, as_path
 from torchspecs.spec.groups import Group
 from torchspecs.spec.records import from_pickle_record, pickle_record
 from torchspecs.spec.spec import Spec
@@ -67,7 +67,7 @@ class Saved(TypedDict):
 
     Attributes:
         arguments: A network's further arguments, or a `SavedPolicy`.
-        call_hooks: Those from `register_forward_hook` and the like.
+        in_keys: Those of a tensordict module, to which the user may have added.
         out_keys: Those that `select_out_keys` has left, if it was called.
     """
 
@@ -75,8 +75,8 @@ class Saved(TypedDict):
     hooks: RulesByGroup
     arguments: Any
     contents: Contents
-    call_hooks: Mapping[str, object]
-    out_keys: list[Any] | None
+    in_keys: list[Key]
+    out_keys: list[Key] | None
 
 
 def saved_state(module: nn.Module) -> dict[str, object]:
@@ -94,11 +94,12 @@ def saved_state(module: nn.Module) -> dict[str, object]:
         "rules": _packed({"hooks": hooks, "dependent": built.spec.masking.dependent}),
         "arguments": arguments,
         "contents": contents_of(module, given),
-        "call_hooks": call_hooks(module),
+        "in_keys": list(module.in_keys) if isinstance(module, TensorDictModuleBase) else [],
         "out_keys": _selected_out_keys(module),
     }
-    state = module.__getstate__()
-    return {name: state[name] for name in state if name not in built.names} | {SAVED: record}
+    attributes = module.__getstate__().items()
+    users = {name: value for name, value in attributes if built.is_users(name, value)}
+    return users | {SAVED: record}
 
 
 def restore_state(module: nn.Module, state: Mapping[str, Any]) -> None:
@@ -117,7 +118,7 @@ def restore_state(module: nn.Module, state: Mapping[str, Any]) -> None:
         hooks=rules["hooks"],
         arguments=record["arguments"],
         contents=record["contents"],
-        call_hooks=record["call_hooks"],
+        in_keys=record["in_keys"],
         out_keys=record["out_keys"],
     )
     rebuild(module, saved, attributes)
@@ -138,11 +139,11 @@ def rebuild(module: nn.Module, saved: Saved, attributes: Mapping[str, object]) -
             else:
                 vars(module).update(vars(new_network(kind, spec, saved["arguments"])))
             put_contents(module, saved["contents"])
-    built: Built = vars(module)[BUILT]
-    vars(module)[BUILT] = built._replace(names=built.names.difference(attributes))
-    vars(module).update(attributes, **saved["call_hooks"])
-    if saved["out_keys"] is not None:
-        module.out_keys = saved["out_keys"]  # type: ignore[assignment]
+    vars(module).update(attributes)
+    if isinstance(module, TensorDictModuleBase):
+        module.in_keys = list(dict.fromkeys([*module.in_keys, *saved["in_keys"]]))
+        if saved["out_keys"] is not None:
+            module.out_keys = saved["out_keys"]
 
 
 def hooks_of(module: nn.Module) -> RulesByGroup:
@@ -166,7 +167,7 @@ def users_nets(policy: SavedPolicy) -> list[nn.Module]:
     return [net for net in nets if isinstance(net, nn.Module)]
 
 
-def _selected_out_keys(module: nn.Module) -> list[Any] | None:
+def _selected_out_keys(module: nn.Module) -> list[Key] | None:
     if isinstance(module, TensorDictModuleBase) and module.out_keys != module.out_keys_source:
         return list(module.out_keys)
     return None
@@ -242,6 +243,7 @@ def _build_policy(policy: PolicyBase, spec: Spec, saved: Saved) -> None:
     if len(actors) < len(spec.groups):
         view = policy.for_group(next(iter(actors)))
         policy.__dict__.update(vars(view))
+        rebind_hooks(policy)
     if arguments["renumbering"] is not None:
         policy.env_missions = Renumbering(**arguments["renumbering"])
     for name, stored in actors.items():

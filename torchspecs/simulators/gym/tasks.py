@@ -58,6 +58,3 @@ def _how_to_install(spec: EnvSpec) -> str:
     package = str(spec.entry_point).removeprefix("gymnasium.envs.").partition(".")[0]
     extra = _EXTRAS.get(package)
     return f' Install it with: pip install "gymnasium[{extra}]"' if extra else ""
-
-
-_constructor = _build  # TRANSITION: old BenchMARL folders name it, and never call it.

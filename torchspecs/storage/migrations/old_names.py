@@ -25,11 +25,15 @@ _HELD = {
     "actions.groups": "Group",
     "actions.history": "History",
     "envs.masks.request": "Suspect",
+    "losses.advantage": "DecisionGAE",
     "losses.critics": "_WideCritic",
-    "losses.mixers": "DefaultMixing GivenMixing",
+    "losses.dqn": "MaskedDQNLoss",
+    "losses.mixers": "DefaultMixing GivenMixing Mixing",
+    "losses.ppo": "GroupPPOLoss",
+    "losses.sac": "MaskedSACLoss",
     "losses.shaped_value": "ShapedCritic _Value",
     "losses.state_value": "DefaultCritic OwnCritic _WideCritic",
-    "losses.team": "DampedMixing DefaultMixing GivenMixing",
+    "losses.team": "DampedMixing DefaultMixing GivenMixing MaskedQMixLoss MaskedVDNLoss",
     "masking.action_spec": "CurrentState",
     "masking.native_form": "NativeForm",
     "policies.actor": "Actor",
@@ -70,9 +74,13 @@ _HELD_IF_GONE = {
 }
 # What must still run: a BenchMARL folder holds its task, and a user's module one of our encoders.
 _MOVED_MODULES = {
+    "tasks.envpool": "simulators.envpool.tasks",
     "tasks.gym": "simulators.gym.tasks",
     "tasks.navigation_shield": "simulators.vmas.navigation_shield",
+    "tasks.openspiel": "simulators.openspiel.tasks",
     "tasks.pettingzoo": "simulators.pettingzoo.tasks",
+    "tasks.rl4co": "simulators.rl4co.tasks",
+    "tasks.smax": "simulators.smax.tasks",
     "tasks.vmas": "simulators.vmas.tasks",
 }
 _MOVED = {
@@ -155,6 +163,7 @@ def _update_mask(spec: TensorSpec, current: object, mask: Tensor | None) -> None
 
 
 _CONVERTED = {
+    "Doubt": int,
     "MaskInfo": _MaskInfo,
     "MaskNotes": _MaskInfo,
     "MaskedActionSpec": _MaskedActionSpec,

@@ -13,11 +13,12 @@ from torch import nn
 from torchrl.data import Composite, Unbounded
 
 import torchspecs
-from torchspecs._compat.module_state import call_hooks, children
+from torchspecs._compat.module_state import children
 from torchspecs.errors import TorchSpecsError
 from torchspecs.networks.shaped.base import ShapedNet
 from torchspecs.observations.selection import Selection, is_under
 from torchspecs.spec.actions import parts_of
+from torchspecs.spec.batch import Key
 from torchspecs.spec.groups import Group
 from torchspecs.spec.native_form import NativeForm
 from torchspecs.spec.spec import LostLimit, Masking, Preprocessing, Spec
@@ -44,10 +45,18 @@ from torchspecs.torchrl.spec import unbatched
 
 # The attributes that were ours. Any other is a subclass's, or the user's.
 _OF_A_TENSORDICT_MODULE = frozenset(
-    [*vars(nn.Module()), "in_keys", "_in_keys", "_out_keys", "_out_keys_apparent", "_narrowing"]
+    [
+        *vars(nn.Module()),
+        "forward",
+        "in_keys",
+        "_in_keys",
+        "_out_keys",
+        "_out_keys_apparent",
+        "_narrowing",
+    ]
 )
 _OF_A_POLICY = _OF_A_TENSORDICT_MODULE | {"_nets", "_actors"}
-_OF_A_POLICY |= {"_env", "_groups", "_dependent", "_unmasked", "_validate"}
+_OF_A_FIRST_POLICY = _OF_A_POLICY | {"_env", "_groups", "_dependent", "_unmasked", "_validate"}
 _OF_A_HOOK = _OF_A_TENSORDICT_MODULE | {"_observed", "_history", "_groups"}
 _NATIVE_FIELDS = (
     "agents parts starts source form layout set_aside rules joint_rule complete is_named"
@@ -60,7 +69,8 @@ def restore_old_state(module: nn.Module, state: dict[str, Any]) -> None:
     """Fill a blank `SavedWhole`."""
     if isinstance(module, PolicyBase):
         old = _held(state)
-        rebuild(module, _saved_policy(old), _users_attributes(old, _OF_A_POLICY))
+        ours = _OF_A_POLICY if "_actors" in state else _OF_A_FIRST_POLICY
+        rebuild(module, _saved_policy(old, ours), _users_attributes(old, ours))
     elif isinstance(module, torchspecs.MaskHook):
         old = _held(state)
         saved = _saved(old, _spec_of_a_hook(old), {}, users_modules(old, _OF_A_HOOK))
@@ -71,14 +81,13 @@ def restore_old_state(module: nn.Module, state: dict[str, Any]) -> None:
 
 
 def _held(state: dict[str, Any]) -> Any:
-    holder = Holder.__new__(Holder)
+    holder = object.__new__(Holder)
     holder.__setstate__(state)
     return holder
 
 
-def _users_attributes(old: nn.Module, ours: Iterable[str]) -> dict[str, object]:
-    known = {*ours, "fields"}
-    return {name: value for name, value in vars(old).items() if name not in known}
+def _users_attributes(old: nn.Module, ours: frozenset[str]) -> dict[str, object]:
+    return {name: value for name, value in vars(old).items() if name not in ours}
 
 
 def _saved(old: Any, spec: Spec, arguments: object, given: list[nn.Module]) -> Saved:
@@ -88,12 +97,17 @@ def _saved(old: Any, spec: Spec, arguments: object, given: list[nn.Module]) -> S
         hooks=hooks_of(old),
         arguments=arguments,
         contents=contents_of(old, given),
-        call_hooks=call_hooks(old),
+        in_keys=_in_keys(old),
         out_keys=None if out_keys == vars(old).get("_out_keys") else out_keys,
     )
 
 
-def _saved_policy(old: Any) -> Saved:
+def _in_keys(old: nn.Module) -> list[Key]:
+    """Its attribute's name depends on the version of tensordict."""
+    return vars(old).get("in_keys") or vars(old).get("_in_keys", [])
+
+
+def _saved_policy(old: Any, ours: frozenset[str]) -> Saved:
     is_first_release = "_actors" not in vars(old)
     actors = {} if is_first_release else old._actors
     spec = _spec_of_a_policy(old)
@@ -114,7 +128,7 @@ def _saved_policy(old: Any) -> Saved:
         validate_args=old._validate if is_first_release else next(iter(actors.values())).validate,
         renumbering=None,
     )
-    given = users_modules(old, _OF_A_POLICY) + users_nets(arguments)
+    given = users_modules(old, ours) + users_nets(arguments)
     _rebuild_networks(given, spec)
     return _saved(old, spec, arguments, given)
 
@@ -186,7 +200,7 @@ def _spec_of_a_hook(old: Any) -> Spec:
     for group in groups:
         for key, part in zip(group.action_keys, parts_of(group.spec), strict=True):
             group.add_spec(actions, key, torchrl_spec(part))
-    in_keys = vars(old).get("in_keys") or old._in_keys
+    in_keys = _in_keys(old)
     for key in in_keys:
         leaf = Unbounded((1,) if key in vars(old).get("_observed", in_keys) else (-1,))
         owner = next((one for one in groups if one.prefix and is_under(key, one.prefix)), None)
@@ -249,4 +263,4 @@ def _arguments_of(old: Any, spec: Spec) -> tuple[dict[str, object], frozenset[st
 
 def _signature(net: nn.Module) -> object:
     shapes = {name: weight.shape for name, weight in net.state_dict().items()}
-    return getattr(net, "in_keys", None), getattr(net, "out_keys", None), shapes
+    return [getattr(net, name, None) for name in ("in_keys", "out_keys", "out_features")], shapes
