@@ -95,6 +95,8 @@ ROW_WISE = {
     "scatter": lambda x: x.scatter(-1, numbers(x[..., :1]), 0.0).scatter_add(-1, numbers(x), x),
     "put": lambda x: written(x, (PLACES[:, None], PLACES, numbers(x[..., 0])), x[..., 1]),
     "fill": filled,
+    "index add": lambda x: x.index_add(-1, PLACES // 2, x),
+    "tables": lambda x: TABLE.take(torch.searchsorted(TABLE[0].sort().values, x.contiguous())),
     "isin": lambda x: torch.isin(numbers(x), PLACES[:2]).float(),
     "image": lambda x: IMAGE(x.reshape(-1, 1, 2, 2)).reshape(SHAPE) + x,
     "lstm": lambda x: LSTM(x.reshape(1, -1, SIZE))[0].reshape(SHAPE),

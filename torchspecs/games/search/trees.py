@@ -4,7 +4,7 @@
 legal ones.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from types import ModuleType
 from typing import Any
 
@@ -22,8 +22,8 @@ _PUCT_EXPLORATION = 2.0
 # A `pyspiel.State`, or an object with its methods. OpenSpiel is optional, and has no type stubs.
 Position = Any
 # From an agent, its observation and its mask.
-Prior = Callable[[Any, Any, np.ndarray], np.ndarray]
-Value = Callable[[Any, Any, np.ndarray], float]
+Prior = Callable[[Hashable, object, np.ndarray], np.ndarray]
+Value = Callable[[Hashable, object, np.ndarray], float]
 
 
 def _algorithm(name: str) -> ModuleType:

@@ -93,10 +93,7 @@ class Inference:
         replay = replay_of(actor)
         rows = replay.read(given, 0, replay.actor_keys)
         with torch.no_grad():
-            if greedy and not rows.leading and self.forward is None and replay.can_record():
-                actions = replay.recorded_action(rows)
-            else:
-                actions = self._actions(actor, rows, given, greedy=greedy)
+            actions = self._actions(actor, rows, given, greedy=greedy)
         return replay.actions.shaped(actions, rows.leading)
 
     def _answer(
@@ -143,6 +140,8 @@ class Inference:
         if 0 in rows.leading:
             return {key: torch.zeros(0) for key in actor.group.action_keys}
         replay = replay_of(actor)
+        if greedy and not rows.leading and self.forward is None and replay.can_record():
+            return replay.recorded_action(rows)
 
         def decide(state: Batch) -> Tensors:
             if self.forward is None:

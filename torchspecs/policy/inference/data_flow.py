@@ -338,6 +338,16 @@ def _scatter(call: _Call) -> ndarray | None:
     return labels
 
 
+def _index_write(call: _Call) -> ndarray:
+    written = _merged(call.labels("source"), [call.arguments["dim"]])
+    return _joined([call.labels("self"), written, _total(call.labels("index"))])
+
+
+def _in_a_table(call: _Call) -> ndarray:
+    table, *others = call.each()
+    return _joined([_total(table), *others[:1], *map(_total, others[1:])])
+
+
 def _embedding(call: _Call) -> ndarray | None:
     return _looked_up(call.labels("weight"), [call.arguments["indices"]], call.flow)
 
@@ -423,17 +433,19 @@ _RULES: dict[_Rule, str] = {
     partial(_along, lambda arguments, ndim: [-2, -1]): """max_pool2d_with_indices avg_pool2d
         _adaptive_avg_pool2d adaptive_max_pool2d upsample_nearest2d upsample_bilinear2d
         reflection_pad2d replication_pad2d""",
-    partial(_along, lambda arguments, ndim: range(1, ndim)): "convolution native_group_norm",
+    partial(_along, lambda arguments, ndim: range(1, ndim)): "convolution native_group_norm im2col",
     partial(_along, lambda arguments, ndim: range(-len(arguments["normalized_shape"]), 0)): """
         native_layer_norm _fused_rms_norm""",
     partial(_along, _batch_norm_axes): "native_batch_norm cudnn_batch_norm",
-    _moved: "cat stack flip roll rot90 repeat constant_pad_nd diag_embed",
+    _moved: "cat stack flip roll rot90 repeat constant_pad_nd diag_embed pixel_shuffle",
     _product: "mm bmm mv dot addmm baddbmm addmv",
     _distances: "_cdist_forward _euclidean_dist",
     _attention: "_scaled_dot_product_flash_attention_for_cpu",
     _lstm_layer: "mkldnn_rnn_layer",
     _gather: "gather",
     _scatter: "scatter scatter_add scatter_reduce",
+    _index_write: "index_add index_copy",
+    _in_a_table: "searchsorted take",
     _embedding: "embedding",
     _index_select: "index_select",
     _index: "index",

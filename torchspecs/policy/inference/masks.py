@@ -71,7 +71,7 @@ class LimitReader:
             return self._all_allowed(leading)
         if type(mask) is not ndarray:
             self._refuse_a_holder(mask)
-        if form:
+        if form and not (type(form) is str and form in forms.FORMS):
             form = MaskRequest(mask_form=form).mask_form
         observed = self._observed_mask(observation)
         if mask is None and (native.rules or (self._needs_mask and observed is None)):

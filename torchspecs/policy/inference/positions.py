@@ -10,6 +10,7 @@ from torchspecs.envs.games import Games
 from torchspecs.errors import NoLegalActionError, SetupError
 from torchspecs.games.search.trees import (
     Guide,
+    Position,
     checked_simulations,
     mcts_move,
     require_searchable,
@@ -29,7 +30,7 @@ def from_state(
     policy: Inference, given: Arguments, agent: Hashable
 ) -> tuple[Arguments, str | None]:
     """For an OpenSpiel state, what its player sees and may do; and that player."""
-    state: Any = given.observation
+    state: Position = given.observation
     if state.is_terminal() or state.is_chance_node():
         why = "the game is over" if state.is_terminal() else "chance moves next"
         raise SetupError(f"nobody acts in this state: {why}. Pass a state in which a player does.")
@@ -89,7 +90,7 @@ def _ask(
         ) from error
 
 
-def searched(policy: Inference, state: Any, mask: Any, simulations: object) -> int:
+def searched(policy: Inference, state: Position, mask: Any, simulations: object) -> int:
     """The move that a guided search finds in an OpenSpiel state."""
     count = checked_simulations(simulations)
     if not is_state(state):

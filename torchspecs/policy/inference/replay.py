@@ -26,6 +26,9 @@ from torchspecs.spec.actions import ActionSpec
 from torchspecs.spec.batch import Batch, Key, as_path, next_key
 from torchspecs.spec.parts import ActionPart
 
+# In a group up to this size, copying one row into every seat costs less than calling the modules.
+_MOST_SEATS_FILLED = 32
+
 
 class Arguments(NamedTuple):
     """What the caller of `act` or `value` passed."""
@@ -106,8 +109,9 @@ class Replay:
         self._seats = tuple(range(self.agents))
         self._agent_axes = {group.prefix: group.agent_shape} if group.prefix else {}
         self._observed = set(spec.observation_spec.keys(True, True))
-        is_alone = not (group.agent_shape or self.has_functions)
-        self._is_bare = is_alone and actor.net.is_built_in and self.is_plain(actor.net.in_keys)
+        is_shared = actor.net.is_built_in and not actor.net.per_agent and not self.has_functions
+        is_small = self.agents <= _MOST_SEATS_FILLED
+        self._is_bare = is_shared and is_small and self.is_plain(actor.net.in_keys)
         self._recorded: Actor | None = None
         self._fingerprint: Fingerprint | None = None
         self._flags = {
@@ -138,12 +142,18 @@ class Replay:
         That actor draws its noise ahead, so a draw would escape the caller's seed.
         """
         assert self._recorded is not None
-        state = Batch(row.tensors, (1,), {})
+        agent_shape = self.actor.group.agent_shape
+        state = Batch(row.tensors, (1,), self._agent_axes)
+        for key, value in row.tensors.items() if agent_shape else ():
+            state[key] = value.expand(1, *agent_shape, *value.shape[1:])
         try:
-            return self.decision(self._recorded.act(state, greedy=True))
+            actions = self.decision(self._recorded.act(state, greedy=True))
         except SetupError as error:
             self._refuse_infinity(state, error)
             raise
+        for _ in agent_shape:
+            actions = {key: value.select(1, 0) for key, value in actions.items()}
+        return actions
 
     def read(self, given: Arguments, seat: int | None, needed: Collection[Key]) -> Rows:
         """One agent's rows; with no `seat`, the whole group's where the last axis fits that."""
