@@ -196,6 +196,19 @@ def test_a_change_between_updates_is_followed(change):
     torch.testing.assert_close(found, [weight.grad for weight in net.parameters()])
 
 
+def test_a_gradient_that_is_moved_between_updates_does_not_stay_as_it_was():
+    net = nn.Linear(3, 1).share_memory()
+    gradient = Gradient(Counted(net), [net])
+    gradient.backward(minibatch())
+    net.share_memory()  # The weights stay where they are, and their gradients move.
+    net.zero_grad()
+    gradient.refresh()
+    given = minibatch()
+    gradient.backward(given)
+    (expected,) = torch.autograd.grad(Counted(net)(given)[0], net.weight)
+    torch.testing.assert_close(net.weight.grad, expected)
+
+
 def test_padding_adds_little_and_leaves_few_sizes():
     assert all(rows <= padded_size(rows) <= max(rows * 9 / 8, rows + 7) for rows in range(1, 5000))
     assert len({padded_size(rows) for rows in range(513, 1025)}) == 8

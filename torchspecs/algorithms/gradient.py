@@ -50,7 +50,9 @@ class Gradient:
 
     def refresh(self) -> bool:
         """Call it before each update. True if a callback has frozen, moved or hooked a layer."""
-        has_changed = not self._fingerprint.holds()
+        # Each weight's `grad` is a graph's result, which moving the module moves too.
+        is_intact = all(recording.graph.is_intact() for recording in self._recordings.values())
+        has_changed = not (is_intact and self._fingerprint.holds())
         if has_changed:
             self._start_again()
         return has_changed

@@ -100,10 +100,15 @@ class StaticGraph:
         memory = _laid_out(calls, outputs)
         self._steps = [step for call in calls for step in _steps_of(call, memory)]
         self._outputs = [torch.from_numpy(view.on(memory[view.block])) for view in outputs]
+        self._addresses = [output.data_ptr() for output in self._outputs]
         read = {block.kept for block in memory}
         self._inputs = {
             at: each.detach() for at, each in enumerate(inputs) if each.untyped_storage() in read
         }
+
+    def is_intact(self) -> bool:
+        """False once a result has been moved, as by `share_memory_`: no run reaches it there."""
+        return [output.data_ptr() for output in self._outputs] == self._addresses
 
     @np.errstate(all="ignore")
     def __call__(self, *inputs: Tensor, rows: Tensor | None = None) -> list[Tensor]:
