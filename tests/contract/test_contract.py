@@ -102,7 +102,7 @@ class Recorder:
     def __init__(self, env):
         self.env = env
         self.batch_size = env.batch_size
-        self.reward_keys = env.reward_keys
+        self.transient_keys = env.transient_keys
         self.pairs = []
 
     def reset(self, which=None):

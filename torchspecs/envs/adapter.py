@@ -108,7 +108,7 @@ class Adapter(Simulation):
         return (self.num_envs,) if self.batched else ()
 
     @property
-    def reward_keys(self) -> list[Key]:
+    def transient_keys(self) -> list[Key]:
         return [_whole_key(name, "reward") for name in self.groups]
 
     @classmethod

@@ -27,8 +27,8 @@ class Env(Protocol):
     def batch_size(self) -> tuple[int, ...]: ...
 
     @property
-    def reward_keys(self) -> Collection[Key]:
-        """What a step gives that is no part of the next state. Steps may add to these keys."""
+    def transient_keys(self) -> Collection[Key]:
+        """What a step gives that is no part of the next state: its rewards. Steps may add more."""
 
     def reset(self, which: Tensor | None = None, **keywords: object) -> Batch:
         """Start an episode where the `batch_size` bools of `which` say, by default everywhere.
@@ -92,7 +92,7 @@ class Layered:
         self.env = env
         self.layer = layer
         self.batch_size = env.batch_size
-        self.reward_keys = env.reward_keys
+        self.transient_keys = env.transient_keys
 
     def reset(self, which: Tensor | None = None, **keywords: object) -> Batch:
         with self.layer.resetting(which, keywords):

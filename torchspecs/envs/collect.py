@@ -55,7 +55,7 @@ def _piece(
     env: Env, act: Act, steps: int, state: Batch, keep: Callable[[Key], bool] | None
 ) -> tuple[Batch, Batch]:
     """`collect` for a few steps."""
-    reward_keys = env.reward_keys
+    transient_keys = env.transient_keys
     acted_in: list[Batch] = []
     led_to: list[Batch] = []
     for step in range(steps):
@@ -68,7 +68,7 @@ def _piece(
 
         state = acted.copy()
         state.update(following)
-        for key in reward_keys:
+        for key in transient_keys:
             state.pop(key, None)
         for key, name in handed_on.items():
             state[name] = following.get(name, state.pop(key))

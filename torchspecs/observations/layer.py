@@ -280,8 +280,8 @@ def _by_target(route: Route, value: Value, batch_dims: int) -> dict[Key, Value]:
     if route.owner:
         return {route.key: value}
     entries = {}
-    for key in route.targets:
-        agent_shape = route.targets[key].agent_shape
+    for key, group in route.targets.items():
+        agent_shape: tuple[int, ...] = group.agent_shape
         spread = value
         for _ in agent_shape:
             spread = spread.unsqueeze(batch_dims)

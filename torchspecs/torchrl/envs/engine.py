@@ -60,7 +60,7 @@ class Serial:
 
     def __init__(self, workers: Sequence[Env], action_keys: Sequence[Key]) -> None:
         self.batch_size = (len(workers),)
-        self.reward_keys = workers[0].reward_keys
+        self.transient_keys = workers[0].transient_keys
         self._workers = workers
         self._action_keys = action_keys
         self._newest: dict[int, Batch] = {}
@@ -100,10 +100,10 @@ class SteppedByTorchRL:
 
     def __init__(self, env: EnvBase, *, resets_in_step: bool) -> None:
         self.batch_size = tuple(env.batch_size)
-        # TorchRL hands only these on from a step's result. Whatever else turns up is like a reward.
+        # TorchRL hands only these on from a step's result.
         self._handed_on = {*env.observation_keys, *env.done_keys}
         self._handed_on.update(key for key in env.reward_keys if key in env.state_keys)
-        self.reward_keys: set[Key] = set(env.reward_keys) - self._handed_on
+        self.transient_keys: set[Key] = set(env.reward_keys) - self._handed_on
         self._env = env
         self._resets_in_step = resets_in_step
         # What TorchRL carries on from the last call, and the envs that were done in it.
@@ -132,7 +132,7 @@ class SteppedByTorchRL:
             stepped = self._env.step(td)
             self._carried = self._env.step_mdp(stepped)
         following = _copied(stepped.get("next"))
-        self.reward_keys.update(following.keys() - actions.keys() - self._handed_on)
+        self.transient_keys.update(following.keys() - actions.keys() - self._handed_on)
         self._done = done_envs(following)
         return following
 
