@@ -181,6 +181,15 @@ def test_a_pruned_layer_of_our_own_is_kept():
     assert_alike(env, policy, reloaded(policy))
 
 
+@pytest.mark.parametrize("recurrent", [None, "gru"])
+def test_a_default_net_whose_layers_were_all_replaced_is_kept(recurrent):
+    policy = ts.MaskedPolicy(env := ring(), recurrent=recurrent)
+    for layers in [part for part in policy.modules() if isinstance(part, nn.Sequential)]:
+        for place, layer in enumerate(layers):
+            layers[place] = nn.Sequential(layer)
+    assert_alike(env, policy, reloaded(policy))
+
+
 def test_a_net_that_refers_to_its_policy_opens():
     net = parts.net_that_knows_its_policy(env := ring())
     twin = reloaded(net)

@@ -60,15 +60,17 @@ def remember_env_options(
     options: Options,
     task_id: str | None,
     mask_source: str | None,
-    needs: Iterable[str] = (),
+    needs: Iterable[str],
+    from_run: Iterable[str],
 ) -> None:
     """Note on a run's policy how its env was built, in built-in types that any version loads.
 
-    `needs` names the user's code that the run had, such as "rule".
+    `needs` names the user's code that the run had, such as "rule". `from_run` names the options
+    that a run folder has chosen.
     """
     kept = {name: getattr(options, name) for name in _REMEMBERED}
     note = {"options": kept, "task": task_id, "mask_source": mask_source, "needs": list(needs)}
-    setattr(policy, _ATTRIBUTE, note)
+    setattr(policy, _ATTRIBUTE, note | {"from_run": sorted(from_run)})
 
 
 def keep_rules(policy: PolicyBase, rule: Rules, mask_function: MaskFunction | None) -> None:

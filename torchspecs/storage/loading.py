@@ -10,7 +10,7 @@ import torch
 from torchrl.envs import EnvBase
 
 from torchspecs.errors import RunError, SetupError
-from torchspecs.evaluation.policy_env import remember_env_options, remembered
+from torchspecs.evaluation.policy_env import remember_env_options
 from torchspecs.games.opponents.pool import keep_copies
 from torchspecs.masks.discovery.request import MaskPlace
 from torchspecs.masks.rules import Rules
@@ -86,8 +86,8 @@ def open_policy(
         with suppress(RunError):  # best.pt has no pool, and must open without the other file.
             keep_copies(policy, content["pool"] or RunFolder(folder.path).read()["pool"])
     source = content["specs"]["mask_source"]
-    remember_env_options(policy, options, content["task"], source, content["needs"])
-    remembered(policy)["from_run"] = sorted(taken_from_run(content["options"], {}))
+    from_run = taken_from_run(content["options"], {})
+    remember_env_options(policy, options, content["task"], source, content["needs"], from_run)
     if critic is not None:
         load_critics(policy, content["critics"])
     else:  # A central critic does not fit a group that has grown.

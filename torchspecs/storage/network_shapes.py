@@ -39,9 +39,10 @@ def network_shape(net: nn.Module) -> NetworkShape | None:
     parts = dict(children(one))
     options: dict[str, Any] = {"share_params": not per_agent, "recurrent": None}
     if "cell" in parts:
-        widths = _widths(parts["body"])
-        options["recurrent"] = "lstm" if "lstm" in dict(children(parts["cell"])) else "gru"
-        options["hidden"] = (*widths, widths[-1])
+        cells = dict(children(parts["cell"]))
+        options["recurrent"] = "lstm" if "lstm" in cells else "gru"
+        size = cells[options["recurrent"]].hidden_size
+        options["hidden"] = (*_widths(parts["body"])[:-1], size, size)
     elif hasattr(one, "layout"):
         options["hidden"] = one.hidden
     else:
@@ -58,4 +59,5 @@ def network_shape(net: nn.Module) -> NetworkShape | None:
 
 
 def _widths(layers: nn.Module) -> list[int]:
+    """Less those of layers that the user has replaced, which a pickle holds whole."""
     return [layer.out_features for layer in layers.children() if isinstance(layer, nn.Linear)]

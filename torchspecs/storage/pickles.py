@@ -113,15 +113,8 @@ def restore_state(module: nn.Module, state: Mapping[str, Any]) -> None:
         )
     rules = _unpacked(*record["rules"])
     spec = from_pickle_record(record["spec"])
-    saved = Saved(
-        spec=replace(spec, masking=replace(spec.masking, dependent=rules["dependent"])),
-        hooks=rules["hooks"],
-        arguments=record["arguments"],
-        contents=record["contents"],
-        in_keys=record["in_keys"],
-        out_keys=record["out_keys"],
-    )
-    rebuild(module, saved, attributes)
+    spec = replace(spec, masking=replace(spec.masking, dependent=rules["dependent"]))
+    rebuild(module, record | {"spec": spec, "hooks": rules["hooks"]}, attributes)
 
 
 def rebuild(module: nn.Module, saved: Saved, attributes: Mapping[str, object]) -> None:

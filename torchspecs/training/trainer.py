@@ -23,7 +23,7 @@ from torchspecs.envs.preprocessing import refuse_running_statistics
 from torchspecs.envs.registry import simulation_of
 from torchspecs.errors import SetupError
 from torchspecs.evaluation.evaluator import Evaluator
-from torchspecs.evaluation.policy_env import keep_rules, remember_env_options, remembered
+from torchspecs.evaluation.policy_env import keep_rules, remember_env_options
 from torchspecs.games.opponents.config import RANDOM, OpponentConfig, resolve_training_opponent
 from torchspecs.games.opponents.names import is_text
 from torchspecs.masks.discovery.request import MaskPlace
@@ -418,8 +418,7 @@ def _note_on_policy(request: Request, setup: _Setup, policy: PolicyBase) -> None
     mask_source = mask_info(setup.envs.training).source_text
     from_run = setup.env_config.from_run
     needs = _needs(request, setup)
-    remember_env_options(policy, setup.options, request.task_id, mask_source, needs)
-    remembered(policy)["from_run"] = sorted(from_run)
+    remember_env_options(policy, setup.options, request.task_id, mask_source, needs, from_run)
     trust_given_options(setup.options, from_run)
     keep_rules(policy, request.code.rule, request.code.mask)
 
