@@ -220,6 +220,22 @@ def test_a_hook_on_the_whole_group_can_be_told_who_is_out():
     assert (policy.act(seen)[:, 0] == 0).tolist() == [True, True, False, False]
 
 
+def test_who_else_is_active_is_known_only_in_a_game_of_turns():
+    def hook_for(name, size):
+        def hook(td):
+            mask = torch.ones(*td[name].shape, size, dtype=torch.bool)
+            mask[td[name, "active"].sum(-1) == 1] = torch.arange(size) == 3
+            return mask
+
+        return hook
+
+    policy = ts.MaskedPolicy(ts.make("pettingzoo/tictactoe"), mask_hook=hook_for("player", 9))
+    assert policy.act(np.zeros((3, 3, 2)), np.ones(9), agent=1) == 3
+    policy = ts.MaskedPolicy(ts.with_mask(Doors()), mask_hook=hook_for("agents", DOORS))
+    with pytest.raises(ts.SetupError, match="reads the other agents"):
+        policy.act([2, 0], agent=1)
+
+
 def test_a_hook_may_read_the_teammates_that_are_given():
     def not_the_firsts_door(td):
         return (torch.arange(DOORS) != td[KEY][..., :1, :1]).expand(*td["agents"].shape, -1)

@@ -35,6 +35,7 @@ class NativeForm(NamedTuple):
         pays_the_dead: Whether an inactive agent is dead and still paid, rather than waiting.
         team: The name that the group shares with its teammates in other groups, if it has any.
         own_names: The observations that networks see, though they are named like bookkeeping.
+        takes_turns: Whether one agent acts at a time.
     """
 
     agents: tuple[str, ...] = ()
@@ -53,6 +54,7 @@ class NativeForm(NamedTuple):
     pays_the_dead: bool = False
     team: str | None = None
     own_names: tuple[str, ...] = ()
+    takes_turns: bool = False
 
     @property
     def path(self) -> tuple[str, ...]:

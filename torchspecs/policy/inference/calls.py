@@ -247,11 +247,14 @@ class Inference:
             return compute, not (code or is_outside or actor.net.per_agent)
 
         def check(state: Batch, random_state: Tensor) -> None:
+            unknown = list(state)
             if rows.seats is None:
                 state = in_every_seat(group, state)
+            elif actor.native.takes_turns and state[group.active_key].any(-1).all():
+                unknown.remove(group.active_key)  # While one moves, the others are sure to wait.
             with torch.random.fork_rng(devices=[] if state.device.type == "cpu" else None):
                 torch.set_rng_state(random_state)
-                reading = Reading(group, outputs, state, rows.seats)
+                reading = Reading(group, outputs, state, rows.seats, unknown)
             if reading.reads_others and not self.row_wise:
                 raise needs_the_group(reading.explain(code), group)
             if not (rows.seats or seats_agree(group, reading.results, len(state.batch_size))):

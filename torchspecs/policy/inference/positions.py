@@ -81,7 +81,8 @@ def _ask(
         return question(Arguments(observation, mask, "allowed"), str(agent))
     except NeedsGroupError as error:
         raise SetupError(
-            f"a search asks one player at a time, and {error.reason} {_WITHOUT}"
+            "this policy cannot guide a search, which asks one player at a time:"
+            f" {error.reason} {_WITHOUT}"
         ) from error
     except SetupError as error:
         raise SetupError(

@@ -34,6 +34,7 @@ def simulator_forms(env: EnvBase) -> dict[str, NativeForm]:
 def _form(simulation: Simulation, group: Group) -> NativeForm:
     agents = (simulation.group_map or {}).get(group.name, [])
     form = NativeForm(tuple(map(str, agents)), team=simulation.teams.get(group.name))
+    form = form._replace(takes_turns=bool(simulation.turn_based))
     native = simulation.native_masks.get(group.name)
     if native:
         form = form._replace(source=native.found.source, form=native.request.mask_form)
