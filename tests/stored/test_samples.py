@@ -120,6 +120,8 @@ def test_a_run_whose_frame_stack_was_true_opens(folder, tmp_path):
 def test_a_run_resumes_by_the_call_that_began_it(folder, tmp_path):
     run = shutil.copytree(folder / "runs" / "navigation_gru", tmp_path / "run")
     task, options, _ = samples.RUNS["navigation_gru"]
+    critic = "agents" if folder.name == "release_1" else True  # Format 1 ignored a global state.
     for frames in (40, 48):
         call = {**samples.TINY, **options, "frames": frames}
         assert ts.train(task, out=run, resume=True, **call).frames == frames
+        assert torch.load(run / "checkpoint.pt")["options"]["central_critic"] == critic
