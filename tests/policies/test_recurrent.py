@@ -118,17 +118,20 @@ def test_a_parallel_env_works_once_it_is_wrapped():
     assert batch["recurrent_state"].flatten(2).any(-1).tolist() == [[0, 1, 1, 0, 1]] * 2
 
 
-def test_an_env_that_hides_its_resets_is_refused():
-    with pytest.raises(ts.SetupError, match=r"ts.with_mask\(env\).*InitTracker"):
-        ts.MaskedPolicy(Market(), recurrent="gru")
-
-
 @pytest.mark.parametrize("run", [play, collected, copying_each_step])
 @pytest.mark.parametrize("agents", [None, 3])
-def test_it_is_refused_in_such_an_env_though_it_was_built_on_another(agents, run):
-    policy = ts.MaskedPolicy(ts.with_mask(Market(agents, envs=2)), recurrent="gru")
+@pytest.mark.parametrize("built_on", [ts.with_mask, lambda env: env], ids=["wrapped", "bare"])
+def test_an_env_that_hides_its_resets_is_refused(built_on, agents, run):
+    policy = ts.MaskedPolicy(built_on(Market(agents, envs=2)), recurrent="gru")
     with pytest.raises(ts.SetupError, match=r"ts.with_mask\(env\).*InitTracker"):
         run(Market(agents, envs=2), policy, 8)
+
+
+@pytest.mark.parametrize("wrap", [ts.with_mask, lambda env: TransformedEnv(env, InitTracker())])
+def test_a_policy_that_is_built_on_such_an_env_runs_in_one_that_tells(wrap):
+    policy = ts.MaskedPolicy(Market(envs=2), recurrent="gru")
+    batch = play(wrap(Market(envs=2)), policy, 5)
+    assert batch["recurrent_state"].flatten(2).any(-1).tolist() == [[0, 1, 1, 0, 1]] * 2
 
 
 def test_a_wrong_cell_or_a_net_beside_it_is_refused():

@@ -9,7 +9,13 @@ from tensordict import NestedKey, TensorDictBase
 from tensordict.nn import TensorDictModuleBase
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
-from torchrl.envs import EnvBase, ExplorationType, exploration_type, set_exploration_type
+from torchrl.envs import (
+    EnvBase,
+    ExplorationType,
+    ParallelEnv,
+    exploration_type,
+    set_exploration_type,
+)
 
 from torchspecs._compat.torch import is_eager
 from torchspecs._compat.torch_modules import is_unaltered, shallow_copy
@@ -42,7 +48,7 @@ from torchspecs.spec.tensordicts import as_batch, as_tensordict
 from torchspecs.storage.whole import SavedWhole, mark_built
 from torchspecs.torchrl.masking.action_spec import mask_info
 from torchspecs.torchrl.masking.transform import CARRY, UNSEEN
-from torchspecs.torchrl.policies.memory import pack_carry, require_carrying_env, unpack_carry
+from torchspecs.torchrl.policies.memory import pack_carry, unpack_carry
 from torchspecs.torchrl.spec import spec_of
 
 # Ours, or any function that adds an action to a tensordict.
@@ -315,8 +321,11 @@ def _recurrent_networks(env: EnvBase | Spec, spec: Spec, net: Nets, cell: object
             "`recurrent` picks the default network, and `net` replaces it. Give one. A recurrent"
             " net of your own needs an env with TorchRL's InitTracker and the net's primer."
         )
-    if isinstance(env, EnvBase):
-        require_carrying_env(env, spec)
+    if isinstance(env, ParallelEnv):
+        raise SetupError(
+            "a ParallelEnv passes on only what its specs list, so it would lose the policy's"
+            " memory. Wrap it first: env = ts.with_mask(env)."
+        )
     groups = spec.groups.items()
     return {key: RecurrentNetwork(spec, group, name, DEFAULT_HIDDEN) for key, group in groups}
 

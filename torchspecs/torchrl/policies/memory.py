@@ -3,38 +3,16 @@
 TorchRL hands on an entry of "next" only if the env has a spec for it, but any entry of the root.
 So the new memory is also written at the root, as the carry, and the next step takes it from there.
 `with_mask` clears it when an episode ends. Any other env must mark its first states by "is_init".
-A policy may run in another env than it was built on, so each step checks that one of these holds.
+A policy may run in any env, so it checks at each step that one of these holds.
 """
 
 import torch
-from torchrl.envs import EnvBase, ParallelEnv, SerialEnv
 
 from torchspecs._compat.torch import is_eager
 from torchspecs.errors import SetupError
 from torchspecs.policy.actor import Actor
 from torchspecs.spec.batch import Batch, next_key
-from torchspecs.spec.spec import Spec
-from torchspecs.torchrl.envs.wrapped import layers, transforms_in
-from torchspecs.torchrl.masking.transform import CARRY, UNSEEN, MaskTransform
-
-_HIDES_RESETS = (
-    "this env does not tell a policy when an episode starts, so a memory would last into the next"
-    " one. Wrap it first: env = ts.with_mask(env). Or add TorchRL's InitTracker."
-)
-
-
-def require_carrying_env(env: EnvBase, spec: Spec) -> None:
-    """Raise if `env` would lose the carry, or keep it beyond an episode."""
-    if isinstance(env, ParallelEnv):
-        raise SetupError(
-            "a ParallelEnv passes on only what its specs list, so it would lose the policy's"
-            " memory. Wrap it first: env = ts.with_mask(env)."
-        )
-    *_, base = layers(env)
-    has_wrapped_workers = isinstance(base, SerialEnv) and spec.masking.is_wrapped
-    clears_it = has_wrapped_workers or bool(transforms_in(env, MaskTransform))
-    if not (clears_it or "is_init" in spec.observation_spec.keys()):
-        raise SetupError(_HIDES_RESETS)
+from torchspecs.torchrl.masking.transform import CARRY, UNSEEN
 
 
 def unpack_carry(actor: Actor, state: Batch) -> None:
@@ -45,7 +23,10 @@ def unpack_carry(actor: Actor, state: Batch) -> None:
     if carry is None or is_second_call:
         return
     if _may_hide_a_reset(actor, state):
-        raise SetupError(_HIDES_RESETS)
+        raise SetupError(
+            "this env does not tell a policy when an episode starts, so a memory would last into"
+            " the next one. Wrap it first: env = ts.with_mask(env). Or add TorchRL's InitTracker."
+        )
     for key, part in zip(keys, carry.split(1, -2), strict=True):
         state[key] = part.clone()
 
