@@ -10,7 +10,7 @@ from scipy.stats import chisquare
 from torch import nn
 from torch.testing import assert_close
 
-from torchspecs.kernels.gumbel import Noise, epsilon_greedy_choices, softmax_choices
+from torchspecs.kernels.gumbel import Noise, choices_alone, epsilon_greedy_choices, softmax_choices
 from torchspecs.kernels.layers import run_layers
 
 CASES = st.tuples(
@@ -46,6 +46,15 @@ def test_a_choice_is_allowed_and_has_its_exact_log_probability(case, greedy):
     assert_close(log_prob, expected.float())
     assert log_prob.isfinite().all()
     assert not greedy or choices.equal(torch.stack([log.argmax(-1) for log in logs], -1))
+
+
+@given(CASES, st.booleans())
+def test_a_choice_is_the_same_without_its_log_probability(case, greedy):
+    (logits, mask), branches = drawn(*case), case[1]
+    torch.manual_seed(0)
+    expected, _ = softmax_choices(logits, mask, branches, greedy=greedy, noise=Noise())
+    torch.manual_seed(0)
+    assert choices_alone(logits, mask, branches, None if greedy else Noise()).equal(expected)
 
 
 @given(CASES)
@@ -85,6 +94,7 @@ def test_a_row_that_has_no_distribution_is_left_to_the_checked_code(row, allowed
     scores, mask = torch.tensor([[0.0, 0, *row]]), torch.tensor([[1, 1, *allowed]]).bool()
     for greedy in (True, False):
         assert softmax_choices(scores, mask, (2, 2), greedy=greedy, noise=Noise()) is None
+        assert choices_alone(scores, mask, (2, 2), None if greedy else Noise()) is None
         assert epsilon_greedy_choices(scores, mask, (2, 2), 1 - greedy, Noise()) is None
 
 

@@ -4,6 +4,7 @@ import copy
 import traceback
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from itertools import chain
 from operator import attrgetter
 from pathlib import Path
 from typing import Any, TypeVar
@@ -88,7 +89,8 @@ class Fingerprint:
         for part in module.modules():
             tables += part._modules, part._parameters, part._buffers
             tables += _own_hooks(part)
-        self._tables = tables
+        self._empty = [table for table in tables if not table]
+        self._filled = [table.values() for table in tables if table]
         # Lazy and sparse weights have no memory to point to.
         self._weights = [
             weight
@@ -104,12 +106,12 @@ class Fingerprint:
             if isinstance(vars(part).get(name), int | float | str | None)
         ]
         # Holding the entries keeps their ids from being reused.
-        self._entries = [list(table.values()) for table in tables]
+        self._entries = [list(entries) for entries in self._filled]
         self._taken = self._take()
 
     def _take(self) -> list[object]:
         found: list[object] = [attributes.get(name) for attributes, name in self._settings]
-        found += [id(entry) for table in self._tables if table for entry in table.values()]
+        found += map(id, chain.from_iterable(self._filled))
         found += ["forward" in attributes for attributes in self._attributes]
         found.append(torch.is_autocast_enabled("cpu"))
         for weight in self._weights:
@@ -117,7 +119,7 @@ class Fingerprint:
         return found
 
     def holds(self) -> bool:
-        return self._take() == self._taken
+        return not any(self._empty) and self._take() == self._taken
 
 
 def storage_owner(value: Tensor) -> Tensor:

@@ -144,6 +144,21 @@ def _softmax_choices(
     )
 
 
+def choices_alone(
+    logits: Tensor, mask: Tensor, branches: tuple[int, ...], noise: Noise | None
+) -> Tensor | None:
+    """`softmax_choices` without the log-probability, which is half its work. No noise is greedy."""
+    layout = _layout_of(logits, mask, branches)
+    if layout is None:
+        return None
+    masked = np.where(mask.numpy(), _array(logits), _FORBIDDEN).ravel()
+    choices = layout.argmax(masked if noise is None else masked + noise.gumbel(len(masked)))
+    # A NaN or +inf would have been chosen, and so would -inf where nothing is allowed.
+    if not all_true(np.isfinite(masked[choices + layout.starts])):
+        return None
+    return torch.from_numpy(choices.reshape(layout.choice_shape))
+
+
 def epsilon_greedy_choices(
     values: Tensor, mask: Tensor, branches: tuple[int, ...], epsilon: float, noise: Noise
 ) -> tuple[Tensor, Tensor] | None:

@@ -20,7 +20,7 @@ from torchspecs._compat.torch import is_eager, is_plain_cpu
 from torchspecs.distributions.branch_order import Path
 from torchspecs.distributions.softmax import broken_score, name_row
 from torchspecs.errors import SetupError
-from torchspecs.kernels.gumbel import Noise, epsilon_greedy_choices, softmax_choices
+from torchspecs.kernels.gumbel import Noise, choices_alone, epsilon_greedy_choices, softmax_choices
 from torchspecs.masks.constraints import (
     Constraints,
     all_allowed,
@@ -102,6 +102,7 @@ class Actor:
         self._stores_choices = is_one_index and tuple(part.shape) == choice_shape
         self._collecting_net: Callable[[Batch, Tensor | None], Tensor] | None = None
         self._noise = Noise()
+        self._keeps_records = True
 
     @property
     def memory_keys(self) -> list[Key]:
@@ -301,6 +302,13 @@ class Actor:
             actor._collecting_net = RecordedNet.of(self.net)
         return actor
 
+    def for_actions_alone(self) -> Self:
+        """`for_collecting`, for single calls: it obeys torch's seed, and may skip `record_keys`."""
+        actor = self.for_collecting()
+        actor._noise = Noise()
+        actor._keeps_records = False
+        return actor
+
     def for_given_limits(self) -> Self:
         """This actor with every check, for a new state, in which no constraint is left over."""
         group = self.group
@@ -353,6 +361,12 @@ class StochasticActor(Actor):
         return mask
 
     def _choose_few(self, state: Batch, scores: Tensor, mask: Tensor, *, greedy: bool) -> bool:
+        if not self._keeps_records:
+            noise = None if greedy else self._noise
+            choices = choices_alone(scores, mask, self.group.branches, noise)
+            if choices is not None:
+                self._write_choices(state, choices)
+            return choices is not None
         chosen = softmax_choices(
             scores, mask, self.group.branches, greedy=greedy, noise=self._noise
         )

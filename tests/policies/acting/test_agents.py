@@ -36,6 +36,20 @@ def test_each_player_of_a_self_play_policy_moves_as_in_the_env(recurrent):
         td = env.step_mdp(env.step(td))
 
 
+@pytest.mark.parametrize("kind", [ts.MaskedPolicy, ts.MaskedQPolicy])
+def test_one_players_draws_are_legal_and_follow_the_seed(kind):
+    policy = kind(ts.with_mask(tictactoe()))
+    if kind is ts.MaskedQPolicy:
+        policy.epsilon = 1.0
+    board, mask = np.zeros((3, 3, 2)), np.arange(9) % 4 == 0
+    draws = []
+    for _ in range(2):
+        torch.manual_seed(0)
+        draws.append([policy.act(board, mask, agent=1, greedy=False) for _ in range(40)])
+    assert draws[0] == draws[1]
+    assert set(draws[0]) == {0, 4, 8}
+
+
 def test_one_board_in_a_tensordict_is_pointed_to_act():
     env = ts.with_mask(tictactoe())
     one = env.reset()["player"][0]

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from torchspecs.distributions.branch_order import Path
+from torchspecs.distributions.dependent import DependentCategorical
 from torchspecs.export.graph.fallbacks import Fallbacks
 from torchspecs.export.graph.ports import Named, Port, Ports
 from torchspecs.export.graph.sampling import truncated_normal, uniform_like
@@ -62,6 +63,7 @@ class Decision:
             explores = uniform_like(scores[..., :1]) < actor.epsilon() if sample else None
             return best_choices(scores, actor.group.branches, masks.constraints, masks, explores)
         both = ActionDistribution(actor.group, scores, masks.constraints, masks, validate=False)
+        assert isinstance(both.discrete, DependentCategorical)  # These masks are always walked.
         return both.discrete.take(greedy=not sample)
 
     def continuous(self, *, sample: bool) -> Tensor:

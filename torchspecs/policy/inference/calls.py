@@ -92,7 +92,7 @@ class Inference:
         """`act` in an env of one agent, where nobody has to be told from another."""
         replay = replay_of(actor)
         rows = replay.read(given, 0, replay.actor_keys)
-        with torch.no_grad():
+        with torch.set_grad_enabled(False):  # `no_grad` takes twice as long to enter.
             actions = self._actions(actor, rows, given, greedy=greedy)
         return replay.actions.shaped(actions, rows.leading)
 
@@ -140,8 +140,8 @@ class Inference:
         if 0 in rows.leading:
             return {key: torch.zeros(0) for key in actor.group.action_keys}
         replay = replay_of(actor)
-        if greedy and not rows.leading and self.forward is None and replay.can_record():
-            return replay.recorded_action(rows)
+        if not rows.leading and self.forward is None and replay.can_record():
+            return replay.recorded_action(rows, greedy=greedy)
 
         def decide(state: Batch) -> Tensors:
             if self.forward is None:

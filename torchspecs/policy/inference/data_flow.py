@@ -400,10 +400,10 @@ def _index_put(call: _Call) -> ndarray | None:
             return labels | mask.reshape(mask.shape + (1,) * after) | written
     # Along the axis of an index that has labels, a value may land anywhere.
     shape = list(labels.shape)
-    written = _looked_up(np.zeros(shape, np.int32), indices, call.flow)
-    if written is None:
+    chosen_by = _looked_up(np.zeros(shape, np.int32), indices, call.flow)
+    if chosen_by is None:
         return None
-    places = list(map(_numpy_index, indices))
+    places: list[Any] = list(map(_numpy_index, indices))
     axis = 0
     for place, index in enumerate(indices):
         if index is not None and call.flow.labels(index).any():
@@ -411,7 +411,7 @@ def _index_put(call: _Call) -> ndarray | None:
             places[place] = np.zeros(index.shape, np.int64)
         axis += index.ndim if _is_mask(index) else 1
     landed = np.zeros(shape, np.int32)
-    np.bitwise_or.at(landed, tuple(places), (written | values).reshape(written.shape))
+    np.bitwise_or.at(landed, tuple(places), (chosen_by | values).reshape(chosen_by.shape))
     return labels | landed
 
 

@@ -133,21 +133,18 @@ class Replay:
         """Whether an agent's row is all the state that the actor needs, and it is on the CPU."""
         if self._is_bare and not (self._fingerprint and self._fingerprint.holds()):
             self._fingerprint = Fingerprint(self.actor.net)
-            self._recorded = self.actor.for_collecting() if self.device.type == "cpu" else None
+            self._recorded = self.actor.for_actions_alone() if self.device.type == "cpu" else None
         return self._recorded is not None
 
-    def recorded_action(self, row: Rows) -> Tensors:
-        """The greedy action by the actor as it collects, which spares the calls of its modules.
-
-        That actor draws its noise ahead, so a draw would escape the caller's seed.
-        """
+    def recorded_action(self, row: Rows, *, greedy: bool) -> Tensors:
+        """One row's action by the actor as it collects, which spares the calls of its modules."""
         assert self._recorded is not None
         agent_shape = self.actor.group.agent_shape
         state = Batch(row.tensors, (1,), self._agent_axes)
         for key, value in row.tensors.items() if agent_shape else ():
             state[key] = value.expand(1, *agent_shape, *value.shape[1:])
         try:
-            actions = self.decision(self._recorded.act(state, greedy=True))
+            actions = self.decision(self._recorded.act(state, greedy=greedy))
         except SetupError as error:
             self._refuse_infinity(state, error)
             raise
