@@ -164,6 +164,8 @@ class MaskReader:
     # For a subclass that reads through a wrapper; see `NativeForm`.
     renumbering: tuple[int, ...] = ()
     simulator_choices = (0, 0)
+    # That of the first mask, where there is a `usual_shape`.
+    usual_dtype: np.dtype = np.dtype(bool)
 
     def __init__(
         self, parts: Parts, form: str | None, source: str, *, named_mask: bool, subject: str = ""
@@ -203,6 +205,7 @@ class MaskReader:
         self._shape = self._branches if self.is_joint else (sum(self._branches),)
         if self.layout in (FLAT, ROWS, RESHAPED, TABLE, FLAT_TABLE) and array is not None:
             self.usual_shape = array.shape
+            self.usual_dtype = array.dtype
 
     def read(self, masks: RawMasks) -> np.ndarray:
         """One mask per env or agent, as new bools. None allows everything."""
@@ -213,7 +216,7 @@ class MaskReader:
             alike = alike and {*map(_SHAPE, masks)} == {self.usual_shape}
             stacked = np.array(masks) if alike else None
         if stacked is not None and stacked.dtype.kind in "biuf":
-            allowed = stacked if stacked.dtype == bool else stacked.astype(bool)
+            allowed = stacked.astype(bool, copy=False)
             if allowed is stacked or (allowed == stacked).all():
                 if self.usual_shape != self._shape:
                     allowed = allowed.reshape(-1, *self._shape)

@@ -17,7 +17,6 @@ from torchspecs.masks.layouts import Parts
 
 # Some rows, and their new entries.
 Written = tuple[list[int], dict[str, np.ndarray]]
-_BOOL = np.dtype(bool)
 
 
 class NativeMask:
@@ -141,7 +140,8 @@ class NativeMask:
             )
         # Copied now, since the simulator may refill it; converted later, all at once.
         reader = source.reader
-        if type(mask) is np.ndarray and mask.dtype is _BOOL and mask.shape == reader.usual_shape:
+        is_array = type(mask) is np.ndarray
+        if is_array and mask.dtype is reader.usual_dtype and mask.shape == reader.usual_shape:
             self._offers[reader][row] = mask.tobytes()  # A third of the time of `copy` and `stack`.
         else:
             self._offers[reader][row] = snapshot(mask)
@@ -175,8 +175,9 @@ class NativeMask:
 
 
 def _unpacked(reader: MaskReader, masks: Collection[object]) -> RawMasks:
-    """The masks that `offer` has kept, of which some or all may be the bytes of bools."""
+    """The masks that `offer` has kept, of which some or all may be the bytes of usual arrays."""
     shape = reader.usual_shape or ()
+    dtype = reader.usual_dtype
     if set(map(type, masks)) == {bytes}:
-        return np.ndarray((len(masks), *shape), _BOOL, b"".join(masks))  # type: ignore[arg-type]
-    return [np.ndarray(shape, _BOOL, mask) if type(mask) is bytes else mask for mask in masks]
+        return np.ndarray((len(masks), *shape), dtype, b"".join(masks))  # type: ignore[arg-type]
+    return [np.ndarray(shape, dtype, mask) if type(mask) is bytes else mask for mask in masks]

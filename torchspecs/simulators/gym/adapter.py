@@ -16,6 +16,8 @@ from torchspecs.simulators.gym.action_wrappers import follow_action_wrappers
 from torchspecs.simulators.gym.conversions import first_reset
 from torchspecs.spec.read_spaces import refuse_old_gym
 
+_PLAIN_NUMBERS = {float, int, np.float64, np.float32}
+
 
 def observation_spaces(env: object) -> list[object]:
     """The observation space of each wrapper and of the env inside, outermost first."""
@@ -91,7 +93,7 @@ class GymBatch(Adapter):
             elif self.infos:
                 self.infos.latest[env] = info
             observations.append(observation)
-            rewards.append(reward if type(reward) is float else one_number(reward))
+            rewards.append(reward if type(reward) in _PLAIN_NUMBERS else one_number(reward))
         entries = agent.observations.stack(observations)
         entries["reward"] = np.array(rewards, np.float32).reshape(-1, 1)
         entries["terminated"], entries["truncated"] = _flags(agent, envs, endings)
