@@ -12,7 +12,6 @@ from torchrl.modules import MLP, MaskedCategorical, ProbabilisticActor
 import torchspecs as ts
 from benchmarks.cheap_envs import Flat
 from benchmarks.harness import Result, compare
-from torchspecs.torchrl.internals.core import collector_options
 
 STEPS = 500
 
@@ -28,7 +27,10 @@ class MaskInInfo(Flat):
 
 
 def collecting(env, policy):
-    return iter(Collector(env, policy, frames_per_batch=STEPS, **collector_options())).__next__
+    collector = Collector(
+        env, policy, frames_per_batch=STEPS, auto_register_policy_transforms=False
+    )
+    return iter(collector).__next__
 
 
 def torchrl_collecting():

@@ -9,7 +9,7 @@ import pytest
 SOURCE = Path(__file__).parent.parent / "torchspecs"
 # Underscored, and yet documented: the methods of a named tuple, and those that TorchRL asks a
 # subclass to write. `tests/compat` holds TorchRL to the ones that it has.
-NAMED_TUPLE = {"_replace", "_asdict", "_fields"}
+NAMED_TUPLE = {"_replace", "_asdict", "_fields", "_make"}
 TORCHRL_HOOKS = {"_reset", "_step", "_set_seed", "_call", "_inv_call"}
 BY_NAME = {"getattr", "hasattr", "setattr", "delattr"}
 

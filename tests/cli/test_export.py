@@ -13,14 +13,8 @@ from tests.stored.samples import SETS
 from tests.toys import Bandit
 from torchspecs.cli.exporting import _path_for_group
 from torchspecs.export.metadata import group_in
-from torchspecs.storage.folder import RunFolder
 
 TINY = {"frames": 4, "steps": 4, "epochs": 1, "eval_episodes": 1, "hidden": (4,)}
-
-
-@pytest.fixture(autouse=True)
-def no_curve(monkeypatch):
-    monkeypatch.setattr(RunFolder, "draw", lambda *_: None)
 
 
 def dial():

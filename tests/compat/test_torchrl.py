@@ -7,7 +7,6 @@ import torch
 from torch import nn
 from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode
-from torchrl.collectors import Collector
 from torchrl.data import Categorical, Composite
 from torchrl.envs import EnvBase, GymWrapper, ParallelEnv, Transform
 from torchrl.modules import RandomPolicy
@@ -18,7 +17,6 @@ from torchspecs._compat import torch_modules
 from torchspecs._compat.torch import is_eager
 from torchspecs.torchrl.internals.core import (
     ExtendedComposite,
-    collector_options,
     is_patched,
     set_value_estimator,
     tensordict_being_filled,
@@ -73,12 +71,6 @@ def test_parallel_envs_still_fail_on_an_entry_of_next_that_has_no_spec():
             env.step_and_maybe_reset(td.set(("next", "note"), torch.ones(1)))
     finally:
         env.close(raise_if_closed=False)
-
-
-def test_a_collector_that_can_add_transforms_does_so_where_we_look():
-    parameters = inspect.signature(Collector.__init__).parameters
-    assert set(collector_options()) == {name for name in parameters if "auto_register" in name}
-    assert hasattr(Collector, "_maybe_setup_policy_env_transforms") == bool(collector_options())
 
 
 def test_transforms_have_no_reset_hook_that_we_do_not_know():

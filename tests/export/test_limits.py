@@ -72,9 +72,8 @@ def trained(tmp_path_factory):
         if name not in results:
             make, code = SET_UPS[name]
             tiny = {"frames": 4, "steps": 4, "epochs": 1, "eval_episodes": 1, "hidden": (4,)}
-            with pytest.MonkeyPatch.context() as patch, warnings.catch_warnings():
+            with warnings.catch_warnings():
                 warnings.simplefilter("ignore")
-                patch.setattr(RunFolder, "draw", lambda *_: None)
                 results[name] = ts.train(make(), out=folder / name, **tiny, **code)
         return results[name]
 

@@ -1,3 +1,5 @@
+import inspect
+
 import numpy as np
 import pytest
 import torch
@@ -12,7 +14,6 @@ from torchspecs.algorithms.steps import GroupSteps
 from torchspecs.envs.collect import collect
 from torchspecs.spec.tensordicts import as_batch, as_tensordict
 from torchspecs.torchrl.envs.engine import env_of
-from torchspecs.torchrl.internals.core import collector_options
 from torchspecs.torchrl.policies.base import act_of, actor_of
 
 ENVS = {
@@ -28,7 +29,9 @@ ENVS = {
 
 def collected(env, policy, steps):
     frames = steps // 2 * env.batch_size.numel()
-    collector = Collector(env, policy, frames_per_batch=frames, **collector_options())
+    known = inspect.signature(Collector.__init__).parameters
+    no_transforms = {name: False for name in known if name == "auto_register_policy_transforms"}
+    collector = Collector(env, policy, frames_per_batch=frames, **no_transforms)
     batches = iter(collector)
     return torch.cat([next(batches).clone() for _ in range(2)], -1)
 

@@ -21,8 +21,7 @@ def test_its_policy_and_its_critic_give_what_they_gave(name, best):
     torch.testing.assert_close(values(policy, stored), stored["values"])
 
 
-def test_it_resumes_with_its_history_and_its_buffer(name, tmp_path, monkeypatch):
-    monkeypatch.setattr(RunFolder, "draw", lambda *_: None)
+def test_it_resumes_with_its_history_and_its_buffer(name, tmp_path):
     run = shutil.copytree(FOLDER / name, tmp_path / "run")
     before = RunFolder(run).history()
     ts.train(RUNS[name][0], out=run, resume=True, frames=40)

@@ -28,9 +28,7 @@ slow = partial(pytest.param, marks=pytest.mark.slow)
 
 
 @pytest.fixture
-def train(tmp_path, monkeypatch):
-    monkeypatch.setattr(RunFolder, "draw", lambda *_: None)  # It takes longer than these runs.
-
+def train(tmp_path):
     def run(task, algorithm, **options):
         options = {**SMALL, "overwrite": not options.get("resume"), **options}
         return ts.train(task, algorithm=algorithm, out=tmp_path, **options)

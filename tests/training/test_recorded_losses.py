@@ -15,7 +15,6 @@ from tests.losses.games import Market
 from tests.toys import Bandit
 from torchspecs.algorithms import off_policy
 from torchspecs.algorithms.gradient import Gradient
-from torchspecs.storage.folder import RunFolder
 
 
 class DeadEnd(gym.Env):
@@ -57,7 +56,6 @@ CASES = {
 @pytest.mark.parametrize("name", CASES)
 def test_a_recorded_loss_trains_as_autograd_does(name, tmp_path, monkeypatch):
     algorithm, task = CASES[name]
-    monkeypatch.setattr(RunFolder, "draw", lambda *_: None)
     made = []
 
     def weights(allowed):

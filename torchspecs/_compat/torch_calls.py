@@ -14,6 +14,12 @@ Operator: TypeAlias = torch._ops.OpOverload
 Listener = Callable[[Operator, tuple[object, ...], dict[str, object], object], None]
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 
+# What `to`, `reshape` and `log_softmax` come down to.
+TO_COPY = torch.ops.aten._to_copy
+UNSAFE_VIEW = torch.ops.aten._unsafe_view
+LOG_SOFTMAX = torch.ops.aten._log_softmax
+LOG_SOFTMAX_BACKWARD = torch.ops.aten._log_softmax_backward_data
+
 
 class WatchedCalls(TorchDispatchMode):
     """A context in which each call runs as usual, and is then passed to `listener`."""

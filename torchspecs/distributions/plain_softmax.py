@@ -15,25 +15,25 @@ class PlainSoftmax:
     def __init__(self, logits: Tensor, mask: Tensor) -> None:
         self.mask = mask
         self.logits = torch.where(mask, logits, -math.inf)
-        self._log_probs = self.logits.log_softmax(-1)
+        self.log_softmax = self.logits.log_softmax(-1)
 
     def plain(self) -> "PlainSoftmax":
         return self
 
     def broken_rows(self) -> Tensor:
         """Rows with NaN or +inf among their allowed logits, or only -inf: these are all NaN."""
-        return self._log_probs[..., 0].isnan()
+        return self.log_softmax[..., 0].isnan()
 
     def log_probs(self) -> Tensor:
         """`[..., n]`. No gradient flows back from an entry of -inf."""
-        return _detach_infinite(self._log_probs)
+        return _detach_infinite(self.log_softmax)
 
     def mode(self) -> Tensor:
         return allowed_first(self.logits.detach(), self.mask).argmax(-1)
 
     def sample(self, shape: tuple[int, ...]) -> Tensor:
         # Gumbel noise, as a GPU's running sum is not monotonic and could land on a weight of 0.
-        log_probs = self._log_probs.detach()
+        log_probs = self.log_softmax.detach()
         uniform = torch.rand_like(log_probs.expand(*shape, *log_probs.shape).contiguous())
         noise = -(-uniform.clamp(1e-30, 1 - 2**-24).log()).log()
         return allowed_first(log_probs + noise, self.mask).argmax(-1)
@@ -42,15 +42,15 @@ class PlainSoftmax:
         n = self.mask.shape[-1]
         index = value.long().clamp(0, n - 1)
         shape = torch.broadcast_shapes(index.shape, self.mask.shape[:-1])
-        found = self._log_probs.expand(*shape, n).gather(-1, index.expand(shape).unsqueeze(-1))
+        found = self.log_softmax.expand(*shape, n).gather(-1, index.expand(shape).unsqueeze(-1))
         return torch.where(index == value, _detach_infinite(found.squeeze(-1)), -math.inf)
 
     def entropy(self) -> Tensor:
-        return -(self._log_probs.exp() * _zero_infinite(self._log_probs)).sum(-1)
+        return -(self.log_softmax.exp() * _zero_infinite(self.log_softmax)).sum(-1)
 
     def kl(self, other: "PlainSoftmax") -> Tensor:
-        ours = self._log_probs
-        theirs = other._log_probs
+        ours = self.log_softmax
+        theirs = other.log_softmax
         total = (ours.exp() * (_zero_infinite(ours) - _zero_infinite(theirs))).sum(-1)
         uncovered = ((ours > -math.inf) & (theirs == -math.inf)).any(-1)
         return torch.where(uncovered, math.inf, total)

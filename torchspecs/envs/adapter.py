@@ -55,6 +55,8 @@ class Adapter(Simulation):
         batched: False if the batches are to lack the env axis, of size 1.
         root: The envs' done flags; for a single agent, its group.
         root_spec: What one env has in `root` beside its groups, such as a global "state".
+        tables: `root`, under "", and the groups.
+        unstarted: The envs that have yet to be reset.
         restarted: The envs that began a new episode by themselves in the last step.
         infos: If it is set, `_step` gives it the info of each episode that ends.
         borrowed: The simulators were made elsewhere, so only a call of `close` closes them.
@@ -85,8 +87,8 @@ class Adapter(Simulation):
         self.groups = dict(groups)
         self.root = self.groups.get("") or Table((self.num_envs,))
         self.restarted: set[int] = set()
-        self._tables = {**self.groups, "": self.root}
-        self._unstarted = set() if started else set(self.root.rows)
+        self.tables = {**self.groups, "": self.root}
+        self.unstarted = set() if started else set(self.root.rows)
         self._seeds: dict[int, int] = {}
         self._agent_axes: AgentAxes = {
             (name,): (group.size,) for name, group in groups.items() if name
@@ -192,12 +194,12 @@ class Adapter(Simulation):
         self.restarted.difference_update(chosen)
         if self.infos:
             self._report_interruptions(self.infos, chosen)
-        for table in self._tables.values():
+        for table in self.tables.values():
             table.clear(slice(None) if len(chosen) == self.num_envs else table.rows_of(chosen))
         if due:
             with self._guard.watching({env: {} for env in due}) if self._guard else nullcontext():
                 self._reset(due, [self._seeds.pop(env, None) for env in due], options)
-        self._unstarted.difference_update(chosen)
+        self.unstarted.difference_update(chosen)
         if self.infos:
             self.infos.began(chosen)
         return self._read_tables(with_reward=False)
@@ -222,7 +224,7 @@ class Adapter(Simulation):
                 "only some envs are to be stepped, as break_when_all_done=True needs, but"
                 f" {self.no_partial_step}"
             )
-        if self._unstarted and not self._unstarted.isdisjoint(chosen):
+        if self.unstarted and not self.unstarted.isdisjoint(chosen):
             raise SetupError("the env was stepped before its first reset. Call env.reset() first.")
         for group in self.groups.values():
             group.arrays["reward"] = np.zeros((len(group.rows), 1), np.float32)

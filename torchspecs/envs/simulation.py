@@ -126,7 +126,7 @@ class Simulation:
                 f"a {self.name} cannot draw each env of its batch. Pass the Gymnasium vector env"
                 " itself, or select observations inside each worker."
             )
-        return next(filter(None, map(self._cannot_render, self._renderers() or [None])), None)
+        return next(filter(None, map(self.cannot_render, self._renderers() or [None])), None)
 
     def frames(self, envs: Sequence[int]) -> list[np.ndarray]:
         """The picture of each of these envs."""
@@ -137,7 +137,8 @@ class Simulation:
     def _renderers(self) -> list[Any]:
         return self.simulators
 
-    def _cannot_render(self, renderer: object) -> str | None:
+    def cannot_render(self, renderer: object) -> str | None:
+        """`render_problem` for one simulator."""
         if not callable(getattr(renderer, "render", None)):
             return (
                 f"a {self.name} has no render(). Give it one that returns an [H, W, 3] uint8"

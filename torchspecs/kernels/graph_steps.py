@@ -16,7 +16,13 @@ from numpy import ndarray
 from torch import from_numpy
 
 from torchspecs._compat.torch import fast_linear, has_fast_linear
-from torchspecs._compat.torch_calls import Operator, works_in_place
+from torchspecs._compat.torch_calls import (
+    LOG_SOFTMAX,
+    LOG_SOFTMAX_BACKWARD,
+    TO_COPY,
+    Operator,
+    works_in_place,
+)
 
 aten = torch.ops.aten
 Step = Callable[[], object]
@@ -222,7 +228,7 @@ def _reduce_flags(
 def _log_softmax(out: ndarray, logits: ndarray, axis: int, widens: bool) -> list[Step]:
     """s - log(sum(exp(s))), where s is the logits less their largest."""
     if not _has_short_rows(logits, axis):
-        return _into(aten._log_softmax.out)(out, logits, axis, widens)
+        return _into(LOG_SOFTMAX.out)(out, logits, axis, widens)
     shifted = _by_column(logits).copy()
     weights = np.empty_like(shifted)
     per_row = np.empty_like(shifted[0])
@@ -243,7 +249,7 @@ def _log_softmax_gradient(
 ) -> list[Step]:
     """g - p sum(g)."""
     if not _has_short_rows(gradient, axis):
-        return _into(aten._log_softmax_backward_data.out)(out, gradient, log_probs, axis, dtype)
+        return _into(LOG_SOFTMAX_BACKWARD.out)(out, gradient, log_probs, axis, dtype)
     total = np.empty((*out.shape[:-1], 1), out.dtype)
     return [
         partial(np.einsum, "...i->...", gradient, out=total[..., 0]),
@@ -341,7 +347,7 @@ _ENTRY_BY_ENTRY: dict[Operator, Recipe] = {
 _RECIPES: dict[Operator, Recipe] = {
     **_ENTRY_BY_ENTRY,
     aten.clone.default: _copy,
-    aten._to_copy.default: _copy,
+    TO_COPY.default: _copy,
     aten.zeros.default: _zeros,
     aten.new_zeros.default: _zeros,
     aten.where.self: _where,
@@ -364,6 +370,6 @@ _RECIPES: dict[Operator, Recipe] = {
     aten.cat.default: _into(torch.cat),
     aten.gather.default: _into(torch.gather),
     aten.scatter_add.default: _into(torch.scatter_add),
-    aten._log_softmax.default: _log_softmax,
-    aten._log_softmax_backward_data.default: _log_softmax_gradient,
+    LOG_SOFTMAX.default: _log_softmax,
+    LOG_SOFTMAX_BACKWARD.default: _log_softmax_gradient,
 }

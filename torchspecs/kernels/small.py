@@ -17,7 +17,7 @@ class SmallSoftmax(PlainSoftmax):
     def attempt(cls, logits: Tensor, mask: Tensor) -> "SmallSoftmax | None":
         """Build one, unless a row is empty or its largest allowed logit is not finite."""
         softmax = cls(logits, mask.clone())
-        return None if math.isnan(softmax._log_probs.detach().max()) else softmax
+        return None if math.isnan(softmax.log_softmax.detach().max()) else softmax
 
     def mode(self) -> Tensor:
         return self.logits.argmax(-1)
@@ -25,7 +25,7 @@ class SmallSoftmax(PlainSoftmax):
     def sample(self, shape: tuple[int, ...]) -> Tensor:
         if shape or not is_eager():
             return super().sample(shape)
-        weights = self._log_probs.detach().exp()
+        weights = self.log_softmax.detach().exp()
         is_long = weights.shape[-1] > LONGEST_FLOAT32_ROW
         running = (weights.double() if is_long else weights).cumsum_(-1)
         totals = running[..., -1:]
@@ -35,7 +35,7 @@ class SmallSoftmax(PlainSoftmax):
     def log_prob(self, value: Tensor) -> Tensor:
         if value.dtype == torch.int64 and value.shape == self.mask.shape[:-1] and is_eager():
             try:
-                found = self._log_probs.gather(-1, value.unsqueeze(-1)).squeeze(-1)
+                found = self.log_softmax.gather(-1, value.unsqueeze(-1)).squeeze(-1)
             except RuntimeError:  # A value is out of range.
                 return super().log_prob(value)
             if not found.requires_grad or found.detach().min().item() > -math.inf:
@@ -43,5 +43,5 @@ class SmallSoftmax(PlainSoftmax):
         return super().log_prob(value)
 
     def entropy(self) -> Tensor:
-        finite = torch.threshold(self._log_probs, -math.inf, 0)
-        return (self._log_probs.exp() * finite).sum(-1).neg()
+        finite = torch.threshold(self.log_softmax, -math.inf, 0)
+        return (self.log_softmax.exp() * finite).sum(-1).neg()

@@ -16,7 +16,7 @@ import torch
 from numpy import ndarray
 from torch import Tensor, UntypedStorage
 
-from torchspecs._compat.torch_calls import Operator, WatchedCalls, works_in_place
+from torchspecs._compat.torch_calls import UNSAFE_VIEW, Operator, WatchedCalls, works_in_place
 from torchspecs.kernels.graph_steps import DTYPES, Step, may_overwrite, steps_for
 
 aten = torch.ops.aten
@@ -195,7 +195,7 @@ class _Recording:
 
 @cache
 def _is_view(operator: Operator) -> bool:
-    is_reshape = operator is aten._unsafe_view.default or torch.Tag.inplace_view in operator.tags
+    is_reshape = operator is UNSAFE_VIEW.default or torch.Tag.inplace_view in operator.tags
     return is_reshape or bool(operator.is_view)
 
 

@@ -3,7 +3,7 @@
 import operator
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -83,12 +83,6 @@ class ActionSpec:
         self.continuous_size = len(self.low)
 
     @classmethod
-    def _from_parts(cls, parts: Iterable[ActionPart]) -> Self:
-        spec = cls.__new__(cls)
-        spec._set_parts(parts)
-        return spec
-
-    @classmethod
     def of(cls, space: object) -> "ActionSpec":
         """Read one agent's TorchRL spec, Gymnasium space, ML-Agents spec or Godot dict."""
         if isinstance(space, ActionSpec):
@@ -97,7 +91,7 @@ class ActionSpec:
         unity: Any = getattr(space, "action_spec", space) if isinstance(space, tuple) else space
         if "discrete_branches" in dir(unity):
             return cls(unity.continuous_size, unity.discrete_branches)
-        return cls._from_parts(read_parts(space))
+        return spec_of_parts(read_parts(space))
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -227,6 +221,13 @@ def _each(name: str, bound: float | Sequence[float], size: int) -> tuple[float, 
         return tuple(np.broadcast_to(np.asarray(bound, dtype=float), size).tolist())
     except (TypeError, ValueError) as error:
         raise SpecError(f"{name} is {bound!r:.80}; expected one number or {size}.") from error
+
+
+def spec_of_parts(parts: Iterable[ActionPart]) -> ActionSpec:
+    """The action that consists of these parts."""
+    spec = ActionSpec.__new__(ActionSpec)
+    spec._set_parts(parts)
+    return spec
 
 
 def parts_of(spec: ActionSpec) -> tuple[ActionPart, ...]:

@@ -12,7 +12,7 @@ from torchrl.data import Binary, Composite, TensorSpec
 from torchrl.envs import EnvBase
 
 from torchspecs.errors import IllegalActionError, SetupError, UnknownNameError, unknown_name
-from torchspecs.spec.actions import Actions, ActionSpec, parts_of
+from torchspecs.spec.actions import Actions, ActionSpec, parts_of, spec_of_parts
 from torchspecs.spec.batch import Batch, Key, as_key, as_path
 from torchspecs.spec.branches import branch_layout
 from torchspecs.spec.parts import ActionPart
@@ -238,7 +238,7 @@ def _group(
         name = inner[1:] if inner[0] == "action" else inner
         parts.append(torchrl_part(actions[path], name, leading=len(shape)))
     agent_shape = tuple(shape[actions.ndim :])
-    return Group(prefix, agent_shape, ActionSpec._from_parts(parts), [as_key(p) for p in paths])
+    return Group(prefix, agent_shape, spec_of_parts(parts), [as_key(p) for p in paths])
 
 
 def pick_group(groups: Mapping[str, Group], name: Key | None) -> Group:

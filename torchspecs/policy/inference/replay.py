@@ -22,7 +22,7 @@ from torchspecs.policy.actor import Actor, QActor
 from torchspecs.policy.inference.masks import LimitReader
 from torchspecs.policy.inference.memory import GroupMemory, Memory, group_memory
 from torchspecs.policy.inference.observations import ObservationReader, Tensors
-from torchspecs.spec.actions import ActionSpec
+from torchspecs.spec.actions import spec_of_parts
 from torchspecs.spec.batch import Batch, Key, as_path, next_key
 from torchspecs.spec.parts import ActionPart
 
@@ -101,7 +101,7 @@ class Replay:
         self.observations = ObservationReader(actor)
         self.limits = LimitReader(actor)
         parts = actor.native.parts or [_native_part(part) for part in group.parts]
-        self.actions = ActionCodec(ActionSpec._from_parts(parts), group.action_keys)
+        self.actions = ActionCodec(spec_of_parts(parts), group.action_keys)
         self.agents = math.prod(group.agent_shape)
         self.memory_keys = actor.memory_keys
         self.actor_keys = [*actor.net.in_keys, *self.memory_keys, group.mask_key, group.bounds_key]

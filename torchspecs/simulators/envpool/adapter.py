@@ -74,7 +74,7 @@ class Pool(Adapter):
                 " ts.make or envpool.make."
             )
         # A seed makes a new pool, so it waits until no episode would be cut short.
-        if self._next_seed is not None and self._unstarted.union(envs).issuperset(self.root.rows):
+        if self._next_seed is not None and self.unstarted.union(envs).issuperset(self.root.rows):
             self._driver.seed(self._next_seed)
             self._next_seed = None
         self._start(np.array(sorted(envs), np.int32))
@@ -122,7 +122,7 @@ class Pool(Adapter):
         return None if self.render_problem() else self.frames([0])[0]
 
     def render_problem(self) -> str | None:
-        return self._cannot_render(self.simulator)
+        return self.cannot_render(self.simulator)
 
     def frames(self, envs: Sequence[int]) -> list[np.ndarray]:
         try:

@@ -33,7 +33,7 @@ class GymBatch(Adapter):
         agent = AgentGroup((len(envs),), first.observation_space, first.action_space, mask=None)
         super().__init__(envs, {"": agent}, started=len(envs) == 1)
         self._first_state: tuple[object, object] | None = first_reset(first)
-        self._stepped = self._simulators
+        self._stepped = self.simulators
 
     def observation_names(self, group: str) -> set[str]:
         names = super().observation_names(group)
@@ -43,7 +43,7 @@ class GymBatch(Adapter):
 
     def _guard_with(self, members: Members, settings: GuardSettings) -> None:
         # Around the calls alone, since a mask's own code may step the env to look ahead.
-        self._stepped = WrapperGuard(self._simulators, members, settings).guarded(self._simulators)
+        self._stepped = WrapperGuard(self.simulators, members, settings).guarded(self.simulators)
 
     def _probe(self) -> None:
         observation, info = self._first_state or first_reset(self.gym_env)
@@ -61,19 +61,20 @@ class GymBatch(Adapter):
             observation, info = reset(
                 seed=None if seed is None else short_seed(seed), options=options
             )
-            agent.read_mask(env, observation, info, self._simulators[env])
+            agent.read_mask(env, observation, info, self.simulators[env])
             observations.append(observation)
         agent.observe(envs, observations)
 
     def _step(self, envs: list[int], actions: ByGroup) -> None:
         agent = self.groups[""]
         native = agent.native
+        simulators = self.simulators
         chosen = agent.actions.each(actions[""])
         observations = []
         rewards = []
         endings = {}
         for env in envs:
-            simulator = self._simulators[env]
+            simulator = simulators[env]
             try:
                 result = self._stepped[env].step(chosen[env])
             except (AssertionError, TypeError, ValueError) as error:

@@ -328,7 +328,7 @@ class GymVector(Adapter):
     def render_problem(self) -> str | None:
         too_late = "in SAME_STEP mode an env resets before its last frame can be drawn."
         problem = f"{too_late} {_OTHER_MODE}" if self._resets_in_step else None
-        return self._cannot_render(self.simulator) or problem
+        return self.cannot_render(self.simulator) or problem
 
     def frames(self, envs: Sequence[int]) -> list[np.ndarray]:
         frames = self.simulator.render()

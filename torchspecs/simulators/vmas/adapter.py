@@ -187,7 +187,7 @@ class Vmas(_VmasSimulation, Adapter):
             entries = self._entries(*_sense(self.simulator))
             self._dead = self._dead_now()
         ended = torch.zeros_like(self.simulator.steps, dtype=torch.bool)
-        before = {table: dict(table.arrays) for table in self._tables.values()}
+        before = {table: dict(table.arrays) for table in self.tables.values()}
         self._write(entries, ended, stepped=False)
         if len(envs) < self.num_envs:  # VMAS has sensed all envs again, perhaps with noise.
             for table, old in before.items():

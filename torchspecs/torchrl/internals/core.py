@@ -1,6 +1,5 @@
 """What depends on TorchRL's internals, or differs among its versions 0.11 to 0.15."""
 
-import inspect
 import sys
 from collections.abc import Callable
 from functools import lru_cache
@@ -9,7 +8,6 @@ from typing import Any, Self
 import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import nn
-from torchrl.collectors import Collector
 from torchrl.data import Categorical, Composite
 from torchrl.envs import EnvBase
 from torchrl.objectives import LossModule
@@ -51,12 +49,6 @@ def steps_as(env: EnvBase, kind: type) -> bool:
     """Whether `env` steps and resets by `kind`'s methods."""
     inherited = (getattr(type(env), name) is getattr(kind, name) for name in _STEPPING)
     return all(inherited) and not is_patched(env)
-
-
-def collector_options() -> dict[str, Any]:
-    """Keeps a collector from adding transforms to the env, which 0.15 otherwise warns about."""
-    name = "auto_register_policy_transforms"
-    return {name: False} if name in inspect.signature(Collector.__init__).parameters else {}
 
 
 def set_value_estimator(loss: LossModule, estimator: nn.Module) -> None:
