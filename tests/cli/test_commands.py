@@ -170,7 +170,7 @@ def test_check_fails_on_a_mask_that_was_not_adopted(cli):
 def test_the_flags_reach_the_run(cli):
     flags = "--no-normalize --no-share-params --eval-every 8 --eval-env gym/CartPole-v0"
     flags += " --target-kl 0.02 --lr 1e-3,1e-4 --entropy 0.1,0,0.5 --eval-episodes 2"
-    flags += " --hidden 8,128 --central-critic-agents"
+    flags += " --hidden [8,128] --central-critic-agents"
     cli("train", "gym/CartPole-v1", *TINY, *flags.split(), "--out", "first")
     stored = RunFolder("first").read()
     expected = {"normalize": False, "share_params": False, "eval_every": 8, "target_kl": 0.02}

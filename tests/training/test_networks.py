@@ -13,6 +13,7 @@ from benchmarks import scheduling_envs
 from tests.networks.shaped_envs import Auction, Noise, NoisyTeam, Treasure, box, flags
 from torchspecs.algorithms.adam import ClippedAdam
 from torchspecs.algorithms.critics import shaped as shaped_value
+from torchspecs.spec.tensordicts import as_batch
 from torchspecs.storage.folder import RunFolder
 from torchspecs.torchrl.policies.base import actor_of
 
@@ -245,7 +246,7 @@ def test_a_net_inside_ones_own_module_gets_the_raw_pieces(tmp_path):
     own = torch.nn.Sequential(net)
     policy = ts.train(env, net=own, normalize=True, out=tmp_path, **options).policy
     td = env.reset()
-    torch.testing.assert_close(actor_of(policy).net(td, None)[0], net(td))
+    torch.testing.assert_close(actor_of(policy).net(as_batch(td), None)[0], net(td))
 
 
 def test_a_net_or_weights_from_elsewhere_say_how_to_fix_it(tmp_path):

@@ -143,8 +143,7 @@ def _names(label: str, text: str) -> list[str]:
 
 def _sizes(label: str, text: str) -> list[int | float | str]:
     refuse_cut_number(label, text)
-    # 8,128 is two layers. But no one wants a layer of one unit, and 2,560 is a round size.
-    if re.fullmatch(r"\d,\d{3}", text) and (text[0] == "1" or int(text[0] + text[2:]) % 512 == 0):
+    if re.fullmatch(r"\d,\d{3}", text):
         raise SetupError(
             f"{label} is {text!r}, which is ambiguous: it may be one layer or two. Write"
             f" {text.replace(',', '')} for one, or [{text}] for two."
