@@ -5,7 +5,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from torch import Tensor
+
 from torchspecs.errors import RunError
+from torchspecs.masks.history import Stage
 from torchspecs.missions.scenarios import read_scenarios
 from torchspecs.spec.records import Record, from_record
 from torchspecs.storage.metrics import MetricsFile
@@ -25,6 +28,9 @@ def upgrade_header(content: dict[str, Any]) -> None:
     # None: the run had hooks, of unknown kinds.
     content.setdefault("hooks", None if "mask_hook" in content["needs"] else {})
     _upgrade_spec(content["specs"])
+    may_need_history = "mask_hook" in content["needs"] or content["specs"]["dependent"]
+    if may_need_history and content.get("experience"):
+        _add_blank_histories(content["experience"]["replay"]["columns"])
 
 
 def upgrade_checkpoint(content: dict[str, Any], folder: Path) -> None:
@@ -43,6 +49,14 @@ def options_as_stored(given: Mapping[str, Any], stored: Mapping[str, Any]) -> di
     """`given`, to resume a run with. Format 1 wrote True for the critic that is now "agents"."""
     repeats = given.get("central_critic") is True and stored["central_critic"] == "agents"
     return {**given, "central_critic": "agents"} if repeats else dict(given)
+
+
+def _add_blank_histories(columns: dict[tuple[str, ...], Tensor]) -> None:
+    """Buffers held no history of a mask. A step with a blank one shows the net its stored mask."""
+    for (*prefix, name), masks in list(columns.items()):
+        if name == "action_mask" and prefix[:1] != ["next"]:
+            blank = masks.new_zeros(()).expand(*masks.shape[:-1], len(Stage), masks.shape[-1])
+            columns.setdefault((*prefix, "action_mask_history"), blank)
 
 
 def _upgrade_spec(record: Record) -> None:
