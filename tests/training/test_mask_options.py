@@ -1,5 +1,7 @@
 """`mask`, `mask_form` and `idle_branches` in `make`, `register`, `train` and stored runs."""
 
+from functools import partial
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -41,6 +43,27 @@ def test_make_keeps_the_option_from_an_env_with_a_parameter_of_that_name():
     ts.register("test/stencilled", Stencilled)
     env = ts.make("test/stencilled", mask="doors")
     assert (env.simulator.stencil, env.mask_source) == (None, 'info["doors"]')
+
+
+def dressed(mask=True, mask_form="oval", idle_branches=None):
+    return Offer("info")
+
+
+@pytest.mark.parametrize(
+    "option", [{"mask": False}, {"mask_form": "forbidden"}, {"idle_branches": True}]
+)
+def test_make_refuses_an_option_that_may_be_the_factorys(option):
+    ts.register("test/dressed", dressed)
+    with pytest.raises(ts.SetupError, match="both an option of `make` and a parameter"):
+        ts.make("test/dressed", **option)
+
+
+def test_both_lines_of_that_refusal_work():
+    ts.register("test/dressed", partial(dressed, mask=False))
+    assert first_mask(ts.make("test/dressed")) == ring_mask(0).tolist()
+    assert all(first_mask(ts.make("test/dressed", mask=False)))
+    ts.register("test/dressed", dressed, mask=False)
+    assert all(first_mask(ts.make("test/dressed")))
 
 
 def test_a_factory_that_takes_any_keyword_does_not_swallow_the_option():

@@ -83,6 +83,11 @@ def check_call(create: Factory, kwargs: Mapping[str, object]) -> None:
         ) from error
 
 
+def open_parameters(create: Factory) -> set[str]:
+    """The names of the factory's parameters, less those that a `partial` has bound."""
+    return _signature(create)[0].parameters.keys() - getattr(create, "keywords", {}).keys()
+
+
 def _signature(create: Factory) -> tuple[inspect.Signature, set[str]]:
     """The factory's signature, and the keywords that an env class takes beside it."""
     constructor, extra = constructor_of(create)

@@ -28,7 +28,7 @@ from torchspecs.missions.wrapper import Apply
 from torchspecs.simulators.vmas.internals import is_scenario_class
 from torchspecs.spec.groups import groups_of, mask_spec
 from torchspecs.tasks.building import build_env
-from torchspecs.tasks.factories import Factory, build_with, resolve_factory
+from torchspecs.tasks.factories import Factory, build_with, open_parameters, resolve_factory
 from torchspecs.tasks.skirmish import Skirmish, in_reach
 from torchspecs.tasks.task import Task
 
@@ -191,6 +191,7 @@ def make(
     """
     task = task_id if isinstance(task_id, Task) else find_task(task_id)[1]
     mask_options = {name: kwargs.pop(name) for name in MASK_OPTIONS if name in kwargs}
+    _refuse_shared_names(task, mask_options)
     try:
         env = build_env(
             task,
@@ -217,6 +218,21 @@ def make(
             " num_envs out, or give the factory a `num_envs` parameter."
         )
     return env
+
+
+def _refuse_shared_names(task: Task, mask_options: Mapping[str, object]) -> None:
+    """Raise for an option that may be the factory's: taken as ours, it would lose the mask."""
+    if not mask_options or task.constructor is None:
+        return
+    parameters = open_parameters(task.constructor())
+    for name, value in mask_options.items():
+        names_a_place = name == "mask" and isinstance(value, str)  # The env shows if it is one.
+        if name in parameters and not names_a_place:
+            raise SetupError(
+                f"`{name}` is both an option of `make` and a parameter of the task's factory. For"
+                f" the factory: ts.register(name, functools.partial(factory, {name}=...)). For the"
+                f" action mask: ts.register(name, factory, {name}=...)."
+            )
 
 
 def action_mask_spec(env_or_task_id: object) -> Composite:
