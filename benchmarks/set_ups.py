@@ -37,10 +37,21 @@ def factory_with_missions():
     return ts.with_missions(Flat(), {"a": 0, "b": 1}, apply=lambda env, mission: None)
 
 
-def net(activation):
+def layers():
     return nn.Sequential(
-        nn.Linear(64, 64), activation(), nn.Linear(64, 64), activation(), nn.Linear(64, 32)
+        nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 32)
     )
+
+
+class OwnModule(nn.Module):
+    """The same layers in a class that is not recorded."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers = layers()
+
+    def forward(self, observation):
+        return self.layers(observation)
 
 
 def same_mask(td, chosen=None):
@@ -53,8 +64,8 @@ SET_UPS = {
     "A hook": (Flat, {"mask_hook": same_mask}),
     "Missions": (with_missions, {}),
     "A factory that returns a wrapped env": (factory_with_missions, {}),
-    "Your own Sequential of Linear and ReLU": (Flat, {"net": net(nn.ReLU), "network": None}),
-    "Any other net of your own": (Flat, {"net": net(nn.GELU), "network": None}),
+    "Your own Sequential of Linear and ReLU": (Flat, {"net": layers(), "network": None}),
+    "The same in a module class of your own": (Flat, {"net": OwnModule(), "network": None}),
     "Continuous actions": (Continuous, {}),
     "A Dependent rule": (Flat, {"rule": ts.Dependent(same_mask)}),
     "A TorchRL transform on the env": (with_transform, {}),

@@ -1,4 +1,4 @@
-"""Training time to a greedy return of 7 on Taxi, against a tuned MaskablePPO, on 5 seeds."""
+"""Training time to a greedy return of 7 on Taxi, against a tuned MaskablePPO."""
 
 import statistics
 import tempfile
@@ -17,6 +17,8 @@ from benchmarks.harness import Result
 from torchspecs.evaluation.evaluator import Evaluator
 
 TARGET, MOST_FRAMES = 7, 400_000
+# A seed takes 50,000 to 300,000 frames, so the median of a few says little.
+SEEDS = 25
 # The best of five settings that were tried for it.
 TUNED = {"n_steps": 128, "batch_size": 256, "n_epochs": 4, "learning_rate": 3e-3, "gamma": 0.95}
 
@@ -63,7 +65,7 @@ def run() -> Iterator[Result]:
         evaluating[-1] += time.perf_counter() - start
         return result
 
-    for seed in range(5):
+    for seed in range(SEEDS):
         evaluating.append(0.0)
         with tempfile.TemporaryDirectory() as out, patch.object(Evaluator, "play", timed):
             start = time.perf_counter()
