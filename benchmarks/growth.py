@@ -13,7 +13,7 @@ from torchrl.envs import EnvBase
 import torchspecs as ts
 from benchmarks.harness import Result, compare
 
-# Large enough that the policy acts in torch at both sizes: the profiler does not see NumPy's bytes.
+# The profiler does not see NumPy's bytes. At this size, torch runs all but the net's first layer.
 BASE = {"envs": 64, "agents": 4, "actions": 20}
 
 

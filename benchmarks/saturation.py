@@ -6,9 +6,10 @@ from collections.abc import Iterator
 from benchmarks.harness import Result
 from torchspecs.algorithms.ppo import PPO
 from torchspecs.tasks.registry import find_task
-from torchspecs.torchrl.spec import spec_of
+from torchspecs.torchrl.spec import spec_of, tensor_spec_of
 from torchspecs.training.env_config import EnvConfig
 from torchspecs.training.models import add_critics, build_policy
+from torchspecs.training.network_config import choose_networks
 from torchspecs.training.options import Options
 from torchspecs.training.worker import Worker
 
@@ -17,7 +18,8 @@ def run() -> Iterator[Result]:
     for task in ("gym/Taxi-v4", "vmas/navigation", "pettingzoo/connect_four"):
         options = Options.of(find_task(task)[1].tuned["ppo"])
         env = EnvConfig.of(task, options).build(options.num_envs, 0)
-        policy = build_policy(spec_of(env), options, None, None)
+        networks = choose_networks(tensor_spec_of(env), options, None, None)
+        policy = build_policy(spec_of(env), options, None, None, networks)
         add_critics(spec_of(env), policy, options, None)
         learner = PPO(env, policy, options)
         times = []
