@@ -9,11 +9,14 @@ import pytest
 import torch
 from gymnasium import spaces
 from torch import nn
+from torch.nn.utils import prune
 
 import torchspecs as ts
 from tests.toys import Bandit, Ring
 from tests.training.tasks import QUICK, Doors, Gauges, Recall
+from tests.training.team_tasks import LongWait
 from tests.training.test_runs import same_weights
+from torchspecs.algorithms.ppo import GroupLearner
 from torchspecs.storage.folder import RunFolder
 from torchspecs.training.options import Options
 
@@ -77,6 +80,40 @@ def test_evaluations_follow_eval_every_on_eval_env_and_the_best_weights_are_kept
     assert same_weights(ts.load(result.out, best=True), policies[4 * BATCH])
     replaced = train(frames=BATCH, overwrite=True, eval_env=paying(-1), **options)
     assert same_weights(ts.load(result.out, best=True), replaced.policy)
+
+
+@pytest.mark.parametrize("algorithm", ["ppo", "dqn", "sac"])
+def test_a_callback_that_replaces_the_parameters_is_refused(train, algorithm):
+    def reload(now, assign):
+        now.policy.load_state_dict(copy.deepcopy(now.policy.state_dict()), assign=assign)
+
+    train(Doors, algorithm=algorithm, callback=partial(reload, assign=False))
+    with pytest.raises(ts.SetupError, match="without `assign=True`"):
+        train(Doors, algorithm=algorithm, callback=partial(reload, assign=True), overwrite=True)
+
+
+def test_a_callback_that_prunes_a_net_with_target_weights_is_refused(train):
+    net = nn.LazyLinear(2)
+    task = partial(Bandit, spaces.Discrete(2))
+    with pytest.raises(ts.SetupError, match="Prune or reparametrise the net before `train`"):
+        train(task, algorithm="dqn", net=net, callback=lambda _: prune.identity(net, "weight"))
+
+
+@pytest.mark.parametrize(("eval_env", "lengths"), [(None, [8, 8, 8]), (LongWait(5), [8, 10, 12])])
+def test_a_move_waits_for_its_outcome_only_while_its_game_goes_on(
+    tmp_path, monkeypatch, eval_env, lengths
+):
+    learned = []
+    prepare = GroupLearner.prepare
+
+    def spy(self, steps, *held):
+        learned.append(steps.batch_size[1])
+        return prepare(self, steps, *held)
+
+    monkeypatch.setattr(GroupLearner, "prepare", spy)
+    options = {"frames": 24, "steps": 8, "eval_every": 8, "eval_episodes": 1, "out": tmp_path}
+    ts.train(LongWait(5), eval_env=eval_env, **options)
+    assert learned == lengths
 
 
 def test_an_eval_env_leaves_the_training_episodes_whole(tmp_path):

@@ -81,6 +81,9 @@ class Algorithm(ABC, Generic[Policy]):
         """Learn against an opponent: in each game, only one agent's moves are the policy's."""
         self._checks = []
 
+    def restart(self) -> None:
+        """The next batch begins new episodes, though those of the last one have not ended."""
+
     def resume_at(self, progress: float) -> None:
         """Set what a resumed run's first batch is collected with."""
 

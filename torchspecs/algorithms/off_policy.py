@@ -243,6 +243,7 @@ class OffPolicy(Algorithm[Policy]):
             self._recorded_branches = branches
         elif not self._gradient.refresh():
             return self._gradient
+        self._targets.require_same_weights()
         self._adam = ClippedAdam(self.optimizer)  # The weights may lie elsewhere by now.
         return self._gradient
 

@@ -171,6 +171,9 @@ class PPO(Algorithm[MaskedPolicy]):
                 adam.step()
         return {"entropy": statistics.fmean(float(each["entropy"]) for each in by_group), **figures}
 
+    def restart(self) -> None:
+        self._pending.drop()
+
     def _minibatches(
         self, steps: Batch, held: int, held_moves: Mapping[str, Tensor]
     ) -> Iterator[Tensor]:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from torchspecs._compat.torch import lerp_all
 from torchspecs._compat.torch_modules import using_weights
+from torchspecs.errors import SetupError
 from torchspecs.policy.actor import Actor
 from torchspecs.spec.tensordicts import as_batch
 
@@ -32,6 +33,16 @@ class Targets:
             for key, target in targets.items(True, True):
                 self._online.append(online[key])
                 self._targets.append(target.data)
+
+    def require_same_weights(self) -> None:
+        """Raise if a module no longer has a weight under the name that its target has."""
+        for module, targets in self._by_module.items():
+            names = set(TensorDict.from_module(module).keys(True, True))
+            if not names.issuperset(targets.keys(True, True)):
+                raise SetupError(
+                    "the callback renamed a weight, as pruning does, so the target network no"
+                    " longer fits. Prune or reparametrise the net before `train`."
+                )
 
     @contextmanager
     def using(self, modules: Iterable[nn.Module]) -> Iterator[None]:

@@ -8,7 +8,7 @@ from typing import Any
 from torchrl.envs import EnvBase
 
 from torchspecs.algorithms.base import Algorithm
-from torchspecs.errors import RunError
+from torchspecs.errors import RunError, SetupError
 from torchspecs.evaluation.constraint_figures import illegal_actions
 from torchspecs.evaluation.scores import Evaluation
 from torchspecs.missions.env import numbering_of
@@ -128,6 +128,7 @@ class Training:
                 return evaluation
             if evaluation is not None and self.shares_env:
                 self.collection.restart()
+                self.algorithm.restart()
                 self._metrics.restart()
             self._save_if_due()
         return evaluations.last()
@@ -172,7 +173,14 @@ class Training:
             stop=self._stop,
             set_mission_weights=self.collection.set_mission_weights,
         )
+        weights = set(now.policy.parameters())
         self.callback(now)
+        if not weights.issuperset(now.policy.parameters()):
+            raise SetupError(
+                "the callback gave the policy new parameters, which the optimiser would not train."
+                " Change the values of the old ones, as `load_state_dict` does without"
+                " `assign=True`."
+            )
 
     def _save_if_due(self) -> None:
         with self._interrupts.deferred():

@@ -43,6 +43,12 @@ class PendingMoves:
         self._hold(steps, {group.name: _cut_off(group, steps) for group in groups})
         return steps, due
 
+    def drop(self) -> None:
+        """Forget the moves that wait: their episodes were broken off, so no outcome will come."""
+        self._waited = {}
+        self._held = None
+        self._held_moves = {}
+
     def _longest_wait(self, group: Group, batch: Batch) -> int:
         """The most steps that a move has waited for its outcome, in earlier batches too."""
         moves, waits = _moves_and_waits(group, batch)
