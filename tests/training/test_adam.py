@@ -24,3 +24,16 @@ def test_it_steps_as_torchs_adam_with_clipping_does():
     torch.testing.assert_close(list(ours), list(theirs), atol=1e-5, rtol=0)
     found, expected = (each.state_dict()["state"] for each in (adam, stock))
     torch.testing.assert_close(found, expected, atol=1e-5, rtol=0)
+
+
+def test_a_sparse_gradient_steps_as_the_dense_one_does():
+    table = torch.randn(5, 3)
+    nets = [
+        nn.Embedding.from_pretrained(table.clone(), freeze=False, sparse=sparse)
+        for sparse in (True, False)
+    ]
+    for net in nets:
+        net(torch.tensor([1, 3, 1])).sin().sum().backward()
+        ClippedAdam(torch.optim.Adam(net.parameters(), fused=True)).step()
+    assert not torch.equal(nets[0].weight, table)
+    torch.testing.assert_close(nets[0].weight, nets[1].weight)

@@ -62,6 +62,7 @@ class _FlatGradient:
 
     def __init__(self, adam: torch.optim.Adam, weights: list[Tensor]) -> None:
         self._weights = weights
+        self._has_sparse = any(each.grad is not None and each.grad.is_sparse for each in weights)
         sizes = [weight.numel() for weight in weights]
         self._vector = weights[0].new_zeros(sum(sizes))
         # The fused step needs each gradient laid out as its weight is.
@@ -73,7 +74,10 @@ class _FlatGradient:
 
     def gather(self) -> float:
         """Fill the vector from each weight's `grad`, and return its norm."""
-        copy_all(self._pieces, [each.grad for each in self._weights if each.grad is not None])
+        gradients = [each.grad for each in self._weights if each.grad is not None]
+        if self._has_sparse:
+            gradients = [gradient.to_dense() for gradient in gradients]
+        copy_all(self._pieces, gradients)
         return float(torch.linalg.vector_norm(self._vector))
 
     def step(self, scale: float) -> None:
