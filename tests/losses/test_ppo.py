@@ -13,6 +13,7 @@ from torchrl.objectives import ClipPPOLoss
 from torchrl.objectives.value import GAE
 
 import torchspecs as ts
+from tests.toys import Ring
 from torchspecs.algorithms import ppo
 from torchspecs.algorithms.returns.advantage import AdvantageEstimator
 from torchspecs.spec.groups import Group
@@ -208,3 +209,15 @@ def test_where_everyone_acts_the_loss_is_torchrls_with_the_same_options(options)
     for key, value in expected.items():
         torch.testing.assert_close(found[key], value, atol=1e-5, rtol=1e-4)
     assert {key for key in found.keys() if key.startswith("loss")} <= set(expected.keys())
+
+
+def test_the_value_is_clipped_around_the_one_that_the_estimator_saw():
+    env = ts.with_mask(Ring())
+    policy = ts.MaskedPolicy(env)
+    critic = torch.nn.Linear(1, 1)
+    loss = ts.make_loss("ppo", policy, critic=critic, clip_value=0.1)
+    with torch.no_grad():
+        batch = loss.value_estimator(env.rollout(5, policy))
+        before = loss(batch)["value_clip_fraction"]
+        critic.bias += 1
+    assert (before, loss(batch)["value_clip_fraction"]) == (0, 1)

@@ -88,8 +88,8 @@ class CriticModule(TensorDictModuleBase):
 class DecisionGAE(TensorDictModuleBase):
     """An `AdvantageEstimator` as a value estimator, for a batch whose last dimension is time.
 
-    It writes `"advantage"`, `"value_target"` and, where agents can wait, `"credited"`: the moves
-    whose outcome the batch holds.
+    It writes `"advantage"`, `"value_target"`, the `"state_value"` that `clip_value` measures from
+    and, where agents can wait, `"credited"`: the moves whose outcome the batch holds.
     """
 
     def __init__(self, estimator: AdvantageEstimator, critic: TensorDictModuleBase) -> None:
@@ -97,7 +97,8 @@ class DecisionGAE(TensorDictModuleBase):
         self.estimator = estimator
         self.critic = critic
         self.in_keys = [*critic.in_keys, "next"]
-        self.out_keys = [estimator.group.key("advantage"), estimator.group.key("value_target")]
+        names = ("advantage", "value_target", "state_value")
+        self.out_keys = [estimator.group.key(name) for name in names]
 
     @property
     def gamma(self) -> float:
@@ -116,6 +117,7 @@ class DecisionGAE(TensorDictModuleBase):
             raise SetupError("advantages need a batch whose last dimension is time; got one step.")
         value = self._value(tensordict)
         next_value = self._value(tensordict.get("next"))
+        tensordict.set(self.estimator.group.key("state_value"), value.unsqueeze(-1))
         credited = write_advantages(self.estimator, tensordict, value, next_value)
         if credited is not None:
             tensordict.set(self.estimator.group.key("credited"), credited)
