@@ -164,3 +164,20 @@ def test_a_transform_that_does_no_harm_is_not_blamed():
         warnings.simplefilter("error", UserWarning)
         unmasked.rollout(5, ts.MaskedPolicy(unmasked))
         renamed.rollout(5, ts.MaskedPolicy(renamed, mask_hook=lambda td: td["legal"]))
+
+
+class Refills(gym.ObservationWrapper):
+    def __init__(self):
+        super().__init__(Ring(length=2))
+        self.shown = self.observation_space.sample()
+
+    def observation(self, observation):
+        self.shown[:] = observation
+        return self.shown
+
+
+def test_a_rollout_keeps_each_observation_of_a_wrapped_env_that_refills_one_array():
+    env = ts.with_mask(GymWrapper(Refills(), categorical_action_encoding=True))
+    steps = env.rollout(4, break_when_any_done=False)
+    assert steps["observation"].flatten().tolist() == [0, 1, 0, 1]
+    assert steps["next", "observation"].flatten().tolist() == [1, 2, 1, 2]

@@ -6,7 +6,7 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 from torchrl.data import Composite
-from torchrl.envs import Compose, EnvBase, Transform
+from torchrl.envs import Compose, EnvBase, GymLikeEnv, Transform
 
 from torchspecs.envs.registry import simulation_of
 from torchspecs.masks.discovery.request import Found, MaskRequest
@@ -108,6 +108,9 @@ class MaskTransform(LayerTransform):
         self._carry_keys = [group.key(CARRY) for group in groups.values()]
         self._unseen_keys = [group.key(UNSEEN) for group in groups.values()]
         self._carries: dict[Key, Tensor] = {}
+        # TorchRL's `GymWrapper` hands on the simulator's own arrays, which it may refill.
+        lends = isinstance(innermost(env), GymLikeEnv)
+        self._lent_keys = list(env.observation_spec.keys(True, True)) if lends else []
 
     def transform_action_spec(self, action_spec: Composite) -> Composite:
         return MaskedActionSpec.of(action_spec, self._info)
@@ -122,12 +125,12 @@ class MaskTransform(LayerTransform):
             done = next_tensordict.get("done", None)
             if done is not None and done.all():
                 _clear(self._carries.values())
-        return super()._step(tensordict, next_tensordict)
+        return super()._step(tensordict, self._with_own_copies(next_tensordict))
 
     def _reset(
         self, tensordict: TensorDictBase | None, tensordict_reset: TensorDictBase
     ) -> TensorDictBase:
-        first = super()._reset(tensordict, tensordict_reset)
+        first = super()._reset(tensordict, self._with_own_copies(tensordict_reset))
         if self._carries and self.envs_to_reset(tensordict) is None:
             _clear(self._carries.values())
             passed = () if tensordict is None else tensordict.keys(True)
@@ -136,6 +139,13 @@ class MaskTransform(LayerTransform):
                 first.update(self._carries, clone=True)
             self._carries = {}
         return first
+
+    def _with_own_copies(self, state: TensorDictBase) -> TensorDictBase:
+        for key in self._lent_keys:
+            value = state.get(key, None)
+            if isinstance(value, Tensor):
+                state.set(key, value.clone())
+        return state
 
 
 def _clear(entries: Iterable[Tensor]) -> None:
