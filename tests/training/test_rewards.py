@@ -8,8 +8,10 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 from gymnasium.wrappers import TransformObservation
+from torchrl.data import Categorical, Composite, Unbounded
 from torchrl.envs import (
     ChessEnv,
+    EnvBase,
     OpenSpielEnv,
     RenameTransform,
     StepCounter,
@@ -108,3 +110,24 @@ def test_players_who_share_an_action_are_refused(train, turn, is_refused):
     env = TransformObservation(Ring(), lambda t: {"turn": np.float32([turn(np.sum(t))])}, space)
     with pytest.raises(ts.SetupError, match="took turns") if is_refused else nullcontext():
         train(env)
+
+
+class Unpaid(EnvBase):
+    def __init__(self):
+        super().__init__()
+        self.observation_spec = Composite(observation=Unbounded((1,)))
+        self.action_spec = Categorical(2)
+
+    def _set_seed(self, seed):
+        pass
+
+    def _reset(self, tensordict):
+        return self.observation_spec.zero()
+
+    def _step(self, tensordict):
+        return self.observation_spec.zero().update(self.full_done_spec.one())
+
+
+def test_an_env_without_a_reward_spec_is_told_to_set_one(train):
+    with pytest.raises(ts.SetupError, match="`reward_spec` is empty"):
+        train(Unpaid())

@@ -42,6 +42,11 @@ def _refuse_unpaid(groups: list[Group], present: set[Key], keys: list[Key]) -> N
     for group in groups:
         if group.key("reward") in present or "reward" in present:
             continue
+        if not keys:
+            raise SetupError(
+                f"{group} has no reward, since the env's `reward_spec` is empty. Set it, as in"
+                ' `self.reward_spec = Unbounded((1,))`, and write "reward" in `_step`.'
+            )
         found = f"{group} has no reward at {group.key('reward')!r}; the env pays {listed(keys, 4)}."
         rename = f"TransformedEnv(env, RenameTransform([{keys[0]!r}], [{group.key('reward')!r}]))"
         if len(keys) > len(groups) == 1:
