@@ -17,11 +17,13 @@ from torchrl.data import LazyTensorStorage, ReplayBuffer
 from torchrl.envs import (
     Compose,
     EnvBase,
+    ExplorationType,
     GymWrapper,
     InitTracker,
     ParallelEnv,
     SerialEnv,
     TransformedEnv,
+    set_exploration_type,
 )
 from torchrl.modules import GRUModule, ProbabilisticActor
 from torchrl.objectives.value import GAE
@@ -141,6 +143,21 @@ def test_a_dead_end_in_a_copy_of_a_draw_says_how_to_act_again():
     td = policy(env.reset())
     with pytest.raises(ts.NoLegalActionError, match=r"earlier call.*policy\(state.clone\(\)\)"):
         [policy(td.clone()) for _ in range(30)]
+
+
+@pytest.mark.parametrize("kind", POLICIES)
+@pytest.mark.parametrize("rule", [ts.Dependent(same_twice), ts.Joint(lambda td: torch.eye(3) < 1)])
+def test_stored_draws_are_refused_until_the_envs_masks_are_put_back(rule, kind):
+    env = ts.with_mask(Bandit(spaces.MultiDiscrete([3, 3]), length=30), rule)
+    policy = POLICIES[kind](env)
+    with torch.no_grad():
+        steps = env.rollout(30, policy)
+    with pytest.raises(ts.SetupError, match=r"steps.pop\('action_mask_history'\)"):
+        policy(steps)
+    steps["action_mask"] = steps.pop("action_mask_history")[..., 0, :]
+    with set_exploration_type(ExplorationType.DETERMINISTIC):
+        fresh = env.reset().expand(30).clone().set("observation", steps["observation"])
+        assert torch.equal(policy(steps)["action"], policy(fresh)["action"])
 
 
 HOOKED = {

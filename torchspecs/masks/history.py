@@ -17,6 +17,7 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from torchspecs._compat.torch import is_eager, times_changed
+from torchspecs.errors import SetupError
 from torchspecs.masks.constraints import Constraints, read_constraints, where_rows
 from torchspecs.spec.batch import Batch, Key, as_path
 from torchspecs.spec.groups import Group
@@ -106,6 +107,24 @@ def before_draw(mask: Tensor) -> Tensor:
     if mask.is_cpu and not mask.equal(draw.history.select(-2, Stage.DRAW.value)):
         return mask
     return draw.history.select(-2, Stage.HOOKS.value).clone()
+
+
+def refuse_stored_draw(group: Group, state: Batch) -> None:
+    """Raise for a finished step that still holds the mask of its dependent draw.
+
+    A new choice would depend on the stored one. Nor is the draw taken back, since that would also
+    take back a filter that the caller has applied since, wherever it left the mask as it was.
+    """
+    key = history_key(group)
+    if ("next", "done") not in state or key not in state or not is_eager():
+        return
+    if not mask_at(group, state, Stage.HOOKS).equal(state[group.mask_key].bool()):
+        raise SetupError(
+            "these are stored steps, whose masks allow only what fits the Joint or Dependent"
+            " choices that were made then. To act in their states again, put the env's masks back:"
+            f" steps[{group.mask_key!r}] = steps.pop({key!r})[..., 0, :]. If you refilled this"
+            ' tensordict for a new state, delete its "next".'
+        )
 
 
 def constraints_before_draw(

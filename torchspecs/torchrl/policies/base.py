@@ -27,6 +27,7 @@ from torchspecs.masks.history import (
     before_draw,
     fresh_key,
     history_key,
+    refuse_stored_draw,
     remember_draw,
 )
 from torchspecs.masks.rules import Rules
@@ -155,6 +156,7 @@ class PolicyBase(SavedWhole, TensorDictModuleBase):
                 _refuse_ignored_constraints(actor, passed)
             if isinstance(state.get(group.mask_key), Tensor):
                 state[group.mask_key] = before_draw(state[group.mask_key])
+                refuse_stored_draw(group, state)
             try:
                 state = actor.act(state, greedy=greedy)
             except NoLegalActionError as error:
