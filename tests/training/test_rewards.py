@@ -131,3 +131,8 @@ class Unpaid(EnvBase):
 def test_an_env_without_a_reward_spec_is_told_to_set_one(train):
     with pytest.raises(ts.SetupError, match="`reward_spec` is empty"):
         train(Unpaid())
+
+
+def test_a_batch_of_games_that_also_give_their_state_as_text_trains(train):
+    game = partial(OpenSpielEnv, "tic_tac_toe", return_state=True)
+    assert train(game, num_envs=4, frames=64).frames == 64
