@@ -93,7 +93,7 @@ def _one_row_per_agent(group: Group, frames: Batch) -> Batch:
 
 def without_following(steps: Batch, kept: Iterable[Key] = ()) -> Batch:
     """The states that were acted in, with their actions and the `kept` entries of "next"."""
-    now = [key for key in steps if as_path(key)[0] not in ("next", "collector")]
+    now = [key for key in steps if as_path(key)[0] != "next"]
     return steps.select([*now, *kept])
 
 
@@ -129,5 +129,6 @@ def _repeats(steps: Batch, following: Batch, keys: Iterable[Key]) -> Tensor:
     same[:, -1] = False
     for key in keys:
         equal = (steps[key][:, 1:] == following[key][:, :-1]).unsqueeze(-1).flatten(2)
-        same[:, :-1] &= equal.view(torch.uint8).amin(-1).bool()  # `all` is far slower.
+        if equal.numel():
+            same[:, :-1] &= equal.view(torch.uint8).amin(-1).bool()  # `all` is far slower.
     return same

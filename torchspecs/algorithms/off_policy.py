@@ -22,6 +22,7 @@ from torchspecs.algorithms.replay.n_step import draw_windows, greedy_transitions
 from torchspecs.algorithms.replay.scales import RewardScales
 from torchspecs.algorithms.replay.turn_gaps import TurnGaps
 from torchspecs.algorithms.steps import UNPADDED_KEY, GroupSteps, stand_ins_for
+from torchspecs.algorithms.taken_names import refuse_taken_names
 from torchspecs.algorithms.targets import Targets, materialise
 from torchspecs.algorithms.td import TDSettings
 from torchspecs.errors import SpecError, TorchSpecsError
@@ -94,6 +95,7 @@ class OffPolicy(Algorithm[Policy]):
     def __init__(self, env: EnvBase, policy: Policy, options: Options) -> None:
         super().__init__(env, policy, options)
         self.actors = actors_of(policy)
+        refuse_taken_names(self.actors, off_policy=True)
         self.teams = self._find_teams()
         for actor in self.actors:
             materialise(actor, actor.net, None)

@@ -29,6 +29,7 @@ from torchspecs.algorithms.minibatches import (
 from torchspecs.algorithms.returns.advantage import AdvantageEstimator, agent_flags
 from torchspecs.algorithms.returns.pending import PendingMoves
 from torchspecs.algorithms.returns.scale import ReturnTracker
+from torchspecs.algorithms.taken_names import refuse_taken_names
 from torchspecs.masks.legality import check_stored_actions
 from torchspecs.masks.rules import Rules
 from torchspecs.networks.shaped.places import ByPlace
@@ -132,6 +133,7 @@ class PPO(Algorithm[MaskedPolicy]):
     def __init__(self, env: EnvBase, policy: MaskedPolicy, options: Options) -> None:
         super().__init__(env, policy, options)
         actors = cast(list[StochasticActor], actors_of(policy))
+        refuse_taken_names(actors, off_policy=False)
         # A recurrent net learns from whole sequences, so a minibatch is then a set of envs.
         self._by_sequence = any(actor.memory_keys for actor in actors)
         self.learners = [GroupLearner(actor, options, self._by_sequence) for actor in actors]

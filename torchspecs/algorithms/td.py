@@ -100,7 +100,8 @@ def value_loss(
 
 def sample_weights(batch: Batch, counted: Tensor | None, like: Tensor) -> Tensor | None:
     """A prioritised buffer's weights, and 0 for what is not `counted`. None if all are 1."""
-    if "priority_weight" not in batch:
+    is_observed = ("next", "priority_weight") in batch
+    if is_observed or "priority_weight" not in batch:
         return None if counted is None else counted.to(like.dtype)
     weight = spread(batch["priority_weight"].reshape(batch.batch_size), like).to(like.dtype)
     return weight if counted is None else weight * counted

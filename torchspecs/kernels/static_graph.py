@@ -60,6 +60,8 @@ class _View(NamedTuple):
 
     def on(self, memory: ndarray) -> ndarray:
         """The same view of these bytes."""
+        if 0 in self.shape:  # Its offset may lie past the end.
+            return np.empty(self.shape, DTYPES[self.dtype])
         size = self.dtype.itemsize
         strides = [stride * size for stride in self.strides]
         return np.ndarray(self.shape, DTYPES[self.dtype], memory, self.offset * size, strides)

@@ -20,7 +20,7 @@ from torchspecs.spec.batch import Batch, Key, as_path, next_key
 from torchspecs.spec.groups import Group
 
 # False where a window repeats a step.
-_IN_WINDOW_KEY = "in_window"
+_IN_WINDOW_KEY = ("learner", "in_window")
 
 
 def n_step_limits(groups: Iterable[Group], batch: Batch, most: int) -> ndarray:

@@ -126,8 +126,10 @@ def _chooses(size: int, count: int, sure: bool) -> bool:
 
 def repeats(branches: Sequence[int], count: int) -> bool:
     """Whether these are the same few branches, once for each row."""
+    if count < _FEWEST_ROWS:
+        return False
     own = list(branches[: len(branches) // count])
-    return count >= _FEWEST_ROWS and bool(own) and own * count == list(branches)
+    return bool(own) and own * count == list(branches)
 
 
 def _table(key: Key, spec: specs.TensorSpec, count: int, gaps: list[int]) -> list[Table]:

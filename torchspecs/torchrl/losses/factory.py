@@ -7,11 +7,13 @@ from typing import Any
 from tensordict import NestedKey
 from torchrl.objectives import ClipPPOLoss, LossModule
 
+from torchspecs.algorithms.taken_names import refuse_taken_names
 from torchspecs.errors import SetupError, UnknownNameError, unknown_name
 from torchspecs.torchrl.losses.dqn import MaskedDQNLoss
 from torchspecs.torchrl.losses.ppo import make_ppo_loss
 from torchspecs.torchrl.losses.sac import MaskedSACLoss
 from torchspecs.torchrl.losses.team import MaskedQMixLoss, MaskedVDNLoss
+from torchspecs.torchrl.policies.base import actors_of
 from torchspecs.torchrl.policies.q_policy import MaskedQPolicy
 from torchspecs.torchrl.policies.stochastic import MaskedPolicy
 
@@ -60,4 +62,6 @@ def make_loss(
     for option in options:
         if option not in known:
             raise SetupError(unknown_name(f"{name} option", option, known))
-    return builders[0](policy, group, **options)
+    loss = builders[0](policy, group, **options)
+    refuse_taken_names(actors_of(policy), off_policy=not isinstance(loss, ClipPPOLoss))
+    return loss
