@@ -33,17 +33,23 @@ def collecting(env, policy):
     return iter(collector).__next__
 
 
-def torchrl_collecting():
-    env = GymWrapper(MaskInInfo(), categorical_action_encoding=True)
+def reading_info(env):
     spec = Composite(action_mask=Binary(32, dtype=torch.bool))
-    env.set_info_dict_reader(default_info_dict_reader(["action_mask"], spec))
-    actor = ProbabilisticActor(
+    return env.set_info_dict_reader(default_info_dict_reader(["action_mask"], spec))
+
+
+def masked_actor():
+    return ProbabilisticActor(
         TensorDictModule(MLP(64, 32, num_cells=[64, 64]), ["observation"], ["logits"]),
         in_keys={"logits": "logits", "mask": "action_mask"},
         distribution_class=MaskedCategorical,
         return_log_prob=True,
     )
-    return collecting(env, actor)
+
+
+def torchrl_collecting():
+    env = GymWrapper(MaskInInfo(), categorical_action_encoding=True)
+    return collecting(reading_info(env), masked_actor())
 
 
 def run() -> Iterator[Result]:

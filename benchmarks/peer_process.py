@@ -15,13 +15,17 @@ ROOT = Path(__file__).parent.parent
 
 
 @contextmanager
-def peer_process(python: str | Path) -> Iterator[Callable[..., Any]]:
-    """Yield `call(function, *args)`, for a benchmark's function whose values fit in JSON."""
+def peer_process(python: str | Path, *first: str | Path) -> Iterator[Callable[..., Any]]:
+    """Yield `call(function, *args)`, for a benchmark's function whose values fit in JSON.
+
+    The packages in the folders `first` go before this repository's.
+    """
+    path = os.pathsep.join(map(str, [*first, ROOT]))
     with (
         tempfile.TemporaryFile("w+") as log,
         subprocess.Popen(
             [python, "-P", "-m", __name__],
-            env={**os.environ, "OMP_NUM_THREADS": "1", "PYTHONPATH": str(ROOT)},
+            env={**os.environ, "OMP_NUM_THREADS": "1", "PYTHONPATH": path},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=log,
