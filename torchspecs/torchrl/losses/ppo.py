@@ -22,9 +22,11 @@ from torchspecs.algorithms.ppo import (
 )
 from torchspecs.algorithms.returns.advantage import AdvantageEstimator, active_agents, by_agent
 from torchspecs.errors import SetupError, unknown_name
+from torchspecs.masks.history import history_key
 from torchspecs.networks.inputs import input_specs
 from torchspecs.networks.mlp import DEFAULT_HIDDEN
 from torchspecs.networks.shaped.base import ShapedNet
+from torchspecs.spec.batch import Key
 from torchspecs.spec.groups import Group
 from torchspecs.spec.tensordicts import as_batch
 from torchspecs.torchrl.internals.core import set_value_estimator
@@ -35,6 +37,7 @@ from torchspecs.torchrl.internals.ppo import (
     scaled_advantage,
     scored,
 )
+from torchspecs.torchrl.losses.replayed import ReplayedLoss, Terms
 from torchspecs.torchrl.policies.base import actor_of
 from torchspecs.torchrl.policies.stochastic import MaskedPolicy
 
@@ -138,7 +141,7 @@ def write_advantages(
     return credited
 
 
-class GroupPPOLoss(ClipPPOLoss):
+class GroupPPOLoss(ClipPPOLoss, ReplayedLoss):
     """Averages over the agents that acted. Call `value_estimator` on each batch first."""
 
     def __init__(
@@ -200,13 +203,48 @@ class GroupPPOLoss(ClipPPOLoss):
         is_new = td.get(self.tensor_keys.advantage, None) is None
         if is_new:
             self.value_estimator(td)
-        advantage = scaled_advantage(self, td, is_new=is_new).squeeze(-1)
-        everyone = torch.ones_like(advantage, dtype=torch.bool)
-        counted = td.get(group.key("credited"), active_agents(group, td))
-        counted = everyone if counted is None else counted
         if td.get(group.mask_key, None) is not None and not torch.compiler.is_compiling():
-            checked = with_checked_actions(group, as_batch(td), counted)
-            td.set(group.mask_key, checked[group.mask_key])
+            stored = as_batch(td)
+            checked = with_checked_actions(group, stored, self._counted(td))
+            if checked is not stored:
+                td.set(group.mask_key, checked[group.mask_key])
+        advantage = scaled_advantage(self, td, is_new=is_new)
+        td.set(self.tensor_keys.advantage, advantage)
+        return TensorDict(self._fast_terms(td), batch_size=[])
+
+    def _counted(self, td: TensorDictBase) -> Tensor | None:
+        """The moves that the loss averages over; None for all."""
+        counted: Tensor | None = td.get(self._group.key("credited"), None)
+        return active_agents(self._group, td) if counted is None else counted
+
+    def _keys_read(self) -> list[Key]:
+        group = self._group
+        keys = self.tensor_keys
+        return [
+            *self.actor_network.in_keys,
+            *self.actor_network.out_keys,
+            *self.critic_network.in_keys,
+            *group.limit_keys,
+            *(group.active_key, group.key("credited"), history_key(group)),
+            *(key for key in (keys.action, keys.sample_log_prob) if isinstance(key, str | tuple)),
+            *(keys.advantage, keys.value_target, keys.value),
+        ]
+
+    def _networks_run(self) -> list[nn.Module] | None:
+        if type(self) is not GroupPPOLoss or type(self.actor_network) is not MaskedPolicy:
+            return None
+        actor = actor_of(self.actor_network)
+        if self.functional or self.actor_network.env_missions:
+            return None
+        if actor.has_dependent_branches or actor.memory_keys:
+            return None
+        return [actor.net, self.critic_network]
+
+    def _terms(self, td: TensorDictBase) -> Terms:
+        advantage = td.get(self.tensor_keys.advantage).squeeze(-1)
+        everyone = torch.ones_like(advantage, dtype=torch.bool)
+        counted = self._counted(td)
+        counted = everyone if counted is None else counted
         if self._standardises:
             advantage = standardised(advantage, counted)
 
@@ -229,7 +267,7 @@ class GroupPPOLoss(ClipPPOLoss):
             out |= self._critic_terms(td, everyone if self._pays_the_dead else counted)
         if self._reduction != "none":
             out |= {name: value.sum() for name, value in out.items() if name.startswith("loss_")}
-        return TensorDict(out, batch_size=[])
+        return out
 
     def _weights(self, counted: Tensor, dtype: torch.dtype) -> Tensor:
         return mean_weights(counted, dtype) if self._reduction == "mean" else counted.to(dtype)
