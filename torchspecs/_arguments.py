@@ -45,11 +45,13 @@ def short_seed(seed: int) -> int:
 def checked_device(device: Any) -> str:
     """The name of a device that torch can use here."""
     try:
-        return str(torch.empty(0, device=device).device)
-    except (AssertionError, RuntimeError, TypeError) as error:
+        probe = torch.zeros(1, device=device)
+        probe.item()  # "meta" holds no values.
+    except Exception as error:  # Each missing backend has an error of its own.
         raise SetupError(
             f'device is {device!r}, which torch cannot use here. Give "cpu" or a GPU that it has.'
         ) from error
+    return str(probe.device)
 
 
 def unfitting_signature(function: Callable[..., object], count: int) -> inspect.Signature | None:

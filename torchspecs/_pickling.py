@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any, SupportsIndex
 
 import cloudpickle
+import torch
 
 
 class SharedByIdentity:
@@ -27,6 +28,22 @@ class _OnePassPickler(cloudpickle.Pickler):
         if isinstance(obj, PickledWhole):
             return object.__reduce_ex__(obj, pickle.HIGHEST_PROTOCOL)
         return super().reducer_override(obj)
+
+
+class _HostPickler(_OnePassPickler):
+    def reducer_override(self, obj: Any) -> Any:
+        if isinstance(obj, torch.device):
+            return torch.device, ("cpu",)
+        if type(obj) is torch.Tensor and not obj.is_cpu:  # A parameter's data comes here too.
+            return obj.detach().cpu().__reduce_ex__(pickle.HIGHEST_PROTOCOL)
+        return super().reducer_override(obj)
+
+
+def dumps_for_cpu(value: object) -> bytes:
+    """Pickle `value` in one pass, as if all its tensors were on the CPU."""
+    stream = io.BytesIO()
+    _HostPickler(stream).dump(value)
+    return stream.getvalue()
 
 
 def dumps_without(value: Any, kept_apart: Callable[[Any], bool]) -> tuple[bytes, list[Any]]:

@@ -29,10 +29,11 @@ def is_batched_gradient(grad: torch.Tensor | None) -> bool:
 
 def bare_adam_step(
     adam: torch.optim.Adam, weights: list[torch.Tensor], gradients: list[torch.Tensor]
-) -> Callable[[], None]:
+) -> Callable[[torch.Tensor | None], None]:
     """`step` of a fused Adam with one group, without the bookkeeping that takes most of its time.
 
-    It holds on to the state of `weights`, which are of one dtype, and to `gradients`.
+    It holds on to the state of `weights`, which are of one dtype, and to `gradients`. The step
+    takes None, or a float32 scalar on their device, and changes nothing if that is 1.
     """
     (options,) = adam.param_groups
     states = [adam.state[weight] for weight in weights]
@@ -51,9 +52,11 @@ def bare_adam_step(
     fixed = {name: options[name] for name in ("weight_decay", "eps", "amsgrad", "maximize")}
     fixed["beta1"], fixed["beta2"] = options["betas"]
 
-    def step() -> None:
-        all_counts.add_(1)
-        torch._fused_adam_(values, gradients, means, squares, [], counts, lr=options["lr"], **fixed)
+    def step(skip: torch.Tensor | None) -> None:
+        all_counts.add_(1 if skip is None else 1 - skip)
+        torch._fused_adam_(
+            values, gradients, means, squares, [], counts, lr=options["lr"], found_inf=skip, **fixed
+        )
 
     return step
 

@@ -1,8 +1,10 @@
 """The interface between the training loop and a learning algorithm."""
 
 from abc import ABC, abstractmethod
+from dataclasses import replace
 from typing import Any, ClassVar, Generic, Protocol, TypeVar
 
+import torch
 from torch import nn
 from torchrl.envs import EnvBase
 
@@ -17,6 +19,15 @@ from torchspecs.torchrl.policies.base import PolicyBase
 from torchspecs.training.options import Options
 
 Policy = TypeVar("Policy", bound=PolicyBase)
+AnyActor = TypeVar("AnyActor", bound=Actor)
+
+
+def for_updates(actor: AnyActor, device: torch.device) -> AnyActor:
+    """`actor`, on an accelerator without the checks that would make the host wait per minibatch.
+
+    The stored steps passed those when they were taken, and a NaN shows in the gradient.
+    """
+    return actor if device.type == "cpu" else replace(actor, validate=False)
 
 
 class BatchCheck(Protocol):
@@ -29,6 +40,7 @@ class Algorithm(ABC, Generic[Policy]):
     """Trains a policy in place. `env` is for its specs only: the loop does all the stepping.
 
     Attributes:
+        device: That of the policy and its critics.
         output: What a tensordict net of its policy writes.
         summary: A line to show before training, such as the size of a replay buffer.
     """
@@ -39,6 +51,7 @@ class Algorithm(ABC, Generic[Policy]):
     def __init__(self, env: EnvBase, policy: Policy, options: Options) -> None:
         self.policy = policy
         self.options = options
+        self.device = torch.device(options.device)
         self._checks: list[BatchCheck] = [*checks_for(env, learns_as_teams=self._learns_as_teams)]
 
     @property
@@ -66,7 +79,9 @@ class Algorithm(ABC, Generic[Policy]):
     def update(self, batch: Batch, progress: float) -> dict[str, float]:
         """Learn from an `[envs, time]` batch, and return figures: each gets a metrics column.
 
-        `progress` runs from 0 to 1. Leave `batch` unchanged, and copy whatever is kept of it.
+        `batch` is on the CPU, where reading its values costs no wait: send `self.device` what the
+        networks need. `progress` runs from 0 to 1. Leave `batch` unchanged, and copy whatever is
+        kept of it.
         """
 
     @abstractmethod

@@ -132,6 +132,7 @@ class DQN(OffPolicy[MaskedQPolicy]):
 
     def __init__(self, env: EnvBase, policy: MaskedQPolicy, options: Options) -> None:
         super().__init__(env, policy, options)
+        self._epsilon = policy.epsilon
         self._follow_schedules(0)
 
     def _delayed(self, team: list[Actor]) -> list[nn.Module]:
@@ -142,6 +143,8 @@ class DQN(OffPolicy[MaskedQPolicy]):
         return loss, {"value_loss": loss}
 
     def _follow_schedules(self, progress: float) -> dict[str, float]:
-        used = self.policy.epsilon
-        self.policy.epsilon = min(max(self.options.scheduled("epsilon", progress), 0), 1)
+        # Reading it from an accelerator would make the host wait.
+        used = self.policy.epsilon if self.device.type == "cpu" else round(self._epsilon, 7)
+        self._epsilon = min(max(self.options.scheduled("epsilon", progress), 0), 1)
+        self.policy.epsilon = self._epsilon
         return {"epsilon": used}

@@ -23,6 +23,8 @@ from torchspecs.spec.groups import Group
 COUNTED = ("learner", "counted")
 # A critic scores a batch in pieces of this many rows, which stay in the cache.
 _ROWS_PER_PASS = 1024
+# An accelerator's pieces only have to fit in its memory.
+_STATES_PER_ACCELERATED_PASS = 4096
 # Layers that work along the last axis alone.
 _ROW_LAYERS = {nn.Sequential, nn.Linear, nn.Tanh, nn.ReLU, nn.LeakyReLU, nn.ELU, nn.GELU, nn.SiLU}
 
@@ -103,12 +105,22 @@ def values_around(
 ) -> tuple[Tensor, Tensor]:
     """The `[envs, time, *agents]` values before and after each step, where they are needed."""
     following = steps.following()
+    if not needed.is_cpu:  # Picking out the states would make the host wait.
+        now = _all_values(critic, without_following(steps), needed)
+        return now, _all_values(critic, following, needed_next)
     value = _values(critic, group, without_following(steps), needed)
     # Most next states are the following step's own, whose value is known by now.
     repeats = _repeats(steps, following, critic.in_keys)
     known = by_agent(group, steps, repeats) & needed.roll(-1, 1)
     others = _values(critic, group, following, needed_next & ~known)
     return value, torch.where(known, value.roll(-1, 1), others)
+
+
+def _all_values(critic: ValueNet, states: Batch, needed: Tensor) -> Tensor:
+    rows = states.reshape(states.numel())
+    pieces = torch.arange(rows.numel(), device=needed.device).split(_STATES_PER_ACCELERATED_PASS)
+    found = upcast(torch.cat([critic(rows.rows(some)) for some in pieces]))
+    return torch.where(needed, found.reshape(needed.shape), 0)
 
 
 def _values(critic: ValueNet, group: Group, states: Batch, needed: Tensor) -> Tensor:

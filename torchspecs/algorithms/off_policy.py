@@ -15,7 +15,7 @@ from torchrl.modules import set_recurrent_mode
 from torchspecs._compat.python import warn_caller
 from torchspecs._memory import require_memory
 from torchspecs.algorithms.adam import ClippedAdam
-from torchspecs.algorithms.base import Algorithm, Policy
+from torchspecs.algorithms.base import Algorithm, Policy, for_updates
 from torchspecs.algorithms.gradient import Figures, Gradient
 from torchspecs.algorithms.replay.buffer import Replay, stored_sizes
 from torchspecs.algorithms.replay.n_step import draw_windows, greedy_transitions, n_step_limits
@@ -94,7 +94,7 @@ class OffPolicy(Algorithm[Policy]):
 
     def __init__(self, env: EnvBase, policy: Policy, options: Options) -> None:
         super().__init__(env, policy, options)
-        self.actors = actors_of(policy)
+        self.actors = [for_updates(actor, self.device) for actor in actors_of(policy)]
         refuse_taken_names(self.actors, off_policy=True)
         self.teams = self._find_teams()
         for actor in self.actors:
@@ -111,7 +111,7 @@ class OffPolicy(Algorithm[Policy]):
         self._stored_replay: dict[str, Any] | None = None
         self._replay_is_suspect = False
         self._frames_seen = 0
-        self._scales = RewardScales(self.teams, options.gamma)
+        self._scales = RewardScales(self.teams, options.gamma, self.device)
 
         delayed = [module for team in self.teams for module in self._delayed(team)]
         self._targets = Targets(delayed, options.tau)
@@ -216,11 +216,12 @@ class OffPolicy(Algorithm[Policy]):
         while self._pending_updates >= 1:
             self._pending_updates -= 1
             self._adam.zero_grad()
-            figures = gradient.backward(draw())
+            self._adam.note([gradient.backward(draw().to(self.device))])
             self._adam.step()
             self._targets.step()
-        reported = {**figures, "loss": figures["value_loss"]}
-        return {name: float(value) for name, value in reported.items() if name != "value_loss"}
+        (figures,) = self._adam.finish()
+        figures["loss"] = figures.pop("value_loss")
+        return figures
 
     def _sequence_shape(self, replay: Replay, frames: int) -> tuple[int, int, int]:
         """How many sequences, of how many steps to learn from, and how many more after those.

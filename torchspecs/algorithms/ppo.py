@@ -13,8 +13,9 @@ from torch import Tensor, nn
 from torchrl.envs import EnvBase
 from torchrl.modules import set_recurrent_mode
 
+from torchspecs._devices import moved
 from torchspecs.algorithms.adam import ClippedAdam
-from torchspecs.algorithms.base import Algorithm
+from torchspecs.algorithms.base import Algorithm, for_updates
 from torchspecs.algorithms.critics.base import StateValue
 from torchspecs.algorithms.critics.state_value import default_critic, own_critic
 from torchspecs.algorithms.gradient import Figures, Gradient
@@ -26,7 +27,7 @@ from torchspecs.algorithms.minibatches import (
     values_around,
     without_following,
 )
-from torchspecs.algorithms.returns.advantage import AdvantageEstimator, agent_flags
+from torchspecs.algorithms.returns.advantage import AdvantageEstimator, active_agents, agent_flags
 from torchspecs.algorithms.returns.pending import PendingMoves
 from torchspecs.algorithms.returns.scale import ReturnTracker
 from torchspecs.algorithms.taken_names import refuse_taken_names
@@ -160,18 +161,22 @@ class PPO(Algorithm[MaskedPolicy]):
 
         self.optimizer.param_groups[0]["lr"] = options.scheduled("lr", progress)
         adam = ClippedAdam(self.optimizer, decayed=self._by_place)
-        figures = {}
         with set_recurrent_mode(self._by_sequence):
             for number, indices in enumerate(self._minibatches(steps, held, held_moves)):
                 adam.zero_grad()
                 by_group = [learner.backward(*rows, indices) for learner, rows in prepared.items()]
-                if options.target_kl is not None:
-                    figures["kl"] = max(float(each["kl"]) for each in by_group)
-                    # New statistics alone move the policy, which must not stop all learning.
-                    if number and figures["kl"] > _KL_MARGIN * options.target_kl:
+                adam.note(by_group)
+                # New statistics alone move the policy, which must not stop all learning.
+                if number and options.target_kl is not None:
+                    divergences = [each["kl"] for each in by_group]
+                    if adam.stop_above(_KL_MARGIN * options.target_kl, divergences):
                         break
                 adam.step()
-        return {"entropy": statistics.fmean(float(each["entropy"]) for each in by_group), **figures}
+        last = adam.finish()
+        figures = {"entropy": statistics.fmean(each["entropy"] for each in last)}
+        if options.target_kl is not None:
+            figures["kl"] = max(each["kl"] for each in last)
+        return figures
 
     def restart(self) -> None:
         self._pending.drop()
@@ -190,7 +195,7 @@ class PPO(Algorithm[MaskedPolicy]):
         count = min(max(count, 1), len(indices))
         for _ in range(self.options.epochs):
             order = torch.randperm(len(indices), device=indices.device)
-            yield from indices[order].tensor_split(count)
+            yield from moved(indices[order], self.device).tensor_split(count)
 
     def state_dict(self) -> dict[str, Any]:
         return {"optimizer": self.optimizer.state_dict()}
@@ -208,9 +213,9 @@ class GroupLearner:
     def __init__(self, actor: StochasticActor, options: Options, by_sequence: bool) -> None:
         self.group = actor.group
         self.critic = cast(StateValue, actor.critic)
-        device = self.critic.scale.moments.device
+        self._device = device = torch.device(options.device)
         self.entropy_coeff = torch.zeros((), device=device)
-        self._actor = actor
+        self._actor = for_updates(actor, device)
         self._clip = options.clip
         self._by_sequence = by_sequence
         self._returns = ReturnTracker(self.group, self.critic.scale, options.gamma)
@@ -234,21 +239,31 @@ class GroupLearner:
     def prepare(self, steps: Batch, held: int, held_moves: Tensor | None) -> tuple[Rows, Rows]:
         """The moves with their advantages, and the states with their value targets.
 
-        Of the first `held` steps, only the `held_moves` count.
+        Of the first `held` steps, only the `held_moves` count. What needs a look at the values is
+        done on the host, before `steps` go to the learner's device.
         """
         group = self.group
         estimator = self._estimator
+        estimator.compare_rewards(steps)
+        due = torch.ones(group.leading_shape(steps), dtype=torch.bool, device=steps.device)
+        due[:, :held] = False if held_moves is None else held_moves
+        active = active_agents(group, steps)
+        checked = with_checked_actions(group, steps, due if active is None else due & active)
+        is_opened = checked is not steps
+
+        steps = steps.to(self._device)
+        due = moved(due, self._device)
         following = steps.following()
         valued = estimator.valued_agents(steps)
         valued_next = estimator.valued_agents(following) | agent_flags(group, following, "done")
         value, next_value = values_around(self.critic.net, group, steps, valued, valued_next)
-        advantage, value_target, credited = estimator(steps, value, next_value)
+        advantage, value_target, credited = estimator.advantages(steps, value, next_value)
 
-        due = torch.ones_like(valued)
-        due[:, :held] = False if held_moves is None else held_moves
         counted = due if credited is None else due & credited
         stored = without_following(steps, map(next_key, self._actor.memory_keys))
-        moves = with_checked_actions(group, stored, counted).copy()
+        moves = stored.copy()
+        if is_opened:
+            moves[group.mask_key] = moved(checked[group.mask_key], self._device)
         moves[_ADVANTAGE] = advantage
         moves[COUNTED] = counted
         states = stored.copy()

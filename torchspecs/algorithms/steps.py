@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from torchspecs._compat.torch import is_eager
+from torchspecs._devices import moved
 from torchspecs.algorithms.critics.stand_ins import StandIns
 from torchspecs.algorithms.returns.advantage import (
     active_agents,
@@ -76,6 +77,11 @@ class GroupSteps:
         mask = actor.stored_constraints(batch).mask
         self.mask = all_allowed(group, batch) if mask is None else mask
         self.choices = self._choices()
+
+    @property
+    def may_read(self) -> bool:
+        """Whether the host may look at values. With the checks off, it waits for no accelerator."""
+        return self.actor.validate or self.reward.is_cpu
 
     @cached_property
     def done(self) -> Tensor:
@@ -157,7 +163,9 @@ def _continues(batch: Batch, keys: Iterable[Key]) -> Tensor:
     ended = batch["next", "done"].reshape(batch.batch_size)
     pairs = [(batch.get(next_key(key)), batch.get(key)) for key in keys]
     episode_ids = batch.get(("collector", "traj_ids"))
-    pairs.append((episode_ids, episode_ids))
+    if episode_ids is not None:
+        episode_ids = moved(episode_ids, ended.device)  # TorchRL may leave them on the CPU.
+        pairs.append((episode_ids, episode_ids))
     linked = ~ended[..., :-1]
     for reached, start in pairs:
         if isinstance(reached, Tensor) and isinstance(start, Tensor):

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from torchspecs._compat.torch import lerp_all
 from torchspecs._compat.torch_modules import using_weights
+from torchspecs._devices import device_of
 from torchspecs.errors import SetupError
 from torchspecs.policy.actor import Actor
 from torchspecs.spec.tensordicts import as_batch
@@ -79,4 +80,5 @@ def materialise(actor: Actor, module: nn.Module, *arguments: Tensor | None) -> N
     if any(nn.parameter.is_lazy(weight) for weight in module.parameters()):
         spec = actor.spec
         with torch.no_grad():
-            module(as_batch(spec.observation_spec.zero(spec.example_batch)), *arguments)
+            example = as_batch(spec.observation_spec.zero(spec.example_batch))
+            module(example.to(device_of(module)), *arguments)

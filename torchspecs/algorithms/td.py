@@ -172,13 +172,19 @@ def targets_at_next_turn(
     A move whose sequence ends before that turn has no target, and is not counted.
     """
     moved = outcome.counted
-    if steps.in_sequences and (moved & ~outcome.acts_next & ~outcome.terminated).any():
+    waits = moved & ~outcome.acts_next & ~outcome.terminated if steps.in_sequences else None
+    if waits is not None and _may_have_any(steps, waits):
         outcome = _after_waiting(steps, outcome)
         if settings.checks_order:
             _require_next_turns(steps, outcome)
     discount = steps.discount(settings.gamma, outcome.next_value)
     target = td_target(outcome.reward, outcome.next_value, outcome.terminated, discount)
     return target, moved & (outcome.terminated | outcome.acts_next)
+
+
+def _may_have_any(steps: GroupSteps, flags: Tensor) -> bool:
+    """False only if no flag is set. The work that this saves costs less than a wait."""
+    return not steps.may_read or bool(flags.any())
 
 
 def _after_waiting(steps: GroupSteps, outcome: Outcome) -> Outcome:
@@ -229,7 +235,7 @@ def _targets_with_the_dead(
 ) -> Tensor:
     """The targets of agents that are paid whether or not they are alive after the step."""
     alive = outcome.acts_next
-    if is_eager():
+    if is_eager() and steps.may_read:
         stand_ins.compare(outcome.reward)
     if stand_ins.shares_rewards:
         outcome = outcome._replace(next_value=stand_ins.values(outcome.next_value, alive))
@@ -254,7 +260,7 @@ def summed_targets(
     discount = steps.discount(gamma, outcome.next_value)
     target = td_target(outcome.reward, outcome.next_value, outcome.terminated, discount)
     sums_on = sums_on & ~outcome.done
-    if not (steps.in_sequences and sums_on.any()):
+    if not (steps.in_sequences and _may_have_any(steps, sums_on)):
         return target
     sums_on = sums_on & spread(steps.continues, sums_on)
     terms = torch.where(sums_on, outcome.reward.to(target.dtype) + discount * regret, target)

@@ -19,7 +19,6 @@ from torchspecs.algorithms.td import (
 )
 from torchspecs.errors import SetupError, SpecError
 from torchspecs.policy.actor import Actor
-from torchspecs.torchrl.policies.base import actor_of
 from torchspecs.torchrl.policies.q_policy import MaskedQPolicy
 from torchspecs.training.options import Options
 
@@ -142,7 +141,8 @@ class VDN(DQN):
     def _find_teams(self) -> list[list[Actor]]:
         teams = [actor.spec.team(actor.group) for actor in self.actors]
         distinct = {team[0].name: team for team in teams}.values()
-        return [[actor_of(self.policy, group.name) for group in team] for team in distinct]
+        actors = {actor.group.name: actor for actor in self.actors}
+        return [[actors[group.name] for group in team] for team in distinct]
 
     def _loss(self, team: list[GroupSteps], settings: TDSettings) -> tuple[Tensor, Figures]:
         if self._plays_one_seat:

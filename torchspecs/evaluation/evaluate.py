@@ -4,14 +4,13 @@ import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from itertools import chain
 
 import numpy as np
 import torch
-from torch import nn
 from torchrl.envs import EnvBase
 
 from torchspecs._arguments import checked_seed, unfitting_signature, whole_number
+from torchspecs._devices import device_of
 from torchspecs.errors import SetupError
 from torchspecs.evaluation.animation import save_gif
 from torchspecs.evaluation.evaluator import Evaluator
@@ -64,11 +63,10 @@ def evaluate(
     episodes = whole_number("episodes", episodes, 1, 1_000_000)
     seed = None if seed is None else checked_seed(seed)
     _check_arguments(policy, greedy, gif)
-    device = _device(policy, task_or_env)
     with _isolated(policy), ExitStack() as stack:
         seed_generators(seed)
         task_id, task = as_task(task_or_env)
-        env_config = env_config_for(policy, task_id, task or task_or_env, str(device))
+        env_config = env_config_for(policy, task_id, task or task_or_env, str(device_of(policy)))
         env_config = with_kept_rules(policy, env_config)
         env = _opened(stack, env_config, min(episodes, env_config.options.num_envs), seed)
         if isinstance(policy, PolicyBase):
@@ -110,14 +108,6 @@ def _check_arguments(policy: object, greedy: object, gif: object) -> None:
     names_a_file = isinstance(gif, str | os.PathLike) and bool(os.path.basename(gif))
     if gif is not None and not names_a_file:
         raise SetupError(f'gif is {gif!r:.60}; expected a file name, such as "episode.gif".')
-
-
-def _device(policy: Policy, task_or_env: object) -> torch.device:
-    """A TorchRL env stays where it is. Any other goes to the policy's device."""
-    if isinstance(task_or_env, EnvBase) and task_or_env.device is not None:
-        return task_or_env.device
-    tensors = chain(policy.parameters(), policy.buffers()) if isinstance(policy, nn.Module) else ()
-    return next((tensor.device for tensor in tensors), torch.device("cpu"))
 
 
 @contextmanager

@@ -11,10 +11,12 @@ from torch import Tensor
 from torchrl.envs import EnvBase, ExplorationType, set_exploration_type
 
 from torchspecs._compat.python import warn_caller
+from torchspecs._devices import HOST, device_of
 from torchspecs.envs.base import Env, Layer, Layered
 from torchspecs.envs.collect import Act, collect
 from torchspecs.envs.registry import simulation_of
 from torchspecs.envs.seating import seating_of
+from torchspecs.envs.transfer import acting_on
 from torchspecs.errors import SetupError
 from torchspecs.evaluation import results
 from torchspecs.evaluation.constraint_figures import illegal_actions
@@ -83,6 +85,7 @@ class Evaluator:
         self.env = env
         self.policy = policy
         self.greedy = greedy
+        self._device = device_of(policy, env.device or HOST)
         self._figures = figures
         self._known_figures = KnownFigures()
         self._groups = list(groups_of(env).values())
@@ -119,7 +122,7 @@ class Evaluator:
         """Who moves in the policy's seats. Call this within `exploration`."""
         search = self._search
         if search is None:
-            return act_of(self._player)
+            return acting_on(self._device, act_of(self._player), self.env.device)
         return lambda state: state.like({**state, **search.act(state)})
 
     def evaluate(self, episodes: int, seed: int | None = None) -> Evaluation:
@@ -184,9 +187,15 @@ class Evaluator:
         trial._figures = None
         # Only a hook, or a policy that is not ours, knows which moves are legal for it.
         if isinstance(self.policy, PolicyBase) and not hooked_groups(self.policy):
-            trial._player = lambda td: self.env.rand_action(self._player(td))
+            trial._device = self.env.device or HOST
+            trial._player = self._act_at_random
         games = trial.play(_TRIAL_EPISODES, enough=lambda frames, _: frames >= _TRIAL_FRAMES)
         return is_zero_sum(games.game_returns) and any(map(any, games.game_returns))
+
+    def _act_at_random(self, td: TensorDictBase) -> TensorDictBase:
+        """Random actions, beside all else that the policy writes."""
+        acted = self._player(td.to(self._device))
+        return self.env.rand_action(acted.to(td.device))
 
     def _play(
         self,
@@ -208,7 +217,6 @@ class Evaluator:
             self._groups,
             num_envs,
             episodes,
-            env.device,
             never_ends=simulation.never_ends,
             has_missions=numbering is not None,
             counts_moves=finds_repeats,
@@ -235,7 +243,9 @@ class Evaluator:
                     count = min(max(steps // _STEPS_PER_SPARE_STEP, 1), longest_batch, left)
                     batch, state = collect(layered, act, count, state, keep=self._is_read)
                     steps += count
-                    tracker.add(batch, self._step_figures(batch))
+                    figures = self._step_figures(batch)
+                    batch = batch.to(HOST)
+                    tracker.add(batch, figures)
                     for group in self._groups:
                         result.illegal_actions += illegal_actions(group, batch)
 
@@ -285,7 +295,8 @@ class Evaluator:
     def _step_figures(self, batch: Batch) -> dict[str, Tensor]:
         if self._figures is None:
             return {}
-        return self._figures(before_selection(self.env, as_tensordict(batch)))
+        figures = self._figures(before_selection(self.env, as_tensordict(batch)))
+        return {name: value.cpu() for name, value in figures.items()}
 
 
 def _with_checked_result(policy: Policy) -> Policy:

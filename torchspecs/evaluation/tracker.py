@@ -31,7 +31,7 @@ def is_tracked(key: Key) -> bool:
 
 
 class EpisodeTracker:
-    """Reads consecutive `[envs, time]` batches, from the first reset on.
+    """Reads consecutive `[envs, time]` batches on the CPU, from the first reset on.
 
     Args:
         episodes: How many are to count, in all envs together.
@@ -48,13 +48,12 @@ class EpisodeTracker:
         groups: Sequence[Group],
         num_envs: int,
         episodes: int,
-        device: torch.device | None,
         *,
         never_ends: bool,
         has_missions: bool,
         counts_moves: bool,
     ) -> None:
-        envs = torch.arange(num_envs, device=device)
+        envs = torch.arange(num_envs, device="cpu")
         self.finished: list[Episode] = []
         self.games = torch.zeros_like(envs)
         self._quota = (episodes - envs + num_envs - 1) // num_envs
@@ -109,7 +108,7 @@ class EpisodeTracker:
                 if (self._played(tracker) < self._quota).any():
                     return True
                 # An agent may sit out whole episodes, and is then not waited for.
-                is_due &= active.reshape(is_due.shape) | tracker.sums.started
+                is_due &= active.cpu().reshape(is_due.shape) | tracker.sums.started
             if is_due.any():
                 return True
         return False

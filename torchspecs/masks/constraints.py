@@ -224,9 +224,9 @@ def resolve_empty_rows(
     validate = validate and is_eager()
     if mask is not None and may_be_empty:
         empty = empty_branches(mask, group.branches)
-        if validate:
-            _refuse_empty_branch(group, state, empty, is_joint=joint is not None)
         if not validate or empty.any():
+            if validate:
+                _refuse_empty_branch(group, state, empty, is_joint=joint is not None)
             mask = open_branches(mask, empty, group.branches)
             if joint is not None:
                 joint = joint | empty[..., 0].reshape(empty.shape[:-1] + (1,) * empty.shape[-1])

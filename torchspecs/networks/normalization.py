@@ -6,6 +6,8 @@ import torch
 from torch import Tensor, nn
 from torchrl import data as specs
 
+from torchspecs._compat.module_moves import Movable
+from torchspecs._devices import moved
 from torchspecs.errors import SetupError
 from torchspecs.networks.inputs import as_dtype, category_sizes
 from torchspecs.spec.batch import Batch, Key, as_path
@@ -19,16 +21,17 @@ _ROUNDING_ERRORS = 4
 _LEAST_FLAG_SPREAD = 0.2
 
 
-class Standardizer(nn.Module):
+class Standardizer(Movable):
     """For one observation, entry by entry. An entry that has only been 0 or 1 is left as it is.
 
     Along `shared` axes, such as the rows of a table, the entries have the same statistics.
 
     Attributes:
         moments: Each entry's count, mean, sum of squared deviations, and count of values other than
-            0 and 1.
+            0 and 1. They stay on the CPU, since not every device has float64.
     """
 
+    host_buffers = ("moments",)
     moments: Tensor
     shift: Tensor
     scale: Tensor
@@ -38,7 +41,7 @@ class Standardizer(nn.Module):
         self.shared = shared
         shape = [1 if axis in shared else size for axis, size in enumerate(spec.shape)]
         exact = torch.float64 if spec.dtype == torch.float64 else torch.float32
-        self.register_buffer("moments", torch.zeros(4, *shape, dtype=torch.float64))
+        self.register_buffer("moments", torch.zeros(4, *shape, dtype=torch.float64, device="cpu"))
         self.register_buffer("shift", torch.zeros(shape, dtype=exact))
         self.register_buffer("scale", torch.ones(shape))
 
@@ -53,13 +56,13 @@ class Standardizer(nn.Module):
         """Observations as `[samples, ...]`, where each place along the shared axes is a sample."""
         axes = self.shift.ndim
         values = values.reshape(-1, *values.shape[values.ndim - axes :])
-        moved = [1 + axis for axis in self.shared]
-        return values.movedim(moved, list(range(1, 1 + len(moved)))).flatten(0, len(moved))
+        shared = [1 + axis for axis in self.shared]
+        return values.movedim(shared, list(range(1, 1 + len(shared)))).flatten(0, len(shared))
 
     def update(self, values: Tensor) -> None:
         """Add `[rows, ...]` finite values. Workers share the buffers, so they change in place."""
         rows = len(values)
-        seen = values.reshape(rows, *self.shift.shape).to(self.moments)
+        seen = values.reshape(rows, *self.shift.shape).cpu().to(self.moments)
         count, mean, squares, others = self.moments
         others += ((seen != 0) & (seen != 1)).sum(0)
         own_mean = seen.mean(0)
@@ -77,11 +80,13 @@ class Standardizer(nn.Module):
         is_flag = others == 0
         if len(self.shared) > 1:
             # Most cells of a board are alike. Standardised, the flags of the pieces stand out.
-            self.shift.copy_(mean)
-            self.scale.copy_(1 / torch.where(is_flag, spread.clamp(min=_LEAST_FLAG_SPREAD), spread))
+            shift = mean
+            scale = 1 / torch.where(is_flag, spread.clamp(min=_LEAST_FLAG_SPREAD), spread)
         else:
-            self.shift.copy_(torch.where(is_flag, 0, mean))
-            self.scale.copy_(torch.where(is_flag, 1, 1 / spread))
+            shift = torch.where(is_flag, 0, mean)
+            scale = torch.where(is_flag, 1, 1 / spread)
+        self.shift.copy_(moved(shift, self.shift.device))
+        self.scale.copy_(moved(scale, self.scale.device))
 
 
 class RowStandardizer(Standardizer):
@@ -102,7 +107,7 @@ class RowStandardizer(Standardizer):
             self.update(values[allowed])
         count, mean, squares, _ = self.moments
         noise = _ROUNDING_ERRORS * torch.finfo(self.shift.dtype).eps * mean
-        varies = squares > count * noise.square()
+        varies = moved(squares > count * noise.square(), self.shift.device)
         self.shift.copy_(torch.where(varies, self.shift, wider.shift))
         self.scale.copy_(torch.where(varies, self.scale, wider.scale))
 

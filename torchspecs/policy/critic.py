@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor, nn
 
+from torchspecs._compat.module_moves import Movable
 from torchspecs.spec.batch import Batch, Key
 
 if TYPE_CHECKING:
@@ -15,18 +16,19 @@ if TYPE_CHECKING:
 UsersCritic = nn.Module | Sequence[nn.Module] | None
 
 
-class ReturnScale(nn.Module):
+class ReturnScale(Movable):
     """The running standard deviation of the discounted sums of a group's rewards."""
 
+    host_buffers = ("moments",)
     moments: Tensor
 
     def __init__(self) -> None:
         super().__init__()
-        self.register_buffer("moments", torch.zeros(3, dtype=torch.float64))
+        self.register_buffer("moments", torch.zeros(3, dtype=torch.float64, device="cpu"))
 
     def update(self, returns: Tensor) -> None:
         """Add these discounted sums."""
-        seen = returns.double()
+        seen = returns.cpu().double()
         self.moments += torch.stack([torch.ones_like(seen).sum(), seen.sum(), seen.square().sum()])
 
     @property
@@ -80,4 +82,4 @@ class Critic(nn.Module):
     def forward(self, actor: "Actor", state: Batch) -> Tensor:
         """The `[*batch, n_agents]` values of raw states, in the units of the env's rewards."""
         value = self.scaled_value(actor, state.copy())
-        return value * self.scale.divisor.to(value)
+        return value * self.scale.divisor.to(value.dtype)

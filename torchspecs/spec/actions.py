@@ -12,6 +12,7 @@ from torch import Tensor
 from torchrl import data as specs
 
 from torchspecs._arguments import whole_number
+from torchspecs._devices import moved
 from torchspecs._extras import require
 from torchspecs.errors import NoLegalActionError, SpecError
 from torchspecs.masks.values import read_mask
@@ -238,4 +239,5 @@ def parts_of(spec: ActionSpec) -> tuple[ActionPart, ...]:
 def bounds_of(spec: ActionSpec, device: torch.device | None = None) -> Tensor:
     """A spec's bounds as `[continuous_size, 2]`, in a dtype that holds each exactly."""
     dtype = torch.float64 if any(p.dtype == "float64" for p in spec._parts) else torch.float32
-    return torch.tensor([spec.low, spec.high], dtype=dtype, device=device).T
+    bounds = torch.tensor([spec.low, spec.high], dtype=dtype).T
+    return bounds if device is None else moved(bounds, device)

@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 import torch
 from torch import Tensor
 
+from torchspecs._devices import moved_together
+
 # A name, or a path of two or more: "observation", ("agents", "action"), ("next", "done").
 Key = str | tuple[str, ...]
 # The axes that the entries under a path have after the batch's, such as {("agents",): (4,)}.
@@ -73,6 +75,14 @@ class Batch(dict[Key, Tensor]):
     def like(self, entries: Mapping[Key, Tensor]) -> "Batch":
         """Other entries for the same states."""
         return Batch(entries, self.batch_size, self.agent_axes)
+
+    def to(self, device: torch.device) -> "Batch":
+        """The same on `device`, in one transfer. An entry that is no tensor stays as it is."""
+        if self.device == device:
+            return self
+        tensors = {key: value for key, value in self.items() if isinstance(value, Tensor)}
+        arrived = moved_together(list(tensors.values()), device)
+        return self.like({**self, **dict(zip(tensors, arrived, strict=True))})
 
     def select(self, keys: Iterable[Key]) -> "Batch":
         """Those of these entries that it has."""

@@ -11,6 +11,7 @@ from torchspecs.envs.registry import to_torchrl
 from torchspecs.errors import SetupError
 from torchspecs.masks.rules import Rules
 from torchspecs.missions.wrapper import assigned_as_a_batch, with_other_missions
+from torchspecs.tasks.factories import on_own_device, open_parameters
 from torchspecs.tasks.task import Task
 from torchspecs.torchrl.masking.wrapper import OnIllegal, is_masked, masked
 
@@ -29,15 +30,21 @@ def build_env(
     task_rule: bool = True,
     on_illegal: OnIllegal = "raise",
     quiet: bool = False,
+    moves: bool = True,
 ) -> EnvBase:
-    """`make`. `env_kwargs` go to the simulator, and `ours` are fields of a `MaskRequest`."""
+    """`make`. `env_kwargs` go to the simulator, and `ours` are fields of a `MaskRequest`.
+
+    Without `moves`, an env that cannot be built on `device` stays where it is built.
+    """
     num_envs = None if num_envs is None else whole_number("num_envs", num_envs, 1)
     seed = None if seed is None else checked_seed(seed)
     device = None if device is None else checked_device(device)
     request = task.mask.updated(**(ours or {}))
-    built = _built(task, num_envs, env_kwargs)
+    is_built_there = device not in (None, "cpu") and _takes_device(task)
+    built = _built(task, num_envs, env_kwargs, {"device": device} if is_built_there else {})
     env = built if isinstance(built, EnvBase) and is_masked(built) else to_torchrl(built, request)
-    env = env if device is None else env.to(device)
+    if device is not None:
+        env = env.to(device) if moves else on_own_device(env)
     own_rule = task.rule_for(env) if task_rule and task.rule_for else None
     env = masked(env, [own_rule, rule], request, on_illegal, quiet=quiet)
     env = assigned_as_a_batch(env)
@@ -57,9 +64,17 @@ def build_with_arguments(task: Task, arguments: Mapping[str, Any], **options: An
     return build_env(task, rest, **own, **options)
 
 
-def _built(task: Task, num_envs: int | None, env_kwargs: Mapping[str, object]) -> object:
+def _takes_device(task: Task) -> bool:
+    if task.constructor is None:
+        return task.takes_device
+    return "device" in open_parameters(task.constructor())
+
+
+def _built(
+    task: Task, num_envs: int | None, env_kwargs: Mapping[str, object], place: Mapping[str, object]
+) -> object:
     try:
-        return task.build(num_envs, **env_kwargs)
+        return task.build(num_envs, **env_kwargs, **place)
     except TypeError as error:
         if not env_kwargs:
             raise

@@ -5,7 +5,6 @@ import pkgutil
 from collections.abc import Callable, Mapping
 from functools import partial
 
-from torchrl.data import NonTensor
 from torchrl.envs import EnvBase, SerialEnv
 
 from torchspecs.envs.registry import batch_adapter, to_torchrl
@@ -50,12 +49,15 @@ def build_with(factory: Factory | str, num_envs: int | None, /, **kwargs: object
 def _worker(create: Factory, kwargs: Mapping[str, object], names: MissionNames) -> EnvBase:
     """One env of a serial batch, with its missions numbered as in `names` if they are the same."""
     env = to_torchrl(create(**kwargs))
-    has_text = any(isinstance(spec, NonTensor) for spec in env.observation_spec.values(True, True))
-    if has_text and env.device is None:
-        # To reset some workers, a batch stacks their tensordicts, which must have its own device.
-        env = env.to("cpu")
+    # To reset some workers, a batch stacks their tensordicts, which must have its own device.
+    env = on_own_device(env)
     has_the_same = numbers_by_name(mission_names(env)).keys() == numbers_by_name(names).keys()
     return renumbered(env, names) if has_the_same else env
+
+
+def on_own_device(env: EnvBase) -> EnvBase:
+    """`env` where it is. One that names no device is on the CPU."""
+    return env.to(env.device or "cpu")
 
 
 def resolve_factory(factory: Factory | str) -> Factory:

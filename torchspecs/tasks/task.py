@@ -36,6 +36,7 @@ class Task:
         tuned: Options of `train`, by the algorithm that they are for.
         missions: Keyword arguments for `with_missions`.
         apply: Serves those missions and any others.
+        takes_device: Whether `build` takes a `device`, on which the simulator then computes.
     """
 
     build: Callable[..., object]
@@ -50,3 +51,4 @@ class Task:
     tuned: Mapping[str, Mapping[str, object]] = field(default_factory=dict)
     missions: Settings | None = None
     apply: Apply | None = None
+    takes_device: bool = False

@@ -17,6 +17,7 @@ from torchspecs.observations.wrapper import needs_renderer, select_observations
 from torchspecs.storage.stored_code import refusing_stored_code
 from torchspecs.storage.trust import is_trusted
 from torchspecs.tasks.building import build_with_arguments
+from torchspecs.tasks.factories import on_own_device
 from torchspecs.tasks.registry import as_task
 from torchspecs.tasks.task import Task
 from torchspecs.torchrl.envs.wrapped import transforms_in
@@ -109,12 +110,13 @@ class EnvConfig:
                 rule=self.rule,
                 task_rule=options.task_rule,
                 quiet=self.quiet,
+                moves=False,
             )
         env, request = self.source, MaskRequest().updated(**ours)
         ready = isinstance(env, EnvBase) and transforms_in(env, MaskTransform)
         if not ready or self.rule is not None or request != MaskRequest():
             env = masked(env, self.rule, request, "raise", quiet=self.quiet)
-        return env.to(options.device)
+        return on_own_device(env)
 
     def _mask_is_from_run(self) -> bool:
         """Whether only the run folder names the mask's place, and not the caller or the task."""

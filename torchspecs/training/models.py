@@ -60,7 +60,7 @@ def build_policy(
             for name, group in spec.groups.items()
         }
     policy = ALGORITHMS[options.algorithm].build_policy(spec, net, mask_hook, options)
-    policy.to(spec.device)
+    policy.to(options.device)
     if own:
         set_eval_mode(policy)
     for actor in actors_of(policy):
@@ -81,7 +81,7 @@ def add_critics(spec: Spec, policy: PolicyBase, options: Options, critic: Nets) 
                 set_eval_mode(module)
         add_critic(actor, given, options)
         if actor.critic is not None:
-            actor.critic.to(spec.device)
+            actor.critic.to(options.device)
 
 
 def add_critic(actor: Actor, own: UsersCritic, options: Options) -> None:

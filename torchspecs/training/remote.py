@@ -7,7 +7,7 @@ import sys
 import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple, Protocol
 
@@ -19,7 +19,7 @@ from torch import Tensor
 from torchspecs import errors
 from torchspecs._compat.ray import connected_to_ray
 from torchspecs._extras import require
-from torchspecs._pickling import PickledWhole
+from torchspecs._pickling import dumps_for_cpu
 from torchspecs.envs.collect import concatenated
 from torchspecs.errors import SetupError, SimulatorError, TorchSpecsError
 from torchspecs.games.opponents.config import OpponentConfig
@@ -36,7 +36,7 @@ _HOW_TO_GO_ON = "A run that had begun keeps its checkpoint: continue it with --r
 
 
 @dataclass(frozen=True)
-class _Share(PickledWhole):
+class _Share:
     """All that one worker is built from."""
 
     env_config: EnvConfig
@@ -259,7 +259,8 @@ def remote_workers(
     ray_address: str | None,
 ) -> Iterator[RemoteWorkers]:
     """Start the workers that the options ask for. However the block ends, none outlives it."""
-    options = env_config.options
+    options = env_config.options.replace(device="cpu")
+    env_config = replace(env_config, options=options)
     count = options.workers or 1
     num_envs, left_over = divmod(options.num_envs, count)
     if left_over:
@@ -302,7 +303,8 @@ def _require_cpus(count: int) -> None:
 
 
 def _request(method: str, *arguments: object) -> bytes:
-    return cloudpickle.dumps((method, arguments))
+    """A worker collects on the CPU, so its machine needs no GPU."""
+    return dumps_for_cpu((method, arguments))
 
 
 def _exchange(links: Sequence[_Link], requests: Sequence[bytes]) -> list[Any]:

@@ -14,6 +14,7 @@ from rich.filesize import decimal
 from torchrl.envs import EnvBase
 
 from torchspecs._compat.python import warn_caller
+from torchspecs._devices import HOST
 from torchspecs._memory import require_memory
 from torchspecs.algorithms.base import Algorithm
 from torchspecs.algorithms.registry import ALGORITHMS
@@ -247,7 +248,8 @@ class _Setup:
 
     Attributes:
         env_config: Builds more envs like the training one.
-        spec: What the networks are built on.
+        spec: What the networks are built on. It is on the CPU, so that a seed gives the same first
+            weights on every device.
         num_envs: The number of training envs, in all processes.
         shares_env: Whether evaluations interrupt the training env's episodes.
     """
@@ -314,7 +316,7 @@ def _build_envs(stack: ExitStack, request: Request, seeds: _Seeds) -> _Setup:
         envs=envs,
         env_config=replace(env_config.after(env), options=options),
         options=options,
-        spec=inputs_for_run(env, options, request.stored, request.initial),
+        spec=inputs_for_run(env, options, request.stored, request.initial).to(HOST),
         networks=networks,
         num_envs=num_envs,
         shares_env=envs.evaluation is env and request.task is None,

@@ -5,10 +5,12 @@ from typing import NamedTuple
 
 from torchrl.envs import EnvBase, ExplorationType, set_exploration_type
 
+from torchspecs._devices import HOST, device_of
 from torchspecs.envs.base import Layered
 from torchspecs.envs.collect import collect
 from torchspecs.envs.infos import Ending
 from torchspecs.envs.registry import simulation_of
+from torchspecs.envs.transfer import acting_on
 from torchspecs.games.opponents.config import OpponentConfig
 from torchspecs.games.opponents.pool import Weights
 from torchspecs.games.seats import Seats
@@ -19,7 +21,7 @@ from torchspecs.training.curriculum import MissionWeights, set_mission_weights
 
 
 class Collected(NamedTuple):
-    """An `[envs, time]` batch, and what the simulators said of the episodes that ended in it."""
+    """An `[envs, time]` batch on the CPU, and what the simulators said of the episodes it ends."""
 
     batch: Batch
     endings: list[Ending]
@@ -66,11 +68,11 @@ class Worker:
         if self._pool is not None and pool_weights is not None:
             self._pool.load_players(pool_weights)
         with set_exploration_type(ExplorationType.RANDOM):
-            act = act_of(self.policy)
+            act = acting_on(device_of(self.policy), act_of(self.policy), self._env.device)
             batch, self._state = collect(self._layered, act, self._steps, self._state)
         endings = self._endings.copy()
         self._endings.clear()
-        return Collected(batch, endings)
+        return Collected(batch.to(HOST), endings)
 
     def set_mission_weights(self, weights: MissionWeights | None) -> dict[str, float]:
         """For the episodes that begin from now on. Returns them as plain data."""

@@ -67,7 +67,6 @@ class Replay:
         # What it takes to give the frames back as they came.
         self._bfloat_keys: list[Key] = []
         self._agent_axes: AgentAxes = {}
-        self._device = torch.device("cpu")
 
     def __len__(self) -> int:
         return self.filled * self.envs
@@ -90,7 +89,6 @@ class Replay:
         keys = [key for key in self._keys if isinstance(batch.get(key), torch.Tensor)]
         self._bfloat_keys = [key for key in keys if batch[key].dtype == torch.bfloat16]
         self._agent_axes = batch.agent_axes
-        self._device = batch.device
         values = self._as_arrays(batch, keys)
         self._columns = {key: self._new_column(value) for key, value in values.items()}
         self._by_env = {key: self._viewed_by_env(rows) for key, rows in self._columns.items()}
@@ -145,15 +143,13 @@ class Replay:
         return (rows + steps * self.envs) % (self.steps * self.envs)
 
     def batch(self, rows: ndarray) -> Batch:
-        """A copy of these rows, on the device that they came from. Its batch size is theirs."""
+        """A copy of these rows. Its batch size is theirs."""
         frames = Batch({}, rows.shape, self._agent_axes)
         for key, column in self._columns.items():
             frames[key] = torch.from_numpy(column.take(rows, 0))
         for key in self._bfloat_keys:
             frames[key] = frames[key].bfloat16()
-        if self._device.type == "cpu":
-            return frames
-        return frames.map(lambda value: value.to(self._device), rows.shape)
+        return frames
 
     def state_dict(self) -> dict[str, Any]:
         """The frames that it holds, without a copy."""

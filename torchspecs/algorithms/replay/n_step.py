@@ -54,7 +54,7 @@ def windows_at(replay: Replay, rows: ndarray, length: int) -> Batch:
     ahead = np.arange(length)[:, None]
     last = replay.n_step.take(rows) - 1
     windows = replay.batch(replay.later(rows, np.minimum(ahead, last)))
-    windows[_IN_WINDOW_KEY] = torch.from_numpy(ahead <= last).to(windows.device)
+    windows[_IN_WINDOW_KEY] = torch.from_numpy(ahead <= last)
     return windows
 
 

@@ -5,6 +5,7 @@ from typing import cast
 
 import torch
 
+from torchspecs._devices import moved
 from torchspecs.algorithms.replay.buffer import Replay
 from torchspecs.algorithms.returns.advantage import agent_rewards
 from torchspecs.algorithms.returns.scale import ReturnTracker, require_finite
@@ -22,7 +23,7 @@ class RewardScales:
     unless one has a larger reward than any before.
     """
 
-    def __init__(self, teams: list[list[Actor]], gamma: float) -> None:
+    def __init__(self, teams: list[list[Actor]], gamma: float, device: torch.device) -> None:
         self._actors = [actor for team in teams for actor in team]
         # A team's rewards are summed, so each of its groups' scales counts the returns of all.
         self._trackers = [
@@ -34,7 +35,6 @@ class RewardScales:
         self._largest = [-1.0] * len(self._actors)
         self._pending_steps = 0
         # A tensor, so that a recorded loss sees it change.
-        device = _scale_of(self._actors[0]).moments.device
         self._divisors = torch.ones(len(self._actors), device=device)
 
     def largest_rewards(self, following: Batch) -> list[float]:
@@ -62,7 +62,8 @@ class RewardScales:
             tracker.update(batch)
         self._largest = largest
         self._pending_steps = 0
-        self._divisors.copy_(torch.stack([_scale_of(actor).divisor for actor in self._actors]))
+        divisors = torch.stack([_scale_of(actor).divisor for actor in self._actors])
+        self._divisors.copy_(moved(divisors, self._divisors.device))
 
     def scaled(self, steps: Batch) -> Batch:
         """The steps, with each group's rewards in the units that it learns in."""

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from torchspecs._devices import moved
 from torchspecs.algorithms.critics.stand_ins import StandIns
 from torchspecs.errors import SetupError
 from torchspecs.kernels.scan import scan_backward
@@ -98,6 +99,16 @@ class AdvantageEstimator:
 
     def __call__(self, steps: Batch, value: Tensor, next_value: Tensor) -> Advantages:
         """The advantages, from a critic's `[*batch, *agents]` values before and after each step."""
+        self.compare_rewards(steps)
+        return self.advantages(steps, value, next_value)
+
+    def compare_rewards(self, steps: Batch) -> None:
+        """Find out whether the living can stand in for the dead. The host reads `steps` for it."""
+        if self.pays_the_dead and self.group.active_key in steps:
+            self._stand_ins.compare(agent_rewards(self.group, steps.following()))
+
+    def advantages(self, steps: Batch, value: Tensor, next_value: Tensor) -> Advantages:
+        """A call's result, once `compare_rewards` has seen these steps."""
         group = self.group
         following = steps.following()
         reward = agent_rewards(group, following)
@@ -105,7 +116,6 @@ class AdvantageEstimator:
         lmbda = torch.full_like(value, self.lmbda)
         if self.pays_the_dead and active is not None:
             alive_next = following[group.active_key].reshape(active.shape)
-            self._stand_ins.compare(reward)
             value = self._stand_ins.values(value, active)
             next_value = self._stand_ins.values(next_value, alive_next)
             # A lambda of 1 passes over the value of the dead that have no stand-in.
@@ -114,6 +124,7 @@ class AdvantageEstimator:
         ids = steps.get(("collector", "traj_ids"))
         continues = torch.ones_like(value, dtype=torch.bool)
         if ids is not None:
+            ids = moved(ids, value.device)  # TorchRL may leave them on the CPU.
             continues = by_agent(group, steps, ids == ids.roll(-1, -1))
         columns = {
             "reward": reward,

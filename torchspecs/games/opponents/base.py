@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torchrl.envs import EnvBase
 
+from torchspecs._devices import HOST
 from torchspecs.envs.seating import seating_of
 from torchspecs.errors import IllegalActionError
 from torchspecs.spec.actions import Actions
@@ -69,9 +70,7 @@ class MoveByMove(Opponent):
     """A subclass chooses for one agent of one env at a time."""
 
     def act(self, state: Batch) -> Batch:
-        flat = state.reshape(state.numel())
-        if flat.device.type != "cpu":
-            flat = flat.map(Tensor.cpu, flat.batch_size)
+        flat = state.reshape(state.numel()).to(HOST)
         actions = flat.like({})
         for group in self.groups.values():
             leading = group.leading_shape(flat)
@@ -83,8 +82,7 @@ class MoveByMove(Opponent):
                 discrete[env, agent] = move.discrete
             chosen = Actions(torch.from_numpy(continuous), torch.from_numpy(discrete))
             group.write_actions(actions, chosen)
-        device = state.device
-        return actions.reshape(*state.batch_size).map(lambda one: one.to(device), state.batch_size)
+        return actions.reshape(*state.batch_size).to(state.device)
 
     @abstractmethod
     def choose(self, state: Batch, group: Group, env: int, agent: int) -> Move:

@@ -7,6 +7,8 @@ from tensordict.nn import TensorDictModuleBase
 from torch import Tensor
 from torchrl.envs import EnvBase
 
+from torchspecs._devices import device_of
+from torchspecs.envs.transfer import acting_on
 from torchspecs.games.opponents.base import Opponent
 from torchspecs.kernels.branch_arrays import any_set
 from torchspecs.masks.constraints import where_rows
@@ -69,9 +71,5 @@ class PolicyOpponent(Opponent):
 def _act_on_own_device(policy: TensorDictModuleBase, state: Batch) -> Batch:
     """An opponent from a run folder is on the CPU, wherever the env is."""
     home = state.device
-    device = next((weight.device for weight in policy.parameters()), home)
     with eval_mode(policy):
-        if device == home:
-            return act_of(policy)(state)
-        acted = act_of(policy)(state.map(lambda value: value.to(device), state.batch_size))
-    return acted.map(lambda value: value.to(home), state.batch_size)
+        return acting_on(device_of(policy, home), act_of(policy), home)(state)

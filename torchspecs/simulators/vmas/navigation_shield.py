@@ -33,12 +33,15 @@ class NavigationShield:
         self._rays = scenario.n_lidar_rays if scenario.collisions else 0
         self._range = float(scenario.lidar_range)
         self._keep_clear = float(scenario.agent_radius) + _MARGIN
-        self._arena = torch.tensor([scenario.world_spawning_x, scenario.world_spawning_y]).float()
+        # On the simulator's device, so that a step copies nothing there.
+        device = scenario.world.device
+        arena = [scenario.world_spawning_x, scenario.world_spawning_y]
+        self._arena = torch.tensor(arena, dtype=torch.float32, device=device)
         # Action 3 * ix + iy; 0, 1 and 2 on an axis mean no force, minus and plus.
-        axis = torch.tensor([0.0, -1.0, 1.0])
+        axis = torch.tensor([0.0, -1.0, 1.0], device=device)
         self._pushes = _PUSH * torch.cartesian_prod(axis, axis)
         angles = torch.arange(self._rays) * (2 * math.pi / max(self._rays, 1))
-        self._directions = torch.stack([angles.cos(), angles.sin()], dim=-1)
+        self._directions = torch.stack([angles.cos(), angles.sin()], dim=-1).to(device)
 
     def __call__(self, td: TensorDictBase) -> Tensor:
         observation = td.get(("agents", "observation"))

@@ -37,13 +37,15 @@ def task(name: str) -> Task:
             figures=_navigation_figures,
             render_kwargs={},
             tuned={"ppo": _NAVIGATION_DEFAULTS},
+            takes_device=True,
         )
     return scenario_task(name)
 
 
 def scenario_task(scenario: str | type) -> Task:
     """The task for a scenario's name, or for a user's own subclass of `BaseScenario`."""
-    return Task(partial(_build, scenario), tuned={"ppo": _PPO_DEFAULTS}, render_kwargs={})
+    build = partial(_build, scenario)
+    return Task(build, tuned={"ppo": _PPO_DEFAULTS}, render_kwargs={}, takes_device=True)
 
 
 def _build(source: str | type, num_envs: int | None, /, **kwargs: object) -> Environment:
