@@ -20,7 +20,8 @@ def scan_forward(terms: Tensor, carry: Tensor, first: Tensor | float = 0) -> Ten
     """
     total = terms.clone(memory_format=torch.contiguous_format)
     carry = carry.to(total.dtype, memory_format=torch.contiguous_format, copy=True)
-    first = torch.as_tensor(first, dtype=total.dtype, device=total.device)
+    # `as_tensor` would copy a number from the host, and wait for an accelerator.
+    first = first.to(total) if isinstance(first, Tensor) else total.new_full((), first)
     is_plain = all(is_plain_cpu(each) and not each.requires_grad for each in (total, carry, first))
     if is_plain and total.dtype != torch.bfloat16:  # On a short batch, torch's calls are the cost.
         with np.errstate(all="ignore"):

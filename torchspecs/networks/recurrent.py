@@ -50,14 +50,14 @@ class RecurrentNetwork(nn.Module):
             memory: As it was before each step.
             active: `[...]`. An agent that is not keeps its memory, as it does in a game engine.
             starts: `[...]`, for sequences along `time_axis`. A sequence reads `memory` only at
-                its first step and where this is set. Without `active`, an LSTM runs each in one
-                call, which gives only the first part of its memory.
+                its first step and where this is set. On the CPU and without `active`, an LSTM runs
+                each in one call, which gives only the first part of its memory.
             time_axis: Among the leading axes.
         """
         features = run_layers(self.body, self.encoder(*observations))
         if starts is None:
             output, memory = self._step(features, memory, active)
-        elif active is None:
+        elif active is None and features.is_cpu:  # The host would wait to find the pieces.
             output = self._whole_sequences(features, memory, starts, time_axis)
             memory = [output.unsqueeze(-2)]
         else:
@@ -102,19 +102,25 @@ class RecurrentNetwork(nn.Module):
         return output[piece, position].reshape(*starts.shape, -1).movedim(-2, time_axis)
 
     def _step_by_step(
-        self, features: Tensor, stored: Memory, active: Tensor, starts: Tensor, time_axis: int
+        self,
+        features: Tensor,
+        stored: Memory,
+        active: Tensor | None,
+        starts: Tensor,
+        time_axis: int,
     ) -> tuple[Tensor, Memory]:
         outputs = []
         memories = []
         memory = [part.select(time_axis, 0) for part in stored]
         for step, inputs in enumerate(features.unbind(time_axis)):
             restarts = starts.select(time_axis, step)[..., None, None]
-            if restarts.any():
+            if not restarts.is_cpu or restarts.any():
                 memory = [
                     torch.where(restarts, part.select(time_axis, step), carried)
                     for part, carried in zip(stored, memory, strict=True)
                 ]
-            output, memory = self._step(inputs, memory, active.select(time_axis, step))
+            acts = None if active is None else active.select(time_axis, step)
+            output, memory = self._step(inputs, memory, acts)
             outputs.append(output)
             memories.append(memory)
         parts = [torch.stack(part, time_axis) for part in zip(*memories, strict=True)]

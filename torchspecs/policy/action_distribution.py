@@ -11,6 +11,8 @@ from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 from torch.distributions import Distribution, kl_divergence, register_kl
 
+from torchspecs._compat.torch import is_eager
+from torchspecs._devices import has_float64, moved
 from torchspecs.distributions.base import BaseDistribution
 from torchspecs.distributions.branch_order import Path
 from torchspecs.distributions.categorical import MaskedCategorical
@@ -18,6 +20,7 @@ from torchspecs.distributions.dependent import DependentCategorical
 from torchspecs.distributions.joint import JointCategorical
 from torchspecs.distributions.multi_categorical import MaskedMultiCategorical
 from torchspecs.distributions.truncated_normal import TruncatedNormal
+from torchspecs.errors import SetupError
 from torchspecs.masks.constraints import Constraints, narrow_joint
 from torchspecs.masks.dependent import NextBranchMask
 from torchspecs.spec.actions import Actions, bounds_of
@@ -41,7 +44,7 @@ def location_and_scale(group: Group, output: Tensor) -> tuple[Tensor, Tensor]:
     """The normal's parameters. Outputs of -1 and 1 are a bounded dimension's two ends."""
     ranges = zip(group.spec.low, group.spec.high, strict=True)
     frames = [_centre_and_half_width(group, low, high) for low, high in ranges]
-    centre, half_width = output.new_tensor(frames).unbind(-1)
+    centre, half_width = moved(torch.tensor(frames, dtype=output.dtype), output.device).unbind(-1)
     location, spread = output[..., group.spec.mask_size :].chunk(2, dim=-1)
     spread = torch.nn.functional.softplus(spread + _SPREAD_SHIFT) + _LEAST_SPREAD
     return centre + half_width * location, half_width * spread
@@ -52,6 +55,15 @@ def _centre_and_half_width(group: Group, low: float, high: float) -> tuple[float
     if is_meant and 0 < high - low < WIDEST_SCALED:
         return (low + high) / 2, (high - low) / 2
     return min(max(0, low), high), 1
+
+
+def _require_float64(group: Group, output: Tensor) -> None:
+    if not output.is_cpu and is_eager() and not has_float64(output.device):
+        raise SetupError(
+            f"{group} has continuous actions, whose distribution is computed in float64, and the"
+            f' device "{output.device}" has no float64. Use device="cpu", or create the env with'
+            " discrete actions."
+        )
 
 
 def _discrete_part(
@@ -112,6 +124,7 @@ class ActionDistribution(BaseDistribution):
         self.continuous: TruncatedNormal | None = None
         self.discrete: Discrete | None = None
         if group.spec.continuous_size:
+            _require_float64(group, output)
             bounds = constraints.bounds
             if bounds is None:
                 bounds = bounds_of(group.spec, output.device)

@@ -425,7 +425,7 @@ class StochasticActor(Actor):
         rows = rows_with_history(self.group, stored, mask)
         if rows is None:  # A buffer may have dropped the history.
             return Path(self.group.read_actions(stored).discrete, mask) if was_drawn else None
-        if not rows.any():
+        if (self.validate or rows.is_cpu) and not rows.any():  # Else the host must not wait.
             return None
         choices = self.group.read_actions(stored).discrete
         return Path(torch.where(rows.unsqueeze(-1), choices, -1), mask)

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torchrl.data import TensorSpec
 
 from torchspecs._arguments import whole_number
+from torchspecs._devices import device_of
 from torchspecs.errors import SetupError
 from torchspecs.networks.encoder import IMAGE_FEATURES, ImageEncoder
 from torchspecs.networks.inputs import VectorFeatures, image_inputs, input_specs
@@ -182,6 +183,7 @@ def weigh_orders(net: ShapedNet, batch: Batch) -> None:
     """Show a batch to each of the net's `ExtraActions`, until they have seen enough."""
     gates = getattr(net, "extra_actions", {})
     if any(gate.wants_evidence for gate in gates.values()):
+        batch = batch.to(device_of(net))
         seen, leading = net._seen([batch], None, None)
         mask = _flat(batch[net._mask_key], len(leading)).bool()
         for branch, (places, own) in net._places_and_masks(seen._replace(mask=mask)).items():

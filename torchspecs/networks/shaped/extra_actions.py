@@ -56,8 +56,8 @@ class ExtraActions(nn.Module):
         count = places.shape[1]
         extra = self.scores.out_features
         some = slice(None, None, len(mask) * count // _MOST_PLACES_PER_BATCH + 1)
-        features = places[some].flatten(0, 1).double().cpu()
-        allowed = mask[some].double().cpu()
+        features = places[some].flatten(0, 1).cpu().double()
+        allowed = mask[some].cpu().double()
         features = (features - features.mean(0)) / (features.std(0) + 1e-12)
         if_last = _unexplained(features, allowed[:, :count], allowed[:, count:])
         if_first = _unexplained(features, allowed[:, extra:], allowed[:, :extra])

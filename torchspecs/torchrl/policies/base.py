@@ -17,6 +17,7 @@ from torchrl.envs import (
     set_exploration_type,
 )
 
+from torchspecs._compat.module_moves import Movable
 from torchspecs._compat.torch import is_eager
 from torchspecs._compat.torch_modules import is_unaltered, shallow_copy
 from torchspecs.envs.collect import Act
@@ -57,7 +58,7 @@ Policy = Callable[[TensorDictBase], TensorDictBase]
 Ours = TypeVar("Ours", bound="PolicyBase")
 
 
-class PolicyBase(SavedWhole, TensorDictModuleBase):
+class PolicyBase(SavedWhole, Movable, TensorDictModuleBase):
     """Holds one `Actor` per group. It keeps the env's specs, never the env.
 
     Attributes:
@@ -96,6 +97,9 @@ class PolicyBase(SavedWhole, TensorDictModuleBase):
             _refuse_removed_mask(actor)
         self.register_load_state_dict_pre_hook(_note_other_weights)
         mark_built(self, spec)
+
+    def _companions(self) -> list[nn.Module]:
+        return [actor.critic for actor in self._actors.values() if actor.critic is not None]
 
     def _prepare(self, spec: Spec, net: GroupNet) -> None:
         """Take note of the constraints that a net may write."""
