@@ -40,7 +40,7 @@ nav:
       - Missions: missions.md
       - Debugging masks: check.md
       - ONNX export: export.md
-      - Workers and Ray: scale.md
+      - Devices and workers: scale.md
   - Simulators and integrations:
       - Gymnasium and TorchRL: gymnasium.md
       - VMAS: vmas.md

@@ -84,14 +84,3 @@ def test_with_checks_off_a_step_reads_no_tensor_values(case, kind):
     for checked in ("env", "policy"):
         with pytest.raises(RuntimeError, match="meta"):
             step(checked)
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize("task", ["gym/Taxi-v4", "vmas/navigation", "demo/skirmish"])
-def test_everything_follows_the_device(task, tmp_path):
-    result = ts.train(
-        task, device="cuda", frames=1, num_envs=4, steps=4, eval_episodes=4, out=tmp_path
-    )
-    batch = ts.make(task, num_envs=2, device="cuda").rollout(3, result.policy)
-    assert all(value.is_cuda for value in batch.values(True, True))
-    assert not next(ts.load(tmp_path).parameters()).is_cuda

@@ -133,3 +133,10 @@ OUTSIDE = {
 def test_statistics_that_the_run_cannot_hold_are_refused(tmp_path, name):
     with pytest.raises(ts.SetupError, match=r"neither a run folder nor an export.*normalize=True"):
         ts.train(OUTSIDE[name](), frames=8, steps=8, eval_episodes=1, out=tmp_path)
+
+
+def test_the_statistics_stay_in_float64_when_the_policy_is_cast(tmp_path):
+    options = {"frames": 8, "num_envs": 2, "steps": 4, "eval_episodes": 1, "out": tmp_path}
+    policy = ts.train("gym/CartPole-v1", **options).policy.float()
+    moments = [value for name, value in policy.state_dict().items() if name.endswith("moments")]
+    assert [value.dtype for value in moments] == [torch.float64]

@@ -224,6 +224,9 @@ def test_a_random_opponent_plays_each_side_in_turn():
         ({"env_kwargs": {"maskd": False}}, "does not take this argument"),
         ({"resume": True}, "name the run's folder"),
         ({"device": "gpu"}, "device is 'gpu'"),
+        ({"device": "meta"}, "device is 'meta'"),
+        ({"device": "cuda:99"}, "device is 'cuda:99'"),
+        ({"device": "hpu"}, "device is 'hpu'"),
     ],
 )
 def test_a_bad_option_is_named_before_any_folder_is_made(options, message, tmp_path, monkeypatch):

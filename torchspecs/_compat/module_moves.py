@@ -24,7 +24,7 @@ class Movable(nn.Module):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         buffers = self._buffers
-        staying = {name: buffers[name] for name in self.host_buffers}
+        staying = {name: self.get_buffer(name).cpu() for name in self.host_buffers}
         buffers.update(dict.fromkeys(staying))
         try:
             for name, buffer in buffers.items():

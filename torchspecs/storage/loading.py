@@ -75,6 +75,7 @@ def open_policy(
     built = _env_to_load_on(content, env, mask_hook)
     if built is not None:
         renumbering, spec = _spec_on_env(content, built, mask_hook, without_task_rule)
+        options = options.replace(device=str(spec.device or "cpu"))
     # Initialising weights that are then overwritten must not advance the caller's generator.
     with torch.random.fork_rng(devices=[]):
         policy = build_policy(spec, options, net, mask_hook, stored_networks(content))

@@ -11,7 +11,7 @@ from torchspecs.envs.registry import to_torchrl
 from torchspecs.errors import SetupError
 from torchspecs.masks.rules import Rules
 from torchspecs.missions.wrapper import assigned_as_a_batch, with_other_missions
-from torchspecs.tasks.factories import on_own_device, open_parameters
+from torchspecs.tasks.factories import on_device, on_own_device, open_parameters
 from torchspecs.tasks.task import Task
 from torchspecs.torchrl.masking.wrapper import OnIllegal, is_masked, masked
 
@@ -44,7 +44,7 @@ def build_env(
     built = _built(task, num_envs, env_kwargs, {"device": device} if is_built_there else {})
     env = built if isinstance(built, EnvBase) and is_masked(built) else to_torchrl(built, request)
     if device is not None:
-        env = env.to(device) if moves else on_own_device(env)
+        env = on_device(env, device) if moves else on_own_device(env)
     own_rule = task.rule_for(env) if task_rule and task.rule_for else None
     env = masked(env, [own_rule, rule], request, on_illegal, quiet=quiet)
     env = assigned_as_a_batch(env)

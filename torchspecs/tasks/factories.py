@@ -4,7 +4,10 @@ import inspect
 import pkgutil
 from collections.abc import Callable, Mapping
 from functools import partial
+from operator import methodcaller
 
+import torch
+from torchrl.data import NonTensor
 from torchrl.envs import EnvBase, SerialEnv
 
 from torchspecs.envs.registry import batch_adapter, to_torchrl
@@ -12,7 +15,7 @@ from torchspecs.errors import SetupError
 from torchspecs.missions.env import mission_names
 from torchspecs.missions.numbering import MissionNames, numbers_by_name
 from torchspecs.missions.renumbering import renumbered
-from torchspecs.torchrl.internals.envs import constructor_of
+from torchspecs.torchrl.internals.envs import Workers, constructor_of
 
 # Returns anything that `with_mask` takes.
 Factory = Callable[..., object]
@@ -53,6 +56,15 @@ def _worker(create: Factory, kwargs: Mapping[str, object], names: MissionNames) 
     env = on_own_device(env)
     has_the_same = numbers_by_name(mission_names(env)).keys() == numbers_by_name(names).keys()
     return renumbered(env, names) if has_the_same else env
+
+
+def on_device(env: EnvBase, device: str) -> EnvBase:
+    """`env` with its tensors on `device`."""
+    has_text = any(isinstance(spec, NonTensor) for spec in env.observation_spec.values(True, True))
+    if has_text and isinstance(env, SerialEnv) and env.device != torch.device(device):
+        # As in `_worker`. Without text, the batch moves all its workers' tensors at once.
+        env = Workers(env).rebuilt(methodcaller("to", device))
+    return env.to(device)
 
 
 def on_own_device(env: EnvBase) -> EnvBase:

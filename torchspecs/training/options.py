@@ -185,7 +185,7 @@ class ScaleOptions(Section):
         default=1, ge=1, le=1_024, description="torch's CPU threads during the run."
     )
     device: Annotated[str, checked_by(device_name)] = Field(
-        default="cpu", description="The device for the envs and the networks, as in cuda:0."
+        default="cpu", description="The device that the networks learn on, as in cuda:0."
     )
 
 

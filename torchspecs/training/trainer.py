@@ -379,7 +379,8 @@ def _require_room_for_a_batch(policy: PolicyBase, options: Options, num_envs: in
     each = sum(stored_sizes(actors_of(policy)).values()) + joint_mask_overhead(policy)
     what = f"a batch of {num_envs:,} envs x {options.steps:,} steps, at {decimal(each)} a frame,"
     size = _COPIES_OF_A_BATCH * num_envs * options.steps * each
-    require_memory(size, f"collecting {what}", "Lower `steps` or `num_envs`.", options.device)
+    for device in dict.fromkeys([options.device, "cpu"]):  # The host holds the batch too.
+        require_memory(size, f"collecting {what}", "Lower `steps` or `num_envs`.", device)
 
 
 def _warn_of_an_unread_state(env: EnvBase, options: Options) -> None:

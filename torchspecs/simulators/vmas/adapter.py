@@ -14,6 +14,7 @@ from torchrl.data import Categorical, Composite, Unbounded
 from torchrl.envs import EnvBase
 
 from torchspecs._arguments import short_seed
+from torchspecs._devices import moved
 from torchspecs.envs.adapter import Adapter, ByGroup
 from torchspecs.envs.base import ResetOptions
 from torchspecs.envs.codecs import Arrays
@@ -228,7 +229,7 @@ def _keep_other_rows(table: Table, old: Arrays, envs: list[int]) -> None:
     for key, kept in old.items():
         new = table.arrays[key]
         if isinstance(kept, Tensor) and new is not kept:
-            rows = rows.to(new.device)
+            rows = moved(rows, new.device)
             table.arrays[key] = kept.to(new).index_copy(0, rows, new[rows])
 
 
