@@ -83,14 +83,16 @@ class Guide:
     def prior(self, position: Position) -> list[tuple[int, float]]:
         if position.is_chance_node():
             return position.chance_outcomes()
-        chances = self._chances(*self._games.turn(position))
+        # The search does its sums one by one, which Python's own floats are quicker at.
+        chances = self._chances(*self._games.turn(position)).tolist()
         # A hook's mask gives a chance of 0.
         return [(move, chances[move]) for move in position.legal_actions() if chances[move]]
 
-    def evaluate(self, position: Position) -> np.ndarray:
+    def evaluate(self, position: Position) -> list[float]:
         value = self._value(*self._games.turn(position))
-        shares = [value, -value] if position.current_player() == 0 else [-value, value]
-        return np.add(position.returns(), shares)
+        share = value if position.current_player() == 0 else -value
+        first, second = position.returns()
+        return [first + share, second - share]
 
 
 class _FromRoot:

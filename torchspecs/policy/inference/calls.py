@@ -16,6 +16,7 @@ from torchspecs.envs.codecs import Shape
 from torchspecs.errors import NoLegalActionError, SetupError, UnknownNameError, unknown_name
 from torchspecs.policy.actor import Actor
 from torchspecs.policy.critic import Critic
+from torchspecs.policy.group_net import GroupNet
 from torchspecs.policy.inference.entries import find
 from torchspecs.policy.inference.observations import Tensors
 from torchspecs.policy.inference.replay import Arguments, Replay, Rows, replay_of
@@ -69,24 +70,38 @@ class Inference:
 
     def chances(self, given: Arguments, agent: Hashable) -> ndarray:
         """The float64 softmax of one agent's scores over the allowed actions of its one branch."""
+        return self.chances_of(agent)(given)
+
+    def chances_of(self, agent: Hashable) -> Callable[[Arguments], ndarray]:
+        """`chances` for a run of calls in which no layer is changed or moved."""
         actor, seat = seat_of(self.actors, agent)
         replay = replay_of(actor)
-        rows = replay.read(given, seat, replay.actor_keys)
         net = actor.net
-        takes_rows = net.scores_rows or (net.is_built_in and not net.per_agent)
-        results: Tensors
-        with torch.no_grad():
-            if takes_rows and not replay.has_functions and replay.is_plain(net.in_keys):
-                state = replay.as_batch(rows)
-                mask = state[actor.group.mask_key]
-                results = {"scores": cast(Tensor, net.unchecked(state, mask)), "mask": mask}
-            else:
+        mask_key = actor.group.mask_key
+        on_rows = None
+        if replay.takes_rows:
+            on_rows = replay.on_rows(net, partial(_scores_of_rows, net), [*net.in_keys, mask_key])
+
+        def chances(given: Arguments) -> ndarray:
+            rows = replay.read(given, seat, replay.actor_keys)
+            if on_rows is not None:
+                return _softmax(on_rows(rows), rows.tensors[mask_key], rows.leading)
+            with torch.no_grad():
                 compute = partial(_scores, replay.actor)
                 results = self._run_actor(compute, actor, rows, given, greedy=False)
-        scores = results["scores"].double().numpy(force=True)
-        scores = np.where(results["mask"].numpy(force=True), scores, -np.inf)
-        weights = np.exp(scores - scores.max(1, keepdims=True))
-        return (weights / weights.sum(1, keepdims=True)).reshape(*rows.leading, -1)
+            return _softmax(results["scores"], results["mask"], rows.leading)
+
+        return chances
+
+    def value_of(self, agent: Hashable) -> Callable[[Arguments], float]:
+        """`value` of single observations, for such a run of calls."""
+        actor, seat = seat_of(self.actors, agent)
+        on_rows = _critic_on_rows(actor)
+        if on_rows is None:
+            return lambda given: cast(float, self.value(given, None, agent))
+        replay = replay_of(actor)
+        keys = _critic_keys(actor)
+        return lambda given: on_rows(replay.read(given, seat, keys)).item()
 
     def _act_alone(self, actor: Actor, given: Arguments, *, greedy: bool) -> object:
         """`act` in an env of one agent, where nobody has to be told from another."""
@@ -140,12 +155,15 @@ class Inference:
         if 0 in rows.leading:
             return {key: torch.zeros(0) for key in actor.group.action_keys}
         replay = replay_of(actor)
-        if not rows.leading and self.forward is None and replay.can_record():
-            return replay.recorded_action(rows, greedy=greedy)
+        # A replayed net may skip the agents that the caller calls inactive, and they need answers.
+        may_replay = not rows.batch and actor.group.active_key not in rows.tensors
+        recorded = replay.recorded_actor() if may_replay and self.forward is None else None
+        if recorded and replay.is_bare and not rows.leading:
+            return replay.bare_action(recorded, rows, greedy=greedy)
 
         def decide(state: Batch) -> Tensors:
             if self.forward is None:
-                acted = replay.actor.act(state, greedy=greedy)
+                acted = (recorded or replay.actor).act(state, greedy=greedy)
             else:
                 acted = self.forward(replay.actor, state, greedy)
             decision = replay.decision(acted)
@@ -153,7 +171,10 @@ class Inference:
                 decision[CHOICES] = actor.group.read_actions(acted).discrete
             return decision
 
-        return self._run_actor(decide, actor, rows, given, greedy=greedy, advances=True)
+        on_cpu = recorded is not None
+        return self._run_actor(
+            decide, actor, rows, given, greedy=greedy, advances=True, on_cpu=on_cpu
+        )
 
     def _run_actor(
         self,
@@ -164,6 +185,7 @@ class Inference:
         *,
         greedy: bool,
         advances: bool = False,
+        on_cpu: bool = False,
     ) -> Tensors:
         replay = replay_of(actor)
         any_seat = False
@@ -186,17 +208,17 @@ class Inference:
             any_seat=any_seat,
             is_built_in=is_built_in,
             advances=advances,
+            on_cpu=on_cpu,
         )
 
     def _values(self, actor: Actor, rows: Rows, given: Arguments) -> Tensors:
         value_key = actor.group.key("value")
         if 0 in rows.leading:
             return {value_key: torch.zeros(0)}
+        if on_rows := _critic_on_rows(actor):
+            return {value_key: on_rows(rows)}
         replay = replay_of(actor)
         critic = _trained_critic(actor)
-        if critic.scores_rows and replay.is_plain(critic.in_keys):
-            state = replay.as_batch(rows)
-            return {value_key: critic.on_rows([state[key] for key in critic.in_keys])}
         teammates = self._teammates(actor, given)
 
         def values(state: Batch) -> Tensors:
@@ -408,6 +430,29 @@ def _scores(actor: Actor, state: Batch) -> Tensors:
     mask = constraints.mask if masks is None else masks(())
     assert mask is not None
     return {"scores": scores, "mask": mask}
+
+
+def _scores_of_rows(net: GroupNet, *entries: Tensor) -> Tensor:
+    """From one tensor for each of the net's keys, and then the mask."""
+    *inputs, mask = entries
+    state = Batch(zip(net.in_keys, inputs, strict=True), (len(mask),), {})
+    return cast(Tensor, net.unchecked(state, mask))
+
+
+def _critic_on_rows(actor: Actor) -> Callable[[Rows], Tensor] | None:
+    """None unless an agent's value follows from its own row."""
+    replay = replay_of(actor)
+    critic = _trained_critic(actor)
+    if not (critic.scores_rows and replay.is_plain(critic.in_keys)):
+        return None
+    return replay.on_rows(critic, lambda *inputs: critic.on_rows(list(inputs)), critic.in_keys)
+
+
+def _softmax(scores: Tensor, mask: Tensor, leading: Shape) -> ndarray:
+    """In float64, over the allowed ones of `[rows, actions]` scores."""
+    allowed = np.where(mask.numpy(force=True), scores.double().numpy(force=True), -np.inf)
+    weights = np.exp(allowed - allowed.max(1, keepdims=True))
+    return (weights / weights.sum(1, keepdims=True)).reshape(*leading, -1)
 
 
 def _native_action(actor: Actor, actions: Tensors, leading: Shape) -> object:

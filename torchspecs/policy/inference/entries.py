@@ -40,10 +40,17 @@ class Entry:
         self._is_one_hot = type(spec) is OneHot
         sizes = category_sizes(spec)
         self._sizes = np.array(sizes, np.uint64).reshape(spec.shape) if sizes else None
+        # A `Discrete` entry's values, which can be checked without an array.
+        self._plain_categories = range(0)
+        if sizes and not spec.shape and spec.dtype == torch.int64:
+            self._plain_categories = range(int(self._start), int(self._start) + sizes[0])
 
     def read(self, value: object, *, refuse_nan: bool) -> tuple[Tensor, Shape]:
         """A new `[rows, *shape]` tensor, and the axes that make up its rows."""
         shape = self._codec.shape
+        if type(value) is int and value in self._plain_categories:
+            number = value - self._plain_categories.start
+            return torch.from_numpy(np.array([number], np.int64)), ()
         given = _as_numbers(value, self.name)
         if self._is_one_hot and (given.shape[-1:] != shape[-1:] or given.max(initial=0) > 1):
             self._check_range(given, shape[-1])

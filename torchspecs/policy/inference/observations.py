@@ -151,6 +151,10 @@ class ObservationReader:
         path = self._paths[source]
         if type(observation) is ndarray and source == self._sole_input and len(path) == 1:
             return observation
+        if type(observation) is dict and len(own := self._paths[key]) == 1:
+            value = observation.get(own[0])  # The first of the places below.
+            if value is not None:
+                return value
         first = observation[0] if is_list_of_records(observation) else observation
         if not isinstance(first, Mapping):
             if path[0] == "observation":

@@ -1,8 +1,8 @@
 """A policy in the positions of a game: OpenSpiel's states in `act`, and the guide of a search."""
 
 from collections.abc import Callable, Hashable
-from functools import partial
-from typing import Any, TypeVar, cast
+from functools import cache, partial
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -54,7 +54,10 @@ def from_state(
 
 
 def guide_of(policy: Inference, games: Games, players: int) -> Guide:
-    """The policy and its critic as a guide, or an error if they cannot be one."""
+    """The policy and its critic as a guide, or an error if they cannot be one.
+
+    It serves until one of their layers is changed or moved.
+    """
     require_searchable(games, players, "the policy", _WITHOUT)
     for actor in policy.actors.values():
         if actor.memory_keys:
@@ -65,20 +68,18 @@ def guide_of(policy: Inference, games: Games, players: int) -> Guide:
                 f" ts.load has; pass `critic=` to ts.load if it was your own. Or: {_WITHOUT}"
             )
 
-    def value(given: Arguments, agent: str) -> float:
-        return cast(float, policy.value(given, None, agent))
-
-    return Guide(games, partial(_ask, policy.chances), partial(_ask, value))
+    chances = partial(_ask, cache(policy.chances_of))
+    return Guide(games, chances, partial(_ask, cache(policy.value_of)))
 
 
 def _ask(
-    question: Callable[[Arguments, str], Answer],
+    question_to: Callable[[str], Callable[[Arguments], Answer]],
     agent: Hashable,
     observation: object,
     mask: np.ndarray,
 ) -> Answer:
     try:
-        return question(Arguments(observation, mask, "allowed"), str(agent))
+        return question_to(str(agent))(Arguments(observation, mask, "allowed"))
     except NeedsGroupError as error:
         raise SetupError(
             "this policy cannot guide a search, which asks one player at a time:"

@@ -4,17 +4,18 @@ import dataclasses
 import math
 import weakref
 from collections.abc import Callable, Collection, Sequence
-from functools import lru_cache, partial
+from functools import lru_cache
+from operator import itemgetter
 from typing import NamedTuple
 
 import torch
 from numpy import ndarray
 from tensordict import TensorDictBase
-from torch import Tensor
+from torch import Tensor, nn
 
-from torchspecs._compat.torch_modules import Fingerprint
 from torchspecs.envs.codecs import ActionCodec, Shape
 from torchspecs.errors import SetupError, SpecError
+from torchspecs.kernels.graph_cache import GraphCache
 from torchspecs.masks.constraints import where_rows
 from torchspecs.networks.modes import eval_mode
 from torchspecs.observations.selection import dotted, is_under
@@ -22,6 +23,7 @@ from torchspecs.policy.actor import Actor, QActor
 from torchspecs.policy.inference.masks import LimitReader
 from torchspecs.policy.inference.memory import GroupMemory, Memory, group_memory
 from torchspecs.policy.inference.observations import ObservationReader, Tensors
+from torchspecs.policy.recorded_net import is_static
 from torchspecs.spec.actions import spec_of_parts
 from torchspecs.spec.batch import Batch, Key, as_path, next_key
 from torchspecs.spec.parts import ActionPart
@@ -89,6 +91,8 @@ class Replay:
         agents: How many the group has.
         actor_keys: The entries that acting needs.
         has_functions: Whether there are hooks or `Dependent` rules, which may read any entry.
+        takes_rows: Whether an agent's row is all the state that the actor needs.
+        is_bare: Whether, besides, it is cheap to put one row into every seat.
     """
 
     def __init__(self, actor: Actor) -> None:
@@ -109,13 +113,16 @@ class Replay:
         self._seats = tuple(range(self.agents))
         self._agent_axes = {group.prefix: group.agent_shape} if group.prefix else {}
         self._observed = set(spec.observation_spec.keys(True, True))
-        is_shared = actor.net.is_built_in and not actor.net.per_agent and not self.has_functions
+        net = actor.net
+        is_shared = net.scores_rows or (net.is_built_in and not net.per_agent)
+        self.takes_rows = is_shared and not self.has_functions and self.is_plain(net.in_keys)
         is_small = self.agents <= _MOST_SEATS_FILLED
-        self._is_bare = is_shared and is_small and self.is_plain(actor.net.in_keys)
+        self.is_bare = self.takes_rows and is_small
+        self._users_modules = [actor.narrowing.learned, *([] if net.is_built_in else [net])]
         self._recorded: Actor | None = None
-        self._fingerprint: Fingerprint | None = None
+        self._graphs: GraphCache | None = None
         self._flags = {
-            key: leaf
+            key: (tuple(leaf.shape), leaf.dtype)
             for key, leaf in spec.done_spec.items(True, True)
             if as_path(key)[:-1] in ((), group.prefix)
         }
@@ -129,24 +136,26 @@ class Replay:
                 return weight.device
         return self.actor.spec.device or torch.device("cpu")
 
-    def can_record(self) -> bool:
-        """Whether an agent's row is all the state that the actor needs, and it is on the CPU."""
-        if self._is_bare and not (self._fingerprint and self._fingerprint.holds()):
-            self._fingerprint = Fingerprint(self.actor.net)
-            self._recorded = self.actor.for_actions_alone() if self.device.type == "cpu" else None
-        return self._recorded is not None
+    def recorded_actor(self) -> Actor | None:
+        """The actor with its net replayed, which spares the calls of its modules, if it can be."""
+        graphs = GraphCache.of(self.actor.net, is_static)
+        if graphs is not self._graphs:
+            self._graphs = graphs
+            is_usable = graphs is not None and self.device.type == "cpu"
+            self._recorded = self.actor.for_actions_alone() if is_usable else None
+        return self._recorded
 
-    def recorded_action(self, row: Rows, *, greedy: bool) -> Tensors:
-        """One row's action by the actor as it collects, which spares the calls of its modules."""
-        assert self._recorded is not None
+    def bare_action(self, actor: Actor, row: Rows, *, greedy: bool) -> Tensors:
+        """The action of `recorded_actor` for one row, where that `is_bare`."""
         agent_shape = self.actor.group.agent_shape
         state = Batch(row.tensors, (1,), self._agent_axes)
         for key, value in row.tensors.items() if agent_shape else ():
             state[key] = value.expand(1, *agent_shape, *value.shape[1:])
         try:
-            actions = self.decision(self._recorded.act(state, greedy=greedy))
+            actions = self.decision(actor.act(state, greedy=greedy))
         except SetupError as error:
-            self._refuse_infinity(state, error)
+            if actor.net.is_built_in:
+                self._refuse_infinity(state, error)
             raise
         for _ in agent_shape:
             actions = {key: value.select(1, 0) for key, value in actions.items()}
@@ -184,13 +193,31 @@ class Replay:
         reader = self.observations
         return all(key in reader.own and key not in reader.stackings for key in keys)
 
-    def as_batch(self, rows: Rows) -> Batch:
+    def as_batch(self, rows: Rows, *, on_cpu: bool = False) -> Batch:
         """The rows with no agent axis, for a network that takes them so."""
         batch = Batch(rows.tensors, (math.prod(rows.leading),), {})
-        device = self.device
-        return (
-            batch if device.type == "cpu" else batch.map(lambda x: x.to(device), batch.batch_size)
-        )
+        if on_cpu or (device := self.device).type == "cpu":
+            return batch
+        return batch.map(lambda value: value.to(device), batch.batch_size)
+
+    def on_rows(
+        self, module: nn.Module, function: Callable[..., Tensor], keys: Sequence[Key]
+    ) -> Callable[[Rows], Tensor]:
+        """A `function` of these entries, which runs `module` alone, as a function of rows.
+
+        It serves until a layer is changed or moved. For one row it is replayed, and the next call
+        overwrites its result.
+        """
+        graphs = GraphCache.of(module, is_static)
+
+        def output(rows: Rows) -> Tensor:
+            if graphs is not None and not rows.leading:
+                return graphs.run("one row", function, [rows.tensors[key] for key in keys])
+            state = self.as_batch(rows)
+            with torch.no_grad():
+                return function(*(state[key] for key in keys))
+
+        return output
 
     def run(
         self,
@@ -203,6 +230,7 @@ class Replay:
         any_seat: bool,
         is_built_in: bool,
         advances: bool = False,
+        on_cpu: bool = False,
     ) -> Tensors:
         """`compute` on the state of the whole group, and its results for `rows` as `[rows, ...]`.
 
@@ -211,8 +239,9 @@ class Replay:
             any_seat: Whether a row's result is the same in every place of every env.
             is_built_in: Whether none of the user's code runs.
             advances: Whether the memory moves on. `compute` then gives the new recurrent states.
+            on_cpu: True where the policy is known to be there, which spares looking.
         """
-        own = self.as_batch(rows)
+        own = self.as_batch(rows, on_cpu=on_cpu)
         shared: Tensors = {}
         if self.observations.shared:
             found = self.observations.read_shared(given.state, teammates or {}, needed, rows.batch)
@@ -268,20 +297,25 @@ class Replay:
         """In eval mode, with the flags and as many batch axes as the code is written for."""
         actor = self.actor
         (envs,) = state.batch_size
-        for key, leaf in self._flags.items():
-            state[key] = torch.zeros(envs, *leaf.shape, dtype=leaf.dtype, device=state.device)
         axes = actor.spec.hook_batch_dims
+        device = state.device
+
+        def with_flags(part: Batch) -> Batch:
+            for key, (shape, dtype) in self._flags.items():
+                part[key] = torch.zeros(part.batch_size + shape, dtype=dtype, device=device)
+            return part
+
         try:
-            with eval_mode(actor.net, actor.narrowing):
+            with eval_mode(*self._users_modules):
                 if axes == 0 and (self.has_functions or envs == 1):
-                    each = [
-                        compute(state.map(partial(torch.select, dim=0, index=env), ()))
-                        for env in range(envs)
-                    ]
+                    parts = (state.map(itemgetter(env), ()) for env in range(envs))
+                    each = [compute(with_flags(part)) for part in parts]
+                    if envs == 1:
+                        return {key: value.unsqueeze(0) for key, value in each[0].items()}
                     return {key: torch.stack([one[key] for one in each]) for key in each[0]}
                 if axes < 2:
-                    return compute(state)
-                results = compute(state.reshape(*[1] * (axes - 1), envs))
+                    return compute(with_flags(state))
+                results = compute(with_flags(state.reshape(*[1] * (axes - 1), envs)))
                 return {key: value.flatten(0, axes - 1) for key, value in results.items()}
         except KeyError as error:
             entries = {**self.observations.own, **self.observations.shared}
@@ -305,6 +339,8 @@ class Replay:
 
     def _memory(self, memory: object, rows: Rows, needed: Collection[Key]) -> GroupMemory | None:
         """The group's part of the caller's memory, if this call reads one."""
+        if not (self.memory_keys or self.observations.stackings):
+            return None
         is_recurrent = any(key in needed for key in self.memory_keys)
         if not (is_recurrent or any(key in rows.tensors for key in self.observations.stackings)):
             return None
