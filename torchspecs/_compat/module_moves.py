@@ -13,7 +13,7 @@ class Movable(nn.Module):
     """A module that says what moves with it. Its float64 buffers become float32 where they must.
 
     Attributes:
-        host_buffers: The names of the buffers that stay on the CPU, in their own dtype.
+        host_buffers: The names of the buffers that stay on the CPU, in float64.
     """
 
     host_buffers: ClassVar[tuple[str, ...]] = ()

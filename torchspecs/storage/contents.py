@@ -9,6 +9,7 @@ from typing import TypedDict
 
 from torch import Tensor, nn
 
+from torchspecs._compat.module_moves import Movable
 from torchspecs._compat.module_state import (
     children,
     own_tensors,
@@ -89,7 +90,11 @@ def put_contents(module: nn.Module, contents: Contents) -> None:
             unplaced.append(".".join(path))
     for path, (tensor, role) in contents["tensors"].items():
         if path[:-1] in parts:
-            put_tensor(parts[path[:-1]], path[-1], tensor, role)
+            owner = parts[path[:-1]]
+            if isinstance(owner, Movable) and path[-1] in owner.host_buffers:
+                # `map_location` may have moved it, and some pickles hold it as float32.
+                tensor = tensor.cpu().double()
+            put_tensor(owner, path[-1], tensor, role)
         elif role != "transient":
             unplaced.append(".".join(path))
     for path, hooks in contents["hooks"].items():

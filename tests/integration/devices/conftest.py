@@ -7,6 +7,7 @@ from contextlib import contextmanager
 
 import pytest
 import torch
+import vmas
 
 import torchspecs as ts
 from tests.integration.devices import second_device
@@ -72,7 +73,7 @@ class Events(list):
         return Events(
             (kind, stack)
             for kind, stack in self
-            if not any("site-packages/vmas/" in code.co_filename for code in stack)
+            if not any(code.co_filename.startswith(vmas.__path__[0]) for code in stack)
         )
 
     def kinds(self):

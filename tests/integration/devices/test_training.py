@@ -83,9 +83,9 @@ def one_way(td):
     ids=str,
 )
 def test_an_update_gives_the_values_that_the_cpu_gives(options, train, tmp_path):
-    # One batch as one minibatch, or one frame over and over, so that no draw matters.
+    # Each batch as one minibatch, or one frame over and over, so that no draw matters.
     task = partial(Ring, length=1 if "algorithm" in options else 5, terminates=True)
-    options = {"frames": 16, "minibatch": 16, "epochs": 3, "lr": 0.01, "rule": one_way, **options}
+    options = {"frames": 48, "minibatch": 16, "epochs": 2, "lr": 0.03, "rule": one_way, **options}
     there = train(task, **options).policy
     here = train(task, **options, device="cpu", out=tmp_path / "cpu").policy
     untrained = train(task, **options | {"lr": 1e-9}, device="cpu", out=tmp_path / "start").policy
