@@ -58,3 +58,29 @@ class Structured(Flat):
 
     def step(self, action):
         return super().step(action[0])
+
+
+class Continuous(gym.Env):
+    """`Flat` with four continuous actions, and so without a mask."""
+
+    observation_space = Flat.observation_space
+    action_space = spaces.Box(-1, 1, (4,), np.float32)
+
+    def __init__(self):
+        self.flat = Flat()
+
+    def reset(self, *, seed=None, options=None):
+        return self.flat.reset(seed=seed)
+
+    def step(self, action):
+        return self.flat.step(action[0] > 0)
+
+
+class Pixels(Flat):
+    """The same, with a 64 x 64 colour image for each state."""
+
+    observation_space = spaces.Box(0, 255, (3, 64, 64), np.uint8)
+    images = np.random.default_rng(0).integers(0, 256, (STATES, 3, 64, 64), np.uint8)
+
+    def observe(self):
+        return self.images[self.state]

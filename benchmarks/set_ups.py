@@ -4,21 +4,13 @@ from collections.abc import Iterator
 from functools import partial
 
 import gymnasium as gym
-import numpy as np
 from torch import nn
 from torchrl.envs import StepCounter, TransformedEnv
 
 import torchspecs as ts
-from benchmarks.cheap_envs import Flat
+from benchmarks.cheap_envs import Continuous, Flat
 from benchmarks.equal_settings import our_speed
 from benchmarks.harness import Result, compare_speeds
-
-
-class Continuous(Flat):
-    action_space = gym.spaces.Box(-1, 1, (4,), np.float32)
-
-    def step(self, action):
-        return super().step(action[0] > 0)
 
 
 def batch(num_envs):
