@@ -102,10 +102,20 @@ def test_samples_follow_the_density_in_hard_cases(parameters):
         assert below == pytest.approx(share, abs=0.015)
 
 
+@pytest.mark.parametrize("parameters", [*USUAL, *HARD])
+def test_a_hard_neighbour_changes_no_result(parameters):
+    pair = TruncatedNormal(*torch.tensor([parameters, HARD[2]], dtype=torch.float64).T[..., None])
+    alone = build(*parameters)
+    value = pair.sample()
+    found = pair.log_prob(value)[0], pair.entropy()[0], pair.mean[0]
+    assert_close(found, (alone.log_prob(value[0]), alone.entropy(), alone.mean), atol=1e-9, rtol=0)
+
+
+@pytest.mark.parametrize("hard", [[], [*HARD, (0, 1, 2, 2)]], ids=["easy", "hard"])
 @pytest.mark.parametrize("packed", [True, False])
-def test_gradients_match_finite_differences(packed, monkeypatch):
+def test_gradients_match_finite_differences(packed, hard, monkeypatch):
     monkeypatch.setattr(normal_slice, "is_eager", lambda: packed)
-    loc, scale, low, high = torch.tensor([*USUAL, *HARD, (0, 1, 2, 2)]).double().T.unsqueeze(-1)
+    loc, scale, low, high = torch.tensor([*USUAL, *hard]).double().T.unsqueeze(-1)
     other = TruncatedNormal(loc + scale, 2 * scale, low, high)
     value = TruncatedNormal(loc, scale, low, high).sample()
 

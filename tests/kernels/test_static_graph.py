@@ -3,13 +3,21 @@
 import copy
 import math
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings, strategies as st
 from torch import nn
+from torch.nn import functional
 
 from torchspecs.algorithms.gradient import Gradient, padded_size
-from torchspecs.kernels.static_graph import NotStaticError, StaticGraph
+from torchspecs.kernels.static_graph import (
+    NotStaticError,
+    StaticGraph,
+    UnexpectedValueError,
+    expect_none,
+)
+from torchspecs.kernels.tanh import tanh_by_exp
 from torchspecs.spec.batch import Batch
 
 
@@ -43,6 +51,14 @@ OPERATIONS = [
     lambda a, b: torch.where((a > -1.01).all(-1, keepdim=True), a.nan_to_num(), b),
     lambda a, b: ((b > 0.01).byte() - 0.5).mul_(3) * a + b,
     lambda a, b: a.max(0).values * b + a.max(-1, keepdim=True).indices,
+    lambda a, b: (1 - a).sigmoid() * functional.silu(b) + functional.softplus(a) * b.erfc(),
+    lambda a, b: functional.gelu(a) + functional.elu(b) + torch.rsub(a, 1, alpha=2),
+    lambda a, b: (a.square().log1p() + 1).reciprocal() * (b != 0.5) + b.detach().max(),
+    lambda a, b: a.clamp(b - 1.01, b + 0.01) + b.clamp(max=a + 0.01) + (a * 3).long().clamp(-1, 1),
+    lambda a, b: (a.double() * b.sign().float()).to(a.dtype) + torch.stack([a, b]).sum(0),
+    lambda a, b: (
+        a * torch.arange(a.shape[1]).to(a.dtype).cos() + (a[None] @ b.T[None]).tanh()[0, :, :1]
+    ),
     changed_in_place,
 ]
 
@@ -85,7 +101,7 @@ def test_each_operation_equals_torchs_in_float32(operation, shape):
     a, b = torch.randn(2, 200, shape[1])
     rows = torch.randint(200, shape[:1])
     torch.testing.assert_close(
-        graph(a, b, rows=rows), function(a[rows], b[rows]), atol=1e-4, rtol=1e-4
+        graph.on_rows_of(a, b)(rows), function(a[rows], b[rows]), atol=1e-4, rtol=1e-4
     )
 
 
@@ -118,15 +134,58 @@ def test_nothing_leaks_from_the_side_that_where_does_not_take(count):
         lambda x: x + 1 if x.sum() > 0 else x,
         lambda x: x[x > 0],
         lambda x: x.nonzero(),
-        lambda x: x + torch.rand(3),
+        lambda x: x + torch.randn(3),
+        lambda x: x * expect_none(torch.rand(3) > 2),
         lambda x: x.add_(1),
         lambda x: x.bfloat16(),
     ],
-    ids=["branch", "flags", "nonzero", "chance", "side effect", "dtype"],
+    ids=["branch", "flags", "nonzero", "chance", "branch on a draw", "side effect", "dtype"],
 )
 def test_what_cannot_be_repeated_is_refused(function):
     with pytest.raises(NotStaticError):
         StaticGraph(lambda x: [function(x)], [torch.ones(3)])
+
+
+def test_a_formula_for_the_usual_case_is_never_replayed_on_another():
+    def root(x):
+        return [x.sqrt() if expect_none(x < 0) else x.abs().sqrt()]
+
+    graph = StaticGraph(root, [torch.tensor([-1.0, 1.0])])
+    assert graph(torch.tensor([4.0, 9.0]))[0].tolist() == [2, 3]
+    with pytest.raises(UnexpectedValueError):
+        graph(torch.tensor([4.0, -9.0]))
+    assert root(torch.tensor([4.0, -9.0]))[0].tolist() == [2, 3]
+
+
+def test_a_graph_draws_what_its_function_would_and_recording_draws_nothing():
+    def noisy(x):
+        return [x + torch.rand(40, dtype=torch.float64), torch.rand_like(x) * 2]
+
+    x = torch.zeros(40)
+    torch.manual_seed(1)
+    expected = [noisy(x), noisy(x)]
+    torch.manual_seed(1)
+    graph = StaticGraph(noisy, [x])
+    for results in expected:
+        torch.testing.assert_close(graph(x), results)
+
+
+@pytest.mark.parametrize("channels", [1, 3, 5])
+def test_images_keep_their_pixels_when_their_channels_are_moved_last(channels):
+    def planes(images):
+        return [images.contiguous(memory_format=torch.channels_last).float()]
+
+    first, second = torch.randint(256, (2, 4, channels, 30, 40), dtype=torch.uint8)
+    assert StaticGraph(planes, [first])(second)[0].equal(second.float())
+
+
+def test_the_quick_tanh_is_within_its_stated_error():
+    sizes = torch.cat([torch.logspace(-30, 30, 1000), torch.linspace(0, 12, 200_000)])
+    values = torch.cat([sizes, -sizes, torch.tensor([math.inf, -math.inf, math.nan])])
+    with np.errstate(over="ignore"):
+        found = torch.from_numpy(tanh_by_exp(values.numpy(), values.numpy().copy()))
+    expected = values.double().tanh()
+    torch.testing.assert_close(found.double(), expected, atol=2e-7, rtol=0, equal_nan=True)
 
 
 class Counted:
@@ -168,6 +227,19 @@ def test_a_module_of_the_users_runs_every_time():
     for _ in range(3):
         gradient.backward(minibatch())
     assert loss.runs == 3
+
+
+def test_an_entry_that_a_net_has_computed_passes_its_gradient_back():
+    net = nn.Linear(3, 3)
+    loss = Counted(nn.Tanh())
+    gradient = Gradient(loss, [])
+    for _ in range(3):
+        net.zero_grad()
+        x = torch.randn(4, 3)
+        gradient.backward(Batch({"x": net(x)}, (4,), {}))
+        (expected,) = torch.autograd.grad(net(x).tanh().square().mean(), net.weight)
+        torch.testing.assert_close(net.weight.grad, expected)
+    assert loss.runs == 1
 
 
 @pytest.mark.parametrize(

@@ -39,6 +39,7 @@ SET_UPS = [
     "joint",
     "dependent",
     "bounds",
+    "hybrid",
 ]
 
 
@@ -96,9 +97,9 @@ def gradient_of(*modules):
 def learned(algorithm, learner, batch, indices):
     """The figures and the gradient that a learner gets from these frames."""
     learner.entropy_coeff.fill_(0.3)
-    rows = learner.prepare(as_batch(batch), 0, None)
+    backward = learner.prepare(as_batch(batch), 0, None)
     algorithm.optimizer.zero_grad()
-    figures = learner.backward(*rows, indices)
+    figures = backward(indices)
     return figures, gradient_of(algorithm.policy, learner.critic.net)
 
 
@@ -158,15 +159,37 @@ def test_a_batch_large_enough_for_other_kernels_and_several_passes():
     assert_as_the_loss_in_float64(algorithm, algorithm.learners[0], batch, torch.randperm(2400))
 
 
-@pytest.mark.parametrize("name", ["categories", "hook", "several parts", "tic-tac-toe", "bounds"])
+@pytest.mark.parametrize("name", ["categories", "hook", "several parts", "tic-tac-toe", "hybrid"])
 def test_our_mlp_runs_no_module_once_it_is_recorded(name, monkeypatch):
-    env, policy = built(name, 2, 0)
+    env, policy = built(name, 2, 0, noise=0.05)
     batch = env.rollout(8, policy, break_when_any_done=False).detach()
     (learner,) = ppo(env, policy, Options()).learners
-    rows = learner.prepare(as_batch(batch), 0, None)
-    learner.backward(*rows, torch.arange(16))
+    backward = learner.prepare(as_batch(batch), 0, None)
+    backward(torch.arange(16))
     monkeypatch.setattr(DefaultNetwork, "forward", lambda *_: pytest.fail("a net was called"))
-    learner.backward(*rows, torch.arange(16).flip(0))
+    backward(torch.arange(16).flip(0))
+
+
+@pytest.mark.parametrize("name", ["own net", "tensordict net", "a GridNet, in turns"])
+def test_beyond_a_net_that_runs_eagerly_the_loss_is_recorded(name, monkeypatch):
+    env, policy = OTHERS[name]() if name in OTHERS else built(name, 2, 0)
+    batch = env.rollout(8, policy, break_when_any_done=False).detach()
+    (learner,) = ppo(env, policy, Options()).learners
+    backward = learner.prepare(as_batch(batch), 0, None)
+    backward(torch.arange(16))
+    monkeypatch.setattr("torchspecs.algorithms.ppo.ppo_loss", lambda *_, **__: pytest.fail("ran"))
+    backward(torch.arange(16).flip(0))
+
+
+def test_a_normal_far_beyond_its_bounds_has_the_same_gradient():
+    env, policy = built("hybrid", 3, 0, noise=0.05)
+    algorithm = ppo(env, policy, Options())
+    (learner,) = algorithm.learners
+    head = actors_of(policy)[0].net.net.head[-1]
+    for shift in (0, 30):  # The graph is recorded while its formula still holds.
+        head.bias.data[learner.group.spec.mask_size] += shift
+        batch = env.rollout(13, policy, break_when_any_done=False).detach()
+        assert_as_the_loss_in_float64(algorithm, learner, batch, torch.randperm(batch.numel()))
 
 
 def test_a_minibatch_with_one_move_or_none_has_a_finite_gradient():
@@ -238,12 +261,13 @@ def test_each_move_is_learned_once_though_its_outcome_comes_batches_later(monkey
     algorithm, seen = ppo(env, policy, Options(epochs=1)), []
     (learner,) = algorithm.learners
 
-    def backward(moves, states, indices, original=learner.backward):
-        rows = moves.batch.rows(moves.indices(indices))
+    def loss(rows, original=learner._policy_loss):
         seen.extend(rows["agents", "action_log_prob"][rows[COUNTED]].tolist())
-        return original(moves, states, indices)
+        return original(rows)
 
-    monkeypatch.setattr(learner, "backward", backward)
+    monkeypatch.setattr(learner._policy_gradient, "_loss", loss)
+    monkeypatch.setattr(learner._policy_gradient, "is_recorded", False)
+    monkeypatch.setattr(learner._scores_gradient, "is_recorded", False)
     for batch in steps.split(3, 1):
         algorithm.update(as_batch(batch), 0)
     assert sorted(seen) == sorted(steps["agents", "action_log_prob"][credited].tolist())

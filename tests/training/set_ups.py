@@ -118,6 +118,7 @@ SET_UPS = {
         ts.with_mask(bandits(n, HYBRID), ts.Bounds(lambda td: (td["observation"], 1))),
         {"mask_hook": ts.Bounds(lambda td: (-1, td["observation"].clamp(min=0.5)))},
     ),
+    "hybrid": lambda n: ts.with_mask(bandits(n, HYBRID)),
     "own MLP": lambda n: (three(n, by_sign), {"net": nn.Sequential(nn.Linear(2, 3), nn.ReLU())}),
     "own net": lambda n: (three(n, by_sign), {"net": nn.Sequential(nn.Linear(2, 3), nn.GELU())}),
     "tensordict net": lambda n: (
@@ -150,7 +151,7 @@ SET_UPS = {
 }
 
 
-def built(name, count, seed):
+def built(name, count, seed, noise=0.3):
     torch.manual_seed(seed)
     made = SET_UPS[name](count)
     env, options = made if isinstance(made, tuple) else (made, {})
@@ -158,5 +159,5 @@ def built(name, count, seed):
     policy = ts.MaskedPolicy(env, **options)
     with torch.no_grad():
         for parameter in policy.parameters():
-            parameter.add_(0.3 * torch.randn_like(parameter))
+            parameter.add_(noise * torch.randn_like(parameter))
     return env, policy

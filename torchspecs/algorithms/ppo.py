@@ -6,6 +6,7 @@ the loss is their sum: with the `weight` of `mean_weights`, a mean over the move
 
 import statistics
 from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import Any, cast
 
 import torch
@@ -18,7 +19,7 @@ from torchspecs.algorithms.adam import ClippedAdam
 from torchspecs.algorithms.base import Algorithm, for_updates
 from torchspecs.algorithms.critics.base import StateValue
 from torchspecs.algorithms.critics.state_value import default_critic, own_critic
-from torchspecs.algorithms.gradient import Figures, Gradient
+from torchspecs.algorithms.gradient import Backward, Figures, Gradient
 from torchspecs.algorithms.minibatches import (
     COUNTED,
     AgentRows,
@@ -47,6 +48,7 @@ _VALUE_COEFF = 0.5
 # As in other libraries, so that a `target_kl` carries over.
 _KL_MARGIN = 1.5
 # Entries of a minibatch, which no observation's name can clash with.
+_SCORES = ("learner", "scores")
 _ADVANTAGE = ("learner", "advantage")
 _VALUE_TARGET = ("learner", "value_target")
 
@@ -154,17 +156,17 @@ class PPO(Algorithm[MaskedPolicy]):
             learner.scale_rewards(batch)
         steps, held_moves = self._pending.joined(batch)
         held = steps.batch_size[1] - batch.batch_size[1]
-        prepared = {}
+        prepared = []
         for learner in self.learners:
             learner.entropy_coeff.fill_(options.scheduled("entropy", progress))
-            prepared[learner] = learner.prepare(steps, held, held_moves.get(learner.group.name))
+            prepared.append(learner.prepare(steps, held, held_moves.get(learner.group.name)))
 
         self.optimizer.param_groups[0]["lr"] = options.scheduled("lr", progress)
         adam = ClippedAdam(self.optimizer, decayed=self._by_place)
         with set_recurrent_mode(self._by_sequence):
             for number, indices in enumerate(self._minibatches(steps, held, held_moves)):
                 adam.zero_grad()
-                by_group = [learner.backward(*rows, indices) for learner, rows in prepared.items()]
+                by_group = [backward(indices) for backward in prepared]
                 adam.note(by_group)
                 # New statistics alone move the policy, which must not stop all learning.
                 if number and options.target_kl is not None:
@@ -227,8 +229,12 @@ class GroupLearner:
         may_be_inactive = self.group.active_key in actor.spec.observation_spec.keys(True, True)
         self._picks_moves = may_pick and may_be_inactive
         self._row_actor = row_actor(actor) if self._picks_moves else None
-        may_record = not (actor.has_dependent_branches or by_sequence)
-        self._policy_gradient = Gradient(self._policy_loss, [actor.net], may_record=may_record)
+        may_record = device.type == "cpu" and not actor.has_dependent_branches
+        self._policy_gradient = Gradient(
+            self._policy_loss, [actor.net], may_record=may_record and not by_sequence
+        )
+        # For a net that must run eagerly: the same loss, from its scores on.
+        self._scores_gradient = Gradient(self._policy_loss, [], may_record=may_record)
         self._value_gradient = Gradient(self._value_loss, [self.critic.net])
 
     def scale_rewards(self, batch: Batch) -> None:
@@ -236,8 +242,8 @@ class GroupLearner:
         self._returns.update(batch)
         batch[next_key(self.group.key("reward"))] = self._returns.scaled(batch.following())
 
-    def prepare(self, steps: Batch, held: int, held_moves: Tensor | None) -> tuple[Rows, Rows]:
-        """The moves with their advantages, and the states with their value targets.
+    def prepare(self, steps: Batch, held: int, held_moves: Tensor | None) -> Backward:
+        """Find the advantages and the value targets. The result takes frames, or envs.
 
         Of the first `held` steps, only the `held_moves` count. What needs a look at the values is
         done on the host, before `steps` go to the learner's device.
@@ -251,7 +257,7 @@ class GroupLearner:
         checked = with_checked_actions(group, steps, due if active is None else due & active)
         is_opened = checked is not steps
 
-        steps = steps.to(self._device)
+        steps = self._on_device(steps)
         due = moved(due, self._device)
         following = steps.following()
         valued = estimator.valued_agents(steps)
@@ -271,13 +277,33 @@ class GroupLearner:
         # The advantages of the living bootstrap from the values of the dead.
         states[COUNTED] = due if estimator.pays_the_dead else counted
         picks_states = self._picks_moves and self.critic.net.scores_rows
-        return (
-            self._rows(moves, self._policy_gradient, by_agent=self._row_actor is not None),
-            self._rows(states, self._value_gradient, by_agent=picks_states),
-        )
+        return self._backward_on(moves, states, picks_states=picks_states)
+
+    def _on_device(self, steps: Batch) -> Batch:
+        """Less the text that nothing reads: to pick its rows, the host would wait for indices."""
+        if self._device.type != "cpu" and not self._actor.dependent:
+            read = {*self._actor.net.in_keys, *self.critic.in_keys}
+            read |= set(map(next_key, read))
+            steps = steps.select(k for k in steps if isinstance(steps[k], Tensor) or k in read)
+        return steps.to(self._device)
+
+    def _backward_on(self, moves: Batch, states: Batch, *, picks_states: bool) -> Backward:
+        for gradient in (self._policy_gradient, self._scores_gradient, self._value_gradient):
+            gradient.refresh()
+        move_rows = self._rows(moves, self._scores_gradient, by_agent=self._row_actor is not None)
+        state_rows = self._rows(states, self._value_gradient, by_agent=picks_states)
+        value_backward = self._value_gradient.on_rows_of(state_rows.batch)
+        policy_backward = self._policy_gradient.on_rows_of(move_rows.batch)
+        if self._scores_gradient.is_recorded and not self._policy_gradient.is_recorded:
+            policy_backward = partial(self._backward_through_scores, move_rows.batch)
+
+        def backward(indices: Tensor) -> Figures:
+            value_backward(state_rows.indices(indices))
+            return policy_backward(move_rows.indices(indices))
+
+        return backward
 
     def _rows(self, steps: Batch, gradient: Gradient, *, by_agent: bool) -> Rows:
-        gradient.refresh()
         if self._by_sequence:
             return Rows(steps)
         frames = steps.reshape(steps.numel())
@@ -285,14 +311,15 @@ class GroupLearner:
             return AgentRows(self.group, frames, pads=gradient.is_recorded)
         return Rows(frames)
 
-    def backward(self, moves: Rows, states: Rows, indices: Tensor) -> Figures:
-        """Add the gradient on these frames, or envs, to each weight's `grad`."""
-        self._value_gradient.backward(states.batch, states.indices(indices))
-        return self._policy_gradient.backward(moves.batch, moves.indices(indices))
+    def _backward_through_scores(self, moves: Batch, rows: Tensor) -> Figures:
+        minibatch = moves.rows(rows)
+        with torch.enable_grad():
+            minibatch[_SCORES] = (self._row_actor or self._actor).scores_again(minibatch)
+        return self._scores_gradient.backward(minibatch)
 
     def _policy_loss(self, moves: Batch) -> tuple[Tensor, Figures]:
         actor = self._row_actor or self._actor
-        distribution = actor.distribution(moves)
+        distribution = actor.distribution(moves, moves.get(_SCORES))
         log_prob = distribution.flat_log_prob(actor.group.read_actions(moves))
         old_log_prob = moves[actor.group.log_prob_key]
         advantage = standardised(moves[_ADVANTAGE], moves[COUNTED])

@@ -1,8 +1,4 @@
-"""Integrals and quantiles of exp(-c t - t^2 / 2) over [low, high], where low <= 0 <= high.
-
-That is a standard normal with the origin moved to the interval's point nearest the peak, a distance
-c away. This avoids cancellation, however far into the tail the interval lies.
-"""
+"""Integrals, moments and quantiles of a standard normal's density over an interval."""
 
 import math
 
@@ -13,7 +9,7 @@ from torch.special import log_ndtr, ndtri
 
 from torchspecs._compat.torch import is_eager
 
-_LOG_SQRT_2PI = 0.5 * math.log(2 * math.pi)
+_SQRT_2PI = math.sqrt(2 * math.pi)
 # The closed forms keep ten digits for slices nearer and wider than these; quadrature does the rest.
 _FAR = 8.0
 _NARROW = 0.05
@@ -24,12 +20,49 @@ _RULE = [values.tolist() for values in np.polynomial.legendre.leggauss(24)]
 _UNDERFLOW = -700.0
 
 
-def _cdf(z: Tensor) -> Tensor:
-    return 0.5 * torch.erfc(z * -math.sqrt(0.5))  # torch's ndtr is imprecise in the lower tail.
+def is_hard(a: Tensor, b: Tensor) -> Tensor:
+    """Where `[a, b]` is too far out or too narrow for an `EasySlice`."""
+    return (a > _FAR) | (b < -_FAR) | (b.detach() - a.detach() < _NARROW)
+
+
+class EasySlice:
+    """exp(-z^2 / 2) over `[a, b]`, in closed form. The ends are finite float64 tensors.
+
+    Attributes:
+        log_mass: The logarithm of the integral.
+    """
+
+    def __init__(self, a: Tensor, b: Tensor) -> None:
+        self._a = a
+        self._b = b
+        # Mirror each slice into the lower tail, where the CDF keeps its precision.
+        self._sign = 1 - 2 * (a.detach() + b.detach() > 0).to(a.dtype)
+        # erfc(-z / sqrt(2)) is twice the CDF. torch's ndtr is imprecise in the lower tail.
+        factor = self._sign * -math.sqrt(0.5)
+        self._at_a = torch.erfc(a * factor)
+        self._at_b = torch.erfc(b * factor)
+        self._mass = (self._at_b - self._at_a) * (self._sign * (_SQRT_2PI / 2))
+        self.log_mass = self._mass.log()
+
+    def moments(self) -> tuple[Tensor, Tensor]:
+        """E[z] and E[z^2]."""
+        a = self._a
+        b = self._b
+        at_a = (a * a * -0.5).exp()
+        at_b = (b * b * -0.5).exp()
+        return (at_a - at_b) / self._mass, 1 + (a * at_a - b * at_b) / self._mass
+
+    def quantile(self, uniform: Tensor) -> Tensor:
+        """Turn uniform draws in (0, 1) into draws of z. Mirrored slices count from the top."""
+        cdf = torch.minimum(self._at_a, self._at_b) / 2 + uniform * (self._mass / _SQRT_2PI)
+        return self._sign * ndtri(cdf.clamp(max=1 - 2**-53))
 
 
 class NormalSlice:
-    """One slice per entry of three float64 tensors. `low` and `high` are finite.
+    """exp(-c t - t^2 / 2) over `[low, high]`, finite float64 tensors with low <= 0 <= high.
+
+    That is a standard normal with the origin moved to the interval's point nearest the peak, a
+    distance c away. This avoids cancellation, however far into the tail the interval lies.
 
     Attributes:
         log_mass: The logarithm of the integral.
@@ -42,35 +75,24 @@ class NormalSlice:
         self._c = c * self._sign
         self._low = torch.where(flipped, -high, low)
         self._high = torch.where(flipped, -low, high)
-        hard = (c.abs() > _FAR) | (high - low < _NARROW)
+        self._hard = is_hard(c + low, c + high)
         # Where values can be read without a sync, quadrature runs on the hard slices only.
         self._selects = is_eager() and c.is_cpu
-        self._hard = None if self._selects and not hard.any() else hard
         # Each method gets harmless inputs where it is not used, or its gradient would be NaN.
-        self._near = self._c
-        lower = self._low
-        upper = self._high
-        if self._hard is not None:
-            self._near = torch.where(hard, 0, self._c)
-            lower = torch.where(hard, -1, lower)
-            upper = torch.where(hard, 1, upper)
-        self._a = self._near + lower
-        self._b = self._near + upper
-        self._cdf_a = _cdf(self._a)
-        self._mass = _cdf(self._b) - self._cdf_a
-        self.log_mass = self._mass.log() + 0.5 * self._near.square() + _LOG_SQRT_2PI
-        if self._hard is not None:
-            self._points, self._masses = self._quadrature()
-            self.log_mass = self._merged(self.log_mass, self._masses.sum(-1).log())
+        self._near = torch.where(self._hard, 0, self._c)
+        lower = torch.where(self._hard, -1, self._low)
+        upper = torch.where(self._hard, 1, self._high)
+        self._easy = EasySlice(self._near + lower, self._near + upper)
+        self._points, self._masses = self._quadrature()
+        easy = self._easy.log_mass + 0.5 * self._near.square()
+        self.log_mass = self._merged(easy, self._masses.sum(-1).log())
 
     def _hard_part(self, values: Tensor, harmless: float) -> Tensor:
-        assert self._hard is not None
         if self._selects:
             return values[self._hard]
         return torch.where(self._hard, values, harmless)
 
     def _merged(self, easy: Tensor, hard: Tensor) -> Tensor:
-        assert self._hard is not None
         if self._selects:
             return easy.masked_scatter(self._hard, hard)
         return torch.where(self._hard, hard, easy)
@@ -88,25 +110,17 @@ class NormalSlice:
 
     def moments(self) -> tuple[Tensor, Tensor]:
         """E[t] and E[t^2]."""
-        a = self._a
-        b = self._b
         c = self._near
-        at_a, at_b = ((-0.5 * end.square() - _LOG_SQRT_2PI).exp() / self._mass for end in (a, b))
-        first = at_a - at_b - c
-        second = 1 + (a - c) * at_a - (b - c) * at_b - c * first
-        if self._hard is not None:
-            weighted = self._points * self._masses / self._masses.sum(-1, keepdim=True)
-            first = self._merged(first, weighted.sum(-1))
-            second = self._merged(second, (weighted * self._points).sum(-1))
+        mean, square = self._easy.moments()
+        weighted = self._points * self._masses / self._masses.sum(-1, keepdim=True)
+        first = self._merged(mean - c, weighted.sum(-1))
+        second = self._merged(square + c * (c - 2 * mean), (weighted * self._points).sum(-1))
         return self._sign * first, second
 
     def quantile(self, uniform: Tensor) -> Tensor:
-        """Turn uniform draws in [0, 1) into draws of t. Mirrored slices count from the top."""
-        uniform = uniform.clamp(min=2**-54)  # An open end's own quantile is infinite.
-        t = ndtri((self._cdf_a + uniform * self._mass).clamp(max=1 - 2**-53)) - self._near
-        if self._hard is not None:
-            t = torch.where(self._hard, self._hard_quantile(uniform), t)
-        return self._sign * t
+        """Turn uniform draws in (0, 1) into draws of t. Mirrored slices count from the top."""
+        easy = self._easy.quantile(uniform) - self._near
+        return self._sign * torch.where(self._hard, self._hard_quantile(uniform), easy)
 
     def _hard_quantile(self, uniform: Tensor) -> Tensor:
         below = log_ndtr(self._c + self._low)

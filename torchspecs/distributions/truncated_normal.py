@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -9,11 +10,14 @@ from torch.distributions import constraints, register_kl
 
 from torchspecs.distributions.arguments import check_comparable, expanded_shape, read_value
 from torchspecs.distributions.base import BaseDistribution
-from torchspecs.distributions.normal_slice import NormalSlice
+from torchspecs.distributions.normal_slice import EasySlice, NormalSlice, is_hard
+from torchspecs.kernels.static_graph import expect_none
 
 # A bound this many standard deviations from the mode counts as infinite. A finite stand-in for
 # such a bound keeps gradients from becoming inf * 0.
 _OPEN = 40.0
+# The same in the bounds' own unit. Its square is still finite.
+_HUGE = 1e100
 
 
 class TruncatedNormal(BaseDistribution):
@@ -29,14 +33,26 @@ class TruncatedNormal(BaseDistribution):
         self.loc, self.scale, self.low, self.high = torch.broadcast_tensors(*given)
         centre = self.loc.double()
         self._scale = self.scale.double()
-        self._free = self.low < self.high
-        # Everything is measured from the mode. No result depends on that choice, so it is constant.
-        self._origin = centre.detach().clamp(self.low.detach(), self.high.detach())
-        self._offset = torch.where(self._free, self._origin - centre, 0) / self._scale
-        ends = self._standardised(self.low, -_OPEN), self._standardised(self.high, _OPEN)
-        self._slice = NormalSlice(self._offset, *ends)
+        a = (self.low.double().clamp(min=-_HUGE) - centre) / self._scale
+        b = (self.high.double().clamp(max=_HUGE) - centre) / self._scale
+        # Values are standardised from `_origin`, which lies `_offset` deviations from `loc`.
+        self._origin = centre
+        self._offset: Tensor | None = None
+        self._slice: EasySlice | NormalSlice
+        if expect_none(is_hard(a, b)):
+            self._slice = EasySlice(a, b)
+        else:
+            # From the mode. No result depends on that choice, so it is constant.
+            self._origin = centre.detach().clamp(self.low.detach(), self.high.detach())
+            self._offset = torch.where(self._free, self._origin - centre, 0) / self._scale
+            ends = self._standardised(self.low, -_OPEN), self._standardised(self.high, _OPEN)
+            self._slice = NormalSlice(self._offset, *ends)
         self._log_norm = self._slice.log_mass + self._scale.log()
         super().__init__(self.loc.shape[:-1], self.loc.shape[-1:], validate_args=False)
+
+    @cached_property
+    def _free(self) -> Tensor:
+        return self.low < self.high
 
     def _standardised(self, bound: Tensor, open_end: float) -> Tensor:
         distance = bound - self._origin
@@ -48,11 +64,14 @@ class TruncatedNormal(BaseDistribution):
         return value.to(dtype).clamp(self.low, self.high)
 
     def _total(self, terms: Tensor) -> Tensor:
-        return torch.where(self._free, terms, 0).sum(-1).to(self.loc.dtype)
+        if self._offset is not None:  # A fixed dimension is a hard one.
+            terms = torch.where(self._free, terms, 0)
+        return terms.sum(-1).to(self.loc.dtype)
 
     def _nll(self, first: Tensor, second: Tensor) -> Tensor:
         """-log p in each dimension, from a standardised value and its square, or their means."""
-        return self._log_norm + self._offset * first + 0.5 * second
+        nll = self._log_norm + 0.5 * second
+        return nll if self._offset is None else nll + self._offset * first
 
     @property
     def support(self) -> constraints.Constraint:
@@ -76,13 +95,14 @@ class TruncatedNormal(BaseDistribution):
         shape = (*sample_shape, *self.loc.shape)
         with torch.no_grad():
             uniform = torch.rand(shape, dtype=torch.float64, device=self.loc.device)
+            uniform = uniform.clamp(min=2**-54)  # An open end's own quantile is infinite.
             return self._clamp(self._origin + self._scale * self._slice.quantile(uniform))
 
     def log_prob(self, value: Tensor) -> Tensor:
         value = read_value(value, self.batch_shape, self.loc.device, self.event_shape)
         outside = (value < self.low) | (value > self.high) | value.isinf()
         t = torch.where(outside, 0, value - self._origin) / self._scale
-        return torch.where(outside.any(-1), -math.inf, self._total(-self._nll(t, t.square())))
+        return torch.where(outside.any(-1), -math.inf, -self._total(self._nll(t, t * t)))
 
     def entropy(self) -> Tensor:
         return self._total(self._nll(*self._slice.moments()))

@@ -21,8 +21,6 @@ from torchspecs.kernels.branch_arrays import all_true, any_true
 # Above this many scores, padding included, noise for each costs more than an inverse CDF's calls.
 _MAX_SCORES = 4096
 _MOST_DRAWN_AHEAD = 16_384
-# With an axis, it makes float64 of any scores, in NumPy 1 too.
-_FORBIDDEN = np.array([-math.inf])
 _DTYPES = (torch.float32, torch.float64)
 
 
@@ -68,6 +66,13 @@ def _layout_of(scores: Tensor, mask: Tensor, branches: tuple[int, ...]) -> _Layo
 
 def _array(scores: Tensor) -> ndarray:
     return (scores.detach() if scores.requires_grad else scores).numpy()
+
+
+def _masked(scores: ndarray, mask: ndarray) -> ndarray:
+    """New flat float64 scores, with -inf for what is forbidden. `np.where` is slower to start."""
+    masked = scores.astype(np.float64).ravel()
+    np.putmask(masked, ~mask.ravel(), -math.inf)
+    return masked
 
 
 def _uniform(size: int) -> ndarray:
@@ -129,11 +134,11 @@ def _softmax_choices(
     layout: _Layout, logits: Tensor, mask: Tensor, greedy: bool, noise: Noise
 ) -> tuple[Tensor, Tensor] | None:
     given = _array(logits)
-    masked = np.where(mask.numpy(), given, _FORBIDDEN).ravel()
+    masked = _masked(given, mask.numpy())
     choices = layout.argmax(masked if greedy else masked + noise.gumbel(len(masked)))
     # The chosen logit is close enough to the largest that no float64 exp() overflows.
-    masked -= masked[choices + layout.starts][layout.owners]
-    log_prob = -np.log(np.add.reduceat(np.exp(masked), layout.starts))
+    masked -= masked.take(choices + layout.starts).take(layout.owners)
+    log_prob = -np.log(np.bincount(layout.owners, np.exp(masked)))
     if layout.branches > 1:
         log_prob = np.add.reduce(log_prob.reshape(-1, layout.branches), 1)
     if not all_true(np.isfinite(log_prob)):
@@ -151,7 +156,7 @@ def choices_alone(
     layout = _layout_of(logits, mask, branches)
     if layout is None:
         return None
-    masked = np.where(mask.numpy(), _array(logits), _FORBIDDEN).ravel()
+    masked = _masked(_array(logits), mask.numpy())
     choices = layout.argmax(masked if noise is None else masked + noise.gumbel(len(masked)))
     # A NaN or +inf would have been chosen, and so would -inf where nothing is allowed.
     if not all_true(np.isfinite(masked[choices + layout.starts])):
@@ -178,7 +183,7 @@ def epsilon_greedy_choices(
         if any_true(explores):
             ranked = np.where(explores.repeat(width), noise.uniform(len(given)), given)
     allowed = mask.numpy().ravel()
-    choices = layout.argmax(np.where(allowed, ranked, _FORBIDDEN))
+    choices = layout.argmax(_masked(ranked, allowed))
     taken = choices + layout.starts
     if not all_true(allowed[taken]):
         return None

@@ -15,7 +15,8 @@ from torch import Tensor, nn
 
 from torchspecs._compat.torch import is_plain_cpu
 from torchspecs._compat.torch_modules import layer_addresses
-from torchspecs.kernels.graph_steps import MAX_NUMPY_PRODUCT
+from torchspecs.kernels.steps.products import MAX_NUMPY_PRODUCT
+from torchspecs.kernels.tanh import tanh_for
 
 Step = Callable[[ndarray], ndarray]
 
@@ -61,11 +62,15 @@ def _steps(layers: list[nn.Module]) -> list[Step]:
     weights = [weight for layer in layers for weight in layer.parameters()]
     if not all(each.is_cpu and each.dtype == torch.float32 and each.numel() for each in weights):
         return []
-    activations: dict[type, Step] = {nn.Tanh: np.tanh, nn.ReLU: _relu}
+    activations: dict[type, Step] = {nn.Tanh: _tanh, nn.ReLU: _relu}
     return [
         _linear(layer) if isinstance(layer, nn.Linear) else activations[type(layer)]
         for layer in layers
     ]
+
+
+def _tanh(rows: ndarray) -> ndarray:
+    return tanh_for(rows)(rows, np.empty_like(rows))
 
 
 def _relu(rows: ndarray) -> ndarray:

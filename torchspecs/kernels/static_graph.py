@@ -6,8 +6,9 @@ allocation cost several times as much as the arithmetic, and a recorded graph ha
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -16,13 +17,18 @@ import torch
 from numpy import ndarray
 from torch import Tensor, UntypedStorage
 
+from torchspecs._compat.torch import is_eager
 from torchspecs._compat.torch_calls import UNSAFE_VIEW, Operator, WatchedCalls, works_in_place
-from torchspecs.kernels.graph_steps import DTYPES, Step, may_overwrite, steps_for
+from torchspecs.kernels.branch_arrays import any_set, any_true
+from torchspecs.kernels.steps.base import DTYPES, Step
+from torchspecs.kernels.steps.table import may_overwrite, steps_for
 
 aten = torch.ops.aten
 # These read their argument's shape, and not its values.
 _FILLS = {aten.zeros_like, aten.ones_like, aten.full_like, aten.empty_like}
 _FILLS |= {aten.new_zeros, aten.new_ones, aten.new_full, aten.new_empty, aten.new_empty_strided}
+_MOST_SPREAD = 2**16
+_DRAWS = {aten.rand.default, aten.rand_like.default}
 _UNREPEATABLE = {
     torch.Tag.data_dependent_output,
     torch.Tag.dynamic_output_shape,
@@ -32,6 +38,25 @@ _UNREPEATABLE = {
 
 class NotStaticError(Exception):
     """A function's calls may differ from one run to the next, or it has a side effect."""
+
+
+class UnexpectedValueError(Exception):
+    """A graph met a flag that `expect_none` had ruled out. Run its function on these inputs."""
+
+
+_recording: ContextVar["_Recording | None"] = ContextVar("recording", default=None)
+
+
+def expect_none(flags: Tensor) -> bool:
+    """Whether a formula may be used that holds only while none of these bools is set.
+
+    False where they cannot be read at once, as on a GPU or under a tracer. A `StaticGraph` records
+    the answer True, and checks it in each run.
+    """
+    if recording := _recording.get():
+        recording.expect_none(flags)
+        return True
+    return flags.is_cpu and is_eager() and not any_set(flags)
 
 
 @dataclass(eq=False, slots=True)
@@ -68,9 +93,9 @@ class _View(NamedTuple):
 
 
 class _Call(NamedTuple):
-    """One call, with a `_View` in the place of each tensor."""
+    """One call, with a `_View` in the place of each tensor. `expect_none` has no operator."""
 
-    operator: Operator
+    operator: Operator | None
     args: list[object]
     kwargs: dict[str, object]
     results: list[_View | None]
@@ -86,8 +111,9 @@ class StaticGraph:
     lists or arrays. Results may differ from torch's by rounding.
 
     Raises:
-        NotStaticError: `function` reads a value into Python, draws random numbers, makes a shape
-            that depends on values, or changes a tensor that it did not make.
+        NotStaticError: `function` reads a value into Python, draws random numbers other than by
+            `torch.rand`, makes a shape that depends on values, or changes a tensor that it did not
+            make.
     """
 
     def __init__(
@@ -95,8 +121,7 @@ class StaticGraph:
     ) -> None:
         inputs = [each.detach().clone(memory_format=torch.contiguous_format) for each in examples]
         recording = _Recording()
-        with WatchedCalls(recording.add):
-            results = function(*inputs)
+        results = recording.of(function, inputs)
         outputs = [recording.view_of(result) for result in results]
         calls = _needed(recording.calls, outputs)
         memory = _laid_out(calls, outputs)
@@ -104,26 +129,41 @@ class StaticGraph:
         self._outputs = [torch.from_numpy(view.on(memory[view.block])) for view in outputs]
         self._addresses = [output.data_ptr() for output in self._outputs]
         read = {block.kept for block in memory}
-        self._inputs = {
-            at: each.detach() for at, each in enumerate(inputs) if each.untyped_storage() in read
-        }
+        self._inputs = [
+            (at, each.detach()) for at, each in enumerate(inputs) if each.untyped_storage() in read
+        ]
 
     def is_intact(self) -> bool:
         """False once a result has been moved, as by `share_memory_`: no run reaches it there."""
         return [output.data_ptr() for output in self._outputs] == self._addresses
 
-    @np.errstate(all="ignore")
-    def __call__(self, *inputs: Tensor, rows: Tensor | None = None) -> list[Tensor]:
-        """The results for `inputs`, or for their `rows`, without gradients.
+    def __call__(self, *inputs: Tensor) -> list[Tensor]:
+        """The results for `inputs`, without gradients. The next run overwrites them.
 
-        The next run overwrites them.
+        Raises:
+            UnexpectedValueError: Only if the function calls `expect_none`.
         """
-        for at, tensor in self._inputs.items():
-            given = inputs[at].detach() if inputs[at].requires_grad else inputs[at]
-            if rows is None:
-                tensor.copy_(given)
-            else:
-                torch.index_select(given, 0, rows, out=tensor)
+        for at, tensor in self._inputs:
+            tensor.copy_(inputs[at].detach() if inputs[at].requires_grad else inputs[at])
+        return self._run()
+
+    def on_rows_of(self, *inputs: Tensor) -> Callable[[Tensor], list[Tensor]]:
+        """A function from indices along the first axis of `inputs` to the results for those."""
+        pairs = [
+            (inputs[at].detach().contiguous().numpy(), tensor.numpy())
+            for at, tensor in self._inputs
+        ]
+
+        def run(rows: Tensor) -> list[Tensor]:
+            indices = rows.numpy()
+            for source, target in pairs:
+                source.take(indices, 0, target, "clip")  # Its other modes copy the result.
+            return self._run()
+
+        return run
+
+    @np.errstate(all="ignore")
+    def _run(self) -> list[Tensor]:
         for step in self._steps:
             step()
         return self._outputs
@@ -135,6 +175,26 @@ class _Recording:
     def __init__(self) -> None:
         self.calls: list[_Call] = []
         self._blocks: WeakKeyDictionary[UntypedStorage, _Block] = WeakKeyDictionary()
+        self._has_drawn = False
+
+    def of(
+        self, function: Callable[..., Sequence[Tensor]], inputs: list[Tensor]
+    ) -> Sequence[Tensor]:
+        """Record a call of `function`. It leaves torch's generator where it was."""
+        generator_state = torch.get_rng_state()
+        token = _recording.set(self)
+        try:
+            with WatchedCalls(self.add):
+                return function(*inputs)
+        finally:
+            _recording.reset(token)
+            torch.set_rng_state(generator_state)
+
+    def expect_none(self, flags: Tensor) -> None:
+        if self._has_drawn:  # To draw again upon some outcomes would skew the distribution.
+            raise NotStaticError("a formula is chosen after a random draw")
+        view = self.view_of(flags)
+        self.calls.append(_Call(None, [view], {}, [], [view], []))
 
     def view_of(self, tensor: Tensor) -> _View:
         """A tensor that no call has made comes from outside, and is kept."""
@@ -156,22 +216,24 @@ class _Recording:
     ) -> None:
         if operator is aten.lift_fresh.default and isinstance(result, Tensor):
             self.view_of(result).block.is_constant = True
-        if _is_view(operator):
+        if _is_view(operator) or operator is aten.promote_types.default:
             return
         reads: list[_View] = []
         viewed_args = [self._with_views(value, reads) for value in args]
         viewed_kwargs = {name: self._with_views(value, reads) for name, value in kwargs.items()}
-        if operator.overloadpacket in _FILLS:
+        if operator.overloadpacket in _FILLS or operator in _DRAWS:
             reads = []
         values = result if isinstance(result, tuple | list) else [result]
         results = [self.view_of(each) if isinstance(each, Tensor) else None for each in values]
         writes = [view.block for view in results if view is not None]
         call = _Call(operator, viewed_args, viewed_kwargs, results, reads, writes)
-        _require_repeatable(call)
+        _require_repeatable(operator, call)
+        is_draw = operator in _DRAWS
+        self._has_drawn |= is_draw
         if works_in_place(operator):
             self._note_change(call)
         else:
-            is_constant = all(view.block.is_constant for view in reads)
+            is_constant = not is_draw and all(view.block.is_constant for view in reads)
             for block in writes:
                 block.is_constant = is_constant
                 block.kept = block.kept if is_constant else None
@@ -201,12 +263,12 @@ def _is_view(operator: Operator) -> bool:
     return is_reshape or bool(operator.is_view)
 
 
-def _require_repeatable(call: _Call) -> None:
-    is_repeatable = _UNREPEATABLE.isdisjoint(call.operator.tags)
-    if call.operator is aten.index.Tensor:  # Its shape depends on values only if they are flags.
+def _require_repeatable(operator: Operator, call: _Call) -> None:
+    is_repeatable = operator in _DRAWS or _UNREPEATABLE.isdisjoint(operator.tags)
+    if operator is aten.index.Tensor:  # Its shape depends on values only if they are flags.
         is_repeatable = all(view.dtype not in (torch.bool, torch.uint8) for view in call.reads[1:])
     if not (is_repeatable and call.writes):
-        raise NotStaticError(f"{call.operator} cannot be repeated on fixed memory")
+        raise NotStaticError(f"{operator} cannot be repeated on fixed memory")
 
 
 def _needed(calls: list[_Call], outputs: list[_View]) -> list[_Call]:
@@ -214,7 +276,8 @@ def _needed(calls: list[_Call], outputs: list[_View]) -> list[_Call]:
     needed = {view.block for view in outputs}
     found = []
     for call in reversed(calls):
-        if any(block in needed and block.kept is None for block in call.writes):
+        is_read = any(block in needed and block.kept is None for block in call.writes)
+        if is_read or call.operator is None:
             needed.update(view.block for view in call.reads)
             found.append(call)
     return found[::-1]
@@ -263,15 +326,28 @@ def _can_overwrite(call: _Call, block: _Block) -> bool:
 
 def _steps_of(call: _Call, memory: dict[_Block, ndarray]) -> list[Step]:
     """The steps that repeat a call on this memory."""
+    if call.operator is None:
+        (flags,) = call.reads
+        return [partial(_require_none, flags.on(memory[flags.block]))]
+    outs = [None if view is None else view.on(memory[view.block]) for view in call.results]
 
     def placed(value: object) -> object:
         if not isinstance(value, _View):
             return [placed(each) for each in value] if isinstance(value, list) else value
-        if value.block in memory:
-            return value.on(memory[value.block])
-        return value.on(np.empty(value.block.size, np.uint8))  # Only its shape is read.
+        if value.block not in memory:
+            return value.on(np.empty(value.block.size, np.uint8))  # Only its shape is read.
+        array = value.on(memory[value.block])
+        is_repeated = value.block.is_constant and array.size > 1 and may_overwrite(call.operator)
+        if is_repeated and outs[0] is not None and outs[0].size <= _MOST_SPREAD:
+            # NumPy starts a loop for each row that it broadcasts.
+            return np.broadcast_to(array, outs[0].shape).copy()
+        return array
 
     args = [placed(value) for value in call.args]
     kwargs = {name: placed(value) for name, value in call.kwargs.items()}
-    outs = [None if view is None else view.on(memory[view.block]) for view in call.results]
     return steps_for(call.operator, args, kwargs, outs)
+
+
+def _require_none(flags: ndarray) -> None:
+    if any_true(flags):
+        raise UnexpectedValueError

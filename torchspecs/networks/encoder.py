@@ -81,7 +81,10 @@ class ImageEncoder(nn.Module):
     def forward(self, images: Tensor) -> Tensor:
         layout = self._layout
         leading = images.shape[: images.ndim - len(layout.shape)]
-        planes = layout.planes(centred(images, layout, self.dense.weight.dtype))
+        planes = layout.planes(images)
+        if not torch.jit.is_tracing():  # On few channels, convolutions are then thrice as fast.
+            planes = planes.contiguous(memory_format=torch.channels_last)
+        planes = centred(planes, layout, self.dense.weight.dtype)
         features = self.dense(self.convolutions(planes).flatten(1)).relu()
         return features.reshape((*leading, IMAGE_FEATURES))
 

@@ -1,7 +1,7 @@
 """Switches dropout and BatchNorm's updates off, so that one state always gives one output."""
 
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
+from contextlib import AbstractContextManager
 from typing import TypeAlias
 
 from tensordict.nn import TensorDictModule, TensorDictSequential
@@ -29,26 +29,42 @@ _MODELESS = {
 }
 
 
-@contextmanager
-def eval_mode(*owners: object) -> Iterator[None]:
-    """For those of `owners` that are modules. Each part then gets its own mode back."""
-    parts = _parts_with_a_mode(owners)
-    # cuDNN's RNNs give gradients only in train mode, so they just lose their dropout.
-    rnns = [(part, part.training, part.dropout) for part in parts if isinstance(part, nn.RNNBase)]
-    training = [part for part in parts if part.training]
-    for part in training:
-        part.training = False
-    for rnn, _, _ in rnns:
-        rnn.training = True
-        rnn.dropout = 0.0
-    try:
-        yield
-    finally:
-        for part in training:
-            part.training = True
-        for rnn, was_training, rate in rnns:
+def eval_mode(*owners: object) -> AbstractContextManager[None]:
+    """For those of `owners` that are modules. Each part then gets its own mode back.
+
+    One thread may enter it again and again, for as long as the modules keep their parts.
+    """
+    return _EvalMode(owners)
+
+
+class _EvalMode:
+    def __init__(self, owners: Iterable[object]) -> None:
+        self._parts = _parts_with_a_mode(owners)
+        # cuDNN's RNNs give gradients only in train mode, so they just lose their dropout.
+        self._rnns = [part for part in self._parts if isinstance(part, nn.RNNBase)]
+
+    def __enter__(self) -> None:
+        self._settings = [(rnn, rnn.training, rnn.dropout) for rnn in self._rnns]
+        self._training = [part for part in self._parts if part.training]
+        for part in self._training:
+            _set_training(part, False)
+        for rnn in self._rnns:
+            rnn.training = True
+            rnn.dropout = 0.0
+
+    def __exit__(self, *_: object) -> None:
+        for part in self._training:
+            _set_training(part, True)
+        for rnn, was_training, rate in self._settings:
             rnn.training = was_training
             rnn.dropout = rate
+
+
+def _set_training(part: nn.Module, on: bool) -> None:
+    if "training" in vars(part):  # A module's own `__setattr__` takes as long as a small layer.
+        vars(part)["training"] = on
+    else:
+        part.training = on
 
 
 def set_eval_mode(module: nn.Module) -> None:

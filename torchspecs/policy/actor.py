@@ -8,7 +8,7 @@ Each step can only narrow the constraints of the one before it.
 import dataclasses
 import math
 from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from copy import copy
 from dataclasses import dataclass
 from typing import ClassVar, Self
@@ -42,6 +42,7 @@ from torchspecs.policy.critic import Critic
 from torchspecs.policy.group_net import GroupNet
 from torchspecs.policy.hook import MaskHooks
 from torchspecs.policy.net_writes import standardised_constraints
+from torchspecs.policy.recorded_choice import RecordedChoice
 from torchspecs.policy.recorded_net import RecordedNet
 from torchspecs.spec.actions import Actions
 from torchspecs.spec.batch import Batch, Key, as_key, as_path
@@ -101,6 +102,10 @@ class Actor:
         choice_shape = () if len(group.branches) == 1 else (len(group.branches),)
         self._stores_choices = is_one_index and tuple(part.shape) == choice_shape
         self._collecting_net: Callable[[Batch, Tensor | None], Tensor] | None = None
+        self._is_collecting = False
+        # By `greedy`, while steps are collected.
+        self._modes: dict[bool, AbstractContextManager[None]] = {}
+        self._recorded_choice = RecordedChoice()
         self._noise = Noise()
         self._keeps_records = True
 
@@ -128,7 +133,7 @@ class Actor:
         self._input_shapes.check(state)
         given = self.constraints_from_env(state)
         try:
-            with self._acting_mode(greedy=greedy):
+            with self._modes.get(greedy) or self._acting_mode(greedy=greedy):
                 scores, constraints = self.scores_and_constraints(state, given)
         except RuntimeError:
             self._input_shapes.check_sizes(state)
@@ -295,6 +300,8 @@ class Actor:
         A plain net is replayed, and a costly one gives the agents that do not act scores of 0.
         """
         actor = copy(self)
+        actor._is_collecting = True
+        actor._modes = {greedy: self._acting_mode(greedy=greedy) for greedy in (False, True)}
         actor._noise = Noise.ahead()
         if self.net.scores_rows:
             actor._collecting_net = self.net.scores_of_the_active
@@ -305,6 +312,7 @@ class Actor:
     def for_actions_alone(self) -> Self:
         """`for_collecting`, for single calls: it obeys torch's seed, and may skip `record_keys`."""
         actor = self.for_collecting()
+        actor._modes = {}  # Several threads may call it.
         actor._noise = Noise()
         actor._keeps_records = False
         return actor
@@ -350,15 +358,32 @@ class StochasticActor(Actor):
     def _choose(
         self, state: Batch, scores: Tensor, constraints: Constraints, *, greedy: bool
     ) -> Tensor | None:
-        masks = self.branch_masks(state, constraints)
+        group = self.group
         # The stored log-probability is a record. Gradients come from `distribution`.
-        distribution = ActionDistribution(
-            self.group, scores.detach(), constraints, masks, validate=self.validate
-        )
-        actions, mask = distribution.choose(greedy=greedy)
-        self.group.write_actions(state, actions)
-        state[self.group.log_prob_key] = distribution.flat_log_prob(actions)
+        scores = scores.detach()
+        masks = self.branch_masks(state, constraints)
+        mask = constraints.mask
+        entries = None
+        if self._is_collecting and masks is None and group.spec.continuous_size:
+            entries = self._recorded_choice(self._independent_draw, scores, constraints, greedy)
+        if entries is None:
+            entries, mask = self._draw(scores, constraints, masks, greedy)
+        state.update(zip([*group.action_keys, group.log_prob_key], entries, strict=True))
         return mask
+
+    def _draw(
+        self, scores: Tensor, constraints: Constraints, masks: NextBranchMask | None, greedy: bool
+    ) -> tuple[list[Tensor], Tensor | None]:
+        """Each part of the action and then its log-probability, and the mask of the draw."""
+        group = self.group
+        distribution = ActionDistribution(group, scores, constraints, masks, validate=self.validate)
+        actions, mask = distribution.choose(greedy=greedy)
+        return [*group.unflatten(actions), distribution.flat_log_prob(actions)], mask
+
+    def _independent_draw(
+        self, scores: Tensor, constraints: Constraints, greedy: bool
+    ) -> list[Tensor]:
+        return self._draw(scores, constraints, None, greedy)[0]
 
     def _choose_few(self, state: Batch, scores: Tensor, mask: Tensor, *, greedy: bool) -> bool:
         if not self._keeps_records:
@@ -376,10 +401,11 @@ class StochasticActor(Actor):
         self._write_choices(state, choices)
         return True
 
-    def distribution(self, stored: Batch) -> ActionDistribution:
+    def distribution(self, stored: Batch, scores: Tensor | None = None) -> ActionDistribution:
         """The distribution under the stored constraints, whatever the net writes again.
 
         For a demonstration, an action with no log-probability, the net stays in its own mode.
+        With the `scores` of `scores_again`, it does not run.
         """
         group = self.group
         stored = stored.copy()
@@ -401,11 +427,10 @@ class StochasticActor(Actor):
             taken = self._stored_path(stored, constraints, was_drawn) if has_action else None
         if taken is not None:
             constraints = constraints._replace(mask=self.mask_before_draw(stored, constraints))
-        is_demonstration = has_action and not was_drawn
-        if not is_demonstration:
-            self._refuse_batch_statistics()
-        with nullcontext() if is_demonstration else self.net.in_eval_mode():
-            scores, _ = self.net(stored, constraints.mask)
+        if scores is None and has_action and not was_drawn:
+            scores = self.net(stored, constraints.mask)[0]
+        elif scores is None:
+            scores = self._scores_as_in_acting(stored, constraints.mask)
         # Where nothing can be raised, a softmax opens an empty row by itself.
         is_one_mask = self._is_discrete and constraints.joint is None and not self.dependent
         if is_eager() or not is_one_mask:
@@ -417,6 +442,19 @@ class StochasticActor(Actor):
         if taken is not None and self.dependent and was_drawn:
             distribution.note_draw(group.read_actions(stored), stored[group.log_prob_key])
         return distribution
+
+    def scores_again(self, stored: Batch) -> Tensor:
+        """The scores that the stored actions of independent branches would now be drawn from."""
+        mask = self.stored_constraints(stored).mask
+        if mask is None and self.group.branches:
+            mask = all_allowed(self.group, stored)
+        return self._scores_as_in_acting(stored.copy(), mask)
+
+    def _scores_as_in_acting(self, stored: Batch, mask: Tensor | None) -> Tensor:
+        self._refuse_batch_statistics()
+        with self.net.in_eval_mode():
+            scores: Tensor = self.net(stored, mask)[0]
+        return scores
 
     def _stored_path(self, stored: Batch, constraints: Constraints, was_drawn: bool) -> Path | None:
         """The stored choices, if the stored mask is that of their draw; -1 in the other rows."""

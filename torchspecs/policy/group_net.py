@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torchrl.data import TensorSpec, Unbounded
 from torchrl.modules import recurrent_mode
 
+from torchspecs._compat.torch_modules import first_weight
 from torchspecs.errors import RunError, SetupError
 from torchspecs.kernels.layers import run_layers
 from torchspecs.masks.constraints import Constraints, where_rows, write_constraints
@@ -395,10 +396,11 @@ class PlainNet(GroupNet):
         net = self.net
         inputs = self._standardised(self.in_keys, self._inputs(state, self.in_keys))
         value = inputs[0] if self.features is None else self.features(*inputs)
-        weight = next(net.parameters(), value)
-        castable = value.is_floating_point() and weight.is_floating_point()
-        if castable and value.dtype != weight.dtype:
-            value = value.to(weight.dtype)
+        weight = first_weight(net)
+        dtype = value.dtype if weight is None else weight.dtype
+        castable = value.dtype.is_floating_point and dtype.is_floating_point
+        if castable and value.dtype != dtype:
+            value = value.to(dtype)
         try:
             return run_layers(net, value)
         except RuntimeError as error:

@@ -16,7 +16,7 @@ from torchspecs.spec.batch import Batch
 # torch's layers that make the same calls in every run, and in either mode.
 _STATIC_LAYERS = {
     *(nn.Sequential, nn.ModuleList, nn.ModuleDict, nn.Identity, nn.Flatten),
-    *(nn.Linear, nn.Embedding, nn.LayerNorm),
+    *(nn.Linear, nn.Embedding, nn.LayerNorm, nn.Conv2d, nn.MaxPool2d),
     *(nn.Tanh, nn.ReLU, nn.LeakyReLU, nn.ELU, nn.GELU, nn.SiLU, nn.Sigmoid),
 }
 # Our networks whose calls follow their inputs' values.

@@ -37,6 +37,7 @@ RUNS = {
     "dqn memory": (Ring, {"algorithm": "dqn", "recurrent": "lstm"}),
     "ppo turns": ("pettingzoo/tictactoe", {"network": "mlp"}),
     "dqn turns": ("pettingzoo/tictactoe", {"network": "mlp", "algorithm": "dqn"}),
+    "text": (WITH_TEXT, {"network": "mlp"}),
     "long waits": (partial(Waiting, 6, 1, envs=(2,)), {}),
     "ppo deaths": (partial(Dying, 3, 1, envs=(2,)), {}),
     "iql deaths": (partial(Dying, 3, 1, envs=(2,)), {"algorithm": "iql"}),
