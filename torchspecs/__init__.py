@@ -29,9 +29,9 @@ if TYPE_CHECKING:
     from torchspecs.simulators.unity.adapter import UnityEnv as UnityEnv
     from torchspecs.spec.actions import ActionSpec as ActionSpec
     from torchspecs.storage.loading import load as load, load_env as load_env
+    from torchspecs.tasks.listing import list_tasks as list_tasks
     from torchspecs.tasks.registry import (
         action_mask_spec as action_mask_spec,
-        list_tasks as list_tasks,
         make as make,
         register as register,
     )
@@ -62,7 +62,8 @@ _NAMES = {
     "torchrl.policies.hook": "MaskHook",
     "torchrl.policies.q_policy": "MaskedQPolicy",
     "torchrl.policies.stochastic": "MaskedPolicy",
-    "tasks.registry": "action_mask_spec list_tasks make register",
+    "tasks.listing": "list_tasks",
+    "tasks.registry": "action_mask_spec make register",
     "evaluation.evaluate": "evaluate",
     "storage.loading": "load load_env",
     "training.trainer": "TrainResult train",

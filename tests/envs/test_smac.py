@@ -16,7 +16,7 @@ from torchspecs.errors import (
     SimulatorError,
     SpecError,
 )
-from torchspecs.tasks import registry
+from torchspecs.tasks import listing
 
 pytestmark = pytest.mark.filterwarnings("error::torchspecs.errors.MaskWarning")
 both = pytest.mark.parametrize("kind", [Lite, Original])
@@ -24,7 +24,7 @@ both = pytest.mark.parametrize("kind", [Lite, Original])
 
 @pytest.fixture(autouse=True)
 def _own_registry(monkeypatch):
-    monkeypatch.setattr(registry, "_registered", {})
+    monkeypatch.setattr(listing, "registered", {})
 
 
 def make(factory, num_envs=8, seed=0, **options):

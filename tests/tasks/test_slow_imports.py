@@ -1,5 +1,6 @@
 """Families whose simulator takes seconds to import."""
 
+import subprocess
 import sys
 
 import pytest
@@ -30,6 +31,7 @@ def test_a_missing_simulator_is_not_listed_and_gives_its_install_steps(
     ("source", "imported"),
     [
         ("{'a': int, 'b': str}", False),
+        ("sorted(['b', 'a'])", False),
         ("dict(a=int, b=str)", True),
         ("{'a': int, **{'b': str}}", True),
         ("{'a': int, 'B'.lower(): str}", True),
@@ -43,3 +45,12 @@ def test_a_registry_is_imported_only_if_its_names_are_not_written_out(
     monkeypatch.syspath_prepend(tmp_path)
     assert registry_names("slow_simulator", "ENVS", "slow") == ["a", "b"]
     assert (sys.modules.pop("slow_simulator", None) is not None) == imported
+
+
+def test_the_list_of_tasks_needs_no_torch_and_has_every_vmas_scenario():
+    vmas = pytest.importorskip("vmas")
+    code = "import sys; sys.modules['torch'] = None; from torchspecs.cli import main; main()"
+    listed = subprocess.check_output([sys.executable, "-c", code, "list"], text=True).split()
+    scenarios = {*vmas.scenarios, *vmas.mpe_scenarios, *vmas.debug_scenarios}
+    assert {task[5:] for task in listed if task.startswith("vmas/")} == scenarios
+    assert {"demo/skirmish", "gym/Taxi-v4"} <= set(listed)

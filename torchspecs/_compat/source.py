@@ -9,7 +9,7 @@ from torchspecs._extras import require, require_folder
 
 
 def registry_names(module: str, registry: str, extra: str) -> list[str]:
-    """The keys of the dict `registry` in `module`. Once it is imported, users' entries count."""
+    """The names in the dict or list `registry` of `module`. Once imported, users' entries count."""
     if module not in sys.modules:
         package, *inner = module.split(".")
         path = require_folder(package, extra).joinpath(*inner)
@@ -24,4 +24,8 @@ def _literal_keys(file: Path, registry: str) -> list[str]:
         match statement:
             case ast.Assign([ast.Name(name)], ast.Dict(keys)) if name == registry and all(keys):
                 return [ast.literal_eval(key) for key in keys if key]
+            case ast.Assign(
+                [ast.Name(name)], ast.Call(ast.Name("sorted"), [ast.List() as listed], [])
+            ) if name == registry:
+                return sorted(ast.literal_eval(listed))
     raise ValueError(f"{registry} is not written out in {file}.")

@@ -17,9 +17,9 @@ def list_tasks(
     text: Annotated[str, Argument(help="List only the ids that contain this.")] = "",
 ) -> None:
     """List the task ids."""
-    from torchspecs.tasks import registry
+    from torchspecs.tasks import listing
 
-    for task in registry.list_tasks():
+    for task in listing.list_tasks():
         if text.lower() in task.lower():
             printing.say(task)
 

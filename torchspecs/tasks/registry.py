@@ -2,8 +2,7 @@
 
 import dataclasses
 import importlib
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import Mapping
 from functools import partial
 from importlib.metadata import entry_points
 from types import ModuleType
@@ -14,30 +13,18 @@ from torchrl.data import Composite
 from torchrl.envs import EnvBase
 
 from torchspecs.envs.registry import to_torchrl
-from torchspecs.errors import (
-    MissingExtraError,
-    SetupError,
-    UnknownNameError,
-    UnknownTaskError,
-    unknown_name,
-)
+from torchspecs.errors import SetupError, UnknownNameError, UnknownTaskError, unknown_name
 from torchspecs.masks.discovery.request import MASK_OPTIONS, MaskPlace, MaskRequest
 from torchspecs.masks.rules import Dependent, Rules
 from torchspecs.missions.file import as_settings
 from torchspecs.missions.wrapper import Apply
 from torchspecs.simulators.vmas.internals import is_scenario_class
 from torchspecs.spec.groups import groups_of, mask_spec
+from torchspecs.tasks import listing
 from torchspecs.tasks.building import build_env
 from torchspecs.tasks.factories import Factory, build_with, open_parameters, resolve_factory
 from torchspecs.tasks.skirmish import Skirmish, in_reach
 from torchspecs.tasks.task import Task
-
-ENTRY_POINT_GROUP = "torchspecs.tasks"
-# Each is a simulator, whose `tasks` module has `names()` and `task(name)`, and perhaps `has(name)`.
-_FAMILIES = ("gym", "vmas", "pettingzoo", "openspiel", "rl4co", "smax", "envpool")
-
-# Functions, so that a "module:function" is imported only when its task is used.
-_registered: dict[str, Callable[[], Task]] = {}
 
 
 def register(
@@ -91,7 +78,7 @@ def register(
             apply=apply,
         )
 
-    _registered[task_id.strip()] = task
+    listing.registered[task_id.strip()] = task
 
 
 def _given_rule(rule: Rules, env: EnvBase) -> Rules:
@@ -109,19 +96,6 @@ def _family(prefix: str) -> ModuleType:
     return importlib.import_module(f"torchspecs.simulators.{prefix}.tasks")
 
 
-def _has(family: ModuleType, name: str) -> bool:
-    return family.has(name) if hasattr(family, "has") else name in family.names()
-
-
-def list_tasks() -> list[str]:
-    """The id of every task, less those of simulators that are not installed."""
-    ids = {*_registered, *entry_points(group=ENTRY_POINT_GROUP).names}
-    for prefix in _FAMILIES:
-        with suppress(MissingExtraError):
-            ids.update(f"{prefix}/{name}" for name in _family(prefix).names())
-    return sorted(ids)
-
-
 def find_task(task_id: str) -> tuple[str, Task]:
     """The id as the registry spells it, and its task. Letter case counts only to tell ids apart."""
     if not isinstance(task_id, str):
@@ -130,16 +104,18 @@ def find_task(task_id: str) -> tuple[str, Task]:
             " env that you already have, use ts.with_mask(env)."
         )
     wanted = task_id.strip()
-    if wanted in _registered:
-        return wanted, _registered[wanted]()
+    if wanted in listing.registered:
+        return wanted, listing.registered[wanted]()
     prefix, _, name = wanted.partition("/")
     prefix = prefix.lower()
-    if prefix in _FAMILIES and _has(_family(prefix), name):
+    if listing.is_in_family(prefix, name):
         return f"{prefix}/{name}", _family(prefix).task(name)
-    for entry in entry_points(group=ENTRY_POINT_GROUP, name=wanted):
+    for entry in entry_points(group=listing.ENTRY_POINT_GROUP, name=wanted):
         factory = entry.load()  # Importing its module may register it, with a rule.
-        return wanted, _registered[wanted]() if wanted in _registered else _task_of(factory)
-    known = list_tasks()
+        return wanted, listing.registered[wanted]() if wanted in listing.registered else _task_of(
+            factory
+        )
+    known = listing.list_tasks()
     alike = [candidate for candidate in known if candidate.lower() == wanted.lower()]
     if len(alike) == 1:
         return find_task(alike[0])
@@ -150,7 +126,7 @@ def find_task(task_id: str) -> tuple[str, Task]:
 
 def names_code(task_id: str) -> bool:
     """Whether this is a "module:function"."""
-    return ":" in task_id and "/" not in task_id and task_id not in _registered
+    return ":" in task_id and "/" not in task_id and task_id not in listing.registered
 
 
 def as_task(subject: object) -> tuple[str | None, Task | None]:
@@ -251,7 +227,7 @@ def action_mask_spec(env_or_task_id: object) -> Composite:
 
 
 register(
-    "demo/skirmish",
+    listing.DEMO,
     Skirmish,
     rule=Dependent(in_reach),
     train_defaults={"frames": 60_000, "num_envs": 128, "steps": 8, "lr": 3e-3},

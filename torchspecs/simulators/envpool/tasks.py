@@ -14,13 +14,8 @@ _OF_MAKE = ["from_pixels", "render_mode", "render_env_id"]
 _OF_MAKE += ["render_width", "render_height", "render_camera_id"]
 
 
-def names() -> list[str]:
-    """The ids, without the prefix."""
-    return require("envpool", "envpool").list_all_envs()
-
-
 def task(name: str) -> Task:
-    """The task for one of `names()`."""
+    """The task for one of `task_names.names()`."""
     return Task(partial(_build, name), tuned={"ppo": _PPO_DEFAULTS})
 
 

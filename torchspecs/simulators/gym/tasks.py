@@ -29,13 +29,8 @@ _PPO_DEFAULTS: dict[str, dict[str, object]] = {
 _EXTRAS = {"box2d": "box2d", "mujoco": "mujoco", "phys2d": "jax", "tabular": "jax"}
 
 
-def names() -> list[str]:
-    """The ids, without the prefix."""
-    return list(gymnasium.registry)
-
-
 def task(name: str) -> Task:
-    """The task for one of `names()`."""
+    """The task for one of `task_names.names()`."""
     # The spec, not the name: a worker process has not seen the user's own registrations.
     spec = gymnasium.registry[name]
     return Task(partial(_build, spec), tuned={"ppo": _PPO_DEFAULTS.get(spec.name, {})})

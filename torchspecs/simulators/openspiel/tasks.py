@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from torchspecs._extras import require
 from torchspecs.errors import SetupError, unknown_name
 from torchspecs.simulators.openspiel.adapter import OpenSpielBatch
-from torchspecs.simulators.openspiel.view import why_unplayable
+from torchspecs.simulators.openspiel.task_names import kinds
 from torchspecs.tasks.self_play import ANY_GAME, CONNECT_FOUR, TIC_TAC_TOE
 from torchspecs.tasks.task import Task
 
@@ -19,25 +19,8 @@ if TYPE_CHECKING:
 _PPO_DEFAULTS = {"connect_four": {**CONNECT_FOUR, "frames": 3_000_000}, "tic_tac_toe": TIC_TAC_TOE}
 
 
-def _kinds() -> dict[str, pyspiel.GameType]:
-    games = require("pyspiel", "openspiel").registered_games()
-    return {kind.short_name: kind for kind in games}
-
-
-def names() -> list[str]:
-    """The games, without the prefix."""
-    usable = (kind for kind in _kinds().values() if not why_unplayable(kind))
-    # Some only wrap another game, or read one from a file. They work once they have parameters.
-    return [kind.short_name for kind in usable if kind.default_loadable]
-
-
-def has(name: str) -> bool:
-    """Whether `task` takes this name. OpenSpiel's own form, `go(board_size=9)`, counts too."""
-    return name.partition("(")[0].strip() in _kinds()
-
-
 def task(name: str) -> Task:
-    """The task for a name that it `has`."""
+    """The task for a name that `task_names.has`."""
     defaults = _PPO_DEFAULTS.get(name.partition("(")[0].strip(), ANY_GAME)
     return Task(partial(_build, name), tuned={"ppo": defaults}, render_kwargs={})
 
@@ -46,7 +29,7 @@ def _build(text: str, num_envs: int | None, **kwargs: object) -> OpenSpielBatch:
     pyspiel = require("pyspiel", "openspiel")
     try:
         given = {**pyspiel.game_parameters_from_string("".join(text.split())), **kwargs}
-        kind = _kinds()[given.pop("name")]
+        kind = kinds()[given.pop("name")]
         parameters = {key: _typed(kind, key, value) for key, value in given.items()}
         adapter = OpenSpielBatch([pyspiel.load_game(kind.short_name, parameters)] * (num_envs or 1))
     except (pyspiel.SpielError, LookupError, TypeError) as error:

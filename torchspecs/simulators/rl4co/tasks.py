@@ -6,15 +6,12 @@ from typing import Any
 
 import torch
 
-from torchspecs._compat.source import registry_names
 from torchspecs._extras import require
 from torchspecs.errors import SetupError, TorchSpecsError, unknown_name
 from torchspecs.simulators.rl4co.adapter import Rl4co
 from torchspecs.simulators.rl4co.internals import own_random_state
 from torchspecs.tasks.task import Task
 
-# The first two edit a whole tour, with no mask. The others download data when they are built.
-_LEFT_OUT = {"pdp_ruin_repair", "tsp_kopt", "dpp", "mdpp"}
 # The only reward is at the end, so it is not discounted.
 _PPO_DEFAULTS = {"frames": 500_000, "num_envs": 128, "steps": 32, "minibatch": 512, "gamma": 1.0}
 _TSP_DEFAULTS = {
@@ -29,14 +26,8 @@ _TSP_DEFAULTS = {
 _GENERATOR_DEFAULTS = {"mtvrp": {"variant_preset": "all"}}
 
 
-def names() -> list[str]:
-    """The problems, without the prefix."""
-    registered = registry_names("rl4co.envs", "ENV_REGISTRY", "rl4co")
-    return [name for name in registered if name not in _LEFT_OUT]
-
-
 def task(name: str) -> Task:
-    """The task for one of `names()`."""
+    """The task for one of `task_names.names()`."""
     kind = require("rl4co.envs", "rl4co").ENV_REGISTRY[name]
     defaults = _TSP_DEFAULTS if name == "tsp" else _PPO_DEFAULTS
     return Task(partial(_build, name, kind), tuned={"ppo": defaults}, render_kwargs={})

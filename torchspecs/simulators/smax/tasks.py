@@ -8,7 +8,6 @@ from typing import Any
 from tensordict import TensorDictBase
 from torch import Tensor
 
-from torchspecs._compat.source import registry_names
 from torchspecs._extras import require
 from torchspecs.envs.adapter import Adapter
 from torchspecs.errors import SetupError, TorchSpecsError, unknown_name
@@ -41,13 +40,8 @@ _Q_DEFAULTS = {
 _TUNED = {"ppo": _PPO_DEFAULTS, "qmix": _Q_DEFAULTS}
 
 
-def names() -> list[str]:
-    """The maps, without the prefix."""
-    return registry_names("jaxmarl.environments.smax.smax_env", "MAP_NAME_TO_SCENARIO", "smax")
-
-
 def task(name: str) -> Task:
-    """The task for one of `names()`."""
+    """The task for one of `task_names.names()`."""
     build = partial(_build, name, tuple(vars(import_smax().map_name_to_scenario(name)).items()))
     return Task(build, tuned=_TUNED, figures=_figures, render_kwargs={})
 

@@ -22,14 +22,8 @@ _NAVIGATION_DEFAULTS = {**_PPO_DEFAULTS, "frames": 200_000, "gamma": 0.95, "lmbd
 _ARRIVAL_DISTANCE = 0.1
 
 
-def names() -> list[str]:
-    """The scenarios, without the prefix."""
-    vmas = require("vmas", "vmas")
-    return list(dict.fromkeys(vmas.scenarios + vmas.mpe_scenarios + vmas.debug_scenarios))
-
-
 def task(name: str) -> Task:
-    """The task for one of `names()`."""
+    """The task for one of `task_names.names()`."""
     if name == "navigation":
         return Task(
             partial(_build, name),
