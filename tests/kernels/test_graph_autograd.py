@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 from torchspecs.kernels.graph_autograd import ReplayedFunction
+from torchspecs.kernels.static_graph import expect_none
 
 
 @pytest.fixture
@@ -92,3 +93,12 @@ def test_a_function_with_its_own_backward_pass_is_not_replayed(nets):
 
     replayed = ReplayedFunction(lambda x: [Square.apply(nets[0](x))], nets.parameters())
     assert replayed(torch.randn(5, 3)) is None
+
+
+def test_a_formula_is_not_replayed_where_it_does_not_hold(nets):
+    def function(x):
+        return [nets[0](x if expect_none(x < 0) else -x).sum()]
+
+    replayed = ReplayedFunction(function, nets.parameters())
+    x = torch.rand(5, 3)
+    assert [replayed(each) is None for each in (-x, x, -x, x)] == [True, False, True, False]

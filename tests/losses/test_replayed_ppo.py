@@ -22,6 +22,7 @@ def noise(actions):
 ENVS = {
     "categories": lambda: ts.make("gym/Taxi-v4", num_envs=3, seed=0),
     "branches": noise(spaces.MultiDiscrete([3, 4])),
+    "continuous": lambda: ts.make("gym/Pendulum-v1", num_envs=3, seed=0),
     "turns": lambda: ts.make("pettingzoo/tictactoe_v3", num_envs=3, seed=0),
 }
 

@@ -16,7 +16,7 @@ from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import Node, saved_tensors_hooks
 
 from torchspecs._compat.torch import is_batched_gradient, is_eager, times_changed
-from torchspecs.kernels.static_graph import NotStaticError, StaticGraph
+from torchspecs.kernels.static_graph import NotStaticError, StaticGraph, UnexpectedValueError
 
 Function = Callable[..., Sequence[Tensor]]
 Gradients = Sequence[Tensor | None]
@@ -46,13 +46,12 @@ class ReplayedFunction:
             return None
         try:
             free = self._free_pass(inputs)
+            return None if free is None else _Replay.apply(free.lend(inputs), *self._weights)
+        except UnexpectedValueError:
+            return None
         except NotStaticError:
             self._is_static = False
             return None
-        if free is None:
-            return None
-        results: Sequence[Tensor] = _Replay.apply(free.lend(inputs), *self._weights)
-        return results
 
     def _free_pass(self, inputs: Sequence[Tensor]) -> "_Pass | None":
         """One whose saved tensors no backward pass can ask for any more."""

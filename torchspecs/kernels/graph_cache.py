@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from torchspecs._compat.torch_modules import Fingerprint
-from torchspecs.kernels.static_graph import NotStaticError, StaticGraph
+from torchspecs.kernels.static_graph import NotStaticError, StaticGraph, UnexpectedValueError
 
 _MOST_GRAPHS_PER_FUNCTION = 8
 
@@ -50,7 +50,10 @@ class GraphCache:
             graph = graphs[signature] = _recorded(function, inputs)
             if graph is None:
                 return result
-        return graph(*inputs)[0]
+        try:
+            return graph(*inputs)[0]
+        except UnexpectedValueError:
+            return _computed(function, inputs)
 
 
 def _computed(function: Callable[..., Tensor], inputs: Sequence[Tensor]) -> Tensor:
