@@ -21,7 +21,7 @@ LAST_ACTION = torch.arange(32) == 31
 
 
 class OwnNet(nn.Module):
-    """A user's own class, of whose `forward` we know nothing."""
+    """A user's own class, as tutorials write one."""
 
     def __init__(self):
         super().__init__()

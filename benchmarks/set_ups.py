@@ -36,14 +36,16 @@ def layers():
 
 
 class OwnModule(nn.Module):
-    """The same layers in a class that is not recorded."""
+    """The same layers in a class that reads a setting, and so is not recorded."""
+
+    temperature = 1.0
 
     def __init__(self):
         super().__init__()
         self.layers = layers()
 
     def forward(self, observation):
-        return self.layers(observation)
+        return self.layers(observation) / self.temperature
 
 
 def same_mask(td, chosen=None):
@@ -57,7 +59,7 @@ SET_UPS = {
     "Missions": (with_missions, {}),
     "A factory that returns a wrapped env": (factory_with_missions, {}),
     "Your own Sequential of Linear and ReLU": (Flat, {"net": layers(), "network": None}),
-    "The same in a module class of your own": (Flat, {"net": OwnModule(), "network": None}),
+    "The same in a class that cannot be recorded": (Flat, {"net": OwnModule(), "network": None}),
     "Continuous actions": (Continuous, {}),
     "A Dependent rule": (Flat, {"rule": ts.Dependent(same_mask)}),
     "A TorchRL transform on the env": (with_transform, {}),

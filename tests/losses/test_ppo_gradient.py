@@ -248,7 +248,7 @@ def test_a_frozen_layer_stays_as_it_is():
 @pytest.mark.parametrize("make", [partial(Market, envs=2), Table], ids=["alone", "in turns"])
 @pytest.mark.parametrize("own", [False, True])
 def test_an_entry_that_is_no_tensor_is_passed_over(make, own):
-    env, policy = on(make(), type("Own", (nn.Linear,), {})(2, 8) if own else None)
+    env, policy = on(make(), Mixing(2, 8) if own else None)
     batch = env.rollout(6, policy, break_when_any_done=False).detach()
     batch["note"] = batch["next", "note"] = "text"
     assert ppo(env, policy, Options()).update(as_batch(batch.reshape(-1, batch.shape[-1])), 0)

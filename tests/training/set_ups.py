@@ -120,7 +120,7 @@ SET_UPS = {
     ),
     "hybrid": lambda n: ts.with_mask(bandits(n, HYBRID)),
     "own MLP": lambda n: (three(n, by_sign), {"net": nn.Sequential(nn.Linear(2, 3), nn.ReLU())}),
-    "own net": lambda n: (three(n, by_sign), {"net": nn.Sequential(nn.Linear(2, 3), nn.GELU())}),
+    "own net": lambda n: (three(n, by_sign), {"net": nn.Sequential(nn.Linear(2, 3), nn.Dropout())}),
     "tensordict net": lambda n: (
         three(n, by_sign),
         {"net": TensorDictModule(nn.Linear(2, 3), ["observation"], ["logits"])},

@@ -4,9 +4,10 @@ import math
 
 import pytest
 import torch
+from gymnasium import spaces
 
 import torchspecs as ts
-from tests.training.set_ups import built
+from tests.training.set_ups import bandits, built
 from torchspecs.envs.collect import collect
 from torchspecs.errors import IllegalActionError, SetupError
 from torchspecs.policy import actor as actor_module
@@ -41,7 +42,8 @@ def test_each_action_is_within_its_limits_and_has_its_log_probability(name, shif
 
 
 def test_a_seed_gives_the_same_values_as_without_a_graph(monkeypatch):
-    env, policy = built("hybrid", 3, 0, noise=0.05)
+    env = ts.with_mask(bandits(3, spaces.Box(-1, 2, (2,))))
+    policy = ts.MaskedPolicy(env)
     (actor,) = actors_of(policy)
     state = as_batch(env.reset())
     torch.manual_seed(1)

@@ -8,9 +8,10 @@ from torch import Tensor, nn
 
 from torchspecs._compat.torch_modules import Fingerprint, is_unaltered, parts_of
 from torchspecs.kernels.static_graph import NotStaticError, StaticGraph
+from torchspecs.networks.plain_forward import has_plain_forward
 from torchspecs.networks.recurrent import RecurrentNetwork
 from torchspecs.networks.shaped.base import ShapedNet
-from torchspecs.policy.group_net import GroupNet
+from torchspecs.policy.group_net import GroupNet, PlainNet
 from torchspecs.spec.batch import Batch
 
 # torch's layers that make the same calls in every run, and in either mode.
@@ -25,10 +26,14 @@ _MOST_GRAPHS = 8
 
 
 def is_static(module: nn.Module) -> bool:
-    """Whether all its parts are ours or torch's plain layers, without hooks, on the CPU."""
-    for part in parts_of([module]):
+    """Whether all its parts make the same calls each time, without hooks, on the CPU."""
+    parts = parts_of([module])
+    # Of a user's modules, these alone are known to be used by nothing but a call on a tensor.
+    called = set(map(id, parts_of(part.net for part in parts if type(part) is PlainNet)))
+    for part in parts:
         is_ours = type(part).__module__.startswith("torchspecs.")
         is_known = is_ours or type(part) in _STATIC_LAYERS
+        is_known = is_known or (id(part) in called and has_plain_forward(part))
         if not is_known or isinstance(part, _DYNAMIC_NETWORKS) or not is_unaltered(part):
             return False
     plain = all(type(weight) is nn.Parameter and weight.is_cpu for weight in module.parameters())
