@@ -14,9 +14,11 @@ Operator: TypeAlias = torch._ops.OpOverload
 Listener = Callable[[Operator, tuple[object, ...], dict[str, object], object], None]
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 
-# What `to`, `reshape` and `log_softmax` come down to.
+# What `to`, `reshape`, `softmax` and `log_softmax` come down to.
 TO_COPY = torch.ops.aten._to_copy
 UNSAFE_VIEW = torch.ops.aten._unsafe_view
+SOFTMAX = torch.ops.aten._softmax
+SOFTMAX_BACKWARD = torch.ops.aten._softmax_backward_data
 LOG_SOFTMAX = torch.ops.aten._log_softmax
 LOG_SOFTMAX_BACKWARD = torch.ops.aten._log_softmax_backward_data
 

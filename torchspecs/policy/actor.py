@@ -303,17 +303,21 @@ class Actor:
         actor._is_collecting = True
         actor._modes = {greedy: self._acting_mode(greedy=greedy) for greedy in (False, True)}
         actor._noise = Noise.ahead()
-        if self.net.scores_rows:
+        actor._collecting_net = RecordedNet.of(self.net)
+        if actor._collecting_net is None and self.net.scores_rows:
             actor._collecting_net = self.net.scores_of_the_active
-        else:
-            actor._collecting_net = RecordedNet.of(self.net)
         return actor
 
-    def for_actions_alone(self) -> Self:
-        """`for_collecting`, for single calls: it obeys torch's seed, and may skip `record_keys`."""
+    def for_single_calls(self) -> Self:
+        """`for_collecting`, for a caller who may set torch's seed between two calls."""
         actor = self.for_collecting()
         actor._modes = {}  # Several threads may call it.
         actor._noise = Noise()
+        return actor
+
+    def for_actions_alone(self) -> Self:
+        """`for_single_calls`, which may skip `record_keys`."""
+        actor = self.for_single_calls()
         actor._keeps_records = False
         return actor
 

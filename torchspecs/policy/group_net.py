@@ -1,6 +1,6 @@
 """Runs a group's network, in whichever form the user gave it. Each form has a small class."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from copy import copy
 from dataclasses import replace
@@ -43,6 +43,7 @@ from torchspecs.spec.tensordicts import as_batch, as_tensordict
 from torchspecs.storage.migrations.weights import advice_on_inputs, follow_old_weights
 
 Nets = nn.Module | Mapping[Any, nn.Module] | None
+OnRows = Callable[[Sequence[Tensor], Tensor | None], Tensor]
 OUR_NETWORKS = DefaultNetwork, PerAgentNetwork, ShapedNet, RecurrentNetwork, PerAgentModule
 
 
@@ -227,8 +228,13 @@ class GroupNet(nn.Module):
         """The output for some agents alone, from one `[rows, ...]` tensor per key of `in_keys`."""
         raise NotImplementedError
 
-    def scores_of_the_active(self, state: Batch, mask: Tensor | None) -> Tensor:
-        """The output, with 0 for the other agents. In a game of turns, those are most rows."""
+    def scores_of_the_active(
+        self, state: Batch, mask: Tensor | None, on_rows: OnRows | None = None
+    ) -> Tensor:
+        """The output, with 0 for the other agents. In a game of turns, those are most rows.
+
+        `on_rows` stands in for the method of that name.
+        """
         raise NotImplementedError
 
     def _inputs(self, state: Batch, keys: Sequence[Key]) -> list[Tensor]:
@@ -287,14 +293,17 @@ class ShapedGroupNet(GroupNet):
         shown = None if self.hides_mask else mask
         return self.net(*self._standardised(self.in_keys, inputs), mask=shown, _raw=raw)
 
-    def scores_of_the_active(self, state: Batch, mask: Tensor | None) -> Tensor:
+    def scores_of_the_active(
+        self, state: Batch, mask: Tensor | None, on_rows: OnRows | None = None
+    ) -> Tensor:
+        on_rows = on_rows or self.on_rows
         active = state.get(self.group.active_key)
         leading = self.group.leading_shape(state)
         if active is None or not (leading and active.is_cpu) or active.all() or not active.any():
-            return self._checked(state, self.unchecked(state, mask))
+            return self._checked(state, on_rows(self._inputs(state, self.in_keys), mask))
         rows = active.reshape(leading).nonzero(as_tuple=True)
         inputs = [value[rows] for value in self._inputs(state, self.in_keys)]
-        scores = self.on_rows(inputs, None if mask is None else mask[rows])
+        scores = on_rows(inputs, None if mask is None else mask[rows])
         output = scores.new_zeros(*leading, scores.shape[-1])
         output[rows] = scores
         return self._checked(state, output)

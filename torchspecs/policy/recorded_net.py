@@ -1,16 +1,14 @@
 """Replays a plain net's torch calls while steps are collected, which takes a third of the time."""
 
-import threading
-from weakref import WeakKeyDictionary
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
 
-from torchspecs._compat.torch_modules import Fingerprint, is_unaltered, parts_of
-from torchspecs.kernels.static_graph import NotStaticError, StaticGraph
+from torchspecs._compat.torch_modules import is_unaltered, parts_of
+from torchspecs.kernels.graph_cache import GraphCache
 from torchspecs.networks.plain_forward import has_plain_forward
 from torchspecs.networks.recurrent import RecurrentNetwork
-from torchspecs.networks.shaped.base import ShapedNet
 from torchspecs.policy.group_net import GroupNet, PlainNet
 from torchspecs.spec.batch import Batch
 
@@ -20,9 +18,6 @@ _STATIC_LAYERS = {
     *(nn.Linear, nn.Embedding, nn.LayerNorm, nn.Conv2d, nn.MaxPool2d),
     *(nn.Tanh, nn.ReLU, nn.LeakyReLU, nn.ELU, nn.GELU, nn.SiLU, nn.Sigmoid),
 }
-# Our networks whose calls follow their inputs' values.
-_DYNAMIC_NETWORKS = ShapedNet, RecurrentNetwork
-_MOST_GRAPHS = 8
 
 
 def is_static(module: nn.Module) -> bool:
@@ -34,16 +29,10 @@ def is_static(module: nn.Module) -> bool:
         is_ours = type(part).__module__.startswith("torchspecs.")
         is_known = is_ours or type(part) in _STATIC_LAYERS
         is_known = is_known or (id(part) in called and has_plain_forward(part))
-        if not is_known or isinstance(part, _DYNAMIC_NETWORKS) or not is_unaltered(part):
+        if not is_known or isinstance(part, RecurrentNetwork) or not is_unaltered(part):
             return False
     plain = all(type(weight) is nn.Parameter and weight.is_cpu for weight in module.parameters())
     return plain and not torch.is_autocast_enabled("cpu")
-
-
-# By thread, batch size, and each input's shape and dtype. None for what cannot be recorded.
-_Graphs = dict[tuple[object, ...], StaticGraph | None]
-# Kept apart from the net: in a copy of it, the graphs would not follow the copied weights.
-_recordings: WeakKeyDictionary[nn.Module, tuple[Fingerprint, _Graphs | None]] = WeakKeyDictionary()
 
 
 class RecordedNet:
@@ -52,45 +41,37 @@ class RecordedNet:
     The next call overwrites the result.
     """
 
-    def __init__(self, net: GroupNet, graphs: _Graphs) -> None:
+    def __init__(self, net: GroupNet, graphs: GraphCache) -> None:
         self._net = net
-        self._keys = net.in_keys
         self._graphs = graphs
 
     @classmethod
     def of(cls, net: GroupNet) -> "RecordedNet | None":
         """None if the net's calls may differ from one step to the next."""
-        known = _recordings.get(net)
-        if known is None or not known[0].holds():
-            known = _recordings[net] = Fingerprint(net), ({} if is_static(net) else None)
-        return None if known[1] is None else cls(net, known[1])
+        graphs = GraphCache.of(net, is_static)
+        return None if graphs is None else cls(net, graphs)
 
     def __call__(self, state: Batch, mask: Tensor | None) -> Tensor:
-        inputs = []
-        signature: tuple[object, ...] = (threading.get_ident(), state.batch_size)
-        for key in self._keys:
-            value = state.get(key)
-            if type(value) is not Tensor:
-                return self._net(state, mask)[0]
-            inputs.append(value)
-            signature += (value.shape, value.dtype)
-        graph = self._graphs.get(signature)
-        if graph is None:
-            scores, _ = self._net(state, mask)  # It raises for inputs that do not fit.
-            if signature in self._graphs or len(self._graphs) == _MOST_GRAPHS:
-                return scores
-            graph = self._graphs[signature] = self._record(state, inputs)
-            if graph is None:
-                return scores
-        return graph(*inputs)[0]
+        net = self._net
+        if net.scores_rows:
+            return net.scores_of_the_active(state, mask, self._on_rows)
+        inputs = [state[key] for key in net.in_keys if key in state]
+        if len(inputs) < len(net.in_keys) or (net.reads_constraints and not net.shaped):
+            return net(state, mask)[0]
+        has_mask = mask is not None and net.reads_constraints
+        if mask is not None and has_mask:
+            inputs.append(mask)
 
-    def _record(self, state: Batch, examples: list[Tensor]) -> StaticGraph | None:
-        def scores(*inputs: Tensor) -> list[Tensor]:
-            seen = state.like(dict(zip(self._keys, inputs, strict=True)))
-            return [self._net(seen, None)[0]]
+        def scores(*given: Tensor) -> Tensor:
+            seen = state.like(dict(zip(net.in_keys, given, strict=False)))
+            return net(seen, given[-1] if has_mask else None)[0]
 
-        try:
-            with torch.inference_mode(False), torch.no_grad():
-                return StaticGraph(scores, examples)
-        except NotStaticError:
-            return None
+        return self._graphs.run(len(state.batch_size), scores, inputs)
+
+    def _on_rows(self, inputs: Sequence[Tensor], mask: Tensor | None) -> Tensor:
+        count = len(inputs)
+
+        def scores(*given: Tensor) -> Tensor:
+            return self._net.on_rows(given[:count], None if mask is None else given[count])
+
+        return self._graphs.run("rows", scores, inputs if mask is None else [*inputs, mask])

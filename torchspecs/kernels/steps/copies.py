@@ -62,6 +62,12 @@ def _concatenated(out: ndarray, parts: list[ndarray], axis: int = 0) -> list[Ste
     return [partial(np.concatenate, parts, axis, out)]
 
 
+def _stacked(out: ndarray, parts: list[ndarray], axis: int = 0) -> list[Step] | None:
+    if out.size >= MANY:
+        return into(torch.stack)(out, parts, axis)
+    return _concatenated(out, [np.expand_dims(part, axis) for part in parts], axis)
+
+
 def _sliced_gradient(
     out: ndarray, gradient: ndarray, shape: list[int], axis: int, start: int, end: int, step: int
 ) -> list[Step]:
@@ -87,7 +93,7 @@ COPIES: dict[Operator, Recipe] = {
     aten.masked_fill.Scalar: _masked_fill,
     aten.masked_fill_.Scalar: _fill_where,
     aten.cat.default: _concatenated,
-    aten.stack.default: into(torch.stack),
+    aten.stack.default: _stacked,
     aten.slice_backward.default: _sliced_gradient,
     aten.select_backward.default: _selected_gradient,
     aten.index_select.default: into(torch.index_select),

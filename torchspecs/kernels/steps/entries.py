@@ -127,7 +127,7 @@ _UFUNCS: list[tuple[np.ufunc, str, list[Operator]]] = [
     (np.greater_equal, "fi", [aten.ge.Tensor, aten.ge.Scalar]),
     (np.bitwise_and, "b", [aten.bitwise_and.Tensor]),
     (np.logical_and, "b", [aten.logical_and.default, aten.logical_and_.default]),
-    (np.bitwise_or, "b", [aten.bitwise_or.Tensor]),
+    (np.bitwise_or, "b", [aten.bitwise_or.Tensor, aten.logical_or.default]),
     (np.invert, "b", [aten.bitwise_not.default]),
 ]
 _GRADIENTS = [aten.threshold_backward, aten.sigmoid_backward, aten.silu_backward]

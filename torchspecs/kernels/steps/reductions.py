@@ -9,7 +9,13 @@ import numpy as np
 import torch
 from numpy import ndarray
 
-from torchspecs._compat.torch_calls import LOG_SOFTMAX, LOG_SOFTMAX_BACKWARD, Operator
+from torchspecs._compat.torch_calls import (
+    LOG_SOFTMAX,
+    LOG_SOFTMAX_BACKWARD,
+    SOFTMAX,
+    SOFTMAX_BACKWARD,
+    Operator,
+)
 from torchspecs.kernels.steps.base import MANY, Recipe, Step, assignment, into
 from torchspecs.kernels.steps.copies import copy
 
@@ -57,9 +63,30 @@ def _row_sums(out: ndarray, rows: ndarray) -> list[Step]:
     return [partial(rows.dot, ones, out.reshape(-1))]
 
 
-def _mean(out: ndarray, value: ndarray, **options: object) -> list[Step] | None:
-    steps = _sum(out, value, None, False, **options)
-    return steps and [*steps, partial(np.divide, out, np.asarray(value.size, out.dtype), out)]
+def _mean(
+    out: ndarray,
+    value: ndarray,
+    axes: list[int] | None = None,
+    keepdim: bool = False,
+    **options: object,
+) -> list[Step] | None:
+    steps = _sum(out, value, axes, keepdim, **options)
+    count = np.asarray(value.size // max(out.size, 1), out.dtype)
+    return steps and [*steps, partial(np.divide, out, count, out)]
+
+
+def _extreme(
+    function: np.ufunc,
+    out: ndarray,
+    value: ndarray,
+    axes: list[int] | None = None,
+    keepdim: bool = False,
+) -> list[Step] | None:
+    if not (axes and value.ndim):
+        return None
+    if value.size < MANY:
+        return [partial(function.reduce, value, tuple(axes), None, out, keepdims=keepdim)]
+    return into(torch.amax if function is np.maximum else torch.amin)(out, value, axes, keepdim)
 
 
 def _max(
@@ -119,6 +146,10 @@ def _reduce_flags(
     ]
 
 
+def _softmax(out: ndarray, logits: ndarray, axis: int, widens: bool) -> list[Step] | None:
+    return None if widens else into(torch.softmax)(out, logits, axis)
+
+
 def _log_softmax(out: ndarray, logits: ndarray, axis: int, widens: bool) -> list[Step]:
     """s - log(sum(exp(s))), where s is the logits less their largest."""
     if not _has_short_rows(logits, axis):
@@ -157,11 +188,16 @@ REDUCTIONS: dict[Operator, Recipe] = {
     aten.sum.default: _sum,
     aten.sum.dim_IntList: _sum,
     aten.mean.default: _mean,
+    aten.mean.dim: _mean,
+    aten.amax.default: partial(_extreme, np.maximum),
+    aten.amin.default: partial(_extreme, np.minimum),
     aten.max.dim: _max,
     aten.max.default: _largest,
     aten.cumprod.default: _running_product,
     aten.any.dim: partial(_reduce_flags, np.logical_or),
     aten.all.dim: partial(_reduce_flags, np.logical_and),
+    SOFTMAX.default: _softmax,
+    SOFTMAX_BACKWARD.default: into(SOFTMAX_BACKWARD.out, "grad_input"),
     LOG_SOFTMAX.default: _log_softmax,
     LOG_SOFTMAX_BACKWARD.default: _log_softmax_gradient,
 }
