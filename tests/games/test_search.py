@@ -1,5 +1,6 @@
 from collections import Counter
 from functools import partial
+from itertools import permutations
 
 import numpy as np
 import pettingzoo
@@ -13,7 +14,8 @@ from open_spiel.python.algorithms import exploitability
 import torchspecs as ts
 from tests.games.toys import Stones, on_tensordicts, perfect, take_one
 from torchspecs.envs.registry import simulation_of
-from torchspecs.games.search.trees import minimax_moves
+from torchspecs.games.search.trees import Guide, minimax_moves
+from torchspecs.simulators.openspiel.games import SpielGames
 from torchspecs.torchrl.policies.base import actor_of
 
 TINY = {"frames": 32, "num_envs": 4, "steps": 8, "hidden": 16, "eval_episodes": 1}
@@ -260,3 +262,21 @@ class TestExploitability:
     def test_an_open_or_a_large_game_has_none(self, game):
         task = f"openspiel/{game}"
         assert list(ts.evaluate(self.policy(task, 0), task, episodes=1).figures) == ["win_rate"]
+
+
+def test_a_guide_that_remembers_positions_gives_the_same_answers_with_fewer_calls():
+    calls = []
+
+    def value(agent, observation, mask):
+        calls.append(agent)
+        return float(np.sin(observation["observation"].ravel() @ np.arange(27) ** 2))
+
+    game = pyspiel.load_game("tic_tac_toe")
+    guide = Guide(SpielGames(game), None, value)
+    positions = [
+        game.new_initial_state().child(a).child(b).child(c) for a, b, c in permutations(range(4), 3)
+    ]
+    expected = list(map(guide.evaluate, positions))
+    calls.clear()
+    assert list(map(guide.remembering().evaluate, positions)) == expected
+    assert len(calls) == len(positions) // 2

@@ -6,7 +6,7 @@ legal ones.
 
 from collections.abc import Callable, Hashable, Sequence
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -19,11 +19,13 @@ from torchspecs.errors import SetupError
 MOST_SIMULATIONS = 100_000
 _UCT_EXPLORATION = 2.0
 _PUCT_EXPLORATION = 2.0
+_MOST_REMEMBERED = 4096
 # A `pyspiel.State`, or an object with its methods. OpenSpiel is optional, and has no type stubs.
 Position = Any
 # From an agent, its observation and its mask.
 Prior = Callable[[Hashable, object, np.ndarray], np.ndarray]
 Value = Callable[[Hashable, object, np.ndarray], float]
+Answer = TypeVar("Answer")
 
 
 def _algorithm(name: str) -> ModuleType:
@@ -80,6 +82,10 @@ class Guide:
         self._chances = chances
         self._value = value
 
+    def remembering(self) -> "Guide":
+        """This guide for one search, in which other orders of moves reach the same positions."""
+        return Guide(self._games, _remembering(self._chances), _remembering(self._value))
+
     def prior(self, position: Position) -> list[tuple[int, float]]:
         if position.is_chance_node():
             return position.chance_outcomes()
@@ -93,6 +99,32 @@ class Guide:
         share = value if position.current_player() == 0 else -value
         first, second = position.returns()
         return [first + share, second - share]
+
+
+def _remembering(
+    question: Callable[[Hashable, object, np.ndarray], Answer],
+) -> Callable[[Hashable, object, np.ndarray], Answer]:
+    answers: dict[Hashable, Answer] = {}
+
+    def answer(agent: Hashable, observation: object, mask: np.ndarray) -> Answer:
+        key = agent, _contents(observation), mask.tobytes()
+        if key in answers:
+            return answers[key]
+        found = question(agent, observation, mask)
+        if len(answers) < _MOST_REMEMBERED:
+            answers[key] = found
+        return found
+
+    return answer
+
+
+def _contents(observation: object) -> Hashable:
+    """Equal only for equal observations of one space. One of an unknown type equals no other."""
+    if type(observation) is np.ndarray and not observation.dtype.hasobject:
+        return observation.dtype.num, observation.tobytes()
+    if type(observation) is dict:
+        return *observation, *map(_contents, observation.values())
+    return observation if type(observation) is int else object()
 
 
 class _FromRoot:
@@ -125,11 +157,12 @@ def mcts_move(
     if len(allowed) == 1:
         return allowed[0]
     mcts = _algorithm("mcts")
+    evaluator = guide.remembering() if guide else mcts.RandomRolloutEvaluator(1, random)
     bot = mcts.MCTSBot(
         position.get_game(),
         _PUCT_EXPLORATION if guide else _UCT_EXPLORATION,
         simulations,
-        _FromRoot(guide or mcts.RandomRolloutEvaluator(1, random), allowed),
+        _FromRoot(evaluator, allowed),
         random_state=random,
         child_selection_fn=mcts.SearchNode.puct_value if guide else mcts.SearchNode.uct_value,
         dont_return_chance_node=guide is not None,

@@ -12,6 +12,7 @@ import torch
 from numpy import ndarray
 from torch import Tensor
 
+from torchspecs.distributions.arguments import upcast
 from torchspecs.envs.codecs import Shape
 from torchspecs.errors import NoLegalActionError, SetupError, UnknownNameError, unknown_name
 from torchspecs.policy.actor import Actor
@@ -73,14 +74,15 @@ class Inference:
         return self.chances_of(agent)(given)
 
     def chances_of(self, agent: Hashable) -> Callable[[Arguments], ndarray]:
-        """`chances` for a run of calls in which no layer is changed or moved."""
+        """`chances` for a run of calls in which the policy does not change."""
         actor, seat = seat_of(self.actors, agent)
         replay = replay_of(actor)
         net = actor.net
         mask_key = actor.group.mask_key
         on_rows = None
         if replay.takes_rows:
-            on_rows = replay.on_rows(net, partial(_scores_of_rows, net), [*net.in_keys, mask_key])
+            keys = [*net.in_keys, mask_key]
+            on_rows = replay.on_rows(net, "scores of a row", partial(_scores_of_rows, net), keys)
 
         def chances(given: Arguments) -> ndarray:
             rows = replay.read(given, seat, replay.actor_keys)
@@ -96,12 +98,15 @@ class Inference:
     def value_of(self, agent: Hashable) -> Callable[[Arguments], float]:
         """`value` of single observations, for such a run of calls."""
         actor, seat = seat_of(self.actors, agent)
-        on_rows = _critic_on_rows(actor)
-        if on_rows is None:
-            return lambda given: cast(float, self.value(given, None, agent))
         replay = replay_of(actor)
+        critic = _trained_critic(actor)
+        if not _values_rows(replay, critic):
+            return lambda given: cast(float, self.value(given, None, agent))
+        scaled = partial(critic.scaled_value, replay.actor)
+        on_rows = replay.on_rows(critic, "scaled value", scaled, critic.in_keys)
+        divisor = critic.scale.divisor.item()
         keys = _critic_keys(actor)
-        return lambda given: on_rows(replay.read(given, seat, keys)).item()
+        return lambda given: on_rows(replay.read(given, seat, keys)).item() * divisor
 
     def _act_alone(self, actor: Actor, given: Arguments, *, greedy: bool) -> object:
         """`act` in an env of one agent, where nobody has to be told from another."""
@@ -215,10 +220,11 @@ class Inference:
         value_key = actor.group.key("value")
         if 0 in rows.leading:
             return {value_key: torch.zeros(0)}
-        if on_rows := _critic_on_rows(actor):
-            return {value_key: on_rows(rows)}
         replay = replay_of(actor)
         critic = _trained_critic(actor)
+        if _values_rows(replay, critic):
+            on_rows = replay.on_rows(critic, "value", partial(critic, replay.actor), critic.in_keys)
+            return {value_key: on_rows(rows)}
         teammates = self._teammates(actor, given)
 
         def values(state: Batch) -> Tensors:
@@ -432,27 +438,23 @@ def _scores(actor: Actor, state: Batch) -> Tensors:
     return {"scores": scores, "mask": mask}
 
 
-def _scores_of_rows(net: GroupNet, *entries: Tensor) -> Tensor:
-    """From one tensor for each of the net's keys, and then the mask."""
-    *inputs, mask = entries
-    state = Batch(zip(net.in_keys, inputs, strict=True), (len(mask),), {})
-    return cast(Tensor, net.unchecked(state, mask))
+def _scores_of_rows(net: GroupNet, rows: Batch) -> Tensor:
+    return cast(Tensor, net.unchecked(rows, rows[net.group.mask_key]))
 
 
-def _critic_on_rows(actor: Actor) -> Callable[[Rows], Tensor] | None:
-    """None unless an agent's value follows from its own row."""
-    replay = replay_of(actor)
-    critic = _trained_critic(actor)
-    if not (critic.scores_rows and replay.is_plain(critic.in_keys)):
-        return None
-    return replay.on_rows(critic, lambda *inputs: critic.on_rows(list(inputs)), critic.in_keys)
+def _values_rows(replay: Replay, critic: Critic) -> bool:
+    """Whether an agent's row is all the state that the critic needs."""
+    return critic.scores_rows and replay.is_plain(critic.in_keys)
 
 
 def _softmax(scores: Tensor, mask: Tensor, leading: Shape) -> ndarray:
     """In float64, over the allowed ones of `[rows, actions]` scores."""
-    allowed = np.where(mask.numpy(force=True), scores.double().numpy(force=True), -np.inf)
-    weights = np.exp(allowed - allowed.max(1, keepdims=True))
-    return (weights / weights.sum(1, keepdims=True)).reshape(*leading, -1)
+    weights = upcast(scores).numpy(force=True).astype(np.float64)
+    np.putmask(weights, ~mask.numpy(force=True), -np.inf)
+    weights -= np.maximum.reduce(weights, 1, keepdims=True)
+    np.exp(weights, weights)
+    weights /= np.add.reduce(weights, 1, keepdims=True)
+    return weights.reshape(*leading, -1)
 
 
 def _native_action(actor: Actor, actions: Tensors, leading: Shape) -> object:

@@ -56,7 +56,7 @@ def from_state(
 def guide_of(policy: Inference, games: Games, players: int) -> Guide:
     """The policy and its critic as a guide, or an error if they cannot be one.
 
-    It serves until one of their layers is changed or moved.
+    It serves until either of them changes.
     """
     require_searchable(games, players, "the policy", _WITHOUT)
     for actor in policy.actors.values():

@@ -201,21 +201,23 @@ class Replay:
         return batch.map(lambda value: value.to(device), batch.batch_size)
 
     def on_rows(
-        self, module: nn.Module, function: Callable[..., Tensor], keys: Sequence[Key]
+        self, module: nn.Module, name: str, function: Callable[[Batch], Tensor], keys: Sequence[Key]
     ) -> Callable[[Rows], Tensor]:
         """A `function` of these entries, which runs `module` alone, as a function of rows.
 
-        It serves until a layer is changed or moved. For one row it is replayed, and the next call
-        overwrites its result.
+        It serves until a layer is changed or moved. For one row it is replayed under its `name`,
+        and the next call overwrites its result.
         """
         graphs = GraphCache.of(module, is_static)
 
+        def of_one_row(*entries: Tensor) -> Tensor:
+            return function(Batch(zip(keys, entries, strict=True), (1,), {}))
+
         def output(rows: Rows) -> Tensor:
             if graphs is not None and not rows.leading:
-                return graphs.run("one row", function, [rows.tensors[key] for key in keys])
-            state = self.as_batch(rows)
+                return graphs.run(name, of_one_row, [rows.tensors[key] for key in keys])
             with torch.no_grad():
-                return function(*(state[key] for key in keys))
+                return function(self.as_batch(rows))
 
         return output
 
