@@ -13,7 +13,7 @@ from torchspecs.errors import SetupError, SpecError, UnknownNameError, unknown_n
 from torchspecs.networks.encoder import orthogonal
 from torchspecs.networks.inputs import image_inputs, input_specs, step_specs
 from torchspecs.networks.mlp import DEFAULT_HIDDEN, output_size
-from torchspecs.networks.shaped.base import Context, Seen, ShapedNet
+from torchspecs.networks.shaped.base import Context, Seen, ShapedNet, joined
 from torchspecs.networks.shaped.extra_actions import ExtraActions
 from torchspecs.networks.shaped.places import FromPlaces, PlaceEmbedding, ToPlaces
 from torchspecs.networks.shaped.row_layout import Inputs, RowsLayout, find_rows, row_sets
@@ -163,9 +163,9 @@ class CandidateNet(ShapedNet):
             place(embed(rows.features))
             for embed, place, rows in zip(self.embed, self.embed_place, sets, strict=True)
         ]
-        hidden = (_joined(embedded, 1) + self.embed_context(shared).unsqueeze(1)).relu()
+        hidden = (joined(embedded, 1) + self.embed_context(shared).unsqueeze(1)).relu()
         if self.attention is not None:
-            hidden = torch.cat([hidden, self.attention(hidden, _joined(pools, 2))], -1)
+            hidden = torch.cat([hidden, self.attention(hidden, joined(pools, 2))], -1)
         hidden = self.mix(hidden).relu()
         sizes = [reader.count_in(seen) for reader in self._readers]
         by_set = hidden.split(sizes, 1) if len(sizes) > 1 else [hidden]
@@ -191,7 +191,7 @@ class CandidateNet(ShapedNet):
         for reader, hidden, score, by_place in heads:
             scores = score(hidden) + level + by_place(summary, int(hidden.shape[1]))
             if reader.own_branches:
-                return _joined([scores.flatten(1), *others], -1)
+                return joined([scores.flatten(1), *others], -1)
             for column, (at, extra) in enumerate(reader.extras.items()):
                 own = scores.select(2, column)
                 scored[at] = self.extra_actions[str(at)](own, summary) if extra else own
@@ -200,11 +200,7 @@ class CandidateNet(ShapedNet):
             sizes.append(self._continuous)
         rest = iter(others[0].split(sizes, -1) if len(sizes) > 1 else others)
         parts = [scored[at] if at in scored else next(rest) for at in range(len(self._branches))]
-        return _joined([*parts, *rest], -1)
-
-
-def _joined(parts: Sequence[Tensor], axis: int) -> Tensor:
-    return parts[0] if len(parts) == 1 else torch.cat(list(parts), axis)
+        return joined([*parts, *rest], -1)
 
 
 class _Attention(nn.Module):

@@ -15,7 +15,7 @@ from torchspecs.errors import SpecError
 from torchspecs.networks.encoder import centred, orthogonal
 from torchspecs.networks.inputs import image_inputs, input_specs, step_specs
 from torchspecs.networks.mlp import DEFAULT_HIDDEN, mlp, output_size
-from torchspecs.networks.shaped.base import Context, Seen, ShapedNet
+from torchspecs.networks.shaped.base import Context, Seen, ShapedNet, joined
 from torchspecs.networks.shaped.board_layout import (
     BoardLayout,
     Head,
@@ -156,12 +156,12 @@ class GridNet(ShapedNet):
         """The `[states, H, W, channels]` features, and the summary."""
         boards = [self._channels_last(seen, key) for key in self._axes]
         # In memory the channels stay last, which is the faster order on a CPU.
-        cells = (boards[0] if len(boards) == 1 else torch.cat(boards, -1)).permute(0, 3, 1, 2)
+        cells = joined(boards, -1).permute(0, 3, 1, 2)
         context = self.context(seen.scaled)
         for layer, convolution in enumerate(self.convolutions):
             cells = convolution(cells)
             if not layer and self.embed_context is not None:
-                cells = cells + self.embed_context(torch.cat(context, -1))[..., None, None]
+                cells = cells + self.embed_context(joined(context, -1))[..., None, None]
             cells = cells.relu()
         overview, cells = (each.permute(0, 2, 3, 1) for each in (self.shrink(cells), cells))
         flat = overview.flatten(1) * self._damping
@@ -188,7 +188,7 @@ class GridNet(ShapedNet):
             if head.extra:
                 own = self.extra_actions[str(head.branch)](own, summary)
             parts[head.branch] = parts[head.branch] + own
-        return parts[0] if len(parts) == 1 else torch.cat(parts, -1)
+        return joined(parts, -1)
 
 
 def _kinds(spec: TensorSpec, depth: int) -> range:

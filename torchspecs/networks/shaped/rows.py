@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from torchspecs.errors import SetupError
-from torchspecs.networks.shaped.base import Seen
+from torchspecs.networks.shaped.base import Seen, joined
 from torchspecs.networks.shaped.row_layout import Inputs, RowSet, Table
 from torchspecs.spec.batch import Key
 
@@ -76,7 +76,7 @@ class RowReader:
         """`masks` has each branch's mask; with own branches, the whole mask alone."""
         count = self.count_in(seen)
         raw = [self._by_row(seen.raw[t.key], t) for t in self.tables if not t.gap]
-        cells = _joined([each.float() for each in raw])
+        cells = joined([each.float() for each in raw], -1)
         places = torch.arange(count, device=cells.device)
         picks = [
             index.unsqueeze(-1) == places
@@ -86,7 +86,8 @@ class RowReader:
         views, allowed, maybe_allowed = self._views(masks, count, cells)
         # Without a mask, no row is known to be allowed.
         present = _present(cells, picks, allowed if masks else ~allowed, maybe_allowed)
-        columns = _joined([part for t in self.tables for part in self._columns(seen, t, dtype)])
+        by_table = [part for table in self.tables for part in self._columns(seen, table, dtype)]
+        columns = joined(by_table, -1)
         columns = torch.where(present.unsqueeze(-1), columns, 0.0)
         standing, spread = _standing(columns, (maybe_allowed & present).to(dtype))
         parts = [columns, standing, torch.stack(views, -1).to(dtype)]
@@ -178,7 +179,3 @@ def _present(cells: Tensor, picks: list[Tensor], allowed: Tensor, maybe_allowed:
     else:
         is_kept = (highest != 0) & (maybe_allowed | (highest != -1))
     return allowed | (is_finite & reduce(torch.logical_or, picks, is_kept))
-
-
-def _joined(parts: list[Tensor]) -> Tensor:
-    return parts[0] if len(parts) == 1 else torch.cat(parts, -1)
