@@ -120,3 +120,16 @@ def test_collected_values_are_each_steps_own(env):
     policy = ts.MaskedQPolicy(env)
     batch = as_tensordict(collect(env_of(env), act_of(policy), 6)[0])
     torch.testing.assert_close(batch["action_value"], policy(batch.clone())["action_value"])
+
+
+def test_a_step_without_gradients_runs_no_module_and_obeys_the_seed(env, monkeypatch):
+    policy = ts.MaskedPolicy(env, nn.Sequential(nn.Linear(1, 4), nn.SiLU()))
+    states = env.reset().expand(64)
+    torch.manual_seed(1)
+    expected = policy(states.clone())
+    with torch.no_grad():
+        policy(states.clone())
+        monkeypatch.delattr(nn.SiLU, "forward")
+        torch.manual_seed(1)
+        found = policy(states.clone())
+    torch.testing.assert_close(found.to_dict(), expected.to_dict())

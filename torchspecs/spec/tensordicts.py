@@ -4,7 +4,7 @@ from contextlib import suppress
 from typing import Any
 
 import torch
-from tensordict import LazyStackedTensorDict, TensorDictBase
+from tensordict import LazyStackedTensorDict, TensorDict, TensorDictBase
 from tensordict.utils import is_non_tensor
 from torch import Tensor
 
@@ -32,12 +32,14 @@ def _add_leaves(
             batch[(*path, name) if path else name] = value
             continue
         inner = (*path, name)
-        if value.ndim > node.ndim:
+        if len(value.batch_size) > len(node.batch_size):
             agent_axes[_without_next(inner)] = tuple(value.batch_size[len(batch.batch_size) :])
         _add_leaves(batch, agent_axes, inner, value)
 
 
 def _has_entries(value: object) -> bool:
+    if type(value) is TensorDict:  # The other checks take microseconds.
+        return True
     return isinstance(value, TensorDictBase) and not is_non_tensor(value)
 
 

@@ -1,5 +1,6 @@
 """The TorchRL env over an adapter: its specs, and its batches as tensordicts."""
 
+import numpy as np
 import torch
 from tensordict import TensorDictBase
 from torchrl.data import Categorical, Composite, Unbounded
@@ -90,6 +91,8 @@ class AdapterEnv(PickledWhole, EnvBase):
 def with_own_flags(state: Batch) -> Batch:
     """TorchRL's users may change done flags in place, so they get none that steps share."""
     if state["terminated"] is state["truncated"]:
+        shape = state["done"].shape
         for flag in _FLAGS:
-            state[flag] = torch.zeros_like(state[flag])
+            # NumPy's memory is the cheaper to get, and flags that steps share are on the CPU.
+            state[flag] = torch.from_numpy(np.zeros(shape, bool))
     return state

@@ -51,6 +51,7 @@ from torchspecs.storage.whole import SavedWhole, mark_built
 from torchspecs.torchrl.masking.action_spec import mask_info
 from torchspecs.torchrl.masking.transform import CARRY, UNSEEN
 from torchspecs.torchrl.policies.memory import pack_carry, unpack_carry
+from torchspecs.torchrl.policies.replayed import cheapest_actor
 from torchspecs.torchrl.spec import spec_of
 
 # Ours, or any function that adds an action to a tensordict.
@@ -162,7 +163,7 @@ class PolicyBase(SavedWhole, Movable, TensorDictModuleBase):
                 state[group.mask_key] = before_draw(state[group.mask_key])
                 refuse_stored_draw(group, state)
             try:
-                state = actor.act(state, greedy=greedy)
+                state = cheapest_actor(actor, state).act(state, greedy=greedy)
             except NoLegalActionError as error:
                 if advice := _advice_on_empty_mask(actor, passed):
                     raise NoLegalActionError(f"{error} {advice}") from None
