@@ -10,6 +10,7 @@ from hypothesis import given, settings, strategies as st
 from torch import nn
 from torch.nn import functional
 
+from tests.training.set_ups import built
 from torchspecs.algorithms.gradient import Gradient, padded_size
 from torchspecs.kernels.static_graph import (
     NotStaticError,
@@ -18,7 +19,11 @@ from torchspecs.kernels.static_graph import (
     expect_none,
 )
 from torchspecs.kernels.tanh import tanh_by_exp
+from torchspecs.networks.encoder import ImageEncoder
+from torchspecs.observations.image_layout import ImageLayout
 from torchspecs.spec.batch import Batch
+from torchspecs.spec.tensordicts import as_batch
+from torchspecs.torchrl.policies.base import actors_of
 
 
 def changed_in_place(a, b):
@@ -284,3 +289,26 @@ def test_a_gradient_that_is_moved_between_updates_does_not_stay_as_it_was():
 def test_padding_adds_little_and_leaves_few_sizes():
     assert all(rows <= padded_size(rows) <= max(rows * 9 / 8, rows + 7) for rows in range(1, 5000))
     assert len({padded_size(rows) for rows in range(513, 1025)}) == 8
+
+
+def test_a_net_for_images_has_the_gradient_of_its_plain_layers_in_float64():
+    encoder = ImageEncoder(ImageLayout((3, 48, 48), False, 0.0, 255.0))
+    exact = copy.deepcopy(encoder).double()
+
+    def gradients(features, net):
+        return torch.autograd.grad(features.square().mean(), list(net.parameters()))
+
+    first, images = torch.randint(256, (2, 16, 3, 48, 48), dtype=torch.uint8)
+    graph = StaticGraph(lambda given: gradients(encoder(given), encoder), [first])
+    features = exact.dense(exact.convolutions(images.double() / 255 - 0.5).flatten(1)).relu()
+    expected = gradients(features, exact)
+    torch.testing.assert_close(graph(images), expected, check_dtype=False, atol=1e-4, rtol=1e-3)
+
+
+def test_no_function_of_a_users_is_recorded():
+    env, policy = built("dependent", 2, 0)
+    (actor,) = actors_of(policy)
+    state = as_batch(env.reset())
+    masks = actor.branch_masks(state, actor.constraints_from_env(state))
+    with pytest.raises(NotStaticError, match="user's function"):
+        StaticGraph(lambda: [masks([])], [])

@@ -159,7 +159,9 @@ def test_a_batch_large_enough_for_other_kernels_and_several_passes():
     assert_as_the_loss_in_float64(algorithm, algorithm.learners[0], batch, torch.randperm(2400))
 
 
-@pytest.mark.parametrize("name", ["categories", "hook", "several parts", "tic-tac-toe", "hybrid"])
+@pytest.mark.parametrize(
+    "name", ["categories", "hook", "several parts", "tic-tac-toe", "hybrid", "dependent"]
+)
 def test_our_mlp_runs_no_module_once_it_is_recorded(name, monkeypatch):
     env, policy = built(name, 2, 0, noise=0.05)
     batch = env.rollout(8, policy, break_when_any_done=False).detach()

@@ -23,6 +23,8 @@ from torchspecs.spec.groups import Group
 COUNTED = ("learner", "counted")
 # A critic scores a batch in pieces of this many rows, which stay in the cache.
 _ROWS_PER_PASS = 1024
+# Of wide rows, such as images, it takes fewer: up to this many entries, but at least 64 rows.
+_ENTRIES_PER_PASS = 2**20
 # An accelerator's pieces only have to fit in its memory.
 _STATES_PER_ACCELERATED_PASS = 4096
 # Layers that work along the last axis alone.
@@ -130,7 +132,9 @@ def _values(critic: ValueNet, group: Group, states: Batch, needed: Tensor) -> Te
     wanted = needed.reshape(rows.numel(), -1).any(1).nonzero().flatten()
     if not len(wanted):
         return torch.zeros_like(needed, dtype=torch.float32)
-    found = upcast(torch.cat([critic(rows.rows(some)) for some in wanted.split(_ROWS_PER_PASS)]))
+    width = sum(math.prod(rows[key].shape[1:]) for key in critic.in_keys if key in rows)
+    size = min(max(_ENTRIES_PER_PASS // max(width, 1), 64), _ROWS_PER_PASS)
+    found = upcast(torch.cat([critic(rows.rows(some)) for some in wanted.split(size)]))
     values = found.new_zeros(rows.numel(), *found.shape[1:])
     return values.index_copy(0, wanted, found).reshape(needed.shape)
 

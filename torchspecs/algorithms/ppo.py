@@ -229,7 +229,9 @@ class GroupLearner:
         may_be_inactive = self.group.active_key in actor.spec.observation_spec.keys(True, True)
         self._picks_moves = may_pick and may_be_inactive
         self._row_actor = row_actor(actor) if self._picks_moves else None
-        may_record = device.type == "cpu" and not actor.has_dependent_branches
+        # A table of all combinations is summed in chunks, and a graph would hold it whole.
+        has_table = actor.has_dependent_branches and not actor.dependent
+        may_record = device.type == "cpu" and not has_table
         self._policy_gradient = Gradient(
             self._policy_loss, [actor.net], may_record=may_record and not by_sequence
         )

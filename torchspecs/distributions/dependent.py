@@ -13,6 +13,7 @@ from torchspecs.distributions.base import BaseDistribution, all_combinations
 from torchspecs.distributions.branch_order import BranchMasks, Path, choose_branches
 from torchspecs.distributions.categorical import MaskedCategorical
 from torchspecs.distributions.multi_categorical import MaskedMultiCategorical
+from torchspecs.kernels.static_graph import expect_none
 from torchspecs.spec.branches import branch_layout, empty_branches, is_allowed
 
 # Keeps an importance weight finite, in float16 too.
@@ -109,7 +110,7 @@ class DependentCategorical(BaseDistribution):
         if self._taken is None:
             return self._masks.along(choices)
         same = (choices == self._taken.choices).all(-1, keepdim=True)
-        if is_eager() and (self._validate or same.is_cpu) and same.all():
+        if expect_none(~same) or (is_eager() and self._validate and same.all()):
             return self._taken.mask
         return torch.where(same, self._taken.mask, self._masks.along(choices))
 

@@ -59,6 +59,12 @@ def expect_none(flags: Tensor) -> bool:
     return flags.is_cpu and is_eager() and not any_set(flags)
 
 
+def refuse_recording() -> None:
+    """Call it before a user's function, whose answer a graph would repeat for ever."""
+    if _recording.get():
+        raise NotStaticError("a user's function is called")
+
+
 @dataclass(eq=False, slots=True)
 class _Block:
     """The memory under one or more tensors.

@@ -10,6 +10,8 @@ from torch import Tensor
 
 from torchspecs._compat.torch import is_eager
 from torchspecs.errors import NoLegalActionError
+from torchspecs.kernels.branch_arrays import has_no_empty_branch
+from torchspecs.kernels.static_graph import refuse_recording
 from torchspecs.masks.calls import ask
 from torchspecs.masks.constraints import Constraints, first_without_action
 from torchspecs.masks.rules import Rule, describe_rule
@@ -35,6 +37,7 @@ class NextBranchMask:
 
     def _ask(self, rule: Rule, chosen: Sequence[Tensor]) -> Tensor:
         """One function's mask. It gets copies of the limits and the choices, which it may edit."""
+        refuse_recording()
         group = self.group
         for key in group.limit_keys:
             limit = self.state.get(key, None)
@@ -67,6 +70,8 @@ class NextBranchMask:
         for rule in self.functions:
             mask = mask & self._ask(rule, chosen).to(mask.device)
         if not strict:
+            return mask
+        if has_no_empty_branch(mask, (size,)):
             return mask
         empty = ~mask.any(-1, keepdim=True)
         checked = self.validate and is_eager()

@@ -11,16 +11,19 @@ from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from copy import copy
 from dataclasses import dataclass
+from functools import reduce
 from typing import ClassVar, Self
 
 import torch
 from torch import Tensor
 
 from torchspecs._compat.torch import is_eager, is_plain_cpu
-from torchspecs.distributions.branch_order import Path
+from torchspecs.distributions.branch_order import Path, choose_branches
+from torchspecs.distributions.categorical import MaskedCategorical
 from torchspecs.distributions.softmax import broken_score, name_row
 from torchspecs.errors import SetupError
 from torchspecs.kernels.gumbel import Noise, choices_alone, epsilon_greedy_choices, softmax_choices
+from torchspecs.kernels.static_graph import expect_none
 from torchspecs.masks.constraints import (
     Constraints,
     all_allowed,
@@ -370,6 +373,8 @@ class StochasticActor(Actor):
         entries = None
         if self._is_collecting and masks is None and group.spec.continuous_size:
             entries = self._recorded_choice(self._independent_draw, scores, constraints, greedy)
+        elif self._is_collecting and masks is not None and masks.functions and self._is_discrete:
+            entries, mask = self._draw_in_turn(scores, masks, greedy)
         if entries is None:
             entries, mask = self._draw(scores, constraints, masks, greedy)
         state.update(zip([*group.action_keys, group.log_prob_key], entries, strict=True))
@@ -383,6 +388,28 @@ class StochasticActor(Actor):
         distribution = ActionDistribution(group, scores, constraints, masks, validate=self.validate)
         actions, mask = distribution.choose(greedy=greedy)
         return [*group.unflatten(actions), distribution.flat_log_prob(actions)], mask
+
+    def _draw_in_turn(
+        self, scores: Tensor, masks: NextBranchMask, greedy: bool
+    ) -> tuple[list[Tensor], Tensor]:
+        """`_draw` for discrete actions, with a kernel for each branch that it covers."""
+        group = self.group
+        logits = scores.split(list(group.branches), -1)
+        log_probs = []
+
+        def pick(branch: int, mask: Tensor) -> Tensor:
+            size = group.branches[branch : branch + 1]
+            chosen = softmax_choices(logits[branch], mask, size, greedy=greedy, noise=self._noise)
+            if chosen is None:
+                distribution = MaskedCategorical(logits[branch], mask, self.validate)
+                choice = distribution.mode if greedy else distribution.sample()
+                chosen = choice, distribution.log_prob(choice)
+            log_probs.append(chosen[1])
+            return chosen[0]
+
+        choices, mask = choose_branches(group.branches, masks, pick)
+        parts = group.unflatten(Actions(choices[..., :0], choices))
+        return [*parts, reduce(torch.add, log_probs)], mask
 
     def _independent_draw(
         self, scores: Tensor, constraints: Constraints, greedy: bool
@@ -448,8 +475,8 @@ class StochasticActor(Actor):
         return distribution
 
     def scores_again(self, stored: Batch) -> Tensor:
-        """The scores that the stored actions of independent branches would now be drawn from."""
-        mask = self.stored_constraints(stored).mask
+        """The scores that actions which this actor has drawn would now be drawn from."""
+        mask = self.mask_before_draw(stored, self.stored_constraints(stored))
         if mask is None and self.group.branches:
             mask = all_allowed(self.group, stored)
         return self._scores_as_in_acting(stored.copy(), mask)
@@ -467,9 +494,11 @@ class StochasticActor(Actor):
         rows = rows_with_history(self.group, stored, mask)
         if rows is None:  # A buffer may have dropped the history.
             return Path(self.group.read_actions(stored).discrete, mask) if was_drawn else None
+        choices = self.group.read_actions(stored).discrete
+        if expect_none(~rows):
+            return Path(choices, mask)
         if (self.validate or rows.is_cpu) and not rows.any():  # Else the host must not wait.
             return None
-        choices = self.group.read_actions(stored).discrete
         return Path(torch.where(rows.unsqueeze(-1), choices, -1), mask)
 
     def _refuse_batch_statistics(self) -> None:

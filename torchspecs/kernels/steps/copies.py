@@ -18,11 +18,10 @@ def copy(out: ndarray, value: ndarray, **_: object) -> list[Step] | None:
     """The value in the dtype and the layout of `out`."""
     if not np.can_cast(value.dtype, out.dtype, "same_kind"):
         return None
-    if out.size >= MANY and value.shape == out.shape and value.strides != out.strides:
-        # NumPy would start a loop for each pixel of an image whose channels are moved last.
-        inner = out.strides.index(min(out.strides))
-        if 1 < out.shape[inner] <= _FEW_CHANNELS:
-            return list(map(assignment, np.moveaxis(out, inner, 0), np.moveaxis(value, inner, 0)))
+    are_images = out.ndim == 4 and out.size >= MANY and out.shape[1] <= _FEW_CHANNELS
+    if are_images and value.flags.c_contiguous and out.strides[1] == out.itemsize:
+        # As the channels are moved last, NumPy would start a loop for each pixel.
+        return list(map(assignment, out.swapaxes(0, 1), value.swapaxes(0, 1)))
     return [assignment(out, value)]
 
 

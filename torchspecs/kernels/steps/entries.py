@@ -74,6 +74,15 @@ def _tanh_gradient(out: ndarray, gradient: ndarray, result: ndarray) -> list[Ste
     ]
 
 
+def _relu_gradient(out: ndarray, gradient: ndarray, value: ndarray, threshold: float) -> list[Step]:
+    """torch is ten times as slow on two layouts, as where a convolution's result is flattened."""
+    backward = into(aten.threshold_backward.grad_input, "grad_input")
+    if out.size < MANY or gradient.strides == out.strides:
+        return backward(out, gradient, value, threshold)
+    alike = np.empty_like(out)
+    return [assignment(alike, gradient), *backward(out, alike, value, threshold)]
+
+
 def _clamp(
     out: ndarray, value: ndarray, low: float | None = None, high: float | None = None
 ) -> list[Step] | None:
@@ -130,7 +139,7 @@ _UFUNCS: list[tuple[np.ufunc, str, list[Operator]]] = [
     (np.bitwise_or, "b", [aten.bitwise_or.Tensor, aten.logical_or.default]),
     (np.invert, "b", [aten.bitwise_not.default]),
 ]
-_GRADIENTS = [aten.threshold_backward, aten.sigmoid_backward, aten.silu_backward]
+_GRADIENTS = [aten.sigmoid_backward, aten.silu_backward]
 _GRADIENTS += [aten.softplus_backward, aten.gelu_backward, aten.elu_backward]
 ENTRY_BY_ENTRY: dict[Operator, Recipe] = {
     **{op: partial(_ufunc, function, kinds) for function, kinds, ops in _UFUNCS for op in ops},
@@ -141,6 +150,7 @@ ENTRY_BY_ENTRY: dict[Operator, Recipe] = {
     aten.clamp.default: _clamp,
     aten.clamp.Tensor: _clamp_between,
     aten.relu.default: partial(_clamp, low=0),
+    aten.threshold_backward.default: _relu_gradient,
     aten.tanh.default: _tanh,
     aten.tanh_backward.default: _tanh_gradient,
     aten.sigmoid.default: into(torch.sigmoid),
