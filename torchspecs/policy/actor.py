@@ -8,7 +8,7 @@ Each step can only narrow the constraints of the one before it.
 import dataclasses
 import math
 from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from copy import copy
 from dataclasses import dataclass
 from functools import reduce
@@ -315,6 +315,8 @@ class Actor:
         """`for_collecting`, for a caller who may set torch's seed between two calls."""
         actor = self.for_collecting()
         actor._modes = {}  # Several threads may call it.
+        if isinstance(actor._collecting_net, RecordedNet):  # It is the same in either mode.
+            actor._modes = dict.fromkeys((False, True), nullcontext())
         actor._noise = Noise()
         return actor
 
@@ -372,7 +374,9 @@ class StochasticActor(Actor):
         mask = constraints.mask
         entries = None
         if self._is_collecting and masks is None and group.spec.continuous_size:
-            entries = self._recorded_choice(self._independent_draw, scores, constraints, greedy)
+            draw = self._independent_draw
+            scaling = group.scales_to_huge_bounds  # Loading a state dict may change it.
+            entries = self._recorded_choice(draw, scores, constraints, greedy, scaling)
         elif self._is_collecting and masks is not None and masks.functions and self._is_discrete:
             entries, mask = self._draw_in_turn(scores, masks, greedy)
         if entries is None:

@@ -63,17 +63,13 @@ class Critic(nn.Module):
 
     @property
     def scores_rows(self) -> bool:
-        """Whether `on_rows` works: an agent's value follows from its own observations alone."""
+        """Whether it sees each agent alone, and so also takes a batch with one agent per row."""
         return False
 
     @property
     def is_central(self) -> bool:
         """Whether it is known to read the other agents of its group."""
         return False
-
-    def on_rows(self, inputs: list[Tensor]) -> Tensor:
-        """`forward` for some agents alone, from one `[rows, ...]` tensor per key of `in_keys`."""
-        raise NotImplementedError
 
     def scaled_value(self, actor: "Actor", state: Batch) -> Tensor:
         """`forward` in the units that are learned. It may write into `state`."""

@@ -29,14 +29,17 @@ class RecordedChoice:
         return RecordedChoice, ()
 
     def __call__(
-        self, choose: Choose, scores: Tensor, constraints: Constraints, greedy: bool
+        self, choose: Choose, scores: Tensor, constraints: Constraints, greedy: bool, setting: bool
     ) -> list[Tensor] | None:
-        """What `choose` gives; None where it must run itself, as to say what is wrong."""
+        """What `choose` gives; None where it must run itself, as to say what is wrong.
+
+        `setting` is what else `choose` reads that may change.
+        """
         if not is_plain_cpu(scores):
             return None
         limits = [limit for limit in constraints if limit is not None]
         kinds = [None if limit is None else (limit.shape, limit.dtype) for limit in constraints]
-        signature = (threading.get_ident(), greedy, scores.shape, scores.dtype, *kinds)
+        signature = (threading.get_ident(), greedy, setting, scores.shape, scores.dtype, *kinds)
         if signature not in self._graphs and len(self._graphs) < _MOST_GRAPHS:
             self._graphs[signature] = _record(choose, scores, constraints, greedy)
         graph = self._graphs.get(signature)

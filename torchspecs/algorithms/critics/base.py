@@ -52,11 +52,6 @@ class StateValue(Critic):
     def is_central(self) -> bool:
         return self.net.is_central
 
-    def on_rows(self, inputs: list[Tensor]) -> Tensor:
-        rows = Batch(zip(self.in_keys, inputs, strict=True), (len(inputs[0]),), {})
-        value: Tensor = self.net(rows)
-        return value * self.scale.divisor.to(value)
-
     def scaled_value(self, actor: Actor, states: Batch) -> Tensor:
         value: Tensor = self.net(states)
         return value
