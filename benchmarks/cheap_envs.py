@@ -1,5 +1,7 @@
 """Envs whose step costs a few microseconds, so that a benchmark times the trainer."""
 
+import time
+
 import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
@@ -84,3 +86,13 @@ class Pixels(Flat):
 
     def observe(self):
         return self.images[self.state]
+
+
+class Slow(Flat):
+    """A step takes a millisecond."""
+
+    def step(self, action):
+        end = time.perf_counter() + 1e-3
+        while time.perf_counter() < end:
+            pass
+        return super().step(action)

@@ -11,22 +11,12 @@ from functools import partial
 import torch
 
 import torchspecs as ts
-from benchmarks.cheap_envs import Flat
+from benchmarks.cheap_envs import Flat, Slow
 from benchmarks.equal_settings import our_speed
 from benchmarks.harness import Result, compare_speeds
 
 SECONDS = 60
 SELF_PLAY = {"num_envs": 128, "steps": 48, "minibatch": 512, "epochs": 3, "hidden": [128, 128]}
-
-
-class Slow(Flat):
-    """A step takes a millisecond, so that a minute holds few episodes."""
-
-    def step(self, action):
-        end = time.perf_counter() + 1e-3
-        while time.perf_counter() < end:
-            pass
-        return super().step(action)
 
 
 RUNS = {
