@@ -125,7 +125,7 @@ class SteppedByTorchRL:
 
     def step(self, actions: Batch) -> Batch:
         # A copy, since a stateless env may write into the tensors that it is passed.
-        td = as_tensordict(actions).clone()
+        td = as_tensordict(_cloned(actions))
         if self._resets_in_step:
             stepped, self._carried = self._env.step_and_maybe_reset(td)
         else:
@@ -147,4 +147,9 @@ class SteppedByTorchRL:
 
 def _copied(td: TensorDictBase) -> Batch:
     """The env may refill its own tensors."""
-    return as_batch(td.clone())
+    return _cloned(as_batch(td))
+
+
+def _cloned(batch: Batch) -> Batch:
+    """A tensordict's own `clone` takes twice as long."""
+    return batch.map(lambda value: value.clone(), batch.batch_size)
