@@ -19,12 +19,14 @@ from benchmarks.cheap_envs import Flat
 from benchmarks.harness import Result, compare_speeds
 
 GRADIENT_STEPS, WARMUP, EPSILON = 1024, 256, 0.05
-# The name, the number of envs, the steps between updates, the minibatch, and its gradient steps.
+# The name, the number of envs, the steps between updates, the minibatch, its gradient steps, and
+# the target.
 CASES = (
-    ("1 env, an update every 4 steps", 1, 4, 32, 1),
-    ("1 env, 64 updates every 256 steps", 1, 256, 32, 64),
-    ("16 envs, an update every 4 steps", 16, 4, 64, 1),
-    ("16 envs, 16 updates every 4 steps", 16, 4, 32, 16),
+    ("1 env, an update every 4 steps", 1, 4, 32, 1, 1),
+    ("1 env, 64 updates every 256 steps", 1, 256, 32, 64, 1),
+    ("16 envs, an update every 4 steps", 16, 4, 64, 1, 1),
+    ("16 envs, 4 updates every 4 steps", 16, 4, 64, 4, 2),
+    ("16 envs, 16 updates every 4 steps", 16, 4, 32, 16, 1),
 )
 
 
@@ -69,6 +71,7 @@ def peer_speed(num_envs, steps, minibatch, updates):
 
 
 def run() -> Iterator[Result]:
-    for name, *settings in CASES:
+    for name, *settings, target in CASES:
         ours, peer = partial(our_speed, *settings), partial(peer_speed, *settings)
-        yield compare_speeds(f"train DQN, {name}", ours, "Stable-Baselines3 DQN", peer, target=1)
+        title = f"train DQN, {name}"
+        yield compare_speeds(title, ours, "Stable-Baselines3 DQN", peer, target=target)
