@@ -1,9 +1,10 @@
-"""Frames per second on VMAS navigation: `ts.train` against BenchMARL's MAPPO.
+"""Frames per second on VMAS navigation: `ts.train` against BenchMARL's MAPPO and QMIX.
 
-Both have three agents with discrete actions, a shared actor and a centralised critic of the same
-width, and the same batch, minibatch and epochs. Ours runs its shield and its checks; BenchMARL has
-no mask. Neither clock counts start-up or evaluation. BenchMARL needs an older TorchRL, so it runs
-in a process of its own.
+Both have three agents with a shared actor, a centralised critic or a mixer of the same width, and
+the same batch, minibatch and gradient steps. Ours runs its checks, and with discrete actions its
+shield; BenchMARL has no mask. Our QMIX also learns by double DQN on up to three steps. Neither
+clock counts start-up or evaluation. BenchMARL needs an older TorchRL, so it runs in a process of
+its own.
 """
 
 import tempfile
@@ -17,7 +18,13 @@ from benchmarks.harness import Result, compare_speeds
 from benchmarks.peer_process import ROOT, peer_process
 
 PEER_PYTHON = ROOT / ".venvs/benchmarl/bin/python"
-AGENTS, ROUNDS = 3, 9
+AGENTS, ROUNDS, TARGET = 3, 9, 2.5
+# The name, the algorithm, and whether the actions are continuous.
+CASES = (
+    ("MAPPO, discrete", "mappo", False),
+    ("MAPPO, continuous", "mappo", True),
+    ("QMIX", "qmix", False),
+)
 SETTINGS = {
     "64 x 64": {
         "hidden": [64, 64], "num_envs": 200, "steps": 50, "minibatch": 1000, "epochs": 4,
@@ -27,55 +34,77 @@ SETTINGS = {
         "hidden": [256, 256], "num_envs": 60, "steps": 100, "minibatch": 400, "epochs": 4,
     },
 }  # fmt: skip
+# Off-policy, the minibatch is BenchMARL's own 128 frames, rounded to divide the batch.
+QMIX_MINIBATCH = 125
 
 
-def _our_speed(options: dict) -> float:
+def _our_speed(algorithm: str, continuous: bool, options: dict) -> float:
     import torchspecs as ts
 
+    own = {"algorithm": "qmix", "warmup": 0} if algorithm == "qmix" else {"central_critic": True}
     with tempfile.TemporaryDirectory() as folder:
         result = ts.train(
             "vmas/navigation",
             frames=options["num_envs"] * options["steps"],
             out=Path(folder) / "run",
-            central_critic=True,
             normalize=False,
             eval_episodes=1,
-            env_kwargs={"n_agents": AGENTS},
+            env_kwargs={"n_agents": AGENTS, "continuous_actions": continuous},
+            **own,
             **options,
         )
     return result.frames / result.seconds
 
 
-def _benchmarl_speed(options: dict) -> float:
-    from benchmarl.algorithms import MappoConfig
+def _benchmarl_speed(algorithm: str, continuous: bool, options: dict) -> float:
+    from benchmarl.algorithms import MappoConfig, QmixConfig
     from benchmarl.environments import VmasTask
     from benchmarl.experiment import Experiment, ExperimentConfig
     from benchmarl.models import MlpConfig
 
     config, task = ExperimentConfig.get_from_yaml(), VmasTask.NAVIGATION.get_from_yaml()
     task.config["n_agents"] = AGENTS
-    config.prefer_continuous_actions = config.evaluation = config.create_json = False
+    config.prefer_continuous_actions = continuous
+    config.evaluation = config.create_json = False
     config.loggers = []
     batch = options["num_envs"] * options["steps"]
-    config.max_n_frames = config.on_policy_collected_frames_per_batch = batch
-    config.on_policy_n_envs_per_worker = options["num_envs"]
-    config.on_policy_minibatch_size = options["minibatch"]
-    config.on_policy_n_minibatch_iters = options["epochs"]
+    config.max_n_frames = batch
+    if algorithm == "qmix":
+        learner = QmixConfig.get_from_yaml()
+        learner.mixing_embed_dim = options["hidden"][-1]
+        config.off_policy_collected_frames_per_batch = config.off_policy_memory_size = batch
+        config.off_policy_n_envs_per_worker = options["num_envs"]
+        config.off_policy_train_batch_size = options["minibatch"]
+        config.off_policy_n_optimizer_steps = options["epochs"] * batch // options["minibatch"]
+    else:
+        learner = MappoConfig.get_from_yaml()
+        config.on_policy_collected_frames_per_batch = batch
+        config.on_policy_n_envs_per_worker = options["num_envs"]
+        config.on_policy_minibatch_size = options["minibatch"]
+        config.on_policy_n_minibatch_iters = options["epochs"]
     model = MlpConfig(options["hidden"], torch.nn.Linear, torch.nn.Tanh)
     with tempfile.TemporaryDirectory() as config.save_folder:
-        experiment = Experiment(task, MappoConfig.get_from_yaml(), model, 0, config)
+        experiment = Experiment(task, learner, model, 0, config)
         experiment.run()
     return experiment.total_frames / experiment.total_time
 
 
+def _options_for(algorithm: str, options: dict) -> dict:
+    return {**options, "minibatch": QMIX_MINIBATCH} if algorithm == "qmix" else options
+
+
 def run() -> Iterator[Result]:
     if not PEER_PYTHON.exists():
-        print("Skipped BenchMARL's MAPPO. Build its venv: bash .ci/suites/benchmarl.sh --build")
+        print("Skipped BenchMARL. Build its venv: bash .ci/suites/benchmarl.sh --build")
         return
     with peer_process(PEER_PYTHON) as call:
         warm_up = {"hidden": [8], "num_envs": 10, "steps": 10, "minibatch": 50, "epochs": 1}
-        _our_speed(warm_up), call(_benchmarl_speed, warm_up)
-        for name, options in SETTINGS.items():
-            ours, theirs = partial(_our_speed, options), partial(call, _benchmarl_speed, options)
-            title = f"MAPPO on vmas/navigation, {name}"
-            yield compare_speeds(title, ours, "BenchMARL", theirs, target=1.5, rounds=ROUNDS)
+        for name, algorithm, continuous in CASES:
+            _our_speed(algorithm, continuous, warm_up)
+            call(_benchmarl_speed, algorithm, continuous, warm_up)
+            for size, options in SETTINGS.items():
+                settings = algorithm, continuous, _options_for(algorithm, options)
+                ours = partial(_our_speed, *settings)
+                theirs = partial(call, _benchmarl_speed, *settings)
+                title = f"{name} on vmas/navigation, {size}"
+                yield compare_speeds(title, ours, "BenchMARL", theirs, target=TARGET, rounds=ROUNDS)
