@@ -11,7 +11,7 @@ from torchspecs.algorithms.replay.n_step import (
     greedy_transitions,
     is_greedy,
     n_step_limits,
-    windows_at,
+    window_rows,
 )
 from torchspecs.spec.tensordicts import as_batch, as_tensordict
 from torchspecs.torchrl.policies.base import actor_of
@@ -27,8 +27,9 @@ def test_a_target_sums_up_to_three_steps_of_greedy_play():
         replay.add(as_batch(batch), n_step_limits([actor.group], as_batch(batch), 3))
     for weight in policy.parameters():  # What counts is what is greedy by now.
         weight.data.normal_(std=0.3)
-    windows = windows_at(replay, replay.newest(30).ravel(), 3)
-    found = as_tensordict(greedy_transitions([actor], windows, 0.9)).reshape(3, 30)
+    minibatches = torch.from_numpy(window_rows(replay, replay.newest(30), 3))  # One for each env.
+    windows = [replay.columns().rows(rows.flatten()).reshape(3, 30) for rows in minibatches]
+    found = torch.stack([as_tensordict(greedy_transitions([actor], each, 0.9)) for each in windows])
     assert found["steps_to_next_obs"].unique().tolist() == [1, 2, 3]
     greedy, following = (
         batch["action"] == policy(batch.copy())["action_value"].argmax(-1),

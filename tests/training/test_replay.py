@@ -78,3 +78,12 @@ def test_a_saved_buffer_of_other_shapes_is_left_out():
     new.load_state_dict(state)
     new.add(as_batch(steps_of(2, 0, 1)))
     assert len(new) == 2
+
+
+def test_the_columns_show_the_steps_that_are_added_later():
+    replay = filled(2, 5, [3])
+    columns = replay.columns()
+    replay.add(as_batch(steps_of(2, 3, 4)))
+    found = replay.as_added(columns.rows(torch.from_numpy(replay.newest(4).ravel())))
+    expected = as_batch(steps_of(2, 3, 4).reshape(-1))
+    torch.testing.assert_close(found.select(KEYS), expected.select(KEYS))

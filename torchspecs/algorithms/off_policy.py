@@ -2,6 +2,7 @@
 
 import math
 from abc import abstractmethod
+from collections.abc import Callable, Iterable
 from functools import partial, reduce
 from itertools import pairwise
 from typing import Any, ClassVar, TypeVar
@@ -16,9 +17,9 @@ from torchspecs._compat.python import warn_caller
 from torchspecs._memory import require_memory
 from torchspecs.algorithms.adam import ClippedAdam
 from torchspecs.algorithms.base import Algorithm, Policy, for_updates
-from torchspecs.algorithms.gradient import Figures, Gradient
+from torchspecs.algorithms.gradient import Backward, Figures, Gradient
 from torchspecs.algorithms.replay.buffer import Replay, stored_sizes
-from torchspecs.algorithms.replay.n_step import draw_windows, greedy_transitions, n_step_limits
+from torchspecs.algorithms.replay.n_step import greedy_transitions, n_step_limits, window_rows
 from torchspecs.algorithms.replay.scales import RewardScales
 from torchspecs.algorithms.replay.turn_gaps import TurnGaps
 from torchspecs.algorithms.steps import UNPADDED_KEY, GroupSteps, stand_ins_for
@@ -34,6 +35,7 @@ from torchspecs.torchrl.policies.base import actors_of
 from torchspecs.training.options import Options
 
 Module = TypeVar("Module", bound=nn.Module)
+Drawn = TypeVar("Drawn", Batch, Tensor)
 
 # The default buffer holds the whole run, up to these limits.
 _MOST_FRAMES = 1_000_000
@@ -121,7 +123,8 @@ class OffPolicy(Algorithm[Policy]):
         self.optimizer = torch.optim.Adam(weights, 0.0, eps=1e-5, fused=True)
         self._adam = ClippedAdam(self.optimizer)
         self._gradient: Gradient | None = None
-        self._recorded_branches: list[bool] = []
+        self._on_windows: Backward | None = None
+        self._recorded_branches: list[int] = []
         # The fraction of a gradient step that earlier batches have left over.
         self._pending_updates = 0.999
 
@@ -206,22 +209,33 @@ class OffPolicy(Algorithm[Policy]):
         if self._needs_sequences:
             count, learned, ahead = self._sequence_shape(replay, size)
             size = count * learned
-            draw = partial(_draw_sequences, replay, count, learned, ahead)
-        else:
-            draw = partial(draw_windows, replay, size, min(self.n_step, batch.batch_size[1]))
         self._pending_updates += self.options.epochs * batch.numel() / size
-        if self._pending_updates < 1:
+        updates = int(self._pending_updates)
+        if not updates:
             return {}
-        gradient = self._refresh_gradient()
-        while self._pending_updates >= 1:
-            self._pending_updates -= 1
-            self._adam.zero_grad()
-            self._adam.note([gradient.backward(draw().to(self.device))])
-            self._adam.step()
-            self._targets.step()
+        self._pending_updates -= updates
+        length = min(self.n_step, batch.batch_size[1])
+        gradient = self._refresh_gradient(replay, length)
+        if self._needs_sequences:
+            sequences = (_draw_sequences(replay, count, learned, ahead) for _ in range(updates))
+            self._take_steps(gradient.backward, (each.to(self.device) for each in sequences))
+        else:
+            # A recorded loss reads its rows straight from the buffer.
+            self._on_windows = self._on_windows or gradient.on_rows_of(replay.columns())
+            rows = window_rows(replay, replay.draw(updates, size), length)
+            self._take_steps(self._on_windows, map(torch.from_numpy, rows.reshape(updates, -1)))
         (figures,) = self._adam.finish()
         figures["loss"] = figures.pop("value_loss")
         return figures
+
+    def _take_steps(
+        self, backward: Callable[[Drawn], Figures], minibatches: Iterable[Drawn]
+    ) -> None:
+        for minibatch in minibatches:
+            self._adam.zero_grad()
+            self._adam.note([backward(minibatch)])
+            self._adam.step()
+            self._targets.step()
 
     def _sequence_shape(self, replay: Replay, frames: int) -> tuple[int, int, int]:
         """How many sequences, of how many steps to learn from, and how many more after those.
@@ -234,28 +248,35 @@ class OffPolicy(Algorithm[Policy]):
         learned = min(max(usual, ahead), frames, replay.filled - ahead)
         return round(frames / learned), learned, ahead
 
-    def _refresh_gradient(self) -> Gradient:
+    def _refresh_gradient(self, replay: Replay, length: int) -> Gradient:
         """A recorded loss has its branches fixed, so it is made anew when one goes another way."""
         shared = [each.shares_rewards for each in self._stand_ins.values() if each is not None]
-        branches = [self._needs_sequences, *shared]
+        branches = [self._needs_sequences, length, *shared]
         if self._gradient is None or branches != self._recorded_branches:
             calls_the_user = any(actor.hooks or actor.dependent for actor in self.actors)
             may_record = not (calls_the_user or self._needs_sequences)
             modules = [*(actor.net for actor in self.actors), *self._critics]
-            self._gradient = Gradient(self._minibatch_loss, modules, may_record=may_record)
+            of_windows = partial(self._windows_loss, replay, length)
+            loss = self._minibatch_loss if self._needs_sequences else of_windows
+            self._gradient = Gradient(loss, modules, may_record=may_record)
             self._recorded_branches = branches
         elif not self._gradient.refresh():
             return self._gradient
+        self._on_windows = None
         self._targets.require_same_weights()
         self._adam = ClippedAdam(self.optimizer)  # The weights may lie elsewhere by now.
         return self._gradient
+
+    def _windows_loss(self, replay: Replay, length: int, rows: Batch) -> tuple[Tensor, Figures]:
+        """`_minibatch_loss` from the buffer's rows at `window_rows`, flattened."""
+        frames = replay.as_added(rows).to(self.device)
+        windows = frames.reshape(length, frames.numel() // length)
+        return self._minibatch_loss(greedy_transitions(self.actors, windows, self.options.gamma))
 
     def _minibatch_loss(self, minibatch: Batch) -> tuple[Tensor, Figures]:
         """The sum of the teams' losses, and the mean of their figures."""
         gamma = self.options.gamma
         in_sequences = self._needs_sequences
-        if not in_sequences:
-            minibatch = greedy_transitions(self.actors, minibatch, gamma)
         minibatch = self._scales.scaled(minibatch)
         the_dead_wait = self._longest_gap > 0 and any(self._stand_ins.values())
         results = []

@@ -14,8 +14,8 @@ from torchspecs.masks.history import Stage, history_key
 from torchspecs.policy.actor import Actor
 from torchspecs.spec.batch import AgentAxes, Batch, Key, as_key, as_path, next_key
 
-# Where a saved buffer has `n_step`, among its columns.
-_N_STEP_KEY = ("", "spans")
+# Where `n_step` is among the columns.
+N_STEP_LIMIT_KEY = ("", "spans")
 
 
 def stored_sizes(actors: list[Actor]) -> dict[Key, int]:
@@ -43,6 +43,11 @@ def _sizes(specs: Composite) -> dict[Key, int]:
     }
 
 
+def _as_array(value: torch.Tensor) -> ndarray:
+    # Forcing takes three times as long, even where it has nothing to do.
+    return value.numpy(force=value.requires_grad or not value.is_cpu)
+
+
 class Replay:
     """Holds `steps` consecutive steps of each of `envs` envs. It allocates on the first `add`.
 
@@ -62,6 +67,8 @@ class Replay:
         self._keys = list(keys)
         self._columns: dict[Key, ndarray] = {}  # Each is `[steps * envs, ...]`.
         self._by_env: dict[Key, ndarray] = {}  # The same memory, as `[envs, steps, ...]`.
+        self._n_step_by_env = self._viewed_by_env(self.n_step)
+        self._frame_bytes = 0
         self._cursor = 0
         self._restored: dict[Key, ndarray] = {}
         # What it takes to give the frames back as they came.
@@ -73,7 +80,7 @@ class Replay:
 
     @property
     def used_bytes(self) -> int:
-        return len(self) * sum(column.strides[0] for column in self._columns.values())
+        return len(self) * self._frame_bytes
 
     def add(self, batch: Batch, n_step: ndarray | None = None) -> None:
         """Copy an `[envs, time]` batch in, over the oldest steps. `n_step` is 1 unless given."""
@@ -82,8 +89,9 @@ class Replay:
         self._write(self._as_arrays(batch, self._columns), n_step)
 
     def _as_arrays(self, batch: Batch, keys: Iterable[Key]) -> dict[Key, ndarray]:
-        widened = {key: batch[key].float() for key in self._bfloat_keys}  # NumPy has no such type.
-        return {key: widened.get(key, batch[key]).numpy(force=True) for key in keys}
+        if self._bfloat_keys:  # NumPy has no such type.
+            batch = batch.like({**batch, **{key: batch[key].float() for key in self._bfloat_keys}})
+        return {key: _as_array(batch[key]) for key in keys}
 
     def _allocate(self, batch: Batch) -> None:
         keys = [key for key in self._keys if isinstance(batch.get(key), torch.Tensor)]
@@ -92,11 +100,12 @@ class Replay:
         values = self._as_arrays(batch, keys)
         self._columns = {key: self._new_column(value) for key, value in values.items()}
         self._by_env = {key: self._viewed_by_env(rows) for key, rows in self._columns.items()}
+        self._frame_bytes = sum(column.strides[0] for column in self._columns.values())
         restored = self._restored
         self._restored = {}
         shapes = {key: frames.shape[2:] for key, frames in restored.items()}
         if all(shapes.get(key) == value.shape[2:] for key, value in values.items()):
-            self._write(restored, restored.get(_N_STEP_KEY))
+            self._write(restored, restored.get(N_STEP_LIMIT_KEY))
 
     def _new_column(self, like: ndarray) -> ndarray:
         frames = self.steps * self.envs
@@ -119,7 +128,7 @@ class Replay:
         places = np.arange(self._cursor, end) % self.steps if wraps else slice(self._cursor, end)
         for key, by_env in self._by_env.items():
             by_env[:, places] = values[key][:, -count:]
-        self._viewed_by_env(self.n_step)[:, places] = 1 if n_step is None else n_step[:, -count:]
+        self._n_step_by_env[:, places] = 1 if n_step is None else n_step[:, -count:]
         self._cursor = end % self.steps
         self.filled = min(self.filled + count, self.steps)
 
@@ -128,9 +137,9 @@ class Replay:
         first_rows = (self._cursor + np.arange(-steps, 0)) % self.steps * self.envs
         return first_rows + np.arange(self.envs)[:, None]
 
-    def draw(self, count: int) -> ndarray:
-        """The rows of `count` frames, drawn uniformly with replacement."""
-        return torch.randint(len(self), (count,), device="cpu").numpy()
+    def draw(self, *shape: int) -> ndarray:
+        """The rows of frames, drawn uniformly with replacement."""
+        return torch.randint(len(self), shape, device="cpu").numpy()
 
     def draw_sequences(self, count: int, length: int) -> ndarray:
         """The `[count, length]` rows of consecutive steps, none past an env's newest."""
@@ -144,16 +153,23 @@ class Replay:
 
     def batch(self, rows: ndarray) -> Batch:
         """A copy of these rows. Its batch size is theirs."""
-        frames = Batch({}, rows.shape, self._agent_axes)
-        for key, column in self._columns.items():
-            frames[key] = torch.from_numpy(column.take(rows, 0))
-        for key in self._bfloat_keys:
-            frames[key] = frames[key].bfloat16()
-        return frames
+        columns = self._columns.items()
+        taken = {key: torch.from_numpy(column.take(rows, 0)) for key, column in columns}
+        return self.as_added(Batch(taken, rows.shape, self._agent_axes))
+
+    def columns(self) -> Batch:
+        """All rows, filled or not, with `n_step`. They share its memory, and so follow `add`."""
+        columns = {**self._columns, N_STEP_LIMIT_KEY: self.n_step}
+        tensors = {key: torch.from_numpy(column) for key, column in columns.items()}
+        return Batch(tensors, (self.steps * self.envs,), self._agent_axes)
+
+    def as_added(self, frames: Batch) -> Batch:
+        """Rows of the `columns`, in the dtypes that they came in."""
+        return frames.like({**frames, **{key: frames[key].bfloat16() for key in self._bfloat_keys}})
 
     def state_dict(self) -> dict[str, Any]:
         """The frames that it holds, without a copy."""
-        columns = {**self._columns, _N_STEP_KEY: self.n_step}
+        columns = {**self._columns, N_STEP_LIMIT_KEY: self.n_step}
         held = {as_path(key): torch.from_numpy(rows[: len(self)]) for key, rows in columns.items()}
         return {"columns": held, "envs": self.envs, "cursor": self._cursor}
 
@@ -173,4 +189,4 @@ class Replay:
             steps, spare = divmod(len(frames), self.envs)
             self._restored[as_key(path)] = frames[spare:].reshape(self.envs, steps, *shape)
         if old_envs != self.envs:  # A target could now run from one env into another.
-            del self._restored[_N_STEP_KEY]
+            del self._restored[N_STEP_LIMIT_KEY]

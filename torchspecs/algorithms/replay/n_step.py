@@ -5,22 +5,22 @@ early repeats its last step.
 """
 
 from collections.abc import Iterable
+from functools import reduce
+from itertools import accumulate
+from operator import and_
 
 import numpy as np
 import torch
 from numpy import ndarray
 from torch import Tensor
 
-from torchspecs.algorithms.replay.buffer import Replay
+from torchspecs.algorithms.replay.buffer import N_STEP_LIMIT_KEY, Replay
 from torchspecs.algorithms.returns.advantage import active_agents
 from torchspecs.algorithms.steps import N_STEP_KEY, spread
 from torchspecs.policy.actor import Actor
 from torchspecs.policy.choice import best_choices, value_of
 from torchspecs.spec.batch import Batch, Key, as_path, next_key
 from torchspecs.spec.groups import Group
-
-# False where a window repeats a step.
-_IN_WINDOW_KEY = ("learner", "in_window")
 
 
 def n_step_limits(groups: Iterable[Group], batch: Batch, most: int) -> ndarray:
@@ -44,18 +44,11 @@ def n_step_limits(groups: Iterable[Group], batch: Batch, most: int) -> ndarray:
     return limits
 
 
-def draw_windows(replay: Replay, count: int, length: int) -> Batch:
-    """The windows of `count` frames, drawn uniformly with replacement."""
-    return windows_at(replay, replay.draw(count), length)
-
-
-def windows_at(replay: Replay, rows: ndarray, length: int) -> Batch:
-    """The windows that start at these rows."""
-    ahead = np.arange(length)[:, None]
-    last = replay.n_step.take(rows) - 1
-    windows = replay.batch(replay.later(rows, np.minimum(ahead, last)))
-    windows[_IN_WINDOW_KEY] = torch.from_numpy(ahead <= last)
-    return windows
+def window_rows(replay: Replay, rows: ndarray, length: int) -> ndarray:
+    """The `[..., length, count]` rows of the windows that start at `[..., count]` rows."""
+    first = rows[..., None, :]
+    last = replay.n_step.take(first) - 1
+    return replay.later(first, np.minimum(np.arange(length)[:, None], last))
 
 
 def greedy_transitions(actors: list[Actor], windows: Batch, gamma: float) -> Batch:
@@ -63,17 +56,20 @@ def greedy_transitions(actors: list[Actor], windows: Batch, gamma: float) -> Bat
 
         r = r_0 + gamma r_1 + ... + gamma^(n - 1) r_(n - 1),  s' = s_n
 
-    The first action may be any: it is the one whose value is learned.
+    The first action may be any: it is the one whose value is learned. `windows` are rows of a
+    buffer's `columns`.
     """
     length, count = windows.batch_size
-    stored = windows.select(key for key in windows if key != _IN_WINDOW_KEY)
+    stored = windows.select(key for key in windows if key != N_STEP_LIMIT_KEY)
     transitions = stored.map(lambda value: value[0], (count,))
     if length == 1:
         return transitions
     later = stored.map(lambda value: value[1:].flatten(0, 1), ((length - 1) * count,))
-    goes_on = windows[_IN_WINDOW_KEY][1:] & is_greedy(actors, later).reshape(length - 1, count)
-    covered = goes_on.cumprod(0)
-    last = covered.sum(0)
+    limits = windows[N_STEP_LIMIT_KEY][0].long()
+    greedy = is_greedy(actors, later).reshape(length - 1, count)
+    # For each later step, whether the transition covers it.
+    covered = list(accumulate((each & (limits > k) for k, each in enumerate(greedy, 1)), and_))
+    last = reduce(torch.add, [each.long() for each in covered])
     last_rows = last * count + torch.arange(count, device=last.device)
     reward_keys = [next_key(key) for key in actors[0].spec.reward_spec.keys(True, True)]
     for key, value in stored.items():
@@ -85,11 +81,12 @@ def greedy_transitions(actors: list[Actor], windows: Batch, gamma: float) -> Bat
     return transitions
 
 
-def _discounted_sum(rewards: Tensor, covered: Tensor, gamma: float) -> Tensor:
+def _discounted_sum(rewards: Tensor, covered: list[Tensor], gamma: float) -> Tensor:
     """The first of `[length, count, ...]` rewards, and the later ones that are `covered`."""
-    discounts = gamma ** torch.arange(1, len(rewards), device=rewards.device).unsqueeze(-1)
-    weights = spread(discounts * covered.to(discounts.dtype), rewards[1:])
-    return rewards[0] + (weights * rewards[1:]).sum(0)
+    total, *later = rewards
+    for step, (reward, counts) in enumerate(zip(later, covered, strict=True), 1):
+        total = total + gamma**step * reward * spread(counts, reward)
+    return total
 
 
 @torch.no_grad()
@@ -99,7 +96,7 @@ def is_greedy(actors: list[Actor], steps: Batch) -> Tensor:
     Only then are its rewards those of the greedy policy. The net that collected it cannot tell:
     its mistakes would stay in the targets for as long as the buffer holds them.
     """
-    by_agent = []
+    by_group = []
     for actor in actors:
         group = actor.group
         q, constraints = actor.stored_scores(steps)
@@ -112,5 +109,5 @@ def is_greedy(actors: list[Actor], steps: Batch) -> Tensor:
         active = active_agents(group, steps)
         if active is not None:
             greedy = greedy | ~active
-        by_agent.append(greedy.reshape(steps.numel(), -1))
-    return torch.cat(by_agent, -1).all(-1)
+        by_group.append(greedy.flatten(1).all(-1) if group.agent_shape else greedy)
+    return reduce(and_, by_group)
