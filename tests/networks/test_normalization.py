@@ -76,3 +76,18 @@ def test_a_value_that_is_not_finite_is_named_and_spoils_nothing(value):
     with pytest.raises(ts.SetupError, match=f"'observation' holds {value}"):
         normalizer.update(batch)
     assert not normalizer.entries[0].moments.any()
+
+
+def test_finite_values_whose_sum_overflows_are_counted():
+    env = ts.with_mask(Watcher(spaces.Box(0, 9, (2,)), spaces.Discrete(2)))
+    batch, normalizer = env.rollout(3), normalizer_of(env)
+    batch["observation"].fill_(3e38)
+    normalizer.update(batch)
+    assert normalizer.entries[0].shift.tolist() == pytest.approx([3e38, 3e38])
+
+
+def test_a_single_number_has_statistics_too():
+    entry = Standardizer(Unbounded(()))
+    entry.update(torch.tensor([2.0, 2.0]))
+    entry.update(torch.tensor([6.0, 6.0]))
+    assert (entry.shift.item(), entry.scale.item()) == (4, 0.5)

@@ -1,7 +1,9 @@
 """Standardises a network's inputs by their running mean and standard deviation."""
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torchrl import data as specs
@@ -56,37 +58,43 @@ class Standardizer(Movable):
         """Observations as `[samples, ...]`, where each place along the shared axes is a sample."""
         axes = self.shift.ndim
         values = values.reshape(-1, *values.shape[values.ndim - axes :])
+        if not self.shared:
+            return values
         shared = [1 + axis for axis in self.shared]
         return values.movedim(shared, list(range(1, 1 + len(shared)))).flatten(0, len(shared))
 
+    @np.errstate(all="ignore")
     def update(self, values: Tensor) -> None:
         """Add `[rows, ...]` finite values. Workers share the buffers, so they change in place."""
         rows = len(values)
-        seen = values.reshape(rows, *self.shift.shape).cpu().to(self.moments)
-        count, mean, squares, others = self.moments
+        shape = self.shift.shape
+        # In NumPy: with a short batch, torch's calls would cost as much as a gradient step.
+        seen = values.cpu().double().numpy(force=True).reshape(rows, *shape)
+        count, mean, squares, others = self.moments.numpy()[:, None]
         others += ((seen != 0) & (seen != 1)).sum(0)
-        own_mean = seen.mean(0)
+        own_mean = seen.sum(0) / rows
         change = own_mean - mean
         share = rows / (count + rows)
-        squares += (seen - own_mean).square().sum(0) + change.square() * count * share
+        deviations = seen - own_mean
+        squares += np.einsum("i...,i...->...", deviations, deviations) + change**2 * count * share
         mean += change * share
         count += rows
 
-        spread = (squares / count).sqrt()
-        size = mean.abs()
+        spread = np.sqrt(squares / count)
+        size = np.abs(mean)
         noise = _ROUNDING_ERRORS * torch.finfo(self.shift.dtype).eps * size
-        varies = spread > noise.clamp(min=torch.finfo(torch.float32).tiny)
-        spread = torch.where(varies, spread, size.clamp(min=1))
+        varies = spread > np.maximum(noise, torch.finfo(torch.float32).tiny)
+        spread = np.where(varies, spread, np.maximum(size, 1))
         is_flag = others == 0
         if len(self.shared) > 1:
             # Most cells of a board are alike. Standardised, the flags of the pieces stand out.
             shift = mean
-            scale = 1 / torch.where(is_flag, spread.clamp(min=_LEAST_FLAG_SPREAD), spread)
+            scale = 1 / np.where(is_flag, np.maximum(spread, _LEAST_FLAG_SPREAD), spread)
         else:
-            shift = torch.where(is_flag, 0, mean)
-            scale = torch.where(is_flag, 1, 1 / spread)
-        self.shift.copy_(moved(shift, self.shift.device))
-        self.scale.copy_(moved(scale, self.scale.device))
+            shift = np.where(is_flag, 0, mean)
+            scale = np.where(is_flag, 1, 1 / spread)
+        for buffer, value in ((self.shift, shift), (self.scale, scale)):
+            buffer.copy_(moved(torch.from_numpy(value.reshape(shape)), buffer.device))
 
 
 class RowStandardizer(Standardizer):
@@ -191,7 +199,9 @@ class Normalizer(nn.Module):
         if kept is not None:
             values = values[kept.flatten()]
             allowed = None if allowed is None else allowed[kept]
-        if values.is_floating_point() and not values.isfinite().all():
+        # The sum is the quicker test, but it may overflow.
+        is_suspect = values.is_floating_point() and not math.isfinite(values.sum().item())
+        if is_suspect and not values.isfinite().all():
             raise SetupError(
                 f"the observation {key!r} holds {values[~values.isfinite()][0].item()}, which"
                 " cannot be normalised. Make the env give finite numbers."
