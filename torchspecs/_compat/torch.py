@@ -1,6 +1,7 @@
 """What depends on the internals of torch's tensors, autograd and Adam."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 from torch.autograd import forward_ad
@@ -25,6 +26,17 @@ def is_plain_cpu(value: object) -> bool:
 def is_batched_gradient(grad: torch.Tensor | None) -> bool:
     """Whether `grad` comes from `autograd.grad(is_grads_batched=True)`, and so has no storage."""
     return grad is not None and torch._C._functorch.is_legacy_batchedtensor(grad)
+
+
+def without_autograd() -> AbstractContextManager[object]:
+    """Where gradients are off, a context in which small operations take a tenth less time.
+
+    It skips the same bookkeeping as `inference_mode`, but makes ordinary tensors. Within it,
+    `enable_grad` has no effect, and `times_changed` does not count.
+    """
+    if torch.is_grad_enabled() or not is_eager():
+        return nullcontext()
+    return torch._C._AutoDispatchBelowADInplaceOrView()
 
 
 def bare_adam_step(
@@ -52,8 +64,10 @@ def bare_adam_step(
     fixed = {name: options[name] for name in ("weight_decay", "eps", "amsgrad", "maximize")}
     fixed["beta1"], fixed["beta2"] = options["betas"]
 
+    one = torch.ones_like(all_counts)  # torch would make a tensor of a number in each call.
+
     def step(skip: torch.Tensor | None) -> None:
-        all_counts.add_(1 if skip is None else 1 - skip)
+        all_counts.add_(one if skip is None else one - skip)
         torch._fused_adam_(
             values, gradients, means, squares, [], counts, lr=options["lr"], found_inf=skip, **fixed
         )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -14,6 +14,7 @@ from torchrl.data import Categorical, Composite, Unbounded
 from torchrl.envs import EnvBase
 
 from torchspecs._arguments import short_seed
+from torchspecs._compat.torch import without_autograd
 from torchspecs._devices import moved
 from torchspecs.envs.adapter import Adapter, ByGroup
 from torchspecs.envs.base import ResetOptions
@@ -28,6 +29,7 @@ from torchspecs.simulators.vmas.internals import (
     held_still,
     is_navigation,
     is_scenario_class,
+    is_shipped,
 )
 from torchspecs.simulators.vmas.missions import NavigationBackend
 from torchspecs.simulators.vmas.scenario_masks import ScenarioView
@@ -116,6 +118,7 @@ class Vmas(_VmasSimulation, Adapter):
         self.max_steps = simulator.max_steps
         self.device = simulator.device
         self._stream = RandomStream(simulator)
+        self._is_shipped = is_shipped(simulator.scenario)
         self._names = [agent.name for agent in simulator.agents]
         with self._stream:
             entries = self._entries(*_sense(simulator))
@@ -151,6 +154,10 @@ class Vmas(_VmasSimulation, Adapter):
     def _dead_now(self) -> dict[str, Tensor]:
         return dead_agents(self.simulator) if self.has_deaths else {}
 
+    def _bare(self) -> AbstractContextManager[object]:
+        """A step is thousands of small operations. A user's scenario may need autograd in them."""
+        return without_autograd() if self._is_shipped else nullcontext()
+
     def _seed(self, seed: int) -> None:
         with self._stream:
             self.simulator.seed(short_seed(seed))
@@ -179,7 +186,7 @@ class Vmas(_VmasSimulation, Adapter):
                 self.groups[name].arrays[key] = stacked.flatten(0, 1)
 
     def _reset(self, envs: list[int], seeds: list[int | None], options: ResetOptions) -> None:
-        with self._stream:
+        with self._stream, self._bare():
             if len(envs) == self.num_envs:
                 self.simulator.reset(return_observations=False)
             else:
@@ -201,7 +208,8 @@ class Vmas(_VmasSimulation, Adapter):
             chosen |= zip(some, actions[name]["action"].unbind(1), strict=True)
         dead_before = self._dead
         chosen = _zeroed(chosen, dead_before)
-        with self._stream, held_still(self.scenario, self._dead) if self._dead else nullcontext():
+        holding = held_still(self.scenario, self._dead) if self._dead else nullcontext()
+        with self._stream, holding, self._bare():
             seen, rewards, *flags, infos = self.simulator.step([chosen[a] for a in self._names])
             self._dead = self._dead_now()
         entries = self._entries(seen, infos)

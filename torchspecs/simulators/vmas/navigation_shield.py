@@ -45,21 +45,23 @@ class NavigationShield:
 
     def __call__(self, td: TensorDictBase) -> Tensor:
         observation = td.get(("agents", "observation"))
-        position = observation[..., None, 0:2]
-        velocity = observation[..., None, 2:4]
-        stop = _COASTING * velocity + self._pushes.to(observation)
-        room = (self._arena.to(observation) - (position + stop).abs()).amin(-1)
+        # With the agents along the last axis, every operation runs over long rows.
+        features = observation.reshape(-1, observation.shape[-1]).T.contiguous().unsqueeze(1)
+        position = features[0:2]
+        velocity = features[2:4]
+        stop = _COASTING * velocity + self._pushes.to(observation).T.unsqueeze(-1)
+        room = (self._arena.to(observation).reshape(2, 1, 1) - (position + stop).abs()).amin(0)
         if self._rays:
-            room = torch.minimum(room, self._room_from_others(observation, stop))
-        allowed = (room >= 0) | (room == room.amax(-1, keepdim=True))
-        return allowed.unflatten(-1, self._shape)
+            room = torch.minimum(room, self._room_from_others(features[-self._rays :], stop))
+        allowed = room >= room.amax(0).clamp(max=0)
+        return allowed.T.contiguous().reshape(*observation.shape[:-1], *self._shape)
 
-    def _room_from_others(self, observation: Tensor, stop: Tensor) -> Tensor:
-        readings = observation[..., -self._rays :]
+    def _room_from_others(self, readings: Tensor, stop: Tensor) -> Tensor:
+        """`[moves, agents]`, from `[rays, 1, agents]` readings and `[2, moves, agents]` stops."""
         gap = torch.where(readings > 1e-6, self._range - readings - self._keep_clear, math.inf)
-        advance = stop @ self._directions.to(observation).T
+        advance = self._directions.to(stop) @ stop.flatten(1)
         # Half of the gap only: the agent on its other side may use the rest.
-        return (gap.unsqueeze(-2) / 2 - advance).amin(-1)
+        return (gap / 2 - advance.reshape(self._rays, len(self._pushes), -1)).amin(0)
 
 
 def navigation_shield(env: EnvBase) -> Rules:
