@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import partial, reduce
 from typing import cast
 
 import torch
@@ -26,7 +26,8 @@ from torchspecs.algorithms.td import (
     value_loss,
     weighted_mean,
 )
-from torchspecs.distributions.categorical import MaskedCategorical
+from torchspecs.distributions.arguments import upcast
+from torchspecs.distributions.plain_softmax import PlainSoftmax
 from torchspecs.errors import SetupError, SpecError
 from torchspecs.masks.rules import Rules
 from torchspecs.networks.mlp import DefaultNetwork, default_encoder, mlp
@@ -62,15 +63,18 @@ def soft_value(
     Returns:
         V(s) and the entropy H, as `[...]`.
     """
-    pairs = zip(logits.split(list(branches), -1), mask.split(list(branches), -1), strict=True)
-    policies = [MaskedCategorical(*pair, validate_args=False) for pair in pairs]
-    probs = torch.cat([policy.probs for policy in policies], -1)
-    entropy = torch.stack([policy.entropy() for policy in policies]).sum(0)
-    q = torch.where(mask, q, 0)
+    pairs = zip(
+        upcast(logits).split(list(branches), -1), mask.split(list(branches), -1), strict=True
+    )
+    policies = [PlainSoftmax(*pair) for pair in pairs]
+    probs = [policy.log_probs().exp().to(logits.dtype) for policy in policies]
+    entropy = reduce(torch.add, [policy.entropy() for policy in policies]).to(logits.dtype)
     if len(branches) == 1:
-        return (probs * q.amin(0)).sum(-1) + alpha * entropy, entropy
+        least = torch.where(mask, reduce(torch.minimum, q), 0)
+        return (probs[0] * least).sum(-1) + alpha * entropy, entropy
     # Critics may split a value among the branches differently, so only their sums compare.
-    return (probs * q).sum(-1).amin(0) + alpha * entropy, entropy
+    by_critic = (torch.cat(probs, -1) * torch.where(mask, q, 0)).sum(-1)
+    return by_critic.amin(0) + alpha * entropy, entropy
 
 
 def temperature_loss(log_alpha: Tensor, entropy: Tensor, target_entropy: Tensor) -> Tensor:
