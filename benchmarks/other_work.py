@@ -27,7 +27,9 @@ class FlatTensors(EnvBase):
     def __init__(self, num_envs):
         super().__init__(batch_size=[num_envs])
         one = Flat()
-        self.readings, self.masks, self.best = map(torch.tensor, (one.readings, one.masks, one.best))
+        self.readings, self.masks, self.best = map(
+            torch.tensor, (one.readings, one.masks, one.best)
+        )
         self.state = self.time = torch.zeros(num_envs, dtype=torch.int64)
         self.observation_spec = Composite(
             observation=Unbounded((num_envs, 64)),
@@ -43,7 +45,9 @@ class FlatTensors(EnvBase):
 
     def _reset(self, td):
         which = torch.tensor(True) if td is None else td.get("_reset", torch.tensor(True))
-        self.state = torch.where(which.flatten(), torch.randint_like(self.state, STATES), self.state)
+        self.state = torch.where(
+            which.flatten(), torch.randint_like(self.state, STATES), self.state
+        )
         self.time = torch.where(which.flatten(), 0, self.time)
         return self._shown()
 

@@ -188,3 +188,12 @@ def test_it_expands_and_outlives_its_bounds_buffer():
     assert_close(wide.entropy(), dist.entropy().expand(4, 3))
     with pytest.raises(SetupError, match=r"expected \[2\]"):
         dist.log_prob(torch.zeros(1))
+
+
+@pytest.mark.parametrize("spread", [1e-6, 1e-3, 1])
+def test_the_entropy_between_open_ends_has_the_curvature_of_a_normals(spread):
+    def entropy(scale):
+        return TruncatedNormal(0 * scale, scale, *torch.tensor([[-INF], [INF]])).entropy()
+
+    curvature = torch.autograd.functional.hessian(entropy, torch.tensor([spread]).double())
+    assert curvature.item() == pytest.approx(-(spread**-2), rel=1e-6)

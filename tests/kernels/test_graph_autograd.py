@@ -102,3 +102,25 @@ def test_a_formula_is_not_replayed_where_it_does_not_hold(nets):
     replayed = ReplayedFunction(function, nets.parameters())
     x = torch.rand(5, 3)
     assert [replayed(each) is None for each in (-x, x, -x, x)] == [True, False, True, False]
+
+
+def test_a_saved_tensor_that_is_changed_in_place_is_left_to_autograd_to_refuse(nets):
+    def function(x):
+        hidden = nets[0](x).tanh()
+        hidden += 1
+        return [hidden.sum()]
+
+    assert ReplayedFunction(function, nets.parameters())(torch.randn(4, 3)) is None
+
+
+def test_weights_that_move_before_the_backward_pass_are_followed(nets):
+    function, replayed = plain_and_replayed(nets)
+    x = torch.randn(4, 3)
+    expected = gradients(function(x)[0], nets)
+    gradients(replayed(x)[0], nets)
+    total = replayed(x)[0]
+    for weight in nets.parameters():
+        before = weight.data
+        weight.data = before.clone()
+        before.fill_(9)
+    torch.testing.assert_close(gradients(total, nets), expected)

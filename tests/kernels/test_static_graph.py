@@ -162,7 +162,7 @@ def test_a_formula_for_the_usual_case_is_never_replayed_on_another():
     assert root(torch.tensor([4.0, -9.0]))[0].tolist() == [2, 3]
 
 
-def test_a_graph_draws_what_its_function_would_and_recording_draws_nothing():
+def test_a_graph_draws_what_its_function_would_and_recording_draws_nothing(monkeypatch):
     def noisy(x):
         return [x + torch.rand(40, dtype=torch.float64), torch.rand_like(x) * 2]
 
@@ -170,6 +170,7 @@ def test_a_graph_draws_what_its_function_would_and_recording_draws_nothing():
     torch.manual_seed(1)
     expected = [noisy(x), noisy(x)]
     torch.manual_seed(1)
+    monkeypatch.delattr(torch, "set_rng_state")  # It would rewind the other threads too.
     graph = StaticGraph(noisy, [x])
     for results in expected:
         torch.testing.assert_close(graph(x), results)

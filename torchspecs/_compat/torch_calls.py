@@ -1,7 +1,7 @@
 """Watches the ATen calls that a piece of code makes, those of its backward pass included."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from typing import TypeAlias
@@ -24,11 +24,17 @@ LOG_SOFTMAX_BACKWARD = torch.ops.aten._log_softmax_backward_data
 
 
 class WatchedCalls(TorchDispatchMode):
-    """A context in which each call runs as usual, and is then passed to `listener`."""
+    """A context in which each call runs as usual, and is then passed to `listener`.
 
-    def __init__(self, listener: Listener) -> None:
+    An operator that has one of the `stand_ins` runs that in its place.
+    """
+
+    def __init__(
+        self, listener: Listener, stand_ins: Mapping[Operator, Callable[..., object]] | None = None
+    ) -> None:
         super().__init__()
         self._listener = listener
+        self._stand_ins = stand_ins or {}
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -43,7 +49,7 @@ class WatchedCalls(TorchDispatchMode):
         kwargs: dict[str, object] | None = None,
     ) -> object:
         kwargs = kwargs or {}
-        result = func(*args, **kwargs)
+        result = self._stand_ins.get(func, func)(*args, **kwargs)
         self._listener(func, args, kwargs, result)
         return result
 

@@ -16,8 +16,8 @@ from torchspecs.kernels.static_graph import expect_none
 # A bound this many standard deviations from the mode counts as infinite. A finite stand-in for
 # such a bound keeps gradients from becoming inf * 0.
 _OPEN = 40.0
-# The same in the bounds' own unit. Its square is still finite.
-_HUGE = 1e100
+# The same in the bounds' own unit. Its fourth power, in a second derivative, is still finite.
+_HUGE = 1e50
 
 
 class TruncatedNormal(BaseDistribution):

@@ -91,9 +91,11 @@ class _Pass:
         self._backward: dict[tuple[bool, ...], tuple[Function, list[int]]] = {}
         self._traced: list[Tensor] = []
         saved: list[Tensor] = []
+        changes: list[tuple[Tensor, int]] = []
 
         def pack(tensor: Tensor) -> int:
             saved.append(tensor.detach())
+            changes.append((tensor, times_changed(tensor)))
             return len(saved) - 1
 
         def results_and_saved(*inputs: Tensor) -> list[Tensor]:
@@ -103,6 +105,11 @@ class _Pass:
 
         self._forward = StaticGraph(results_and_saved, examples)
         _refuse_custom_nodes(self._traced)
+        # Under these hooks autograd does not check this itself, and the gradient would be wrong.
+        if any(times_changed(tensor) != count for tensor, count in changes):
+            raise NotStaticError("a tensor that the gradient needs is changed in place")
+        changes.clear()
+        self._addresses = _addresses(weights)
         saved[:] = self._forward(*examples)[len(self._traced) :]
         self.is_differentiable = [result.requires_grad for result in self._traced]
 
@@ -123,8 +130,11 @@ class _Pass:
         """Each weight's gradient; None for one that these results do not depend on."""
         used = tuple(each is not None for each in of_results)
         given = [each for each in of_results if each is not None]
-        if torch.is_grad_enabled() or not is_eager() or any(map(is_batched_gradient, given)):
-            # This pass is to be differentiated or mapped itself, which takes autograd's own graph.
+        is_nested = (
+            torch.is_grad_enabled() or not is_eager() or any(map(is_batched_gradient, given))
+        )
+        # It takes autograd's own graph to differentiate or map this pass, or to follow a weight.
+        if is_nested or _addresses(self._weights) != self._addresses:
             with torch.enable_grad():
                 results = self._function(*loan.inputs)
             gradients = self._by_autograd(results, used, given)
@@ -174,6 +184,10 @@ class _Pass:
             create_graph=torch.is_grad_enabled(),
             allow_unused=True,
         )
+
+
+def _addresses(weights: list[Tensor]) -> list[int]:
+    return [weight.data_ptr() for weight in weights]
 
 
 def _refuse_custom_nodes(results: Sequence[Tensor]) -> None:

@@ -3,15 +3,20 @@
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
-from weakref import WeakKeyDictionary
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from torchspecs._attached import Attached
 from torchspecs._compat.torch_modules import Fingerprint
 from torchspecs.kernels.static_graph import NotStaticError, StaticGraph, UnexpectedValueError
 
 _MOST_GRAPHS_PER_FUNCTION = 8
+# A larger graph gains little, and would hold its memory for as long as the module lives.
+_MOST_BYTES = 2**24
+# A module that changes more often, as when a loss swaps its weights, is not worth recording.
+_MOST_CHANGES = 16
 
 
 class GraphCache:
@@ -24,10 +29,14 @@ class GraphCache:
     @classmethod
     def of(cls, module: nn.Module, is_static: Callable[[nn.Module], bool]) -> "GraphCache | None":
         """The cache for the module as it is now; None unless it `is_static`."""
-        known = _caches.get(module)
-        if known is None or not known[0].holds():
-            known = _caches[module] = Fingerprint(module), (cls() if is_static(module) else None)
-        return known[1]
+        slot = _caches.of(module)
+        known = slot.value
+        if known is not None and (known.changes == _MOST_CHANGES or known.fingerprint.holds()):
+            return known.cache
+        changes = 0 if known is None else known.changes + 1
+        cache = cls() if changes < _MOST_CHANGES and is_static(module) else None
+        slot.value = _Known(Fingerprint(module), cache, changes)
+        return cache
 
     def run(
         self, name: Hashable, function: Callable[..., Tensor], inputs: Sequence[Tensor]
@@ -47,7 +56,7 @@ class GraphCache:
             result = _computed(function, inputs)  # It raises for inputs that do not fit.
             if signature in graphs or len(graphs) == _MOST_GRAPHS_PER_FUNCTION:
                 return result
-            graph = graphs[signature] = _recorded(function, inputs)
+            graph = graphs[signature] = recorded(lambda *given: [function(*given)], inputs)
             if graph is None:
                 return result
         try:
@@ -61,13 +70,23 @@ def _computed(function: Callable[..., Tensor], inputs: Sequence[Tensor]) -> Tens
         return function(*inputs)
 
 
-def _recorded(function: Callable[..., Tensor], examples: Sequence[Tensor]) -> StaticGraph | None:
+def recorded(
+    function: Callable[..., Sequence[Tensor]], examples: Sequence[Tensor]
+) -> StaticGraph | None:
+    """The graph of a function without gradients; None if it has none, or too large a one."""
     try:
         with torch.inference_mode(False), torch.no_grad():
-            return StaticGraph(lambda *inputs: [function(*inputs)], examples)
+            graph = StaticGraph(function, examples)
     except NotStaticError:
         return None
+    return graph if graph.size <= _MOST_BYTES else None
 
 
-# Kept apart from the module: in a copy of it, the graphs would not follow the copied weights.
-_caches: WeakKeyDictionary[nn.Module, tuple[Fingerprint, GraphCache | None]] = WeakKeyDictionary()
+class _Known(NamedTuple):
+    fingerprint: Fingerprint
+    cache: GraphCache | None
+    changes: int
+
+
+# In a copy of a module, the graphs would not follow the copied weights.
+_caches = Attached[_Known]("_graph_cache")

@@ -28,7 +28,11 @@ aten = torch.ops.aten
 _FILLS = {aten.zeros_like, aten.ones_like, aten.full_like, aten.empty_like}
 _FILLS |= {aten.new_zeros, aten.new_ones, aten.new_full, aten.new_empty, aten.new_empty_strided}
 _MOST_SPREAD = 2**16
-_DRAWS = {aten.rand.default, aten.rand_like.default}
+# Each with what stands in for it while it is recorded, which must not move torch's generator.
+_DRAWS: dict[Operator, Callable[..., Tensor]] = {
+    aten.rand.default: partial(aten.full.default, fill_value=0.5),
+    aten.rand_like.default: partial(aten.full_like.default, fill_value=0.5),
+}
 _UNREPEATABLE = {
     torch.Tag.data_dependent_output,
     torch.Tag.dynamic_output_shape,
@@ -116,6 +120,9 @@ class StaticGraph:
     place. All else is fixed when it is recorded: Python numbers, branches, and tensors made from
     lists or arrays. Results may differ from torch's by rounding.
 
+    Attributes:
+        size: The bytes that its intermediate results take.
+
     Raises:
         NotStaticError: `function` reads a value into Python, draws random numbers other than by
             `torch.rand`, makes a shape that depends on values, or changes a tensor that it did not
@@ -131,6 +138,8 @@ class StaticGraph:
         outputs = [recording.view_of(result) for result in results]
         calls = _needed(recording.calls, outputs)
         memory = _laid_out(calls, outputs)
+        computed = {id(array): array for block, array in memory.items() if block.kept is None}
+        self.size = sum(array.nbytes for array in computed.values())
         self._steps = [step for call in calls for step in _steps_of(call, memory)]
         self._outputs = [torch.from_numpy(view.on(memory[view.block])) for view in outputs]
         self._addresses = [output.data_ptr() for output in self._outputs]
@@ -186,15 +195,13 @@ class _Recording:
     def of(
         self, function: Callable[..., Sequence[Tensor]], inputs: list[Tensor]
     ) -> Sequence[Tensor]:
-        """Record a call of `function`. It leaves torch's generator where it was."""
-        generator_state = torch.get_rng_state()
+        """Record a call of `function`."""
         token = _recording.set(self)
         try:
-            with WatchedCalls(self.add):
+            with WatchedCalls(self.add, _DRAWS):
                 return function(*inputs)
         finally:
             _recording.reset(token)
-            torch.set_rng_state(generator_state)
 
     def expect_none(self, flags: Tensor) -> None:
         if self._has_drawn:  # To draw again upon some outcomes would skew the distribution.
@@ -222,7 +229,7 @@ class _Recording:
     ) -> None:
         if operator is aten.lift_fresh.default and isinstance(result, Tensor):
             self.view_of(result).block.is_constant = True
-        if _is_view(operator) or operator is aten.promote_types.default:
+        if _is_view(operator, args, result) or operator is aten.promote_types.default:
             return
         reads: list[_View] = []
         viewed_args = [self._with_views(value, reads) for value in args]
@@ -263,8 +270,18 @@ class _Recording:
         return value
 
 
+def _is_view(operator: Operator, args: tuple[object, ...], result: object) -> bool:
+    """On a tensor of inference mode, `to` and `reshape` arrive whole, and may copy."""
+    if not _may_be_view(operator):
+        return False
+    base = args[0]
+    if isinstance(base, Tensor) and isinstance(result, Tensor) and base.is_inference():
+        return result.untyped_storage() is base.untyped_storage()
+    return True
+
+
 @cache
-def _is_view(operator: Operator) -> bool:
+def _may_be_view(operator: Operator) -> bool:
     is_reshape = operator is UNSAFE_VIEW.default or torch.Tag.inplace_view in operator.tags
     return is_reshape or bool(operator.is_view)
 

@@ -83,7 +83,7 @@ class ImageEncoder(nn.Module):
         leading = images.shape[: images.ndim - len(layout.shape)]
         planes = layout.planes(images)
         if not torch.jit.is_tracing():  # On few channels, convolutions are then thrice as fast.
-            planes = planes.contiguous(memory_format=torch.channels_last)
+            planes = planes.movedim(1, -1).contiguous().movedim(-1, 1)
         planes = centred(planes, layout, self.dense.weight.dtype)
         features = self.dense(self.convolutions(planes).flatten(1)).relu()
         return features.reshape((*leading, IMAGE_FEATURES))

@@ -375,9 +375,8 @@ class StochasticActor(Actor):
         entries = None
         if self._is_collecting and masks is None and group.spec.continuous_size:
             draw = self._independent_draw
-            scaling = group.scales_to_huge_bounds  # Loading a state dict may change it.
-            entries = self._recorded_choice(draw, scores, constraints, greedy, scaling)
-        elif self._is_collecting and masks is not None and masks.functions and self._is_discrete:
+            entries = self._recorded_choice(draw, group, scores, constraints, greedy)
+        elif masks is not None and masks.functions and self._is_discrete and is_plain_cpu(scores):
             entries, mask = self._draw_in_turn(scores, masks, greedy)
         if entries is None:
             entries, mask = self._draw(scores, constraints, masks, greedy)

@@ -4,13 +4,14 @@ import threading
 from collections.abc import Callable
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from torchspecs._compat.torch import is_plain_cpu
 from torchspecs.kernels.branch_arrays import all_true
-from torchspecs.kernels.static_graph import NotStaticError, StaticGraph, UnexpectedValueError
+from torchspecs.kernels.graph_cache import recorded
+from torchspecs.kernels.static_graph import StaticGraph, UnexpectedValueError
 from torchspecs.masks.constraints import Constraints
+from torchspecs.spec.groups import Group
 
 # From scores, constraints and `greedy` to each part of the action, and last its log-probability.
 Choose = Callable[[Tensor, Constraints, bool], list[Tensor]]
@@ -29,17 +30,15 @@ class RecordedChoice:
         return RecordedChoice, ()
 
     def __call__(
-        self, choose: Choose, scores: Tensor, constraints: Constraints, greedy: bool, setting: bool
+        self, choose: Choose, group: Group, scores: Tensor, constraints: Constraints, greedy: bool
     ) -> list[Tensor] | None:
-        """What `choose` gives; None where it must run itself, as to say what is wrong.
-
-        `setting` is what else `choose` reads that may change.
-        """
+        """What `choose` gives for the group; None where it must run itself, as to raise."""
         if not is_plain_cpu(scores):
             return None
         limits = [limit for limit in constraints if limit is not None]
         kinds = [None if limit is None else (limit.shape, limit.dtype) for limit in constraints]
-        signature = (threading.get_ident(), greedy, setting, scores.shape, scores.dtype, *kinds)
+        scaling = group.scales_to_huge_bounds  # Loading a state dict may change it.
+        signature = (threading.get_ident(), greedy, scaling, scores.shape, scores.dtype, *kinds)
         if signature not in self._graphs and len(self._graphs) < _MOST_GRAPHS:
             self._graphs[signature] = _record(choose, scores, constraints, greedy)
         graph = self._graphs.get(signature)
@@ -62,8 +61,4 @@ def _record(
     def choice(scores: Tensor, *limits: Tensor) -> list[Tensor]:
         return choose(scores, Constraints(**dict(zip(given, limits, strict=True))), greedy)
 
-    try:
-        with torch.inference_mode(False), torch.no_grad():
-            return StaticGraph(choice, [scores, *given.values()])
-    except NotStaticError:
-        return None
+    return recorded(choice, [scores, *given.values()])

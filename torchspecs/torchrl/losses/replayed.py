@@ -2,7 +2,6 @@
 
 import math
 import operator
-import weakref
 from collections.abc import Iterable
 
 import torch
@@ -10,6 +9,7 @@ from tensordict import TensorDictBase
 from torch import Tensor, nn
 from torchrl.objectives import LossModule
 
+from torchspecs._attached import Attached
 from torchspecs._compat.torch import is_eager
 from torchspecs._compat.torch_modules import Fingerprint
 from torchspecs.kernels.graph_autograd import ReplayedFunction
@@ -39,17 +39,17 @@ class ReplayedLoss(LossModule):
         """`_terms`, up to rounding."""
         if not is_eager():
             return self._terms(td)
-        replay = _replays.get(self)
-        if replay is None or not replay.holds():
-            replay = _replays[self] = _Replay(self)
-        return replay(td) or self._terms(td)
+        slot = _replays.of(self)
+        if slot.value is None or not slot.value.holds():
+            slot.value = _Replay(self)
+        return slot.value(td) or self._terms(td)
 
 
 class _Replay:
     """One loss's graphs, for as long as its settings and its modules stay as they are."""
 
     def __init__(self, loss: ReplayedLoss) -> None:
-        self._loss = weakref.proxy(loss)  # The table of replays must not keep it alive.
+        self._loss = loss
         self._fingerprint = Fingerprint(loss)
         parts = (loss, loss.tensor_keys, *loss.children())
         self._tables = [vars(part) for part in parts]
@@ -106,5 +106,4 @@ def _has_replaced_method(part: object) -> bool:
     return any(callable(getattr(type(part), name, None)) for name in vars(part))
 
 
-# Kept apart from the loss, so that neither a copy of it nor a file holds them.
-_replays: weakref.WeakKeyDictionary[ReplayedLoss, _Replay] = weakref.WeakKeyDictionary()
+_replays = Attached[_Replay]("_replay")

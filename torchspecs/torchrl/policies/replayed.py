@@ -1,9 +1,8 @@
 """Has a policy's net replayed where TorchRL calls it for a step, as the engine's `collect` does."""
 
-from weakref import WeakKeyDictionary
-
 import torch
 
+from torchspecs._attached import Attached
 from torchspecs._compat.torch import is_eager
 from torchspecs.kernels.graph_cache import GraphCache
 from torchspecs.policy.actor import Actor, StochasticActor
@@ -13,7 +12,7 @@ from torchspecs.spec.batch import Batch
 # More states than this are stored steps, whose graph would hold much memory for a single use.
 _MOST_STATES = 1024
 
-_views: WeakKeyDictionary[Actor, tuple[GraphCache, Actor]] = WeakKeyDictionary()
+_views = Attached[tuple[GraphCache, Actor]]("_replaying_view")
 
 
 def cheapest_actor(actor: Actor, state: Batch) -> Actor:
@@ -28,7 +27,7 @@ def cheapest_actor(actor: Actor, state: Batch) -> Actor:
     graphs = GraphCache.of(net, is_static)
     if graphs is None:
         return actor
-    known = _views.get(actor)
-    if known is None or known[0] is not graphs:
-        known = _views[actor] = graphs, actor.for_single_calls()
-    return known[1]
+    slot = _views.of(actor)
+    if slot.value is None or slot.value[0] is not graphs:
+        slot.value = graphs, actor.for_single_calls()
+    return slot.value[1]
