@@ -41,3 +41,13 @@ def test_a_small_convolution(options, layout):
         return functional.conv2d(images.contiguous(memory_format=layout), weight, bias, **options)
 
     assert_replayed(convolved, (2, 3, 6, 7), (4, 3, 3, 2), (4,))
+
+
+@pytest.mark.parametrize(("inputs", "outputs"), [(64, 9), (18, 64)])
+def test_a_narrow_layer_on_many_rows(inputs, outputs):
+    assert_replayed(functional.linear, (400, inputs), (outputs, inputs), (outputs,))
+
+
+@pytest.mark.parametrize("keepdim", [False, True])
+def test_the_largest_of_each_row(keepdim):
+    assert_replayed(lambda values: values.max(-1, keepdim).values, (4, 3, 5))

@@ -188,8 +188,10 @@ def test_images_keep_their_pixels_when_their_channels_are_moved_last(channels):
 def test_the_quick_tanh_is_within_its_stated_error():
     sizes = torch.cat([torch.logspace(-30, 30, 1000), torch.linspace(0, 12, 200_000)])
     values = torch.cat([sizes, -sizes, torch.tensor([math.inf, -math.inf, math.nan])])
+    found = torch.empty_like(values)
     with np.errstate(over="ignore"):
-        found = torch.from_numpy(tanh_by_exp(values.numpy(), values.numpy().copy()))
+        for step in tanh_by_exp(values.numpy(), found.numpy()):
+            step()
     expected = values.double().tanh()
     torch.testing.assert_close(found.double(), expected, atol=2e-7, rtol=0, equal_nan=True)
 

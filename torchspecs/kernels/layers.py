@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torchspecs._compat.torch import is_plain_cpu
 from torchspecs._compat.torch_modules import layer_addresses
 from torchspecs.kernels.steps.products import MAX_NUMPY_PRODUCT
-from torchspecs.kernels.tanh import tanh_for
+from torchspecs.kernels.tanh import tanh_steps
 
 Step = Callable[[ndarray], ndarray]
 
@@ -70,7 +70,10 @@ def _steps(layers: list[nn.Module]) -> list[Step]:
 
 
 def _tanh(rows: ndarray) -> ndarray:
-    return tanh_for(rows)(rows, np.empty_like(rows))
+    out = np.empty_like(rows)
+    for step in tanh_steps(rows, out):
+        step()
+    return out
 
 
 def _relu(rows: ndarray) -> ndarray:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 import torch
@@ -9,22 +10,24 @@ from numpy import ndarray
 
 # From this many entries on, five quick passes beat one slow one.
 _MANY = 4096
-_RATE = np.float32(2 / math.log(2))
+# As arrays, since NumPy takes as long to convert a number as to run such a pass.
+_RATE, _ONE, _TWO = (np.array(each, np.float32) for each in (2 / math.log(2), 1, 2))
 
 
-def tanh_for(example: ndarray) -> Callable[[ndarray, ndarray], ndarray]:
-    """A function `(values, out)` for such arrays. NumPy's own is quick only with AVX-512."""
-    is_large = example.size >= _MANY and example.dtype == np.float32
-    return (
-        tanh_by_exp if is_large and torch.backends.cpu.get_cpu_capability() == "AVX2" else np.tanh
-    )
+def tanh_steps(values: ndarray, out: ndarray) -> list[Callable[[], object]]:
+    """Calls that write the result to `out`. NumPy's own is quick only with AVX-512."""
+    is_large = values.size >= _MANY and values.dtype == np.float32
+    if is_large and torch.backends.cpu.get_cpu_capability() == "AVX2":
+        return tanh_by_exp(values, out)
+    return [partial(np.tanh, values, out)]
 
 
-def tanh_by_exp(values: ndarray, out: ndarray) -> ndarray:
+def tanh_by_exp(values: ndarray, out: ndarray) -> list[Callable[[], object]]:
     """1 - 2 / (exp(2x) + 1), which is within 2e-7 of tanh(x) in float32."""
-    np.multiply(values, _RATE, out)
-    torch.from_numpy(out).exp2_()
-    np.add(out, 1, out)
-    np.divide(2, out, out)
-    np.subtract(1, out, out)
-    return out
+    return [
+        partial(np.multiply, values, _RATE, out),
+        torch.from_numpy(out).exp2_,
+        partial(np.add, out, _ONE, out),
+        partial(np.divide, _TWO, out, out),
+        partial(np.subtract, _ONE, out, out),
+    ]

@@ -150,6 +150,8 @@ def by_agent(group: Group, states: Batch, value: Tensor) -> Tensor:
     leading = group.leading_shape(states)
     if value.ndim > len(states.batch_size):
         value = value.squeeze(-1)
+    if value.shape == leading:
+        return value
     return value.reshape(value.shape + (1,) * (len(leading) - value.ndim)).expand(leading)
 
 

@@ -9,7 +9,7 @@ from numpy import ndarray
 from torchspecs._compat.torch_calls import Operator
 from torchspecs.kernels.steps.base import MANY, Recipe, Step, assignment, into, writing
 from torchspecs.kernels.steps.copies import copy
-from torchspecs.kernels.tanh import tanh_for
+from torchspecs.kernels.tanh import tanh_steps
 
 aten = torch.ops.aten
 Operand = ndarray | float
@@ -59,7 +59,7 @@ def _exponential(out: ndarray, base: float, exponent: ndarray) -> list[Step] | N
 
 
 def _tanh(out: ndarray, value: ndarray) -> list[Step] | None:
-    return [partial(tanh_for(value), value, out)] if value.dtype.kind == "f" else None
+    return tanh_steps(value, out) if value.dtype.kind == "f" else None
 
 
 def _tanh_gradient(out: ndarray, gradient: ndarray, result: ndarray) -> list[Step]:

@@ -22,6 +22,8 @@ _MIN_ONEDNN_PRODUCT = 2**22
 _MAX_UNFOLDED_CONVOLUTION = 2**19
 # torch is several times as slow as NumPy at a stack of products with results this narrow.
 _NARROW = 8
+# With fewer columns, a product gains nothing from being computed as its transpose.
+_FEWEST_TURNED = 5
 
 
 def _product(
@@ -41,6 +43,14 @@ def _product(
     if is_large and fits and has_fast_linear():
         weight = y.T
         return [lambda: result.copy_(fast_linear(x, weight, offsets))]
+    rows, columns = out.shape
+    if _FEWEST_TURNED <= columns < rows and columns % _NARROW and 6 * columns <= len(right):
+        # torch is slow on rows that end inside a vector register, and copying the result is cheap.
+        turned = result.new_empty(columns, rows)
+        product = partial(torch.mm, y.T, x.T, out=turned)
+        if bias is None:
+            return [product, assignment(out, turned.numpy().T)]
+        return [product, partial(np.add, turned.numpy().T, bias, out)]
     if offsets is None:
         return [partial(torch.mm, x, y, out=result)]
     return [partial(torch.addmm, offsets, x, y, out=result)]

@@ -98,7 +98,13 @@ def _max(
         largest = np.expand_dims(largest, axis)
         indices = np.expand_dims(indices, axis)
     find = partial(value.argmax, axis, indices, keepdims=True)
-    return [find, *into(torch.gather)(largest, value, axis, indices)]
+    is_dense = all(each.flags.c_contiguous for each in (value, largest, indices))
+    if not (is_dense and axis in (-1, value.ndim - 1)):
+        return [find, *into(torch.gather)(largest, value, axis, indices)]
+    starts = np.arange(0, value.size, value.shape[-1]).reshape(indices.shape)
+    places = np.empty_like(starts)
+    locate = partial(np.add, indices, starts, places)
+    return [find, locate, partial(value.take, places, None, largest, "clip")]
 
 
 def _largest(out: ndarray, value: ndarray) -> list[Step]:
