@@ -61,3 +61,12 @@ def test_scores_that_turn_nan_never_reach_the_simulator():
     last_bias(policy).fill_(math.nan)
     with pytest.raises((SetupError, IllegalActionError), match="nan"):
         collect(env_of(env), act_of(policy, greedy=False), 1)
+
+
+@pytest.mark.parametrize("has_gradients", [False, True])
+def test_a_nan_observation_gives_an_error_and_no_continuous_action(has_gradients):
+    env = ts.with_mask(bandits(3, spaces.Box(-1, 2, (2,))))
+    state = env.reset()
+    state["observation"][1] = math.nan
+    with torch.set_grad_enabled(has_gradients), pytest.raises(SetupError, match=r"nan .* env 1"):
+        ts.MaskedPolicy(env)(state)

@@ -27,6 +27,7 @@ from torchspecs.kernels.static_graph import expect_none
 from torchspecs.masks.constraints import (
     Constraints,
     all_allowed,
+    first_without_action,
     inactive_rows,
     narrow_joint,
     read_constraints,
@@ -380,8 +381,19 @@ class StochasticActor(Actor):
             entries, mask = self._draw_in_turn(scores, masks, greedy)
         if entries is None:
             entries, mask = self._draw(scores, constraints, masks, greedy)
+            if group.spec.continuous_size and self.validate and is_eager():
+                self._refuse_nan(state, scores[..., group.spec.mask_size :])
         state.update(zip([*group.action_keys, group.log_prob_key], entries, strict=True))
         return mask
+
+    def _refuse_nan(self, state: Batch, outputs: Tensor) -> None:
+        """Raise if an agent that acts has NaN among the outputs for its continuous actions."""
+        group = self.group
+        if broken := first_without_action(group, state, outputs.isnan()):
+            raise SetupError(
+                f"the net gave nan for a continuous action of {group.locate(broken[:-1])}; expected"
+                " a number. Look for NaN in the observations, or for training that has diverged."
+            )
 
     def _draw(
         self, scores: Tensor, constraints: Constraints, masks: NextBranchMask | None, greedy: bool
