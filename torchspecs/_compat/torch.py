@@ -1,7 +1,6 @@
 """What depends on the internals of torch's tensors, autograd and Adam."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
 
 import torch
 from torch.autograd import forward_ad
@@ -26,17 +25,6 @@ def is_plain_cpu(value: object) -> bool:
 def is_batched_gradient(grad: torch.Tensor | None) -> bool:
     """Whether `grad` comes from `autograd.grad(is_grads_batched=True)`, and so has no storage."""
     return grad is not None and torch._C._functorch.is_legacy_batchedtensor(grad)
-
-
-def without_autograd() -> AbstractContextManager[object]:
-    """Where gradients are off, a context in which small operations take a tenth less time.
-
-    It skips the same bookkeeping as `inference_mode`, but makes ordinary tensors. Within it,
-    `enable_grad` has no effect, and `times_changed` does not count.
-    """
-    if torch.is_grad_enabled() or not is_eager():
-        return nullcontext()
-    return torch._C._AutoDispatchBelowADInplaceOrView()
 
 
 def bare_adam_step(

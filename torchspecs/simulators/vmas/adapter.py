@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -14,7 +14,6 @@ from torchrl.data import Categorical, Composite, Unbounded
 from torchrl.envs import EnvBase
 
 from torchspecs._arguments import short_seed
-from torchspecs._compat.torch import without_autograd
 from torchspecs._devices import moved
 from torchspecs.envs.adapter import Adapter, ByGroup
 from torchspecs.envs.base import ResetOptions
@@ -29,7 +28,6 @@ from torchspecs.simulators.vmas.internals import (
     held_still,
     is_navigation,
     is_scenario_class,
-    is_shipped,
 )
 from torchspecs.simulators.vmas.missions import NavigationBackend
 from torchspecs.simulators.vmas.scenario_masks import ScenarioView
@@ -118,7 +116,6 @@ class Vmas(_VmasSimulation, Adapter):
         self.max_steps = simulator.max_steps
         self.device = simulator.device
         self._stream = RandomStream(simulator)
-        self._is_shipped = is_shipped(simulator.scenario)
         self._names = [agent.name for agent in simulator.agents]
         with self._stream:
             entries = self._entries(*_sense(simulator))
@@ -154,10 +151,6 @@ class Vmas(_VmasSimulation, Adapter):
     def _dead_now(self) -> dict[str, Tensor]:
         return dead_agents(self.simulator) if self.has_deaths else {}
 
-    def _bare(self) -> AbstractContextManager[object]:
-        """A step is thousands of small operations. A user's scenario may need autograd in them."""
-        return without_autograd() if self._is_shipped else nullcontext()
-
     def _seed(self, seed: int) -> None:
         with self._stream:
             self.simulator.seed(short_seed(seed))
@@ -186,7 +179,7 @@ class Vmas(_VmasSimulation, Adapter):
                 self.groups[name].arrays[key] = stacked.flatten(0, 1)
 
     def _reset(self, envs: list[int], seeds: list[int | None], options: ResetOptions) -> None:
-        with self._stream, self._bare():
+        with self._stream:
             if len(envs) == self.num_envs:
                 self.simulator.reset(return_observations=False)
             else:
@@ -208,8 +201,7 @@ class Vmas(_VmasSimulation, Adapter):
             chosen |= zip(some, actions[name]["action"].unbind(1), strict=True)
         dead_before = self._dead
         chosen = _zeroed(chosen, dead_before)
-        holding = held_still(self.scenario, self._dead) if self._dead else nullcontext()
-        with self._stream, holding, self._bare():
+        with self._stream, held_still(self.scenario, self._dead) if self._dead else nullcontext():
             seen, rewards, *flags, infos = self.simulator.step([chosen[a] for a in self._names])
             self._dead = self._dead_now()
         entries = self._entries(seen, infos)

@@ -7,7 +7,6 @@ import inspect
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from itertools import pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -66,14 +65,6 @@ def is_scenario_class(value: object) -> bool:
     """Whether this is a subclass of `BaseScenario`, asked without importing VMAS."""
     bases = value.__mro__ if isinstance(value, type) else ()
     return any(base.__module__ == "vmas.simulator.scenario" for base in bases)
-
-
-def is_shipped(scenario: BaseScenario) -> bool:
-    """Whether this is one of VMAS's own scenarios, and no subclass. None of them uses autograd."""
-    make_world = vars(type(scenario)).get("make_world")
-    if not inspect.isfunction(make_world):
-        return False
-    return ("vmas", "scenarios") in pairwise(Path(inspect.getfile(make_world)).parts)
 
 
 def is_navigation(simulator: Environment) -> bool:
