@@ -17,6 +17,7 @@ from torch import Tensor, nn
 Module = TypeVar("Module", bound=nn.Module)
 _Slot = tuple[dict[str, Any], str, Any]
 _HOOKS = ("forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks")
+_LIBRARIES = ("torch", "torchrl", "tensordict", "torchspecs")
 _own_hooks = attrgetter(*(f"_{name}" for name in _HOOKS))
 _global_hooks = attrgetter(*(f"_global_{name}" for name in _HOOKS))
 
@@ -109,6 +110,9 @@ class Fingerprint:
             if type(weight) in (nn.Parameter, Tensor) and weight.layout == torch.strided
         ]
         self._attributes = [vars(part) for part in module.modules()]
+        # A notebook may give a user's class another `forward`, or reload its code.
+        kinds = {type(part) for part in module.modules()}
+        self._users = [kind for kind in kinds if kind.__module__.split(".")[0] not in _LIBRARIES]
         # torch's layers list their settings, such as a `negative_slope`, for TorchScript.
         self._settings = [
             (vars(part), name)
@@ -124,6 +128,7 @@ class Fingerprint:
         found: list[object] = [attributes.get(name) for attributes, name in self._settings]
         found += map(id, chain.from_iterable(self._filled))
         found += ["forward" in attributes for attributes in self._attributes]
+        found += [_forward_code(kind) for kind in self._users]
         found.append(torch.is_autocast_enabled("cpu"))
         for weight in self._weights:
             found += weight.requires_grad, _has_hooks(weight), weight.data_ptr()
@@ -131,6 +136,11 @@ class Fingerprint:
 
     def holds(self) -> bool:
         return not any(self._empty) and self._take() == self._taken
+
+
+def _forward_code(kind: type) -> object:
+    """None where there is no Python function, as in TorchScript."""
+    return getattr(getattr(kind, "forward", None), "__code__", None)
 
 
 def storage_owner(value: Tensor) -> Tensor:
