@@ -10,7 +10,7 @@ import torchspecs as ts
 from tests.training.set_ups import bandits, built
 from torchspecs.envs.collect import collect
 from torchspecs.errors import IllegalActionError, SetupError
-from torchspecs.policy import actor as actor_module
+from torchspecs.policy import stochastic_actor
 from torchspecs.spec.tensordicts import as_batch
 from torchspecs.torchrl.envs.engine import env_of
 from torchspecs.torchrl.policies.base import act_of, actors_of
@@ -50,7 +50,9 @@ def test_a_seed_gives_the_same_values_as_without_a_graph(monkeypatch):
     expected = actor.group.read_actions(actor.act(state, greedy=False)).continuous
     act = act_of(policy, greedy=False)
     act(state)
-    monkeypatch.setattr(actor_module, "ActionDistribution", lambda *_, **__: pytest.fail("built"))
+    monkeypatch.setattr(
+        stochastic_actor, "ActionDistribution", lambda *_, **__: pytest.fail("built")
+    )
     torch.manual_seed(1)
     torch.testing.assert_close(actor.group.read_actions(act(state)).continuous, expected)
 

@@ -15,7 +15,7 @@ from torchspecs.algorithms.returns.advantage import by_agent
 from torchspecs.distributions.arguments import upcast
 from torchspecs.networks.mlp import DefaultNetwork
 from torchspecs.networks.shaped.base import ShapedNet
-from torchspecs.policy.actor import StochasticActor
+from torchspecs.policy.stochastic_actor import StochasticActor
 from torchspecs.spec.batch import Batch, Key, as_path
 from torchspecs.spec.groups import Group
 

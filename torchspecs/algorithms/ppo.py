@@ -35,8 +35,9 @@ from torchspecs.algorithms.taken_names import refuse_taken_names
 from torchspecs.masks.legality import check_stored_actions
 from torchspecs.masks.rules import Rules
 from torchspecs.networks.shaped.places import ByPlace
-from torchspecs.policy.actor import Actor, StochasticActor
+from torchspecs.policy.actor import Actor
 from torchspecs.policy.group_net import Nets
+from torchspecs.policy.stochastic_actor import StochasticActor
 from torchspecs.spec.batch import Batch, next_key
 from torchspecs.spec.groups import Group
 from torchspecs.spec.spec import Spec

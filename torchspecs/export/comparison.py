@@ -11,7 +11,7 @@ from torchspecs.export.graph.fallbacks import Fallbacks
 from torchspecs.export.graph.ports import Ports
 from torchspecs.export.targets.base import Reading
 from torchspecs.masks.constraints import spec_bounds
-from torchspecs.policy.actor import QActor
+from torchspecs.policy.q_actor import QActor
 from torchspecs.spec.actions import Actions
 from torchspecs.spec.batch import Batch, next_key
 from torchspecs.spec.branches import branch_layout, empty_branches, is_allowed

@@ -14,8 +14,8 @@ from torchspecs.export.graph.fallbacks import Fallbacks
 from torchspecs.export.graph.ports import Named, Port, Ports
 from torchspecs.export.graph.sampling import truncated_normal, uniform_like
 from torchspecs.policy.action_distribution import ActionDistribution, location_and_scale
-from torchspecs.policy.actor import QActor
 from torchspecs.policy.choice import best_choices
+from torchspecs.policy.q_actor import QActor
 from torchspecs.spec.batch import next_key
 
 # Finite, for engines that subtract logits. An allowed score is raised to _MIN_ALLOWED at least.

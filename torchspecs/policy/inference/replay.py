@@ -19,10 +19,11 @@ from torchspecs.kernels.graph_cache import GraphCache
 from torchspecs.masks.constraints import where_rows
 from torchspecs.networks.modes import eval_mode
 from torchspecs.observations.selection import dotted, is_under
-from torchspecs.policy.actor import Actor, QActor
+from torchspecs.policy.actor import Actor
 from torchspecs.policy.inference.masks import LimitReader
 from torchspecs.policy.inference.memory import GroupMemory, Memory, group_memory
 from torchspecs.policy.inference.observations import ObservationReader, Tensors
+from torchspecs.policy.q_actor import QActor
 from torchspecs.policy.recorded_net import is_static
 from torchspecs.spec.actions import spec_of_parts
 from torchspecs.spec.batch import Batch, Key, as_path, next_key

@@ -9,8 +9,8 @@ from torchrl.envs import EnvBase
 from torchspecs._arguments import real_number
 from torchspecs.errors import SpecError
 from torchspecs.masks.rules import Rules
-from torchspecs.policy.actor import QActor
 from torchspecs.policy.group_net import Nets
+from torchspecs.policy.q_actor import QActor
 from torchspecs.spec.spec import Spec
 from torchspecs.torchrl.policies.base import PolicyBase
 from torchspecs.torchrl.spec import tensor_spec_of

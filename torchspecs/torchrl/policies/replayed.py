@@ -5,8 +5,9 @@ import torch
 from torchspecs._attached import Attached
 from torchspecs._compat.torch import is_eager
 from torchspecs.kernels.graph_cache import GraphCache
-from torchspecs.policy.actor import Actor, StochasticActor
+from torchspecs.policy.actor import Actor
 from torchspecs.policy.recorded_net import is_static
+from torchspecs.policy.stochastic_actor import StochasticActor
 from torchspecs.spec.batch import Batch
 
 # More states than this are stored steps, whose graph would hold much memory for a single use.

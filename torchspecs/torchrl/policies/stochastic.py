@@ -8,8 +8,8 @@ from torch.distributions import Distribution
 from torchrl.envs import EnvBase
 
 from torchspecs.masks.rules import Rules
-from torchspecs.policy.actor import StochasticActor
 from torchspecs.policy.group_net import Nets
+from torchspecs.policy.stochastic_actor import StochasticActor
 from torchspecs.spec.batch import as_path
 from torchspecs.spec.groups import Group
 from torchspecs.spec.spec import Spec
