@@ -27,12 +27,15 @@ class BranchArrays:
 
     def __init__(self, branches: tuple[int, ...], rows: int) -> None:
         sizes = np.array(branches)
+        self._width = branches[0] if len(set(branches)) == 1 else 0
         self._sizes = np.tile(sizes, rows).astype(np.uint64)
         # Where each row's branches begin in the flattened mask.
         self.starts = np.add.outer(np.arange(rows) * sizes.sum(), sizes.cumsum() - sizes).ravel()
 
     def none_is_empty(self, mask: ndarray) -> bool:
         """Whether every branch of every row allows something."""
+        if self._width:  # A search for the first allowed choice starts no loop per row.
+            return all_true(mask.take(mask.reshape(-1, self._width).argmax(1) + self.starts))
         return all_true(np.logical_or.reduceat(mask.ravel(), self.starts))
 
     def all_are_allowed(self, mask: ndarray, choices: ndarray) -> bool:
@@ -40,7 +43,7 @@ class BranchArrays:
         flat = choices.ravel()
         # Read as unsigned, a negative choice is past the end too.
         in_range = all_true(flat.view(np.uint64) < self._sizes)
-        return in_range and all_true(mask.ravel()[flat + self.starts])
+        return in_range and all_true(mask.take(flat + self.starts))
 
 
 branch_arrays = lru_cache(maxsize=64)(BranchArrays)

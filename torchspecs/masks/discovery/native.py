@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Collection, Sequence
 from typing import Any
 
-import numpy as np
+from numpy import ndarray
 
 from torchspecs.errors import MaskShapeError, SetupError
 from torchspecs.masks.discovery.request import SILENCE, Found, MaskRequest
@@ -16,7 +16,7 @@ from torchspecs.masks.forms import MaskReader, RawMasks, marginals
 from torchspecs.masks.layouts import Parts
 
 # Some rows, and their new entries.
-Written = tuple[list[int], dict[str, np.ndarray]]
+Written = tuple[list[int], dict[str, ndarray]]
 
 
 class NativeMask:
@@ -126,21 +126,21 @@ class NativeMask:
             if agent in self._sources:
                 self.watch.look_for_masks(row, observation, info, simulator, done)
             return
+        place, reader = source
         try:
-            mask = source.place.read(observation, info, simulator)
+            mask = place.read(observation, info, simulator)
         except Exception:
             if not done:  # A method need not work once the game is over.
                 raise
             mask = None
         # As in MaskablePPO, None from action_masks() allows everything.
-        if mask is None and not done and str(source.place) != "action_masks()":
+        if mask is None and not done and str(place) != "action_masks()":
             raise SetupError(
-                f"the env gave {source.place} on its first reset, and now gives none. Return it"
+                f"the env gave {place} on its first reset, and now gives none. Return it"
                 f" from every reset() and step(). {SILENCE}"
             )
         # Copied now, since the simulator may refill it; converted later, all at once.
-        reader = source.reader
-        is_array = type(mask) is np.ndarray
+        is_array = type(mask) is ndarray
         if is_array and mask.dtype is reader.usual_dtype and mask.shape == reader.usual_shape:
             self._offers[reader][row] = mask.tobytes()  # A third of the time of `copy` and `stack`.
         else:
@@ -160,7 +160,7 @@ class NativeMask:
             ready.append((list(masks), self.entries(reader, _unpacked(reader, masks.values()))))
         return ready
 
-    def entries(self, reader: MaskReader, masks: RawMasks) -> dict[str, np.ndarray]:
+    def entries(self, reader: MaskReader, masks: RawMasks) -> dict[str, ndarray]:
         """One raw mask per row, as "action_mask" and, where the group has one, "joint_mask"."""
         allowed = reader.read(masks)
         if (allowed.ndim > 2) != self.is_joint:
@@ -179,5 +179,5 @@ def _unpacked(reader: MaskReader, masks: Collection[object]) -> RawMasks:
     shape = reader.usual_shape or ()
     dtype = reader.usual_dtype
     if set(map(type, masks)) == {bytes}:
-        return np.ndarray((len(masks), *shape), dtype, b"".join(masks))  # type: ignore[arg-type]
-    return [np.ndarray(shape, dtype, mask) if type(mask) is bytes else mask for mask in masks]
+        return ndarray((len(masks), *shape), dtype, b"".join(masks))  # type: ignore[arg-type]
+    return [ndarray(shape, dtype, mask) if type(mask) is bytes else mask for mask in masks]

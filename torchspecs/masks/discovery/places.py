@@ -2,13 +2,13 @@
 
 import inspect
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any, Literal, NamedTuple
 
 from gymnasium import ActionWrapper, Space
 from gymnasium.vector import VectorActionWrapper
+from numpy import ndarray
 
 from torchspecs.masks.discovery import names
 
@@ -54,6 +54,13 @@ class Place:
     takes_agent: bool = False
     is_stored: bool = False
     unwrapped: bool = False
+    # Plain fields, since they are read for each env in each step.
+    name: str = field(init=False, repr=False, compare=False)
+    is_entry: bool = field(init=False, repr=False, compare=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "name", self.path[-1] if self.path else "")
+        object.__setattr__(self, "is_entry", self.kind in ("obs", "info", "td", "root"))
 
     def __str__(self) -> str:
         if self.is_entry:
@@ -61,20 +68,14 @@ class Place:
             return f"td{steps} at the root" if self.kind == "root" else self.kind + steps
         return f"{self.name}()" if self.kind == "method" else f"{self.kind} {self.name}"
 
-    @cached_property
-    def name(self) -> str:
-        return self.path[-1]
-
-    @cached_property
-    def is_entry(self) -> bool:
-        return self.kind in ("obs", "info", "td", "root")
-
     def goes_by(self, text: str) -> bool:
         """Whether a user's `mask=` names this place."""
         return text.replace("'", '"') in (".".join(self.path), str(self))
 
-    def read(self, observation: Any, info: Any, simulator: Any) -> Any:
-        """What is there now; None if nothing is."""
+    def read(
+        self, observation: Any, info: Any, simulator: Any, arguments: tuple[Hashable, ...] = ()
+    ) -> Any:
+        """What is there now; None if nothing is. A method or a function gets the `arguments`."""
         if self.is_entry:
             value = info if self.kind == "info" else observation
             for step in self.path:
@@ -82,12 +83,11 @@ class Place:
             return value
         if type(simulator) is Seat:
             arguments = (simulator.agent,) if self.takes_agent else ()
-            value = self._from(simulator.simulator, arguments)
+            value = self.read(observation, info, simulator.simulator, arguments)
             # What was asked for one agent has a row per branch, however many agents there are.
             return simulator.share(value, by_row=not self.takes_agent)
-        return None if simulator is None else self._from(simulator, ())
-
-    def _from(self, simulator: Any, arguments: tuple[Hashable, ...]) -> Any:
+        if simulator is None:
+            return None
         if self.function:
             value = self.function(simulator.unwrapped if self.unwrapped else simulator, *arguments)
         else:
@@ -96,8 +96,9 @@ class Place:
                 value = member(simulator, self.name)
             if self.kind != "method":
                 return value
-            value = value(*arguments)
-        return list(value) if hasattr(value, "__next__") else value  # It can be read only once.
+            value = value(*arguments) if arguments else value()
+        is_iterator = type(value) is not ndarray and hasattr(value, "__next__")
+        return list(value) if is_iterator else value  # It can be read only once.
 
 
 def is_collection(value: object) -> bool:

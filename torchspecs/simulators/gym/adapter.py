@@ -69,6 +69,8 @@ class GymBatch(Adapter):
         agent = self.groups[""]
         native = agent.native
         simulators = self.simulators
+        stepped = self._stepped
+        infos = self.infos
         chosen = agent.actions.each(actions[""])
         observations = []
         rewards = []
@@ -76,7 +78,7 @@ class GymBatch(Adapter):
         for env in envs:
             simulator = simulators[env]
             try:
-                result = self._stepped[env].step(chosen[env])
+                result = stepped[env].step(chosen[env])
             except (AssertionError, TypeError, ValueError) as error:
                 blame_result(simulator, error)
                 raise
@@ -85,14 +87,14 @@ class GymBatch(Adapter):
             except (TypeError, ValueError):
                 raise wrong_result(simulator, result) from None
             done = terminated or truncated
-            if native:
+            if native is not None:
                 native.offer(env, 0, observation, info, simulator, done)
             if done:
                 endings[env] = bool(terminated), bool(truncated)
-                if self.infos:
-                    self.infos.ended(env, info)
-            elif self.infos:
-                self.infos.latest[env] = info
+                if infos is not None:
+                    infos.ended(env, info)
+            elif infos is not None:
+                infos.latest[env] = info
             observations.append(observation)
             rewards.append(reward if type(reward) in _PLAIN_NUMBERS else one_number(reward))
         entries = agent.observations.stack(observations)
