@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any
 
 from torchspecs.masks.discovery import names
@@ -25,16 +24,16 @@ class PartPlaces(Place):
 
     by_part: tuple[tuple[Path, Place | None], ...] = ()
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        object.__setattr__(self, "is_entry", all(place.is_entry for place in self.places))
+
     def __str__(self) -> str:
         return f"mask by part ({', '.join(map(str, self.places))})"
 
     @property
     def places(self) -> list[Place]:
         return [place for _, place in self.by_part if place]
-
-    @cached_property
-    def is_entry(self) -> bool:
-        return all(place.is_entry for place in self.places)
 
     @property
     def is_certain(self) -> bool:
@@ -56,7 +55,9 @@ class PartPlaces(Place):
     def goes_by(self, text: str) -> bool:
         return text == str(self) or any(place.goes_by(text) for place in self.places)
 
-    def read(self, observation: object, info: object, simulator: object) -> Any:
+    def read(
+        self, observation: object, info: object, simulator: object, arguments: object = ()
+    ) -> Any:
         values = {place: place.read(observation, info, simulator) for place in self.places}
         if any(value is None for value in values.values()):
             return None
