@@ -51,13 +51,18 @@ class UnexpectedValueError(Exception):
 _recording: ContextVar["_Recording | None"] = ContextVar("recording", default=None)
 
 
+def _current_recording() -> "_Recording | None":
+    """`torch.compile` cannot trace a context variable."""
+    return None if torch.compiler.is_compiling() else _recording.get()
+
+
 def expect_none(flags: Tensor) -> bool:
     """Whether a formula may be used that holds only while none of these bools is set.
 
     False where they cannot be read at once, as on a GPU or under a tracer. A `StaticGraph` records
     the answer True, and checks it in each run.
     """
-    if recording := _recording.get():
+    if recording := _current_recording():
         recording.expect_none(flags)
         return True
     return flags.is_cpu and is_eager() and not any_set(flags)
@@ -65,7 +70,7 @@ def expect_none(flags: Tensor) -> bool:
 
 def refuse_recording() -> None:
     """Call it before a user's function, whose answer a graph would repeat for ever."""
-    if _recording.get():
+    if _current_recording():
         raise NotStaticError("a user's function is called")
 
 
