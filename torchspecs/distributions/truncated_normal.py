@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -50,7 +49,7 @@ class TruncatedNormal(BaseDistribution):
         self._log_norm = self._slice.log_mass + self._scale.log()
         super().__init__(self.loc.shape[:-1], self.loc.shape[-1:], validate_args=False)
 
-    @cached_property
+    @property
     def _free(self) -> Tensor:
         return self.low < self.high
 
