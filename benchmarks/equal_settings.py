@@ -16,6 +16,7 @@ from benchmarks.cheap_envs import Flat, Structured
 from benchmarks.harness import Result, compare_speeds
 
 EPOCHS, BATCHES = 4, 4
+LAYERS = {"net_arch": {"pi": [64, 64], "vf": [64, 64]}}
 # MaskablePPO does not normalise, and has an MLP where "auto" takes a 4 x 4 reading for a board.
 AS_THE_PEER = {"normalize": False, "network": "mlp"}
 # The name, the env, its count, the steps per batch, the minibatch, and the target.
@@ -46,14 +47,19 @@ def our_speed(env, num_envs, steps, minibatch, **more):
 
 
 def peer_speed(env, num_envs, steps, minibatch):
-    model = MaskablePPO(
-        "MlpPolicy" if env is Flat else "MultiInputPolicy",
+    policy = "MlpPolicy" if env is Flat else "MultiInputPolicy"
+    return sb3_speed(MaskablePPO, policy, env, LAYERS, num_envs, steps, minibatch)
+
+
+def sb3_speed(algorithm, policy, env, network, num_envs, steps, minibatch):
+    model = algorithm(
+        policy,
         DummyVecEnv([env] * num_envs),
         n_steps=steps,
         batch_size=minibatch,
         n_epochs=EPOCHS,
         ent_coef=0.01,
-        policy_kwargs={"net_arch": {"pi": [64, 64], "vf": [64, 64]}},
+        policy_kwargs=network,
         device="cpu",
     )
     start = time.perf_counter()

@@ -1,6 +1,5 @@
 """`equal_settings` on 16 envs, one step away from its MLP and its discrete actions."""
 
-import time
 from collections.abc import Iterator
 from functools import partial
 
@@ -8,15 +7,13 @@ import torch
 from sb3_contrib import MaskablePPO, RecurrentPPO
 from stable_baselines3 import PPO
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
-from stable_baselines3.common.vec_env import DummyVecEnv
 from torch import nn
 
 from benchmarks.cheap_envs import Continuous, Flat, Pixels
-from benchmarks.equal_settings import BATCHES, EPOCHS, our_speed
+from benchmarks.equal_settings import LAYERS, our_speed, sb3_speed
 from benchmarks.harness import Result, compare_speeds
 
 ENVS, STEPS, MINIBATCH = 16, 128, 256
-LAYERS = {"net_arch": {"pi": [64, 64], "vf": [64, 64]}}
 LAST_ACTION = torch.arange(32) == 31
 
 
@@ -53,22 +50,6 @@ class OurCNN(BaseFeaturesExtractor):
 
     def forward(self, images):
         return self.layers(images)
-
-
-def peer_speed(algorithm, policy, env, network):
-    model = algorithm(
-        policy,
-        DummyVecEnv([env] * ENVS),
-        n_steps=STEPS,
-        batch_size=MINIBATCH,
-        n_epochs=EPOCHS,
-        ent_coef=0.01,
-        policy_kwargs=network,
-        device="cpu",
-    )
-    start = time.perf_counter()
-    model.learn(BATCHES * ENVS * STEPS)
-    return model.num_timesteps / (time.perf_counter() - start)
 
 
 def speed(env, **options):
@@ -114,5 +95,5 @@ CASES = {
 
 def run() -> Iterator[Result]:
     for name, (ours, settings, target) in CASES.items():
-        peer = partial(peer_speed, *settings)
+        peer = partial(sb3_speed, *settings, ENVS, STEPS, MINIBATCH)
         yield compare_speeds(f"train, {name}", ours, settings[0].__name__, peer, target=target)

@@ -78,7 +78,10 @@ class Gradient:
         return figures or self._by_autograd(batch)
 
     def on_rows_of(self, batch: Batch) -> Backward:
-        """`backward` on the rows at some indices, for one update. No entry requires a gradient."""
+        """`backward` on the rows at some indices, until `refresh` finds a change.
+
+        No entry requires a gradient.
+        """
         tensors = _tensors_of(batch)
         by_size: dict[int, tuple[_Recording, Callable[[Tensor], list[Tensor]]]] = {}
 

@@ -6,6 +6,7 @@ from torch import Tensor
 from torchspecs.algorithms.returns.advantage import active_agents
 from torchspecs.kernels.branch_arrays import are_all_allowed
 from torchspecs.masks.constraints import read_constraints
+from torchspecs.masks.legality import stored_choices
 from torchspecs.spec.actions import bounds_of
 from torchspecs.spec.batch import Batch
 from torchspecs.spec.branches import is_allowed
@@ -18,8 +19,10 @@ def illegal_actions(group: Group, batch: Batch) -> int:
     if mask is None and bounds is None:
         return 0
     has_other_limits = joint is not None or bounds is not None
-    if mask is not None and not has_other_limits and _are_all_allowed(group, batch, mask):
-        return 0
+    if mask is not None and not has_other_limits:
+        choices = stored_choices(group, batch)
+        if are_all_allowed(mask, choices, group.branches):
+            return 0
     continuous, discrete = group.read_actions(batch)
     legal = torch.ones(discrete.shape[:-1], dtype=torch.bool, device=discrete.device)
     if mask is not None:
@@ -50,15 +53,6 @@ def allowed_share(group: Group, batch: Batch) -> float | None:
         share = share * mask.sum(-1) / mask.shape[-1]
     share = _of_those_who_act(group, batch, share)
     return float(share.mean()) if share.numel() else None
-
-
-def _are_all_allowed(group: Group, batch: Batch, mask: Tensor) -> bool:
-    """True only if the mask allows every choice. Plain indices are read as they are stored."""
-    choices = batch[group.action_keys[0]]
-    is_plain = len(group.parts) == 1 and group.stores_indices and choices.dtype == torch.int64
-    if not is_plain:
-        choices = group.read_actions(batch).discrete
-    return are_all_allowed(mask, choices, group.branches)
 
 
 def _in_joint(group: Group, joint: Tensor, discrete: Tensor) -> Tensor:

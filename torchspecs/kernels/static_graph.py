@@ -27,6 +27,7 @@ aten = torch.ops.aten
 # These read their argument's shape, and not its values.
 _FILLS = {aten.zeros_like, aten.ones_like, aten.full_like, aten.empty_like}
 _FILLS |= {aten.new_zeros, aten.new_ones, aten.new_full, aten.new_empty, aten.new_empty_strided}
+# A constant is copied to the shape of a result of up to this many entries.
 _MOST_SPREAD = 2**16
 # Each with what stands in for it while it is recorded, which must not move torch's generator.
 _DRAWS: dict[Operator, Callable[..., Tensor]] = {

@@ -40,14 +40,14 @@ def illegal_action(
         if dependent or joint is not None:
             masks = NextBranchMask(group, state, constraints, dependent)
             mask = masks.along(group.read_actions(actions).discrete)
-        if not are_all_allowed(mask, _choices(group, actions), group.branches):
+        if not are_all_allowed(mask, stored_choices(group, actions), group.branches):
             problem = _illegal_choice(group, actions, state, mask)
             if problem:
                 return problem
     return None if bounds is None else _value_out_of_bounds(group, actions, state, bounds)
 
 
-def _choices(group: Group, actions: Batch) -> Tensor:
+def stored_choices(group: Group, actions: Batch) -> Tensor:
     """The `[*batch, n_agents, branches]` choices in that order, though not always in that shape."""
     if not group.stores_indices:
         return group.read_actions(actions).discrete

@@ -34,7 +34,6 @@ from torchspecs.policy.critic import Critic
 from torchspecs.policy.group_net import GroupNet
 from torchspecs.policy.hook import MaskHooks
 from torchspecs.policy.net_writes import standardised_constraints
-from torchspecs.policy.recorded_choice import RecordedChoice
 from torchspecs.policy.recorded_net import RecordedNet
 from torchspecs.spec.actions import Actions
 from torchspecs.spec.batch import Batch, Key, as_key, as_path
@@ -97,7 +96,6 @@ class Actor:
         self._is_collecting = False
         # By `greedy`, while steps are collected.
         self._modes: dict[bool, AbstractContextManager[None]] = {}
-        self._recorded_choice = RecordedChoice()
         self._noise = Noise()
         self._keeps_records = True
 

@@ -18,6 +18,7 @@ from torchspecs.masks.history import rows_with_history
 from torchspecs.networks.modes import batch_norms, has_statistics, tracks_statistics
 from torchspecs.policy.action_distribution import ActionDistribution
 from torchspecs.policy.actor import Actor, has_entries
+from torchspecs.policy.recorded_choice import RecordedChoice
 from torchspecs.spec.actions import Actions
 from torchspecs.spec.batch import Batch, Key
 
@@ -30,6 +31,10 @@ class StochasticActor(Actor):
     """
 
     output = "logits"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._recorded_choice = RecordedChoice()
 
     @property
     def record_keys(self) -> list[Key]:

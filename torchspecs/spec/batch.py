@@ -31,6 +31,11 @@ def next_key(key: Key) -> Key:
     return ("next", *as_path(key))
 
 
+def joined(parts: Sequence[Tensor], axis: int) -> Tensor:
+    """`torch.cat`, without the copy of a single part."""
+    return parts[0] if len(parts) == 1 else torch.cat(list(parts), axis)
+
+
 class Batch(dict[Key, Tensor]):
     """Tensors of shape `[*batch_size, *agents, ...]`, on one device, under a tensordict's keys.
 

@@ -13,7 +13,7 @@ from torchrl.envs import EnvBase
 
 from torchspecs.errors import IllegalActionError, SetupError, UnknownNameError, unknown_name
 from torchspecs.spec.actions import Actions, ActionSpec, parts_of, spec_of_parts
-from torchspecs.spec.batch import Batch, Key, as_key, as_path
+from torchspecs.spec.batch import Batch, Key, as_key, as_path, joined
 from torchspecs.spec.branches import branch_layout
 from torchspecs.spec.parts import ActionPart
 from torchspecs.spec.read_spaces import torchrl_part
@@ -135,7 +135,9 @@ class Group:
             flat = _flattened(part, value)
             (continuous if part.is_continuous else discrete).append(flat)
         nothing = flat[..., :0]
-        return Actions(_joined(continuous or [nothing]), _joined(discrete or [nothing]).long())
+        return Actions(
+            joined(continuous or [nothing], -1), joined(discrete or [nothing], -1).long()
+        )
 
     def unflatten(self, actions: Actions) -> list[Tensor]:
         """Split flat actions into one tensor per part, as the env's specs describe it."""
@@ -156,10 +158,6 @@ class Group:
         """Store flat actions under the env's own keys."""
         for key, value in zip(self.action_keys, self.unflatten(actions), strict=True):
             state[key] = value
-
-
-def _joined(parts: Sequence[Tensor]) -> Tensor:
-    return parts[0] if len(parts) == 1 else torch.cat(list(parts), -1)
 
 
 def _stored_shape(part: ActionPart) -> tuple[int, ...]:

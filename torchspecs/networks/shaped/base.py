@@ -190,11 +190,6 @@ def weigh_orders(net: ShapedNet, batch: Batch) -> None:
             gates[str(branch)].weigh(places.nan_to_num(0, 0, 0), own)
 
 
-def joined(parts: Sequence[Tensor], axis: int) -> Tensor:
-    """`torch.cat`, without the copy of a single part."""
-    return parts[0] if len(parts) == 1 else torch.cat(list(parts), axis)
-
-
 def _flat(value: Tensor, axes: int) -> Tensor:
     return value.flatten(0, axes - 1) if axes else value.unsqueeze(0)
 

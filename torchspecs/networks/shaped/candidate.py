@@ -13,13 +13,13 @@ from torchspecs.errors import SetupError, SpecError, UnknownNameError, unknown_n
 from torchspecs.networks.encoder import orthogonal
 from torchspecs.networks.inputs import image_inputs, input_specs, step_specs
 from torchspecs.networks.mlp import DEFAULT_HIDDEN, output_size
-from torchspecs.networks.shaped.base import Context, Seen, ShapedNet, joined
+from torchspecs.networks.shaped.base import Context, Seen, ShapedNet
 from torchspecs.networks.shaped.extra_actions import ExtraActions
 from torchspecs.networks.shaped.places import FromPlaces, PlaceEmbedding, ToPlaces
 from torchspecs.networks.shaped.row_layout import Inputs, RowsLayout, find_rows, row_sets
 from torchspecs.networks.shaped.rows import RowReader, Rows
 from torchspecs.observations.selection import dotted
-from torchspecs.spec.batch import Batch, as_key, as_path
+from torchspecs.spec.batch import Batch, as_key, as_path, joined
 from torchspecs.spec.groups import Group
 from torchspecs.spec.spec import Spec
 from torchspecs.torchrl.spec import tensor_spec_of

@@ -15,7 +15,7 @@ from torchspecs.errors import SpecError
 from torchspecs.networks.encoder import centred, orthogonal
 from torchspecs.networks.inputs import image_inputs, input_specs, step_specs
 from torchspecs.networks.mlp import DEFAULT_HIDDEN, mlp, output_size
-from torchspecs.networks.shaped.base import Context, Seen, ShapedNet, joined
+from torchspecs.networks.shaped.base import Context, Seen, ShapedNet
 from torchspecs.networks.shaped.board_layout import (
     BoardLayout,
     Head,
@@ -26,6 +26,7 @@ from torchspecs.networks.shaped.board_layout import (
 from torchspecs.networks.shaped.extra_actions import ExtraActions
 from torchspecs.networks.shaped.row_layout import is_flag, value_range
 from torchspecs.observations.selection import dotted
+from torchspecs.spec.batch import joined
 from torchspecs.spec.groups import Group
 from torchspecs.spec.spec import Spec
 from torchspecs.torchrl.spec import tensor_spec_of

@@ -10,9 +10,9 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from torchspecs.errors import SetupError
-from torchspecs.networks.shaped.base import Seen, joined
+from torchspecs.networks.shaped.base import Seen
 from torchspecs.networks.shaped.row_layout import Inputs, RowSet, Table
-from torchspecs.spec.batch import Key
+from torchspecs.spec.batch import Key, joined
 
 # A row that has this or more in every column stands for "none".
 _HUGE = 1e6
